@@ -1,0 +1,3 @@
+//! The `telpher` command.
+
+fn main() {}

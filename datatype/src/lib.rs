@@ -1,0 +1,1 @@
+//! Memory layouts, packers and vectorised reductions.

@@ -1,0 +1,17 @@
+//! How the ranks of a job find each other.
+
+use async_trait::async_trait;
+
+use crate::Result;
+use crate::transport::Identity;
+
+/// A slow channel among all ranks that exists before any link does.
+#[async_trait]
+pub(crate) trait Meeting: Send {
+    fn identity(&self) -> Identity;
+
+    /// Gives `card` to every rank, and returns every rank's, in rank order.
+    ///
+    /// It fails, naming the rank, if one leaves without taking part or does not come in time.
+    async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+}

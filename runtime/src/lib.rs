@@ -1,0 +1,12 @@
+//! Async message passing over RDMA and shared memory, driven by tokio.
+
+mod bootstrap;
+mod config;
+mod error;
+mod memory;
+mod transport;
+mod warning;
+
+pub use config::Config;
+pub use error::{Error, Result};
+pub use transport::TransportKind;

@@ -1,0 +1,250 @@
+//! The one trait that the protocol speaks to, and an adapter for each way of moving bytes.
+//!
+//! A transport carries *frames*, reliably and in order, to each of its peers. It is synchronous
+//! and never blocks: a call that cannot go ahead says so, and an [`Event`] says when to try again.
+//! Every feature works over frames alone. Reaching into a peer's memory is an optional
+//! capability, in one of two forms: [`Direct`], where this CPU copies, and [`Offload`], where a
+//! device does.
+
+use std::fmt;
+use std::io;
+use std::ops::ControlFlow;
+use std::os::fd::BorrowedFd;
+use std::task::Waker;
+
+use crate::memory::{Pages, Registrar};
+
+/// The way in which messages travel between two ranks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum TransportKind {
+    /// Queues within one process. A rank always reaches itself this way.
+    InProcess,
+    /// Shared memory, between processes on one machine.
+    Shm,
+    /// RDMA verbs. It needs the `rdma` cargo feature.
+    Rdma,
+}
+
+impl fmt::Display for TransportKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::InProcess => "in-process",
+            Self::Shm => "shm",
+            Self::Rdma => "rdma",
+        })
+    }
+}
+
+/// The version of everything that crosses a link. Handshakes refuse any other.
+pub(crate) const WIRE_VERSION: u16 = 1;
+
+/// An endpoint's index for one of its peers. In a job it is the peer's rank in the world.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct PeerId(pub u32);
+
+impl PeerId {
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// Who this endpoint is, as its transports tell those that they connect to.
+#[derive(Clone, Copy)]
+pub(crate) struct Identity {
+    pub me: PeerId,
+    /// The number of ranks in the job. Every peer's id is below it.
+    pub ranks: u32,
+    /// The job's secret. A connection that does not present it is refused.
+    pub key: [u8; 16],
+}
+
+/// The fixed part of a frame. A transport does not look inside.
+pub(crate) type Header = [u64; 3];
+
+/// Writes a frame's body, or the data of a one-sided write, in place.
+pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
+
+/// Takes one event, and says whether the caller wants more.
+pub(crate) type Handler<'a> = &'a mut dyn FnMut(Event<'_>) -> ControlFlow<()>;
+
+/// A place in a peer's memory. Adding `n` to `address` names the byte `n` further on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Remote {
+    pub address: u64,
+    /// Means something only to the transport that made it.
+    pub key: u32,
+}
+
+impl Remote {
+    /// The place `offset` bytes further on. An address from a bad peer wraps, and the transport
+    /// refuses the result.
+    pub fn at(self, offset: usize) -> Self {
+        Self { address: self.address.wrapping_add(offset as u64), ..self }
+    }
+}
+
+/// Names an offloaded operation when it completes. A transport does not look inside.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Token(pub [u64; 2]);
+
+/// Something that happened on the link to one peer.
+pub(crate) enum Event<'a> {
+    /// The link is up, whichever side asked for it. It comes before the link's other events.
+    Connected(PeerId),
+    Frame {
+        peer: PeerId,
+        header: Header,
+        body: &'a [u8],
+    },
+    /// A call for this peer that returned `false` is worth making again.
+    Room(PeerId),
+    /// An [`Offload::read`] has brought its bytes.
+    Read {
+        peer: PeerId,
+        token: Token,
+        bytes: &'a [u8],
+    },
+    /// The device has let go of the pages of an [`Offload::read_into`]. This comes even if the
+    /// link is lost or disconnected first, and `complete` is then false.
+    ReadInto {
+        peer: PeerId,
+        token: Token,
+        pages: Pages,
+        complete: bool,
+    },
+    /// Every write before an [`Offload::flush`] is visible at the peer.
+    Flushed {
+        peer: PeerId,
+        token: Token,
+    },
+    /// The link has ended, or could not be made. Every frame that reached this side came first.
+    Lost {
+        peer: PeerId,
+        cause: String,
+    },
+}
+
+/// One way of reaching peers. An endpoint has at most one of each kind.
+///
+/// A call for a peer whose link is not up, or no longer, does nothing and returns `false`.
+pub(crate) trait Transport: Send {
+    fn kind(&self) -> TransportKind;
+
+    /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
+    fn address(&self) -> Vec<u8>;
+
+    /// Starts to connect, which ends in [`Event::Connected`] or [`Event::Lost`]. The other side
+    /// accepts by itself, as long as it is polled and serviced.
+    fn connect(&mut self, peer: PeerId, address: &[u8]);
+
+    /// The longest body that a frame to `peer` can have, and the most that one [`Offload::write`]
+    /// or [`Offload::read`] moves. It is at least 64, and fixed once the link is up.
+    fn max_body(&self, peer: PeerId) -> usize;
+
+    /// Reserves a frame with a body of `len` bytes, has `fill` write the body, and sends it.
+    ///
+    /// Returns `false`, without calling `fill`, if there is no room.
+    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
+
+    /// Starts whatever was held back to go as one batch. It follows every run of calls that send.
+    fn submit(&mut self) {}
+
+    /// Hands over a bounded number of events, fairly among peers, until `handler` breaks off.
+    ///
+    /// Returns whether there were any. Callers spin on this, so finding nothing must cost a few
+    /// loads and no system call.
+    fn poll(&mut self, handler: Handler<'_>) -> bool;
+
+    /// Asks that the next event make [`descriptor`](Self::descriptor) readable, or wake `waker`.
+    ///
+    /// The caller then polls once more, and sleeps only if that finds nothing. A wake-up may use
+    /// the request up, so it is made anew before every sleep.
+    fn arm(&mut self, waker: &Waker);
+
+    /// Spares peers the cost of wake-ups, since someone is polling again.
+    fn disarm(&mut self) {}
+
+    /// Becomes readable on a wake-up and, armed or not, when a link needs attention.
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Does the system calls that a readable descriptor calls for: wake-ups, handshakes and
+    /// hang-ups. What they reveal comes out of [`poll`](Self::poll).
+    ///
+    /// The descriptor is watched edge-triggered. Returns `true` if it may still be readable.
+    fn service(&mut self) -> bool {
+        false
+    }
+
+    /// Whether all that was sent would reach `peer` even if this process ended now.
+    fn is_drained(&mut self, _peer: PeerId) -> bool {
+        true
+    }
+
+    /// Ends the link, or the attempt to make it. Only [`Event::ReadInto`] can follow.
+    fn disconnect(&mut self, peer: PeerId);
+
+    /// What memory must be registered with before this transport can expose it.
+    fn registrar(&self) -> Option<std::sync::Arc<dyn Registrar>> {
+        None
+    }
+
+    /// How `peer` can reach `pages`, if it can.
+    fn expose(&self, _peer: PeerId, _pages: &Pages) -> Option<Remote> {
+        None
+    }
+
+    /// How `peer` can read ordinary memory that stays put until it has finished, if it can.
+    fn expose_heap(&self, _peer: PeerId, _bytes: &[u8]) -> Option<Remote> {
+        None
+    }
+
+    fn direct(&mut self) -> Option<&mut dyn Direct> {
+        None
+    }
+
+    fn offload(&mut self) -> Option<&mut dyn Offload> {
+        None
+    }
+}
+
+/// Access to a peer's memory with this CPU's own loads and stores, or the kernel's.
+pub(crate) trait Direct {
+    /// Fills `into` from the peer's memory. After an error the caller falls back on frames.
+    fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()>;
+
+    /// Whether [`copy`](Self::copy) works on the peer's ordinary memory, as far as is known.
+    fn reads_heap(&self, peer: PeerId) -> bool;
+
+    /// Maps `len` bytes of a window that the peer has exposed.
+    fn map(&mut self, peer: PeerId, at: Remote, len: usize) -> io::Result<telpher_shm::Mapping>;
+}
+
+/// Access to a peer's memory by a device. Lengths are never zero.
+///
+/// Operations to one peer complete in the order in which they were started, and a frame does not
+/// overtake an earlier write. Each call returns `false`, or gives the pages back, if there is no
+/// room.
+pub(crate) trait Offload {
+    /// Writes `len` bytes, which `fill` provides. No event reports it.
+    fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool;
+
+    /// Asks for [`Event::Flushed`]. `probe` is a byte that the peer has exposed.
+    fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool;
+
+    /// Asks for [`Event::Read`] with `len` bytes.
+    fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool;
+
+    /// Reads any number of bytes straight into the start of `pages`, which
+    /// [`Transport::expose`] accepts for this peer.
+    fn read_into(
+        &mut self,
+        peer: PeerId,
+        from: Remote,
+        len: usize,
+        pages: Pages,
+        token: Token,
+    ) -> Result<(), Pages>;
+}

@@ -1,0 +1,1 @@
+//! Safe verbs and rdma_cm for Telpher.
