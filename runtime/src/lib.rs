@@ -7,6 +7,6 @@ mod memory;
 mod transport;
 mod warning;
 
-pub use config::Config;
+pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
 pub use transport::TransportKind;

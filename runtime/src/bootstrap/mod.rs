@@ -1,5 +1,7 @@
 //! How the ranks of a job find each other.
 
+pub(crate) mod local;
+
 use async_trait::async_trait;
 
 use crate::Result;
@@ -14,4 +16,15 @@ pub(crate) trait Meeting: Send {
     ///
     /// It fails, naming the rank, if one leaves without taking part or does not come in time.
     async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+}
+
+/// Bytes that nobody can guess.
+fn random() -> [u8; 16] {
+    use rustix::rand::{GetRandomFlags, getrandom};
+
+    let mut bytes = [0; 16];
+    // A request this short is never cut off, and fails only on kernels too old to have memfds.
+    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
+        .expect("the kernel provides getrandom");
+    bytes
 }

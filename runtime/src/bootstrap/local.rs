@@ -1,0 +1,222 @@
+//! A meeting among the tasks of one process.
+//!
+//! The launcher holds one too, with a seat for each rank that calls in, so that the rules for
+//! absent and departed ranks exist once.
+
+#![forbid(unsafe_code)]
+
+use std::fmt::Write;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+
+use super::Meeting;
+use crate::config::Settings;
+use crate::transport::{Identity, PeerId};
+use crate::{Error, Result};
+
+/// Every rank's side of one meeting, in rank order. Dropping one leaves the meeting.
+pub(crate) fn meetings(ranks: u32) -> Vec<impl Meeting + 'static> {
+    let table = Table::new(ranks);
+    (0..ranks).filter_map(|rank| table.seat(rank).ok()).collect()
+}
+
+/// Where the ranks of one job lay down their cards.
+#[derive(Clone)]
+pub(crate) struct Table {
+    pub ranks: u32,
+    pub key: [u8; 16],
+    state: watch::Sender<State>,
+}
+
+struct State {
+    places: Vec<Place>,
+    /// How many exchanges have been completed.
+    round: u64,
+    /// The cards of the last of them. The next cannot end before every rank has read these.
+    dealt: Arc<[Vec<u8>]>,
+    /// Why no more can be completed. It is the first cause, not the departures that follow it.
+    failure: Option<String>,
+}
+
+#[derive(Clone, Default)]
+struct Place {
+    taken: bool,
+    card: Option<Vec<u8>>,
+    /// How the rank left, as in "rank 3 exited with status 1".
+    left: Option<String>,
+}
+
+impl Table {
+    pub fn new(ranks: u32) -> Self {
+        let places = vec![Place::default(); ranks as usize];
+        let state = State { places, round: 0, dealt: Arc::default(), failure: None };
+        Self { ranks, key: super::random(), state: watch::Sender::new(state) }
+    }
+
+    /// Gives out the seat of `rank`, once, or says why not.
+    pub fn seat(&self, rank: u32) -> Result<Seat, String> {
+        let mut refusal = None;
+        self.state.send_if_modified(|state| {
+            match state.places.get_mut(rank as usize) {
+                None => refusal = Some(format!("a job of {} has no rank {rank}", self.ranks)),
+                Some(place) if place.taken => {
+                    refusal = Some(format!("another process has already joined as rank {rank}"));
+                }
+                Some(place) => place.taken = true,
+            }
+            false
+        });
+        refusal.map_or_else(|| Ok(Seat { table: self.clone(), rank }), Err)
+    }
+
+    /// Fails every exchange that still needs the card of `rank`.
+    pub fn leave(&self, rank: u32, how: &str) {
+        self.state.send_if_modified(|state| {
+            state.places[rank as usize].left.get_or_insert_with(|| how.into());
+            state.settle()
+        });
+    }
+}
+
+impl State {
+    /// Completes or fails the exchange if it can, and returns whether it did.
+    fn settle(&mut self) -> bool {
+        if self.failure.is_some() {
+            return false;
+        }
+        if self.missing().next().is_none() {
+            self.dealt = self.places.iter_mut().filter_map(|place| place.card.take()).collect();
+            self.round += 1;
+            self.settle();
+            return true;
+        }
+        let gone = self.missing().find_map(|rank| Some((rank, self.places[rank].left.as_ref()?)));
+        self.failure = gone.map(|(rank, how)| format!("rank {rank} {how} before all had joined"));
+        self.failure.is_some()
+    }
+
+    fn missing(&self) -> impl Iterator<Item = usize> {
+        (0..self.places.len()).filter(|&rank| self.places[rank].card.is_none())
+    }
+
+    fn name_the_missing(&self, waited: Duration) -> String {
+        const NAMED: usize = 16;
+        let count = self.missing().count();
+        let named: Vec<_> = self.missing().take(NAMED).map(|rank| rank.to_string()).collect();
+        let mut who = format!("{} {}", if count == 1 { "rank" } else { "ranks" }, named.join(", "));
+        if count > NAMED {
+            let _ = write!(who, " and {} more", count - NAMED);
+        }
+        let waited = humantime::format_duration(waited);
+        format!("{who} did not come within {waited} (TELPHER_START_TIMEOUT sets the limit)")
+    }
+}
+
+/// One rank's place at a [`Table`].
+pub(crate) struct Seat {
+    table: Table,
+    rank: u32,
+}
+
+impl Seat {
+    /// As [`Meeting::exchange`]. The error is the cause alone.
+    pub async fn exchange_within(
+        &mut self,
+        card: Vec<u8>,
+        patience: Duration,
+    ) -> Result<Arc<[Vec<u8>]>, String> {
+        let mut changes = self.table.state.subscribe();
+        let mut round = 0;
+        self.table.state.send_if_modified(|state| {
+            round = state.round;
+            state.places[self.rank as usize].card = Some(card);
+            state.settle()
+        });
+        let is_over = |state: &State| state.round > round || state.failure.is_some();
+        drop(tokio::time::timeout(patience, changes.wait_for(is_over)).await);
+
+        self.table.state.send_if_modified(|state| {
+            let timed_out = !is_over(state);
+            if timed_out {
+                state.failure = Some(state.name_the_missing(patience));
+            }
+            timed_out
+        });
+        let state = changes.borrow();
+        match &state.failure {
+            Some(cause) if state.round == round => Err(cause.clone()),
+            _ => Ok(state.dealt.clone()),
+        }
+    }
+}
+
+#[async_trait]
+impl Meeting for Seat {
+    fn identity(&self) -> Identity {
+        Identity { me: PeerId(self.rank), ranks: self.table.ranks, key: self.table.key }
+    }
+
+    async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let cards = self.exchange_within(card, Settings::default().start_timeout).await;
+        cards.map(|cards| cards.to_vec()).map_err(|cause| Error::Startup { cause })
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.table.leave(self.rank, "left");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures::future::join_all;
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(20);
+
+    #[tokio::test(flavor = "multi_thread")]
+    async fn every_rank_gets_every_card_of_its_own_round() {
+        let ranks = meetings(5).into_iter().map(|mut meeting| {
+            tokio::spawn(async move {
+                let me = meeting.identity().me.0 as u8;
+                for round in 0..200 {
+                    let expected: Vec<_> = (0..5).map(|rank| vec![rank, round]).collect();
+                    assert_eq!(meeting.exchange(vec![me, round]).await.unwrap(), expected);
+                }
+            })
+        });
+        for rank in tokio::time::timeout(PATIENCE, join_all(ranks)).await.unwrap() {
+            rank.unwrap();
+        }
+    }
+
+    #[tokio::test]
+    async fn first_rank_to_leave_is_the_one_named() {
+        let table = Table::new(4);
+        let [mut waiting, second, first, mut late] = [0, 1, 2, 3].map(|r| table.seat(r).unwrap());
+        let (early, ()) = tokio::join!(waiting.exchange_within(vec![], PATIENCE), async {
+            drop(first);
+            drop(second);
+        });
+        for result in [early, late.exchange_within(vec![], PATIENCE).await] {
+            assert_eq!(result.unwrap_err(), "rank 2 left before all had joined");
+        }
+    }
+
+    #[tokio::test]
+    async fn ranks_that_never_come_are_named() {
+        let mut seat = Table::new(3).seat(1).unwrap();
+        let cause = seat.exchange_within(vec![], Duration::from_millis(5)).await.unwrap_err();
+        assert!(cause.starts_with("ranks 0, 2 did not come within 5ms"), "{cause}");
+    }
+
+    #[test]
+    fn each_meeting_has_a_key_of_its_own() {
+        assert_ne!(meetings(1)[0].identity().key, meetings(1)[0].identity().key);
+    }
+}

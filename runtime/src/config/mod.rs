@@ -1,0 +1,221 @@
+//! Settings, from a builder and from `TELPHER_*` variables.
+
+#![forbid(unsafe_code)]
+
+mod choice;
+#[cfg(test)]
+mod tests;
+pub(crate) mod variables;
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+pub use self::choice::TransportChoice;
+use self::variables::Environment;
+use crate::{Result, TransportKind};
+
+/// How a rank joins its job, and the limits that it keeps to.
+///
+/// Each setting also has an environment variable, named after its method: `TELPHER_EAGER_LIMIT`
+/// for [`eager_limit`](Self::eager_limit). A value set here beats the variable, which beats the
+/// default. Values are checked when the job starts, and a bad one is an
+/// [`Error::Setting`](crate::Error::Setting).
+///
+/// ```
+/// use telpher::{Config, TransportKind};
+///
+/// let config = Config::new().transport(TransportKind::Shm).eager_limit(4 << 10);
+/// ```
+#[derive(Clone, Debug, Default)]
+#[must_use]
+pub struct Config {
+    transport: Option<TransportChoice>,
+    eager_limit: Option<usize>,
+    unexpected_bytes: Option<usize>,
+    unexpected_messages: Option<usize>,
+    buffered_bytes: Option<usize>,
+    recv_vec_limit: Option<usize>,
+    queue_depth: Option<usize>,
+    rdma_address: Option<IpAddr>,
+    start_timeout: Option<Duration>,
+    near_wrap: bool,
+}
+
+impl Config {
+    /// A configuration that leaves everything to the environment and the defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The transport to use with other ranks. By default it is chosen for each pair.
+    ///
+    /// This takes a [`TransportKind`], a [`TransportChoice`], or the `Option` of a command-line
+    /// flag, whose `None` leaves the choice to the environment. A transport that is named and
+    /// cannot be used is an error: there is no fallback.
+    pub fn transport(self, transport: impl Into<Option<TransportChoice>>) -> Self {
+        Self { transport: transport.into(), ..self }
+    }
+
+    /// The longest message that is sent before its receive is known. The default is 8 KiB.
+    ///
+    /// A link whose frames are shorter lowers it.
+    pub fn eager_limit(self, bytes: usize) -> Self {
+        Self { eager_limit: Some(bytes), ..self }
+    }
+
+    /// The payload that one peer may have waiting here for a receive. The default is 8 MiB.
+    ///
+    /// Past it the peer sends only headers, and keeps each payload until it is asked for.
+    pub fn unexpected_bytes(self, bytes: usize) -> Self {
+        Self { unexpected_bytes: Some(bytes), ..self }
+    }
+
+    /// The messages that one peer may have waiting here for a receive, from 1 to 2³⁰. The default
+    /// is 262,144.
+    ///
+    /// Past it the peer's sends wait.
+    pub fn unexpected_messages(self, messages: usize) -> Self {
+        Self { unexpected_messages: Some(messages), ..self }
+    }
+
+    /// The memory for the copies that buffered sends leave behind. The default is 256 MiB.
+    pub fn buffered_bytes(self, bytes: usize) -> Self {
+        Self { buffered_bytes: Some(bytes), ..self }
+    }
+
+    /// The longest message that `recv_vec` allocates for. The default is 16 GiB.
+    pub fn recv_vec_limit(self, bytes: usize) -> Self {
+        Self { recv_vec_limit: Some(bytes), ..self }
+    }
+
+    /// The frames in flight on one link, from 4 to 65,536. By default each transport chooses.
+    pub fn queue_depth(self, frames: usize) -> Self {
+        Self { queue_depth: Some(frames), ..self }
+    }
+
+    /// The local IP address, and with it the device, that RDMA uses. By default one is found.
+    pub fn rdma_address(self, address: IpAddr) -> Self {
+        Self { rdma_address: Some(address), ..self }
+    }
+
+    /// How long to wait for the other ranks to arrive and connect, from 1 ms to 30 days. The
+    /// default is 5 minutes.
+    pub fn start_timeout(self, timeout: Duration) -> Self {
+        Self { start_timeout: Some(timeout), ..self }
+    }
+
+    /// Starts every counter that can wrap just short of wrapping.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn near_wrap(self, near_wrap: bool) -> Self {
+        Self { near_wrap, ..self }
+    }
+
+    /// Combines the builder's values, the environment and the defaults, and checks the result.
+    pub(crate) fn resolve(&self) -> Result<Settings> {
+        let environment = Environment::of_this_process();
+        environment.warn_of_unknown_names();
+        self.resolve_in(&environment)
+    }
+
+    /// As [`resolve`](Self::resolve), in the given environment and without warnings.
+    pub(crate) fn resolve_in(&self, environment: &Environment) -> Result<Settings> {
+        use variables::*;
+
+        let default = Settings::default();
+        let or_default = |variable: Variable<usize>, built, default| {
+            Ok(variable.choose(built, environment)?.unwrap_or(default))
+        };
+        Ok(Settings {
+            transport: TRANSPORT.choose(self.transport, environment)?.unwrap_or_default().only(),
+            eager_limit: or_default(EAGER_LIMIT, self.eager_limit, default.eager_limit)?,
+            unexpected_bytes: or_default(
+                UNEXPECTED_BYTES,
+                self.unexpected_bytes,
+                default.unexpected_bytes,
+            )?,
+            unexpected_messages: or_default(
+                UNEXPECTED_MESSAGES,
+                self.unexpected_messages,
+                default.unexpected_messages,
+            )?,
+            buffered_bytes: or_default(
+                BUFFERED_BYTES,
+                self.buffered_bytes,
+                default.buffered_bytes,
+            )?,
+            recv_vec_limit: or_default(
+                RECV_VEC_LIMIT,
+                self.recv_vec_limit,
+                default.recv_vec_limit,
+            )?,
+            queue_depth: QUEUE_DEPTH.choose(self.queue_depth, environment)?,
+            rdma_address: RDMA_ADDRESS.choose(self.rdma_address, environment)?,
+            start_timeout: START_TIMEOUT
+                .choose(self.start_timeout, environment)?
+                .unwrap_or(default.start_timeout),
+            near_wrap: self.near_wrap,
+        })
+    }
+}
+
+/// The checked settings of one endpoint.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    /// The only transport to use with other ranks. `None` chooses for each pair.
+    pub transport: Option<TransportKind>,
+    /// The longest message that is sent before its receive is known. A link may lower it.
+    pub eager_limit: usize,
+    /// The payload that one peer may have waiting here for a receive.
+    pub unexpected_bytes: usize,
+    /// The messages, at least one, that one peer may have waiting here for a receive.
+    pub unexpected_messages: usize,
+    /// The memory for copies that buffered sends have left behind.
+    pub buffered_bytes: usize,
+    /// The longest message that `recv_vec` allocates for.
+    pub recv_vec_limit: usize,
+    /// Frames in flight on one link, at least four. `None` leaves it to the transport.
+    pub queue_depth: Option<usize>,
+    /// The local address, and with it the device, that RDMA uses. `None` finds one.
+    pub rdma_address: Option<IpAddr>,
+    /// How long to wait for the other ranks to arrive and connect.
+    pub start_timeout: Duration,
+    /// Starts every counter that can wrap just short of wrapping. Only tests set it.
+    pub near_wrap: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transport: None,
+            eager_limit: 8 << 10,
+            unexpected_bytes: 8 << 20,
+            unexpected_messages: 1 << 18,
+            buffered_bytes: 256 << 20,
+            recv_vec_limit: 16 << 30,
+            queue_depth: None,
+            rdma_address: None,
+            start_timeout: Duration::from_secs(300),
+            near_wrap: false,
+        }
+    }
+}
+
+impl Settings {
+    /// Each setting's variable, and its value as the variable would give it.
+    pub fn describe(&self) -> Vec<(String, String)> {
+        use variables::*;
+
+        vec![
+            TRANSPORT.row(self.transport.map(TransportChoice::Only)),
+            EAGER_LIMIT.row(Some(self.eager_limit)),
+            UNEXPECTED_BYTES.row(Some(self.unexpected_bytes)),
+            UNEXPECTED_MESSAGES.row(Some(self.unexpected_messages)),
+            BUFFERED_BYTES.row(Some(self.buffered_bytes)),
+            RECV_VEC_LIMIT.row(Some(self.recv_vec_limit)),
+            QUEUE_DEPTH.row(self.queue_depth),
+            RDMA_ADDRESS.row(self.rdma_address),
+            START_TIMEOUT.row(Some(self.start_timeout)),
+        ]
+    }
+}

@@ -1,0 +1,185 @@
+//! Every `TELPHER_*` variable: its name, how it is read, and which values it can have.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::net::IpAddr;
+use std::sync::Once;
+use std::time::Duration;
+
+use super::TransportChoice;
+use crate::warning::warn;
+use crate::{Error, Result};
+
+// A launcher sets these four.
+pub(crate) const RANK: &str = "TELPHER_RANK";
+pub(crate) const SIZE: &str = "TELPHER_SIZE";
+pub(crate) const LAUNCHER: &str = "TELPHER_LAUNCHER";
+pub(crate) const KEY: &str = "TELPHER_KEY";
+
+pub(super) const TRANSPORT: Variable<TransportChoice> = Variable {
+    name: "TELPHER_TRANSPORT",
+    expected: "it must be auto, shm or rdma",
+    parse: TransportChoice::named,
+    allows: |_| true,
+    show: ToString::to_string,
+};
+pub(super) const EAGER_LIMIT: Variable<usize> = size("TELPHER_EAGER_LIMIT");
+pub(super) const UNEXPECTED_BYTES: Variable<usize> = size("TELPHER_UNEXPECTED_BYTES");
+pub(super) const UNEXPECTED_MESSAGES: Variable<usize> = Variable {
+    name: "TELPHER_UNEXPECTED_MESSAGES",
+    expected: "it must be a count from 1 to 1073741824",
+    parse: parse_size,
+    allows: |messages| (1..=1 << 30).contains(messages),
+    show: ToString::to_string,
+};
+pub(super) const BUFFERED_BYTES: Variable<usize> = size("TELPHER_BUFFERED_BYTES");
+pub(super) const RECV_VEC_LIMIT: Variable<usize> = size("TELPHER_RECV_VEC_LIMIT");
+pub(super) const QUEUE_DEPTH: Variable<usize> = Variable {
+    name: "TELPHER_QUEUE_DEPTH",
+    expected: "it must be a count from 4 to 65536",
+    parse: parse_size,
+    allows: |frames| (4..=1 << 16).contains(frames),
+    show: ToString::to_string,
+};
+pub(super) const RDMA_ADDRESS: Variable<IpAddr> = Variable {
+    name: "TELPHER_RDMA_ADDRESS",
+    expected: "it must be the IP address of a local interface, without a port",
+    parse: |text| text.trim_start_matches('[').trim_end_matches(']').parse().ok(),
+    allows: |address| !address.is_unspecified() && !address.is_multicast(),
+    show: ToString::to_string,
+};
+pub(super) const START_TIMEOUT: Variable<Duration> = Variable {
+    name: "TELPHER_START_TIMEOUT",
+    expected: "it must be a time from 1 ms to 30 days, such as 90, 500ms or 5 min",
+    parse: parse_time,
+    allows: |time| (Duration::from_millis(1)..=Duration::from_hours(30 * 24)).contains(time),
+    show: |time| humantime::format_duration(*time).to_string(),
+};
+
+const KNOWN: [&str; 14] = [
+    RANK,
+    SIZE,
+    LAUNCHER,
+    KEY,
+    TRANSPORT.name,
+    EAGER_LIMIT.name,
+    UNEXPECTED_BYTES.name,
+    UNEXPECTED_MESSAGES.name,
+    BUFFERED_BYTES.name,
+    RECV_VEC_LIMIT.name,
+    QUEUE_DEPTH.name,
+    RDMA_ADDRESS.name,
+    START_TIMEOUT.name,
+    // The datatype crate's tests read this one.
+    "TELPHER_DATATYPE_CASES",
+];
+
+/// What a variable says to leave a setting to Telpher, as if it were not set.
+const AUTO: &str = "auto";
+
+/// The variable behind one setting.
+pub(super) struct Variable<T> {
+    name: &'static str,
+    pub expected: &'static str,
+    parse: fn(&str) -> Option<T>,
+    allows: fn(&T) -> bool,
+    show: fn(&T) -> String,
+}
+
+impl<T> Variable<T> {
+    /// The builder's value, or else the variable's. A bad variable is an error either way.
+    pub fn choose(&self, built: Option<T>, environment: &Environment) -> Result<Option<T>> {
+        let refuse =
+            |value| Error::Setting { name: self.name, value, expected: self.expected.into() };
+        let typed = environment
+            .get(self.name)
+            .filter(|text| !text.eq_ignore_ascii_case(AUTO))
+            .map(|text| (self.parse)(text).filter(self.allows).ok_or_else(|| refuse(text.into())))
+            .transpose()?;
+        match built {
+            Some(value) if !(self.allows)(&value) => Err(refuse((self.show)(&value))),
+            built => Ok(built.or(typed)),
+        }
+    }
+
+    pub fn row(&self, value: Option<T>) -> (String, String) {
+        (self.name.into(), value.as_ref().map_or_else(|| AUTO.into(), self.show))
+    }
+}
+
+const fn size(name: &'static str) -> Variable<usize> {
+    Variable {
+        name,
+        expected: "it must be a size, such as 4096, 64k or 1.5 MiB",
+        parse: parse_size,
+        allows: |_| true,
+        show: show_size,
+    }
+}
+
+/// Every suffix is a power of 1024: nobody who types `64KB` for a buffer means 64,000.
+fn parse_size(text: &str) -> Option<usize> {
+    parse_size::Config::new().with_binary().parse_size(text).ok()?.try_into().ok()
+}
+
+fn show_size(&bytes: &usize) -> String {
+    [(30, "GiB"), (20, "MiB"), (10, "KiB")]
+        .into_iter()
+        .find(|&(shift, _)| bytes != 0 && bytes.trailing_zeros() >= shift)
+        .map_or_else(|| bytes.to_string(), |(shift, unit)| format!("{} {unit}", bytes >> shift))
+}
+
+/// A bare number counts seconds. Case is ignored, so `5M` is not five months.
+fn parse_time(text: &str) -> Option<Duration> {
+    match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text.to_lowercase()).ok(),
+    }
+}
+
+/// The `TELPHER_*` variables of a process. One that is empty counts as not set.
+#[derive(Debug, Default)]
+pub(crate) struct Environment(BTreeMap<String, String>);
+
+impl Environment {
+    pub fn of_this_process() -> Self {
+        std::env::vars_os().collect()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+
+    pub(super) fn unknown_names(&self) -> impl Iterator<Item = &str> {
+        let names = self.0.keys().map(String::as_str);
+        names.filter(|name| !KNOWN.contains(name) && !name.starts_with("TELPHER_TEST_"))
+    }
+
+    /// Warns once for the whole job, whose ranks share their environment.
+    pub(super) fn warn_of_unknown_names(&self) {
+        static WARNED: Once = Once::new();
+        if self.get(RANK).is_none_or(|rank| rank == "0") {
+            WARNED.call_once(|| {
+                for name in self.unknown_names() {
+                    warn(format_args!(
+                        "{name} is not a setting, and is ignored (`telpher info` lists them)"
+                    ));
+                }
+            });
+        }
+    }
+}
+
+/// Keeps the `TELPHER_*` variables. A later one replaces an earlier one of the same name.
+impl<N: AsRef<OsStr>, V: AsRef<OsStr>> FromIterator<(N, V)> for Environment {
+    fn from_iter<I: IntoIterator<Item = (N, V)>>(variables: I) -> Self {
+        let text = |text: &OsStr| text.to_string_lossy().into_owned();
+        let mut ours = BTreeMap::new();
+        for (name, value) in variables {
+            if name.as_ref().as_encoded_bytes().starts_with(b"TELPHER_") {
+                ours.insert(text(name.as_ref()), text(value.as_ref()));
+            }
+        }
+        Self(ours)
+    }
+}
