@@ -1,9 +1,9 @@
 //! Rings, shared segments, doorbells and cross-process copies for Telpher.
 
-/// A range of an arena that this process owns.
-#[derive(Debug)]
-pub struct Block {}
+mod arena;
+mod limits;
+mod mapping;
+mod memfd;
 
-/// Mapped memory that others may change at any time.
-#[derive(Debug)]
-pub struct Mapping {}
+pub use arena::{Arena, Block};
+pub use mapping::Mapping;

@@ -1,0 +1,221 @@
+//! Memory that an endpoint's peers can map.
+//!
+//! An arena is one vast, sparse memfd, which each peer is given once. Naming a block to a peer
+//! then takes only its offset. Offsets are never reused, so a peer's mapping cannot go stale and
+//! show another block: freeing a block punches a hole, and the next one comes after it.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+
+use crate::limits;
+use crate::mapping::{Mapping, Owner};
+use crate::memfd::Memfd;
+
+/// Half of the longest file that Linux allows.
+const SPAN: u64 = 1 << 62;
+
+/// Shorter blocks are granted without asking what the machine has.
+const MODEST: usize = 16 << 20;
+
+/// The source of an endpoint's [`Block`]s. Clones share one arena.
+///
+/// It holds no descriptor until an endpoint is opened on it. Blocks from before that are private
+/// memory, and so are those for which the file size limit leaves no room.
+#[derive(Clone, Debug, Default)]
+pub struct Arena(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    file: OnceLock<Option<Memfd>>,
+    /// The end of the last block.
+    used: AtomicU64,
+}
+
+impl Arena {
+    /// Makes an empty arena, without a system call.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Allocates `len` zeros, starting on a page of their own. Pages take memory once touched.
+    ///
+    /// # Errors
+    /// [`OutOfMemory`](io::ErrorKind::OutOfMemory) if `len` is more than the machine or the
+    /// control group has, or than the kernel will map.
+    pub fn allocate(&self, len: usize) -> io::Result<Block> {
+        // The kernel grants any length of a memfd, and kills the process that goes on to use it.
+        if len > MODEST && len as u64 > limits::memory() {
+            let message = format!("this process can have at most {} bytes", limits::memory());
+            return Err(io::Error::new(io::ErrorKind::OutOfMemory, message));
+        }
+        let Some((file, offset)) = self.reserve(len) else {
+            return Ok(Block { pages: Owner::new(Mapping::private(len)?), place: None });
+        };
+        let pages = Owner::new(Mapping::shared(file, offset, len)?);
+        pages.free_pages_at_the_end(true);
+        Ok(Block { pages, place: Some((self.clone(), offset)) })
+    }
+
+    fn reserve(&self, len: usize) -> Option<(&Memfd, u64)> {
+        let file = self.0.file.get()?.as_ref()?;
+        let span = len.checked_next_multiple_of(rustix::param::page_size())? as u64;
+        let grow = |used: u64| used.checked_add(span).filter(|&end| end <= file.len());
+        Some((file, self.0.used.fetch_update(Relaxed, Relaxed, grow).ok()?))
+    }
+
+    /// Makes later blocks mappable, and returns the file that holds them, if there can be one.
+    pub(crate) fn share(&self) -> Option<&Memfd> {
+        self.share_at_most(limits::file_size())
+    }
+
+    fn share_at_most(&self, len: u64) -> Option<&Memfd> {
+        self.0.file.get_or_init(|| Memfd::create("telpher-arena", SPAN.min(len)).ok()).as_ref()
+    }
+
+    /// Where `block` starts in this arena's file, if it is there.
+    pub(crate) fn offset_of(&self, block: &Block) -> Option<u64> {
+        let (arena, offset) = block.place.as_ref()?;
+        Arc::ptr_eq(&arena.0, &self.0).then_some(*offset)
+    }
+}
+
+/// A range of an arena that this process owns. It is freed with the last handle to its mapping.
+///
+/// A block is used either through slices, as a buffer is, or through the copies of its
+/// [`Mapping`], as a window is. The first use decides, and a use of the other kind panics. Taking
+/// the mapping's address and length is neither. Whoever lets a peer or a device write to a block
+/// must hold no slice of it meanwhile.
+#[derive(Debug)]
+pub struct Block {
+    pages: Owner,
+    place: Option<(Arena, u64)>,
+}
+
+impl Block {
+    /// The length in bytes, as it was asked for.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.mapping().len()
+    }
+
+    /// Whether the length is zero.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The block's pages. A clone keeps them mapped and their contents intact.
+    #[inline]
+    pub fn mapping(&self) -> &Arc<Mapping> {
+        self.pages.mapping()
+    }
+
+    /// The contents.
+    ///
+    /// # Panics
+    /// If the block has been used through [`Mapping::read`] or [`Mapping::write`].
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.pages.bytes()
+    }
+
+    /// The contents, to change them.
+    ///
+    /// # Panics
+    /// As [`bytes`](Self::bytes) does.
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        self.pages.bytes_mut()
+    }
+
+    /// Lets go of the block, but leaves its contents to peers that may still be using them.
+    ///
+    /// The memory is freed when the arena is gone and every peer has disconnected.
+    pub fn abandon(self) {
+        self.pages.free_pages_at_the_end(false);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resident(file: &Memfd) -> i64 {
+        rustix::fs::fstat(file).unwrap().st_blocks * 512
+    }
+
+    #[test]
+    fn blocks_are_zeroed_aligned_and_apart() {
+        let page = rustix::param::page_size();
+        let (private, shared) = (Arena::new(), Arena::new());
+        shared.share().unwrap();
+        for arena in [private, shared] {
+            let mut held = Vec::new();
+            for len in [0, 1, page - 1, page, page + 1, 0, 1 << 20] {
+                let mut block = arena.allocate(len).unwrap();
+                assert!(block.mapping().as_ptr().addr().is_multiple_of(page));
+                assert_eq!(block.bytes(), vec![0; len]);
+                block.bytes_mut().fill(0xff);
+                held.push(block);
+            }
+        }
+    }
+
+    #[test]
+    fn pages_are_freed_with_the_last_handle() {
+        let arena = Arena::new();
+        let file = arena.share().unwrap();
+        let block = arena.allocate(1 << 20).unwrap();
+        assert_eq!(resident(file), 0);
+
+        let mapping = Arc::clone(block.mapping());
+        mapping.write(0, &vec![1; 1 << 20]);
+        drop(block);
+        assert!(resident(file) >= 1 << 20);
+        drop(mapping);
+        assert_eq!(resident(file), 0);
+    }
+
+    #[test]
+    fn an_abandoned_block_stays_readable_for_peers() {
+        let arena = Arena::new();
+        let file = arena.share().unwrap();
+        let mut block = arena.allocate(3).unwrap();
+        block.bytes_mut().copy_from_slice(b"abc");
+        let offset = arena.offset_of(&block).unwrap();
+        block.abandon();
+
+        let mut seen = [0; 3];
+        Mapping::shared(file, offset, 3).unwrap().read(0, &mut seen);
+        assert_eq!(&seen, b"abc");
+    }
+
+    #[test]
+    fn blocks_that_the_file_cannot_hold_are_private() {
+        let arena = Arena::new();
+        let offset = |len| arena.offset_of(&arena.allocate(len).unwrap());
+        assert_eq!(offset(1), None);
+        arena.share_at_most(3 << 16).unwrap();
+        assert_eq!([2 << 16, 2 << 16, 1 << 16].map(offset), [Some(0), None, Some(2 << 16)]);
+    }
+
+    #[test]
+    fn a_block_has_no_offset_in_another_arena() {
+        let (ours, theirs) = (Arena::new(), Arena::new());
+        assert!(ours.share().is_some() && theirs.share().is_some());
+        assert_eq!(ours.offset_of(&theirs.allocate(1).unwrap()), None);
+    }
+
+    #[test]
+    fn more_than_the_machine_has_is_an_error() {
+        let arena = Arena::new();
+        arena.share().unwrap();
+        for len in [limits::memory() as usize + 1, usize::MAX] {
+            assert_eq!(arena.allocate(len).unwrap_err().kind(), io::ErrorKind::OutOfMemory);
+        }
+    }
+}
