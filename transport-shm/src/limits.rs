@@ -10,9 +10,60 @@ use std::sync::OnceLock;
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
+use crate::geometry::Geometry;
+use crate::heap::{Denial, Heap};
+
+/// What this process can do with shared memory, given its limits.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Limits {
+    /// The frames in flight in each direction of a link, unless another depth is asked for.
+    pub depth: usize,
+    /// The longest body of a frame on such a link.
+    pub max_body: usize,
+    /// The memory that the two ends of such a link share once all of it has been used.
+    pub link_bytes: usize,
+    /// The limit on open files. A link takes one, and a second while half of them are free.
+    pub descriptors: u64,
+    /// The limit on file size, if there is one. All blocks that peers ever map must fit in it.
+    pub file_size: Option<u64>,
+    /// The longest block that can be allocated.
+    pub memory: u64,
+    /// Why `process_vm_readv` fails even on this process itself, if it does.
+    pub heap_denial: Option<Denial>,
+}
+
+impl Limits {
+    /// Asks the system.
+    pub fn of_this_process() -> Self {
+        let (geometry, cookie) = (Geometry::choose(None, file_size()), 1_u64);
+        let heap = Heap::try_out(std::process::id() as i32, [&raw const cookie as u64, cookie]);
+        Self {
+            depth: geometry.slots() as usize,
+            max_body: geometry.max_body(),
+            link_bytes: geometry.link_bytes(),
+            descriptors: descriptors(),
+            file_size: getrlimit(Resource::Fsize).current,
+            memory: memory(),
+            heap_denial: heap.denial(),
+        }
+    }
+}
+
 /// The longest file, a memfd included, that this process may make. Exceeding it is a fatal signal.
 pub(crate) fn file_size() -> u64 {
     getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX)
+}
+
+pub(crate) fn check_file_size(len: u64) -> io::Result<()> {
+    let limit = file_size();
+    if len <= limit {
+        return Ok(());
+    }
+    let message = format!(
+        "cannot share {len} bytes: the file size limit is {limit} bytes (raise it with `ulimit -f`)"
+    );
+    Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
 }
 
 /// How many descriptors this process may have open.
@@ -25,7 +76,7 @@ pub(crate) fn memory() -> u64 {
     static BYTES: OnceLock<u64> = OnceLock::new();
     *BYTES.get_or_init(|| {
         let machine = rustix::system::sysinfo();
-        let bytes = |units| (units as u64).saturating_mul(machine.mem_unit.into());
+        let bytes = |units: u64| units.saturating_mul(machine.mem_unit.into());
         let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         let quota = cgroup_quota(Path::new("/sys/fs/cgroup"), &groups).unwrap_or(u64::MAX);
         quota.min(bytes(machine.totalram)).saturating_add(bytes(machine.totalswap))

@@ -40,10 +40,7 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     /// Maps `len` bytes of `file`, from `offset`, which is a multiple of the page size.
     pub(crate) fn shared(file: &Memfd, offset: u64, len: usize) -> io::Result<Self> {
-        if offset.checked_add(len as u64).is_none_or(|end| end > file.len()) {
-            let message = format!("{len} bytes at {offset} are outside the shared memory");
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
-        }
+        file.check_range(offset, len)?;
         // SAFETY: The kernel picks an unused address. The file is sealed, and covers the range.
         Self::new(len, |rights| unsafe {
             mm::mmap(ptr::null_mut(), len, rights, MapFlags::SHARED, file, offset)

@@ -23,16 +23,7 @@ pub(crate) struct Memfd {
 impl Memfd {
     /// Makes `len` zeros. The `name` shows in `/proc/PID/maps`.
     pub fn create(name: &str, len: u64) -> io::Result<Self> {
-        let limit = limits::file_size();
-        if len > limit {
-            return Err(io::Error::new(
-                io::ErrorKind::FileTooLarge,
-                format!(
-                    "cannot share {len} bytes: the file size limit is {limit} bytes \
-                     (raise it with `ulimit -f`)"
-                ),
-            ));
-        }
+        limits::check_file_size(len)?;
         let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
             .map_err(cannot("create a memfd"))?;
         fs::ftruncate(&fd, len).map_err(cannot("size a memfd"))?;
@@ -51,6 +42,14 @@ impl Memfd {
 
     pub fn len(&self) -> u64 {
         self.len
+    }
+
+    pub fn check_range(&self, offset: u64, len: usize) -> io::Result<()> {
+        if offset.checked_add(len as u64).is_some_and(|end| end <= self.len) {
+            return Ok(());
+        }
+        let message = format!("{len} bytes at {offset} are outside the shared memory");
+        Err(io::Error::new(io::ErrorKind::InvalidInput, message))
     }
 }
 

@@ -6,6 +6,8 @@
 //! capability, in one of two forms: [`Direct`], where this CPU copies, and [`Offload`], where a
 //! device does.
 
+pub(crate) mod shm;
+
 use std::fmt;
 use std::io;
 use std::ops::ControlFlow;

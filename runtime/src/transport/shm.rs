@@ -1,0 +1,187 @@
+//! Shared memory, between processes on one machine.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Once;
+use std::task::Waker;
+
+use telpher_shm::{Arena, Denial, Endpoint, HeapAccess, Limits, Mapping, Options};
+
+use super::{
+    Direct, Event, Fill, Handler, Header, Identity, PeerId, Remote, Transport, TransportKind,
+    WIRE_VERSION,
+};
+use crate::config::Settings;
+use crate::memory::Pages;
+use crate::warning::warn;
+use crate::{Error, Result};
+
+/// The key of a [`Remote`] whose address is an offset in the arena.
+const ARENA: u32 = 1;
+/// The key of a [`Remote`] whose address is one in the process.
+const HEAP: u32 = 2;
+
+pub(crate) struct Shm {
+    endpoint: Endpoint,
+    me: PeerId,
+    fallback_warning: Once,
+}
+
+impl Shm {
+    /// Starts to listen. Peers can map the blocks that `arena` hands out from now on.
+    pub fn open(identity: Identity, settings: &Settings, arena: &Arena) -> Result<Self> {
+        let options = Options {
+            me: identity.me.0,
+            peers: identity.ranks,
+            key: identity.key,
+            version: WIRE_VERSION,
+            depth: settings.queue_depth,
+            first_frame: if settings.near_wrap { u32::MAX - 9 } else { 0 },
+        };
+        let endpoint = Endpoint::open(options, arena).map_err(|cause| Error::Transport {
+            transport: TransportKind::Shm,
+            cause: cause.to_string(),
+        })?;
+        Ok(Self { endpoint, me: identity.me, fallback_warning: Once::new() })
+    }
+
+    fn warn_of_fallback(&self, PeerId(reader): PeerId, PeerId(owner): PeerId, why: Denial) {
+        self.fallback_warning.call_once(|| {
+            warn(format_args!(
+                "rank {reader} cannot read the memory of rank {owner}, so owned buffers are copied \
+                 through shared memory instead ({why})"
+            ));
+        });
+    }
+}
+
+/// Facts and limits, if the transport is usable.
+pub(crate) fn describe() -> Result<Vec<(String, String)>> {
+    let alone = Identity { me: PeerId(0), ranks: 1, key: [0; 16] };
+    Shm::open(alone, &Settings::default(), &Arena::new())?;
+    let limits = Limits::of_this_process();
+    let bytes = |count: u64| match count {
+        ..0x2800 => format!("{count} bytes"),
+        ..0xa0_0000 => format!("{} KiB", count >> 10),
+        _ => format!("{} MiB", count >> 20),
+    };
+    let single_copy = match limits.heap_denial {
+        None => "process_vm_readv, where a trial on the peer succeeds".to_owned(),
+        Some(denial) => format!("pool buffers only ({denial})"),
+    };
+    let facts = [
+        ("frames in flight", limits.depth.to_string()),
+        ("longest frame", bytes(limits.max_body as u64)),
+        ("memory per pair, at most", bytes(limits.link_bytes as u64)),
+        ("largest window or buffer", bytes(limits.memory)),
+        ("open-file limit", limits.descriptors.to_string()),
+        ("file size limit", limits.file_size.map_or_else(|| "none".to_owned(), bytes)),
+        ("single copy", single_copy),
+    ];
+    Ok(facts.map(|(name, value)| (name.to_owned(), value)).into())
+}
+
+impl Transport for Shm {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Shm
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.endpoint.address().to_vec()
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &[u8]) {
+        self.endpoint.connect(peer.0, address);
+    }
+
+    fn max_body(&self, peer: PeerId) -> usize {
+        self.endpoint.max_body(peer.0).unwrap_or(64)
+    }
+
+    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
+        self.endpoint.send(peer.0, header, len, fill)
+    }
+
+    fn submit(&mut self) {
+        self.endpoint.submit();
+    }
+
+    fn poll(&mut self, handler: Handler<'_>) -> bool {
+        self.endpoint.poll(|peer, event| {
+            let peer = PeerId(peer);
+            handler(match event {
+                telpher_shm::Event::Connected => Event::Connected(peer),
+                telpher_shm::Event::Frame(header, body) => Event::Frame { peer, header, body },
+                telpher_shm::Event::Room => Event::Room(peer),
+                telpher_shm::Event::Lost(cause) => Event::Lost { peer, cause },
+            })
+        })
+    }
+
+    fn arm(&mut self, _waker: &Waker) {
+        self.endpoint.arm();
+    }
+
+    fn disarm(&mut self) {
+        self.endpoint.disarm();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.endpoint.as_fd())
+    }
+
+    fn service(&mut self) -> bool {
+        self.endpoint.service()
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.endpoint.disconnect(peer.0);
+    }
+
+    fn expose(&self, peer: PeerId, pages: &Pages) -> Option<Remote> {
+        Some(Remote { address: self.endpoint.expose(peer.0, &pages.block)?, key: ARENA })
+    }
+
+    fn expose_heap(&self, peer: PeerId, bytes: &[u8]) -> Option<Remote> {
+        match self.endpoint.peer_heap_access(peer.0)? {
+            HeapAccess::Allowed => {
+                return Some(Remote { address: bytes.as_ptr() as u64, key: HEAP });
+            }
+            HeapAccess::Denied(why) => self.warn_of_fallback(peer, self.me, why),
+            // The peer has given the warning.
+            HeapAccess::Abandoned => {}
+        }
+        None
+    }
+
+    fn direct(&mut self) -> Option<&mut dyn Direct> {
+        Some(self)
+    }
+}
+
+impl Direct for Shm {
+    fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()> {
+        match from.key {
+            ARENA => self.endpoint.read_arena(peer.0, from.address, into),
+            HEAP => self.endpoint.read_heap(peer.0, from.address, into).inspect_err(|error| {
+                if let Some(&why) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                    self.warn_of_fallback(self.me, peer, why);
+                }
+            }),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
+    }
+
+    fn reads_heap(&self, peer: PeerId) -> bool {
+        self.endpoint.reads_heap(peer.0)
+    }
+
+    fn map(&mut self, peer: PeerId, at: Remote, len: usize) -> io::Result<Mapping> {
+        match at.key {
+            ARENA => self.endpoint.map(peer.0, at.address, len),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! One process's end of all its links.
+
+#![forbid(unsafe_code)]
+
+use std::ops::ControlFlow;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::{fmt, io};
+
+use crate::handshake::Host;
+use crate::link::Link;
+use crate::lobby::Lobby;
+use crate::switchboard::{Channel, Switchboard};
+use crate::{Arena, Block, Event, Header, HeapAccess, Mapping};
+
+/// Who an endpoint is, and how large it makes the rings of the links that it asks for.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// This endpoint's number among its peers.
+    pub me: u32,
+    /// Every peer's number is below this.
+    pub peers: u32,
+    /// The secret that a peer must present.
+    pub key: [u8; 16],
+    /// The version that a peer must speak.
+    pub version: u16,
+    /// Frames in flight in each direction, rounded up to a power of two. `None` is 256.
+    pub depth: Option<usize>,
+    /// The number of a link's first frame. Numbers wrap, which a test can bring on early.
+    pub first_frame: u32,
+}
+
+impl fmt::Debug for Options {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { me, peers, version, depth, .. } = self;
+        let mut all_but_the_key = f.debug_struct("Options");
+        all_but_the_key.field("me", me).field("peers", peers).field("version", version);
+        all_but_the_key.field("depth", depth).finish_non_exhaustive()
+    }
+}
+
+/// Carries frames, reliably and in order, to and from other processes on this machine.
+///
+/// No call blocks. To wait, [`arm`](Self::arm), [`poll`](Self::poll) once more, and if that finds
+/// nothing sleep until the endpoint's descriptor is readable. Then [`service`](Self::service) it.
+#[derive(Debug)]
+pub struct Endpoint {
+    links: Switchboard<Link>,
+    lobby: Lobby,
+}
+
+impl Endpoint {
+    /// Starts to listen. Peers can map the blocks that `arena` hands out from now on.
+    ///
+    /// # Errors
+    /// If the system denies a memfd, a socket or a descriptor. The error names the limit.
+    pub fn open(options: Options, arena: &Arena) -> io::Result<Self> {
+        let host = Host::new(options, arena)?;
+        Ok(Self { links: Switchboard::new(host.board()?), lobby: Lobby::open(host)? })
+    }
+
+    /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
+    pub fn address(&self) -> &[u8] {
+        &self.lobby.name
+    }
+
+    /// Starts to connect, which ends in [`Event::Connected`] or [`Event::Lost`].
+    ///
+    /// It does nothing if the link is up or on its way. Both sides may connect at once.
+    pub fn connect(&mut self, peer: u32, address: &[u8]) {
+        self.lobby.connect(peer, address, &mut self.links);
+    }
+
+    /// Ends the link or the attempt, with no further event. The peer still gets what was sent.
+    pub fn disconnect(&mut self, peer: u32) {
+        self.lobby.disconnect(peer);
+        self.links.remove(peer);
+    }
+
+    /// The longest body of a frame to `peer`, at least 64 bytes, if the link is up.
+    #[inline]
+    pub fn max_body(&self, peer: u32) -> Option<usize> {
+        self.links.get(peer).map(Channel::max_body)
+    }
+
+    /// Sends a frame whose body `fill` writes in place. [`submit`](Self::submit) must follow.
+    ///
+    /// Returns `false`, without calling `fill`, if the link is not up or has no room.
+    ///
+    /// # Panics
+    /// If `len` is above [`max_body`](Self::max_body).
+    #[inline]
+    pub fn send(
+        &mut self,
+        peer: u32,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.links.send(peer, header, len, fill)
+    }
+
+    /// Makes sure that peers notice the frames that have been sent, even if they are asleep.
+    #[inline]
+    pub fn submit(&mut self) {
+        self.links.submit();
+    }
+
+    /// Hands over a bounded number of events, each with its peer, until `handler` breaks off.
+    ///
+    /// Returns whether there were any. It makes no system call, unless to wake a peer.
+    #[inline]
+    pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+        if let Some((peer, cause)) = self.lobby.failures.pop_front() {
+            let _ = handler(peer, Event::Lost(cause));
+            return true;
+        }
+        self.links.poll(handler)
+    }
+
+    /// Asks that the next event make the descriptor readable. It is needed before every sleep.
+    pub fn arm(&mut self) {
+        self.links.arm();
+    }
+
+    /// Spares peers the system call of a wake-up.
+    #[inline]
+    pub fn disarm(&mut self) {
+        self.links.disarm();
+    }
+
+    /// Deals with wake-ups, handshakes and hang-ups, whose events [`poll`](Self::poll) then has.
+    ///
+    /// Returns whether the descriptor may still be readable.
+    pub fn service(&mut self) -> bool {
+        self.lobby.service(&mut self.links)
+    }
+
+    /// The offset at which `peer` finds `block` in this endpoint's arena, if it can map it.
+    pub fn expose(&self, peer: u32, block: &Block) -> Option<u64> {
+        self.links.get(peer).filter(|channel| channel.peer_maps_arena())?;
+        self.lobby.host.arena.offset_of(block)
+    }
+
+    /// Whether `peer` can read this process's ordinary memory, if the link is up.
+    pub fn peer_heap_access(&self, peer: u32) -> Option<HeapAccess> {
+        self.links.get(peer).map(Channel::peer_heap_access)
+    }
+
+    /// Whether this process can read the ordinary memory of `peer`, as far as is known.
+    pub fn reads_heap(&self, peer: u32) -> bool {
+        self.links.get(peer).is_some_and(|channel| channel.link.heap.denial().is_none())
+    }
+
+    /// Fills `into` from `address` in the process of `peer`.
+    ///
+    /// # Errors
+    /// If the address is bad or the peer has gone. If the system forbids the copy, the error holds
+    /// a [`Denial`](crate::Denial), and so will every later one.
+    pub fn read_heap(&mut self, peer: u32, address: u64, into: &mut [u8]) -> io::Result<()> {
+        self.channel(peer)?.read_heap(address, into)
+    }
+
+    /// Fills `into` from `offset` in the arena of `peer`.
+    ///
+    /// # Errors
+    /// If the range is outside the arena, the arena cannot be mapped, or the peer has disconnected.
+    pub fn read_arena(&mut self, peer: u32, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.channel(peer)?.read_arena(offset, into)
+    }
+
+    /// Maps the block at `offset` in the arena of `peer`. The mapping may outlive the link.
+    ///
+    /// # Errors
+    /// If no block can start at `offset` and have `len` bytes, or the arena cannot be mapped.
+    pub fn map(&mut self, peer: u32, offset: u64, len: usize) -> io::Result<Mapping> {
+        self.channel(peer)?.arena()?.map(offset, len)
+    }
+
+    fn channel(&mut self, peer: u32) -> io::Result<&mut Channel<Link>> {
+        self.links.get_mut(peer).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+}
+
+impl AsFd for Endpoint {
+    /// Readable after a wake-up and, armed or not, when a link needs attention.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.lobby.as_fd()
+    }
+}

@@ -1,0 +1,74 @@
+//! The sizes of a ring.
+
+#![forbid(unsafe_code)]
+
+/// A cache line: the size of a slot, and the alignment of a body in the bulk area.
+pub(crate) const LINE: u32 = 64;
+
+/// The bytes at the start of a ring that hold its consumer's status.
+pub(crate) const STATUS_BYTES: u32 = 256;
+
+const SLOTS: u32 = 256;
+const FEWEST_SLOTS: u32 = 2;
+const MOST_SLOTS: u32 = 1 << 16;
+const LEAST_BULK: u32 = 4 * LINE;
+const MOST_BULK: u32 = 256 << 10;
+const LONGEST_BODY: u32 = 32 << 10;
+
+/// The number of slots and the bytes of the bulk area, both powers of two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Geometry {
+    slots: u32,
+    bulk: u32,
+}
+
+impl Geometry {
+    /// Checks sizes, which may come from a peer.
+    pub fn new(slots: u32, bulk: u32) -> Option<Self> {
+        let fits = |n: u32, least, most| n.is_power_of_two() && (least..=most).contains(&n);
+        (fits(slots, FEWEST_SLOTS, MOST_SLOTS) && fits(bulk, LEAST_BULK, MOST_BULK))
+            .then_some(Self { slots, bulk })
+    }
+
+    /// Rings for `depth` frames, or as near as comes to `budget` bytes for the two of a link.
+    pub fn choose(depth: Option<usize>, budget: u64) -> Self {
+        let clamp = |depth: usize| depth.clamp(FEWEST_SLOTS as usize, MOST_SLOTS as usize) as u32;
+        let slots = depth.map_or(SLOTS, clamp).next_power_of_two();
+        let mut chosen = Self { slots, bulk: MOST_BULK.min(slots * (MOST_BULK / SLOTS)) };
+        while chosen.link_bytes() as u64 > budget {
+            if chosen.slots * LINE * 4 > chosen.bulk && chosen.slots > FEWEST_SLOTS {
+                chosen.slots /= 2;
+            } else if chosen.bulk > LEAST_BULK {
+                chosen.bulk /= 2;
+            } else {
+                break;
+            }
+        }
+        chosen
+    }
+
+    #[inline]
+    pub fn slots(self) -> u32 {
+        self.slots
+    }
+
+    #[inline]
+    pub fn bulk(self) -> u32 {
+        self.bulk
+    }
+
+    /// At most a quarter of the bulk area, so that a drained ring has room for any frame although
+    /// its consumer releases lazily and a body never wraps.
+    #[inline]
+    pub fn max_body(self) -> usize {
+        LONGEST_BODY.min(self.bulk / 4) as usize
+    }
+
+    pub fn ring_bytes(self) -> usize {
+        (STATUS_BYTES + self.slots * LINE + self.bulk) as usize
+    }
+
+    pub fn link_bytes(self) -> usize {
+        2 * self.ring_bytes()
+    }
+}

@@ -1,0 +1,78 @@
+//! An established link: its doorbell, and the ways into the peer's memory.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::fence;
+
+use crate::heap::{Heap, HeapAccess};
+use crate::peer_arena::PeerArena;
+use crate::socket::Socket;
+use crate::switchboard::{Channel, Doorbell};
+
+/// What a [`Channel`] holds besides its rings.
+#[derive(Debug)]
+pub(crate) struct Link {
+    pub socket: Socket,
+    pub heap: Heap,
+    pub arena: Option<PeerArena>,
+}
+
+impl Doorbell for Link {
+    fn ring(&self) {
+        // A full socket is readable already, and a dead peer shows as a hang-up.
+        let _ = self.socket.send(&[0], &[]);
+    }
+}
+
+impl Channel<Link> {
+    /// Tells the peer what is not worth exposing to this end.
+    pub fn publish_reach(&self) {
+        let heap = self.link.heap.denial().map_or(HeapAccess::Allowed, HeapAccess::Denied);
+        self.ours().heap_access.store(heap.to_word(), Relaxed);
+        self.ours().lacks_arena.store(self.link.arena.is_none().into(), Relaxed);
+    }
+
+    pub fn peer_heap_access(&self) -> HeapAccess {
+        HeapAccess::from_word(self.theirs().heap_access.load(Relaxed))
+    }
+
+    pub fn peer_maps_arena(&self) -> bool {
+        self.theirs().lacks_arena.load(Relaxed) == 0
+    }
+
+    pub fn arena(&mut self) -> io::Result<&mut PeerArena> {
+        let missing = || io::Error::new(io::ErrorKind::Unsupported, "the peer's arena is not here");
+        self.link.arena.as_mut().ok_or_else(missing)
+    }
+
+    pub fn read_arena(&mut self, offset: u64, into: &mut [u8]) -> io::Result<()> {
+        self.arena()?.read(offset, into)?;
+        self.check_open()
+    }
+
+    pub fn read_heap(&mut self, address: u64, into: &mut [u8]) -> io::Result<()> {
+        let result = self.link.heap.read(address, into);
+        if self.link.heap.denial().is_some() {
+            self.ours().heap_access.store(HeapAccess::Abandoned.to_word(), Relaxed);
+        }
+        result.and_then(|()| self.check_open())
+    }
+
+    /// Fails if the peer has left the link, and so may have freed what has just been read.
+    fn check_open(&self) -> io::Result<()> {
+        fence(Acquire);
+        match self.theirs().closed.load(Relaxed) {
+            0 => Ok(()),
+            _ => Err(io::Error::new(io::ErrorKind::ConnectionReset, "the peer has disconnected")),
+        }
+    }
+}
+
+impl<L> Drop for Channel<L> {
+    fn drop(&mut self) {
+        self.ours().closed.store(1, Relaxed);
+        fence(SeqCst);
+    }
+}

@@ -1,0 +1,84 @@
+//! A peer's arena, mapped piece by piece as it is read.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+
+use crate::mapping::Mapping;
+use crate::memfd::Memfd;
+
+/// A mapping costs only address space until it is read, so pieces are large and few.
+const GRANULE: u64 = 64 << 20;
+const KEPT: usize = 16;
+
+#[derive(Debug)]
+pub(crate) struct PeerArena {
+    file: Memfd,
+    /// By offset in the file, the last used first. Offsets are never reused, so none goes stale.
+    granules: Vec<(u64, Mapping)>,
+}
+
+impl PeerArena {
+    pub fn new(file: Memfd) -> Self {
+        Self { file, granules: Vec::new() }
+    }
+
+    pub fn map(&self, offset: u64, len: usize) -> io::Result<Mapping> {
+        Mapping::shared(&self.file, offset, len)
+    }
+
+    pub fn read(&mut self, mut offset: u64, mut into: &mut [u8]) -> io::Result<()> {
+        self.file.check_range(offset, into.len())?;
+        while !into.is_empty() {
+            let within = offset % GRANULE;
+            let len = into.len().min((GRANULE - within) as usize);
+            let (piece, rest) = into.split_at_mut(len);
+            self.granule(offset - within)?.read(within as usize, piece);
+            (offset, into) = (offset + len as u64, rest);
+        }
+        Ok(())
+    }
+
+    fn granule(&mut self, start: u64) -> io::Result<&Mapping> {
+        match self.granules.iter().position(|(offset, _)| *offset == start) {
+            Some(index) => self.granules[..=index].rotate_right(1),
+            None => {
+                self.granules.truncate(KEPT - 1);
+                let mapping = self.map(start, GRANULE.min(self.file.len() - start) as usize)?;
+                self.granules.insert(0, (start, mapping));
+            }
+        }
+        Ok(&self.granules[0].1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_cross_granules_and_keep_few_mapped() {
+        let borders = 1..3 * KEPT as u64;
+        let mut arena = PeerArena::new(Memfd::create("test", borders.end * GRANULE).unwrap());
+        for border in borders.clone() {
+            rustix::io::pwrite(&arena.file, &(!border).to_be_bytes(), border * GRANULE - 3)
+                .unwrap();
+        }
+        for border in borders.clone().chain(borders.rev()) {
+            let mut word = [0; 8];
+            arena.read(border * GRANULE - 3, &mut word).unwrap();
+            assert_eq!(u64::from_be_bytes(word), !border);
+            assert!(arena.granules.len() <= KEPT);
+        }
+    }
+
+    #[test]
+    fn reads_end_with_the_file() {
+        let mut arena = PeerArena::new(Memfd::create("test", 5000).unwrap());
+        arena.read(4990, &mut [0; 10]).unwrap();
+        for offset in [4991, GRANULE, u64::MAX - 5] {
+            let error = arena.read(offset, &mut [0; 10]).unwrap_err();
+            assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! A queue of frames from one process to another.
+//!
+//! Each frame takes the next *slot*: one cache line with a stamp, the header and a short body. The
+//! consumer spins on the stamp, so a short frame costs it a single cache miss. A longer body takes
+//! the next lines of the *bulk area*, or starts over at its beginning if it would not fit before
+//! the end. Both sides apply that rule, so no offset is sent and none can be wrong.
+//!
+//! The consumer never writes to a slot. It releases what it has read by publishing its position
+//! once per quarter of the ring, and the producer looks at that only when the ring seems full.
+
+#![forbid(unsafe_code)]
+
+use std::array;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::geometry::{Geometry, LINE};
+use crate::segment::{AtomicU32, AtomicU64, Lane};
+
+/// The fixed part of a frame, which this crate does not look into.
+pub type Header = [u64; 3];
+
+/// The longest body that travels in the slot itself.
+const INLINE: usize = 32;
+
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(crate) struct Slot {
+    /// The frame's [`mark`] in the upper half and the body's length in the lower. Written last.
+    stamp: AtomicU64,
+    header: [AtomicU64; 3],
+    body: [AtomicU64; INLINE / 8],
+}
+
+/// What one end of a link tells the other, besides frames.
+#[derive(Debug, Default)]
+#[repr(C)]
+pub(crate) struct Status {
+    /// How far it has moved from the ring's first [`Position`].
+    released: AtomicU64,
+    /// Keeps `released`, which changes often, away from `wants`, which is read after every send.
+    _apart: [u64; 15],
+    /// The reasons for which it wants a knock.
+    pub wants: AtomicU32,
+    /// Whether it can read the heap of the other end.
+    pub heap_access: AtomicU32,
+    /// Set if it cannot map the other end's arena.
+    pub lacks_arena: AtomicU32,
+    /// Set once the memory that it has exposed may be gone.
+    pub closed: AtomicU32,
+}
+
+/// The other side has written something that the protocol does not allow.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Corrupt;
+
+/// Tells a frame from the one a lap earlier, and from a slot that has never been written.
+#[inline]
+fn mark(number: u32) -> u32 {
+    number << 1 | 1
+}
+
+/// Counts of frames and bulk bytes, which wrap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Position {
+    frames: u32,
+    bytes: u32,
+}
+
+impl Position {
+    fn first(number: u32) -> Self {
+        Self { frames: number, bytes: number.wrapping_mul(LINE) }
+    }
+
+    /// The bulk offset of the next body, if it has `len` bytes, and the position after its frame.
+    #[inline]
+    fn advance(self, len: usize, geometry: Geometry) -> (u32, Self) {
+        let span = if len <= INLINE { 0 } else { (len as u32).next_multiple_of(LINE) };
+        let offset = self.bytes & (geometry.bulk() - 1);
+        let rest = geometry.bulk() - offset;
+        let (offset, bytes) = if span <= rest { (offset, span) } else { (0, rest + span) };
+        (offset, self.plus(Self { frames: 1, bytes }))
+    }
+
+    #[inline]
+    fn plus(self, distance: Self) -> Self {
+        Self {
+            frames: self.frames.wrapping_add(distance.frames),
+            bytes: self.bytes.wrapping_add(distance.bytes),
+        }
+    }
+
+    #[inline]
+    fn since(self, earlier: Self) -> Self {
+        Self {
+            frames: self.frames.wrapping_sub(earlier.frames),
+            bytes: self.bytes.wrapping_sub(earlier.bytes),
+        }
+    }
+
+    #[inline]
+    fn fits(self, geometry: Geometry) -> bool {
+        self.frames <= geometry.slots() && self.bytes <= geometry.bulk()
+    }
+}
+
+/// The sending end.
+#[derive(Debug)]
+pub(crate) struct Producer {
+    lane: Lane,
+    first: Position,
+    next: Position,
+    /// The consumer's position when it was last looked at.
+    released: Position,
+}
+
+impl Producer {
+    /// Both ends must be given the same number for the `first` frame.
+    pub fn new(lane: Lane, first: u32) -> Self {
+        let first = Position::first(first);
+        Self { lane, first, next: first, released: first }
+    }
+
+    #[inline]
+    pub fn max_body(&self) -> usize {
+        self.lane.geometry().max_body()
+    }
+
+    /// The other end's status.
+    #[inline]
+    pub fn status(&self) -> &Status {
+        self.lane.status()
+    }
+
+    /// Whether a body of `len` bytes fits now. If not, [`has_moved`](Self::has_moved) tells when
+    /// to ask again.
+    #[inline]
+    pub fn has_room(&mut self, len: usize) -> bool {
+        assert!(len <= self.max_body(), "a body is longer than the link allows");
+        let geometry = self.lane.geometry();
+        let (_, end) = self.next.advance(len, geometry);
+        if end.since(self.released).fits(geometry) {
+            return true;
+        }
+        self.released = self.published().unwrap_or(self.released);
+        end.since(self.released).fits(geometry)
+    }
+
+    /// Sends a frame for which there [is room](Self::has_room).
+    #[inline]
+    pub fn send(&mut self, header: Header, len: usize, fill: impl FnOnce(&mut [u8])) {
+        let (offset, end) = self.next.advance(len, self.lane.geometry());
+        debug_assert!(end.since(self.released).fits(self.lane.geometry()));
+        // The slot is written in one burst, or the spinning consumer would take the line back.
+        let mut inline = [0; INLINE];
+        match inline.get_mut(..len) {
+            Some(body) => fill(body),
+            None => self.lane.write_bulk(offset, len, fill),
+        }
+        let slot = self.lane.slot(self.next.frames);
+        for (word, value) in slot.header.iter().zip(header) {
+            word.store(value, Relaxed);
+        }
+        for (word, bytes) in slot.body.iter().zip(inline.as_chunks().0) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+        slot.stamp.store(u64::from(mark(self.next.frames)) << 32 | len as u64, Release);
+        self.next = end;
+    }
+
+    /// Whether the consumer has released anything since the ring was found full.
+    #[inline]
+    pub fn has_moved(&self) -> Result<bool, Corrupt> {
+        Ok(self.published()? != self.released)
+    }
+
+    #[inline]
+    fn published(&self) -> Result<Position, Corrupt> {
+        let word = self.status().released.load(Acquire);
+        let position =
+            self.first.plus(Position { frames: (word >> 32) as u32, bytes: word as u32 });
+        let (freed, sent) = (position.since(self.released), self.next.since(self.released));
+        (freed.frames <= sent.frames && freed.bytes <= sent.bytes)
+            .then_some(position)
+            .ok_or(Corrupt)
+    }
+}
+
+/// The receiving end.
+#[derive(Debug)]
+pub(crate) struct Consumer {
+    lane: Lane,
+    first: Position,
+    next: Position,
+    released: Position,
+}
+
+impl Consumer {
+    pub fn new(lane: Lane, first: u32) -> Self {
+        let first = Position::first(first);
+        Self { lane, first, next: first, released: first }
+    }
+
+    /// This end's status.
+    #[inline]
+    pub fn status(&self) -> &Status {
+        self.lane.status()
+    }
+
+    /// The length of the next frame's body, once that frame is there.
+    #[inline]
+    pub fn peek(&self) -> Result<Option<usize>, Corrupt> {
+        let (number, geometry) = (self.next.frames, self.lane.geometry());
+        let stamp = self.lane.slot(number).stamp.load(Acquire);
+        let (found, len) = ((stamp >> 32) as u32, stamp as u32 as usize);
+        if found == mark(number) && len <= geometry.max_body() {
+            Ok(Some(len))
+        } else if found == mark(number.wrapping_sub(geometry.slots())) || stamp == 0 {
+            Ok(None)
+        } else {
+            Err(Corrupt)
+        }
+    }
+
+    /// Hands over the frame whose length [`peek`](Self::peek) has returned.
+    #[inline]
+    pub fn receive<R>(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> R) -> R {
+        let slot = self.lane.slot(self.next.frames);
+        let header = array::from_fn(|i| slot.header[i].load(Relaxed));
+        let offset;
+        (offset, self.next) = self.next.advance(len, self.lane.geometry());
+        if len <= INLINE {
+            let words = slot.body.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
+            take(header, &words.as_flattened()[..len])
+        } else {
+            self.lane.read_bulk(offset, len, |body| take(header, body))
+        }
+    }
+
+    /// Gives back what has been received, if that is worth a cache miss. Says whether it was.
+    #[inline]
+    pub fn release(&mut self) -> bool {
+        let (held, geometry) = (self.next.since(self.released), self.lane.geometry());
+        let due = held.frames >= geometry.slots() / 4 || held.bytes >= geometry.bulk() / 4;
+        if due {
+            let Position { frames, bytes } = self.next.since(self.first);
+            self.status().released.store(u64::from(frames) << 32 | u64::from(bytes), Release);
+            self.released = self.next;
+        }
+        due
+    }
+}

@@ -1,0 +1,108 @@
+//! What lies where in the memory that two ends of a link share.
+//!
+//! A link's segment holds one lane for each direction:
+//!
+//! ```text
+//! | status of the consumer | slots, a cache line each | bulk area |
+//! ```
+//!
+//! All zeros is the initial state, so a page costs nothing until traffic reaches it. The loom
+//! tests put a model with the same interface in this module's place.
+
+#![allow(unsafe_code)]
+
+use std::io;
+use std::slice;
+use std::sync::Arc;
+pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
+
+use crate::geometry::{Geometry, LINE, STATUS_BYTES};
+use crate::mapping::Mapping;
+use crate::memfd::Memfd;
+use crate::ring::{Slot, Status};
+
+const _: () = assert!(size_of::<Slot>() == LINE as usize && align_of::<Slot>() <= LINE as usize);
+const _: () = assert!(size_of::<Status>() <= STATUS_BYTES as usize);
+const _: () = assert!(align_of::<Status>() <= LINE as usize);
+
+/// One direction of a link, as one of its ends sees it.
+///
+/// No other value in this process reaches the same addresses. The process at the other end is
+/// trusted to leave alone the part of the bulk area that the ring protocol gives to this one.
+#[derive(Debug)]
+pub(crate) struct Lane {
+    start: *mut u8,
+    geometry: Geometry,
+    _segment: Arc<Mapping>,
+}
+
+// SAFETY: The lane keeps its pages mapped, and they belong to no thread.
+unsafe impl Send for Lane {}
+
+impl Lane {
+    /// Maps both lanes of a link.
+    pub fn pair(file: &Memfd, geometry: Geometry) -> io::Result<[Self; 2]> {
+        let segment = Arc::new(Mapping::shared(file, 0, geometry.link_bytes())?);
+        Ok([0, geometry.ring_bytes()].map(|offset| Self {
+            start: segment.as_ptr().wrapping_add(offset),
+            geometry,
+            _segment: Arc::clone(&segment),
+        }))
+    }
+
+    #[inline]
+    pub fn geometry(&self) -> Geometry {
+        self.geometry
+    }
+
+    #[inline]
+    pub fn status(&self) -> &Status {
+        // SAFETY: The lane starts, aligned, with a status, whose atomics allow any bits.
+        unsafe { &*self.start.cast() }
+    }
+
+    /// The slot for the frame with this number.
+    #[inline]
+    pub fn slot(&self, number: u32) -> &Slot {
+        let index = number & (self.geometry.slots() - 1);
+        // SAFETY: The index is below the number of slots, whose atomics allow any bits.
+        unsafe { &*self.start.add((STATUS_BYTES + index * LINE) as usize).cast() }
+    }
+
+    #[inline]
+    pub fn read_bulk<R>(&self, offset: u32, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
+        // SAFETY: The range is in the bulk area, which only `write_bulk` changes in this process.
+        read(unsafe { slice::from_raw_parts(self.bulk(offset, len), len) })
+    }
+
+    #[inline]
+    pub fn write_bulk(&mut self, offset: u32, len: usize, write: impl FnOnce(&mut [u8])) {
+        // SAFETY: The range is in the bulk area, and the lane is borrowed exclusively.
+        write(unsafe { slice::from_raw_parts_mut(self.bulk(offset, len), len) });
+    }
+
+    #[inline]
+    fn bulk(&self, offset: u32, len: usize) -> *mut u8 {
+        let room = self.geometry.bulk().checked_sub(offset);
+        assert!(room.is_some_and(|room| len <= room as usize), "a body is outside the bulk area");
+        self.start.wrapping_add((STATUS_BYTES + self.geometry.slots() * LINE + offset) as usize)
+    }
+}
+
+/// The one word of an endpoint that all of its peers write to.
+#[derive(Debug)]
+pub(crate) struct Board(Mapping);
+
+impl Board {
+    pub const BYTES: usize = size_of::<AtomicU64>();
+
+    pub fn map(file: &Memfd) -> io::Result<Self> {
+        Mapping::shared(file, 0, Self::BYTES).map(Self)
+    }
+
+    #[inline]
+    pub fn word(&self) -> &AtomicU64 {
+        // SAFETY: The mapping is one aligned word, and this is the only way to it.
+        unsafe { AtomicU64::from_ptr(self.0.as_ptr().cast()) }
+    }
+}

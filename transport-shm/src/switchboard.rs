@@ -1,0 +1,370 @@
+//! Which rings to look at, and when to wake a sleeper.
+//!
+//! An endpoint polls only its *active* channels. It *parks* one that has gone quiet: it writes
+//! down that it wants a knock, and looks at the ring once more. The other end, after it sends or
+//! releases, looks whether a knock is wanted. With a `SeqCst` fence between the write and the look
+//! on both sides, at least one of them sees the other.
+//!
+//! A knock sets a bit in the endpoint's *board*, a single word, so any number of parked channels
+//! cost a poll one load. Going to sleep is parking every channel and setting [`ASLEEP`] in the
+//! board, which tells those who knock to ring the doorbell too. Only the sleeper clears that bit,
+//! so a peer that stops halfway through a knock keeps no other from waking it.
+
+#![forbid(unsafe_code)]
+
+use std::mem;
+use std::ops::ControlFlow::{self, Continue};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crate::ring::{Consumer, Corrupt, Header, Producer, Status};
+use crate::segment::{Board, Lane, fence};
+
+/// Peers whose numbers are equal modulo this share a bit of the board.
+const GROUPS: u32 = 63;
+const ASLEEP: u64 = 1 << GROUPS;
+
+/// The reasons for a knock.
+const FRAMES: u32 = 1;
+const ROOM: u32 = 2;
+
+/// The frames that one poll takes from one channel before it turns to the next.
+const BURST: usize = 32;
+
+/// A channel is parked after one to two times this many polls without traffic. By then looking at
+/// it has cost more than the few cache misses of a knock.
+const QUIET_POLLS: u32 = 1024;
+
+/// So few active channels are cheap enough to poll however quiet they are.
+const ALWAYS_ACTIVE: usize = 2;
+
+/// Something that happened on the link to a peer.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    /// The link is up, whichever side asked for it. This comes before its other events.
+    Connected,
+    /// A frame has arrived, with this header and body.
+    Frame(Header, &'a [u8]),
+    /// A send that found no room is worth trying again.
+    Room,
+    /// The link has ended, after all of its frames, or could not be made. The text says why.
+    Lost(String),
+}
+
+/// Wakes the process at the other end of a channel.
+pub(crate) trait Doorbell {
+    fn ring(&self);
+}
+
+/// The two rings to and from one peer.
+#[derive(Debug)]
+pub(crate) struct Channel<L> {
+    pub link: L,
+    producer: Producer,
+    consumer: Consumer,
+    /// The peer's board, and this end's bit in it.
+    board: Board,
+    bit: u64,
+    announced: bool,
+    active: bool,
+    /// Has had traffic since quiet channels were last parked.
+    busy: bool,
+    /// Has frames for which the peer may not have been knocked.
+    unsubmitted: bool,
+    /// Owes an [`Event::Room`].
+    blocked: bool,
+    /// Why no more frames will come.
+    end: Option<String>,
+}
+
+impl<L> Channel<L> {
+    #[inline]
+    pub fn ours(&self) -> &Status {
+        self.consumer.status()
+    }
+
+    #[inline]
+    pub fn theirs(&self) -> &Status {
+        self.producer.status()
+    }
+}
+
+impl<L: Doorbell> Channel<L> {
+    /// `me` is this end's number at the peer, which owns `board`.
+    pub fn new(
+        link: L,
+        [outgoing, incoming]: [Lane; 2],
+        first: u32,
+        board: Board,
+        me: u32,
+    ) -> Self {
+        Self {
+            link,
+            producer: Producer::new(outgoing, first),
+            consumer: Consumer::new(incoming, first),
+            board,
+            bit: 1 << (me % GROUPS),
+            announced: false,
+            active: false,
+            busy: true,
+            unsubmitted: false,
+            blocked: false,
+            end: None,
+        }
+    }
+
+    pub fn max_body(&self) -> usize {
+        self.producer.max_body()
+    }
+
+    /// Knocks if the peer has asked for it. A fence must come between the news and this call.
+    #[inline]
+    fn notify(&self, reason: u32) {
+        if self.theirs().wants.load(Relaxed) & reason != 0 {
+            self.knock();
+        }
+    }
+
+    #[cold]
+    fn knock(&self) {
+        self.theirs().wants.swap(0, Relaxed);
+        if self.board.word().fetch_or(self.bit, Release) & ASLEEP != 0 {
+            self.link.ring();
+        }
+    }
+
+    /// A fence and another look at the rings must follow.
+    fn ask_for_knock(&self) {
+        self.ours().wants.swap(if self.blocked { FRAMES | ROOM } else { FRAMES }, Relaxed);
+    }
+
+    /// Notes that the ring is full. Returns whether a body of `len` bytes fits after all.
+    #[cold]
+    fn block(&mut self, len: usize, armed: bool) -> bool {
+        self.blocked = true;
+        // Another thread may be asleep already, and this is now one of the events it waits for.
+        armed && {
+            self.ask_for_knock();
+            fence(SeqCst);
+            self.producer.has_room(len)
+        }
+    }
+
+    #[inline]
+    fn has_news(&self) -> bool {
+        self.consumer.peek() != Ok(None)
+            || (self.blocked && self.producer.has_moved() != Ok(false))
+            || !self.announced
+            || self.end.is_some()
+    }
+
+    /// Hands over events. Returns the cause once the channel is lost.
+    #[inline]
+    fn deliver(
+        &mut self,
+        mut handler: impl FnMut(Event<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<(), Option<String>> {
+        let corrupt = |Corrupt| Continue(Some("the shared ring is corrupt".to_owned()));
+        self.busy = true;
+        if !mem::replace(&mut self.announced, true) {
+            handler(Event::Connected)?;
+        }
+        let moved = if self.blocked { self.producer.has_moved() } else { Ok(false) };
+        if moved == Ok(true) {
+            self.blocked = false;
+            handler(Event::Room)?;
+        }
+        for _ in 0..BURST {
+            let len = match (self.consumer.peek(), moved) {
+                (Ok(Some(len)), _) => len,
+                (Ok(None), Ok(_)) => return Continue(self.end.take()),
+                (Err(error), _) | (_, Err(error)) => return corrupt(error),
+            };
+            let flow = self.consumer.receive(len, |head, body| handler(Event::Frame(head, body)));
+            if self.consumer.release() {
+                fence(SeqCst);
+                self.notify(ROOM);
+            }
+            flow?;
+        }
+        Continue(None)
+    }
+}
+
+/// All the channels of an endpoint, by peer.
+#[derive(Debug)]
+pub(crate) struct Switchboard<L> {
+    board: Board,
+    channels: Vec<Option<Box<Channel<L>>>>,
+    active: Vec<u32>,
+    unsubmitted: Vec<u32>,
+    /// The index in `active` at which the next poll starts.
+    turn: usize,
+    polls: u32,
+    armed: bool,
+}
+
+impl<L: Doorbell> Switchboard<L> {
+    pub fn new(board: Board) -> Self {
+        let (channels, active, unsubmitted) = Default::default();
+        Self { board, channels, active, unsubmitted, turn: 0, polls: 0, armed: false }
+    }
+
+    #[inline]
+    pub fn get(&self, peer: u32) -> Option<&Channel<L>> {
+        self.channels.get(peer as usize)?.as_deref()
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, peer: u32) -> Option<&mut Channel<L>> {
+        self.channels.get_mut(peer as usize)?.as_deref_mut()
+    }
+
+    /// Adds the channel to a peer that has none.
+    pub fn insert(&mut self, peer: u32, channel: Channel<L>) {
+        let len = self.channels.len().max(peer as usize + 1);
+        self.channels.resize_with(len, || None);
+        self.channels[peer as usize] = Some(Box::new(channel));
+        self.activate(peer);
+    }
+
+    pub fn remove(&mut self, peer: u32) {
+        if self.channels.get_mut(peer as usize).and_then(Option::take).is_some() {
+            self.active.retain(|&other| other != peer);
+        }
+    }
+
+    /// Has the channel reported as lost once the frames that are in it have been handed over.
+    pub fn end(&mut self, peer: u32, cause: String) {
+        if let Some(channel) = self.get_mut(peer) {
+            channel.end = Some(cause);
+            self.activate(peer);
+        }
+    }
+
+    #[inline]
+    pub fn send(
+        &mut self,
+        peer: u32,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(Some(channel)) = self.channels.get_mut(peer as usize) else { return false };
+        if channel.end.is_some() {
+            return false;
+        }
+        if !channel.producer.has_room(len) && !channel.block(len, self.armed) {
+            self.activate(peer);
+            return false;
+        }
+        channel.producer.send(header, len, fill);
+        if !mem::replace(&mut channel.unsubmitted, true) {
+            self.unsubmitted.push(peer);
+        }
+        true
+    }
+
+    /// Tells parked and sleeping peers of the frames that have been sent to them.
+    #[inline]
+    pub fn submit(&mut self) {
+        if self.unsubmitted.is_empty() {
+            return;
+        }
+        fence(SeqCst);
+        while let Some(peer) = self.unsubmitted.pop() {
+            if let Some(channel) = self.get_mut(peer) {
+                channel.unsubmitted = false;
+                channel.notify(FRAMES);
+            }
+        }
+    }
+
+    /// Hands over a bounded number of events, and says whether there were any.
+    #[inline]
+    pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+        if self.board.word().load(Relaxed) & !ASLEEP != 0 {
+            self.answer(self.board.word().fetch_and(ASLEEP, Acquire));
+        }
+        if self.active.len() > ALWAYS_ACTIVE {
+            self.polls += 1;
+            if self.polls == QUIET_POLLS {
+                self.polls = 0;
+                self.park(|channel| !mem::take(&mut channel.busy));
+            }
+        }
+        let mut found = false;
+        for _ in 0..self.active.len() {
+            let index = if self.turn < self.active.len() { self.turn } else { 0 };
+            self.turn = index + 1;
+            let peer = self.active[index];
+            let Some(channel) = self.get_mut(peer).filter(|channel| channel.has_news()) else {
+                continue;
+            };
+            found = true;
+            match channel.deliver(|event| handler(peer, event)) {
+                Continue(None) => {}
+                Continue(Some(cause)) => {
+                    self.remove(peer);
+                    let _ = handler(peer, Event::Lost(cause));
+                    break;
+                }
+                ControlFlow::Break(()) => break,
+            }
+        }
+        found
+    }
+
+    /// Asks for the doorbell. It rings for every event that the next poll does not find.
+    pub fn arm(&mut self) {
+        self.armed = true;
+        self.answer(self.board.word().swap(ASLEEP, Acquire));
+        self.park(|_| true);
+    }
+
+    #[inline]
+    pub fn disarm(&mut self) {
+        if mem::take(&mut self.armed) {
+            self.board.word().fetch_and(!ASLEEP, Relaxed);
+        }
+    }
+
+    /// Activates the channels that have knocked.
+    #[cold]
+    fn answer(&mut self, board: u64) {
+        for group in (0..GROUPS).filter(|group| board >> group & 1 != 0) {
+            for peer in (group..self.channels.len() as u32).step_by(GROUPS as usize) {
+                if self.get(peer).is_some_and(|channel| channel.ours().wants.load(Relaxed) == 0) {
+                    self.activate(peer);
+                }
+            }
+        }
+    }
+
+    fn activate(&mut self, peer: u32) {
+        if self.get_mut(peer).is_some_and(|channel| !mem::replace(&mut channel.active, true)) {
+            self.active.push(peer);
+        }
+    }
+
+    /// Parks the active channels that are `quiet`, unless they turn out to have news.
+    #[cold]
+    fn park(&mut self, mut quiet: impl FnMut(&mut Channel<L>) -> bool) {
+        let mut active = mem::take(&mut self.active);
+        for &peer in &active {
+            if let Some(channel) = self.get_mut(peer)
+                && quiet(channel)
+            {
+                channel.active = false;
+                channel.ask_for_knock();
+            }
+        }
+        fence(SeqCst);
+        active.retain(|&peer| {
+            self.get_mut(peer).is_some_and(|channel| {
+                channel.active |= channel.has_news();
+                channel.active
+            })
+        });
+        self.active = active;
+    }
+}

@@ -1,0 +1,281 @@
+//! Endpoints of one process, connected through real sockets.
+
+use std::io::{ErrorKind, Read, Write};
+use std::ops::ControlFlow::Continue;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use telpher_shm::{Arena, Endpoint, Event, Header, HeapAccess, Options};
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+struct Node {
+    endpoint: Endpoint,
+    arena: Arena,
+    me: u32,
+    connected: Vec<u32>,
+    frames: Vec<(Header, Vec<u8>)>,
+    /// The cause, and the number of frames that came first.
+    lost: Vec<(String, usize)>,
+}
+
+fn options(me: u32) -> Options {
+    Options { me, peers: 4, key: [1; 16], version: 1, depth: Some(4), first_frame: u32::MAX - 9 }
+}
+
+impl Node {
+    fn new(options: Options) -> Self {
+        let arena = Arena::new();
+        let endpoint = Endpoint::open(options, &arena).unwrap();
+        Self { endpoint, arena, me: options.me, connected: vec![], frames: vec![], lost: vec![] }
+    }
+
+    fn connect(&mut self, other: &Self) {
+        self.endpoint.connect(other.me, other.endpoint.address());
+    }
+
+    fn poll(&mut self) -> bool {
+        self.endpoint.poll(|peer, event| {
+            match event {
+                Event::Connected => self.connected.push(peer),
+                Event::Frame(header, body) => self.frames.push((header, body.to_vec())),
+                Event::Room => {}
+                Event::Lost(cause) => self.lost.push((cause, self.frames.len())),
+            }
+            Continue(())
+        })
+    }
+
+    fn is_readable(&self, within: Duration) -> bool {
+        let fds = &mut [PollFd::new(&self.endpoint, PollFlags::IN)];
+        poll(fds, Some(&Timespec::try_from(within).unwrap())).unwrap() == 1
+    }
+
+    /// Sleeps until there is news. Nothing but the descriptor ends the sleep.
+    fn wait(&mut self) {
+        self.endpoint.arm();
+        if !self.poll() {
+            assert!(self.is_readable(DEADLINE), "a wake-up was lost");
+            self.endpoint.service();
+        }
+        self.endpoint.disarm();
+    }
+
+    fn try_send(&mut self, peer: u32, (header, body): &(Header, Vec<u8>)) -> bool {
+        let sent = self.endpoint.send(peer, *header, body.len(), |to| to.copy_from_slice(body));
+        self.endpoint.submit();
+        sent
+    }
+
+    fn raw_connection(&self) -> UnixStream {
+        let name = u128::from_be_bytes(self.endpoint.address().try_into().unwrap());
+        let address = SocketAddr::from_abstract_name(format!("telpher-{name:032x}")).unwrap();
+        let stream = UnixStream::connect_addr(&address).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        stream
+    }
+}
+
+/// Runs the nodes until none has anything left to do.
+fn settle<const N: usize>(mut nodes: [&mut Node; N]) {
+    let start = Instant::now();
+    let step = |node: &mut &mut Node| node.endpoint.service() | node.poll();
+    while nodes.iter_mut().map(step).filter(|&busy| busy).count() > 0 {
+        assert!(start.elapsed() < DEADLINE);
+    }
+}
+
+fn pair() -> (Node, Node) {
+    let (mut a, mut b) = (Node::new(options(0)), Node::new(options(1)));
+    b.connect(&a);
+    settle([&mut a, &mut b]);
+    assert_eq!((&a.connected, &b.connected), (&vec![1], &vec![0]));
+    (a, b)
+}
+
+fn frame(number: usize, max_body: usize) -> (Header, Vec<u8>) {
+    let len = [0, 8, 32, 33, number * 37 % max_body, max_body][number % 6];
+    ([number as u64, !0, 7], (number..number + len).map(|n| n as u8).collect())
+}
+
+#[test]
+fn sleepers_exchange_frames_through_full_rings() {
+    const COUNT: usize = 20_000;
+    let (a, b) = pair();
+    let run = |mut node: Node| {
+        let peer = 1 - node.me;
+        let max_body = node.endpoint.max_body(peer).unwrap();
+        for number in 0..COUNT {
+            while !node.try_send(peer, &frame(number, max_body)) {
+                node.wait();
+            }
+        }
+        while node.frames.len() < COUNT {
+            node.wait();
+        }
+        assert!(node.frames.into_iter().eq((0..COUNT).map(|number| frame(number, max_body))));
+    };
+    let other = thread::spawn(move || run(b));
+    run(a);
+    other.join().unwrap();
+}
+
+#[test]
+fn only_an_armed_endpoint_is_woken() {
+    let (mut a, mut b) = pair();
+    for armed in [false, true, false] {
+        b.endpoint.arm();
+        if !armed {
+            b.endpoint.disarm();
+        }
+        assert!(a.try_send(1, &frame(0, 64)));
+        assert_eq!(b.is_readable(Duration::ZERO), armed);
+        settle([&mut b]);
+    }
+    assert_eq!(b.frames.len(), 3);
+}
+
+#[test]
+fn a_hang_up_comes_after_the_last_frame() {
+    let (mut a, mut b) = pair();
+    assert!(b.try_send(0, &frame(0, 64)));
+    assert!((0..4).all(|number| a.try_send(1, &frame(number, 64))));
+    drop(a);
+    assert!(b.is_readable(DEADLINE));
+    settle([&mut b]);
+    assert!(matches!(b.lost[..], [(_, 4)]), "{:?}", b.lost);
+    assert!(!b.try_send(0, &frame(0, 64)) && !b.is_readable(Duration::ZERO));
+}
+
+#[test]
+fn disconnecting_is_silent_and_a_new_link_starts_afresh() {
+    let (mut a, mut b) = pair();
+    assert!(b.try_send(0, &frame(0, 64)));
+    a.endpoint.disconnect(1);
+    settle([&mut a, &mut b]);
+    a.connect(&b);
+    settle([&mut a, &mut b]);
+    assert!(b.try_send(0, &frame(1, 64)));
+    settle([&mut a]);
+    assert_eq!((a.lost.len(), b.lost.len(), a.frames), (0, 1, vec![frame(1, 64)]));
+}
+
+#[test]
+fn connecting_from_both_sides_at_once_makes_one_link() {
+    for (first, second) in [(0, 1), (1, 0)] {
+        let (mut a, mut b) = (Node::new(options(first)), Node::new(options(second)));
+        a.connect(&b);
+        b.connect(&a);
+        settle([&mut a, &mut b]);
+        assert!(a.try_send(second, &frame(1, 64)) && b.try_send(first, &frame(2, 64)));
+        settle([&mut a, &mut b]);
+        for node in [a, b] {
+            assert_eq!((node.connected.len(), node.frames.len(), node.lost.len()), (1, 1, 0));
+        }
+    }
+}
+
+#[test]
+fn the_connector_chooses_the_rings() {
+    let mut a = Node::new(Options { depth: None, first_frame: 5, ..options(0) });
+    let mut b = Node::new(options(1));
+    b.connect(&a);
+    settle([&mut a, &mut b]);
+    assert_eq!((0..10).filter(|&number| a.try_send(1, &frame(number, 64))).count(), 4);
+    settle([&mut b]);
+    assert_eq!((b.frames.len(), b.endpoint.max_body(0)), (4, a.endpoint.max_body(1)));
+}
+
+#[test]
+fn an_address_that_is_not_here_is_lost_at_once() {
+    for (address, cause) in [(&[9; 16][..], "another machine"), (&[9; 3], "not one of shared")] {
+        let mut node = Node::new(options(0));
+        node.endpoint.connect(1, address);
+        assert!(node.is_readable(DEADLINE) && node.poll());
+        assert!(node.lost[0].0.contains(cause), "{:?}", node.lost);
+    }
+}
+
+#[test]
+fn a_mismatch_is_refused_with_its_cause() {
+    let (mut a, _b) = pair();
+    for (options, asked_for, cause) in [
+        (Options { key: [2; 16], ..options(2) }, 0, "another job"),
+        (Options { version: 2, ..options(2) }, 0, "version 1 of the protocol"),
+        (options(4), 0, "rank 0 of 4"),
+        (options(2), 3, "asked for rank 3"),
+        (options(1), 0, "connected already"),
+    ] {
+        let mut stranger = Node::new(options);
+        stranger.endpoint.connect(asked_for, a.endpoint.address());
+        settle([&mut a, &mut stranger]);
+        assert!(stranger.lost[0].0.contains(cause), "{:?}", stranger.lost);
+    }
+    assert!(a.connected.len() == 1 && a.lost.is_empty() && a.try_send(1, &frame(0, 64)));
+}
+
+#[test]
+fn noise_and_silence_keep_nobody_out() {
+    let (mut a, mut b) = (Node::new(options(0)), Node::new(options(1)));
+    let mut noisy = a.raw_connection();
+    noisy.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+    let mut silent = Vec::from_iter((0..100).map(|_| a.raw_connection()));
+    b.connect(&a);
+    while b.connected.is_empty() {
+        assert!(a.is_readable(DEADLINE));
+        settle([&mut a, &mut b]);
+    }
+
+    let mut answer = Vec::new();
+    noisy.read_to_end(&mut answer).unwrap();
+    assert!(answer.ends_with(b"the handshake is not Telpher's"));
+    assert_eq!(silent[0].read(&mut [0]).unwrap(), 0, "the oldest has been dropped");
+    assert_eq!((a.connected, a.lost), (vec![1], vec![]));
+}
+
+#[test]
+fn a_peer_reads_and_maps_blocks() {
+    let (a, mut b) = pair();
+    let blocks = [0, 5000, 70 << 20].map(|len| a.arena.allocate(len).unwrap());
+    for block in &blocks {
+        let (offset, len) = (a.endpoint.expose(1, block).unwrap(), block.len().min(4));
+        let tail = block.len() - len;
+        let (mut copied, mut stored) = (vec![0; len], vec![0; len]);
+        block.mapping().write(tail, &b"here"[..len]);
+        b.endpoint.read_arena(0, offset + tail as u64, &mut copied).unwrap();
+        b.endpoint.map(0, offset, block.len()).unwrap().write(tail, &b"back"[..len]);
+        block.mapping().read(tail, &mut stored);
+        assert_eq!((&copied[..], &stored[..]), (&b"here"[..len], &b"back"[..len]));
+    }
+    assert_eq!(a.endpoint.expose(2, &blocks[1]), None);
+    for offset in [1, u64::MAX << 16] {
+        assert_eq!(b.endpoint.map(0, offset, 8).unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+}
+
+#[test]
+fn a_bad_address_fails_one_read_of_the_heap() {
+    let (a, mut b) = pair();
+    let (data, mut copy) = (Vec::from_iter((0..100_000).map(|n| (n % 251) as u8)), [0; 100_000]);
+    assert!(b.endpoint.read_heap(0, 8, &mut copy).is_err());
+    assert!(b.endpoint.reads_heap(0));
+    assert_eq!(a.endpoint.peer_heap_access(1), Some(HeapAccess::Allowed));
+    b.endpoint.read_heap(0, data.as_ptr() as u64, &mut copy).unwrap();
+    assert_eq!(data, copy);
+}
+
+#[test]
+fn memory_that_its_owner_may_have_freed_is_not_taken_for_data() {
+    let (mut a, mut b) = pair();
+    let (block, data) = (a.arena.allocate(8).unwrap(), [1; 8]);
+    let offset = a.endpoint.expose(1, &block).unwrap();
+    a.endpoint.disconnect(1);
+    let from_arena = b.endpoint.read_arena(0, offset, &mut [0; 8]);
+    let from_heap = b.endpoint.read_heap(0, data.as_ptr() as u64, &mut [0; 8]);
+    for result in [from_arena, from_heap] {
+        assert_eq!(result.unwrap_err().kind(), ErrorKind::ConnectionReset);
+    }
+}
