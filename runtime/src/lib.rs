@@ -3,10 +3,12 @@
 mod bootstrap;
 mod config;
 mod error;
+mod launch;
 mod memory;
 mod transport;
 mod warning;
 
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
+pub use launch::Launcher;
 pub use transport::TransportKind;

@@ -1,10 +1,16 @@
 //! How the ranks of a job find each other.
 
+mod guest;
+pub(crate) mod host;
 pub(crate) mod local;
+#[cfg(test)]
+mod tests;
+mod wire;
 
 use async_trait::async_trait;
 
 use crate::Result;
+use crate::config::variables::{self, Environment};
 use crate::transport::Identity;
 
 /// A slow channel among all ranks that exists before any link does.
@@ -16,6 +22,12 @@ pub(crate) trait Meeting: Send {
     ///
     /// It fails, naming the rank, if one leaves without taking part or does not come in time.
     async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+}
+
+/// Whether some launcher has given this process a place in a job.
+pub(crate) fn is_launched(environment: &Environment) -> bool {
+    let marks = [variables::RANK, variables::SIZE, variables::LAUNCHER];
+    marks.into_iter().any(|name| environment.get(name).is_some())
 }
 
 /// Bytes that nobody can guess.

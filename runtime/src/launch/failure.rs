@@ -1,0 +1,76 @@
+//! How a rank ended, and which of several failures brought on the others.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+/// A rank whose process has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Exit {
+    pub rank: u32,
+    pub status: ExitStatus,
+}
+
+impl Exit {
+    /// The status as a shell would give it.
+    pub fn code(self) -> u8 {
+        self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+    }
+
+    /// What follows the rank in a sentence about it.
+    pub fn how(self) -> String {
+        let Some(signal) = self.status.signal() else {
+            return format!("exited with status {}", self.code());
+        };
+        // The standard library has the signal's name: "signal: 9 (SIGKILL)".
+        let status = self.status.to_string();
+        let name = status.split_once(" (").map_or(String::new(), |(_, name)| format!(" ({name}"));
+        format!("was killed by signal {signal}{name}")
+    }
+
+    /// Of two failures close together, the one that more likely caused the other.
+    ///
+    /// A dying rank's sockets close before its parent is told, so a peer can notice, fail and be
+    /// reported first. Such a peer returns an error, panics or aborts; it is not killed.
+    pub fn or_its_cause(self, later: Self) -> Self {
+        let suspicion = |exit: Self| match i32::from(exit.code()) {
+            1 | 101 => 0,
+            code if [libc::SIGABRT, libc::SIGPIPE].contains(&(code - 128)) => 1,
+            ..=128 | 255 => 2,
+            _ => 3,
+        };
+        if suspicion(later) > suspicion(self) { later } else { self }
+    }
+}
+
+impl fmt::Display for Exit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "rank {} {}", self.rank, self.how())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn exited(code: i32) -> Exit {
+        Exit { rank: 0, status: ExitStatus::from_raw(code << 8) }
+    }
+
+    fn killed(signal: i32) -> Exit {
+        Exit { rank: 1, status: ExitStatus::from_raw(signal) }
+    }
+
+    #[test]
+    fn bystander_that_is_reported_first_is_not_blamed() {
+        for cause in [exited(3), exited(137), killed(libc::SIGKILL), killed(libc::SIGSEGV)] {
+            for bystander in [exited(1), exited(101), killed(libc::SIGABRT)] {
+                assert_eq!(bystander.or_its_cause(cause), cause);
+                assert_eq!(cause.or_its_cause(bystander), cause);
+            }
+        }
+        assert_eq!(exited(3).or_its_cause(exited(4)), exited(3));
+    }
+}

@@ -1,0 +1,191 @@
+//! Starts the ranks of a job on this machine, and sees them to their end.
+//!
+//! ```text
+//! launcher ─┬─ keeper ── rank 0 ── whatever it starts
+//!           └─ keeper ── rank 1 ── ...
+//! ```
+//!
+//! The launcher hosts the ranks' meeting and decides when the job is over. Each [`keeper`] holds
+//! on to the processes of one rank, and kills them when its line to the launcher closes.
+
+mod cores;
+mod descendants;
+mod failure;
+mod keeper;
+mod output;
+mod signals;
+mod supervisor;
+
+use std::ffi::{OsStr, OsString};
+use std::io::{self, Write};
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
+use self::keeper::{Keeper, Surroundings};
+use self::output::Output;
+use self::signals::Signals;
+use self::supervisor::Ending;
+use crate::bootstrap::host::Host;
+use crate::config::variables::{self, Environment};
+use crate::{Config, Error, Result};
+
+/// Starts a program several times on this machine, as the ranks of one job.
+///
+/// This is what `telpher run` does. A program that starts its own ranks needs only
+/// [`launch`](crate::launch).
+///
+/// - Each rank has `TELPHER_RANK` and `TELPHER_SIZE` set. It need not be a Telpher program.
+/// - Rank 0 gets standard input. The ranks' output is merged a line at a time.
+/// - When a rank fails or the launcher is told to stop, the ranks get a signal, and two seconds
+///   later are killed.
+/// - No rank outlives the launcher, however that ends, and nor does anything that a rank started.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> telpher::Result<()> {
+/// let launcher = telpher::Launcher::new("sh").args(["-c", "exit $((TELPHER_RANK * 3))"]);
+/// assert_eq!(launcher.ranks(2).run().await?, 3);
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Launcher {
+    program: OsString,
+    /// What the program sees as its own name, if that is not `program`.
+    name: Option<OsString>,
+    args: Vec<OsString>,
+    variables: Vec<(OsString, OsString)>,
+    ranks: usize,
+    bind: bool,
+}
+
+impl Launcher {
+    /// The most ranks that a launcher starts. More on one machine is taken for a typing mistake.
+    pub const MAX_RANKS: usize = 4096;
+
+    /// A job of one rank that runs `program`, which is looked for in `PATH` as a shell would.
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        let program = program.as_ref().into();
+        Self { program, name: None, args: vec![], variables: vec![], ranks: 1, bind: false }
+    }
+
+    /// A job that runs this process's own program, with the arguments that it was given.
+    ///
+    /// # Errors
+    /// [`Error::System`] if the program's file cannot be found, as when `/proc` is not mounted.
+    pub fn this_program() -> Result<Self> {
+        let program = std::env::current_exe()
+            .map_err(|cause| Error::system("find this program's file", cause))?;
+        let mut args = std::env::args_os();
+        Ok(Self { name: args.next(), ..Self::new(program) }.args(args))
+    }
+
+    /// Whether this process is a rank that some launcher started, and so should join its job
+    /// instead of starting one.
+    pub fn started_this_process() -> bool {
+        crate::bootstrap::is_launched(&Environment::of_this_process())
+    }
+
+    /// The number of cores that [`bind`](Self::bind) shares out: the physical ones that this
+    /// thread is allowed to run on.
+    ///
+    /// # Errors
+    /// [`Error::System`] if the system does not say.
+    pub fn cores() -> Result<usize> {
+        Ok(cores::allowed()?.len())
+    }
+
+    /// Adds arguments for the program.
+    pub fn args(mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
+        self.args.extend(args.into_iter().map(|arg| arg.as_ref().into()));
+        self
+    }
+
+    /// Sets a variable for every rank, beside those that they inherit.
+    pub fn env(mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> Self {
+        self.variables.push((name.as_ref().into(), value.as_ref().into()));
+        self
+    }
+
+    /// The number of ranks, from 1 to [`MAX_RANKS`](Self::MAX_RANKS).
+    pub fn ranks(self, ranks: usize) -> Self {
+        Self { ranks, ..self }
+    }
+
+    /// Pins each rank to a core of its own, among those that this thread is allowed to run on.
+    ///
+    /// With more ranks than cores, each gets one hardware thread, and they take those in turn.
+    pub fn bind(self, bind: bool) -> Self {
+        Self { bind, ..self }
+    }
+
+    /// Runs the job, and returns the status that this process should exit with.
+    ///
+    /// That is 0 if every rank's was. Otherwise it is the status of the rank that failed first,
+    /// which is named on standard error, or 128 plus the signal that ended that rank or stopped
+    /// the job.
+    ///
+    /// This is meant to be the last thing that a process does. It takes over the signals that a
+    /// launcher passes on (`HUP`, `INT`, `QUIT`, `TERM`, `USR1` and `USR2`), which afterwards no
+    /// longer end the process, and it raises the process's limit on open files.
+    ///
+    /// # Errors
+    /// [`Error::Setting`] for a bad `TELPHER_*` variable or number of ranks, before anything is
+    /// started. [`Error::System`] if the program cannot be run, or its output cannot be written.
+    ///
+    /// # Cancel safety
+    /// Dropping the future kills the ranks.
+    pub async fn run(&self) -> Result<u8> {
+        self.check()?;
+        let signals = Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
+        let host = Host::open(self.ranks as u32)?;
+        let mut output = Output::new(self.ranks);
+        let keepers = self.start_ranks(&host, &mut output)?;
+        let relays = output.relay().map_err(|cause| Error::system("relay the output", cause))?;
+
+        let ending = supervisor::supervise(keepers, host, relays, signals).await?;
+        if let Ending::Failed(failure) = &ending {
+            let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
+        }
+        Ok(ending.status())
+    }
+
+    /// Finds a bad setting once, instead of once in every rank.
+    fn check(&self) -> Result<()> {
+        if !(1..=Self::MAX_RANKS).contains(&self.ranks) {
+            return Err(Error::Setting {
+                name: "the number of ranks",
+                value: self.ranks.to_string(),
+                expected: format!("it must be from 1 to {}", Self::MAX_RANKS),
+            });
+        }
+        let environment = std::env::vars_os().chain(self.variables.iter().cloned()).collect();
+        Config::new().resolve_in(&environment).map(drop)
+    }
+
+    fn start_ranks(&self, host: &Host, output: &mut Output) -> Result<Vec<Keeper>> {
+        let cores =
+            if self.bind { cores::share_out(&cores::allowed()?, self.ranks) } else { vec![] };
+        // A rank costs the launcher four descriptors, and the usual soft limit is 1,024.
+        let open_files = getrlimit(Resource::Nofile);
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
+
+        let start = |rank: usize| {
+            let mut command = Command::new(&self.program);
+            command
+                .arg0(self.name.as_ref().unwrap_or(&self.program))
+                .args(&self.args)
+                .envs(self.variables.iter().cloned())
+                .envs(host.variables())
+                .env(variables::RANK, rank.to_string())
+                .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
+            output.attach(&mut command)?;
+            Keeper::start(command, Surroundings { cpus: cores.get(rank).copied(), open_files })
+        };
+        let keepers: io::Result<_> = (0..self.ranks).map(start).collect();
+        keepers.map_err(|cause| Error::system(format!("run `{}`", self.program.display()), cause))
+    }
+}

@@ -1,0 +1,185 @@
+//! Decides when a job is over, and ends it: first by asking, then by force.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures::stream::{self, Stream, StreamExt};
+use rustix::process::Signal;
+use tokio::select;
+use tokio::time::sleep;
+
+use super::failure::Exit;
+use super::keeper::Keeper;
+use super::signals::{Caught, Signals};
+use crate::bootstrap::host::Host;
+use crate::warning::warn;
+use crate::{Error, Result};
+
+/// After a rank fails, the time in which the others can say what they saw, and in which a failure
+/// that came first but was reported late still counts. A few time slices of a crowded machine.
+const AFTERMATH: Duration = Duration::from_millis(150);
+/// After the last rank succeeds, the time for a `tee` or the like that it left behind to finish.
+const LINGER: Duration = Duration::from_millis(500);
+/// The time between the signal that asks the ranks to end and the one that kills them.
+const GRACE: Duration = Duration::from_secs(2);
+/// How long a killed process may take to go. It has its memory to give back.
+const DYING: Duration = Duration::from_secs(10);
+
+/// Why a job ended.
+pub(super) enum Ending {
+    Succeeded,
+    Failed(Exit),
+    Stopped(Caught),
+}
+
+impl Ending {
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Succeeded => 0,
+            Self::Failed(exit) => exit.code(),
+            Self::Stopped(caught) => 128 + caught.signal.as_raw() as u8,
+        }
+    }
+}
+
+/// Returns when nothing of the job is left, and `output` has passed on all that it wrote.
+pub(super) async fn supervise(
+    keepers: Vec<Keeper>,
+    host: Host,
+    output: impl Future<Output = io::Result<()>>,
+    signals: Signals,
+) -> Result<Ending> {
+    let mut job = Job {
+        keepers: &keepers,
+        host: &host,
+        signals: &signals,
+        reports: stream::select_all(
+            (0..).zip(&keepers).map(|(rank, keeper)| reports(rank, keeper)),
+        ),
+    };
+    let ending = select! {
+        ending = job.run() => ending,
+        error = host.serve() => return Err(error),
+    };
+    let is_empty = job.end(&ending).await;
+
+    // Someone who is reading the output of a job that ran its course may take their time.
+    let hurry = !is_empty || matches!(ending, Ending::Stopped(_));
+    select! {
+        written = output => written.map_err(|cause| Error::system("write the output", cause))?,
+        () = sleep(GRACE), if hurry => {}
+        caught = next_stop(&signals, &[]) => return Ok(Ending::Stopped(caught)),
+    }
+    Ok(ending)
+}
+
+/// Yields the rank's exit, and ends when nothing that it started is left.
+fn reports(rank: u32, keeper: &Keeper) -> impl Stream<Item = Exit> + Unpin {
+    let exit = stream::once(async move { Exit { rank, status: keeper.status().await } });
+    Box::pin(exit.chain(stream::once(keeper.emptied()).filter_map(async |()| None)))
+}
+
+/// Waits for a signal that stops the job, and passes on the others.
+async fn next_stop(signals: &Signals, keepers: &[Keeper]) -> Caught {
+    loop {
+        let caught = signals.next().await;
+        if caught.stops_the_job() {
+            return caught;
+        }
+        keepers.iter().for_each(|keeper| keeper.signal(caught.signal));
+    }
+}
+
+struct Job<'a, R> {
+    keepers: &'a [Keeper],
+    host: &'a Host,
+    signals: &'a Signals,
+    reports: R,
+}
+
+/// What ended a wait.
+enum Event {
+    Exit(Exit),
+    Empty,
+    Stop(Caught),
+    TimeUp,
+}
+
+impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
+    /// Waits until there is a reason to end the job.
+    async fn run(&mut self) -> Ending {
+        for _ in self.keepers {
+            match self.next(std::future::pending()).await {
+                Event::Exit(exit) if !exit.status.success() => return self.aftermath(exit).await,
+                Event::Stop(caught) => return Ending::Stopped(caught),
+                _ => {}
+            }
+        }
+        match self.next(sleep(LINGER)).await {
+            Event::Stop(caught) => Ending::Stopped(caught),
+            _ => Ending::Succeeded,
+        }
+    }
+
+    async fn aftermath(&mut self, mut failure: Exit) -> Ending {
+        let mut time = pin!(sleep(AFTERMATH));
+        loop {
+            match self.next(&mut time).await {
+                Event::Exit(exit) if exit.status.success() => {}
+                Event::Exit(exit) => failure = failure.or_its_cause(exit),
+                // The rank got the same signal as we did, a moment sooner.
+                Event::Stop(caught) => return Ending::Stopped(caught),
+                Event::Empty | Event::TimeUp => return Ending::Failed(failure),
+            }
+        }
+    }
+
+    /// Ends whatever still runs, and returns whether it has gone.
+    async fn end(&mut self, ending: &Ending) -> bool {
+        let request = match ending {
+            Ending::Stopped(caught) => (!caught.typed).then_some(caught.signal),
+            _ => Some(Signal::TERM),
+        };
+        // A stopped process would not act on the request.
+        for signal in request.into_iter().chain([Signal::CONT]) {
+            self.keepers.iter().for_each(|keeper| keeper.signal(signal));
+        }
+        if self.empties_within(GRACE).await {
+            return true;
+        }
+        self.keepers.iter().for_each(Keeper::kill);
+        let is_empty = self.empties_within(DYING).await;
+        if !is_empty {
+            warn(format_args!("some of the job's processes were killed, but have not yet gone"));
+        }
+        is_empty
+    }
+
+    /// A further Ctrl-C cuts the wait short. Other signals do not: `timeout` sends each twice.
+    async fn empties_within(&mut self, time: Duration) -> bool {
+        let mut time = pin!(sleep(time));
+        loop {
+            match self.next(&mut time).await {
+                Event::Empty => return true,
+                Event::TimeUp | Event::Stop(Caught { typed: true, .. }) => return false,
+                Event::Exit(_) | Event::Stop(_) => {}
+            }
+        }
+    }
+
+    async fn next(&mut self, time: impl Future<Output = ()>) -> Event {
+        let event = select! {
+            biased;
+            caught = next_stop(self.signals, self.keepers) => Event::Stop(caught),
+            exit = self.reports.next() => exit.map_or(Event::Empty, Event::Exit),
+            () = time => Event::TimeUp,
+        };
+        if let Event::Exit(exit) = event {
+            self.host.dismiss(exit.rank, &exit.how());
+        }
+        event
+    }
+}
