@@ -1,3 +1,46 @@
 //! The `telpher` command.
 
-fn main() {}
+#![forbid(unsafe_code)]
+
+mod info;
+mod run;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Starts, checks and times Telpher jobs.
+#[derive(Parser)]
+#[command(name = "telpher", version)]
+enum Command {
+    Run(run::Run),
+    Info(info::Info),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let status = match Command::parse() {
+        Command::Run(run) => run.run().await,
+        Command::Info(info) => info.run(),
+    };
+    status.unwrap_or_else(|error| {
+        // Whoever closed our output, as `head` does, knows that already.
+        if error.downcast_ref().is_none_or(|e: &io::Error| e.kind() != io::ErrorKind::BrokenPipe) {
+            complain(format_args!("{error:#}"));
+        }
+        ExitCode::FAILURE
+    })
+}
+
+/// One write, so that the lines of several ranks do not interleave.
+fn complain(message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("telpher: {message}\n").as_bytes());
+}
+
+/// Parses `-n`.
+fn rank_count(text: &str) -> Result<usize, String> {
+    let most = telpher::Launcher::MAX_RANKS;
+    let ranks = text.parse().ok().filter(|ranks| (1..=most).contains(ranks));
+    ranks.ok_or_else(|| format!("it must be a number from 1 to {most}"))
+}

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod choice;
+mod describe;
 #[cfg(test)]
 mod tests;
 pub(crate) mod variables;

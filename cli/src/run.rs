@@ -1,0 +1,53 @@
+//! `telpher run`.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use telpher::{Error, Launcher, TransportChoice};
+
+/// Starts a program several times on this machine, as the ranks of one job.
+///
+/// Each rank has TELPHER_RANK and TELPHER_SIZE set, and rank 0 gets standard input. The exit status
+/// is that of the first rank to fail, which ends the others. No rank outlives this command.
+#[derive(clap::Args)]
+pub struct Run {
+    /// The number of ranks
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::rank_count)]
+    ranks: usize,
+    /// auto, shm or rdma [default: TELPHER_TRANSPORT, or auto]
+    #[arg(long, value_name = "T")]
+    transport: Option<TransportChoice>,
+    /// Pin each rank to a core, among those that this command may use
+    #[arg(long)]
+    bind: bool,
+    /// The program, and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
+
+impl Run {
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        let mut launcher = Launcher::new(&self.command[0]).args(&self.command[1..]);
+        if let Some(transport) = self.transport {
+            launcher = launcher.env("TELPHER_TRANSPORT", transport.to_string());
+        }
+        launcher.ranks(self.ranks).bind(self.bind).run().await.map(ExitCode::from).or_else(
+            |error| {
+                let status = shell_status(&error).ok_or_else(|| error.clone())?;
+                crate::complain(error);
+                Ok(status)
+            },
+        )
+    }
+}
+
+/// The status that a shell has for a program that it cannot run.
+fn shell_status(error: &Error) -> Option<ExitCode> {
+    let Error::System { cause, .. } = error else { return None };
+    match cause.kind() {
+        ErrorKind::NotFound => Some(127.into()),
+        ErrorKind::PermissionDenied => Some(126.into()),
+        _ => None,
+    }
+}

@@ -1,0 +1,179 @@
+//! Runs the command with a deadline, and looks at the processes of its job.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+pub const TELPHER: &str = env!("CARGO_BIN_EXE_telpher");
+
+/// Far above what anything here takes, and far below the `sleep 1000` of a rank that was missed.
+pub const DEADLINE: Duration = Duration::from_secs(120);
+
+/// `program`, in a process group of its own, with its output captured and no settings inherited.
+pub fn command(program: &str, args: &[&str]) -> Command {
+    let mut command = Command::new(program);
+    command.args(args).process_group(0);
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    for (name, _) in std::env::vars_os() {
+        if name.as_encoded_bytes().starts_with(b"TELPHER_") {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+pub fn telpher(args: &[&str]) -> Command {
+    command(TELPHER, args)
+}
+
+/// A job whose ranks each run a shell script.
+pub fn script(ranks: usize, script: &str) -> Command {
+    telpher(&["run", "-n", &ranks.to_string(), "--", "sh", "-c", script])
+}
+
+/// A shell script that has the command as `$0`.
+pub fn shell(script: &str) -> Command {
+    command("sh", &["-c", script, TELPHER])
+}
+
+pub trait Start {
+    fn start(&mut self) -> Running;
+
+    fn finish(&mut self) -> Finished {
+        self.start().finish()
+    }
+}
+
+impl Start for Command {
+    fn start(&mut self) -> Running {
+        let mut child = self.spawn().unwrap();
+        let (out, err) = (lines_of(child.stdout.take()), lines_of(child.stderr.take()));
+        Running { child, out, err }
+    }
+}
+
+pub fn lines_of(stream: Option<impl Read + Send + 'static>) -> Receiver<String> {
+    let (sender, lines) = channel();
+    if let Some(stream) = stream {
+        let mut lines = BufReader::new(stream).lines().map_while(Result::ok);
+        thread::spawn(move || lines.try_for_each(|line| sender.send(line)));
+    }
+    lines
+}
+
+/// A process that is killed if the test fails before it ends.
+pub struct Running {
+    pub child: Child,
+    pub out: Receiver<String>,
+    err: Receiver<String>,
+}
+
+impl Running {
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
+    /// Skips output up to the next line that holds `mark`, and returns the rest of that line.
+    #[track_caller]
+    pub fn after(&self, mark: &str) -> String {
+        loop {
+            let Ok(line) = self.out.recv_timeout(DEADLINE) else {
+                panic!("no `{mark}` came; errors: {:#?}", self.err.try_iter().collect::<Vec<_>>());
+            };
+            if let Some((_, rest)) = line.split_once(mark) {
+                return rest.trim().into();
+            }
+        }
+    }
+
+    /// The next `count` processes to announce themselves with a line `pid N`.
+    #[track_caller]
+    pub fn pids(&self, count: usize) -> Vec<Pid> {
+        (0..count).map(|_| Pid::from_raw(self.after("pid ").parse().unwrap()).unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn finish(mut self) -> Finished {
+        let [out, err] = [&self.out, &self.err].map(|lines| {
+            let mut text = String::new();
+            loop {
+                match lines.recv_timeout(DEADLINE) {
+                    Ok(line) => text.extend([&line, "\n"]),
+                    Err(RecvTimeoutError::Disconnected) => return text,
+                    Err(RecvTimeoutError::Timeout) => panic!("it hangs, after writing: {text}"),
+                }
+            }
+        });
+        eventually("the command exits", || self.child.try_wait().unwrap().is_some());
+        Finished { status: self.child.wait().unwrap().code(), out, err }
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+#[derive(Debug)]
+pub struct Finished {
+    pub status: Option<i32>,
+    pub out: String,
+    pub err: String,
+}
+
+impl Finished {
+    #[track_caller]
+    pub fn exits(self, status: i32) -> Self {
+        assert_eq!(self.status, Some(status), "\n{}{}", self.out, self.err);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(self, message: &str) -> Self {
+        assert!(self.err.contains(message), "no `{message}` in:\n{}", self.err);
+        self
+    }
+
+    /// The lines of standard output, in an order that does not depend on which rank was first.
+    pub fn sorted(&self) -> Vec<&str> {
+        let mut lines: Vec<_> = self.out.lines().collect();
+        lines.sort_unstable();
+        lines
+    }
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !holds() {
+        assert!(start.elapsed() < DEADLINE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// The fields of `/proc/PID/stat` from the state on, or none if the process has been reaped.
+pub fn stat(pid: Pid) -> Vec<String> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", pid.as_raw_pid())).unwrap_or_default();
+    let fields = stat.rsplit_once(')').map_or("", |(_, fields)| fields);
+    fields.split_whitespace().map(String::from).collect()
+}
+
+pub fn is_alive(pid: Pid) -> bool {
+    stat(pid).first().is_some_and(|state| state != "Z")
+}
+
+pub fn is_stopped(pid: Pid) -> bool {
+    stat(pid).first().is_some_and(|state| state == "T")
+}

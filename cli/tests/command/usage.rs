@@ -1,0 +1,47 @@
+//! Bad flags and settings, and `info`.
+
+use crate::process::{Start, script, telpher};
+
+#[test]
+fn bad_flags_are_refused_with_the_reason() {
+    for (line, reason) in [
+        ("run true", "--ranks <N>"),
+        ("run -n 2", "<PROGRAM>"),
+        ("run -n 0 true", "from 1 to 4096"),
+        ("run -n 4097 true", "from 1 to 4096"),
+        ("run -n two true", "from 1 to 4096"),
+        ("run -n 2 --transport pigeon true", "auto, shm or rdma"),
+        ("run -n 2 --bnid true", "--bind"),
+    ] {
+        telpher(&line.split(' ').collect::<Vec<_>>()).finish().exits(2).says(reason);
+    }
+}
+
+#[test]
+fn bad_setting_is_reported_once_and_starts_nothing() {
+    for mut command in [script(4, "echo started"), telpher(&["info"])] {
+        let done = command.env("TELPHER_EAGER_LIMIT", "lots").finish().exits(1);
+        let done = done.says("TELPHER_EAGER_LIMIT cannot be `lots`");
+        assert_eq!((done.err.lines().count(), &*done.out), (1, ""));
+    }
+}
+
+#[test]
+fn transport_flag_beats_the_variable() {
+    let mut run =
+        telpher(&["run", "-n", "1", "--transport", "SHM", "printenv", "TELPHER_TRANSPORT"]);
+    assert_eq!(run.env("TELPHER_TRANSPORT", "rdma").finish().exits(0).out, "shm\n");
+}
+
+#[test]
+fn info_shows_the_transports_and_the_settings_in_force() {
+    let done = telpher(&["info"]).env("TELPHER_EAGER_LIMIT", "2k").finish().exits(0);
+    let shown = done.out.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(
+        shown.contains("shm: usable") && shown.contains("TELPHER_EAGER_LIMIT 2 KiB"),
+        "{shown}"
+    );
+    if !cfg!(feature = "rdma") {
+        assert!(shown.contains("rdma: unusable cause"), "{shown}");
+    }
+}

@@ -1,0 +1,47 @@
+//! What `telpher info` shows, for any program that wants to log it.
+
+use super::Config;
+use crate::{Result, TransportKind, transport};
+
+impl Config {
+    /// Each setting's variable, and the value that a job would use.
+    ///
+    /// ```
+    /// let settings = telpher::Config::new().eager_limit(4096).describe()?;
+    /// assert!(settings.contains(&("TELPHER_EAGER_LIMIT".into(), "4 KiB".into())));
+    /// # Ok::<(), telpher::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Setting`](crate::Error::Setting) for a bad value.
+    pub fn describe(&self) -> Result<Vec<(String, String)>> {
+        Ok(self.resolve()?.describe())
+    }
+}
+
+impl TransportKind {
+    /// Tries this transport on this machine, and lists its devices and limits as names and values.
+    ///
+    /// The list is for people to read, and may change from one release to the next. The call can
+    /// block while it opens a device.
+    ///
+    /// ```
+    /// match telpher::TransportKind::Rdma.describe() {
+    ///     Ok(facts) => facts.iter().for_each(|(name, value)| println!("{name}: {value}")),
+    ///     Err(why) => println!("{why}"),
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Transport`](crate::Error::Transport), which says why it is unusable.
+    pub fn describe(self) -> Result<Vec<(String, String)>> {
+        match self {
+            Self::InProcess => Ok(vec![]),
+            Self::Shm => transport::shm::describe(),
+            Self::Rdma => Err(crate::Error::Transport {
+                transport: self,
+                cause: "this program was built without it (build it with `--features rdma`)".into(),
+            }),
+        }
+    }
+}
