@@ -1,105 +1,14 @@
 //! Endpoints of one process, connected through real sockets.
 
+mod limits;
+mod node;
+
 use std::io::{ErrorKind, Read, Write};
-use std::ops::ControlFlow::Continue;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr, UnixStream};
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use telpher_shm::{Arena, Endpoint, Event, Header, HeapAccess, Options};
-
-const DEADLINE: Duration = Duration::from_secs(60);
-
-struct Node {
-    endpoint: Endpoint,
-    arena: Arena,
-    me: u32,
-    connected: Vec<u32>,
-    frames: Vec<(Header, Vec<u8>)>,
-    /// The cause, and the number of frames that came first.
-    lost: Vec<(String, usize)>,
-}
-
-fn options(me: u32) -> Options {
-    Options { me, peers: 4, key: [1; 16], version: 1, depth: Some(4), first_frame: u32::MAX - 9 }
-}
-
-impl Node {
-    fn new(options: Options) -> Self {
-        let arena = Arena::new();
-        let endpoint = Endpoint::open(options, &arena).unwrap();
-        Self { endpoint, arena, me: options.me, connected: vec![], frames: vec![], lost: vec![] }
-    }
-
-    fn connect(&mut self, other: &Self) {
-        self.endpoint.connect(other.me, other.endpoint.address());
-    }
-
-    fn poll(&mut self) -> bool {
-        self.endpoint.poll(|peer, event| {
-            match event {
-                Event::Connected => self.connected.push(peer),
-                Event::Frame(header, body) => self.frames.push((header, body.to_vec())),
-                Event::Room => {}
-                Event::Lost(cause) => self.lost.push((cause, self.frames.len())),
-            }
-            Continue(())
-        })
-    }
-
-    fn is_readable(&self, within: Duration) -> bool {
-        let fds = &mut [PollFd::new(&self.endpoint, PollFlags::IN)];
-        poll(fds, Some(&Timespec::try_from(within).unwrap())).unwrap() == 1
-    }
-
-    /// Sleeps until there is news. Nothing but the descriptor ends the sleep.
-    fn wait(&mut self) {
-        self.endpoint.arm();
-        if !self.poll() {
-            assert!(self.is_readable(DEADLINE), "a wake-up was lost");
-            self.endpoint.service();
-        }
-        self.endpoint.disarm();
-    }
-
-    fn try_send(&mut self, peer: u32, (header, body): &(Header, Vec<u8>)) -> bool {
-        let sent = self.endpoint.send(peer, *header, body.len(), |to| to.copy_from_slice(body));
-        self.endpoint.submit();
-        sent
-    }
-
-    fn raw_connection(&self) -> UnixStream {
-        let name = u128::from_be_bytes(self.endpoint.address().try_into().unwrap());
-        let address = SocketAddr::from_abstract_name(format!("telpher-{name:032x}")).unwrap();
-        let stream = UnixStream::connect_addr(&address).unwrap();
-        stream.set_read_timeout(Some(DEADLINE)).unwrap();
-        stream
-    }
-}
-
-/// Runs the nodes until none has anything left to do.
-fn settle<const N: usize>(mut nodes: [&mut Node; N]) {
-    let start = Instant::now();
-    let step = |node: &mut &mut Node| node.endpoint.service() | node.poll();
-    while nodes.iter_mut().map(step).filter(|&busy| busy).count() > 0 {
-        assert!(start.elapsed() < DEADLINE);
-    }
-}
-
-fn pair() -> (Node, Node) {
-    let (mut a, mut b) = (Node::new(options(0)), Node::new(options(1)));
-    b.connect(&a);
-    settle([&mut a, &mut b]);
-    assert_eq!((&a.connected, &b.connected), (&vec![1], &vec![0]));
-    (a, b)
-}
-
-fn frame(number: usize, max_body: usize) -> (Header, Vec<u8>) {
-    let len = [0, 8, 32, 33, number * 37 % max_body, max_body][number % 6];
-    ([number as u64, !0, 7], (number..number + len).map(|n| n as u8).collect())
-}
+use node::{DEADLINE, Node, frame, options, pair, settle};
+use telpher_shm::{HeapAccess, Options};
 
 #[test]
 fn sleepers_exchange_frames_through_full_rings() {
