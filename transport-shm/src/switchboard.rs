@@ -56,7 +56,10 @@ pub(crate) trait Doorbell {
 }
 
 /// The two rings to and from one peer.
+///
+/// It changes with every frame, so it shares no cache line with what another thread may use.
 #[derive(Debug)]
+#[repr(align(128))]
 pub(crate) struct Channel<L> {
     pub link: L,
     producer: Producer,
