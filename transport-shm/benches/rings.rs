@@ -45,9 +45,8 @@ impl Side<'_> {
         if self.me == 0 {
             ours.store(self.trips, Release);
         }
-        while theirs.load(Acquire) < self.trips {
-            spin_loop();
-        }
+        #[allow(clippy::missing_spin_loop, reason = "a pause would be part of the figure")]
+        while theirs.load(Acquire) < self.trips {}
         ours.store(self.trips, Release);
     }
 
@@ -64,16 +63,13 @@ impl Side<'_> {
     fn receive(&mut self, len: usize) {
         let mut done = 0;
         while done < len {
-            let found = self.endpoint.poll(|_, event| {
+            self.endpoint.poll(|_, event| {
                 if let Event::Frame(_, body) = event {
                     self.into[done..][..body.len()].copy_from_slice(body);
                     done += body.len();
                 }
                 if done < len { Continue(()) } else { Break(()) }
             });
-            if !found {
-                spin_loop();
-            }
         }
     }
 
@@ -119,7 +115,8 @@ impl Side<'_> {
 }
 
 fn open(me: u32) -> Endpoint {
-    let peers = 2 + IDLE_PEERS;
+    // The connector sizes the rings, and the busy one gets those of a small job.
+    let peers = if me == 1 { 2 } else { 2 + IDLE_PEERS };
     let options = Options { me, peers, key: [0; 16], version: 0, depth: None, first_frame: 0 };
     Endpoint::open(options, &Arena::new()).unwrap()
 }

@@ -13,6 +13,10 @@ const FEWEST_SLOTS: u32 = 2;
 const MOST_SLOTS: u32 = 1 << 16;
 const LEAST_BULK: u32 = 4 * LINE;
 const MOST_BULK: u32 = 256 << 10;
+/// The bulk areas that an endpoint sends through stay within this if they can.
+const ALL_BULK: u32 = 8 << 20;
+/// What a link gets among any number of peers. Long messages take about 15% longer with it.
+const CROWDED_BULK: u32 = 64 << 10;
 const LONGEST_BODY: u32 = 32 << 10;
 
 /// The number of slots and the bytes of the bulk area, both powers of two.
@@ -30,11 +34,12 @@ impl Geometry {
             .then_some(Self { slots, bulk })
     }
 
-    /// Rings for `depth` frames, or as near as comes to `budget` bytes for the two of a link.
-    pub fn choose(depth: Option<usize>, budget: u64) -> Self {
+    /// Rings for `depth` frames to one of `peers`, shrunk if a link's two exceed `budget` bytes.
+    pub fn choose(depth: Option<usize>, peers: u32, budget: u64) -> Self {
         let clamp = |depth: usize| depth.clamp(FEWEST_SLOTS as usize, MOST_SLOTS as usize) as u32;
         let slots = depth.map_or(SLOTS, clamp).next_power_of_two();
-        let mut chosen = Self { slots, bulk: MOST_BULK.min(slots * (MOST_BULK / SLOTS)) };
+        let share = 1 << (ALL_BULK / peers.max(1)).clamp(CROWDED_BULK, MOST_BULK).ilog2();
+        let mut chosen = Self { slots, bulk: (slots * (MOST_BULK / SLOTS)).min(share) };
         while chosen.link_bytes() as u64 > budget {
             if chosen.slots * LINE * 4 > chosen.bulk && chosen.slots > FEWEST_SLOTS {
                 chosen.slots /= 2;

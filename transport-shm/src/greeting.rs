@@ -90,7 +90,7 @@ mod tests {
     use super::*;
 
     fn greeting() -> Greeting {
-        let geometry = Geometry::choose(None, u64::MAX);
+        let geometry = Geometry::choose(None, 2, u64::MAX);
         Greeting { key: [7; 16], from: 1, to: 2, geometry, first: 3, cookie: [4, 5] }
     }
 

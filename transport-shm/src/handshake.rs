@@ -82,7 +82,7 @@ impl fmt::Debug for Host {
 
 impl Host {
     pub fn new(options: Options, arena: &Arena) -> io::Result<Self> {
-        let geometry = Geometry::choose(options.depth, limits::file_size());
+        let geometry = Geometry::choose(options.depth, options.peers, limits::file_size());
         limits::check_file_size(geometry.link_bytes() as u64)?;
         let board = Memfd::create("telpher-board", Board::BYTES as u64)?;
         let cookie = Box::new(u64::from_ne_bytes(random()?));

@@ -17,7 +17,7 @@ use crate::heap::{Denial, Heap};
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Limits {
-    /// The frames in flight in each direction of a link, unless another depth is asked for.
+    /// The frames in flight in each direction of a link, by default and among few peers.
     pub depth: usize,
     /// The longest body of a frame on such a link.
     pub max_body: usize,
@@ -36,7 +36,7 @@ pub struct Limits {
 impl Limits {
     /// Asks the system.
     pub fn of_this_process() -> Self {
-        let (geometry, cookie) = (Geometry::choose(None, file_size()), 1_u64);
+        let (geometry, cookie) = (Geometry::choose(None, 2, file_size()), 1_u64);
         let heap = Heap::try_out(std::process::id() as i32, [&raw const cookie as u64, cookie]);
         Self {
             depth: geometry.slots() as usize,

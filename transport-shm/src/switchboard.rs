@@ -34,8 +34,8 @@ const BURST: usize = 32;
 /// it has cost more than the few cache misses of a knock.
 const QUIET_POLLS: u32 = 1024;
 
-/// So few active channels are cheap enough to poll however quiet they are.
-const ALWAYS_ACTIVE: usize = 2;
+/// Polling this many channels, however quiet, delays a frame less than a knock would.
+const ALWAYS_ACTIVE: usize = 8;
 
 /// Something that happened on the link to a peer.
 #[derive(Debug, PartialEq, Eq)]

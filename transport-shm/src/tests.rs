@@ -65,7 +65,7 @@ impl Node {
 }
 
 fn tiny() -> Geometry {
-    Geometry::choose(Some(4), u64::MAX)
+    Geometry::choose(Some(4), 2, u64::MAX)
 }
 
 proptest! {
@@ -125,11 +125,21 @@ proptest! {
     }
 
     #[test]
-    fn rings_shrink_to_the_file_size_limit(depth: Option<u16>, budget in 2048..1_u64 << 20) {
-        let chosen = Geometry::choose(depth.map(usize::from), budget);
+    fn rings_shrink_to_the_file_size_limit(
+        depth: Option<u16>,
+        peers in 0..300_u32,
+        budget in 2048..1_u64 << 20,
+    ) {
+        let chosen = Geometry::choose(depth.map(usize::from), peers, budget);
         prop_assert_eq!(Geometry::new(chosen.slots(), chosen.bulk()), Some(chosen));
         prop_assert!(chosen.link_bytes() as u64 <= budget && chosen.max_body() >= 64);
     }
+}
+
+#[test]
+fn links_are_smaller_among_many_peers() {
+    let kib = |peers| Geometry::choose(None, peers, u64::MAX).link_bytes().div_ceil(1024);
+    assert_eq!([2, 32, 33, 64, 65, u32::MAX].map(kib), [545, 545, 289, 289, 161, 161]);
 }
 
 const CORRUPT: &str = r#"Lost("the shared ring is corrupt")"#;

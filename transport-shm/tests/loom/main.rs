@@ -1,4 +1,5 @@
-//! Checks the ring and the sleep handshake in every order that the memory model allows.
+//! Checks the ring and the sleep handshake under the orders that the memory model allows, with a
+//! bound on preemptions at which weakening any one ordering or fence still fails a test.
 //!
 //! The modules under test are the crate's own files, compiled against a model of the shared
 //! memory. Every wait is a real sleep, so a lost wake-up is a deadlock, which loom reports.
