@@ -1,0 +1,118 @@
+//! The calls with which a program becomes a rank.
+
+#![forbid(unsafe_code)]
+
+use std::io::Write;
+use std::sync::{Mutex, PoisonError};
+
+use super::guest::{Invitation, Paused};
+use super::{local, mesh};
+use crate::config::variables::Environment;
+use crate::{Communicator, Config, Error, Launcher, Result};
+
+/// Joins the job that a launcher started this process in. Alone, it gives a world of one.
+///
+/// It returns once every rank has called it. A second call, which every rank must then make too,
+/// gives another world of the same ranks. [`Config::init`] takes settings.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> telpher::Result<()> {
+/// let world = telpher::init().await?;
+/// println!("rank {} of {}", world.rank(), world.size());
+/// world.close().await
+/// # }
+/// ```
+///
+/// # Errors
+/// - [`Error::Setting`] for a bad `TELPHER_*` variable.
+/// - [`Error::Transport`] if a transport that was asked for cannot be used.
+/// - [`Error::Startup`], naming the rank, if one ends without joining or does not come in time.
+///   Also if `TELPHER_RANK` or `TELPHER_SIZE` is set and there is no launcher to meet through.
+///
+/// # Cancel safety
+/// Dropping the future leaves the job for good, and the other ranks' calls fail.
+pub async fn init() -> Result<Communicator> {
+    Config::new().init().await
+}
+
+/// Runs this program as `ranks` ranks on this machine, and returns in each of them.
+///
+/// In a process that a launcher started this is [`init`], and `ranks` is not used. Any other
+/// process becomes a [`Launcher`]: it starts its own program again, `ranks` times and with the same
+/// arguments, and exits with the job's status. So call it early: whatever comes before it happens
+/// in the launcher as well as in every rank. [`Config::launch`] takes settings.
+///
+/// ```no_run
+/// #[tokio::main]
+/// async fn main() -> telpher::Result<()> {
+///     let world = telpher::launch(4).await?;
+///     println!("rank {} of {}", world.rank(), world.size());
+///     world.close().await
+/// }
+/// ```
+///
+/// # Errors
+/// Those of [`init`] in a rank, and those of [`Launcher::run`] in the launcher.
+///
+/// # Cancel safety
+/// In a rank, as for [`init`]. In the launcher, dropping the future kills the ranks.
+pub async fn launch(ranks: usize) -> Result<Communicator> {
+    Config::new().launch(ranks).await
+}
+
+impl Config {
+    /// [`init`], with these settings.
+    ///
+    /// # Errors
+    /// As for [`init`].
+    pub async fn init(&self) -> Result<Communicator> {
+        let settings = self.resolve()?;
+        let Some(invitation) = Invitation::read(&Environment::of_this_process())? else {
+            return mesh::connect(&mut local::meetings(1)[0], settings).await;
+        };
+        let mut guest = match Seat::InUse.swap() {
+            Seat::Untaken => invitation.accept(settings.start_timeout).await?,
+            Seat::Kept(connection) => invitation.resume(connection, settings.start_timeout)?,
+            Seat::InUse => {
+                let cause = "an earlier `init` in this process has failed, or is still running";
+                return Err(Error::Startup { cause: cause.into() });
+            }
+        };
+        let world = mesh::connect(&mut guest, settings).await?;
+        if let Some(connection) = guest.pause() {
+            Seat::Kept(connection).swap();
+        }
+        Ok(world)
+    }
+
+    /// [`launch`], with these settings.
+    ///
+    /// # Errors
+    /// As for [`launch`].
+    pub async fn launch(&self, ranks: usize) -> Result<Communicator> {
+        if Launcher::started_this_process() {
+            return self.init().await;
+        }
+        self.resolve_in(&Environment::of_this_process())?;
+        let _ = std::io::stdout().flush();
+        let status = Launcher::this_program()?.ranks(ranks).run().await?;
+        std::process::exit(status.into())
+    }
+}
+
+/// This process's seat at its launcher's meeting. The launcher gives it out once, so that a rank's
+/// child process cannot pass for the rank, and it is kept for the next `init`.
+enum Seat {
+    Untaken,
+    InUse,
+    Kept(Paused),
+}
+
+impl Seat {
+    /// Makes this the process's seat, and returns the one that it had.
+    fn swap(self) -> Self {
+        static SEAT: Mutex<Seat> = Mutex::new(Seat::Untaken);
+        std::mem::replace(&mut SEAT.lock().unwrap_or_else(PoisonError::into_inner), self)
+    }
+}
