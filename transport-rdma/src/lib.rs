@@ -1,1 +1,33 @@
-//! Safe verbs and rdma_cm for Telpher.
+//! Reliable links over RDMA verbs, behind a safe interface that never blocks.
+//!
+//! An [`Endpoint`] has one reliable-connected queue pair for each peer, made by rdma_cm, and one
+//! completion queue and one receive queue for all of them. It carries frames in order, and writes
+//! and reads the [`Region`]s that peers have registered.
+//!
+//! | Module | Job |
+//! | --- | --- |
+//! | `verbs`, `cm`, `address` | Own the C objects, and every buffer that the device may touch. All `unsafe` is here. |
+//! | `layout` | Sizes the queues and pools to fit the device and the locked-memory limit. |
+//! | `wire`, `credits` | What crosses a link, and when it may. |
+//! | `endpoint` | Connects, sends, polls and tears down. |
+//! | `hooks` | In tests, holds a forgiving device to the rules of a strict one. |
+
+mod address;
+mod cm;
+mod credits;
+mod endpoint;
+mod error;
+#[cfg_attr(feature = "test-hooks", path = "hooks/strict.rs")]
+#[cfg_attr(not(feature = "test-hooks"), path = "hooks/none.rs")]
+mod hooks;
+mod layout;
+mod verbs;
+mod wire;
+
+pub use endpoint::{Config, Endpoint, Event, Token};
+pub use error::{Error, Result};
+pub use hooks::Hooks;
+#[cfg(feature = "test-hooks")]
+pub use hooks::{Counts, Rules};
+pub use verbs::{Access, Anonymous, Device, Memory, Region, Remote};
+pub use wire::Header;

@@ -6,6 +6,8 @@
 //! capability, in one of two forms: [`Direct`], where this CPU copies, and [`Offload`], where a
 //! device does.
 
+#[cfg(feature = "rdma")]
+pub(crate) mod rdma;
 pub(crate) mod shm;
 
 use std::fmt;

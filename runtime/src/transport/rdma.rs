@@ -1,0 +1,206 @@
+//! The adapter for RDMA verbs.
+
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use slab::Slab;
+use telpher_rdma::{self as verbs, Access, Device, Endpoint, Region};
+use telpher_shm::Mapping;
+
+use super::{
+    Event, Fill, Handler, Header, Identity, Offload, PeerId, Remote, Token, Transport,
+    TransportKind, WIRE_VERSION,
+};
+use crate::config::Settings;
+use crate::memory::{Pages, Registrar, Registration, Rights};
+use crate::{Config, Error, Result};
+
+/// The longest wait for a peer that is known to be listening. rdma_cm repeats a lost request every
+/// four seconds, so this allows for several.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(crate) struct Rdma {
+    // Declared first, so that the device lets go of the pages before they are freed.
+    endpoint: Endpoint,
+    /// The pages that the device is reading into.
+    lent: Slab<(Token, Pages)>,
+}
+
+impl Rdma {
+    pub fn open(identity: Identity, settings: &Settings) -> Result<Self> {
+        let config = verbs::Config {
+            rank: identity.me.0,
+            ranks: identity.ranks,
+            key: identity.key,
+            version: WIRE_VERSION,
+            address: settings.rdma_address,
+            queue_depth: settings.queue_depth,
+            connect_timeout: settings.start_timeout.min(CONNECT_TIMEOUT),
+            first_sequence: if settings.near_wrap { u32::MAX - 10 } else { 0 },
+            hooks: verbs::Hooks::default(),
+        };
+        Ok(Self { endpoint: Endpoint::open(config).map_err(unusable)?, lent: Slab::new() })
+    }
+
+    fn region<'a>(&self, pages: &'a Pages) -> Option<&'a Region> {
+        pages.registration::<Region>().filter(|region| region.device() == self.endpoint.device())
+    }
+}
+
+/// The devices, addresses and limits that a job of two ranks would find.
+pub(crate) fn describe() -> Result<Vec<(String, String)>> {
+    // Nobody can connect meanwhile, since the endpoint is never serviced.
+    let identity = Identity { me: PeerId(0), ranks: 2, key: [0; 16] };
+    let facts = Rdma::open(identity, &Config::default().resolve()?)?.endpoint.describe();
+    Ok(facts.map_err(unusable)?.into_iter().map(|(name, value)| (name.into(), value)).collect())
+}
+
+fn unusable(cause: verbs::Error) -> Error {
+    Error::Transport { transport: TransportKind::Rdma, cause: cause.to_string() }
+}
+
+impl Transport for Rdma {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Rdma
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.endpoint.address().to_string().into_bytes()
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &[u8]) {
+        match String::from_utf8_lossy(address).parse::<SocketAddr>() {
+            Ok(address) => self.endpoint.connect(peer.0, address),
+            Err(_) => self.endpoint.report_unreachable(peer.0, "the peer's address is malformed"),
+        }
+    }
+
+    fn max_body(&self, peer: PeerId) -> usize {
+        self.endpoint.max_body(peer.0)
+    }
+
+    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
+        self.endpoint.send(peer.0, header, len, fill)
+    }
+
+    fn submit(&mut self) {
+        self.endpoint.submit();
+    }
+
+    fn poll(&mut self, handler: Handler<'_>) -> bool {
+        self.endpoint.poll(|peer, event| {
+            let peer = PeerId(peer);
+            let mut give_back = |[key, _]: verbs::Token, complete| {
+                let (token, pages) = self.lent.remove(key as usize);
+                Event::ReadInto { peer, token, pages, complete }
+            };
+            handler(match event {
+                verbs::Event::Connected => Event::Connected(peer),
+                verbs::Event::Frame(header, body) => Event::Frame { peer, header, body },
+                verbs::Event::Room => Event::Room(peer),
+                verbs::Event::Read(token, bytes) => {
+                    Event::Read { peer, token: Token(token), bytes }
+                }
+                verbs::Event::Filled(token) => give_back(token, true),
+                verbs::Event::Abandoned(token) => give_back(token, false),
+                verbs::Event::Flushed(token) => Event::Flushed { peer, token: Token(token) },
+                verbs::Event::Lost(cause) => Event::Lost { peer, cause },
+            })
+        })
+    }
+
+    fn arm(&mut self, _waker: &Waker) {
+        self.endpoint.arm();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.endpoint.as_fd())
+    }
+
+    fn service(&mut self) -> bool {
+        self.endpoint.service()
+    }
+
+    fn is_drained(&mut self, peer: PeerId) -> bool {
+        self.endpoint.is_drained(peer.0)
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.endpoint.disconnect(peer.0);
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        Some(Arc::new(self.endpoint.device().clone()))
+    }
+
+    fn expose(&self, _peer: PeerId, pages: &Pages) -> Option<Remote> {
+        let verbs::Remote { address, key } = self.region(pages)?.remote();
+        Some(Remote { address, key })
+    }
+
+    fn offload(&mut self) -> Option<&mut dyn Offload> {
+        Some(self)
+    }
+}
+
+impl Offload for Rdma {
+    fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool {
+        self.endpoint.write(peer.0, to.into(), len, fill)
+    }
+
+    fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool {
+        self.endpoint.flush(peer.0, probe.into(), token.0)
+    }
+
+    fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
+        self.endpoint.read(peer.0, from.into(), len, token.0)
+    }
+
+    fn read_into(
+        &mut self,
+        peer: PeerId,
+        from: Remote,
+        len: usize,
+        pages: Pages,
+        token: Token,
+    ) -> Result<(), Pages> {
+        let key = [self.lent.vacant_key() as u64, 0];
+        let region = self.region(&pages).expect("`expose` accepts the pages");
+        if !self.endpoint.read_into(peer.0, from.into(), len, region, 0, key) {
+            return Err(pages);
+        }
+        self.lent.insert((token, pages));
+        Ok(())
+    }
+}
+
+impl From<Remote> for verbs::Remote {
+    fn from(Remote { address, key }: Remote) -> Self {
+        Self { address, key }
+    }
+}
+
+impl Registrar for Device {
+    fn register(&self, memory: Arc<Mapping>, rights: Rights) -> io::Result<Registration> {
+        let access = match rights {
+            Rights::Read => Access::Read,
+            Rights::ReadWrite => Access::ReadWrite,
+        };
+        Ok(Box::new(Device::register(self, Arc::new(Mapped(memory)), access)?))
+    }
+}
+
+struct Mapped(Arc<Mapping>);
+
+#[allow(unsafe_code)]
+// SAFETY: a mapping is writable and stays put while it exists. The device changes only pages that
+// `read_into` has taken from their owner, and windows, which are accessed by copy or atomically.
+unsafe impl verbs::Memory for Mapped {
+    fn bytes(&self) -> *mut [u8] {
+        std::ptr::slice_from_raw_parts_mut(self.0.as_ptr(), self.0.len())
+    }
+}

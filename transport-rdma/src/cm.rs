@@ -1,0 +1,291 @@
+//! Owners of rdma_cm's channel and ids.
+//!
+//! rdma_cm finds the device, GID and route for an IP address, and carries the handshake. It does not
+//! own the queue pairs, so that they can live in an endpoint's own context and take the smaller of
+//! two ports' packet sizes.
+
+#![allow(unsafe_code)]
+
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{io, mem, slice};
+
+use rdma_sys::{self as sys, rdma_cm_event_type as kind};
+
+use crate::address::RawAddress;
+use crate::verbs::{Device, Port, checked, created, found_event, set_nonblocking, step, string};
+use crate::{Hooks, Result};
+
+pub(crate) struct Channel {
+    raw: NonNull<sys::rdma_event_channel>,
+    hooks: Hooks,
+}
+
+// SAFETY: librdmacm is thread-safe, and the pointer does not change.
+unsafe impl Send for Channel {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Channel {}
+
+/// One end of a connection, or a listener. Dropping a connected one tells the peer.
+pub(crate) struct Id {
+    raw: NonNull<sys::rdma_cm_id>,
+    channel: Arc<Channel>,
+}
+
+// SAFETY: librdmacm is thread-safe.
+unsafe impl Send for Id {}
+
+/// An event, copied out of the library's and already acknowledged.
+pub(crate) enum Event {
+    /// Somebody wants to connect, and sent this.
+    Request(Id, Vec<u8>),
+    /// News of the id that was [labelled](Id::label) with this peer.
+    Peer(u32, Progress),
+    DeviceRemoved,
+    Other,
+}
+
+pub(crate) enum Progress {
+    AddressResolved,
+    RouteResolved,
+    /// The peer has accepted, and sent this.
+    Accepted(Vec<u8>),
+    Established,
+    Rejected(Vec<u8>),
+    Disconnected,
+    Failed(String),
+}
+
+impl Channel {
+    pub fn new(hooks: &Hooks) -> Result<Arc<Self>> {
+        let raw = step(hooks, "open rdma_cm, which needs the rdma_ucm module", || {
+            // SAFETY: it has no preconditions.
+            created(unsafe { sys::rdma_create_event_channel() })
+        })?;
+        let channel = Self { raw, hooks: hooks.clone() };
+        set_nonblocking(hooks, channel.as_fd())?;
+        Ok(Arc::new(channel))
+    }
+
+    pub fn next_event(self: &Arc<Self>) -> io::Result<Option<Event>> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the event is valid until it is acknowledged, which happens once, on every path.
+        // An event left unacknowledged would make its id's destruction wait for ever.
+        unsafe {
+            if !found_event(sys::rdma_get_cm_event(self.raw.as_ptr(), &mut raw))? {
+                return Ok(None);
+            }
+            let event = self.decode(&*raw);
+            sys::rdma_ack_cm_event(raw);
+            Ok(Some(event))
+        }
+    }
+
+    /// # Safety
+    /// `event` came from this channel and is not yet acknowledged.
+    unsafe fn decode(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Event {
+        // SAFETY: every id here is a connected one, so `conn` is the member that is in use.
+        let data = || unsafe {
+            let sys::rdma_conn_param { private_data, private_data_len, .. } = event.param.conn;
+            if private_data.is_null() {
+                return Vec::new();
+            }
+            slice::from_raw_parts(private_data.cast(), private_data_len.into()).to_vec()
+        };
+        let Some(raw) = NonNull::new(event.id) else { return Event::Other };
+        let progress = match event.event {
+            kind::RDMA_CM_EVENT_CONNECT_REQUEST => {
+                return Event::Request(Id { raw, channel: self.clone() }, data());
+            }
+            kind::RDMA_CM_EVENT_DEVICE_REMOVAL => return Event::DeviceRemoved,
+            kind::RDMA_CM_EVENT_ADDR_RESOLVED => Progress::AddressResolved,
+            kind::RDMA_CM_EVENT_ROUTE_RESOLVED => Progress::RouteResolved,
+            kind::RDMA_CM_EVENT_CONNECT_RESPONSE => Progress::Accepted(data()),
+            kind::RDMA_CM_EVENT_ESTABLISHED => Progress::Established,
+            kind::RDMA_CM_EVENT_REJECTED => Progress::Rejected(data()),
+            kind::RDMA_CM_EVENT_DISCONNECTED => Progress::Disconnected,
+            kind::RDMA_CM_EVENT_ADDR_ERROR
+            | kind::RDMA_CM_EVENT_ROUTE_ERROR
+            | kind::RDMA_CM_EVENT_CONNECT_ERROR
+            | kind::RDMA_CM_EVENT_UNREACHABLE => {
+                // SAFETY: the library has a static string for every value.
+                let name = unsafe { string(sys::rdma_event_str(event.event)) };
+                Progress::Failed(match event.status {
+                    ..0 => format!("{name}: {}", io::Error::from_raw_os_error(-event.status)),
+                    code => format!("{name}: status {code}"),
+                })
+            }
+            _ => return Event::Other,
+        };
+        // SAFETY: an id outlives its events that are not yet acknowledged.
+        match unsafe { (*raw.as_ptr()).context }.addr().checked_sub(1) {
+            Some(peer) => Event::Peer(peer as u32, progress),
+            None => Event::Other,
+        }
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the channel.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // SAFETY: its ids held references, and so have gone.
+        unsafe { sys::rdma_destroy_event_channel(self.raw.as_ptr()) };
+    }
+}
+
+impl Id {
+    pub fn new(channel: &Arc<Channel>) -> Result<Self> {
+        let raw = step(&channel.hooks, "create an rdma_cm id", || {
+            let (mut id, space) = (ptr::null_mut(), sys::rdma_port_space::RDMA_PS_TCP);
+            // SAFETY: the channel is live, and the id keeps it so.
+            checked(unsafe {
+                sys::rdma_create_id(channel.raw.as_ptr(), &mut id, ptr::null_mut(), space)
+            })?;
+            created(id)
+        })?;
+        Ok(Self { raw, channel: channel.clone() })
+    }
+
+    fn call(
+        &self,
+        action: &'static str,
+        call: impl FnOnce(*mut sys::rdma_cm_id) -> i32,
+    ) -> Result<()> {
+        step(&self.channel.hooks, action, || checked(call(self.raw.as_ptr())))
+    }
+
+    /// Names the peer that this id's events are about.
+    pub fn label(&mut self, peer: u32) {
+        // SAFETY: the field is the user's, and the library only copies it.
+        unsafe { (*self.raw.as_ptr()).context = ptr::without_provenance_mut(peer as usize + 1) };
+    }
+
+    /// Binds to `address`, and returns the RDMA port that it belongs to, if any.
+    pub fn bind(&mut self, address: SocketAddr) -> Option<Port> {
+        let id = self.raw.as_ptr();
+        // SAFETY: the id is live, and the address outlives the call.
+        unsafe { checked(sys::rdma_bind_addr(id, RawAddress::from(address).as_mut_ptr())).ok()? };
+        self.port().ok()
+    }
+
+    fn port(&self) -> io::Result<Port> {
+        let id = self.raw.as_ptr();
+        // SAFETY: the id is live, and the context is librdmacm's.
+        unsafe {
+            Port::query(NonNull::new((*id).verbs).ok_or(io::ErrorKind::NotFound)?, (*id).port_num)
+        }
+    }
+
+    /// Opens the device that this id is bound to.
+    pub fn open_device(&self) -> Result<Device> {
+        let hooks = &self.channel.hooks;
+        let port = step(hooks, "query the RDMA port", || self.port())?;
+        // SAFETY: the port came from this id.
+        unsafe { Device::open(port, hooks) }
+    }
+
+    /// Starts to listen, and returns the port number that the kernel chose.
+    pub fn listen(&mut self, backlog: usize) -> Result<u16> {
+        let backlog = backlog.try_into().unwrap_or(i32::MAX);
+        // SAFETY: the id is live.
+        self.call("listen for RDMA connections", |id| unsafe { sys::rdma_listen(id, backlog) })?;
+        // SAFETY: the id is live.
+        Ok(u16::from_be(unsafe { sys::rdma_get_src_port(self.raw.as_ptr()) }))
+    }
+
+    pub fn resolve_address(
+        &mut self,
+        from: SocketAddr,
+        to: SocketAddr,
+        limit: Duration,
+    ) -> Result<()> {
+        let (mut from, mut to) = (RawAddress::from(from), RawAddress::from(to));
+        // SAFETY: the id is live, and the addresses outlive the call.
+        self.call("resolve the peer's address", |id| unsafe {
+            sys::rdma_resolve_addr(id, from.as_mut_ptr(), to.as_mut_ptr(), milliseconds(limit))
+        })
+    }
+
+    pub fn resolve_route(&mut self, limit: Duration) -> Result<()> {
+        // SAFETY: the id is live.
+        self.call("resolve the route", |id| unsafe {
+            sys::rdma_resolve_route(id, milliseconds(limit))
+        })
+    }
+
+    pub fn connect(&mut self, queue_pair: u32, read_depth: u8, data: &[u8]) -> Result<()> {
+        let mut parameters = parameters(queue_pair, read_depth, data);
+        // SAFETY: the id is live, and the data outlives the call.
+        self.call("ask to connect", |id| unsafe { sys::rdma_connect(id, &mut parameters) })
+    }
+
+    pub fn accept(&mut self, queue_pair: u32, read_depth: u8, data: &[u8]) -> Result<()> {
+        let mut parameters = parameters(queue_pair, read_depth, data);
+        // SAFETY: the id is live, and the data outlives the call.
+        self.call("accept a connection", |id| unsafe { sys::rdma_accept(id, &mut parameters) })
+    }
+
+    /// Answers [`Progress::Accepted`], once the queue pair is ready.
+    pub fn establish(&mut self) -> Result<()> {
+        // SAFETY: the id is live.
+        self.call("confirm a connection", |id| unsafe { sys::rdma_establish(id) })
+    }
+
+    /// Refuses a request. If even that fails, dropping the id refuses it without `data`.
+    pub fn reject(self, data: &[u8]) {
+        // SAFETY: the id is live, and the data outlives the call.
+        unsafe { sys::rdma_reject(self.raw.as_ptr(), data.as_ptr().cast(), data.len() as u8) };
+    }
+
+    /// The attributes that take this connection's queue pair to `state`, and their mask.
+    pub fn route(&self, state: sys::ibv_qp_state::Type) -> io::Result<(sys::ibv_qp_attr, i32)> {
+        // SAFETY: the id is live, and zeroes are valid attributes.
+        unsafe {
+            let (mut attr, mut mask): (sys::ibv_qp_attr, _) = (mem::zeroed(), 0);
+            attr.qp_state = state;
+            checked(sys::rdma_init_qp_attr(self.raw.as_ptr(), &mut attr, &mut mask))?;
+            Ok((attr, mask))
+        }
+    }
+}
+
+impl Drop for Id {
+    fn drop(&mut self) {
+        // SAFETY: the id is live. Neither call waits: not for the peer, and not for an event, since
+        // each that was taken has been acknowledged. The first fails if there is no connection.
+        unsafe {
+            if !(*self.raw.as_ptr()).verbs.is_null() {
+                sys::rdma_disconnect(self.raw.as_ptr());
+            }
+            sys::rdma_destroy_id(self.raw.as_ptr());
+        }
+    }
+}
+
+/// The retry counts are left out, since each side sets those of its own queue pair.
+fn parameters(qp_num: u32, read_depth: u8, data: &[u8]) -> sys::rdma_conn_param {
+    sys::rdma_conn_param {
+        private_data: data.as_ptr().cast(),
+        private_data_len: data.len() as u8,
+        responder_resources: read_depth,
+        initiator_depth: read_depth,
+        flow_control: 0,
+        retry_count: 0,
+        rnr_retry_count: 0,
+        srq: 1,
+        qp_num,
+    }
+}
+
+fn milliseconds(duration: Duration) -> i32 {
+    duration.as_millis().clamp(1, i32::MAX as u128) as i32
+}

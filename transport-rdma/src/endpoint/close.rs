@@ -1,0 +1,70 @@
+//! Ending links. Nothing here waits for the peer or for an event, so nothing can hang.
+
+use super::link::Awaited;
+use super::{Endpoint, Pending};
+use crate::verbs::Request;
+
+impl Endpoint {
+    /// Whether the peer's device has acknowledged all that was sent, or there is no link.
+    ///
+    /// If not, [`Room`](super::Event::Room) follows when it is worth asking again.
+    pub fn is_drained(&mut self, peer: u32) -> bool {
+        let Some(link) = self.links.up(peer) else { return true };
+        if link.pair.requests().all(|request| request.len == 0) {
+            return true;
+        }
+        link.blocked = true;
+        let mut after_data = link.pair.requests().rev().take_while(|request| request.len == 0);
+        if !after_data.any(|request| request.awaited.is_some()) {
+            drop(after_data);
+            link.stage(peer, Request::probe(Some(Awaited::Drain)), &mut self.staged);
+            self.submit();
+        }
+        false
+    }
+
+    /// Ends the link, or the attempt to make it, and drops whatever is in flight.
+    ///
+    /// Only [`Filled`](super::Event::Filled) and [`Abandoned`](super::Event::Abandoned) can follow.
+    pub fn disconnect(&mut self, peer: u32) {
+        self.close(peer, "");
+        if let Some(link) = self.links.get_mut(peer) {
+            (link.muted, link.cause) = (true, None);
+        }
+        self.backlog.retain(|pending| !matches!(pending, Pending::Lost(lost, _) if *lost == peer));
+    }
+
+    /// Destroys the link's queue pair and id. Its end is reported after all that it has completed.
+    #[cold]
+    pub(super) fn close(&mut self, peer: u32, cause: &str) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let Some(id) = link.id.take() else { return };
+        let number = link.pair.number();
+        link.cause = Some(cause.into());
+        link.pair.halt();
+        // Destroying the pair would lose its completions on some devices. On others it adds to them,
+        // and they must be taken before another pair gets the same number.
+        self.take_all_completions();
+        if let Some(link) = self.links.get_mut(peer) {
+            link.pair.destroy();
+        }
+        self.take_all_completions();
+        self.peers.remove(&number);
+        drop(id);
+        self.backlog.push_back(Pending::Closed(peer));
+        self.watch.ring();
+    }
+
+    /// Ends every link, since something that they share has failed.
+    #[cold]
+    pub(super) fn close_all(&mut self, cause: &str) {
+        self.listener = None;
+        let cause = format!("{}: {cause}", self.device.name());
+        (0..self.config.ranks).for_each(|peer| self.close(peer, &cause));
+    }
+
+    /// It ends, since peers run out of credits while no receive is posted.
+    fn take_all_completions(&mut self) {
+        while self.take_completions().is_ok_and(|count| count != 0) {}
+    }
+}

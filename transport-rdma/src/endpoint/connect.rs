@@ -1,0 +1,189 @@
+//! Making links.
+//!
+//! ```text
+//! resolve address, resolve route, connect(hello) ──▶ check, start the queue pair
+//!             check, start the queue pair        ◀── accept(hello)
+//!                                      establish ──▶
+//!                                    empty write ◀─▶ empty write
+//! ```
+//!
+//! The handshake travels on the management queue pair, and proves nothing about the link's own. So
+//! a side reports the link only when its empty write is acknowledged, or a frame arrives.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use super::link::{Awaited, Link};
+use super::{Endpoint, Pending};
+use crate::cm::{Id, Progress};
+use crate::credits::Credits;
+use crate::verbs::{QueuePair, Request};
+use crate::wire::{Hello, Refusal};
+
+/// Why an attempt failed.
+type Attempt = Result<(), Box<dyn std::error::Error>>;
+
+/// Long enough for a neighbour's discovery to be tried three times.
+const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
+
+impl Endpoint {
+    /// Starts to connect, which ends in [`Connected`](super::Event::Connected) or
+    /// [`Lost`](super::Event::Lost). The peer accepts by itself while it is serviced and polled.
+    ///
+    /// Only one side of a pair connects, and a pair that has been connected cannot be again. The
+    /// call does nothing if there is a link, or an attempt at one.
+    pub fn connect(&mut self, peer: u32, mut address: SocketAddr) {
+        // A link-local address is reached through this side's interface, whatever the peer calls its own.
+        if let (SocketAddr::V6(theirs), SocketAddr::V6(ours)) = (&mut address, self.address) {
+            theirs.set_scope_id(ours.scope_id());
+        }
+        if self.links.get(peer).is_none()
+            && let Err(cause) = self.begin(peer, address)
+        {
+            self.give_up(peer, Some(address), &cause.to_string());
+        }
+    }
+
+    /// Reports as lost a peer that no attempt can be made to reach.
+    pub fn report_unreachable(&mut self, peer: u32, cause: &str) {
+        self.give_up(peer, None, cause);
+    }
+
+    fn begin(&mut self, peer: u32, address: SocketAddr) -> Attempt {
+        self.admit(peer)?;
+        let mut id = Id::new(&self.channel)?;
+        let mut from = self.address;
+        from.set_port(0);
+        id.resolve_address(from, address, RESOLVE_TIMEOUT)?;
+        self.add_link(peer, id, Some(address))
+    }
+
+    fn admit(&self, peer: u32) -> Result<(), Refusal> {
+        if peer >= self.config.ranks || peer == self.config.rank {
+            return Err(Refusal::Rank);
+        }
+        if self.links.is_vacant(peer) { Ok(()) } else { Err(Refusal::Duplicate) }
+    }
+
+    fn add_link(&mut self, peer: u32, mut id: Id, target: Option<SocketAddr>) -> Attempt {
+        if self.listener.is_none() {
+            return Err("the device has failed".into());
+        }
+        let (depth, first) = (self.layout.send_depth, self.config.first_sequence);
+        let pair = QueuePair::new(&self.device, &self.completions, &self.receives, depth, first)?;
+        self.watch.start_ticking()?;
+        id.label(peer);
+        self.peers.insert(pair.number(), peer);
+        self.links.insert(peer, Link::new(pair, id, target));
+        Ok(())
+    }
+
+    fn hello(&self, to: u32) -> Hello {
+        Hello {
+            version: self.config.version,
+            key: self.config.key,
+            from: self.config.rank,
+            to,
+            slot_bytes: self.layout.slot_bytes as u32,
+            window: self.layout.window as u32,
+            mtu: self.device.port().mtu,
+            read_depth: self.device.limits().read_depth,
+        }
+    }
+
+    /// Answers a connection request. One that is refused leaves no trace here.
+    pub(super) fn answer(&mut self, id: Id, data: &[u8]) {
+        let checked = self.hello(0).answer(data).and_then(|theirs| {
+            self.admit(theirs.from)?;
+            Ok(theirs)
+        });
+        match checked {
+            Ok(theirs) => {
+                if let Err(cause) = self.accept(id, &theirs) {
+                    self.give_up(theirs.from, None, &cause.to_string());
+                }
+            }
+            Err(refusal) => id.reject(&refusal.encode()),
+        }
+    }
+
+    fn accept(&mut self, id: Id, theirs: &Hello) -> Attempt {
+        let (peer, ours) = (theirs.from, self.hello(theirs.from));
+        self.add_link(peer, id, None)?;
+        let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
+        link.start(&ours, theirs)?;
+        let Some(id) = &mut link.id else { return Ok(()) };
+        Ok(id.accept(link.pair.number(), ours.path(theirs).read_depth, &ours.encode())?)
+    }
+
+    /// Acts on news of a peer's connection.
+    pub(super) fn advance(&mut self, peer: u32, progress: Progress) {
+        if let Err(cause) = self.try_advance(peer, progress) {
+            self.close(peer, &cause.to_string());
+        }
+    }
+
+    fn try_advance(&mut self, peer: u32, progress: Progress) -> Attempt {
+        let ours = self.hello(peer);
+        let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
+        if let Progress::Accepted(data) = &progress {
+            let theirs = ours.answer(data)?;
+            if theirs.from != peer {
+                return Err(Refusal::Rank.into());
+            }
+            link.start(&ours, &theirs)?;
+        }
+        let Some(id) = &mut link.id else { return Ok(()) };
+        match progress {
+            Progress::AddressResolved => id.resolve_route(RESOLVE_TIMEOUT)?,
+            Progress::RouteResolved => {
+                id.connect(link.pair.number(), ours.read_depth, &ours.encode())?
+            }
+            Progress::Accepted(_) | Progress::Established => {
+                if link.target.is_some() {
+                    id.establish()?;
+                }
+                link.stage(peer, Request::probe(Some(Awaited::Handshake)), &mut self.staged);
+            }
+            Progress::Rejected(data) => {
+                return Err(match Refusal::decode(&data) {
+                    Some(refusal) => refusal.into(),
+                    None if link.target.is_some() => "the connection was refused".into(),
+                    None => "the peer gave up".into(),
+                });
+            }
+            Progress::Disconnected => {
+                return Err("the peer has closed the connection or ended".into());
+            }
+            Progress::Failed(cause) => return Err(cause.into()),
+        }
+        Ok(())
+    }
+
+    /// Ends an attempt, whether or not it got as far as a link.
+    fn give_up(&mut self, peer: u32, target: Option<SocketAddr>, cause: &str) {
+        if self.links.get(peer).is_some() {
+            return self.close(peer, cause);
+        }
+        self.backlog.push_back(Pending::Lost(peer, self.failed_attempt(target, cause)));
+        self.watch.ring();
+    }
+
+    pub(super) fn failed_attempt(&self, target: Option<SocketAddr>, cause: &str) -> String {
+        let (device, ip) = (self.device.name(), self.address.ip());
+        match target {
+            Some(target) => format!("cannot connect from {ip} on {device} to {target}: {cause}"),
+            None => format!("cannot connect at {ip} on {device}: {cause}"),
+        }
+    }
+}
+
+impl Link {
+    /// Settles what both sides can do, and starts the queue pair. Its receives are posted already.
+    fn start(&mut self, ours: &Hello, theirs: &Hello) -> crate::Result<()> {
+        let Some(id) = &self.id else { return Ok(()) };
+        self.credits = Credits::new(theirs.window, ours.window);
+        self.message_bytes = ours.slot_bytes.min(theirs.slot_bytes) as usize;
+        self.pair.start(ours.path(theirs), |state| id.route(state))
+    }
+}

@@ -1,0 +1,134 @@
+//! The state of the link to one peer.
+
+use std::mem;
+use std::net::SocketAddr;
+use std::time::Instant;
+
+use super::Token;
+use crate::cm::Id;
+use crate::credits::Credits;
+use crate::verbs::{QueuePair, Request};
+
+/// What the completion of a request tells.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Awaited {
+    Handshake,
+    /// Nothing but that earlier requests are done.
+    Drain,
+    Read(Token),
+    Filled(Token),
+    Flushed(Token),
+}
+
+pub(super) struct Link {
+    pub pair: QueuePair<Awaited>,
+    /// `None` once the link is closed. Its last events may still be in the backlog.
+    pub id: Option<Id>,
+    /// Why it was closed, if that is to be reported.
+    pub cause: Option<String>,
+    pub credits: Credits,
+    /// The longest message that both sides' slots hold.
+    pub message_bytes: usize,
+    /// Whom this side has asked to connect. `None` if it was asked.
+    pub target: Option<SocketAddr>,
+    /// When the attempt to connect began.
+    pub began: Instant,
+    /// Whether `Connected` has been reported.
+    pub announced: bool,
+    /// Whether frames and other events are dropped.
+    pub muted: bool,
+    /// Whether a call returned `false`, and `Room` is owed when something on this link frees up.
+    pub blocked: bool,
+    /// Whether the peer is in the endpoint's list of that name.
+    pub staged: bool,
+    pub starved: bool,
+}
+
+impl Link {
+    pub fn new(pair: QueuePair<Awaited>, id: Id, target: Option<SocketAddr>) -> Self {
+        Self {
+            pair,
+            id: Some(id),
+            cause: None,
+            credits: Credits::default(),
+            message_bytes: 0,
+            target,
+            began: Instant::now(),
+            announced: false,
+            muted: false,
+            blocked: false,
+            staged: false,
+            starved: false,
+        }
+    }
+
+    #[inline]
+    pub fn is_up(&self) -> bool {
+        self.announced && self.id.is_some()
+    }
+
+    /// Queues a request, and lists the link in `staged` for the next `submit`.
+    #[inline]
+    pub fn stage(&mut self, peer: u32, request: Request<Awaited>, staged: &mut Vec<u32>) {
+        self.pair.push(request);
+        if !mem::replace(&mut self.staged, true) {
+            staged.push(peer);
+        }
+    }
+}
+
+/// The links, by peer.
+pub(super) struct Links(Vec<Entry>);
+
+enum Entry {
+    Vacant,
+    Linked(Box<Link>),
+    /// A queue pair that ends in the middle of a message may take that receive with it, and no
+    /// device says which. So the peer's share of the receive queue is never granted again.
+    Spent,
+}
+
+impl Links {
+    pub fn new(ranks: u32) -> Self {
+        Self((0..ranks).map(|_| Entry::Vacant).collect())
+    }
+
+    #[inline]
+    pub fn get(&self, peer: u32) -> Option<&Link> {
+        match self.0.get(peer as usize)? {
+            Entry::Linked(link) => Some(link),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, peer: u32) -> Option<&mut Link> {
+        match self.0.get_mut(peer as usize)? {
+            Entry::Linked(link) => Some(link),
+            _ => None,
+        }
+    }
+
+    /// The link, if it can carry requests.
+    #[inline]
+    pub fn up(&mut self, peer: u32) -> Option<&mut Link> {
+        self.get_mut(peer).filter(|link| link.is_up())
+    }
+
+    pub fn is_vacant(&self, peer: u32) -> bool {
+        matches!(self.0.get(peer as usize), Some(Entry::Vacant))
+    }
+
+    pub fn insert(&mut self, peer: u32, link: Link) {
+        self.0[peer as usize] = Entry::Linked(Box::new(link));
+    }
+
+    /// Forgets a closed link. An attempt that came to nothing can be made again.
+    pub fn remove(&mut self, peer: u32) -> Option<Link> {
+        let after = if self.get(peer)?.announced { Entry::Spent } else { Entry::Vacant };
+        match mem::replace(&mut self.0[peer as usize], after) {
+            Entry::Linked(link) => Some(*link),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! All of one rank's links.
+//!
+//! Whatever happens, on the device or in a call, joins one *backlog*, and `poll` works through it in
+//! order. That lets a handler break off in the middle of a message, and lets a link be torn down at
+//! once while its last frames are still delivered before the news of its end.
+
+#![forbid(unsafe_code)]
+
+mod close;
+mod connect;
+mod describe;
+mod link;
+mod poll;
+mod send;
+mod service;
+#[cfg(all(test, feature = "test-hooks"))]
+mod tests;
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use self::link::{Link, Links};
+use self::poll::Pending;
+use self::service::Watch;
+use crate::address::{self, Bound};
+use crate::cm::{Channel, Id};
+use crate::error::locked_memory_limit;
+use crate::layout::{self, Layout};
+use crate::verbs::{CompletionQueue, Device, ReceiveQueue, Slot, device_names};
+use crate::{Error, Header, Hooks, Result};
+
+/// Who an endpoint is, and how it is set up.
+#[derive(Clone)]
+pub struct Config {
+    /// This endpoint's number.
+    pub rank: u32,
+    /// The number of endpoints. Every peer's number is below it.
+    pub ranks: u32,
+    /// The secret that peers must present.
+    pub key: [u8; 16],
+    /// The version of the caller's protocol, which peers must share.
+    pub version: u16,
+    /// The local address, and with it the device. `None` finds one.
+    pub address: Option<IpAddr>,
+    /// The most work requests in flight on one link, from 4 to 4,096. `None` chooses.
+    pub queue_depth: Option<usize>,
+    /// How long a connection may take to be made.
+    pub connect_timeout: Duration,
+    /// The number of each link's first work request. Tests start it just short of wrapping.
+    pub first_sequence: u32,
+    /// What stands between the endpoint and its device.
+    pub hooks: Hooks,
+}
+
+/// Names an operation when it completes.
+pub type Token = [u64; 2];
+
+/// Something that happened on the link to a peer.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    /// The link has carried a round trip. This comes before its other events.
+    Connected,
+    /// A frame, with its body.
+    Frame(Header, &'a [u8]),
+    /// A call that returned `false` is worth making again.
+    Room,
+    /// The bytes of an [`Endpoint::read`].
+    Read(Token, &'a [u8]),
+    /// An [`Endpoint::read_into`] is complete.
+    Filled(Token),
+    /// The link ended before an [`Endpoint::read_into`] was complete. The device has let go.
+    Abandoned(Token),
+    /// Every write before an [`Endpoint::flush`] is visible at the peer.
+    Flushed(Token),
+    /// The link has ended or could not be made, for this reason. Nothing follows.
+    Lost(String),
+}
+
+/// Reliable links to a fixed set of peers, over one RDMA device.
+///
+/// No call waits for a peer. One that cannot go ahead returns `false`, and [`Event::Room`] or
+/// [`Event::Lost`] follows. Dropping the endpoint ends its links without delivering what is still
+/// in flight: see [`is_drained`](Self::is_drained).
+pub struct Endpoint {
+    links: Links,
+    /// The peer that each queue pair leads to.
+    peers: HashMap<u32, u32>,
+    backlog: VecDeque<Pending>,
+    /// Send slots that no request holds. The last to come back is the likeliest to be in cache.
+    free: Vec<Slot>,
+    /// Peers with requests that `submit` has yet to post.
+    staged: Vec<u32>,
+    /// Peers that wait for a send slot.
+    starved: Vec<u32>,
+    /// Peers whose credits may be overdue.
+    creditors: Vec<u32>,
+    receives: ReceiveQueue,
+    completions: Arc<CompletionQueue>,
+    /// Whether the completion queue is armed, or has an event that is not yet taken.
+    armed: bool,
+    watch: Watch,
+    /// `None` once the device has failed.
+    listener: Option<Id>,
+    channel: Arc<Channel>,
+    address: SocketAddr,
+    layout: Layout,
+    device: Device,
+    config: Config,
+}
+
+impl Endpoint {
+    /// Opens a device, registers the pools and starts to listen.
+    ///
+    /// # Errors
+    /// If there is no usable device, or not even the smallest pools can be registered.
+    pub fn open(config: Config) -> Result<Self> {
+        if device_names().is_empty() {
+            return Err(Error::NoDevice);
+        }
+        let channel = Channel::new(&config.hooks)?;
+        let Bound { id: mut listener, mut address, .. } = address::bind(&channel, config.address)?;
+        let device = listener.open_device()?;
+        let (layout, mut slots) = register_pools(&device, &config)?;
+        let free = slots.split_off(layout.receive_slots());
+        let completions = Arc::new(CompletionQueue::new(&device, layout.completions())?);
+        let receives = ReceiveQueue::new(&device, slots)?;
+        let watch = Watch::new(&device, &completions, &channel)?;
+        address.set_port(listener.listen(layout.peers.max(128))?);
+        Ok(Self {
+            links: Links::new(config.ranks),
+            peers: HashMap::default(),
+            backlog: VecDeque::with_capacity(64),
+            free,
+            staged: Vec::with_capacity(layout.peers),
+            starved: Vec::with_capacity(layout.peers),
+            creditors: Vec::with_capacity(layout.peers),
+            receives,
+            completions,
+            armed: false,
+            watch,
+            listener: Some(listener),
+            channel,
+            address,
+            layout,
+            device,
+            config,
+        })
+    }
+
+    /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// The device, for registering memory.
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// Whether the link to `peer` is up.
+    pub fn is_connected(&self, peer: u32) -> bool {
+        self.links.get(peer).is_some_and(Link::is_up)
+    }
+}
+
+/// Registers the best pools that the locked-memory limit, and what else is pinned, leave room for.
+fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>)> {
+    let peers = (config.ranks as usize).saturating_sub(1).max(1);
+    let plan = |budget| {
+        Layout::plan(peers, budget, config.queue_depth, device.limits())
+            .ok_or_else(|| Error::TooManyPeers { device: device.name().into(), peers })
+    };
+    let mut layout = plan(layout::budget(peers, locked_memory_limit()))?;
+    loop {
+        let smaller = plan(layout.bytes() / 2)?;
+        match Slot::pool(device, layout.slots(), layout.slot_bytes) {
+            Err(Error::LockedMemory { .. }) if smaller.bytes() < layout.bytes() => layout = smaller,
+            result => return result.map(|slots| (layout, slots)),
+        }
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("device", &self.device)
+            .field("address", &self.address)
+            .field("layout", &self.layout)
+            .finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // The key stays out of logs.
+        f.debug_struct("Config")
+            .field("rank", &self.rank)
+            .field("ranks", &self.ranks)
+            .field("address", &self.address)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,238 @@
+//! Turning completions into events.
+
+use std::ops::ControlFlow::{self, Continue};
+use std::{io, mem};
+
+use super::link::{Awaited, Link};
+use super::{Endpoint, Event};
+use crate::verbs::{Buffer, Completion, Received, Request, Sent, Status, Verb};
+use crate::wire;
+
+/// The most steps that one call takes. A message can hold 512 frames, and a batch 16 messages.
+const STEPS: usize = 256;
+
+/// An entry of the backlog, with its peer. Each step of one reports at most one event.
+pub(super) enum Pending {
+    /// A message, and where its next frame starts.
+    Message(u32, Received, usize),
+    Sent(u32, Sent),
+    Failed(u32, Status),
+    Room(u32),
+    /// The queue pair is destroyed, and all that it completed came earlier.
+    Closed(u32),
+    Lost(u32, String),
+}
+
+impl Endpoint {
+    /// Hands over a bounded number of events, each with its peer, until `handler` breaks off.
+    ///
+    /// Returns `false` if there was nothing to do, which takes no system call. After `true`, which
+    /// may come without any event, poll again before sleeping.
+    #[inline]
+    pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+        if self.backlog.is_empty() {
+            match self.take_completions() {
+                Ok(0) => return false,
+                Ok(_) => {}
+                Err(_) if self.listener.is_none() => return false,
+                Err(error) => self.close_all(&format!("cannot poll for completions: {error}")),
+            }
+        }
+        for _ in 0..STEPS {
+            let Some(pending) = self.backlog.pop_front() else { break };
+            if self.step(pending, &mut handler).is_break() {
+                break;
+            }
+        }
+        self.replenish();
+        true
+    }
+
+    /// Moves a batch from the completion queue to the backlog, and counts it.
+    #[inline]
+    pub(super) fn take_completions(&mut self) -> io::Result<usize> {
+        self.completions.poll(|pair, completion| match (self.peers.get(&pair), completion) {
+            (Some(&peer), Completion::Received(received)) => {
+                self.backlog.push_back(Pending::Message(peer, received, 0));
+            }
+            (Some(&peer), Completion::Sent(sent)) => {
+                self.backlog.push_back(Pending::Sent(peer, sent))
+            }
+            (peer, Completion::Failed(status, received)) => {
+                received.into_iter().for_each(|received| self.receives.release(received));
+                self.backlog.extend(peer.map(|&peer| Pending::Failed(peer, status)));
+            }
+            (None, Completion::Received(received)) => self.receives.release(received),
+            (None, Completion::Sent(_)) => {}
+        })
+    }
+
+    #[inline]
+    fn step(
+        &mut self,
+        pending: Pending,
+        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        match pending {
+            Pending::Message(peer, received, at) => self.deliver(peer, received, at, handler),
+            Pending::Sent(peer, sent) => self.retire(peer, &sent, handler),
+            Pending::Room(peer) if self.is_connected(peer) => handler(peer, Event::Room),
+            Pending::Room(_) => Continue(()),
+            Pending::Failed(peer, status) => {
+                // The first failure is the cause. The rest were flushed after it.
+                if self.links.get(peer).is_some_and(|link| link.id.is_some()) {
+                    self.close(peer, &status.to_string());
+                }
+                Continue(())
+            }
+            Pending::Closed(peer) => self.reclaim(peer, handler),
+            Pending::Lost(peer, cause) => handler(peer, Event::Lost(cause)),
+        }
+    }
+
+    /// Hands over the frame at `at`. The rest of the message goes back to the head of the backlog.
+    #[inline]
+    fn deliver(
+        &mut self,
+        peer: u32,
+        received: Received,
+        at: usize,
+        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let Some(link) = self.links.get_mut(peer).filter(|link| !link.muted) else {
+            self.receives.release(received);
+            return Continue(());
+        };
+        if !link.announced {
+            link.announced = true;
+            self.backlog.push_front(Pending::Message(peer, received, at));
+            return handler(peer, Event::Connected);
+        }
+        let message = self.receives.message(&received);
+        let mut flow = Continue(());
+        if !message.is_empty() {
+            let Some((header, body, next)) = wire::read_frame(message, at) else {
+                self.expel(peer, received, "the peer sent a malformed message");
+                return flow;
+            };
+            flow = handler(peer, Event::Frame(header, body));
+            if next < message.len() {
+                self.backlog.push_front(Pending::Message(peer, received, next));
+                return flow;
+            }
+        }
+        let was_overdue = link.credits.is_overdue();
+        if link.credits.receive(received.immediate, !message.is_empty()).is_err() {
+            self.expel(peer, received, "the peer has overdrawn its credits");
+            return flow;
+        }
+        if link.credits.is_overdue() && !was_overdue {
+            self.creditors.push(peer);
+        }
+        if received.immediate != 0 && mem::take(&mut link.blocked) {
+            self.backlog.push_back(Pending::Room(peer));
+        }
+        self.receives.release(received);
+        flow
+    }
+
+    /// Closes the link to a peer that has broken the protocol, and believes it no further.
+    #[cold]
+    fn expel(&mut self, peer: u32, received: Received, cause: &str) {
+        self.receives.release(received);
+        self.close(peer, cause);
+        if let Some(link) = self.links.get_mut(peer) {
+            link.muted = true;
+        }
+    }
+
+    /// Frees what the requests up to `sent` held. Only the last of them can be awaited.
+    fn retire(
+        &mut self,
+        peer: u32,
+        sent: &Sent,
+        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        let Some(link) = self.links.get_mut(peer) else { return Continue(()) };
+        let mut flow = Continue(());
+        while let Some(Request { buffer, len, awaited, .. }) = link.pair.retire(sent) {
+            // A region is let go before its owner hears that the device has finished.
+            let slot = buffer.into_slot();
+            let event = match awaited {
+                Some(Awaited::Filled(token)) => Some(Event::Filled(token)),
+                _ if link.muted => None,
+                Some(Awaited::Read(token)) => {
+                    Some(Event::Read(token, slot.as_ref().map_or(&[], |slot| &slot.bytes()[..len])))
+                }
+                Some(Awaited::Flushed(token)) => Some(Event::Flushed(token)),
+                Some(Awaited::Handshake) => {
+                    (!mem::replace(&mut link.announced, true)).then_some(Event::Connected)
+                }
+                Some(Awaited::Drain) | None => None,
+            };
+            if let Some(event) = event {
+                flow = handler(peer, event);
+            }
+            self.free.extend(slot);
+        }
+        if mem::take(&mut link.blocked) {
+            self.backlog.push_back(Pending::Room(peer));
+        }
+        self.post(peer);
+        self.feed_starved();
+        flow
+    }
+
+    /// Frees what a closed link's requests held, and then the link.
+    #[cold]
+    fn reclaim(
+        &mut self,
+        peer: u32,
+        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+    ) -> ControlFlow<()> {
+        while let Some(request) = self.links.get_mut(peer).and_then(|link| link.pair.abandon()) {
+            self.free.extend(request.buffer.into_slot());
+            if let Some(Awaited::Filled(token)) = request.awaited {
+                self.backlog.push_front(Pending::Closed(peer));
+                return handler(peer, Event::Abandoned(token));
+            }
+        }
+        if let Some(Link { cause: Some(cause), announced, target, .. }) = self.links.remove(peer) {
+            let cause = if announced { cause } else { self.failed_attempt(target, &cause) };
+            self.backlog.push_front(Pending::Lost(peer, cause));
+        }
+        self.feed_starved();
+        Continue(())
+    }
+
+    fn feed_starved(&mut self) {
+        if self.free.is_empty() {
+            return;
+        }
+        for peer in self.starved.drain(..) {
+            if let Some(link) = self.links.get_mut(peer) {
+                link.starved = false;
+                if mem::take(&mut link.blocked) {
+                    self.backlog.push_back(Pending::Room(peer));
+                }
+            }
+        }
+    }
+
+    /// Posts the receives that were used, and only then returns the credits that are overdue.
+    #[inline]
+    fn replenish(&mut self) {
+        if let Err(error) = self.receives.post() {
+            self.close_all(&format!("cannot post receives: {error}"));
+        }
+        while let Some(peer) = self.creditors.pop() {
+            if let Some(link) = self.links.up(peer)
+                && let Some(immediate) = link.credits.take_overdue()
+            {
+                let verb = Verb::Send { immediate };
+                link.pair.push(Request { verb, buffer: Buffer::None, len: 0, awaited: None });
+                self.post(peer);
+            }
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Frames, writes and reads.
+
+use super::link::{Awaited, Link};
+use super::{Endpoint, Token};
+use crate::verbs::{Buffer, Request, Verb};
+use crate::wire::{self, PREFIX};
+use crate::{Header, Region, Remote};
+
+/// A request this long is posted without waiting for `submit`: it is a full packet, so a doorbell of
+/// its own costs little, and it travels while the next is filled.
+const POST_AT_ONCE: usize = 4096;
+
+/// What a request needs besides an entry in the send queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Needs {
+    Nothing,
+    Slot,
+    SlotAndCredit,
+}
+
+impl Endpoint {
+    /// The longest body of a frame to `peer`, and the most that one write or read moves.
+    pub fn max_body(&self, peer: u32) -> usize {
+        let link = self.links.get(peer).filter(|link| link.announced);
+        link.map_or(self.layout.slot_bytes, |link| link.message_bytes) - PREFIX
+    }
+
+    /// Sends a frame with a body of `len` bytes, which `fill` writes.
+    ///
+    /// Frames that are sent to one peer before the next [`submit`](Self::submit) share a work
+    /// request and a credit, as far as they fit.
+    ///
+    /// # Panics
+    /// If `len` is above [`max_body`](Self::max_body).
+    #[inline]
+    pub fn send(
+        &mut self,
+        peer: u32,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(link) = self.links.up(peer) else { return false };
+        link.check_length(len);
+        let capacity = link.message_bytes;
+        if let Some((slot, used)) = link.pair.open_send()
+            && wire::next_frame(*used) + PREFIX + len <= capacity
+        {
+            *used = wire::write_frame(slot.bytes_mut(), *used, header, len, fill);
+            return true;
+        }
+        self.stage_slot(peer, Needs::SlotAndCredit, None, |link, slot| {
+            let len = wire::write_frame(slot, 0, header, len, fill);
+            (Verb::Send { immediate: link.credits.spend() }, len)
+        })
+    }
+
+    /// Writes `len` bytes, which `fill` provides. No later frame overtakes them.
+    ///
+    /// # Panics
+    /// If `len` is above [`max_body`](Self::max_body).
+    pub fn write(
+        &mut self,
+        peer: u32,
+        to: Remote,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.stage_slot(peer, Needs::Slot, None, |link, slot| {
+            link.check_length(len);
+            fill(&mut slot[..len]);
+            (Verb::Write(to), len)
+        })
+    }
+
+    /// Asks for [`Flushed`](super::Event::Flushed). `probe` is a byte that the peer lets this side read.
+    ///
+    /// A write's own completion says only that the peer's card has it. A read is answered after
+    /// earlier writes have reached memory.
+    pub fn flush(&mut self, peer: u32, probe: Remote, token: Token) -> bool {
+        self.stage_slot(peer, Needs::Slot, Some(Awaited::Flushed(token)), |_, _| {
+            (Verb::Read(probe), 1)
+        })
+    }
+
+    /// Asks for [`Read`](super::Event::Read) with `len` bytes.
+    ///
+    /// # Panics
+    /// If `len` is above [`max_body`](Self::max_body).
+    pub fn read(&mut self, peer: u32, from: Remote, len: usize, token: Token) -> bool {
+        self.stage_slot(peer, Needs::Slot, Some(Awaited::Read(token)), |link, _| {
+            link.check_length(len);
+            (Verb::Read(from), len)
+        })
+    }
+
+    /// Reads any number of bytes into `into` from `offset` on, with no copy.
+    ///
+    /// [`Filled`](super::Event::Filled) or [`Abandoned`](super::Event::Abandoned) follows, and the
+    /// region stays registered until then.
+    ///
+    /// # Panics
+    /// If the bytes do not fit, or the region is another device's.
+    pub fn read_into(
+        &mut self,
+        peer: u32,
+        from: Remote,
+        len: usize,
+        into: &Region,
+        offset: usize,
+        token: Token,
+    ) -> bool {
+        assert!(*into.device() == self.device, "the region is registered with another device");
+        assert!(offset <= into.size() && len <= into.size() - offset, "the region is too short");
+        if !self.make_room(peer, Needs::Nothing) {
+            return false;
+        }
+        let Some(link) = self.links.up(peer) else { return false };
+        let most = self.device.limits().message;
+        for done in (0..len.max(1)).step_by(most) {
+            let request = Request {
+                verb: Verb::Read(Remote {
+                    address: from.address.wrapping_add(done as u64),
+                    ..from
+                }),
+                buffer: Buffer::Region(into.clone(), offset + done),
+                len: most.min(len - done),
+                awaited: (len - done <= most).then_some(Awaited::Filled(token)),
+            };
+            link.stage(peer, request, &mut self.staged);
+        }
+        true
+    }
+
+    /// Posts what is held back, as one chain for each peer. Call it after every run of requests.
+    #[inline]
+    pub fn submit(&mut self) {
+        while let Some(peer) = self.staged.pop() {
+            if let Some(link) = self.links.get_mut(peer) {
+                link.staged = false;
+                self.post(peer);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn post(&mut self, peer: u32) {
+        if let Some(link) = self.links.get_mut(peer).filter(|link| link.id.is_some())
+            && let Err(error) = link.pair.post(&mut self.free)
+        {
+            self.close(peer, &format!("cannot post a work request: {error}"));
+        }
+    }
+
+    /// Stages a request on a free slot. `prepare` fills it, and says what to do with how much of it.
+    #[inline]
+    fn stage_slot(
+        &mut self,
+        peer: u32,
+        needs: Needs,
+        awaited: Option<Awaited>,
+        prepare: impl FnOnce(&mut Link, &mut [u8]) -> (Verb, usize),
+    ) -> bool {
+        if !self.make_room(peer, needs) {
+            return false;
+        }
+        // The slot leaves the pool only afterwards, in case the caller's closure panics.
+        let (Some(link), Some(slot)) = (self.links.up(peer), self.free.last_mut()) else {
+            return false;
+        };
+        let (verb, len) = prepare(link, slot.bytes_mut());
+        let buffer = self.free.pop().map_or(Buffer::None, Buffer::Slot);
+        link.stage(peer, Request { verb, buffer, len, awaited }, &mut self.staged);
+        if len >= POST_AT_ONCE {
+            self.post(peer);
+        }
+        true
+    }
+
+    #[inline]
+    fn make_room(&mut self, peer: u32, needs: Needs) -> bool {
+        self.has_room(peer, needs) || self.submit_or_wait(peer, needs)
+    }
+
+    #[inline]
+    fn has_room(&self, peer: u32, needs: Needs) -> bool {
+        self.links.get(peer).is_some_and(|link| {
+            let has_slot = || {
+                !self.free.is_empty() && link.pair.slots_held() < self.layout.send_slots_per_link()
+            };
+            link.is_up()
+                && link.pair.has_room()
+                && (needs == Needs::Nothing || has_slot())
+                && (needs != Needs::SlotAndCredit || link.credits.can_send())
+        })
+    }
+
+    /// Posting frees the slots of inline requests, and has a completion follow all the others.
+    #[cold]
+    fn submit_or_wait(&mut self, peer: u32, needs: Needs) -> bool {
+        self.submit();
+        if self.has_room(peer, needs) {
+            return true;
+        }
+        if let Some(link) = self.links.up(peer) {
+            link.blocked = true;
+            if self.free.is_empty() && !std::mem::replace(&mut link.starved, true) {
+                self.starved.push(peer);
+            }
+        }
+        false
+    }
+}
+
+impl Link {
+    #[inline]
+    fn check_length(&self, len: usize) {
+        assert!(len <= self.message_bytes - PREFIX, "{len} bytes are more than a slot holds");
+    }
+}

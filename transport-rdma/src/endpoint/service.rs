@@ -1,0 +1,199 @@
+//! Sleeping and waking, and the clock that finds dead peers.
+//!
+//! A peer whose process ends is reported by its kernel, through rdma_cm. A machine that dies says
+//! nothing, and a queue pair that only receives would never notice. So every link gets an empty
+//! write each second. The peer's device answers it, however busy or stopped the peer's process is.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
+
+use super::Endpoint;
+use crate::Result;
+use crate::cm::{self, Channel};
+use crate::verbs::{Alarm, CompletionQueue, Device, Request, step};
+
+const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
+const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+
+/// The most events of one source that a call takes. A handshake's step takes about a millisecond.
+const EVENTS: usize = 8;
+
+const COMPLETIONS: u64 = 0;
+const CONNECTIONS: u64 = 1;
+const ALARMS: u64 = 2;
+const CLOCK: u64 = 3;
+const BELL: u64 = 4;
+
+/// One descriptor for all that can wake an endpoint.
+pub(super) struct Watch {
+    epoll: OwnedFd,
+    clock: OwnedFd,
+    ticking: bool,
+    bell: OwnedFd,
+    device: Device,
+}
+
+impl Watch {
+    pub fn new(device: &Device, completions: &CompletionQueue, channel: &Channel) -> Result<Self> {
+        step(device.hooks(), "create the descriptors that RDMA sleeps on", || {
+            let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+            let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+            let clock = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+            let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            for (source, descriptor) in [
+                (COMPLETIONS, completions.as_fd()),
+                (CONNECTIONS, channel.as_fd()),
+                (ALARMS, device.alarms()),
+                (CLOCK, clock.as_fd()),
+                (BELL, bell.as_fd()),
+            ] {
+                epoll::add(
+                    &epoll,
+                    descriptor,
+                    epoll::EventData::new_u64(source),
+                    epoll::EventFlags::IN,
+                )?;
+            }
+            Ok(Self { epoll, clock, ticking: false, bell, device: device.clone() })
+        })
+    }
+
+    pub fn start_ticking(&mut self) -> Result<()> {
+        if !self.ticking {
+            step(self.device.hooks(), "start a timer", || {
+                let every = Itimerspec { it_interval: TICK, it_value: TICK };
+                Ok(time::timerfd_settime(&self.clock, TimerfdTimerFlags::empty(), &every)?)
+            })?;
+            self.ticking = true;
+        }
+        Ok(())
+    }
+
+    /// Wakes whoever sleeps, since the backlog has grown with no completion to announce it.
+    pub fn ring(&self) {
+        // It fails only if the counter is full, and then it is readable.
+        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+    }
+}
+
+/// Resets a timer or a bell, and says whether it had gone off.
+fn reset(descriptor: &OwnedFd) -> bool {
+    rustix::io::read(descriptor, &mut [0; 8]).is_ok()
+}
+
+impl AsFd for Endpoint {
+    /// Readable when [`service`](Self::service) has something to do.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watch.epoll.as_fd()
+    }
+}
+
+impl Endpoint {
+    /// Asks that the next completion make the descriptor readable.
+    ///
+    /// Completions that are queued already do not, so sleep only once a later
+    /// [`poll`](Self::poll) has returned `false`. Arm again after each [`service`](Self::service).
+    pub fn arm(&mut self) {
+        if !self.armed {
+            self.armed = true;
+            if let Err(error) = self.completions.arm() {
+                self.close_all(&format!("cannot arm the completion queue: {error}"));
+            }
+        }
+    }
+
+    /// Takes wake-ups, advances handshakes and probes peers. Events come out of [`poll`](Self::poll).
+    ///
+    /// Returns `true` if the descriptor may still be readable.
+    pub fn service(&mut self) -> bool {
+        let mut ready = [MaybeUninit::<epoll::Event>::uninit(); 5];
+        let Ok((ready, _)) = epoll::wait(&self.watch.epoll, &mut ready, Some(&NOW)) else {
+            return true;
+        };
+        let mut more = false;
+        for source in ready.iter().map(|event| event.data.u64()) {
+            match self.serve(source) {
+                Ok(left_over) => more |= left_over,
+                Err(error) => self.stop_watching(source, &error),
+            }
+        }
+        self.submit();
+        more
+    }
+
+    /// Returns whether events may be left over.
+    fn serve(&mut self, source: u64) -> io::Result<bool> {
+        match source {
+            // There is only ever one, since the queue is not armed again before it is taken.
+            COMPLETIONS => self.armed &= !self.completions.take_event()?,
+            CONNECTIONS => return self.serve_connections(),
+            ALARMS => return self.serve_alarms(),
+            CLOCK if reset(&self.watch.clock) => self.tick(),
+            BELL => _ = reset(&self.watch.bell),
+            _ => {}
+        }
+        Ok(false)
+    }
+
+    fn serve_connections(&mut self) -> io::Result<bool> {
+        for _ in 0..EVENTS {
+            match self.channel.next_event()? {
+                None => return Ok(false),
+                Some(cm::Event::Request(id, data)) => self.answer(id, &data),
+                Some(cm::Event::Peer(peer, progress)) => self.advance(peer, progress),
+                Some(cm::Event::DeviceRemoved) => self.close_all("the device was removed"),
+                Some(cm::Event::Other) => {}
+            }
+        }
+        Ok(true)
+    }
+
+    fn serve_alarms(&mut self) -> io::Result<bool> {
+        for _ in 0..EVENTS {
+            match self.device.next_alarm()? {
+                None => return Ok(false),
+                Some(Alarm::QueuePair(number, cause)) => {
+                    if let Some(&peer) = self.peers.get(&number) {
+                        self.close(peer, cause);
+                    }
+                }
+                Some(Alarm::Fatal(cause)) => self.close_all(cause),
+                Some(Alarm::Other) => {}
+            }
+        }
+        Ok(true)
+    }
+
+    /// A descriptor whose device has gone stays readable, and fails every read.
+    #[cold]
+    fn stop_watching(&mut self, source: u64, error: &io::Error) {
+        self.close_all(&format!("the device has failed or was removed: {error}"));
+        let descriptor = match source {
+            COMPLETIONS => self.completions.as_fd(),
+            CONNECTIONS => self.channel.as_fd(),
+            _ => self.device.alarms(),
+        };
+        let _ = epoll::delete(&self.watch.epoll, descriptor);
+    }
+
+    /// Probes every link, and ends the attempts that have taken too long.
+    fn tick(&mut self) {
+        let limit = self.config.connect_timeout;
+        for peer in 0..self.config.ranks {
+            let Some(link) = self.links.get_mut(peer) else { continue };
+            // A full queue has requests in flight, unless completions only wait to be polled.
+            if link.is_up() && link.pair.has_room() {
+                link.stage(peer, Request::probe(None), &mut self.staged);
+            } else if !link.announced && link.began.elapsed() >= limit {
+                let cause = format!(
+                    "no answer in {limit:?} (check that RDMA packets pass both ways, as with `rping`)"
+                );
+                self.close(peer, &cause);
+            }
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! An open device with its protection domain.
+
+use std::mem::{self, MaybeUninit};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::{fmt, io, slice};
+
+use rdma_sys::{self as sys, ibv_event_type as event};
+
+use super::{checked, created, found_event, set_nonblocking, step, string};
+use crate::{Hooks, Result};
+
+/// An endpoint's device, with which memory is [registered](Self::register).
+///
+/// Each endpoint opens its own context instead of sharing librdmacm's. It therefore gets all of its
+/// asynchronous events and nobody else's, and its keys mean nothing to other endpoints' peers.
+#[derive(Clone)]
+pub struct Device(Arc<Opened>);
+
+struct Opened {
+    domain: NonNull<sys::ibv_pd>,
+    context: Context,
+    port: Port,
+    limits: Limits,
+    hooks: Hooks,
+}
+
+struct Context(NonNull<sys::ibv_context>);
+
+// SAFETY: libibverbs is thread-safe, and neither pointer changes.
+unsafe impl Send for Opened {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Opened {}
+
+/// One port of a device, as it was when it was looked at.
+#[derive(Clone, Debug)]
+pub(crate) struct Port {
+    device: NonNull<sys::ibv_device>,
+    pub name: String,
+    pub number: u8,
+    /// Whether the port is up and speaks InfiniBand or RoCE. iWARP has no immediate data.
+    pub usable: bool,
+    pub ethernet: bool,
+    /// The packet size, coded as verbs does: `128 << mtu` bytes.
+    pub mtu: u8,
+    max_message: usize,
+}
+
+/// The most that a device can do.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub completions: usize,
+    pub receives: usize,
+    pub sends: usize,
+    /// Reads in flight on one queue pair, in either direction.
+    pub read_depth: u8,
+    /// The bytes that one work request moves.
+    pub message: usize,
+}
+
+/// An asynchronous event.
+pub(crate) enum Alarm {
+    /// The queue pair with this number has failed.
+    QueuePair(u32, &'static str),
+    /// Something that all links share has failed.
+    Fatal(&'static str),
+    /// Nothing to act on. A port that goes down may be back before any link runs out of retries.
+    Other,
+}
+
+impl Port {
+    /// # Safety
+    /// `context` is one of librdmacm's, which stay open as long as an id or a channel exists. The
+    /// result is passed to [`Device::open`] only while that holds.
+    pub unsafe fn query(context: NonNull<sys::ibv_context>, number: u8) -> io::Result<Self> {
+        const LINK_LAYER_ETHERNET: u8 = 2;
+        // SAFETY: the context and its device are live, and zeroes are valid attributes.
+        unsafe {
+            let mut port: sys::ibv_port_attr = mem::zeroed();
+            checked(sys::ibv_query_port(context.as_ptr(), number, (&raw mut port).cast()))?;
+            let device = created((*context.as_ptr()).device)?;
+            Ok(Self {
+                device,
+                name: string(sys::ibv_get_device_name(device.as_ptr())),
+                number,
+                usable: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE
+                    && device.as_ref().transport_type == sys::ibv_transport_type::IBV_TRANSPORT_IB,
+                ethernet: port.link_layer == LINK_LAYER_ETHERNET,
+                mtu: port.active_mtu as u8,
+                max_message: port.max_msg_sz as usize,
+            })
+        }
+    }
+}
+
+impl Device {
+    /// # Safety
+    /// The id that `port` came from still exists.
+    pub(crate) unsafe fn open(port: Port, hooks: &Hooks) -> Result<Self> {
+        // SAFETY: neither call has preconditions. Kernels since 5.12 need no help across `fork`. On
+        // older ones the call fails only if another library has registered memory already, which
+        // leaves the choice to that library.
+        unsafe {
+            if sys::ibv_is_fork_initialized() == sys::IBV_FORK_DISABLED {
+                sys::ibv_fork_init();
+            }
+        }
+        let context = Context(step(hooks, "open the RDMA device", || {
+            // SAFETY: the caller's id keeps the device in the library's list.
+            created(unsafe { sys::ibv_open_device(port.device.as_ptr()) })
+        })?);
+        set_nonblocking(hooks, context.as_fd())?;
+        let device = step(hooks, "query the RDMA device", || {
+            // SAFETY: the context is open, and zeroes are valid attributes.
+            unsafe {
+                let mut device = mem::zeroed();
+                checked(sys::ibv_query_device(context.0.as_ptr(), &mut device)).map(|()| device)
+            }
+        })?;
+        let count = |limit: i32| limit.max(0) as usize;
+        let read_depth = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
+        let limits = hooks.lower_limits(Limits {
+            completions: count(device.max_cqe),
+            receives: count(device.max_srq_wr),
+            sends: count(device.max_qp_wr),
+            read_depth: read_depth.clamp(0, u8::MAX.into()) as u8,
+            message: port.max_message,
+        });
+        let domain = step(hooks, "allocate a protection domain", || {
+            // SAFETY: the context is open.
+            created(unsafe { sys::ibv_alloc_pd(context.0.as_ptr()) })
+        })?;
+        Ok(Self(Arc::new(Opened { domain, context, port, limits, hooks: hooks.clone() })))
+    }
+
+    /// The device's name, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.0.port.name
+    }
+
+    pub(crate) fn port(&self) -> &Port {
+        &self.0.port
+    }
+
+    pub(crate) fn limits(&self) -> Limits {
+        self.0.limits
+    }
+
+    pub(crate) fn hooks(&self) -> &Hooks {
+        &self.0.hooks
+    }
+
+    pub(super) fn context(&self) -> *mut sys::ibv_context {
+        self.0.context.0.as_ptr()
+    }
+
+    pub(super) fn domain(&self) -> *mut sys::ibv_pd {
+        self.0.domain.as_ptr()
+    }
+
+    /// Readable while [`next_alarm`](Self::next_alarm) has something.
+    pub(crate) fn alarms(&self) -> BorrowedFd<'_> {
+        self.0.context.as_fd()
+    }
+
+    /// Takes an asynchronous event, and acknowledges it so that it cannot hold up a teardown.
+    pub(crate) fn next_alarm(&self) -> io::Result<Option<Alarm>> {
+        let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
+        // SAFETY: the context is open, and the event is valid for writes.
+        if !found_event(unsafe { sys::ibv_get_async_event(self.context(), raw.as_mut_ptr()) })? {
+            return Ok(None);
+        }
+        let raw = raw.as_mut_ptr();
+        // SAFETY: the event is filled in. Its type is read as a number, since a newer kernel may
+        // have types that the enum lacks.
+        let kind = unsafe { (&raw const (*raw).event_type).cast::<u32>().read() };
+        let is = |known: event| kind == known as u32;
+        // SAFETY: called only for events about a queue pair, which lives until the acknowledgement.
+        let queue_pair = |cause| Alarm::QueuePair(unsafe { (*(*raw).element.qp).qp_num }, cause);
+        let alarm = if is(event::IBV_EVENT_QP_FATAL) {
+            queue_pair("the queue pair failed")
+        } else if is(event::IBV_EVENT_QP_REQ_ERR) {
+            queue_pair("the peer sent an invalid request")
+        } else if is(event::IBV_EVENT_QP_ACCESS_ERR) {
+            queue_pair("the peer reached for memory that is not exposed")
+        } else if is(event::IBV_EVENT_CQ_ERR) {
+            Alarm::Fatal("the completion queue overran")
+        } else if is(event::IBV_EVENT_SRQ_ERR) {
+            Alarm::Fatal("the receive queue failed")
+        } else if is(event::IBV_EVENT_DEVICE_FATAL) {
+            Alarm::Fatal("the device failed")
+        } else {
+            Alarm::Other
+        };
+        // SAFETY: the event came from the call above, and is acknowledged once.
+        unsafe { sys::ibv_ack_async_event(raw) };
+        Ok(Some(alarm))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.name()).finish()
+    }
+}
+
+impl Drop for Opened {
+    fn drop(&mut self) {
+        // SAFETY: everything in the domain held a reference to it, and so has gone.
+        unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) };
+    }
+}
+
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.0.as_ptr()).async_fd) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the domain, and with it every other object of this context, has gone.
+        unsafe { sys::ibv_close_device(self.0.as_ptr()) };
+    }
+}
+
+/// The names of this machine's devices. A kernel without RDMA has none.
+pub(crate) fn device_names() -> Vec<String> {
+    let mut count = 0;
+    // SAFETY: the list holds `count` devices until it is freed.
+    unsafe {
+        let list = sys::ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return Vec::new();
+        }
+        let devices = slice::from_raw_parts(list, count as usize);
+        let names =
+            devices.iter().map(|&device| string(sys::ibv_get_device_name(device))).collect();
+        sys::ibv_free_device_list(list);
+        names
+    }
+}

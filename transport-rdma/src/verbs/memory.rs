@@ -1,0 +1,214 @@
+//! Registered memory, and the slots that a pool of it is cut into.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{fmt, mem, slice};
+
+use rdma_sys::{self as sys, ibv_access_flags as Flags};
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use super::{Device, created, step};
+use crate::{Error, Result};
+
+/// Whole pages that a device may read and write at any time.
+///
+/// # Safety
+/// [`bytes`](Self::bytes) always returns the same range, which stays mapped and writable as long as
+/// the value exists. Nobody holds a reference to a part of it that the device is asked to change,
+/// by this process or by a peer that was told its key.
+pub unsafe trait Memory: Send + Sync + 'static {
+    /// Where the memory is.
+    fn bytes(&self) -> *mut [u8];
+}
+
+/// Zeroed pages of this process alone. A child process does not inherit them.
+#[derive(Debug)]
+pub struct Anonymous(*mut [u8]);
+
+// SAFETY: the value owns its mapping, and hands out only a raw pointer.
+unsafe impl Send for Anonymous {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Anonymous {}
+
+impl Anonymous {
+    /// Maps `len` bytes, rounded up to whole pages.
+    ///
+    /// # Errors
+    /// If `len` is zero, or there is no room.
+    pub fn new(len: usize) -> Result<Self> {
+        let failed = |cause: rustix::io::Errno| Error::System {
+            action: "map memory for RDMA",
+            cause: cause.into(),
+        };
+        let len = len.checked_next_multiple_of(rustix::param::page_size());
+        let len = len.ok_or(rustix::io::Errno::NOMEM).map_err(failed)?;
+        let protection = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: the kernel chooses the address, so nothing is replaced.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }
+                .map_err(failed)?;
+        let pages = Self(ptr::slice_from_raw_parts_mut(start.cast(), len));
+        // SAFETY: the range is the new mapping. Without this, `fork` would copy every pinned page.
+        unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }.map_err(failed)?;
+        Ok(pages)
+    }
+}
+
+// SAFETY: the mapping lasts until `drop`, and the type makes no references to it.
+unsafe impl Memory for Anonymous {
+    fn bytes(&self) -> *mut [u8] {
+        self.0
+    }
+}
+
+impl Drop for Anonymous {
+    fn drop(&mut self) {
+        // SAFETY: the range is the mapping that `new` made, and its registrations have ended.
+        let _ = unsafe { mm::munmap(self.0.cast(), self.0.len()) };
+    }
+}
+
+/// What peers that know a region's key may do to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Nothing.
+    Local,
+    /// Read it.
+    Read,
+    /// Read and write it.
+    ReadWrite,
+}
+
+/// A place in a peer's registered memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Remote {
+    /// The address, in the peer's address space.
+    pub address: u64,
+    /// The key of the region that holds it.
+    pub key: u32,
+}
+
+/// Registered memory. The device loses its access when the last clone is dropped.
+#[derive(Clone)]
+pub struct Region(Arc<Registered>);
+
+struct Registered {
+    raw: NonNull<sys::ibv_mr>,
+    bytes: *mut [u8],
+    local_key: u32,
+    remote_key: u32,
+    memory: Arc<dyn Memory>,
+    device: Device,
+}
+
+// SAFETY: libibverbs is thread-safe, and no field changes.
+unsafe impl Send for Registered {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Registered {}
+
+impl Device {
+    /// Pins `memory` and lets the device reach it. This takes a system call and may be slow.
+    ///
+    /// # Errors
+    /// [`Error::LockedMemory`] if the locked-memory limit does not allow it.
+    pub fn register(&self, memory: Arc<dyn Memory>, access: Access) -> Result<Region> {
+        let bytes = memory.bytes();
+        let rights = match access {
+            Access::Local => Flags(0),
+            Access::Read => Flags::IBV_ACCESS_REMOTE_READ,
+            Access::ReadWrite => Flags::IBV_ACCESS_REMOTE_READ | Flags::IBV_ACCESS_REMOTE_WRITE,
+        } | Flags::IBV_ACCESS_LOCAL_WRITE;
+        let raw = step(self.hooks(), "register memory for RDMA", || {
+            // SAFETY: the region keeps the memory mapped, and `Memory` allows the device's access.
+            created(unsafe {
+                sys::ibv_reg_mr(self.domain(), bytes.cast(), bytes.len(), rights.0 as _)
+            })
+        })
+        .map_err(|error| {
+            error.explain_registration(bytes.len().next_multiple_of(rustix::param::page_size()))
+        })?;
+        // SAFETY: the library has just filled it in.
+        let &sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { raw.as_ref() };
+        let device = self.clone();
+        Ok(Region(Arc::new(Registered { raw, bytes, local_key, remote_key, memory, device })))
+    }
+}
+
+impl Region {
+    /// The region's first byte, as a peer names it.
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.0.bytes.addr() as u64, key: self.0.remote_key }
+    }
+
+    /// The region's length in bytes.
+    pub fn size(&self) -> usize {
+        self.0.bytes.len()
+    }
+
+    /// The device that the region is registered with.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The device checks this against the region's bounds.
+    pub(super) fn entry(&self, offset: usize, length: u32) -> sys::ibv_sge {
+        let addr = (self.0.bytes.expose_provenance() + offset) as u64;
+        sys::ibv_sge { addr, length, lkey: self.0.local_key }
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Region").field(&self.0.bytes).finish()
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        // SAFETY: every request that names the region holds a reference to it, so none is left.
+        if unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) } != 0 {
+            // The device may still reach the memory, so it must never be used again.
+            mem::forget(self.memory.clone());
+        }
+    }
+}
+
+/// A piece of a registered pool. Whoever holds it is the only one to touch it.
+pub(crate) struct Slot {
+    region: Region,
+    offset: usize,
+    capacity: usize,
+}
+
+impl Slot {
+    /// Registers one pool, and cuts it into `count` slots.
+    pub fn pool(device: &Device, count: usize, capacity: usize) -> Result<Vec<Self>> {
+        let memory = Anonymous::new(count.saturating_mul(capacity))?;
+        let region = device.register(Arc::new(memory), Access::Local)?;
+        let slot = |index| Self { region: region.clone(), offset: index * capacity, capacity };
+        Ok((0..count).map(slot).collect())
+    }
+
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        // SAFETY: the range lies in the pool, which began as zeroes. The queues never lend a slot
+        // while the device has it.
+        unsafe { slice::from_raw_parts(self.start(), self.capacity) }
+    }
+
+    #[inline]
+    pub fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`, and no two slots overlap.
+        unsafe { slice::from_raw_parts_mut(self.start(), self.capacity) }
+    }
+
+    #[inline]
+    fn start(&self) -> *mut u8 {
+        self.region.0.bytes.cast::<u8>().wrapping_add(self.offset)
+    }
+
+    /// Names the slot's first `len` bytes, or all of them if it has fewer.
+    pub(super) fn entry(&self, len: usize) -> sys::ibv_sge {
+        self.region.entry(self.offset, len.min(self.capacity) as u32)
+    }
+}

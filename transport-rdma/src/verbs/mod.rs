@@ -1,0 +1,75 @@
+//! Owners of the verbs objects.
+//!
+//! Each holds a reference to those that must outlive it, so they are destroyed in the order that
+//! the library demands however they are dropped. A buffer belongs to its queue from the moment it
+//! is posted until a completion, or the queue's destruction, shows that the device has let go.
+
+#![allow(unsafe_code)]
+
+mod completion;
+mod device;
+mod memory;
+mod queue_pair;
+mod receive;
+mod request;
+
+use std::ffi::{CStr, c_char, c_int};
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+pub(crate) use completion::{Completion, CompletionQueue, Received, Sent, Status};
+pub use device::Device;
+pub(crate) use device::{Alarm, Limits, Port, device_names};
+pub(crate) use memory::Slot;
+pub use memory::{Access, Anonymous, Memory, Region, Remote};
+pub(crate) use queue_pair::{Path, QueuePair};
+pub(crate) use receive::ReceiveQueue;
+pub(crate) use request::{Buffer, Request, Verb};
+
+use crate::{Error, Hooks, Result};
+
+/// Takes one step of setting something up. A test can make it fail.
+pub(crate) fn step<T>(
+    hooks: &Hooks,
+    action: &'static str,
+    call: impl FnOnce() -> io::Result<T>,
+) -> Result<T> {
+    hooks.before_step().and_then(|()| call()).map_err(|cause| Error::System { action, cause })
+}
+
+/// The result of a constructor, which returns null and sets `errno`.
+pub(crate) fn created<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(pointer).ok_or_else(io::Error::last_os_error)
+}
+
+/// The result of a call that returns an error number, or returns -1 and sets `errno`. Which of the
+/// two a call does has differed between providers.
+pub(crate) fn checked(code: c_int) -> io::Result<()> {
+    match code {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        _ => Err(io::Error::from_raw_os_error(code.saturating_abs())),
+    }
+}
+
+/// Whether a call that takes an event from a non-blocking descriptor found one.
+pub(crate) fn found_event(code: c_int) -> io::Result<bool> {
+    match checked(code) {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(false),
+        result => result.map(|()| true),
+    }
+}
+
+pub(crate) fn set_nonblocking(hooks: &Hooks, descriptor: BorrowedFd<'_>) -> Result<()> {
+    step(hooks, "make an RDMA descriptor non-blocking", || {
+        Ok(rustix::io::ioctl_fionbio(descriptor, true)?)
+    })
+}
+
+/// # Safety
+/// `text` points to a C string.
+pub(crate) unsafe fn string(text: *const c_char) -> String {
+    // SAFETY: the caller's promise.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
+}

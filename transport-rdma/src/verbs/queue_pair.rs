@@ -1,0 +1,321 @@
+//! A reliable-connected queue pair, and the requests that it owns.
+//!
+//! A request is *queued*, then *posted*, then *retired*. It is retired by its own completion or a
+//! later one's, which is also when a card frees its entry in the send queue. Most requests ask for
+//! no completion. One does if it is awaited, if it ends a chain that ties up buffers, or if enough
+//! have gone without, so whoever waits for room always has a completion on its way.
+
+use std::collections::VecDeque;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::{io, mem};
+
+use arrayvec::ArrayVec;
+use rdma_sys::{self as sys, ibv_qp_state as state, ibv_send_flags as Flags};
+
+use super::receive::Shared;
+use super::{
+    Buffer, CompletionQueue, Device, ReceiveQueue, Request, Sent, Slot, Verb, checked, created,
+    step,
+};
+use crate::Result;
+
+/// Requests posted by one call, and so behind one doorbell.
+const CHAIN: usize = 16;
+
+/// The most requests in a row without a completion.
+const SIGNAL_EVERY: usize = 64;
+
+/// The inline sizes to ask for, in turn: no attribute gives a device's limit. With its control
+/// segments the first fills four 64-byte blocks of an mlx5 send queue.
+const INLINE_SIZES: [u32; 4] = [220, 96, 48, 0];
+
+/// Retransmissions before a peer counts as dead. Soft-RoCE takes 7 to mean for ever.
+const RETRIES: u8 = 6;
+
+/// The least wait for an acknowledgement, 4.096 µs × 2¹⁷ = 0.54 s. A slower route may ask for more.
+const ACK_TIMEOUT: u8 = 17;
+
+/// Credits keep a receive posted for every message. Should one be missing all the same, the sender
+/// tries again for ever (7) at intervals of 0.64 ms (12), where rdma_cm's default is 655 ms.
+const RNR_RETRIES: u8 = 7;
+const RNR_TIMER: u8 = 12;
+
+/// What both ends of a link can do.
+#[derive(Clone, Copy)]
+pub(crate) struct Path {
+    pub mtu: u8,
+    pub read_depth: u8,
+}
+
+pub(crate) struct QueuePair<T> {
+    /// Declared first, so that the device lets go of the buffers before they are dropped.
+    raw: Option<Raw>,
+    requests: VecDeque<Request<T>>,
+    /// How many of `requests` are posted.
+    posted: usize,
+    /// The sequence number of the first of `requests`.
+    first: u32,
+    /// Requests posted since the last one that asked for a completion.
+    unsignaled: usize,
+    /// Reads that are posted and not yet retired.
+    reads: usize,
+    /// Slots that `requests` hold.
+    slots: usize,
+    depth: usize,
+    inline: usize,
+    number: u32,
+}
+
+struct Raw {
+    pointer: NonNull<sys::ibv_qp>,
+    _completions: Arc<CompletionQueue>,
+    _receives: Arc<Shared>,
+    device: Device,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Raw {}
+
+impl<T> QueuePair<T> {
+    pub fn new(
+        device: &Device,
+        completions: &Arc<CompletionQueue>,
+        receives: &ReceiveQueue,
+        depth: usize,
+        first: u32,
+    ) -> Result<Self> {
+        let create = |max_inline_data| {
+            let mut init = sys::ibv_qp_init_attr {
+                qp_context: ptr::null_mut(),
+                send_cq: completions.raw(),
+                recv_cq: completions.raw(),
+                srq: receives.shared.raw.as_ptr(),
+                cap: sys::ibv_qp_cap {
+                    max_send_wr: depth as u32,
+                    max_recv_wr: 0,
+                    max_send_sge: 1,
+                    max_recv_sge: 0,
+                    max_inline_data,
+                },
+                qp_type: sys::ibv_qp_type::IBV_QPT_RC,
+                sq_sig_all: 0,
+            };
+            device.hooks().before_create(max_inline_data)?;
+            // SAFETY: the domain and both queues are live, and the result keeps them so.
+            let pointer = created(unsafe { sys::ibv_create_qp(device.domain(), &mut init) })?;
+            Ok((pointer, init.cap.max_inline_data))
+        };
+        let (pointer, granted) = step(device.hooks(), "create a queue pair", || {
+            let [most, less @ ..] = INLINE_SIZES;
+            less.into_iter().fold(create(most), |result, size| result.or_else(|_| create(size)))
+        })?;
+        // SAFETY: the library has just filled it in.
+        let number = unsafe { (*pointer.as_ptr()).qp_num };
+        let inline = device.hooks().after_create(number, depth, granted as usize);
+        let raw = Raw {
+            pointer,
+            _completions: completions.clone(),
+            _receives: receives.shared.clone(),
+            device: device.clone(),
+        };
+        // Room for a full queue, a credit and a probe.
+        let requests = VecDeque::with_capacity(depth + 2);
+        let (posted, unsignaled, reads, slots) = (0, 0, 0, 0);
+        let raw = Some(raw);
+        Ok(Self { raw, requests, posted, first, unsignaled, reads, slots, depth, inline, number })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.number
+    }
+
+    /// Makes the pair ready to send. `route` gives rdma_cm's attributes for each state on the way.
+    pub fn start(
+        &mut self,
+        path: Path,
+        route: impl Fn(state::Type) -> io::Result<(sys::ibv_qp_attr, i32)>,
+    ) -> Result<()> {
+        use sys::ibv_access_flags as access;
+        let Some(raw) = &self.raw else { return Ok(()) };
+        for state in [state::IBV_QPS_INIT, state::IBV_QPS_RTR, state::IBV_QPS_RTS] {
+            step(raw.device.hooks(), "start a queue pair", || {
+                // The mask picks the ones that matter in this state.
+                let (mut attr, mask) = route(state)?;
+                attr.qp_access_flags =
+                    (access::IBV_ACCESS_REMOTE_READ | access::IBV_ACCESS_REMOTE_WRITE).0;
+                attr.path_mtu = attr.path_mtu.min(path.mtu.into());
+                attr.max_rd_atomic = path.read_depth;
+                attr.max_dest_rd_atomic = path.read_depth;
+                attr.timeout = attr.timeout.max(ACK_TIMEOUT);
+                attr.retry_cnt = RETRIES;
+                attr.rnr_retry = RNR_RETRIES;
+                attr.min_rnr_timer = RNR_TIMER;
+                raw.modify(attr, mask)
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Whether another request could be posted at once.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.requests.len() < self.depth
+    }
+
+    #[inline]
+    pub fn slots_held(&self) -> usize {
+        self.slots
+    }
+
+    /// The requests that are not yet retired, oldest first.
+    pub fn requests(&self) -> impl DoubleEndedIterator<Item = &Request<T>> {
+        self.requests.iter()
+    }
+
+    /// Queues a request. One that finds no room is posted once earlier ones are retired.
+    #[inline]
+    pub fn push(&mut self, request: Request<T>) {
+        self.slots += usize::from(matches!(request.buffer, Buffer::Slot(_)));
+        self.requests.push_back(request);
+    }
+
+    /// The slot and length of the last request, if it is a send that can still be added to.
+    #[inline]
+    pub fn open_send(&mut self) -> Option<(&mut Slot, &mut usize)> {
+        if self.posted == self.requests.len() {
+            return None;
+        }
+        match self.requests.back_mut()? {
+            Request { verb: Verb::Send { .. }, buffer: Buffer::Slot(slot), len, .. } => {
+                Some((slot, len))
+            }
+            _ => None,
+        }
+    }
+
+    /// Posts all that is queued and fits. Slots whose bytes went inline go back to `free`.
+    ///
+    /// After an error the pair is of no more use.
+    pub fn post(&mut self, free: &mut Vec<Slot>) -> io::Result<()> {
+        loop {
+            let start = self.posted;
+            let end = self.requests.len().min(self.depth).min(start + CHAIN);
+            if start >= end {
+                return Ok(());
+            }
+            // A chain that fails is live up to its bad request, so all of it counts as posted.
+            self.posted = end;
+            self.post_chain(start, end)?;
+            for request in self.requests.range_mut(start..end) {
+                if request.is_inline(self.inline)
+                    && let Buffer::Slot(slot) = mem::replace(&mut request.buffer, Buffer::None)
+                {
+                    self.slots -= 1;
+                    free.push(slot);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    fn post_chain(&mut self, start: usize, end: usize) -> io::Result<()> {
+        let raw = self.raw.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        let mut entries = ArrayVec::<_, CHAIN>::new();
+        let mut chain = ArrayVec::<_, CHAIN>::new();
+        let mut ties_up_buffers = false;
+        for (index, request) in (start..end).zip(self.requests.range(start..end)) {
+            let mut flags = Flags(0);
+            if request.is_inline(self.inline) {
+                flags |= Flags::IBV_SEND_INLINE;
+            } else {
+                ties_up_buffers |= request.len != 0;
+            }
+            // Without a fence, a write may change what an earlier read returns.
+            if self.reads != 0 && request.len != 0 && matches!(request.verb, Verb::Write(_)) {
+                flags |= Flags::IBV_SEND_FENCE;
+            }
+            self.reads += usize::from(request.is_read());
+            self.unsignaled += 1;
+            if request.awaited.is_some()
+                || self.unsignaled >= SIGNAL_EVERY.min(self.depth / 2)
+                || (ties_up_buffers && index + 1 == end)
+            {
+                flags |= Flags::IBV_SEND_SIGNALED;
+                (self.unsignaled, ties_up_buffers) = (0, false);
+            }
+            entries.push(request.entry());
+            chain.push(request.encode(self.first.wrapping_add(index as u32), flags));
+        }
+        raw.device.hooks().before_post(self.number, &chain, &entries)?;
+        let mut first = ptr::null_mut();
+        for (request, entry) in chain.iter_mut().zip(&mut entries).rev() {
+            (request.next, request.sg_list) = (first, entry);
+            first = request;
+        }
+        // SAFETY: the chain outlives the call. Its buffers stay in `requests`, where nothing can
+        // reach them, until they are retired or the pair is destroyed.
+        checked(unsafe { sys::ibv_post_send(raw.pointer.as_ptr(), first, &mut ptr::null_mut()) })
+    }
+
+    /// Gives back the oldest request, if `sent`, a completion of this pair, covers it.
+    #[inline]
+    pub fn retire(&mut self, sent: &Sent) -> Option<Request<T>> {
+        if sent.sequence.wrapping_sub(self.first) as usize >= self.posted {
+            return None;
+        }
+        let request = self.pop()?;
+        self.first = self.first.wrapping_add(1);
+        self.posted -= 1;
+        self.reads -= usize::from(request.is_read());
+        Some(request)
+    }
+
+    /// Stops all traffic in both directions. What has completed stays in the completion queue.
+    pub fn halt(&mut self) {
+        if let Some(raw) = &self.raw {
+            // SAFETY: it holds only numbers.
+            let mut attr: sys::ibv_qp_attr = unsafe { mem::zeroed() };
+            attr.qp_state = state::IBV_QPS_ERR;
+            // This fails only if the device has gone, which stops traffic too.
+            let _ = raw.modify(attr, sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32);
+        }
+    }
+
+    /// Takes the pair from the device. Some cards discard its completions that are not yet polled.
+    pub fn destroy(&mut self) {
+        self.raw = None;
+    }
+
+    /// Gives back the oldest request of a pair that is destroyed, whatever became of it.
+    pub fn abandon(&mut self) -> Option<Request<T>> {
+        if self.raw.is_some() {
+            return None;
+        }
+        self.posted = 0;
+        self.pop()
+    }
+
+    #[inline]
+    fn pop(&mut self) -> Option<Request<T>> {
+        let request = self.requests.pop_front()?;
+        self.slots -= usize::from(matches!(request.buffer, Buffer::Slot(_)));
+        Some(request)
+    }
+}
+
+impl Raw {
+    fn modify(&self, mut attr: sys::ibv_qp_attr, mask: i32) -> io::Result<()> {
+        self.device.hooks().before_modify(&attr)?;
+        // SAFETY: the pair is live.
+        checked(unsafe { sys::ibv_modify_qp(self.pointer.as_ptr(), &mut attr, mask) })
+    }
+}
+
+impl Drop for Raw {
+    fn drop(&mut self) {
+        // SAFETY: the pair is live. The call cannot wait, since every event that was taken has been
+        // acknowledged, and it fails only if the device has gone.
+        unsafe { sys::ibv_destroy_qp(self.pointer.as_ptr()) };
+    }
+}

@@ -1,0 +1,95 @@
+//! One entry of a send queue.
+
+use std::mem;
+
+use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
+
+use super::{Region, Remote, Slot};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Verb {
+    Send { immediate: u32 },
+    Write(Remote),
+    Read(Remote),
+}
+
+/// The local side of a request.
+pub(crate) enum Buffer {
+    /// The request is empty, or its bytes went inline.
+    None,
+    Slot(Slot),
+    /// A region from this offset on.
+    Region(Region, usize),
+}
+
+impl Buffer {
+    #[inline]
+    pub fn into_slot(self) -> Option<Slot> {
+        match self {
+            Self::Slot(slot) => Some(slot),
+            _ => None,
+        }
+    }
+}
+
+pub(crate) struct Request<T> {
+    pub verb: Verb,
+    pub buffer: Buffer,
+    pub len: usize,
+    /// What somebody waits to hear. Such a request always has a completion of its own.
+    pub awaited: Option<T>,
+}
+
+impl<T> Request<T> {
+    /// A write of nothing, which the peer's device acknowledges without troubling its process.
+    pub fn probe(awaited: Option<T>) -> Self {
+        Self { verb: Verb::Write(Remote::default()), buffer: Buffer::None, len: 0, awaited }
+    }
+
+    /// Whether posting copies the bytes, so that the slot is free at once.
+    #[inline]
+    pub(super) fn is_inline(&self, limit: usize) -> bool {
+        self.len <= limit && matches!(self.buffer, Buffer::Slot(_)) && !self.is_read()
+    }
+
+    #[inline]
+    pub(super) fn is_read(&self) -> bool {
+        matches!(self.verb, Verb::Read(_))
+    }
+
+    #[inline]
+    pub fn entry(&self) -> sys::ibv_sge {
+        match &self.buffer {
+            Buffer::None => sys::ibv_sge { addr: 0, length: 0, lkey: 0 },
+            Buffer::Slot(slot) => slot.entry(self.len),
+            Buffer::Region(region, offset) => region.entry(*offset, self.len as u32),
+        }
+    }
+
+    /// The work request, less the pointers to its entry and to the next request.
+    #[inline]
+    pub fn encode(&self, sequence: u32, flags: Flags) -> sys::ibv_send_wr {
+        // SAFETY: it holds only numbers and raw pointers.
+        let mut request: sys::ibv_send_wr = unsafe { mem::zeroed() };
+        request.wr_id = sequence.into();
+        request.send_flags = flags.0;
+        // Some cards take an entry of length zero to mean 2 GiB.
+        request.num_sge = (self.len != 0).into();
+        let target = |remote: Remote| sys::rdma_t { remote_addr: remote.address, rkey: remote.key };
+        match self.verb {
+            Verb::Send { immediate } => {
+                request.opcode = opcode::IBV_WR_SEND_WITH_IMM;
+                request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
+            }
+            Verb::Write(to) => {
+                request.opcode = opcode::IBV_WR_RDMA_WRITE;
+                request.wr.rdma = target(to);
+            }
+            Verb::Read(from) => {
+                request.opcode = opcode::IBV_WR_RDMA_READ;
+                request.wr.rdma = target(from);
+            }
+        }
+        request
+    }
+}

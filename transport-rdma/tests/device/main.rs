@@ -1,0 +1,43 @@
+//! The endpoint on one soft-RoCE device, unprivileged and under a locked-memory limit of 8 MiB.
+
+#![allow(unsafe_code)]
+
+mod flow;
+mod frames;
+mod handshake;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod memory;
+mod one_sided;
+mod peers;
+mod teardown;
+
+use std::fs;
+
+use harness::{Node, config, mesh};
+use telpher_rdma::Config;
+
+fn pair() -> Vec<Node> {
+    mesh([config(0, 2), config(1, 2)])
+}
+
+fn tiny(rank: u32, ranks: u32) -> Config {
+    Config { queue_depth: Some(4), ..config(rank, ranks) }
+}
+
+/// The bytes that this process has pinned.
+fn pinned() -> usize {
+    let status = fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find(|line| line.starts_with("VmPin:")).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// How often the node's device has found no receive posted, as sender or receiver.
+fn receiver_not_ready(node: &Node) -> u64 {
+    let directory =
+        format!("/sys/class/infiniband/{}/ports/1/hw_counters", node.endpoint.device().name());
+    let read = |name| {
+        fs::read_to_string(format!("{directory}/{name}")).unwrap().trim().parse::<u64>().unwrap()
+    };
+    read("rcvd_rnr_err") + read("send_rnr_err")
+}

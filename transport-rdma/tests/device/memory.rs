@@ -1,0 +1,131 @@
+//! The locked-memory limit, reused addresses and child processes.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::Arc;
+
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use telpher_rdma::{Access, Anonymous, Error, Memory};
+
+use crate::harness::{Node, Seen, alone, config, drive, mesh, next, pattern, transfer_every_way};
+use crate::{pair, pinned};
+
+/// Lowers the locked-memory limit until it is dropped.
+struct Limit(Rlimit);
+
+impl Limit {
+    fn of(bytes: u64) -> Self {
+        let old = getrlimit(Resource::Memlock);
+        setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..old }).unwrap();
+        Self(old)
+    }
+}
+
+impl Drop for Limit {
+    fn drop(&mut self) {
+        setrlimit(Resource::Memlock, self.0).unwrap();
+    }
+}
+
+fn register(node: &Node, len: usize) -> telpher_rdma::Result<telpher_rdma::Region> {
+    node.endpoint.device().register(Arc::new(Anonymous::new(len)?), Access::ReadWrite)
+}
+
+#[test]
+fn limit_of_zero_is_one_error_that_names_the_limit_and_the_need() {
+    let _alone = alone();
+    let _limit = Limit::of(0);
+    assert_eq!(
+        Node::try_open(config(0, 2)).err().unwrap().to_string(),
+        "cannot register 8 KiB for RDMA: the locked-memory limit is 0 bytes \
+         (raise it with `ulimit -l`)"
+    );
+}
+
+#[test]
+fn pools_shrink_to_fit_a_small_limit() {
+    let _alone = alone();
+    let _limit = Limit::of(64 << 10);
+    let nodes = &mut pair();
+    let most = nodes[0].endpoint.max_body(1);
+    for seed in 0..200 {
+        drive(nodes, |nodes| nodes[0].send(1, [seed; 3], &pattern(seed, most)));
+    }
+    (0..200)
+        .for_each(|seed| assert!(next(nodes, 1) == Seen::Frame([seed; 3], pattern(seed, most))));
+}
+
+#[test]
+fn pools_shrink_to_fit_what_is_left_and_the_peer_keeps_to_their_slots() {
+    let _alone = alone();
+    let _limit = Limit::of(8 << 20);
+    let roomy = Node::open(config(0, 2));
+    let ballast = register(&roomy, (8 << 20) - pinned() - (40 << 10)).unwrap();
+    let nodes = &mut [roomy, Node::open(config(1, 2))];
+    drop(ballast);
+    let (address, own) = (nodes[0].endpoint.address(), nodes[0].endpoint.max_body(1));
+    nodes[1].endpoint.connect(0, address);
+    assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected, Seen::Connected]);
+    assert!(nodes[0].endpoint.max_body(1) < own);
+    transfer_every_way(nodes, 100_000);
+}
+
+#[test]
+fn registration_over_the_limit_says_so_and_harms_nothing() {
+    let _alone = alone();
+    let _limit = Limit::of(8 << 20);
+    let nodes = &mut pair();
+    assert_eq!(
+        register(&nodes[0], 64 << 20).unwrap_err().to_string(),
+        "cannot register 64 MiB for RDMA: the locked-memory limit is 8 MiB \
+         (raise it with `ulimit -l`)"
+    );
+    let error = register(&nodes[0], 8 << 20).unwrap_err();
+    assert!(matches!(error, Error::LockedMemory { pinned: 1.., .. }), "{error}");
+    transfer_every_way(nodes, 100);
+}
+
+#[test]
+fn memory_mapped_again_at_the_same_address_is_read_afresh() {
+    let _alone = alone();
+    let nodes = &mut pair();
+    let (mut last, mut reuses) = (None, 0);
+    for round in 0..1000 {
+        let bytes = pattern(round, 8 << 10);
+        let source = nodes[1].expose(&bytes, Access::Read);
+        let from = source.region.remote();
+        reuses += usize::from(last.replace(from.address) == Some(from.address));
+        drive(nodes, |nodes| nodes[0].endpoint.read(1, from, bytes.len(), [round, 0]));
+        assert!(next(nodes, 0) == Seen::Read([round, 0], bytes));
+    }
+    assert!(reuses > 500, "the address was reused only {reuses} times");
+}
+
+#[test]
+fn children_forked_during_a_transfer_harm_nothing_and_inherit_no_descriptor() {
+    const LEN: usize = 640 << 10;
+    let _alone = alone();
+    let descriptors_of_a_child = || {
+        let mut command = Command::new("ls");
+        // SAFETY: the closure does nothing. Having one makes this a real `fork`.
+        unsafe { command.arg("/proc/self/fd").pre_exec(|| Ok(())) };
+        let output = command.output().unwrap();
+        assert!(output.status.success());
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let inherited = descriptors_of_a_child();
+    let nodes = &mut mesh([config(0, 2), config(1, 2)]);
+    let source = nodes[1].expose(&vec![0; LEN], Access::Read);
+    let target = nodes[0].expose(&vec![0; LEN], Access::Local);
+    for round in 0..100 {
+        // Were the pages copied on write after a fork, this would part them from the device's.
+        let bytes = pattern(round, LEN);
+        // SAFETY: the pages are this long, and no read of them is in flight.
+        unsafe { source.memory.bytes().cast::<u8>().copy_from(bytes.as_ptr(), LEN) };
+        let from = source.region.remote();
+        drive(nodes, |nodes| nodes[0].endpoint.read_into(1, from, LEN, &target.region, 0, [0; 2]));
+        assert_eq!(descriptors_of_a_child(), inherited);
+        assert_eq!(next(nodes, 0), Seen::Filled([0; 2]));
+        assert!(target.contents() == bytes);
+    }
+}

@@ -1,0 +1,155 @@
+//! However an endpoint ends, it leaves nothing behind.
+
+use std::process::Command;
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use telpher_rdma::{Access, Config, Hooks, Rules};
+
+use crate::harness::{Node, Seen, alone, config, drive, mesh};
+use crate::{pinned, tiny};
+
+/// What this process holds, as the kernel sees it.
+#[derive(Debug, PartialEq, Eq)]
+struct Holdings {
+    descriptors: usize,
+    pinned: usize,
+    objects: Vec<usize>,
+}
+
+impl Holdings {
+    fn now() -> Self {
+        // The kernel files each object under the thread that made it.
+        let thread = fs::read_link("/proc/thread-self").unwrap();
+        let own = format!(" pid {} ", thread.file_name().unwrap().display());
+        let count = |kind| {
+            let listed = Command::new("rdma").args(["resource", "show", kind]).output().unwrap();
+            assert!(listed.status.success());
+            String::from_utf8_lossy(&listed.stdout).matches(&own).count()
+        };
+        Self {
+            objects: ["qp", "cq", "mr", "pd", "cm_id"].map(count).into(),
+            descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
+            pinned: pinned(),
+        }
+    }
+
+    /// librdmacm opens its own context once, and keeps it.
+    fn baseline() -> Self {
+        drop(Node::open(config(0, 2)));
+        Self::now()
+    }
+}
+
+/// Drops `nodes`, and fails rather than hangs.
+fn drop_promptly(nodes: Vec<Node>) {
+    let (done, wait) = std::sync::mpsc::channel();
+    thread::spawn(move || done.send(drop(nodes)));
+    wait.recv_timeout(Duration::from_secs(10)).expect("the teardown hangs or panics");
+}
+
+#[test]
+fn holdings_show_what_a_link_takes() {
+    let _alone = alone();
+    let before = Holdings::baseline();
+    let nodes = crate::pair();
+    let during = Holdings::now();
+    assert!(during.descriptors > before.descriptors && during.pinned > before.pinned);
+    assert!(during.objects.iter().zip(&before.objects).all(|(now, then)| now > then), "{during:?}");
+    drop_promptly(nodes);
+    assert_eq!(Holdings::now(), before);
+}
+
+#[test]
+fn failure_at_any_step_of_setting_up_is_reported_and_leaves_nothing() {
+    let _alone = alone();
+    let before = Holdings::baseline();
+    for failing in 0..2 {
+        let clean = crate::pair();
+        let steps = clean[failing as usize].hooks.counts().steps;
+        assert!(steps > 20);
+        drop(clean);
+        for step in 0..steps {
+            let opened = (0..2).map(|rank| {
+                let failing_step = (rank == failing).then_some(step);
+                let hooks = Hooks::new(Rules { failing_step, ..Rules::default() });
+                Node::try_open(Config { hooks, ..tiny(rank, 2) })
+            });
+            let cause = match opened.collect::<Result<Vec<_>, _>>() {
+                Err(error) => error.to_string(),
+                Ok(mut nodes) => {
+                    let address = nodes[0].endpoint.address();
+                    nodes[1].endpoint.connect(0, address);
+                    // The side that asked always hears, whichever side has failed.
+                    let ended = |node: &Node| matches!(node.seen.back(), Some((_, Seen::Lost(_))));
+                    drive(&mut nodes, |nodes| ended(&nodes[1]) && ended(&nodes[failing as usize]));
+                    let seen = format!("{:?}", nodes[failing as usize].seen);
+                    drop_promptly(nodes);
+                    seen
+                }
+            };
+            assert!(cause.contains("injected failure"), "step {step} of rank {failing}: {cause}");
+        }
+    }
+    assert_eq!(Holdings::now(), before);
+}
+
+#[test]
+fn either_side_can_be_dropped_at_any_point_of_the_handshake() {
+    let _alone = alone();
+    let before = Holdings::baseline();
+    for dropped in 0..2 {
+        for turns in 0.. {
+            let impatient =
+                |rank| Config { connect_timeout: Duration::from_secs(2), ..tiny(rank, 2) };
+            let mut nodes = vec![Node::open(impatient(0)), Node::open(impatient(1))];
+            let address = nodes[0].endpoint.address();
+            nodes[1].endpoint.connect(0, address);
+            for turn in 0..turns {
+                // A pause, so that each turn finds the next event, and the last leaves it untaken.
+                nodes[1 - turn % 2].endpoint.service();
+                nodes[1 - turn % 2].poll();
+                thread::sleep(Duration::from_millis(5));
+            }
+            let connected = nodes.iter().all(|node| !node.seen.is_empty());
+            drop_promptly(vec![nodes.remove(dropped)]);
+            if dropped == 0 {
+                drive(&mut nodes, |nodes| matches!(nodes[0].seen.back(), Some((_, Seen::Lost(_)))));
+            }
+            drop_promptly(nodes);
+            if connected {
+                break;
+            }
+            assert!(turns < 100, "the handshake makes no progress");
+        }
+    }
+    assert_eq!(Holdings::now(), before);
+}
+
+/// Each round has 28 links end with frames and a read in flight, and events untaken.
+#[test]
+fn thousand_links_dropped_with_traffic_in_flight_leave_nothing() {
+    let _alone = alone();
+    let before = Holdings::baseline();
+    let started = Instant::now();
+    for round in 0..36 {
+        assert!(started.elapsed() < Duration::from_secs(300));
+        let mut nodes = mesh((0..8).map(|rank| tiny(rank, 8)));
+        let regions: Vec<_> =
+            nodes.iter().map(|node| node.expose(&[0; 8192], Access::Read)).collect();
+        for (rank, node) in nodes.iter_mut().enumerate() {
+            node.endpoint.arm();
+            for peer in (0..8).filter(|&peer| peer != rank) {
+                let (from, into) = (regions[peer].region.remote(), &regions[rank].region);
+                assert!(node.send(peer as u32, [0; 3], &[1; 8]));
+                assert!(node.endpoint.read_into(peer as u32, from, 8192, into, 0, [0; 2]));
+                node.endpoint.submit();
+            }
+        }
+        drop(regions);
+        // Some links end one by one, and the others with their endpoints.
+        (0..round % 8).for_each(|peer| nodes[7].endpoint.disconnect(peer));
+        drop_promptly(nodes);
+    }
+    assert_eq!(Holdings::now(), before);
+}
