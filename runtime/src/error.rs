@@ -5,7 +5,9 @@
 use std::io;
 use std::sync::Arc;
 
-use crate::TransportKind;
+use telpher_datatype::Signature;
+
+use crate::{Status, TransportKind};
 
 /// A `Result` whose error is Telpher's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -14,6 +16,168 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// A message is longer than the buffer that it was to be received into. The message is
+    /// consumed, the buffer is untouched, and the sender completes.
+    #[error("{message} does not fit a buffer of {capacity} bytes")]
+    #[non_exhaustive]
+    Truncated {
+        /// The message, with its true length.
+        message: Status,
+        /// The buffer's length in bytes.
+        capacity: usize,
+    },
+
+    /// A message is longer than `recv_vec` allocates for. It is consumed.
+    #[error("{message} is above the limit of {limit} bytes (raise TELPHER_RECV_VEC_LIMIT)")]
+    #[non_exhaustive]
+    TooLong {
+        /// The message, with its true length.
+        message: Status,
+        /// The limit in bytes.
+        limit: usize,
+    },
+
+    /// A message holds other elements than its receive expects. The message is consumed, the
+    /// buffer is untouched, and the sender completes.
+    #[error("{message} holds {}, and cannot be received as {expected}", message.signature())]
+    #[non_exhaustive]
+    TypeMismatch {
+        /// The message.
+        message: Status,
+        /// The elements of the receive's buffer.
+        expected: Signature,
+    },
+
+    /// A peer has died, cannot be reached, or has broken the protocol.
+    #[error("rank {rank} is lost: {cause}")]
+    #[non_exhaustive]
+    PeerLost {
+        /// The peer.
+        rank: usize,
+        /// What was seen of it.
+        cause: String,
+    },
+
+    /// A peer has closed, and everything that it sent for this operation has been received.
+    #[error("rank {rank} has closed")]
+    #[non_exhaustive]
+    PeerClosed {
+        /// The peer.
+        rank: usize,
+    },
+
+    /// A receive from any rank would wait for ever, since every other rank has closed or is lost.
+    #[error("no message can come: every other rank has closed or is lost")]
+    NoPeers,
+
+    /// This rank has closed.
+    #[error("this rank has closed")]
+    Closed,
+
+    /// The tokio runtime on which this rank joined its job has shut down, which closed the rank.
+    #[error("this rank has closed: the tokio runtime that it was started on has shut down")]
+    RuntimeShutDown,
+
+    /// Buffered sends that had completed were never received.
+    #[error("{count} buffered message(s) were not delivered: {cause}")]
+    #[non_exhaustive]
+    Undelivered {
+        /// How many.
+        count: usize,
+        /// Why the first was not.
+        cause: Box<Error>,
+    },
+
+    /// The send of a claimed message was dropped before the message had been received.
+    #[error("rank {rank} dropped its send of the claimed message")]
+    #[non_exhaustive]
+    Withdrawn {
+        /// The sender.
+        rank: usize,
+    },
+
+    /// A receive was dropped midway, and the packer cannot produce the message a second time.
+    #[error("rank {rank} dropped its receive midway, and the packer cannot start again")]
+    #[non_exhaustive]
+    CannotReplay {
+        /// The receiver.
+        rank: usize,
+    },
+
+    /// A user's packer failed. Its message does not arrive.
+    #[error("the packer failed: {cause}")]
+    #[non_exhaustive]
+    Packer {
+        /// The packer's error.
+        cause: Arc<io::Error>,
+    },
+
+    /// There is no such rank.
+    #[error("there is no rank {rank} among {size}")]
+    #[non_exhaustive]
+    NoSuchRank {
+        /// The rank that was asked for.
+        rank: usize,
+        /// The number of ranks.
+        size: usize,
+    },
+
+    /// A request set was given a peer that belongs to another rank's communicator.
+    #[error("the peer does not come from the communicator that made this request set")]
+    ForeignPeer,
+
+    /// An access does not lie within a window. Nothing was sent.
+    #[error("{count} element(s) at offset {at} do not fit the {len} of rank {rank}'s window")]
+    #[non_exhaustive]
+    OutOfBounds {
+        /// The window's owner.
+        rank: usize,
+        /// The offset, in elements.
+        at: usize,
+        /// The length of the access, in elements.
+        count: usize,
+        /// The length of the window, in elements.
+        len: usize,
+    },
+
+    /// The data of an access is not made of the window's elements. Nothing was sent.
+    #[error("{len} bytes of {found} are not whole elements of a window of {expected}")]
+    #[non_exhaustive]
+    WindowType {
+        /// The data's elements.
+        found: Signature,
+        /// The data's length in bytes.
+        len: usize,
+        /// The window's elements.
+        expected: Signature,
+    },
+
+    /// A collective was started while another was running on the same communicator.
+    #[error("another collective is running on this communicator: await one before the next")]
+    CollectiveBusy,
+
+    /// A rank left a collective midway. No later one on that communicator can succeed.
+    #[error("rank {rank} dropped a collective midway, or failed in one, which ends them all")]
+    #[non_exhaustive]
+    CollectiveAbandoned {
+        /// The rank.
+        rank: usize,
+    },
+
+    /// Another rank could not do its part of a collective, or asked for something else.
+    #[error("the collective failed because rank {rank} {cause}")]
+    #[non_exhaustive]
+    Collective {
+        /// The other rank.
+        rank: usize,
+        /// What it did.
+        cause: &'static str,
+    },
+
+    /// A layout is invalid, or does not fit its buffer.
+    #[error(transparent)]
+    Datatype(#[from] telpher_datatype::Error),
+
     /// A setting has a value that cannot be used.
     #[error("{name} cannot be `{value}`: {expected}")]
     #[non_exhaustive]

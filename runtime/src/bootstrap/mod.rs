@@ -1,8 +1,12 @@
 //! How the ranks of a job find each other.
 
+mod card;
+mod connecting;
 mod guest;
 pub(crate) mod host;
+pub(crate) mod in_process;
 pub(crate) mod local;
+pub(crate) mod mesh;
 #[cfg(test)]
 mod tests;
 mod wire;

@@ -124,7 +124,7 @@ impl Config {
         use variables::*;
 
         let default = Settings::default();
-        let or_default = |variable: Variable<usize>, built, default| {
+        let or_default = |variable: Variable<usize>, built, default| -> Result<usize> {
             Ok(variable.choose(built, environment)?.unwrap_or(default))
         };
         Ok(Settings {

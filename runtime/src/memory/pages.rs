@@ -32,6 +32,12 @@ pub(crate) struct Pages {
 }
 
 impl Pages {
+    /// Lets go of the pages without clearing them, since peers may still have them mapped.
+    pub fn abandon(self) {
+        drop(self.registrations);
+        self.block.abandon();
+    }
+
     /// The registration of type `R`, if these pages have one.
     pub fn registration<R: Any>(&self) -> Option<&R> {
         self.registrations.iter().find_map(|registration| registration.downcast_ref())

@@ -6,9 +6,11 @@
 //! capability, in one of two forms: [`Direct`], where this CPU copies, and [`Offload`], where a
 //! device does.
 
+pub(crate) mod in_process;
 #[cfg(feature = "rdma")]
 pub(crate) mod rdma;
 pub(crate) mod shm;
+pub(crate) mod watch;
 
 use std::fmt;
 use std::io;

@@ -1,0 +1,90 @@
+//! A message that has been set aside for its holder.
+
+use std::fmt;
+use std::sync::Arc;
+
+use telpher_datatype::{Plain, ViewMut};
+
+use super::inbox::collect;
+use super::receiving::{Fitted, Receive};
+use super::shared::Shared;
+use crate::driver::Driven;
+use crate::protocol::{Destination, WaiterId};
+use crate::{Result, Status};
+
+/// A message that only its holder can receive, from [`Peer::claim`](crate::Peer::claim) or
+/// [`Communicator::claim`](crate::Communicator::claim).
+///
+/// Dropping it gives the message to the next receive that accepts it.
+pub struct Claim {
+    shared: Arc<Shared>,
+    status: Status,
+    receive: Receive<()>,
+    /// Taken by the future that receives it.
+    waiter: Option<WaiterId>,
+}
+
+impl Claim {
+    pub(super) fn new(
+        shared: Arc<Shared>,
+        status: Status,
+        receive: Receive<()>,
+        waiter: Option<WaiterId>,
+    ) -> Self {
+        Self { shared, status, receive, waiter }
+    }
+
+    /// The message's source, tag and length.
+    pub fn status(&self) -> Status {
+        self.status
+    }
+
+    /// Receives the message.
+    ///
+    /// # Errors
+    /// As [`Peer::recv`](crate::Peer::recv), and [`Error::Withdrawn`](crate::Error::Withdrawn) if its
+    /// send has been dropped.
+    ///
+    /// # Cancel safety
+    /// Dropping the future drops the claim, and loses no message.
+    pub fn recv<'a>(
+        mut self,
+        into: impl Into<ViewMut<'a>>,
+    ) -> impl Future<Output = Result<Status>> + Send {
+        let into = into.into();
+        async move { self.resume(into).await }
+    }
+
+    /// Receives the message into a new vector.
+    ///
+    /// # Errors
+    /// As [`Peer::recv_vec`](crate::Peer::recv_vec), and
+    /// [`Error::Withdrawn`](crate::Error::Withdrawn) if its send has been dropped.
+    ///
+    /// # Cancel safety
+    /// Dropping the future drops the claim, and loses no message.
+    pub async fn recv_vec<T: Plain>(mut self) -> Result<(Vec<T>, Status)> {
+        let into = Fitted::new(self.shared.recv_vec_limit);
+        collect(self.resume(into)).await
+    }
+
+    fn resume<D: Destination>(&mut self, into: D) -> Driven<'_, Receive<D>> {
+        let Receive { pattern, key, .. } = self.receive;
+        let waiter = self.waiter.take().expect("a claim is received once");
+        Driven::resume(&self.shared.endpoint, Receive { pattern, into, key }, waiter)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.waiter.is_some() {
+            self.resume(Fitted::<u8>::new(0)).cancel();
+        }
+    }
+}
+
+impl fmt::Debug for Claim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Claim").field(&self.status).finish()
+    }
+}

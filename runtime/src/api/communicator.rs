@@ -1,0 +1,239 @@
+//! A rank's handle on its job.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use telpher_datatype::{Plain, ViewMut};
+use telpher_shm::Arena;
+
+use super::collective::Collectives;
+use super::inbox::Inbox;
+use super::shared::{Shared, Spares};
+use super::{Claim, Peer, Requests, TagPattern};
+#[cfg(doc)]
+use crate::Error;
+use crate::config::Settings;
+use crate::driver::Endpoint;
+use crate::memory::{Pool, Rights};
+use crate::protocol::{Context, Core, Pattern, Route};
+use crate::transport::{PeerId, Transport};
+use crate::{Buffer, OwnedBuffer, Result, Status};
+
+/// The ranks of a job, as one of them sees them.
+///
+/// It comes from [`init`](crate::init), [`launch`](crate::launch()) or
+/// [`in_process`](crate::in_process). Clones are cheap and stand for the same rank. The rank closes
+/// with [`close`](Self::close), or when the last of its communicators, peers and windows is dropped.
+#[derive(Clone)]
+pub struct Communicator {
+    pub(super) shared: Arc<Shared>,
+    pub(super) context: Context,
+    pub(super) collectives: Arc<Collectives>,
+}
+
+impl Communicator {
+    /// Starts a rank whose links are all up. It spins for `spin` before it sleeps.
+    pub(crate) fn start(
+        me: PeerId,
+        transports: Vec<Box<dyn Transport>>,
+        routes: &[Route],
+        arena: Arena,
+        settings: &Settings,
+        spin: Duration,
+    ) -> Result<Self> {
+        let kinds = routes.iter().map(|route| transports[route.transport].kind()).collect();
+        let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
+        let core = Core::new(me, transports, routes.iter().copied(), settings);
+        let shared = Shared {
+            endpoint: Endpoint::start(core, spin)?,
+            me,
+            transports: kinds,
+            pool: Arc::new(Pool::new(arena, registrars)),
+            recv_vec_limit: settings.recv_vec_limit,
+            spare_ledgers: Spares::default(),
+            spare_stages: Spares::default(),
+        };
+        Ok(Self { shared: Arc::new(shared), context: Context::WORLD, collectives: Arc::default() })
+    }
+
+    /// Changes how long the rank spins before it sleeps.
+    pub(crate) fn set_spin(&self, spin: Duration) {
+        self.shared.endpoint.set_spin(spin);
+    }
+
+    /// This rank's number, below [`size`](Self::size).
+    pub fn rank(&self) -> usize {
+        self.shared.me.index()
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.shared.transports.len()
+    }
+
+    /// A handle for messages to and from `rank`, which may be this rank.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRank`] unless `rank` is below [`size`](Self::size).
+    pub fn peer(&self, rank: usize) -> Result<Peer> {
+        Ok(Peer { id: self.shared.peer(rank)?, shared: self.shared.clone(), context: self.context })
+    }
+
+    /// As [`Peer::recv`], from any rank.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let ranks = telpher::in_process(3)?;
+    /// ranks[2].peer(0)?.send(5, &[1u8]).await?;
+    ///
+    /// let status = ranks[0].recv(5, &mut [0u8]).await?;
+    /// assert_eq!(status.source(), 2);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Peer::recv`]. When a rank dies, the receives from any rank that are waiting fail with
+    /// [`Error::PeerLost`], or if there are none, the next one that would wait. Later ones wait for
+    /// the other ranks, until [`Error::NoPeers`].
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message.
+    #[inline]
+    pub fn recv<'a>(
+        &'a self,
+        tag: impl TagPattern,
+        into: impl Into<ViewMut<'a>>,
+    ) -> impl Future<Output = Result<Status>> + Send {
+        self.inbox(tag).recv(into.into())
+    }
+
+    /// As [`Peer::recv_vec`], from any rank.
+    ///
+    /// # Errors
+    /// As [`Peer::recv_vec`] and [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message.
+    pub fn recv_vec<T: Plain>(
+        &self,
+        tag: impl TagPattern,
+    ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
+        self.inbox(tag).recv_vec()
+    }
+
+    /// As [`Peer::recv_owned`], from any rank.
+    ///
+    /// # Errors
+    /// As [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message.
+    pub fn recv_owned<B: OwnedBuffer>(
+        &self,
+        tag: impl TagPattern,
+        buffer: B,
+    ) -> impl Future<Output = (Result<Status>, B)> + Send {
+        self.inbox(tag).recv_owned(buffer)
+    }
+
+    /// As [`Peer::probe`], from any rank.
+    ///
+    /// # Errors
+    /// As [`recv`](Self::recv) when ranks have gone.
+    ///
+    /// # Cancel safety
+    /// It takes no message.
+    pub fn probe(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
+        self.inbox(tag).probe(false)
+    }
+
+    /// As [`Peer::try_probe`], from any rank.
+    ///
+    /// # Errors
+    /// As [`recv`](Self::recv) when ranks have gone.
+    pub fn try_probe(&self, tag: impl TagPattern) -> Result<Option<Status>> {
+        self.inbox(tag).try_probe()
+    }
+
+    /// As [`Peer::claim`], from any rank.
+    ///
+    /// # Errors
+    /// As [`recv`](Self::recv) when ranks have gone.
+    ///
+    /// # Cancel safety
+    /// Dropping the future, or the claim, loses no message.
+    pub fn claim(&self, tag: impl TagPattern) -> impl Future<Output = Result<Claim>> + Send {
+        self.inbox(tag).claim()
+    }
+
+    /// An empty set of sends and receives that run together. See [`Requests`].
+    pub fn requests(&self) -> Requests<'_> {
+        Requests::new(self)
+    }
+
+    /// A [`Buffer`] of `len` zeroed values.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let mut buffer = world.buffer::<f64>(1000)?;
+    /// buffer.fill(0.5);
+    /// let (sent, buffer) = world.peer(0)?.send_owned(0, buffer).await;
+    /// # sent }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::System`] if the memory cannot be had.
+    pub fn buffer<T: Plain>(&self, len: usize) -> Result<Buffer<T>> {
+        Ok(Buffer::new(self.shared.pool.allocate(len, size_of::<T>(), Rights::Read)?, len))
+    }
+
+    /// Delivers every send that has completed, and then ends this rank's links.
+    ///
+    /// Operations that have not completed fail with [`Error::Closed`], as do later ones, on every
+    /// handle of this rank. It does not wait for other ranks to close, so pass a
+    /// [`barrier`](Self::barrier) first if they may still use this rank's windows.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let ranks = telpher::in_process(2)?;
+    /// ranks[0].peer(1)?.send(0, "last words").await?;
+    /// ranks[0].close().await?;
+    /// assert_eq!(ranks[1].recv_vec::<u8>(0).await?.0, b"last words");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Undelivered`] if a peer closed or was lost before it had received a buffered send.
+    ///
+    /// # Cancel safety
+    /// After the first poll, closing goes on without the future.
+    pub async fn close(&self) -> Result<()> {
+        self.shared.endpoint.close().await
+    }
+
+    /// A count of everything that this rank holds.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn audit(&self) -> crate::testing::Audit {
+        self.shared.endpoint.with(|core| core.audit())
+    }
+
+    #[inline]
+    pub(super) fn pattern(&self, tag: impl TagPattern) -> Pattern {
+        Pattern { context: self.context, source: None, tag: tag.tag() }
+    }
+
+    #[inline]
+    fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
+        Inbox { shared: &self.shared, pattern: self.pattern(tag) }
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut communicator = f.debug_struct("Communicator");
+        communicator.field("rank", &self.rank()).field("size", &self.size()).finish()
+    }
+}

@@ -1,0 +1,62 @@
+//! Receiving, which differs between a peer and a communicator only in the sources that it accepts.
+
+use std::sync::Arc;
+
+use telpher_datatype::{Plain, ViewMut};
+
+use super::Claim;
+use super::receiving::{Fitted, Probe, Receive, ReceiveOwned};
+use super::shared::Shared;
+use crate::driver::Driven;
+use crate::memory::Owned;
+use crate::protocol::{Key, Pattern};
+use crate::{OwnedBuffer, Result, Status};
+
+#[derive(Clone, Copy)]
+pub(super) struct Inbox<'a> {
+    pub shared: &'a Arc<Shared>,
+    pub pattern: Pattern,
+}
+
+impl<'a> Inbox<'a> {
+    #[inline]
+    pub fn recv(self, into: ViewMut<'a>) -> Driven<'a, Receive<ViewMut<'a>>> {
+        Driven::new(&self.shared.endpoint, Receive::new(self.pattern, into))
+    }
+
+    pub async fn recv_vec<T: Plain>(self) -> Result<(Vec<T>, Status)> {
+        let receive = Receive::new(self.pattern, Fitted::new(self.shared.recv_vec_limit));
+        collect(Driven::new(&self.shared.endpoint, receive)).await
+    }
+
+    pub async fn recv_owned<B: OwnedBuffer>(self, buffer: B) -> (Result<Status>, B) {
+        let buffer = Some(Owned::new(buffer));
+        let receive = ReceiveOwned { pattern: self.pattern, buffer, key: Key::UNSET };
+        let (result, buffer) = Driven::new(&self.shared.endpoint, receive).await;
+        (result, buffer.restore())
+    }
+
+    pub fn probe(self, claims: bool) -> Driven<'a, Probe> {
+        let probe = Probe { pattern: self.pattern, claims, holds_message: false, key: Key::UNSET };
+        Driven::new(&self.shared.endpoint, probe)
+    }
+
+    pub fn try_probe(self) -> Result<Option<Status>> {
+        self.shared.endpoint.look(|core| core.peek(self.pattern).transpose()).transpose()
+    }
+
+    pub async fn claim(self) -> Result<Claim> {
+        let mut probe = self.probe(true);
+        let status = (&mut probe).await?;
+        let receive = Receive { pattern: self.pattern, into: (), key: probe.operation.key };
+        Ok(Claim::new(self.shared.clone(), status, receive, probe.suspend()))
+    }
+}
+
+/// Finishes a receive into a new vector.
+pub(super) async fn collect<T: Plain>(
+    mut receive: Driven<'_, Receive<Fitted<T>>>,
+) -> Result<(Vec<T>, Status)> {
+    let status = (&mut receive).await?;
+    Ok((std::mem::take(&mut receive.operation.into.values), status))
+}

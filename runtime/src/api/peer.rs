@@ -1,0 +1,378 @@
+//! Messages to and from one rank.
+
+use std::fmt;
+use std::sync::Arc;
+
+use telpher_datatype::{Pack, Plain, Signature, View, ViewMut};
+
+use super::inbox::Inbox;
+use super::receiving::Receive;
+use super::sending::{self, SendOwned, SendReceive};
+use super::shared::Shared;
+use super::{Claim, TagPattern, packed};
+use crate::driver::Driven;
+use crate::memory::Owned;
+use crate::protocol::{Context, Key, Label, Parcel, Pattern};
+use crate::transport::PeerId;
+#[cfg(doc)]
+use crate::{Buffer, Communicator, Config, Error};
+use crate::{OwnedBuffer, Result, Status, TransportKind};
+
+/// One rank of a [`Communicator`], to send to and receive from.
+///
+/// Data is a slice, array or `Vec` of plain values, or a [view](crate::datatype::Datatype::view)
+/// that picks values out of one. Sends to a peer, and receives, match in the order in which their
+/// futures were first polled.
+///
+/// The examples here show both ends at once: `a` is rank 0's handle on rank 1, and `b` is rank 1's
+/// on rank 0.
+#[derive(Clone)]
+pub struct Peer {
+    pub(super) shared: Arc<Shared>,
+    pub(super) context: Context,
+    pub(super) id: PeerId,
+}
+
+impl Peer {
+    /// Its rank.
+    pub fn rank(&self) -> usize {
+        self.id.index()
+    }
+
+    /// The transport that reaches it.
+    pub fn transport(&self) -> TransportKind {
+        self.shared.transports[self.id.index()]
+    }
+
+    /// Whether this rank can read the peer's ordinary memory, and so fetch an owned `Vec` or a
+    /// buffered message while the peer is busy.
+    ///
+    /// It takes shared memory, and the system's leave, which a container may withhold.
+    pub fn is_memory_readable(&self) -> bool {
+        self.shared.endpoint.with(|core| core.can_read_heap(self.id))
+    }
+
+    /// Sends `data` with `tag`.
+    ///
+    /// A short message completes once it has left this rank, and a long one once it has been
+    /// received. So two ranks that both send before they receive may wait for ever: use
+    /// [`sendrecv`](Self::sendrecv), `join!` or a [request set](Communicator::requests).
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// a.send(7, &[1.5, 2.5]).await?;
+    ///
+    /// let mut values = [0.0; 4];
+    /// let status = b.recv(7, &mut values).await?;
+    /// assert_eq!(values[..status.count::<f64>()], [1.5, 2.5]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::PeerLost`] or [`Error::PeerClosed`] if the peer has gone, and [`Error::Closed`] if
+    /// this rank has closed. That holds for every operation.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the message arrives whole or not at all.
+    #[inline]
+    pub fn send<'a>(
+        &'a self,
+        tag: u64,
+        data: impl Into<View<'a>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        Driven::new(&self.shared.endpoint, self.sending(tag, data.into()))
+    }
+
+    /// Sends `data`, and completes only once it has been received, however short it is.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// let mut token = [0u8];
+    /// tokio::try_join!(a.send_sync(0, &[1u8]), b.recv(0, &mut token))?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the message arrives whole or not at all.
+    pub fn send_sync<'a>(
+        &'a self,
+        tag: u64,
+        data: impl Into<View<'a>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let mut send = self.sending(tag, data.into());
+        send.parcel.synchronous = true;
+        Driven::new(&self.shared.endpoint, send)
+    }
+
+    /// Copies `data` and completes without waiting for the peer, however long it is.
+    ///
+    /// Copies that have not been delivered count against [`Config::buffered_bytes`]. One that does
+    /// not fit waits as an ordinary send does. [`Communicator::close`] delivers the rest, and reports
+    /// any that were lost.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// let values = vec![3u32; 1 << 20];
+    /// a.send_buffered(0, &values).await?;
+    /// assert_eq!(b.recv_vec::<u32>(0).await?.0, values);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the message arrives whole or not at all.
+    pub fn send_buffered<'a>(
+        &'a self,
+        tag: u64,
+        data: impl Into<View<'a>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        sending::send_buffered(&self.shared.endpoint, self.sending(tag, data.into()))
+    }
+
+    /// Sends a `Vec` or a [`Buffer`], and gives it back with the result.
+    ///
+    /// After its first poll the transfer goes on without being polled, and the receiver may read the
+    /// buffer directly.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// let ((sent, _ones), (received, values)) =
+    ///     tokio::join!(a.send_owned(0, vec![1u64; 10_000]), b.recv_owned(0, vec![0u64; 10_000]));
+    /// sent?;
+    /// assert_eq!(values[received?.count::<u64>() - 1], 1);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`send`](Self::send).
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the message arrives whole or not at all. The buffer is freed once
+    /// the receiver has let go of it.
+    pub async fn send_owned<B: OwnedBuffer>(&self, tag: u64, buffer: B) -> (Result<()>, B) {
+        let buffer = Owned::new(buffer);
+        let parcel = self.parcel(tag, buffer.shape().signature, buffer.bytes().len());
+        let send = SendOwned { parcel, buffer: Some(buffer), key: Key::UNSET };
+        let (result, buffer) = Driven::new(&self.shared.endpoint, send).await;
+        (result, buffer.restore())
+    }
+
+    /// Sends what `packer` produces, a segment at a time, as the receiver asks for it.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// use telpher::datatype::StreamPacker;
+    ///
+    /// let chunks = futures::stream::iter(["made ", "on the fly"].map(Ok));
+    /// let send = a.send_packed(0, StreamPacker::new(15, chunks));
+    /// let (_, (text, _)) = tokio::try_join!(send, b.recv_vec::<u8>(0))?;
+    /// assert_eq!(text, b"made on the fly");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`send`](Self::send); [`Error::Packer`] if the packer fails; and [`Error::CannotReplay`] if
+    /// the receive is dropped midway and the packer cannot start again. The message does not arrive.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the message arrives whole or not at all.
+    pub async fn send_packed(&self, tag: u64, packer: impl Pack) -> Result<()> {
+        let parcel = self.parcel(tag, packer.signature(), packer.len());
+        let parcel = Parcel { replayable: packer.can_replay(), ..parcel };
+        packed::send_packed(&self.shared, parcel, packer).await
+    }
+
+    /// Receives the peer's next message that carries `tag`, which is a `u64` or [`Any`](crate::Any).
+    ///
+    /// A shorter message fills the start of `into`. See [`send`](Self::send) for an example.
+    ///
+    /// # Errors
+    /// [`Error::Truncated`] if the message is longer than `into`, and [`Error::TypeMismatch`] if it
+    /// holds other elements. [`Error::PeerLost`] or [`Error::PeerClosed`] if the peer has gone and
+    /// has left no such message.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message: a later receive gets it. `into` may be partly written.
+    #[inline]
+    pub fn recv<'a>(
+        &'a self,
+        tag: impl TagPattern,
+        into: impl Into<ViewMut<'a>>,
+    ) -> impl Future<Output = Result<Status>> + Send {
+        self.inbox(tag).recv(into.into())
+    }
+
+    /// Receives a message of any length into a new vector.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// a.send(0, &[1i32, 2, 3]).await?;
+    /// let (values, _) = b.recv_vec::<i32>(0).await?;
+    /// assert_eq!(values, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`recv`](Self::recv), with [`Error::TooLong`] above [`Config::recv_vec_limit`].
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message.
+    pub fn recv_vec<T: Plain>(
+        &self,
+        tag: impl TagPattern,
+    ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
+        self.inbox(tag).recv_vec()
+    }
+
+    /// Receives into a `Vec` or a [`Buffer`], and gives it back, at the same length, with the result.
+    ///
+    /// After its first poll the message is brought in without being polled. See
+    /// [`send_owned`](Self::send_owned) for an example.
+    ///
+    /// # Errors
+    /// As [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message. The buffer is freed once no device is writing to it.
+    pub fn recv_owned<B: OwnedBuffer>(
+        &self,
+        tag: impl TagPattern,
+        buffer: B,
+    ) -> impl Future<Output = (Result<Status>, B)> + Send {
+        self.inbox(tag).recv_owned(buffer)
+    }
+
+    /// Sends `data` to the peer and receives from it at the same time.
+    ///
+    /// To send to one peer and receive from another, `try_join!` the two futures.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// let (mut from_a, mut from_b) = ([0u8], [0u8]);
+    /// tokio::try_join!(a.sendrecv(0, &[1u8], 0, &mut from_b), b.sendrecv(0, &[2u8], 0, &mut from_a))?;
+    /// assert_eq!((from_a, from_b), ([1], [2]));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`send`](Self::send) and [`recv`](Self::recv).
+    ///
+    /// # Cancel safety
+    /// Not safe to retry: when the future is dropped, either half may already have completed.
+    #[inline]
+    pub fn sendrecv<'a>(
+        &'a self,
+        send_tag: u64,
+        data: impl Into<View<'a>>,
+        recv_tag: impl TagPattern,
+        into: impl Into<ViewMut<'a>>,
+    ) -> impl Future<Output = Result<Status>> + Send {
+        let send = self.sending(send_tag, data.into());
+        let receive = Receive::new(self.pattern(recv_tag), into.into());
+        Driven::new(&self.shared.endpoint, SendReceive::new(send, receive))
+    }
+
+    /// Waits until the peer has sent a message with `tag` that no receive has matched, and describes
+    /// it.
+    ///
+    /// Another task may receive that message next. To be sure of getting it, [`claim`](Self::claim)
+    /// it.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// a.send(9, &[0u16; 5]).await?;
+    /// assert_eq!(b.probe(9).await?.count::<u16>(), 5);
+    /// assert!(b.try_probe(9)?.is_some());
+    /// assert!(b.try_probe(10)?.is_none());
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::PeerLost`] or [`Error::PeerClosed`] if the peer has gone and has left no such message.
+    ///
+    /// # Cancel safety
+    /// It changes nothing.
+    pub fn probe(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
+        self.inbox(tag).probe(false)
+    }
+
+    /// As [`probe`](Self::probe), but returns `None` rather than wait.
+    ///
+    /// # Errors
+    /// As [`probe`](Self::probe).
+    pub fn try_probe(&self, tag: impl TagPattern) -> Result<Option<Status>> {
+        self.inbox(tag).try_probe()
+    }
+
+    /// Waits for a message as a receive does, and sets it aside for the holder of the [`Claim`].
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// a.send(0, &[1.0f32; 3]).await?;
+    /// let claim = b.claim(0).await?;
+    /// let mut values = vec![0.0f32; claim.status().count::<f32>()];
+    /// claim.recv(&mut values).await?;
+    /// assert_eq!(values, [1.0; 3]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`probe`](Self::probe).
+    ///
+    /// # Cancel safety
+    /// Dropping the future, or the claim, loses no message.
+    pub fn claim(&self, tag: impl TagPattern) -> impl Future<Output = Result<Claim>> + Send {
+        self.inbox(tag).claim()
+    }
+
+    #[inline]
+    fn parcel(&self, tag: u64, signature: Signature, len: usize) -> Parcel {
+        let label = Label { context: self.context, tag, signature };
+        Parcel { peer: self.id, label, len, synchronous: false, replayable: true }
+    }
+
+    #[inline]
+    pub(super) fn sending<'a>(&self, tag: u64, data: View<'a>) -> sending::Send<View<'a>> {
+        sending::Send::new(self.parcel(tag, data.signature(), data.len()), data)
+    }
+
+    #[inline]
+    pub(super) fn pattern(&self, tag: impl TagPattern) -> Pattern {
+        Pattern { context: self.context, source: Some(self.id), tag: tag.tag() }
+    }
+
+    #[inline]
+    fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
+        Inbox { shared: &self.shared, pattern: self.pattern(tag) }
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut peer = f.debug_struct("Peer");
+        peer.field("rank", &self.rank()).field("transport", &self.transport()).finish()
+    }
+}

@@ -1,0 +1,142 @@
+//! The operations behind receives and probes.
+
+use std::io;
+
+use telpher_datatype::{Plain, Signature, bytes_of_mut, fits, zeroed_vec};
+
+use crate::driver::Operation;
+use crate::memory::Owned;
+use crate::protocol::{Core, Destination, Key, Pattern, Role, Sink, WaiterId, check_fit};
+use crate::{Error, Result, Status};
+
+/// A receive into memory that stays with the future.
+pub(super) struct Receive<D> {
+    pub pattern: Pattern,
+    pub into: D,
+    pub key: Key,
+}
+
+impl<D> Receive<D> {
+    #[inline]
+    pub fn new(pattern: Pattern, into: D) -> Self {
+        Self { pattern, into, key: Key::UNSET }
+    }
+}
+
+impl<D: Destination> Sink for Receive<D> {
+    #[inline]
+    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+        Some(&mut self.into)
+    }
+}
+
+impl<D: Destination> Operation for Receive<D> {
+    type Output = Result<Status>;
+
+    #[inline]
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.key = core.post_receive(self.pattern, Role::Receive, None, waiter.into());
+    }
+
+    #[inline]
+    fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
+        core.step_receive(self.key, &mut self.into)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_receive(self.key);
+    }
+}
+
+/// A vector that is made to fit the message.
+pub(super) struct Fitted<T> {
+    pub values: Vec<T>,
+    limit: usize,
+}
+
+impl<T> Fitted<T> {
+    pub fn new(limit: usize) -> Self {
+        Self { values: Vec::new(), limit }
+    }
+}
+
+impl<T: Plain> Destination for Fitted<T> {
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        if message.len() > self.limit {
+            return Err(Error::TooLong { message: *message, limit: self.limit });
+        }
+        check_fit(message, self.limit, Signature::of::<T>, fits::<T>)?;
+        self.values = zeroed_vec(message.count::<T>()).ok_or_else(|| {
+            Error::system(format!("allocate for {message}"), io::ErrorKind::OutOfMemory)
+        })?;
+        Ok(())
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        bytes_of_mut(&mut self.values)[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Some(bytes_of_mut(&mut self.values))
+    }
+}
+
+/// A receive whose buffer goes to the core.
+pub(super) struct ReceiveOwned {
+    pub pattern: Pattern,
+    pub buffer: Option<Owned>,
+    pub key: Key,
+}
+
+impl Sink for ReceiveOwned {}
+
+impl Operation for ReceiveOwned {
+    type Output = (Result<Status>, Owned);
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.key =
+            core.post_receive(self.pattern, Role::Receive, self.buffer.take(), waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
+        core.step_owned_receive(self.key)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_receive(self.key);
+    }
+}
+
+/// A probe. One that claims is a receive that stops once it has a message.
+pub(super) struct Probe {
+    pub pattern: Pattern,
+    pub claims: bool,
+    pub holds_message: bool,
+    pub key: Key,
+}
+
+impl Sink for Probe {}
+
+impl Operation for Probe {
+    type Output = Result<Status>;
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        let role = if self.claims { Role::Receive } else { Role::Probe };
+        self.key = core.post_receive(self.pattern, role, None, waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
+        let result =
+            if self.claims { core.step_claim(self.key) } else { core.step_probe(self.key) };
+        self.holds_message = self.claims && matches!(result, Some(Ok(_)));
+        result
+    }
+
+    fn goes_on(&self) -> bool {
+        self.holds_message
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_receive(self.key);
+    }
+}

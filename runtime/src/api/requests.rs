@@ -1,0 +1,343 @@
+//! Many sends and receives under one future.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::{fmt, mem, ptr};
+
+use futures::Stream;
+use slab::Slab;
+use telpher_datatype::{View, ViewMut};
+
+use super::shared::Shared;
+use super::{Communicator, Peer, TagPattern};
+use crate::driver::{Driven, Operation};
+use crate::protocol::{Core, Destination, Key, Owner, Pattern, Role, Sink, WaiterId};
+use crate::{Error, Result, Status};
+
+/// Sends and receives that are posted as they are added, from [`Communicator::requests`].
+///
+/// It is MPI's `Isend`, `Irecv` and `Waitall`, and costs far less than joining as many futures.
+/// Await the set to wait for all of it. That stops at the first error.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// # let world = telpher::in_process(1)?.remove(0);
+/// let right = world.peer((world.rank() + 1) % world.size())?;
+/// let left = world.peer((world.rank() + world.size() - 1) % world.size())?;
+/// let (mine, mut theirs) = ([world.rank()], [usize::MAX]);
+///
+/// let mut requests = world.requests();
+/// requests.recv(&left, 0, &mut theirs);
+/// requests.send(&right, 0, &mine);
+/// requests.await?;
+/// assert_eq!(theirs, [left.rank()]);
+/// # Ok(()) }
+/// ```
+///
+/// Or use it as a [`Stream`] of [`Completion`]s, which ends whenever the set is empty. The buffers
+/// stay borrowed until the set is dropped.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// # let world = telpher::in_process(1)?.remove(0);
+/// # let peer = world.peer(0)?;
+/// # peer.send(1, &[0u8; 3]).await?;
+/// use futures::StreamExt;
+///
+/// let (mut first, mut second) = ([0u8; 8], [0u8; 8]);
+/// let mut requests = world.requests();
+/// requests.recv(&peer, 0, &mut first);
+/// let index = requests.recv(&peer, 1, &mut second);
+///
+/// let completion = requests.next().await.unwrap();
+/// assert_eq!((completion.index, completion.result?.len()), (index, 3));
+/// # Ok(()) }
+/// ```
+///
+/// Long messages move only while the set is being polled.
+///
+/// # Cancel safety
+/// Dropping the set drops the members that have not completed. `next()` and `(&mut requests).await`
+/// can be dropped and tried again, and the stream still reports what completed meanwhile.
+#[must_use = "dropping the set cancels its members"]
+pub struct Requests<'a> {
+    world: &'a Communicator,
+    driven: Driven<'a, Members<'a>>,
+    added: usize,
+}
+
+/// The result of one member of a [`Requests`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The number of members that were added before it.
+    pub index: usize,
+    /// The message that was sent or received.
+    pub result: Result<Status>,
+}
+
+/// A set's memory, which the next set reuses.
+#[derive(Default)]
+pub(super) struct Ledger<'a> {
+    /// By the number that the core knows them by. A `Slab` of them could not change its lifetime.
+    members: Vec<Option<Member<'a>>>,
+    numbers: Slab<()>,
+    /// Those that have completed and have not been reported.
+    completed: VecDeque<Completion>,
+}
+
+struct Member<'a> {
+    index: usize,
+    key: Key,
+    data: Data<'a>,
+}
+
+enum Data<'a> {
+    Send(View<'a>, Status),
+    Receive(ViewMut<'a>),
+}
+
+struct Members<'a> {
+    waiter: WaiterId,
+    ledger: Ledger<'a>,
+    /// How many of the unreported completions are errors.
+    failures: usize,
+    /// Whether the caller waits for all members, and not for the next.
+    wants_all: bool,
+}
+
+impl<'a> Requests<'a> {
+    pub(super) fn new(world: &'a Communicator) -> Self {
+        let Shared { endpoint, spare_ledgers, .. } = &*world.shared;
+        let waiter = endpoint.with(|core| core.waiters.add_set());
+        let ledger = spare_ledgers.take().recycle();
+        let members = Members { waiter, ledger, failures: 0, wants_all: false };
+        Self { world, driven: Driven::resume(endpoint, members, waiter), added: 0 }
+    }
+
+    /// Posts a [`Peer::send`], and returns its index.
+    pub fn send(&mut self, to: &Peer, tag: u64, data: impl Into<View<'a>>) -> usize {
+        let send = to.sending(tag, data.into());
+        let (parcel, view) = (send.parcel, send.source);
+        let status = Status::new(to.shared.me, tag, parcel.len, parcel.label.signature);
+        self.add(&to.shared, |core, members, index| {
+            if core.try_send(&parcel, &view) {
+                return members.complete(index, Ok(status));
+            }
+            let key = core.post_send(parcel, &view, members.next_owner());
+            members.insert(Member { index, key, data: Data::Send(view, status) });
+        })
+    }
+
+    /// Posts a [`Peer::recv`], and returns its index.
+    pub fn recv(
+        &mut self,
+        from: &Peer,
+        tag: impl TagPattern,
+        into: impl Into<ViewMut<'a>>,
+    ) -> usize {
+        self.receive(&from.shared, from.pattern(tag), into.into())
+    }
+
+    /// Posts a [`Communicator::recv`], from any rank, and returns its index.
+    pub fn recv_any(&mut self, tag: impl TagPattern, into: impl Into<ViewMut<'a>>) -> usize {
+        self.receive(&self.world.shared, self.world.pattern(tag), into.into())
+    }
+
+    /// The number of members that the stream has yet to report.
+    pub fn len(&self) -> usize {
+        let ledger = &self.driven.operation.ledger;
+        ledger.numbers.len() + ledger.completed.len()
+    }
+
+    /// Whether every member has been reported.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    #[inline]
+    fn receive(&mut self, shared: &Shared, pattern: Pattern, into: ViewMut<'a>) -> usize {
+        self.add(shared, |core, members, index| {
+            let key = core.post_receive(pattern, Role::Receive, None, members.next_owner());
+            members.insert(Member { index, key, data: Data::Receive(into) });
+        })
+    }
+
+    #[inline]
+    fn add(
+        &mut self,
+        shared: &Shared,
+        post: impl FnOnce(&mut Core, &mut Members<'a>, usize),
+    ) -> usize {
+        let (index, members) = (self.added, &mut self.driven.operation);
+        self.added += 1;
+        if ptr::eq(shared, &*self.world.shared) {
+            shared.endpoint.with(|core| post(core, members, index));
+        } else {
+            members.complete(index, Err(Error::ForeignPeer));
+        }
+        index
+    }
+
+    fn poll_until(&mut self, cx: &mut Context<'_>, wants_all: bool) -> Poll<()> {
+        self.driven.operation.wants_all = wants_all;
+        if self.driven.operation.is_satisfied() {
+            Poll::Ready(())
+        } else {
+            self.driven.poll_output(cx)
+        }
+    }
+}
+
+impl Future for Requests<'_> {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        ready!(self.poll_until(cx, true));
+        let members = &mut self.driven.operation;
+        if members.failures == 0 {
+            members.ledger.completed.clear();
+            return Poll::Ready(Ok(()));
+        }
+        let position = members.ledger.completed.iter().position(|c| c.result.is_err());
+        let failure = position.and_then(|position| members.ledger.completed.remove(position));
+        members.failures -= 1;
+        Poll::Ready(failure.map_or(Ok(()), |failure| failure.result.map(drop)))
+    }
+}
+
+impl Stream for Requests<'_> {
+    type Item = Completion;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Completion>> {
+        ready!(self.poll_until(cx, false));
+        let members = &mut self.driven.operation;
+        let completion = members.ledger.completed.pop_front();
+        members.failures -= usize::from(completion.as_ref().is_some_and(|c| c.result.is_err()));
+        Poll::Ready(completion)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        (self.len(), Some(self.len()))
+    }
+}
+
+impl Drop for Requests<'_> {
+    fn drop(&mut self) {
+        self.driven.cancel();
+        let ledger = mem::take(&mut self.driven.operation.ledger);
+        if ledger.members.capacity().max(ledger.completed.capacity()) <= Ledger::KEPT {
+            self.world.shared.spare_ledgers.give(ledger.recycle());
+        }
+    }
+}
+
+impl fmt::Debug for Requests<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Requests").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl Ledger<'_> {
+    /// The most members that a ledger is kept for: about 3 MiB.
+    const KEPT: usize = 1 << 14;
+
+    /// Empties it for borrows of another lifetime. Collecting a vector in place keeps its memory.
+    fn recycle<'b>(mut self) -> Ledger<'b> {
+        self.members.clear();
+        self.numbers.clear();
+        self.completed.clear();
+        let members = self.members.into_iter().map(|_| None).collect();
+        Ledger { members, numbers: self.numbers, completed: self.completed }
+    }
+}
+
+impl<'a> Members<'a> {
+    #[inline]
+    fn next_owner(&self) -> Owner {
+        Owner { waiter: self.waiter, member: self.ledger.numbers.vacant_key() as u32 }
+    }
+
+    #[inline]
+    fn insert(&mut self, member: Member<'a>) {
+        match self.ledger.members.get_mut(self.ledger.numbers.insert(())) {
+            Some(vacancy) => *vacancy = Some(member),
+            None => self.ledger.members.push(Some(member)),
+        }
+    }
+
+    #[inline]
+    fn complete(&mut self, index: usize, result: Result<Status>) {
+        self.failures += usize::from(result.is_err());
+        self.ledger.completed.push_back(Completion { index, result });
+    }
+
+    #[inline]
+    fn is_satisfied(&self) -> bool {
+        let has_answer =
+            if self.wants_all { self.failures > 0 } else { !self.ledger.completed.is_empty() };
+        has_answer || self.ledger.numbers.is_empty()
+    }
+}
+
+impl Sink for Members<'_> {
+    #[inline]
+    fn destination(&mut self, member: u32) -> Option<&mut dyn Destination> {
+        match &mut self.ledger.members[member as usize].as_mut()?.data {
+            Data::Receive(into) => Some(into),
+            Data::Send(..) => None,
+        }
+    }
+}
+
+impl Operation for Members<'_> {
+    type Output = ();
+
+    /// Members are posted as they are added.
+    fn post(&mut self, _core: &mut Core, _waiter: WaiterId) {}
+
+    /// It stops at the first completion that the caller will hear of, so that dropping a stream loses
+    /// no message.
+    #[inline]
+    fn step(&mut self, core: &mut Core) -> Option<()> {
+        while !self.is_satisfied() {
+            let number = core.waiters.next_news(self.waiter)? as usize;
+            let Some(member) = &mut self.ledger.members[number] else { continue };
+            let result = match &mut member.data {
+                Data::Send(view, status) => {
+                    core.step_send(member.key, view).map(|r| r.map(|()| *status))
+                }
+                Data::Receive(into) => core.step_receive(member.key, into),
+            };
+            if let Some(result) = result {
+                let index = member.index;
+                self.ledger.members[number] = None;
+                self.ledger.numbers.remove(number);
+                self.complete(index, result);
+            }
+            if !core.has_fuel() && !self.is_satisfied() {
+                return None;
+            }
+        }
+        Some(())
+    }
+
+    fn goes_on(&self) -> bool {
+        true
+    }
+
+    /// Newest first, so that a message that is given back is not matched by another of the members.
+    fn cancel(&mut self, core: &mut Core) {
+        if self.ledger.numbers.is_empty() {
+            return;
+        }
+        self.ledger.members.sort_unstable_by_key(|member| member.as_ref().map(|m| m.index));
+        for member in self.ledger.members.iter().rev().flatten() {
+            match member.data {
+                Data::Send(..) => core.cancel_send(member.key),
+                Data::Receive(_) => core.cancel_receive(member.key),
+            }
+        }
+    }
+}

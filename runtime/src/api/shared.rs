@@ -1,0 +1,54 @@
+//! What all the handles of one rank have in common.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use super::requests::Ledger;
+use crate::driver::Endpoint;
+use crate::memory::Pool;
+use crate::transport::PeerId;
+use crate::{Error, Result, TransportKind};
+
+/// Dropping it closes the rank.
+pub(super) struct Shared {
+    pub endpoint: Arc<Endpoint>,
+    pub me: PeerId,
+    /// How each rank is reached.
+    pub transports: Vec<TransportKind>,
+    pub pool: Arc<Pool>,
+    pub recv_vec_limit: usize,
+    pub spare_ledgers: Spares<Ledger<'static>>,
+    pub spare_stages: Spares<Vec<u8>>,
+}
+
+impl Shared {
+    pub fn peer(&self, rank: usize) -> Result<PeerId> {
+        let size = self.transports.len();
+        if rank < size { Ok(PeerId(rank as u32)) } else { Err(Error::NoSuchRank { rank, size }) }
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.endpoint.let_go();
+    }
+}
+
+/// Allocations that futures have finished with, for the next ones.
+#[derive(Default)]
+pub(super) struct Spares<T>(Mutex<Vec<T>>);
+
+impl<T: Default> Spares<T> {
+    /// More than a program is likely to use at once.
+    const KEPT: usize = 32;
+
+    pub fn take(&self) -> T {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).pop().unwrap_or_default()
+    }
+
+    pub fn give(&self, spare: T) {
+        let mut spares = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if spares.len() < Self::KEPT {
+            spares.push(spare);
+        }
+    }
+}

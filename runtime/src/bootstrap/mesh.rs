@@ -1,0 +1,242 @@
+//! Choosing a transport for each pair of ranks, and connecting them.
+//!
+//! The transports are tried in turn, the fastest first. Each is opened only by the ranks that still
+//! have a pair which could use it, so a job on one machine never touches an RDMA device. Every rank
+//! sees every result, so all come to the same routes or the same error.
+
+#![forbid(unsafe_code)]
+
+use std::time::{Duration, Instant};
+
+use telpher_shm::Arena;
+
+use super::Meeting;
+use super::card::{Attempts, Card, Opened};
+use super::connecting::Connecting;
+use crate::config::Settings;
+use crate::protocol::Route;
+use crate::transport::in_process::InProcess;
+use crate::transport::shm::Shm;
+use crate::transport::{Identity, PeerId, Transport};
+use crate::{Communicator, Error, Result, TransportKind};
+
+/// How long a rank with a core of its own looks for an answer before it sleeps. A sleep and its
+/// wake-up cost about as much.
+const SPIN: Duration = Duration::from_micros(50);
+const LONGEST_SPIN: Duration = Duration::from_millis(1);
+
+/// Connects this rank to every other, and starts it.
+pub(crate) async fn connect(meeting: &mut dyn Meeting, settings: Settings) -> Result<Communicator> {
+    let identity = meeting.identity();
+    let cards = meeting.exchange(Card::of_this_rank(&settings).encode()).await?;
+    let cards = decode_all(&cards, Card::decode)?;
+    let mut mesh = Mesh::new(identity, &cards, &settings)?;
+    for kind in [TransportKind::Shm, TransportKind::Rdma] {
+        mesh.try_transport(meeting, kind).await?;
+    }
+    mesh.check_complete()?;
+    // Nobody sends until everybody has stopped taking events outside the protocol.
+    meeting.exchange(Vec::new()).await?;
+
+    let Mesh { transports, chosen, arena, uses_network, .. } = mesh;
+    let routes = cards.iter().zip(chosen);
+    let routes: Vec<_> =
+        routes.map(|(card, transport)| Route { transport, allowance: card.allowance }).collect();
+    let has_company = cards.len() > 1 && !cards[identity.me.index()].is_crowded_by(&cards);
+    let spin = if has_company { SPIN } else { Duration::ZERO };
+    let world = Communicator::start(identity.me, transports, &routes, arena, &settings, spin)?;
+    if uses_network {
+        let round_trip = measure_round_trip(&world).await?;
+        if has_company {
+            world.set_spin((4 * round_trip).clamp(SPIN, LONGEST_SPIN));
+        }
+    }
+    Ok(world)
+}
+
+async fn measure_round_trip(world: &Communicator) -> Result<Duration> {
+    let steps = world.size().next_power_of_two().ilog2();
+    let mut fastest = Duration::MAX;
+    world.barrier().await?;
+    for _ in 0..3 {
+        // A rank can be one barrier ahead, so only two in a row must take a round trip.
+        let start = Instant::now();
+        world.barrier().await?;
+        world.barrier().await?;
+        fastest = fastest.min(start.elapsed() / steps);
+    }
+    Ok(fastest)
+}
+
+fn decode_all<T>(cards: &[Vec<u8>], decode: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
+    let malformed = |rank| Error::Startup { cause: format!("rank {rank} sent a malformed card") };
+    cards
+        .iter()
+        .enumerate()
+        .map(|(rank, card)| decode(card).ok_or_else(|| malformed(rank)))
+        .collect()
+}
+
+/// Two ranks. The higher connects to the lower.
+#[derive(Clone, Copy)]
+struct Pair {
+    high: usize,
+    low: usize,
+}
+
+struct Mesh<'a> {
+    identity: Identity,
+    cards: &'a [Card],
+    settings: &'a Settings,
+    arena: Arena,
+    transports: Vec<Box<dyn Transport>>,
+    /// For each rank, the index of the transport that reaches it.
+    chosen: Vec<usize>,
+    /// The pairs of the whole job that have no link yet.
+    unlinked: Vec<Pair>,
+    /// Why each transport has failed the first of those pairs.
+    failures: Vec<Failure>,
+    uses_network: bool,
+}
+
+/// What became of one transport.
+struct Failure {
+    kind: TransportKind,
+    opened: Vec<Opened>,
+    attempts: Vec<Attempts>,
+}
+
+impl<'a> Mesh<'a> {
+    fn new(identity: Identity, cards: &'a [Card], settings: &'a Settings) -> Result<Self> {
+        let named = |(rank, card): (usize, &Card)| Some((rank, card.transport?));
+        let mut named = cards.iter().enumerate().filter_map(named);
+        if let Some((first, kind)) = named.next() {
+            let cause = match named.find(|(_, other)| *other != kind) {
+                Some((rank, other)) => {
+                    Some(format!("rank {first} asks for it, and rank {rank} for {other}"))
+                }
+                None if kind == TransportKind::InProcess && cards.len() > 1 => {
+                    Some("the ranks are processes of their own".to_owned())
+                }
+                None => None,
+            };
+            if let Some(cause) = cause {
+                return Err(Error::Transport { transport: kind, cause });
+            }
+        }
+        let me = identity.me.0;
+        let to_itself = InProcess::mesh(me..me + 1, settings).map(|own| Box::new(own) as Box<_>);
+        let pairs = (0..cards.len()).flat_map(|high| (0..high).map(move |low| Pair { high, low }));
+        Ok(Self {
+            identity,
+            cards,
+            settings,
+            arena: Arena::new(),
+            transports: to_itself.collect(),
+            chosen: vec![0; cards.len()],
+            unlinked: pairs.collect(),
+            failures: Vec::new(),
+            uses_network: false,
+        })
+    }
+
+    fn allows(&self, pair: Pair, kind: TransportKind) -> bool {
+        let named = self.cards[pair.high].transport.or(self.cards[pair.low].transport);
+        named.is_none_or(|named| named == kind)
+    }
+
+    fn open(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {
+        match kind {
+            #[cfg(feature = "rdma")]
+            TransportKind::Rdma => {
+                Ok(Box::new(crate::transport::rdma::Rdma::open(self.identity, self.settings)?))
+            }
+            #[cfg(not(feature = "rdma"))]
+            TransportKind::Rdma => Err(Error::Transport {
+                transport: kind,
+                cause: "this program was built without Telpher's `rdma` feature".to_owned(),
+            }),
+            _ => Ok(Box::new(Shm::open(self.identity, self.settings, &self.arena)?)),
+        }
+    }
+
+    /// Links every pair that is still without a link and can use `kind`.
+    async fn try_transport(
+        &mut self,
+        meeting: &mut dyn Meeting,
+        kind: TransportKind,
+    ) -> Result<()> {
+        let me = self.identity.me.index();
+        let pairs: Vec<_> =
+            self.unlinked.iter().copied().filter(|&p| self.allows(p, kind)).collect();
+        if pairs.is_empty() && self.cards.iter().all(|card| card.transport != Some(kind)) {
+            return Ok(());
+        }
+        let is_named = self.settings.transport == Some(kind);
+        let is_needed = is_named || pairs.iter().any(|pair| pair.high == me || pair.low == me);
+        let transport = is_needed.then(|| self.open(kind));
+        let opened = match &transport {
+            Some(Ok(transport)) => Ok(transport.address()),
+            Some(Err(Error::Transport { cause, .. })) => Err(cause.clone()),
+            Some(Err(error)) => Err(error.to_string()),
+            None => Err("it was not needed".to_owned()),
+        };
+        let opened = decode_all(&meeting.exchange(Opened(opened).encode()).await?, Opened::decode)?;
+        let transport = match transport {
+            Some(Err(error)) if is_named => return Err(error),
+            transport => transport.and_then(Result::ok),
+        };
+
+        let mut connecting =
+            Connecting::new(transport, self.cards.len(), self.settings.start_timeout)?;
+        let lower = pairs.iter().filter(|pair| pair.high == me);
+        let lower =
+            lower.filter_map(|p| Some((PeerId(p.low as u32), &opened[p.low].0.as_ref().ok()?[..])));
+        let attempts = connecting.connect(lower).await;
+        let attempts = connecting.during(meeting.exchange(attempts.encode())).await?;
+        let attempts = decode_all(&attempts, Attempts::decode)?;
+        let is_linked = |pair: &Pair| attempts[pair.high].has_reached(pair.low);
+        let mine =
+            pairs.iter().filter(|pair| is_linked(pair) && (pair.high == me || pair.low == me));
+        let mine: Vec<_> = mine.map(|pair| pair.high + pair.low - me).collect();
+        connecting.expect(&mine).await?;
+        connecting.during(meeting.exchange(Vec::new())).await?;
+
+        if let Some(transport) = connecting.finish(&mine)?.filter(|_| !mine.is_empty()) {
+            mine.iter().for_each(|&rank| self.chosen[rank] = self.transports.len());
+            self.transports.push(transport);
+        }
+        self.uses_network |= kind != TransportKind::Shm && pairs.iter().any(is_linked);
+        self.unlinked.retain(|pair| !is_linked(pair));
+        self.failures.push(Failure { kind, opened, attempts });
+        Ok(())
+    }
+
+    /// Fails if any pair has no link, giving the reasons of this rank's own if it has one.
+    fn check_complete(&self) -> Result<()> {
+        let me = self.identity.me.index();
+        let own = self.unlinked.iter().find(|pair| pair.high == me || pair.low == me);
+        let Some(&pair) = own.or(self.unlinked.first()) else { return Ok(()) };
+        let tried = self.failures.iter().filter(|failure| self.allows(pair, failure.kind));
+        let tried: Vec<_> = tried.map(|failure| (failure.kind, failure.cause(pair))).collect();
+        let ranks = format!("rank {} cannot reach rank {}", pair.high, pair.low);
+        Err(match &tried[..] {
+            [(transport, cause)] => {
+                Error::Transport { transport: *transport, cause: format!("{ranks}: {cause}") }
+            }
+            _ => {
+                let causes = tried.iter().map(|(kind, cause)| format!("; over {kind}, {cause}"));
+                Error::Startup { cause: ranks + &causes.collect::<String>() }
+            }
+        })
+    }
+}
+
+impl Failure {
+    fn cause(&self, pair: Pair) -> String {
+        let unopened = [pair.high, pair.low].into_iter().find_map(|rank| {
+            Some(format!("on rank {rank}, {}", self.opened[rank].0.as_ref().err()?))
+        });
+        unopened.unwrap_or_else(|| self.attempts[pair.high].cause(pair.low).to_owned())
+    }
+}

@@ -1,0 +1,279 @@
+//! The future of an operation, which drives the transports while it waits.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use tokio::task::coop;
+
+use super::endpoint::{Endpoint, Engine};
+use super::{charge_for_copying, yield_now};
+use crate::protocol::{Core, Sink, WaiterId};
+
+/// Looks at the transports between two readings of the clock: a few hundred nanoseconds' worth, so
+/// that a quick answer comes before the first.
+const LOOKS_PER_READING: u32 = 48;
+
+/// How long a poll goes on looking after that first reading. Its siblings in a `join!` wait.
+const INLINE_SPIN: Duration = Duration::from_nanos(700);
+
+/// What a future does to the core. Every method is called with the lock held.
+pub(crate) trait Operation: Sink {
+    type Output;
+
+    /// Finishes without being posted, if it can.
+    #[inline]
+    fn attempt(&mut self, _core: &mut Core) -> Option<Self::Output> {
+        None
+    }
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId);
+
+    /// Goes as far as it can. It is called after every piece of news, and may be at other times.
+    fn step(&mut self, core: &mut Core) -> Option<Self::Output>;
+
+    /// Whether it is still posted after `step` has given an output.
+    #[inline]
+    fn goes_on(&self) -> bool {
+        false
+    }
+
+    /// Ends it while it is posted.
+    fn cancel(&mut self, core: &mut Core);
+}
+
+pub(crate) struct Driven<'a, O: Operation> {
+    endpoint: &'a Endpoint,
+    pub operation: O,
+    state: State,
+    wait: Wait,
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    New,
+    Posted(WaiterId),
+    Finished,
+}
+
+/// How long an operation has been without news.
+#[derive(Clone, Copy)]
+enum Wait {
+    Fresh,
+    Since(Instant),
+    /// It has parked, and does not spin again until it has news.
+    Over,
+}
+
+enum Turn<T> {
+    Done(T),
+    Yield,
+    Park,
+}
+
+impl<'a, O: Operation> Driven<'a, O> {
+    #[inline]
+    pub fn new(endpoint: &'a Endpoint, operation: O) -> Self {
+        Self { endpoint, operation, state: State::New, wait: Wait::Fresh }
+    }
+
+    /// Takes over an operation that is already posted for `waiter`.
+    pub fn resume(endpoint: &'a Endpoint, operation: O, waiter: WaiterId) -> Self {
+        Self { endpoint, operation, state: State::Posted(waiter), wait: Wait::Fresh }
+    }
+
+    /// Leaves an operation that [goes on](Operation::goes_on) to whoever will resume it.
+    pub fn suspend(&mut self) -> Option<WaiterId> {
+        match std::mem::replace(&mut self.state, State::Finished) {
+            State::Posted(waiter) => Some(waiter),
+            State::New | State::Finished => None,
+        }
+    }
+
+    /// Cancels the operation now, if it is posted.
+    #[inline]
+    pub fn cancel(&mut self) {
+        if let Some(waiter) = self.suspend() {
+            self.cancel_posted(waiter);
+        }
+    }
+
+    fn cancel_posted(&mut self, waiter: WaiterId) {
+        let mut engine = self.endpoint.lock();
+        engine.core.refuel();
+        let _waker = engine.core.waiters.enter(waiter);
+        self.operation.cancel(&mut engine.core);
+        engine.core.waiters.remove(waiter);
+        engine.poller.take_if(|poller| *poller == waiter);
+        self.endpoint.unlock(engine);
+    }
+
+    /// Polls for the operation's next output.
+    #[inline]
+    pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
+        // A task that has used up its budget still posts, since the first poll fixes the order.
+        let budget = coop::poll_proceed(cx);
+        let mut parked = None;
+        let mut engine = self.endpoint.lock();
+        engine.core.refuel();
+        let turn = if let State::New = self.state
+            && budget.is_ready()
+            && let Some(output) = self.operation.attempt(&mut engine.core)
+        {
+            self.state = State::Finished;
+            Turn::Done(output)
+        } else {
+            let waiter = self.post(&mut engine.core);
+            parked = engine.core.waiters.enter(waiter);
+            if parked.is_none() && matches!(self.wait, Wait::Over) {
+                self.wait = Wait::Fresh;
+            }
+            let turn =
+                if budget.is_ready() { self.drive(&mut engine, waiter) } else { Turn::Yield };
+            match turn {
+                Turn::Done(_) => self.after_output(&mut engine, waiter),
+                Turn::Yield => {}
+                Turn::Park => {
+                    let same = parked.take_if(|waker| waker.will_wake(cx.waker()));
+                    engine.core.waiters.park(waiter, same.unwrap_or_else(|| cx.waker().clone()));
+                }
+            }
+            turn
+        };
+        let copied = engine.core.fuel_spent();
+        self.endpoint.unlock(engine);
+        drop(parked);
+
+        // Without a budget, tokio has already arranged the next poll.
+        let Poll::Ready(budget) = budget else { return Poll::Pending };
+        match turn {
+            Turn::Done(output) => {
+                budget.made_progress();
+                charge_for_copying(cx, copied);
+                return Poll::Ready(output);
+            }
+            Turn::Yield => yield_now(cx),
+            Turn::Park => {}
+        }
+        Poll::Pending
+    }
+
+    #[inline]
+    fn post(&mut self, core: &mut Core) -> WaiterId {
+        match self.state {
+            State::Posted(waiter) => waiter,
+            State::New => {
+                let waiter = core.waiters.add();
+                self.state = State::Posted(waiter);
+                self.operation.post(core, waiter);
+                waiter
+            }
+            State::Finished => panic!("a Telpher future was polled after it had completed"),
+        }
+    }
+
+    #[inline]
+    fn after_output(&mut self, engine: &mut Engine, waiter: WaiterId) {
+        engine.poller.take_if(|poller| *poller == waiter);
+        self.wait = Wait::Fresh;
+        if !self.operation.goes_on() {
+            engine.core.waiters.remove(waiter);
+            self.state = State::Finished;
+        }
+    }
+
+    /// Steps the operation and takes events in turn. Every event is followed by a step, so a message
+    /// that went straight into the operation's memory is always reported by this poll.
+    #[inline]
+    fn drive(&mut self, engine: &mut Engine, waiter: WaiterId) -> Turn<O::Output> {
+        let can_spin = !engine.spin.is_zero();
+        loop {
+            let had_news = engine.core.waiters.take_stirred();
+            if let Some(output) = self.operation.step(&mut engine.core) {
+                return Turn::Done(output);
+            }
+            engine.core.work();
+            if had_news {
+                self.wait = Wait::Fresh;
+            }
+            // One that is under way displaces one that only waits, to take its own data directly.
+            if can_spin && (had_news || engine.poller.is_none()) {
+                engine.poller = Some(waiter);
+            }
+            if engine.core.is_turn_over() {
+                return Turn::Yield;
+            }
+            if engine.core.waiters.is_stirred() {
+                continue;
+            }
+            engine.has_been_polled = true;
+            let may_spin = engine.poller == Some(waiter) && !matches!(self.wait, Wait::Over);
+            if engine.core.drain(&mut self.operation)
+                || engine.core.has_work()
+                || may_spin && self.spin(&mut engine.core)
+            {
+                continue;
+            }
+            if may_spin && self.has_time_left(engine.spin) {
+                return Turn::Yield;
+            }
+            if engine.poller.is_none_or(|poller| poller == waiter) {
+                if engine.core.lose_patience(true) {
+                    continue;
+                }
+                (engine.poller, engine.has_spun) = (None, true);
+            }
+            self.wait = Wait::Over;
+            return Turn::Park;
+        }
+    }
+
+    /// Looks for events for about a microsecond. There is no `spin_loop` hint between looks: it adds
+    /// 10 to 35 ns to each message.
+    #[inline]
+    fn spin(&mut self, core: &mut Core) -> bool {
+        let mut since = None;
+        loop {
+            for _ in 0..LOOKS_PER_READING {
+                if core.drain(&mut self.operation) {
+                    return true;
+                }
+                if self.endpoint.is_contended() {
+                    return false;
+                }
+            }
+            let now = Instant::now();
+            if now - *since.get_or_insert(now) >= INLINE_SPIN {
+                return false;
+            }
+        }
+    }
+
+    fn has_time_left(&mut self, spin: Duration) -> bool {
+        match self.wait {
+            Wait::Fresh => self.wait = Wait::Since(Instant::now()),
+            Wait::Since(since) if since.elapsed() < spin => {}
+            Wait::Since(_) | Wait::Over => return false,
+        }
+        true
+    }
+}
+
+impl<O: Operation> Future for Driven<'_, O> {
+    type Output = O::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
+        self.get_mut().poll_output(cx)
+    }
+}
+
+// Nothing points into it: the core holds only keys.
+impl<O: Operation> Unpin for Driven<'_, O> {}
+
+impl<O: Operation> Drop for Driven<'_, O> {
+    #[inline]
+    fn drop(&mut self) {
+        self.cancel();
+    }
+}

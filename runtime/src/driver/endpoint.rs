@@ -1,0 +1,218 @@
+//! One rank's state, under one lock.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use tokio::sync::SetOnce;
+
+use super::task::Task;
+use crate::protocol::{Core, WaiterId};
+use crate::warning::warn;
+use crate::{Error, Result};
+
+/// How long an endpoint that was dropped without `close` goes on delivering.
+pub(super) const LINGER: Duration = Duration::from_secs(5);
+
+/// Makes the system calls of [`Endpoint::look`] a small part of its cost.
+const LOOKS_PER_SERVICE: u32 = 256;
+
+pub(crate) struct Endpoint {
+    engine: Mutex<Engine>,
+    /// Tells a future that spins with the lock that someone wants it.
+    contended: AtomicBool,
+    /// The result of closing, once everything has been freed.
+    pub(super) closed: SetOnce<Result<()>>,
+}
+
+pub(super) struct Engine {
+    pub core: Core,
+    /// How long to go on looking after the last event. Zero where that would only hold up the peer.
+    pub spin: Duration,
+    pub poller: Option<WaiterId>,
+    /// A future has looked for events since the task last did.
+    pub has_been_polled: bool,
+    /// The last poller gave up after the whole spin time, so the task need not spin too.
+    pub has_spun: bool,
+    pub task: Sleep,
+    looks: u32,
+    /// When to give up closing, if nobody waits for it.
+    pub deadline: Option<Instant>,
+}
+
+/// How the endpoint's task is asleep.
+pub(super) enum Sleep {
+    /// It will be polled without being woken.
+    Awake,
+    Standby(Waker),
+    Armed(Waker),
+}
+
+impl Engine {
+    pub fn wake_task(&mut self) {
+        if let Sleep::Standby(waker) | Sleep::Armed(waker) =
+            std::mem::replace(&mut self.task, Sleep::Awake)
+        {
+            self.core.waiters.due.push_back(waker);
+        }
+    }
+
+    #[inline]
+    fn needs_task(&self) -> bool {
+        match self.task {
+            Sleep::Awake => false,
+            Sleep::Standby(_) => {
+                self.poller.is_none() && (self.core.needs_events() || self.core.has_work())
+            }
+            Sleep::Armed(_) => self.core.has_outgrown_arming(),
+        }
+    }
+}
+
+impl Endpoint {
+    /// Starts the endpoint's task on the current runtime.
+    pub fn start(core: Core, spin: Duration) -> Result<Arc<Self>> {
+        let runtime = tokio::runtime::Handle::try_current()
+            .map_err(|cause| Error::Startup { cause: cause.to_string() })?;
+        let engine = Engine {
+            core,
+            spin,
+            poller: None,
+            has_been_polled: false,
+            has_spun: true,
+            task: Sleep::Awake,
+            looks: 0,
+            deadline: None,
+        };
+        let endpoint = Arc::new(Self {
+            engine: Mutex::new(engine),
+            contended: AtomicBool::new(false),
+            closed: SetOnce::new(),
+        });
+        runtime.spawn(Task::new(endpoint.clone())?);
+        Ok(endpoint)
+    }
+
+    pub fn set_spin(&self, spin: Duration) {
+        self.lock().spin = spin;
+    }
+
+    /// Runs `action` on the core, and then does whatever that has made necessary.
+    #[inline]
+    pub fn with<R>(&self, action: impl FnOnce(&mut Core) -> R) -> R {
+        let mut engine = self.lock();
+        engine.core.refuel();
+        let result = action(&mut engine.core);
+        self.unlock(engine);
+        result
+    }
+
+    /// Takes events until `find` finds something, or there are none. It never waits.
+    ///
+    /// It also looks at the descriptors now and then, so that a loop that never awaits still learns
+    /// of a dead peer.
+    pub fn look<R>(&self, mut find: impl FnMut(&mut Core) -> Option<R>) -> Option<R> {
+        let mut engine = self.lock();
+        engine.has_been_polled = true;
+        engine.looks = engine.looks.wrapping_add(1);
+        let is_service_due = engine.looks.is_multiple_of(LOOKS_PER_SERVICE);
+        let core = &mut engine.core;
+        core.refuel();
+        if is_service_due {
+            core.transports.iter_mut().for_each(|transport| _ = transport.service());
+            // That may have used up the task's wake-up.
+            engine.wake_task();
+        }
+        let core = &mut engine.core;
+        let mut found = find(core);
+        while found.is_none() && !core.is_turn_over() && core.drain(&mut ()) {
+            found = find(core);
+        }
+        self.unlock(engine);
+        found
+    }
+
+    /// Closes, and waits until every link has ended and everything has been freed.
+    pub async fn close(&self) -> Result<()> {
+        self.begin_close(None);
+        self.closed.wait().await.clone()
+    }
+
+    /// Closes an endpoint that has no handles left. In a panic, peers are to take it for dead.
+    pub fn let_go(&self) {
+        if std::thread::panicking() {
+            self.with(|core| core.abort(&Error::Closed));
+        }
+        self.begin_close(Some(Instant::now() + LINGER));
+    }
+
+    fn begin_close(&self, deadline: Option<Instant>) {
+        let mut engine = self.lock();
+        engine.core.refuel();
+        engine.core.close(&Error::Closed);
+        // Here and now, since the process may exit before the task is next polled.
+        engine.core.work();
+        engine.core.advance_close();
+        engine.deadline = deadline;
+        engine.wake_task();
+        self.unlock(engine);
+    }
+
+    #[inline]
+    pub(super) fn lock(&self) -> MutexGuard<'_, Engine> {
+        self.try_lock().unwrap_or_else(|| self.wait_for_lock())
+    }
+
+    #[inline]
+    pub(super) fn try_lock(&self) -> Option<MutexGuard<'_, Engine>> {
+        match self.engine.try_lock() {
+            Ok(engine) => Some(engine),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+
+    #[cold]
+    fn wait_for_lock(&self) -> MutexGuard<'_, Engine> {
+        self.contended.store(true, Ordering::Relaxed);
+        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
+        self.contended.store(false, Ordering::Relaxed);
+        engine
+    }
+
+    #[inline]
+    pub(super) fn is_contended(&self) -> bool {
+        self.contended.load(Ordering::Relaxed)
+    }
+
+    /// Ends a turn: sends what it has queued, and sees to it that someone drives the rest.
+    #[inline]
+    pub(super) fn unlock<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
+        engine.core.work();
+        engine.core.waiters.leave();
+        if engine.needs_task() {
+            engine.wake_task();
+        }
+        if engine.core.has_effects() {
+            self.run_effects(engine);
+        }
+    }
+
+    /// Wakers, subscribers and allocators are other people's code, and may come back for the lock.
+    #[inline(never)]
+    fn run_effects<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
+        loop {
+            let effects = engine.core.take_effects();
+            let has_more = engine.core.has_effects();
+            drop(engine);
+            effects.wakers.into_iter().for_each(Waker::wake);
+            effects.garbage.into_iter().for_each(|garbage| garbage.free());
+            effects.notices.iter().for_each(|notice| warn(format_args!("{notice}")));
+            if !has_more {
+                return;
+            }
+            engine = self.lock();
+        }
+    }
+}

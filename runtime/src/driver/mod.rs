@@ -1,0 +1,47 @@
+//! The tokio shell around the protocol: who polls, when to spin and when to sleep.
+//!
+//! The future that waits drives the transports itself, so a hot path has no hand-over between tasks
+//! or threads. It looks for about a microsecond inside its poll, then across yields for the
+//! endpoint's spin time, and then parks. One future at a time does so, the *poller*. The others park
+//! at once, and the poller wakes them.
+//!
+//! When there is no poller, the endpoint's own task takes over. It sleeps in one of two ways:
+//!
+//! - *armed*, on the transports' descriptors, with no timer;
+//! - on *standby*, while futures are polling and peers need not pay for wake-ups. A timer then lets
+//!   it notice that they have stopped, which they may do without being dropped.
+
+#![forbid(unsafe_code)]
+
+mod driven;
+mod endpoint;
+mod task;
+
+use std::pin::pin;
+use std::task::Context;
+
+pub(crate) use driven::{Driven, Operation};
+pub(crate) use endpoint::Endpoint;
+
+/// Has the task polled again after its runtime has run others and looked for I/O. Waking it directly
+/// would also wake an idle worker thread.
+fn yield_now(cx: &mut Context<'_>) {
+    if pin!(tokio::task::yield_now()).poll(cx).is_ready() {
+        cx.waker().wake_by_ref();
+    }
+}
+
+/// Counts copying against the task's budget, so that a loop of operations that never wait still
+/// yields after about a mebibyte.
+#[inline]
+pub(crate) fn charge_for_copying(cx: &mut Context<'_>, bytes: usize) {
+    use tokio::task::coop;
+
+    for _ in 0..bytes >> 13 {
+        if coop::has_budget_remaining()
+            && let std::task::Poll::Ready(unit) = coop::poll_proceed(cx)
+        {
+            unit.made_progress();
+        }
+    }
+}

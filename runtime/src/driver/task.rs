@@ -1,0 +1,206 @@
+//! The task that drives an endpoint while no future does, and that sees it through closing.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use super::endpoint::{Endpoint, Engine, LINGER, Sleep};
+use super::yield_now;
+use crate::protocol::Core;
+use crate::transport::watch::Watch;
+use crate::warning::warn;
+use crate::{Error, Result};
+
+/// How often the task looks in while futures do the polling. It is tokio's finest.
+const STANDBY: Duration = Duration::from_millis(1);
+
+pub(super) struct Task {
+    endpoint: Arc<Endpoint>,
+    /// Each with the index of its transport.
+    descriptors: Vec<(usize, Watch)>,
+    timer: Option<Pin<Box<tokio::time::Sleep>>>,
+    is_timer_set: bool,
+    is_armed: bool,
+    /// When it last had something to do, while it spins.
+    idle_since: Option<Instant>,
+}
+
+enum Next {
+    Yield,
+    Standby,
+    Sleep,
+    Finish,
+}
+
+impl Task {
+    pub fn new(endpoint: Arc<Endpoint>) -> Result<Self> {
+        let mut descriptors = Vec::new();
+        for (index, transport) in endpoint.lock().core.transports.iter().enumerate() {
+            descriptors.extend(Watch::new(&**transport)?.map(|watch| (index, watch)));
+        }
+        let (timer, idle_since) = (None, None);
+        Ok(Self { endpoint, descriptors, timer, is_timer_set: false, is_armed: false, idle_since })
+    }
+
+    /// Lets transports attend to their descriptors. Returns whether any has more to do.
+    fn service(&mut self, cx: &mut Context<'_>) -> bool {
+        let mut has_more = false;
+        for (index, descriptor) in &self.descriptors {
+            has_more |=
+                descriptor.poll(cx, || self.endpoint.lock().core.transports[*index].service());
+        }
+        has_more
+    }
+
+    fn has_timer_fired(&mut self, cx: &mut Context<'_>) -> bool {
+        let timer = self.timer.as_mut().filter(|_| self.is_timer_set);
+        let has_fired = timer.is_some_and(|timer| timer.as_mut().poll(cx).is_ready());
+        self.is_timer_set &= !has_fired;
+        has_fired
+    }
+
+    fn set_timer(&mut self, cx: &mut Context<'_>, after: Duration) {
+        let deadline = tokio::time::Instant::now() + after;
+        let timer = self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
+        timer.as_mut().reset(deadline);
+        self.is_timer_set = true;
+        if timer.as_mut().poll(cx).is_ready() {
+            yield_now(cx);
+        }
+    }
+
+    fn decide(&mut self, engine: &mut Engine, cx: &Context<'_>, has_ticked: bool) -> Next {
+        let is_closing = engine.core.is_closing();
+        if has_ticked {
+            engine.core.lose_patience(false);
+        }
+        if engine.poller.is_some() && !is_closing {
+            if !has_ticked || std::mem::take(&mut engine.has_been_polled) {
+                return Next::Standby;
+            }
+            engine.poller = None;
+        }
+        let has_been_polled = std::mem::take(&mut engine.has_been_polled);
+        let has_spun = std::mem::take(&mut engine.has_spun);
+
+        if run(&mut engine.core) {
+            self.idle_since = Some(Instant::now());
+            if !engine.spin.is_zero() || engine.core.is_turn_over() {
+                return Next::Yield;
+            }
+        } else if has_spun || engine.spin.is_zero() {
+            self.idle_since = None;
+        } else if has_been_polled && !engine.core.needs_events() {
+            return Next::Standby;
+        } else if has_been_polled {
+            self.idle_since = Some(Instant::now());
+        }
+        if engine.core.advance_close() {
+            return Next::Finish;
+        }
+        if self.idle_since.is_some_and(|since| since.elapsed() < engine.spin)
+            || engine.core.lose_patience(true)
+        {
+            return Next::Yield;
+        }
+
+        engine.core.arm(cx.waker());
+        self.is_armed = true;
+        if run(&mut engine.core) { Next::Yield } else { Next::Sleep }
+    }
+
+    /// Blocks until an endpoint whose runtime is going has closed, or its time is up.
+    fn linger(&self) {
+        let deadline = self.endpoint.lock().deadline.unwrap_or_else(|| Instant::now() + LINGER);
+        loop {
+            let (is_busy, is_closed) = self.endpoint.with(|core| {
+                core.close(&Error::RuntimeShutDown);
+                core.transports.iter_mut().for_each(|transport| _ = transport.service());
+                (run(core), core.advance_close())
+            });
+            // Ranks in this process share the runtime, so there is nobody to wait for.
+            if is_closed || self.descriptors.is_empty() || Instant::now() >= deadline {
+                return;
+            }
+            if !is_busy {
+                std::thread::sleep(STANDBY);
+            }
+        }
+    }
+}
+
+/// Does what there is to do, for one turn at most. Returns whether there was anything.
+fn run(core: &mut Core) -> bool {
+    let mut any = false;
+    while core.has_work() | core.drain(&mut ()) {
+        any = true;
+        core.work();
+        if core.is_turn_over() {
+            break;
+        }
+    }
+    any
+}
+
+impl Future for Task {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let this = self.get_mut();
+        let has_more = this.service(cx);
+        let endpoint = this.endpoint.clone();
+        // Whoever has the lock is making progress, and a spinning future would give way for nothing.
+        let Some(mut engine) = endpoint.try_lock() else {
+            yield_now(cx);
+            return Poll::Pending;
+        };
+        let has_ticked = this.has_timer_fired(cx);
+        engine.core.refuel();
+        let was_armed = std::mem::take(&mut this.is_armed);
+        let mut next = this.decide(&mut engine, cx, has_ticked);
+        if was_armed && !this.is_armed {
+            engine.core.disarm();
+        }
+        let time_left = engine.deadline.map(|end| end.saturating_duration_since(Instant::now()));
+        if time_left == Some(Duration::ZERO) {
+            next = Next::Finish;
+        }
+        engine.task = match next {
+            Next::Standby => Sleep::Standby(cx.waker().clone()),
+            Next::Sleep => Sleep::Armed(cx.waker().clone()),
+            Next::Yield | Next::Finish => Sleep::Awake,
+        };
+        endpoint.unlock(engine);
+
+        match (next, time_left) {
+            (Next::Finish, _) => return Poll::Ready(()),
+            (Next::Yield, _) => yield_now(cx),
+            _ if has_more => yield_now(cx),
+            (Next::Standby, _) if !this.is_timer_set => this.set_timer(cx, STANDBY),
+            (Next::Sleep, Some(time_left)) => this.set_timer(cx, time_left),
+            (Next::Standby | Next::Sleep, _) => {}
+        }
+        Poll::Pending
+    }
+}
+
+impl Drop for Task {
+    /// Runs when the endpoint has closed, and also when the runtime shuts down first.
+    fn drop(&mut self) {
+        if !std::thread::panicking() {
+            self.linger();
+        }
+        self.descriptors.clear();
+        let was_awaited = self.endpoint.lock().deadline.is_none();
+        let result = self.endpoint.with(|core| {
+            core.abort(&Error::RuntimeShutDown);
+            core.finish_close()
+        });
+        if let (Err(error), false) = (&result, was_awaited) {
+            warn(format_args!("{error}"));
+        }
+        // Nothing else sets it.
+        let _ = self.endpoint.closed.set(result);
+    }
+}

@@ -1,0 +1,201 @@
+//! Messages that have arrived, until a receive has finished with them.
+
+use super::credit::Credit;
+use super::data::Sink;
+use super::envelope::{Envelope, Lane};
+use super::frame::{Control, Label, Offer, Violation};
+use super::receive::Stage;
+use super::scratch::Payload;
+use super::table::Key;
+use super::transfer::Transfer;
+use super::{Core, Job};
+use crate::Status;
+use crate::transport::PeerId;
+
+const OVERDRAWN: Violation = Violation("a message that it had no credit for");
+
+pub(super) struct Message {
+    pub envelope: Envelope,
+    pub status: Status,
+    /// Its place among all arrivals, to which a dropped receive returns it.
+    pub order: u64,
+    /// The receive that has matched it. Without one it is in the unexpected queue.
+    pub receive: Option<Key>,
+    pub body: Body,
+}
+
+pub(super) enum Body {
+    Eager(Payload),
+    /// The sender's name for it, under which its transfer is kept.
+    Announced(Key),
+}
+
+impl Message {
+    fn cost(&self) -> Credit {
+        match self.body {
+            Body::Eager(_) => Credit::eager(self.status.len()),
+            Body::Announced(_) => Credit::HEADER,
+        }
+    }
+}
+
+impl Core {
+    #[inline]
+    pub(super) fn on_eager(
+        &mut self,
+        source: PeerId,
+        label: Label,
+        payload: &[u8],
+        sink: &mut impl Sink,
+    ) -> Result<(), Violation> {
+        let Some((envelope, status)) =
+            self.admit(source, label, payload.len(), Credit::eager(payload.len()))?
+        else {
+            return Ok(());
+        };
+        let receive = self.posted.take(envelope).map(|slot| self.receives.key_at(slot));
+        if let Some(key) = receive
+            && let receive = &mut self.receives[key]
+            && self.waiters.is_current(receive.owner)
+            && let Some(into) = sink.destination(receive.owner.member)
+        {
+            // The poll that is running returns this result, so the message cannot be lost.
+            receive.stage = match into.prepare(&status) {
+                Ok(()) => {
+                    into.unpack(0, payload);
+                    Stage::Done(status)
+                }
+                Err(error) => Stage::Failed(Box::new(error)),
+            };
+            self.waiters.notify(receive.owner);
+        } else {
+            let body = Body::Eager(Payload::copy(payload, &mut self.scratch));
+            let slot = self.keep(envelope, status, body);
+            self.place(slot, receive);
+        }
+        self.return_credit(source, label.context.lane());
+        Ok(())
+    }
+
+    pub(super) fn on_announce(
+        &mut self,
+        source: PeerId,
+        label: Label,
+        send: Key,
+        len: usize,
+        offer: Option<Offer>,
+    ) -> Result<(), Violation> {
+        if self.transfers.contains_key(&(source, send)) {
+            return Err(Violation("the same announcement twice"));
+        }
+        if let Some((envelope, status)) = self.admit(source, label, len, Credit::HEADER)? {
+            let slot = self.keep(envelope, status, Body::Announced(send));
+            self.transfers.insert((source, send), Transfer::new(slot, len, offer));
+            self.rematch(slot);
+            self.return_credit(source, label.context.lane());
+        }
+        Ok(())
+    }
+
+    /// Takes the sender's credit for a message. An endpoint that is closing drops the message.
+    #[inline]
+    fn admit(
+        &mut self,
+        source: PeerId,
+        Label { context, tag, signature }: Label,
+        len: usize,
+        cost: Credit,
+    ) -> Result<Option<(Envelope, Status)>, Violation> {
+        if !self.links[source.index()].lane(context.lane()).ledger.spend(cost) {
+            return Err(OVERDRAWN);
+        }
+        let status = Status::new(source, tag, len, signature);
+        Ok(self.closing.is_none().then_some((Envelope { context, source, tag }, status)))
+    }
+
+    fn keep(&mut self, envelope: Envelope, status: Status, body: Body) -> usize {
+        let order = self.next_order();
+        self.messages.insert(Message { envelope, status, order, receive: None, body })
+    }
+
+    /// Gives a message to the oldest receive that accepts it, or else its place in the queue.
+    pub(super) fn rematch(&mut self, slot: usize) {
+        let receive = self.posted.take(self.messages[slot].envelope);
+        self.place(slot, receive.map(|slot| self.receives.key_at(slot)));
+    }
+
+    fn place(&mut self, slot: usize, receive: Option<Key>) {
+        let message = &mut self.messages[slot];
+        message.receive = receive;
+        if let Some(key) = receive {
+            self.receives[key].stage = Stage::Matched(slot);
+            return self.rouse(Job::Receive(key));
+        }
+        let Message { envelope, status, order, .. } = *message;
+        self.links[envelope.source.index()]
+            .lane(envelope.context.lane())
+            .ledger
+            .hold(message.cost());
+        self.unexpected.insert(envelope, slot, order);
+        while let Some(probe) = self.probes.take(envelope) {
+            let key = self.receives.key_at(probe);
+            self.receives[key].stage = Stage::Done(status);
+            self.waiters.notify(self.receives[key].owner);
+        }
+    }
+
+    /// Takes a message out of the unexpected queue, which frees its credit.
+    pub(super) fn unqueue_message(&mut self, slot: usize) {
+        let message = &self.messages[slot];
+        let (source, lane) = (message.envelope.source, message.envelope.context.lane());
+        self.unexpected.remove(message.envelope, slot);
+        self.links[source.index()].lane(lane).ledger.release(message.cost());
+        self.return_credit(source, lane);
+    }
+
+    #[inline]
+    fn return_credit(&mut self, peer: PeerId, lane: Lane) {
+        if let Some(credit) = self.links[peer.index()].lane(lane).ledger.lend() {
+            self.queue_control(peer, Control::Credit { lane, credit });
+        }
+    }
+
+    /// Frees a message that is in no queue. Returns its sender's name for it, if it was announced.
+    pub(super) fn free_message(&mut self, slot: usize) -> Option<Key> {
+        let message = self.messages.remove(slot);
+        match message.body {
+            Body::Eager(payload) => {
+                payload.recycle(&mut self.scratch);
+                None
+            }
+            Body::Announced(send) => {
+                if let Some(mut transfer) = self.transfers.remove(&(message.envelope.source, send))
+                {
+                    transfer.restart(&mut self.scratch);
+                }
+                Some(send)
+            }
+        }
+    }
+
+    /// Forgets an announced message whose payload will not come. Returns the receive that had
+    /// matched it, for [`seek_again`](Self::seek_again).
+    pub(super) fn withdraw(&mut self, peer: PeerId, send: Key) -> Option<Key> {
+        let slot = self.transfers.get(&(peer, send))?.message;
+        let receive = self.messages[slot].receive;
+        if receive.is_none() {
+            self.unqueue_message(slot);
+        }
+        self.free_message(slot);
+        receive
+    }
+
+    pub(super) fn on_cancel(&mut self, peer: PeerId, send: Key, needs_ack: bool) {
+        if let Some(receive) = self.withdraw(peer, send) {
+            self.seek_again(receive, peer);
+        }
+        if needs_ack {
+            self.queue_after_reads(peer, Control::Ack { send });
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! A count of everything that an endpoint holds, with which tests show that it has all come back.
+
+use super::Core;
+
+/// What an endpoint holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Audit {
+    /// Futures, operations, buffers and windows.
+    pub records: usize,
+    /// Messages that have arrived and not been received.
+    pub messages: usize,
+    /// The memory of those messages' payloads.
+    pub unexpected_bytes: usize,
+    /// The budget that buffered sends have taken.
+    pub buffered_bytes: usize,
+    /// For each peer and lane, the messages and bytes that may still be sent to it.
+    pub credit: Vec<[(usize, usize); 2]>,
+    /// For each peer and lane, the credit that it is thought to have.
+    pub lent: Vec<[(usize, usize); 2]>,
+}
+
+impl Core {
+    pub fn audit(&self) -> Audit {
+        let pair = |credit: super::Credit| (credit.messages, credit.bytes);
+        let lanes = || self.links.iter().map(|link| link.lanes.each_ref());
+        let operations = self.sends.len() + self.receives.len() + self.accesses.len();
+        let memory = self.buffers.len() + self.lent.len() + self.windows.len();
+        let stalled: usize =
+            self.links.iter().map(|link| link.stalled.len() + link.announced).sum();
+        Audit {
+            records: self.waiters.len() + operations + memory + stalled,
+            messages: self.messages.len(),
+            unexpected_bytes: lanes().flatten().map(|l| l.ledger.lent_and_held().1.bytes).sum(),
+            buffered_bytes: self.buffered_bytes,
+            credit: lanes().map(|lanes| lanes.map(|lane| pair(lane.credit))).collect(),
+            lent: lanes().map(|lanes| lanes.map(|l| pair(l.ledger.lent_and_held().0))).collect(),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Closing this endpoint.
+//!
+//! Operations that have not completed fail at once. Each link then delivers its buffered sends, says
+//! `Goodbye`, waits until the transport has passed that on, and is disconnected. A link that has
+//! buffered sends first says `Closing`, so that two ranks never wait for each other to receive.
+
+use super::frame::Control;
+use super::link::Phase;
+use super::{Core, Garbage, receive};
+use crate::transport::PeerId;
+use crate::{Error, Result};
+
+impl Core {
+    /// Starts to close. Operations fail with `reason` from now on.
+    pub fn close(&mut self, reason: &Error) {
+        if self.closing.is_some() {
+            return;
+        }
+        (self.closing, self.has_had_trouble) = (Some(reason.clone()), true);
+        for key in self.sends.select(|send| send.owner.is_some()) {
+            self.fail_send(key, reason.clone());
+        }
+        let is_open =
+            |stage: &_| matches!(stage, receive::Stage::Waiting | receive::Stage::Matched(_));
+        for key in self.receives.select(|receive| is_open(&receive.stage)) {
+            self.fail_receive(key, reason.clone());
+        }
+        (self.unexpected, self.messages, self.transfers) = Default::default();
+        for peer in self.peers() {
+            self.refuse(peer, reason);
+            if self.links[peer.index()].buffered > 0 {
+                self.queue_after_reads(peer, Control::Closing);
+            }
+        }
+    }
+
+    /// Closes without delivering anything more. Peers take this rank for dead.
+    pub fn abort(&mut self, reason: &Error) {
+        self.close(reason);
+        self.abandon_windows();
+        for peer in self.peers() {
+            self.end_link(peer, reason);
+            self.disconnect(peer);
+        }
+    }
+
+    pub fn is_closing(&self) -> bool {
+        self.closing.is_some()
+    }
+
+    /// Takes each link as far towards its end as it can go. Returns whether all have got there.
+    pub fn advance_close(&mut self) -> bool {
+        let Some(reason) = self.closing.clone() else { return false };
+        for peer in self.peers() {
+            let link = &mut self.links[peer.index()];
+            if link.phase == Phase::Up && link.buffered == 0 {
+                link.phase = Phase::Leaving;
+                self.queue_after_reads(peer, Control::Goodbye);
+                self.flush(peer);
+            }
+        }
+        self.submit();
+        for peer in self.peers() {
+            let link = &self.links[peer.index()];
+            if link.phase == Phase::Leaving
+                && link.control.is_empty()
+                && link.after_reads.is_empty()
+                && self.transport(peer).is_drained(peer)
+            {
+                self.end_link(peer, &reason);
+            }
+            self.disconnect(peer);
+        }
+        self.ended_links == self.links.len() && self.lent.is_empty()
+    }
+
+    /// Tells the transport of a link that has ended.
+    pub(super) fn disconnect(&mut self, peer: PeerId) {
+        let link = &mut self.links[peer.index()];
+        if link.phase == Phase::Ended {
+            link.phase = Phase::Disconnected;
+            self.transport(peer).disconnect(peer);
+        }
+    }
+
+    /// Gives up the transports and windows of an endpoint whose links have all been disconnected.
+    /// Returns an error if a buffered send was ever lost.
+    pub fn finish_close(&mut self) -> Result<()> {
+        self.unsubmitted = 0;
+        self.garbage.extend(self.transports.drain(..).map(Garbage::Transport));
+        self.abandon_windows();
+        match self.undelivered.take() {
+            Some((count, cause)) => Err(Error::Undelivered { count, cause: Box::new(cause) }),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! Credits, which bound what one peer can have waiting at another.
+//!
+//! Every message costs its sender one message credit, and an eager one also costs bytes. The
+//! receiver lends credit again once the message has been matched. Credits travel in control frames,
+//! which cost none.
+
+use super::scratch::Payload;
+
+/// An amount of credit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Credit {
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+impl Credit {
+    /// What each peer gets for collectives. A rank is seldom more than a few steps ahead of another.
+    pub(super) const INTERNAL: Self = Self { messages: 1 << 16, bytes: 4 << 20 };
+
+    /// The cost of an announcement, which leaves its payload with the sender.
+    pub(super) const HEADER: Self = Self { messages: 1, bytes: 0 };
+
+    /// The cost of an eager message: the memory that keeping it takes.
+    #[inline]
+    pub(super) fn eager(len: usize) -> Self {
+        Self { messages: 1, bytes: Payload::footprint(len) }
+    }
+
+    pub(super) fn add(&mut self, more: Self) {
+        self.messages = self.messages.saturating_add(more.messages);
+        self.bytes = self.bytes.saturating_add(more.bytes);
+    }
+}
+
+/// A receiver's account of one sender.
+pub(super) struct Ledger {
+    messages: Account,
+    bytes: Account,
+}
+
+struct Account {
+    limit: usize,
+    /// Taken up by messages in the unexpected queue.
+    held: usize,
+    /// With the sender, or on the way in either direction.
+    lent: usize,
+}
+
+impl Account {
+    /// `held` can pass the limit when a dropped receive puts its message back.
+    #[inline]
+    fn free(&self) -> usize {
+        self.limit.saturating_sub(self.held + self.lent)
+    }
+
+    /// Credit goes back a quarter of the limit at a time, and sooner as the sender runs short.
+    #[inline]
+    fn is_due(&self) -> bool {
+        self.free() > self.lent / 3
+    }
+
+    fn lend(&mut self) -> usize {
+        let free = self.free();
+        self.lent += free;
+        free
+    }
+}
+
+impl Ledger {
+    pub fn new(limit: Credit) -> Self {
+        let account = |limit| Account { limit, held: 0, lent: limit };
+        Self { messages: account(limit.messages), bytes: account(limit.bytes) }
+    }
+
+    /// Books a message that has arrived. Returns `false` if the sender had no credit for it.
+    #[inline]
+    pub fn spend(&mut self, cost: Credit) -> bool {
+        let covered = cost.messages <= self.messages.lent && cost.bytes <= self.bytes.lent;
+        if covered {
+            self.messages.lent -= cost.messages;
+            self.bytes.lent -= cost.bytes;
+        }
+        covered
+    }
+
+    pub fn hold(&mut self, cost: Credit) {
+        self.messages.held += cost.messages;
+        self.bytes.held += cost.bytes;
+    }
+
+    pub fn release(&mut self, cost: Credit) {
+        self.messages.held -= cost.messages;
+        self.bytes.held -= cost.bytes;
+    }
+
+    /// The credit to send back, if it is time to.
+    #[inline]
+    pub fn lend(&mut self) -> Option<Credit> {
+        (self.messages.is_due() || self.bytes.is_due())
+            .then(|| Credit { messages: self.messages.lend(), bytes: self.bytes.lend() })
+    }
+
+    /// What the sender should have once nothing is in flight, and what is held here.
+    #[cfg(feature = "test-hooks")]
+    pub fn lent_and_held(&self) -> (Credit, Credit) {
+        let (messages, bytes) = (&self.messages, &self.bytes);
+        (
+            Credit { messages: messages.lent, bytes: bytes.lent },
+            Credit { messages: messages.held, bytes: bytes.held },
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sender_that_has_run_out_gets_each_credit_as_it_frees() {
+        let mut ledger = Ledger::new(Credit { messages: 100, bytes: 0 });
+        for _ in 0..100 {
+            assert!(ledger.spend(Credit::HEADER));
+            ledger.hold(Credit::HEADER);
+            assert_eq!(ledger.lend(), None);
+        }
+        assert!(!ledger.spend(Credit::HEADER));
+        ledger.release(Credit::HEADER);
+        assert_eq!(ledger.lend(), Some(Credit::HEADER));
+    }
+
+    #[test]
+    fn credit_for_matched_messages_goes_back_in_batches() {
+        let mut ledger = Ledger::new(Credit { messages: 1000, bytes: 1 << 20 });
+        let returns = (0..10_000).filter(|_| {
+            assert!(ledger.spend(Credit::eager(64)));
+            ledger.lend().is_some()
+        });
+        assert_eq!(returns.count(), 10_000 / 250);
+    }
+}

@@ -1,0 +1,109 @@
+//! Where an operation's bytes come from and go to.
+//!
+//! The core keeps no reference to borrowed memory. A future lends it for the length of one call,
+//! from inside its own poll, which is why forgetting a future is sound.
+
+use telpher_datatype::{Signature, View, ViewMut};
+
+use crate::memory::Owned;
+use crate::{Error, Result, Status};
+
+/// The bytes of a send.
+pub(crate) trait Source {
+    /// How many bytes can be packed now, starting at `offset`.
+    fn ready(&self, offset: usize) -> usize;
+
+    fn pack(&self, offset: usize, out: &mut [u8]);
+}
+
+/// The memory of a receive or a get.
+pub(crate) trait Destination {
+    /// Makes ready for a message, or says why it does not fit. If its sender cancels that message,
+    /// this is called again for another.
+    fn prepare(&mut self, message: &Status) -> Result<()>;
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]);
+
+    /// All of the memory, if it has no gaps.
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]>;
+}
+
+/// The destinations of the future that is being polled, so that its data skips the scratch pool.
+pub(crate) trait Sink {
+    #[inline]
+    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+        None
+    }
+}
+
+impl Sink for () {}
+
+/// Checks a message against a buffer of `capacity` bytes. `accepts` compares the element types.
+#[inline]
+pub(crate) fn check_fit(
+    message: &Status,
+    capacity: usize,
+    expected: impl FnOnce() -> Signature,
+    accepts: impl FnOnce(Signature, usize) -> bool,
+) -> Result<()> {
+    if message.len() > capacity {
+        Err(Error::Truncated { message: *message, capacity })
+    } else if !accepts(message.signature(), message.len()) {
+        Err(Error::TypeMismatch { message: *message, expected: expected() })
+    } else {
+        Ok(())
+    }
+}
+
+impl Source for View<'_> {
+    #[inline]
+    fn ready(&self, offset: usize) -> usize {
+        self.len() - offset
+    }
+
+    #[inline]
+    fn pack(&self, offset: usize, out: &mut [u8]) {
+        View::pack(self, offset, out);
+    }
+}
+
+impl Destination for ViewMut<'_> {
+    #[inline]
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        check_fit(message, self.len(), || self.signature(), |sent, len| self.accepts(sent, len))
+    }
+
+    #[inline]
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        ViewMut::unpack(self, offset, bytes);
+    }
+
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        ViewMut::as_bytes_mut(self)
+    }
+}
+
+impl Source for Owned {
+    fn ready(&self, offset: usize) -> usize {
+        self.bytes().len() - offset
+    }
+
+    fn pack(&self, offset: usize, out: &mut [u8]) {
+        out.copy_from_slice(&self.bytes()[offset..][..out.len()]);
+    }
+}
+
+impl Destination for Owned {
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        let shape = self.shape();
+        check_fit(message, self.bytes().len(), || shape.signature, shape.fits)
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self.bytes_mut()[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Some(self.bytes_mut())
+    }
+}

@@ -1,0 +1,80 @@
+//! What the core leaves for its caller to do once no lock is held.
+
+use std::fmt;
+use std::task::Waker;
+
+use arrayvec::ArrayVec;
+
+use super::Core;
+use crate::memory::{Owned, Pages};
+use crate::transport::{PeerId, Transport};
+
+/// Something that may take system calls to free.
+pub(crate) enum Garbage {
+    Buffer(Owned),
+    Pages(Pages),
+    /// Pages whose contents must outlive this side's use of them.
+    Abandoned(Pages),
+    Transport(Box<dyn Transport>),
+}
+
+impl Garbage {
+    pub fn free(self) {
+        match self {
+            Self::Buffer(buffer) => drop(buffer),
+            Self::Pages(pages) => drop(pages),
+            Self::Abandoned(pages) => pages.abandon(),
+            Self::Transport(transport) => drop(transport),
+        }
+    }
+}
+
+/// A warning for the user. Each is given once.
+pub(crate) enum Notice {
+    MessageLimit(PeerId),
+    BufferedBudget(usize),
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MessageLimit(PeerId(rank)) => write!(
+                f,
+                "sends to rank {rank} are waiting: it holds as many messages from this rank as it \
+                 will without receiving them (its limit is TELPHER_UNEXPECTED_MESSAGES)"
+            ),
+            Self::BufferedBudget(budget) => write!(
+                f,
+                "a buffered send is waiting like an ordinary one: its copy does not fit the budget \
+                 of {budget} bytes (raise TELPHER_BUFFERED_BYTES)"
+            ),
+        }
+    }
+}
+
+pub(crate) struct Effects {
+    /// A batch, so that taking it allocates nothing.
+    pub wakers: ArrayVec<Waker, 32>,
+    pub garbage: Vec<Garbage>,
+    pub notices: Vec<Notice>,
+}
+
+impl Core {
+    pub(super) fn discard(&mut self, buffer: Option<Owned>) {
+        self.garbage.extend(buffer.map(Garbage::Buffer));
+    }
+
+    #[inline]
+    pub fn has_effects(&self) -> bool {
+        !self.waiters.due.is_empty() || !self.garbage.is_empty() || !self.notices.is_empty()
+    }
+
+    /// There may be more afterwards.
+    pub fn take_effects(&mut self) -> Effects {
+        let mut wakers = ArrayVec::new();
+        let count = self.waiters.due.len().min(wakers.capacity());
+        wakers.extend(self.waiters.due.drain(..count));
+        let (garbage, notices) = (&mut self.garbage, &mut self.notices);
+        Effects { wakers, garbage: std::mem::take(garbage), notices: std::mem::take(notices) }
+    }
+}

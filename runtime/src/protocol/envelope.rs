@@ -1,0 +1,86 @@
+//! What messages are matched on.
+
+use std::hash::{Hash, Hasher};
+
+use crate::transport::PeerId;
+
+/// A matching space. A receive never sees another context's messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Context(pub(super) u32);
+
+impl Context {
+    pub const WORLD: Self = Self(0);
+
+    /// The context of the collectives that go with this one.
+    pub fn internal(self) -> Self {
+        Self(self.0 | 1)
+    }
+
+    pub(super) fn lane(self) -> Lane {
+        if self.0 & 1 == 0 { Lane::User } else { Lane::Internal }
+    }
+}
+
+/// Each lane of a link has credits and a queue of its own, so that collectives never wait behind
+/// messages that the user has not received.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Lane {
+    User,
+    Internal,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Envelope {
+    pub context: Context,
+    pub source: PeerId,
+    pub tag: u64,
+}
+
+/// The envelopes that a receive accepts. `None` is a wildcard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Pattern {
+    pub context: Context,
+    pub source: Option<PeerId>,
+    pub tag: Option<u64>,
+}
+
+/// Which of a pattern's fields are wildcards: 1 for the source, plus 2 for the tag.
+pub(super) type Shape = usize;
+
+pub(super) const SHAPES: usize = 4;
+
+impl Envelope {
+    /// The one pattern of that shape which accepts this envelope.
+    #[inline]
+    pub fn pattern(self, shape: Shape) -> Pattern {
+        Pattern {
+            context: self.context,
+            source: (shape & 1 == 0).then_some(self.source),
+            tag: (shape & 2 == 0).then_some(self.tag),
+        }
+    }
+}
+
+impl Pattern {
+    #[inline]
+    pub(super) fn shape(self) -> Shape {
+        usize::from(self.source.is_none()) | usize::from(self.tag.is_none()) << 1
+    }
+
+    #[inline]
+    pub(super) fn accepts(self, envelope: Envelope) -> bool {
+        self.context == envelope.context
+            && self.source.is_none_or(|source| source == envelope.source)
+            && self.tag.is_none_or(|tag| tag == envelope.tag)
+    }
+}
+
+impl Hash for Pattern {
+    /// One write, where a derived hash would make five.
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let source = self.source.map_or(u32::MAX, |source| source.0);
+        let high = u64::from(self.context.0) << 32 | u64::from(source);
+        state.write_u128(u128::from(high) << 64 | u128::from(self.tag.unwrap_or(u64::MAX)));
+    }
+}

@@ -1,0 +1,132 @@
+//! Taking events from the transports, and handing each to the step of the protocol that it is for.
+
+use std::ops::ControlFlow;
+
+use super::data::Sink;
+use super::frame::{Control, Data, Frame, Violation};
+use super::table::Key;
+use super::target::Serving;
+use super::{Core, Reading};
+use crate::Error;
+use crate::transport::{Event, PeerId};
+
+impl Core {
+    /// Handles a bounded number of events, and returns whether there were any.
+    ///
+    /// It stops at news for the future that is being polled. What follows that news is often for an
+    /// operation that the same task is about to post, which can then take it without a copy.
+    #[inline]
+    pub fn drain(&mut self, sink: &mut impl Sink) -> bool {
+        // Handlers need all of `self`, and never use a transport.
+        let mut transports = std::mem::take(&mut self.transports);
+        let (mut any, count) = (false, transports.len());
+        for turn in 0..count {
+            let index = self.first_transport + turn;
+            let index = if index < count { index } else { index - count };
+            any |= transports[index].poll(&mut |event| {
+                self.on_event(index, event, sink);
+                if self.must_pause() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            });
+            if any && self.must_pause() {
+                // The others go first next time, so that a busy transport starves none.
+                self.first_transport = if index + 1 < count { index + 1 } else { 0 };
+                break;
+            }
+        }
+        std::mem::forget(std::mem::replace(&mut self.transports, transports));
+        any
+    }
+
+    #[inline]
+    fn must_pause(&self) -> bool {
+        self.waiters.is_stirred() || self.should_give_way || !self.has_fuel()
+    }
+
+    #[inline]
+    fn on_event(&mut self, transport: usize, event: Event<'_>, sink: &mut impl Sink) {
+        let is_up = |core: &Self, peer: PeerId| {
+            let link = core.links.get(peer.index());
+            link.is_some_and(|link| link.transport == transport && !link.has_ended())
+        };
+        match event {
+            Event::Frame { peer, header, body } if is_up(self, peer) => {
+                self.burn(body.len());
+                let handled = Frame::decode(header, body).and_then(|frame| match frame {
+                    Frame::Data(Data::Eager(label)) => self.on_eager(peer, label, body, sink),
+                    Frame::Data(data) => self.on_data(peer, data, body, sink),
+                    Frame::Control(control) => self.on_control(peer, control),
+                });
+                if let Err(Violation(what)) = handled {
+                    self.on_lost(peer, format!("it broke the protocol with {what}"));
+                }
+            }
+            Event::Room(peer) if is_up(self, peer) => self.on_room(peer),
+            Event::Read { peer, token, bytes } if is_up(self, peer) => {
+                self.burn(bytes.len());
+                self.on_read_ended(peer);
+                match Reading::from_token(token) {
+                    (Reading::Message(send), at) => self.on_segment(peer, send, at, bytes, sink),
+                    (Reading::Get(access), at) => self.on_reply(peer, access, at, bytes, sink),
+                }
+            }
+            Event::ReadInto { peer, token, pages, complete } => {
+                self.on_read_into(peer, token, pages, complete);
+            }
+            Event::Flushed { peer, token } if is_up(self, peer) => {
+                self.on_read_ended(peer);
+                self.on_applied(peer, Key::from_bits(token.0[0]));
+            }
+            Event::Lost { peer, cause } if is_up(self, peer) => self.on_lost(peer, cause),
+            _ => self.burn(0),
+        }
+    }
+
+    #[inline(never)]
+    fn on_data(
+        &mut self,
+        peer: PeerId,
+        data: Data,
+        body: &[u8],
+        sink: &mut impl Sink,
+    ) -> Result<(), Violation> {
+        match data {
+            Data::Eager(label) => self.on_eager(peer, label, body, sink)?,
+            Data::Segment { send, offset } => self.on_segment(peer, send, offset, body, sink),
+            Data::Put { window, at, last_of } => self.on_put(peer, window, at, body, last_of)?,
+            Data::Reply { access, offset } => self.on_reply(peer, access, offset, body, sink),
+        }
+        Ok(())
+    }
+
+    fn on_control(&mut self, peer: PeerId, control: Control) -> Result<(), Violation> {
+        match control {
+            Control::Announce { label, send, len, offer } => {
+                self.on_announce(peer, label, send, len, offer)?;
+            }
+            Control::Offer { send, offer } => self.on_offer(peer, send, offer),
+            Control::Grant { send, resume, end } => self.on_grant(peer, send, resume, end)?,
+            Control::Ack { send } => self.on_ack(peer, send),
+            Control::Cancel { send, needs_ack } => self.on_cancel(peer, send, needs_ack),
+            Control::Credit { lane, credit } => {
+                self.links[peer.index()].lane(lane).credit.add(credit);
+                self.schedule(peer);
+            }
+            Control::Get { access, window, at, offset, end } => {
+                self.on_get(peer, Serving { access, window, at, offset, end })?;
+            }
+            Control::Applied { access } => self.on_applied(peer, access),
+            Control::Release { window } => self.on_release(peer, window),
+            Control::Break { context, tag, rank, fault } => {
+                self.on_break(context, tag, rank, fault)
+            }
+            Control::Closing => self.on_closing(peer),
+            Control::Goodbye => self.end_link(peer, &Error::PeerClosed { rank: peer.index() }),
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn on_lost(&mut self, peer: PeerId, cause: String) {
+        self.end_link(peer, &Error::PeerLost { rank: peer.index(), cause });
+    }
+}

@@ -1,0 +1,358 @@
+//! The frames that endpoints exchange, and their encoding.
+//!
+//! A header is three words. The first holds the kind in bits 0 to 7, flags in bits 8 to 31 and one
+//! 32-bit field above them. Four kinds carry data as their body. The rest are [`Control`] frames,
+//! whose body is up to four more little-endian words, so that they fit one cache line.
+
+use arrayvec::ArrayVec;
+use telpher_datatype::Signature;
+
+use super::credit::Credit;
+use super::envelope::{Context, Lane};
+use super::table::Key;
+use super::{Fault, WindowId};
+use crate::transport::{Header, PeerId, Remote};
+
+const EAGER: u8 = 1;
+const SEGMENT: u8 = 2;
+const PUT: u8 = 3;
+const REPLY: u8 = 4;
+const ANNOUNCE: u8 = 5;
+const OFFER: u8 = 6;
+const GRANT: u8 = 7;
+const ACK: u8 = 8;
+const CANCEL: u8 = 9;
+const CREDIT: u8 = 10;
+const GET: u8 = 11;
+const APPLIED: u8 = 12;
+const RELEASE: u8 = 13;
+const BREAK: u8 = 14;
+const CLOSING: u8 = 15;
+const GOODBYE: u8 = 16;
+
+/// What a sender says of a message, apart from its length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub context: Context,
+    pub tag: u64,
+    pub signature: Signature,
+}
+
+/// A sender's leave to read a message straight from its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Offer {
+    pub at: Remote,
+    /// Ordinary memory, which the receiver may turn out not to be allowed to read.
+    pub heap: bool,
+}
+
+/// The header of a frame whose body is data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Data {
+    /// A whole message.
+    Eager(Label),
+    /// Part of an announced message.
+    Segment { send: Key, offset: usize },
+    /// Part of a put. The last part asks for [`Control::Applied`].
+    Put { window: WindowId, at: usize, last_of: Option<Key> },
+    /// Part of the answer to a [`Control::Get`].
+    Reply { access: Key, offset: usize },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Control {
+    /// A message whose payload stays with the sender until a receive asks for it.
+    Announce {
+        label: Label,
+        send: Key,
+        len: usize,
+        offer: Option<Offer>,
+    },
+    /// An offer that could not yet be made in the announcement.
+    Offer {
+        send: Key,
+        offer: Offer,
+    },
+    /// Asks for segments up to `end`, after going back or forward to `resume`.
+    Grant {
+        send: Key,
+        resume: Option<usize>,
+        end: usize,
+    },
+    /// The receiver has finished with the message, and with the sender's memory.
+    Ack {
+        send: Key,
+    },
+    /// The send was dropped. One that made an offer needs an `Ack` before it frees its buffer.
+    Cancel {
+        send: Key,
+        needs_ack: bool,
+    },
+    Credit {
+        lane: Lane,
+        credit: Credit,
+    },
+    /// Asks for bytes `offset..end` of a get that starts at `at`.
+    Get {
+        access: Key,
+        window: WindowId,
+        at: usize,
+        offset: usize,
+        end: usize,
+    },
+    /// A put is in the window.
+    Applied {
+        access: Key,
+    },
+    /// The sender will not touch this window again.
+    Release {
+        window: WindowId,
+    },
+    /// The collective that starts at `tag` cannot finish, nor can any after it.
+    Break {
+        context: Context,
+        tag: u64,
+        rank: PeerId,
+        fault: Fault,
+    },
+    /// The sender takes no more messages, but still has some to deliver.
+    Closing,
+    /// The sender's last frame.
+    Goodbye,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Frame {
+    Data(Data),
+    Control(Control),
+}
+
+/// How a peer has broken the protocol. It ends the link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Violation(pub &'static str);
+
+const MALFORMED: Violation = Violation("a malformed frame");
+
+#[inline]
+fn first_word(kind: u8, flags: u8, field: u32) -> u64 {
+    u64::from(kind) | u64::from(flags) << 8 | u64::from(field) << 32
+}
+
+impl Label {
+    #[inline]
+    fn encode(self, kind: u8, flags: u8) -> Header {
+        [first_word(kind, flags, self.context.0), self.tag, self.signature.to_bits().into()]
+    }
+
+    #[inline]
+    fn decode([first, tag, signature]: Header) -> Self {
+        let signature = Signature::from_bits(signature as u32);
+        Self { context: Context((first >> 32) as u32), tag, signature }
+    }
+}
+
+impl Offer {
+    fn flags(self) -> u8 {
+        1 + u8::from(self.heap)
+    }
+
+    fn decode(flags: u8, address: u64, key: u64) -> Option<Self> {
+        (flags != 0).then_some(Self { at: Remote { address, key: key as u32 }, heap: flags == 2 })
+    }
+}
+
+impl Data {
+    #[inline]
+    pub fn encode(self) -> Header {
+        match self {
+            Self::Eager(label) => label.encode(EAGER, 0),
+            Self::Segment { send, offset } => [SEGMENT.into(), send.to_bits(), offset as u64],
+            Self::Put { window, at, last_of } => {
+                let first = first_word(PUT, last_of.is_some().into(), window.0);
+                [first, last_of.map_or(0, Key::to_bits), at as u64]
+            }
+            Self::Reply { access, offset } => [REPLY.into(), access.to_bits(), offset as u64],
+        }
+    }
+}
+
+impl Control {
+    pub fn encode(self) -> (Header, ArrayVec<u64, 4>) {
+        let mut body = ArrayVec::new();
+        let header = match self {
+            Self::Announce { label, send, len, offer } => {
+                body.extend([send.to_bits(), len as u64]);
+                body.extend(offer.iter().flat_map(|o| [o.at.address, o.at.key.into()]));
+                label.encode(ANNOUNCE, offer.map_or(0, Offer::flags))
+            }
+            Self::Offer { send, offer } => {
+                [first_word(OFFER, offer.flags(), offer.at.key), send.to_bits(), offer.at.address]
+            }
+            Self::Grant { send, resume, end } => {
+                body.extend(resume.map(|resume| resume as u64));
+                [GRANT.into(), send.to_bits(), end as u64]
+            }
+            Self::Ack { send } => [ACK.into(), send.to_bits(), 0],
+            Self::Cancel { send, needs_ack } => {
+                [first_word(CANCEL, needs_ack.into(), 0), send.to_bits(), 0]
+            }
+            Self::Credit { lane, credit } => {
+                [first_word(CREDIT, lane as u8, 0), credit.messages as u64, credit.bytes as u64]
+            }
+            Self::Get { access, window, at, offset, end } => {
+                body.extend([offset as u64, end as u64]);
+                [first_word(GET, 0, window.0), access.to_bits(), at as u64]
+            }
+            Self::Applied { access } => [APPLIED.into(), access.to_bits(), 0],
+            Self::Release { window } => [first_word(RELEASE, 0, window.0), 0, 0],
+            Self::Break { context, tag, rank, fault } => {
+                [first_word(BREAK, fault as u8, context.0), tag, rank.0.into()]
+            }
+            Self::Closing => [CLOSING.into(), 0, 0],
+            Self::Goodbye => [GOODBYE.into(), 0, 0],
+        };
+        (header, body)
+    }
+
+    fn decode(header: Header, body: &[u8]) -> Result<Self, Violation> {
+        let [first, second, third] = header;
+        let (flags, field) = ((first >> 8) as u8, (first >> 32) as u32);
+        let key = Key::from_bits(second);
+        let (words, []) = body.as_chunks() else { return Err(MALFORMED) };
+        let word = |index: usize| u64::from_le_bytes(words[index]);
+        Ok(match (first as u8, flags, words.len()) {
+            (ANNOUNCE, 0, 2) | (ANNOUNCE, 1 | 2, 4) => Self::Announce {
+                label: Label::decode(header),
+                send: Key::from_bits(word(0)),
+                len: size(word(1))?,
+                offer: if flags == 0 { None } else { Offer::decode(flags, word(2), word(3)) },
+            },
+            (OFFER, 1 | 2, 0) => {
+                let offer = Offer::decode(flags, third, field.into()).ok_or(MALFORMED)?;
+                Self::Offer { send: key, offer }
+            }
+            (GRANT, 0, 0) => Self::Grant { send: key, resume: None, end: size(third)? },
+            (GRANT, 0, 1) => {
+                Self::Grant { send: key, resume: Some(size(word(0))?), end: size(third)? }
+            }
+            (ACK, 0, 0) => Self::Ack { send: key },
+            (CANCEL, 0 | 1, 0) => Self::Cancel { send: key, needs_ack: flags == 1 },
+            (CREDIT, 0 | 1, 0) => Self::Credit {
+                lane: if flags == 0 { Lane::User } else { Lane::Internal },
+                credit: Credit { messages: size(second)?, bytes: size(third)? },
+            },
+            (GET, 0, 2) => Self::Get {
+                access: key,
+                window: WindowId(field),
+                at: size(third)?,
+                offset: size(word(0))?,
+                end: size(word(1))?,
+            },
+            (APPLIED, 0, 0) => Self::Applied { access: key },
+            (RELEASE, 0, 0) => Self::Release { window: WindowId(field) },
+            (BREAK, _, 0) => Self::Break {
+                context: Context(field),
+                tag: second,
+                rank: PeerId(third as u32),
+                fault: *Fault::ALL.get(usize::from(flags)).ok_or(MALFORMED)?,
+            },
+            (CLOSING, 0, 0) => Self::Closing,
+            (GOODBYE, 0, 0) => Self::Goodbye,
+            _ => return Err(MALFORMED),
+        })
+    }
+}
+
+impl Frame {
+    #[inline]
+    pub fn decode(header: Header, body: &[u8]) -> Result<Self, Violation> {
+        let [first, second, third] = header;
+        let key = Key::from_bits(second);
+        Ok(Self::Data(match first as u8 {
+            EAGER => Data::Eager(Label::decode(header)),
+            SEGMENT => Data::Segment { send: key, offset: size(third)? },
+            PUT => Data::Put {
+                window: WindowId((first >> 32) as u32),
+                at: size(third)?,
+                last_of: (first >> 8 & 1 == 1).then_some(key),
+            },
+            REPLY => Data::Reply { access: key, offset: size(third)? },
+            _ => return Control::decode(header, body).map(Self::Control),
+        }))
+    }
+}
+
+/// A length or offset. None is above `isize::MAX`, so the sum of two cannot overflow.
+#[inline]
+fn size(word: u64) -> Result<usize, Violation> {
+    isize::try_from(word).map(isize::cast_unsigned).map_err(|_| MALFORMED)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::protocol::seeded;
+
+    fn round_trip(frame: Frame) -> Result<Frame, Violation> {
+        let (header, words) = match frame {
+            Frame::Data(data) => (data.encode(), ArrayVec::new()),
+            Frame::Control(control) => control.encode(),
+        };
+        Frame::decode(header, &words.iter().flat_map(|w| w.to_le_bytes()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn every_kind_survives_its_encoding() {
+        let (send, access) = (Key::from_bits(u64::MAX - 1), Key::from_bits(1 << 40 | 2));
+        let (context, window) = (Context(u32::MAX), WindowId(u32::MAX - 3));
+        let label = Label { context, tag: u64::MAX, signature: Signature::of::<f64>() };
+        let offer = |heap| Offer { at: Remote { address: u64::MAX - 4, key: u32::MAX }, heap };
+        let (at, offset, end) = (5 << 32, 6 << 32, 7 << 32);
+        let data = [
+            Data::Eager(label),
+            Data::Segment { send, offset },
+            Data::Put { window, at, last_of: None },
+            Data::Put { window, at, last_of: Some(access) },
+            Data::Reply { access, offset },
+        ];
+        let control = [
+            Control::Announce { label, send, len: end, offer: None },
+            Control::Announce { label, send, len: end, offer: Some(offer(false)) },
+            Control::Offer { send, offer: offer(true) },
+            Control::Grant { send, resume: None, end },
+            Control::Grant { send, resume: Some(offset), end },
+            Control::Ack { send },
+            Control::Cancel { send, needs_ack: true },
+            Control::Credit { lane: Lane::Internal, credit: Credit { messages: at, bytes: end } },
+            Control::Get { access, window, at, offset, end },
+            Control::Applied { access },
+            Control::Release { window },
+            Control::Closing,
+            Control::Goodbye,
+        ];
+        let breaks =
+            Fault::ALL.map(|fault| Control::Break { context, tag: 8, rank: PeerId(9), fault });
+        let control = control.into_iter().chain(breaks).map(Frame::Control);
+        for frame in control.chain(data.map(Frame::Data)) {
+            assert_eq!(round_trip(frame), Ok(frame));
+        }
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn whatever_decodes_means_the_same_when_encoded_again(
+            (kind, flags) in (0..20u8, 0..4u8),
+            (field, second, third) in any::<(u32, u64, u64)>(),
+            body in (0..6usize).prop_flat_map(|words| vec(any::<u8>(), 8 * words..=8 * words + 1)),
+        ) {
+            if let Ok(frame) = Frame::decode([first_word(kind, flags, field), second, third], &body) {
+                prop_assert_eq!(round_trip(frame), Ok(frame));
+            }
+        }
+    }
+}

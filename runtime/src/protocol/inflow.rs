@@ -1,0 +1,114 @@
+//! Bytes on their way in, in order: a long message, or the answer to a get.
+//!
+//! The same offset always holds the same byte, so a segment from before a restart is as good as a
+//! new one, and no segment says which attempt it belongs to.
+
+use std::mem;
+
+use super::data::Destination;
+use super::scratch::Scratch;
+
+/// How far ahead of its destination a transfer asks, which bounds its stash. It is twice what a
+/// shared-memory ring holds, so that the sender never waits for a grant.
+pub(super) const LOOKAHEAD: usize = 512 << 10;
+
+pub(super) struct Inflow {
+    len: usize,
+    /// Everything before this offset has been asked for.
+    requested: usize,
+    /// Everything before this offset is in the destination or the stash.
+    arrived: usize,
+    /// The last bytes to arrive, if they came while the destination was not at hand.
+    stash: Vec<u8>,
+    /// The source has moved past `arrived`, and must be told to go back.
+    behind: bool,
+}
+
+impl Inflow {
+    pub fn new(len: usize) -> Self {
+        Self { len, requested: 0, arrived: 0, stash: Vec::new(), behind: false }
+    }
+
+    pub fn arrived(&self) -> usize {
+        self.arrived
+    }
+
+    pub fn requested(&self) -> usize {
+        self.requested
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.arrived == self.len && self.stash.is_empty()
+    }
+
+    /// Takes whatever part of a segment comes next and was asked for.
+    pub fn accept(
+        &mut self,
+        offset: usize,
+        bytes: &[u8],
+        into: Option<&mut dyn Destination>,
+        scratch: &mut Scratch,
+    ) {
+        let Some(fresh) = self.arrived.checked_sub(offset).and_then(|old| bytes.get(old..)) else {
+            return;
+        };
+        let wanted = &fresh[..fresh.len().min(self.requested - self.arrived)];
+        self.behind |= wanted.len() < fresh.len();
+        if wanted.is_empty() {
+            return;
+        }
+        if let Some(into) = into {
+            self.deliver(into, scratch);
+            into.unpack(self.arrived, wanted);
+        } else {
+            if self.stash.is_empty() {
+                self.stash = scratch.take(self.len.min(LOOKAHEAD));
+            }
+            self.stash.extend_from_slice(wanted);
+        }
+        self.arrived += wanted.len();
+    }
+
+    /// Empties the stash into the destination. Returns the number of bytes.
+    pub fn deliver(&mut self, into: &mut dyn Destination, scratch: &mut Scratch) -> usize {
+        let stashed = self.stash.len();
+        if stashed > 0 {
+            into.unpack(self.arrived - stashed, &self.stash);
+            scratch.give(mem::take(&mut self.stash));
+        }
+        stashed
+    }
+
+    /// Where the source must resume, if it has to be told.
+    pub fn take_resume(&mut self) -> Option<usize> {
+        mem::take(&mut self.behind).then(|| {
+            self.requested = self.arrived;
+            self.arrived
+        })
+    }
+
+    /// How far to ask next, if enough has arrived to make asking worthwhile. The stash is empty.
+    pub fn next_end(&self) -> Option<usize> {
+        let end = self.len.min(self.arrived + LOOKAHEAD);
+        let more = end.saturating_sub(self.requested);
+        (more >= LOOKAHEAD / 4 || more > 0 && end == self.len).then_some(end)
+    }
+
+    pub fn request(&mut self, end: usize) {
+        self.requested = end;
+    }
+
+    /// Records `len` bytes that reached the destination by a route other than segments.
+    pub fn skip(&mut self, len: usize) {
+        self.arrived += len;
+        self.requested = self.requested.max(self.arrived);
+        self.behind = true;
+    }
+
+    /// Forgets what has arrived, since its destination has gone.
+    pub fn restart(&mut self, scratch: &mut Scratch) {
+        scratch.give(mem::take(&mut self.stash));
+        self.behind |= self.arrived > 0;
+        (self.requested, self.arrived) = (0, 0);
+    }
+}

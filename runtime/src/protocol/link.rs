@@ -1,0 +1,245 @@
+//! What an endpoint knows of one peer, and the frames that wait to go to it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use super::credit::{Credit, Ledger};
+use super::envelope::Lane;
+use super::frame::Control;
+use super::table::Key;
+use super::target::Serving;
+use super::{Core, Job};
+use crate::Error;
+use crate::transport::{Fill, Header, PeerId, Transport};
+
+/// How many stalled jobs one pass lets try again. Waking them all for one frame's room would take
+/// quadratic time, and waking one would leave room unused.
+const RESUMED_PER_PASS: usize = 4;
+
+/// How to reach a peer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Route {
+    /// An index into the endpoint's transports.
+    pub transport: usize,
+    /// What the peer lets this endpoint have waiting there.
+    pub allowance: Credit,
+}
+
+pub(super) struct Link {
+    pub transport: usize,
+    pub max_body: usize,
+    pub lanes: [LaneState; 2],
+    /// Why the peer takes no more messages or accesses, if it does not.
+    pub refusal: Option<Box<Error>>,
+    pub phase: Phase,
+    /// Cleared along with `refusal`, for accesses that go straight to mapped memory.
+    pub open_flag: Option<Arc<AtomicBool>>,
+
+    pub control: VecDeque<Control>,
+    /// Frames that let the peer free memory, each with the number of reads that must end first.
+    pub after_reads: VecDeque<(u64, Control)>,
+    pub reads_started: u64,
+    pub reads_ended: u64,
+    /// The peer's gets that are being answered.
+    pub serving: VecDeque<Serving>,
+    /// Jobs that found no room.
+    pub stalled: VecDeque<Job>,
+
+    /// Sends that have been announced and not acknowledged.
+    pub announced: usize,
+    /// Buffered sends that have not been delivered.
+    pub buffered: usize,
+    /// The transport has refused something, and owes an `Event::Room`.
+    pub full: bool,
+    pub scheduled: bool,
+    pub warned_of_limit: bool,
+}
+
+pub(super) struct LaneState {
+    /// What this side may still send.
+    pub credit: Credit,
+    /// Sends that wait for credit or room, in the order of posting.
+    pub queue: VecDeque<Key>,
+    pub ledger: Ledger,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Phase {
+    Up,
+    /// Our `Goodbye` is queued or sent.
+    Leaving,
+    /// Nothing more goes either way, but the transport has yet to be told.
+    Ended,
+    Disconnected,
+}
+
+impl Link {
+    pub fn new(route: Route, max_body: usize, limit: Credit) -> Self {
+        let lane = |credit, limit| LaneState {
+            credit,
+            queue: VecDeque::new(),
+            ledger: Ledger::new(limit),
+        };
+        Self {
+            transport: route.transport,
+            max_body,
+            lanes: [lane(route.allowance, limit), lane(Credit::INTERNAL, Credit::INTERNAL)],
+            refusal: None,
+            phase: Phase::Up,
+            open_flag: None,
+            control: VecDeque::new(),
+            after_reads: VecDeque::new(),
+            reads_started: 0,
+            reads_ended: 0,
+            serving: VecDeque::new(),
+            stalled: VecDeque::new(),
+            announced: 0,
+            buffered: 0,
+            full: false,
+            scheduled: false,
+            warned_of_limit: false,
+        }
+    }
+
+    #[inline]
+    pub fn lane(&mut self, lane: Lane) -> &mut LaneState {
+        &mut self.lanes[lane as usize]
+    }
+
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.phase >= Phase::Ended
+    }
+}
+
+/// Removes an item that is most likely the oldest or among the newest.
+pub(super) fn unqueue<T: PartialEq>(queue: &mut VecDeque<T>, item: &T) {
+    if queue.front() == Some(item) {
+        queue.pop_front();
+    } else if let Some(position) = queue.iter().rposition(|queued| queued == item) {
+        queue.remove(position);
+    }
+}
+
+impl Core {
+    /// The transport that reaches `peer`. Event handlers cannot have it: they queue frames instead.
+    #[inline]
+    pub(super) fn transport(&mut self, peer: PeerId) -> &mut dyn Transport {
+        &mut *self.transports[self.links[peer.index()].transport]
+    }
+
+    /// Makes a call that needs room on the link, and books the result.
+    #[inline]
+    pub(super) fn attempt(
+        &mut self,
+        peer: PeerId,
+        call: impl FnOnce(&mut dyn Transport) -> bool,
+    ) -> bool {
+        let link = &mut self.links[peer.index()];
+        let accepted = call(&mut *self.transports[link.transport]);
+        if accepted {
+            self.unsubmitted |= 1 << link.transport;
+        } else {
+            self.full_links += usize::from(!link.full);
+            (link.full, self.refused) = (true, true);
+        }
+        accepted
+    }
+
+    #[inline]
+    pub(super) fn transmit(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        len: usize,
+        fill: Fill<'_>,
+    ) -> bool {
+        let sent = self.attempt(peer, |transport| transport.send(peer, header, len, fill));
+        if sent {
+            self.burn(len);
+        }
+        sent
+    }
+
+    pub(super) fn transmit_control(&mut self, peer: PeerId, control: Control) -> bool {
+        let (header, words) = control.encode();
+        self.transmit(peer, header, 8 * words.len(), &mut |body| {
+            for (bytes, word) in body.as_chunks_mut().0.iter_mut().zip(&words) {
+                *bytes = word.to_le_bytes();
+            }
+        })
+    }
+
+    pub(super) fn queue_control(&mut self, peer: PeerId, control: Control) {
+        let link = &mut self.links[peer.index()];
+        if !link.has_ended() {
+            link.control.push_back(control);
+            self.schedule(peer);
+        }
+    }
+
+    /// Queues a frame that lets the peer free memory. A device that read from freed memory would
+    /// break the connection, so the frame waits for the reads that are under way.
+    pub(super) fn queue_after_reads(&mut self, peer: PeerId, control: Control) {
+        let link = &mut self.links[peer.index()];
+        if link.reads_ended == link.reads_started {
+            self.queue_control(peer, control);
+        } else if !link.has_ended() {
+            link.after_reads.push_back((link.reads_started, control));
+        }
+    }
+
+    pub(super) fn on_read_ended(&mut self, peer: PeerId) {
+        let link = &mut self.links[peer.index()];
+        link.reads_ended += 1;
+        let ended = link.reads_ended;
+        while let Some((_, control)) =
+            self.links[peer.index()].after_reads.pop_front_if(|(reads, _)| *reads <= ended)
+        {
+            self.queue_control(peer, control);
+        }
+    }
+
+    pub(super) fn on_room(&mut self, peer: PeerId) {
+        self.full_links -= usize::from(std::mem::take(&mut self.links[peer.index()].full));
+        self.schedule(peer);
+    }
+
+    /// Has the next pass of [`work`](Self::work) look at the link.
+    #[inline]
+    pub(super) fn schedule(&mut self, peer: PeerId) {
+        if !std::mem::replace(&mut self.links[peer.index()].scheduled, true) {
+            self.scheduled.push_back(peer);
+        }
+    }
+
+    /// Sends what waits for the link, the most urgent first, for as long as there is room.
+    pub(super) fn flush(&mut self, peer: PeerId) {
+        let link = &mut self.links[peer.index()];
+        link.scheduled = false;
+        if link.has_ended() {
+            return self.disconnect(peer);
+        }
+        while let Some(&control) = self.links[peer.index()].control.front() {
+            if !self.transmit_control(peer, control) {
+                return;
+            }
+            self.links[peer.index()].control.pop_front();
+        }
+        // A pass that runs out of fuel is followed by another, which the order below survives.
+        let finished = self.flush_lane(peer, Lane::Internal)
+            && self.flush_lane(peer, Lane::User)
+            && self.serve_gets(peer);
+        if self.links[peer.index()].full {
+            return;
+        }
+        for _ in 0..RESUMED_PER_PASS {
+            let Some(job) = self.links[peer.index()].stalled.pop_front() else { break };
+            self.resume(job);
+        }
+        if !finished || !self.links[peer.index()].stalled.is_empty() {
+            self.schedule(peer);
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! The posted and unexpected queues. Matching takes constant time, wildcards included.
+//!
+//! Exactly four patterns accept an envelope, one of each shape. A receive waits in the queue of its
+//! pattern, and a message that arrives takes the oldest of up to four queue heads. A message waits
+//! in the queues of all four of its patterns, and a receive takes the head of its own.
+
+use super::envelope::{Envelope, Pattern, SHAPES};
+use super::queues::Queues;
+
+/// Receives that wait for a message.
+#[derive(Default)]
+pub(super) struct Posted {
+    /// A receive that was posted when no other was. A program that awaits one receive at a time
+    /// never pays for hashing.
+    lone: Option<(Pattern, usize, u64)>,
+    queues: [Queues; SHAPES],
+    queued: usize,
+}
+
+impl Posted {
+    #[inline]
+    pub fn insert(&mut self, pattern: Pattern, slot: usize, order: u64) {
+        if self.lone.is_none() && self.queued == 0 {
+            self.lone = Some((pattern, slot, order));
+            return;
+        }
+        for (pattern, slot, order) in self.lone.take().into_iter().chain([(pattern, slot, order)]) {
+            self.queues[pattern.shape()].insert(pattern, slot, order);
+            self.queued += 1;
+        }
+    }
+
+    pub fn remove(&mut self, pattern: Pattern, slot: usize) {
+        if self.lone.take().is_none() {
+            self.queues[pattern.shape()].remove(pattern, slot);
+            self.queued -= 1;
+        }
+    }
+
+    /// Removes the oldest receive that accepts `envelope`.
+    #[inline]
+    pub fn take(&mut self, envelope: Envelope) -> Option<usize> {
+        if self.queued == 0 {
+            return self.lone.take_if(|lone| lone.0.accepts(envelope)).map(|lone| lone.1);
+        }
+        let mut oldest = None;
+        for (shape, queues) in self.queues.iter().enumerate() {
+            if !queues.is_empty()
+                && let Some((order, slot)) = queues.first(envelope.pattern(shape))
+                && oldest.is_none_or(|(best, _, _)| order < best)
+            {
+                oldest = Some((order, slot, shape));
+            }
+        }
+        let (_, slot, shape) = oldest?;
+        self.remove(envelope.pattern(shape), slot);
+        Some(slot)
+    }
+}
+
+/// Messages that wait for a receive.
+#[derive(Default)]
+pub(super) struct Unexpected {
+    queues: [Queues; SHAPES],
+    /// The wildcard shapes that receives have used. The others' queues are not kept up.
+    wildcards: [bool; SHAPES],
+}
+
+impl Unexpected {
+    pub fn insert(&mut self, envelope: Envelope, slot: usize, order: u64) {
+        for (shape, queues) in self.kept() {
+            queues.insert(envelope.pattern(shape), slot, order);
+        }
+    }
+
+    pub fn remove(&mut self, envelope: Envelope, slot: usize) {
+        for (shape, queues) in self.kept() {
+            queues.remove(envelope.pattern(shape), slot);
+        }
+    }
+
+    /// The oldest message that `pattern` accepts.
+    #[inline]
+    pub fn first(
+        &mut self,
+        pattern: Pattern,
+        envelope_at: impl Fn(usize) -> Envelope,
+    ) -> Option<usize> {
+        if self.queues[0].is_empty() {
+            return None;
+        }
+        let shape = pattern.shape();
+        if shape != 0 && !std::mem::replace(&mut self.wildcards[shape], true) {
+            let mut members: Vec<_> = self.queues[0].members().collect();
+            members.sort_unstable();
+            for (order, slot) in members {
+                self.queues[shape].insert(envelope_at(slot).pattern(shape), slot, order);
+            }
+        }
+        self.queues[shape].first(pattern).map(|(_, slot)| slot)
+    }
+
+    fn kept(&mut self) -> impl Iterator<Item = (usize, &mut Queues)> {
+        let wildcards = self.wildcards;
+        self.queues.iter_mut().enumerate().filter(move |&(shape, _)| shape == 0 || wildcards[shape])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeMap;
+
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::protocol::{Context, seeded};
+    use crate::transport::PeerId;
+
+    fn envelope() -> impl Strategy<Value = Envelope> {
+        (0..2u32, 0..3u32, prop_oneof![0..2u64, Just(u64::MAX)]).prop_map(|(context, peer, tag)| {
+            Envelope { context: Context(context), source: PeerId(peer), tag }
+        })
+    }
+
+    /// Each step names a slot, which doubles as its order number, so members come and go anywhere
+    /// in their queues. It then matches one envelope or pattern.
+    fn steps() -> impl Strategy<Value = Vec<(usize, Envelope, usize, Envelope, usize)>> {
+        vec((0..40usize, envelope(), 0..SHAPES, envelope(), 0..3 * SHAPES), 0..300)
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn a_message_takes_the_oldest_receive_that_accepts_it(steps in steps()) {
+            let (mut posted, mut model) = (Posted::default(), BTreeMap::new());
+            for (slot, like, shape, arriving, chance) in steps {
+                if let Some(pattern) = model.remove(&slot) {
+                    posted.remove(pattern, slot);
+                } else {
+                    posted.insert(like.pattern(shape), slot, slot as u64);
+                    model.insert(slot, like.pattern(shape));
+                }
+                if chance < SHAPES {
+                    let oldest = model.iter().find(|(_, p)| p.accepts(arriving)).map(|(&s, _)| s);
+                    prop_assert_eq!(posted.take(arriving), oldest);
+                    oldest.map(|slot| model.remove(&slot));
+                }
+            }
+        }
+
+        #[test]
+        fn a_receive_finds_the_oldest_message_that_it_accepts(steps in steps()) {
+            let (mut unexpected, mut model) = (Unexpected::default(), BTreeMap::new());
+            for (slot, arriving, _, like, shape) in steps {
+                if let Some(envelope) = model.remove(&slot) {
+                    unexpected.remove(envelope, slot);
+                } else {
+                    unexpected.insert(arriving, slot, slot as u64);
+                    model.insert(slot, arriving);
+                }
+                if shape < SHAPES {
+                    let pattern = like.pattern(shape);
+                    let oldest = model.iter().find(|(_, e)| pattern.accepts(**e)).map(|(&s, _)| s);
+                    prop_assert_eq!(unexpected.first(pattern, |slot| model[&slot]), oldest);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,214 @@
+//! The protocol: matching, eager and rendezvous messages, credits, one-sided handlers and frames.
+//!
+//! [`Core`] is one state machine for each endpoint, and each file adds one step of the protocol to
+//! it. It has no clock or thread, does no I/O but through the transport trait, and runs none of the
+//! user's code. Whatever must happen outside it, such as a wake-up, it leaves for its caller.
+
+#![forbid(unsafe_code)]
+
+mod access;
+mod arrival;
+#[cfg(feature = "test-hooks")]
+mod audit;
+mod close;
+mod credit;
+mod data;
+mod effects;
+mod envelope;
+mod events;
+mod failure;
+mod frame;
+mod inflow;
+mod link;
+mod matcher;
+mod queues;
+mod receive;
+mod rendezvous;
+mod scratch;
+mod send;
+mod table;
+mod target;
+mod transfer;
+mod waiters;
+mod work;
+
+use std::collections::VecDeque;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use self::access::{Access, Reading};
+pub(crate) use self::access::{Reach, Span};
+use self::arrival::Message;
+#[cfg(feature = "test-hooks")]
+pub use self::audit::Audit;
+pub(crate) use self::credit::Credit;
+pub(crate) use self::data::{Destination, Sink, Source, check_fit};
+use self::effects::{Garbage, Notice};
+pub(crate) use self::envelope::{Context, Pattern};
+use self::failure::Fault;
+pub(crate) use self::frame::Label;
+use self::link::Link;
+pub(crate) use self::link::Route;
+use self::matcher::{Posted, Unexpected};
+use self::receive::Receive;
+pub(crate) use self::receive::Role;
+use self::scratch::Scratch;
+pub(crate) use self::send::Parcel;
+pub(crate) use self::table::Key;
+use self::table::Table;
+use self::target::Exposed;
+pub(crate) use self::target::WindowId;
+use self::transfer::Transfer;
+use self::waiters::Waiters;
+pub(crate) use self::waiters::{Owner, WaiterId};
+use self::work::Job;
+use crate::Error;
+use crate::config::Settings;
+use crate::memory::{Owned, Shape};
+use crate::transport::{PeerId, Transport};
+
+pub(crate) struct Core {
+    me: PeerId,
+    limits: Limits,
+    pub transports: Vec<Box<dyn Transport>>,
+    /// By peer.
+    links: Vec<Link>,
+    pub waiters: Waiters,
+
+    sends: Table<send::Send>,
+    receives: Table<Receive>,
+    accesses: Table<Access>,
+    /// The memory of operations that own theirs.
+    buffers: Slab<Option<Owned>>,
+    /// The receives whose pages a device has, with what it takes to make them a buffer again.
+    lent: HashMap<Key, Shape>,
+    scratch: Scratch,
+    buffered_bytes: usize,
+    warned_of_budget: bool,
+
+    messages: Slab<Message>,
+    /// By sender, and the sender's name for the message.
+    transfers: HashMap<(PeerId, Key), Transfer>,
+    /// Transfers that would read the sender's heap if its segments stopped coming. Some have ended.
+    watched: Vec<(PeerId, Key)>,
+    posted: Posted,
+    probes: Posted,
+    unexpected: Unexpected,
+    /// Numbers both arrivals and postings.
+    next_order: u64,
+
+    windows: HashMap<WindowId, Exposed>,
+    next_window: u32,
+
+    fuel: isize,
+    should_give_way: bool,
+    chores: VecDeque<Job>,
+    /// The links that have something to send.
+    scheduled: VecDeque<PeerId>,
+    /// A bit for each transport that has been given frames since its last `submit`.
+    unsubmitted: u32,
+    first_transport: usize,
+    full_links: usize,
+    refused: bool,
+
+    /// Whether any of the fields below has ever been set.
+    has_had_trouble: bool,
+    /// What operations fail with, once this endpoint has begun to close.
+    closing: Option<Error>,
+    ended_links: usize,
+    /// Dead peers that no wildcard receive has reported yet.
+    unreported_losses: VecDeque<PeerId>,
+    /// For each context whose collectives are broken, the first tag that is affected, and why.
+    broken: HashMap<Context, (u64, Error)>,
+    /// How many buffered sends were lost, and why the first was.
+    undelivered: Option<(usize, Error)>,
+
+    garbage: Vec<Garbage>,
+    notices: Vec<Notice>,
+}
+
+struct Limits {
+    eager: usize,
+    buffered_bytes: usize,
+}
+
+impl Settings {
+    /// What each peer may have waiting at an endpoint with these settings.
+    pub(crate) fn allowance(&self) -> Credit {
+        Credit { messages: self.unexpected_messages, bytes: self.unexpected_bytes }
+    }
+}
+
+impl Core {
+    /// `routes` has an entry for every rank, `me` too, and each of those links is up.
+    pub fn new(
+        me: PeerId,
+        transports: Vec<Box<dyn Transport>>,
+        routes: impl IntoIterator<Item = Route>,
+        settings: &Settings,
+    ) -> Self {
+        let links = (0..).map(PeerId).zip(routes).map(|(peer, route)| {
+            Link::new(route, transports[route.transport].max_body(peer), settings.allowance())
+        });
+        let first_serial = if settings.near_wrap { u32::MAX - 10 } else { 0 };
+        Self {
+            me,
+            limits: Limits { eager: settings.eager_limit, buffered_bytes: settings.buffered_bytes },
+            links: links.collect(),
+            transports,
+            waiters: Waiters::default(),
+            sends: Table::new(first_serial),
+            receives: Table::new(first_serial),
+            accesses: Table::new(first_serial),
+            buffers: Slab::new(),
+            lent: HashMap::default(),
+            scratch: Scratch::default(),
+            buffered_bytes: 0,
+            warned_of_budget: false,
+            messages: Slab::new(),
+            transfers: HashMap::default(),
+            watched: Vec::new(),
+            posted: Posted::default(),
+            probes: Posted::default(),
+            unexpected: Unexpected::default(),
+            next_order: 0,
+            windows: HashMap::default(),
+            next_window: first_serial,
+            fuel: 0,
+            should_give_way: false,
+            chores: VecDeque::new(),
+            scheduled: VecDeque::new(),
+            unsubmitted: 0,
+            first_transport: 0,
+            full_links: 0,
+            refused: false,
+            has_had_trouble: false,
+            closing: None,
+            ended_links: 0,
+            unreported_losses: VecDeque::new(),
+            broken: HashMap::default(),
+            undelivered: None,
+            garbage: Vec::new(),
+            notices: Vec::new(),
+        }
+    }
+
+    /// Every rank, this one too.
+    fn peers(&self) -> impl Iterator<Item = PeerId> + use<> {
+        (0..self.links.len() as u32).map(PeerId)
+    }
+
+    #[inline]
+    fn next_order(&mut self) -> u64 {
+        self.next_order += 1;
+        self.next_order
+    }
+}
+
+/// The settings of this module's property tests: the same cases in every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

@@ -1,0 +1,222 @@
+//! Receives and probes, from posting to their result.
+
+use super::arrival::Body;
+use super::data::Destination;
+use super::envelope::Pattern;
+use super::frame::Control;
+use super::link::unqueue;
+use super::table::Key;
+use super::waiters::Owner;
+use super::{Core, Job};
+use crate::memory::Owned;
+use crate::transport::PeerId;
+use crate::{Error, Result, Status};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Takes a message. If its sender cancels it, the receive waits for another.
+    Receive,
+    /// Has told its caller which message it holds, and so cannot change to another.
+    Claim,
+    /// Reports a message that no receive has matched, and leaves it.
+    Probe,
+}
+
+pub(super) struct Receive {
+    pub pattern: Pattern,
+    pub order: u64,
+    pub role: Role,
+    pub owner: Owner,
+    pub stage: Stage,
+    /// Its slot among the core's buffers, if it owns its memory. The slot is empty while a device
+    /// has the pages.
+    pub buffer: Option<usize>,
+    pub stalled: bool,
+}
+
+pub(super) enum Stage {
+    /// In the posted queue.
+    Waiting,
+    /// It holds the message in this slot.
+    Matched(usize),
+    Done(Status),
+    Failed(Box<Error>),
+}
+
+impl Core {
+    #[inline]
+    pub fn post_receive(
+        &mut self,
+        pattern: Pattern,
+        role: Role,
+        buffer: Option<Owned>,
+        owner: Owner,
+    ) -> Key {
+        let order = self.next_order();
+        let buffer = buffer.map(|buffer| self.buffers.insert(Some(buffer)));
+        let stage = Stage::Waiting;
+        let receive = Receive { pattern, order, role, owner, stage, buffer, stalled: false };
+        let key = self.receives.insert(receive);
+        self.seek(key);
+        key
+    }
+
+    /// Finds a message for a receive that is in no queue, or else posts it in its place.
+    #[inline]
+    fn seek(&mut self, key: Key) {
+        let Receive { pattern, order, role, .. } = self.receives[key];
+        let stage = if let Some(slot) = self.first_unexpected(pattern) {
+            if role == Role::Probe {
+                Stage::Done(self.messages[slot].status)
+            } else {
+                self.unqueue_message(slot);
+                self.messages[slot].receive = Some(key);
+                Stage::Matched(slot)
+            }
+        } else if let Some(error) = self.why_none_can_come(pattern) {
+            Stage::Failed(Box::new(error))
+        } else {
+            let queue = if role == Role::Probe { &mut self.probes } else { &mut self.posted };
+            return queue.insert(pattern, key.slot(), order);
+        };
+        self.receives[key].stage = stage;
+        self.rouse(Job::Receive(key));
+    }
+
+    #[inline]
+    fn first_unexpected(&mut self, pattern: Pattern) -> Option<usize> {
+        self.unexpected.first(pattern, |slot| self.messages[slot].envelope)
+    }
+
+    /// Goes on with a receive whose message from `peer` was withdrawn.
+    pub(super) fn seek_again(&mut self, key: Key, peer: PeerId) {
+        self.unstall_receive(key, peer);
+        let receive = &mut self.receives[key];
+        if receive.role != Role::Claim {
+            receive.stage = Stage::Waiting;
+            return self.seek(key);
+        }
+        let link = &self.links[peer.index()];
+        let error = link.refusal.clone().filter(|_| link.has_ended());
+        let error = error.unwrap_or_else(|| Box::new(Error::Withdrawn { rank: peer.index() }));
+        receive.stage = Stage::Failed(error);
+        self.waiters.notify(receive.owner);
+    }
+
+    fn unstall_receive(&mut self, key: Key, peer: PeerId) {
+        if std::mem::take(&mut self.receives[key].stalled) {
+            unqueue(&mut self.links[peer.index()].stalled, &Job::Receive(key));
+        }
+    }
+
+    /// The oldest message that `pattern` accepts and no receive has matched.
+    pub fn peek(&mut self, pattern: Pattern) -> Result<Option<Status>> {
+        match self.first_unexpected(pattern) {
+            Some(slot) => Ok(Some(self.messages[slot].status)),
+            None => self.why_none_can_come(pattern).map_or(Ok(None), Err),
+        }
+    }
+
+    /// The result of a probe. Its record is gone once this returns one.
+    #[inline]
+    pub fn step_probe(&mut self, key: Key) -> Option<Result<Status>> {
+        if matches!(self.receives[key].stage, Stage::Waiting | Stage::Matched(_)) {
+            return None;
+        }
+        match self.receives.remove(key).stage {
+            Stage::Done(status) => Some(Ok(status)),
+            Stage::Failed(error) => Some(Err(*error)),
+            _ => unreachable!("the stage was just seen"),
+        }
+    }
+
+    /// Turns a receive that has a message into a claim on it. Its record is gone only on an error.
+    pub fn step_claim(&mut self, key: Key) -> Option<Result<Status>> {
+        let receive = &mut self.receives[key];
+        let Stage::Matched(slot) = receive.stage else { return self.step_probe(key) };
+        receive.role = Role::Claim;
+        Some(Ok(self.messages[slot].status))
+    }
+
+    /// Lets a receive go on. Its record is gone once this returns its result.
+    #[inline]
+    pub fn step_receive(&mut self, key: Key, into: &mut dyn Destination) -> Option<Result<Status>> {
+        match self.receives[key].stage {
+            Stage::Matched(slot) => self.consume(key, slot, into),
+            _ => self.step_probe(key),
+        }
+    }
+
+    fn consume(
+        &mut self,
+        key: Key,
+        slot: usize,
+        into: &mut dyn Destination,
+    ) -> Option<Result<Status>> {
+        let message = &self.messages[slot];
+        let (status, source) = (message.status, message.envelope.source);
+        let result = match &message.body {
+            Body::Eager(payload) => into.prepare(&status).map(|()| into.unpack(0, payload.bytes())),
+            &Body::Announced(send) => self.pull(key, source, send, into)?,
+        };
+        if let Some(send) = self.free_message(slot) {
+            self.queue_after_reads(source, Control::Ack { send });
+        } else {
+            self.burn(status.len());
+        }
+        self.unstall_receive(key, source);
+        self.receives.remove(key);
+        Some(result.map(|()| status))
+    }
+
+    /// As [`step_receive`](Self::step_receive), for a receive that was posted with a buffer.
+    pub fn step_owned_receive(&mut self, key: Key) -> Option<(Result<Status>, Owned)> {
+        let slot = self.receives[key].buffer?;
+        let mut buffer = self.take_unless_lent(key, slot)?;
+        let Some(result) = self.step_receive(key, &mut buffer) else {
+            self.buffers[slot] = Some(buffer);
+            return None;
+        };
+        self.buffers.remove(slot);
+        Some((result, buffer))
+    }
+
+    /// Ends the receive of a future that has been dropped, and passes its message on.
+    pub fn cancel_receive(&mut self, key: Key) {
+        let slot = self.leave_queue(key);
+        let buffer = self.receives.remove(key).buffer.and_then(|slot| self.buffers.remove(slot));
+        self.discard(buffer);
+        let Some(slot) = slot else { return };
+        let message = &self.messages[slot];
+        if let Body::Announced(send) = message.body
+            && let Some(transfer) = self.transfers.get_mut(&(message.envelope.source, send))
+        {
+            transfer.restart(&mut self.scratch);
+        }
+        self.rematch(slot);
+    }
+
+    /// Fails a receive that is waiting. One that has a message drops it.
+    pub(super) fn fail_receive(&mut self, key: Key, error: Error) {
+        if let Some(slot) = self.leave_queue(key) {
+            self.free_message(slot);
+        }
+        self.receives[key].stage = Stage::Failed(Box::new(error));
+        self.waiters.notify(self.receives[key].owner);
+    }
+
+    /// Takes a receive out of whatever queue it is in. Returns the message that it holds.
+    fn leave_queue(&mut self, key: Key) -> Option<usize> {
+        let Receive { pattern, role, .. } = self.receives[key];
+        match self.receives[key].stage {
+            Stage::Waiting if role == Role::Probe => self.probes.remove(pattern, key.slot()),
+            Stage::Waiting => self.posted.remove(pattern, key.slot()),
+            Stage::Matched(slot) => {
+                self.unstall_receive(key, self.messages[slot].envelope.source);
+                return Some(slot);
+            }
+            Stage::Done(_) | Stage::Failed(_) => {}
+        }
+        None
+    }
+}

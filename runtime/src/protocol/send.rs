@@ -1,0 +1,306 @@
+//! Posting sends, and the queue in which they keep their order.
+//!
+//! A short message goes as one frame, at once if there is credit and room. Otherwise the core keeps
+//! a copy of it, or for a long message an announcement, so a send that is never polled again holds
+//! up no other. What follows an announcement is in `rendezvous`.
+
+use super::credit::Credit;
+use super::data::Source;
+use super::envelope::Lane;
+use super::frame::{Control, Data, Label};
+use super::link::unqueue;
+use super::scratch::Payload;
+use super::table::Key;
+use super::waiters::Owner;
+use super::{Core, Job, Notice};
+use crate::memory::Owned;
+use crate::transport::PeerId;
+use crate::{Error, Result};
+
+/// What a buffered send is charged for its record, so that empty ones are bounded too.
+const BUFFERED_OVERHEAD: usize = 256;
+
+/// A send, apart from its bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Parcel {
+    pub peer: PeerId,
+    pub label: Label,
+    pub len: usize,
+    /// Completes only once it has been received, however short it is.
+    pub synchronous: bool,
+    /// Whether its source can produce the same bytes twice.
+    pub replayable: bool,
+}
+
+pub(super) struct Send {
+    pub parcel: Parcel,
+    /// `None` once its future has gone.
+    pub owner: Option<Owner>,
+    pub stage: Stage,
+    /// The copy of a queued eager message, whose byte credit is already spent.
+    pub copy: Option<Payload>,
+    /// Its slot among the core's buffers, if it owns its bytes.
+    pub buffer: Option<usize>,
+    /// What it counts against the budget, if it is a buffered send.
+    pub charge: usize,
+    /// The offset of the next segment, and how far segments may go.
+    pub sent: usize,
+    pub granted: usize,
+    /// The receiver may be reading the buffer.
+    pub offered: bool,
+    pub stalled: bool,
+}
+
+pub(super) enum Stage {
+    Queued,
+    Announced,
+    /// It has failed, but keeps its buffer until the receiver lets go.
+    Withdrawing(Box<Error>),
+    Done(Result<(), Box<Error>>),
+}
+
+impl Core {
+    /// Sends a short message if nothing stands in its way, without making a record of it.
+    #[inline]
+    pub fn try_send(&mut self, parcel: &Parcel, source: &impl Source) -> bool {
+        let Parcel { peer, label, len, .. } = *parcel;
+        if !self.is_short(parcel, source) {
+            return false;
+        }
+        let cost = Credit::eager(len);
+        let link = &mut self.links[peer.index()];
+        let is_open = link.refusal.is_none();
+        let lane = link.lane(label.context.lane());
+        let sent = is_open
+            && lane.queue.is_empty()
+            && lane.credit.messages > 0
+            && lane.credit.bytes >= cost.bytes
+            && self.transmit(peer, Data::Eager(label).encode(), len, &mut |b| source.pack(0, b));
+        if sent {
+            let credit = &mut self.links[peer.index()].lane(label.context.lane()).credit;
+            credit.messages -= 1;
+            credit.bytes -= cost.bytes;
+        }
+        sent
+    }
+
+    #[inline]
+    fn is_short(&self, parcel: &Parcel, source: &impl Source) -> bool {
+        let is_internal = parcel.label.context.lane() == Lane::Internal;
+        !parcel.synchronous
+            && (parcel.len <= self.limits.eager || is_internal)
+            && parcel.len <= self.links[parcel.peer.index()].max_body
+            && source.ready(0) >= parcel.len
+    }
+
+    /// Queues a send that [`try_send`](Self::try_send) did not take. It leaves with the next pass of
+    /// [`work`](Self::work), if it can.
+    pub fn post_send(&mut self, parcel: Parcel, source: &impl Source, owner: Owner) -> Key {
+        let (peer, lane) = (parcel.peer, parcel.label.context.lane());
+        let cost = Credit::eager(parcel.len.min(self.links[peer.index()].max_body)).bytes;
+        let is_short = self.is_short(&parcel, source);
+        // A program that only sends has had no reason to look for the credit that came back.
+        while is_short
+            && self.links[peer.index()].lane(lane).credit.bytes < cost
+            && self.has_fuel()
+            && self.drain(&mut ())
+        {}
+
+        let link = &mut self.links[peer.index()];
+        let stage = link.refusal.clone().map_or(Stage::Queued, |error| Stage::Done(Err(error)));
+        let is_queued = matches!(stage, Stage::Queued);
+        let lane = link.lane(lane);
+        let copy = (is_queued && is_short && lane.credit.bytes >= cost).then(|| {
+            lane.credit.bytes -= cost;
+            Payload::fill(parcel.len, &mut self.scratch, |out| source.pack(0, out))
+        });
+        let key = self.sends.insert(Send {
+            parcel,
+            owner: Some(owner),
+            stage,
+            copy,
+            buffer: None,
+            charge: 0,
+            sent: 0,
+            granted: 0,
+            offered: false,
+            stalled: false,
+        });
+        if is_queued {
+            lane.queue.push_back(key);
+            self.schedule(peer);
+        } else {
+            self.waiters.notify(owner);
+        }
+        key
+    }
+
+    /// Sends a lane's queue while there is credit. Returns `false` if room or fuel ran out.
+    pub(super) fn flush_lane(&mut self, peer: PeerId, lane: Lane) -> bool {
+        loop {
+            let link = &mut self.links[peer.index()];
+            let Some(&key) = link.lane(lane).queue.front() else { return true };
+            if link.lane(lane).credit.messages == 0 {
+                if !std::mem::replace(&mut link.warned_of_limit, true) {
+                    self.notices.push(Notice::MessageLimit(peer));
+                }
+                return true;
+            }
+            let send = &mut self.sends[key];
+            let (label, copy) = (send.parcel.label, send.copy.take());
+            let left = match &copy {
+                Some(copy) => {
+                    let (header, bytes) = (Data::Eager(label).encode(), copy.bytes());
+                    self.transmit(peer, header, bytes.len(), &mut |b| b.copy_from_slice(bytes))
+                }
+                None => self.announce(key),
+            };
+            if !left {
+                self.sends[key].copy = copy;
+                return false;
+            }
+            let state = self.links[peer.index()].lane(lane);
+            state.queue.pop_front();
+            state.credit.messages -= 1;
+            if let Some(copy) = copy {
+                copy.recycle(&mut self.scratch);
+                self.finish_send(key, Ok(()));
+            }
+            if !self.has_fuel() {
+                return false;
+            }
+        }
+    }
+
+    /// Lets a borrowed send go on. Its record is gone once this returns its result.
+    pub fn step_send(&mut self, key: Key, source: &impl Source) -> Option<Result<()>> {
+        self.push_segments(key, source);
+        self.step_owned_send(key).map(|(result, _)| result)
+    }
+
+    /// The result of a send, with the buffer that it was given, if it has one.
+    pub fn step_owned_send(&mut self, key: Key) -> Option<(Result<()>, Option<Owned>)> {
+        if !matches!(self.sends[key].stage, Stage::Done(_)) {
+            return None;
+        }
+        let Send { stage: Stage::Done(result), buffer, .. } = self.sends.remove(key) else {
+            unreachable!("the stage was just seen");
+        };
+        Some((result.map_err(|error| *error), buffer.and_then(|slot| self.buffers.remove(slot))))
+    }
+
+    /// Whether the send still depends on its future for its bytes.
+    pub fn needs_source(&self, key: Key) -> bool {
+        let send = &self.sends[key];
+        send.copy.is_none() && matches!(send.stage, Stage::Queued | Stage::Announced)
+    }
+
+    /// Gives a send its bytes for good, so that it goes on without being polled.
+    pub fn adopt(&mut self, key: Key, buffer: Owned) {
+        self.sends[key].buffer = Some(self.buffers.insert(Some(buffer)));
+        if matches!(self.sends[key].stage, Stage::Announced) {
+            self.offer_late(key);
+            self.rouse(Job::Send(key));
+        }
+    }
+
+    /// Counts a send against the budget for buffered sends. Returns `false` if it does not fit.
+    pub fn charge(&mut self, key: Key) -> bool {
+        let send = &mut self.sends[key];
+        let charge = send.parcel.len.saturating_add(BUFFERED_OVERHEAD);
+        if matches!(send.stage, Stage::Done(_)) {
+            return false;
+        }
+        if charge > self.limits.buffered_bytes - self.buffered_bytes {
+            if !std::mem::replace(&mut self.warned_of_budget, true) {
+                self.notices.push(Notice::BufferedBudget(self.limits.buffered_bytes));
+            }
+            return false;
+        }
+        self.buffered_bytes += charge;
+        send.charge = charge;
+        true
+    }
+
+    /// Takes over a charged send that needs its future no more. Returns the send's result so far.
+    pub fn detach(&mut self, key: Key) -> Result<()> {
+        if let Some((result, buffer)) = self.step_owned_send(key) {
+            self.discard(buffer);
+            return result;
+        }
+        let send = &mut self.sends[key];
+        send.owner = None;
+        self.links[send.parcel.peer.index()].buffered += 1;
+        Ok(())
+    }
+
+    /// Withdraws the send of a future that has been dropped.
+    pub fn cancel_send(&mut self, key: Key) {
+        self.fail_send(key, Error::Closed);
+        match self.step_owned_send(key) {
+            Some((_, buffer)) => self.discard(buffer),
+            None => self.sends[key].owner = None,
+        }
+    }
+
+    /// Ends a send from this side, so that its message does not arrive unless it already has.
+    pub(super) fn fail_send(&mut self, key: Key, error: Error) {
+        let send = &mut self.sends[key];
+        let Parcel { peer, label, len, .. } = send.parcel;
+        match send.stage {
+            Stage::Queued => {
+                let lane = self.links[peer.index()].lane(label.context.lane());
+                unqueue(&mut lane.queue, &key);
+                if let Some(copy) = send.copy.take() {
+                    lane.credit.bytes += Credit::eager(len).bytes;
+                    copy.recycle(&mut self.scratch);
+                }
+            }
+            Stage::Announced => {
+                let needs_ack = send.offered;
+                self.queue_control(peer, Control::Cancel { send: key, needs_ack });
+                if needs_ack {
+                    self.sends[key].stage = Stage::Withdrawing(Box::new(error));
+                    return;
+                }
+            }
+            Stage::Withdrawing(_) | Stage::Done(_) => return,
+        }
+        self.finish_send(key, Err(error));
+    }
+
+    /// Completes a send that is in no queue, and whose memory the receiver has let go of.
+    pub(super) fn finish_send(&mut self, key: Key, result: Result<()>) {
+        let send = &mut self.sends[key];
+        let peer = send.parcel.peer;
+        let link = &mut self.links[peer.index()];
+        let result = match std::mem::replace(&mut send.stage, Stage::Queued) {
+            Stage::Announced => {
+                link.announced -= 1;
+                result.map_err(Box::new)
+            }
+            Stage::Withdrawing(error) => {
+                link.announced -= 1;
+                Err(error)
+            }
+            _ => result.map_err(Box::new),
+        };
+        if std::mem::take(&mut send.stalled) {
+            unqueue(&mut link.stalled, &Job::Send(key));
+        }
+        let charge = std::mem::take(&mut send.charge);
+        self.buffered_bytes -= charge;
+        if let Some(owner) = send.owner {
+            send.stage = Stage::Done(result);
+            return self.waiters.notify(owner);
+        }
+        if charge > 0 {
+            link.buffered -= 1;
+            if let Err(cause) = result {
+                self.undelivered.get_or_insert((0, *cause)).0 += 1;
+            }
+        }
+        let buffer = self.sends.remove(key).buffer.and_then(|slot| self.buffers.remove(slot));
+        self.discard(buffer);
+    }
+}

@@ -1,0 +1,115 @@
+//! Pooled records, under keys that do not come to mean another record when a slot is reused.
+
+use std::ops::{Index, IndexMut};
+
+use slab::Slab;
+
+/// Names a record. Keys travel in frames, which may arrive after the record has gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Key {
+    slot: u32,
+    serial: u32,
+}
+
+impl Key {
+    /// Stands in for the key of an operation that has not been posted.
+    pub const UNSET: Self = Self { slot: u32::MAX, serial: 0 };
+
+    pub(super) fn slot(self) -> usize {
+        self.slot as usize
+    }
+
+    pub(super) fn to_bits(self) -> u64 {
+        u64::from(self.serial) << 32 | u64::from(self.slot)
+    }
+
+    pub(super) fn from_bits(bits: u64) -> Self {
+        Self { slot: bits as u32, serial: (bits >> 32) as u32 }
+    }
+}
+
+pub(super) struct Table<T> {
+    slots: Slab<(u32, T)>,
+    /// It may wrap: a stale key would have to stay in flight for 2³² insertions to be mistaken.
+    next_serial: u32,
+}
+
+impl<T> Table<T> {
+    pub fn new(first_serial: u32) -> Self {
+        Self { slots: Slab::new(), next_serial: first_serial }
+    }
+
+    #[inline]
+    pub fn insert(&mut self, record: T) -> Key {
+        let serial = self.next_serial;
+        self.next_serial = serial.wrapping_add(1);
+        Key { slot: self.slots.insert((serial, record)) as u32, serial }
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
+        let (serial, record) = self.slots.get_mut(key.slot())?;
+        (*serial == key.serial).then_some(record)
+    }
+
+    /// Removes a record that is known to be there.
+    #[inline]
+    pub fn remove(&mut self, key: Key) -> T {
+        let (serial, record) = self.slots.remove(key.slot());
+        debug_assert_eq!(serial, key.serial);
+        record
+    }
+
+    /// The key of the record in an occupied slot.
+    #[inline]
+    pub fn key_at(&self, slot: usize) -> Key {
+        Key { slot: slot as u32, serial: self.slots[slot].0 }
+    }
+
+    /// The keys of the records that `wanted` accepts.
+    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Key> {
+        let records = self.slots.iter().filter(|(_, (_, record))| wanted(record));
+        records.map(|(slot, _)| self.key_at(slot)).collect()
+    }
+
+    #[cfg(feature = "test-hooks")]
+    pub fn len(&self) -> usize {
+        self.slots.len()
+    }
+}
+
+impl<T> Index<Key> for Table<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, key: Key) -> &T {
+        let (serial, record) = &self.slots[key.slot()];
+        debug_assert_eq!(*serial, key.serial);
+        record
+    }
+}
+
+impl<T> IndexMut<Key> for Table<T> {
+    #[inline]
+    fn index_mut(&mut self, key: Key) -> &mut T {
+        let (serial, record) = &mut self.slots[key.slot()];
+        debug_assert_eq!(*serial, key.serial);
+        record
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn stale_key_misses_the_slots_next_record_across_the_wrap() {
+        let mut table = Table::new(u32::MAX);
+        let old = table.insert("old");
+        table.remove(old);
+        let new = table.insert("new");
+        assert_eq!(old.slot(), new.slot());
+        assert_eq!(table.get_mut(old), None);
+        assert_eq!(table.get_mut(Key::from_bits(new.to_bits())), Some(&mut "new"));
+    }
+}

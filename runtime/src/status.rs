@@ -1,0 +1,67 @@
+//! The description of a message.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+
+use telpher_datatype::Signature;
+
+use crate::transport::PeerId;
+
+/// Where a message came from, its tag and its length.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Status {
+    source: u32,
+    signature: Signature,
+    tag: u64,
+    len: usize,
+}
+
+impl Status {
+    #[inline]
+    pub(crate) fn new(source: PeerId, tag: u64, len: usize, signature: Signature) -> Self {
+        Self { source: source.0, signature, tag, len }
+    }
+
+    /// The rank that sent it.
+    #[inline]
+    pub fn source(&self) -> usize {
+        self.source as usize
+    }
+
+    /// The tag that it was sent with.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// How many whole values of `T` it holds.
+    #[inline]
+    pub fn count<T>(&self) -> usize {
+        self.len.checked_div(size_of::<T>()).unwrap_or(0)
+    }
+
+    /// The type of its elements.
+    #[inline]
+    pub fn signature(&self) -> Signature {
+        self.signature
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "a message of {} bytes from rank {} with tag {}", self.len, self.source, self.tag)
+    }
+}

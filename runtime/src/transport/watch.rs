@@ -1,0 +1,41 @@
+//! Waiting in tokio for a transport's descriptor.
+
+#![allow(unsafe_code)]
+
+use std::os::fd::OwnedFd;
+use std::task::{Context, Poll};
+
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::Transport;
+use crate::{Error, Result};
+
+pub(crate) struct Watch(AsyncFd<OwnedFd>);
+
+impl Watch {
+    /// Watches the transport's descriptor, if it has one.
+    pub fn new(transport: &dyn Transport) -> Result<Option<Self>> {
+        let watch = |descriptor: OwnedFd| {
+            // SAFETY: an `OwnedFd` stays open and the same, and nothing can reach this one but to
+            // drop it.
+            Ok(Self(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?))
+        };
+        let watched = transport.descriptor().map(|fd| fd.try_clone_to_owned().and_then(watch));
+        let action = || format!("watch the {} transport", transport.kind());
+        watched.transpose().map_err(|cause| Error::system(action(), cause))
+    }
+
+    /// Calls `service`, which stands for [`Transport::service`], while the descriptor is readable.
+    ///
+    /// Returns `true` if there is more to do. Otherwise the task is woken when there is.
+    pub fn poll(&self, cx: &mut Context<'_>, mut service: impl FnMut() -> bool) -> bool {
+        while let Poll::Ready(Ok(mut ready)) = self.0.poll_read_ready(cx) {
+            if service() {
+                return true;
+            }
+            ready.clear_ready();
+        }
+        false
+    }
+}
