@@ -50,6 +50,8 @@ pub(crate) enum Event {
 
 pub(crate) enum Progress {
     AddressResolved,
+    /// The address is not resolved yet. It can be tried again.
+    AddressTimedOut,
     RouteResolved,
     /// The peer has accepted, and sent this.
     Accepted(Vec<u8>),
@@ -102,6 +104,9 @@ impl Channel {
             }
             kind::RDMA_CM_EVENT_DEVICE_REMOVAL => return Event::DeviceRemoved,
             kind::RDMA_CM_EVENT_ADDR_RESOLVED => Progress::AddressResolved,
+            kind::RDMA_CM_EVENT_ADDR_ERROR if event.status == -libc::ETIMEDOUT => {
+                Progress::AddressTimedOut
+            }
             kind::RDMA_CM_EVENT_ROUTE_RESOLVED => Progress::RouteResolved,
             kind::RDMA_CM_EVENT_CONNECT_RESPONSE => Progress::Accepted(data()),
             kind::RDMA_CM_EVENT_ESTABLISHED => Progress::Established,
@@ -202,12 +207,14 @@ impl Id {
         Ok(u16::from_be(unsafe { sys::rdma_get_src_port(self.raw.as_ptr()) }))
     }
 
+    /// Finds the way to `to` from any port of `from`.
     pub fn resolve_address(
         &mut self,
-        from: SocketAddr,
+        mut from: SocketAddr,
         to: SocketAddr,
         limit: Duration,
     ) -> Result<()> {
+        from.set_port(0);
         let (mut from, mut to) = (RawAddress::from(from), RawAddress::from(to));
         // SAFETY: the id is live, and the addresses outlive the call.
         self.call("resolve the peer's address", |id| unsafe {

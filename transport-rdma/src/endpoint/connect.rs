@@ -26,6 +26,10 @@ type Attempt = Result<(), Box<dyn std::error::Error>>;
 /// Long enough for a neighbour's discovery to be tried three times.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// If a neighbour answers very quickly the kernel misses it, and looks again only when the time is
+/// up. So the time is given in short turns.
+const RESOLVE_TURN: Duration = Duration::from_millis(100);
+
 impl Endpoint {
     /// Starts to connect, which ends in [`Connected`](super::Event::Connected) or
     /// [`Lost`](super::Event::Lost). The peer accepts by itself while it is serviced and polled.
@@ -52,9 +56,7 @@ impl Endpoint {
     fn begin(&mut self, peer: u32, address: SocketAddr) -> Attempt {
         self.admit(peer)?;
         let mut id = Id::new(&self.channel)?;
-        let mut from = self.address;
-        from.set_port(0);
-        id.resolve_address(from, address, RESOLVE_TIMEOUT)?;
+        id.resolve_address(self.address, address, RESOLVE_TURN)?;
         self.add_link(peer, id, Some(address))
     }
 
@@ -135,6 +137,12 @@ impl Endpoint {
         }
         let Some(id) = &mut link.id else { return Ok(()) };
         match progress {
+            Progress::AddressTimedOut => match link.target {
+                Some(target) if link.began.elapsed() < RESOLVE_TIMEOUT => {
+                    id.resolve_address(self.address, target, RESOLVE_TURN)?;
+                }
+                _ => return Err("no machine answers to that address".into()),
+            },
             Progress::AddressResolved => id.resolve_route(RESOLVE_TIMEOUT)?,
             Progress::RouteResolved => {
                 id.connect(link.pair.number(), ours.read_depth, &ours.encode())?
@@ -143,7 +151,7 @@ impl Endpoint {
                 if link.target.is_some() {
                     id.establish()?;
                 }
-                link.stage(peer, Request::probe(Some(Awaited::Handshake)), &mut self.staged);
+                link.stage(peer, Request::probe(Awaited::Handshake), &mut self.staged);
             }
             Progress::Rejected(data) => {
                 return Err(match Refusal::decode(&data) {

@@ -13,8 +13,8 @@ use crate::verbs::{QueuePair, Request};
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Awaited {
     Handshake,
-    /// Nothing but that earlier requests are done.
-    Drain,
+    /// Nothing but that the peer's device is there, and has all that came earlier.
+    Probe,
     Read(Token),
     Filled(Token),
     Flushed(Token),

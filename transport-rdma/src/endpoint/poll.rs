@@ -168,7 +168,7 @@ impl Endpoint {
                 Some(Awaited::Handshake) => {
                     (!mem::replace(&mut link.announced, true)).then_some(Event::Connected)
                 }
-                Some(Awaited::Drain) | None => None,
+                Some(Awaited::Probe) | None => None,
             };
             if let Some(event) = event {
                 flow = handler(peer, event);

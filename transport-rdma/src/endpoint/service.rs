@@ -12,6 +12,7 @@ use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Endpoint;
+use super::link::Awaited;
 use crate::Result;
 use crate::cm::{self, Channel};
 use crate::verbs::{Alarm, CompletionQueue, Device, Request, step};
@@ -185,9 +186,10 @@ impl Endpoint {
         let limit = self.config.connect_timeout;
         for peer in 0..self.config.ranks {
             let Some(link) = self.links.get_mut(peer) else { continue };
-            // A full queue has requests in flight, unless completions only wait to be polled.
-            if link.is_up() && link.pair.has_room() {
-                link.stage(peer, Request::probe(None), &mut self.staged);
+            // One answer at a time is awaited. Soft-RoCE restarts its retry timer with each request,
+            // so a probe every second would keep a dead peer alive.
+            if link.is_up() && link.pair.requests().all(|request| request.awaited.is_none()) {
+                link.stage(peer, Request::probe(Awaited::Probe), &mut self.staged);
             } else if !link.announced && link.began.elapsed() >= limit {
                 let cause = format!(
                     "no answer in {limit:?} (check that RDMA packets pass both ways, as with `rping`)"

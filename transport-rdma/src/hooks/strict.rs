@@ -164,7 +164,7 @@ mod tests {
     fn only_a_polled_completion_frees_entries() {
         let hooks = Hooks::default();
         hooks.after_create(7, 2, 0);
-        let probe = Request::<()>::probe(None);
+        let probe = Request::probe(());
         let post = |id| hooks.before_post(7, &[probe.encode(id, Flags(0))], &[probe.entry()]);
         assert!(post(0).is_ok() && post(1).is_ok() && post(2).is_err());
         hooks.after_completion(7, 0);

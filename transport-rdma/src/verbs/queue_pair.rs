@@ -33,8 +33,8 @@ const INLINE_SIZES: [u32; 4] = [220, 96, 48, 0];
 /// Retransmissions before a peer counts as dead. Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
 
-/// The least wait for an acknowledgement, 4.096 µs × 2¹⁷ = 0.54 s. A slower route may ask for more.
-const ACK_TIMEOUT: u8 = 17;
+/// The least wait for an acknowledgement, 4.096 µs × 2¹⁸ = 1.07 s. A slower route may ask for more.
+const ACK_TIMEOUT: u8 = 18;
 
 /// Credits keep a receive posted for every message. Should one be missing all the same, the sender
 /// tries again for ever (7) at intervals of 0.64 ms (12), where rdma_cm's default is 655 ms.

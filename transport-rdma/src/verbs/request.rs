@@ -42,7 +42,8 @@ pub(crate) struct Request<T> {
 
 impl<T> Request<T> {
     /// A write of nothing, which the peer's device acknowledges without troubling its process.
-    pub fn probe(awaited: Option<T>) -> Self {
+    pub fn probe(awaited: T) -> Self {
+        let awaited = Some(awaited);
         Self { verb: Verb::Write(Remote::default()), buffer: Buffer::None, len: 0, awaited }
     }
 

@@ -1,13 +1,13 @@
 //! Peers in other processes, which are stopped and killed.
 
 use std::env;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 use telpher_rdma::Config;
 
-use crate::harness::{Node, Seen, alone, config, drive, lost, next};
+use crate::harness::{Node, Seen, alone, config, drive, lost, next, this_test_again};
 use crate::tiny;
 
 const PARENT: &str = "TELPHER_TEST_PARENT";
@@ -28,8 +28,7 @@ impl Echo {
             std::process::exit(0);
         }
         let mut nodes = [Node::open(config(0, 2))];
-        let child = Command::new(env::current_exe().unwrap())
-            .args(["--exact", std::thread::current().name().unwrap()])
+        let child = this_test_again()
             .env(PARENT, nodes[0].endpoint.address().to_string())
             .stdout(Stdio::null())
             .spawn();
@@ -82,7 +81,7 @@ fn stopped_peer_is_not_dead_and_loses_nothing() {
     let (stopped, mut sent) = (Instant::now(), 0);
     drive(&mut nodes, |nodes| {
         sent += u64::from(nodes[0].send(1, [sent; 3], &[]));
-        stopped.elapsed() > Duration::from_secs(7)
+        stopped.elapsed() > Duration::from_secs(10)
     });
     echo.signal(Signal::CONT);
     assert!(sent >= 2);

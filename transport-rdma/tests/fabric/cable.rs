@@ -1,9 +1,11 @@
 //! A pair of virtual interfaces, `wire0` and `wire1`, with a soft-RoCE device on each.
 
+use std::env;
+use std::mem::ManuallyDrop;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use crate::harness::Node;
+use crate::harness::{Node, alone, this_test_again};
 
 pub const ADDRESSES: [&str; 2] = ["198.51.100.1", "198.51.100.2"];
 pub const DEVICES: [&str; 2] = ["rxe_wire0", "rxe_wire1"];
@@ -33,7 +35,24 @@ pub fn await_address(address: &str) {
 }
 
 impl Cable {
-    pub fn new([first, second]: [u32; 2]) -> Self {
+    /// Lays a cable with these MTUs, and runs `test` on it.
+    ///
+    /// A device cannot be removed while a process that has used it lives, since librdmacm never
+    /// closes it. So the calling test is run again in a child, and only that one gets to `test`.
+    pub fn with(mtus: [u32; 2], test: impl FnOnce(&Self)) {
+        const LAID: &str = "TELPHER_TEST_CABLE";
+        if env::var_os(LAID).is_some() {
+            ADDRESSES.into_iter().for_each(await_address);
+            return test(&ManuallyDrop::new(Self(())));
+        }
+        let _alone = alone();
+        let _cable = Self::lay(mtus);
+        let output = this_test_again().env(LAID, "1").output().unwrap();
+        let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
+        assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    }
+
+    fn lay([first, second]: [u32; 2]) -> Self {
         run(&format!("ip link add wire0 mtu {first} type veth peer name wire1 mtu {second}"));
         let cable = Self(());
         for (end, (address, device)) in ADDRESSES.into_iter().zip(DEVICES).enumerate() {
@@ -44,7 +63,6 @@ impl Cable {
                  rdma link add {device} type rxe netdev wire{end}"
             ));
         }
-        ADDRESSES.into_iter().for_each(await_address);
         cable
     }
 

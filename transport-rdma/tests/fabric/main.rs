@@ -12,7 +12,7 @@ mod harness;
 use std::time::{Duration, Instant};
 
 use cable::{ADDRESSES, Cable, DEVICES, Packets, run};
-use harness::{Node, Seen, alone, config, drive, lost, mesh, next, transfer_every_way};
+use harness::{Node, Seen, config, drive, lost, mesh, next, transfer_every_way};
 use telpher_rdma::Config;
 
 fn at(rank: u32, address: &str) -> Config {
@@ -25,102 +25,111 @@ fn across() -> Vec<Node> {
 
 #[test]
 fn link_follows_the_chosen_address_wherever_its_gid_is() {
-    let _alone = alone();
-    let _cable = Cable::new([1500, 1500]);
-    // The first address goes and comes back, so that the tables of the two ends are in no like order.
-    run("ip address add 203.0.113.1/24 dev wire0; ip address add 203.0.113.2/24 dev wire1
-         ip address del 198.51.100.1/24 dev wire0
-         ip address add fe80::1/64 dev wire0 nodad; ip address add fe80::2/64 dev wire1 nodad
-         ip address add 198.51.100.1/24 dev wire0");
-    for addresses in [ADDRESSES, ["203.0.113.1", "203.0.113.2"], ["fe80::1", "fe80::2"]] {
-        addresses.into_iter().for_each(cable::await_address);
-        let nodes = &mut mesh([at(0, addresses[0]), at(1, addresses[1])]);
-        for (node, (device, address)) in nodes.iter().zip(DEVICES.into_iter().zip(addresses)) {
-            assert_eq!(node.endpoint.device().name(), device);
-            assert_eq!(node.endpoint.address().ip().to_string(), address);
+    Cable::with([1500, 1500], |_| {
+        // The first address goes and comes back, so that the tables of the two ends are in no like order.
+        run("ip address add 203.0.113.1/24 dev wire0; ip address add 203.0.113.2/24 dev wire1
+             ip address del 198.51.100.1/24 dev wire0
+             ip address add fe80::1/64 dev wire0 nodad; ip address add fe80::2/64 dev wire1 nodad
+             ip address add 198.51.100.1/24 dev wire0");
+        for addresses in [ADDRESSES, ["203.0.113.1", "203.0.113.2"], ["fe80::1", "fe80::2"]] {
+            addresses.into_iter().for_each(cable::await_address);
+            let nodes = &mut mesh([at(0, addresses[0]), at(1, addresses[1])]);
+            for (node, (device, address)) in nodes.iter().zip(DEVICES.into_iter().zip(addresses)) {
+                assert_eq!(node.endpoint.device().name(), device);
+                assert_eq!(node.endpoint.address().ip().to_string(), address);
+            }
+            transfer_every_way(nodes, 10_000);
         }
-        transfer_every_way(nodes, 10_000);
-    }
+    });
+}
+
+/// Has rank 1 connect to `address`, or else to rank 0, and returns the nodes and why it failed.
+fn failed_attempt(address: Option<&str>, seconds: u64) -> ([Node; 2], String) {
+    let asking = Config { connect_timeout: Duration::from_secs(seconds), ..at(1, ADDRESSES[1]) };
+    let mut nodes = [Node::open(at(0, ADDRESSES[0])), Node::open(asking)];
+    let address = address.map_or(nodes[0].endpoint.address(), |address| address.parse().unwrap());
+    nodes[1].endpoint.connect(0, address);
+    let cause = lost(&mut nodes, 1);
+    let names = [DEVICES[1], ADDRESSES[1], &address.to_string()];
+    assert!(names.iter().all(|name| cause.contains(name)), "{cause}");
+    (nodes, cause)
 }
 
 #[test]
 fn dead_path_fails_at_connect_and_names_the_device_and_the_addresses() {
-    let _alone = alone();
-    // In the second case rdma_cm's handshake passes, and only a real round trip can tell.
-    for (packets, reason) in [(Packets::Roce, "no answer"), (Packets::Connected, "does not answer")]
-    {
-        let cable = Cable::new([1500, 1500]);
-        cable.block(packets);
-        let connect_timeout = Duration::from_secs(if packets == Packets::Roce { 2 } else { 30 });
-        let asking = Config { connect_timeout, ..at(1, ADDRESSES[1]) };
-        let nodes = &mut [Node::open(at(0, ADDRESSES[0])), Node::open(asking)];
-        let address = nodes[0].endpoint.address();
-        nodes[1].endpoint.connect(0, address);
-        let cause = lost(nodes, 1);
-        assert!(
-            [DEVICES[1], ADDRESSES[0], ADDRESSES[1]].iter().all(|name| cause.contains(name)),
-            "{cause}"
-        );
-        // The side that runs out of retries first ends the attempt for both.
-        if packets == Packets::Connected {
-            let other = lost(nodes, 0);
-            assert!(cause.contains(reason) || other.contains(reason), "{cause}; {other}");
-        } else {
-            assert!(cause.contains(reason) && nodes[0].seen.is_empty(), "{cause}");
-        }
-    }
+    Cable::with([1500, 1500], |cable| {
+        cable.block(Packets::Roce);
+        let (nodes, cause) = failed_attempt(None, 2);
+        assert!(cause.contains("no answer") && nodes[0].seen.is_empty(), "{cause}");
+    });
+}
+
+#[test]
+fn path_that_carries_only_the_handshake_is_never_reported_as_connected() {
+    Cable::with([1500, 1500], |cable| {
+        cable.block(Packets::Connected);
+        let (mut nodes, _) = failed_attempt(None, 2);
+        lost(&mut nodes, 0);
+        assert_ne!(nodes[0].hooks.counts().requests, 0, "rdma_cm's handshake did not pass");
+    });
+}
+
+#[test]
+fn address_that_nobody_has_fails_at_connect() {
+    Cable::with([1500, 1500], |_| {
+        let (_, cause) = failed_attempt(Some("198.51.100.9:1"), 30);
+        assert!(cause.contains("no machine answers"), "{cause}");
+    });
 }
 
 #[test]
 fn ends_with_different_mtus_use_the_smaller() {
-    let _alone = alone();
-    let _cable = Cable::new([9000, 1500]);
-    for ends in [[0, 1], [1, 0]] {
-        let nodes = &mut mesh([at(0, ADDRESSES[ends[0]]), at(1, ADDRESSES[ends[1]])]);
-        let facts = format!("{:?}", nodes[0].endpoint.describe().unwrap());
-        assert!(facts.contains("rxe_wire0 port 1, RoCE, MTU 4096"), "{facts}");
-        assert!(facts.contains("rxe_wire1 port 1, RoCE, MTU 1024"), "{facts}");
-        [1024, 1025, 4097, 1 << 20].into_iter().for_each(|len| transfer_every_way(nodes, len));
-    }
+    Cable::with([9000, 1500], |_| {
+        for ends in [[0, 1], [1, 0]] {
+            let nodes = &mut mesh([at(0, ADDRESSES[ends[0]]), at(1, ADDRESSES[ends[1]])]);
+            let facts = format!("{:?}", nodes[0].endpoint.describe().unwrap());
+            assert!(facts.contains("rxe_wire0 port 1, RoCE, MTU 4096"), "{facts}");
+            assert!(facts.contains("rxe_wire1 port 1, RoCE, MTU 1024"), "{facts}");
+            [1024, 1025, 4097, 1 << 20].into_iter().for_each(|len| transfer_every_way(nodes, len));
+        }
+    });
 }
 
 #[test]
 fn dead_machine_is_noticed_by_a_side_that_sends_nothing() {
-    let _alone = alone();
-    let cable = Cable::new([1500, 1500]);
-    let mut nodes = across();
-    cable.block(Packets::Roce);
-    let cause = lost(&mut nodes[..1], 0);
-    assert!(cause.contains("does not answer"), "{cause}");
+    Cable::with([1500, 1500], |cable| {
+        let mut nodes = across();
+        cable.block(Packets::Roce);
+        let cause = lost(&mut nodes[..1], 0);
+        assert!(cause.contains("does not answer"), "{cause}");
+    });
 }
 
 #[test]
 fn short_outage_loses_nothing() {
-    let _alone = alone();
-    let cable = Cable::new([1500, 1500]);
-    let nodes = &mut across();
-    cable.block(Packets::Roce);
-    assert!(nodes[0].send(1, [1; 3], b"late"));
-    let blocked = Instant::now();
-    drive(nodes, |_| blocked.elapsed() > Duration::from_millis(100));
-    assert!(nodes[1].seen.is_empty());
-    cable.unblock();
-    assert_eq!(next(nodes, 1), Seen::Frame([1; 3], b"late".into()));
+    Cable::with([1500, 1500], |cable| {
+        let nodes = &mut across();
+        cable.block(Packets::Roce);
+        assert!(nodes[0].send(1, [1; 3], b"late"));
+        let blocked = Instant::now();
+        drive(nodes, |_| blocked.elapsed() > Duration::from_millis(100));
+        assert!(nodes[1].seen.is_empty());
+        cable.unblock();
+        assert_eq!(next(nodes, 1), Seen::Frame([1; 3], b"late".into()));
+    });
 }
 
 #[test]
 fn removal_of_the_device_ends_its_links_and_later_attempts() {
-    let _alone = alone();
-    let _cable = Cable::new([1500, 1500]);
-    let nodes =
-        &mut mesh([0, 1].map(|rank| Config { ranks: 3, ..at(rank, ADDRESSES[rank as usize]) }));
-    // The kernel may wait for the device's users to let go.
-    let removal = std::thread::spawn(|| run("rdma link delete rxe_wire0"));
-    lost(nodes, 0);
-    lost(nodes, 1);
-    let address = nodes[1].endpoint.address();
-    nodes[0].endpoint.connect(2, address);
-    lost(nodes, 0);
-    nodes.clear();
-    removal.join().unwrap();
+    Cable::with([1500, 1500], |_| {
+        let nodes =
+            &mut mesh([0, 1].map(|rank| Config { ranks: 3, ..at(rank, ADDRESSES[rank as usize]) }));
+        // The removal ends only when this process does.
+        run("rdma link delete rxe_wire0 >/dev/null 2>&1 &");
+        lost(nodes, 0);
+        lost(nodes, 1);
+        let address = nodes[1].endpoint.address();
+        nodes[0].endpoint.connect(2, address);
+        lost(nodes, 0);
+    });
 }
