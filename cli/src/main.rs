@@ -2,7 +2,10 @@
 
 #![forbid(unsafe_code)]
 
+mod bench;
+mod check;
 mod info;
+mod job;
 mod run;
 
 use std::io::{self, Write};
@@ -15,6 +18,8 @@ use clap::Parser;
 #[command(name = "telpher", version)]
 enum Command {
     Run(run::Run),
+    Check(check::Check),
+    Bench(bench::Bench),
     Info(info::Info),
 }
 
@@ -22,6 +27,8 @@ enum Command {
 async fn main() -> ExitCode {
     let status = match Command::parse() {
         Command::Run(run) => run.run().await,
+        Command::Check(check) => check.run().await,
+        Command::Bench(bench) => bench.run().await,
         Command::Info(info) => info.run(),
     };
     status.unwrap_or_else(|error| {

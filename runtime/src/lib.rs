@@ -17,6 +17,7 @@ mod warning;
 
 pub use api::{Any, Claim, Communicator, Completion, Peer, Requests, TagPattern, Target, Window};
 pub use bootstrap::in_process::in_process;
+pub use bootstrap::join::{init, launch};
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
 pub use launch::Launcher;

@@ -5,6 +5,7 @@ mod connecting;
 mod guest;
 pub(crate) mod host;
 pub(crate) mod in_process;
+pub(crate) mod join;
 pub(crate) mod local;
 pub(crate) mod mesh;
 #[cfg(test)]

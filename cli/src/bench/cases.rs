@@ -1,0 +1,104 @@
+//! The cases. One with a `+` in its name is a variant, to be compared with the one without.
+
+use std::time::Duration;
+
+use super::layouts::Layout;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+
+/// The messages that a stream has in flight.
+pub const IN_FLIGHT: usize = 64;
+
+/// Twenty times as long as a waiting rank usually polls before it sleeps.
+pub const PAUSE: Duration = Duration::from_millis(1);
+
+pub struct Case {
+    pub name: &'static str,
+    /// How often one trial does the work.
+    pub steps: usize,
+    pub work: Work,
+}
+
+/// One step of a case. A number is a length in bytes, unless it says otherwise.
+#[derive(Clone, Copy)]
+pub enum Work {
+    /// A message there and one back.
+    PingPong(usize),
+    /// The same between buffers from the pool, which the operations own.
+    Owned(usize),
+    /// The same in a task spawned on tokio's default runtime.
+    MultiThread(usize),
+    /// The same, with each sender computing for [`PAUSE`] first. That time is not counted.
+    Asleep(usize),
+    /// The same between two places that a datatype describes.
+    Typed(Layout),
+    /// [`IN_FLIGHT`] messages, each with buffers of its own, and then one empty reply.
+    Stream(usize),
+    /// This many receives with different tags, matched in reverse order.
+    Match(usize),
+    /// Packing and unpacking, with no message.
+    Pack(Layout),
+    Put(usize),
+    Get(usize),
+    Barrier,
+}
+
+impl Work {
+    /// The operations in one step. A case's figure is the time for one.
+    pub fn operations(self) -> usize {
+        use Work::*;
+        match self {
+            PingPong(_) | Owned(_) | MultiThread(_) | Asleep(_) | Typed(_) => 2,
+            Stream(_) => IN_FLIGHT,
+            Match(depth) => depth,
+            Pack(_) | Put(_) | Get(_) | Barrier => 1,
+        }
+    }
+
+    /// The part of an operation's time that is not counted.
+    pub fn pause(self) -> Duration {
+        if matches!(self, Self::Asleep(_)) { PAUSE } else { Duration::ZERO }
+    }
+
+    /// The bytes that one operation moves, where that is enough for a bandwidth to mean something.
+    pub fn bulk(self) -> Option<usize> {
+        use Work::*;
+        match self {
+            PingPong(len) | Owned(len) | Stream(len) | Put(len) | Get(len) => {
+                Some(len).filter(|&len| len >= KIB)
+            }
+            MultiThread(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | Barrier => None,
+        }
+    }
+}
+
+const fn case(name: &'static str, steps: usize, work: Work) -> Case {
+    Case { name, steps, work }
+}
+
+pub const TWO_RANKS: &[Case] = &[
+    case("latency/8", 20_000, Work::PingPong(8)),
+    case("latency/1K", 10_000, Work::PingPong(KIB)),
+    case("latency/64K", 1000, Work::PingPong(64 * KIB)),
+    case("latency/1M", 100, Work::PingPong(MIB)),
+    case("latency/1M+owned", 100, Work::Owned(MIB)),
+    case("latency/8+asleep", 30, Work::Asleep(8)),
+    case("stream/8", 2000, Work::Stream(8)),
+    case("stream/64K", 30, Work::Stream(64 * KIB)),
+    case("stream/1M", 3, Work::Stream(MIB)),
+    case("match/10000", 1, Work::Match(10_000)),
+    case("pack/every-other-f64", 40, Work::Pack(Layout::EveryOther)),
+    case("typed/every-other-f64", 20, Work::Typed(Layout::EveryOther)),
+    case("pack/x-face", 40, Work::Pack(Layout::XFace)),
+    case("typed/x-face", 20, Work::Typed(Layout::XFace)),
+    case("pack/y-face", 40, Work::Pack(Layout::YFace)),
+    case("typed/y-face", 20, Work::Typed(Layout::YFace)),
+    case("rma/put-8", 20_000, Work::Put(8)),
+    case("rma/get-8", 20_000, Work::Get(8)),
+    case("rma/put-1M", 100, Work::Put(MIB)),
+    case("coll/barrier", 20_000, Work::Barrier),
+    case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
+];
+
+pub const CROWDED: &[Case] = &[case("crowded/barrier", 30, Work::Barrier)];

@@ -1,0 +1,106 @@
+//! `telpher bench`.
+
+mod cases;
+mod layouts;
+mod report;
+mod timer;
+mod work;
+
+use std::process::ExitCode;
+
+use anyhow::{Context, ensure};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use telpher::{Communicator, Launcher};
+
+use self::cases::{Case, Work};
+use self::report::Report;
+use self::timer::Timer;
+use self::work::Arenas;
+use crate::job::{self, Job};
+
+/// Times messages, datatypes and one-sided operations.
+///
+/// Each figure is the median of seven trials, after one to warm up. The ranks are pinned to cores
+/// when there are enough. More than two ranks run only the `crowded/` cases.
+#[derive(clap::Args)]
+pub struct Bench {
+    #[command(flatten)]
+    job: Job,
+    /// Print only rows of `case,time,ns`
+    #[arg(long)]
+    csv: bool,
+    /// Run only the cases whose name starts with this, such as `latency/`
+    #[arg(default_value = "", hide_default_value = true)]
+    prefix: String,
+    /// How the command tells its pinned ranks which CPUs it was given.
+    #[arg(long, hide = true, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(..CpuSet::MAX_CPU as i64))]
+    all_cpus: Vec<u16>,
+}
+
+impl Bench {
+    pub async fn run(self) -> anyhow::Result<ExitCode> {
+        if !Launcher::started_this_process() {
+            return self.start_ranks().await;
+        }
+        let world = self.job.join().await?;
+        let cases = self.cases(world.size())?;
+        let report = Report::new(world.rank(), self.csv, cases.len(), &job::describe(&world)?)?;
+        let (spawned, plain): (Vec<_>, _) =
+            cases.into_iter().partition(|case| matches!(case.work, Work::MultiThread(_)));
+
+        run_cases(world, plain, report.clone()).await?;
+        if !spawned.is_empty() {
+            tokio::task::spawn_blocking(move || self.on_default_runtime(spawned, report)).await??;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    async fn start_ranks(&self) -> anyhow::Result<ExitCode> {
+        let ranks = self.job.ranks();
+        self.cases(ranks)?;
+        let allowed = sched_getaffinity(None).context("cannot list the allowed CPUs")?;
+        let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
+        let launcher = Launcher::this_program()?
+            .args(cpus.map(|cpu| format!("--all-cpus={cpu}")))
+            .ranks(ranks)
+            .bind(ranks <= Launcher::cores()?);
+        Ok(launcher.run().await?.into())
+    }
+
+    fn cases(&self, ranks: usize) -> anyhow::Result<Vec<&'static Case>> {
+        ensure!(ranks >= 2, "a benchmark needs at least two ranks");
+        let all = if ranks == 2 { cases::TWO_RANKS } else { cases::CROWDED };
+        let cases: Vec<_> = all.iter().filter(|case| case.name.starts_with(&self.prefix)).collect();
+        ensure!(
+            !cases.is_empty(),
+            "no case for {ranks} ranks starts with `{}`; there are {}",
+            self.prefix,
+            all.iter().map(|case| case.name).collect::<Vec<_>>().join(", ")
+        );
+        Ok(cases)
+    }
+
+    /// Joins the job anew and runs `cases` in a spawned task, as a program under `#[tokio::main]`
+    /// would. The rank is unpinned first, or its runtime would have one worker and none to wake.
+    fn on_default_runtime(self, cases: Vec<&'static Case>, report: Report) -> anyhow::Result<()> {
+        if !self.all_cpus.is_empty() {
+            let mut cpus = CpuSet::new();
+            self.all_cpus.iter().for_each(|&cpu| cpus.set(cpu.into()));
+            sched_setaffinity(None, &cpus).context("cannot unpin the rank")?;
+        }
+        tokio::runtime::Runtime::new()?.block_on(async {
+            let world = self.job.join().await?;
+            tokio::spawn(run_cases(world, cases, report)).await?
+        })
+    }
+}
+
+async fn run_cases(world: Communicator, cases: Vec<&Case>, report: Report) -> anyhow::Result<()> {
+    let mut arenas = Arenas::default();
+    for case in cases {
+        let mut timer = Timer::new(&world, case, &report);
+        work::run(case.work, &world, &mut arenas, &mut timer).await.context(case.name)?;
+        report.row(case, timer.median())?;
+    }
+    Ok(world.close().await?)
+}

@@ -1,0 +1,239 @@
+//! What each case does, written as a program that uses Telpher would write it.
+
+use std::hint::{black_box, spin_loop};
+use std::ops::Range;
+use std::time::Instant;
+
+use anyhow::Result;
+use telpher::{Communicator, Peer, Window};
+
+use super::cases::{IN_FLIGHT, MIB, PAUSE, Work};
+use super::layouts::Layout;
+use super::timer::Timer;
+
+/// The memory that cases send from and receive into. It is allocated when first needed.
+#[derive(Default)]
+pub struct Arenas(Option<[Vec<u8>; 2]>);
+
+impl Arenas {
+    /// This rank's side of a case, with arenas that start on a page and have every page touched.
+    fn pair<'a>(&'a mut self, world: &'a Communicator) -> Result<Pair<'a>> {
+        const LEN: usize = 64 * MIB;
+        const PAGE: usize = 4096;
+        let arenas = self.0.get_or_insert_with(|| [(); 2].map(|()| vec![1; LEN + PAGE]));
+        let [from, into] = arenas.each_mut().map(|arena| {
+            let start = arena.as_ptr().addr().wrapping_neg() % PAGE;
+            &mut arena[start..][..LEN]
+        });
+        Ok(Pair {
+            world,
+            leads: world.rank() == 0,
+            peer: world.peer(world.rank() ^ 1)?,
+            from,
+            into,
+        })
+    }
+}
+
+/// Does this rank's part of `work` for as many trials as `timer` asks.
+pub async fn run(
+    work: Work,
+    world: &Communicator,
+    arenas: &mut Arenas,
+    timer: &mut Timer<'_>,
+) -> Result<()> {
+    match work {
+        Work::PingPong(len) | Work::MultiThread(len) => {
+            arenas.pair(world)?.ping_pong(len, timer).await
+        }
+        Work::Owned(len) => arenas.pair(world)?.owned(len, timer).await,
+        Work::Asleep(len) => arenas.pair(world)?.asleep(len, timer).await,
+        Work::Typed(layout) => arenas.pair(world)?.typed(layout, timer).await,
+        Work::Stream(len) => arenas.pair(world)?.stream(len, timer).await,
+        Work::Match(depth) => arenas.pair(world)?.deep_match(depth, timer).await,
+        Work::Pack(layout) => arenas.pair(world)?.pack(layout, timer).await,
+        Work::Put(len) => arenas.pair(world)?.put(len, timer).await,
+        Work::Get(len) => arenas.pair(world)?.get(len, timer).await,
+        Work::Barrier => barrier(world, timer).await,
+    }
+}
+
+async fn barrier(world: &Communicator, timer: &mut Timer<'_>) -> Result<()> {
+    while let Some(steps) = timer.next_trial().await? {
+        for _ in steps {
+            world.barrier().await?;
+        }
+    }
+    Ok(())
+}
+
+/// One side of a case between two ranks.
+struct Pair<'a> {
+    world: &'a Communicator,
+    /// This is rank 0, whose time is reported.
+    leads: bool,
+    peer: Peer,
+    from: &'a mut [u8],
+    into: &'a mut [u8],
+}
+
+impl Pair<'_> {
+    /// For each half of each step of a ping-pong, whether this rank is the one that sends.
+    fn turns(&self, steps: Range<usize>) -> impl Iterator<Item = bool> + use<> {
+        let leads = self.leads;
+        (0..2 * steps.len()).map(move |turn| (turn % 2 == 0) == leads)
+    }
+
+    /// The steps of a case in which rank 1 has nothing to do.
+    fn if_leading(&self, steps: Range<usize>) -> Range<usize> {
+        if self.leads { steps } else { 0..0 }
+    }
+
+    async fn ping_pong(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+        while let Some(steps) = timer.next_trial().await? {
+            for sends in self.turns(steps) {
+                if sends {
+                    self.peer.send(0, &self.from[..len]).await?;
+                } else {
+                    self.peer.recv(0, &mut self.into[..len]).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn owned(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+        let (mut from, mut into) = (self.world.buffer(len)?, self.world.buffer(len)?);
+        from.copy_from_slice(&self.from[..len]);
+        into.copy_from_slice(&self.into[..len]);
+        while let Some(steps) = timer.next_trial().await? {
+            for sends in self.turns(steps) {
+                if sends {
+                    let sent;
+                    (sent, from) = self.peer.send_owned(0, from).await;
+                    sent?;
+                } else {
+                    let received;
+                    (received, into) = self.peer.recv_owned(0, into).await;
+                    received?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn asleep(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+        while let Some(steps) = timer.next_trial().await? {
+            for sends in self.turns(steps) {
+                if sends {
+                    let start = Instant::now();
+                    while start.elapsed() < PAUSE {
+                        spin_loop();
+                    }
+                    self.peer.send(0, &self.from[..len]).await?;
+                } else {
+                    self.peer.recv(0, &mut self.into[..len]).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn typed(self, layout: Layout, timer: &mut Timer<'_>) -> Result<()> {
+        let datatype = layout.datatype()?;
+        while let Some(steps) = timer.next_trial().await? {
+            for sends in self.turns(steps) {
+                if sends {
+                    self.peer.send(0, datatype.view(self.from)?).await?;
+                } else {
+                    self.peer.recv(0, datatype.view_mut(self.into)?).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn stream(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+        while let Some(steps) = timer.next_trial().await? {
+            for _ in steps {
+                let mut set = self.world.requests();
+                if self.leads {
+                    for message in self.from.chunks(len).take(IN_FLIGHT) {
+                        set.send(&self.peer, 0, message);
+                    }
+                    set.await?;
+                    self.peer.recv(1, &mut self.into[..0]).await?;
+                } else {
+                    for message in self.into.chunks_mut(len).take(IN_FLIGHT) {
+                        set.recv(&self.peer, 0, message);
+                    }
+                    set.await?;
+                    self.peer.send(1, &self.from[..0]).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn deep_match(self, depth: usize, timer: &mut Timer<'_>) -> Result<()> {
+        let tags = 0..depth as u64;
+        while let Some(steps) = timer.next_trial().await? {
+            for _ in steps {
+                if self.leads {
+                    let mut set = self.world.requests();
+                    for (tag, message) in tags.clone().zip(self.into.chunks_mut(8)) {
+                        set.recv(&self.peer, tag, message);
+                    }
+                    self.world.barrier().await?;
+                    set.await?;
+                } else {
+                    self.world.barrier().await?;
+                    for tag in tags.clone().rev() {
+                        self.peer.send(tag, &self.from[..8]).await?;
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn pack(self, layout: Layout, timer: &mut Timer<'_>) -> Result<()> {
+        let datatype = layout.datatype()?;
+        while let Some(steps) = timer.next_trial().await? {
+            for _ in self.if_leading(steps) {
+                let view = datatype.view(black_box(&*self.from))?;
+                let packed = &mut self.into[..view.len()];
+                view.pack(0, packed);
+                datatype.view_mut(self.from)?.unpack(0, black_box(packed));
+            }
+        }
+        Ok(())
+    }
+
+    /// A window with every page touched.
+    async fn window(&self) -> Result<Window<u8>> {
+        let window = self.world.window(MIB).await?;
+        window.write(0, &self.from[..MIB])?;
+        Ok(window)
+    }
+
+    async fn put(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+        let window = self.window().await?;
+        while let Some(steps) = timer.next_trial().await? {
+            for _ in self.if_leading(steps) {
+                window.on(1)?.put(0, black_box(&self.from[..len])).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn get(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+        let window = self.window().await?;
+        while let Some(steps) = timer.next_trial().await? {
+            for _ in self.if_leading(steps) {
+                window.on(1)?.get(0, black_box(&mut self.into[..len])).await?;
+            }
+        }
+        Ok(())
+    }
+}

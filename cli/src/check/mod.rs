@@ -1,0 +1,139 @@
+//! `telpher check`.
+
+mod messages;
+mod one_sided;
+mod operation;
+mod payload;
+mod plan;
+#[cfg(test)]
+mod tests;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use telpher::{Communicator, Window};
+
+use self::operation::{Exchange, Operation};
+use self::plan::Pass;
+use crate::job::{self, Job};
+
+/// One step takes a few seconds at worst, on an emulated device or a crowded machine.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Verifies this machine or fabric.
+///
+/// Every kind of operation runs between every pair of ranks, at many lengths, and every byte is
+/// checked. The exit status is 0 only if all is right.
+#[derive(clap::Args)]
+pub struct Check {
+    #[command(flatten)]
+    job: Job,
+    /// After one full pass, go on with other lengths and data until this time has passed
+    #[arg(long, value_name = "S", value_parser = seconds, default_value = "0")]
+    seconds: Duration,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    time.ok_or("it must be a number of seconds")
+}
+
+impl Check {
+    pub async fn run(self) -> Result<ExitCode> {
+        let world = self.job.join().await?;
+        let rank = world.rank();
+        self.check(world).await.with_context(|| format!("the check failed on rank {rank}"))?;
+        Ok(ExitCode::SUCCESS)
+    }
+
+    async fn check(&self, world: Communicator) -> Result<()> {
+        let (start, leads) = (Instant::now(), world.rank() == 0);
+        let say = |line: String| if leads { writeln!(io::stdout(), "{line}") } else { Ok(()) };
+        say(format!("checking {}", job::describe(&world)?))?;
+
+        let mut checker = patiently(Checker::new(&world)).await.context("creating a window")?;
+        let mut passes = 0;
+        'passes: loop {
+            for operation in Operation::ALL {
+                if passes > 0 && patiently(checker.agree(start.elapsed() >= self.seconds)).await? {
+                    break 'passes;
+                }
+                checker.verify(operation, Pass(passes)).await?;
+                if passes == 0 {
+                    say(format!("  {:<28}ok", operation.name()))?;
+                }
+            }
+            passes += 1;
+        }
+
+        let checked = checker.exchanges * world.size() as u64;
+        drop(checker);
+        patiently(async { Ok(world.close().await?) }).await.context("closing")?;
+        Ok(say(format!("ok: {checked} operations in {:.1} s", start.elapsed().as_secs_f64()))?)
+    }
+}
+
+/// One rank's part in a check.
+struct Checker {
+    world: Communicator,
+    window: Window<u8>,
+    /// How many exchanges this rank has made. All ranks make the same ones, in the same order.
+    exchanges: u64,
+    /// Goes into every payload. Only the tests, which need ranks that disagree, change it.
+    seed: u64,
+}
+
+impl Checker {
+    async fn new(world: &Communicator) -> Result<Self> {
+        let window = world.window(payload::guarded_len(plan::longest(world.size()))).await?;
+        Ok(Self { world: world.clone(), window, exchanges: 0, seed: 0 })
+    }
+
+    /// Returns once `operation` has worked from every rank to every rank, itself included.
+    async fn verify(&mut self, operation: Operation, pass: Pass) -> Result<()> {
+        let (me, ranks) = (self.world.rank(), self.world.size());
+        for distance in 0..ranks {
+            let (to, from) = ((me + distance) % ranks, (me + ranks - distance) % ranks);
+            for len in pass.lengths(operation, ranks) {
+                self.exchanges += 1;
+                let exchange = Exchange {
+                    world: &self.world,
+                    window: &self.window,
+                    to: self.world.peer(to)?,
+                    from: self.world.peer(from)?,
+                    tag: self.exchanges,
+                    len,
+                    seed: self.seed,
+                };
+                patiently(operation.run(&exchange)).await.with_context(|| {
+                    format!(
+                        "{} of {len} bytes, to rank {to} and from rank {from}",
+                        operation.name()
+                    )
+                })?;
+            }
+        }
+        patiently(async { Ok(self.world.barrier().await?) }).await
+    }
+
+    /// Rank 0's `answer`, on every rank.
+    async fn agree(&self, answer: bool) -> Result<bool> {
+        let mut answer = [u8::from(answer)];
+        if self.world.rank() == 0 {
+            for rank in 1..self.world.size() {
+                self.world.peer(rank)?.send(0, &answer).await?;
+            }
+        } else {
+            self.world.peer(0)?.recv(0, &mut answer).await?;
+        }
+        Ok(answer != [0])
+    }
+}
+
+/// A fabric that loses messages must fail the check, not hang it.
+async fn patiently<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
+    let result = tokio::time::timeout(PATIENCE, step).await;
+    result.map_err(|_| anyhow!("it has not finished after {} s", PATIENCE.as_secs()))?
+}

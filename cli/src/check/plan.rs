@@ -1,0 +1,36 @@
+//! The lengths that a check tries.
+
+use super::operation::Operation;
+use super::payload::scramble;
+
+/// The longest message: many frames, but few enough that a window and two pool buffers of this
+/// length fit a small locked-memory limit. It shrinks as the number of pairs grows.
+pub fn longest(ranks: usize) -> usize {
+    ((4 << 20) / ranks.max(4)).max(96 << 10) + 3
+}
+
+/// One run through all operations, counted from 0.
+#[derive(Clone, Copy)]
+pub struct Pass(pub u64);
+
+impl Pass {
+    /// The first pass tries the edges, and later ones try random lengths. Every rank gets the same.
+    pub fn lengths(self, operation: Operation, ranks: usize) -> Vec<usize> {
+        let around = |edge: usize| [edge - 1, edge, edge + 1];
+        let longest = longest(ranks);
+        match (self.0, operation) {
+            (_, Operation::Barrier) => vec![8],
+            // Wherever the eager limit and the frame size are, this has lengths on both sides.
+            (0, Operation::Send) => {
+                (0..=16).flat_map(|power| around(1 << power)).chain([longest]).collect()
+            }
+            (0, _) => {
+                [0, 1, 24, 1000].into_iter().chain(around(8 << 10)).chain([longest]).collect()
+            }
+            (pass, _) => (0..8)
+                .map(|nth| scramble(pass << 16 | (operation as u64) << 8 | nth) as usize)
+                .map(|random| (random >> 8) % (longest >> (random % 14)))
+                .collect(),
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! The job of `check` or `bench`: one that they start, or the one that a launcher started them in.
+
+use anyhow::ensure;
+use telpher::{Communicator, Config, TransportChoice};
+
+/// The flags that say what job to run.
+#[derive(clap::Args)]
+pub struct Job {
+    /// The number of ranks [default: 2, or as many as a launcher has started]
+    #[arg(short = 'n', long, value_name = "N", value_parser = crate::rank_count)]
+    ranks: Option<usize>,
+    /// auto, shm or rdma [default: TELPHER_TRANSPORT, or auto]
+    #[arg(long, value_name = "T")]
+    transport: Option<TransportChoice>,
+}
+
+impl Job {
+    /// How many ranks to start, if no launcher has.
+    pub fn ranks(&self) -> usize {
+        self.ranks.unwrap_or(2)
+    }
+
+    /// Becomes a rank. In a process that no launcher started, it runs the job and exits.
+    pub async fn join(&self) -> anyhow::Result<Communicator> {
+        let world = Config::new().transport(self.transport).launch(self.ranks()).await?;
+        let (asked, size) = (self.ranks.unwrap_or(world.size()), world.size());
+        ensure!(asked == size, "-n asks for {asked} ranks, but the launcher has started {size}");
+        Ok(world)
+    }
+}
+
+/// Such as "4 ranks over shm". The transports are those between this rank and the others.
+pub fn describe(world: &Communicator) -> anyhow::Result<String> {
+    let mut transports = vec![];
+    for rank in (0..world.size()).filter(|&rank| rank != world.rank()) {
+        let transport = world.peer(rank)?.transport().to_string();
+        if !transports.contains(&transport) {
+            transports.push(transport);
+        }
+    }
+    Ok(match world.size() {
+        1 => "1 rank".into(),
+        size => format!("{size} ranks over {}", transports.join(" and ")),
+    })
+}
