@@ -78,6 +78,8 @@ pub(crate) enum Refusal {
     Rank,
     #[error("the two sides have been connected before")]
     Duplicate,
+    #[error("both sides asked at once, and the other's request is the one to answer")]
+    Crossed,
 }
 
 impl Hello {
@@ -121,7 +123,8 @@ impl Hello {
 }
 
 impl Refusal {
-    const ALL: [Self; 5] = [Self::Malformed, Self::Version, Self::Key, Self::Rank, Self::Duplicate];
+    const ALL: [Self; 6] =
+        [Self::Malformed, Self::Version, Self::Key, Self::Rank, Self::Duplicate, Self::Crossed];
 
     pub fn encode(self) -> Vec<u8> {
         [&MAGIC[..], &[self as u8]].concat()

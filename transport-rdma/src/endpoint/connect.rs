@@ -34,10 +34,10 @@ impl Endpoint {
     /// Starts to connect, which ends in [`Connected`](super::Event::Connected) or
     /// [`Lost`](super::Event::Lost). The peer accepts by itself while it is serviced and polled.
     ///
-    /// Only one side of a pair connects, and a pair that has been connected cannot be again. The
-    /// call does nothing if there is a link, or an attempt at one.
+    /// Both sides may ask at once. The call does nothing if there is a link, or an attempt at one.
+    /// A pair that has been connected cannot be again.
     pub fn connect(&mut self, peer: u32, mut address: SocketAddr) {
-        // A link-local address is reached through this side's interface, whatever the peer calls its own.
+        // A link-local address is reached through this side's interface, not the peer's.
         if let (SocketAddr::V6(theirs), SocketAddr::V6(ours)) = (&mut address, self.address) {
             theirs.set_scope_id(ours.scope_id());
         }
@@ -96,6 +96,7 @@ impl Endpoint {
     /// Answers a connection request. One that is refused leaves no trace here.
     pub(super) fn answer(&mut self, id: Id, data: &[u8]) {
         let checked = self.hello(0).answer(data).and_then(|theirs| {
+            self.settle_crossing(theirs.from)?;
             self.admit(theirs.from)?;
             Ok(theirs)
         });
@@ -107,6 +108,20 @@ impl Endpoint {
             }
             Err(refusal) => id.reject(&refusal.encode()),
         }
+    }
+
+    /// If this side has asked too, the higher rank's request stands and the other is forgotten.
+    fn settle_crossing(&mut self, peer: u32) -> Result<(), Refusal> {
+        let Some(link) = self.links.get(peer).filter(|link| link.is_unanswered()) else {
+            return Ok(());
+        };
+        if peer < self.config.rank {
+            return Err(Refusal::Crossed);
+        }
+        // Its queue pair was never started, so it has left nothing in any queue.
+        self.peers.remove(&link.pair.number());
+        self.links.remove(peer);
+        Ok(())
     }
 
     fn accept(&mut self, id: Id, theirs: &Hello) -> Attempt {
@@ -155,6 +170,7 @@ impl Endpoint {
             }
             Progress::Rejected(data) => {
                 return Err(match Refusal::decode(&data) {
+                    Some(Refusal::Crossed) => return Ok(()),
                     Some(refusal) => refusal.into(),
                     None if link.target.is_some() => "the connection was refused".into(),
                     None => "the peer gave up".into(),
@@ -187,6 +203,11 @@ impl Endpoint {
 }
 
 impl Link {
+    /// Whether this side has asked to connect, and still waits to be accepted.
+    fn is_unanswered(&self) -> bool {
+        self.target.is_some() && self.id.is_some() && self.message_bytes == 0
+    }
+
     /// Settles what both sides can do, and starts the queue pair. Its receives are posted already.
     fn start(&mut self, ours: &Hello, theirs: &Hello) -> crate::Result<()> {
         let Some(id) = &self.id else { return Ok(()) };

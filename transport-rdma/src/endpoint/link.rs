@@ -27,7 +27,7 @@ pub(super) struct Link {
     /// Why it was closed, if that is to be reported.
     pub cause: Option<String>,
     pub credits: Credits,
-    /// The longest message that both sides' slots hold.
+    /// The longest message that both sides' slots hold. Zero until the peer has said.
     pub message_bytes: usize,
     /// Whom this side has asked to connect. `None` if it was asked.
     pub target: Option<SocketAddr>,
@@ -123,7 +123,7 @@ impl Links {
         self.0[peer as usize] = Entry::Linked(Box::new(link));
     }
 
-    /// Forgets a closed link. An attempt that came to nothing can be made again.
+    /// Forgets a link. An attempt that came to nothing can be made again.
     pub fn remove(&mut self, peer: u32) -> Option<Link> {
         let after = if self.get(peer)?.announced { Entry::Spent } else { Entry::Vacant };
         match mem::replace(&mut self.0[peer as usize], after) {

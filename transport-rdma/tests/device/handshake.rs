@@ -1,11 +1,11 @@
-//! Connections that must not be made.
+//! Connections that cross, and those that must not be made.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use telpher_rdma::{Config, Error};
 
-use crate::harness::{Node, Seen, alone, config, lost, next};
+use crate::harness::{Node, Seen, alone, config, lost, next, transfer_every_way};
 
 #[test]
 fn stranger_is_refused_with_the_reason_and_does_not_keep_the_real_peer_out() {
@@ -27,6 +27,25 @@ fn stranger_is_refused_with_the_reason_and_does_not_keep_the_real_peer_out() {
     nodes.push(Node::open(config(1, 2)));
     nodes[1].endpoint.connect(0, address);
     assert_eq!([next(&mut nodes, 0), next(&mut nodes, 1)], [Seen::Connected, Seen::Connected]);
+}
+
+#[test]
+fn sides_that_connect_at_once_get_one_link() {
+    let _alone = alone();
+    for (first, head_start) in [0, 1].into_iter().flat_map(|first| (0..8).map(move |n| (first, n)))
+    {
+        let nodes = &mut [Node::open(config(0, 2)), Node::open(config(1, 2))];
+        let addresses = [nodes[0].endpoint.address(), nodes[1].endpoint.address()];
+        nodes[first].endpoint.connect(1 - first as u32, addresses[1 - first]);
+        nodes[1 - first].endpoint.connect(first as u32, addresses[first]);
+        // The first side's request is sent, and perhaps refused, before the other's.
+        for turn in 0..head_start {
+            std::thread::sleep(Duration::from_millis(3));
+            nodes[if turn < 3 { first } else { (first + turn) % 2 }].endpoint.service();
+        }
+        assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected, Seen::Connected]);
+        transfer_every_way(nodes, 100);
+    }
 }
 
 #[test]
