@@ -1,19 +1,34 @@
 use std::fmt;
 
-use crate::Plain;
+use crate::{Element, Plain, Primitive};
 
-/// What a message's elements are, in 32 bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+/// What a message's elements are, in 32 bits, so that a receiver can refuse the wrong type.
+///
+/// It depends only on the sequence of primitives: not on where they lie in memory, nor on how often the whole sequence
+/// is repeated. Sequences of a single primitive are told apart exactly. Mixed ones are hashed, so two of them are
+/// confused about once in 2^31.
+///
+/// ```
+/// use telpher_datatype::{Datatype, Signature};
+///
+/// let column = Datatype::of::<f64>().vector(100, 1, 100)?;
+/// assert_eq!(column.signature(), Signature::of::<[f64; 3]>());
+/// assert_eq!(column.signature().to_string(), "f64");
+/// # Ok::<(), telpher_datatype::Error>(())
+/// ```
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Signature(u32);
 
 impl Signature {
-    /// Untyped bytes, which match anything.
-    pub const BYTES: Self = Self(0);
+    /// Untyped bytes (`u8`), which match anything in either direction.
+    pub const BYTES: Self = Self::uniform(Primitive::U8);
+
+    const MIXED: u32 = 1 << 31;
 
     /// The signature of any number of `T`s.
     #[inline]
-    pub const fn of<T: Plain>() -> Self {
-        T::SIGNATURE
+    pub const fn of<T: Element>() -> Self {
+        const { T::SEQUENCE.signature() }
     }
 
     /// The form that travels.
@@ -28,6 +43,19 @@ impl Signature {
         Self(bits)
     }
 
+    pub(crate) const fn uniform(primitive: Primitive) -> Self {
+        Self(primitive as u32)
+    }
+
+    pub(crate) const fn mixed(hash: u64) -> Self {
+        Self(hash as u32 | Self::MIXED)
+    }
+
+    #[inline]
+    pub(crate) const fn is_mixed(self) -> bool {
+        self.0 & Self::MIXED != 0
+    }
+
     #[inline]
     pub(crate) fn agrees(self, other: Self) -> bool {
         self == other || self == Self::BYTES || other == Self::BYTES
@@ -36,13 +64,30 @@ impl Signature {
 
 impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = ["bytes", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64"];
-        f.write_str(names.get(self.0 as usize).unwrap_or(&"mixed elements"))
+        match Primitive::from_id(self.0) {
+            Some(Primitive::U8) => f.write_str("bytes"),
+            Some(primitive) => primitive.fmt(f),
+            None => write!(f, "mixed elements (signature {:08x})", self.0),
+        }
+    }
+}
+
+impl fmt::Debug for Signature {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
     }
 }
 
 /// Whether a message of `len` bytes with the signature `sent` is a whole number of `T`s.
+///
+/// ```
+/// use telpher_datatype::{Signature, fits};
+///
+/// assert!(fits::<[f64; 3]>(Signature::of::<f64>(), 48));
+/// assert!(!fits::<[f64; 3]>(Signature::of::<f64>(), 40));
+/// assert!(!fits::<i32>(Signature::of::<f64>(), 48));
+/// ```
 #[inline]
 pub fn fits<T: Plain>(sent: Signature, len: usize) -> bool {
-    len == 0 || (len.is_multiple_of(size_of::<T>()) && sent.agrees(T::SIGNATURE))
+    len == 0 || (len.is_multiple_of(size_of::<T>()) && sent.agrees(Signature::of::<T>()))
 }

@@ -3,31 +3,51 @@
 
 use std::alloc::{Layout, alloc_zeroed};
 
-use crate::Signature;
+use crate::Element;
 
-/// A type that can be sent and received as it lies in memory.
+/// A type that can be sent and received as it lies in memory: numbers, arrays of them, and structs without padding.
+///
+/// Derive it on a `#[repr(C)]` struct. That implements [`Element`] too.
+///
+/// ```
+/// use telpher_datatype::{Plain, bytes_of};
+///
+/// #[derive(Clone, Copy, Plain)]
+/// #[repr(C)]
+/// struct Sample {
+///     time: f64,
+///     channel: u32,
+///     level: f32,
+/// }
+///
+/// assert_eq!(bytes_of(&[Sample { time: 0.5, channel: 1, level: 2.0 }]).len(), 16);
+/// ```
+///
+/// Padding is a compile error,
+///
+/// ```compile_fail,E0080
+/// #[derive(Clone, Copy, telpher_datatype::Plain)]
+/// #[repr(C)]
+/// struct Padded(u8, f64);
+/// ```
+///
+/// and so is a field that has invalid values. For both, derive [`Element`] instead.
+///
+/// ```compile_fail,E0277
+/// #[derive(Clone, Copy, telpher_datatype::Plain)]
+/// #[repr(C)]
+/// struct Flagged(u8, bool);
+/// ```
 ///
 /// # Safety
 /// The type has no padding, and every bit pattern is a valid value of it.
-pub unsafe trait Plain: Copy + Send + Sync + 'static {
-    #[doc(hidden)]
-    const SIGNATURE: Signature;
-}
-
-macro_rules! plain {
-    ($($id:literal $t:ty),*) => {$(
-        // SAFETY: numbers have no padding and no invalid values.
-        unsafe impl Plain for $t {
-            const SIGNATURE: Signature = Signature::from_bits($id);
-        }
-    )*};
-}
-plain!(0 u8, 1 i8, 2 u16, 3 i16, 4 u32, 5 i32, 6 u64, 7 i64, 8 f32, 9 f64, 6 usize, 7 isize);
+#[diagnostic::on_unimplemented(
+    note = "a `#[repr(C)]` struct of numbers without padding can `#[derive(Plain)]`; others can `#[derive(Element)]`"
+)]
+pub unsafe trait Plain: Element + Copy {}
 
 // SAFETY: an array has no bytes but those of its elements.
-unsafe impl<T: Plain, const N: usize> Plain for [T; N] {
-    const SIGNATURE: Signature = T::SIGNATURE;
-}
+unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
 
 /// The bytes of `values`.
 #[inline]

@@ -1,0 +1,6 @@
+//! `cargo +nightly fuzz run wire`, from the `datatype` directory.
+#![no_main]
+
+mod check;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| check::wire_form(bytes));

@@ -1,0 +1,43 @@
+//! Copies runs of unequal lengths.
+
+use super::Ends;
+use crate::isa::Kernel;
+use crate::plan::{Run, spans};
+
+/// `runs`, the first of which begins at offset `start` in its list's packed bytes.
+pub(super) struct Runs<'a, const PACK: bool> {
+    pub ends: Ends<PACK>,
+    pub runs: &'a [Run],
+    pub start: usize,
+}
+
+impl<const PACK: bool> Kernel for Runs<'_, PACK> {
+    #[inline(always)]
+    unsafe fn run<const WIDTH: usize>(self) {
+        let mut next = self.ends;
+        for (at, len) in spans(self.runs, self.start) {
+            let ends = next.offset(at, 0);
+            next = next.offset(0, len);
+            #[cfg(target_arch = "x86_64")]
+            if WIDTH == 64 && len <= 64 {
+                use std::arch::x86_64::{
+                    _bzhi_u64, _mm512_mask_storeu_epi8, _mm512_maskz_loadu_epi8,
+                };
+                let (from, to) = ends.direction();
+                // SAFETY: the CPU has AVX-512, and the mask selects only the run's bytes. There is no branch on the
+                // length, which in an irregular list cannot be predicted.
+                unsafe {
+                    let mask = _bzhi_u64(u64::MAX, len as u32);
+                    _mm512_mask_storeu_epi8(
+                        to.cast(),
+                        mask,
+                        _mm512_maskz_loadu_epi8(mask, from.cast()),
+                    );
+                }
+                continue;
+            }
+            // SAFETY: the runs are among the bytes that `copy` was given.
+            unsafe { ends.copy(0, len) }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Layouts as they are executed: a normal form in bytes, from which types, extents and empty blocks are gone.
+//!
+//! Every [`Body`] has its first packed byte at offset 0, so that equal patterns in different places compare equal, and
+//! every offset in a plan is the distance between two bytes of the layout. The layout's true extent fits in an `isize`,
+//! so no sum of them overflows on the way to a byte.
+#![forbid(unsafe_code)]
+
+mod normalise;
+mod overlap;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use std::any::TypeId;
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
+
+pub(crate) use walk::{Places, Visit};
+
+use crate::element::Clearance;
+use crate::{Error, Signature};
+
+/// A compiled layout, with the answers to the checks that views of it have needed so far.
+pub(crate) struct Plan {
+    pub root: Part,
+    pub signature: Signature,
+    overlaps: OnceLock<bool>,
+    cleared: RwLock<Vec<(TypeId, Clearance)>>,
+}
+
+impl Plan {
+    pub fn new(root: Part, signature: Signature) -> Self {
+        Self { root, signature, overlaps: OnceLock::new(), cleared: RwLock::default() }
+    }
+
+    /// Fails if some byte is covered twice. Call it only for a plan that fits in a buffer, which bounds the work.
+    #[inline]
+    pub fn check_disjoint(&self) -> Result<(), Error> {
+        let overlaps = match self.overlaps.get() {
+            Some(known) => known,
+            None => {
+                overlap::overlaps(&self.root).map(|found| self.overlaps.get_or_init(|| found))?
+            }
+        };
+        if *overlaps { Err(Error::Overlap) } else { Ok(()) }
+    }
+
+    /// Remembers what `admit` says of this plan over elements of type `element`.
+    pub fn clearance(
+        &self,
+        element: TypeId,
+        admit: &dyn Fn() -> Result<Clearance, Error>,
+    ) -> Result<Clearance, Error> {
+        let find = |cleared: &[(TypeId, Clearance)]| {
+            cleared.iter().find(|entry| entry.0 == element).copied()
+        };
+        if let Some((_, clearance)) =
+            find(&self.cleared.read().unwrap_or_else(PoisonError::into_inner))
+        {
+            return Ok(clearance);
+        }
+        let clearance = admit()?;
+        self.cleared.write().unwrap_or_else(PoisonError::into_inner).push((element, clearance));
+        Ok(clearance)
+    }
+}
+
+/// A pattern of bytes, at an offset.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Part {
+    pub at: isize,
+    pub body: Body,
+}
+
+/// A pattern of `size` bytes. They are consecutive if there is no `node`.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Body {
+    pub size: usize,
+    pub node: Option<Arc<Node>>,
+}
+
+/// A pattern that has gaps, or is out of order.
+#[derive(Debug)]
+pub(crate) struct Node {
+    form: Form,
+    facts: Facts,
+    /// The pattern as a plain list, if it is short. Kernels treat such a pattern as a record with these fields.
+    pub fields: Option<Box<[Run]>>,
+    /// A faster way through a [`Form::Repeat`], worked out when first wanted.
+    #[cfg(target_arch = "x86_64")]
+    pub shuffle: OnceLock<Option<crate::copy::Shuffle>>,
+}
+
+impl PartialEq for Node {
+    fn eq(&self, other: &Self) -> bool {
+        self.form == other.form
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Form {
+    /// One body, at two or more places.
+    Repeat { places: Spacing, body: Body },
+    /// Two or more runs, with no pattern to them.
+    Runs(Box<[Run]>),
+    /// Two or more parts, each with the packed offset at which it ends.
+    Sequence(Box<[(Part, usize)]>),
+}
+
+/// What [`Places`] borrows from.
+#[derive(Debug, PartialEq)]
+enum Spacing {
+    Strided { count: usize, stride: isize },
+    // Narrow, because a gather of small elements spends much of its bandwidth on these.
+    Listed(Box<[i32]>),
+}
+
+/// Consecutive bytes, in a list: they begin where the run before ends in the packed data.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Run {
+    pub at: isize,
+    /// The packed offset at which it ends.
+    pub end: usize,
+}
+
+/// Summaries of a body, kept so that nothing has to walk a plan to learn them.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Facts {
+    /// The offset of the lowest byte.
+    pub low: isize,
+    /// One past that of the highest.
+    pub high: isize,
+    /// How many runs a walk visits.
+    pub runs: usize,
+    /// The greatest common divisor of their lengths.
+    pub grain: usize,
+    /// Whether it is certain that no byte is covered twice.
+    disjoint: bool,
+}
+
+impl Body {
+    pub fn facts(&self) -> Facts {
+        match &self.node {
+            Some(node) => node.facts,
+            None => Facts {
+                low: 0,
+                high: self.size.cast_signed(),
+                runs: 1,
+                grain: self.size,
+                disjoint: true,
+            },
+        }
+    }
+
+    fn form(&self) -> Option<&Form> {
+        self.node.as_ref().map(|node| &node.form)
+    }
+}
+
+/// The offset and length of each of `runs`, the first of which begins at packed offset `start`.
+#[inline(always)]
+pub(crate) fn spans(runs: &[Run], mut start: usize) -> impl Iterator<Item = (isize, usize)> {
+    runs.iter().map(move |run| (run.at, run.end - std::mem::replace(&mut start, run.end)))
+}
+
+pub(crate) fn gcd(a: usize, b: usize) -> usize {
+    if b == 0 { a } else { gcd(b, a % b) }
+}

@@ -1,0 +1,247 @@
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::Selection;
+use crate::element::{Clearance, Schema};
+use crate::plan::{Part, Visit};
+use crate::{Datatype, Element, Error, Isa, Signature};
+
+/// Borrowed memory to unpack into: a whole slice, or what a [`Datatype`] selects in one.
+///
+/// Segments may end inside an element, and may come in any order. It is also a [`Sink`](futures::Sink) of them.
+///
+/// ```
+/// use telpher_datatype::Datatype;
+///
+/// let mut text = *b".......";
+/// let mut ends = Datatype::of::<u8>().vector(2, 2, 5)?.view_mut(&mut text)?;
+/// ends.unpack(3, b"d");
+/// ends.unpack(0, b"abc");
+/// assert_eq!(&text, b"ab...cd");
+/// # Ok::<(), telpher_datatype::Error>(())
+/// ```
+pub struct ViewMut<'a> {
+    selection: Selection,
+    /// That of the buffer's elements. A function, so that a view of plain data never has to look it up.
+    schema: fn() -> &'static Schema,
+    /// If there are `bool`s, the selection is not marked dense, and [`unpack`](Self::unpack) repairs them.
+    clearance: Clearance,
+    buffer: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it stands for an exclusive reference to elements, which are `Send`.
+unsafe impl Send for ViewMut<'_> {}
+// SAFETY: no method that takes `&self` touches the buffer.
+unsafe impl Sync for ViewMut<'_> {}
+
+impl Datatype {
+    /// What the layout selects in `buffer`, for writing, with its origin at the first element.
+    ///
+    /// # Errors
+    /// As for [`view`](Self::view), and [`Error::Overlap`] if the layout covers a byte twice. For a layout whose parts
+    /// interleave irregularly, the first call takes a bit of memory for each byte of the true extent to find that out,
+    /// and so can fail with [`Error::OutOfMemory`].
+    #[inline]
+    pub fn view_mut<'a, T: Element>(&self, buffer: &'a mut [T]) -> Result<ViewMut<'a>, Error> {
+        self.view_mut_at(buffer, 0)
+    }
+
+    /// What the layout selects in `buffer`, for writing, with its origin at `buffer[origin]`.
+    ///
+    /// # Errors
+    /// As for [`view_mut`](Self::view_mut).
+    #[inline]
+    pub fn view_mut_at<'a, T: Element>(
+        &self,
+        buffer: &'a mut [T],
+        origin: usize,
+    ) -> Result<ViewMut<'a>, Error> {
+        let (selection, clearance) =
+            Selection::checked(self, buffer.as_mut_ptr(), buffer.len(), origin)?;
+        self.plan().check_disjoint()?;
+        // SAFETY: the selection is within the fields of `buffer`.
+        Ok(unsafe { ViewMut::new::<T>(selection, clearance) })
+    }
+}
+
+impl ViewMut<'_> {
+    /// # Safety
+    /// The selected bytes are fields of `T`s, and are this view's alone for its lifetime. `clearance` is theirs.
+    #[inline]
+    pub(super) unsafe fn new<T: Element>(mut selection: Selection, clearance: Clearance) -> Self {
+        if let (Clearance::Bools, true, Some(layout)) =
+            (clearance, selection.dense && selection.len > 0, &selection.layout)
+        {
+            selection.base = selection.base.wrapping_offset(-layout.plan().root.at);
+            selection.dense = false;
+        }
+        Self { selection, schema: Schema::of::<T>, clearance, buffer: PhantomData }
+    }
+
+    /// The packed length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.selection.len
+    }
+
+    /// Whether there is room for nothing.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What the elements are.
+    #[inline]
+    pub fn signature(&self) -> Signature {
+        self.selection.signature
+    }
+
+    /// Whether a message of `len` bytes with the signature `sent` has the elements that this view begins with.
+    ///
+    /// It may be shorter than the view, and may end in the middle of a struct. Bytes match anything, and so does an empty
+    /// message. Whether it is too long is not checked.
+    ///
+    /// ```
+    /// use telpher_datatype::{Signature, ViewMut};
+    ///
+    /// let mut values = [0.0_f64; 4];
+    /// let into = ViewMut::from(&mut values);
+    /// assert!(into.accepts(Signature::of::<f64>(), 16) && into.accepts(Signature::BYTES, 5));
+    /// assert!(!into.accepts(Signature::of::<i32>(), 16));
+    /// ```
+    #[inline]
+    pub fn accepts(&self, sent: Signature, len: usize) -> bool {
+        sent.agrees(self.signature()) || len == 0 || self.begins_with(sent, len)
+    }
+
+    #[cold]
+    fn begins_with(&self, sent: Signature, len: usize) -> bool {
+        let layout = self.selection.layout.as_ref().unwrap_or_else(|| &(self.schema)().slice);
+        layout.prefix(len).is_some_and(|prefix| sent.agrees(prefix.signature()))
+    }
+
+    /// The memory itself, if it is dense and may hold any bytes.
+    #[inline]
+    pub fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        // SAFETY: these are the selected bytes, and there is no `bool` among them.
+        self.selection.dense.then(|| unsafe {
+            std::slice::from_raw_parts_mut(self.selection.base, self.selection.len)
+        })
+    }
+
+    /// Stores `bytes`, which are the packed bytes from `offset` on.
+    ///
+    /// # Panics
+    /// If they go past [`len`](Self::len). For offsets from a peer, use [`try_unpack`](Self::try_unpack).
+    #[inline]
+    #[track_caller]
+    pub fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        // SAFETY: the selected bytes are ours alone, so `bytes` holds none of them. Nothing can look at an invalid
+        // `bool` before it is repaired, below.
+        unsafe { self.selection.copy::<false>(offset, bytes.as_ptr().cast_mut(), bytes.len()) }
+        if self.clearance == Clearance::Bools {
+            self.repair_bools(offset, bytes.len());
+        }
+    }
+
+    /// Like [`unpack`](Self::unpack), but does not panic.
+    ///
+    /// # Errors
+    /// [`Error::PastEnd`], and then nothing is stored.
+    #[inline]
+    pub fn try_unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        self.check_segment(offset, bytes.len()).map(|()| self.unpack(offset, bytes))
+    }
+
+    fn repair_bools(&mut self, offset: usize, len: usize) {
+        let (schema, origin) = ((self.schema)(), self.selection.base);
+        self.walk(offset, len, &mut |at: isize, len| {
+            // SAFETY: the run is of selected bytes, which are ours alone.
+            schema.repair_bools(at, unsafe {
+                std::slice::from_raw_parts_mut(origin.wrapping_offset(at), len)
+            });
+        });
+    }
+
+    /// The same view, for a shorter time.
+    #[inline]
+    pub fn reborrow(&mut self) -> ViewMut<'_> {
+        ViewMut { selection: self.selection.clone(), ..*self }
+    }
+
+    /// The same view, unpacked with `isa` instead of the widest instruction set.
+    #[must_use]
+    pub fn with_isa(mut self, isa: Isa) -> Self {
+        self.selection.isa = isa;
+        self
+    }
+
+    pub(crate) fn check_segment(&self, offset: usize, len: usize) -> Result<(), Error> {
+        self.selection.check_segment(offset, len)
+    }
+
+    /// Checks that the view is made of whole elements of `size` bytes with that signature, any value of which is valid.
+    pub(crate) fn check_elements(&self, signature: Signature, size: usize) -> Result<(), Error> {
+        let grain = self.selection.plan().map_or(self.len(), |plan| plan.body.facts().grain);
+        if self.is_empty() {
+            Ok(())
+        } else if !signature.agrees(self.signature()) {
+            Err(Error::Mismatch { layout: self.signature(), used_with: signature })
+        } else if self.clearance == Clearance::Bools {
+            Err(Error::ReducesBools)
+        } else if !grain.is_multiple_of(size) || !self.len().is_multiple_of(size) {
+            Err(Error::PartialElement { size })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The address from which [`walk`](Self::walk) counts.
+    pub(crate) fn origin(&mut self) -> *mut u8 {
+        self.selection.base
+    }
+
+    /// Visits `len` packed bytes from `offset` on, which the view has.
+    pub(crate) fn walk(&self, offset: usize, len: usize, visitor: &mut impl Visit) {
+        self.selection.plan().unwrap_or(&Part::run(0, self.len())).walk(offset, len, visitor);
+    }
+}
+
+impl fmt::Debug for ViewMut<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.selection.print("ViewMut", f)
+    }
+}
+
+impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
+    #[inline]
+    fn from(values: &'a mut [T]) -> Self {
+        // SAFETY: the selection is all the fields of `values`.
+        unsafe {
+            Self::new::<T>(
+                Selection::slice(values.as_mut_ptr(), values.len()),
+                Clearance::of::<T>(),
+            )
+        }
+    }
+}
+
+macro_rules! as_slice {
+    ($([$($generics:tt)*] $type:ty),*) => {$(
+        impl<'a, T: Element, $($generics)*> From<&'a mut $type> for ViewMut<'a> {
+            #[inline]
+            fn from(values: &'a mut $type) -> Self {
+                Self::from(&mut values[..])
+            }
+        }
+    )*};
+}
+
+as_slice!([] Vec<T>, [] Box<[T]>, [const N: usize] [T; N]);
+
+impl<'a> From<&'a mut ViewMut<'_>> for ViewMut<'a> {
+    #[inline]
+    fn from(view: &'a mut ViewMut<'_>) -> Self {
+        view.reborrow()
+    }
+}

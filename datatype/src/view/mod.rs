@@ -1,0 +1,152 @@
+//! A layout joined to a buffer. Every check that makes the kernels safe is made here, when the view is.
+#![allow(unsafe_code)]
+
+mod destination;
+#[cfg(feature = "ndarray")]
+mod ndarray;
+mod source;
+
+use std::any::TypeId;
+use std::fmt;
+
+pub use destination::ViewMut;
+pub use source::View;
+
+use crate::element::{Clearance, Schema};
+use crate::plan::Part;
+use crate::{Datatype, Element, Error, Isa, Signature};
+
+/// What [`View`] and [`ViewMut`] have in common: bytes of one buffer, which are initialised and outlive the view.
+#[derive(Clone)]
+struct Selection {
+    /// The first byte if `dense`. Otherwise the layout's origin, which is at the start of an element.
+    base: *mut u8,
+    /// The packed length. It is less than the layout's size if that is [`Schema::slice`].
+    len: usize,
+    signature: Signature,
+    /// Whether the packed bytes are the `len` at `base`.
+    dense: bool,
+    isa: Isa,
+    /// Absent only for a whole slice of plain data.
+    layout: Option<Datatype>,
+}
+
+impl Selection {
+    /// All the fields of `len` elements.
+    #[inline]
+    fn slice<T: Element>(base: *mut T, len: usize) -> Self {
+        let (base, signature) = (base.cast(), Signature::of::<T>());
+        if T::PLAIN {
+            return Self {
+                base,
+                len: len * size_of::<T>(),
+                signature,
+                dense: true,
+                isa: Isa::SCALAR,
+                layout: None,
+            };
+        }
+        let Schema { one, slice, .. } = Schema::of::<T>();
+        Self { signature, ..Self::new(base, len * one.size(), slice) }
+    }
+
+    /// What `layout` selects in `len` elements, from the one at `origin`.
+    #[inline]
+    fn checked<T: Element>(
+        layout: &Datatype,
+        base: *mut T,
+        len: usize,
+        origin: usize,
+    ) -> Result<(Self, Clearance), Error> {
+        let (len, origin) = (len * size_of::<T>(), origin as i128 * size_of::<T>() as i128);
+        let start = origin + layout.true_lower_bound() as i128;
+        let end = start + layout.true_extent() as i128;
+        if layout.size() == 0 {
+            return Ok((Self::new(base.cast(), 0, layout), Clearance::Numbers));
+        } else if start < 0 || end > len as i128 {
+            return Err(Error::OutOfBounds { start, end, len });
+        }
+
+        let (plan, elements) = (layout.plan(), Signature::of::<T>());
+        if !plan.signature.agrees(elements) && !plan.signature.is_mixed() && !elements.is_mixed() {
+            return Err(Error::Mismatch { layout: plan.signature, used_with: elements });
+        }
+        let clearance = if T::PLAIN {
+            Clearance::Numbers
+        } else {
+            plan.clearance(TypeId::of::<T>(), &|| Schema::of::<T>().admit(layout))?
+        };
+        // The origin itself may be outside the buffer, though no byte of the layout is.
+        Ok((
+            Self::new(base.cast::<u8>().wrapping_add(origin as usize), layout.size(), layout),
+            clearance,
+        ))
+    }
+
+    #[inline]
+    fn new(origin: *mut u8, len: usize, layout: &Datatype) -> Self {
+        let plan = layout.plan();
+        let dense = plan.root.body.node.is_none() || len == 0;
+        let base = if dense && len > 0 { origin.wrapping_offset(plan.root.at) } else { origin };
+        Self {
+            base,
+            len,
+            signature: plan.signature,
+            dense,
+            isa: Isa::detect(),
+            layout: Some(layout.clone()),
+        }
+    }
+
+    /// The plan, unless the bytes are dense.
+    #[inline]
+    fn plan(&self) -> Option<&Part> {
+        self.layout.as_ref().filter(|_| !self.dense).map(|layout| &layout.plan().root)
+    }
+
+    #[inline]
+    fn check_segment(&self, offset: usize, len: usize) -> Result<(), Error> {
+        if offset > self.len || len > self.len - offset {
+            Err(Error::PastEnd { offset, len, total: self.len })
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Copies `len` packed bytes from `offset` on, out of the buffer if `PACK`, and else into it.
+    ///
+    /// # Safety
+    /// The buffer may be accessed in that way, and `packed` in the other, for `len` bytes that are not the buffer's.
+    #[inline]
+    #[track_caller]
+    unsafe fn copy<const PACK: bool>(&self, offset: usize, packed: *mut u8, len: usize) {
+        if let Err(error) = self.check_segment(offset, len) {
+            past_end(error);
+        }
+        // SAFETY: the segment is within the selection, and that is within the buffer.
+        unsafe {
+            match self.plan() {
+                Some(plan) => {
+                    crate::copy::copy::<PACK>(plan, self.base, offset, packed, len, self.isa)
+                }
+                None if PACK => packed.copy_from_nonoverlapping(self.base.add(offset), len),
+                None => packed.copy_to_nonoverlapping(self.base.add(offset), len),
+            }
+        }
+    }
+
+    fn print(&self, name: &str, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct(name);
+        fields.field("len", &self.len).field("signature", &self.signature);
+        if let Some(layout) = &self.layout {
+            fields.field("layout", layout);
+        }
+        fields.finish_non_exhaustive()
+    }
+}
+
+#[cold]
+#[track_caller]
+fn past_end(error: Error) -> ! {
+    panic!("{error}")
+}

@@ -1,0 +1,229 @@
+//! Sizes, bounds and limits, and the layouts that other libraries have got wrong.
+
+use telpher_datatype::{
+    Datatype, Distribution, Error, Order, Signature, View, ViewMut, fits, zeroed_vec,
+};
+
+use crate::model::bounds_of;
+use crate::{doubling, f64s, i32s, received};
+
+#[test]
+fn a_negative_stride_packs_backwards_from_its_origin() {
+    let values: Vec<i32> = (0..64).collect();
+    let backwards = i32s().vector(64, 1, -1).unwrap();
+    assert_eq!((backwards.lower_bound(), backwards.extent()), (-252, 256));
+    assert_eq!(
+        received::<i32>(backwards.view_at(&values, 63).unwrap()),
+        Vec::from_iter((0..64).rev())
+    );
+    assert_eq!(
+        backwards.view(&values).unwrap_err(),
+        Error::OutOfBounds { start: -252, end: 4, len: 256 }
+    );
+    assert_eq!(
+        backwards.view_at(&values, 64).unwrap_err(),
+        Error::OutOfBounds { start: 4, end: 260, len: 256 }
+    );
+    assert!(matches!(backwards.view_at(&values, usize::MAX), Err(Error::OutOfBounds { .. })));
+}
+
+#[test]
+fn empty_layouts_have_no_bounds_and_still_match() {
+    for empty in [
+        i32s().contiguous(0),
+        i32s().hvector(0, 4, 8),
+        i32s().indexed(&[0], &[0]),
+        Datatype::structure(&[]),
+    ] {
+        let empty = empty.unwrap();
+        assert_eq!(bounds_of(&empty), [0; 5]);
+        assert_eq!(bounds_of(&empty.vector(usize::MAX, usize::MAX, 1).unwrap()), [0; 5]);
+        assert_eq!(
+            bounds_of(&Datatype::structure(&[(1, -80, &empty), (1, 8, &i32s())]).unwrap()),
+            [4, 8, 4, 8, 4]
+        );
+
+        let three = Datatype::structure(&[(1, 16, &empty)]).unwrap().contiguous(3).unwrap();
+        let sent = three.view::<i32>(&[]).unwrap();
+        assert_eq!(sent.as_bytes(), Some(&[][..]));
+        assert!(
+            ViewMut::from(&mut [0.0; 2]).accepts(sent.signature(), 0)
+                && fits::<f64>(sent.signature(), 0)
+        );
+        three.view_mut_at(&mut [0], usize::MAX).unwrap().unpack(0, &[]);
+    }
+}
+
+#[test]
+fn empty_blocks_do_not_move_the_bounds() {
+    let layout = i32s().indexed(&[0, 2, 0], &[-100, 1, 1000]).unwrap();
+    assert_eq!(bounds_of(&layout), [8, 4, 8, 4, 8]);
+    let three = Datatype::structure(&[(1, 0, &layout)]).unwrap().contiguous(3).unwrap();
+    assert_eq!(received::<i32>(three.view(&[0, 1, 2, 3, 4, 5, 6]).unwrap()), [1, 2, 3, 4, 5, 6]);
+}
+
+#[test]
+fn zero_sized_elements_divide_nothing_by_zero() {
+    let mut nothing = zeroed_vec::<[f64; 0]>(usize::MAX).unwrap();
+    assert!(
+        View::from(&nothing).is_empty()
+            && Datatype::of::<[f64; 0]>().view(&nothing).unwrap().is_empty()
+    );
+    assert!(fits::<[f64; 0]>(Signature::BYTES, 0) && !fits::<[f64; 0]>(Signature::BYTES, 8));
+    assert!(f64s().view(&nothing).is_err());
+    telpher_datatype::reduce_with(&mut nothing, &[], |a, _| a).unwrap();
+    ViewMut::from(&mut nothing).reducer_with(|a: [f64; 0], _| a).unwrap().reduce(0, &[]).unwrap();
+}
+
+#[test]
+fn an_impossible_allocation_is_refused() {
+    assert!(zeroed_vec::<u64>(usize::MAX).is_none() && zeroed_vec::<u8>(1 << 62).is_none());
+    assert_eq!(zeroed_vec::<f32>(3), Some(vec![0.0; 3]));
+}
+
+#[test]
+fn resized_bounds_carry_into_outer_layouts() {
+    let three = Datatype::of::<[u8; 4]>().resized(6, -9).unwrap().contiguous(3).unwrap();
+    assert_eq!(bounds_of(&three), [12, -12, 9, -18, 22]);
+    assert_eq!(i32s().resized(0, 6).unwrap().contiguous(1).unwrap().extent(), 6);
+
+    // A buffer is checked against the true bounds of all the repeats.
+    assert!(three.view_at(&[0_u8; 22], 18).is_ok());
+    assert!(three.view_at(&[0_u8; 21], 18).is_err() && three.view_at(&[0_u8; 22], 17).is_err());
+}
+
+#[test]
+fn a_size_equal_to_the_extent_does_not_make_a_layout_dense() {
+    let mut values: Vec<i32> = (0..8).collect();
+    let interleaved = i32s().vector(2, 1, 3).unwrap().resized(0, 8).unwrap().contiguous(2).unwrap();
+    assert_eq!(received::<i32>(interleaved.view(&values).unwrap()), [0, 3, 2, 5]);
+    assert!(interleaved.view_mut(&mut values).is_ok());
+
+    let overlapping = i32s().contiguous(4).unwrap().resized(0, 4).unwrap().contiguous(2).unwrap();
+    assert_eq!(received::<i32>(overlapping.view(&values).unwrap()), [0, 1, 2, 3, 1, 2, 3, 4]);
+    assert_eq!(overlapping.view_mut(&mut values).unwrap_err(), Error::Overlap);
+}
+
+#[test]
+fn lengths_past_2_and_4_gib_are_exact() {
+    // A prime period, so that an offset cut to 31 or 32 bits reads the wrong bytes.
+    let period = crate::model::noise(65521, 1);
+    let run = |len| Datatype::of::<u8>().contiguous(len).unwrap();
+    for len in [(1 << 31) + 100, (1 << 32) + 1] {
+        let repeats = run(period.len()).hvector(len / period.len(), 1, 0).unwrap();
+        let layout =
+            Datatype::structure(&[(1, 0, &repeats), (1, 0, &run(len % period.len()))]).unwrap();
+        let view = layout.view(&period).unwrap();
+        assert_eq!(view.len(), len);
+
+        let (twice, mut out) = (period.repeat(2), vec![0; 65000]);
+        for offset in (0..len).step_by(out.len()) {
+            let out = &mut out[..65000.min(len - offset)];
+            view.pack(offset, out);
+            assert!(*out == twice[offset % period.len()..][..out.len()], "at {offset}");
+        }
+    }
+}
+
+#[test]
+fn memory_and_seeking_do_not_follow_the_element_count() {
+    let huge = Datatype::of::<u8>()
+        .indexed_block(1, &[2, 0, 3])
+        .unwrap()
+        .strided(&[1 << 30, 1 << 30], &[0, 0])
+        .unwrap();
+    let mut last = [0; 5];
+    huge.view(b"abcd").unwrap().pack((3 << 60) - 5, &mut last);
+    assert_eq!(&last, b"adcad");
+
+    let shared = doubling(60);
+    let mut buffer = crate::model::noise(shared.true_extent(), 1);
+    shared.view(&buffer).unwrap().pack(shared.size() - 2, &mut last[..2]);
+    assert_eq!(last[..2], [buffer[120], buffer[122]]);
+    assert_eq!(shared.view_mut(&mut buffer).unwrap_err(), Error::Overlap);
+}
+
+#[test]
+fn overflow_is_an_error() {
+    let (huge, far) = (f64s().contiguous(1 << 59).unwrap(), isize::MAX);
+    for (i, layout) in [
+        f64s().vector(1 << 40, 1 << 40, 1),
+        f64s().hvector(1 << 40, 1 << 40, 0),
+        f64s().contiguous(usize::MAX),
+        f64s().vector(2, 1, far),
+        f64s().hvector(usize::MAX, 1, isize::MIN),
+        f64s().hindexed_block(1, &[far - 7]),
+        f64s().hindexed_block(1, &[-(1 << 62), 1 << 62]),
+        f64s().hindexed_block(1, &[0, far - 9]),
+        f64s().indexed(&[1], &[isize::MIN]),
+        f64s().resized(1, far),
+        f64s().resized(0, far).unwrap().contiguous(2),
+        Datatype::structure(&[(1, 0, &huge), (1, 0, &huge)]),
+        f64s().subarray(&[1 << 40, 1 << 40], &[1, 1], &[0, 0], Order::C),
+        f64s().darray(
+            &[usize::MAX],
+            &[Distribution::Cyclic(usize::MAX)],
+            &[usize::MAX],
+            5,
+            Order::C,
+        ),
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        assert_eq!(layout.unwrap_err(), Error::Overflow, "case {i}");
+    }
+}
+
+#[test]
+fn nesting_is_limited_and_the_deepest_layout_works() {
+    let deeper =
+        |inner: Datatype| Datatype::structure(&[(1, 2, &inner), (1, 0, &Datatype::of::<u8>())]);
+    let deepest =
+        (0..Datatype::MAX_DEPTH).try_fold(Datatype::of::<u8>(), |inner, _| deeper(inner)).unwrap();
+    let deepest = Datatype::decode(&deepest.encode()).unwrap();
+    let mut buffer = crate::model::noise(2 * Datatype::MAX_DEPTH + 1, 1);
+    assert_eq!(
+        deepest.view(&buffer).unwrap().to_vec(),
+        Vec::from_iter(buffer.iter().copied().rev().step_by(2))
+    );
+    assert!(deepest.view_mut(&mut buffer).is_ok());
+    assert_eq!(deeper(deepest).unwrap_err(), Error::TooDeep);
+}
+
+#[test]
+fn contradictory_arguments_are_refused() {
+    use Distribution::{Block, BlockOf, Cyclic};
+    for layout in [
+        i32s().indexed(&[1, 1], &[0]),
+        i32s().strided(&[1], &[]),
+        i32s().subarray(&[4, 4], &[2], &[0, 0], Order::C),
+        i32s().subarray(&[4], &[2], &[3], Order::C),
+        i32s().subarray(&[4], &[2], &[usize::MAX], Order::C),
+        i32s().darray(&[4], &[Block], &[2], 2, Order::C),
+        i32s().darray(&[4], &[Block], &[0], 0, Order::C),
+        i32s().darray(&[4], &[Block, Block], &[2], 0, Order::C),
+        i32s().darray(&[5], &[BlockOf(2)], &[2], 0, Order::C),
+        i32s().darray(&[4], &[Cyclic(0)], &[2], 0, Order::C),
+    ] {
+        assert!(matches!(layout, Err(Error::Invalid(_))), "{layout:?}");
+    }
+}
+
+#[test]
+fn debug_reads_like_the_description() {
+    let record =
+        Datatype::structure(&[(3, 0, &f64s()), (1, 48, &i32s())]).unwrap().resized(0, 64).unwrap();
+    assert_eq!(
+        format!("{:#?}", record.vector(10, 2, -3).unwrap()),
+        "vector(10, stride -192 B) of [resized(from 0 B, extent 64 B) of struct {at 0 B: [f64; 3], at 48 B: i32}; 2]\n\
+         size 560, lower bound -1728, extent 1856, true lower bound -1728, true extent 1844"
+    );
+    let long = format!("{:?}", i32s().indexed_block(1, &Vec::from_iter(0..1000)).unwrap());
+    assert!(
+        long.starts_with("indexed(1 at 0 B, 1 at 4 B, ")
+            && long.ends_with("1 at 28 B and 992 more) of i32"),
+        "{long}"
+    );
+    assert!(format!("{:?}", doubling(60)).len() < 4000);
+}

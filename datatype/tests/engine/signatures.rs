@@ -1,0 +1,76 @@
+//! Which element types may meet.
+
+use telpher_datatype::{
+    Datatype, Error, Plain, Primitive, Signature, View, ViewMut, bytes_of, fits,
+};
+
+use crate::{f64s, i32s};
+
+#[derive(Clone, Copy, Default, Plain)]
+#[repr(C)]
+struct Pair(i32, f32);
+
+#[test]
+fn a_primitive_matches_only_itself_and_bytes() {
+    for &sent in Primitive::ALL {
+        for &wanted in Primitive::ALL {
+            let mut buffer = [0_u8; 16];
+            let into = Datatype::from(wanted)
+                .contiguous(16 / wanted.size())
+                .unwrap()
+                .view_mut(&mut buffer)
+                .unwrap();
+            let matches = sent == wanted || sent == Primitive::U8 || wanted == Primitive::U8;
+            assert_eq!(
+                into.accepts(Datatype::from(sent).signature(), 16),
+                matches,
+                "{sent} into {wanted}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_struct_has_one_signature_however_many_there_are_and_wherever_they_lie() {
+    let pair = Signature::of::<Pair>();
+    let apart = Datatype::structure(&[(1, 40, &i32s()), (1, 0, &Datatype::of::<f32>())]).unwrap();
+    for count in [1, 2, 1000, 1 << 40] {
+        assert_eq!(apart.vector(count, 3, 7).unwrap().signature(), pair);
+    }
+    assert_eq!(View::from(&[Pair::default(); 5]).signature(), pair);
+    assert!(fits::<Pair>(pair, 40) && fits::<[Pair; 5]>(pair, 40) && !fits::<Pair>(pair, 36));
+    assert_eq!(Signature::from_bits(pair.to_bits()), pair);
+
+    let swapped = Datatype::structure(&[(1, 0, &Datatype::of::<f32>()), (1, 4, &i32s())]).unwrap();
+    assert!(!fits::<Pair>(swapped.signature(), 8) && !fits::<i32>(pair, 8));
+}
+
+#[test]
+fn a_message_may_end_in_the_middle_of_a_struct() {
+    let mut pairs = [Pair::default(); 4];
+    let into = ViewMut::from(&mut pairs);
+    let one_and_a_half =
+        Datatype::structure(&[(1, 0, &Datatype::of::<Pair>()), (1, 8, &i32s())]).unwrap();
+    assert!(
+        into.accepts(one_and_a_half.signature(), 12) && into.accepts(Signature::of::<i32>(), 4)
+    );
+    assert!(!into.accepts(Signature::of::<f32>(), 4) && !into.accepts(Signature::of::<i32>(), 8));
+    assert!(
+        !into.accepts(Signature::of::<i32>(), 3)
+            && !into.accepts(Signature::from_bits(u32::MAX), usize::MAX)
+    );
+}
+
+#[test]
+fn a_layout_of_one_primitive_is_refused_on_a_buffer_of_another() {
+    let error = f64s().view(&[0.0_f32; 2]).unwrap_err();
+    assert_eq!(
+        error,
+        Error::Mismatch { layout: Signature::of::<f64>(), used_with: Signature::of::<f32>() }
+    );
+    assert_eq!(error.to_string(), "the layout holds f64, but is used with f32");
+    assert!(
+        f64s().view(bytes_of(&[0.0_f32; 2])).is_ok()
+            && Datatype::from_runs(&[(1, 3)]).unwrap().view(&[0.0]).is_ok()
+    );
+}

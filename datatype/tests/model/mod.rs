@@ -1,0 +1,285 @@
+//! Layouts as plain data, and a naive interpreter of them that lists every element as the MPI standard's type maps do.
+#![allow(dead_code, reason = "each test binary uses a part")]
+
+use telpher_datatype::{Datatype, Distribution, Error, Isa, Order, Primitive};
+
+/// `bytes` tells an `h` constructor from its sibling.
+#[derive(Clone, Debug)]
+pub enum Spec {
+    Primitive(Primitive),
+    Contiguous {
+        count: usize,
+        of: Box<Spec>,
+    },
+    Vector {
+        count: usize,
+        block: usize,
+        stride: isize,
+        bytes: bool,
+        of: Box<Spec>,
+    },
+    Indexed {
+        blocks: Vec<usize>,
+        at: Vec<isize>,
+        bytes: bool,
+        of: Box<Spec>,
+    },
+    IndexedBlock {
+        block: usize,
+        at: Vec<isize>,
+        bytes: bool,
+        of: Box<Spec>,
+    },
+    Struct(Vec<(usize, isize, Spec)>),
+    Strided {
+        counts: Vec<usize>,
+        strides: Vec<isize>,
+        of: Box<Spec>,
+    },
+    Subarray {
+        shape: Vec<usize>,
+        part: Vec<usize>,
+        start: Vec<usize>,
+        order: Order,
+        of: Box<Spec>,
+    },
+    Darray {
+        shape: Vec<usize>,
+        spread: Vec<Distribution>,
+        grid: Vec<usize>,
+        rank: usize,
+        order: Order,
+        of: Box<Spec>,
+    },
+    Resized {
+        lower_bound: isize,
+        extent: isize,
+        of: Box<Spec>,
+    },
+}
+
+impl Spec {
+    pub fn build(&self) -> Result<Datatype, Error> {
+        match self {
+            Self::Primitive(primitive) => Ok((*primitive).into()),
+            Self::Contiguous { count, of } => of.build()?.contiguous(*count),
+            Self::Vector { count, block, stride, bytes: false, of } => {
+                of.build()?.vector(*count, *block, *stride)
+            }
+            Self::Vector { count, block, stride, bytes: true, of } => {
+                of.build()?.hvector(*count, *block, *stride)
+            }
+            Self::Indexed { blocks, at, bytes: false, of } => of.build()?.indexed(blocks, at),
+            Self::Indexed { blocks, at, bytes: true, of } => of.build()?.hindexed(blocks, at),
+            Self::IndexedBlock { block, at, bytes: false, of } => {
+                of.build()?.indexed_block(*block, at)
+            }
+            Self::IndexedBlock { block, at, bytes: true, of } => {
+                of.build()?.hindexed_block(*block, at)
+            }
+            Self::Struct(fields) => {
+                let built =
+                    fields.iter().map(|field| field.2.build()).collect::<Result<Vec<_>, _>>()?;
+                Datatype::structure(
+                    &fields
+                        .iter()
+                        .zip(&built)
+                        .map(|(field, of)| (field.0, field.1, of))
+                        .collect::<Vec<_>>(),
+                )
+            }
+            Self::Strided { counts, strides, of } => of.build()?.strided(counts, strides),
+            Self::Subarray { shape, part, start, order, of } => {
+                of.build()?.subarray(shape, part, start, *order)
+            }
+            Self::Darray { shape, spread, grid, rank, order, of } => {
+                of.build()?.darray(shape, spread, grid, *rank, *order)
+            }
+            Self::Resized { lower_bound, extent, of } => of.build()?.resized(*lower_bound, *extent),
+        }
+    }
+
+    pub fn type_map(&self) -> TypeMap {
+        match self {
+            Self::Primitive(primitive) => TypeMap { elements: vec![(0, *primitive)], marks: None },
+            Self::Contiguous { count, of } => of.type_map().blocks([(*count, 0)], true),
+            Self::Vector { count, block, stride, bytes, of } => {
+                of.type_map().blocks((0..*count as isize).map(|i| (*block, i * stride)), *bytes)
+            }
+            Self::Indexed { blocks, at, bytes, of } => {
+                of.type_map().blocks(blocks.iter().copied().zip(at.clone()), *bytes)
+            }
+            Self::IndexedBlock { block, at, bytes, of } => {
+                of.type_map().blocks(at.iter().map(|at| (*block, *at)), *bytes)
+            }
+            Self::Struct(fields) => {
+                let mut all = TypeMap::default();
+                fields.iter().for_each(|(count, at, of)| {
+                    all.add(&of.type_map().blocks([(*count, *at)], true), 0)
+                });
+                all
+            }
+            Self::Strided { counts, strides, of } => {
+                counts.iter().zip(strides).rfold(of.type_map(), |inner, (count, stride)| {
+                    inner.blocks((0..*count as isize).map(|i| (1, i * stride)), true)
+                })
+            }
+            Self::Subarray { shape, part, start, order, of } => {
+                of.type_map().array(shape, *order, |axis, i| {
+                    (start[axis]..start[axis] + part[axis]).contains(&i)
+                })
+            }
+            Self::Darray { shape, spread, grid, rank, order, of } => {
+                of.type_map().array(shape, *order, |axis, i| {
+                    let chunk = match spread[axis] {
+                        Distribution::None => shape[axis],
+                        Distribution::Block => shape[axis].div_ceil(grid[axis]),
+                        Distribution::BlockOf(chunk) | Distribution::Cyclic(chunk) => chunk,
+                    };
+                    i / chunk % grid[axis]
+                        == rank / grid[axis + 1..].iter().product::<usize>() % grid[axis]
+                })
+            }
+            Self::Resized { lower_bound, extent, of } => {
+                TypeMap { marks: Some((*lower_bound, lower_bound + extent)), ..of.type_map() }
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct TypeMap {
+    pub elements: Vec<(isize, Primitive)>,
+    marks: Option<(isize, isize)>,
+}
+
+impl TypeMap {
+    fn add(&mut self, other: &Self, at: isize) {
+        self.elements
+            .extend(other.elements.iter().map(|(offset, primitive)| (at + offset, *primitive)));
+        if let Some((low, high)) = other.marks {
+            let (lowest, highest) = self.marks.unwrap_or((isize::MAX, isize::MIN));
+            self.marks = Some((lowest.min(at + low), highest.max(at + high)));
+        }
+    }
+
+    fn blocks(&self, blocks: impl IntoIterator<Item = (usize, isize)>, bytes: bool) -> Self {
+        let (mut all, extent) = (Self::default(), self.bounds()[2]);
+        for (count, at) in blocks {
+            (0..count as isize)
+                .for_each(|i| all.add(self, if bytes { at } else { at * extent } + i * extent));
+        }
+        all
+    }
+
+    fn array(&self, shape: &[usize], order: Order, takes: impl Fn(usize, usize) -> bool) -> Self {
+        let mut axes: Vec<_> = (0..shape.len()).collect();
+        if order == Order::C {
+            axes.reverse();
+        }
+        let is_taken = |cell: &usize| {
+            axes.iter()
+                .try_fold(*cell, |rest, &axis| {
+                    takes(axis, rest % shape[axis]).then(|| rest / shape[axis])
+                })
+                .is_some()
+        };
+        let cells = shape.iter().product::<usize>();
+        let taken = self.blocks((0..cells).filter(is_taken).map(|cell| (1, cell as isize)), false);
+        Self { marks: Some((0, cells as isize * self.bounds()[2])), ..taken }
+    }
+
+    /// In the order of [`bounds_of`].
+    pub fn bounds(&self) -> [isize; 5] {
+        let sizes = || self.elements.iter().map(|(_, primitive)| primitive.size());
+        let low = self.elements.iter().map(|element| element.0).min().unwrap_or(0);
+        let high = self
+            .elements
+            .iter()
+            .map(|(at, primitive)| at + primitive.size() as isize)
+            .max()
+            .unwrap_or(0);
+        let padded = low + high.abs_diff(low).next_multiple_of(sizes().max().unwrap_or(1)) as isize;
+        let (lower_bound, upper_bound) = self.marks.unwrap_or((low, padded));
+        [sizes().sum::<usize>() as isize, lower_bound, upper_bound - lower_bound, low, high - low]
+    }
+
+    /// The offset of each packed byte.
+    pub fn offsets(&self) -> Vec<isize> {
+        self.elements
+            .iter()
+            .flat_map(|(at, primitive)| *at..at + primitive.size() as isize)
+            .collect()
+    }
+}
+
+/// Size, lower bound, extent, true lower bound and true extent.
+pub fn bounds_of(layout: &Datatype) -> [isize; 5] {
+    [
+        layout.size() as isize,
+        layout.lower_bound(),
+        layout.extent(),
+        layout.true_lower_bound(),
+        layout.true_extent() as isize,
+    ]
+}
+
+/// Bytes that depend on their position and on `seed`.
+pub fn noise(len: usize, seed: u64) -> Vec<u8> {
+    let mix = |x: u64| (x ^ x >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    (0..len as u64).map(|i| (mix(mix(i + 1).wrapping_add(seed)) >> 56) as u8).collect()
+}
+
+/// Checks that `layout` packs and unpacks the bytes at `offsets` and no others, with every instruction set, whole and in
+/// segments of each of `sizes`, which are unpacked in reverse. If it overlaps itself, it must be refused as a destination.
+pub fn check_transfers(layout: &Datatype, offsets: &[isize], sizes: &[usize]) {
+    const GUARD: usize = 70;
+    let origin = GUARD + offsets.iter().min().map_or(0, |low| low.min(&0).unsigned_abs());
+    let places: Vec<_> = offsets.iter().map(|&offset| origin.strict_add_signed(offset)).collect();
+    let (source, blank) =
+        [1, 2].map(|seed| noise(places.iter().max().unwrap_or(&origin) + GUARD, seed)).into();
+    let packed: Vec<_> = places.iter().map(|&place| source[place]).collect();
+
+    let (mut unpacked, mut covered, mut overlaps) =
+        (blank.clone(), vec![false; source.len()], false);
+    for &place in &places {
+        unpacked[place] = source[place];
+        overlaps |= std::mem::replace(&mut covered[place], true);
+    }
+
+    for (isa, &size) in Isa::available()
+        .flat_map(|isa| sizes.iter().chain([&usize::MAX]).map(move |size| (isa, size)))
+    {
+        let view = layout.view_at(&source, origin).unwrap().with_isa(isa);
+        assert_eq!(view.len(), packed.len(), "{layout:?}");
+        // In reverse too, so that writing past a segment's end spoils one that is done.
+        let mut out = vec![0xee; packed.len() + GUARD];
+        out[..packed.len()]
+            .chunks_mut(size)
+            .enumerate()
+            .rev()
+            .for_each(|(i, segment)| view.pack(i * size, segment));
+        assert!(
+            out[..packed.len()] == packed,
+            "packing {layout:?} with {isa} in segments of {size}"
+        );
+        assert!(
+            out[packed.len()..] == [0xee; GUARD],
+            "packing {layout:?} with {isa} wrote past the end"
+        );
+
+        let mut buffer = blank.clone();
+        let into = layout.view_mut_at(&mut buffer, origin);
+        if overlaps {
+            assert_eq!(into.unwrap_err(), Error::Overlap, "{layout:?}");
+            continue;
+        }
+        let mut into = into.unwrap().with_isa(isa);
+        packed
+            .chunks(size)
+            .enumerate()
+            .rev()
+            .for_each(|(i, segment)| into.unpack(i * size, segment));
+        assert!(buffer == unpacked, "unpacking {layout:?} with {isa} in segments of {size}");
+    }
+}
