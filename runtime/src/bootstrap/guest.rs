@@ -11,7 +11,7 @@ use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use super::Meeting;
-use super::wire::{self, Hello};
+use super::wire::{self, Hello, Request};
 use crate::config::variables::{Environment, KEY, LAUNCHER, RANK, SIZE};
 use crate::transport::{Identity, PeerId};
 use crate::{Error, Result};
@@ -19,6 +19,10 @@ use crate::{Error, Result};
 /// The launcher keeps the time, since it knows who is missing. This is how much longer a rank
 /// waits, in case the launcher itself is stuck.
 const SLACK: Duration = Duration::from_secs(10);
+
+/// How long after a rank's links the launcher may see the rank itself go. If it does not, only a
+/// link has failed.
+const DEPARTURE: Duration = Duration::from_secs(2);
 
 /// What a launcher has told this process.
 pub(super) struct Invitation {
@@ -110,6 +114,18 @@ impl Guest {
         self.stream.into_std().ok()
     }
 
+    /// Finds the cause behind an error in joining.
+    ///
+    /// A rank that loses a link gives up its other links, so the peer that this one has lost may
+    /// be a bystander. Bystanders keep their seats while they ask, so the first to leave is not one.
+    pub async fn explain(mut self, error: Error) -> Error {
+        if !matches!(error, Error::PeerLost { .. }) {
+            return error;
+        }
+        let request = Request { patience: DEPARTURE, card: None };
+        self.ask(&request.encode(), 0).await.err().unwrap_or(error)
+    }
+
     async fn ask(&mut self, request: &[u8], cards: u32) -> Result<Vec<Vec<u8>>> {
         let answer = timeout(self.patience + SLACK, async {
             self.stream.write_all(request).await?;
@@ -128,7 +144,8 @@ impl Meeting for Guest {
     }
 
     async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.ask(&wire::encode_request(self.patience, &card), self.hello.ranks).await
+        let request = Request { patience: self.patience, card: Some(card) };
+        self.ask(&request.encode(), self.hello.ranks).await
     }
 }
 

@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::time::timeout;
 
 use super::local::{Seat, Table};
-use super::wire::{self, Hello};
+use super::wire::{self, Hello, Request};
 use crate::config::variables;
 use crate::{Error, Result};
 
@@ -72,8 +72,18 @@ impl Host {
         caller.write_all(&wire::encode_answer(seat.as_ref().map(|_| &[][..]))).await?;
         let Ok(mut seat) = seat else { return Ok(()) };
         loop {
-            let (patience, card) = wire::read_request(&mut caller).await?;
-            let cards = seat.exchange_within(card, patience).await;
+            let Request { patience, card } = Request::read(&mut caller).await?;
+            let answer = async {
+                match card {
+                    Some(card) => seat.exchange_within(card, patience).await,
+                    None => seat.failure_within(patience).await.map_or(Ok([].into()), Err),
+                }
+            };
+            let cards = tokio::select! {
+                cards = answer => cards,
+                // A rank that is waiting for its answer says nothing, so this one has hung up.
+                _ = caller.read_u8() => return Ok(()),
+            };
             caller.write_all(&wire::encode_answer(cards.as_deref())).await?;
         }
     }

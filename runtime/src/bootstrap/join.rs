@@ -79,7 +79,10 @@ impl Config {
                 return Err(Error::Startup { cause: cause.into() });
             }
         };
-        let world = mesh::connect(&mut guest, settings).await?;
+        let world = match mesh::connect(&mut guest, settings).await {
+            Ok(world) => world,
+            Err(error) => return Err(guest.explain(error).await),
+        };
         if let Some(connection) = guest.pause() {
             Seat::Kept(connection).swap();
         }

@@ -45,8 +45,6 @@ struct State {
 struct Place {
     taken: bool,
     card: Option<Vec<u8>>,
-    /// How the rank left, as in "rank 3 exited with status 1".
-    left: Option<String>,
 }
 
 impl Table {
@@ -72,30 +70,32 @@ impl Table {
         refusal.map_or_else(|| Ok(Seat { table: self.clone(), rank }), Err)
     }
 
-    /// Fails every exchange that still needs the card of `rank`.
+    /// Fails every exchange that is not yet complete. `how` is such as "exited with status 1".
     pub fn leave(&self, rank: u32, how: &str) {
         self.state.send_if_modified(|state| {
-            state.places[rank as usize].left.get_or_insert_with(|| how.into());
-            state.settle()
+            state.fail(|_| format!("rank {rank} {how} before all had joined"))
         });
     }
 }
 
 impl State {
-    /// Completes or fails the exchange if it can, and returns whether it did.
-    fn settle(&mut self) -> bool {
-        if self.failure.is_some() {
-            return false;
-        }
-        if self.missing().next().is_none() {
+    /// Completes the exchange if it can, and returns whether it did.
+    fn deal(&mut self) -> bool {
+        let is_complete = self.failure.is_none() && self.missing().next().is_none();
+        if is_complete {
             self.dealt = self.places.iter_mut().filter_map(|place| place.card.take()).collect();
             self.round += 1;
-            self.settle();
-            return true;
         }
-        let gone = self.missing().find_map(|rank| Some((rank, self.places[rank].left.as_ref()?)));
-        self.failure = gone.map(|(rank, how)| format!("rank {rank} {how} before all had joined"));
-        self.failure.is_some()
+        is_complete
+    }
+
+    /// Returns whether this is the first failure.
+    fn fail(&mut self, cause: impl FnOnce(&Self) -> String) -> bool {
+        let is_first = self.failure.is_none();
+        if is_first {
+            self.failure = Some(cause(self));
+        }
+        is_first
     }
 
     fn missing(&self) -> impl Iterator<Item = usize> {
@@ -133,23 +133,26 @@ impl Seat {
         self.table.state.send_if_modified(|state| {
             round = state.round;
             state.places[self.rank as usize].card = Some(card);
-            state.settle()
+            state.deal()
         });
         let is_over = |state: &State| state.round > round || state.failure.is_some();
         drop(tokio::time::timeout(patience, changes.wait_for(is_over)).await);
 
         self.table.state.send_if_modified(|state| {
-            let timed_out = !is_over(state);
-            if timed_out {
-                state.failure = Some(state.name_the_missing(patience));
-            }
-            timed_out
+            !is_over(state) && state.fail(|state| state.name_the_missing(patience))
         });
         let state = changes.borrow();
         match &state.failure {
             Some(cause) if state.round == round => Err(cause.clone()),
             _ => Ok(state.dealt.clone()),
         }
+    }
+
+    /// Waits for the meeting to fail, and returns the cause.
+    pub async fn failure_within(&self, patience: Duration) -> Option<String> {
+        let mut changes = self.table.state.subscribe();
+        let failed = changes.wait_for(|state| state.failure.is_some());
+        tokio::time::timeout(patience, failed).await.ok()?.ok()?.failure.clone()
     }
 }
 

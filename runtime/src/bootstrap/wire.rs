@@ -1,8 +1,7 @@
 //! What a rank and its launcher say to each other.
 //!
-//! The rank sends a [`Hello`] and then one request for each exchange: its patience in
-//! milliseconds, and its card. Each gets an [`Answer`]. Numbers are little-endian, and a string of
-//! bytes has its length in front.
+//! The rank sends a [`Hello`] and then any number of [`Request`]s. Each gets an [`Answer`]. Numbers
+//! are little-endian, and a string of bytes has its length in front.
 
 #![forbid(unsafe_code)]
 
@@ -17,9 +16,9 @@ use tokio::net::UnixStream;
 pub(super) const VERSION: u32 = 1;
 
 /// A card holds a few addresses, or something for each of a few thousand ranks.
-pub(super) const LONGEST_CARD: usize = 1 << 20;
+const LONGEST_CARD: usize = 1 << 20;
 
-/// The cards of an exchange (none, after a hello), or why there are none.
+/// The cards of an exchange (none for any other question), or why the meeting has failed.
 pub(super) type Answer = Result<Vec<Vec<u8>>, String>;
 
 const REFUSAL: u32 = u32::MAX;
@@ -52,14 +51,25 @@ impl Hello {
     }
 }
 
-pub(super) fn encode_request(patience: Duration, card: &[u8]) -> Vec<u8> {
-    let mut bytes = (patience.as_millis() as u64).to_le_bytes().to_vec();
-    put_string(&mut bytes, card);
-    bytes
+/// Asks for an exchange or, without a card, for the cause of a failure that is expected.
+pub(super) struct Request {
+    pub patience: Duration,
+    pub card: Option<Vec<u8>>,
 }
 
-pub(super) async fn read_request(from: &mut UnixStream) -> io::Result<(Duration, Vec<u8>)> {
-    Ok((Duration::from_millis(from.read_u64_le().await?), read_string(from).await?))
+impl Request {
+    pub fn encode(&self) -> Vec<u8> {
+        let mut bytes = (self.patience.as_millis() as u64).to_le_bytes().to_vec();
+        bytes.push(self.card.is_some().into());
+        self.card.iter().for_each(|card| put_string(&mut bytes, card));
+        bytes
+    }
+
+    pub async fn read(from: &mut UnixStream) -> io::Result<Self> {
+        let patience = Duration::from_millis(from.read_u64_le().await?);
+        let card = if from.read_u8().await? == 0 { None } else { Some(read_string(from).await?) };
+        Ok(Self { patience, card })
+    }
 }
 
 pub(super) fn encode_answer(answer: Result<&[Vec<u8>], &String>) -> Vec<u8> {
