@@ -3,16 +3,20 @@
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use telpher::datatype::Isa;
 use telpher::{Config, Error, Launcher, TransportKind};
 
-/// Lists the transports, their devices and limits, and the settings in force.
+/// Lists the transports, their devices and limits, the vector instructions in use, and the settings.
 #[derive(clap::Args)]
 pub struct Info {}
 
 impl Info {
     pub fn run(self) -> anyhow::Result<ExitCode> {
         let settings = Config::new().describe()?;
-        let machine = [("cores".to_owned(), Launcher::cores()?.to_string())];
+        let machine = [
+            ("cores".to_owned(), Launcher::cores()?.to_string()),
+            ("vector instructions".to_owned(), Isa::detect().to_string()),
+        ];
         section(concat!("telpher ", env!("CARGO_PKG_VERSION")), &machine)?;
         for transport in [TransportKind::Shm, TransportKind::Rdma] {
             let (state, facts) = match transport.describe() {

@@ -41,7 +41,17 @@ pub enum Work {
     Pack(Layout),
     Put(usize),
     Get(usize),
+    /// Adding one array to another, with no message.
+    Sum(Number, usize),
     Barrier,
+}
+
+#[derive(Clone, Copy)]
+pub enum Number {
+    F32,
+    I16,
+    I32,
+    I64,
 }
 
 impl Work {
@@ -52,7 +62,7 @@ impl Work {
             PingPong(_) | Owned(_) | MultiThread(_) | Asleep(_) | Typed(_) => 2,
             Stream(_) => IN_FLIGHT,
             Match(depth) => depth,
-            Pack(_) | Put(_) | Get(_) | Barrier => 1,
+            Pack(_) | Put(_) | Get(_) | Sum(..) | Barrier => 1,
         }
     }
 
@@ -65,7 +75,7 @@ impl Work {
     pub fn bulk(self) -> Option<usize> {
         use Work::*;
         match self {
-            PingPong(len) | Owned(len) | Stream(len) | Put(len) | Get(len) => {
+            PingPong(len) | Owned(len) | Stream(len) | Put(len) | Get(len) | Sum(_, len) => {
                 Some(len).filter(|&len| len >= KIB)
             }
             MultiThread(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | Barrier => None,
@@ -94,9 +104,17 @@ pub const TWO_RANKS: &[Case] = &[
     case("typed/x-face", 20, Work::Typed(Layout::XFace)),
     case("pack/y-face", 40, Work::Pack(Layout::YFace)),
     case("typed/y-face", 20, Work::Typed(Layout::YFace)),
+    case("pack/indexed-xyz", 40, Work::Pack(Layout::IndexedXyz)),
+    case("typed/indexed-xyz", 20, Work::Typed(Layout::IndexedXyz)),
+    case("pack/particles", 40, Work::Pack(Layout::Particles)),
+    case("typed/particles", 20, Work::Typed(Layout::Particles)),
     case("rma/put-8", 20_000, Work::Put(8)),
     case("rma/get-8", 20_000, Work::Get(8)),
     case("rma/put-1M", 100, Work::Put(MIB)),
+    case("sum/f32-8K", 20_000, Work::Sum(Number::F32, 8 * KIB)),
+    case("sum/i16-8K", 20_000, Work::Sum(Number::I16, 8 * KIB)),
+    case("sum/i32-8K", 20_000, Work::Sum(Number::I32, 8 * KIB)),
+    case("sum/i64-8K", 20_000, Work::Sum(Number::I64, 8 * KIB)),
     case("coll/barrier", 20_000, Work::Barrier),
     case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
 ];

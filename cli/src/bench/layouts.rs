@@ -10,6 +10,10 @@ pub enum Layout {
     XFace,
     /// The face that is across the middle axis.
     YFace,
+    /// 16,384 triples of doubles, irregularly spaced.
+    IndexedXyz,
+    /// The position, id and kind of 16,384 particles of 64 bytes each.
+    Particles,
 }
 
 impl Layout {
@@ -20,6 +24,15 @@ impl Layout {
             Self::EveryOther => double.vector(65_536, 1, 2),
             Self::XFace => face([128, 128, 1]),
             Self::YFace => face([128, 1, 128]),
+            Self::IndexedXyz => {
+                let picks: Vec<_> = (0..16_384).map(|i| 3 * (4 * i + i * i % 7 % 4)).collect();
+                double.indexed_block(3, &picks)
+            }
+            Self::Particles => {
+                let (id, kind) = (Datatype::of::<i32>(), Datatype::of::<u8>());
+                let fields = Datatype::structure(&[(3, 0, &double), (1, 48, &id), (1, 56, &kind)])?;
+                fields.resized(0, 64)?.contiguous(16_384)
+            }
         }
     }
 }

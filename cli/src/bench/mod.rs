@@ -18,6 +18,9 @@ use self::timer::Timer;
 use self::work::Arenas;
 use crate::job::{self, Job};
 
+/// The variable in which the command tells its pinned ranks which CPUs it was given.
+const ALL_CPUS: &str = "_TELPHER_BENCH_CPUS";
+
 /// Times messages, datatypes and one-sided operations.
 ///
 /// Each figure is the median of seven trials, after one to warm up. The ranks are pinned to cores
@@ -32,9 +35,6 @@ pub struct Bench {
     /// Run only the cases whose name starts with this, such as `latency/`
     #[arg(default_value = "", hide_default_value = true)]
     prefix: String,
-    /// How the command tells its pinned ranks which CPUs it was given.
-    #[arg(long, hide = true, value_delimiter = ',', value_parser = clap::value_parser!(u16).range(..CpuSet::MAX_CPU as i64))]
-    all_cpus: Vec<u16>,
 }
 
 impl Bench {
@@ -61,7 +61,7 @@ impl Bench {
         let allowed = sched_getaffinity(None).context("cannot list the allowed CPUs")?;
         let cpus = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu));
         let launcher = Launcher::this_program()?
-            .args(cpus.map(|cpu| format!("--all-cpus={cpu}")))
+            .env(ALL_CPUS, cpus.map(|cpu| format!("{cpu} ")).collect::<String>())
             .ranks(ranks)
             .bind(ranks <= Launcher::cores()?);
         Ok(launcher.run().await?.into())
@@ -83,9 +83,10 @@ impl Bench {
     /// Joins the job anew and runs `cases` in a spawned task, as a program under `#[tokio::main]`
     /// would. The rank is unpinned first, or its runtime would have one worker and none to wake.
     fn on_default_runtime(self, cases: Vec<&'static Case>, report: Report) -> anyhow::Result<()> {
-        if !self.all_cpus.is_empty() {
+        if let Ok(list) = std::env::var(ALL_CPUS) {
             let mut cpus = CpuSet::new();
-            self.all_cpus.iter().for_each(|&cpu| cpus.set(cpu.into()));
+            let listed = list.split(' ').filter_map(|cpu| cpu.parse().ok());
+            listed.filter(|&cpu| cpu < CpuSet::MAX_CPU).for_each(|cpu| cpus.set(cpu));
             sched_setaffinity(None, &cpus).context("cannot unpin the rank")?;
         }
         tokio::runtime::Runtime::new()?.block_on(async {

@@ -5,9 +5,11 @@ use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::Result;
+use bytemuck::{cast_slice, cast_slice_mut};
+use telpher::datatype::{Op, reduce};
 use telpher::{Communicator, Peer, Window};
 
-use super::cases::{IN_FLIGHT, MIB, PAUSE, Work};
+use super::cases::{IN_FLIGHT, MIB, Number, PAUSE, Work};
 use super::layouts::Layout;
 use super::timer::Timer;
 
@@ -54,6 +56,7 @@ pub async fn run(
         Work::Pack(layout) => arenas.pair(world)?.pack(layout, timer).await,
         Work::Put(len) => arenas.pair(world)?.put(len, timer).await,
         Work::Get(len) => arenas.pair(world)?.get(len, timer).await,
+        Work::Sum(number, len) => arenas.pair(world)?.sum(number, len, timer).await,
         Work::Barrier => barrier(world, timer).await,
     }
 }
@@ -232,6 +235,24 @@ impl Pair<'_> {
         while let Some(steps) = timer.next_trial().await? {
             for _ in self.if_leading(steps) {
                 window.on(1)?.get(0, black_box(&mut self.into[..len])).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn sum(self, number: Number, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+        // Sums of zeros neither overflow nor become subnormal.
+        self.from[..len].fill(0);
+        self.into[..len].fill(0);
+        while let Some(steps) = timer.next_trial().await? {
+            for _ in self.if_leading(steps) {
+                let (from, into) = black_box((&self.from[..len], &mut self.into[..len]));
+                match number {
+                    Number::F32 => reduce::<f32>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
+                    Number::I16 => reduce::<i16>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
+                    Number::I32 => reduce::<i32>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
+                    Number::I64 => reduce::<i64>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
+                }
             }
         }
         Ok(())
