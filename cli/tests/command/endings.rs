@@ -3,7 +3,7 @@
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use crate::process::{
-    Running, Start, eventually, is_alive, is_stopped, script, shell, stat, telpher,
+    Running, Start, eventually, is_alive, is_stopped, parent, script, shell, telpher,
 };
 
 /// Three ranks, each a wrapper script with a child, and a daemon that has left its parent, its
@@ -64,7 +64,7 @@ fn what_a_successful_job_leaves_behind_is_ended() {
 fn rank_dies_with_its_keeper() {
     let job = script(2, "echo pid $$; exec sleep 1000").start();
     let pids = job.pids(2);
-    let keeper = Pid::from_raw(stat(pids[0])[1].parse().unwrap()).unwrap();
+    let keeper = parent(pids[0]);
     assert_ne!(keeper, job.pid());
     kill_process(keeper, Signal::KILL).unwrap();
     job.finish().exits(137);

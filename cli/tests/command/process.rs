@@ -9,6 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 pub const TELPHER: &str = env!("CARGO_BIN_EXE_telpher");
 
@@ -83,23 +84,29 @@ impl Running {
         kill_process(self.pid(), signal).unwrap();
     }
 
+    /// Skips output up to the next line that holds one of `marks`, and returns it from there on.
+    #[track_caller]
+    pub fn any_of(&self, marks: &[&str]) -> String {
+        loop {
+            let Ok(line) = self.out.recv_timeout(DEADLINE) else {
+                panic!("no {marks:?} came; errors: {:#?}", self.err.try_iter().collect::<Vec<_>>());
+            };
+            if let Some(start) = marks.iter().find_map(|mark| line.find(mark)) {
+                return line[start..].trim_end().into();
+            }
+        }
+    }
+
     /// Skips output up to the next line that holds `mark`, and returns the rest of that line.
     #[track_caller]
     pub fn after(&self, mark: &str) -> String {
-        loop {
-            let Ok(line) = self.out.recv_timeout(DEADLINE) else {
-                panic!("no `{mark}` came; errors: {:#?}", self.err.try_iter().collect::<Vec<_>>());
-            };
-            if let Some((_, rest)) = line.split_once(mark) {
-                return rest.trim().into();
-            }
-        }
+        self.any_of(&[mark]).split_off(mark.len())
     }
 
     /// The next `count` processes to announce themselves with a line `pid N`.
     #[track_caller]
     pub fn pids(&self, count: usize) -> Vec<Pid> {
-        (0..count).map(|_| Pid::from_raw(self.after("pid ").parse().unwrap()).unwrap()).collect()
+        (0..count).map(|_| pid(&self.after("pid "))).collect()
     }
 
     #[track_caller]
@@ -146,9 +153,9 @@ impl Finished {
         self
     }
 
-    /// The lines of standard output, in an order that does not depend on which rank was first.
-    pub fn sorted(&self) -> Vec<&str> {
-        let mut lines: Vec<_> = self.out.lines().collect();
+    /// The lines of output that begin with `start`, sorted, since any rank may have been first.
+    pub fn lines(&self, start: &str) -> Vec<&str> {
+        let mut lines: Vec<_> = self.out.lines().filter(|line| line.starts_with(start)).collect();
         lines.sort_unstable();
         lines
     }
@@ -176,4 +183,17 @@ pub fn is_alive(pid: Pid) -> bool {
 
 pub fn is_stopped(pid: Pid) -> bool {
     stat(pid).first().is_some_and(|state| state == "T")
+}
+
+pub fn pid(number: &str) -> Pid {
+    Pid::from_raw(number.parse().unwrap()).unwrap()
+}
+
+pub fn parent(child: Pid) -> Pid {
+    pid(&stat(child)[1])
+}
+
+pub fn allowed_cpus() -> Vec<usize> {
+    let allowed = sched_getaffinity(None).unwrap();
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect()
 }

@@ -3,14 +3,12 @@
 use std::io::{Read, Write};
 use std::process::Stdio;
 
-use rustix::thread::{CpuSet, sched_getaffinity};
-
-use crate::process::{Start, command, script, shell, telpher};
+use crate::process::{Start, TELPHER, allowed_cpus, command, script, shell, telpher};
 
 #[test]
 fn each_rank_is_told_its_place() {
     let done = script(3, "echo $TELPHER_RANK of $TELPHER_SIZE").finish().exits(0);
-    assert_eq!(done.sorted(), ["0 of 3", "1 of 3", "2 of 3"]);
+    assert_eq!(done.lines(""), ["0 of 3", "1 of 3", "2 of 3"]);
 }
 
 #[test]
@@ -23,7 +21,7 @@ fn arguments_after_the_program_are_its_own() {
 fn only_rank_0_reads_standard_input() {
     let mut job = script(3, "echo $TELPHER_RANK: $(cat)").stdin(Stdio::piped()).start();
     job.child.stdin.take().unwrap().write_all(b"some\ninput\n").unwrap();
-    assert_eq!(job.finish().exits(0).sorted(), ["0: some input", "1:", "2:"]);
+    assert_eq!(job.finish().exits(0).lines(""), ["0: some input", "1:", "2:"]);
 }
 
 #[test]
@@ -94,13 +92,12 @@ fn ranks_may_outnumber_the_soft_limit_on_open_files() {
 
 #[test]
 fn bound_ranks_share_out_the_allowed_cpus() {
-    let allowed = sched_getaffinity(None).unwrap();
-    let allowed: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).collect();
+    let allowed = allowed_cpus();
     // The last CPU alone, and the last two.
     for cpus in [1, 2].map(|count| &allowed[allowed.len().saturating_sub(count)..]) {
         let list: Vec<_> = cpus.iter().map(ToString::to_string).collect();
         let show = ["sed", "-n", "s/^Cpus_allowed_list:\t//p", "/proc/self/status"];
-        let run = [crate::process::TELPHER, "run", "-n", "4", "--bind"];
+        let run = [TELPHER, "run", "-n", "4", "--bind"];
         let done = command("taskset", &["-c", &list.join(",")]).args(run).args(show).finish();
         let done = done.exits(0);
         for cpu in &list {

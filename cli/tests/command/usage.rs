@@ -1,6 +1,6 @@
 //! Bad flags and settings, and `info`.
 
-use crate::process::{Start, script, telpher};
+use crate::process::{Start, TELPHER, script, telpher};
 
 #[test]
 fn bad_flags_are_refused_with_the_reason() {
@@ -11,6 +11,9 @@ fn bad_flags_are_refused_with_the_reason() {
         ("run -n 4097 true", "from 1 to 4096"),
         ("run -n two true", "from 1 to 4096"),
         ("run -n 2 --transport pigeon true", "auto, shm or rdma"),
+        ("check --seconds soon", "a number of seconds"),
+        ("check --seconds=-1", "a number of seconds"),
+        ("bench -n 0", "from 1 to 4096"),
         ("run -n 2 --bnid true", "--bind"),
     ] {
         telpher(&line.split(' ').collect::<Vec<_>>()).finish().exits(2).says(reason);
@@ -19,7 +22,9 @@ fn bad_flags_are_refused_with_the_reason() {
 
 #[test]
 fn bad_setting_is_reported_once_and_starts_nothing() {
-    for mut command in [script(4, "echo started"), telpher(&["info"])] {
+    for mut command in
+        [script(4, "echo started"), telpher(&["check"]), telpher(&["bench"]), telpher(&["info"])]
+    {
         let done = command.env("TELPHER_EAGER_LIMIT", "lots").finish().exits(1);
         let done = done.says("TELPHER_EAGER_LIMIT cannot be `lots`");
         assert_eq!((done.err.lines().count(), &*done.out), (1, ""));
@@ -41,7 +46,29 @@ fn info_shows_the_transports_and_the_settings_in_force() {
         shown.contains("shm: usable") && shown.contains("TELPHER_EAGER_LIMIT 2 KiB"),
         "{shown}"
     );
+    assert!(shown.contains(&format!("instructions {}", telpher::datatype::Isa::detect())));
     if !cfg!(feature = "rdma") {
         assert!(shown.contains("rdma: unusable cause"), "{shown}");
+    }
+}
+
+#[test]
+fn misspelt_variable_is_one_warning_for_the_whole_job() {
+    let done = telpher(&["check", "-n", "3"]).env("TELPHER_EAGER_LIMT", "1k").finish().exits(0);
+    assert_eq!(done.says("warning: TELPHER_EAGER_LIMT is not a setting").err.lines().count(), 1);
+}
+
+#[test]
+fn transport_that_is_named_and_unusable_is_an_error_with_the_cause() {
+    for args in [
+        &["check", "--transport", "rdma"][..],
+        &["check", "--transport", "rdma", "-n", "1"],
+        &["bench", "--transport", "rdma"],
+        &["run", "-n", "2", "--transport", "rdma", TELPHER, "check"],
+    ] {
+        // On a machine that has a device, it is not behind the loopback address.
+        let done = telpher(args).env("TELPHER_RDMA_ADDRESS", "127.0.0.1").finish().exits(1);
+        let cause = if cfg!(feature = "rdma") { "device" } else { "feature" };
+        assert_eq!(done.says("the rdma transport is unusable: ").says(cause).out, "");
     }
 }

@@ -1,0 +1,49 @@
+//! `telpher bench`: its rows, not its times.
+
+use crate::process::{Start, TELPHER, telpher};
+
+#[track_caller]
+fn cases(args: &[&str]) -> Vec<String> {
+    let done = telpher(args).finish().exits(0);
+    let case = |row: &str| match row.split(',').collect::<Vec<_>>()[..] {
+        [case, time, "ns"] if time.parse::<f64>().unwrap() > 0.0 => case.to_owned(),
+        _ => panic!("`{row}` is not a row"),
+    };
+    done.out.lines().map(case).collect()
+}
+
+#[test]
+fn every_case_gives_one_row() {
+    let all = cases(&["bench", "--csv"]);
+    let counts = [
+        ("latency/", 7),
+        ("stream/", 3),
+        ("match/", 1),
+        ("pack/", 5),
+        ("typed/", 5),
+        ("rma/", 3),
+        ("sum/", 4),
+        ("coll/", 1),
+    ];
+    for (group, count) in counts {
+        assert_eq!(all.iter().filter(|case| case.starts_with(group)).count(), count, "{all:?}");
+    }
+}
+
+#[test]
+fn prefix_and_rank_count_select_the_cases() {
+    assert_eq!(cases(&["bench", "--csv", "--", "rma/put"]), ["rma/put-8", "rma/put-1M"]);
+    assert_eq!(cases(&["bench", "-n", "3", "--csv"]), ["crowded/barrier"]);
+    assert_eq!(cases(&["run", "-n", "3", TELPHER, "bench", "--csv"]), ["crowded/barrier"]);
+    telpher(&["bench", "latnecy/"]).finish().exits(1).says("latency/8, ");
+    telpher(&["bench", "-n", "1"]).finish().exits(1).says("at least two ranks");
+}
+
+#[test]
+fn terminal_shows_progress_and_a_table() {
+    let (job, _keyboard) = crate::terminal::in_terminal(&[TELPHER, "bench", "rma/put-1M"]);
+    let shown = job.finish().exits(0).out;
+    for part in ["2 ranks over shm", "░", "rma/put-1M", "B/s"] {
+        assert!(shown.contains(part), "no `{part}` in {shown}");
+    }
+}

@@ -1,0 +1,64 @@
+//! Waiting ranks leave the CPU to others.
+
+use std::fs;
+use std::thread::sleep;
+use std::time::Duration;
+
+use rustix::process::Pid;
+
+use crate::process::{Start, TELPHER, allowed_cpus, parent, stat};
+use crate::program::{Program, announce};
+
+/// Ranks that spun out their time slices would take minutes, and miss the deadline.
+#[test]
+fn eight_ranks_on_one_core_pass_a_token() {
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        let (me, mut token) = (world.rank(), [0_u32]);
+        let (next, previous) = (world.peer((me + 1) % 8)?, world.peer((me + 7) % 8)?);
+        for _ in 0..10_000 {
+            if me != 0 {
+                previous.recv(0, &mut token).await?;
+            }
+            next.send(0, &[token[0] + 1]).await?;
+            if me == 0 {
+                previous.recv(0, &mut token).await?;
+            }
+        }
+        println!("rank {me} has {token:?}");
+        Ok(world.close().await?)
+    });
+    let cpu = allowed_cpus()[0].to_string();
+    let done = program.under(&["taskset", "-c", &cpu, TELPHER, "run", "-n", "8"]).finish();
+    assert_eq!(done.exits(0).lines("rank 0"), ["rank 0 has [80000]"]);
+}
+
+/// The CPU time of a process in clock ticks, and how often its threads have gone to sleep.
+fn activity(pid: Pid) -> [u64; 2] {
+    let ticks = stat(pid)[11..=12].iter().map(|ticks| ticks.parse::<u64>().unwrap()).sum();
+    let sleeps = fs::read_dir(format!("/proc/{}/task", pid.as_raw_pid())).unwrap().map(|thread| {
+        let status = fs::read_to_string(thread.unwrap().path().join("status")).unwrap();
+        let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+        count.unwrap().trim().parse::<u64>().unwrap()
+    });
+    [ticks, sleeps.sum()]
+}
+
+#[test]
+fn job_that_waits_for_a_message_uses_no_cpu() {
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        announce();
+        world.peer(1 - world.rank())?.recv(0, &mut [0_u8]).await?;
+        Ok(())
+    });
+    let job = program.job(2, &[]).start();
+    let ranks = job.pids(2);
+    let processes = [job.pid(), parent(ranks[0]), parent(ranks[1]), ranks[0], ranks[1]];
+    let before = processes.map(activity);
+    sleep(Duration::from_secs(5));
+    for (before, after) in before.into_iter().zip(processes.map(activity)) {
+        // There is room for falling asleep, but not for a poll five times a second.
+        assert!(after[0] - before[0] <= 5 && after[1] - before[1] < 25, "{before:?} to {after:?}");
+    }
+}

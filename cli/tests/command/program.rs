@@ -1,0 +1,75 @@
+//! Lets a test be the program that its ranks run.
+
+use std::process::Command;
+
+use rustix::process::{Signal, getpid, kill_process};
+
+use crate::process::{TELPHER, command};
+
+const IS_PROGRAM: &str = "TELPHER_TEST_PROGRAM";
+const CASE: &str = "TELPHER_TEST_CASE";
+
+/// Hides a rank's failure from the launcher, which would otherwise end the survivors.
+pub const KEEP_GOING: &[&str] = &["sh", "-c", "\"$0\" \"$@\"; exit 0"];
+
+/// The test binary, told to run only the current test.
+pub struct Program(Vec<String>);
+
+impl Program {
+    /// In the test this names a program. In that program it runs `main`, and exits.
+    pub fn new(main: impl AsyncFnOnce() -> anyhow::Result<()>) -> Self {
+        if std::env::var_os(IS_PROGRAM).is_some() {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+            let result = runtime.unwrap().block_on(main());
+            std::process::exit(result.map_err(|error| eprintln!("{error:#}")).is_err().into());
+        }
+        let binary = std::env::current_exe().unwrap().display().to_string();
+        let test = std::thread::current().name().unwrap().to_owned();
+        Self(vec![binary, test, "--exact".into(), "--nocapture".into(), "--quiet".into()])
+    }
+
+    /// The program by itself.
+    pub fn alone(&self) -> Command {
+        self.under(&["env"])
+    }
+
+    /// The program as `ranks` ranks of `telpher run`, each under `wrapper`.
+    pub fn job(&self, ranks: usize, wrapper: &[&str]) -> Command {
+        self.under(&[&[TELPHER, "run", "-n", &ranks.to_string(), "--"], wrapper].concat())
+    }
+
+    pub fn under(&self, wrapper: &[&str]) -> Command {
+        let mut command = command(wrapper[0], &wrapper[1..]);
+        command.args(&self.0).env(IS_PROGRAM, "1");
+        command
+    }
+}
+
+pub trait WithCase {
+    /// Sets what [`case`] returns in the program.
+    fn case(&mut self, case: impl ToString) -> &mut Self;
+}
+
+impl WithCase for Command {
+    fn case(&mut self, case: impl ToString) -> &mut Self {
+        self.env(CASE, case.to_string())
+    }
+}
+
+pub fn case() -> String {
+    std::env::var(CASE).unwrap()
+}
+
+/// This process's rank, before it has joined.
+pub fn rank() -> usize {
+    std::env::var("TELPHER_RANK").unwrap().parse().unwrap()
+}
+
+/// Prints the line that `Running::pids` waits for.
+pub fn announce() {
+    println!("pid {}", std::process::id());
+}
+
+pub fn raise(signal: Signal) {
+    kill_process(getpid(), signal).unwrap();
+}

@@ -1,0 +1,185 @@
+//! What the other ranks see when one is killed, is paused, or closes and exits.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use rustix::process::{Signal, kill_process};
+use telpher::{Communicator, Peer};
+use tokio::time::{sleep, timeout};
+
+use crate::process::{Start, eventually, is_stopped, pid};
+use crate::program::{KEEP_GOING, Program, WithCase, announce, case, raise, rank};
+
+const LONG: usize = 16 << 20;
+
+/// Something that waits for `victim`, which is paused and about to be killed.
+async fn wait_for(world: &Communicator, victim: &Peer) -> telpher::Result<()> {
+    match &*case() {
+        "receive" => victim.recv(1, &mut [0_u8]).await.map(drop),
+        "probe" => victim.probe(1).await.map(drop),
+        "long send" => victim.send(1, &vec![0_u8; LONG]).await,
+        "long receive" => victim.recv(0, &mut vec![0_u8; LONG]).await.map(drop),
+        "full queue" => loop {
+            victim.send(1, &[0_u8; 1000]).await?;
+        },
+        "barrier" => world.barrier().await,
+        other => panic!("no case `{other}`"),
+    }
+}
+
+#[test]
+fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        if world.rank() == 1 {
+            // The start of a long message to each of the others, which is never finished.
+            let (data, mut unfinished) = (vec![0_u8; LONG], world.requests());
+            unfinished.send(&world.peer(0)?, 0, &data);
+            unfinished.send(&world.peer(2)?, 0, &data);
+            announce();
+            raise(Signal::STOP);
+            // The signal may go to another thread, and this one run on for a moment.
+            loop {
+                std::thread::park();
+            }
+        }
+        let victim = world.peer(1)?;
+        victim.probe(0).await?;
+        let mut operation = pin!(wait_for(&world, &victim));
+        if let Ok(result) = timeout(Duration::from_millis(100), &mut operation).await {
+            bail!("it has not waited: {result:?}");
+        }
+        println!("waiting");
+        println!("error: {}", operation.await.unwrap_err());
+        println!("error: {}", victim.send(2, &[0_u8]).await.unwrap_err());
+        println!("error: {}", victim.recv(2, &mut [0_u8]).await.unwrap_err());
+
+        let mut heard = [0];
+        world.peer(2 - world.rank())?.sendrecv(3, &[7], 3, &mut heard).await?;
+        println!("heard {heard:?}");
+        Ok(())
+    });
+    for case in ["receive", "probe", "long send", "long receive", "full queue", "barrier"] {
+        let job = program.job(3, KEEP_GOING).case(case).start();
+        let mut lines: Vec<_> = (0..3).map(|_| job.any_of(&["pid ", "waiting"])).collect();
+        lines.sort();
+        kill_process(pid(&lines[0]["pid ".len()..]), Signal::KILL).unwrap();
+
+        let done = job.finish().exits(0);
+        let errors = done.lines("error: ");
+        let all_name_it = errors.iter().all(|error| error.contains("rank 1"));
+        assert!(errors.len() == 6 && all_name_it, "{case}: {done:#?}");
+        assert_eq!(done.lines("heard "), ["heard [7]"; 2], "{case}: {done:#?}");
+    }
+}
+
+#[test]
+fn rank_that_is_killed_at_any_moment_of_starting_is_named() {
+    let program = Program::new(async || {
+        if rank() == 1 {
+            // Each poll takes `init` one step further.
+            let (mut polls, mut init) = (case().parse::<u32>()?, pin!(telpher::init()));
+            let _joined = std::future::poll_fn(|cx| {
+                polls = polls.checked_sub(1).unwrap_or_else(|| die("killed while starting"));
+                init.as_mut().poll(cx)
+            })
+            .await;
+            die("killed after starting");
+        }
+        let error = match telpher::init().await {
+            Ok(world) => world.peer(1)?.recv(0, &mut [0_u8]).await.unwrap_err(),
+            Err(error) => error,
+        };
+        println!("error: {error}");
+        Ok(())
+    });
+    for polls in 0.. {
+        let done = program.job(4, KEEP_GOING).case(polls).finish().exits(0);
+        let errors = done.lines("error: ");
+        assert!(errors.len() == 3 && errors.iter().all(|e| e.contains("rank 1")), "{done:#?}");
+        if done.out.contains("killed after starting") {
+            break;
+        }
+    }
+}
+
+fn die(last_words: &str) -> ! {
+    println!("{last_words}");
+    raise(Signal::KILL);
+    unreachable!("SIGKILL cannot be caught");
+}
+
+fn message(number: usize) -> Vec<usize> {
+    vec![number; [1, 100, 0, 5000][number % 4]]
+}
+
+async fn receive_in_order(from: &Peer, count: usize) -> Result<()> {
+    for number in 0..count {
+        assert!(from.recv_vec::<usize>(0).await?.0 == message(number), "message {number}");
+    }
+    Ok(())
+}
+
+#[test]
+fn rank_that_is_paused_and_resumed_loses_nothing() {
+    const COUNT: usize = 2000;
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        let peer = world.peer(1 - world.rank())?;
+        let send = async {
+            for number in 0..COUNT {
+                if (world.rank(), number) == (1, COUNT / 2) {
+                    announce();
+                    raise(Signal::STOP);
+                }
+                peer.send(0, &message(number)).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(send, receive_in_order(&peer, COUNT))?;
+        println!("complete");
+        Ok(world.close().await?)
+    });
+    let job = program.job(2, &[]).start();
+    let paused = job.pids(1)[0];
+    eventually("it has stopped", || is_stopped(paused));
+    std::thread::sleep(Duration::from_secs(3));
+    kill_process(paused, Signal::CONT).unwrap();
+    assert_eq!(job.finish().exits(0).lines("complete").len(), 2);
+}
+
+#[test]
+fn rank_that_closes_and_exits_at_once_loses_no_tail() {
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        let peer = world.peer(1 - world.rank())?;
+        if world.rank() == 0 {
+            peer.probe(1).await?;
+            for number in 0..1000 {
+                match &*case() {
+                    "short" => peer.send(0, &[number]).await?,
+                    _ => peer.send_buffered(0, &message(number)).await?,
+                }
+            }
+            world.close().await?;
+            std::process::exit(0);
+        }
+        peer.send(1, "never read").await?;
+        sleep(Duration::from_secs(1)).await;
+        match &*case() {
+            "short" => {
+                for number in 0..1000 {
+                    assert_eq!(peer.recv_vec::<usize>(0).await?.0, [number]);
+                }
+            }
+            _ => receive_in_order(&peer, 1000).await?,
+        }
+        println!("then: {}", peer.probe(0).await.unwrap_err());
+        Ok(())
+    });
+    let jobs = ["short", "buffered"].map(|case| program.job(2, &[]).case(case).start());
+    for job in jobs {
+        assert!(job.finish().exits(0).lines("then: ")[0].contains("rank 0"));
+    }
+}
