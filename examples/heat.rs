@@ -1,0 +1,255 @@
+//! Heat diffusion on a periodic grid that is split among the ranks.
+//!
+//! Each rank keeps a block of the grid inside one layer of ghost cells. In every step it swaps faces
+//! with its six neighbours, straight from and into the block, as subarray datatypes. At the end rank
+//! 0 collects the blocks through a window and compares them with the exact solution.
+//!
+//! Axes are numbered z, y, x throughout, so the last varies fastest.
+
+use std::array::from_fn;
+use std::f64::consts::TAU;
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use clap::Parser;
+use indicatif::ProgressBar;
+use telpher::datatype::{Datatype, Order};
+use telpher::{Communicator, Config, Peer, TransportChoice};
+
+/// The number of periods of the initial wave along each axis.
+const PERIODS: [f64; 3] = [3.0, 2.0, 1.0];
+
+/// Diffuses a sine wave on a periodic N x N x N grid, and checks it against the exact decay.
+#[derive(Parser)]
+struct Args {
+    /// The number of ranks to start, unless a launcher has started them
+    #[arg(short = 'n', default_value_t = 2)]
+    ranks: usize,
+    /// Grid points along each axis
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u16).range(1..=2048))]
+    size: u16,
+    /// Time steps
+    #[arg(long, value_name = "S", default_value_t = 100)]
+    steps: u64,
+    /// auto, shm or rdma
+    #[arg(long, value_name = "T")]
+    transport: Option<TransportChoice>,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> Result<()> {
+    let args = Args::parse();
+    let world = Config::new().transport(args.transport).launch(args.ranks).await?;
+    let grid = Grid::new(args.size.into(), world.size());
+    let is_root = world.rank() == 0;
+    if is_root {
+        let ([z, y, x], n) = (grid.splits, grid.n);
+        let transport = world.peer(world.size() - 1)?.transport();
+        println!("heat: {n}x{n}x{n} points, split {x}x{y}x{z} (x, y, z) over {transport}");
+    }
+
+    let start = Instant::now();
+    let progress = if is_root { ProgressBar::new(args.steps) } else { ProgressBar::hidden() };
+    let block = grid.block(world.rank());
+    let cells = match &block {
+        Some(block) => diffuse(&world, &grid, block, args.steps, &progress).await?,
+        None => Vec::new(),
+    };
+    progress.finish_and_clear();
+    let elapsed = start.elapsed();
+
+    // The blocks lie one after another in rank 0's window, without their ghosts.
+    let window = world.window::<f64>(if is_root { grid.n.pow(3) } else { 0 }).await?;
+    if let Some(block) = &block {
+        let interior = subarray(block.padded(), block.shape, [1; 3])?;
+        window.on(0)?.put(grid.cells_before(world.rank()), interior.view(&cells)?).await?;
+    }
+    world.barrier().await?;
+
+    if is_root {
+        let mut whole = vec![0.0; window.len()];
+        for (rank, block) in (0..).map_while(|rank| Some((rank, grid.block(rank)?))) {
+            let place = subarray([grid.n; 3], block.shape, block.origin)?;
+            window.read(grid.cells_before(rank), place.view_mut(&mut whole)?)?;
+        }
+        let decay = grid.decay_per_step().powf(args.steps as f64);
+        let exact = points([grid.n; 3]).map(|point| decay * grid.initial(point));
+        let error =
+            whole.iter().zip(exact).map(|(u, exact)| (u - exact).abs()).max_by(f64::total_cmp);
+        let error = error.unwrap_or(0.0);
+        println!("{} steps in {elapsed:.1?}, at most {error:.1e} from the exact decay", args.steps);
+        ensure!(error < 1e-12, "the result is wrong");
+        println!(
+            "rms {:?}",
+            (whole.iter().map(|u| u * u).sum::<f64>() / whole.len() as f64).sqrt()
+        );
+    }
+    Ok(world.close().await?)
+}
+
+/// Runs the steps on one block, and returns its cells, ghosts included.
+async fn diffuse(
+    world: &Communicator,
+    grid: &Grid,
+    block: &Block,
+    steps: u64,
+    progress: &ProgressBar,
+) -> Result<Vec<f64>> {
+    let mut shifts = Vec::new();
+    for axis in 0..3 {
+        shifts.push(Shift::new(world, grid, block, axis, true)?);
+        shifts.push(Shift::new(world, grid, block, axis, false)?);
+    }
+    let at = |point: [usize; 3]| from_fn(|axis| block.origin[axis] + grid.n + point[axis] - 1);
+    let mut cells: Vec<_> = points(block.padded()).map(|point| grid.initial(at(point))).collect();
+    let mut next = cells.clone();
+    for _ in 0..steps {
+        for shift in &shifts {
+            shift.run(&mut cells).await?;
+        }
+        relax(block, &cells, &mut next);
+        std::mem::swap(&mut cells, &mut next);
+        progress.inc(1);
+    }
+    Ok(cells)
+}
+
+fn relax(block: &Block, u: &[f64], next: &mut [f64]) {
+    let [_, rows, row] = block.padded();
+    let plane = rows * row;
+    for [z, y, _] in points([block.shape[0], block.shape[1], 1]) {
+        let first = (z + 1) * plane + (y + 1) * row + 1;
+        for i in first..first + block.shape[2] {
+            let around =
+                u[i - 1] + u[i + 1] + u[i - row] + u[i + row] + u[i - plane] + u[i + plane];
+            next[i] = u[i] + (around - 6.0 * u[i]) / 8.0;
+        }
+    }
+}
+
+/// Every block sends one face along an axis, and receives the opposite ghosts.
+struct Shift {
+    to: Peer,
+    from: Peer,
+    tag: u64,
+    face: Datatype,
+    ghosts: Datatype,
+    sends_first: bool,
+    is_own_neighbour: bool,
+}
+
+impl Shift {
+    fn new(
+        world: &Communicator,
+        grid: &Grid,
+        block: &Block,
+        axis: usize,
+        up: bool,
+    ) -> Result<Self> {
+        let layer = |at| {
+            let shape = from_fn(|a| if a == axis { 1 } else { block.shape[a] });
+            subarray(block.padded(), shape, from_fn(|a| if a == axis { at } else { 1 }))
+        };
+        let last = block.shape[axis];
+        Ok(Self {
+            to: world.peer(grid.neighbour(block, axis, up))?,
+            from: world.peer(grid.neighbour(block, axis, !up))?,
+            tag: 2 * axis as u64 + u64::from(up),
+            face: layer(if up { last } else { 1 })?,
+            ghosts: layer(if up { 0 } else { last + 1 })?,
+            sends_first: block.position[axis].is_multiple_of(2),
+            is_own_neighbour: grid.splits[axis] == 1,
+        })
+    }
+
+    /// The face and the ghosts borrow the same cells, so they go one after the other. Every second
+    /// block receives first, or long faces would wait for each other all round the ring.
+    async fn run(&self, cells: &mut [f64]) -> Result<()> {
+        if self.is_own_neighbour {
+            self.to.send_buffered(self.tag, self.face.view(cells)?).await?;
+        } else if self.sends_first {
+            self.to.send(self.tag, self.face.view(cells)?).await?;
+        }
+        self.from.recv(self.tag, self.ghosts.view_mut(cells)?).await?;
+        if !self.sends_first {
+            self.to.send(self.tag, self.face.view(cells)?).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The whole grid, and how it is split.
+struct Grid {
+    n: usize,
+    /// The number of blocks along each axis.
+    splits: [usize; 3],
+}
+
+struct Block {
+    /// Among the blocks.
+    position: [usize; 3],
+    /// Among the grid's points.
+    origin: [usize; 3],
+    shape: [usize; 3],
+}
+
+impl Block {
+    fn padded(&self) -> [usize; 3] {
+        self.shape.map(|len| len + 2)
+    }
+}
+
+impl Grid {
+    /// Splits the grid as evenly as it can, x first. On a tiny grid some ranks may get no block.
+    fn new(n: usize, ranks: usize) -> Self {
+        let candidates = points([n.min(ranks), n.min(ranks), 1]).map(|[z, y, _]| {
+            let (z, y) = (z + 1, y + 1);
+            [z, y, n.min(ranks / (z * y))]
+        });
+        let ordered = candidates.filter(|&[z, y, x]| z <= y && y <= x);
+        let best = ordered.max_by_key(|&[z, y, x]| (z * y * x, std::cmp::Reverse(z + y + x)));
+        Self { n, splits: best.unwrap_or([1; 3]) }
+    }
+
+    fn block(&self, rank: usize) -> Option<Block> {
+        let position = points(self.splits).nth(rank)?;
+        let edge = |axis: usize, index: usize| index * self.n / self.splits[axis];
+        let origin = from_fn(|axis| edge(axis, position[axis]));
+        let shape = from_fn(|axis| edge(axis, position[axis] + 1) - origin[axis]);
+        Some(Block { position, origin, shape })
+    }
+
+    fn neighbour(&self, block: &Block, axis: usize, up: bool) -> usize {
+        let (mut position, count) = (block.position, self.splits[axis]);
+        position[axis] = (position[axis] + if up { 1 } else { count - 1 }) % count;
+        (position[0] * self.splits[1] + position[1]) * self.splits[2] + position[2]
+    }
+
+    fn cells_before(&self, rank: usize) -> usize {
+        (0..rank)
+            .filter_map(|rank| self.block(rank))
+            .map(|b| b.shape.iter().product::<usize>())
+            .sum()
+    }
+
+    fn initial(&self, point: [usize; 3]) -> f64 {
+        let phase =
+            |axis: usize| TAU * PERIODS[axis] * (point[axis] % self.n) as f64 / self.n as f64;
+        phase(2).sin() * phase(1).sin() * phase(0).sin()
+    }
+
+    /// The wave is an eigenvector of the stencil, and this is its eigenvalue.
+    fn decay_per_step(&self) -> f64 {
+        let around: f64 = PERIODS.iter().map(|k| 2.0 * (TAU * k / self.n as f64).cos()).sum();
+        1.0 + (around - 6.0) / 8.0
+    }
+}
+
+fn subarray(whole: [usize; 3], shape: [usize; 3], origin: [usize; 3]) -> Result<Datatype> {
+    Ok(Datatype::of::<f64>().subarray(&whole, &shape, &origin, Order::C)?)
+}
+
+/// Every point of a box, in the order of memory.
+fn points([depth, rows, row]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
+    (0..depth).flat_map(move |z| (0..rows).flat_map(move |y| (0..row).map(move |x| [z, y, x])))
+}

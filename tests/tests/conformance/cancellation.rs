@@ -1,0 +1,286 @@
+//! Futures that are dropped, forgotten or unwound at every step.
+
+use std::panic::AssertUnwindSafe;
+use std::pin::{Pin, pin};
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use telpher::Any;
+use tokio::{join, try_join};
+
+use crate::fabric::{Fabric, ends, poll_once, post, spawn};
+use crate::messages::{Receiving, Sending};
+use crate::payload::{SENTINEL, assert_same, assert_untouched, pattern};
+
+conformance!(
+    send_dropped_at_any_step_arrives_whole_or_not_at_all,
+    receive_dropped_at_any_step_loses_no_message,
+    put_or_get_dropped_at_any_step_leaves_the_link_usable,
+    receives_that_time_out_see_every_message_once_and_in_order,
+    dropped_receive_passes_its_message_to_the_next_posted,
+    receive_goes_on_waiting_in_its_place_when_its_send_is_dropped,
+    forgotten_futures_never_touch_their_buffers_again,
+    panic_in_mid_transfer_loses_no_message,
+);
+
+fn sizes(fabric: &Fabric) -> [usize; 3] {
+    [8, fabric.eager_limit() + 1, if fabric.is_emulated() { fabric.long() } else { 16 << 20 }]
+}
+
+/// Polls a future up to `polls` times and drops it. Returns its result if it got that far.
+async fn drop_after<F: Future>(polls: usize, future: F) -> Option<F::Output> {
+    let mut future = pin!(future);
+    for _ in 0..polls {
+        if let Poll::Ready(output) = poll_once(future.as_mut()).await {
+            return Some(output);
+        }
+    }
+    None
+}
+
+/// 0, 1, 2 and so on, and then ever faster, until a whole transfer fits.
+fn poll_counts() -> impl Iterator<Item = usize> {
+    (0..5).chain((3..).map(|power| 1 << power))
+}
+
+async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    let (a, b) = ends(&ranks);
+    let ways = [
+        (Sending::Borrowed, Receiving::Borrowed),
+        (Sending::Synchronous, Receiving::Vector),
+        (Sending::Buffered, Receiving::Fitted),
+        (Sending::Vector, Receiving::Borrowed),
+        (Sending::Pool, Receiving::Borrowed),
+        (Sending::Pool, Receiving::Pool),
+    ];
+    for (len, (sending, receiving)) in
+        sizes(fabric).into_iter().flat_map(|len| ways.map(|w| (len, w)))
+    {
+        let expected = pattern(len, len);
+        let mut into = vec![0; len];
+        for polls in poll_counts() {
+            let send = async {
+                let mut data = expected.clone();
+                let result = drop_after(polls, sending.send(&ranks[0], &a, 0, &data)).await;
+                data.fill(SENTINEL);
+                a.send(0, "end").await.unwrap();
+                result.map(Result::unwrap).is_some()
+            };
+            let receive = async {
+                let first = receiving.recv(&ranks[1], &b, 0, &mut into).await.unwrap();
+                if first.len() == 3 {
+                    assert_eq!(&into[..3], b"end");
+                    return false;
+                }
+                assert_same(&into, &expected);
+                assert_eq!(b.recv_vec::<u8>(0).await.unwrap().0, b"end");
+                true
+            };
+            let (has_completed, has_arrived) = join!(send, receive);
+            assert!(has_arrived || !has_completed, "{sending:?} of {len} bytes");
+            assert!(!has_arrived || polls > 0);
+            if has_completed {
+                break;
+            }
+        }
+    }
+}
+
+async fn receive_dropped_at_any_step_loses_no_message(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    let (a, b) = ends(&ranks);
+    let ways = [
+        (Sending::Borrowed, Receiving::Borrowed),
+        (Sending::Borrowed, Receiving::Vector),
+        (Sending::Synchronous, Receiving::Claimed),
+        (Sending::Vector, Receiving::Fitted),
+        (Sending::Pool, Receiving::Borrowed),
+        (Sending::Pool, Receiving::Pool),
+    ];
+    for (len, (sending, receiving)) in
+        sizes(fabric).into_iter().flat_map(|len| ways.map(|w| (len, w)))
+    {
+        let data = pattern(len, len);
+        let (mut first, mut second) = (vec![0; len], vec![0; len]);
+        for polls in poll_counts() {
+            let send = async {
+                sending.send(&ranks[0], &a, 0, &data).await.unwrap();
+                a.send(0, "end").await.unwrap();
+            };
+            let receive = async {
+                let result = drop_after(polls, receiving.recv(&ranks[1], &b, 0, &mut first)).await;
+                if result.is_some() {
+                    assert_same(&first, &data);
+                }
+                first.fill(SENTINEL);
+                if result.is_none() {
+                    second.fill(0);
+                    b.recv(0, &mut second).await.unwrap();
+                    assert_same(&second, &data);
+                }
+                assert_eq!(b.recv_vec::<u8>(0).await.unwrap().0, b"end");
+                assert_untouched(&first);
+                result.map(Result::unwrap).is_some()
+            };
+            if join!(send, receive).1 {
+                break;
+            }
+        }
+    }
+}
+
+async fn put_or_get_dropped_at_any_step_leaves_the_link_usable(fabric: &Fabric) {
+    let [zero, one] = fabric.ranks().await;
+    for len in sizes(fabric) {
+        let (here, there) = try_join!(zero.window::<u8>(0), one.window::<u8>(len)).unwrap();
+        let (target, expected) = (here.on(1).unwrap(), vec![1u8; len]);
+        for polls in poll_counts() {
+            let mut data = expected.clone();
+            let put = drop_after(polls, target.put(0, &data)).await;
+            data.fill(SENTINEL);
+            let mut seen = vec![0; len];
+            target.get(0, &mut seen).await.unwrap();
+            assert!(!seen.contains(&SENTINEL) && (put.is_none() || seen == expected));
+
+            let got = drop_after(polls, target.get(0, &mut data)).await;
+            assert!(got.is_none() || data == seen);
+            data.fill(SENTINEL);
+            target.get(len - 1, &mut [0u8]).await.unwrap();
+            assert_untouched(&data);
+            if let (Some(put), Some(got)) = (put, got) {
+                put.and(got).unwrap();
+                break;
+            }
+        }
+        // The window goes while a dropped get may still be under way.
+        drop_after(1, target.get(0, &mut vec![0u8; len])).await;
+        drop((here, there));
+    }
+}
+
+/// tokio's timers are a thousand times too coarse for this.
+async fn within<F: Future>(limit: Duration, mut future: Pin<&mut F>) -> Option<F::Output> {
+    let start = Instant::now();
+    loop {
+        match poll_once(future.as_mut()).await {
+            Poll::Ready(output) => return Some(output),
+            Poll::Pending if start.elapsed() >= limit => return None,
+            Poll::Pending => {}
+        }
+    }
+}
+
+async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (count, words) = (fabric.times(100_000), fabric.eager_limit() / 8);
+    let len = move |number: usize| [1, words, words + 1, 3][number % 4];
+    let send = spawn(async move {
+        for number in 0..count {
+            a.send(0, &vec![number; len(number)]).await.unwrap();
+        }
+    });
+    let (mut random, mut into) = (fastrand::Rng::with_seed(4), vec![0; words + 1]);
+    for number in 0..count {
+        // A restart takes a round trip, so the limit grows until one fits.
+        for longest in (1..).map(|tries| 50 * tries * tries) {
+            let limit = Duration::from_micros(random.u64(0..=longest));
+            let result = within(limit, pin!(b.recv(Any, &mut into))).await;
+            if let Some(status) = result {
+                assert!(into[..status.unwrap().count::<usize>()] == vec![number; len(number)]);
+                break;
+            }
+        }
+    }
+    send.await;
+}
+
+async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    for len in sizes(fabric) {
+        let data = pattern(0, len);
+        let (mut first, mut second) = (Box::pin(b.recv_vec::<u8>(0)), pin!(b.recv_vec::<u8>(Any)));
+        post(first.as_mut()).await;
+        post(second.as_mut()).await;
+        let receive = async {
+            fabric.settle().await;
+            drop(first);
+            second.await
+        };
+        assert_same(&try_join!(a.send(0, &data), receive).unwrap().1.0, &data);
+    }
+}
+
+async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (mut first, mut second) = (pin!(b.recv_vec::<u8>(0)), pin!(b.recv_vec::<u8>(0)));
+    post(first.as_mut()).await;
+    post(second.as_mut()).await;
+    let long = pattern(0, fabric.long());
+    let mut send = Box::pin(a.send(0, &long));
+    post(send.as_mut()).await;
+    fabric.settle().await;
+    post(first.as_mut()).await;
+    drop(send);
+
+    a.send(0, "1").await.unwrap();
+    a.send(0, "2").await.unwrap();
+    assert_eq!((first.await.unwrap().0, second.await.unwrap().0), (b"1".into(), b"2".into()));
+}
+
+async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
+    let ranks = fabric.unaudited().await;
+    let (a, b) = ends(&ranks);
+    let (window, _other) =
+        try_join!(ranks[1].window::<u8>(0), ranks[0].window::<u8>(fabric.long())).unwrap();
+    for (tag, len) in (0..).step_by(3).zip([8, fabric.eager_limit() + 1, fabric.long()]) {
+        let (data, mut into, mut got) = (pattern(0, len), vec![0; len], vec![0; len]);
+        let mut receive = Box::pin(b.recv(tag, &mut into));
+        let mut get = Box::pin(window.on(0).unwrap().get(0, &mut got));
+        post(receive.as_mut()).await;
+        let _ = poll_once(get.as_mut()).await;
+        std::mem::forget((receive, get));
+        into.fill(SENTINEL);
+        got.fill(SENTINEL);
+        a.send_buffered(tag, &data).await.unwrap();
+
+        let mut source = data.clone();
+        let mut send = Box::pin(a.send(tag + 1, &source));
+        let _ = poll_once(send.as_mut()).await;
+        std::mem::forget(send);
+        source.fill(SENTINEL);
+        if let Ok(received) =
+            tokio::time::timeout(Duration::from_millis(50), b.recv_vec::<u8>(tag + 1)).await
+        {
+            assert_same(&received.unwrap().0, &data);
+        }
+
+        // Nor do they hold up anything else, though one may have been the poller.
+        assert_same(
+            &try_join!(a.send(tag + 2, &data), b.recv_vec::<u8>(tag + 2)).unwrap().1.0,
+            &data,
+        );
+        assert_untouched(&into);
+        assert_untouched(&got);
+    }
+    // The buffered sends went to the forgotten receives.
+    let _ = join!(ranks[0].close(), ranks[1].close());
+}
+
+async fn panic_in_mid_transfer_loses_no_message(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let data = pattern(0, fabric.long());
+    let receive = async {
+        let unwinds = AssertUnwindSafe(async {
+            b.probe(0).await.unwrap();
+            let mut into = vec![0u8; data.len()];
+            let mut receive = pin!(b.recv(0, &mut into));
+            post(receive.as_mut()).await;
+            std::panic::resume_unwind(Box::new("on purpose"));
+        });
+        assert!(unwinds.catch_unwind().await.unwrap_err().is::<&str>());
+        b.recv_vec::<u8>(0).await
+    };
+    assert_same(&try_join!(a.send(0, &data), receive).unwrap().1.0, &data);
+}

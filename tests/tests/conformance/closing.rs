@@ -1,0 +1,214 @@
+//! Ranks that close, are dropped or die.
+
+use std::pin::pin;
+
+use telpher::{Any, Communicator, Error, Result};
+use tokio::{join, try_join};
+
+use crate::fabric::{Fabric, ends, eventually, poll_once, post, spawn};
+use crate::payload::{assert_same, pattern};
+use crate::warnings;
+
+conformance!(
+    completed_sends_arrive_before_the_close_does,
+    dropping_the_last_handle_delivers_too,
+    ranks_that_close_on_each_others_buffered_sends_report_them,
+    lost_buffered_sends_are_a_warning_if_nobody_closes,
+    close_fails_this_ranks_operations_and_returns_their_buffers,
+    peer_that_closes_fails_the_operations_that_need_it,
+    peer_that_dies_fails_the_operations_that_need_it,
+    any_source_reports_a_death_once_and_then_waits_for_the_others,
+    runtime_that_shuts_down_in_mid_transfer_closes_its_ranks,
+);
+
+/// Ends a rank as a crash does, with no goodbye. `handles` must hold all of its handles.
+pub fn kill(handles: impl Send) {
+    std::thread::scope(|scope| {
+        let crash = scope.spawn(move || {
+            let _handles = handles;
+            std::panic::resume_unwind(Box::new(()));
+        });
+        crash.join().unwrap_err();
+    });
+}
+
+async fn check_delivery(fabric: &Fabric, closes: bool) {
+    let [sender, receiver] = fabric.connect(2, fabric.roomy_config()).await.try_into().unwrap();
+    let from = receiver.peer(0).unwrap();
+    from.send(1, "never read").await.unwrap();
+    let long = pattern(0, fabric.long());
+    let send = spawn({
+        let long = long.clone();
+        async move {
+            let to = sender.peer(1).unwrap();
+            for number in 0..1000 {
+                to.send(0, &[number]).await.unwrap();
+            }
+            to.send_buffered(0, &long).await.unwrap();
+            if closes {
+                sender.close().await.unwrap();
+            }
+        }
+    });
+    fabric.settle().await;
+    for number in 0..1000 {
+        assert_eq!(from.recv_vec::<i32>(0).await.unwrap().0, [number]);
+    }
+    assert_same(&from.recv_vec::<u8>(0).await.unwrap().0, &long);
+    assert!(matches!(from.recv_vec::<u8>(Any).await, Err(Error::PeerClosed { rank: 0, .. })));
+    send.await;
+}
+
+async fn completed_sends_arrive_before_the_close_does(fabric: &Fabric) {
+    check_delivery(fabric, true).await;
+}
+
+async fn dropping_the_last_handle_delivers_too(fabric: &Fabric) {
+    check_delivery(fabric, false).await;
+}
+
+async fn ranks_that_close_on_each_others_buffered_sends_report_them(fabric: &Fabric) {
+    let ranks: [_; 2] = fabric.unaudited().await;
+    let long = pattern(0, fabric.long());
+    for (from, to) in [(0, 1), (1, 0), (0, 0)] {
+        ranks[from].peer(to).unwrap().send_buffered(0, &long).await.unwrap();
+    }
+    let results = join!(ranks[0].close(), ranks[1].close());
+    let (Err(Error::Undelivered { count: 2, .. }), Err(Error::Undelivered { count: 1, .. })) =
+        results
+    else {
+        panic!("{results:?}");
+    };
+}
+
+async fn lost_buffered_sends_are_a_warning_if_nobody_closes(fabric: &Fabric) {
+    let [zero, one] = fabric.unaudited().await;
+    zero.peer(1).unwrap().send_buffered(0, &pattern(0, fabric.long())).await.unwrap();
+    drop((zero, one));
+    let is_given = || warnings::count("1 buffered message(s) were not delivered") == 1;
+    eventually(|| is_given().then_some(()).ok_or("no warning".into())).await;
+}
+
+/// Starts one of every operation that waits for rank 1, runs `end`, and returns their errors and
+/// those of the same operations afterwards.
+async fn errors_around(
+    fabric: &Fabric,
+    ranks: [Communicator; 2],
+    end: impl AsyncFnOnce(&Communicator, (Communicator, telpher::Window<u8>)),
+) -> Vec<Error> {
+    let [world, other] = ranks;
+    let (window, other_window) = try_join!(world.window::<u8>(8), other.window::<u8>(8)).unwrap();
+    let (peer, long) = (world.peer(1).unwrap(), pattern(0, fabric.long()));
+    let all = async || -> [Result<()>; 9] {
+        let results = join!(
+            peer.send(0, &long),
+            peer.send_sync(0, ""),
+            async {
+                let (result, back) = peer.send_owned(0, long.clone()).await;
+                assert_same(&back, &long);
+                result
+            },
+            async { peer.send_owned(0, world.buffer::<u8>(1 << 16).unwrap()).await.0 },
+            async { peer.recv(0, &mut [0u8]).await.map(drop) },
+            async {
+                let (result, back) = peer.recv_owned(0, vec![7u8; 3]).await;
+                assert_eq!(back, [7; 3]);
+                result.map(drop)
+            },
+            async { peer.probe(0).await.map(drop) },
+            async { peer.claim(0).await.map(drop) },
+            world.barrier(),
+        );
+        results.into()
+    };
+    let mut pending = pin!(all());
+    post(pending.as_mut()).await;
+    fabric.settle().await;
+    end(&world, (other, other_window)).await;
+
+    let mut results = Vec::from(pending.await);
+    results.extend(all().await);
+    results.extend([
+        peer.send(0, "").await,
+        peer.send_buffered(0, &long).await,
+        peer.try_probe(0).map(drop),
+        window.on(1).unwrap().put(0, "x").await,
+        window.on(1).unwrap().get(0, &mut [0u8]).await,
+    ]);
+    window.write(0, "mine").unwrap();
+    results.into_iter().map(Result::unwrap_err).collect()
+}
+
+async fn close_fails_this_ranks_operations_and_returns_their_buffers(fabric: &Fabric) {
+    let end = async |world: &Communicator, _other| {
+        world.close().await.unwrap();
+        world.close().await.unwrap();
+    };
+    let errors = errors_around(fabric, fabric.unaudited().await, end).await;
+    assert!(errors.iter().all(|error| matches!(error, Error::Closed)), "{errors:?}");
+}
+
+async fn peer_that_closes_fails_the_operations_that_need_it(fabric: &Fabric) {
+    let end = async |_: &Communicator, (other, _): (Communicator, _)| other.close().await.unwrap();
+    let errors = errors_around(fabric, fabric.unaudited().await, end).await;
+    assert!(
+        errors.iter().all(|error| matches!(error, Error::PeerClosed { rank: 1, .. })),
+        "{errors:?}"
+    );
+}
+
+async fn peer_that_dies_fails_the_operations_that_need_it(fabric: &Fabric) {
+    let end = async |_: &Communicator, other| kill(other);
+    let errors = errors_around(fabric, fabric.unaudited().await, end).await;
+    assert!(
+        errors.iter().all(|error| matches!(error, Error::PeerLost { rank: 1, .. })),
+        "{errors:?}"
+    );
+}
+
+async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &Fabric) {
+    let [world, one, two, three] = fabric.unaudited().await;
+    let mut waiting = pin!(world.recv_vec::<u8>(Any));
+    post(waiting.as_mut()).await;
+    kill(one);
+    assert!(matches!(waiting.await, Err(Error::PeerLost { rank: 1, .. })));
+
+    two.peer(0).unwrap().send(0, "before dying").await.unwrap();
+    world.probe(0).await.unwrap();
+    kill(two);
+    world.peer(2).unwrap().probe(1).await.unwrap_err();
+    assert_eq!(world.recv_vec::<u8>(Any).await.unwrap().0, b"before dying");
+    assert!(matches!(world.recv_vec::<u8>(Any).await, Err(Error::PeerLost { rank: 2, .. })));
+
+    let mut waiting = pin!(world.recv_vec::<u8>(Any));
+    post(waiting.as_mut()).await;
+    three.peer(0).unwrap().send(0, "alive").await.unwrap();
+    assert_eq!(waiting.await.unwrap().0, b"alive");
+    let (closed, received) = join!(three.close(), world.recv_vec::<u8>(Any));
+    assert!(matches!((closed, received), (Ok(()), Err(Error::NoPeers))));
+}
+
+async fn runtime_that_shuts_down_in_mid_transfer_closes_its_ranks(fabric: &Fabric) {
+    let start = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let ranks = fabric.unaudited().await;
+            let (a, b) = ends(&ranks);
+            let (from, into) =
+                (ranks[0].buffer::<u8>(fabric.long()), ranks[1].buffer::<u8>(fabric.long()));
+            let probing = b.clone();
+            let mut send = Box::pin(async move { a.send_owned(0, from.unwrap()).await.0 });
+            let mut receive = Box::pin(async move { b.recv_owned(0, into.unwrap()).await.0 });
+            post(send.as_mut()).await;
+            probing.probe(0).await.unwrap();
+            post(receive.as_mut()).await;
+            (send, receive)
+        })
+    };
+    let (mut send, mut receive) = std::thread::scope(|scope| scope.spawn(start).join().unwrap());
+    let results = (poll_once(send.as_mut()).await, poll_once(receive.as_mut()).await.map_ok(drop));
+    for result in [results.0, results.1] {
+        let std::task::Poll::Ready(Err(error)) = result else { panic!("{result:?}") };
+        assert!(matches!(error, Error::RuntimeShutDown), "{error}");
+    }
+}

@@ -1,0 +1,46 @@
+//! The promises of the API, checked on every transport with the default limits and with tiny ones.
+//!
+//! A test's path is its subject, its fabric and its behaviour: `order::shm_tiny::…`. After each, the
+//! harness checks that descriptors, credits, records and buffers have all come back.
+
+/// Runs each of these `async fn(&Fabric)` on every fabric.
+macro_rules! conformance {
+    ($($test:ident),* $(,)?) => {
+        conformance!(@on in_process, InProcess, Default: $($test)*);
+        conformance!(@on in_process_tiny, InProcess, Tiny: $($test)*);
+        conformance!(@on shm, Shm, Default: $($test)*);
+        conformance!(@on shm_threads, Shm, Threads: $($test)*);
+        conformance!(@on shm_tiny, Shm, Tiny: $($test)*);
+        #[cfg(feature = "rdma")]
+        conformance!(@on rdma, Rdma, Default: $($test)*);
+        #[cfg(feature = "rdma")]
+        conformance!(@on rdma_tiny, Rdma, Tiny: $($test)*);
+    };
+    (@on $module:ident, $links:ident, $variant:ident: $($test:ident)*) => {
+        mod $module {
+            use crate::fabric::{Fabric, Links, Variant};
+            $(
+                #[test]
+                fn $test() {
+                    Fabric::run(Links::$links, Variant::$variant, super::$test);
+                }
+            )*
+        }
+    };
+}
+
+mod cancellation;
+mod closing;
+mod collectives;
+mod fabric;
+mod layouts;
+mod limits;
+mod matching;
+mod messages;
+mod order;
+mod packers;
+mod payload;
+mod progress;
+mod requests;
+mod warnings;
+mod windows;

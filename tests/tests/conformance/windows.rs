@@ -1,0 +1,175 @@
+//! Windows, puts and gets.
+
+use futures::future::{join_all, try_join_all};
+use telpher::datatype::Datatype;
+use telpher::{Communicator, Error, Window};
+use tokio::{join, try_join};
+
+use crate::fabric::{Fabric, eventually, spawn};
+use crate::payload::{Guarded, assert_same, pattern};
+
+conformance!(
+    every_rank_reaches_every_part_at_every_length,
+    put_is_visible_to_a_third_rank_once_it_completes,
+    strided_data_goes_in_and_comes_out,
+    empty_accesses_succeed_and_bad_ones_fail_at_the_origin,
+    part_lives_until_every_rank_has_dropped_the_window,
+    creation_that_fails_on_one_rank_fails_on_all_and_breaks_nothing,
+    many_accesses_at_once_all_complete,
+);
+
+#[cfg(feature = "rdma")]
+conformance!(@on mixed, Mixed, Default:
+    every_rank_reaches_every_part_at_every_length
+    put_is_visible_to_a_third_rank_once_it_completes
+    empty_accesses_succeed_and_bad_ones_fail_at_the_origin
+);
+
+async fn windows<T: telpher::datatype::Plain, const N: usize>(
+    ranks: &[Communicator; N],
+    lengths: [usize; N],
+) -> [Window<T>; N] {
+    let windows = ranks.iter().zip(lengths).map(|(world, len)| world.window(len));
+    try_join_all(windows).await.unwrap().try_into().unwrap()
+}
+
+async fn every_rank_reaches_every_part_at_every_length(fabric: &Fabric) {
+    let size = fabric.long() + 10;
+    let windows = windows::<u8, 3>(&fabric.ranks().await, [size; 3]).await;
+    for (origin, owner) in [(0, 0), (0, 1), (1, 2), (2, 0)] {
+        let target = windows[origin].on(owner).unwrap();
+        for len in fabric.lengths() {
+            let (mut expected, data) = (vec![9; len + 5], pattern(origin + len, len));
+            windows[owner].write(0, &expected).unwrap();
+            target.put(3, &data).await.unwrap();
+            expected[3..3 + len].copy_from_slice(&data);
+
+            let mut local = vec![0; len + 5];
+            windows[owner].read(0, &mut local).unwrap();
+            assert_same(&local, &expected);
+            let mut got = Guarded::new(len);
+            target.get(3, got.inside()).await.unwrap();
+            got.assert_holds(&data);
+        }
+    }
+}
+
+async fn put_is_visible_to_a_third_rank_once_it_completes(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    let [of_writer, of_reader, _owner] = windows::<usize, 3>(&ranks, [0, 0, 8192]).await;
+    let (to_reader, to_writer) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
+    let (rounds, len) = (fabric.times(4000), |round: usize| [1, 8192][round % 2]);
+    let write = spawn(async move {
+        for round in 1..=rounds {
+            of_writer.on(2)?.put(0, &vec![round; len(round)]).await?;
+            to_reader.sendrecv(0, "", 0, &mut [0u8; 0]).await?;
+        }
+        Ok::<_, Error>(())
+    });
+    for round in 1..=rounds {
+        to_writer.recv(0, &mut [0u8; 0]).await.unwrap();
+        let mut seen = vec![0; len(round)];
+        of_reader.on(2).unwrap().get(0, &mut seen).await.unwrap();
+        assert!(seen == vec![round; len(round)]);
+        to_writer.send(0, "").await.unwrap();
+    }
+    write.await.unwrap();
+}
+
+async fn strided_data_goes_in_and_comes_out(fabric: &Fabric) {
+    let windows = windows::<f64, 2>(&fabric.ranks().await, [40_001; 2]).await;
+    for (owner, count) in [(0, 16), (1, 16), (0, 20_000), (1, 20_000)] {
+        let pairs = Datatype::of::<f64>().vector(count, 2, 4).unwrap();
+        let source: Vec<_> = (0..4 * count).map(|i| i as f64).collect();
+        let target = windows[0].on(owner).unwrap();
+        target.put(1, pairs.view(&source).unwrap()).await.unwrap();
+        let mut dense = vec![0.0; 2 * count];
+        windows[owner].read(1, &mut dense).unwrap();
+        assert!(dense.iter().enumerate().all(|(i, &value)| value == (i / 2 * 4 + i % 2) as f64));
+
+        let mut back = vec![-1.0; 4 * count];
+        target.get(1, pairs.view_mut(&mut back).unwrap()).await.unwrap();
+        assert!(
+            back.iter()
+                .enumerate()
+                .all(|(i, &value)| value == if i % 4 < 2 { i as f64 } else { -1.0 })
+        );
+    }
+}
+
+async fn empty_accesses_succeed_and_bad_ones_fail_at_the_origin(fabric: &Fabric) {
+    let lengths = [0, 4096, 1];
+    let windows = windows::<u64, 3>(&fabric.ranks().await, lengths).await;
+    for (window, owner) in windows.iter().flat_map(|window| [0, 1, 2].map(|owner| (window, owner)))
+    {
+        let (target, len) = (window.on(owner).unwrap(), lengths[owner]);
+        assert_eq!(target.len(), len);
+        for at in [0, len] {
+            target.put(at, &[0u64; 0]).await.unwrap();
+            target.get(at, &mut [0u64; 0]).await.unwrap();
+        }
+        for (at, count) in [(len, 1), (len + 1, 0), (0, len + 1), (usize::MAX, 2), (1 << 61, 1)] {
+            let mut data = vec![0u64; count];
+            let results = [
+                target.put(at, &data).await,
+                target.get(at, &mut data).await,
+                windows[owner].write(at, &data),
+                windows[owner].read(at, &mut data),
+            ];
+            assert!(
+                results
+                    .iter()
+                    .all(|r| matches!(r, Err(Error::OutOfBounds { rank, .. }) if *rank == owner))
+            );
+        }
+        assert!(matches!(target.put(0, &[0.0f64]).await, Err(Error::WindowType { .. })));
+        assert!(matches!(target.get(0, &mut [0u8; 7]).await, Err(Error::WindowType { .. })));
+        assert!(matches!(window.on(3), Err(Error::NoSuchRank { .. })));
+        if len > 0 {
+            target.put(len - 1, &[1u64]).await.unwrap();
+        }
+    }
+}
+
+async fn part_lives_until_every_rank_has_dropped_the_window(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    let [here, there] = windows::<u8, 2>(&ranks, [4; 2]).await;
+    there.write(0, "kept").unwrap();
+    drop(there);
+    fabric.settle().await;
+    let mut bytes = [0u8; 4];
+    here.clone().on(1).unwrap().get(0, &mut bytes).await.unwrap();
+    assert_eq!((&bytes, ranks[1].audit().records), (b"kept", 1));
+    drop(here);
+    eventually(|| (ranks[1].audit().records == 0).then_some(()).ok_or("it is still there".into()))
+        .await;
+}
+
+async fn creation_that_fails_on_one_rank_fails_on_all_and_breaks_nothing(fabric: &Fabric) {
+    let [zero, one] = fabric.ranks().await;
+    for absurd in [usize::MAX, 1 << 55] {
+        let results = join!(zero.window::<u64>(8), one.window::<u64>(absurd));
+        let (Err(Error::Collective { rank: 1, .. }), Err(Error::System { .. })) = results else {
+            panic!("{results:?}");
+        };
+        assert!(matches!(one.buffer::<u64>(absurd), Err(Error::System { .. })));
+    }
+    let results = join!(zero.window::<u64>(8), one.window::<f64>(8));
+    assert!(matches!(results, (Err(Error::Collective { .. }), Err(Error::Collective { .. }))));
+    try_join!(zero.window::<u64>(8), one.window::<u64>(8)).unwrap();
+}
+
+async fn many_accesses_at_once_all_complete(fabric: &Fabric) {
+    let count = fabric.times(10_000);
+    let [window, _other] = windows::<usize, 2>(&fabric.ranks().await, [0, 100 * count]).await;
+    let tasks = (0..count).map(|number| {
+        let window = window.clone();
+        spawn(async move {
+            let (target, mut back) = (window.on(1).unwrap(), [0; 100]);
+            target.put(100 * number, &[number; 100]).await.unwrap();
+            target.get(100 * number, &mut back).await.unwrap();
+            assert_eq!(back, [number; 100]);
+        })
+    });
+    join_all(tasks).await;
+}
