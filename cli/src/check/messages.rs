@@ -19,9 +19,9 @@ impl Exchange<'_> {
     }
 
     pub async fn buffered(&self) -> Result<()> {
-        // No receive is posted yet, and the data is gone before one is.
-        self.to.send_buffered(self.tag, &self.outgoing()).await?;
-        self.plain_recv().await
+        // The data is freed as soon as the send completes.
+        self.with_plain_recv(async { self.to.send_buffered(self.tag, &self.outgoing()).await })
+            .await
     }
 
     pub async fn sendrecv(&self) -> Result<()> {

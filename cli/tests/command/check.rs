@@ -31,6 +31,7 @@ fn check_passes_for_any_number_of_ranks() {
 fn check_passes_with_tiny_limits() {
     let limits = [
         ("TELPHER_EAGER_LIMIT", "100"),
+        ("TELPHER_BUFFERED_BYTES", "2k"),
         ("TELPHER_QUEUE_DEPTH", "4"),
         ("TELPHER_UNEXPECTED_BYTES", "0"),
     ];
