@@ -109,7 +109,13 @@ impl Endpoint {
     ///
     /// Returns whether there were any. It makes no system call, unless to wake a peer.
     #[inline]
-    pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    pub fn poll(&mut self, handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+        !(self.links.is_idle() && self.lobby.failures.is_empty()) && self.hand_over(handler)
+    }
+
+    /// Out of line, so that a caller who spins does not set up its stack frame for nothing.
+    #[inline(never)]
+    fn hand_over(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
         if let Some((peer, cause)) = self.lobby.failures.pop_front() {
             let _ = handler(peer, Event::Lost(cause));
             return true;

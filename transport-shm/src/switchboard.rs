@@ -282,6 +282,15 @@ impl<L: Doorbell> Switchboard<L> {
         }
     }
 
+    /// Whether a poll would certainly do nothing. It is short, and free of stores and calls.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        let is_quiet = |&peer: &u32| self.get(peer).is_some_and(|channel| !channel.has_news());
+        self.board.word().load(Relaxed) & !ASLEEP == 0
+            && self.active.len() <= ALWAYS_ACTIVE
+            && self.active.iter().all(is_quiet)
+    }
+
     /// Hands over a bounded number of events, and says whether there were any.
     #[inline]
     pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {

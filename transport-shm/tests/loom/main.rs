@@ -87,14 +87,17 @@ impl Node {
     }
 
     fn poll(&mut self) -> bool {
-        self.links.poll(|peer, event| {
-            assert!(!matches!(event, Event::Lost(_)), "{event:?}");
-            if let Event::Frame(header, body) = event {
-                assert!(header == [header[0]; 3] && body.iter().all(|&n| header[0] == n.into()));
-                self.received.push((peer, header[0] as u8));
-            }
-            Continue(())
-        })
+        !self.links.is_idle()
+            && self.links.poll(|peer, event| {
+                assert!(!matches!(event, Event::Lost(_)), "{event:?}");
+                if let Event::Frame(header, body) = event {
+                    assert!(
+                        header == [header[0]; 3] && body.iter().all(|&n| header[0] == n.into())
+                    );
+                    self.received.push((peer, header[0] as u8));
+                }
+                Continue(())
+            })
     }
 
     fn wait(&mut self) {
