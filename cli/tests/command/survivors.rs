@@ -52,8 +52,10 @@ fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
         }
         println!("waiting");
         println!("error: {}", operation.await.unwrap_err());
-        println!("error: {}", victim.send(2, &[0_u8]).await.unwrap_err());
+        // A barrier can hear of the loss from another rank. A short send, which waits for nothing,
+        // fails only once this rank has seen it too.
         println!("error: {}", victim.recv(2, &mut [0_u8]).await.unwrap_err());
+        println!("error: {}", victim.send(2, &[0_u8]).await.unwrap_err());
 
         let mut heard = [0];
         world.peer(2 - world.rank())?.sendrecv(3, &[7], 3, &mut heard).await?;
