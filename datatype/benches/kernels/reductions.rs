@@ -1,0 +1,97 @@
+//! Reductions of 8 KiB, beside the obvious loop as the compiler builds it for the baseline instruction set.
+
+use std::hint::black_box;
+
+use telpher_datatype::{
+    Datatype, Isa, Op, Reducible, Reduction, bytes_of, bytes_of_mut, zeroed_vec,
+};
+
+use crate::{Table, race};
+
+const BYTES: usize = 8 << 10;
+
+/// Both operands start `skew` bytes past a page.
+fn dense<T: Reducible>(table: &Table, op: Op, skew: usize, by_hand: impl Fn(T, T) -> T) {
+    let name = format!("reduce/{op}/{}{}", T::OPERAND, if skew > 0 { "/unaligned" } else { "" });
+    if !table.wants(&name) {
+        return;
+    }
+    let mut storage = zeroed_vec::<T>(3 * BYTES / size_of::<T>()).unwrap();
+    let start = storage.as_ptr().align_offset(4096) + skew / size_of::<T>();
+    let (into, from) =
+        storage[start..][..2 * BYTES / size_of::<T>()].split_at_mut(BYTES / size_of::<T>());
+    let isas: Vec<_> = Isa::available().skip(1).collect();
+    let times =
+        race(1 + isas.len(), |i| match (i.checked_sub(1), black_box((&mut *into, &*from))) {
+            (None, (into, from)) => {
+                into.iter_mut().zip(from).for_each(|(a, b)| *a = by_hand(*a, *b))
+            }
+            (Some(i), (into, from)) => {
+                Reduction::of::<T>(black_box(op))
+                    .unwrap()
+                    .with_isa(isas[i])
+                    .apply(bytes_of_mut(into), bytes_of(from))
+                    .unwrap();
+            }
+        });
+    table.row(&name, &times);
+}
+
+/// A sum into `BLOCK` of every `STRIDE` doubles.
+fn fused<const BLOCK: usize, const STRIDE: usize>(table: &Table) {
+    let name = format!("reduce/fused/{BLOCK} of {STRIDE} f64");
+    if !table.wants(&name) {
+        return;
+    }
+    let count = 16384 / STRIDE;
+    let layout = Datatype::of::<f64>().vector(count, BLOCK, STRIDE as isize).unwrap();
+    let (mut into, from) = (vec![0.0; count * STRIDE], vec![0.0; count * BLOCK]);
+    let sums: Vec<_> = Isa::available()
+        .skip(1)
+        .map(|isa| Reduction::of::<f64>(Op::Sum).unwrap().with_isa(isa))
+        .collect();
+    let times =
+        race(1 + sums.len(), |i| match (i.checked_sub(1), black_box((&mut into[..], &from[..]))) {
+            (None, (into, from)) => {
+                for (into, from) in
+                    into.as_chunks_mut::<STRIDE>().0.iter_mut().zip(from.as_chunks::<BLOCK>().0)
+                {
+                    into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
+                }
+            }
+            (Some(i), (into, from)) => layout
+                .view_mut(into)
+                .unwrap()
+                .reducer(sums[i])
+                .unwrap()
+                .reduce(0, bytes_of(from))
+                .unwrap(),
+        });
+    table.row(&name, &times);
+}
+
+pub fn run(table: &Table) {
+    table.heading("reduce", &Vec::from_iter(Isa::available().skip(1).map(|isa| isa.to_string())));
+    for skew in [0, 16] {
+        dense(table, Op::Sum, skew, |a: f32, b| a + b);
+        dense(table, Op::Sum, skew, i16::wrapping_add);
+    }
+    dense(table, Op::Sum, 0, i32::wrapping_add);
+    dense(table, Op::Sum, 0, i64::wrapping_add);
+    dense(table, Op::Sum, 0, |a: f64, b| a + b);
+    dense(table, Op::Product, 0, u8::wrapping_mul);
+    dense(table, Op::Max, 0, u64::max);
+    dense(table, Op::Min, 0, f64::min);
+    dense(table, Op::LogicalAnd, 0, |a: i32, b| (a != 0 && b != 0).into());
+    #[cfg(feature = "half")]
+    {
+        dense(table, Op::Sum, 0, |a: half::f16, b| a + b);
+        dense(table, Op::Sum, 0, |a: half::bf16, b| a + b);
+    }
+    #[cfg(feature = "num-complex")]
+    dense(table, Op::Product, 0, |a: num_complex::Complex32, b| a * b);
+
+    fused::<1, 2>(table);
+    fused::<3, 5>(table);
+    fused::<128, 130>(table);
+}
