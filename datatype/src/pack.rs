@@ -5,6 +5,7 @@ use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
 use futures::Stream;
+use pin_project::pin_project;
 
 use crate::{Signature, View};
 
@@ -135,30 +136,62 @@ forward!(&mut P, Box<P>);
 /// assert_eq!(packer.len(), 8000);
 /// ```
 pub struct StreamPacker<S, B> {
-    stream: Pin<Box<S>>,
-    len: usize,
     signature: Signature,
-    /// How many bytes have been given out.
-    offset: usize,
-    chunk: Option<B>,
-    /// How many of them were the chunk's.
-    used: usize,
+    chunks: Pin<Box<Chunks<S, B>>>,
     /// An error that came after some bytes had been written, and waits for the next call.
     failure: Option<io::Error>,
+}
+
+/// Reads a stream of chunks as `len` bytes.
+#[pin_project]
+struct Chunks<S, B> {
+    #[pin]
+    stream: S,
+    len: usize,
+    /// How many bytes have been read.
+    offset: usize,
+    current: Option<B>,
+    /// How many of them were the current chunk's.
+    used: usize,
+}
+
+impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> Chunks<S, B> {
+    /// Copies from one chunk, fetching it if the last is used up. An empty one gives 0.
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        out: &mut [u8],
+    ) -> Poll<io::Result<usize>> {
+        let this = self.project();
+        if this.current.as_ref().is_none_or(|chunk| *this.used >= chunk.as_ref().len()) {
+            let wrong = |kind, how| {
+                Poll::Ready(Err(io::Error::new(
+                    kind,
+                    format!("the stream has {how} than the {} bytes promised", this.len),
+                )))
+            };
+            match ready!(this.stream.poll_next(cx)).transpose()? {
+                None => return wrong(io::ErrorKind::UnexpectedEof, "fewer"),
+                Some(chunk) if chunk.as_ref().len() > *this.len - *this.offset => {
+                    return wrong(io::ErrorKind::InvalidData, "more");
+                }
+                chunk => (*this.current, *this.used) = (chunk, 0),
+            }
+        }
+        let rest = this.current.as_ref().map_or(&[][..], |chunk| &chunk.as_ref()[*this.used..]);
+        let len = rest.len().min(out.len());
+        out[..len].copy_from_slice(&rest[..len]);
+        *this.used += len;
+        *this.offset += len;
+        Poll::Ready(Ok(len))
+    }
 }
 
 impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> StreamPacker<S, B> {
     /// A message of `len` untyped bytes.
     pub fn new(len: usize, stream: S) -> Self {
-        Self {
-            stream: Box::pin(stream),
-            len,
-            signature: Signature::BYTES,
-            offset: 0,
-            chunk: None,
-            used: 0,
-            failure: None,
-        }
+        let chunks = Box::pin(Chunks { stream, len, offset: 0, current: None, used: 0 });
+        Self { signature: Signature::BYTES, chunks, failure: None }
     }
 
     /// Says what the elements are, so that a receiver can check them.
@@ -166,34 +199,11 @@ impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> StreamPacker<S, B> {
     pub fn with_signature(self, signature: Signature) -> Self {
         Self { signature, ..self }
     }
-
-    /// Copies from one chunk, fetching it if the last is used up.
-    fn poll_chunk(&mut self, cx: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
-        if self.chunk.as_ref().is_none_or(|chunk| self.used >= chunk.as_ref().len()) {
-            let wrong_length = |kind, how| {
-                io::Error::new(
-                    kind,
-                    format!("the stream has {how} than the {} bytes promised", self.len),
-                )
-            };
-            let chunk = ready!(self.stream.as_mut().poll_next(cx))
-                .ok_or_else(|| wrong_length(io::ErrorKind::UnexpectedEof, "fewer"))??;
-            if chunk.as_ref().len() > self.len - self.offset {
-                return Poll::Ready(Err(wrong_length(io::ErrorKind::InvalidData, "more")));
-            }
-            (self.chunk, self.used) = (Some(chunk), 0);
-        }
-        let rest = self.chunk.as_ref().map_or(&[][..], |chunk| &chunk.as_ref()[self.used..]);
-        let len = rest.len().min(out.len());
-        out[..len].copy_from_slice(&rest[..len]);
-        (self.used, self.offset) = (self.used + len, self.offset + len);
-        Poll::Ready(Ok(len))
-    }
 }
 
 impl<S: Stream<Item = io::Result<B>> + Send, B: AsRef<[u8]> + Send> Pack for StreamPacker<S, B> {
     fn len(&self) -> usize {
-        self.len
+        self.chunks.len
     }
 
     fn signature(&self) -> Signature {
@@ -208,16 +218,16 @@ impl<S: Stream<Item = io::Result<B>> + Send, B: AsRef<[u8]> + Send> Pack for Str
     ) -> Poll<io::Result<usize>> {
         if let Some(failure) = self.failure.take() {
             return Poll::Ready(Err(failure));
-        } else if offset != self.offset {
+        } else if offset != self.chunks.offset {
             return Poll::Ready(Err(io::Error::new(
                 io::ErrorKind::NotSeekable,
                 "a stream can only be packed in order",
             )));
         }
         // Small chunks are gathered, so that each does not take a frame of its own.
-        let (room, mut filled) = (out.len().min(self.len - offset), 0);
+        let (room, mut filled) = (out.len().min(self.chunks.len - offset), 0);
         while filled < room {
-            match self.poll_chunk(cx, &mut out[filled..room]) {
+            match self.chunks.as_mut().poll_read(cx, &mut out[filled..room]) {
                 Poll::Ready(Ok(len)) => filled += len,
                 stopped if filled == 0 => return stopped,
                 Poll::Pending => break,
@@ -234,8 +244,8 @@ impl<S: Stream<Item = io::Result<B>> + Send, B: AsRef<[u8]> + Send> Pack for Str
 impl<S, B> fmt::Debug for StreamPacker<S, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StreamPacker")
-            .field("len", &self.len)
-            .field("offset", &self.offset)
+            .field("len", &self.chunks.len)
+            .field("offset", &self.chunks.offset)
             .finish_non_exhaustive()
     }
 }

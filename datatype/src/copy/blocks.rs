@@ -1,36 +1,42 @@
 //! Copies many blocks of one length, in a loop that is specialised for that length.
 
-use super::Ends;
-use crate::Isa;
+use super::{Ends, keep_loop};
 use crate::isa::Kernel;
 use crate::plan::Places;
+use crate::{Isa, Plain};
 
 /// From this length on, `memcpy` beats an inline loop.
 const CALL: usize = 2048;
 
-/// A block of `len` bytes at each of `places` in each of `rows`. In the packed data they are `step` bytes apart.
-#[derive(Clone, Copy)]
+/// A block of `len` bytes at each of `places` in each of `rows`.
 pub(super) struct Blocks<'a, const PACK: bool> {
     pub ends: Ends<PACK>,
     pub rows: Places<'a>,
     pub places: Places<'a>,
     pub len: usize,
-    pub step: usize,
 }
 
-/// Expands to a `match` on the length. A length in the first list is copied as such. One in a range is copied as two
-/// pieces of the given length, which overlap.
-macro_rules! by_length {
-    ($blocks:ident; $($exact:literal),*; $($range:pat => $half:literal),*; $otherwise:expr) => {
-        match $blocks.len {
-            $($exact => $blocks.each(#[inline(always)] |ends| ends.copy(0, $exact)),)*
-            $($range => $blocks.each(#[inline(always)] |ends| {
-                ends.copy(0, $half);
-                ends.copy($blocks.len - $half, $half);
-            }),)*
-            _ => $otherwise,
-        }
+/// A loop over the blocks, unrolled `$n` times.
+macro_rules! each {
+    ($blocks:ident, $n:literal, $len:expr, |$ends:ident| $copy:expr) => {
+        $blocks.each::<$n>(
+            $len,
+            #[inline(always)]
+            |$ends| $copy,
+        )
     };
+    // A block of exactly this length.
+    ($blocks:ident, $n:literal, $len:literal) => {
+        each!($blocks, $n, $len, |ends| ends.copy(0, $len))
+    };
+    // A block of at most both lengths together: the two pieces may overlap.
+    ($blocks:ident, $n:literal, $first:literal + $last:literal) => {{
+        let len = $blocks.len;
+        each!($blocks, $n, len, |ends| {
+            ends.copy(0, $first);
+            ends.copy(len - $last, $last);
+        })
+    }};
 }
 
 impl<const PACK: bool> Blocks<'_, PACK> {
@@ -38,50 +44,118 @@ impl<const PACK: bool> Blocks<'_, PACK> {
     /// The blocks are among the bytes that [`copy`](super::copy) was given.
     #[inline(never)]
     pub unsafe fn copy(&self, isa: Isa) {
-        // SAFETY: every piece lies within a block. Those of up to 31 bytes have no use for wider vectors.
+        // SAFETY: the caller's promise. These lengths are one move with any instruction set.
         unsafe {
-            by_length!(self; 1, 2, 4, 8, 12, 16, 24; 3 => 2, 5..=7 => 4, 9..=15 => 8, 17..=31 => 16; isa.run(self))
+            match self.len {
+                1 | 2 | 4 | 8 if self.is_reversal() => isa.run(Reversal(self)),
+                1 => self.words::<u8>(),
+                2 => self.words::<u16>(),
+                4 => self.words::<u32>(),
+                8 => self.words::<u64>(),
+                16 => self.words::<[u8; 16]>(),
+                _ => isa.run(self),
+            }
         }
     }
 
+    fn is_reversal(&self) -> bool {
+        matches!(self.places, Places::Strided { stride, .. } if stride == -self.len.cast_signed())
+    }
+
+    /// Loads four blocks before it stores any, which lets the compiler join their accesses to the packed data.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy). A block is one `T`.
     #[inline(always)]
-    fn each(&self, copy: impl Fn(Ends<PACK>)) {
-        let &Self { mut ends, rows, places, step, .. } = self;
-        rows.for_each(
+    unsafe fn words<T: Plain>(&self) {
+        // SAFETY: each access is one block.
+        let load = |ends: Ends<PACK>| unsafe { ends.direction().0.cast::<T>().read_unaligned() };
+        // SAFETY: likewise.
+        let store = |ends: Ends<PACK>, word| unsafe {
+            ends.direction().1.cast::<T>().write_unaligned(word)
+        };
+        let four = |group: [_; 4]| {
+            let words = group.map(load);
+            (0..4).for_each(|i| store(group[i], words[i]));
+        };
+        self.ends.in_groups(self.rows, self.places, size_of::<T>(), four, |ends| {
+            store(ends, load(ends))
+        });
+    }
+
+    #[inline(always)]
+    fn each<const N: usize>(&self, len: usize, copy: impl Fn(Ends<PACK>)) {
+        self.ends.in_groups(
+            self.rows,
+            self.places,
+            len,
             #[inline(always)]
-            |row| {
-                let mut next = ends.offset(row, 0);
-                match places {
-                    Places::Strided { count, stride } => {
-                        for _ in 0..count {
-                            copy(next);
-                            next = next.offset(stride, step);
-                        }
-                    }
-                    Places::Listed(offsets) => {
-                        for &offset in offsets {
-                            copy(next.offset(offset as isize, 0));
-                            next = next.offset(0, step);
-                        }
-                    }
+            |group: [_; N]| {
+                for ends in group {
+                    copy(ends)
                 }
-                ends.packed = next.packed;
             },
+            #[inline(always)]
+            |ends| copy(ends),
         );
     }
 }
 
-/// Blocks of 32 bytes and more.
+/// The lengths that [`Blocks::copy`] does not handle itself.
 impl<const PACK: bool> Kernel for &Blocks<'_, PACK> {
     #[inline(always)]
     unsafe fn run<const WIDTH: usize>(self) {
         let len = self.len;
-        // SAFETY: every piece lies within a block.
+        // SAFETY: every piece lies within a block, and masks are used only with AVX-512.
         unsafe {
-            by_length!(self; 32, 40, 48, 64; 33..=63 => 32, 65..=128 => 64; match len {
-                CALL.. => self.each(#[inline(always)] |ends| ends.copy(0, len)),
-                _ => self.each(#[inline(always)] |ends| long(ends, len)),
-            })
+            match len {
+                32 => each!(self, 2, 32),
+                #[cfg(target_arch = "x86_64")]
+                ..16 if WIDTH == 64 => each!(self, 4, len, |ends| ends.copy_masked::<16>(len)),
+                #[cfg(target_arch = "x86_64")]
+                ..32 if WIDTH == 64 => each!(self, 2, len, |ends| ends.copy_masked::<32>(len)),
+                ..4 => each!(self, 4, 2 + 1),
+                ..8 => each!(self, 4, 4 + 4),
+                ..=12 => each!(self, 4, 8 + 4),
+                ..16 => each!(self, 2, 8 + 8),
+                ..=24 => each!(self, 2, 16 + 8),
+                ..32 => each!(self, 2, 16 + 16),
+                ..=40 => each!(self, 2, 32 + 8),
+                ..=48 => each!(self, 2, 32 + 16),
+                ..=64 => each!(self, 1, 32 + 32),
+                ..=80 => each!(self, 1, 64 + 16),
+                ..=96 => each!(self, 1, 64 + 32),
+                ..=128 => each!(self, 1, 64 + 64),
+                ..CALL => each!(self, 1, len, |ends| long(ends, len)),
+                _ => each!(self, 1, len, |ends| ends.copy(0, len)),
+            }
+        }
+    }
+}
+
+/// Blocks of 1, 2, 4 or 8 bytes that are adjacent, but in reverse. Compilers vectorise this if they know the stride.
+struct Reversal<'a, const PACK: bool>(&'a Blocks<'a, PACK>);
+
+impl<const PACK: bool> Kernel for Reversal<'_, PACK> {
+    #[inline(always)]
+    unsafe fn run<const WIDTH: usize>(self) {
+        let Blocks { ends, rows, places, len, .. } = *self.0;
+        for row in 0..rows.count() {
+            let ends = ends.offset(rows.get(row), row * places.count() * len);
+            macro_rules! reverse {
+                ($len:literal) => {
+                    // SAFETY: each of these is a block.
+                    (0..places.count()).for_each(|i| unsafe {
+                        ends.offset(-(i * $len).cast_signed(), i * $len).copy(0, $len)
+                    })
+                };
+            }
+            match len {
+                1 => reverse!(1),
+                2 => reverse!(2),
+                4 => reverse!(4),
+                _ => reverse!(8),
+            }
         }
     }
 }
@@ -99,8 +173,7 @@ pub(super) unsafe fn long<const PACK: bool>(ends: Ends<PACK>, len: usize) {
         while at + 64 < len {
             ends.copy(at, 64);
             at += 64;
-            // Keeps the compiler from turning the loop back into a call of `memcpy`.
-            std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+            keep_loop();
         }
         ends.copy(len - 64, 64);
     }

@@ -5,20 +5,33 @@
 #![allow(unsafe_code)]
 
 mod blocks;
+mod records;
 mod runs;
 #[cfg(target_arch = "x86_64")]
 mod shuffle;
 
+use std::hint::black_box;
+use std::sync::OnceLock;
+
 use blocks::Blocks;
+use records::Passes;
 use runs::Runs;
-#[cfg(target_arch = "x86_64")]
-pub(crate) use shuffle::Shuffle;
 
 use crate::Isa;
-use crate::plan::{Body, Node, Part, Places, Run, Visit, spans};
+use crate::plan::{Body, Node, Part, Places, Run, Visit};
 
-/// How many records are copied one field at a time. They must stay in the L1 cache from the first field to the last.
-const TILE: usize = 32;
+/// The fewest blocks in an inner loop that are better copied as a row than as the fields of a record.
+const ROW: usize = 5;
+
+/// What the kernels have worked out about one node of a plan.
+#[derive(Debug, Default)]
+pub(crate) struct Tables {
+    /// For the node as a record.
+    passes: OnceLock<Passes>,
+    /// For the node as a loop.
+    #[cfg(target_arch = "x86_64")]
+    shuffle: OnceLock<Option<shuffle::Shuffle>>,
+}
 
 /// Copies `len` packed bytes from offset `skip`: out of the layout if `PACK`, and else into it.
 ///
@@ -69,6 +82,111 @@ impl<const PACK: bool> Ends<PACK> {
         // SAFETY: the caller's promise.
         unsafe { from.add(at).copy_to_nonoverlapping(to.add(at), len) }
     }
+
+    /// Copies `len` bytes as one vector of `WIDTH` bytes, of which the rest are masked off.
+    ///
+    /// # Safety
+    /// As for [`copy`](Self::copy). Also the CPU has AVX-512, and `len` is at most `WIDTH`, which is 16, 32 or 64.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    unsafe fn copy_masked<const WIDTH: usize>(self, len: usize) {
+        use std::arch::x86_64::*;
+        let (from, to) = self.direction();
+        let (from, to) = (from.cast(), to.cast());
+        // SAFETY: a byte that the mask does not select is not accessed.
+        unsafe {
+            let mask = _bzhi_u64(u64::MAX, len as u32);
+            match WIDTH {
+                16 => {
+                    _mm_mask_storeu_epi8(to, mask as u16, _mm_maskz_loadu_epi8(mask as u16, from))
+                }
+                32 => _mm256_mask_storeu_epi8(
+                    to,
+                    mask as u32,
+                    _mm256_maskz_loadu_epi8(mask as u32, from),
+                ),
+                _ => _mm512_mask_storeu_epi8(to, mask, _mm512_maskz_loadu_epi8(mask, from)),
+            }
+        }
+    }
+
+    /// Visits each of `places`, which are `step` bytes apart in the packed data.
+    #[inline(always)]
+    fn each(self, places: Places<'_>, step: usize, visit: impl Fn(Self)) {
+        self.in_groups(
+            Places::ONE,
+            places,
+            step,
+            #[inline(always)]
+            |[ends]| visit(ends),
+            |_| {},
+        );
+    }
+
+    /// Like [`each`](Self::each), but for each of `rows`, and `N` at a time until fewer are left.
+    #[inline(always)]
+    fn in_groups<const N: usize>(
+        self,
+        rows: Places<'_>,
+        places: Places<'_>,
+        step: usize,
+        group: impl Fn([Self; N]),
+        single: impl Fn(Self),
+    ) {
+        let start = |row| self.offset(rows.get(row), row * places.count() * step);
+        let mut ends = [self; N];
+        match places {
+            Places::Strided { count, stride } => {
+                // Opaque, or each address would be computed from the one before, a cycle later.
+                let offsets: [_; N] =
+                    std::array::from_fn(|i| stride.wrapping_mul(i.cast_signed() + 1));
+                let offsets = if N > 2 { offsets.map(black_box) } else { offsets };
+                for mut next in (0..rows.count()).map(start) {
+                    for _ in 0..count / N {
+                        for i in 0..N {
+                            ends[i] =
+                                if i == 0 { next } else { next.offset(offsets[i - 1], step * i) };
+                        }
+                        group(ends);
+                        next = next.offset(offsets[N - 1], step * N);
+                        keep_loop();
+                    }
+                    for i in 0..N - 1 {
+                        if i < count % N {
+                            single(if i == 0 {
+                                next
+                            } else {
+                                next.offset(offsets[i - 1], step * i)
+                            });
+                        }
+                    }
+                }
+            }
+            Places::Listed(offsets) => {
+                let (groups, rest) = offsets.as_chunks::<N>();
+                for mut next in (0..rows.count()).map(start) {
+                    for offsets in groups {
+                        for i in 0..N {
+                            ends[i] = next.offset(offsets[i] as isize, step * i);
+                        }
+                        group(ends);
+                        next = next.offset(0, step * N);
+                        keep_loop();
+                    }
+                    for (i, &offset) in rest.iter().enumerate() {
+                        single(next.offset(offset as isize, step * i));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Emits nothing, but keeps the loop around it as it is written. Compilers otherwise turn these loops into calls of
+/// `memcpy` or into gathers and scatters, or unroll them until the offsets spill, all of which is slower.
+#[inline(always)]
+fn keep_loop() {
+    black_box(());
 }
 
 /// Exists only during [`copy`], so every byte that it visits is one that the caller of that has vouched for.
@@ -87,33 +205,10 @@ impl<const PACK: bool> Copier<PACK> {
         ends
     }
 
-    /// Copies records of `size` packed bytes. Taking a field of many records at once leaves the choice of a loop for its
-    /// length, which a compiler would have made beforehand, out of the inner loop.
-    fn records(&mut self, at: isize, places: Places<'_>, fields: &[Run], size: usize) {
-        for first in (0..places.count()).step_by(TILE) {
-            let (offset, places) = places.slice(first, TILE.min(places.count() - first));
-            let mut ends = self.advance(at + offset, places.count() * size);
-            for (field, len) in spans(fields, 0) {
-                // SAFETY: these are bytes being visited.
-                unsafe {
-                    Blocks {
-                        ends: ends.offset(field, 0),
-                        rows: Places::ONE,
-                        places,
-                        len,
-                        step: size,
-                    }
-                    .copy(self.isa)
-                }
-                ends = ends.offset(0, len);
-            }
-        }
-    }
-
     fn blocks(&mut self, at: isize, rows: Places<'_>, places: Places<'_>, len: usize) {
         let ends = self.advance(at, rows.count() * places.count() * len);
         // SAFETY: these are bytes being visited.
-        unsafe { Blocks { ends, rows, places, len, step: len }.copy(self.isa) }
+        unsafe { Blocks { ends, rows, places, len }.copy(self.isa) }
     }
 }
 
@@ -139,11 +234,18 @@ impl<const PACK: bool> Visit for Copier<PACK> {
             return self.blocks(at, Places::ONE, places, body.size);
         };
         match (inner.blocks(), &inner.fields) {
-            // Along the rows if they are long enough to be worth a loop, and else across them.
-            (Some((row, len)), _) if row.count() >= places.count().min(8) => {
-                self.blocks(at, places, row, len)
+            (Some((row, len)), _) if row.count() >= ROW => self.blocks(at, places, row, len),
+            (_, Some(fields)) => {
+                let ends = self.advance(at, places.count() * body.size);
+                // SAFETY: these are bytes being visited.
+                unsafe {
+                    inner
+                        .tables
+                        .passes
+                        .get_or_init(|| Passes::new(fields))
+                        .copy(ends, places, body.size, self.isa)
+                }
             }
-            (_, Some(fields)) => self.records(at, places, fields, body.size),
             _ => body.walk_each(at, places, self),
         }
     }

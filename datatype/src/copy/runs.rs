@@ -20,20 +20,9 @@ impl<const PACK: bool> Kernel for Runs<'_, PACK> {
             next = next.offset(0, len);
             #[cfg(target_arch = "x86_64")]
             if WIDTH == 64 && len <= 64 {
-                use std::arch::x86_64::{
-                    _bzhi_u64, _mm512_mask_storeu_epi8, _mm512_maskz_loadu_epi8,
-                };
-                let (from, to) = ends.direction();
-                // SAFETY: the CPU has AVX-512, and the mask selects only the run's bytes. There is no branch on the
-                // length, which in an irregular list cannot be predicted.
-                unsafe {
-                    let mask = _bzhi_u64(u64::MAX, len as u32);
-                    _mm512_mask_storeu_epi8(
-                        to.cast(),
-                        mask,
-                        _mm512_maskz_loadu_epi8(mask, from.cast()),
-                    );
-                }
+                // SAFETY: as below, and the CPU has AVX-512. This spares the branches on the length that `memcpy` makes,
+                // which in an irregular list cannot be predicted.
+                unsafe { ends.copy_masked::<64>(len) }
                 continue;
             }
             // SAFETY: the runs are among the bytes that `copy` was given.

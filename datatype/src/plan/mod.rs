@@ -16,6 +16,7 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 pub(crate) use walk::{Places, Visit};
 
+use crate::copy::Tables;
 use crate::element::Clearance;
 use crate::{Error, Signature};
 
@@ -85,9 +86,7 @@ pub(crate) struct Node {
     facts: Facts,
     /// The pattern as a plain list, if it is short. Kernels treat such a pattern as a record with these fields.
     pub fields: Option<Box<[Run]>>,
-    /// A faster way through a [`Form::Repeat`], worked out when first wanted.
-    #[cfg(target_arch = "x86_64")]
-    pub shuffle: OnceLock<Option<crate::copy::Shuffle>>,
+    pub tables: Tables,
 }
 
 impl PartialEq for Node {
@@ -135,6 +134,13 @@ pub(crate) struct Facts {
     pub grain: usize,
     /// Whether it is certain that no byte is covered twice.
     disjoint: bool,
+}
+
+impl Facts {
+    /// The distance from the lowest byte to one past the highest.
+    pub fn width(self) -> usize {
+        self.high.abs_diff(self.low)
+    }
 }
 
 impl Body {

@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use super::{Body, Facts, Form, Node, Part, Run, Spacing, gcd, overlap, spans};
+use crate::copy::Tables;
 
 /// The most runs in a short pattern. It is above the field count of nearly all structs, and bounds the memory that one
 /// shape of a description can turn into.
@@ -104,13 +105,7 @@ impl Part {
     }
 
     fn node(at: isize, size: usize, form: Form) -> Self {
-        let mut node = Node {
-            facts: form.facts(),
-            form,
-            fields: None,
-            #[cfg(target_arch = "x86_64")]
-            shuffle: std::sync::OnceLock::new(),
-        };
+        let mut node = Node { facts: form.facts(), form, fields: None, tables: Tables::default() };
         if node.facts.runs <= SHORT {
             let (mut fields, mut end) = (Vec::with_capacity(node.facts.runs), 0);
             node.walk(0, 0, size, &mut |at, len| {

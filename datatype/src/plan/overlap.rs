@@ -17,8 +17,7 @@ pub(super) fn apart(mut ranges: Vec<Range<isize>>) -> bool {
 /// Whether a loop around `body`, and the loops at the top of `body`, can be ordered so that each steps clear of all that
 /// is inside it. Reordering is what admits a transposed array.
 pub(super) fn loops_nest(count: usize, stride: isize, mut body: &Body) -> bool {
-    let width = |body: &Body| body.facts().high.abs_diff(body.facts().low);
-    if body.facts().disjoint && stride.unsigned_abs() >= width(body) {
+    if body.facts().disjoint && stride.unsigned_abs() >= body.facts().width() {
         return true;
     }
     let mut loops = vec![(stride.unsigned_abs(), count)];
@@ -30,13 +29,13 @@ pub(super) fn loops_nest(count: usize, stride: isize, mut body: &Body) -> bool {
     }
     loops.sort_unstable();
     let widen = |width, (stride, count)| (stride >= width).then(|| width + stride * (count - 1));
-    body.facts().disjoint && loops.into_iter().try_fold(width(body), widen).is_some()
+    body.facts().disjoint && loops.into_iter().try_fold(body.facts().width(), widen).is_some()
 }
 
 #[cold]
 pub(super) fn overlaps(root: &Part) -> Result<bool, Error> {
     let facts = root.body.facts();
-    let width = facts.high.abs_diff(facts.low);
+    let width = facts.width();
     if facts.disjoint || root.body.size > width {
         return Ok(!facts.disjoint);
     }

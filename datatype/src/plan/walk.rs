@@ -39,7 +39,7 @@ impl Places<'_> {
     }
 
     #[inline(always)]
-    fn get(self, i: usize) -> isize {
+    pub fn get(self, i: usize) -> isize {
         match self {
             Self::Strided { stride, .. } => i.cast_signed() * stride,
             Self::Listed(offsets) => offsets[i] as isize,

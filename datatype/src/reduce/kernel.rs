@@ -1,6 +1,6 @@
 //! The one loop behind every reduction, and the table of its instances.
 
-use std::marker::PhantomData;
+use std::slice;
 
 use super::arithmetic::{Bf16, F16, F32, F64, Number, extreme_located};
 use crate::isa::Kernel;
@@ -9,6 +9,10 @@ use crate::{Isa, Op, Operand, Primitive};
 
 /// From this many bytes on, it pays to do a few elements first so that no store straddles two cache lines.
 const ALIGN_FROM: usize = 2048;
+/// Rows of up to this many elements do not repay starting a vector loop. They are done a column at a time.
+const SHORT_ROW: usize = 6;
+/// How many short rows are done together. They must stay in the L1 cache from the first column to the last.
+const TILE: usize = 128;
 
 /// A row of `len` bytes at each of `places` from `into`, to be combined with consecutive rows at `from`.
 #[derive(Clone, Copy)]
@@ -29,73 +33,75 @@ pub(super) type Combine = unsafe fn(Isa, &Rows<'_>);
 /// written, and are apart from those of `from`, which can be read.
 #[inline(always)]
 pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T, T) -> T) {
-    if rows.len != size_of::<T>() {
-        // SAFETY: the caller's promise.
-        return unsafe { isa.run(Combination { rows, op, element: PhantomData }) };
+    let (Rows { into, mut from, places, len }, size) = (*rows, size_of::<T>());
+    let count = len / size.max(1);
+    if count > SHORT_ROW {
+        return places.for_each(|offset| {
+            // SAFETY: this is one row.
+            unsafe {
+                isa.run(Row {
+                    into: into.wrapping_offset(offset).cast(),
+                    from: from.cast(),
+                    count,
+                    op: &mut op,
+                })
+            }
+            from = from.wrapping_add(len);
+        });
     }
-    let (into, mut from) = (rows.into, rows.from.cast::<T>());
-    rows.places.for_each(|offset| {
-        let into = into.wrapping_offset(offset).cast::<T>();
-        // SAFETY: each row is one `T`.
-        unsafe { into.write_unaligned(op(into.read_unaligned(), from.read_unaligned())) }
-        from = from.wrapping_add(1);
-    });
-}
-
-struct Combination<'a, T, F> {
-    rows: &'a Rows<'a>,
-    op: F,
-    element: PhantomData<T>,
+    for first in (0..places.count()).step_by(TILE) {
+        let (offset, places) = places.slice(first, TILE.min(places.count() - first));
+        for column in (0..count).map(|i| i * size) {
+            let (into, mut from) = (
+                into.wrapping_offset(offset).wrapping_add(column),
+                from.wrapping_add(first * len + column),
+            );
+            places.for_each(|offset| {
+                let into = into.wrapping_offset(offset).cast::<T>();
+                // SAFETY: this is an element of a row.
+                unsafe {
+                    into.write_unaligned(op(
+                        into.read_unaligned(),
+                        from.cast::<T>().read_unaligned(),
+                    ))
+                }
+                from = from.wrapping_add(len);
+            });
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
 #[repr(C, packed)]
 struct Unaligned<T>(T);
 
-impl<T: Copy, F: FnMut(T, T) -> T> Kernel for Combination<'_, T, F> {
-    #[inline(always)]
-    unsafe fn run<const WIDTH: usize>(mut self) {
-        let Rows { into, from, places, len } = *self.rows;
-        let (mut from, count) = (from.cast::<Unaligned<T>>(), len / size_of::<T>().max(1));
-        places.for_each(
-            #[inline(always)]
-            |offset| {
-                let mut into = into.wrapping_offset(offset).cast::<Unaligned<T>>();
-                let misaligned = if len < ALIGN_FROM {
-                    0
-                } else {
-                    into.addr().wrapping_neg() % WIDTH.max(1) / size_of::<T>()
-                };
-                let (mut next, mut rest) = (if misaligned > 0 { misaligned } else { count }, count);
-                while rest > 0 {
-                    // SAFETY: both are the next `next` elements of a row, and `combine`'s caller has vouched for those.
-                    unsafe {
-                        let slices = (
-                            std::slice::from_raw_parts_mut(into, next),
-                            std::slice::from_raw_parts(from, next),
-                        );
-                        zip::<T, WIDTH>(slices.0, slices.1, &mut self.op);
-                        (into, from) = (into.add(next), from.add(next));
-                    }
-                    rest -= next;
-                    next = rest;
-                }
-            },
-        );
-    }
+struct Row<'a, T, F> {
+    into: *mut Unaligned<T>,
+    from: *const Unaligned<T>,
+    count: usize,
+    op: &'a mut F,
 }
 
-#[inline(always)]
-fn zip<T: Copy, const WIDTH: usize>(
-    into: &mut [Unaligned<T>],
-    from: &[Unaligned<T>],
-    op: &mut impl FnMut(T, T) -> T,
-) {
-    for (a, b) in into.iter_mut().zip(from) {
-        a.0 = op(a.0, b.0);
-        if WIDTH == 0 {
-            // Keeps the loop scalar, so that it is an independent reference for the others.
-            std::hint::black_box(());
+impl<T: Copy, F: FnMut(T, T) -> T> Kernel for Row<'_, T, F> {
+    #[inline(always)]
+    unsafe fn run<const WIDTH: usize>(self) {
+        let Self { into, from, count, op } = self;
+        // SAFETY: `combine`'s caller has vouched for the row.
+        let (mut into, mut from) =
+            unsafe { (slice::from_raw_parts_mut(into, count), slice::from_raw_parts(from, count)) };
+        let misaligned = into.as_ptr().addr().wrapping_neg() % WIDTH.max(1) / size_of::<T>();
+        let mut next =
+            if misaligned > 0 && size_of_val(into) >= ALIGN_FROM { misaligned } else { count };
+        // At most twice round, so that there is one copy of the inner loop.
+        while let (Some(left), Some(right)) = (into.split_off_mut(..next), from.split_off(..next)) {
+            for (a, b) in left.iter_mut().zip(right) {
+                a.0 = op(a.0, b.0);
+                if WIDTH == 0 {
+                    // Keeps the loop scalar, so that it is an independent reference for the others.
+                    std::hint::black_box(());
+                }
+            }
+            next = into.len().max(1);
         }
     }
 }
