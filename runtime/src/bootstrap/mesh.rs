@@ -34,9 +34,9 @@ pub(crate) async fn connect(meeting: &mut dyn Meeting, settings: Settings) -> Re
     for kind in [TransportKind::Shm, TransportKind::Rdma] {
         mesh.try_transport(meeting, kind).await?;
     }
-    mesh.check_complete()?;
-    // Nobody sends until everybody has stopped taking events outside the protocol.
+    // Nobody sends, or leaves, until everybody has stopped taking events outside the protocol.
     meeting.exchange(Vec::new()).await?;
+    mesh.check_complete()?;
 
     let Mesh { transports, chosen, arena, uses_network, .. } = mesh;
     let routes = cards.iter().zip(chosen);

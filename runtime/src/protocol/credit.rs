@@ -56,7 +56,7 @@ impl Account {
     /// Credit goes back a quarter of the limit at a time, and sooner as the sender runs short.
     #[inline]
     fn is_due(&self) -> bool {
-        self.free() > self.lent / 3
+        self.free() >= self.lent.div_ceil(3).max(1)
     }
 
     fn lend(&mut self) -> usize {

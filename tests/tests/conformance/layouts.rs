@@ -1,1 +1,181 @@
-//! Layouts.
+//! Layouts on either side of a message, short enough to go eagerly and long enough not to.
+
+use ndarray::{Array3, s};
+use telpher::Error;
+use telpher::datatype::{Datatype, Distribution, Element, Order};
+use tokio::{join, try_join};
+
+use crate::fabric::{Fabric, ends, post};
+
+conformance!(
+    every_layout_is_received_by_every_other,
+    short_message_fills_the_start_of_a_layout,
+    empty_layouts_travel_as_messages_that_match,
+    struct_fields_travel_without_their_padding,
+    mismatched_layouts_are_refused_on_both_paths,
+    array_views_travel_as_they_are,
+    datatype_may_be_dropped_in_mid_transfer,
+);
+
+const GAP: f64 = -1.0;
+
+/// A layout, and the index in its buffer of each of its values, worked out without it.
+struct Case {
+    layout: Datatype,
+    origin: usize,
+    places: Vec<usize>,
+}
+
+/// Layouts of `12 * k` values in a buffer of `48 * k`.
+fn cases(k: usize) -> Result<Vec<Case>, telpher::datatype::Error> {
+    let (f, n) = (Datatype::of::<f64>(), 12 * k);
+    let case = |layout, origin, place: &dyn Fn(usize) -> usize| Case {
+        layout,
+        origin,
+        places: (0..n).map(place).collect(),
+    };
+    let pick = |i: usize| 4 * (3 * i + i * i % 3);
+    let picks: Vec<_> = (0..4 * k).map(|i| pick(i) as isize).collect();
+    let lengths: Vec<_> = (0..4 * k).map(|i| [1, 5][i % 2]).collect();
+    let starts: Vec<_> = (0..4 * k).map(|i| (48 * k - 6 * (i + 1)) as isize).collect();
+    let pair = Datatype::structure(&[(2, 16, &f), (1, 0, &f)])?.resized(0, 40)?;
+    Ok(vec![
+        case(f.contiguous(n)?, 0, &|i| i),
+        case(f.vector(4 * k, 3, 5)?, 0, &|i| i / 3 * 5 + i % 3),
+        case(f.vector(n, 1, -2)?, 2 * n, &|i| 2 * n - 2 * i),
+        case(f.subarray(&[k, 12, 4], &[k, 12, 1], &[0, 0, 2], Order::C)?, 0, &|i| 4 * i + 2),
+        case(f.subarray(&[8, 6, k], &[4, 3, k], &[1, 2, 0], Order::Fortran)?, 0, &|i| {
+            1 + i % 4 + 8 * (2 + i / 4 % 3) + 48 * (i / 12)
+        }),
+        case(f.indexed_block(3, &picks)?, 0, &|i| pick(i / 3) + i % 3),
+        case(f.indexed(&lengths, &starts)?, 0, &|i| match i % 6 {
+            0 => starts[i / 6 * 2] as usize,
+            within => starts[i / 6 * 2 + 1] as usize + within - 1,
+        }),
+        case(pair.contiguous(4 * k)?, 0, &|i| i / 3 * 5 + [2, 3, 0][i % 3]),
+        case(f.darray(&[48 * k], &[Distribution::Cyclic(2)], &[4], 1, Order::C)?, 0, &|i| {
+            i / 2 * 8 + 2 + i % 2
+        }),
+    ])
+}
+
+async fn every_layout_is_received_by_every_other(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    for k in [1, fabric.eager_limit() / 96 + 1, if fabric.is_emulated() { 400 } else { 7000 }] {
+        let (cases, source) = (cases(k).unwrap(), Vec::from_iter((0..48 * k).map(|i| i as f64)));
+        for (from, to) in cases.iter().flat_map(|from| cases.iter().map(move |to| (from, to))) {
+            let (mut into, mut expected) = (vec![GAP; 48 * k], vec![GAP; 48 * k]);
+            for (&from, &to) in from.places.iter().zip(&to.places) {
+                expected[to] = source[from];
+            }
+            let send = a.send(0, from.layout.view_at(&source, from.origin).unwrap());
+            let receive = b.recv(0, to.layout.view_mut_at(&mut into, to.origin).unwrap());
+            assert_eq!(try_join!(send, receive).unwrap().1.count::<f64>(), 12 * k);
+            assert!(into == expected, "{:?} to {:?}", from.layout, to.layout);
+        }
+    }
+}
+
+async fn short_message_fills_the_start_of_a_layout(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let layout = Datatype::of::<f64>().vector(1000, 3, 5).unwrap();
+    for count in [4, 2999] {
+        let (data, mut into) = (vec![1.0; count], vec![GAP; 5000]);
+        try_join!(a.send(0, &data), b.recv(0, layout.view_mut(&mut into).unwrap())).unwrap();
+        let is_filled = |i: usize| i % 5 < 3 && i / 5 * 3 + i % 5 < count;
+        assert!(into.iter().enumerate().all(|(i, &value)| (value == 1.0) == is_filled(i)));
+    }
+
+    // Twenty bytes end inside the third value.
+    let mut into = vec![0u8; 40_000];
+    let (sent, received) =
+        join!(a.send(0, &[1u8; 20]), b.recv(0, layout.view_mut(&mut into).unwrap()));
+    sent.unwrap();
+    let written = match received {
+        Err(Error::TypeMismatch { .. }) => 0,
+        received => received.unwrap().len(),
+    };
+    assert!([0, 20].contains(&written));
+    assert!(into.iter().enumerate().all(|(i, &byte)| (byte == 1) == (i < written)));
+}
+
+async fn empty_layouts_travel_as_messages_that_match(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let int = Datatype::of::<i32>();
+    for empty in [int.contiguous(0), int.hvector(0, 1, 8), int.indexed(&[0], &[0])] {
+        let three = empty.unwrap().contiguous(3).unwrap();
+        a.send(5, three.view(&[0i32; 0]).unwrap()).await.unwrap();
+        let status = b.recv(5, three.view_mut(&mut [0i32; 0]).unwrap()).await.unwrap();
+        assert_eq!((status.len(), status.count::<i32>(), status.count::<()>()), (0, 0, 0));
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Element)]
+struct Particle {
+    kind: u8,
+    position: [f64; 3],
+    #[telpher(skip)]
+    scratch: f32,
+    is_alive: bool,
+    id: i32,
+}
+
+async fn struct_fields_travel_without_their_padding(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    for count in [2, 20_000] {
+        let particle = |id: i32, scratch| Particle {
+            kind: id as u8,
+            position: [id.into(); 3],
+            scratch,
+            is_alive: id % 3 == 0,
+            id,
+        };
+        let sent: Vec<_> = (0..count).map(|id| particle(id, 1.0)).collect();
+        let mut into = vec![particle(-1, 2.0); count as usize + 1];
+        let ((), status) = try_join!(a.send(0, &sent), b.recv(0, &mut into)).unwrap();
+        assert_eq!(status.len(), 30 * count as usize);
+        assert!(into.into_iter().eq((0..count).chain([-1]).map(|id| particle(id, 2.0))));
+    }
+}
+
+async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    for count in [2, fabric.eager_limit()] {
+        let (floats, mut integers) = (vec![1.0f64; 2 * count], vec![0i32; 30 * count]);
+        let from = Datatype::of::<f64>().vector(count, 1, 2).unwrap();
+        let to = Datatype::of::<i32>().vector(10 * count, 2, 3).unwrap();
+        let particles = vec![Particle { id: 1, ..Particle::default() }; count];
+        for data in [from.view(&floats).unwrap(), (&particles).into()] {
+            let (sent, received) =
+                join!(a.send(0, data), b.recv(0, to.view_mut(&mut integers).unwrap()));
+            assert!(matches!((sent, received), (Ok(()), Err(Error::TypeMismatch { .. }))));
+            assert!(integers.iter().all(|&value| value == 0));
+        }
+    }
+}
+
+async fn array_views_travel_as_they_are(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    for n in [2, 30] {
+        let source =
+            Array3::from_shape_fn((n, 2 * n, n + 1), |(i, j, k)| (i << 16 | j << 8 | k) as u32);
+        let from = source.slice(s![..;-1, ..;2, 1..]).reversed_axes();
+        let mut into = Array3::<u32>::zeros((n + 2, n, 2 * n));
+        let mut expected = into.clone();
+        expected.slice_mut(s![1..=n, ..;-1, ..;2]).assign(&from);
+        try_join!(a.send(0, from), b.recv(0, into.slice_mut(s![1..=n, ..;-1, ..;2]))).unwrap();
+        assert!(into == expected);
+    }
+}
+
+async fn datatype_may_be_dropped_in_mid_transfer(fabric: &Fabric) {
+    let (a, b) = ends(&fabric.ranks().await);
+    let count = fabric.long() / 8;
+    let source: Vec<_> = (0..2 * count as u64).collect();
+    let layout = Datatype::of::<u64>().vector(count, 1, 2).unwrap();
+    let mut send = Box::pin(a.send(0, layout.view(&source).unwrap()));
+    post(send.as_mut()).await;
+    drop(layout);
+    let ((), (received, _)) = try_join!(send, b.recv_vec::<u64>(0)).unwrap();
+    assert!(received.into_iter().eq((0..2 * count as u64).step_by(2)));
+}

@@ -107,7 +107,9 @@ async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Fabric) {
         b.probe(0).await.unwrap();
         let mut dropped = Box::pin(b.recv_vec::<u8>(0));
         post(dropped.as_mut()).await;
-        eventually(|| (packed() > 200_000).then_some(()).ok_or("it has not begun".into())).await;
+        eventually(|| (packed() > 500_000).then_some(()).ok_or("it has not begun".into())).await;
+        // Segments that were still on their way would serve the next receive just as well.
+        fabric.settle().await;
         drop(dropped);
 
         if can_replay {

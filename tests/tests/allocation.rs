@@ -1,0 +1,127 @@
+//! Once its pools are warm, a small message allocates nothing, by any route.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::time::Duration;
+
+use telpher::datatype::Datatype;
+use telpher::{Any, Communicator, Config, Result};
+use tokio::{join, try_join};
+
+thread_local! {
+    /// Every rank and every task of a test runs on the test's thread.
+    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[expect(unsafe_code)]
+// SAFETY: every call is passed on to the system's allocator. The default `realloc` and
+// `alloc_zeroed` go through `alloc`.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+const ROUNDS: usize = 500;
+
+/// The allocations of the best of several runs. A pool grows when a rare order of events first
+/// needs it to, but an allocation per message would be in every run, hundreds of times.
+async fn allocations(mut round: impl AsyncFnMut() -> Result<()>) -> usize {
+    let mut fewest = usize::MAX;
+    for _ in 0..8 {
+        let before = ALLOCATIONS.get();
+        for _ in 0..ROUNDS {
+            round().await.unwrap();
+        }
+        fewest = fewest.min(ALLOCATIONS.get() - before);
+        if fewest == 0 {
+            break;
+        }
+    }
+    fewest
+}
+
+async fn check_every_route(ranks: Vec<Communicator>) {
+    let (a, b) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
+    let (data, mut into) = (vec![1u64; 256], vec![0u64; 256]);
+    let column = Datatype::of::<u64>().vector(16, 1, 16).unwrap();
+    let mut owned = Some((data.clone(), into.clone()));
+    let windows = try_join!(ranks[0].window::<u64>(256), ranks[1].window::<u64>(256)).unwrap();
+
+    let counted = allocations(async || {
+        a.send(0, &data).await?;
+        b.recv_vec::<u64>(0).await.map(drop)
+    });
+    assert_eq!(counted.await, ROUNDS, "the counter sees the one vector that is asked for");
+
+    for len in [1, 128] {
+        let (data, into) = (&data[..len], &mut into[..len]);
+        let expected = async || try_join!(biased; b.recv(0, &mut *into), a.send(0, data)).map(drop);
+        assert_eq!(allocations(expected).await, 0, "expected");
+        let unexpected = async || {
+            a.send_buffered(0, data).await?;
+            b.probe(0).await?;
+            ranks[1].claim(Any).await?.recv(&mut *into).await.map(drop)
+        };
+        assert_eq!(allocations(unexpected).await, 0, "unexpected");
+        let synchronous = async || try_join!(a.send_sync(0, data), b.recv(0, &mut *into)).map(drop);
+        assert_eq!(allocations(synchronous).await, 0, "synchronous");
+        let one_sided = async || {
+            windows.0.on(1)?.put(0, data).await?;
+            windows.0.on(1)?.get(0, &mut *into).await
+        };
+        assert_eq!(allocations(one_sided).await, 0, "one-sided");
+    }
+    let strided = async || {
+        try_join!(a.send(0, column.view(&data)?), b.recv(0, column.view_mut(&mut into)?)).map(drop)
+    };
+    assert_eq!(allocations(strided).await, 0, "strided");
+    let packed =
+        async || try_join!(a.send_packed(0, column.view(&data)?), b.recv(0, &mut into)).map(drop);
+    assert_eq!(allocations(packed).await, 0, "packed");
+    let moved = async || {
+        let (from, into) = owned.take().unwrap();
+        let ((sent, from), (received, into)) = join!(a.send_owned(0, from), b.recv_owned(0, into));
+        owned = Some((from, into));
+        sent.and(received).map(drop)
+    };
+    assert_eq!(allocations(moved).await, 0, "owned");
+    let sets = async || {
+        let (mut sends, mut receives) = (ranks[0].requests(), ranks[1].requests());
+        for (tag, (from, into)) in (0..).zip(data.chunks(32).zip(into.chunks_mut(32))) {
+            receives.recv(&b, tag, into);
+            sends.send(&a, tag, from);
+        }
+        try_join!(sends, receives).map(drop)
+    };
+    assert_eq!(allocations(sets).await, 0, "request sets");
+    let barrier = async || try_join!(ranks[0].barrier(), ranks[1].barrier()).map(drop);
+    assert_eq!(allocations(barrier).await, 0, "barrier");
+}
+
+async fn within_deadline(test: impl Future<Output = ()>) {
+    tokio::time::timeout(Duration::from_secs(200), test).await.unwrap();
+}
+
+#[tokio::test]
+async fn small_messages_allocate_nothing_in_process() {
+    within_deadline(check_every_route(telpher::in_process(2).unwrap())).await;
+}
+
+#[tokio::test]
+async fn small_messages_allocate_nothing_over_shared_memory() {
+    let ranks = telpher::testing::connect(&[Config::new(), Config::new()]).await.unwrap();
+    within_deadline(check_every_route(ranks)).await;
+}
