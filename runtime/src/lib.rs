@@ -1,4 +1,34 @@
 //! Async message passing over RDMA and shared memory, driven by tokio.
+//!
+//! ```no_run
+//! #[tokio::main]
+//! async fn main() -> telpher::Result<()> {
+//!     let world = telpher::launch(2).await?; // runs this program as two ranks
+//!     if world.rank() == 0 {
+//!         world.peer(1)?.send(0, &[1.0, 2.0, 3.0]).await?;
+//!     } else {
+//!         let (values, status) = world.recv_vec::<f64>(telpher::Any).await?;
+//!         println!("{values:?} from rank {}", status.source());
+//!     }
+//!     world.close().await
+//! }
+//! ```
+//!
+//! | To | Use |
+//! | --- | --- |
+//! | start or join a job | [`launch()`], [`init`], [`in_process`], and [`Config`] for settings |
+//! | send and receive | [`Peer`], or [`Communicator`] to receive from any rank |
+//! | run many sends and receives at once | [`Requests`] |
+//! | send columns, faces or structs | [`datatype`] |
+//! | write and read other ranks' memory | [`Window`] |
+//!
+//! Every future can be dropped or forgotten soundly, and its "Cancel safety" section says what that
+//! does. A peer that dies is an [`Error`] for the operations that need it. The runtime must have I/O
+//! and timers enabled.
+//!
+//! # Features
+//! - `rdma`: the RDMA transport. Building it needs libibverbs, librdmacm and libclang.
+//! - `ndarray`, `half`, `num-complex`: those crates' types, as in [`datatype`].
 
 mod api;
 mod bootstrap;
