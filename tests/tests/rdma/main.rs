@@ -1,0 +1,50 @@
+//! What only RDMA can get wrong, through the public API and with ranks as processes.
+
+mod links;
+mod memory;
+#[allow(dead_code, reason = "the conformance suite uses the rest")]
+#[path = "../conformance/payload.rs"]
+mod payload;
+
+use std::time::Duration;
+use std::{env, process, thread};
+
+use telpher::{Communicator, Config, Launcher, TransportKind};
+
+fn over_rdma() -> Config {
+    Config::new().transport(TransportKind::Rdma)
+}
+
+async fn join(config: Config) -> Communicator {
+    let world = config.init().await.unwrap();
+    let other = world.peer((world.rank() + 1) % world.size()).unwrap();
+    assert_eq!(other.transport(), TransportKind::Rdma);
+    world
+}
+
+/// Runs the calling test again as each of `ranks` processes, which run `main` with their rank. All
+/// must succeed, except that the rank `victim` must be killed.
+fn job(ranks: usize, victim: Option<usize>, main: impl AsyncFnOnce(usize)) {
+    const FINISHED: i32 = 42;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    if let Ok(rank) = env::var("TELPHER_RANK") {
+        // A timer could not interrupt a spin.
+        thread::spawn(|| {
+            thread::sleep(Duration::from_secs(240));
+            eprintln!("the rank is stuck");
+            process::abort();
+        });
+        runtime.block_on(main(rank.parse().unwrap()));
+        process::exit(FINISHED);
+    }
+    // The shell hides the victim's death from the launcher, which would end the others.
+    let victim = victim.unwrap_or(ranks);
+    let script = format!(
+        r#""$0" "$@" >/dev/null; [ $? = $((TELPHER_RANK == {victim} ? 137 : {FINISHED})) ]"#
+    );
+    let (program, test) = (env::current_exe().unwrap(), thread::current());
+    let arguments =
+        ["-c", &script, program.to_str().unwrap(), "--exact", test.name().unwrap(), "--nocapture"];
+    let status = runtime.block_on(Launcher::new("sh").args(arguments).ranks(ranks).run());
+    assert_eq!(status.unwrap(), 0);
+}
