@@ -186,6 +186,13 @@ impl<'a> Mesh<'a> {
             Some(Err(error)) if is_named => return Err(error),
             transport => transport.and_then(Result::ok),
         };
+        // A rank that has just returned its error will take no further part.
+        for (rank, (card, Opened(opened))) in self.cards.iter().zip(&opened).enumerate() {
+            if let (true, Err(cause)) = (card.transport == Some(kind), opened) {
+                let cause = format!("on rank {rank}, {cause}");
+                return Err(Error::Transport { transport: kind, cause });
+            }
+        }
 
         let mut connecting =
             Connecting::new(transport, self.cards.len(), self.settings.start_timeout)?;
