@@ -101,7 +101,7 @@ impl Ledger {
     }
 
     /// What the sender should have once nothing is in flight, and what is held here.
-    #[cfg(feature = "test-hooks")]
+    #[cfg(any(test, feature = "test-hooks"))]
     pub fn lent_and_held(&self) -> (Credit, Credit) {
         let (messages, bytes) = (&self.messages, &self.bytes);
         (

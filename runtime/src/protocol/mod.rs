@@ -8,7 +8,7 @@
 
 mod access;
 mod arrival;
-#[cfg(feature = "test-hooks")]
+#[cfg(any(test, feature = "test-hooks"))]
 mod audit;
 mod close;
 mod credit;
@@ -28,6 +28,8 @@ mod scratch;
 mod send;
 mod table;
 mod target;
+#[cfg(test)]
+mod tests;
 mod transfer;
 mod waiters;
 mod work;

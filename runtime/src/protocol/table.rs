@@ -72,7 +72,7 @@ impl<T> Table<T> {
         records.map(|(slot, _)| self.key_at(slot)).collect()
     }
 
-    #[cfg(feature = "test-hooks")]
+    #[cfg(any(test, feature = "test-hooks"))]
     pub fn len(&self) -> usize {
         self.slots.len()
     }

@@ -124,7 +124,7 @@ impl Waiters {
         }
     }
 
-    #[cfg(feature = "test-hooks")]
+    #[cfg(any(test, feature = "test-hooks"))]
     pub(super) fn len(&self) -> usize {
         self.slots.len()
     }

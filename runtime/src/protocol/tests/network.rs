@@ -1,0 +1,314 @@
+//! A transport whose links deliver only when they are told to.
+//!
+//! It also stands in for a device and for the kernel, and panics if either would touch memory that
+//! has been freed.
+
+use std::collections::{HashMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::task::Waker;
+
+use telpher_shm::{Arena, Mapping};
+
+use crate::TransportKind;
+use crate::config::Settings;
+use crate::memory::Pages;
+use crate::protocol::{Core, Route};
+use crate::transport::{
+    Direct, Event, Fill, Handler, Header, Offload, PeerId, Remote, Token, Transport,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Capability {
+    Frames,
+    Direct,
+    Offload,
+}
+
+#[derive(Clone)]
+pub struct Network(Arc<Mutex<State>>);
+
+pub struct State {
+    /// By sender and receiver.
+    wires: Vec<Vec<Wire>>,
+    inboxes: Vec<VecDeque<Arrival>>,
+    regions: Vec<Region>,
+    depth: usize,
+    /// How many more direct copies succeed.
+    pub copies_left: usize,
+}
+
+#[derive(Default)]
+struct Wire {
+    items: VecDeque<Item>,
+    was_refused: bool,
+    is_cut: bool,
+}
+
+enum Item {
+    Frame(Header, Vec<u8>),
+    Write(Remote, Vec<u8>),
+    Flush(Remote, Token),
+    Read(Remote, usize, Token, Option<Pages>),
+    HangUp,
+}
+
+enum Arrival {
+    Frame(PeerId, Header, Vec<u8>),
+    Read(PeerId, Token, Vec<u8>),
+    Other(Event<'static>),
+}
+
+struct Region {
+    contents: Contents,
+    /// It goes with the pages. Heap memory has none.
+    registration: Option<Weak<bool>>,
+}
+
+enum Contents {
+    /// An offered buffer does not change, so a copy will do.
+    Snapshot(Vec<u8>),
+    Window(Arc<Mapping>),
+}
+
+/// Pages that the simulated transport can expose.
+pub fn pages(len: usize, is_window: bool) -> Pages {
+    Pages {
+        registrations: vec![Box::new(Arc::new(is_window))],
+        block: Arena::new().allocate(len).unwrap(),
+    }
+}
+
+impl Network {
+    pub fn new(ranks: usize, depth: usize) -> Self {
+        let wires = (0..ranks).map(|_| (0..ranks).map(|_| Wire::default()).collect()).collect();
+        let inboxes = (0..ranks).map(|_| VecDeque::new()).collect();
+        let state = State { wires, inboxes, regions: Vec::new(), depth, copies_left: usize::MAX };
+        Self(Arc::new(Mutex::new(state)))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap()
+    }
+
+    pub fn core(&self, rank: usize, capability: Capability, settings: &Settings) -> Core {
+        let port = Port { network: self.clone(), me: rank, capability, exposed: Mutex::default() };
+        let route = Route { transport: 0, allowance: settings.allowance() };
+        let routes = vec![route; self.lock().wires.len()];
+        Core::new(PeerId(rank as u32), vec![Box::new(port)], routes, settings)
+    }
+}
+
+impl State {
+    /// Moves one item from `from` to `to`. Returns whether there was one.
+    pub fn deliver(&mut self, from: usize, to: usize) -> bool {
+        let Some(item) = self.wires[from][to].items.pop_front() else { return false };
+        let (origin, peer) = (PeerId(from as u32), PeerId(to as u32));
+        let is_up = !self.wires[to][from].is_cut && !self.wires[from][to].is_cut;
+        match item {
+            Item::Frame(header, body) => {
+                self.inboxes[to].push_back(Arrival::Frame(origin, header, body))
+            }
+            Item::HangUp => {
+                let lost = Event::Lost { peer: origin, cause: "it hung up".to_owned() };
+                self.inboxes[to].push_back(Arrival::Other(lost));
+            }
+            Item::Read(at, len, token, Some(mut pages)) => {
+                if is_up {
+                    pages.block.bytes_mut()[..len].copy_from_slice(&self.read(at, len));
+                }
+                let event = Event::ReadInto { peer, token, pages, complete: is_up };
+                self.inboxes[from].push_back(Arrival::Other(event));
+            }
+            _ if !is_up => {}
+            Item::Read(at, len, token, None) => {
+                let bytes = self.read(at, len);
+                self.inboxes[from].push_back(Arrival::Read(peer, token, bytes));
+            }
+            Item::Write(at, bytes) => match self.contents(at) {
+                Contents::Window(memory) => memory.write(at.address as usize, &bytes),
+                Contents::Snapshot(_) => panic!("a write to an offered buffer"),
+            },
+            Item::Flush(probe, token) => {
+                self.read(probe, 1);
+                self.inboxes[from].push_back(Arrival::Other(Event::Flushed { peer, token }));
+            }
+        }
+        if std::mem::take(&mut self.wires[from][to].was_refused) {
+            self.inboxes[from].push_back(Arrival::Other(Event::Room(peer)));
+        }
+        true
+    }
+
+    fn contents(&self, at: Remote) -> &Contents {
+        let region = &self.regions[at.key as usize];
+        assert!(region.registration.as_ref().is_none_or(|r| r.strong_count() > 0), "freed memory");
+        &region.contents
+    }
+
+    fn read(&self, at: Remote, len: usize) -> Vec<u8> {
+        match self.contents(at) {
+            Contents::Snapshot(bytes) => bytes[at.address as usize..][..len].to_vec(),
+            Contents::Window(memory) => {
+                let mut bytes = vec![0; len];
+                memory.read(at.address as usize, &mut bytes);
+                bytes
+            }
+        }
+    }
+
+    fn add_region(&mut self, contents: Contents, registration: Option<Weak<bool>>) -> Remote {
+        self.regions.push(Region { contents, registration });
+        Remote { address: 0, key: self.regions.len() as u32 - 1 }
+    }
+}
+
+struct Port {
+    network: Network,
+    me: usize,
+    capability: Capability,
+    /// By registration, which the region's `Weak` keeps from being reused.
+    exposed: Mutex<HashMap<usize, Remote>>,
+}
+
+impl Port {
+    fn push(&mut self, peer: PeerId, item: impl FnOnce() -> Item) -> bool {
+        let state = &mut *self.network.lock();
+        let wire = &mut state.wires[self.me][peer.index()];
+        let has_room = wire.items.len() < state.depth && !wire.is_cut;
+        wire.was_refused |= !has_room;
+        wire.items.extend(has_room.then(item));
+        has_room
+    }
+}
+
+fn filled(len: usize, fill: Fill<'_>) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fill(&mut bytes);
+    bytes
+}
+
+impl Transport for Port {
+    fn kind(&self) -> TransportKind {
+        TransportKind::InProcess
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn connect(&mut self, _: PeerId, _: &[u8]) {}
+
+    fn max_body(&self, _: PeerId) -> usize {
+        50_000
+    }
+
+    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
+        self.push(peer, || Item::Frame(header, filled(len, fill)))
+    }
+
+    fn poll(&mut self, handler: Handler<'_>) -> bool {
+        let mut any = false;
+        loop {
+            let Some(arrival) = self.network.lock().inboxes[self.me].pop_front() else {
+                return any;
+            };
+            any = true;
+            let flow = match arrival {
+                Arrival::Frame(peer, header, body) => {
+                    handler(Event::Frame { peer, header, body: &body })
+                }
+                Arrival::Read(peer, token, bytes) => {
+                    handler(Event::Read { peer, token, bytes: &bytes })
+                }
+                Arrival::Other(event) => handler(event),
+            };
+            if flow.is_break() {
+                return true;
+            }
+        }
+    }
+
+    fn arm(&mut self, _: &Waker) {}
+
+    fn disconnect(&mut self, peer: PeerId) {
+        let wire = &mut self.network.lock().wires[self.me][peer.index()];
+        wire.is_cut = true;
+        wire.items.push_back(Item::HangUp);
+    }
+
+    fn expose(&self, _: PeerId, pages: &Pages) -> Option<Remote> {
+        let registration: &Arc<bool> = pages.registrations[0].downcast_ref()?;
+        let mut exposed = self.exposed.lock().unwrap();
+        let remote = exposed.entry(Arc::as_ptr(registration).addr()).or_insert_with(|| {
+            let contents = match **registration {
+                true => Contents::Window(pages.block.mapping().clone()),
+                false => Contents::Snapshot(pages.block.bytes().to_vec()),
+            };
+            self.network.lock().add_region(contents, Some(Arc::downgrade(registration)))
+        });
+        (self.capability != Capability::Frames).then_some(*remote)
+    }
+
+    fn expose_heap(&self, _: PeerId, bytes: &[u8]) -> Option<Remote> {
+        let expose = || self.network.lock().add_region(Contents::Snapshot(bytes.to_vec()), None);
+        (self.capability == Capability::Direct).then(expose)
+    }
+
+    fn direct(&mut self) -> Option<&mut dyn Direct> {
+        (self.capability == Capability::Direct).then_some(self)
+    }
+
+    fn offload(&mut self) -> Option<&mut dyn Offload> {
+        (self.capability == Capability::Offload).then_some(self)
+    }
+}
+
+impl Direct for Port {
+    fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()> {
+        let mut state = self.network.lock();
+        if state.copies_left == 0 || state.wires[peer.index()][self.me].is_cut {
+            // A copy that fails may have got anywhere.
+            into.fill(0xee);
+            return Err(io::ErrorKind::PermissionDenied.into());
+        }
+        state.copies_left -= 1;
+        into.copy_from_slice(&state.read(from, into.len()));
+        Ok(())
+    }
+
+    fn reads_heap(&self, _: PeerId) -> bool {
+        true
+    }
+
+    fn map(&mut self, _: PeerId, _: Remote, _: usize) -> io::Result<Mapping> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+impl Offload for Port {
+    fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool {
+        self.push(peer, || Item::Write(to, filled(len, fill)))
+    }
+
+    fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool {
+        self.push(peer, || Item::Flush(probe, token))
+    }
+
+    fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
+        self.push(peer, || Item::Read(from, len, token, None))
+    }
+
+    fn read_into(
+        &mut self,
+        peer: PeerId,
+        from: Remote,
+        len: usize,
+        pages: Pages,
+        token: Token,
+    ) -> Result<(), Pages> {
+        let mut pages = Some(pages);
+        self.push(peer, || Item::Read(from, len, token, pages.take()));
+        pages.map_or(Ok(()), Err)
+    }
+}

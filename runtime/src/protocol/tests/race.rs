@@ -1,0 +1,48 @@
+//! A receive that is dropped on one thread while another matches it, in every order under loom.
+
+use loom::sync::{Arc, Mutex};
+
+use super::actor::{Actor, Fitted, Task, parcel, pattern, turn};
+use super::network::{Capability, Network};
+use crate::config::Settings;
+use crate::protocol::{Core, Role};
+
+fn receive(core: &mut Core) -> Actor {
+    Actor::post(core, Task::Receive(Fitted::default()), |core, waiter| {
+        core.post_receive(pattern(None), Role::Receive, None, waiter.into())
+    })
+}
+
+#[test]
+fn receive_dropped_while_another_thread_matches_it_loses_nothing() {
+    let model = || {
+        let network = Network::new(1, 8);
+        let core = Arc::new(Mutex::new(network.core(0, Capability::Frames, &Settings::default())));
+        let (driver_core, wires) = (core.clone(), network.clone());
+        let driver = loom::thread::spawn(move || {
+            for tag in 0..2 {
+                let data = telpher_datatype::View::from("data");
+                assert!(turn(&mut driver_core.lock().unwrap(), |c| c
+                    .try_send(&parcel(0, tag, 4), &data)));
+                assert!(wires.lock().deliver(0, 0));
+                turn(&mut driver_core.lock().unwrap(), |core| core.drain(&mut ()));
+            }
+        });
+
+        let mut first = receive(&mut core.lock().unwrap());
+        let mut outcomes = Vec::from_iter(first.poll(&mut core.lock().unwrap(), 1));
+        if outcomes.is_empty() {
+            first.cancel(&mut core.lock().unwrap());
+        }
+        driver.join().unwrap();
+        let core = &mut *core.lock().unwrap();
+        outcomes.extend(std::iter::from_fn(|| receive(core).poll(core, 1)));
+        let tags: Vec<_> =
+            outcomes.into_iter().map(|outcome| outcome.unwrap().0.unwrap().tag()).collect();
+        assert_eq!(tags, [0, 1]);
+    };
+    // The core does not fit the stack that loom gives its first thread.
+    loom::model(move || {
+        loom::thread::Builder::new().stack_size(1 << 17).spawn(model).unwrap().join().unwrap();
+    });
+}

@@ -1,0 +1,368 @@
+//! Three ranks doing random things, after which everything must have arrived and come back.
+//!
+//! `TELPHER_TEST_SEEDS=FIRST..END` runs other seeds than the usual ones.
+
+use std::sync::LazyLock;
+
+use fastrand::Rng;
+use telpher_datatype::View;
+
+use super::actor::{Actor, Fitted, Outcome, Task, parcel, pattern, turn};
+use super::network::{Capability, Network, pages};
+use crate::Error;
+use crate::config::Settings;
+use crate::memory::{Buffer, Owned};
+use crate::protocol::inflow::LOOKAHEAD;
+use crate::protocol::{Core, Parcel, Reach, Role, Span, WindowId};
+use crate::transport::{PeerId, Remote};
+
+const RANKS: usize = 3;
+const OPERATIONS: usize = 40;
+const LONGEST: usize = LOOKAHEAD + 150_000;
+
+/// Message `n` is this from offset `n`. A window holds it from offset 0, before and after any put.
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut bytes = vec![0; LONGEST + OPERATIONS];
+    Rng::with_seed(0).fill(&mut bytes);
+    bytes
+});
+
+#[derive(Clone, Copy, Debug)]
+enum Purpose {
+    Send(usize),
+    /// With the number of receives that were posted before it.
+    Receive(Option<usize>, usize),
+    Access {
+        owner: usize,
+        at: usize,
+    },
+}
+
+#[derive(Debug)]
+struct Message {
+    from: usize,
+    to: usize,
+    len: usize,
+    has_completed: bool,
+    is_buffered: bool,
+    /// The number of the receive that got it.
+    received_by: Option<usize>,
+}
+
+struct Simulation {
+    random: Rng,
+    network: Network,
+    cores: Vec<Core>,
+    windows: Vec<(WindowId, Option<Remote>)>,
+    actors: Vec<(usize, Purpose, Actor)>,
+    messages: Vec<Message>,
+    receives_posted: usize,
+    /// Dropping a receive, or a send that it has matched, may change the order.
+    drops: bool,
+    /// The rank that has ended, and whether it closed cleanly.
+    ended: Option<(usize, bool)>,
+}
+
+impl Simulation {
+    fn new(seed: u64) -> Self {
+        let mut random = Rng::with_seed(seed);
+        let network = Network::new(RANKS, random.usize(1..8));
+        network.lock().copies_left = random.usize(0..40);
+        let capability =
+            [Capability::Frames, Capability::Direct, Capability::Offload][random.usize(0..3)];
+        let settings = Settings {
+            eager_limit: 1000,
+            unexpected_bytes: random.usize(0..4000),
+            unexpected_messages: random.usize(1..10),
+            near_wrap: true,
+            ..Settings::default()
+        };
+        let mut cores: Vec<_> =
+            (0..RANKS).map(|rank| network.core(rank, capability, &settings)).collect();
+        let windows = cores.iter_mut().map(|core| {
+            let pages = pages(LONGEST, true);
+            let memory = pages.block.mapping().clone();
+            memory.write(0, &NOISE[..LONGEST]);
+            let id = core.expose(pages, memory, LONGEST);
+            let remote = core.window_address(id, PeerId(0));
+            let reach = core.reach(PeerId(0), remote, LONGEST);
+            (id, if let Reach::Device(remote) = reach { Some(remote) } else { None })
+        });
+        let (windows, drops) = (windows.collect(), random.u8(0..4) > 0);
+        let (actors, messages) = (Vec::new(), Vec::new());
+        Self {
+            random,
+            network,
+            cores,
+            windows,
+            actors,
+            messages,
+            receives_posted: 0,
+            drops,
+            ended: None,
+        }
+    }
+
+    fn random_len(&mut self) -> usize {
+        let longest = [0, 40, 1100, 1100, 150_000, LONGEST][self.random.usize(0..6)];
+        self.random.usize(longest * 3 / 4..=longest)
+    }
+
+    fn owned(&mut self, bytes: &[u8]) -> Owned {
+        if self.random.bool() {
+            return Owned::new(bytes.to_vec());
+        }
+        let mut buffer = Buffer::new(pages(bytes.len(), false), bytes.len());
+        buffer.copy_from_slice(bytes);
+        Owned::new(buffer)
+    }
+
+    fn start_send(&mut self, from: usize, to: usize) {
+        let (number, len, way) = (self.messages.len(), self.random_len(), self.random.u8(0..4));
+        let bytes: &'static [u8] = &NOISE[number..][..len];
+        let parcel = Parcel { synchronous: way == 1, ..parcel(to, number as u64, len) };
+        let (view, buffer) = (View::from(bytes), (way >= 2).then(|| self.owned(bytes)));
+        let core = &mut self.cores[from];
+        let mut has_completed = turn(core, |core| core.try_send(&parcel, &view));
+        if !has_completed && way == 3 {
+            let waiter = core.waiters.add();
+            let key = turn(core, |core| core.post_send(parcel, &view, waiter.into()));
+            has_completed = turn(core, |core| {
+                if core.charge(key) && core.needs_source(key) {
+                    core.adopt(key, Owned::new(bytes.to_vec()));
+                }
+                core.detach(key).is_ok()
+            });
+            core.waiters.remove(waiter);
+        } else if !has_completed {
+            let task = if way == 2 { Task::SendOwned } else { Task::Send(view.clone()) };
+            let actor = Actor::post(core, task, |core, waiter| {
+                let key = core.post_send(parcel, &view, waiter.into());
+                buffer.into_iter().for_each(|buffer| core.adopt(key, buffer));
+                key
+            });
+            self.actors.push((from, Purpose::Send(number), actor));
+        }
+        self.messages.push(Message {
+            from,
+            to,
+            len,
+            has_completed,
+            is_buffered: way == 3,
+            received_by: None,
+        });
+    }
+
+    fn start_receive(&mut self, rank: usize, source: Option<usize>) {
+        let buffer = match self.random.u8(0..4) {
+            0 => Some(Owned::new(vec![0u8; LONGEST])),
+            1 => Some(Owned::new(Buffer::<u8>::new(pages(LONGEST, false), LONGEST))),
+            _ => None,
+        };
+        let task =
+            if buffer.is_some() { Task::ReceiveOwned } else { Task::Receive(Fitted::default()) };
+        let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
+            core.post_receive(pattern(source), Role::Receive, buffer, waiter.into())
+        });
+        self.actors.push((rank, Purpose::Receive(source, self.receives_posted), actor));
+        self.receives_posted += 1;
+    }
+
+    fn start_access(&mut self, rank: usize, owner: usize) {
+        let len = self.random_len().max(1);
+        let (at, (window, remote)) = (self.random.usize(0..=LONGEST - len), self.windows[owner]);
+        let span = Span { peer: PeerId(owner as u32), window, remote, at, len };
+        let task = match self.random.bool() {
+            true => Task::Put(View::from(&NOISE[at..][..len])),
+            false => Task::Get(Fitted(vec![0; len])),
+        };
+        let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
+            core.post_access(span, waiter.into())
+        });
+        self.actors.push((rank, Purpose::Access { owner, at }, actor));
+    }
+
+    /// Polls an actor, and checks its result if it has one.
+    fn poll(&mut self, index: usize) {
+        let (rank, _, actor) = &mut self.actors[index];
+        if let Some(outcome) = actor.poll(&mut self.cores[*rank], self.random.usize(0..4)) {
+            let (rank, purpose, _) = self.actors.swap_remove(index);
+            self.check(rank, purpose, outcome);
+        }
+    }
+
+    fn check(&mut self, rank: usize, purpose: Purpose, outcome: Outcome) {
+        let Ok((status, bytes)) = outcome else {
+            let peer = match purpose {
+                Purpose::Send(number) => Some(self.messages[number].to),
+                Purpose::Receive(source, _) => source,
+                Purpose::Access { owner, .. } => Some(owner),
+            };
+            let is_excused = |(ended, _)| ended == rank || peer.is_none_or(|peer| peer == ended);
+            return assert!(self.ended.is_some_and(is_excused), "{purpose:?}: {outcome:?}");
+        };
+        match (purpose, status) {
+            (Purpose::Send(number), _) => self.messages[number].has_completed = true,
+            (Purpose::Access { at, .. }, _) => assert!(bytes == NOISE[at..][..bytes.len()]),
+            (Purpose::Receive(source, order), status) => {
+                let (status, number) = (status.unwrap(), status.unwrap().tag() as usize);
+                let message = &mut self.messages[number];
+                assert_eq!((status.source(), rank), (source.unwrap_or(message.from), message.to));
+                assert!(bytes == NOISE[number..][..message.len], "message {number} is corrupt");
+                assert_eq!(message.received_by.replace(order), None, "message {number} came twice");
+            }
+        }
+    }
+
+    /// What the rank's own task does. Returns whether there was anything.
+    fn drive(&mut self, rank: usize) -> bool {
+        turn(&mut self.cores[rank], |core| {
+            let any = core.has_work() | core.drain(&mut ());
+            core.advance_close();
+            any || core.has_work()
+        })
+    }
+
+    fn random_step(&mut self) {
+        let (rank, other) = (self.random.usize(0..RANKS), self.random.usize(0..RANKS));
+        let index = self.random.usize(0..self.actors.len().max(1));
+        match self.random.u8(0..40) {
+            0..20 => _ = self.network.lock().deliver(rank, other),
+            20..26 => _ = self.drive(rank),
+            26 => _ = turn(&mut self.cores[rank], |core| core.lose_patience(other == 0)),
+            _ if self.actors.is_empty() => {}
+            27 if self.drops => {
+                let (rank, _, actor) = self.actors.swap_remove(index);
+                actor.cancel(&mut self.cores[rank]);
+            }
+            _ if self.actors[index].2.is_woken() => self.poll(index),
+            _ => {}
+        }
+    }
+
+    /// Runs until nothing more can happen.
+    fn settle(&mut self) {
+        let mut any = true;
+        while std::mem::take(&mut any) {
+            for rank in 0..RANKS {
+                (0..RANKS).for_each(|to| any |= self.network.lock().deliver(rank, to));
+                any |= self.drive(rank)
+                    || turn(&mut self.cores[rank], |core| core.lose_patience(false));
+            }
+            for index in (0..self.actors.len())
+                .rev()
+                .filter(|&i| self.actors[i].2.is_woken())
+                .collect::<Vec<_>>()
+            {
+                self.poll(index);
+                any = true;
+            }
+        }
+    }
+
+    fn is_alive(&self, rank: usize) -> bool {
+        self.ended.is_none_or(|(ended, _)| ended != rank)
+    }
+
+    fn run(mut self) {
+        let ends_at = self.random.usize(0..2 * OPERATIONS);
+        for operation in 0..OPERATIONS {
+            let (rank, other) = (self.random.usize(0..RANKS), self.random.usize(0..RANKS));
+            match self.random.u8(0..8) {
+                _ if operation == ends_at => {
+                    let is_clean = self.random.bool();
+                    let end = if is_clean { Core::close } else { Core::abort };
+                    turn(&mut self.cores[rank], |core| end(core, &Error::Closed));
+                    self.ended = Some((rank, is_clean));
+                }
+                0..3 => self.start_send(rank, other),
+                3..5 => self.start_receive(rank, None),
+                5..7 => self.start_receive(rank, Some(other)),
+                _ => self.start_access(rank, other),
+            }
+            (0..self.random.usize(0..60)).for_each(|_| self.random_step());
+        }
+        self.receive_the_rest();
+        self.check_messages();
+        self.check_everything_is_back();
+    }
+
+    fn receive_the_rest(&mut self) {
+        loop {
+            self.settle();
+            let is_waiting = |rank| {
+                self.actors.iter().any(|a| a.0 == rank && matches!(a.1, Purpose::Receive(None, _)))
+            };
+            let Some(rank) = (0..RANKS).find(|&rank| self.is_alive(rank) && !is_waiting(rank))
+            else {
+                break;
+            };
+            self.start_receive(rank, None);
+        }
+        for (rank, purpose, actor) in std::mem::take(&mut self.actors) {
+            let is_hopeful =
+                |source: Option<_>| self.is_alive(rank) && source.is_none_or(|s| self.is_alive(s));
+            assert!(
+                matches!(purpose, Purpose::Receive(source, _) if is_hopeful(source)),
+                "{purpose:?} hangs"
+            );
+            actor.cancel(&mut self.cores[rank]);
+        }
+    }
+
+    fn check_messages(&self) {
+        for (number, message) in self.messages.iter().enumerate() {
+            let has_died = self.ended == Some((message.from, false));
+            let may_be_lost = !self.is_alive(message.to) || has_died && message.is_buffered;
+            let is_lost = message.has_completed && message.received_by.is_none();
+            assert!(!is_lost || may_be_lost, "{message:?} is lost");
+
+            let is_same_pair =
+                |earlier: &&Message| (earlier.from, earlier.to) == (message.from, message.to);
+            let latest = self.messages[..number]
+                .iter()
+                .filter(is_same_pair)
+                .filter_map(|m| m.received_by)
+                .max();
+            let keeps_order = message.received_by.is_none() || latest < message.received_by;
+            assert!(keeps_order || self.drops || self.ended.is_some(), "{message:?} overtook");
+        }
+    }
+
+    fn check_everything_is_back(&mut self) {
+        for (core, (owner, window)) in
+            (0..RANKS).flat_map(|rank| (0..).zip(self.windows.clone()).map(move |w| (rank, w)))
+        {
+            turn(&mut self.cores[core], |core| core.release(PeerId(owner), window.0));
+        }
+        self.settle();
+        if let Some((rank, _)) = self.ended {
+            assert!(self.cores[rank].advance_close(), "closing hangs");
+            _ = turn(&mut self.cores[rank], Core::finish_close);
+        }
+        let audits: Vec<_> = self.cores.iter().map(Core::audit).collect();
+        for (rank, audit) in audits.iter().enumerate() {
+            assert_eq!(
+                (audit.records, audit.messages, audit.buffered_bytes),
+                (0, 0, 0),
+                "rank {rank}"
+            );
+            for peer in (0..RANKS).filter(|&peer| self.is_alive(rank) && self.is_alive(peer)) {
+                assert_eq!(
+                    (audit.credit[peer], audit.unexpected_bytes),
+                    (audits[peer].lent[rank], 0)
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn random_jobs_deliver_every_message_once_and_return_every_credit() {
+    let seeds = std::env::var("TELPHER_TEST_SEEDS").unwrap_or_else(|_| "0..1000".to_owned());
+    let (first, end) = seeds.split_once("..").unwrap();
+    for seed in first.parse().unwrap()..end.parse().unwrap() {
+        let result = std::panic::catch_unwind(|| Simulation::new(seed).run());
+        assert!(result.is_ok(), "replay it with TELPHER_TEST_SEEDS={seed}..{}", seed + 1);
+    }
+}
