@@ -1,0 +1,110 @@
+//! Runs the calling test as a job of real processes, and confines them as containers do.
+
+use std::process::{Command, Stdio};
+use std::{env, io, thread};
+
+use rustix::process::{
+    DumpableBehavior, PTracer, Resource, Rlimit, geteuid, getrlimit, set_dumpable_behavior,
+    set_ptracer, setrlimit,
+};
+use telpher::{Communicator, Config, Launcher, TransportChoice};
+
+/// Set for the process that stands between the test and its ranks.
+const INSIDE: &str = "TELPHER_TEST_INSIDE";
+
+/// An id that no account needs to have.
+pub const USER: u32 = 61_000;
+
+/// This test's own command line, behind that of a `wrapper`.
+fn command_line(wrapper: &[&str]) -> Vec<String> {
+    let (program, test) = (env::current_exe().unwrap(), thread::current());
+    let own = [program.to_str().unwrap(), "--exact", test.name().unwrap(), "--nocapture"];
+    wrapper.iter().chain(&own).map(|word| word.to_string()).collect()
+}
+
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
+}
+
+/// Runs `body` in a process of its own, under `wrapper`. Only the test gets its standard error.
+pub fn apart(wrapper: &[&str], body: impl FnOnce()) -> Option<String> {
+    if env::var_os(INSIDE).is_some() {
+        body();
+        return None;
+    }
+    let mut command = Command::new("timeout");
+    command.arg("120").args(command_line(wrapper)).env(INSIDE, "").stdin(Stdio::null());
+    let output = command.output().unwrap();
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
+    assert!(output.status.success() && stdout.contains("1 passed"), "{stdout}{stderr}");
+    Some(stderr)
+}
+
+/// Starts this test as `ranks` ranks, each under `wrapper`.
+pub fn launcher(wrapper: &[&str], ranks: usize) -> Launcher {
+    let words = command_line(wrapper);
+    Launcher::new(&words[0]).args(&words[1..]).ranks(ranks)
+}
+
+/// Runs `body` in every rank, given its number, and expects this many lines that warn of a fallback.
+pub fn run(wrapper: &[&str], ranks: usize, warnings: usize, body: impl AsyncFnOnce(usize)) {
+    let stderr = apart(&[], || match rank() {
+        Some(rank) => block_on(body(rank)),
+        None => assert_eq!(block_on(launcher(wrapper, ranks).run()).unwrap(), 0),
+    });
+    if let Some(stderr) = stderr {
+        assert_eq!(stderr.lines().count(), warnings, "{stderr}");
+        assert!(stderr.lines().all(|line| line.contains("process_vm_readv")), "{stderr}");
+    }
+}
+
+pub fn rank() -> Option<usize> {
+    Launcher::started_this_process().then(|| env::var("TELPHER_RANK").unwrap().parse().unwrap())
+}
+
+pub async fn try_join() -> telpher::Result<Communicator> {
+    Config::new().transport("shm".parse::<TransportChoice>().unwrap()).init().await
+}
+
+/// The `unshare` command for `namespaces`, which takes a user namespace too unless this is root.
+pub fn unshare<'a>(namespaces: &[&'a str]) -> Vec<&'a str> {
+    let user = if geteuid().is_root() { &[][..] } else { &["--map-root-user"] };
+    [&["unshare"], user, namespaces].concat()
+}
+
+/// Gives up root, which is exempt from ptrace rules and some limits, but lets siblings read it.
+#[allow(unsafe_code)]
+pub fn become_ordinary() {
+    if geteuid().is_root() {
+        // SAFETY: Neither call takes a pointer. Unlike rustix's, they act on every thread.
+        assert_eq!(unsafe { [libc::setgid(USER), libc::setuid(USER)] }, [0, 0]);
+    }
+    set_dumpable_behavior(DumpableBehavior::Dumpable).unwrap();
+    // It fails on a kernel without Yama, which does not need it.
+    let _ = set_ptracer(PTracer::Any);
+}
+
+pub fn limit(resource: Resource, value: u64) {
+    setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) }).unwrap();
+}
+
+/// Has `process_vm_readv` fail with `errno` on this thread, and on those that it starts.
+#[allow(unsafe_code)]
+pub fn deny_single_copy(errno: i32) {
+    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+
+    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
+    let mut steps = [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_process_vm_readv as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    rustix::thread::set_no_new_privs(true).unwrap();
+    let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);
+    // SAFETY: The kernel copies the filter, whose steps are alive and as many as it says.
+    let result = unsafe { libc::prctl(libc::PR_SET_SECCOMP, mode, &raw const filter) };
+    assert_eq!(result, 0, "{}", io::Error::last_os_error());
+}

@@ -1,0 +1,188 @@
+//! Shared memory between real, unprivileged processes, confined as they are in containers.
+
+mod job;
+mod traffic;
+
+use std::time::Duration;
+use std::{env, fs, thread};
+
+use job::{apart, become_ordinary, block_on, deny_single_copy, limit, run, try_join, unshare};
+use rustix::process::{self, DumpableBehavior, Resource, Signal};
+use traffic::{exchange_with_busy_senders, use_every_path};
+
+/// Checks that data gets through, by a single copy exactly if this rank `reads_peer`.
+async fn exchange_and_close(world: telpher::Communicator, reads_peer: bool) {
+    let peer = world.peer(1 - world.rank()).unwrap();
+    // The second time round must bring no second warning.
+    for _ in 0..2 {
+        assert_eq!(exchange_with_busy_senders(&world).await, reads_peer);
+        assert_eq!(peer.is_memory_readable(), reads_peer);
+    }
+    world.barrier().await.unwrap();
+    world.close().await.unwrap();
+}
+
+#[test]
+fn a_busy_senders_buffer_is_read_without_its_help() {
+    run(&[], 2, 0, async |_| {
+        become_ordinary();
+        exchange_and_close(try_join().await.unwrap(), true).await;
+    });
+}
+
+/// Each of the `denied` ranks installs its filter before it connects, or after some messages.
+fn deny(errno: i32, denied: &[usize], after_messages: Option<u64>) {
+    run(&[], 2, denied.len(), async |rank| {
+        become_ordinary();
+        let is_denied = denied.contains(&rank);
+        if is_denied && after_messages.is_none() {
+            deny_single_copy(errno);
+        }
+        let world = try_join().await.unwrap();
+        if let Some(messages) = after_messages {
+            for _ in 0..messages / 2 {
+                assert!(exchange_with_busy_senders(&world).await);
+            }
+            if is_denied {
+                deny_single_copy(errno);
+            }
+        }
+        exchange_and_close(world, !is_denied).await;
+    });
+}
+
+#[test]
+fn single_copy_denied_from_the_start_falls_back_on_the_ring() {
+    deny(libc::EPERM, &[0, 1], None);
+}
+
+#[test]
+fn single_copy_denied_later_falls_back_on_the_ring() {
+    deny(libc::EPERM, &[0, 1], Some(10));
+}
+
+#[test]
+fn single_copy_denied_to_one_side_still_serves_the_other() {
+    deny(libc::EPERM, &[1], None);
+}
+
+#[test]
+fn single_copy_missing_from_the_start_falls_back_on_the_ring() {
+    deny(libc::ENOSYS, &[0, 1], None);
+}
+
+#[test]
+fn single_copy_missing_later_on_one_side_falls_back_on_the_ring() {
+    deny(libc::ENOSYS, &[0], Some(10));
+}
+
+#[test]
+fn a_rank_that_cannot_be_traced_still_reads_its_peer() {
+    run(&[], 2, 1, async |rank| {
+        become_ordinary();
+        if rank == 0 {
+            process::set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
+        }
+        exchange_and_close(try_join().await.unwrap(), rank == 0).await;
+    });
+}
+
+#[test]
+fn ranks_in_separate_pid_namespaces_fall_back_on_the_ring() {
+    run(&unshare(&["--pid", "--fork", "--kill-child"]), 2, 2, async |_| {
+        assert_eq!(std::process::id(), 1);
+        let world = try_join().await.unwrap();
+        use_every_path(&world, 1 << 20).await.unwrap();
+        exchange_and_close(world, false).await;
+    });
+}
+
+fn works_under(resource: Resource, value: u64, ranks: usize, len: usize) {
+    run(&[], ranks, 0, async |_| {
+        become_ordinary();
+        limit(resource, value);
+        let world = try_join().await.unwrap();
+        // A second round needs more of the arena, since its offsets are not reused.
+        for _ in 0..2 {
+            use_every_path(&world, len).await.unwrap();
+        }
+        world.close().await.unwrap();
+    });
+}
+
+#[test]
+fn a_file_size_limit_below_one_page_only_slows_things_down() {
+    works_under(Resource::Fsize, 2048, 3, 100_000);
+}
+
+#[test]
+fn a_file_size_limit_that_the_arena_outgrows_only_slows_things_down() {
+    works_under(Resource::Fsize, 3 << 19, 3, 1 << 20);
+}
+
+#[test]
+fn many_ranks_connect_with_one_descriptor_for_each_peer() {
+    works_under(Resource::Nofile, 64, 32, 20_000);
+}
+
+#[test]
+fn too_few_descriptors_is_an_error_in_every_rank_that_names_the_limit() {
+    run(&[], 16, 0, async |_| {
+        become_ordinary();
+        limit(Resource::Nofile, 24);
+        let error = try_join().await.unwrap_err().to_string();
+        assert!(error.contains("ulimit -n"), "{error}");
+    });
+}
+
+#[test]
+fn a_buffer_larger_than_the_machine_is_an_error() {
+    run(&[], 2, 0, async |_| {
+        let world = try_join().await.unwrap();
+        assert!(world.buffer::<u8>(1 << 46).is_err());
+        assert!(world.window::<u8>(world.rank() << 46).await.is_err());
+        use_every_path(&world, 1000).await.unwrap();
+        world.close().await.unwrap();
+    });
+}
+
+/// Two jobs at a time, in namespaces where anything that is left over would show. Their `/dev/shm`
+/// holds one page, and is their directory for temporary files too.
+#[test]
+fn killed_jobs_leave_nothing_and_the_next_one_works() {
+    const KILL_AFTER: &str = "TELPHER_TEST_KILL_AFTER_MICROS";
+    let mount = r#"mount -t tmpfs -o size=4k tmpfs /dev/shm && TMPDIR=/dev/shm exec "$0" "$@""#;
+    let rank = async |rank: u64| {
+        let Ok(micros) = env::var(KILL_AFTER) else {
+            let world = try_join().await.unwrap();
+            use_every_path(&world, 1 << 20).await.unwrap();
+            return world.close().await.unwrap();
+        };
+        let delay = Duration::from_micros(micros.parse::<u64>().unwrap() * (rank + 1));
+        let killer = thread::spawn(move || {
+            thread::sleep(delay);
+            process::kill_process(process::getpid(), Signal::KILL).unwrap();
+        });
+        if let Ok(world) = try_join().await {
+            while use_every_path(&world, 1 << 16).await.is_ok() {}
+        }
+        killer.join().unwrap();
+    };
+    let jobs = async {
+        for round in 0..50_u64 {
+            // From the first step of connecting to well into the traffic, in a scattered order.
+            let micros = (round * 37 % 50).pow(2) * 12;
+            let doomed = job::launcher(&[], 3).env(KILL_AFTER, micros.to_string());
+            let healthy = job::launcher(&[], 2);
+            let statuses = tokio::try_join!(doomed.run(), healthy.run()).unwrap();
+            assert_eq!(statuses, (128 + 9, 0));
+        }
+        assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), 0);
+        let sockets = fs::read_to_string("/proc/net/unix").unwrap();
+        assert!(!sockets.contains("telpher"), "{sockets}");
+    };
+    apart(&unshare(&["--mount", "--net", "sh", "-c", mount]), || match job::rank() {
+        Some(number) => block_on(rank(number as u64)),
+        None => block_on(jobs),
+    });
+}
