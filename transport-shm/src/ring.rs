@@ -22,6 +22,13 @@ pub type Header = [u64; 3];
 /// The longest body that travels in the slot itself.
 const INLINE: usize = 32;
 
+/// How far ahead a producer claims slots: past the one that a waiting consumer would take back.
+const SLOTS_AHEAD: u32 = 3;
+
+/// Claiming its lines ahead saves a tenth of the latency of a body up to this length. A longer one
+/// is copied by instructions that overwrite lines without fetching them, and only loses by it.
+const LONGEST_EXPECTED: usize = 2048;
+
 #[derive(Debug, Default)]
 #[repr(C)]
 pub(crate) struct Slot {
@@ -133,7 +140,7 @@ impl Producer {
 
     /// Whether a body of `len` bytes fits now. If not, [`has_moved`](Self::has_moved) tells when
     /// to ask again.
-    #[inline]
+    #[inline(always)]
     pub fn has_room(&mut self, len: usize) -> bool {
         assert!(len <= self.max_body(), "a body is longer than the link allows");
         let geometry = self.lane.geometry();
@@ -165,6 +172,15 @@ impl Producer {
         }
         slot.stamp.store(u64::from(mark(self.next.frames)) << 32 | len as u64, Release);
         self.next = end;
+        self.lane.claim_slot(end.frames.wrapping_add(SLOTS_AHEAD));
+    }
+
+    /// Prepares, while there is time, for a next body of `len` bytes.
+    #[inline]
+    pub fn expect(&self, len: usize) {
+        if (INLINE + 1..=LONGEST_EXPECTED).contains(&len) {
+            self.lane.claim_bulk(self.next.advance(len, self.lane.geometry()).0, len);
+        }
     }
 
     /// Whether the consumer has released anything since the ring was found full.
@@ -206,6 +222,19 @@ impl Consumer {
         self.lane.status()
     }
 
+    /// Whether [`peek`](Self::peek) would find a frame, or corruption.
+    #[inline]
+    pub fn has_changed(&self) -> bool {
+        !self.is_stale(self.lane.slot(self.next.frames).stamp.load(Relaxed))
+    }
+
+    /// Whether the next slot's `stamp` is still what it was a lap ago.
+    #[inline]
+    fn is_stale(&self, stamp: u64) -> bool {
+        let earlier = self.next.frames.wrapping_sub(self.lane.geometry().slots());
+        (stamp >> 32) as u32 == mark(earlier) || stamp == 0
+    }
+
     /// The length of the next frame's body, once that frame is there.
     #[inline]
     pub fn peek(&self) -> Result<Option<usize>, Corrupt> {
@@ -214,7 +243,7 @@ impl Consumer {
         let (found, len) = ((stamp >> 32) as u32, stamp as u32 as usize);
         if found == mark(number) && len <= geometry.max_body() {
             Ok(Some(len))
-        } else if found == mark(number.wrapping_sub(geometry.slots())) || stamp == 0 {
+        } else if self.is_stale(stamp) {
             Ok(None)
         } else {
             Err(Corrupt)

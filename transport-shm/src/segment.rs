@@ -81,11 +81,34 @@ impl Lane {
         write(unsafe { slice::from_raw_parts_mut(self.bulk(offset, len), len) });
     }
 
+    /// Hints that this end will soon write the slot for the frame with this number.
+    #[inline]
+    pub fn claim_slot(&self, number: u32) {
+        claim_line(std::ptr::from_ref(self.slot(number)).cast());
+    }
+
+    /// Hints that this end will soon write this range of the bulk area.
+    #[inline]
+    pub fn claim_bulk(&self, offset: u32, len: usize) {
+        let start = self.bulk(offset, len);
+        (0..len).step_by(LINE as usize).for_each(|at| claim_line(start.wrapping_add(at)));
+    }
+
     #[inline]
     fn bulk(&self, offset: u32, len: usize) -> *mut u8 {
         let room = self.geometry.bulk().checked_sub(offset);
         assert!(room.is_some_and(|room| len <= room as usize), "a body is outside the bulk area");
         self.start.wrapping_add((STATUS_BYTES + self.geometry.slots() * LINE + offset) as usize)
+    }
+}
+
+/// Starts to take a cache line from the other core, so that a store to it need not wait.
+#[inline]
+fn claim_line(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: A prefetch has no effect that a program can see, whatever the address.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
 

@@ -73,6 +73,8 @@ pub(crate) struct Channel<L> {
     busy: bool,
     /// Has frames for which the peer may not have been knocked.
     unsubmitted: bool,
+    /// Has received since it last sent, as in a conversation and not in a stream.
+    has_heard: bool,
     /// Owes an [`Event::Room`].
     blocked: bool,
     /// Why no more frames will come.
@@ -110,6 +112,7 @@ impl<L: Doorbell> Channel<L> {
             active: false,
             busy: true,
             unsubmitted: false,
+            has_heard: false,
             blocked: false,
             end: None,
         }
@@ -154,7 +157,7 @@ impl<L: Doorbell> Channel<L> {
 
     #[inline]
     fn has_news(&self) -> bool {
-        self.consumer.peek() != Ok(None)
+        self.consumer.has_changed()
             || (self.blocked && self.producer.has_moved() != Ok(false))
             || !self.announced
             || self.end.is_some()
@@ -167,7 +170,7 @@ impl<L: Doorbell> Channel<L> {
         mut handler: impl FnMut(Event<'_>) -> ControlFlow<()>,
     ) -> ControlFlow<(), Option<String>> {
         let corrupt = |Corrupt| Continue(Some("the shared ring is corrupt".to_owned()));
-        self.busy = true;
+        (self.busy, self.has_heard) = (true, true);
         if !mem::replace(&mut self.announced, true) {
             handler(Event::Connected)?;
         }
@@ -261,6 +264,9 @@ impl<L: Doorbell> Switchboard<L> {
             return false;
         }
         channel.producer.send(header, len, fill);
+        if mem::take(&mut channel.has_heard) {
+            channel.producer.expect(len);
+        }
         if !mem::replace(&mut channel.unsubmitted, true) {
             self.unsubmitted.push(peer);
         }

@@ -59,6 +59,10 @@ impl Lane {
         write(&mut self.0.bulk.lock().unwrap()[range]);
     }
 
+    pub fn claim_slot(&self, _number: u32) {}
+
+    pub fn claim_bulk(&self, _offset: u32, _len: usize) {}
+
     fn lines(&self, bytes: &Range<usize>) -> &[UnsafeCell<()>] {
         &self.0.lines[bytes.start / LINE as usize..bytes.end.div_ceil(LINE as usize)]
     }
