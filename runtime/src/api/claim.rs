@@ -71,7 +71,11 @@ impl Claim {
     fn resume<D: Destination>(&mut self, into: D) -> Driven<'_, Receive<D>> {
         let Receive { pattern, key, .. } = self.receive;
         let waiter = self.waiter.take().expect("a claim is received once");
-        Driven::resume(&self.shared.endpoint, Receive { pattern, into, key }, waiter)
+        Driven::resume(
+            &self.shared.endpoint,
+            Receive { key, ..Receive::new(pattern, into) },
+            waiter,
+        )
     }
 }
 

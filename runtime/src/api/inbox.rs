@@ -48,7 +48,7 @@ impl<'a> Inbox<'a> {
     pub async fn claim(self) -> Result<Claim> {
         let mut probe = self.probe(true);
         let status = (&mut probe).await?;
-        let receive = Receive { pattern: self.pattern, into: (), key: probe.operation.key };
+        let receive = Receive { key: probe.operation.key, ..Receive::new(self.pattern, ()) };
         Ok(Claim::new(self.shared.clone(), status, receive, probe.suspend()))
     }
 }

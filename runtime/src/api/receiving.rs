@@ -6,7 +6,7 @@ use telpher_datatype::{Plain, Signature, bytes_of_mut, fits, zeroed_vec};
 
 use crate::driver::Operation;
 use crate::memory::Owned;
-use crate::protocol::{Core, Destination, Key, Pattern, Role, Sink, WaiterId, check_fit};
+use crate::protocol::{Appetite, Core, Destination, Key, Pattern, Role, Sink, WaiterId, check_fit};
 use crate::{Error, Result, Status};
 
 /// A receive into memory that stays with the future.
@@ -14,12 +14,14 @@ pub(super) struct Receive<D> {
     pub pattern: Pattern,
     pub into: D,
     pub key: Key,
+    /// The result, if it was handed over directly. The core has then forgotten the receive.
+    pub received: Option<Status>,
 }
 
 impl<D> Receive<D> {
     #[inline]
     pub fn new(pattern: Pattern, into: D) -> Self {
-        Self { pattern, into, key: Key::UNSET }
+        Self { pattern, into, key: Key::UNSET, received: None }
     }
 }
 
@@ -27,6 +29,12 @@ impl<D: Destination> Sink for Receive<D> {
     #[inline]
     fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
         Some(&mut self.into)
+    }
+
+    #[inline]
+    fn received(&mut self, _member: u32, status: Status) -> Appetite {
+        self.received = Some(status);
+        Appetite::Step
     }
 }
 
@@ -40,11 +48,16 @@ impl<D: Destination> Operation for Receive<D> {
 
     #[inline]
     fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
-        core.step_receive(self.key, &mut self.into)
+        match self.received {
+            Some(status) => Some(Ok(status)),
+            None => core.step_receive(self.key, &mut self.into),
+        }
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_receive(self.key);
+        if self.received.is_none() {
+            core.cancel_receive(self.key);
+        }
     }
 }
 

@@ -12,7 +12,7 @@ use telpher_datatype::{View, ViewMut};
 use super::shared::Shared;
 use super::{Communicator, Peer, TagPattern};
 use crate::driver::{Driven, Operation};
-use crate::protocol::{Core, Destination, Key, Owner, Pattern, Role, Sink, WaiterId};
+use crate::protocol::{Appetite, Core, Destination, Key, Owner, Pattern, Role, Sink, WaiterId};
 use crate::{Error, Result, Status};
 
 /// Sends and receives that are posted as they are added, from [`Communicator::requests`].
@@ -84,7 +84,9 @@ pub(super) struct Ledger<'a> {
     members: Vec<Option<Member<'a>>>,
     numbers: Slab<()>,
     /// Those that have completed and have not been reported.
-    completed: VecDeque<Completion>,
+    /// One without a status has the next of `errors`, which are large and rare.
+    completed: VecDeque<(usize, Option<Status>)>,
+    errors: VecDeque<Error>,
 }
 
 struct Member<'a> {
@@ -101,8 +103,6 @@ enum Data<'a> {
 struct Members<'a> {
     waiter: WaiterId,
     ledger: Ledger<'a>,
-    /// How many of the unreported completions are errors.
-    failures: usize,
     /// Whether the caller waits for all members, and not for the next.
     wants_all: bool,
 }
@@ -112,7 +112,7 @@ impl<'a> Requests<'a> {
         let Shared { endpoint, spare_ledgers, .. } = &*world.shared;
         let waiter = endpoint.with(|core| core.waiters.add_set());
         let ledger = spare_ledgers.take().recycle();
-        let members = Members { waiter, ledger, failures: 0, wants_all: false };
+        let members = Members { waiter, ledger, wants_all: false };
         Self { world, driven: Driven::resume(endpoint, members, waiter), added: 0 }
     }
 
@@ -123,10 +123,10 @@ impl<'a> Requests<'a> {
         let status = Status::new(to.shared.me, tag, parcel.len, parcel.label.signature);
         self.add(&to.shared, |core, members, index| {
             if core.try_send(&parcel, &view) {
-                return members.complete(index, Ok(status));
+                return members.succeed(index, status);
             }
             let key = core.post_send(parcel, &view, members.next_owner());
-            members.insert(Member { index, key, data: Data::Send(view, status) });
+            members.insert(|| Member { index, key, data: Data::Send(view, status) });
         })
     }
 
@@ -156,15 +156,15 @@ impl<'a> Requests<'a> {
         self.len() == 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, shared: &Shared, pattern: Pattern, into: ViewMut<'a>) -> usize {
         self.add(shared, |core, members, index| {
             let key = core.post_receive(pattern, Role::Receive, None, members.next_owner());
-            members.insert(Member { index, key, data: Data::Receive(into) });
+            members.insert(|| Member { index, key, data: Data::Receive(into) });
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn add(
         &mut self,
         shared: &Shared,
@@ -196,14 +196,13 @@ impl Future for Requests<'_> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.poll_until(cx, true));
         let members = &mut self.driven.operation;
-        if members.failures == 0 {
+        if members.ledger.errors.is_empty() {
             members.ledger.completed.clear();
             return Poll::Ready(Ok(()));
         }
-        let position = members.ledger.completed.iter().position(|c| c.result.is_err());
-        let failure = position.and_then(|position| members.ledger.completed.remove(position));
-        members.failures -= 1;
-        Poll::Ready(failure.map_or(Ok(()), |failure| failure.result.map(drop)))
+        let position = members.ledger.completed.iter().position(|(_, status)| status.is_none());
+        position.and_then(|position| members.ledger.completed.remove(position));
+        Poll::Ready(members.ledger.errors.pop_front().map_or(Ok(()), Err))
     }
 }
 
@@ -212,10 +211,11 @@ impl Stream for Requests<'_> {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Completion>> {
         ready!(self.poll_until(cx, false));
-        let members = &mut self.driven.operation;
-        let completion = members.ledger.completed.pop_front();
-        members.failures -= usize::from(completion.as_ref().is_some_and(|c| c.result.is_err()));
-        Poll::Ready(completion)
+        let Ledger { completed, errors, .. } = &mut self.driven.operation.ledger;
+        Poll::Ready(completed.pop_front().map(|(index, status)| {
+            let result = status.ok_or_else(|| errors.pop_front().expect("a failure has its error"));
+            Completion { index, result }
+        }))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -248,8 +248,9 @@ impl Ledger<'_> {
         self.members.clear();
         self.numbers.clear();
         self.completed.clear();
+        self.errors.clear();
         let members = self.members.into_iter().map(|_| None).collect();
-        Ledger { members, numbers: self.numbers, completed: self.completed }
+        Ledger { members, numbers: self.numbers, completed: self.completed, errors: self.errors }
     }
 }
 
@@ -259,24 +260,43 @@ impl<'a> Members<'a> {
         Owner { waiter: self.waiter, member: self.ledger.numbers.vacant_key() as u32 }
     }
 
-    #[inline]
-    fn insert(&mut self, member: Member<'a>) {
-        match self.ledger.members.get_mut(self.ledger.numbers.insert(())) {
-            Some(vacancy) => *vacancy = Some(member),
-            None => self.ledger.members.push(Some(member)),
+    #[inline(always)]
+    fn insert(&mut self, make: impl FnOnce() -> Member<'a>) {
+        let number = self.ledger.numbers.insert(());
+        if number == self.ledger.members.len() {
+            self.ledger.members.push(None);
         }
+        self.ledger.members[number].get_or_insert_with(make);
     }
 
+    /// Returns the member's index.
     #[inline]
+    fn remove(&mut self, number: usize) -> usize {
+        let place = &mut self.ledger.members[number];
+        let index = place.as_ref().expect("a member is removed once").index;
+        place.take();
+        self.ledger.numbers.remove(number);
+        index
+    }
+
+    #[inline(always)]
+    fn succeed(&mut self, index: usize, status: Status) {
+        // Written in its place: a copy of what has just been made stalls the processor.
+        *self.ledger.completed.push_back_mut((0, None)) = (index, Some(status));
+    }
+
     fn complete(&mut self, index: usize, result: Result<Status>) {
-        self.failures += usize::from(result.is_err());
-        self.ledger.completed.push_back(Completion { index, result });
+        let status = result.map_err(|error| self.ledger.errors.push_back(error)).ok();
+        self.ledger.completed.push_back((index, status));
     }
 
     #[inline]
     fn is_satisfied(&self) -> bool {
-        let has_answer =
-            if self.wants_all { self.failures > 0 } else { !self.ledger.completed.is_empty() };
+        let has_answer = if self.wants_all {
+            !self.ledger.errors.is_empty()
+        } else {
+            !self.ledger.completed.is_empty()
+        };
         has_answer || self.ledger.numbers.is_empty()
     }
 }
@@ -288,6 +308,13 @@ impl Sink for Members<'_> {
             Data::Receive(into) => Some(into),
             Data::Send(..) => None,
         }
+    }
+
+    #[inline(always)]
+    fn received(&mut self, member: u32, status: Status) -> Appetite {
+        let index = self.remove(member as usize);
+        self.succeed(index, status);
+        if self.is_satisfied() { Appetite::Step } else { Appetite::More }
     }
 }
 
@@ -311,9 +338,7 @@ impl Operation for Members<'_> {
                 Data::Receive(into) => core.step_receive(member.key, into),
             };
             if let Some(result) = result {
-                let index = member.index;
-                self.ledger.members[number] = None;
-                self.ledger.numbers.remove(number);
+                let index = self.remove(number);
                 self.complete(index, result);
             }
             if !core.has_fuel() && !self.is_satisfied() {

@@ -8,7 +8,7 @@ use telpher_datatype::View;
 use super::receiving::Receive;
 use crate::driver::{Driven, Endpoint, Operation};
 use crate::memory::Owned;
-use crate::protocol::{Core, Destination, Key, Parcel, Sink, Source, WaiterId};
+use crate::protocol::{Appetite, Core, Destination, Key, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result, Status};
 
 /// How much of a buffered send is copied between yields.
@@ -175,6 +175,11 @@ impl<S, D: Destination> Sink for SendReceive<S, D> {
     #[inline]
     fn destination(&mut self, member: u32) -> Option<&mut dyn Destination> {
         self.receive.destination(member)
+    }
+
+    #[inline]
+    fn received(&mut self, member: u32, status: Status) -> Appetite {
+        self.receive.received(member, status)
     }
 }
 

@@ -1,7 +1,7 @@
 //! Messages that have arrived, until a receive has finished with them.
 
 use super::credit::Credit;
-use super::data::Sink;
+use super::data::{Appetite, Sink};
 use super::envelope::{Envelope, Lane};
 use super::frame::{Control, Label, Offer, Violation};
 use super::receive::Stage;
@@ -40,7 +40,7 @@ impl Message {
 }
 
 impl Core {
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_eager(
         &mut self,
         source: PeerId,
@@ -60,14 +60,18 @@ impl Core {
             && let Some(into) = sink.destination(receive.owner.member)
         {
             // The poll that is running returns this result, so the message cannot be lost.
-            receive.stage = match into.prepare(&status) {
+            let owner = receive.owner;
+            match into.prepare(&status) {
                 Ok(()) => {
                     into.unpack(0, payload);
-                    Stage::Done(status)
+                    self.receives.discard(key);
+                    self.waiters.stir(sink.received(owner.member, status) == Appetite::Step);
                 }
-                Err(error) => Stage::Failed(Box::new(error)),
-            };
-            self.waiters.notify(receive.owner);
+                Err(error) => {
+                    receive.stage = Stage::Failed(Box::new(error));
+                    self.waiters.notify(owner);
+                }
+            }
         } else {
             let body = Body::Eager(Payload::copy(payload, &mut self.scratch));
             let slot = self.keep(envelope, status, body);
@@ -153,7 +157,7 @@ impl Core {
         self.return_credit(source, lane);
     }
 
-    #[inline]
+    #[inline(always)]
     fn return_credit(&mut self, peer: PeerId, lane: Lane) {
         if let Some(credit) = self.links[peer.index()].lane(lane).ledger.lend() {
             self.queue_control(peer, Control::Credit { lane, credit });

@@ -34,6 +34,21 @@ pub(crate) trait Sink {
     fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
         None
     }
+
+    /// Takes the result of a receive whose destination has been filled, in place of a later step.
+    /// It is called only for a member that has given a destination.
+    #[inline]
+    fn received(&mut self, _member: u32, _status: Status) -> Appetite {
+        unreachable!("a sink that has destinations takes their results")
+    }
+}
+
+/// What a future wants once it has been given a result.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Appetite {
+    /// It has other receives, and nothing to report yet.
+    More,
+    Step,
 }
 
 impl Sink for () {}

@@ -3,12 +3,12 @@
 use std::ops::ControlFlow;
 
 use super::data::Sink;
-use super::frame::{Control, Data, Frame, Violation};
+use super::frame::{Control, Data, Frame, Label, Violation};
 use super::table::Key;
 use super::target::Serving;
 use super::{Core, Reading};
 use crate::Error;
-use crate::transport::{Event, PeerId};
+use crate::transport::{Event, Header, PeerId};
 
 impl Core {
     /// Handles a bounded number of events, and returns whether there were any.
@@ -51,11 +51,10 @@ impl Core {
         match event {
             Event::Frame { peer, header, body } if is_up(self, peer) => {
                 self.burn(body.len());
-                let handled = Frame::decode(header, body).and_then(|frame| match frame {
-                    Frame::Data(Data::Eager(label)) => self.on_eager(peer, label, body, sink),
-                    Frame::Data(data) => self.on_data(peer, data, body, sink),
-                    Frame::Control(control) => self.on_control(peer, control),
-                });
+                let handled = match Label::of_eager(header) {
+                    Some(label) => self.on_eager(peer, label, body, sink),
+                    None => self.on_frame(peer, header, body, sink),
+                };
                 if let Err(Violation(what)) = handled {
                     self.on_lost(peer, format!("it broke the protocol with {what}"));
                 }
@@ -82,13 +81,17 @@ impl Core {
     }
 
     #[inline(never)]
-    fn on_data(
+    fn on_frame(
         &mut self,
         peer: PeerId,
-        data: Data,
+        header: Header,
         body: &[u8],
         sink: &mut impl Sink,
     ) -> Result<(), Violation> {
+        let data = match Frame::decode(header, body)? {
+            Frame::Data(data) => data,
+            Frame::Control(control) => return self.on_control(peer, control),
+        };
         match data {
             Data::Eager(label) => self.on_eager(peer, label, body, sink)?,
             Data::Segment { send, offset } => self.on_segment(peer, send, offset, body, sink),

@@ -139,6 +139,12 @@ fn first_word(kind: u8, flags: u8, field: u32) -> u64 {
 }
 
 impl Label {
+    /// The short cut through [`Frame::decode`] for the commonest frame.
+    #[inline]
+    pub(super) fn of_eager(header: Header) -> Option<Self> {
+        (header[0] as u8 == EAGER).then(|| Self::decode(header))
+    }
+
     #[inline]
     fn encode(self, kind: u8, flags: u8) -> Header {
         [first_word(kind, flags, self.context.0), self.tag, self.signature.to_bits().into()]

@@ -4,45 +4,96 @@
 //! pattern, and a message that arrives takes the oldest of up to four queue heads. A message waits
 //! in the queues of all four of its patterns, and a receive takes the head of its own.
 
-use super::envelope::{Envelope, Pattern, SHAPES};
+use std::collections::VecDeque;
+
+use super::envelope::{Context, Envelope, Pattern, SHAPES};
 use super::queues::Queues;
 
 /// Receives that wait for a message.
 #[derive(Default)]
 pub(super) struct Posted {
-    /// A receive that was posted when no other was. A program that awaits one receive at a time
-    /// never pays for hashing.
-    lone: Option<(Pattern, usize, u64)>,
+    /// The newest receives, oldest first. They move to the queues only once a message passes the
+    /// first of them by, so messages that come in the order of their receives pay for no hashing.
+    line: VecDeque<Entry>,
     queues: [Queues; SHAPES],
     queued: usize,
+    /// The latest place in the order that any receive has had.
+    newest: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Entry {
+    pattern: Pattern,
+    slot: usize,
+    order: u64,
+}
+
+impl Entry {
+    const BLANK: Self = Self {
+        pattern: Pattern { context: Context::WORLD, source: None, tag: None },
+        slot: 0,
+        order: 0,
+    };
 }
 
 impl Posted {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, slot: usize, order: u64) {
-        if self.lone.is_none() && self.queued == 0 {
-            self.lone = Some((pattern, slot, order));
-            return;
-        }
-        for (pattern, slot, order) in self.lone.take().into_iter().chain([(pattern, slot, order)]) {
-            self.queues[pattern.shape()].insert(pattern, slot, order);
-            self.queued += 1;
+        // Written in its place, for the reason given at `Table::insert_with`.
+        *self.line.push_back_mut(Entry::BLANK) = Entry { pattern, slot, order };
+        if order < self.newest {
+            self.break_line();
+        } else {
+            self.newest = order;
         }
     }
 
     pub fn remove(&mut self, pattern: Pattern, slot: usize) {
-        if self.lone.take().is_none() {
-            self.queues[pattern.shape()].remove(pattern, slot);
-            self.queued -= 1;
+        if self.line.pop_back_if(|last| last.slot == slot).is_none() {
+            self.break_line();
+            self.unqueue(pattern, slot);
         }
     }
 
     /// Removes the oldest receive that accepts `envelope`.
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, envelope: Envelope) -> Option<usize> {
         if self.queued == 0 {
-            return self.lone.take_if(|lone| lone.0.accepts(envelope)).map(|lone| lone.1);
+            let first = self.line.front()?;
+            if first.pattern.accepts(envelope) {
+                let slot = first.slot;
+                self.line.pop_front();
+                return Some(slot);
+            }
         }
+        self.take_by_hash(envelope)
+    }
+
+    #[inline(never)]
+    fn break_line(&mut self) {
+        self.queued += self.line.len();
+        for Entry { pattern, slot, order } in self.line.drain(..) {
+            self.queues[pattern.shape()].insert(pattern, slot, order);
+        }
+    }
+
+    fn unqueue(&mut self, pattern: Pattern, slot: usize) {
+        self.queues[pattern.shape()].remove(pattern, slot);
+        self.queued -= 1;
+    }
+
+    #[inline(never)]
+    fn take_by_hash(&mut self, envelope: Envelope) -> Option<usize> {
+        self.take_queued(envelope).or_else(|| {
+            let first = self.line.pop_front_if(|first| first.pattern.accepts(envelope));
+            first.map(|first| first.slot).or_else(|| {
+                self.break_line();
+                self.take_queued(envelope)
+            })
+        })
+    }
+
+    fn take_queued(&mut self, envelope: Envelope) -> Option<usize> {
         let mut oldest = None;
         for (shape, queues) in self.queues.iter().enumerate() {
             if !queues.is_empty()
@@ -53,7 +104,7 @@ impl Posted {
             }
         }
         let (_, slot, shape) = oldest?;
-        self.remove(envelope.pattern(shape), slot);
+        self.unqueue(envelope.pattern(shape), slot);
         Some(slot)
     }
 }
@@ -67,6 +118,11 @@ pub(super) struct Unexpected {
 }
 
 impl Unexpected {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queues[0].is_empty()
+    }
+
     pub fn insert(&mut self, envelope: Envelope, slot: usize, order: u64) {
         for (shape, queues) in self.kept() {
             queues.insert(envelope.pattern(shape), slot, order);
@@ -86,7 +142,7 @@ impl Unexpected {
         pattern: Pattern,
         envelope_at: impl Fn(usize) -> Envelope,
     ) -> Option<usize> {
-        if self.queues[0].is_empty() {
+        if self.is_empty() {
             return None;
         }
         let shape = pattern.shape();
@@ -114,7 +170,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::protocol::{Context, seeded};
+    use crate::protocol::seeded;
     use crate::transport::PeerId;
 
     fn envelope() -> impl Strategy<Value = Envelope> {

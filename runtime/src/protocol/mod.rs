@@ -45,7 +45,7 @@ use self::arrival::Message;
 #[cfg(feature = "test-hooks")]
 pub use self::audit::Audit;
 pub(crate) use self::credit::Credit;
-pub(crate) use self::data::{Destination, Sink, Source, check_fit};
+pub(crate) use self::data::{Appetite, Destination, Sink, Source, check_fit};
 use self::effects::{Garbage, Notice};
 pub(crate) use self::envelope::{Context, Pattern};
 use self::failure::Fault;

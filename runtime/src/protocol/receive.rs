@@ -44,7 +44,7 @@ pub(super) enum Stage {
 }
 
 impl Core {
-    #[inline]
+    #[inline(always)]
     pub fn post_receive(
         &mut self,
         pattern: Pattern,
@@ -54,15 +54,24 @@ impl Core {
     ) -> Key {
         let order = self.next_order();
         let buffer = buffer.map(|buffer| self.buffers.insert(Some(buffer)));
-        let stage = Stage::Waiting;
-        let receive = Receive { pattern, order, role, owner, stage, buffer, stalled: false };
-        let key = self.receives.insert(receive);
-        self.seek(key);
+        let key = self.receives.insert_with(|| Receive {
+            pattern,
+            order,
+            role,
+            owner,
+            stage: Stage::Waiting,
+            buffer,
+            stalled: false,
+        });
+        if role == Role::Receive && self.unexpected.is_empty() && !self.has_had_trouble {
+            self.posted.insert(pattern, key.slot(), order);
+        } else {
+            self.seek(key);
+        }
         key
     }
 
     /// Finds a message for a receive that is in no queue, or else posts it in its place.
-    #[inline]
     fn seek(&mut self, key: Key) {
         let Receive { pattern, order, role, .. } = self.receives[key];
         let stage = if let Some(slot) = self.first_unexpected(pattern) {

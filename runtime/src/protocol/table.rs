@@ -2,7 +2,7 @@
 
 use std::ops::{Index, IndexMut};
 
-use slab::Slab;
+const STALE: &str = "a key that is in use has its record";
 
 /// Names a record. Keys travel in frames, which may arrive after the record has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -29,35 +29,62 @@ impl Key {
 }
 
 pub(super) struct Table<T> {
-    slots: Slab<(u32, T)>,
+    slots: Vec<(u32, Option<T>)>,
+    vacant: Vec<u32>,
     /// It may wrap: a stale key would have to stay in flight for 2³² insertions to be mistaken.
     next_serial: u32,
 }
 
 impl<T> Table<T> {
     pub fn new(first_serial: u32) -> Self {
-        Self { slots: Slab::new(), next_serial: first_serial }
+        Self { slots: Vec::new(), vacant: Vec::new(), next_serial: first_serial }
     }
 
     #[inline]
     pub fn insert(&mut self, record: T) -> Key {
+        self.insert_with(|| record)
+    }
+
+    /// Has the record made in its place. Copying one that has just been made, as a `Slab` does,
+    /// stalls the processor for longer than the rest of posting a receive takes.
+    #[inline(always)]
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Key {
+        let slot = self.vacant.pop().unwrap_or_else(|| self.grow());
         let serial = self.next_serial;
         self.next_serial = serial.wrapping_add(1);
-        Key { slot: self.slots.insert((serial, record)) as u32, serial }
+        let place = &mut self.slots[slot as usize];
+        place.0 = serial;
+        place.1.get_or_insert_with(make);
+        Key { slot, serial }
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.slots.push((0, None));
+        self.slots.len() as u32 - 1
+    }
+
+    /// Drops a record without moving it out.
+    #[inline]
+    pub fn discard(&mut self, key: Key) {
+        debug_assert!(self.get_mut(key).is_some());
+        self.slots[key.slot()].1.take();
+        self.vacant.push(key.slot);
     }
 
     #[inline]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         let (serial, record) = self.slots.get_mut(key.slot())?;
-        (*serial == key.serial).then_some(record)
+        record.as_mut().filter(|_| *serial == key.serial)
     }
 
     /// Removes a record that is known to be there.
     #[inline]
     pub fn remove(&mut self, key: Key) -> T {
-        let (serial, record) = self.slots.remove(key.slot());
-        debug_assert_eq!(serial, key.serial);
-        record
+        self.vacant.push(key.slot);
+        let (serial, record) = &mut self.slots[key.slot()];
+        debug_assert_eq!(*serial, key.serial);
+        record.take().expect(STALE)
     }
 
     /// The key of the record in an occupied slot.
@@ -68,13 +95,14 @@ impl<T> Table<T> {
 
     /// The keys of the records that `wanted` accepts.
     pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Key> {
-        let records = self.slots.iter().filter(|(_, (_, record))| wanted(record));
+        let records = self.slots.iter().enumerate();
+        let records = records.filter(|(_, (_, record))| record.as_ref().is_some_and(&wanted));
         records.map(|(slot, _)| self.key_at(slot)).collect()
     }
 
     #[cfg(any(test, feature = "test-hooks"))]
     pub fn len(&self) -> usize {
-        self.slots.len()
+        self.slots.len() - self.vacant.len()
     }
 }
 
@@ -85,7 +113,7 @@ impl<T> Index<Key> for Table<T> {
     fn index(&self, key: Key) -> &T {
         let (serial, record) = &self.slots[key.slot()];
         debug_assert_eq!(*serial, key.serial);
-        record
+        record.as_ref().expect(STALE)
     }
 }
 
@@ -94,7 +122,7 @@ impl<T> IndexMut<Key> for Table<T> {
     fn index_mut(&mut self, key: Key) -> &mut T {
         let (serial, record) = &mut self.slots[key.slot()];
         debug_assert_eq!(*serial, key.serial);
-        record
+        record.as_mut().expect(STALE)
     }
 }
 

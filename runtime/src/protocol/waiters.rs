@@ -31,6 +31,8 @@ pub(crate) struct Waiters {
     current: Option<WaiterId>,
     /// Whether the current future has news that it has not looked at.
     stirred: bool,
+    /// It has had news that needs no step.
+    fed: bool,
     parked: usize,
     /// To be woken once the endpoint's lock is released.
     pub due: VecDeque<Waker>,
@@ -92,7 +94,13 @@ impl Waiters {
     /// Whether the current future has had news since it last asked.
     #[inline]
     pub fn take_stirred(&mut self) -> bool {
-        std::mem::take(&mut self.stirred)
+        std::mem::take(&mut self.stirred) | std::mem::take(&mut self.fed)
+    }
+
+    /// Notes that the current future has been handed a result directly.
+    #[inline]
+    pub(super) fn stir(&mut self, needs_step: bool) {
+        (self.stirred, self.fed) = (self.stirred | needs_step, true);
     }
 
     /// The next member of a request set that has news.

@@ -127,6 +127,30 @@ impl InProcess {
     fn is_full(&self, batch: &Batch, len: usize) -> bool {
         batch.letters.len() >= self.depth || batch.used + len > BATCH_BYTES
     }
+
+    /// Out of line, so that an empty poll sets up no stack frame.
+    #[inline(never)]
+    fn hand_over(&mut self, handler: Handler<'_>) -> bool {
+        if self.handed == self.batch.letters.len() {
+            self.collect();
+        }
+        while let Some(letter) = self.batch.letters.get(self.handed) {
+            self.handed += 1;
+            let (Letter::Frame(peer, ..) | Letter::Room(peer) | Letter::Lost(peer)) = *letter;
+            let event = match letter {
+                _ if !self.connected[self.place(peer)] => continue,
+                Letter::Frame(_, header, body) => {
+                    Event::Frame { peer, header: *header, body: &self.batch.bodies[body.clone()] }
+                }
+                Letter::Room(_) => Event::Room(peer),
+                Letter::Lost(_) => Event::Lost { peer, cause: "it ended without closing".into() },
+            };
+            if handler(event).is_break() {
+                break;
+            }
+        }
+        true
+    }
 }
 
 impl Transport for InProcess {
@@ -169,28 +193,9 @@ impl Transport for InProcess {
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
-        if self.handed == self.batch.letters.len() {
-            if !self.mailbox(self.me).has_letters.load(Ordering::Acquire) {
-                return false;
-            }
-            self.collect();
-        }
-        while let Some(letter) = self.batch.letters.get(self.handed) {
-            self.handed += 1;
-            let (Letter::Frame(peer, ..) | Letter::Room(peer) | Letter::Lost(peer)) = *letter;
-            let event = match letter {
-                _ if !self.connected[self.place(peer)] => continue,
-                Letter::Frame(_, header, body) => {
-                    Event::Frame { peer, header: *header, body: &self.batch.bodies[body.clone()] }
-                }
-                Letter::Room(_) => Event::Room(peer),
-                Letter::Lost(_) => Event::Lost { peer, cause: "it ended without closing".into() },
-            };
-            if handler(event).is_break() {
-                break;
-            }
-        }
-        true
+        let has_letters = self.handed < self.batch.letters.len()
+            || self.mailbox(self.me).has_letters.load(Ordering::Acquire);
+        has_letters && self.hand_over(handler)
     }
 
     fn arm(&mut self, waker: &Waker) {
