@@ -37,6 +37,9 @@ const QUIET_POLLS: u32 = 1024;
 /// Polling this many channels, however quiet, delays a frame less than a knock would.
 const ALWAYS_ACTIVE: usize = 8;
 
+/// Halved for each of the first two active channels, these take about 50 ns for one.
+const PATIENT_LOOKS: usize = 64;
+
 /// Something that happened on the link to a peer.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event<'a> {
@@ -295,6 +298,12 @@ impl<L: Doorbell> Switchboard<L> {
         self.board.word().load(Relaxed) & !ASLEEP == 0
             && self.active.len() <= ALWAYS_ACTIVE
             && self.active.iter().all(is_quiet)
+    }
+
+    /// Whether it [is idle](Self::is_idle) for a short while.
+    #[inline]
+    pub fn stays_idle(&self) -> bool {
+        (0..PATIENT_LOOKS >> self.active.len().min(2)).all(|_| self.is_idle())
     }
 
     /// Hands over a bounded number of events, and says whether there were any.

@@ -12,7 +12,7 @@ use crate::protocol::{Core, Sink, WaiterId};
 
 /// Looks at the transports between two readings of the clock: a few hundred nanoseconds' worth, so
 /// that a quick answer comes before the first.
-const LOOKS_PER_READING: u32 = 48;
+const LOOKS_PER_READING: u32 = 10;
 
 /// How long a poll goes on looking after that first reading. Its siblings in a `join!` wait.
 const INLINE_SPIN: Duration = Duration::from_nanos(700);
@@ -109,7 +109,7 @@ impl<'a, O: Operation> Driven<'a, O> {
     }
 
     /// Polls for the operation's next output.
-    #[inline]
+    #[inline(always)]
     pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
         // A task that has used up its budget still posts, since the first poll fixes the order.
         let budget = coop::poll_proceed(cx);
@@ -235,7 +235,7 @@ impl<'a, O: Operation> Driven<'a, O> {
         let mut since = None;
         loop {
             for _ in 0..LOOKS_PER_READING {
-                if core.drain(&mut self.operation) {
+                if core.drain_patiently(&mut self.operation) {
                     return true;
                 }
                 if self.endpoint.is_contended() {

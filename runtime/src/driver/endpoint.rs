@@ -187,7 +187,7 @@ impl Endpoint {
     }
 
     /// Ends a turn: sends what it has queued, and sees to it that someone drives the rest.
-    #[inline]
+    #[inline(always)]
     pub(super) fn unlock<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
         engine.core.work();
         engine.core.waiters.leave();

@@ -8,7 +8,7 @@ use super::table::Key;
 use super::target::Serving;
 use super::{Core, Reading};
 use crate::Error;
-use crate::transport::{Event, Header, PeerId};
+use crate::transport::{Event, Handler, Header, PeerId, Transport};
 
 impl Core {
     /// Handles a bounded number of events, and returns whether there were any.
@@ -17,13 +17,28 @@ impl Core {
     /// operation that the same task is about to post, which can then take it without a copy.
     #[inline]
     pub fn drain(&mut self, sink: &mut impl Sink) -> bool {
+        self.drain_by(|transport, handler| transport.poll(handler), sink)
+    }
+
+    /// As [`drain`](Self::drain), for a caller that is spinning.
+    #[inline]
+    pub fn drain_patiently(&mut self, sink: &mut impl Sink) -> bool {
+        self.drain_by(|transport, handler| transport.poll_patiently(handler), sink)
+    }
+
+    #[inline(always)]
+    fn drain_by(
+        &mut self,
+        poll: impl Fn(&mut dyn Transport, Handler<'_>) -> bool,
+        sink: &mut impl Sink,
+    ) -> bool {
         // Handlers need all of `self`, and never use a transport.
         let mut transports = std::mem::take(&mut self.transports);
         let (mut any, count) = (false, transports.len());
         for turn in 0..count {
             let index = self.first_transport + turn;
             let index = if index < count { index } else { index - count };
-            any |= transports[index].poll(&mut |event| {
+            any |= poll(&mut *transports[index], &mut |event| {
                 self.on_event(index, event, sink);
                 if self.must_pause() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             });

@@ -61,7 +61,7 @@ pub(super) enum Stage {
 
 impl Core {
     /// Sends a short message if nothing stands in its way, without making a record of it.
-    #[inline]
+    #[inline(always)]
     pub fn try_send(&mut self, parcel: &Parcel, source: &impl Source) -> bool {
         let Parcel { peer, label, len, .. } = *parcel;
         if !self.is_short(parcel, source) {

@@ -163,6 +163,11 @@ pub(crate) trait Transport: Send {
     /// loads and no system call.
     fn poll(&mut self, handler: Handler<'_>) -> bool;
 
+    /// As [`poll`](Self::poll), for a caller that is spinning. It may wait some tens of nanoseconds.
+    fn poll_patiently(&mut self, handler: Handler<'_>) -> bool {
+        self.poll(handler)
+    }
+
     /// Asks that the next event make [`descriptor`](Self::descriptor) readable, or wake `waker`.
     ///
     /// The caller then polls once more, and sleeps only if that finds nothing. A wake-up may use

@@ -83,6 +83,16 @@ pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     Ok(facts.map(|(name, value)| (name.to_owned(), value)).into())
 }
 
+#[inline]
+fn translate(peer: PeerId, event: telpher_shm::Event<'_>) -> Event<'_> {
+    match event {
+        telpher_shm::Event::Connected => Event::Connected(peer),
+        telpher_shm::Event::Frame(header, body) => Event::Frame { peer, header, body },
+        telpher_shm::Event::Room => Event::Room(peer),
+        telpher_shm::Event::Lost(cause) => Event::Lost { peer, cause },
+    }
+}
+
 impl Transport for Shm {
     fn kind(&self) -> TransportKind {
         TransportKind::Shm
@@ -109,15 +119,11 @@ impl Transport for Shm {
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
-        self.endpoint.poll(|peer, event| {
-            let peer = PeerId(peer);
-            handler(match event {
-                telpher_shm::Event::Connected => Event::Connected(peer),
-                telpher_shm::Event::Frame(header, body) => Event::Frame { peer, header, body },
-                telpher_shm::Event::Room => Event::Room(peer),
-                telpher_shm::Event::Lost(cause) => Event::Lost { peer, cause },
-            })
-        })
+        self.endpoint.poll(|peer, event| handler(translate(PeerId(peer), event)))
+    }
+
+    fn poll_patiently(&mut self, handler: Handler<'_>) -> bool {
+        self.endpoint.poll_patiently(|peer, event| handler(translate(PeerId(peer), event)))
     }
 
     fn arm(&mut self, _waker: &Waker) {
