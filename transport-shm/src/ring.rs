@@ -118,13 +118,15 @@ pub(crate) struct Producer {
     next: Position,
     /// The consumer's position when it was last looked at.
     released: Position,
+    /// The same, when a body last did not fit. A shorter one may have moved `released` on since.
+    full_at: Position,
 }
 
 impl Producer {
     /// Both ends must be given the same number for the `first` frame.
     pub fn new(lane: Lane, first: u32) -> Self {
         let first = Position::first(first);
-        Self { lane, first, next: first, released: first }
+        Self { lane, first, next: first, released: first, full_at: first }
     }
 
     #[inline]
@@ -149,7 +151,11 @@ impl Producer {
             return true;
         }
         self.released = self.published().unwrap_or(self.released);
-        end.since(self.released).fits(geometry)
+        let fits = end.since(self.released).fits(geometry);
+        if !fits {
+            self.full_at = self.released;
+        }
+        fits
     }
 
     /// Sends a frame for which there [is room](Self::has_room).
@@ -186,7 +192,7 @@ impl Producer {
     /// Whether the consumer has released anything since the ring was found full.
     #[inline]
     pub fn has_moved(&self) -> Result<bool, Corrupt> {
-        Ok(self.published()? != self.released)
+        Ok(self.published()? != self.full_at)
     }
 
     #[inline]

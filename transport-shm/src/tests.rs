@@ -167,6 +167,16 @@ fn releasing_more_than_was_sent_ends_the_link() {
 }
 
 #[test]
+fn room_is_reported_even_if_a_later_send_found_it_first() {
+    let (mut a, mut b) = (Node::new(0), Node::new(1));
+    a.join(&mut b, tiny());
+    while a.send(1) {}
+    assert_eq!(b.events().len(), 4);
+    assert!(a.send(1));
+    assert_eq!(a.events(), ["1 Room"]);
+}
+
+#[test]
 fn quiet_peers_are_parked_and_heard_again() {
     let mut hub = Node::new(0);
     let mut peers = Vec::from_iter((1..200).map(Node::new));
