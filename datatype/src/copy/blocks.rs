@@ -95,6 +95,7 @@ impl<const PACK: bool> Blocks<'_, PACK> {
                     copy(ends)
                 }
             },
+            #[expect(clippy::redundant_closure, reason = "it is there to be inlined")]
             #[inline(always)]
             |ends| copy(ends),
         );

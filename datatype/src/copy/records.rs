@@ -120,14 +120,13 @@ macro_rules! chooser {
     ($name:ident<$($known:ident),*> after $previous:tt, move $i:literal, then $next:ident) => {
         fn $name<$(const $known: usize),*>(lens: [usize; MOVES]) -> [Loop; 2] {
             match lens[$i] {
-                16 => if const { $previous >= 16 } { return $next::<$($known,)* 16>(lens) },
-                8 => if const { $previous >= 8 } { return $next::<$($known,)* 8>(lens) },
-                4 => if const { $previous >= 4 } { return $next::<$($known,)* 4>(lens) },
-                2 => if const { $previous >= 2 } { return $next::<$($known,)* 2>(lens) },
-                1 => if const { $previous >= 1 } { return $next::<$($known,)* 1>(lens) },
-                _ => {}
+                16 if const { $previous >= 16 } => $next::<$($known,)* 16>(lens),
+                8 if const { $previous >= 8 } => $next::<$($known,)* 8>(lens),
+                4 if const { $previous >= 4 } => $next::<$($known,)* 4>(lens),
+                2 if const { $previous >= 2 } => $next::<$($known,)* 2>(lens),
+                1 if const { $previous >= 1 } => $next::<$($known,)* 1>(lens),
+                _ => $next::<$($known,)* 0>(lens),
             }
-            $next::<$($known,)* 0>(lens)
         }
     };
 }

@@ -64,7 +64,7 @@ pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     let limits = Limits::of_this_process();
     let bytes = |count: u64| match count {
         ..0x2800 => format!("{count} bytes"),
-        ..0xa0_0000 => format!("{} KiB", count >> 10),
+        0x2800..0xa0_0000 => format!("{} KiB", count >> 10),
         _ => format!("{} MiB", count >> 20),
     };
     let single_copy = match limits.heap_denial {

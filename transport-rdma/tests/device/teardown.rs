@@ -44,7 +44,10 @@ impl Holdings {
 /// Drops `nodes`, and fails rather than hangs.
 fn drop_promptly(nodes: Vec<Node>) {
     let (done, wait) = std::sync::mpsc::channel();
-    thread::spawn(move || done.send(drop(nodes)));
+    thread::spawn(move || {
+        drop(nodes);
+        done.send(())
+    });
     wait.recv_timeout(Duration::from_secs(10)).expect("the teardown hangs or panics");
 }
 
