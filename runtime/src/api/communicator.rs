@@ -206,6 +206,7 @@ impl Communicator {
     ///
     /// # Errors
     /// [`Error::Undelivered`] if a peer closed or was lost before it had received a buffered send.
+    /// A short one that has left this rank counts as delivered.
     ///
     /// # Cancel safety
     /// After the first poll, closing goes on without the future.
@@ -218,6 +219,13 @@ impl Communicator {
     #[doc(hidden)]
     pub fn audit(&self) -> crate::testing::Audit {
         self.shared.endpoint.with(|core| core.audit())
+    }
+
+    /// Ends this rank as a crash does, whatever its futures are doing.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn crash(&self) {
+        self.shared.endpoint.with(|core| core.abort(&crate::Error::Closed));
     }
 
     #[inline]

@@ -55,7 +55,8 @@ impl Peer {
     /// Sends `data` with `tag`.
     ///
     /// A short message completes once it has left this rank, and a long one once it has been
-    /// received. So two ranks that both send before they receive may wait for ever: use
+    /// received, as does a short one once the peer holds [all it will](Config::unexpected_bytes).
+    /// So two ranks that both send before they receive may wait for ever: use
     /// [`sendrecv`](Self::sendrecv), `join!` or a [request set](Communicator::requests).
     ///
     /// ```

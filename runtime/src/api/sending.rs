@@ -2,17 +2,18 @@
 
 use std::future::poll_fn;
 use std::io;
+use std::task::Poll;
 
 use telpher_datatype::View;
 
 use super::receiving::Receive;
-use crate::driver::{Driven, Endpoint, Operation};
+use crate::driver::{Driven, Endpoint, Operation, charge_for_copying};
 use crate::memory::Owned;
 use crate::protocol::{Appetite, Core, Destination, Key, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result, Status};
 
-/// How much of a buffered send is copied between yields.
-const COPY_PIECE: usize = 1 << 20;
+/// How much of a buffered send is copied between looks at the task's budget.
+const COPY_PIECE: usize = 512 << 10;
 
 /// A send of borrowed bytes.
 pub(super) struct Send<S> {
@@ -147,10 +148,14 @@ pub(super) async fn send_buffered(endpoint: &Endpoint, send: Send<View<'_>>) -> 
             Error::system(format!("copy {} bytes", view.len()), io::ErrorKind::OutOfMemory)
         })?;
         for offset in (0..copy.len()).step_by(COPY_PIECE) {
-            if offset > 0 {
-                tokio::task::yield_now().await;
-            }
-            view.pack(offset, &mut copy[offset..view.len().min(offset + COPY_PIECE)]);
+            let piece = &mut copy[offset..view.len().min(offset + COPY_PIECE)];
+            view.pack(offset, piece);
+            poll_fn(|cx| {
+                charge_for_copying(cx, piece.len());
+                Poll::Ready(())
+            })
+            .await;
+            tokio::task::coop::consume_budget().await;
         }
         driven.operation.stage = Buffering::Copied(copy);
     }

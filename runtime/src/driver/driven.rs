@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::task::coop;
 
 use super::endpoint::{Endpoint, Engine};
-use super::{charge_for_copying, yield_now};
+use super::{COPIED_PER_UNIT, charge_for_copying, yield_now};
 use crate::protocol::{Core, Sink, WaiterId};
 
 /// Looks at the transports between two readings of the clock: a few hundred nanoseconds' worth, so
@@ -146,12 +146,13 @@ impl<'a, O: Operation> Driven<'a, O> {
 
         // Without a budget, tokio has already arranged the next poll.
         let Poll::Ready(budget) = budget else { return Poll::Pending };
+        // Also when it must wait, or each of its siblings in a `join!` could copy as much again.
+        if matches!(turn, Turn::Done(_)) || copied >= COPIED_PER_UNIT {
+            budget.made_progress();
+            charge_for_copying(cx, copied);
+        }
         match turn {
-            Turn::Done(output) => {
-                budget.made_progress();
-                charge_for_copying(cx, copied);
-                return Poll::Ready(output);
-            }
+            Turn::Done(output) => return Poll::Ready(output),
             Turn::Yield => yield_now(cx),
             Turn::Park => {}
         }

@@ -108,7 +108,7 @@ impl Endpoint {
         result
     }
 
-    /// Takes events until `find` finds something, or there are none. It never waits.
+    /// Takes events until `find` finds something, or there are none, or for one turn. It never waits.
     ///
     /// It also looks at the descriptors now and then, so that a loop that never awaits still learns
     /// of a dead peer.
@@ -126,7 +126,7 @@ impl Endpoint {
         }
         let core = &mut engine.core;
         let mut found = find(core);
-        while found.is_none() && !core.is_turn_over() && core.drain(&mut ()) {
+        while found.is_none() && core.has_fuel() && core.drain(&mut ()) {
             found = find(core);
         }
         self.unlock(engine);

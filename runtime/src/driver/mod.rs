@@ -23,6 +23,9 @@ use std::task::Context;
 pub(crate) use driven::{Driven, Operation};
 pub(crate) use endpoint::Endpoint;
 
+/// The bytes that count as one of the 128 units of a task's budget.
+const COPIED_PER_UNIT: usize = 8 << 10;
+
 /// Has the task polled again after its runtime has run others and looked for I/O. Waking it directly
 /// would also wake an idle worker thread.
 fn yield_now(cx: &mut Context<'_>) {
@@ -37,7 +40,7 @@ fn yield_now(cx: &mut Context<'_>) {
 pub(crate) fn charge_for_copying(cx: &mut Context<'_>, bytes: usize) {
     use tokio::task::coop;
 
-    for _ in 0..bytes >> 13 {
+    for _ in 0..bytes / COPIED_PER_UNIT {
         if coop::has_budget_remaining()
             && let std::task::Poll::Ready(unit) = coop::poll_proceed(cx)
         {

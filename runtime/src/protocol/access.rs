@@ -169,13 +169,13 @@ impl Core {
         if access.result.is_some() {
             return self.remove_access(key);
         }
-        let (offset, end) = (access.inflow.requested(), access.inflow.next_end()?);
+        let (offset, end) = (access.inflow.requested(), access.inflow.next_end(&mut self.scratch)?);
         let Span { peer, window, remote, at, .. } = access.span;
         let reached = match remote {
             Some(remote) => self.start_reads(peer, remote.at(at), offset..end, Reading::Get(key)),
             None => {
-                self.queue_control(peer, Control::Get { access: key, window, at, offset, end });
-                end
+                let get = Control::Get { access: key, window, at, offset, end };
+                if self.transmit_control(peer, get) { end } else { offset }
             }
         };
         self.accesses[key].inflow.request(reached);

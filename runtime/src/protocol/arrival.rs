@@ -182,21 +182,17 @@ impl Core {
         }
     }
 
-    /// Forgets an announced message whose payload will not come. Returns the receive that had
-    /// matched it, for [`seek_again`](Self::seek_again).
-    pub(super) fn withdraw(&mut self, peer: PeerId, send: Key) -> Option<Key> {
-        let slot = self.transfers.get(&(peer, send))?.message;
-        let receive = self.messages[slot].receive;
-        if receive.is_none() {
-            self.unqueue_message(slot);
-        }
-        self.free_message(slot);
-        receive
-    }
-
+    /// Forgets an announced message whose send has been dropped.
     pub(super) fn on_cancel(&mut self, peer: PeerId, send: Key, needs_ack: bool) {
-        if let Some(receive) = self.withdraw(peer, send) {
-            self.seek_again(receive, peer);
+        if let Some(slot) = self.transfers.get(&(peer, send)).map(|transfer| transfer.message) {
+            let receive = self.messages[slot].receive;
+            if receive.is_none() {
+                self.unqueue_message(slot);
+            }
+            self.free_message(slot);
+            if let Some(receive) = receive {
+                self.seek_again(receive, peer);
+            }
         }
         if needs_ack {
             self.queue_after_reads(peer, Control::Ack { send });

@@ -25,6 +25,7 @@ impl Core {
         let lanes = || self.links.iter().map(|link| link.lanes.each_ref());
         let operations = self.sends.len() + self.receives.len() + self.accesses.len();
         let memory = self.buffers.len() + self.lent.len() + self.windows.len();
+        let memory = memory + self.scratch.wide_inflows;
         let stalled: usize =
             self.links.iter().map(|link| link.stalled.len() + link.announced).sum();
         Audit {

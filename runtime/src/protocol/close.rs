@@ -2,7 +2,8 @@
 //!
 //! Operations that have not completed fail at once. Each link then delivers its buffered sends, says
 //! `Goodbye`, waits until the transport has passed that on, and is disconnected. A link that has
-//! buffered sends first says `Closing`, so that two ranks never wait for each other to receive.
+//! buffered sends first says `Closing`, so that two ranks never wait for each other to receive. It
+//! says so again once all are announced, so that the peer does not wait for some other message.
 
 use super::frame::Control;
 use super::link::Phase;
@@ -25,11 +26,12 @@ impl Core {
         for key in self.receives.select(|receive| is_open(&receive.stage)) {
             self.fail_receive(key, reason.clone());
         }
+        // Those that are left have no receive, and so nothing in flight.
         (self.unexpected, self.messages, self.transfers) = Default::default();
         for peer in self.peers() {
             self.refuse(peer, reason);
             if self.links[peer.index()].buffered > 0 {
-                self.queue_after_reads(peer, Control::Closing);
+                self.queue_after_reads(peer, Control::Closing { is_silent: false });
             }
         }
     }
@@ -53,9 +55,16 @@ impl Core {
         let Some(reason) = self.closing.clone() else { return false };
         for peer in self.peers() {
             let link = &mut self.links[peer.index()];
-            if link.phase == Phase::Up && link.buffered == 0 {
-                link.phase = Phase::Leaving;
-                self.queue_after_reads(peer, Control::Goodbye);
+            let (phase, word) = if link.buffered == 0 {
+                (Phase::Leaving, Control::Goodbye)
+            } else if link.lanes.iter().all(|lane| lane.queue.is_empty()) {
+                (Phase::Silent, Control::Closing { is_silent: true })
+            } else {
+                continue;
+            };
+            if link.phase < phase {
+                link.phase = phase;
+                self.queue_after_reads(peer, word);
                 self.flush(peer);
             }
         }
@@ -86,6 +95,8 @@ impl Core {
     /// Gives up the transports and windows of an endpoint whose links have all been disconnected.
     /// Returns an error if a buffered send was ever lost.
     pub fn finish_close(&mut self) -> Result<()> {
+        // A device gives back the buffers of receives once their links are down.
+        while !self.lent.is_empty() && self.drain(&mut ()) {}
         self.unsubmitted = 0;
         self.garbage.extend(self.transports.drain(..).map(Garbage::Transport));
         self.abandon_windows();

@@ -17,6 +17,9 @@ impl Credit {
     /// What each peer gets for collectives. A rank is seldom more than a few steps ahead of another.
     pub(super) const INTERNAL: Self = Self { messages: 1 << 16, bytes: 4 << 20 };
 
+    /// More than any machine has, and small enough to be added up and to travel in a frame.
+    pub(super) const MOST_BYTES: usize = usize::MAX >> 2;
+
     /// The cost of an announcement, which leaves its payload with the sender.
     pub(super) const HEADER: Self = Self { messages: 1, bytes: 0 };
 
@@ -98,6 +101,11 @@ impl Ledger {
     pub fn lend(&mut self) -> Option<Credit> {
         (self.messages.is_due() || self.bytes.is_due())
             .then(|| Credit { messages: self.messages.lend(), bytes: self.bytes.lend() })
+    }
+
+    /// The message credits that the sender has, once nothing is in flight.
+    pub fn lent_messages(&self) -> usize {
+        self.messages.lent
     }
 
     /// What the sender should have once nothing is in flight, and what is held here.

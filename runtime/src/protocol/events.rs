@@ -49,6 +49,9 @@ impl Core {
             }
         }
         std::mem::forget(std::mem::replace(&mut self.transports, transports));
+        if any && self.awaits_itself {
+            self.end_wildcards();
+        }
         any
     }
 
@@ -137,7 +140,7 @@ impl Core {
             Control::Break { context, tag, rank, fault } => {
                 self.on_break(context, tag, rank, fault)
             }
-            Control::Closing => self.on_closing(peer),
+            Control::Closing { is_silent } => self.on_closing(peer, is_silent),
             Control::Goodbye => self.end_link(peer, &Error::PeerClosed { rank: peer.index() }),
         }
         Ok(())

@@ -2,10 +2,10 @@
 
 use std::sync::atomic::Ordering;
 
-use super::envelope::{Context, Pattern};
+use super::envelope::{Context, Lane, Pattern};
 use super::frame::Control;
 use super::link::Phase;
-use super::{Core, receive, send};
+use super::{Core, Job, receive, send};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -53,18 +53,32 @@ impl Core {
         {
             return Some(error.clone());
         }
-        match pattern.source {
-            Some(peer) if self.links[peer.index()].has_ended() => self.refusal(peer).err(),
-            Some(_) => None,
-            None => match self.unreported_losses.pop_front() {
+        let Some(peer) = pattern.source else {
+            return match self.unreported_losses.pop_front() {
                 Some(peer) => self.refusal(peer).err(),
-                None => self.is_last_rank().then_some(Error::NoPeers),
-            },
-        }
+                None => self.is_alone().then_some(Error::NoPeers),
+            };
+        };
+        // A collective's sends are never buffered, so none follows `Closing`.
+        let is_over =
+            self.links[peer.index()].is_silent || pattern.context.lane() == Lane::Internal;
+        self.refusal(peer).err().filter(|_| is_over)
     }
 
-    fn is_last_rank(&self) -> bool {
-        self.ended_links > 0 && self.ended_links + 1 >= self.links.len()
+    /// Whether no more messages can come from other ranks, nor is one on its way from this one. If
+    /// only that is in doubt, [`end_wildcards`](Self::end_wildcards) follows the next events.
+    fn is_alone(&mut self) -> bool {
+        let has_no_peers = self.silent_links > 0 && self.silent_links + 1 >= self.links.len();
+        self.awaits_itself = has_no_peers && self.links[self.me.index()].is_looping_back();
+        has_no_peers && !self.awaits_itself
+    }
+
+    /// Fails the receives from any rank, if nothing is left to wait for.
+    #[cold]
+    pub(super) fn end_wildcards(&mut self) {
+        if self.is_alone() {
+            self.fail_waiting(|pattern| pattern.source.is_none(), &Error::NoPeers);
+        }
     }
 
     /// Refuses new sends and accesses to `peer`, and fails the accesses that are under way.
@@ -92,15 +106,31 @@ impl Core {
         }
     }
 
-    pub(super) fn on_closing(&mut self, peer: PeerId) {
+    pub(super) fn on_closing(&mut self, peer: PeerId, is_silent: bool) {
         let error = Error::PeerClosed { rank: peer.index() };
-        if self.closing.is_none() {
-            self.refuse(peer, &error);
-        }
         self.abandon_sends(peer, &error);
+        if self.closing.is_some() {
+            return;
+        }
+        self.has_had_trouble = true;
+        self.refuse(peer, &error);
+        self.fail_waiting(|p| p.source == Some(peer) && p.context.lane() == Lane::Internal, &error);
+        if is_silent {
+            self.on_silence(peer, &error);
+        }
     }
 
-    /// Ends a link. Eager messages that have come over it can still be received.
+    /// Fails what waits for a new message from a peer that will start no more.
+    fn on_silence(&mut self, peer: PeerId, error: &Error) {
+        if !std::mem::replace(&mut self.links[peer.index()].is_silent, true) {
+            self.silent_links += 1;
+            self.fail_waiting(|pattern| pattern.source == Some(peer), error);
+            self.end_wildcards();
+        }
+    }
+
+    /// Ends a link. Its messages keep their places, so that no receive takes a later one instead of
+    /// its own. One whose payload has not come fails the receive that matches it.
     #[cold]
     pub(super) fn end_link(&mut self, peer: PeerId, error: &Error) {
         let link = &mut self.links[peer.index()];
@@ -120,22 +150,18 @@ impl Core {
         self.release_all_held_by(peer);
 
         let is_loss = !matches!(error, Error::PeerClosed { .. });
-        self.fail_waiting(|pattern| pattern.source == Some(peer), error);
         // Nobody can tell whether a wildcard receive needed the dead peer, so those that are waiting
         // fail, or else the next one that would wait.
         if is_loss && !self.fail_waiting(|pattern| pattern.source.is_none(), error) {
             self.unreported_losses.push_back(peer);
         }
-        let announced = self.transfers.keys().filter(|(source, _)| *source == peer);
-        let announced: Vec<_> = announced.map(|&(_, send)| send).collect();
-        let mut bereft: Vec<_> =
-            announced.into_iter().filter_map(|send| self.withdraw(peer, send)).collect();
-        bereft.sort_by_key(|&key| self.receives[key].order);
-        for key in bereft {
-            self.seek_again(key, peer);
-        }
-        if self.is_last_rank() {
-            self.fail_waiting(|pattern| pattern.source.is_none(), &Error::NoPeers);
+        self.on_silence(peer, error);
+        let is_bereft = |receive: &receive::Receive| {
+            matches!(receive.stage, receive::Stage::Matched(slot)
+                if self.messages[slot].envelope.source == peer)
+        };
+        for key in self.receives.select(is_bereft) {
+            self.rouse(Job::Receive(key));
         }
     }
 

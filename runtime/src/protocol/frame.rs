@@ -116,7 +116,10 @@ pub(super) enum Control {
         fault: Fault,
     },
     /// The sender takes no more messages, but still has some to deliver.
-    Closing,
+    Closing {
+        /// All of those have been announced.
+        is_silent: bool,
+    },
     /// The sender's last frame.
     Goodbye,
 }
@@ -214,7 +217,7 @@ impl Control {
             Self::Break { context, tag, rank, fault } => {
                 [first_word(BREAK, fault as u8, context.0), tag, rank.0.into()]
             }
-            Self::Closing => [CLOSING.into(), 0, 0],
+            Self::Closing { is_silent } => [first_word(CLOSING, is_silent.into(), 0), 0, 0],
             Self::Goodbye => [GOODBYE.into(), 0, 0],
         };
         (header, body)
@@ -262,7 +265,7 @@ impl Control {
                 rank: PeerId(third as u32),
                 fault: *Fault::ALL.get(usize::from(flags)).ok_or(MALFORMED)?,
             },
-            (CLOSING, 0, 0) => Self::Closing,
+            (CLOSING, 0 | 1, 0) => Self::Closing { is_silent: flags == 1 },
             (GOODBYE, 0, 0) => Self::Goodbye,
             _ => return Err(MALFORMED),
         })
@@ -336,7 +339,7 @@ mod tests {
             Control::Get { access, window, at, offset, end },
             Control::Applied { access },
             Control::Release { window },
-            Control::Closing,
+            Control::Closing { is_silent: true },
             Control::Goodbye,
         ];
         let breaks =

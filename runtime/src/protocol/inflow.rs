@@ -12,8 +12,16 @@ use super::scratch::Scratch;
 /// shared-memory ring holds, so that the sender never waits for a grant.
 pub(super) const LOOKAHEAD: usize = 512 << 10;
 
+/// How many transfers at once may ask that far, which makes 32 MiB of stashes.
+const MOST_WIDE: usize = 64;
+
+/// How far ahead the others ask. They must have something, or receives that nobody polls could use
+/// up the pool and stall the rest.
+const NARROW: usize = 64 << 10;
+
 pub(super) struct Inflow {
     len: usize,
+    lookahead: usize,
     /// Everything before this offset has been asked for.
     requested: usize,
     /// Everything before this offset is in the destination or the stash.
@@ -26,7 +34,7 @@ pub(super) struct Inflow {
 
 impl Inflow {
     pub fn new(len: usize) -> Self {
-        Self { len, requested: 0, arrived: 0, stash: Vec::new(), behind: false }
+        Self { len, lookahead: NARROW, requested: 0, arrived: 0, stash: Vec::new(), behind: false }
     }
 
     pub fn arrived(&self) -> usize {
@@ -62,7 +70,7 @@ impl Inflow {
             into.unpack(self.arrived, wanted);
         } else {
             if self.stash.is_empty() {
-                self.stash = scratch.take(self.len.min(LOOKAHEAD));
+                self.stash = scratch.take(self.len.min(self.lookahead));
             }
             self.stash.extend_from_slice(wanted);
         }
@@ -88,10 +96,14 @@ impl Inflow {
     }
 
     /// How far to ask next, if enough has arrived to make asking worthwhile. The stash is empty.
-    pub fn next_end(&self) -> Option<usize> {
-        let end = self.len.min(self.arrived + LOOKAHEAD);
+    pub fn next_end(&mut self, scratch: &mut Scratch) -> Option<usize> {
+        if self.lookahead == NARROW && self.len > NARROW && scratch.wide_inflows < MOST_WIDE {
+            scratch.wide_inflows += 1;
+            self.lookahead = LOOKAHEAD;
+        }
+        let end = self.len.min(self.arrived + self.lookahead);
         let more = end.saturating_sub(self.requested);
-        (more >= LOOKAHEAD / 4 || more > 0 && end == self.len).then_some(end)
+        (more >= self.lookahead / 4 || more > 0 && end == self.len).then_some(end)
     }
 
     pub fn request(&mut self, end: usize) {
@@ -105,10 +117,27 @@ impl Inflow {
         self.behind = true;
     }
 
-    /// Forgets what has arrived, since its destination has gone.
+    /// Forgets what has arrived, since its destination has gone. Every inflow ends with this.
     pub fn restart(&mut self, scratch: &mut Scratch) {
         scratch.give(mem::take(&mut self.stash));
+        scratch.wide_inflows -= usize::from(mem::replace(&mut self.lookahead, NARROW) != NARROW);
         self.behind |= self.arrived > 0;
         (self.requested, self.arrived) = (0, 0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn transfers_past_the_pool_ask_for_little_until_one_ends() {
+        let scratch = &mut Scratch::default();
+        let mut inflows: Vec<_> = (0..1000).map(|_| Inflow::new(1 << 30)).collect();
+        let asked: usize = inflows.iter_mut().filter_map(|inflow| inflow.next_end(scratch)).sum();
+        assert_eq!(asked, (32 << 20) + (1000 - 64) * (64 << 10));
+        inflows[0].restart(scratch);
+        assert_eq!(inflows[999].next_end(scratch), Some(512 << 10));
+        assert_eq!(inflows[998].next_end(scratch), Some(64 << 10));
     }
 }

@@ -32,6 +32,8 @@ pub(super) struct Link {
     pub lanes: [LaneState; 2],
     /// Why the peer takes no more messages or accesses, if it does not.
     pub refusal: Option<Box<Error>>,
+    /// The peer will start no more messages.
+    pub is_silent: bool,
     pub phase: Phase,
     /// Cleared along with `refusal`, for accesses that go straight to mapped memory.
     pub open_flag: Option<Arc<AtomicBool>>,
@@ -67,6 +69,8 @@ pub(super) struct LaneState {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
     Up,
+    /// We have said that no more messages will start. Some have yet to be received.
+    Silent,
     /// Our `Goodbye` is queued or sent.
     Leaving,
     /// Nothing more goes either way, but the transport has yet to be told.
@@ -86,6 +90,7 @@ impl Link {
             max_body,
             lanes: [lane(route.allowance, limit), lane(Credit::INTERNAL, Credit::INTERNAL)],
             refusal: None,
+            is_silent: false,
             phase: Phase::Up,
             open_flag: None,
             control: VecDeque::new(),
@@ -110,6 +115,13 @@ impl Link {
     #[inline]
     pub fn has_ended(&self) -> bool {
         self.phase >= Phase::Ended
+    }
+
+    /// For a rank's link to itself, whether a completed send may not have arrived yet.
+    pub fn is_looping_back(&self) -> bool {
+        let lane = &self.lanes[Lane::User as usize];
+        lane.ledger.lent_messages() != lane.credit.messages
+            || self.buffered > 0 && lane.credit.messages > 0 && !lane.queue.is_empty()
     }
 }
 

@@ -119,6 +119,10 @@ pub(crate) struct Core {
     /// What operations fail with, once this endpoint has begun to close.
     closing: Option<Error>,
     ended_links: usize,
+    /// The links over which no new message can come.
+    silent_links: usize,
+    /// Receives from any rank wait only for what this rank has sent to itself.
+    awaits_itself: bool,
     /// Dead peers that no wildcard receive has reported yet.
     unreported_losses: VecDeque<PeerId>,
     /// For each context whose collectives are broken, the first tag that is affected, and why.
@@ -138,7 +142,8 @@ struct Limits {
 impl Settings {
     /// What each peer may have waiting at an endpoint with these settings.
     pub(crate) fn allowance(&self) -> Credit {
-        Credit { messages: self.unexpected_messages, bytes: self.unexpected_bytes }
+        let bytes = self.unexpected_bytes.min(Credit::MOST_BYTES);
+        Credit { messages: self.unexpected_messages, bytes }
     }
 }
 
@@ -188,6 +193,8 @@ impl Core {
             has_had_trouble: false,
             closing: None,
             ended_links: 0,
+            silent_links: 0,
+            awaits_itself: false,
             unreported_losses: VecDeque::new(),
             broken: HashMap::default(),
             undelivered: None,

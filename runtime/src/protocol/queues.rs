@@ -18,6 +18,8 @@ pub(super) struct Queues {
 struct Ends {
     first: u32,
     last: u32,
+    /// The member that last came back to its place, since the next often goes right after it.
+    returned: u32,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -44,11 +46,15 @@ impl Queues {
         if slot >= self.nodes.len() {
             self.nodes.resize(slot + 1, Node::default());
         }
-        let ends = self.ends.entry(pattern).or_insert(Ends { first: NONE, last: NONE });
+        let ends =
+            self.ends.entry(pattern).or_insert(Ends { first: NONE, last: NONE, returned: NONE });
         let (mut before, mut after) = (ends.last, NONE);
         if before != NONE && self.nodes[before as usize].order > order {
             // It is coming back to its place, which is near the front, since it had been matched.
-            (before, after) = (NONE, ends.first);
+            let returned = std::mem::replace(&mut ends.returned, slot as u32);
+            let is_nearer =
+                self.nodes.get(returned as usize).is_some_and(|node| node.order < order);
+            (before, after) = (NONE, if is_nearer { returned } else { ends.first });
             while self.nodes[after as usize].order < order {
                 (before, after) = (after, self.nodes[after as usize].after);
             }
@@ -72,6 +78,9 @@ impl Queues {
         if (before, after) == (NONE, NONE) {
             ends.remove();
             return;
+        }
+        if ends.get().returned == slot as u32 {
+            ends.get_mut().returned = before;
         }
         match before {
             NONE => ends.get_mut().first = after,

@@ -105,10 +105,7 @@ impl Core {
             receive.stage = Stage::Waiting;
             return self.seek(key);
         }
-        let link = &self.links[peer.index()];
-        let error = link.refusal.clone().filter(|_| link.has_ended());
-        let error = error.unwrap_or_else(|| Box::new(Error::Withdrawn { rank: peer.index() }));
-        receive.stage = Stage::Failed(error);
+        receive.stage = Stage::Failed(Box::new(Error::Withdrawn { rank: peer.index() }));
         self.waiters.notify(receive.owner);
     }
 
@@ -174,7 +171,10 @@ impl Core {
             self.burn(status.len());
         }
         self.unstall_receive(key, source);
-        self.receives.remove(key);
+        let is_wildcard = self.receives.remove(key).pattern.source.is_none();
+        if is_wildcard && matches!(result, Err(Error::PeerLost { .. })) {
+            self.unreported_losses.retain(|&peer| peer != source);
+        }
         Some(result.map(|()| status))
     }
 

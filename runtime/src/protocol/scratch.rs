@@ -11,6 +11,8 @@ const KEPT_BYTES: usize = 4 << 20;
 pub(super) struct Scratch {
     classes: Vec<Vec<Vec<u8>>>,
     kept: usize,
+    /// The transfers that may each take a long vector.
+    pub wide_inflows: usize,
 }
 
 impl Scratch {

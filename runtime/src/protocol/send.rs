@@ -100,8 +100,8 @@ impl Core {
         let cost = Credit::eager(parcel.len.min(self.links[peer.index()].max_body)).bytes;
         let is_short = self.is_short(&parcel, source);
         // A program that only sends has had no reason to look for the credit that came back.
-        while is_short
-            && self.links[peer.index()].lane(lane).credit.bytes < cost
+        let lacks = |credit: Credit| credit.messages == 0 || is_short && credit.bytes < cost;
+        while lacks(self.links[peer.index()].lane(lane).credit)
             && self.has_fuel()
             && self.drain(&mut ())
         {}

@@ -28,6 +28,8 @@ const DIRECT_PIECE: usize = 256 << 10;
 /// The same, where it is copied twice because its destination has gaps: short enough to stay cached.
 const STAGED_PIECE: usize = 32 << 10;
 
+const ANNOUNCED: &str = "an announced message has a transfer";
+
 pub(super) struct Transfer {
     /// The message's slot.
     pub message: usize,
@@ -66,11 +68,11 @@ impl Transfer {
 
 impl Core {
     fn transfer(&mut self, peer: PeerId, send: Key) -> &mut Transfer {
-        self.transfers.get_mut(&(peer, send)).expect("an announced message has a transfer")
+        self.transfers.get_mut(&(peer, send)).expect(ANNOUNCED)
     }
 
     /// Brings more of a message into the destination of the receive `key`. Returns a result once
-    /// all of it is there, or if it does not fit.
+    /// all of it is there, or if it does not fit or cannot come.
     pub(super) fn pull(
         &mut self,
         key: Key,
@@ -95,6 +97,7 @@ impl Core {
         let offer = offer.filter(|offer| !offer.heap || transfer.patience == Patience::Spent);
         match offer {
             _ if is_complete => return Some(Ok(())),
+            _ if self.links[peer.index()].has_ended() => return Some(self.refusal(peer)),
             Some(offer) if self.transport(peer).offload().is_some() => {
                 self.read_pieces(key, peer, send, offer.at);
             }
@@ -109,10 +112,10 @@ impl Core {
     }
 
     fn grant(&mut self, peer: PeerId, send: Key) {
-        let transfer = self.transfer(peer, send);
-        let resume = transfer.inflow.take_resume();
-        if let Some(end) = transfer.inflow.next_end() {
-            transfer.inflow.request(end);
+        let inflow = &mut self.transfers.get_mut(&(peer, send)).expect(ANNOUNCED).inflow;
+        let resume = inflow.take_resume();
+        if let Some(end) = inflow.next_end(&mut self.scratch) {
+            inflow.request(end);
             self.queue_control(peer, Control::Grant { send, resume, end });
         }
     }
@@ -190,9 +193,9 @@ impl Core {
     }
 
     fn read_pieces(&mut self, key: Key, peer: PeerId, send: Key, from: Remote) {
-        let inflow = &mut self.transfer(peer, send).inflow;
+        let inflow = &mut self.transfers.get_mut(&(peer, send)).expect(ANNOUNCED).inflow;
         inflow.take_resume();
-        let Some(end) = inflow.next_end() else { return };
+        let Some(end) = inflow.next_end(&mut self.scratch) else { return };
         let start = inflow.requested();
         let reached = self.start_reads(peer, from, start..end, Reading::Message(send));
         self.transfer(peer, send).inflow.request(reached);
@@ -267,8 +270,10 @@ impl Core {
         let (Some(offer), false) = (transfer.offer, transfer.prepared) else { return Some(buffer) };
         let message = transfer.message;
         let status = self.messages[message].status;
+        let has_ended = self.links[peer.index()].has_ended();
         let transport = self.transport(peer);
         if status.is_empty()
+            || has_ended
             || transport.offload().is_none()
             || buffer.pages().is_none_or(|pages| transport.expose(peer, pages).is_none())
             || buffer.prepare(&status).is_err()
@@ -306,7 +311,7 @@ impl Core {
         };
         self.buffers[slot] = Some(buffer);
         if self.announced_for(key) == Some((peer, send)) {
-            let transfer = self.transfers.get_mut(&(peer, send)).expect("it is announced");
+            let transfer = self.transfers.get_mut(&(peer, send)).expect(ANNOUNCED);
             // A read that failed is not tried again: the link's loss is on its way.
             transfer.prepared = true;
             if whole {

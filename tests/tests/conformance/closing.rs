@@ -18,6 +18,10 @@ conformance!(
     peer_that_closes_fails_the_operations_that_need_it,
     peer_that_dies_fails_the_operations_that_need_it,
     any_source_reports_a_death_once_and_then_waits_for_the_others,
+    dead_peers_long_message_keeps_its_place,
+    any_source_receive_fails_if_its_sender_dies_midway,
+    peer_that_is_delivering_its_last_messages_fails_other_waits,
+    last_rank_still_receives_what_it_sent_to_itself,
     runtime_that_shuts_down_in_mid_transfer_closes_its_ranks,
 );
 
@@ -186,6 +190,77 @@ async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &
     assert_eq!(waiting.await.unwrap().0, b"alive");
     let (closed, received) = join!(three.close(), world.recv_vec::<u8>(Any));
     assert!(matches!((closed, received), (Ok(()), Err(Error::NoPeers))));
+}
+
+/// Starts a long send from `world` to rank 0, which is never polled again.
+async fn abandon_long_send(fabric: &Fabric, world: &Communicator) -> impl Send + use<> {
+    let (peer, long) = (world.peer(0).unwrap(), pattern(0, fabric.long()));
+    let mut send = Box::pin(async move { peer.send(0, &long).await });
+    post(send.as_mut()).await;
+    send
+}
+
+async fn dead_peers_long_message_keeps_its_place(fabric: &Fabric) {
+    let [world, other] = fabric.unaudited().await;
+    let (peer, back) = (world.peer(1).unwrap(), other.peer(0).unwrap());
+    let send = abandon_long_send(fabric, &other).await;
+    back.send(0, "second").await.unwrap();
+    back.send(1, "").await.unwrap();
+    peer.recv_vec::<u8>(1).await.unwrap();
+    other.crash();
+    peer.probe(1).await.unwrap_err();
+    drop(send);
+
+    assert!(matches!(peer.recv_vec::<u8>(0).await, Err(Error::PeerLost { rank: 1, .. })));
+    assert_eq!(peer.recv_vec::<u8>(0).await.unwrap().0, b"second");
+}
+
+async fn any_source_receive_fails_if_its_sender_dies_midway(fabric: &Fabric) {
+    let [world, one, _two] = fabric.unaudited().await;
+    let _send = abandon_long_send(fabric, &one).await;
+    world.probe(0).await.unwrap();
+    let (mut midway, mut waiting) = (pin!(world.recv_vec::<u8>(0)), pin!(world.recv_vec::<u8>(1)));
+    post(midway.as_mut()).await;
+    post(waiting.as_mut()).await;
+    one.crash();
+    assert!(matches!(waiting.await, Err(Error::PeerLost { rank: 1, .. })));
+    assert!(matches!(midway.await, Err(Error::PeerLost { rank: 1, .. })));
+}
+
+async fn peer_that_is_delivering_its_last_messages_fails_other_waits(fabric: &Fabric) {
+    let [world, other] = fabric.unaudited().await;
+    let (peer, long) = (world.peer(1).unwrap(), pattern(0, fabric.long()));
+    other.peer(0).unwrap().send_buffered(0, &long).await.unwrap();
+    let mut waits =
+        pin!(async { join!(world.barrier(), peer.recv_vec::<u8>(1), world.recv_vec::<u8>(1)) });
+    post(waits.as_mut()).await;
+    let survive = async {
+        let results = waits.await;
+        let (Err(Error::PeerClosed { .. }), Err(Error::PeerClosed { .. }), Err(Error::NoPeers)) =
+            results
+        else {
+            panic!("{results:?}");
+        };
+        assert!(matches!(peer.try_probe(1), Err(Error::PeerClosed { rank: 1, .. })));
+        peer.recv_vec::<u8>(0).await
+    };
+    assert_same(&try_join!(other.close(), survive).unwrap().1.0, &long);
+}
+
+async fn last_rank_still_receives_what_it_sent_to_itself(fabric: &Fabric) {
+    let [world, other] = fabric.unaudited().await;
+    other.close().await.unwrap();
+    assert!(matches!(world.probe(Any).await, Err(Error::NoPeers)));
+    let itself = world.peer(0).unwrap();
+    for _ in 0..40 {
+        itself.send(0, "note").await.unwrap();
+        assert_eq!(world.recv_vec::<u8>(Any).await.unwrap().0, b"note");
+        itself.send(0, "unwanted").await.unwrap();
+        assert!(matches!(world.recv_vec::<u8>(1).await, Err(Error::NoPeers)));
+        itself.send(2, "").await.unwrap();
+        assert!(world.try_probe(2).unwrap().is_some());
+        try_join!(itself.recv_vec::<u8>(0), itself.recv_vec::<u8>(2)).unwrap();
+    }
 }
 
 async fn runtime_that_shuts_down_in_mid_transfer_closes_its_ranks(fabric: &Fabric) {

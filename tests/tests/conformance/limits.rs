@@ -18,6 +18,7 @@ conformance!(
     sends_dropped_while_they_wait_for_credit_give_it_back,
     buffered_send_past_its_budget_waits_with_a_warning,
     recv_vec_refuses_a_message_above_its_limit,
+    budgets_may_be_unlimited,
     all_to_all_traffic_finishes_with_full_queues,
 );
 
@@ -114,6 +115,17 @@ async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Fabric) {
     let (sent, received) = join!(a.send(0, &data), b.recv_vec::<u8>(0));
     assert!(matches!((sent, received), (Ok(()), Err(Error::TooLong { limit: 20_000, .. }))));
     assert_same(&try_join!(a.send(0, &data[1..]), b.recv_vec::<u8>(0)).unwrap().1.0, &data[1..]);
+}
+
+async fn budgets_may_be_unlimited(fabric: &Fabric) {
+    let config = fabric.config().unexpected_bytes(usize::MAX).buffered_bytes(usize::MAX);
+    let (a, b) = ends(&fabric.ranks_with(config.unexpected_messages(4)).await);
+    let data = pattern(0, 100);
+    for _ in 0..20 {
+        a.send_buffered(0, &data).await.unwrap();
+        drop(b.claim(0).await.unwrap());
+        assert_same(&b.recv_vec::<u8>(0).await.unwrap().0, &data);
+    }
 }
 
 async fn all_to_all_traffic_finishes_with_full_queues(fabric: &Fabric) {

@@ -15,6 +15,7 @@ conformance!(
     waiting_receive_is_not_polled_while_nothing_happens,
     long_transfer_yields_between_segments,
     loop_of_sends_that_never_wait_still_yields,
+    siblings_in_one_task_share_its_budget_for_copying,
     many_tasks_share_one_peer,
 );
 
@@ -106,6 +107,21 @@ async fn loop_of_sends_that_never_wait_still_yields(fabric: &Fabric) {
     };
     counted(&polls, busy).await;
     assert!(polls.into_inner() > 10);
+}
+
+async fn siblings_in_one_task_share_its_budget_for_copying(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (data, polls) = (pattern(0, 400 << 10), AtomicUsize::new(0));
+    let sends = async {
+        for _ in 0..20 {
+            a.send_buffered(0, &data).await.unwrap();
+        }
+    };
+    counted(&polls, sends).await;
+    assert!(polls.swap(0, Ordering::Relaxed) >= 4);
+    let received = counted(&polls, join_all((0..20).map(|_| b.recv_vec::<u8>(0)))).await;
+    assert!(received.into_iter().all(|result| result.unwrap().0 == data));
+    assert!(polls.into_inner() >= 4);
 }
 
 async fn many_tasks_share_one_peer(fabric: &Fabric) {

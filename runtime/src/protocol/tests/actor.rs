@@ -6,7 +6,9 @@ use std::task::{Wake, Waker};
 
 use telpher_datatype::{Signature, View};
 
-use crate::protocol::{Context, Core, Destination, Key, Label, Parcel, Pattern, Sink, WaiterId};
+use crate::protocol::{
+    Appetite, Context, Core, Destination, Key, Label, Parcel, Pattern, Sink, WaiterId,
+};
 use crate::transport::PeerId;
 use crate::{Result, Status};
 
@@ -14,6 +16,8 @@ pub enum Task {
     Send(View<'static>),
     SendOwned,
     Receive(Fitted),
+    /// A receive that has been handed its result.
+    Received(Status, Vec<u8>),
     ReceiveOwned,
     Put(View<'static>),
     Get(Fitted),
@@ -62,6 +66,12 @@ impl Sink for Task {
             Self::Receive(into) | Self::Get(into) => Some(into),
             _ => None,
         }
+    }
+
+    fn received(&mut self, _: u32, status: Status) -> Appetite {
+        let Self::Receive(into) = self else { unreachable!("only a receive gets a message") };
+        *self = Self::Received(status, std::mem::take(&mut into.0));
+        Appetite::Step
     }
 }
 
@@ -139,6 +149,7 @@ impl Actor {
             Task::Receive(into) => {
                 core.step_receive(self.key, into)?.map(|s| (Some(s), std::mem::take(&mut into.0)))
             }
+            Task::Received(status, bytes) => Ok((Some(*status), std::mem::take(bytes))),
             Task::ReceiveOwned => {
                 let (result, buffer) = core.step_owned_receive(self.key)?;
                 result.map(|status| (Some(status), buffer.bytes()[..status.len()].to_vec()))
@@ -153,6 +164,7 @@ impl Actor {
                 Task::Send(_) | Task::SendOwned => core.cancel_send(self.key),
                 Task::Receive(_) | Task::ReceiveOwned => core.cancel_receive(self.key),
                 Task::Put(_) | Task::Get(_) => drop(core.remove_access(self.key)),
+                Task::Received(..) => unreachable!("the poll that got the result returned it"),
             }
             core.waiters.remove(self.waiter);
         });
