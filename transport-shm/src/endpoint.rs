@@ -113,14 +113,18 @@ impl Endpoint {
         !(self.links.is_idle() && self.lobby.failures.is_empty()) && self.hand_over(handler)
     }
 
-    /// As [`poll`](Self::poll), but waits some tens of nanoseconds for an event. A caller that spins
+    /// As [`poll`](Self::poll), but waits about 100 nanoseconds for an event. A caller that spins
     /// on this spends its time in a tight loop, and so sees a frame sooner.
     #[inline]
     pub fn poll_patiently(
         &mut self,
         handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> bool {
-        !(self.lobby.failures.is_empty() && self.links.stays_idle()) && self.hand_over(handler)
+        if self.lobby.failures.is_empty() {
+            self.links.poll_patiently(handler)
+        } else {
+            self.hand_over(handler)
+        }
     }
 
     /// Out of line, so that a caller who spins does not set up its stack frame for nothing.

@@ -14,7 +14,7 @@ use std::array;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::geometry::{Geometry, LINE};
-use crate::segment::{AtomicU32, AtomicU64, Lane};
+use crate::segment::{AtomicU32, AtomicU64, Lane, long_copies_gain_by_claims};
 
 /// The fixed part of a frame, which this crate does not look into.
 pub type Header = [u64; 3];
@@ -26,8 +26,13 @@ const INLINE: usize = 32;
 const SLOTS_AHEAD: u32 = 3;
 
 /// Claiming its lines ahead saves a tenth of the latency of a body up to this length. A longer one
-/// is copied by instructions that overwrite lines without fetching them, and only loses by it.
+/// takes long to claim, and on some processors [gains nothing](long_copies_gain_by_claims).
 const LONGEST_EXPECTED: usize = 2048;
+
+/// Where longer bodies do gain, this much is claimed after one, in steps, while waiting for a reply.
+/// It saves an eighth of the latency of 64 KiB.
+const CLAIMED_WHILE_IDLE: u32 = 16 << 10;
+const CLAIM_STEP: u32 = 16 * LINE;
 
 #[derive(Debug, Default)]
 #[repr(C)]
@@ -81,7 +86,10 @@ impl Position {
     /// The bulk offset of the next body, if it has `len` bytes, and the position after its frame.
     #[inline]
     fn advance(self, len: usize, geometry: Geometry) -> (u32, Self) {
-        let span = if len <= INLINE { 0 } else { (len as u32).next_multiple_of(LINE) };
+        if len <= INLINE {
+            return (0, self.plus(Self { frames: 1, bytes: 0 }));
+        }
+        let span = (len as u32).next_multiple_of(LINE);
         let offset = self.bytes & (geometry.bulk() - 1);
         let rest = geometry.bulk() - offset;
         let (offset, bytes) = if span <= rest { (offset, span) } else { (0, rest + span) };
@@ -120,13 +128,26 @@ pub(crate) struct Producer {
     released: Position,
     /// The same, when a body last did not fit. A shorter one may have moved `released` on since.
     full_at: Position,
+    /// How much to claim while idle, and how much of that has been since the last long body.
+    to_claim: u32,
+    claimed: u32,
 }
 
 impl Producer {
     /// Both ends must be given the same number for the `first` frame.
     pub fn new(lane: Lane, first: u32) -> Self {
         let first = Position::first(first);
-        Self { lane, first, next: first, released: first, full_at: first }
+        let most = CLAIMED_WHILE_IDLE.min(lane.geometry().bulk() / 4) / CLAIM_STEP * CLAIM_STEP;
+        let to_claim = if long_copies_gain_by_claims() { most } else { 0 };
+        Self {
+            lane,
+            first,
+            next: first,
+            released: first,
+            full_at: first,
+            to_claim,
+            claimed: to_claim,
+        }
     }
 
     #[inline]
@@ -167,7 +188,12 @@ impl Producer {
         let mut inline = [0; INLINE];
         match inline.get_mut(..len) {
             Some(body) => fill(body),
-            None => self.lane.write_bulk(offset, len, fill),
+            None => {
+                self.lane.write_bulk(offset, len, fill);
+                if len > LONGEST_EXPECTED {
+                    self.claimed = 0;
+                }
+            }
         }
         let slot = self.lane.slot(self.next.frames);
         for (word, value) in slot.header.iter().zip(header) {
@@ -186,6 +212,17 @@ impl Producer {
     pub fn expect(&self, len: usize) {
         if (INLINE + 1..=LONGEST_EXPECTED).contains(&len) {
             self.lane.claim_bulk(self.next.advance(len, self.lane.geometry()).0, len);
+        }
+    }
+
+    /// Uses a moment with nothing to do to prepare for more long bodies.
+    #[inline]
+    pub fn idle(&mut self) {
+        if self.claimed < self.to_claim {
+            let bulk = self.lane.geometry().bulk();
+            let offset = self.next.bytes.wrapping_add(self.claimed) & (bulk - 1);
+            self.lane.claim_bulk(offset, CLAIM_STEP.min(bulk - offset) as usize);
+            self.claimed += CLAIM_STEP;
         }
     }
 
@@ -232,6 +269,14 @@ impl Consumer {
     #[inline]
     pub fn has_changed(&self) -> bool {
         !self.is_stale(self.lane.slot(self.next.frames).stamp.load(Relaxed))
+    }
+
+    /// As [`has_changed`](Self::has_changed), but looks so many times, in the shortest of loops.
+    #[inline]
+    pub fn changes_within(&self, looks: usize) -> bool {
+        let stamp = &self.lane.slot(self.next.frames).stamp;
+        let first = stamp.load(Relaxed);
+        !self.is_stale(first) || (0..looks).any(|_| stamp.load(Relaxed) != first)
     }
 
     /// Whether the next slot's `stamp` is still what it was a lap ago.

@@ -112,6 +112,15 @@ fn claim_line(_line: *const u8) {
     }
 }
 
+/// Whether `memcpy` fills lines faster if they have been claimed. It does on Intel's Skylake. AMD's
+/// Zen 5 overwrites whole lines without fetching them, and only loses by it.
+pub(crate) fn long_copies_gain_by_claims() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Genu");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// The one word of an endpoint that all of its peers write to.
 #[derive(Debug)]
 pub(crate) struct Board(Mapping);

@@ -37,8 +37,9 @@ const QUIET_POLLS: u32 = 1024;
 /// Polling this many channels, however quiet, delays a frame less than a knock would.
 const ALWAYS_ACTIVE: usize = 8;
 
-/// Halved for each of the first two active channels, these take about 50 ns for one.
-const PATIENT_LOOKS: usize = 64;
+/// Each takes about 100 ns: looks at one ring's next slot, and looks at everything.
+const LOOKS_AT_ONE: usize = 256;
+const LOOKS_AT_ALL: usize = 16;
 
 /// Something that happened on the link to a peer.
 #[derive(Debug, PartialEq, Eq)]
@@ -167,7 +168,7 @@ impl<L: Doorbell> Channel<L> {
     }
 
     /// Hands over events. Returns the cause once the channel is lost.
-    #[inline]
+    #[inline(always)]
     fn deliver(
         &mut self,
         mut handler: impl FnMut(Event<'_>) -> ControlFlow<()>,
@@ -300,10 +301,35 @@ impl<L: Doorbell> Switchboard<L> {
             && self.active.iter().all(is_quiet)
     }
 
-    /// Whether it [is idle](Self::is_idle) for a short while.
+    /// As [`poll`](Self::poll), but waits a short while for an event.
     #[inline]
-    pub fn stays_idle(&self) -> bool {
-        (0..PATIENT_LOOKS >> self.active.len().min(2)).all(|_| self.is_idle())
+    pub fn poll_patiently(
+        &mut self,
+        mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+    ) -> bool {
+        if let [peer] = self.active[..]
+            && self.is_idle()
+            && let Some(channel) = self.get_mut(peer).filter(|channel| !channel.blocked)
+        {
+            channel.producer.idle();
+            let found = channel.consumer.changes_within(LOOKS_AT_ONE);
+            if found && let Continue(Some(cause)) = channel.deliver(|event| handler(peer, event)) {
+                self.lose(peer, cause, handler);
+            }
+            return found;
+        }
+        !(0..LOOKS_AT_ALL).all(|_| self.is_idle()) && self.poll(handler)
+    }
+
+    #[cold]
+    fn lose(
+        &mut self,
+        peer: u32,
+        cause: String,
+        mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+    ) {
+        self.remove(peer);
+        let _ = handler(peer, Event::Lost(cause));
     }
 
     /// Hands over a bounded number of events, and says whether there were any.
@@ -331,8 +357,7 @@ impl<L: Doorbell> Switchboard<L> {
             match channel.deliver(|event| handler(peer, event)) {
                 Continue(None) => {}
                 Continue(Some(cause)) => {
-                    self.remove(peer);
-                    let _ = handler(peer, Event::Lost(cause));
+                    self.lose(peer, cause, handler);
                     break;
                 }
                 ControlFlow::Break(()) => break,

@@ -6,7 +6,9 @@ use telpher_datatype::{Plain, Signature, bytes_of_mut, fits, zeroed_vec};
 
 use crate::driver::Operation;
 use crate::memory::Owned;
-use crate::protocol::{Appetite, Core, Destination, Key, Pattern, Role, Sink, WaiterId, check_fit};
+use crate::protocol::{
+    Appetite, Context, Core, Destination, Key, Pattern, Role, Sink, WaiterId, check_fit,
+};
 use crate::{Error, Result, Status};
 
 /// A receive into memory that stays with the future.
@@ -26,6 +28,18 @@ impl<D> Receive<D> {
 }
 
 impl<D: Destination> Sink for Receive<D> {
+    #[inline(always)]
+    fn intercept(&mut self, context: Context, status: Status, payload: &[u8]) -> bool {
+        let is_taken = self.key == Key::UNSET
+            && self.pattern.accepts_status(context, &status)
+            && self.into.prepare(&status).is_ok();
+        if is_taken {
+            self.into.unpack(0, payload);
+            self.received = Some(status);
+        }
+        is_taken
+    }
+
     #[inline]
     fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
         Some(&mut self.into)
@@ -40,6 +54,16 @@ impl<D: Destination> Sink for Receive<D> {
 
 impl<D: Destination> Operation for Receive<D> {
     type Output = Result<Status>;
+
+    #[inline]
+    fn listens(&self) -> bool {
+        true
+    }
+
+    #[inline]
+    fn heard(&mut self) -> Option<Result<Status>> {
+        self.received.map(Ok)
+    }
 
     #[inline]
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {

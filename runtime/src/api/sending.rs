@@ -9,7 +9,7 @@ use telpher_datatype::View;
 use super::receiving::Receive;
 use crate::driver::{Driven, Endpoint, Operation, charge_for_copying};
 use crate::memory::Owned;
-use crate::protocol::{Appetite, Core, Destination, Key, Parcel, Sink, Source, WaiterId};
+use crate::protocol::{Appetite, Context, Core, Destination, Key, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result, Status};
 
 /// How much of a buffered send is copied between looks at the task's budget.
@@ -178,6 +178,11 @@ impl<S, D> SendReceive<S, D> {
 
 impl<S, D: Destination> Sink for SendReceive<S, D> {
     #[inline]
+    fn intercept(&mut self, context: Context, status: Status, payload: &[u8]) -> bool {
+        self.receive.intercept(context, status, payload)
+    }
+
+    #[inline]
     fn destination(&mut self, member: u32) -> Option<&mut dyn Destination> {
         self.receive.destination(member)
     }
@@ -192,8 +197,23 @@ impl<S: Source, D: Destination> Operation for SendReceive<S, D> {
     type Output = Result<Status>;
 
     #[inline]
-    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+    fn attempt(&mut self, core: &mut Core) -> Option<Result<Status>> {
         self.sent = self.send.attempt(core);
+        None
+    }
+
+    #[inline]
+    fn listens(&self) -> bool {
+        self.sent.is_some()
+    }
+
+    #[inline]
+    fn heard(&mut self) -> Option<Result<Status>> {
+        self.receive.heard()
+    }
+
+    #[inline]
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         if self.sent.is_none() {
             self.send.post(core, waiter);
         }

@@ -12,10 +12,10 @@ use crate::protocol::{Core, Sink, WaiterId};
 
 /// Looks at the transports between two readings of the clock: a few hundred nanoseconds' worth, so
 /// that a quick answer comes before the first.
-const LOOKS_PER_READING: u32 = 10;
+const LOOKS_PER_READING: u32 = 4;
 
 /// How long a poll goes on looking after that first reading. Its siblings in a `join!` wait.
-const INLINE_SPIN: Duration = Duration::from_nanos(700);
+const INLINE_SPIN: Duration = Duration::from_nanos(300);
 
 /// What a future does to the core. Every method is called with the lock held.
 pub(crate) trait Operation: Sink {
@@ -24,6 +24,18 @@ pub(crate) trait Operation: Sink {
     /// Finishes without being posted, if it can.
     #[inline]
     fn attempt(&mut self, _core: &mut Core) -> Option<Self::Output> {
+        None
+    }
+
+    /// Whether it may [intercept](Sink::intercept) its message, and so finish without being posted.
+    #[inline]
+    fn listens(&self) -> bool {
+        false
+    }
+
+    /// Its output, if it has done that.
+    #[inline]
+    fn heard(&mut self) -> Option<Self::Output> {
         None
     }
 
@@ -118,7 +130,7 @@ impl<'a, O: Operation> Driven<'a, O> {
         engine.core.refuel();
         let turn = if let State::New = self.state
             && budget.is_ready()
-            && let Some(output) = self.operation.attempt(&mut engine.core)
+            && let Some(output) = self.attempt(&mut engine)
         {
             self.state = State::Finished;
             Turn::Done(output)
@@ -157,6 +169,23 @@ impl<'a, O: Operation> Driven<'a, O> {
             Turn::Park => {}
         }
         Poll::Pending
+    }
+
+    /// Tries to finish with no record, which saves a third of the instructions of a short receive.
+    #[inline(always)]
+    fn attempt(&mut self, engine: &mut Engine) -> Option<O::Output> {
+        let output = self.operation.attempt(&mut engine.core);
+        if output.is_some() || !self.operation.listens() {
+            return output;
+        }
+        if engine.poller.is_some() || engine.spin.is_zero() || !engine.core.is_nothing_queued() {
+            return None;
+        }
+        engine.has_been_polled = true;
+        engine.core.work();
+        let has_events =
+            (0..LOOKS_PER_READING).any(|_| engine.core.drain_patiently(&mut self.operation));
+        has_events.then(|| self.operation.heard())?
     }
 
     #[inline]

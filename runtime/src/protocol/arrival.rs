@@ -53,6 +53,29 @@ impl Core {
         else {
             return Ok(());
         };
+        if self.is_nothing_queued() && sink.intercept(label.context, status, payload) {
+            self.waiters.stir(true);
+        } else {
+            self.match_eager(envelope, status, payload, sink);
+        }
+        self.return_credit(source, label.context.lane());
+        Ok(())
+    }
+
+    /// Whether a receive would be the first in its queue, and so would the next message.
+    #[inline]
+    pub fn is_nothing_queued(&self) -> bool {
+        self.posted.is_empty() && self.unexpected.is_empty() && !self.has_had_trouble
+    }
+
+    #[inline(always)]
+    fn match_eager(
+        &mut self,
+        envelope: Envelope,
+        status: Status,
+        payload: &[u8],
+        sink: &mut impl Sink,
+    ) {
         let receive = self.posted.take(envelope).map(|slot| self.receives.key_at(slot));
         if let Some(key) = receive
             && let receive = &mut self.receives[key]
@@ -77,8 +100,6 @@ impl Core {
             let slot = self.keep(envelope, status, body);
             self.place(slot, receive);
         }
-        self.return_credit(source, label.context.lane());
-        Ok(())
     }
 
     pub(super) fn on_announce(

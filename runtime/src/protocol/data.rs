@@ -5,6 +5,7 @@
 
 use telpher_datatype::{Signature, View, ViewMut};
 
+use super::Context;
 use crate::memory::Owned;
 use crate::{Error, Result, Status};
 
@@ -30,6 +31,12 @@ pub(crate) trait Destination {
 
 /// The destinations of the future that is being polled, so that its data skips the scratch pool.
 pub(crate) trait Sink {
+    /// Takes a short message for a receive that has not been posted, if that receive accepts it.
+    #[inline]
+    fn intercept(&mut self, _context: Context, _status: Status, _payload: &[u8]) -> bool {
+        false
+    }
+
     #[inline]
     fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
         None

@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
+use crate::Status;
 use crate::transport::PeerId;
 
 /// A matching space. A receive never sees another context's messages.
@@ -65,6 +66,12 @@ impl Pattern {
     #[inline]
     pub(super) fn shape(self) -> Shape {
         usize::from(self.source.is_none()) | usize::from(self.tag.is_none()) << 1
+    }
+
+    #[inline]
+    pub fn accepts_status(self, context: Context, status: &Status) -> bool {
+        let (source, tag) = (PeerId(status.source() as u32), status.tag());
+        self.accepts(Envelope { context, source, tag })
     }
 
     #[inline]

@@ -17,6 +17,9 @@ use crate::transport::{Fill, Header, PeerId, Transport};
 /// quadratic time, and waking one would leave room unused.
 const RESUMED_PER_PASS: usize = 4;
 
+/// How many segments a long message is cut into, if their length allows.
+const SEGMENTS: usize = 16;
+
 /// How to reach a peer.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
@@ -29,6 +32,7 @@ pub(crate) struct Route {
 pub(super) struct Link {
     pub transport: usize,
     pub max_body: usize,
+    least_segment: usize,
     pub lanes: [LaneState; 2],
     /// Why the peer takes no more messages or accesses, if it does not.
     pub refusal: Option<Box<Error>>,
@@ -79,7 +83,8 @@ pub(super) enum Phase {
 }
 
 impl Link {
-    pub fn new(route: Route, max_body: usize, limit: Credit) -> Self {
+    pub fn new(route: Route, transport: &dyn Transport, peer: PeerId, limit: Credit) -> Self {
+        let max_body = transport.max_body(peer);
         let lane = |credit, limit| LaneState {
             credit,
             queue: VecDeque::new(),
@@ -88,6 +93,7 @@ impl Link {
         Self {
             transport: route.transport,
             max_body,
+            least_segment: transport.least_segment().min(max_body),
             lanes: [lane(route.allowance, limit), lane(Credit::INTERNAL, Credit::INTERNAL)],
             refusal: None,
             is_silent: false,
@@ -115,6 +121,12 @@ impl Link {
     #[inline]
     pub fn has_ended(&self) -> bool {
         self.phase >= Phase::Ended
+    }
+
+    /// How much of a message of `len` bytes goes in one frame. The receiver has nothing to copy until
+    /// the first has been filled, so it is a small part.
+    pub fn segment_len(&self, len: usize) -> usize {
+        (len / SEGMENTS).next_power_of_two().clamp(self.least_segment, self.max_body)
     }
 
     /// For a rank's link to itself, whether a completed send may not have arrived yet.

@@ -37,6 +37,11 @@ impl Entry {
 }
 
 impl Posted {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queued == 0 && self.line.is_empty()
+    }
+
     #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, slot: usize, order: u64) {
         // Written in its place, for the reason given at `Table::insert_with`.

@@ -156,7 +156,7 @@ impl Core {
         settings: &Settings,
     ) -> Self {
         let links = (0..).map(PeerId).zip(routes).map(|(peer, route)| {
-            Link::new(route, transports[route.transport].max_body(peer), settings.allowance())
+            Link::new(route, &*transports[route.transport], peer, settings.allowance())
         });
         let first_serial = if settings.near_wrap { u32::MAX - 10 } else { 0 };
         Self {

@@ -68,8 +68,8 @@ impl Core {
             if !matches!(send.stage, Stage::Announced) || offset >= send.granted {
                 return;
             }
-            let max_body = self.links[peer.index()].max_body;
-            let len = (send.granted - offset).min(max_body).min(source.ready(offset));
+            let most = self.links[peer.index()].segment_len(send.parcel.len);
+            let len = (send.granted - offset).min(most).min(source.ready(offset));
             if len == 0 {
                 return;
             }

@@ -78,7 +78,7 @@ impl Waiters {
 
     #[inline]
     pub fn leave(&mut self) {
-        (self.current, self.stirred) = (None, false);
+        (self.current, self.stirred, self.fed) = (None, false, false);
     }
 
     pub fn park(&mut self, id: WaiterId, waker: Waker) {

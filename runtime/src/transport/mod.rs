@@ -149,6 +149,11 @@ pub(crate) trait Transport: Send {
     /// or [`Offload::read`] moves. It is at least 64, and fixed once the link is up.
     fn max_body(&self, peer: PeerId) -> usize;
 
+    /// The shortest pieces that a long message is worth cutting into, so that both ends copy at once.
+    fn least_segment(&self) -> usize {
+        usize::MAX
+    }
+
     /// Reserves a frame with a body of `len` bytes, has `fill` write the body, and sends it.
     ///
     /// Returns `false`, without calling `fill`, if there is no room.
@@ -163,7 +168,7 @@ pub(crate) trait Transport: Send {
     /// loads and no system call.
     fn poll(&mut self, handler: Handler<'_>) -> bool;
 
-    /// As [`poll`](Self::poll), for a caller that is spinning. It may wait some tens of nanoseconds.
+    /// As [`poll`](Self::poll), for a caller that is spinning. It may wait about 100 nanoseconds.
     fn poll_patiently(&mut self, handler: Handler<'_>) -> bool {
         self.poll(handler)
     }

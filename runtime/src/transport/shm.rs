@@ -110,6 +110,11 @@ impl Transport for Shm {
         self.endpoint.max_body(peer.0).unwrap_or(64)
     }
 
+    /// Below this, `memcpy` fills the ring with a loop that is a third slower.
+    fn least_segment(&self) -> usize {
+        8 << 10
+    }
+
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
         self.endpoint.send(peer.0, header, len, fill)
     }

@@ -76,3 +76,7 @@ impl Board {
         &self.0
     }
 }
+
+pub fn long_copies_gain_by_claims() -> bool {
+    false
+}
