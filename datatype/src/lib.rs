@@ -58,13 +58,13 @@ pub use signature::{Signature, fits};
 pub use telpher_derive::{Element, Plain};
 pub use view::{View, ViewMut};
 
+#[cfg(doctest)]
+#[doc = include_str!("../tests/derives.md")]
+struct Derives;
+
 /// What the derive macros expand to. Not part of the API.
 #[doc(hidden)]
 pub mod derived {
-    pub use crate::element::describe_struct;
+    pub use crate::element::{Field, Fields};
     pub use crate::sequence::Sequence;
-
-    pub const fn size_of_plain<T: crate::Plain>() -> usize {
-        size_of::<T>()
-    }
 }

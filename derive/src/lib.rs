@@ -1,12 +1,19 @@
 //! The derive macros of `telpher-datatype`. Use them through that crate, or through `telpher`.
+//!
+//! They write `unsafe impl`s for safe code, so they take nothing on trust.
+//!
+//! - The struct that is compiled need not be the one that a derive saw: another macro may rewrite it, or expand a
+//!   field's type differently each time. So every mention of a type is checked against the real field.
+//! - The path of `telpher_datatype` is the user's to choose. So whatever an impl relies on is reached through the trait
+//!   that it implements, and it has an item that no other crate's trait has. If that trait is ours, so is the rest.
 
 mod input;
 
 use input::{Field, Struct};
-use proc_macro2::TokenStream;
+use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Error, Result, parse_macro_input, parse_quote};
+use syn::{DeriveInput, Error, Ident, Result, parse_macro_input, parse_quote};
 
 /// Describes a struct by its fields, in the order of their declaration, leaving out padding.
 ///
@@ -18,7 +25,7 @@ use syn::{DeriveInput, Error, Result, parse_macro_input, parse_quote};
 pub fn derive_element(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
     let input = parse_macro_input!(input as DeriveInput);
     Struct::parse(&input)
-        .map(|input| element(&input, false))
+        .map(|input| element(&input))
         .unwrap_or_else(Error::into_compile_error)
         .into()
 }
@@ -33,34 +40,57 @@ pub fn derive_plain(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
         .into()
 }
 
-fn element(Struct { input, fields, root, .. }: &Struct<'_>, is_plain: bool) -> TokenStream {
-    let name = &input.ident;
-    let (members, types): (Vec<_>, Vec<_>) =
-        fields.iter().map(|Field { member, ty }| (member, *ty)).unzip();
+/// Puts its arguments in the place of the item, after a derive above it has seen that. Only for testing the derives.
+#[cfg(feature = "test-hooks")]
+#[doc(hidden)]
+#[proc_macro_attribute]
+pub fn replace(
+    with: proc_macro::TokenStream,
+    _: proc_macro::TokenStream,
+) -> proc_macro::TokenStream {
+    with
+}
 
+/// A slice of the fields' descriptions, each made by `describe`, which is a method of `Fields`.
+fn described(fields: &[Field<'_>], describe: &TokenStream) -> TokenStream {
+    let this = Ident::new("this", Span::mixed_site());
+    let fields = fields.iter().map(|Field { member, ty }| {
+        // A raw pointer, since a field may be unaligned, and since a reference would be coerced through `Deref`.
+        let pointer = quote_spanned!(ty.span()=> &raw const #this.#member);
+        quote!(#describe::<#ty>(::core::mem::offset_of!(Self, #member), |#this| #pointer))
+    });
+    quote!(&[#(#fields),*])
+}
+
+fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream {
+    let name = &input.ident;
     let mut generics = input.generics.clone();
     if !generics.params.is_empty() {
         let bounds = &mut generics.make_where_clause().predicates;
         bounds.push(parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync + 'static));
         bounds.extend(
-            types.iter().map(|ty| -> syn::WherePredicate { parse_quote!(#ty: #root::Element) }),
+            fields.iter().map(|Field { ty, .. }| -> syn::WherePredicate {
+                parse_quote!(#ty: #root::Element)
+            }),
         );
     }
     let (parameters, arguments, bounds) = generics.split_for_impl();
 
-    // The fields of a struct are disjoint and the compiler gives their offsets, so the layout covers, once each, just
-    // the bytes that the fields' own implementations vouch for.
+    let tools = quote!(<Self as #root::Element>::DERIVE_ELEMENT);
+    let members = fields.iter().map(|field| &field.member);
+    let fields = described(fields, &quote!(#tools.element));
+
+    // The pattern proves that these are distinct fields of a struct, and so disjoint. The compiler gives their offsets,
+    // so the layout covers, once each, just the bytes that the fields' own implementations vouch for.
     quote! {
         #[automatically_derived]
         unsafe impl #parameters #root::Element for #name #arguments #bounds {
-            const PLAIN: bool = #is_plain;
-            const SEQUENCE: #root::derived::Sequence =
-                #root::derived::Sequence::EMPTY #(.then(<#types as #root::Element>::SEQUENCE))*;
+            const PLAIN: bool = #tools.are_plain(#fields);
+            const SEQUENCE: #root::derived::Sequence = #tools.sequence(#fields);
 
             fn describe() -> ::core::result::Result<#root::Datatype, #root::Error> {
-                #root::derived::describe_struct::<Self>(&[
-                    #((::core::mem::offset_of!(Self, #members), #root::Datatype::of::<#types>()),)*
-                ])
+                let _ = |&Self { #(#members: _,)* .. }: &Self| ();
+                #tools.describe(#fields)
             }
         }
     }
@@ -84,18 +114,25 @@ fn plain(parsed: &Struct<'_>) -> Result<TokenStream> {
         ));
     }
 
-    let element = element(parsed, true);
-    let sizes = fields
-        .iter()
-        .map(|Field { ty, .. }| quote_spanned!(ty.span()=> #root::derived::size_of_plain::<#ty>()));
+    let element = element(parsed);
+    let tools = quote!(<Self as #root::Plain>::DERIVE_PLAIN);
+    let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
+    let fields = described(fields, &quote!(#tools.plain));
     let padded =
         format!("`{name}` has padding: reorder its fields, or derive `Element` instead of `Plain`");
+
+    // The first pattern rules out a union, and the second any other field. The last item has the check evaluated.
     Ok(quote! {
         #element
 
-        const _: () = ::core::assert!(::core::mem::size_of::<#name>() == 0 #(+ #sizes)*, #padded);
-
         #[automatically_derived]
-        unsafe impl #root::Plain for #name {}
+        unsafe impl #root::Plain for #name {
+            const CHECK_PLAIN: () = {
+                let _ = |&Self { .. }: &Self, &Self { #(#members: _),* }: &Self| ();
+                #tools.check_plain(#fields, #padded)
+            };
+        }
+
+        const _: () = <#name as #root::Plain>::CHECK_PLAIN;
     })
 }

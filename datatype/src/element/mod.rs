@@ -1,9 +1,11 @@
 //! The Rust types that buffers are made of.
 #![allow(unsafe_code)]
 
+mod fields;
 mod plain;
 mod schema;
 
+pub use fields::{Field, Fields};
 pub use plain::{Plain, bytes_of, bytes_of_mut, zeroed_vec};
 pub(crate) use schema::{Clearance, Schema};
 
@@ -58,6 +60,9 @@ pub unsafe trait Element: Sized + Send + Sync + 'static {
 
     #[doc(hidden)]
     const SEQUENCE: Sequence;
+
+    #[doc(hidden)]
+    const DERIVE_ELEMENT: Fields<Self> = Fields::NEW;
 
     #[doc(hidden)]
     fn describe() -> Result<Datatype, Error>;
@@ -122,22 +127,9 @@ unsafe impl<T: Plain> Element for Located<T> {
     const SEQUENCE: Sequence = T::SEQUENCE.then(u64::SEQUENCE);
 
     fn describe() -> Result<Datatype, Error> {
-        describe_struct::<Self>(&[
-            (0, Datatype::of::<T>()),
-            (size_of::<T>(), Datatype::of::<u64>()),
-        ])
+        Self::DERIVE_ELEMENT.describe(&[Field::of::<T>(0), Field::of::<u64>(size_of::<T>())])
     }
 }
 
 // SAFETY: a packed struct has no padding.
 unsafe impl<T: Plain> Plain for Located<T> {}
-
-/// The layout of a `T`, given the offset and layout of each field.
-///
-/// # Errors
-/// [`Error::TooDeep`].
-pub fn describe_struct<T>(fields: &[(usize, Datatype)]) -> Result<Datatype, Error> {
-    let fields: Vec<_> =
-        fields.iter().map(|(offset, layout)| (1, offset.cast_signed(), layout)).collect();
-    Datatype::structure(&fields)?.resized(0, size_of::<T>().cast_signed())
-}

@@ -3,7 +3,7 @@
 
 use std::alloc::{Layout, alloc_zeroed};
 
-use crate::Element;
+use super::{Element, Fields};
 
 /// A type that can be sent and received as it lies in memory: numbers, arrays of them, and structs without padding.
 ///
@@ -44,7 +44,14 @@ use crate::Element;
 #[diagnostic::on_unimplemented(
     note = "a `#[repr(C)]` struct of numbers without padding can `#[derive(Plain)]`; others can `#[derive(Element)]`"
 )]
-pub unsafe trait Plain: Element + Copy {}
+pub unsafe trait Plain: Element + Copy {
+    #[doc(hidden)]
+    const DERIVE_PLAIN: Fields<Self> = Fields::NEW;
+
+    /// Where the derive puts its checks.
+    #[doc(hidden)]
+    const CHECK_PLAIN: () = ();
+}
 
 // SAFETY: an array has no bytes but those of its elements.
 unsafe impl<T: Plain, const N: usize> Plain for [T; N] {}
