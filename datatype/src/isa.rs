@@ -34,14 +34,11 @@ pub(crate) trait Kernel {
 }
 
 impl Isa {
-    /// For data that no kernel will touch.
-    pub(crate) const SCALAR: Self = Self(Set::Scalar);
-
     /// The widest set that this CPU has.
     #[inline]
     pub fn detect() -> Self {
         static WIDEST: LazyLock<Isa> =
-            LazyLock::new(|| Isa::available().last().unwrap_or(Isa::SCALAR));
+            LazyLock::new(|| Isa::available().last().unwrap_or(Isa(Set::Scalar)));
         *WIDEST
     }
 

@@ -55,6 +55,11 @@ impl Primitive {
     pub(crate) const USIZE: Self = if usize::BITS == 64 { Self::U64 } else { Self::U32 };
     pub(crate) const ISIZE: Self = if isize::BITS == 64 { Self::I64 } else { Self::I32 };
 
+    /// Stands for it in a set.
+    pub(crate) const fn bit(self) -> u32 {
+        1 << self as u32
+    }
+
     pub(crate) fn from_id(id: u32) -> Option<Self> {
         Self::ALL.get(id as usize).copied()
     }

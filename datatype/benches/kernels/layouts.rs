@@ -151,6 +151,7 @@ pub fn run(table: &Table) {
     gathered!(table, 8: (0, 8));
     gathered!(table, 80: (0, 80));
     gathered!(table, 64: (0, 24), (48, 4), (56, 1));
+    touching(table);
     irregular(table);
 }
 
@@ -180,6 +181,30 @@ fn simulation(table: &Table) {
         cursor.copy(64 * i, 24);
         cursor.copy(64 * i + 48, 4);
         cursor.copy(64 * i + 56, 1);
+    });
+}
+
+/// Lists in which one entry may begin where the one before ends.
+fn touching(table: &Table) {
+    for (name, quarters) in
+        [("touching/a quarter of f64", 1), ("touching/three quarters of f64", 3)]
+    {
+        let chosen = |i: &u32| (i.wrapping_mul(0x9e37_79b9) >> 7).wrapping_mul(*i) >> 30 < quarters;
+        let narrow: Vec<_> = (0..32768).filter(chosen).collect();
+        let at = Vec::from_iter(narrow.iter().map(|&at| at as isize));
+        case!(
+            table,
+            name,
+            Datatype::of::<f64>().indexed_block(1, &at),
+            |cursor| for &at in &narrow {
+                cursor.copy(8 * at as usize, 8);
+            }
+        );
+    }
+    let runs: Vec<_> = (0..16384).flat_map(|i| [(16 * i, 4), (16 * i + 8, 8)]).collect();
+    case!(table, "touching/4+8 of 16", Datatype::from_runs(&runs), |cursor| for i in 0..16384 {
+        cursor.copy(16 * i, 4);
+        cursor.copy(16 * i + 8, 8);
     });
 }
 

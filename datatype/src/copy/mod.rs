@@ -27,10 +27,10 @@ const ROW: usize = 5;
 #[derive(Debug, Default)]
 pub(crate) struct Tables {
     /// For the node as a record.
-    passes: OnceLock<Passes>,
+    passes: OnceLock<Option<Passes>>,
     /// For the node as a loop.
     #[cfg(target_arch = "x86_64")]
-    shuffle: OnceLock<Option<shuffle::Shuffle>>,
+    shuffle: OnceLock<Option<Box<shuffle::Shuffle>>>,
 }
 
 /// Copies `len` packed bytes from offset `skip`: out of the layout if `PACK`, and else into it.
@@ -233,20 +233,16 @@ impl<const PACK: bool> Visit for Copier<PACK> {
         let Some(inner) = &body.node else {
             return self.blocks(at, Places::ONE, places, body.size);
         };
-        match (inner.blocks(), &inner.fields) {
-            (Some((row, len)), _) if row.count() >= ROW => self.blocks(at, places, row, len),
-            (_, Some(fields)) => {
+        if let Some((row, len)) = inner.blocks().filter(|(row, _)| row.count() >= ROW) {
+            return self.blocks(at, places, row, len);
+        }
+        match inner.tables.passes.get_or_init(|| body.fields().as_deref().map(Passes::new)) {
+            Some(passes) => {
                 let ends = self.advance(at, places.count() * body.size);
                 // SAFETY: these are bytes being visited.
-                unsafe {
-                    inner
-                        .tables
-                        .passes
-                        .get_or_init(|| Passes::new(fields))
-                        .copy(ends, places, body.size, self.isa)
-                }
+                unsafe { passes.copy(ends, places, body.size, self.isa) }
             }
-            _ => body.walk_each(at, places, self),
+            None => body.walk_each(at, places, self),
         }
     }
 }

@@ -118,9 +118,11 @@ impl<const PACK: bool> Copier<PACK> {
         node: &Node,
     ) -> Option<(isize, Places<'a>)> {
         let shuffle = match places.count() {
-            RECORDS.. if self.isa.permutes_bytes() => {
-                node.tables.shuffle.get_or_init(|| Shuffle::new(places, body)).as_ref()
-            }
+            RECORDS.. if self.isa.permutes_bytes() => node
+                .tables
+                .shuffle
+                .get_or_init(|| Shuffle::new(places, body).map(Box::new))
+                .as_deref(),
             _ => None,
         };
         let Some(&Shuffle { group, ref windows, narrow }) = shuffle else {

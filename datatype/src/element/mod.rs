@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod fields;
+mod map;
 mod plain;
 mod schema;
 

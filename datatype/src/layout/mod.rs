@@ -7,8 +7,8 @@ mod constructors;
 mod print;
 mod wire;
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use array::{Distribution, Order};
 use bounds::Bounds;
@@ -43,14 +43,15 @@ struct Description {
     shape: Shape,
     bounds: Bounds,
     sequence: Sequence,
-    /// A bit for each primitive that occurs.
+    /// The [bit](Primitive::bit) of each primitive that occurs.
     primitives: u32,
-    depth: usize,
-    plan: OnceLock<Plan>,
+    depth: u32,
+    // Boxed, since a peer can have a description made for every few bytes that it sends.
+    plan: OnceLock<Box<Plan>>,
 }
 
 /// Offsets and strides are in bytes. The instances within a block are one extent apart.
-enum Shape {
+pub(crate) enum Shape {
     Primitive(Primitive),
     Vector { count: usize, block: usize, stride: isize, of: Datatype },
     Indexed { blocks: Box<[Block]>, of: Datatype },
@@ -59,9 +60,9 @@ enum Shape {
 }
 
 #[derive(Clone, Copy)]
-struct Block {
-    at: isize,
-    count: usize,
+pub(crate) struct Block {
+    pub at: isize,
+    pub count: usize,
 }
 
 impl Shape {
@@ -106,13 +107,17 @@ impl Shape {
 }
 
 impl Datatype {
-    /// How deep layouts can nest. A constructor takes one level, or up to three for each dimension of an array.
+    /// How deep layouts can nest.
+    ///
+    /// A constructor or a Rust array takes one level, and a derived struct two. [`strided`](Self::strided) takes one
+    /// for each loop, [`subarray`](Self::subarray) two and one for each dimension, and [`darray`](Self::darray) two and
+    /// up to three for each dimension.
     pub const MAX_DEPTH: usize = 256;
 
     /// The layout of one `T`. Its extent is `T`'s size.
     ///
     /// # Panics
-    /// If `T` is made of structs that nest more than half of [`MAX_DEPTH`](Self::MAX_DEPTH) deep.
+    /// If the structs and arrays in `T` take [`MAX_DEPTH`](Self::MAX_DEPTH) levels or more.
     pub fn of<T: Element>() -> Self {
         Schema::of::<T>().one.clone()
     }
@@ -121,7 +126,7 @@ impl Datatype {
     fn new(shape: Shape) -> Result<Self, Error> {
         let bounds = shape.bounds()?;
         let (mut sequence, mut primitives, mut depth) = match shape {
-            Shape::Primitive(primitive) => (Sequence::one(primitive), 1 << primitive as u32, 0),
+            Shape::Primitive(primitive) => (Sequence::one(primitive), primitive.bit(), 0),
             _ => (Sequence::EMPTY, 0, 0),
         };
         for (count, of) in shape.contents() {
@@ -129,7 +134,7 @@ impl Datatype {
             primitives |= if count > 0 { of.0.primitives } else { 0 };
             depth = depth.max(of.0.depth + 1);
         }
-        if depth > Self::MAX_DEPTH {
+        if depth as usize > Self::MAX_DEPTH {
             return Err(Error::TooDeep);
         }
         Ok(Self(Arc::new(Description {
@@ -190,31 +195,62 @@ impl Datatype {
         self.plan().root.for_each_run(visit);
     }
 
-    #[inline]
-    pub(crate) fn plan(&self) -> &Plan {
-        self.0.plan.get_or_init(|| Plan::new(self.compile(), self.0.sequence.signature()))
+    pub(crate) fn shape(&self) -> &Shape {
+        &self.0.shape
+    }
+
+    /// Those that occur.
+    pub(crate) fn primitives(&self) -> impl Iterator<Item = Primitive> {
+        Primitive::ALL.iter().copied().filter(|primitive| self.0.primitives & primitive.bit() != 0)
     }
 
     /// Inner layouts keep their plans, so one that occurs many times is compiled, and stored, once.
-    fn compile(&self) -> Part {
-        let block = |count, of: &Self| of.plan().root.repeated(count, of.extent());
+    #[inline]
+    pub(crate) fn plan(&self) -> &Plan {
+        self.0.plan.get_or_init(|| {
+            let root = self.compile(&mut |of| of.plan().root.clone());
+            Box::new(Plan::new(root, self.0.sequence.signature()))
+        })
+    }
+
+    /// A plan of just the bytes that hold a `wanted`.
+    pub(crate) fn only(&self, wanted: Primitive) -> Part {
+        fn select(of: &Datatype, bit: u32, done: &mut HashMap<*const Description, Part>) -> Part {
+            if of.0.primitives == bit {
+                return of.plan().root.clone();
+            } else if of.0.primitives & bit == 0 {
+                return Part::run(0, 0);
+            } else if let Some(part) = done.get(&Arc::as_ptr(&of.0)) {
+                return part.clone();
+            }
+            let part = of.compile(&mut |inner| select(inner, bit, done));
+            done.insert(Arc::as_ptr(&of.0), part.clone());
+            part
+        }
+        select(self, wanted.bit(), &mut HashMap::new())
+    }
+
+    /// `inner` gives the plan of an inner layout. Like blocks share theirs.
+    fn compile(&self, inner: &mut dyn FnMut(&Self) -> Part) -> Part {
+        let mut made = BTreeMap::new();
+        let mut block = |Block { at, count }, of: &Self| match count {
+            1 => inner(of).moved(at),
+            _ => made
+                .entry((count, Arc::as_ptr(&of.0)))
+                .or_insert_with(|| inner(of).repeated(count, of.extent()))
+                .moved(at),
+        };
         match &self.0.shape {
             _ if self.size() == 0 => Part::run(0, 0),
             Shape::Primitive(primitive) => Part::run(0, primitive.size()),
             Shape::Vector { count, block: len, stride, of } => {
-                block(*len, of).repeated(*count, *stride)
+                block(Block { at: 0, count: *len }, of).repeated(*count, *stride)
             }
             Shape::Indexed { blocks, of } => {
-                let mut by_count = BTreeMap::new();
-                let part = |&Block { at, count }| {
-                    by_count.entry(count).or_insert_with(|| block(count, of)).moved(at)
-                };
-                Part::sequence(blocks.iter().map(part))
+                Part::sequence(blocks.iter().map(|one| block(*one, of)))
             }
-            Shape::Struct(fields) => Part::sequence(
-                fields.iter().map(|(field, of)| block(field.count, of).moved(field.at)),
-            ),
-            Shape::Resized { of, .. } => of.plan().root.clone(),
+            Shape::Struct(fields) => Part::sequence(fields.iter().map(|(one, of)| block(*one, of))),
+            Shape::Resized { of, .. } => inner(of),
         }
     }
 
@@ -234,32 +270,14 @@ impl Datatype {
         }
         (len == 0).then_some(sequence)
     }
-
-    /// Calls `visit` with the offset of each `wanted` primitive, when the origin is at `origin`.
-    pub(crate) fn find(&self, wanted: Primitive, origin: isize, visit: &mut impl FnMut(isize)) {
-        if self.0.primitives & 1 << wanted as u32 == 0 {
-            return;
-        }
-        let mut search = |Block { at, count }, of: &Self| {
-            (0..count)
-                .for_each(|i| of.find(wanted, origin + at + i.cast_signed() * of.extent(), visit));
-        };
-        match &self.0.shape {
-            Shape::Primitive(_) => visit(origin),
-            Shape::Vector { count, block, stride, of } => {
-                (0..*count).for_each(|i| {
-                    search(Block { at: i.cast_signed() * stride, count: *block }, of)
-                });
-            }
-            Shape::Indexed { blocks, of } => blocks.iter().for_each(|block| search(*block, of)),
-            Shape::Struct(fields) => fields.iter().for_each(|(block, of)| search(*block, of)),
-            Shape::Resized { of, .. } => of.find(wanted, origin, visit),
-        }
-    }
 }
 
 impl From<Primitive> for Datatype {
     fn from(primitive: Primitive) -> Self {
-        Self::new(Shape::Primitive(primitive)).expect("a primitive is neither large nor deep")
+        static SHARED: LazyLock<Vec<Datatype>> = LazyLock::new(|| {
+            let layouts = Primitive::ALL.iter().map(|&one| Datatype::new(Shape::Primitive(one)));
+            layouts.collect::<Result<_, _>>().expect("a primitive is neither large nor deep")
+        });
+        SHARED[primitive as usize].clone()
     }
 }

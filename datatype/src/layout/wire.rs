@@ -36,7 +36,8 @@ impl Datatype {
     }
 
     /// Reads what [`encode`](Self::encode) wrote. The bytes need not be trusted: the result has passed the same checks as
-    /// any other layout, and time and memory are proportional to `bytes.len()`.
+    /// any other layout, and time and memory are proportional to `bytes.len()`. Each byte takes less than 64 bytes of
+    /// memory to decode, and less than 256 once the layout has been compiled by its first use.
     ///
     /// # Errors
     /// [`Error::Malformed`], [`Error::Overflow`] or [`Error::TooDeep`].
@@ -45,8 +46,16 @@ impl Datatype {
         if decoder.byte()? != VERSION {
             return Err(Error::Malformed("unknown version"));
         }
+        let mut empty = None;
         loop {
-            let layout = Self::new(decoder.shape()?)?;
+            // The shapes of one and two bytes are shared.
+            let layout = match decoder.shape()? {
+                Shape::Primitive(primitive) => primitive.into(),
+                Shape::Struct(fields) if fields.is_empty() => {
+                    empty.get_or_insert_with(|| Self::structure(&[])).clone()?
+                }
+                shape => Self::new(shape)?,
+            };
             if decoder.rest.is_empty() {
                 return Ok(layout);
             }
@@ -162,13 +171,14 @@ impl Decoder<'_> {
         })
     }
 
-    /// The list grows only as entries are read, and each takes a byte at least, so its stated length reserves nothing.
+    /// Each entry takes a byte at least, so the stated length reserves no more than the rest of the input could fill.
     fn list<T>(
         &mut self,
         entry: impl Fn(&mut Self, isize) -> Result<T, Error>,
     ) -> Result<Box<[T]>, Error> {
-        let (mut entries, mut at) = (Vec::new(), 0_isize);
-        for _ in 0..self.unsigned()? {
+        let len = self.unsigned()?;
+        let (mut entries, mut at) = (Vec::with_capacity(len.min(self.rest.len())), 0_isize);
+        for _ in 0..len {
             at = at.wrapping_add(self.signed()?);
             entries.push(entry(self, at)?);
         }

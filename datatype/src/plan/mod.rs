@@ -20,6 +20,10 @@ use crate::copy::Tables;
 use crate::element::Clearance;
 use crate::{Error, Signature};
 
+/// The most runs in a short pattern. It is above the field count of nearly all structs, and bounds the memory that one
+/// shape of a description can turn into.
+const SHORT: usize = 32;
+
 /// A compiled layout, with the answers to the checks that views of it have needed so far.
 pub(crate) struct Plan {
     pub root: Part,
@@ -84,9 +88,14 @@ pub(crate) struct Body {
 pub(crate) struct Node {
     form: Form,
     facts: Facts,
-    /// The pattern as a plain list, if it is short. Kernels treat such a pattern as a record with these fields.
-    pub fields: Option<Box<[Run]>>,
     pub tables: Tables,
+}
+
+impl Node {
+    /// Whether it may have [`SHORT`] runs or fewer once those that touch are joined. A walk visits at most two for each.
+    pub fn is_short(&self) -> bool {
+        self.facts.runs <= 2 * SHORT
+    }
 }
 
 impl PartialEq for Node {
@@ -155,6 +164,17 @@ impl Body {
                 disjoint: true,
             },
         }
+    }
+
+    /// The pattern as a plain list, if it is short. Kernels treat such a pattern as a record with these fields.
+    pub fn fields(&self) -> Option<Vec<Run>> {
+        self.node.as_ref().filter(|node| node.is_short())?;
+        let (mut fields, mut end) = (Vec::new(), 0);
+        Part { at: 0, body: self.clone() }.for_each_run(|at, len| {
+            end += len;
+            fields.push(Run { at, end });
+        });
+        (fields.len() <= SHORT).then_some(fields)
     }
 
     fn form(&self) -> Option<&Form> {

@@ -2,16 +2,16 @@
 //!
 //! Runs that touch are joined, so a dense layout ends as a single run. A loop that continues an inner loop becomes one
 //! with it. A list that repeats itself becomes a loop, however many levels it has, and a list of like parts keeps only
-//! their offsets. A short pattern is rebuilt from its runs, so that nothing of its description is left.
+//! their offsets; runs are cut again where joining them would hide either. A short pattern is rebuilt from its
+//! runs, so that nothing of its description is left.
 
 use std::sync::Arc;
 
-use super::{Body, Facts, Form, Node, Part, Run, Spacing, gcd, overlap, spans};
+use super::{Body, Facts, Form, Node, Part, Run, SHORT, Spacing, gcd, overlap, spans};
 use crate::copy::Tables;
 
-/// The most runs in a short pattern. It is above the field count of nearly all structs, and bounds the memory that one
-/// shape of a description can turn into.
-const SHORT: usize = 32;
+/// How many like blocks a run may be cut into, on average. Up to this, their offsets take no more memory than the runs.
+const BLOCKS_PER_RUN: usize = size_of::<Run>() / size_of::<i32>();
 
 impl Part {
     pub fn run(at: isize, size: usize) -> Self {
@@ -27,7 +27,9 @@ impl Part {
         if count == 0 || self.body.size == 0 {
             Self::run(0, 0)
         } else if count > 1 && self.body.node.is_some() && self.body.facts().runs * count <= SHORT {
-            Self::sequence((0..count).map(|i| self.moved(i.cast_signed() * stride)))
+            // From 0: the copies are sure to be within an `isize` of each other, but not, until moved, of the origin.
+            let copy = |i: usize| Self { at: i.cast_signed() * stride, body: self.body.clone() };
+            Self::sequence((0..count).map(copy)).moved(self.at)
         } else {
             self.looped(count, stride)
         }
@@ -37,7 +39,8 @@ impl Part {
     pub fn sequence(parts: impl Iterator<Item = Self>) -> Self {
         let mut joined = Vec::with_capacity(parts.size_hint().0);
         parts.for_each(|part| append(&mut joined, part));
-        if joined.iter().map(|part| part.body.facts().runs).sum::<usize>() <= SHORT {
+        let runs: usize = joined.iter().map(|part| part.body.facts().runs).sum();
+        if joined.len() > 1 && runs <= SHORT {
             for part in std::mem::take(&mut joined) {
                 part.for_each_run(|at, len| append(&mut joined, Self::run(at, len)));
             }
@@ -69,17 +72,8 @@ impl Part {
         let [first, _, ..] = parts else {
             return parts.first().cloned().unwrap_or(Self::run(0, 0));
         };
-        // If the list has a period at all, then it has one that is its length over a prime.
-        for count in prime_factors(parts.len()) {
-            let period = parts.len() / count;
-            let stride = parts[period].at - first.at;
-            if parts
-                .iter()
-                .zip(&parts[period..])
-                .all(|(a, b)| b.at - a.at == stride && same(&a.body, &b.body))
-            {
-                return Self::list(&parts[..period]).looped(count, stride);
-            }
+        if let Some(looped) = Self::periodic(parts).or_else(|| Self::periodic_but_joined(parts)) {
+            return looped;
         }
 
         let offset = |part: &Self| {
@@ -92,7 +86,9 @@ impl Part {
         let form = if let Some(offsets) = parts.iter().map(offset).collect() {
             Form::Repeat { places: Spacing::Listed(offsets), body: first.body.clone() }
         } else if parts.iter().all(|part| part.body.node.is_none()) {
-            Form::Runs(ends.map(|(part, end)| Run { at: part.at - first.at, end }).collect())
+            like_blocks(parts).unwrap_or_else(|| {
+                Form::Runs(ends.map(|(part, end)| Run { at: part.at - first.at, end }).collect())
+            })
         } else {
             Form::Sequence(
                 ends.map(|(part, end)| {
@@ -104,18 +100,63 @@ impl Part {
         Self::node(first.at, parts.iter().map(|part| part.body.size).sum(), form)
     }
 
-    fn node(at: isize, size: usize, form: Form) -> Self {
-        let mut node = Node { facts: form.facts(), form, fields: None, tables: Tables::default() };
-        if node.facts.runs <= SHORT {
-            let (mut fields, mut end) = (Vec::with_capacity(node.facts.runs), 0);
-            node.walk(0, 0, size, &mut |at, len| {
-                end += len;
-                fields.push(Run { at, end });
-            });
-            node.fields = Some(fields.into());
+    /// A loop, if the list repeats itself. If it has a period at all, then it has one that is its length over a prime.
+    fn periodic(parts: &[Self]) -> Option<Self> {
+        prime_factors(parts.len()).find_map(|count| {
+            let period = parts.len() / count;
+            let stride = parts[period].at - parts[0].at;
+            recurs(parts, period, stride)
+                .then(|| Self::list(&parts[..period]).looped(count, stride))
+        })
+    }
+
+    /// A loop, if the list is of records in which the last run of each has been joined to the first of the next.
+    fn periodic_but_joined(parts: &[Self]) -> Option<Self> {
+        let [first, middle @ .., last] = parts else { return None };
+        if first.body.node.is_some() || last.body.node.is_some() {
+            return None;
         }
+        prime_factors(parts.len() - 1).find_map(|count| {
+            let period = (parts.len() - 1) / count;
+            let joint = &parts[period];
+            if joint.body.node.is_some() || joint.body.size != last.body.size + first.body.size {
+                return None;
+            }
+            let stride = joint.at + last.body.size.cast_signed() - first.at;
+            let repeats = last.at - parts[parts.len() - 1 - period].at == stride
+                && recurs(middle, period, stride);
+            repeats.then(|| {
+                let record = [&parts[..period], &[Self::run(joint.at, last.body.size)]].concat();
+                Self::list(&record).looped(count, stride)
+            })
+        })
+    }
+
+    fn node(at: isize, size: usize, form: Form) -> Self {
+        let node = Node { facts: form.facts(), form, tables: Tables::default() };
         Self { at, body: Body { size, node: Some(Arc::new(node)) } }
     }
+}
+
+/// Whether each part is `stride` bytes on from a like one that is `period` before it.
+fn recurs(parts: &[Part], period: usize, stride: isize) -> bool {
+    parts.iter().zip(&parts[period..]).all(|(a, b)| b.at - a.at == stride && same(&a.body, &b.body))
+}
+
+/// A long list of runs as blocks of one length, if that is what it was before a few were joined.
+fn like_blocks(runs: &[Part]) -> Option<Form> {
+    let size = runs.iter().fold(0, |size, run| gcd(run.body.size, size));
+    let count = runs.iter().map(|run| run.body.size / size).sum();
+    if runs.len() <= SHORT || count > BLOCKS_PER_RUN * runs.len() {
+        return None;
+    }
+    let mut offsets = Vec::with_capacity(count);
+    for run in runs {
+        for within in (0..run.body.size).step_by(size) {
+            offsets.push(i32::try_from(run.at - runs[0].at + within.cast_signed()).ok()?);
+        }
+    }
+    Some(Form::Repeat { places: Spacing::Listed(offsets.into()), body: Body { size, node: None } })
 }
 
 fn append(parts: &mut Vec<Part>, next: Part) {
@@ -130,11 +171,12 @@ fn append(parts: &mut Vec<Part>, next: Part) {
     }
 }
 
-/// Whether two bodies are known to be equal. It never descends, since shared nodes could make that take exponential time.
+/// Whether two bodies are known to be equal. It descends only into short ones: shared nodes could make others take
+/// exponential time.
 fn same(a: &Body, b: &Body) -> bool {
     match (&a.node, &b.node) {
         (None, None) => a.size == b.size,
-        (Some(a), Some(b)) => Arc::ptr_eq(a, b) || (a.fields.is_some() && a.fields == b.fields),
+        (Some(a), Some(b)) => Arc::ptr_eq(a, b) || (a.is_short() && b.is_short() && a == b),
         _ => false,
     }
 }

@@ -63,6 +63,48 @@ fn records_are_found_in_a_list() {
 }
 
 #[test]
+fn records_that_touch_are_found_in_a_list() {
+    for fields in [&[(0, 4), (8, 8)][..], &[(0, 8), (16, 2), (20, 1), (24, 8)], &[(0, 8), (24, 8)]]
+    {
+        let (at, len) = fields[fields.len() - 1];
+        let (record, stride) = (Datatype::from_runs(fields).unwrap(), at + len as isize);
+        for count in [2, 3, 8, 15, 16, 17, 31, 64, 97, 600] {
+            let starts: Vec<_> = (0..3 * count as isize).map(|i| i * stride).collect();
+            let runs = starts
+                .iter()
+                .flat_map(|start| fields.iter().map(move |&(at, len)| (start + at, len)));
+            let plan = common_plan([
+                record.hvector(3 * count, 1, stride),
+                record.strided(&[count, 3], &[3 * stride, stride]),
+                record.hindexed_block(1, &starts),
+                Datatype::from_runs(&Vec::from_iter(runs)),
+            ]);
+            let places = Spacing::Strided { count: 3 * count, stride };
+            let body = record.plan().root.body.clone();
+            assert_eq!(plan.body.form(), Some(&Form::Repeat { places, body }));
+        }
+    }
+}
+
+#[test]
+fn rows_that_touch_are_found_in_a_list() {
+    let at: Vec<_> = (0..7 * 50).map(|i| i / 50 * 148 + i % 50 * 3).collect();
+    common_plan([f64s().strided(&[7, 50], &[8 * 148, 24]), f64s().indexed_block(1, &at)]);
+}
+
+#[test]
+fn like_blocks_keep_only_their_offsets_though_some_touch() {
+    let at: Vec<_> = (0..500).map(|i| 3 * i + i * i * i % 1013 % 3).collect();
+    assert!(at.windows(2).any(|pair| pair[0] + 1 == pair[1]));
+    let plan = common_plan([
+        f64s().indexed_block(1, &at),
+        Datatype::from_runs(&Vec::from_iter(at.iter().map(|at| (8 * at, 8)))),
+    ]);
+    let places = Spacing::Listed(at.iter().map(|at| 8 * *at as i32).collect());
+    assert_eq!(plan.body.form(), Some(&Form::Repeat { places, body: Part::run(0, 8).body }));
+}
+
+#[test]
 fn like_blocks_in_a_list_keep_only_their_offsets() {
     let plan = common_plan([
         f64s().indexed(&[3, 3, 3], &[4, 0, 9]),

@@ -32,15 +32,18 @@ pub struct Reducer<'a> {
     into: ViewMut<'a>,
     size: usize,
     operation: Operation<'a>,
+    isa: Isa,
     /// The bytes so far of each element that a segment has cut, by its packed offset.
     pieces: BTreeMap<usize, Box<[Option<u8>]>>,
 }
 
 enum Operation<'a> {
     BuiltIn(Reduction),
-    /// Has the safety conditions of [`kernel::combine`].
-    Closure(Box<dyn FnMut(&Rows<'_>) + Send + 'a>),
+    Closure(Closure<'a>),
 }
+
+/// Has the safety conditions of [`kernel::combine`].
+type Closure<'a> = Box<dyn FnMut(Isa, &Rows<'_>) + Send + 'a>;
 
 impl<'a> ViewMut<'a> {
     /// Turns the view into one that reduces what it is given into what it holds.
@@ -67,8 +70,7 @@ impl<'a> ViewMut<'a> {
         mut op: impl FnMut(T, T) -> T + Send + 'a,
     ) -> Result<Reducer<'a>, Error> {
         // SAFETY: only `Applier` calls this, with whole `T`s, and `T` is plain.
-        let combine =
-            move |rows: &Rows<'_>| unsafe { kernel::combine(Isa::detect(), rows, &mut op) };
+        let combine = move |isa, rows: &Rows<'_>| unsafe { kernel::combine(isa, rows, &mut op) };
         Reducer::new(
             self,
             Signature::of::<T>(),
@@ -86,7 +88,11 @@ impl<'a> Reducer<'a> {
         operation: Operation<'a>,
     ) -> Result<Self, Error> {
         into.check_elements(signature, size)?;
-        Ok(Self { into, size, operation, pieces: BTreeMap::new() })
+        let isa = into.chosen_isa().unwrap_or_else(|| match operation {
+            Operation::BuiltIn(reduction) => reduction.isa,
+            Operation::Closure(_) => Isa::detect(),
+        });
+        Ok(Self { into, size, operation, isa, pieces: BTreeMap::new() })
     }
 
     /// Reduces `bytes`, which are the packed bytes from `offset` on, at any alignment.
@@ -135,6 +141,7 @@ impl<'a> Reducer<'a> {
             origin: self.into.origin(),
             from: bytes.as_ptr(),
             operation: &mut self.operation,
+            isa: self.isa,
         };
         self.into.walk(offset, bytes.len(), &mut applier);
     }
@@ -142,7 +149,10 @@ impl<'a> Reducer<'a> {
 
 impl fmt::Debug for Reducer<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reducer").field("into", &self.into).finish_non_exhaustive()
+        f.debug_struct("Reducer")
+            .field("into", &self.into)
+            .field("isa", &self.isa)
+            .finish_non_exhaustive()
     }
 }
 
@@ -151,6 +161,7 @@ struct Applier<'a, 'b> {
     origin: *mut u8,
     from: *const u8,
     operation: &'a mut Operation<'b>,
+    isa: Isa,
 }
 
 impl Applier<'_, '_> {
@@ -160,8 +171,8 @@ impl Applier<'_, '_> {
         match self.operation {
             // SAFETY: the rows are the view's, which are ours alone. Every run of the view is whole elements and the
             // walk began and ends between two, so each row is too. The source has as many bytes as are visited.
-            Operation::BuiltIn(reduction) => unsafe { (reduction.kernel)(reduction.isa, &rows) },
-            Operation::Closure(combine) => combine(&rows),
+            Operation::BuiltIn(reduction) => unsafe { (reduction.kernel)(self.isa, &rows) },
+            Operation::Closure(combine) => combine(self.isa, &rows),
         }
     }
 }

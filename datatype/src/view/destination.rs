@@ -72,7 +72,7 @@ impl ViewMut<'_> {
         if let (Clearance::Bools, true, Some(layout)) =
             (clearance, selection.dense && selection.len > 0, &selection.layout)
         {
-            selection.base = selection.base.wrapping_offset(-layout.plan().root.at);
+            selection.base = selection.base.wrapping_offset(layout.plan().root.at.wrapping_neg());
             selection.dense = false;
         }
         Self { selection, schema: Schema::of::<T>, clearance, buffer: PhantomData }
@@ -96,10 +96,13 @@ impl ViewMut<'_> {
         self.selection.signature
     }
 
-    /// Whether a message of `len` bytes with the signature `sent` has the elements that this view begins with.
+    /// Whether the types allow this view to receive a message of `len` bytes with the signature `sent`. They do if
     ///
-    /// It may be shorter than the view, and may end in the middle of a struct. Bytes match anything, and so does an empty
-    /// message. Whether it is too long is not checked.
+    /// - the message is empty, or either side is all `u8`;
+    /// - `sent` is the view's own signature, whatever `len` is; or
+    /// - the view's first `len` bytes are whole primitives with that signature, though they end inside a struct.
+    ///
+    /// So `true` does not say that the message fits, nor that it is a whole number of elements.
     ///
     /// ```
     /// use telpher_datatype::{Signature, ViewMut};
@@ -117,7 +120,7 @@ impl ViewMut<'_> {
     #[cold]
     fn begins_with(&self, sent: Signature, len: usize) -> bool {
         let layout = self.selection.layout.as_ref().unwrap_or_else(|| &(self.schema)().slice);
-        layout.prefix(len).is_some_and(|prefix| sent.agrees(prefix.signature()))
+        layout.prefix(len).is_some_and(|prefix| sent == prefix.signature())
     }
 
     /// The memory itself, if it is dense and may hold any bytes.
@@ -169,11 +172,17 @@ impl ViewMut<'_> {
         ViewMut { selection: self.selection.clone(), ..*self }
     }
 
-    /// The same view, unpacked with `isa` instead of the widest instruction set.
+    /// The same view, unpacked with `isa` instead of the widest instruction set. A reducer made of it uses `isa` too,
+    /// whatever its [`Reduction`](crate::Reduction) would.
     #[must_use]
     pub fn with_isa(mut self, isa: Isa) -> Self {
-        self.selection.isa = isa;
+        self.selection.isa = Some(isa);
         self
+    }
+
+    /// What [`with_isa`](Self::with_isa) chose.
+    pub(crate) fn chosen_isa(&self) -> Option<Isa> {
+        self.selection.isa
     }
 
     pub(crate) fn check_segment(&self, offset: usize, len: usize) -> Result<(), Error> {

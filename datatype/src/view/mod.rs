@@ -26,7 +26,8 @@ struct Selection {
     signature: Signature,
     /// Whether the packed bytes are the `len` at `base`.
     dense: bool,
-    isa: Isa,
+    /// Absent unless the user has chosen one.
+    isa: Option<Isa>,
     /// Absent only for a whole slice of plain data.
     layout: Option<Datatype>,
 }
@@ -42,7 +43,7 @@ impl Selection {
                 len: len * size_of::<T>(),
                 signature,
                 dense: true,
-                isa: Isa::SCALAR,
+                isa: None,
                 layout: None,
             };
         }
@@ -68,10 +69,12 @@ impl Selection {
         }
 
         let (plan, elements) = (layout.plan(), Signature::of::<T>());
-        if !plan.signature.agrees(elements) && !plan.signature.is_mixed() && !elements.is_mixed() {
+        let (agree, mixed) = (plan.signature.agrees(elements), elements.is_mixed());
+        if !agree && !mixed && !plan.signature.is_mixed() {
             return Err(Error::Mismatch { layout: plan.signature, used_with: elements });
         }
-        let clearance = if T::PLAIN {
+        // The same mixture of primitives may lie at other offsets.
+        let clearance = if T::PLAIN && agree && !(mixed && plan.signature.is_mixed()) {
             Clearance::Numbers
         } else {
             plan.clearance(TypeId::of::<T>(), &|| Schema::of::<T>().admit(layout))?
@@ -93,7 +96,7 @@ impl Selection {
             len,
             signature: plan.signature,
             dense,
-            isa: Isa::detect(),
+            isa: None,
             layout: Some(layout.clone()),
         }
     }
@@ -127,7 +130,8 @@ impl Selection {
         unsafe {
             match self.plan() {
                 Some(plan) => {
-                    crate::copy::copy::<PACK>(plan, self.base, offset, packed, len, self.isa)
+                    let isa = self.isa.unwrap_or_else(Isa::detect);
+                    crate::copy::copy::<PACK>(plan, self.base, offset, packed, len, isa)
                 }
                 None if PACK => packed.copy_from_nonoverlapping(self.base.add(offset), len),
                 None => packed.copy_to_nonoverlapping(self.base.add(offset), len),

@@ -38,8 +38,8 @@ impl Datatype {
     /// # Errors
     /// - [`Error::OutOfBounds`] if the layout reaches outside the buffer.
     /// - [`Error::NotAField`] if it touches padding or a skipped field.
-    /// - [`Error::Mismatch`] if it is all of one primitive and the buffer is all of another. Bytes go with anything, so
-    ///   [`bytes_of`](crate::bytes_of) gets round this.
+    /// - [`Error::Mismatch`] if one of its primitives lies on another in the buffer. A layout's `u8`s may lie on
+    ///   anything, and a buffer that is all `u8` takes any layout, so [`bytes_of`](crate::bytes_of) gets round this.
     #[inline]
     pub fn view<'a, T: Element>(&self, buffer: &'a [T]) -> Result<View<'a>, Error> {
         self.view_at(buffer, 0)
@@ -123,7 +123,7 @@ impl<'a> View<'a> {
     /// The same view, packed with `isa` instead of the widest instruction set.
     #[must_use]
     pub fn with_isa(mut self, isa: Isa) -> Self {
-        self.selection.isa = isa;
+        self.selection.isa = Some(isa);
         self
     }
 }

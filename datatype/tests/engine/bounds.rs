@@ -176,6 +176,50 @@ fn overflow_is_an_error() {
 }
 
 #[test]
+fn inner_layouts_may_lie_at_the_ends_of_the_address_range() {
+    let source: Vec<u8> = (0..200).collect();
+    for (m, extent) in [(isize::MAX - 3, 3), (isize::MIN + 1, -3)] {
+        let far = Datatype::of::<u8>().hindexed_block(1, &[m, m + 2]).unwrap();
+        let far = far.resized(0, extent).unwrap();
+        for count in [1, 3, 16, 17] {
+            let expected = (0..count as isize).flat_map(|i| [0, 2].map(|at| 100 + i * extent + at));
+            let expected = Vec::from_iter(expected.map(|at| at as u8));
+            for layout in
+                [far.hindexed_block(count, &[-m]), Datatype::structure(&[(count, -m, &far)])]
+            {
+                assert_eq!(layout.unwrap().view_at(&source, 100).unwrap().to_vec(), expected);
+            }
+        }
+    }
+
+    let m = isize::MAX - 3;
+    let far = Datatype::of::<u8>().hindexed_block(1, &[m, m + 2]).unwrap();
+    let near = far.hindexed_block(3, &[-m]).unwrap();
+    assert_eq!(near.view(&source).unwrap().to_vec(), [0, 2, 3, 5, 6, 8]);
+
+    let (lowest, mut flag) = (Datatype::from_runs(&[(isize::MIN, 1)]).unwrap(), [false]);
+    lowest.view_mut_at(&mut flag, isize::MIN.unsigned_abs()).unwrap().unpack(0, &[7]);
+    assert_eq!(View::from(&flag).to_vec(), [1]);
+}
+
+#[test]
+fn each_constructor_takes_its_stated_number_of_levels() {
+    #[derive(telpher_datatype::Element)]
+    struct Flags([bool; 2]);
+    let levels = |layout: Result<Datatype, Error>| {
+        let deeper = |inner: &Datatype| inner.contiguous(1).ok();
+        Datatype::MAX_DEPTH + 1 - std::iter::successors(layout.ok(), deeper).count()
+    };
+    assert_eq!(levels(Ok(i32s())), 0);
+    assert_eq!(levels(Ok(Datatype::of::<Flags>())), 2 + 1);
+    assert_eq!(levels(i32s().vector(2, 2, 3)), 1);
+    assert_eq!(levels(i32s().strided(&[2; 3], &[64, 16, 4])), 3);
+    assert_eq!(levels(i32s().subarray(&[4; 3], &[2; 3], &[1; 3], Order::C)), 3 + 2);
+    let cyclic = [Distribution::Cyclic(2); 3];
+    assert_eq!(levels(i32s().darray(&[5; 3], &cyclic, &[2; 3], 0, Order::C)), 3 * 3 + 2);
+}
+
+#[test]
 fn nesting_is_limited_and_the_deepest_layout_works() {
     let deeper =
         |inner: Datatype| Datatype::structure(&[(1, 2, &inner), (1, 0, &Datatype::of::<u8>())]);

@@ -3,8 +3,8 @@
 use std::fmt::Debug;
 
 use telpher_datatype::{
-    Datatype, Error, Isa, Located, Op, Operand, Plain, Primitive, Reducible, Reduction, ViewMut,
-    bytes_of, bytes_of_mut, reduce, reduce_with,
+    Datatype, Error, Isa, Located, Op, Operand, Plain, Primitive, Reducer, Reducible, Reduction,
+    ViewMut, bytes_of, bytes_of_mut, reduce, reduce_with,
 };
 
 use crate::model::noise;
@@ -293,6 +293,23 @@ fn closures_reduce_any_plain_type_in_order() {
     ends.reduce(0, &bytes_of(&from)[..5]).unwrap();
     drop(ends);
     assert_eq!(means, [Mean(3.0, 3), Mean(3.0, 3), Mean(6.0, 6)]);
+}
+
+#[test]
+fn a_reducer_uses_the_instruction_set_of_its_view_or_else_of_its_reduction() {
+    let sum = Reduction::of::<i32>(Op::Sum).unwrap();
+    let uses = |reducer: Result<Reducer<'_>, Error>, isa: Isa| {
+        let printed = format!("{:?}", reducer.unwrap());
+        assert!(printed.contains(&format!("{isa:?}")), "{printed} does not use {isa}");
+    };
+    let values = &mut [0; 4];
+    uses(ViewMut::from(&mut *values).reducer(sum), Isa::detect());
+    uses(ViewMut::from(&mut *values).reducer_with(i32::wrapping_add), Isa::detect());
+    for isa in Isa::available() {
+        uses(ViewMut::from(&mut *values).reducer(sum.with_isa(isa)), isa);
+        uses(ViewMut::from(&mut *values).with_isa(isa).reducer(sum), isa);
+        uses(i32s().view_mut(values).unwrap().with_isa(isa).reducer_with(i32::wrapping_add), isa);
+    }
 }
 
 #[test]

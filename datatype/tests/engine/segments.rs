@@ -1,13 +1,14 @@
 //! Segments, streams, sinks and users' packers.
 
 use std::io;
+use std::ops::Range;
 use std::task::{Context, Poll};
 
 use futures::channel::mpsc;
 use futures::{FutureExt, SinkExt, StreamExt, TryStreamExt, stream};
 use telpher_datatype::{
-    Datatype, Error, Op, Pack, Reduction, Segment, Segments, Signature, StreamPacker, View,
-    ViewMut, bytes_of,
+    Datatype, Error, Op, Pack, Plain, Reducer, Reducible, Reduction, Segment, Segments, Signature,
+    StreamPacker, View, ViewMut, bytes_of,
 };
 
 use crate::model::{check_transfers, noise};
@@ -68,6 +69,99 @@ fn a_sum_in_reversed_segments_equals_one_at_once() {
         now(stream::iter(segments.into_iter().rev()).forward(sum)).unwrap();
         assert!(values == expected, "in segments of {size}");
     }
+}
+
+/// The packed form of a struct of an `i32` and an `f64`.
+#[derive(Clone, Copy, Plain)]
+#[repr(C, packed)]
+struct Record(i32, f64);
+
+/// Sums `segments` of a message into `layout`, whose elements are at `places`, and checks that just those that have
+/// arrived whole have changed.
+fn check_sum<T: Plain>(
+    (layout, places): &(Datatype, Vec<usize>),
+    (value, add): (fn(usize) -> T, fn(T, T) -> T),
+    reducer: impl for<'a> Fn(ViewMut<'a>) -> Result<Reducer<'a>, Error>,
+    segments: &[Range<usize>],
+) {
+    let size = size_of::<T>();
+    let message = Vec::from_iter((0..places.len()).map(value));
+    let mut arrived = vec![0; places.len()];
+    segments.iter().cloned().flatten().for_each(|at| arrived[at / size] += 1);
+
+    let [mut memory, mut expected] = [(); 2].map(|()| vec![0x55; places[places.len() - 1] + 64]);
+    for (i, &at) in places.iter().enumerate() {
+        let old = value(i + 5);
+        let new = if arrived[i] == size { add(old, message[i]) } else { old };
+        memory[at..][..size].copy_from_slice(bytes_of(&[old]));
+        expected[at..][..size].copy_from_slice(bytes_of(&[new]));
+    }
+    let mut sum = reducer(layout.view_mut(&mut memory).unwrap()).unwrap();
+    for segment in segments {
+        sum.reduce(segment.start, &bytes_of(&message)[segment.clone()]).unwrap();
+    }
+    assert_eq!(sum.finish().is_ok(), arrived.iter().all(|bytes| bytes % size == 0));
+    drop(sum);
+    assert!(memory == expected, "{layout:?} in {:?}", &segments[..segments.len().min(3)]);
+}
+
+/// Sums into a vector, into structs, and into each field of padded structs. `cut` lists ways to segment a length.
+fn check_sums(count: usize, cut: impl Fn(usize) -> Vec<Vec<Range<usize>>>) {
+    let every_16 = |of: Datatype, first: usize| {
+        let layout = of.hvector(count, 1, 16).unwrap().hindexed_block(1, &[first as isize]);
+        (layout.unwrap(), Vec::from_iter((0..count).map(|i| first + 16 * i)))
+    };
+    fn built_in<T: Reducible>(into: ViewMut<'_>) -> Result<Reducer<'_>, Error> {
+        into.reducer(Reduction::of::<T>(Op::Sum)?)
+    }
+    fn add(a: Record, b: Record) -> Record {
+        Record(a.0 + b.0, a.1 + b.1)
+    }
+
+    let vector = (triples(count), Vec::from_iter((0..3 * count).map(|i| i / 3 * 40 + i % 3 * 8)));
+    for floats in [vector, every_16(f64s(), 8)] {
+        for segments in cut(floats.0.size()) {
+            check_sum(&floats, (|i| i as f64 / 7.0, |a, b| a + b), built_in::<f64>, &segments);
+        }
+    }
+    let integers = every_16(i32s(), 0);
+    for segments in cut(integers.0.size()) {
+        check_sum(&integers, (|i| -99 * i as i32, |a, b| a + b), built_in::<i32>, &segments);
+    }
+    let structs = every_16(Datatype::of::<Record>(), 0);
+    for segments in cut(structs.0.size()) {
+        let value = |i| Record(-99 * i as i32, i as f64 / 7.0);
+        check_sum(&structs, (value, add), |into| into.reducer_with(add), &segments);
+    }
+}
+
+#[test]
+fn structs_and_their_fields_sum_in_reversed_segments() {
+    check_sums(1000, |len| {
+        let reversed = |size| (0..len).step_by(size).rev().map(move |at| at..len.min(at + size));
+        SIZES.map(|size| reversed(size).collect()).into()
+    });
+}
+
+#[test]
+fn every_offset_and_length_sums_just_its_whole_elements() {
+    check_sums(4, |len| {
+        let ranges = (0..=len).flat_map(|end| (0..=end).map(move |start| start..end));
+        let alone_or_with_the_rest = |range: Range<usize>| {
+            [vec![range.end..len, range.clone(), 0..range.start], vec![range]]
+        };
+        ranges.flat_map(alone_or_with_the_rest).collect()
+    });
+}
+
+#[test]
+fn a_struct_that_padding_splits_is_not_one_element_of_a_sum() {
+    let (layout, mut memory) = (records(4).0, [0_u8; 64]);
+    let built_in =
+        layout.view_mut(&mut memory).unwrap().reducer(Reduction::of::<f64>(Op::Sum).unwrap());
+    assert!(matches!(built_in.unwrap_err(), Error::Mismatch { .. }));
+    let closure = layout.view_mut(&mut memory).unwrap().reducer_with(|a: Record, _| a);
+    assert_eq!(closure.unwrap_err(), Error::PartialElement { size: 12 });
 }
 
 #[test]

@@ -74,3 +74,36 @@ fn a_layout_of_one_primitive_is_refused_on_a_buffer_of_another() {
             && Datatype::from_runs(&[(1, 3)]).unwrap().view(&[0.0]).is_ok()
     );
 }
+
+#[derive(Clone, Copy, Default, Plain)]
+#[repr(C)]
+struct Named([u8; 8], i32);
+
+#[test]
+fn bytes_at_the_start_of_a_struct_match_only_bytes() {
+    let mut named = [Named::default(); 2];
+    let into = ViewMut::from(&mut named);
+    assert!(into.accepts(Signature::BYTES, 8) && into.accepts(Signature::of::<Named>(), 12));
+    assert!(!into.accepts(Signature::of::<f64>(), 8) && !into.accepts(Signature::of::<Pair>(), 8));
+}
+
+#[test]
+fn each_number_of_a_layout_must_lie_on_one_of_its_type() {
+    let at = |layout: Datatype, offset| layout.hindexed_block(1, &[offset]).unwrap();
+    let named = [Named::default(); 3];
+    assert_eq!(
+        f64s().view(&named).unwrap_err(),
+        Error::Mismatch { layout: Signature::of::<f64>(), used_with: Signature::of::<Named>() }
+    );
+    for offset in 0..=32 {
+        assert_eq!(at(i32s(), offset).view(&named).is_ok(), offset % 12 == 8, "at {offset}");
+        assert!(at(Datatype::of::<[u8; 4]>(), offset).view(&named).is_ok());
+    }
+
+    let (pair, pairs) = (Datatype::of::<Pair>(), [Pair::default(); 3]);
+    assert!(pair.vector(2, 1, 2).unwrap().view(&pairs).is_ok());
+    assert!(pair.view(bytes_of(&pairs)).is_ok());
+    for refused in [at(pair.clone(), 4).view(&pairs), pair.view(&[0; 2]), pair.view(&named)] {
+        assert!(matches!(refused, Err(Error::Mismatch { .. })), "{refused:?}");
+    }
+}

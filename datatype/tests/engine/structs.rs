@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::mem::offset_of;
+use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use telpher_datatype::{
@@ -135,6 +136,50 @@ fn any_byte_but_zero_arrives_as_true() {
     let sum = Reduction::of::<u8>(Op::Sum).unwrap();
     let bytes = Datatype::from_runs(&[(1, 2)]).unwrap();
     assert_eq!(bytes.view_mut(&mut mask).unwrap().reducer(sum).unwrap_err(), Error::ReducesBools);
+}
+
+#[test]
+fn repairing_bools_takes_time_in_proportion_to_the_segment() {
+    const CELLS: usize = 1 << 17;
+    #[derive(Element)]
+    struct Grid(u16, [Cell; CELLS]);
+
+    // A pass over all the cells for each run would take minutes.
+    let start = Instant::now();
+    let run = || {
+        let mut grid = [Grid(0, [Cell::default(); CELLS])];
+        ViewMut::from(&mut grid).unpack(0, &vec![7; 2 + 9 * CELLS]);
+        let cell = [7, 7, 1, 7, 7, 7, 7, 1, 1];
+        assert!(View::from(&grid).to_vec()[2..] == cell.repeat(CELLS));
+    };
+    std::thread::Builder::new().stack_size(16 << 20).spawn(run).unwrap().join().unwrap();
+    assert!(start.elapsed() < Duration::from_secs(20));
+}
+
+#[test]
+fn every_range_of_nested_arrays_is_checked_and_repaired() {
+    #[derive(Clone, Copy, Default, Element)]
+    #[repr(C)]
+    struct Row([bool; 3], [Cell; 2], [u8; 0], u8, [[bool; 2]; 2]);
+    // A byte is a number, a bool or padding.
+    let bytes = "bbb.nnb.nnnnbbnnb.nnnnbbnbbbb.".repeat(4);
+
+    for (start, end) in (0..=bytes.len()).flat_map(|end| (0..end).map(move |start| (start, end))) {
+        let mut rows = [[Row::default(); 2]; 2];
+        let layout = Datatype::from_runs(&[(start as isize, end - start)]).unwrap();
+        match (layout.view_mut(&mut rows), bytes[start..end].find('.')) {
+            (Ok(mut into), None) => {
+                into.unpack(0, &vec![7; end - start]);
+                let expected =
+                    bytes[start..end].bytes().map(|byte| if byte == b'b' { 1 } else { 7 });
+                assert_eq!(layout.view(&rows).unwrap().to_vec(), Vec::from_iter(expected));
+            }
+            (Err(Error::NotAField { offset, .. }), Some(at)) => {
+                assert_eq!(offset, (start + at) % 60)
+            }
+            (view, _) => panic!("{start}..{end}: {view:?}"),
+        }
+    }
 }
 
 proptest! {
