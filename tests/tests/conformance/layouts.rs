@@ -1,8 +1,8 @@
 //! Layouts on either side of a message, short enough to go eagerly and long enough not to.
 
 use ndarray::{Array3, s};
-use telpher::Error;
-use telpher::datatype::{Datatype, Distribution, Element, Order};
+use telpher::datatype::{Datatype, Distribution, Element, Error as LayoutError, Order};
+use telpher::{Error, Peer};
 use tokio::{join, try_join};
 
 use crate::fabric::{Fabric, ends, post};
@@ -11,6 +11,10 @@ conformance!(
     every_layout_is_received_by_every_other,
     short_message_fills_the_start_of_a_layout,
     empty_layouts_travel_as_messages_that_match,
+    negative_stride_travels_backwards,
+    empty_blocks_travel_as_nothing,
+    resized_bounds_space_the_repeats,
+    layout_that_only_looks_dense_is_packed,
     struct_fields_travel_without_their_padding,
     mismatched_layouts_are_refused_on_both_paths,
     array_views_travel_as_they_are,
@@ -27,7 +31,7 @@ struct Case {
 }
 
 /// Layouts of `12 * k` values in a buffer of `48 * k`.
-fn cases(k: usize) -> Result<Vec<Case>, telpher::datatype::Error> {
+fn cases(k: usize) -> Result<Vec<Case>, LayoutError> {
     let (f, n) = (Datatype::of::<f64>(), 12 * k);
     let case = |layout, origin, place: &dyn Fn(usize) -> usize| Case {
         layout,
@@ -103,10 +107,99 @@ async fn empty_layouts_travel_as_messages_that_match(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let int = Datatype::of::<i32>();
     for empty in [int.contiguous(0), int.hvector(0, 1, 8), int.indexed(&[0], &[0])] {
-        let three = empty.unwrap().contiguous(3).unwrap();
-        a.send(5, three.view(&[0i32; 0]).unwrap()).await.unwrap();
-        let status = b.recv(5, three.view_mut(&mut [0i32; 0]).unwrap()).await.unwrap();
-        assert_eq!((status.len(), status.count::<i32>(), status.count::<()>()), (0, 0, 0));
+        let empty = empty.unwrap();
+        for layout in [Datatype::structure(&[(1, 16, &empty)]).unwrap(), empty] {
+            assert_eq!((layout.size(), layout.lower_bound(), layout.extent()), (0, 0, 0));
+            let three = layout.contiguous(3).unwrap();
+            a.send(5, three.view(&[0i32; 0]).unwrap()).await.unwrap();
+            let status = b.recv(5, three.view_mut(&mut [0i32; 0]).unwrap()).await.unwrap();
+            assert_eq!((status.len(), status.count::<i32>(), status.count::<()>()), (0, 0, 0));
+        }
+    }
+}
+
+/// Checks that `layout`, from `origin` in the shortest buffer that holds it, sends the elements at `places`. Returns
+/// what became of receiving them back through it, having checked that this changed nothing else.
+async fn there_and_back(
+    (a, b): &(Peer, Peer),
+    layout: &Datatype,
+    origin: usize,
+    places: &[usize],
+) -> Result<(), LayoutError> {
+    let source = Vec::from_iter(0..=*places.iter().max().unwrap() as i32);
+    let short = layout.view_at(&source[1..], origin);
+    assert!(matches!(short, Err(LayoutError::OutOfBounds { .. })));
+    let send = a.send(0, layout.view_at(&source, origin).unwrap());
+    let ((), (dense, _)) = try_join!(send, b.recv_vec::<i32>(0)).unwrap();
+    assert!(dense.iter().map(|&value| value as usize).eq(places.iter().copied()), "{layout:?}");
+
+    // A guard lies on either side.
+    let (mut into, mut expected) = (vec![-1; source.len() + 2], vec![-1; source.len() + 2]);
+    places.iter().for_each(|&at| expected[at + 1] = source[at]);
+    try_join!(b.send(0, &dense), a.recv(0, layout.view_mut_at(&mut into, origin + 1)?)).unwrap();
+    assert!(into == expected, "{layout:?}");
+    Ok(())
+}
+
+async fn negative_stride_travels_backwards(fabric: &Fabric) {
+    let pair = fabric.pair().await;
+    for count in [64, fabric.long() / 4] {
+        let layout = Datatype::of::<i32>().vector(count, 1, -1).unwrap();
+        let places = Vec::from_iter((0..count).rev());
+        there_and_back(&pair, &layout, count - 1, &places).await.unwrap();
+        assert!(matches!(layout.view(&vec![0; count]), Err(LayoutError::OutOfBounds { .. })));
+    }
+}
+
+async fn empty_blocks_travel_as_nothing(fabric: &Fabric) {
+    let pair = fabric.pair().await;
+    let two = Datatype::of::<i32>().indexed(&[0, 2, 0], &[-100, 1, 1000]).unwrap();
+    assert_eq!((two.size(), two.lower_bound(), two.extent()), (8, 4, 8));
+    for count in [3, fabric.long() / 8] {
+        let layout = Datatype::structure(&[(1, 0, &two)]).unwrap().contiguous(count).unwrap();
+        there_and_back(&pair, &layout, 0, &Vec::from_iter(1..=2 * count)).await.unwrap();
+    }
+}
+
+async fn resized_bounds_space_the_repeats(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let backwards = Datatype::of::<[u8; 4]>().resized(6, -9).unwrap();
+    let unpadded = Datatype::of::<i32>().resized(0, 6).unwrap().contiguous(1).unwrap();
+    for (one, step) in [(backwards, -9_isize), (unpadded, 6)] {
+        for count in [3, fabric.long() / 16] {
+            let (layout, reach) =
+                (one.contiguous(count).unwrap(), step.unsigned_abs() * (count - 1));
+            let origin = if step < 0 { reach } else { 0 };
+            let starts = (0..count as isize).map(|i| origin.strict_add_signed(i * step));
+            let places = Vec::from_iter(starts.flat_map(|start| start..start + 4));
+            let source = Vec::from_iter((0..reach + 4).map(|i| (i % 251) as u8));
+            assert!(layout.view_at(&source[1..], origin).is_err());
+
+            let send = a.send(0, layout.view_at(&source, origin).unwrap());
+            let ((), (dense, _)) = try_join!(send, b.recv_vec::<u8>(0)).unwrap();
+            assert!(dense.iter().eq(places.iter().map(|&at| &source[at])));
+
+            let (mut into, mut expected) = (vec![255u8; reach + 6], vec![255; reach + 6]);
+            places.iter().for_each(|&at| expected[at + 1] = source[at]);
+            let receive = a.recv(0, layout.view_mut_at(&mut into, origin + 1).unwrap());
+            try_join!(b.send(0, &dense), receive).unwrap();
+            assert!(into == expected);
+        }
+    }
+}
+
+async fn layout_that_only_looks_dense_is_packed(fabric: &Fabric) {
+    let pair = fabric.pair().await;
+    let int = Datatype::of::<i32>();
+    let interleaved = int.vector(2, 1, 3).unwrap().resized(0, 8).unwrap();
+    let overlapping = int.contiguous(4).unwrap().resized(0, 4).unwrap();
+    for count in [2, fabric.long() / 16] {
+        let places = Vec::from_iter((0..count).flat_map(|i| [2 * i, 2 * i + 3]));
+        there_and_back(&pair, &interleaved.contiguous(count).unwrap(), 0, &places).await.unwrap();
+
+        let places = Vec::from_iter((0..count).flat_map(|i| i..i + 4));
+        let back = there_and_back(&pair, &overlapping.contiguous(count).unwrap(), 0, &places).await;
+        assert_eq!(back, Err(LayoutError::Overlap));
     }
 }
 
