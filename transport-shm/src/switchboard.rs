@@ -147,10 +147,18 @@ impl<L: Doorbell> Channel<L> {
         self.ours().wants.swap(if self.blocked { FRAMES | ROOM } else { FRAMES }, Relaxed);
     }
 
+    fn activate(&mut self, peer: u32, active: &mut Vec<u32>) {
+        if !mem::replace(&mut self.active, true) {
+            active.push(peer);
+        }
+    }
+
     /// Notes that the ring is full. Returns whether a body of `len` bytes fits after all.
     #[cold]
-    fn block(&mut self, len: usize, armed: bool) -> bool {
+    fn block(&mut self, len: usize, armed: bool, peer: u32, active: &mut Vec<u32>) -> bool {
         self.blocked = true;
+        // Whether or not it fits: asking for a knock wipes out one that is not yet answered.
+        self.activate(peer, active);
         // Another thread may be asleep already, and this is now one of the events it waits for.
         armed && {
             self.ask_for_knock();
@@ -263,8 +271,9 @@ impl<L: Doorbell> Switchboard<L> {
         if channel.end.is_some() {
             return false;
         }
-        if !channel.producer.has_room(len) && !channel.block(len, self.armed) {
-            self.activate(peer);
+        if !channel.producer.has_room(len)
+            && !channel.block(len, self.armed, peer, &mut self.active)
+        {
             return false;
         }
         channel.producer.send(header, len, fill);
@@ -393,8 +402,8 @@ impl<L: Doorbell> Switchboard<L> {
     }
 
     fn activate(&mut self, peer: u32) {
-        if self.get_mut(peer).is_some_and(|channel| !mem::replace(&mut channel.active, true)) {
-            self.active.push(peer);
+        if let Some(Some(channel)) = self.channels.get_mut(peer as usize) {
+            channel.activate(peer, &mut self.active);
         }
     }
 

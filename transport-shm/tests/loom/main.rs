@@ -175,6 +175,22 @@ fn a_ring_that_fills_after_arming_still_wakes_the_sender() {
     });
 }
 
+/// With fewer than eight slots every frame is released, and that knock would hide a lost one.
+#[test]
+fn a_ring_that_fills_while_a_knock_is_pending_strands_no_frame() {
+    check(2, || {
+        let (mut sender, mut receiver) = pair(8);
+        sender.links.arm();
+        assert!((1..=8).all(|number| sender.try_send(1, number, 0)));
+        assert!(receiver.try_send(0, 77, 0));
+        let receiving = thread::spawn(move || receiver.receive(8));
+        sender.try_send(1, 9, 0);
+        receiving.join().unwrap();
+        sender.poll();
+        assert_eq!(sender.received, [(1, 77)]);
+    });
+}
+
 #[test]
 fn peers_that_share_a_bit_of_the_board_are_both_heard() {
     check(2, || {
