@@ -7,13 +7,13 @@
 #![forbid(unsafe_code)]
 
 use std::io;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 
-use crate::limits;
 use crate::mapping::{Mapping, Owner};
 use crate::memfd::Memfd;
+use crate::{Origin, grant, limits};
 
 /// Half of the longest file that Linux allows.
 const SPAN: u64 = 1 << 62;
@@ -24,13 +24,13 @@ const MODEST: usize = 16 << 20;
 /// The source of an endpoint's [`Block`]s. Clones share one arena.
 ///
 /// It holds no descriptor until an endpoint is opened on it. Blocks from before that are private
-/// memory, and so are those for which the file size limit leaves no room.
+/// memory, and so are those for which the file size limit leaves no room, and a forked child's.
 #[derive(Clone, Debug, Default)]
 pub struct Arena(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
-    file: OnceLock<Option<Memfd>>,
+    file: OnceLock<Option<(Memfd, Origin)>>,
     /// The end of the last block.
     used: AtomicU64,
 }
@@ -57,11 +57,18 @@ impl Arena {
         };
         let pages = Owner::new(Mapping::shared(file, offset, len)?);
         pages.free_pages_at_the_end(true);
-        Ok(Block { pages, place: Some((self.clone(), offset)) })
+        let place = Place { arena: self.clone(), offset, len, is_granted: false.into() };
+        Ok(Block { pages, place: Some(place) })
+    }
+
+    /// The file, if there is one and it is this process's to manage.
+    fn file(&self) -> Option<&Memfd> {
+        let (file, origin) = self.0.file.get()?.as_ref()?;
+        origin.is_here().then_some(file)
     }
 
     fn reserve(&self, len: usize) -> Option<(&Memfd, u64)> {
-        let file = self.0.file.get()?.as_ref()?;
+        let file = self.file()?;
         let span = len.checked_next_multiple_of(rustix::param::page_size())? as u64;
         let grow = |used: u64| used.checked_add(span).filter(|&end| end <= file.len());
         Some((file, self.0.used.fetch_update(Relaxed, Relaxed, grow).ok()?))
@@ -73,26 +80,58 @@ impl Arena {
     }
 
     fn share_at_most(&self, len: u64) -> Option<&Memfd> {
-        self.0.file.get_or_init(|| Memfd::create("telpher-arena", SPAN.min(len)).ok()).as_ref()
+        let create = || Memfd::create("telpher-arena", SPAN.min(len)).ok();
+        self.0.file.get_or_init(|| create().map(|file| (file, Origin::here())));
+        self.file()
     }
 
     /// Where `block` starts in this arena's file, if it is there.
     pub(crate) fn offset_of(&self, block: &Block) -> Option<u64> {
-        let (arena, offset) = block.place.as_ref()?;
-        Arc::ptr_eq(&arena.0, &self.0).then_some(*offset)
+        let place = block.place.as_ref()?;
+        Arc::ptr_eq(&place.arena.0, &self.0).then_some(place.offset)
+    }
+
+    /// As [`offset_of`](Self::offset_of), and lets peers map a block that has lent no slice.
+    pub(crate) fn expose(&self, block: &Block) -> Option<u64> {
+        let (offset, place) = (self.offset_of(block)?, block.place.as_ref()?);
+        if block.pages.rule_out_slices() && !place.is_granted.swap(true, Relaxed) {
+            grant::give(self.file()?, offset, place.len);
+        }
+        Some(offset)
+    }
+}
+
+/// Where a block is in an arena's file.
+#[derive(Debug)]
+struct Place {
+    arena: Arena,
+    offset: u64,
+    len: usize,
+    /// Whether there is a [`grant`] to withdraw at the end.
+    is_granted: AtomicBool,
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        if *self.is_granted.get_mut()
+            && let Some(file) = self.arena.file()
+        {
+            grant::withdraw(file, self.offset, self.len);
+        }
     }
 }
 
 /// A range of an arena that this process owns. It is freed with the last handle to its mapping.
 ///
 /// A block is used either through slices, as a buffer is, or through the copies of its
-/// [`Mapping`], as a window is. The first use decides, and a use of the other kind panics. Taking
-/// the mapping's address and length is neither. Whoever lets a peer or a device write to a block
-/// must hold no slice of it meanwhile.
+/// [`Mapping`], as a window is. The first use decides, and a use of the other kind panics. To
+/// [expose](crate::Endpoint::expose) an unused block makes it a window, and peers can map only
+/// those. Taking the mapping's address and length is neither use. Whoever lets a device write to a
+/// block must hold no slice of it meanwhile.
 #[derive(Debug)]
 pub struct Block {
     pages: Owner,
-    place: Option<(Arena, u64)>,
+    place: Option<Place>,
 }
 
 impl Block {
@@ -117,7 +156,8 @@ impl Block {
     /// The contents.
     ///
     /// # Panics
-    /// If the block has been used through [`Mapping::read`] or [`Mapping::write`].
+    /// If the block has been used through [`Mapping::read`] or [`Mapping::write`], or was exposed
+    /// before its first slice.
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         self.pages.bytes()
@@ -137,6 +177,9 @@ impl Block {
     /// The memory is freed when the arena is gone and every peer has disconnected.
     pub fn abandon(self) {
         self.pages.free_pages_at_the_end(false);
+        if let Some(place) = &self.place {
+            place.is_granted.store(false, Relaxed);
+        }
     }
 }
 

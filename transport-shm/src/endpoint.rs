@@ -10,7 +10,7 @@ use crate::handshake::Host;
 use crate::link::Link;
 use crate::lobby::Lobby;
 use crate::switchboard::{Channel, Switchboard};
-use crate::{Arena, Block, Event, Header, HeapAccess, Mapping};
+use crate::{Arena, Block, Event, Header, HeapAccess, Mapping, Origin};
 
 /// Who an endpoint is, and how large it makes the rings of the links that it asks for.
 #[derive(Clone, Copy)]
@@ -42,10 +42,13 @@ impl fmt::Debug for Options {
 ///
 /// No call blocks. To wait, [`arm`](Self::arm), [`poll`](Self::poll) once more, and if that finds
 /// nothing sleep until the endpoint's descriptor is readable. Then [`service`](Self::service) it.
+///
+/// In a forked child it sends nothing and has no events, and dropping it leaves the links alone.
 #[derive(Debug)]
 pub struct Endpoint {
     links: Switchboard<Link>,
     lobby: Lobby,
+    origin: Origin,
 }
 
 impl Endpoint {
@@ -55,7 +58,11 @@ impl Endpoint {
     /// If the system denies a memfd, a socket or a descriptor. The error names the limit.
     pub fn open(options: Options, arena: &Arena) -> io::Result<Self> {
         let host = Host::new(options, arena)?;
-        Ok(Self { links: Switchboard::new(host.board()?), lobby: Lobby::open(host)? })
+        Ok(Self {
+            links: Switchboard::new(host.board()?),
+            lobby: Lobby::open(host)?,
+            origin: Origin::here(),
+        })
     }
 
     /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
@@ -67,7 +74,9 @@ impl Endpoint {
     ///
     /// It does nothing if the link is up or on its way. Both sides may connect at once.
     pub fn connect(&mut self, peer: u32, address: &[u8]) {
-        self.lobby.connect(peer, address, &mut self.links);
+        if self.origin.is_here() {
+            self.lobby.connect(peer, address, &mut self.links);
+        }
     }
 
     /// Ends the link or the attempt, with no further event. The peer still gets what was sent.
@@ -96,7 +105,7 @@ impl Endpoint {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        self.links.send(peer, header, len, fill)
+        !self.origin.is_left_behind() && self.links.send(peer, header, len, fill)
     }
 
     /// Makes sure that peers notice the frames that have been sent, even if they are asleep.
@@ -120,7 +129,7 @@ impl Endpoint {
         &mut self,
         handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> bool {
-        if self.lobby.failures.is_empty() {
+        if self.lobby.failures.is_empty() && !self.origin.is_left_behind() {
             self.links.poll_patiently(handler)
         } else {
             self.hand_over(handler)
@@ -130,6 +139,9 @@ impl Endpoint {
     /// Out of line, so that a caller who spins does not set up its stack frame for nothing.
     #[inline(never)]
     fn hand_over(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+        if self.origin.is_left_behind() {
+            return false;
+        }
         if let Some((peer, cause)) = self.lobby.failures.pop_front() {
             let _ = handler(peer, Event::Lost(cause));
             return true;
@@ -139,26 +151,32 @@ impl Endpoint {
 
     /// Asks that the next event make the descriptor readable. It is needed before every sleep.
     pub fn arm(&mut self) {
-        self.links.arm();
+        if !self.origin.is_left_behind() {
+            self.links.arm();
+        }
     }
 
     /// Spares peers the system call of a wake-up.
     #[inline]
     pub fn disarm(&mut self) {
-        self.links.disarm();
+        if !self.origin.is_left_behind() {
+            self.links.disarm();
+        }
     }
 
     /// Deals with wake-ups, handshakes and hang-ups, whose events [`poll`](Self::poll) then has.
     ///
     /// Returns whether the descriptor may still be readable.
     pub fn service(&mut self) -> bool {
-        self.lobby.service(&mut self.links)
+        !self.origin.is_left_behind() && self.lobby.service(&mut self.links)
     }
 
-    /// The offset at which `peer` finds `block` in this endpoint's arena, if it can map it.
+    /// The offset at which `peer` finds `block` in this endpoint's arena, if it can reach it.
+    ///
+    /// The peer can read any block. It can map one that has lent no slice, and now never will.
     pub fn expose(&self, peer: u32, block: &Block) -> Option<u64> {
         self.links.get(peer).filter(|channel| channel.peer_maps_arena())?;
-        self.lobby.host.arena.offset_of(block)
+        self.lobby.host.arena.expose(block)
     }
 
     /// Whether `peer` can read this process's ordinary memory, if the link is up.
@@ -191,7 +209,8 @@ impl Endpoint {
     /// Maps the block at `offset` in the arena of `peer`. The mapping may outlive the link.
     ///
     /// # Errors
-    /// If no block can start at `offset` and have `len` bytes, or the arena cannot be mapped.
+    /// Unless the peer has [exposed](Self::expose) all `len` bytes for mapping, or if the arena
+    /// cannot be mapped.
     pub fn map(&mut self, peer: u32, offset: u64, len: usize) -> io::Result<Mapping> {
         self.channel(peer)?.arena()?.map(offset, len)
     }

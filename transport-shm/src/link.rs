@@ -72,7 +72,9 @@ impl Channel<Link> {
 
 impl<L> Drop for Channel<L> {
     fn drop(&mut self) {
-        self.ours().closed.store(1, Relaxed);
-        fence(SeqCst);
+        if self.board.origin().is_here() {
+            self.ours().closed.store(1, Relaxed);
+            fence(SeqCst);
+        }
     }
 }

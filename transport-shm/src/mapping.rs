@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use crate::Origin;
 use crate::memfd::Memfd;
 
 /// Mapped memory that others may change at any time.
@@ -26,6 +27,7 @@ pub struct Mapping {
     access: AtomicU8,
     /// Whether the file's pages go when the mapping does.
     frees_pages: AtomicBool,
+    origin: Origin,
 }
 
 const UNUSED: u8 = 0;
@@ -64,7 +66,18 @@ impl Mapping {
             _ => map(ProtFlags::READ | ProtFlags::WRITE)?,
         };
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { start, len, access: UNUSED.into(), frees_pages: false.into() })
+        Ok(Self {
+            start,
+            len,
+            access: UNUSED.into(),
+            frees_pages: false.into(),
+            origin: Origin::here(),
+        })
+    }
+
+    /// The process that mapped the pages.
+    pub(crate) fn origin(&self) -> Origin {
+        self.origin
     }
 
     /// The length in bytes.
@@ -151,7 +164,7 @@ impl Drop for Mapping {
             return;
         }
         let start = self.as_ptr().cast();
-        if *self.frees_pages.get_mut() {
+        if *self.frees_pages.get_mut() && self.origin.is_here() {
             // SAFETY: Nothing borrows the pages any more. A failure only leaves them allocated.
             let _ = unsafe { mm::madvise(start, self.len, Advice::LinuxRemove) };
         }
@@ -179,11 +192,16 @@ impl Owner {
         self.0.frees_pages.store(free, Relaxed);
     }
 
+    /// Rules out slices for good, unless one has been lent already. Returns whether they are.
+    pub fn rule_out_slices(&self) -> bool {
+        self.0.access.compare_exchange(UNUSED, COPIES, Relaxed, Relaxed) != Err(SLICES)
+    }
+
     #[inline]
     pub fn bytes(&self) -> &[u8] {
         self.0.use_through(SLICES);
-        // SAFETY: The pages are mapped and initialised. The mapping's copies now refuse them, so
-        // only `bytes_mut` of this, the one owner, could change them.
+        // SAFETY: The pages are mapped and initialised. The mapping's copies now refuse them, and
+        // no peer may map them, so only `bytes_mut` of this, the one owner, could change them.
         unsafe { slice::from_raw_parts(self.0.as_ptr(), self.0.len) }
     }
 

@@ -4,6 +4,7 @@
 
 use std::io;
 
+use crate::grant;
 use crate::mapping::Mapping;
 use crate::memfd::Memfd;
 
@@ -15,6 +16,7 @@ const KEPT: usize = 16;
 pub(crate) struct PeerArena {
     file: Memfd,
     /// By offset in the file, the last used first. Offsets are never reused, so none goes stale.
+    /// They cover blocks of every kind, and so are only ever read.
     granules: Vec<(u64, Mapping)>,
 }
 
@@ -24,6 +26,7 @@ impl PeerArena {
     }
 
     pub fn map(&self, offset: u64, len: usize) -> io::Result<Mapping> {
+        grant::check(&self.file, offset, len)?;
         Mapping::shared(&self.file, offset, len)
     }
 
@@ -44,7 +47,8 @@ impl PeerArena {
             Some(index) => self.granules[..=index].rotate_right(1),
             None => {
                 self.granules.truncate(KEPT - 1);
-                let mapping = self.map(start, GRANULE.min(self.file.len() - start) as usize)?;
+                let len = GRANULE.min(self.file.len() - start) as usize;
+                let mapping = Mapping::shared(&self.file, start, len)?;
                 self.granules.insert(0, (start, mapping));
             }
         }

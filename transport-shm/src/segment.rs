@@ -16,6 +16,7 @@ use std::slice;
 use std::sync::Arc;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use crate::Origin;
 use crate::geometry::{Geometry, LINE, STATUS_BYTES};
 use crate::mapping::Mapping;
 use crate::memfd::Memfd;
@@ -130,6 +131,10 @@ impl Board {
 
     pub fn map(file: &Memfd) -> io::Result<Self> {
         Mapping::shared(file, 0, Self::BYTES).map(Self)
+    }
+
+    pub fn origin(&self) -> Origin {
+        self.0.origin()
     }
 
     #[inline]

@@ -18,6 +18,8 @@ use rustix::net::{
     SocketType,
 };
 
+use crate::Origin;
+
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The most descriptors that come with one message.
@@ -65,6 +67,7 @@ pub(crate) struct Received {
 pub(crate) struct Socket {
     fd: OwnedFd,
     watcher: Option<Arc<OwnedFd>>,
+    origin: Origin,
 }
 
 impl Socket {
@@ -72,11 +75,15 @@ impl Socket {
     pub fn connect(name: Name) -> Result<Self> {
         let fd = stream()?;
         net::connect(&fd, &address(name)?)?;
-        Ok(Self { fd, watcher: None })
+        Ok(Self::new(fd))
     }
 
     pub fn accept(listener: impl AsFd) -> Result<Self> {
-        Ok(Self { fd: net::accept_with(listener, FLAGS)?, watcher: None })
+        net::accept_with(listener, FLAGS).map(Self::new)
+    }
+
+    fn new(fd: OwnedFd) -> Self {
+        Self { fd, watcher: None, origin: Origin::here() }
     }
 
     /// Has `epoll` report `token`, in place of any earlier one, while there is something to read.
@@ -142,7 +149,9 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         // Closing would do neither while a child, between fork and exec, holds a duplicate.
-        self.unwatch();
-        let _ = net::shutdown(&self.fd, Shutdown::Both);
+        if self.origin.is_here() {
+            self.unwatch();
+            let _ = net::shutdown(&self.fd, Shutdown::Both);
+        }
     }
 }

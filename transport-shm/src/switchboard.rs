@@ -69,7 +69,7 @@ pub(crate) struct Channel<L> {
     producer: Producer,
     consumer: Consumer,
     /// The peer's board, and this end's bit in it.
-    board: Board,
+    pub board: Board,
     bit: u64,
     announced: bool,
     active: bool,

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::ErrorKind;
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, iter, thread};
 
 use rustix::process::{Resource, Rlimit, Uid, geteuid, getrlimit, setrlimit};
@@ -51,7 +51,12 @@ fn any_shortage_of_descriptors_is_named_and_leaks_none() {
             let (mut a, mut b) = (Node::new(options(0)), Node::new(options(1)));
             let _taken = leave_free(free);
             b.connect(&a);
-            settle([&mut a, &mut b]);
+            // Descriptors that this user's other processes have in flight can put a step off.
+            let start = Instant::now();
+            while b.connected.is_empty() && b.lost.is_empty() {
+                assert!(start.elapsed() < DEADLINE);
+                settle([&mut a, &mut b]);
+            }
             if let Some((cause, _)) = b.lost.first() {
                 assert!(cause.contains("100 open files") && cause.contains("ulimit -n"), "{cause}");
                 return false;

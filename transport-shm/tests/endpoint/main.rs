@@ -1,5 +1,6 @@
 //! Endpoints of one process, connected through real sockets.
 
+mod fork;
 mod limits;
 mod node;
 
@@ -163,6 +164,28 @@ fn a_peer_reads_and_maps_blocks() {
     for offset in [1, u64::MAX << 16] {
         assert_eq!(b.endpoint.map(0, offset, 8).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
+}
+
+#[test]
+fn a_peer_maps_nothing_that_can_be_lent_as_a_slice() {
+    let (a, mut b) = pair();
+    let page = rustix::param::page_size();
+    let [window, buffer, unused] = [(); 3].map(|()| a.arena.allocate(page).unwrap());
+    let lent = buffer.bytes();
+    let [at_window, at_buffer] = [&window, &buffer].map(|it| a.endpoint.expose(1, it).unwrap());
+    let next = |offset| offset + page as u64;
+    let unallocated = next(next(at_buffer));
+    for (offset, len) in
+        [(at_buffer, 1), (at_window, page + 1), (next(at_buffer), 1), (unallocated, 1)]
+    {
+        assert_eq!(b.endpoint.map(0, offset, len).unwrap_err().kind(), ErrorKind::InvalidInput);
+    }
+    assert_eq!(lent, unused.bytes());
+
+    b.endpoint.map(0, at_window, page).unwrap();
+    assert!(std::panic::catch_unwind(|| window.bytes().len()).is_err());
+    drop(window);
+    assert!(b.endpoint.map(0, at_window, page).is_err());
 }
 
 #[test]
