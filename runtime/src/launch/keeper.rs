@@ -16,11 +16,13 @@
 
 use std::io;
 use std::mem::MaybeUninit;
+use std::ops::Deref;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitStatus};
-use std::ptr;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{ptr, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{SendFlags, send};
@@ -28,6 +30,7 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
 use super::descendants::descendants;
+use super::descriptors::close_all_but;
 
 /// What a rank has that differs from the launcher's.
 #[derive(Clone, Copy)]
@@ -40,6 +43,37 @@ pub(super) struct Surroundings {
 pub(super) struct Keeper {
     line: tokio::net::UnixStream,
     process: Child,
+    is_reaped: AtomicBool,
+}
+
+/// A job's keepers, by rank. Dropping them kills the ranks, and leaves no zombie.
+#[derive(Default)]
+pub(super) struct Keepers(Vec<Keeper>);
+
+impl Keepers {
+    pub fn push(&mut self, keeper: Keeper) {
+        self.0.push(keeper);
+    }
+}
+
+impl Deref for Keepers {
+    type Target = [Keeper];
+
+    fn deref(&self) -> &[Keeper] {
+        &self.0
+    }
+}
+
+impl Drop for Keepers {
+    fn drop(&mut self) {
+        let left = self.0.drain(..).filter(|keeper| !keeper.is_reaped.load(Ordering::Relaxed));
+        let left: Vec<_> = left.map(|keeper| keeper.process).collect();
+        if !left.is_empty() {
+            // A killed rank may take seconds to go, and the runtime may not be there by then.
+            let reap = move || left.into_iter().for_each(|mut keeper| _ = keeper.wait());
+            let _ = thread::Builder::new().name("telpher-reaper".into()).spawn(reap);
+        }
+    }
 }
 
 impl Keeper {
@@ -51,7 +85,7 @@ impl Keeper {
         // SAFETY: `split` makes only async-signal-safe calls. It runs in the forked child, whose
         // one thread may do as it likes with that process's descriptors and signals.
         unsafe { command.pre_exec(move || split(theirs.as_raw_fd(), surroundings)) };
-        Ok(Self { line, process: command.spawn()? })
+        Ok(Self { line, process: command.spawn()?, is_reaped: false.into() })
     }
 
     /// Sends `signal` to the rank and its descendants.
@@ -77,6 +111,7 @@ impl Keeper {
         // The keeper's line closes as it exits, so this waits for microseconds.
         let keeper = Pid::from_child(&self.process);
         let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(keeper), WaitOptions::empty()));
+        self.is_reaped.store(true, Ordering::Relaxed);
     }
 
     async fn next_word(&self) -> Option<i32> {
@@ -96,11 +131,11 @@ unsafe fn split(line: RawFd, surroundings: Surroundings) -> io::Result<()> {
     process::set_child_subreaper(Some(keeper))?;
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all`, and `sigprocmask` `before`. Both are
-    // async-signal-safe, as is `fork`.
+    // async-signal-safe, as is all that the child does.
     let forked = unsafe {
         libc::sigfillset(all.as_mut_ptr());
         libc::sigprocmask(libc::SIG_SETMASK, all.as_ptr(), before.as_mut_ptr());
-        libc::fork()
+        bare_fork()
     };
     if let Some(rank) = Pid::from_raw(checked(forked)?) {
         let _ = process::setsid();
@@ -179,22 +214,15 @@ fn signal_all(rank: Option<Pid>, signal: Signal) -> bool {
     signalled.filter(|&pid| process::kill_process(pid, signal).is_ok()).count() > 0
 }
 
-/// Among those that it closes are the launcher's ends of the keepers' lines, and the pipe on which
-/// `Command::spawn` waits to hear of the `exec`.
+/// `fork` without the handlers of `pthread_atfork`, which lock and allocate.
 ///
 /// # Safety
-/// The descriptors' owners must never use or close them again.
-unsafe fn close_all_but(kept: RawFd) {
-    let limit = process::getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
-    let limit = RawFd::try_from(limit).unwrap_or(RawFd::MAX);
-    for (first, last) in [(0, kept - 1), (kept + 1, RawFd::MAX)] {
-        // SAFETY: the caller's promise. Linux has `close_range` since 5.9.
-        unsafe {
-            if libc::syscall(libc::SYS_close_range, first, last, 0) != 0 {
-                (first..=last.min(limit)).for_each(|descriptor| _ = libc::close(descriptor));
-            }
-        }
-    }
+/// The child makes only async-signal-safe calls until it calls `exec`.
+unsafe fn bare_fork() -> libc::pid_t {
+    let (flags, none) = (libc::c_long::from(libc::SIGCHLD), 0 as libc::c_long);
+    let (first, second) = if cfg!(target_arch = "s390x") { (none, flags) } else { (flags, none) };
+    // SAFETY: with no flag but the signal and no stack, the child has a copy of everything.
+    unsafe { libc::syscall(libc::SYS_clone, first, second, none, none, none) as libc::pid_t }
 }
 
 fn checked(result: libc::c_int) -> io::Result<libc::c_int> {

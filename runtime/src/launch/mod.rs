@@ -10,6 +10,7 @@
 
 mod cores;
 mod descendants;
+mod descriptors;
 mod failure;
 mod keeper;
 mod output;
@@ -23,7 +24,7 @@ use std::process::{Command, Stdio};
 
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::keeper::{Keeper, Surroundings};
+use self::keeper::{Keeper, Keepers, Surroundings};
 use self::output::Output;
 use self::signals::Signals;
 use self::supervisor::Ending;
@@ -166,14 +167,14 @@ impl Launcher {
         Config::new().resolve_in(&environment).map(drop)
     }
 
-    fn start_ranks(&self, host: &Host, output: &mut Output) -> Result<Vec<Keeper>> {
+    fn start_ranks(&self, host: &Host, output: &mut Output) -> Result<Keepers> {
         let cores =
             if self.bind { cores::share_out(&cores::allowed()?, self.ranks) } else { vec![] };
         // A rank costs the launcher four descriptors, and the usual soft limit is 1,024.
         let open_files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
 
-        let start = |rank: usize| {
+        let mut start = |rank: usize| {
             let mut command = Command::new(&self.program);
             command
                 .arg0(self.name.as_ref().unwrap_or(&self.program))
@@ -185,7 +186,11 @@ impl Launcher {
             output.attach(&mut command)?;
             Keeper::start(command, Surroundings { cpus: cores.get(rank).copied(), open_files })
         };
-        let keepers: io::Result<_> = (0..self.ranks).map(start).collect();
-        keepers.map_err(|cause| Error::system(format!("run `{}`", self.program.display()), cause))
+        let failed = |cause| Error::system(format!("run `{}`", self.program.display()), cause);
+        let mut keepers = Keepers::default();
+        for rank in 0..self.ranks {
+            keepers.push(start(rank).map_err(failed)?);
+        }
+        Ok(keepers)
     }
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use futures::future::try_join_all;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{FileType, fstat};
-use rustix::io::Errno;
+use rustix::io::{Errno, ioctl_fionread};
 use rustix::stdio::{stderr, stdout};
 use tokio::sync::oneshot;
 
@@ -62,19 +62,24 @@ impl Output {
         Ok(())
     }
 
-    /// Starts to pass the output on. The future resolves once all of it has been.
+    /// Starts to pass the output on. Poll the future only when the job is over: it resolves once all
+    /// that was written until then has been passed on. It does not wait for the pipes to close,
+    /// since a process that has escaped the job may hold one for ever.
     ///
     /// Each stream has a thread, so that a slow reader holds up only those who write to it.
     pub fn relay(self) -> io::Result<impl Future<Output = io::Result<()>>> {
         let mut results = vec![];
+        let (end, running) = io::pipe()?;
         for (sources, sink) in [(self.out, stdout()), (self.err, stderr())] {
             let Some(sources) = sources else { continue };
             let (done, result) = oneshot::channel();
-            let relay = move || _ = done.send(relay(sources, sink));
+            let end = end.try_clone()?;
+            let relay = move || _ = done.send(relay(sources, sink, &end));
             thread::Builder::new().name("telpher-output".into()).spawn(relay)?;
             results.push(result);
         }
         Ok(async {
+            drop(running);
             let results = try_join_all(results).await.map_err(io::Error::other)?;
             // After `| head` the ranks find their own pipes closed, as they would without us.
             let matters = |error: &io::Error| error.kind() != io::ErrorKind::BrokenPipe;
@@ -92,10 +97,14 @@ struct Source {
     due: Option<Instant>,
 }
 
-fn relay(mut sources: Vec<Source>, sink: BorrowedFd<'_>) -> io::Result<()> {
+/// Runs until the sources have ended, or `end` has.
+fn relay(mut sources: Vec<Source>, sink: BorrowedFd<'_>, end: &PipeReader) -> io::Result<()> {
     let mut chunk = vec![0; 64 << 10];
     while !sources.is_empty() {
-        let (readable, now) = (wait_for(&sources)?, Instant::now());
+        let Some(readable) = wait_for(&sources, end)? else {
+            return sources.into_iter().try_for_each(|source| write_all(sink, &source.rest()?));
+        };
+        let now = Instant::now();
         for (source, readable) in sources.iter_mut().zip(readable) {
             let finished = if readable {
                 source.read(&mut chunk)?
@@ -131,17 +140,27 @@ impl Source {
             None => 0,
         })
     }
+
+    /// All that has come and not yet gone out.
+    fn rest(mut self) -> io::Result<Vec<u8>> {
+        if let Some(pipe) = &self.pipe {
+            pipe.take(ioctl_fionread(pipe)?).read_to_end(&mut self.unfinished)?;
+        }
+        Ok(self.unfinished)
+    }
 }
 
 /// Sleeps until a source is readable or a line is due, and says which sources are readable.
-fn wait_for(sources: &[Source]) -> io::Result<Vec<bool>> {
-    let pipes = sources.iter().filter_map(|source| source.pipe.as_ref());
+/// `None` means that `end` has closed.
+fn wait_for(sources: &[Source], end: &PipeReader) -> io::Result<Option<Vec<bool>>> {
+    let pipes = sources.iter().filter_map(|source| source.pipe.as_ref()).chain([end]);
     let mut pipes: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
     let due = sources.iter().filter_map(|source| source.due).min();
     let patience = due.map(|due| due.saturating_duration_since(Instant::now()));
     let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
     rustix::io::retry_on_intr(|| poll(&mut pipes, patience.as_ref()))?;
-    Ok(pipes.iter().map(|pipe| !pipe.revents().is_empty()).collect())
+    let mut readable: Vec<_> = pipes.iter().map(|pipe| !pipe.revents().is_empty()).collect();
+    Ok((readable.pop() == Some(false)).then_some(readable))
 }
 
 /// Whoever shares the sink with us may have made it non-blocking.

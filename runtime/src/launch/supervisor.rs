@@ -12,7 +12,7 @@ use tokio::select;
 use tokio::time::sleep;
 
 use super::failure::Exit;
-use super::keeper::Keeper;
+use super::keeper::{Keeper, Keepers};
 use super::signals::{Caught, Signals};
 use crate::bootstrap::host::Host;
 use crate::warning::warn;
@@ -47,7 +47,7 @@ impl Ending {
 
 /// Returns when nothing of the job is left, and `output` has passed on all that it wrote.
 pub(super) async fn supervise(
-    keepers: Vec<Keeper>,
+    keepers: Keepers,
     host: Host,
     output: impl Future<Output = io::Result<()>>,
     signals: Signals,
@@ -57,7 +57,7 @@ pub(super) async fn supervise(
         host: &host,
         signals: &signals,
         reports: stream::select_all(
-            (0..).zip(&keepers).map(|(rank, keeper)| reports(rank, keeper)),
+            (0..).zip(keepers.iter()).map(|(rank, keeper)| reports(rank, keeper)),
         ),
     };
     let ending = select! {
