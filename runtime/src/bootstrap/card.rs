@@ -115,6 +115,10 @@ impl Attempts {
         has_bit(&self.reached, rank)
     }
 
+    pub fn count_reached(&self) -> usize {
+        self.reached.iter().map(|byte| byte.count_ones() as usize).sum()
+    }
+
     pub fn cause(&self, rank: usize) -> &str {
         let failure = self.failures.iter().find(|(_, ranks)| has_bit(ranks, rank));
         failure.map_or("it was not tried", |(cause, _)| cause)

@@ -78,7 +78,7 @@ fn decode_all<T>(cards: &[Vec<u8>], decode: impl Fn(&[u8]) -> Option<T>) -> Resu
 }
 
 /// Two ranks. The higher connects to the lower.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Pair {
     high: usize,
     low: usize,
@@ -92,15 +92,13 @@ struct Mesh<'a> {
     transports: Vec<Box<dyn Transport>>,
     /// For each rank, the index of the transport that reaches it.
     chosen: Vec<usize>,
-    /// The pairs of the whole job that have no link yet.
-    unlinked: Vec<Pair>,
-    /// Why each transport has failed the first of those pairs.
-    failures: Vec<Failure>,
+    /// The transports that have been tried, which also says which pairs of the job have a link.
+    trials: Vec<Trial>,
     uses_network: bool,
 }
 
 /// What became of one transport.
-struct Failure {
+struct Trial {
     kind: TransportKind,
     opened: Vec<Opened>,
     attempts: Vec<Attempts>,
@@ -126,7 +124,6 @@ impl<'a> Mesh<'a> {
         }
         let me = identity.me.0;
         let to_itself = InProcess::mesh(me..me + 1, settings).map(|own| Box::new(own) as Box<_>);
-        let pairs = (0..cards.len()).flat_map(|high| (0..high).map(move |low| Pair { high, low }));
         Ok(Self {
             identity,
             cards,
@@ -134,15 +131,41 @@ impl<'a> Mesh<'a> {
             arena: Arena::new(),
             transports: to_itself.collect(),
             chosen: vec![0; cards.len()],
-            unlinked: pairs.collect(),
-            failures: Vec::new(),
+            trials: Vec::new(),
             uses_network: false,
         })
     }
 
     fn allows(&self, pair: Pair, kind: TransportKind) -> bool {
-        let named = self.cards[pair.high].transport.or(self.cards[pair.low].transport);
-        named.is_none_or(|named| named == kind)
+        self.accepts(pair.high, kind) && self.accepts(pair.low, kind)
+    }
+
+    fn accepts(&self, rank: usize, kind: TransportKind) -> bool {
+        self.cards[rank].transport.is_none_or(|named| named == kind)
+    }
+
+    fn is_linked(&self, pair: Pair) -> bool {
+        self.trials.iter().any(|trial| trial.attempts[pair.high].has_reached(pair.low))
+    }
+
+    /// This rank's pairs that have no link yet.
+    fn own_unlinked(&self) -> impl Iterator<Item = Pair> {
+        let me = self.identity.me.index();
+        let others = (0..self.cards.len()).filter(move |&other| other != me);
+        let pairs = others.map(move |other| Pair { high: other.max(me), low: other.min(me) });
+        pairs.filter(|&pair| !self.is_linked(pair))
+    }
+
+    /// The first pair among `ranks`, which are in order, that has no link yet.
+    fn first_unlinked(&self, ranks: impl Iterator<Item = usize> + Clone) -> Option<Pair> {
+        // Counting spares a look at each pair of a rank that has reached all below it.
+        let reached = |high: usize| -> usize {
+            self.trials.iter().map(|trial| trial.attempts[high].count_reached()).sum()
+        };
+        ranks.clone().filter(|&high| reached(high) < high).find_map(|high| {
+            let lower = ranks.clone().take_while(|&low| low < high);
+            lower.map(|low| Pair { high, low }).find(|&pair| !self.is_linked(pair))
+        })
     }
 
     fn open(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {
@@ -167,13 +190,15 @@ impl<'a> Mesh<'a> {
         kind: TransportKind,
     ) -> Result<()> {
         let me = self.identity.me.index();
-        let pairs: Vec<_> =
-            self.unlinked.iter().copied().filter(|&p| self.allows(p, kind)).collect();
-        if pairs.is_empty() && self.cards.iter().all(|card| card.transport != Some(kind)) {
+        let willing = (0..self.cards.len()).filter(|&rank| self.accepts(rank, kind));
+        if self.cards.iter().all(|card| card.transport != Some(kind))
+            && self.first_unlinked(willing).is_none()
+        {
             return Ok(());
         }
+        let pairs: Vec<_> = self.own_unlinked().filter(|&pair| self.allows(pair, kind)).collect();
         let is_named = self.settings.transport == Some(kind);
-        let is_needed = is_named || pairs.iter().any(|pair| pair.high == me || pair.low == me);
+        let is_needed = is_named || !pairs.is_empty();
         let transport = is_needed.then(|| self.open(kind));
         let opened = match &transport {
             Some(Ok(transport)) => Ok(transport.address()),
@@ -202,9 +227,7 @@ impl<'a> Mesh<'a> {
         let attempts = connecting.connect(lower).await;
         let attempts = connecting.during(meeting.exchange(attempts.encode())).await?;
         let attempts = decode_all(&attempts, Attempts::decode)?;
-        let is_linked = |pair: &Pair| attempts[pair.high].has_reached(pair.low);
-        let mine =
-            pairs.iter().filter(|pair| is_linked(pair) && (pair.high == me || pair.low == me));
+        let mine = pairs.iter().filter(|pair| attempts[pair.high].has_reached(pair.low));
         let mine: Vec<_> = mine.map(|pair| pair.high + pair.low - me).collect();
         connecting.expect(&mine).await?;
         connecting.during(meeting.exchange(Vec::new())).await?;
@@ -213,19 +236,18 @@ impl<'a> Mesh<'a> {
             mine.iter().for_each(|&rank| self.chosen[rank] = self.transports.len());
             self.transports.push(transport);
         }
-        self.uses_network |= kind != TransportKind::Shm && pairs.iter().any(is_linked);
-        self.unlinked.retain(|pair| !is_linked(pair));
-        self.failures.push(Failure { kind, opened, attempts });
+        let has_linked_any = attempts.iter().any(|attempts| attempts.count_reached() != 0);
+        self.uses_network |= kind != TransportKind::Shm && has_linked_any;
+        self.trials.push(Trial { kind, opened, attempts });
         Ok(())
     }
 
     /// Fails if any pair has no link, giving the reasons of this rank's own if it has one.
     fn check_complete(&self) -> Result<()> {
-        let me = self.identity.me.index();
-        let own = self.unlinked.iter().find(|pair| pair.high == me || pair.low == me);
-        let Some(&pair) = own.or(self.unlinked.first()) else { return Ok(()) };
-        let tried = self.failures.iter().filter(|failure| self.allows(pair, failure.kind));
-        let tried: Vec<_> = tried.map(|failure| (failure.kind, failure.cause(pair))).collect();
+        let any = || self.first_unlinked(0..self.cards.len());
+        let Some(pair) = self.own_unlinked().next().or_else(any) else { return Ok(()) };
+        let tried = self.trials.iter().filter(|trial| self.allows(pair, trial.kind));
+        let tried: Vec<_> = tried.map(|trial| (trial.kind, trial.cause(pair))).collect();
         let ranks = format!("rank {} cannot reach rank {}", pair.high, pair.low);
         Err(match &tried[..] {
             [(transport, cause)] => {
@@ -239,11 +261,53 @@ impl<'a> Mesh<'a> {
     }
 }
 
-impl Failure {
+impl Trial {
     fn cause(&self, pair: Pair) -> String {
         let unopened = [pair.high, pair.low].into_iter().find_map(|rank| {
             Some(format!("on rank {rank}, {}", self.opened[rank].0.as_ref().err()?))
         });
         unopened.unwrap_or_else(|| self.attempts[pair.high].cause(pair.low).to_owned())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with_mesh(me: u32, ranks: u32, test: impl FnOnce(Mesh<'_>)) {
+        let settings = Settings::default();
+        let card = Card::of_this_rank(&settings).encode();
+        let cards: Vec<_> = (0..ranks).map(|_| Card::decode(&card).unwrap()).collect();
+        test(
+            Mesh::new(Identity { me: PeerId(me), ranks, key: [0; 16] }, &cards, &settings).unwrap(),
+        );
+    }
+
+    /// A list of its pairs would take 80 GB.
+    #[test]
+    fn rank_of_a_vast_job_lists_only_its_own_pairs() {
+        with_mesh(7, 100_000, |mesh| {
+            assert_eq!(mesh.own_unlinked().count(), 99_999);
+            assert_eq!(mesh.first_unlinked(0..100_000), Some(Pair { high: 1, low: 0 }));
+        });
+    }
+
+    #[test]
+    fn pair_that_no_transport_has_linked_is_found_by_a_rank_outside_it() {
+        with_mesh(0, 20, |mut mesh| {
+            for (kind, parity) in [(TransportKind::Shm, 0), (TransportKind::Rdma, 1)] {
+                let attempts_of = |high: usize| {
+                    let mut attempts = Attempts::default();
+                    let lower = (parity..high).step_by(2).filter(|&low| (high, low) != (17, 9));
+                    lower.for_each(|low| attempts.record(low, Ok(())));
+                    attempts
+                };
+                let attempts = (0..20).map(attempts_of).collect();
+                mesh.trials.push(Trial { kind, opened: vec![], attempts });
+            }
+            assert_eq!(mesh.own_unlinked().next(), None);
+            assert_eq!(mesh.first_unlinked(0..20), Some(Pair { high: 17, low: 9 }));
+            assert_eq!(mesh.first_unlinked((0..20).filter(|&rank| rank != 9)), None);
+        });
     }
 }
