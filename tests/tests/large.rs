@@ -4,12 +4,12 @@ use std::time::Duration;
 
 use telpher::datatype::Datatype;
 use telpher::{Communicator, Config};
-use tokio::try_join;
+use tokio::{join, select, try_join};
 
 /// A prime, so that a piece that lands at a wrong offset is seen.
 const PERIOD: usize = 1_000_003;
 
-async fn check_lengths(ranks: Vec<Communicator>, into: &mut [u8]) {
+async fn check_lengths(ranks: &[Communicator], into: &mut [u8]) {
     let (a, b) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
     let (byte, mut period) = (Datatype::of::<u8>(), vec![0u8; PERIOD]);
     for len in [(1 << 31) + 100, (1 << 32) + 1] {
@@ -23,14 +23,49 @@ async fn check_lengths(ranks: Vec<Communicator>, into: &mut [u8]) {
     }
 }
 
+/// Pages of `from` that are only read take no memory.
+async fn check_owned(ranks: &[Communicator], mut into: Vec<u8>) -> Vec<u8> {
+    let (a, b) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
+    let (len, mut from) = (into.len(), vec![0u8; into.len()]);
+    let marks = (0..len).rev().step_by(16 * PERIOD).zip((1..=u8::MAX).cycle());
+    marks.for_each(|(at, mark)| (from[at], into[at]) = (mark, 0));
+    let ((sent, from), (received, into)) = join!(a.send_owned(0, from), b.recv_owned(0, into));
+    assert_eq!(sent.and(received).unwrap().len(), len);
+    assert!(from == into);
+    into
+}
+
+/// A transfer that held on to the thread would let the timer fire once or twice, however slow.
+async fn check_timer(ranks: &[Communicator], memory: &mut [u8]) {
+    let (a, b) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
+    let (from, into) = memory.split_at_mut(1 << 30);
+    let mut ticks = 0;
+    let timer = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+            ticks += 1;
+        }
+    };
+    select! {
+        result = async { try_join!(a.send(0, &*from), b.recv(0, into)) } => {
+            assert_eq!(result.unwrap().1.len(), 1 << 30);
+        }
+        () = timer => {}
+    }
+    assert!(ticks >= 5, "the timer fired {ticks} times");
+}
+
 /// One test, so that only one buffer of 4 GiB exists at a time.
 #[tokio::test]
-async fn messages_above_two_and_four_gibibytes_arrive_whole() {
+async fn messages_above_two_and_four_gibibytes_arrive_whole_and_leave_timers_running() {
     let mut into = vec![0u8; (1 << 32) + 1];
-    let both = async {
-        check_lengths(telpher::in_process(2).unwrap(), &mut into).await;
+    let both = async move {
         let over_shm = telpher::testing::connect(&[Config::new(), Config::new()]).await.unwrap();
-        check_lengths(over_shm, &mut into).await;
+        for ranks in [telpher::in_process(2).unwrap(), over_shm] {
+            check_lengths(&ranks, &mut into).await;
+            check_timer(&ranks, &mut into).await;
+            into = check_owned(&ranks, into).await;
+        }
     };
     tokio::time::timeout(Duration::from_secs(300), both).await.unwrap();
 }

@@ -3,6 +3,7 @@
 use std::process::{Command, Stdio};
 use std::{env, io, thread};
 
+use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use rustix::process::{
     DumpableBehavior, PTracer, Resource, Rlimit, geteuid, getrlimit, set_dumpable_behavior,
     set_ptracer, setrlimit,
@@ -90,17 +91,39 @@ pub fn limit(resource: Resource, value: u64) {
 }
 
 /// Has `process_vm_readv` fail with `errno` on this thread, and on those that it starts.
-#[allow(unsafe_code)]
 pub fn deny_single_copy(errno: i32) {
-    use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
+    deny_call(libc::SYS_process_vm_readv, errno);
+}
 
-    let step = |code: u32, jf, k| libc::sock_filter { code: code as u16, jt: 0, jf, k };
-    let mut steps = [
+pub fn deny_call(call: libc::c_long, errno: i32) {
+    filter(&mut [
         step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
-        step(BPF_JMP | BPF_JEQ, 1, libc::SYS_process_vm_readv as u32),
+        step(BPF_JMP | BPF_JEQ, 1, call as u32),
         step(BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno as u32),
         step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
+    ]);
+}
+
+/// Kills a process that closes a descriptor with this number or a higher one.
+pub fn forbid_closing_from(descriptor: u32) {
+    let low_word = if cfg!(target_endian = "big") { 4 } else { 0 };
+    let argument = std::mem::offset_of!(libc::seccomp_data, args) as u32 + low_word;
+    filter(&mut [
+        step(BPF_LD | BPF_W | BPF_ABS, 0, 0),
+        step(BPF_JMP | BPF_JEQ, 3, libc::SYS_close as u32),
+        step(BPF_LD | BPF_W | BPF_ABS, 0, argument),
+        step(BPF_JMP | BPF_JGE, 1, descriptor),
+        step(BPF_RET, 0, libc::SECCOMP_RET_KILL_PROCESS),
+        step(BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+    ]);
+}
+
+fn step(code: u32, skipped_if_false: u8, k: u32) -> libc::sock_filter {
+    libc::sock_filter { code: code as u16, jt: 0, jf: skipped_if_false, k }
+}
+
+#[allow(unsafe_code)]
+fn filter(steps: &mut [libc::sock_filter]) {
     let filter = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true).unwrap();
     let mode = libc::c_ulong::from(libc::SECCOMP_MODE_FILTER);

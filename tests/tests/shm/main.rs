@@ -1,9 +1,12 @@
 //! Shared memory between real, unprivileged processes, confined as they are in containers.
 
+mod children;
+mod fork;
 mod job;
+mod launcher;
 mod traffic;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use job::{apart, become_ordinary, block_on, deny_single_copy, limit, run, try_join, unshare};
@@ -27,6 +30,28 @@ fn a_busy_senders_buffer_is_read_without_its_help() {
     run(&[], 2, 0, async |_| {
         become_ordinary();
         exchange_and_close(try_join().await.unwrap(), true).await;
+    });
+}
+
+/// The pauses are on both sides of the 50 µs after which a waiting rank goes to sleep.
+#[test]
+fn no_wake_up_is_lost_in_a_hundred_thousand_ping_pongs() {
+    run(&[], 2, 0, async |rank| {
+        let world = try_join().await.unwrap();
+        let (peer, mut random) = (world.peer(1 - rank).unwrap(), fastrand::Rng::with_seed(3));
+        for turn in 0..200_000_usize {
+            let (pauses, nanos) = (random.bool(), random.u64(30_000..70_000));
+            if turn % 2 == rank {
+                let until = Instant::now() + Duration::from_nanos(nanos);
+                while pauses && Instant::now() < until {}
+                peer.send(0, &[turn]).await.unwrap();
+            } else {
+                let mut heard = [0];
+                peer.recv(0, &mut heard).await.unwrap();
+                assert_eq!(heard, [turn]);
+            }
+        }
+        world.close().await.unwrap();
     });
 }
 

@@ -1,0 +1,96 @@
+//! The launcher as part of a program that has other things going on.
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+use std::{process, thread};
+
+use rustix::process::{WaitId, WaitIdOptions, waitid};
+use telpher::Launcher;
+
+use crate::job::{apart, block_on, deny_call, forbid_closing_from, unshare};
+
+fn script(script: &str) -> Launcher {
+    Launcher::new("sh").args(["-c", script]).ranks(2)
+}
+
+/// This process stands in for one that has escaped the job with a rank's output.
+#[test]
+fn pipe_that_outlives_the_job_holds_up_nothing_and_loses_nothing() {
+    let stderr = apart(&[], || {
+        let note = std::env::temp_dir().join(format!("telpher-test-{}", process::id()));
+        let rank = r#"[ $TELPHER_RANK = 0 ] || exit 0
+            echo $$ >"$NOTE"; while [ -e "$NOTE" ]; do sleep 0.01; done; printf unfinished >&2"#;
+        let launcher = script(rank).env("NOTE", &note);
+        let escape = thread::spawn(move || {
+            loop {
+                if let Some(pid) = fs::read_to_string(&note).unwrap_or_default().strip_suffix('\n')
+                {
+                    let pipe = File::options().write(true).open(format!("/proc/{pid}/fd/2"));
+                    pipe.as_ref().unwrap().write_all(b"escaped\n").unwrap();
+                    fs::remove_file(note).unwrap();
+                    return pipe;
+                }
+                thread::sleep(Duration::from_millis(1));
+            }
+        });
+        assert_eq!(block_on(launcher.run()).unwrap(), 0);
+        drop(escape.join().unwrap());
+    });
+    assert!(stderr.as_deref().is_none_or(|text| text == "escaped\nunfinished"), "{stderr:?}");
+}
+
+#[test]
+fn job_that_is_dropped_leaves_no_zombie() {
+    apart(&[], || {
+        let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let has_children = || waitid(WaitId::All, look).is_ok();
+        block_on(async {
+            let launcher = script("sleep 1000");
+            let mut job = Box::pin(launcher.run());
+            assert!(futures::poll!(&mut job).is_pending() && has_children());
+        });
+        while has_children() {
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+#[test]
+fn keepers_without_close_range_close_only_what_is_open() {
+    apart(&[], || {
+        deny_call(libc::SYS_close_range, libc::ENOSYS);
+        forbid_closing_from(500);
+        assert_eq!(block_on(script("exit 3").run()).unwrap(), 3);
+    });
+}
+
+#[test]
+fn keepers_need_neither_close_range_nor_proc() {
+    let hide = r#"mount -t tmpfs tmpfs /proc && exec "$0" "$@""#;
+    apart(&unshare(&["--mount", "sh", "-c", hide]), || {
+        deny_call(libc::SYS_close_range, libc::EPERM);
+        forbid_closing_from(17_000);
+        assert_eq!(block_on(script("exit 3").run()).unwrap(), 3);
+    });
+}
+
+/// A handler may take a lock that another thread held when the keeper was forked.
+#[test]
+#[allow(unsafe_code)]
+fn keepers_run_no_fork_handlers() {
+    static LAUNCHER: AtomicU32 = AtomicU32::new(0);
+    extern "C" fn before_fork() {
+        if process::id() != LAUNCHER.load(Ordering::Relaxed) {
+            // SAFETY: It has no preconditions.
+            unsafe { libc::_exit(1) };
+        }
+    }
+    apart(&[], || {
+        LAUNCHER.store(process::id(), Ordering::Relaxed);
+        // SAFETY: The handler is async-signal-safe.
+        assert_eq!(unsafe { libc::pthread_atfork(Some(before_fork), None, None) }, 0);
+        assert_eq!(block_on(script("true").run()).unwrap(), 0);
+    });
+}
