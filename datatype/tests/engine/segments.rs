@@ -80,7 +80,8 @@ struct Record(i32, f64);
 /// arrived whole have changed.
 fn check_sum<T: Plain>(
     (layout, places): &(Datatype, Vec<usize>),
-    (value, add): (fn(usize) -> T, fn(T, T) -> T),
+    value: fn(usize) -> T,
+    add: fn(T, T) -> T,
     reducer: impl for<'a> Fn(ViewMut<'a>) -> Result<Reducer<'a>, Error>,
     segments: &[Range<usize>],
 ) {
@@ -121,17 +122,17 @@ fn check_sums(count: usize, cut: impl Fn(usize) -> Vec<Vec<Range<usize>>>) {
     let vector = (triples(count), Vec::from_iter((0..3 * count).map(|i| i / 3 * 40 + i % 3 * 8)));
     for floats in [vector, every_16(f64s(), 8)] {
         for segments in cut(floats.0.size()) {
-            check_sum(&floats, (|i| i as f64 / 7.0, |a, b| a + b), built_in::<f64>, &segments);
+            check_sum(&floats, |i| i as f64 / 7.0, |a, b| a + b, built_in::<f64>, &segments);
         }
     }
     let integers = every_16(i32s(), 0);
     for segments in cut(integers.0.size()) {
-        check_sum(&integers, (|i| -99 * i as i32, |a, b| a + b), built_in::<i32>, &segments);
+        check_sum(&integers, |i| -99 * i as i32, |a, b| a + b, built_in::<i32>, &segments);
     }
     let structs = every_16(Datatype::of::<Record>(), 0);
     for segments in cut(structs.0.size()) {
         let value = |i| Record(-99 * i as i32, i as f64 / 7.0);
-        check_sum(&structs, (value, add), |into| into.reducer_with(add), &segments);
+        check_sum(&structs, value, add, |into| into.reducer_with(add), &segments);
     }
 }
 
