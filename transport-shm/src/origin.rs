@@ -28,9 +28,8 @@ impl Origin {
         // Not a `Once`, for which a child could wait for ever. Counting twice does no harm.
         static IS_COUNTING: AtomicBool = AtomicBool::new(false);
         // SAFETY: The handler is async-signal-safe.
-        if !IS_COUNTING.load(Relaxed)
-            && unsafe { libc::pthread_atfork(None, None, Some(count)) } == 0
-        {
+        let register = || unsafe { libc::pthread_atfork(None, None, Some(count)) } == 0;
+        if !IS_COUNTING.load(Relaxed) && register() {
             IS_COUNTING.store(true, Relaxed);
         }
         Self { pid: process::id(), generation: GENERATION.load(Relaxed) }
