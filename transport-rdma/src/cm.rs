@@ -16,12 +16,15 @@ use std::{io, mem, slice};
 use rdma_sys::{self as sys, rdma_cm_event_type as kind};
 
 use crate::address::RawAddress;
-use crate::verbs::{Device, Port, checked, created, found_event, set_nonblocking, step, string};
+use crate::verbs::{
+    Device, Origin, Port, checked, created, found_event, set_nonblocking, step, string,
+};
 use crate::{Hooks, Result};
 
 pub(crate) struct Channel {
     raw: NonNull<sys::rdma_event_channel>,
     hooks: Hooks,
+    origin: Origin,
 }
 
 // SAFETY: librdmacm is thread-safe, and the pointer does not change.
@@ -67,7 +70,7 @@ impl Channel {
             // SAFETY: it has no preconditions.
             created(unsafe { sys::rdma_create_event_channel() })
         })?;
-        let channel = Self { raw, hooks: hooks.clone() };
+        let channel = Self { raw, hooks: hooks.clone(), origin: Origin::here() };
         set_nonblocking(hooks, channel.as_fd())?;
         Ok(Arc::new(channel))
     }
@@ -142,8 +145,10 @@ impl AsFd for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its ids held references, and so have gone.
-        unsafe { sys::rdma_destroy_event_channel(self.raw.as_ptr()) };
+        if self.origin.is_here() {
+            // SAFETY: its ids held references, and so have gone.
+            unsafe { sys::rdma_destroy_event_channel(self.raw.as_ptr()) };
+        }
     }
 }
 
@@ -267,6 +272,9 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
+        if !self.channel.origin.is_here() {
+            return;
+        }
         // SAFETY: the id is live. Neither call waits: not for the peer, and not for an event, since
         // each that was taken has been acknowledged. The first fails if there is no connection.
         unsafe {

@@ -1,8 +1,11 @@
 //! How large the queues and pools are.
 //!
 //! Every peer has a fixed share of the receive slots, which is what its credits stand for. The send
-//! slots are common to all. With many peers or little memory the shares shrink first, and then the
-//! slots themselves.
+//! slots are common to all, but for one each. With many peers or little memory the shares shrink
+//! first, and then the slots themselves.
+//!
+//! A card pins its queues too, though soft-RoCE does not. They get a quarter of the budget at most,
+//! unless they are as short as can be.
 
 #![forbid(unsafe_code)]
 
@@ -22,6 +25,12 @@ const DEFAULT_WINDOW: usize = 64;
 const DEFAULT_SEND_DEPTH: usize = 128;
 const GREATEST_DEPTH: usize = 4096;
 
+/// The size of an entry in each kind of queue. No attribute gives them, so these are mlx5's, with
+/// the most inline data that is ever asked for.
+const COMPLETION_BYTES: usize = 64;
+const RECEIVE_BYTES: usize = 32;
+const SEND_BYTES: usize = 256;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     pub peers: usize,
@@ -31,9 +40,11 @@ pub(crate) struct Layout {
     pub send_slots: usize,
     /// The entries of each send queue.
     pub send_depth: usize,
+    /// What a card pins for all the queues.
+    pub queue_bytes: usize,
 }
 
-/// The bytes that the pools should take, at most, of a locked-memory `limit`.
+/// The bytes that the pools and queues should take, at most, of a locked-memory `limit`.
 ///
 /// Windows and buffers need the rest, and one process may hold several endpoints. So it is a
 /// sixteenth, which rises to as much as a half where the pools would otherwise be cramped.
@@ -57,16 +68,47 @@ impl Layout {
         }
         let mut slot_bytes = LARGEST_SLOT;
         loop {
-            let slots = budget / slot_bytes;
-            let send_slots = (slots / (peers + 1).min(3)).clamp(FEWEST, send_depth);
-            let share = slots.saturating_sub(send_slots) / peers;
-            let window = share.saturating_sub(credits::RESERVE).min(widest);
-            if window >= FEWEST || slot_bytes == SMALLEST_SLOT {
-                let window = window.max(FEWEST);
-                return Some(Self { peers, slot_bytes, window, send_slots, send_depth });
+            let fit =
+                |send_depth| Self::fit(peers, budget, slot_bytes, widest, send_depth, device.page);
+            let mut layout = fit(send_depth);
+            // A send queue takes a page however short it is.
+            while layout.queue_bytes > budget / 4 && layout.send_depth * SEND_BYTES > device.page {
+                layout = fit(layout.send_depth / 2);
+            }
+            if layout.bytes() <= budget || slot_bytes == SMALLEST_SLOT {
+                return Some(layout);
             }
             slot_bytes /= 2;
         }
+    }
+
+    /// The layout with these sizes that has the most slots within `budget`, or else the fewest.
+    fn fit(
+        peers: usize,
+        budget: usize,
+        slot_bytes: usize,
+        widest: usize,
+        send_depth: usize,
+        page: usize,
+    ) -> Self {
+        let with_window = |window: usize| {
+            // Enough to fill the windows of two peers, and one to keep for each other peer.
+            let send_slots = (window * peers.min(2)).min(send_depth) + peers - 1;
+            let layout = Self { peers, slot_bytes, window, send_slots, send_depth, queue_bytes: 0 };
+            Self { queue_bytes: layout.pinned_by_queues(page), ..layout }
+        };
+        let mut layouts = (FEWEST..=widest).rev().map(with_window);
+        layouts.find(|layout| layout.bytes() <= budget).unwrap_or_else(|| with_window(FEWEST))
+    }
+
+    fn pinned_by_queues(&self, page: usize) -> usize {
+        let ring = |entries: usize, bytes: usize| (entries.next_power_of_two() * bytes).max(page);
+        // Each queue has a doorbell record, a cache line long. The shared ones keep an entry spare.
+        let doorbells = ((self.peers + 2) * 64).next_multiple_of(page);
+        ring(self.completions() + 1, COMPLETION_BYTES)
+            + ring(self.receive_slots() + 1, RECEIVE_BYTES)
+            + self.peers * ring(self.send_depth, SEND_BYTES)
+            + doorbells
     }
 
     pub fn receive_slots(&self) -> usize {
@@ -77,8 +119,13 @@ impl Layout {
         self.receive_slots() + self.send_slots
     }
 
-    pub fn bytes(&self) -> usize {
+    pub fn pool_bytes(&self) -> usize {
         self.slots() * self.slot_bytes
+    }
+
+    /// All that counts against the locked-memory limit.
+    pub fn bytes(&self) -> usize {
+        self.pool_bytes() + self.queue_bytes
     }
 
     pub fn completions(&self) -> usize {
@@ -86,9 +133,9 @@ impl Layout {
     }
 
     /// The send slots that one link may hold. A peer that has stopped answering holds its own until
-    /// the retries run out, and must not stall the others meanwhile.
+    /// the retries run out, and one such peer should not even slow the others meanwhile.
     pub fn send_slots_per_link(&self) -> usize {
-        self.send_slots / self.peers.min(2)
+        (self.send_slots + 1 - self.peers) / self.peers.min(2)
     }
 }
 
@@ -105,6 +152,7 @@ mod tests {
         sends: 16384,
         read_depth: 128,
         message: 1 << 23,
+        page: 4096,
     };
 
     fn plan(peers: usize, limit: usize) -> Layout {
@@ -120,15 +168,30 @@ mod tests {
     fn pools_have_the_documented_sizes() {
         let sizes = |peers, limit| {
             let layout = plan(peers, limit);
-            (layout.slot_bytes >> 10, layout.window, layout.bytes() >> 10)
+            (
+                layout.slot_bytes >> 10,
+                layout.window,
+                layout.pool_bytes() >> 10,
+                layout.queue_bytes >> 10,
+            )
         };
-        assert_eq!(sizes(1, 64 << 10), (2, 7, 32));
-        assert_eq!(sizes(1, 8 << 20), (16, 15, 512));
-        assert_eq!(sizes(7, 8 << 20), (8, 5, 504));
-        assert_eq!(sizes(63, 8 << 20), (8, 4, 3544));
-        assert_eq!(sizes(1023, 8 << 20), (0, 6, 3588));
-        assert_eq!(sizes(1, usize::MAX), (16, 64, 3088));
-        assert_eq!(sizes(63, usize::MAX), (16, 61, 64544));
+        assert_eq!(sizes(1, 64 << 10), (1, 7, 15, 16));
+        assert_eq!(sizes(1, 8 << 20), (16, 13, 432, 56));
+        assert_eq!(sizes(7, 8 << 20), (8, 4, 392, 96));
+        assert_eq!(sizes(63, 8 << 20), (8, 4, 3080, 784));
+        assert_eq!(sizes(511, 8 << 20), (0, 4, 1536, 3232));
+        assert_eq!(sizes(1, usize::MAX), (16, 64, 2064, 56));
+        assert_eq!(sizes(63, usize::MAX), (16, 58, 62320, 3176));
+    }
+
+    #[test]
+    fn pools_and_a_cards_queues_fit_the_usual_limit_together() {
+        for peers in [1, 7, 63, 127, 255, 511, 799] {
+            let layout = plan(peers, 8 << 20);
+            let send_queues = peers * (layout.send_depth * 256).max(4096);
+            let queues = send_queues + layout.completions() * 64 + layout.receive_slots() * 32;
+            assert!(queues <= layout.queue_bytes && layout.bytes() <= 8 << 20, "{layout:?}");
+        }
     }
 
     #[test]
@@ -150,6 +213,7 @@ mod tests {
             prop_assert!(layout.completions() <= SOFT_ROCE.completions);
             prop_assert!(layout.receive_slots() <= SOFT_ROCE.receives);
             prop_assert!(layout.window >= FEWEST && layout.send_slots_per_link() >= 2);
+            prop_assert!(layout.send_slots >= peers - 1 + layout.send_slots_per_link());
             prop_assert!(
                 layout.bytes() <= budget
                     || (layout.slot_bytes, layout.window) == (SMALLEST_SLOT, FEWEST)

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use slab::Slab;
 use telpher_rdma::{self as verbs, Access, Device, Endpoint, Region};
-use telpher_shm::Mapping;
+use telpher_shm::{Arena, Mapping, Origin};
 
 use super::{
     Event, Fill, Handler, Header, Identity, Offload, PeerId, Remote, Token, Transport,
@@ -28,6 +28,8 @@ pub(crate) struct Rdma {
     endpoint: Endpoint,
     /// The pages that the device is reading into.
     lent: Slab<(Token, Pages)>,
+    /// A forked child that drops its handles tries to close the rank, and must not reach the device.
+    origin: Origin,
 }
 
 impl Rdma {
@@ -43,7 +45,14 @@ impl Rdma {
             first_sequence: if settings.near_wrap { u32::MAX - 10 } else { 0 },
             hooks: verbs::Hooks::default(),
         };
-        Ok(Self { endpoint: Endpoint::open(config).map_err(unusable)?, lent: Slab::new() })
+        let endpoint = Endpoint::open(config).map_err(unusable)?;
+        Ok(Self { endpoint, lent: Slab::new(), origin: Origin::here() })
+    }
+
+    /// The endpoint, unless it is a parent's.
+    #[inline]
+    fn own(&mut self) -> Option<&mut Endpoint> {
+        (!self.origin.is_left_behind()).then_some(&mut self.endpoint)
     }
 
     fn region<'a>(&self, pages: &'a Pages) -> Option<&'a Region> {
@@ -57,6 +66,14 @@ pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     let identity = Identity { me: PeerId(0), ranks: 2, key: [0; 16] };
     let facts = Rdma::open(identity, &Config::default().resolve()?)?.endpoint.describe();
     Ok(facts.map_err(unusable)?.into_iter().map(|(name, value)| (name.into(), value)).collect())
+}
+
+/// Pages for the owner of some that the device may still write to, and whose leaked region keeps
+/// them from being used again.
+#[cold]
+fn stand_in(forfeited: Pages) -> Pages {
+    let block = Arena::new().allocate(forfeited.block.len());
+    Pages { registrations: Vec::new(), block: block.expect("there is address space for a buffer") }
 }
 
 fn unusable(cause: verbs::Error) -> Error {
@@ -84,14 +101,19 @@ impl Transport for Rdma {
     }
 
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
-        self.endpoint.send(peer.0, header, len, fill)
+        self.own().is_some_and(|own| own.send(peer.0, header, len, fill))
     }
 
     fn submit(&mut self) {
-        self.endpoint.submit();
+        if let Some(own) = self.own() {
+            own.submit();
+        }
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
+        if self.origin.is_left_behind() {
+            return false;
+        }
         self.endpoint.poll(|peer, event| {
             let peer = PeerId(peer);
             let mut give_back = |[key, _]: verbs::Token, complete| {
@@ -107,6 +129,10 @@ impl Transport for Rdma {
                 }
                 verbs::Event::Filled(token) => give_back(token, true),
                 verbs::Event::Abandoned(token) => give_back(token, false),
+                verbs::Event::Forfeited([key, _]) => {
+                    let (token, pages) = self.lent.remove(key as usize);
+                    Event::ReadInto { peer, token, pages: stand_in(pages), complete: false }
+                }
                 verbs::Event::Flushed(token) => Event::Flushed { peer, token: Token(token) },
                 verbs::Event::Lost(cause) => Event::Lost { peer, cause },
             })
@@ -114,7 +140,9 @@ impl Transport for Rdma {
     }
 
     fn arm(&mut self, _waker: &Waker) {
-        self.endpoint.arm();
+        if let Some(own) = self.own() {
+            own.arm();
+        }
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
@@ -122,15 +150,17 @@ impl Transport for Rdma {
     }
 
     fn service(&mut self) -> bool {
-        self.endpoint.service()
+        self.own().is_some_and(Endpoint::service)
     }
 
     fn is_drained(&mut self, peer: PeerId) -> bool {
-        self.endpoint.is_drained(peer.0)
+        self.own().is_none_or(|own| own.is_drained(peer.0))
     }
 
     fn disconnect(&mut self, peer: PeerId) {
-        self.endpoint.disconnect(peer.0);
+        if let Some(own) = self.own() {
+            own.disconnect(peer.0);
+        }
     }
 
     fn registrar(&self) -> Option<Arc<dyn Registrar>> {
@@ -149,15 +179,15 @@ impl Transport for Rdma {
 
 impl Offload for Rdma {
     fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool {
-        self.endpoint.write(peer.0, to.into(), len, fill)
+        self.own().is_some_and(|own| own.write(peer.0, to.into(), len, fill))
     }
 
     fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool {
-        self.endpoint.flush(peer.0, probe.into(), token.0)
+        self.own().is_some_and(|own| own.flush(peer.0, probe.into(), token.0))
     }
 
     fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
-        self.endpoint.read(peer.0, from.into(), len, token.0)
+        self.own().is_some_and(|own| own.read(peer.0, from.into(), len, token.0))
     }
 
     fn read_into(
@@ -170,7 +200,9 @@ impl Offload for Rdma {
     ) -> Result<(), Pages> {
         let key = [self.lent.vacant_key() as u64, 0];
         let region = self.region(&pages).expect("`expose` accepts the pages");
-        if !self.endpoint.read_into(peer.0, from.into(), len, region, 0, key) {
+        if self.origin.is_left_behind()
+            || !self.endpoint.read_into(peer.0, from.into(), len, region, 0, key)
+        {
             return Err(pages);
         }
         self.lent.insert((token, pages));

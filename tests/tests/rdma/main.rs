@@ -1,5 +1,7 @@
 //! What only RDMA can get wrong, through the public API and with ranks as processes.
 
+#[path = "../shm/fork.rs"]
+mod fork;
 mod links;
 mod memory;
 #[allow(dead_code, reason = "the conformance suite uses the rest")]

@@ -5,6 +5,7 @@ use std::process::Command;
 use rustix::process::{Resource, Rlimit, setrlimit};
 use telpher::{Error, TransportKind};
 
+use crate::fork::outlive_a_child_that_drops_everything;
 use crate::payload::{assert_same, pattern};
 use crate::{job, join, over_rdma};
 
@@ -115,4 +116,9 @@ fn children_started_during_a_transfer_inherit_nothing_and_harm_nothing() {
         }
         world.close().await.unwrap();
     });
+}
+
+#[test]
+fn forked_child_that_drops_everything_harms_nothing() {
+    job(2, None, async |_| outlive_a_child_that_drops_everything(join(over_rdma()).await).await);
 }

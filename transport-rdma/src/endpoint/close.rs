@@ -25,7 +25,7 @@ impl Endpoint {
 
     /// Ends the link, or the attempt to make it, and drops whatever is in flight.
     ///
-    /// Only [`Filled`](super::Event::Filled) and [`Abandoned`](super::Event::Abandoned) can follow.
+    /// Only the events that end a [`read_into`](Self::read_into) can follow.
     pub fn disconnect(&mut self, peer: u32) {
         self.close(peer, "");
         if let Some(link) = self.links.get_mut(peer) {

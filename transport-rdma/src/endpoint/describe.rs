@@ -28,10 +28,11 @@ impl Endpoint {
             usize::MAX => "unlimited".into(),
             limit => Bytes(limit).to_string(),
         };
-        let (bytes, slot) = (Bytes(layout.bytes()), Bytes(layout.slot_bytes));
+        let (bytes, slot) = (Bytes(layout.pool_bytes()), Bytes(layout.slot_bytes));
         facts.extend([
             ("locked-memory limit", locked),
             ("pools", format!("{bytes} in slots of {slot}, for {} ranks", layout.peers + 1)),
+            ("room for queues", Bytes(layout.queue_bytes).to_string()),
             ("messages in flight", format!("{} for each peer", layout.window)),
             ("reads in flight", format!("{} for each peer", limits.read_depth)),
             ("longest work request", Bytes(limits.message).to_string()),

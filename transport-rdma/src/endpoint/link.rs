@@ -41,7 +41,6 @@ pub(super) struct Link {
     pub blocked: bool,
     /// Whether the peer is in the endpoint's list of that name.
     pub staged: bool,
-    pub starved: bool,
 }
 
 impl Link {
@@ -58,7 +57,6 @@ impl Link {
             muted: false,
             blocked: false,
             staged: false,
-            starved: false,
         }
     }
 

@@ -31,7 +31,7 @@ use crate::address::{self, Bound};
 use crate::cm::{Channel, Id};
 use crate::error::locked_memory_limit;
 use crate::layout::{self, Layout};
-use crate::verbs::{CompletionQueue, Device, ReceiveQueue, Slot, device_names};
+use crate::verbs::{CompletionQueue, Device, ReceiveQueue, SendSlots, Slot, device_names};
 use crate::{Error, Header, Hooks, Result};
 
 /// Who an endpoint is, and how it is set up.
@@ -75,6 +75,9 @@ pub enum Event<'a> {
     Filled(Token),
     /// The link ended before an [`Endpoint::read_into`] was complete. The device has let go.
     Abandoned(Token),
+    /// The same, but the device would not let go. The region is leaked, and its memory may change at
+    /// any time, so it must never be used again.
+    Forfeited(Token),
     /// Every write before an [`Endpoint::flush`] is visible at the peer.
     Flushed(Token),
     /// The link has ended or could not be made, for this reason. Nothing follows.
@@ -86,17 +89,17 @@ pub enum Event<'a> {
 /// No call waits for a peer. One that cannot go ahead returns `false`, and [`Event::Room`] or
 /// [`Event::Lost`] follows. Dropping the endpoint ends its links without delivering what is still
 /// in flight: see [`is_drained`](Self::is_drained).
+///
+/// A forked child must do nothing with an endpoint but drop it, which leaves the links alone.
 pub struct Endpoint {
     links: Links,
     /// The peer that each queue pair leads to.
     peers: HashMap<u32, u32>,
     backlog: VecDeque<Pending>,
-    /// Send slots that no request holds. The last to come back is the likeliest to be in cache.
-    free: Vec<Slot>,
+    /// Send slots that no request holds.
+    free: SendSlots,
     /// Peers with requests that `submit` has yet to post.
     staged: Vec<u32>,
-    /// Peers that wait for a send slot.
-    starved: Vec<u32>,
     /// Peers whose credits may be overdue.
     creditors: Vec<u32>,
     receives: ReceiveQueue,
@@ -127,6 +130,7 @@ impl Endpoint {
         let device = listener.open_device()?;
         let (layout, mut slots) = register_pools(&device, &config)?;
         let free = slots.split_off(layout.receive_slots());
+        let free = SendSlots::new(free, layout.peers, layout.send_slots_per_link());
         let completions = Arc::new(CompletionQueue::new(&device, layout.completions())?);
         let receives = ReceiveQueue::new(&device, slots)?;
         let watch = Watch::new(&device, &completions, &channel)?;
@@ -137,7 +141,6 @@ impl Endpoint {
             backlog: VecDeque::with_capacity(64),
             free,
             staged: Vec::with_capacity(layout.peers),
-            starved: Vec::with_capacity(layout.peers),
             creditors: Vec::with_capacity(layout.peers),
             receives,
             completions,
@@ -175,12 +178,19 @@ fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>
         Layout::plan(peers, budget, config.queue_depth, device.limits())
             .ok_or_else(|| Error::TooManyPeers { device: device.name().into(), peers })
     };
+    let register = |layout: Layout| {
+        let slots = Slot::pool(device, layout.slots(), layout.slot_bytes)?;
+        // The queues come later. Only a trial tells whether they will fit, since a process may be
+        // exempt from the limit.
+        Slot::pool(device, 1, layout.queue_bytes)?;
+        Ok((layout, slots))
+    };
     let mut layout = plan(layout::budget(peers, locked_memory_limit()))?;
     loop {
         let smaller = plan(layout.bytes() / 2)?;
-        match Slot::pool(device, layout.slots(), layout.slot_bytes) {
+        match register(layout) {
             Err(Error::LockedMemory { .. }) if smaller.bytes() < layout.bytes() => layout = smaller,
-            result => return result.map(|slots| (layout, slots)),
+            result => return result,
         }
     }
 }

@@ -173,13 +173,14 @@ impl Endpoint {
             if let Some(event) = event {
                 flow = handler(peer, event);
             }
-            self.free.extend(slot);
+            if let Some(slot) = slot {
+                self.free.give_back(slot, link.pair.slots_held());
+            }
         }
         if mem::take(&mut link.blocked) {
             self.backlog.push_back(Pending::Room(peer));
         }
         self.post(peer);
-        self.feed_starved();
         flow
     }
 
@@ -190,33 +191,23 @@ impl Endpoint {
         peer: u32,
         handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
-        while let Some(request) = self.links.get_mut(peer).and_then(|link| link.pair.abandon()) {
-            self.free.extend(request.buffer.into_slot());
+        while let Some(link) = self.links.get_mut(peer)
+            && let Some(request) = link.pair.abandon()
+        {
+            if let Some(slot) = request.buffer.into_slot() {
+                self.free.give_back(slot, link.pair.slots_held());
+            }
             if let Some(Awaited::Filled(token)) = request.awaited {
                 self.backlog.push_front(Pending::Closed(peer));
-                return handler(peer, Event::Abandoned(token));
+                let event = if link.pair.is_leaked() { Event::Forfeited } else { Event::Abandoned };
+                return handler(peer, event(token));
             }
         }
         if let Some(Link { cause: Some(cause), announced, target, .. }) = self.links.remove(peer) {
             let cause = if announced { cause } else { self.failed_attempt(target, &cause) };
             self.backlog.push_front(Pending::Lost(peer, cause));
         }
-        self.feed_starved();
         Continue(())
-    }
-
-    fn feed_starved(&mut self) {
-        if self.free.is_empty() {
-            return;
-        }
-        for peer in self.starved.drain(..) {
-            if let Some(link) = self.links.get_mut(peer) {
-                link.starved = false;
-                if mem::take(&mut link.blocked) {
-                    self.backlog.push_back(Pending::Room(peer));
-                }
-            }
-        }
     }
 
     /// Posts the receives that were used, and only then returns the credits that are overdue.

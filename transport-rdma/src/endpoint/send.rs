@@ -96,8 +96,8 @@ impl Endpoint {
 
     /// Reads any number of bytes into `into` from `offset` on, with no copy.
     ///
-    /// [`Filled`](super::Event::Filled) or [`Abandoned`](super::Event::Abandoned) follows, and the
-    /// region stays registered until then.
+    /// [`Filled`](super::Event::Filled), [`Abandoned`](super::Event::Abandoned) or
+    /// [`Forfeited`](super::Event::Forfeited) follows, and the region stays registered until then.
     ///
     /// # Panics
     /// If the bytes do not fit, or the region is another device's.
@@ -165,11 +165,11 @@ impl Endpoint {
             return false;
         }
         // The slot leaves the pool only afterwards, in case the caller's closure panics.
-        let (Some(link), Some(slot)) = (self.links.up(peer), self.free.last_mut()) else {
+        let (Some(link), Some(slot)) = (self.links.up(peer), self.free.next()) else {
             return false;
         };
         let (verb, len) = prepare(link, slot.bytes_mut());
-        let buffer = self.free.pop().map_or(Buffer::None, Buffer::Slot);
+        let buffer = self.free.take(link.pair.slots_held()).map_or(Buffer::None, Buffer::Slot);
         link.stage(peer, Request { verb, buffer, len, awaited }, &mut self.staged);
         if len >= POST_AT_ONCE {
             self.post(peer);
@@ -185,12 +185,9 @@ impl Endpoint {
     #[inline]
     fn has_room(&self, peer: u32, needs: Needs) -> bool {
         self.links.get(peer).is_some_and(|link| {
-            let has_slot = || {
-                !self.free.is_empty() && link.pair.slots_held() < self.layout.send_slots_per_link()
-            };
             link.is_up()
                 && link.pair.has_room()
-                && (needs == Needs::Nothing || has_slot())
+                && (needs == Needs::Nothing || self.free.has_one_for(link.pair.slots_held()))
                 && (needs != Needs::SlotAndCredit || link.credits.can_send())
         })
     }
@@ -204,9 +201,6 @@ impl Endpoint {
         }
         if let Some(link) = self.links.up(peer) {
             link.blocked = true;
-            if self.free.is_empty() && !std::mem::replace(&mut link.starved, true) {
-                self.starved.push(peer);
-            }
         }
         false
     }

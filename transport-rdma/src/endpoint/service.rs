@@ -74,6 +74,13 @@ impl Watch {
         Ok(())
     }
 
+    fn stop_ticking(&mut self) {
+        let never = Itimerspec { it_interval: NOW, it_value: NOW };
+        // It fails only for bad arguments.
+        let _ = time::timerfd_settime(&self.clock, TimerfdTimerFlags::empty(), &never);
+        self.ticking = false;
+    }
+
     /// Wakes whoever sleeps, since the backlog has grown with no completion to announce it.
     pub fn ring(&self) {
         // It fails only if the counter is full, and then it is readable.
@@ -99,6 +106,9 @@ impl Endpoint {
     /// Completions that are queued already do not, so sleep only once a later
     /// [`poll`](Self::poll) has returned `false`. Arm again after each [`service`](Self::service).
     pub fn arm(&mut self) {
+        if !self.config.hooks.allows_probes() && self.watch.ticking && !self.is_connecting() {
+            self.watch.stop_ticking();
+        }
         if !self.armed {
             self.armed = true;
             if let Err(error) = self.completions.arm() {
@@ -181,6 +191,10 @@ impl Endpoint {
         let _ = epoll::delete(&self.watch.epoll, descriptor);
     }
 
+    fn is_connecting(&self) -> bool {
+        (0..self.config.ranks).any(|peer| self.links.get(peer).is_some_and(|link| !link.announced))
+    }
+
     /// Probes every link, and ends the attempts that have taken too long.
     fn tick(&mut self) {
         let limit = self.config.connect_timeout;
@@ -188,7 +202,10 @@ impl Endpoint {
             let Some(link) = self.links.get_mut(peer) else { continue };
             // One answer at a time is awaited. Soft-RoCE restarts its retry timer with each request,
             // so a probe every second would keep a dead peer alive.
-            if link.is_up() && link.pair.requests().all(|request| request.awaited.is_none()) {
+            if self.config.hooks.allows_probes()
+                && link.is_up()
+                && link.pair.requests().all(|request| request.awaited.is_none())
+            {
                 link.stage(peer, Request::probe(Awaited::Probe), &mut self.staged);
             } else if !link.announced && link.began.elapsed() >= limit {
                 let cause = format!(

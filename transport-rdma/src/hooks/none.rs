@@ -34,6 +34,15 @@ impl Hooks {
         Ok(())
     }
 
+    pub(crate) fn before_destroy(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn allows_probes(&self) -> bool {
+        true
+    }
+
     #[inline]
     pub(crate) fn before_post(
         &self,

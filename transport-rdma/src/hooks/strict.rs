@@ -29,11 +29,23 @@ pub struct Rules {
     pub message: usize,
     /// The set-up step that fails, counting from zero.
     pub failing_step: Option<usize>,
+    /// Whether queue pairs can be destroyed.
+    pub destroys: bool,
+    /// Whether links are probed every second. By default they are not, since each probe wakes the
+    /// endpoint, and would hide a wake-up that was lost.
+    pub probes: bool,
 }
 
 impl Default for Rules {
     fn default() -> Self {
-        Self { inline: 60, read_depth: 2, message: 256 << 10, failing_step: None }
+        Self {
+            inline: 60,
+            read_depth: 2,
+            message: 256 << 10,
+            failing_step: None,
+            destroys: true,
+            probes: false,
+        }
     }
 }
 
@@ -118,6 +130,14 @@ impl Hooks {
     pub(crate) fn before_modify(&self, attr: &sys::ibv_qp_attr) -> io::Result<()> {
         let depth = attr.max_rd_atomic.max(attr.max_dest_rd_atomic);
         require(depth <= self.books().rules.read_depth, "the read depth is too great")
+    }
+
+    pub(crate) fn before_destroy(&self) -> io::Result<()> {
+        require(self.books().rules.destroys, "injected failure")
+    }
+
+    pub(crate) fn allows_probes(&self) -> bool {
+        self.books().rules.probes
     }
 
     pub(crate) fn before_post(

@@ -153,9 +153,11 @@ impl AsFd for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        // SAFETY: its queue pairs held references, and so have gone. It cannot wait, since every
-        // event that was taken has been acknowledged.
-        unsafe { sys::ibv_destroy_cq(self.raw()) };
+        if self.channel.device.origin().is_here() {
+            // SAFETY: its queue pairs held references, and so have gone. It cannot wait, since every
+            // event that was taken has been acknowledged.
+            unsafe { sys::ibv_destroy_cq(self.raw()) };
+        }
     }
 }
 
@@ -168,8 +170,10 @@ impl AsFd for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        // SAFETY: its one queue has gone.
-        unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+        if self.device.origin().is_here() {
+            // SAFETY: its one queue has gone. If that could not be destroyed, this call is refused.
+            unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use std::{fmt, io, slice};
 
 use rdma_sys::{self as sys, ibv_event_type as event};
 
-use super::{checked, created, found_event, set_nonblocking, step, string};
+use super::{Origin, checked, created, found_event, set_nonblocking, step, string};
 use crate::{Hooks, Result};
 
 /// An endpoint's device, with which memory is [registered](Self::register).
@@ -26,7 +26,7 @@ struct Opened {
     hooks: Hooks,
 }
 
-struct Context(NonNull<sys::ibv_context>);
+struct Context(NonNull<sys::ibv_context>, Origin);
 
 // SAFETY: libibverbs is thread-safe, and neither pointer changes.
 unsafe impl Send for Opened {}
@@ -57,6 +57,8 @@ pub(crate) struct Limits {
     pub read_depth: u8,
     /// The bytes that one work request moves.
     pub message: usize,
+    /// The unit in which memory is pinned.
+    pub page: usize,
 }
 
 /// An asynchronous event.
@@ -106,10 +108,11 @@ impl Device {
                 sys::ibv_fork_init();
             }
         }
-        let context = Context(step(hooks, "open the RDMA device", || {
+        let context = step(hooks, "open the RDMA device", || {
             // SAFETY: the caller's id keeps the device in the library's list.
             created(unsafe { sys::ibv_open_device(port.device.as_ptr()) })
-        })?);
+        })?;
+        let context = Context(context, Origin::here());
         set_nonblocking(hooks, context.as_fd())?;
         let device = step(hooks, "query the RDMA device", || {
             // SAFETY: the context is open, and zeroes are valid attributes.
@@ -126,6 +129,7 @@ impl Device {
             sends: count(device.max_qp_wr),
             read_depth: read_depth.clamp(0, u8::MAX.into()) as u8,
             message: port.max_message,
+            page: rustix::param::page_size(),
         });
         let domain = step(hooks, "allocate a protection domain", || {
             // SAFETY: the context is open.
@@ -149,6 +153,10 @@ impl Device {
 
     pub(crate) fn hooks(&self) -> &Hooks {
         &self.0.hooks
+    }
+
+    pub(super) fn origin(&self) -> Origin {
+        self.0.context.1
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {
@@ -213,8 +221,10 @@ impl fmt::Debug for Device {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        // SAFETY: everything in the domain held a reference to it, and so has gone.
-        unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) };
+        if self.context.1.is_here() {
+            // SAFETY: everything in the domain held a reference to it, and so has gone.
+            unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) };
+        }
     }
 }
 
@@ -227,8 +237,10 @@ impl AsFd for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: the domain, and with it every other object of this context, has gone.
-        unsafe { sys::ibv_close_device(self.0.as_ptr()) };
+        if self.1.is_here() {
+            // SAFETY: the domain, and with it every other object of this context, has gone.
+            unsafe { sys::ibv_close_device(self.0.as_ptr()) };
+        }
     }
 }
 

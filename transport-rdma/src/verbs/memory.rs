@@ -7,7 +7,7 @@ use std::{fmt, mem, slice};
 use rdma_sys::{self as sys, ibv_access_flags as Flags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::{Device, created, step};
+use super::{Device, Origin, created, step};
 use crate::{Error, Result};
 
 /// Whole pages that a device may read and write at any time.
@@ -23,7 +23,7 @@ pub unsafe trait Memory: Send + Sync + 'static {
 
 /// Zeroed pages of this process alone. A child process does not inherit them.
 #[derive(Debug)]
-pub struct Anonymous(*mut [u8]);
+pub struct Anonymous(*mut [u8], Origin);
 
 // SAFETY: the value owns its mapping, and hands out only a raw pointer.
 unsafe impl Send for Anonymous {}
@@ -47,7 +47,7 @@ impl Anonymous {
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }
                 .map_err(failed)?;
-        let pages = Self(ptr::slice_from_raw_parts_mut(start.cast(), len));
+        let pages = Self(ptr::slice_from_raw_parts_mut(start.cast(), len), Origin::here());
         // SAFETY: the range is the new mapping. Without this, `fork` would copy every pinned page.
         unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }.map_err(failed)?;
         Ok(pages)
@@ -63,8 +63,11 @@ unsafe impl Memory for Anonymous {
 
 impl Drop for Anonymous {
     fn drop(&mut self) {
-        // SAFETY: the range is the mapping that `new` made, and its registrations have ended.
-        let _ = unsafe { mm::munmap(self.0.cast(), self.0.len()) };
+        // A child may have mapped something else there.
+        if self.1.is_here() {
+            // SAFETY: the range is the mapping that `new` made, and its registrations have ended.
+            let _ = unsafe { mm::munmap(self.0.cast(), self.0.len()) };
+        }
     }
 }
 
@@ -166,7 +169,8 @@ impl fmt::Debug for Region {
 impl Drop for Registered {
     fn drop(&mut self) {
         // SAFETY: every request that names the region holds a reference to it, so none is left.
-        if unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) } != 0 {
+        let deregister = || unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) } == 0;
+        if !(self.device.origin().is_here() && deregister()) {
             // The device may still reach the memory, so it must never be used again.
             mem::forget(self.memory.clone());
         }

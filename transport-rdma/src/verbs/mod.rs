@@ -12,6 +12,7 @@ mod memory;
 mod queue_pair;
 mod receive;
 mod request;
+mod send_slots;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
@@ -26,8 +27,26 @@ pub use memory::{Access, Anonymous, Memory, Region, Remote};
 pub(crate) use queue_pair::{Path, QueuePair};
 pub(crate) use receive::ReceiveQueue;
 pub(crate) use request::{Buffer, Request, Verb};
+pub(crate) use send_slots::SendSlots;
 
 use crate::{Error, Hooks, Result};
+
+/// The process in which an object was made.
+///
+/// A forked child shares its parent's descriptors, so an object that it destroyed would be gone for
+/// the parent too. It leaks them instead.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Origin(u32);
+
+impl Origin {
+    pub fn here() -> Self {
+        Self(std::process::id())
+    }
+
+    pub fn is_here(self) -> bool {
+        self.0 == std::process::id()
+    }
+}
 
 /// Takes one step of setting something up. A test can make it fail.
 pub(crate) fn step<T>(

@@ -15,8 +15,8 @@ use rdma_sys::{self as sys, ibv_qp_state as state, ibv_send_flags as Flags};
 
 use super::receive::Shared;
 use super::{
-    Buffer, CompletionQueue, Device, ReceiveQueue, Request, Sent, Slot, Verb, checked, created,
-    step,
+    Buffer, CompletionQueue, Device, ReceiveQueue, Request, SendSlots, Sent, Slot, Verb, checked,
+    created, step,
 };
 use crate::Result;
 
@@ -49,8 +49,9 @@ pub(crate) struct Path {
 }
 
 pub(crate) struct QueuePair<T> {
-    /// Declared first, so that the device lets go of the buffers before they are dropped.
     raw: Option<Raw>,
+    /// Whether the pair could not be destroyed, so that the device may use its buffers for ever.
+    is_leaked: bool,
     requests: VecDeque<Request<T>>,
     /// How many of `requests` are posted.
     posted: usize,
@@ -123,7 +124,19 @@ impl<T> QueuePair<T> {
         let requests = VecDeque::with_capacity(depth + 2);
         let (posted, unsignaled, reads, slots) = (0, 0, 0, 0);
         let raw = Some(raw);
-        Ok(Self { raw, requests, posted, first, unsignaled, reads, slots, depth, inline, number })
+        Ok(Self {
+            raw,
+            is_leaked: false,
+            requests,
+            posted,
+            first,
+            unsignaled,
+            reads,
+            slots,
+            depth,
+            inline,
+            number,
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -197,7 +210,7 @@ impl<T> QueuePair<T> {
     /// Posts all that is queued and fits. Slots whose bytes went inline go back to `free`.
     ///
     /// After an error the pair is of no more use.
-    pub fn post(&mut self, free: &mut Vec<Slot>) -> io::Result<()> {
+    pub fn post(&mut self, free: &mut SendSlots) -> io::Result<()> {
         loop {
             let start = self.posted;
             let end = self.requests.len().min(self.depth).min(start + CHAIN);
@@ -212,7 +225,7 @@ impl<T> QueuePair<T> {
                     && let Buffer::Slot(slot) = mem::replace(&mut request.buffer, Buffer::None)
                 {
                     self.slots -= 1;
-                    free.push(slot);
+                    free.give_back(slot, self.slots);
                 }
             }
         }
@@ -273,7 +286,7 @@ impl<T> QueuePair<T> {
 
     /// Stops all traffic in both directions. What has completed stays in the completion queue.
     pub fn halt(&mut self) {
-        if let Some(raw) = &self.raw {
+        if let Some(raw) = self.raw.as_ref().filter(|raw| raw.device.origin().is_here()) {
             // SAFETY: it holds only numbers.
             let mut attr: sys::ibv_qp_attr = unsafe { mem::zeroed() };
             attr.qp_state = state::IBV_QPS_ERR;
@@ -284,16 +297,27 @@ impl<T> QueuePair<T> {
 
     /// Takes the pair from the device. Some cards discard its completions that are not yet polled.
     pub fn destroy(&mut self) {
-        self.raw = None;
+        if let Some(raw) = self.raw.take() {
+            self.is_leaked = !raw.destroy();
+        }
     }
 
-    /// Gives back the oldest request of a pair that is destroyed, whatever became of it.
+    pub fn is_leaked(&self) -> bool {
+        self.is_leaked
+    }
+
+    /// Gives back the oldest request of a pair that is destroyed, whatever became of it. That of a
+    /// pair which [is leaked](Self::is_leaked) comes without its buffer.
     pub fn abandon(&mut self) -> Option<Request<T>> {
         if self.raw.is_some() {
             return None;
         }
         self.posted = 0;
-        self.pop()
+        let mut request = self.pop()?;
+        if self.is_leaked {
+            mem::forget(mem::replace(&mut request.buffer, Buffer::None));
+        }
+        Some(request)
     }
 
     #[inline]
@@ -304,18 +328,30 @@ impl<T> QueuePair<T> {
     }
 }
 
+impl<T> Drop for QueuePair<T> {
+    fn drop(&mut self) {
+        self.destroy();
+        while self.abandon().is_some() {}
+    }
+}
+
 impl Raw {
     fn modify(&self, mut attr: sys::ibv_qp_attr, mask: i32) -> io::Result<()> {
         self.device.hooks().before_modify(&attr)?;
         // SAFETY: the pair is live.
         checked(unsafe { sys::ibv_modify_qp(self.pointer.as_ptr(), &mut attr, mask) })
     }
-}
 
-impl Drop for Raw {
-    fn drop(&mut self) {
-        // SAFETY: the pair is live. The call cannot wait, since every event that was taken has been
-        // acknowledged, and it fails only if the device has gone.
-        unsafe { sys::ibv_destroy_qp(self.pointer.as_ptr()) };
+    /// Returns whether the device has let go. If not, all that the pair refers to is leaked.
+    fn destroy(self) -> bool {
+        let is_destroyed = self.device.origin().is_here()
+            && self.device.hooks().before_destroy().is_ok()
+            // SAFETY: the pair is live. The call cannot wait, since every event that was taken has
+            // been acknowledged.
+            && unsafe { sys::ibv_destroy_qp(self.pointer.as_ptr()) } == 0;
+        if !is_destroyed {
+            mem::forget(self);
+        }
+        is_destroyed
     }
 }

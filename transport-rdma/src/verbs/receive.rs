@@ -1,8 +1,8 @@
 //! The receive queue that all of an endpoint's queue pairs share.
 
-use std::io;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::{io, mem};
 
 use arrayvec::ArrayVec;
 use rdma_sys as sys;
@@ -24,7 +24,7 @@ pub(crate) struct ReceiveQueue {
 pub(super) struct Shared {
     pub raw: NonNull<sys::ibv_srq>,
     slots: Vec<Slot>,
-    _device: Device,
+    device: Device,
 }
 
 // SAFETY: libibverbs is thread-safe, and no field changes.
@@ -42,7 +42,7 @@ impl ReceiveQueue {
             // SAFETY: the domain is live.
             created(unsafe { sys::ibv_create_srq(device.domain(), &mut init) })
         })?;
-        let shared = Arc::new(Shared { raw, slots, _device: device.clone() });
+        let shared = Arc::new(Shared { raw, slots, device: device.clone() });
         let mut queue = Self { shared, released: (0..count).collect() };
         step(device.hooks(), "post receives", || queue.post())?;
         Ok(queue)
@@ -93,6 +93,10 @@ impl Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         // SAFETY: its queue pairs held references, and so have gone.
-        unsafe { sys::ibv_destroy_srq(self.raw.as_ptr()) };
+        let destroy = || unsafe { sys::ibv_destroy_srq(self.raw.as_ptr()) } == 0;
+        if !(self.device.origin().is_here() && destroy()) {
+            // The device still has the slots.
+            mem::forget(mem::take(&mut self.slots));
+        }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use crate::harness::{Node, Seen, alone, drive, mesh, next};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::harness::{Node, Seen, alone, drive, drive_for, mesh, next, probing};
 use crate::{receiver_not_ready, tiny};
 
 /// Has each `(from, to)` send `count` messages, each in a request of its own, and checks their order.
@@ -35,11 +37,7 @@ fn exchange(nodes: &mut [Node], pairs: &[(usize, usize)], count: u64, paused: Op
         pairs.iter().all(|&(from, to)| received[from][to] == count)
     };
     if let Some(paused) = paused {
-        let started = Instant::now();
-        drive(&mut nodes[..paused], |nodes| {
-            assert!(!step(nodes));
-            started.elapsed() > Duration::from_secs(2)
-        });
+        assert!(!drive_for(Duration::from_secs(2), &mut nodes[..paused], &mut step));
     }
     drive(nodes, step);
 }
@@ -95,4 +93,17 @@ fn drained_frames_arrive_before_the_news_that_their_sender_has_gone() {
     }
     (0..10).for_each(|number| assert_eq!(next(&mut nodes, 0), Seen::Frame([number; 3], vec![])));
     assert!(matches!(next(&mut nodes, 0), Seen::Lost(_)));
+}
+
+#[test]
+fn only_probes_wake_an_idle_endpoint() {
+    let _alone = alone();
+    let mut nodes = mesh([tiny(0, 2), probing(tiny(1, 2))]);
+    let requests = |node: &Node| node.hooks.counts().requests;
+    let before = [requests(&nodes[0]), requests(&nodes[1])];
+    drive(&mut nodes, |nodes| requests(&nodes[1]) > before[1]);
+    drive_for(Duration::from_millis(100), &mut nodes, |_| false);
+    let quiet = &mut [PollFd::new(&nodes[0].endpoint, PollFlags::IN)];
+    assert_eq!(poll(quiet, Some(&Timespec { tv_sec: 1, tv_nsec: 200_000_000 })), Ok(0));
+    assert_eq!(requests(&nodes[0]), before[0]);
 }

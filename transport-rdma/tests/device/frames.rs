@@ -120,7 +120,6 @@ fn inline_limit_of_the_device_is_found_and_kept_to() {
     }
 }
 
-/// The timer would wake a sleeper too, but not often enough to meet the deadline.
 #[test]
 fn frame_wakes_a_sleeper() {
     let _alone = alone();

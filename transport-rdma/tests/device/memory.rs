@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
 use telpher_rdma::{Access, Anonymous, Error, Memory};
 
 use crate::harness::{Node, Seen, alone, config, drive, mesh, next, pattern, transfer_every_way};
@@ -62,6 +62,7 @@ fn pools_shrink_to_fit_what_is_left_and_the_peer_keeps_to_their_slots() {
     let roomy = Node::open(config(0, 2));
     let ballast = register(&roomy, (8 << 20) - pinned() - (40 << 10)).unwrap();
     let nodes = &mut [roomy, Node::open(config(1, 2))];
+    assert!((8 << 20) - pinned() >= 16 << 10, "a card would have no room for its queues");
     drop(ballast);
     let (address, own) = (nodes[0].endpoint.address(), nodes[0].endpoint.max_body(1));
     nodes[1].endpoint.connect(0, address);
@@ -128,4 +129,22 @@ fn children_forked_during_a_transfer_harm_nothing_and_inherit_no_descriptor() {
         assert_eq!(next(nodes, 0), Seen::Filled([0; 2]));
         assert!(target.contents() == bytes);
     }
+}
+
+#[test]
+fn forked_child_that_drops_everything_leaves_its_parents_links_and_regions_alone() {
+    let _alone = alone();
+    let mut nodes = pair();
+    let source = nodes[1].expose(b"still here", Access::Read);
+    // SAFETY: the child takes no lock but the allocator's, which the C library keeps usable.
+    let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+        drop((nodes, source));
+        // SAFETY: it has no preconditions.
+        unsafe { libc::_exit(0) }
+    };
+    let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.exit_status(), Some(0));
+    assert!(nodes[0].endpoint.read(1, source.region.remote(), 10, [0; 2]));
+    assert_eq!(next(&mut nodes, 0), Seen::Read([0; 2], b"still here".into()));
+    transfer_every_way(&mut nodes, 100_000);
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use telpher_rdma::Config;
 
-use crate::harness::{Node, Seen, alone, config, drive, lost, next, this_test_again};
+use crate::harness::{Node, Seen, alone, config, drive, lost, next, probing, this_test_again};
 use crate::tiny;
 
 const PARENT: &str = "TELPHER_TEST_PARENT";
@@ -76,7 +76,7 @@ fn killed_peer_releases_a_sender_that_waits_for_credits() {
 #[test]
 fn stopped_peer_is_not_dead_and_loses_nothing() {
     let _alone = alone();
-    let (mut nodes, echo) = Echo::start(tiny);
+    let (mut nodes, echo) = Echo::start(|rank, ranks| probing(tiny(rank, ranks)));
     echo.signal(Signal::STOP);
     let (stopped, mut sent) = (Instant::now(), 0);
     drive(&mut nodes, |nodes| {

@@ -1,12 +1,13 @@
 //! However an endpoint ends, it leaves nothing behind.
 
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
+use std::{env, fs, thread};
 
-use telpher_rdma::{Access, Config, Hooks, Rules};
+use telpher_rdma::{Access, Config, Hooks, Remote, Rules};
 
-use crate::harness::{Node, Seen, alone, config, drive, mesh};
+use crate::harness::{Node, Seen, alone, config, drive, mesh, next, this_test_again};
 use crate::{pinned, tiny};
 
 /// What this process holds, as the kernel sees it.
@@ -155,4 +156,36 @@ fn thousand_links_dropped_with_traffic_in_flight_leave_nothing() {
         drop_promptly(nodes);
     }
     assert_eq!(Holdings::now(), before);
+}
+
+/// It runs in a process of its own, since what it leaks stays pinned.
+#[test]
+fn queue_pair_that_cannot_be_destroyed_keeps_all_that_it_may_touch() {
+    const APART: &str = "TELPHER_TEST_APART";
+    if env::var_os(APART).is_none() {
+        let output = this_test_again().env(APART, "1").output().unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        return assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    }
+    for ends_the_link_first in [true, false] {
+        let hooks = Hooks::new(Rules { destroys: false, ..Rules::default() });
+        let mut nodes = mesh([Config { hooks, ..tiny(0, 2) }]);
+        let before_the_peer = pinned();
+        nodes.push(Node::open(tiny(1, 2)));
+        let (address, the_peers) = (nodes[0].endpoint.address(), pinned() - before_the_peer);
+        nodes[1].endpoint.connect(0, address);
+        assert_eq!([0, 1].map(|rank| next(&mut nodes, rank)), [Seen::Connected, Seen::Connected]);
+
+        let into = nodes[0].expose(&[0; 8192], Access::Local);
+        assert!(nodes[0].endpoint.read_into(1, Remote::default(), 8192, &into.region, 0, [7; 2]));
+        let (memory, all) = (Arc::downgrade(&into.memory), pinned());
+        drop(into);
+        if ends_the_link_first {
+            nodes[0].endpoint.disconnect(1);
+            assert_eq!(next(&mut nodes, 0), Seen::Forfeited([7; 2]));
+        }
+        drop_promptly(nodes);
+        assert!(memory.upgrade().is_some());
+        assert_eq!(pinned(), all - the_peers);
+    }
 }

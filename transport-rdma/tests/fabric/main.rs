@@ -9,11 +9,13 @@ mod cable;
 #[path = "../harness/mod.rs"]
 mod harness;
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cable::{ADDRESSES, Cable, DEVICES, Packets, run};
-use harness::{Node, Seen, config, drive, lost, mesh, next, transfer_every_way};
-use telpher_rdma::Config;
+use harness::{
+    Node, Seen, config, drive, drive_for, lost, mesh, next, probing, transfer_every_way,
+};
+use telpher_rdma::{Config, Remote};
 
 fn at(rank: u32, address: &str) -> Config {
     Config { address: Some(address.parse().unwrap()), ..config(rank, 2) }
@@ -98,10 +100,28 @@ fn ends_with_different_mtus_use_the_smaller() {
 #[test]
 fn dead_machine_is_noticed_by_a_side_that_sends_nothing() {
     Cable::with([1500, 1500], |cable| {
-        let mut nodes = across();
+        let mut nodes = mesh([probing(at(0, ADDRESSES[0])), at(1, ADDRESSES[1])]);
         cable.block(Packets::Roce);
         let cause = lost(&mut nodes[..1], 0);
         assert!(cause.contains("does not answer"), "{cause}");
+    });
+}
+
+#[test]
+fn dead_peers_that_hold_all_the_slots_they_can_leave_one_for_a_live_peer() {
+    Cable::with([1500, 1500], |cable| {
+        let place = |rank| Config { ranks: 5, ..at(rank, ADDRESSES[usize::from(rank > 1)]) };
+        let mut nodes = mesh((0..5).map(place));
+        cable.block(Packets::Roce);
+        for dead in 2..5 {
+            while nodes[0].endpoint.write(dead, Remote::default(), 400, |_| ()) {}
+        }
+        assert!(nodes[0].send(1, [0; 3], &[0; 400]));
+        drive(&mut nodes[..2], |nodes| nodes[0].send(1, [1; 3], &[1; 400]));
+        for number in 0..2 {
+            let frame = Seen::Frame([number.into(); 3], vec![number; 400]);
+            assert_eq!(next(&mut nodes[..2], 1), frame);
+        }
     });
 }
 
@@ -111,8 +131,7 @@ fn short_outage_loses_nothing() {
         let nodes = &mut across();
         cable.block(Packets::Roce);
         assert!(nodes[0].send(1, [1; 3], b"late"));
-        let blocked = Instant::now();
-        drive(nodes, |_| blocked.elapsed() > Duration::from_millis(100));
+        drive_for(Duration::from_millis(100), nodes, |_| false);
         assert!(nodes[1].seen.is_empty());
         cable.unblock();
         assert_eq!(next(nodes, 1), Seen::Frame([1; 3], b"late".into()));

@@ -41,6 +41,11 @@ pub fn config(rank: u32, ranks: u32) -> Config {
     }
 }
 
+/// Has the endpoint probe its links every second, as it does outside tests.
+pub fn probing(config: Config) -> Config {
+    Config { hooks: Hooks::new(Rules { probes: true, ..Rules::default() }), ..config }
+}
+
 /// Bytes that differ from place to place, and from seed to seed.
 pub fn pattern(seed: u64, len: usize) -> Vec<u8> {
     let word =
@@ -58,6 +63,7 @@ pub enum Seen {
     Read(Token, Vec<u8>),
     Filled(Token),
     Abandoned(Token),
+    Forfeited(Token),
     Flushed(Token),
     Lost(String),
 }
@@ -94,6 +100,7 @@ impl Node {
                 Event::Read(token, bytes) => Seen::Read(token, bytes.to_vec()),
                 Event::Filled(token) => Seen::Filled(token),
                 Event::Abandoned(token) => Seen::Abandoned(token),
+                Event::Forfeited(token) => Seen::Forfeited(token),
                 Event::Flushed(token) => Seen::Flushed(token),
                 Event::Lost(cause) => Seen::Lost(cause),
             };
@@ -134,15 +141,23 @@ impl Exposed {
 
 /// Drives `nodes` until `done`. Whenever they have nothing to do, it sleeps until a descriptor's edge.
 #[track_caller]
-pub fn drive(nodes: &mut [Node], mut done: impl FnMut(&mut [Node]) -> bool) {
+pub fn drive(nodes: &mut [Node], done: impl FnMut(&mut [Node]) -> bool) {
+    assert!(drive_for(DEADLINE, nodes, done), "the test is stuck");
+}
+
+/// As [`drive`], but for no longer than `time`. Returns whether it was `done` by then.
+pub fn drive_for(
+    time: Duration,
+    nodes: &mut [Node],
+    mut done: impl FnMut(&mut [Node]) -> bool,
+) -> bool {
     let started = Instant::now();
     let mut sleeper = None;
-    loop {
-        assert!(started.elapsed() < DEADLINE, "the test is stuck");
+    while let Some(time_left) = time.checked_sub(started.elapsed()) {
         let finished = done(nodes);
         nodes.iter_mut().for_each(|node| node.endpoint.submit());
         if finished {
-            return;
+            return true;
         }
         let poll_all =
             |nodes: &mut [Node]| nodes.iter_mut().fold(false, |any, node| any | node.poll());
@@ -163,13 +178,14 @@ pub fn drive(nodes: &mut [Node], mut done: impl FnMut(&mut [Node]) -> bool) {
             sleeper
         });
         let mut ready = [MaybeUninit::uninit(); 8];
-        let limit = Timespec::try_from(DEADLINE).unwrap();
+        let limit = Timespec::try_from(time_left).unwrap();
         if let Ok((ready, _)) = epoll::wait(&*sleeper, &mut ready, Some(&limit)) {
             for event in ready {
                 while nodes[event.data.u64() as usize].endpoint.service() {}
             }
         }
     }
+    false
 }
 
 /// Drives `nodes` until the one at `index` has an event, and takes it.
