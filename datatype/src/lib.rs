@@ -24,6 +24,7 @@
 //! | check that two sides agree on types | [`Signature`], [`ViewMut::accepts`] |
 //! | stream a message | [`Segments`], [`Pack`], [`StreamPacker`] |
 //! | tell a peer about a layout | [`Datatype::encode`], [`Datatype::decode`] |
+//! | work on memory that others share | [`SharedBytes`], [`Datatype::runs`] |
 //! | combine arrays | [`reduce`], [`reduce_with`], [`Reduction`] |
 //! | combine while unpacking | [`Reducer`] |
 //!
@@ -49,14 +50,14 @@ mod view;
 pub use element::{Element, Plain, bytes_of, bytes_of_mut, zeroed_vec};
 pub use error::Error;
 pub use isa::Isa;
-pub use layout::{Datatype, Distribution, Order};
+pub use layout::{Datatype, Distribution, Order, Runs};
 pub use pack::{Pack, StreamPacker};
 pub use primitive::Primitive;
 pub use reduce::{Located, Op, Operand, Reducer, Reducible, Reduction, reduce, reduce_with};
 pub use segments::{Segment, Segments};
 pub use signature::{Signature, fits};
 pub use telpher_derive::{Element, Plain};
-pub use view::{View, ViewMut};
+pub use view::{SharedBytes, View, ViewMut};
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/derives.md")]

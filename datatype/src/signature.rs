@@ -56,8 +56,9 @@ impl Signature {
         self.0 & Self::MIXED != 0
     }
 
+    /// Whether data with one can stand for data with the other: they are the same, or one is bytes.
     #[inline]
-    pub(crate) fn agrees(self, other: Self) -> bool {
+    pub fn agrees(self, other: Self) -> bool {
         self == other || self == Self::BYTES || other == Self::BYTES
     }
 }

@@ -98,7 +98,7 @@ fn check(case: &Value) {
     let all = one.contiguous(number(&case["count"])).unwrap();
     for layout in [&all, &Datatype::decode(&all.encode()).unwrap()] {
         let mut found = Vec::new();
-        layout.for_each_run(|at, len| found.push((at, len)));
+        layout.runs().for_each(|at, len| found.push((at, len)));
         assert_eq!(found, runs, "{layout:?}");
     }
     check_transfers(&all, &offsets, &[1, 3, 7, 13, 101]);

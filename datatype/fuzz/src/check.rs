@@ -39,7 +39,7 @@ pub fn wire_form(bytes: &[u8]) {
     }
 
     let mut offsets = Vec::new();
-    layout.for_each_run(|at, len| offsets.extend(at.cast_unsigned()..at.cast_unsigned() + len));
+    layout.runs().for_each(|at, len| offsets.extend(at.cast_unsigned()..at.cast_unsigned() + len));
     let packed: Vec<_> = offsets.iter().map(|&at| window[at]).collect();
     Isa::available().for_each(|isa| assert!(view.clone().with_isa(isa).to_vec() == packed));
 

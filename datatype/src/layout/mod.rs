@@ -5,6 +5,7 @@ mod array;
 mod bounds;
 mod constructors;
 mod print;
+mod runs;
 mod wire;
 
 use std::collections::{BTreeMap, HashMap};
@@ -12,6 +13,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 
 pub use array::{Distribution, Order};
 use bounds::Bounds;
+pub use runs::Runs;
 
 use crate::element::Schema;
 use crate::plan::{Part, Plan};
@@ -183,16 +185,10 @@ impl Datatype {
         self.plan().signature
     }
 
-    /// Calls `visit` with the offset and length in bytes of each run of consecutive bytes, in packing order.
-    ///
-    /// ```
-    /// let mut runs = Vec::new();
-    /// telpher_datatype::Datatype::of::<f32>().indexed(&[1, 2, 1], &[4, 5, 0])?.for_each_run(|at, len| runs.push((at, len)));
-    /// assert_eq!(runs, [(16, 12), (0, 4)]);
-    /// # Ok::<(), telpher_datatype::Error>(())
-    /// ```
-    pub fn for_each_run(&self, visit: impl FnMut(isize, usize)) {
-        self.plan().root.for_each_run(visit);
+    /// Whether both are handles on one description. Layouts that were built apart are not, even if they are alike.
+    #[inline]
+    pub fn is_clone_of(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub(crate) fn shape(&self) -> &Shape {

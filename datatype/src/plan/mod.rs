@@ -141,6 +141,8 @@ pub(crate) struct Facts {
     pub runs: usize,
     /// The greatest common divisor of their lengths.
     pub grain: usize,
+    /// That of their offsets, the first of which is 0.
+    pub pitch: usize,
     /// Whether it is certain that no byte is covered twice.
     disjoint: bool,
 }
@@ -161,6 +163,7 @@ impl Body {
                 high: self.size.cast_signed(),
                 runs: 1,
                 grain: self.size,
+                pitch: 0,
                 disjoint: true,
             },
         }

@@ -202,6 +202,7 @@ impl Form {
                     low,
                     high,
                     runs: one.runs * count,
+                    pitch: gcd(stride.unsigned_abs(), one.pitch),
                     disjoint: overlap::loops_nest(*count, *stride, body),
                     ..one
                 }
@@ -220,7 +221,7 @@ impl Form {
 }
 
 fn together(parts: impl Iterator<Item = (isize, Facts)>) -> Facts {
-    let mut all = Facts { low: 0, high: 0, runs: 0, grain: 0, disjoint: true };
+    let mut all = Facts { low: 0, high: 0, runs: 0, grain: 0, pitch: 0, disjoint: true };
     let mut ranges = Vec::with_capacity(parts.size_hint().0);
     for (at, part) in parts {
         ranges.push(at + part.low..at + part.high);
@@ -229,6 +230,7 @@ fn together(parts: impl Iterator<Item = (isize, Facts)>) -> Facts {
             high: all.high.max(at + part.high),
             runs: all.runs + part.runs,
             grain: gcd(part.grain, all.grain),
+            pitch: gcd(gcd(at.unsigned_abs(), all.pitch), part.pitch),
             disjoint: all.disjoint && part.disjoint,
         };
     }

@@ -95,10 +95,17 @@ impl Part {
     }
 
     /// Visits all the runs, joining those that touch.
-    pub fn for_each_run(&self, mut visit: impl FnMut(isize, usize)) {
-        let (mut start, mut held) = (self.at, 0_usize);
-        self.walk(0, self.body.size, &mut |at, len| {
-            if at != start + held.cast_signed() {
+    pub fn for_each_run(&self, visit: impl FnMut(isize, usize)) {
+        self.for_each_run_in(0, self.body.size, visit);
+    }
+
+    /// Likewise, for the packed bytes that [`walk`](Self::walk) visits.
+    pub fn for_each_run_in(&self, skip: usize, len: usize, mut visit: impl FnMut(isize, usize)) {
+        let (mut start, mut held) = (0, 0_usize);
+        self.walk(skip, len, &mut |at, len| {
+            if held == 0 {
+                start = at;
+            } else if at != start + held.cast_signed() {
                 visit(start, held);
                 (start, held) = (at, 0);
             }

@@ -159,6 +159,22 @@ impl Reduction {
         Ok(())
     }
 
+    /// As [`apply`](Self::apply), with a kernel that is never inlined.
+    ///
+    /// # Safety
+    /// As many bytes as `from` has can be read and written at `into`, and are not those.
+    #[inline]
+    pub(crate) unsafe fn apply_unseen(self, into: *mut u8, from: &[u8]) -> Result<(), Error> {
+        let (len, size) = (from.len(), self.operand.size());
+        if len != size && !len.is_multiple_of(size) {
+            return Err(Error::PartialElement { size });
+        }
+        let rows = Rows { into, from: from.as_ptr(), places: Places::ONE, len };
+        // SAFETY: the row is of whole elements, and the caller vouches for its memory.
+        unsafe { std::hint::black_box(self.kernel)(self.isa, &rows) }
+        Ok(())
+    }
+
     fn signature(self) -> Signature {
         match self.operand {
             Operand::Real(primitive) | Operand::Complex(primitive) => Signature::uniform(primitive),

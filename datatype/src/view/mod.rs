@@ -4,12 +4,14 @@
 mod destination;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod shared;
 mod source;
 
 use std::any::TypeId;
 use std::fmt;
 
 pub use destination::ViewMut;
+pub use shared::SharedBytes;
 pub use source::View;
 
 use crate::element::{Clearance, Schema};
