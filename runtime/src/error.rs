@@ -78,8 +78,9 @@ pub enum Error {
     #[error("this rank has closed: the tokio runtime that it was started on has shut down")]
     RuntimeShutDown,
 
-    /// Buffered sends that had completed were never received.
-    #[error("{count} buffered message(s) were not delivered: {cause}")]
+    /// Buffered sends that had completed were never received, or a batch that was dropped unfinished
+    /// was not confirmed.
+    #[error("{count} buffered message(s) or batch(es) were not delivered: {cause}")]
     #[non_exhaustive]
     Undelivered {
         /// How many.
@@ -134,7 +135,7 @@ pub enum Error {
         rank: usize,
         /// The offset, in elements.
         at: usize,
-        /// The length of the access, in elements.
+        /// The length of the access, or the span of its layout, in elements.
         count: usize,
         /// The length of the window, in elements.
         len: usize,
@@ -151,6 +152,32 @@ pub enum Error {
         /// The window's elements.
         expected: Signature,
     },
+
+    /// An accumulate or atomic, or a view of a window, does not lie on whole elements. Nothing was sent.
+    #[error(
+        "the access is misaligned: its offsets and lengths must be multiples of {alignment} bytes"
+    )]
+    #[non_exhaustive]
+    Misaligned {
+        /// What the elements call for, in bytes.
+        alignment: usize,
+    },
+
+    /// A window cannot be lent, since a rank has more than one handle on it.
+    #[error("cannot lend the window: rank {rank} still has a clone, view or batch of it")]
+    #[non_exhaustive]
+    WindowInUse {
+        /// The lowest such rank.
+        rank: usize,
+    },
+
+    /// A window was lent, and that was dropped or failed midway. It takes no more accesses.
+    #[error("the window was lent and never returned, so it takes no more accesses")]
+    WindowLent,
+
+    /// The results of one batch were asked for a get of another.
+    #[error("the ticket does not come from the batch that fetched these values")]
+    ForeignTicket,
 
     /// A collective was started while another was running on the same communicator.
     #[error("another collective is running on this communicator: await one before the next")]

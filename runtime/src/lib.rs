@@ -20,7 +20,8 @@
 //! | send and receive | [`Peer`], or [`Communicator`] to receive from any rank |
 //! | run many sends and receives at once | [`Requests`] |
 //! | send columns, faces or structs | [`datatype`] |
-//! | write and read other ranks' memory | [`Window`] |
+//! | write, read and update other ranks' memory | [`Window`], [`Target`], [`Counters`] |
+//! | send many small accesses together | [`Batch`], [`SharedBatch`] |
 //!
 //! Every future can be dropped or forgotten soundly, and its "Cancel safety" section says what that
 //! does. A peer that dies is an [`Error`] for the operations that need it. The runtime must have I/O
@@ -45,7 +46,10 @@ pub mod testing;
 mod transport;
 mod warning;
 
-pub use api::{Any, Claim, Communicator, Completion, Peer, Requests, TagPattern, Target, Window};
+pub use api::{
+    Any, Batch, Claim, Communicator, Completion, Counters, Fetched, Peer, Place, Requests,
+    SharedBatch, TagPattern, Target, Ticket, Window, WindowGuard,
+};
 pub use bootstrap::in_process::in_process;
 pub use bootstrap::join::{init, launch};
 pub use config::{Config, TransportChoice};

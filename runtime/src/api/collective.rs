@@ -35,7 +35,7 @@ impl Collectives {
 /// A collective that is running. Dropping it unfinished breaks the communicator's collectives, here
 /// and on every other rank.
 pub(super) struct Collective<'a> {
-    world: &'a Communicator,
+    pub world: &'a Communicator,
     first_tag: u64,
     outcome: Option<Result<()>>,
 }
@@ -53,6 +53,11 @@ impl<'a> Collective<'a> {
         Ok(Self { world, first_tag: state.started * STEPS, outcome: None })
     }
 
+    /// Its number among the communicator's collectives.
+    pub fn serial(&self) -> u64 {
+        self.first_tag / STEPS
+    }
+
     pub fn send<'b>(&self, to: usize, step: u8, bytes: &'b [u8]) -> Send<View<'b>> {
         let (context, tag) = (self.world.context.internal(), self.first_tag + u64::from(step));
         let label = Label { context, tag, signature: Signature::of::<u8>() };
@@ -67,12 +72,12 @@ impl<'a> Collective<'a> {
     }
 
     /// Ends it with the result of its messages.
-    pub fn finish(mut self, result: Result<()>) -> Result<()> {
+    pub fn finish<R>(mut self, result: Result<R>) -> Result<R> {
         let result = result.map_err(|error| match error {
             Error::Truncated { message, .. } => Self::mismatch(message.source()),
             error => error,
         });
-        self.outcome = Some(result.clone());
+        self.outcome = Some(result.as_ref().map(drop).map_err(Error::clone));
         result
     }
 

@@ -47,6 +47,7 @@ impl Communicator {
         let core = Core::new(me, transports, routes.iter().copied(), settings);
         let shared = Shared {
             endpoint: Endpoint::start(core, spin)?,
+            runtime: tokio::runtime::Handle::current(),
             me,
             transports: kinds,
             pool: Arc::new(Pool::new(arena, registrars)),

@@ -1,7 +1,5 @@
 //! The handles that users hold, and their futures.
 
-#![forbid(unsafe_code)]
-
 mod barrier;
 mod claim;
 mod collective;
@@ -14,7 +12,6 @@ mod requests;
 mod sending;
 mod shared;
 mod tag;
-mod target;
 mod window;
 
 pub use claim::Claim;
@@ -22,5 +19,6 @@ pub use communicator::Communicator;
 pub use peer::Peer;
 pub use requests::{Completion, Requests};
 pub use tag::{Any, TagPattern};
-pub use target::Target;
-pub use window::Window;
+pub use window::{
+    Batch, Counters, Fetched, Place, SharedBatch, Target, Ticket, Window, WindowGuard,
+};

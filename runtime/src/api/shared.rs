@@ -11,6 +11,8 @@ use crate::{Error, Result, TransportKind};
 /// Dropping it closes the rank.
 pub(super) struct Shared {
     pub endpoint: Arc<Endpoint>,
+    /// The one that the rank was started on.
+    pub runtime: tokio::runtime::Handle,
     pub me: PeerId,
     /// How each rank is reached.
     pub transports: Vec<TransportKind>,
@@ -21,6 +23,11 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    #[cold]
+    pub fn refusal(&self, peer: PeerId) -> Result<()> {
+        self.endpoint.with(|core| core.refusal(peer))
+    }
+
     pub fn peer(&self, rank: usize) -> Result<PeerId> {
         let size = self.transports.len();
         if rank < size { Ok(PeerId(rank as u32)) } else { Err(Error::NoSuchRank { rank, size }) }

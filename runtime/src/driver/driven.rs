@@ -181,7 +181,7 @@ impl<'a, O: Operation> Driven<'a, O> {
         if engine.poller.is_some() || engine.spin.is_zero() || !engine.core.is_nothing_queued() {
             return None;
         }
-        engine.has_been_polled = true;
+        engine.attendance.note_future();
         engine.core.work();
         let has_events =
             (0..LOOKS_PER_READING).any(|_| engine.core.drain_patiently(&mut self.operation));
@@ -236,7 +236,7 @@ impl<'a, O: Operation> Driven<'a, O> {
             if engine.core.waiters.is_stirred() {
                 continue;
             }
-            engine.has_been_polled = true;
+            engine.attendance.note_future();
             let may_spin = engine.poller == Some(waiter) && !matches!(self.wait, Wait::Over);
             if engine.core.drain(&mut self.operation)
                 || engine.core.has_work()

@@ -31,14 +31,43 @@ pub(super) struct Engine {
     /// How long to go on looking after the last event. Zero where that would only hold up the peer.
     pub spin: Duration,
     pub poller: Option<WaiterId>,
-    /// A future has looked for events since the task last did.
-    pub has_been_polled: bool,
+    pub attendance: Attendance,
+    pub has_deputy: bool,
+    /// The deputy, while it sleeps with no timer.
+    pub deputy: Option<Waker>,
     /// The last poller gave up after the whole spin time, so the task need not spin too.
     pub has_spun: bool,
     pub task: Sleep,
     looks: u32,
     /// When to give up closing, if nobody waits for it.
     pub deadline: Option<Instant>,
+}
+
+/// Whether anyone has looked for events since the task, and since the deputy, last asked.
+#[derive(Default)]
+pub(super) struct Attendance {
+    for_task: bool,
+    for_deputy: bool,
+}
+
+impl Attendance {
+    /// Notes that a future has looked.
+    #[inline]
+    pub fn note_future(&mut self) {
+        (self.for_task, self.for_deputy) = (true, true);
+    }
+
+    pub fn note_task(&mut self) {
+        self.for_deputy = true;
+    }
+
+    pub fn take_for_task(&mut self) -> bool {
+        std::mem::take(&mut self.for_task)
+    }
+
+    pub fn take_for_deputy(&mut self) -> bool {
+        std::mem::take(&mut self.for_deputy)
+    }
 }
 
 /// How the endpoint's task is asleep.
@@ -79,7 +108,9 @@ impl Endpoint {
             core,
             spin,
             poller: None,
-            has_been_polled: false,
+            attendance: Attendance::default(),
+            has_deputy: false,
+            deputy: None,
             has_spun: true,
             task: Sleep::Awake,
             looks: 0,
@@ -114,7 +145,7 @@ impl Endpoint {
     /// of a dead peer.
     pub fn look<R>(&self, mut find: impl FnMut(&mut Core) -> Option<R>) -> Option<R> {
         let mut engine = self.lock();
-        engine.has_been_polled = true;
+        engine.attendance.note_future();
         engine.looks = engine.looks.wrapping_add(1);
         let is_service_due = engine.looks.is_multiple_of(LOOKS_PER_SERVICE);
         let core = &mut engine.core;
@@ -194,9 +225,23 @@ impl Endpoint {
         if engine.needs_task() {
             engine.wake_task();
         }
+        if engine.deputy.is_some() {
+            let deputy = engine.deputy.take();
+            engine.core.waiters.due.extend(deputy);
+        }
         if engine.core.has_effects() {
             self.run_effects(engine);
         }
+    }
+
+    /// Ends a turn of the deputy, which the next turn of anyone else is to wake.
+    pub(super) fn unlock_for_deputy<'a>(
+        &'a self,
+        mut engine: MutexGuard<'a, Engine>,
+        waker: Waker,
+    ) {
+        engine.deputy = Some(waker);
+        self.run_effects(engine);
     }
 
     /// Wakers, subscribers and allocators are other people's code, and may come back for the lock.

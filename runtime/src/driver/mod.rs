@@ -10,9 +10,13 @@
 //! - *armed*, on the transports' descriptors, with no timer;
 //! - on *standby*, while futures are polling and peers need not pay for wake-ups. A timer then lets
 //!   it notice that they have stopped, which they may do without being dropped.
+//!
+//! When the program keeps the runtime itself from running, a *deputy* on another thread serves the
+//! rank's windows.
 
 #![forbid(unsafe_code)]
 
+mod deputy;
 mod driven;
 mod endpoint;
 mod task;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use telpher_shm::Origin;
+
 use super::endpoint::{Endpoint, Engine, LINGER, Sleep};
 use super::yield_now;
 use crate::protocol::Core;
@@ -13,17 +15,17 @@ use crate::warning::warn;
 use crate::{Error, Result};
 
 /// How often the task looks in while futures do the polling. It is tokio's finest.
-const STANDBY: Duration = Duration::from_millis(1);
+pub(super) const STANDBY: Duration = Duration::from_millis(1);
 
 pub(super) struct Task {
     endpoint: Arc<Endpoint>,
-    /// Each with the index of its transport.
     descriptors: Vec<(usize, Watch)>,
     timer: Option<Pin<Box<tokio::time::Sleep>>>,
     is_timer_set: bool,
     is_armed: bool,
     /// When it last had something to do, while it spins.
     idle_since: Option<Instant>,
+    origin: Origin,
 }
 
 enum Next {
@@ -35,12 +37,17 @@ enum Next {
 
 impl Task {
     pub fn new(endpoint: Arc<Endpoint>) -> Result<Self> {
-        let mut descriptors = Vec::new();
-        for (index, transport) in endpoint.lock().core.transports.iter().enumerate() {
-            descriptors.extend(Watch::new(&**transport)?.map(|watch| (index, watch)));
-        }
-        let (timer, idle_since) = (None, None);
-        Ok(Self { endpoint, descriptors, timer, is_timer_set: false, is_armed: false, idle_since })
+        let descriptors = watch_transports(&endpoint.lock().core)?;
+        let (timer, idle_since, origin) = (None, None, Origin::here());
+        Ok(Self {
+            endpoint,
+            descriptors,
+            timer,
+            is_timer_set: false,
+            is_armed: false,
+            idle_since,
+            origin,
+        })
     }
 
     /// Lets transports attend to their descriptors. Returns whether any has more to do.
@@ -76,12 +83,13 @@ impl Task {
             engine.core.lose_patience(false);
         }
         if engine.poller.is_some() && !is_closing {
-            if !has_ticked || std::mem::take(&mut engine.has_been_polled) {
+            if !has_ticked || engine.attendance.take_for_task() {
                 return Next::Standby;
             }
             engine.poller = None;
         }
-        let has_been_polled = std::mem::take(&mut engine.has_been_polled);
+        let has_been_polled = engine.attendance.take_for_task();
+        engine.attendance.note_task();
         let has_spun = std::mem::take(&mut engine.has_spun);
 
         if run(&mut engine.core) {
@@ -130,8 +138,17 @@ impl Task {
     }
 }
 
+/// Watches the transports' descriptors on the current runtime. Each comes with its transport's index.
+pub(super) fn watch_transports(core: &Core) -> Result<Vec<(usize, Watch)>> {
+    let mut descriptors = Vec::new();
+    for (index, transport) in core.transports.iter().enumerate() {
+        descriptors.extend(Watch::new(&**transport)?.map(|watch| (index, watch)));
+    }
+    Ok(descriptors)
+}
+
 /// Does what there is to do, for one turn at most. Returns whether there was anything.
-fn run(core: &mut Core) -> bool {
+pub(super) fn run(core: &mut Core) -> bool {
     let mut any = false;
     while core.has_work() | core.drain(&mut ()) {
         any = true;
@@ -188,6 +205,10 @@ impl Future for Task {
 impl Drop for Task {
     /// Runs when the endpoint has closed, and also when the runtime shuts down first.
     fn drop(&mut self) {
+        if !self.origin.is_here() {
+            // A forked child shares its parent's epoll set, and the lock's holder may not exist here.
+            return std::mem::forget(std::mem::take(&mut self.descriptors));
+        }
         if !std::thread::panicking() {
             self.linger();
         }

@@ -13,6 +13,8 @@ use telpher_shm::{Block, Mapping};
 pub(crate) enum Rights {
     Read,
     ReadWrite,
+    /// The device's own atomics, where it has any, and reads.
+    Atomic,
 }
 
 /// A transport's record of registered memory. Dropping it ends all access by the device.

@@ -7,7 +7,7 @@ use std::sync::{Arc, Once};
 
 use telpher_shm::Arena;
 
-use super::{Pages, Registrar, Rights};
+use super::{Exposed, Pages, Registrar, Rights};
 use crate::warning::warn;
 use crate::{Error, Result};
 
@@ -30,7 +30,9 @@ impl Pool {
     /// Zeroed pages for `count` values of `size` bytes. Pages that a device will not register are
     /// still good for frames, so that is only a warning.
     pub fn allocate(&self, count: usize, size: usize, rights: Rights) -> Result<Pages> {
-        let block = count.checked_mul(size).ok_or(io::ErrorKind::OutOfMemory.into());
+        // Only a window is written by others, and it has a latch as well.
+        let footprint = |len| if rights == Rights::Read { len } else { Exposed::footprint(len) };
+        let block = count.checked_mul(size).map(footprint).ok_or(io::ErrorKind::OutOfMemory.into());
         let block = block.and_then(|len| self.arena.allocate(len)).map_err(|cause| {
             Error::system(format!("allocate {count} values of {size} byte(s)"), cause)
         })?;

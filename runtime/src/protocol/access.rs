@@ -1,51 +1,65 @@
-//! Puts and gets at their origin, where the target's memory is not mapped.
+//! One-sided operations at their origin, where this CPU does not do them itself.
 
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 
-use telpher_shm::Mapping;
-
+use super::bundle::Single;
 use super::data::{Destination, Sink, Source};
-use super::frame::{Control, Data};
+use super::frame::Command;
 use super::inflow::Inflow;
 use super::link::unqueue;
+use super::outbound::{Asker, Order};
 use super::table::Key;
 use super::waiters::Owner;
 use super::{Core, Job, WindowId};
-use crate::transport::{PeerId, Remote, Token};
+use crate::memory::{Site, Verb};
+use crate::transport::{Atomic, Offload, PeerId, Remote, Token};
 use crate::{Error, Result};
 
-/// A range of a peer's window. It is not empty, and has been checked against the window's length.
+/// An access, less its data. It has been checked against the part.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
+pub(crate) struct Span<'a> {
     pub peer: PeerId,
     pub window: WindowId,
-    /// The start of the window, if a device can reach it. Otherwise the access goes by frames.
-    pub remote: Option<Remote>,
-    pub at: usize,
+    pub verb: Verb,
+    pub site: Site<'a>,
+    /// The bytes of the window that it touches.
     pub len: usize,
+    /// It may be cut only at multiples of this.
+    pub grain: usize,
 }
 
-/// The best way to a peer's window.
-pub(crate) enum Reach {
-    /// The flag is cleared when the peer closes or is lost.
-    Mapped(Arc<Mapping>, Arc<AtomicBool>),
+/// How an access travels.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Way {
+    Orders,
+    /// The device's writes or reads, one or more for each run, to a part that starts here.
     Device(Remote),
-    Frames,
+    /// The owner's device does this. It is asked directly if the part's start is given.
+    Atomic(Atomic, Option<Remote>),
+}
+
+/// How far an access has got.
+pub(crate) enum Stage {
+    Issuing,
+    /// All of it is on its way, ahead of whatever is started the same way from now on.
+    Issued,
+    /// Its record is gone.
+    Done(Result<()>),
 }
 
 pub(super) struct Access {
-    pub span: Span,
+    pub peer: PeerId,
     pub owner: Owner,
-    pub result: Option<Result<()>>,
+    error: Option<Error>,
     pub stalled: bool,
-    /// A put's bytes that have left.
-    sent: usize,
-    /// A put has asked for its confirmation.
-    confirming: bool,
-    /// A get's bytes.
-    inflow: Inflow,
+    /// One of its pieces waits among the link's orders. The next is not made until that has left.
+    is_queued: bool,
+    issued: usize,
+    /// The answers, flushes or grants that have yet to come.
+    pub awaited: usize,
+    /// The device has been given writes, and no flush since.
+    pub needs_flush: bool,
+    inflow: Option<Inflow>,
 }
 
 /// What a device's read is for.
@@ -53,136 +67,252 @@ pub(super) struct Access {
 pub(super) enum Reading {
     /// Part of the message that the sender calls this.
     Message(Key),
-    Get(Key),
+    Access(Key),
 }
 
 impl Reading {
     /// Offsets leave the top bit free.
-    const GET: u64 = 1 << 63;
+    const ACCESS: u64 = 1 << 63;
 
     fn token(self, offset: usize) -> Token {
         match self {
             Self::Message(send) => Token([send.to_bits(), offset as u64]),
-            Self::Get(access) => Token([access.to_bits(), offset as u64 | Self::GET]),
+            Self::Access(access) => Token([access.to_bits(), offset as u64 | Self::ACCESS]),
         }
     }
 
     pub fn from_token(Token([key, offset]): Token) -> (Self, usize) {
-        let kind = if offset & Self::GET == 0 { Self::Message } else { Self::Get };
-        (kind(Key::from_bits(key)), (offset & !Self::GET) as usize)
+        let kind = if offset & Self::ACCESS == 0 { Self::Message } else { Self::Access };
+        (kind(Key::from_bits(key)), (offset & !Self::ACCESS) as usize)
     }
 }
 
 impl Core {
-    /// Chooses how to reach `len` bytes that `peer` has exposed, at `remote` if at all.
-    pub fn reach(&mut self, peer: PeerId, remote: Option<Remote>, len: usize) -> Reach {
-        let Some(remote) = remote.filter(|_| self.refusal(peer).is_ok()) else {
-            return Reach::Frames;
-        };
-        let transport = self.transport(peer);
-        if transport.offload().is_some() {
-            return Reach::Device(remote);
-        }
-        match transport.direct().and_then(|direct| direct.map(peer, remote, len).ok()) {
-            Some(mapping) => Reach::Mapped(Arc::new(mapping), self.open_flag(peer)),
-            None => Reach::Frames,
-        }
+    /// Makes the record of an access whose first `done` bytes have been seen to.
+    pub fn post_access(&mut self, span: &Span<'_>, done: usize, owner: Owner) -> Key {
+        let key = self.post_wait(span.peer, owner);
+        let mut inflow = (span.verb.fetches() > 0).then(|| Inflow::new(span.len));
+        inflow.iter_mut().for_each(|inflow| inflow.skip(done));
+        let access = &mut self.accesses[key];
+        (access.issued, access.awaited, access.inflow) = (done, 0, inflow);
+        key
     }
 
-    /// A flag that stays set for as long as [`refusal`](Self::refusal) is `Ok`.
-    pub fn open_flag(&mut self, peer: PeerId) -> Arc<AtomicBool> {
-        let link = &mut self.links[peer.index()];
-        let is_open = link.refusal.is_none();
-        link.open_flag.get_or_insert_with(|| Arc::new(AtomicBool::new(is_open))).clone()
+    /// Makes a record that waits for one word from `peer`.
+    pub(super) fn post_wait(&mut self, peer: PeerId, owner: Owner) -> Key {
+        self.accesses.insert(Access {
+            peer,
+            owner,
+            error: self.refusal(peer).err(),
+            stalled: false,
+            is_queued: false,
+            issued: 0,
+            awaited: 1,
+            needs_flush: false,
+            inflow: None,
+        })
     }
 
-    pub fn post_access(&mut self, span: Span, owner: Owner) -> Key {
-        let result = self.refusal(span.peer).err().map(Err);
-        let inflow = Inflow::new(span.len);
-        let access =
-            Access { span, owner, result, stalled: false, sent: 0, confirming: false, inflow };
-        self.accesses.insert(access)
+    /// Asks to hear once all that this rank has started at `peer` has been done.
+    pub fn post_flush(&mut self, peer: PeerId, owner: Owner) -> Key {
+        let key = self.post_wait(peer, owner);
+        self.links[peer.index()].outbound().has_loose_writes = false;
+        // Nobody withdraws it: it is also what a later fence would find in place of those writes.
+        self.tell(peer, WindowId::NONE, Command::Flush, Asker::Access(key));
+        key
     }
 
-    /// Lets a put go on. Its record is gone once this returns its result.
-    pub fn step_put(&mut self, key: Key, source: &impl Source) -> Option<Result<()>> {
-        loop {
-            let Access { span, sent, confirming, ref result, .. } = self.accesses[key];
-            if result.is_some() {
-                return self.remove_access(key);
-            }
-            if confirming {
-                return None;
-            }
-            if !self.has_fuel() {
-                self.rouse(Job::Access(key));
-                return None;
-            }
-            let len = (span.len - sent).min(self.links[span.peer.index()].max_body);
-            if !self.put_piece(key, span, sent, len, source) {
-                self.stall(span.peer, Job::Access(key));
-                return None;
-            }
-            let access = &mut self.accesses[key];
-            access.sent += len;
-            // A frame carries the request with the last piece. A device takes it as one more step.
-            access.confirming =
-                if span.remote.is_some() { len == 0 } else { access.sent == span.len };
-        }
+    /// The result of a flush or a lock, if it has one. Its record is then gone.
+    pub fn step_wait(&mut self, key: Key) -> Option<Result<()>> {
+        let access = &self.accesses[key];
+        (access.awaited == 0 || access.error.is_some()).then(|| {
+            let is_done = self.accesses[key].awaited == 0;
+            self.remove_access(key).filter(|_| !is_done).map_or(Ok(()), Err)
+        })
     }
 
-    fn put_piece(
+    /// Lets an access go on. Every call is given the same `span` and `way`.
+    pub fn step_access(
         &mut self,
         key: Key,
-        span: Span,
-        offset: usize,
-        len: usize,
-        source: &impl Source,
-    ) -> bool {
-        let (peer, at) = (span.peer, span.at + offset);
-        let mut fill = |out: &mut [u8]| source.pack(offset, out);
-        let Some(remote) = span.remote else {
-            let last_of = (offset + len == span.len).then_some(key);
-            let header = Data::Put { window: span.window, at, last_of }.encode();
-            return self.transmit(peer, header, len, &mut fill);
-        };
-        let started = self.attempt(peer, |transport| {
-            transport.offload().is_some_and(|offload| match len {
-                0 => offload.flush(peer, remote.at(at - 1), Token([key.to_bits(), 0])),
-                _ => offload.write(peer, remote.at(at), len, &mut fill),
-            })
-        });
-        if started {
-            self.burn(len);
-            self.links[peer.index()].reads_started += u64::from(len == 0);
+        span: &Span<'_>,
+        way: Way,
+        from: &impl Source,
+        into: &mut dyn Destination,
+    ) -> Stage {
+        if let Some(inflow) = &mut self.accesses[key].inflow {
+            self.fuel -= inflow.deliver(into, &mut self.scratch).cast_signed();
         }
-        started
+        if self.accesses[key].error.is_none() {
+            self.issue(key, span, way, from);
+        }
+        let access = &self.accesses[key];
+        let is_issued = access.issued == span.len && !access.needs_flush;
+        let is_done = is_issued
+            && access.awaited == 0
+            && access.inflow.as_ref().is_none_or(Inflow::is_complete);
+        if is_done || access.error.is_some() {
+            return Stage::Done(self.remove_access(key).filter(|_| !is_done).map_or(Ok(()), Err));
+        }
+        if is_issued { Stage::Issued } else { Stage::Issuing }
     }
 
-    /// Lets a get go on. Its record is gone once this returns its result.
-    pub fn step_get(&mut self, key: Key, into: &mut dyn Destination) -> Option<Result<()>> {
+    fn issue(&mut self, key: Key, span: &Span<'_>, way: Way, from: &impl Source) {
         let access = &mut self.accesses[key];
-        self.fuel -= access.inflow.deliver(into, &mut self.scratch).cast_signed();
-        if access.inflow.is_complete() {
-            access.result = Some(Ok(()));
-        }
-        if access.result.is_some() {
-            return self.remove_access(key);
-        }
-        let (offset, end) = (access.inflow.requested(), access.inflow.next_end(&mut self.scratch)?);
-        let Span { peer, window, remote, at, .. } = access.span;
-        let reached = match remote {
-            Some(remote) => self.start_reads(peer, remote.at(at), offset..end, Reading::Get(key)),
-            None => {
-                let get = Control::Get { access: key, window, at, offset, end };
-                if self.transmit_control(peer, get) { end } else { offset }
-            }
+        let end = match &mut access.inflow {
+            Some(inflow) => inflow.next_end(&mut self.scratch).unwrap_or(access.issued),
+            None => span.len,
         };
-        self.accesses[key].inflow.request(reached);
-        if reached < end {
+        let end = if end == span.len { end } else { end / span.grain * span.grain };
+        while let Access { issued, is_queued: false, .. } = self.accesses[key]
+            && issued < end
+        {
+            if !self.has_fuel() {
+                return self.rouse(Job::Access(key));
+            }
+            let len = match way {
+                Way::Orders => self.order_piece(key, span, issued..end, from),
+                Way::Device(start) => self.offload_pieces(key, span, start, issued..end, from),
+                Way::Atomic(atomic, start) => self.start_atomic(key, span, atomic, start),
+            };
+            if len == 0 {
+                return self.stall(span.peer, Job::Access(key));
+            }
+            let access = &mut self.accesses[key];
+            access.issued += len;
+            access.inflow.iter_mut().for_each(|inflow| inflow.request(issued + len));
+        }
+        if let (Way::Device(start), true) = (way, self.accesses[key].needs_flush) {
+            self.flush_writes(key, span.peer, start);
+        }
+    }
+
+    /// Gives one order for as much of `range` as fits. Returns how much that is.
+    fn order_piece(
+        &mut self,
+        key: Key,
+        span: &Span<'_>,
+        Range { start, end }: Range<usize>,
+        from: &impl Source,
+    ) -> usize {
+        let capacity = self.links[span.peer.index()].max_body;
+        let slot = span.site.layout.map(|layout| self.slot_for(span.peer, layout));
+        if slot == Some(None) {
+            let mut bundle = self.spare_bundles.pop().unwrap_or_default();
+            let len = bundle.add(span, (start, end), from, capacity);
+            let (command, body) = bundle.seal();
+            self.order_for(key, span, len, (command, body.len()), &mut |out| body.write(out));
+            self.recycle_bundle(bundle);
+            return len;
+        }
+        let piece = Single::new(span, slot.flatten(), start, end, capacity);
+        let order = (piece.command(), piece.body_len());
+        self.order_for(key, span, piece.len, order, &mut |out| piece.write(out, from));
+        piece.len
+    }
+
+    fn order_for(
+        &mut self,
+        key: Key,
+        span: &Span<'_>,
+        covered: usize,
+        (command, len): (Command, usize),
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) {
+        let (window, fetched) = (span.window, covered * span.verb.fetches());
+        let order = Order { window, command, len, fetched, asker: Asker::Access(key) };
+        let has_left = self.order(span.peer, order, fill);
+        let access = &mut self.accesses[key];
+        (access.is_queued, access.awaited) = (!has_left, access.awaited + 1);
+    }
+
+    /// Has the device write or read the runs at the start of `range`. Returns how many bytes there
+    /// was room for.
+    fn offload_pieces(
+        &mut self,
+        key: Key,
+        span: &Span<'_>,
+        start: Remote,
+        range: Range<usize>,
+        from: &impl Source,
+    ) -> usize {
+        let Span { peer, site, verb, .. } = *span;
+        let range = range.start..range.end.min(range.start + self.links[peer.index()].max_body);
+        let (mut offset, mut has_room) = (range.start, true);
+        let mut offload = |at: usize, len: usize| {
+            has_room = has_room
+                && if verb.writes() {
+                    self.start_write(peer, start.at(at), len, &mut |out| from.pack(offset, out))
+                } else {
+                    self.start_read(peer, start.at(at), len, Reading::Access(key).token(offset))
+                };
+            offset += if has_room { len } else { 0 };
+        };
+        match site.layout {
+            None => offload(site.at + range.start, range.len()),
+            Some(layout) => layout.runs().for_each_in(range.clone(), |at, len| {
+                offload(site.at.wrapping_add_signed(at), len);
+            }),
+        }
+        self.accesses[key].needs_flush |= verb.writes() && offset > range.start;
+        offset - range.start
+    }
+
+    fn start_write(
+        &mut self,
+        peer: PeerId,
+        to: Remote,
+        len: usize,
+        fill: &mut dyn FnMut(&mut [u8]),
+    ) -> bool {
+        let is_started = self.attempt(peer, |transport| {
+            transport.offload().is_some_and(|o| o.write(peer, to, len, fill))
+        });
+        if is_started {
+            self.burn(len);
+        }
+        is_started
+    }
+
+    fn start_read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
+        self.await_device(peer, |offload| offload.read(peer, from, len, token))
+    }
+
+    /// Starts something that reads the peer's memory, and so ends with an event.
+    fn await_device(&mut self, peer: PeerId, start: impl FnOnce(&mut dyn Offload) -> bool) -> bool {
+        let is_started =
+            self.attempt(peer, |transport| transport.offload().is_some_and(|o| start(o)));
+        self.links[peer.index()].reads_started += u64::from(is_started);
+        is_started
+    }
+
+    fn flush_writes(&mut self, key: Key, peer: PeerId, probe: Remote) {
+        if self.await_device(peer, |offload| offload.flush(peer, probe, Token([key.to_bits(), 0])))
+        {
+            let access = &mut self.accesses[key];
+            (access.needs_flush, access.awaited) = (false, access.awaited + 1);
+        } else {
             self.stall(peer, Job::Access(key));
         }
-        None
+    }
+
+    /// Returns the length of the word, or 0 if there is no room.
+    fn start_atomic(
+        &mut self,
+        key: Key,
+        span: &Span<'_>,
+        atomic: Atomic,
+        start: Option<Remote>,
+    ) -> usize {
+        let Span { peer, site: Site { at, .. }, len, .. } = *span;
+        let Some(start) = start else {
+            let order = (Command::Count { at }, atomic.len());
+            self.order_for(key, span, len, order, &mut |body| atomic.write(body));
+            return len;
+        };
+        let token = Reading::Access(key).token(0);
+        let is_started = self.await_device(peer, |o| o.atomic(peer, start.at(at), atomic, token));
+        if is_started { len } else { 0 }
     }
 
     /// Has the device read `range` of what starts at `from`. Returns how far there was room for.
@@ -194,60 +324,77 @@ impl Core {
         reading: Reading,
     ) -> usize {
         let max_body = self.links[peer.index()].max_body;
-        for offset in range.clone().step_by(max_body) {
-            let (len, token) = (max_body.min(range.end - offset), reading.token(offset));
-            if !self.attempt(peer, |transport| {
-                transport.offload().is_some_and(|o| o.read(peer, from.at(offset), len, token))
-            }) {
-                return offset;
-            }
-            self.links[peer.index()].reads_started += 1;
-        }
-        range.end
-    }
-
-    /// Removes an access, and returns its result if it has one. What has left still takes effect.
-    pub fn remove_access(&mut self, key: Key) -> Option<Result<()>> {
-        let mut access = self.accesses.remove(key);
-        access.inflow.restart(&mut self.scratch);
-        if access.stalled {
-            unqueue(&mut self.links[access.span.peer.index()].stalled, &Job::Access(key));
-        }
-        access.result
-    }
-
-    pub(super) fn on_reply(
-        &mut self,
-        peer: PeerId,
-        key: Key,
-        offset: usize,
-        bytes: &[u8],
-        sink: &mut impl Sink,
-    ) {
-        let Some(access) = self.accesses.get_mut(key).filter(|a| a.span.peer == peer) else {
-            return;
+        let is_refused = |&offset: &usize| {
+            let len = max_body.min(range.end - offset);
+            !self.start_read(peer, from.at(offset), len, reading.token(offset))
         };
-        let owner = access.owner;
-        let into =
-            if self.waiters.is_current(owner) { sink.destination(owner.member) } else { None };
-        self.should_give_way |= into.is_none();
-        access.inflow.accept(offset, bytes, into, &mut self.scratch);
-        self.waiters.notify(owner);
+        range.clone().step_by(max_body).find(is_refused).unwrap_or(range.end)
     }
 
-    pub(super) fn on_applied(&mut self, peer: PeerId, key: Key) {
+    /// Ends an access that has not finished. What has left still takes effect.
+    pub fn cancel_access(&mut self, key: Key, span: &Span<'_>, way: Way) {
+        let is_offloaded = matches!(way, Way::Device(_) | Way::Atomic(_, Some(_)));
+        if is_offloaded && span.verb.writes() && self.refusal(span.peer).is_ok() {
+            self.links[span.peer.index()].outbound().has_loose_writes = true;
+        }
+        self.remove_access(key);
+    }
+
+    /// Removes a record, and returns its error.
+    pub fn remove_access(&mut self, key: Key) -> Option<Error> {
+        let mut access = self.accesses.remove(key);
+        access.inflow.iter_mut().for_each(|inflow| inflow.restart(&mut self.scratch));
+        if access.stalled {
+            unqueue(&mut self.links[access.peer.index()].stalled, &Job::Access(key));
+        }
+        if access.is_queued {
+            self.withdraw_order(access.peer, key);
+        }
+        access.error
+    }
+
+    pub(super) fn on_piece_left(&mut self, key: Key) {
         if let Some(access) = self.accesses.get_mut(key)
-            && access.span.peer == peer
-            && access.confirming
+            && std::mem::take(&mut access.is_queued)
         {
-            access.result = Some(Ok(()));
             self.waiters.notify(access.owner);
         }
     }
 
+    /// Takes fetched bytes, which are the next ones unless their `offset` is given.
+    pub(super) fn on_fetched(
+        &mut self,
+        peer: PeerId,
+        key: Key,
+        offset: Option<usize>,
+        bytes: &[u8],
+        sink: &mut impl Sink,
+    ) {
+        let Some(Access { inflow: Some(inflow), owner, .. }) =
+            self.accesses.get_mut(key).filter(|access| access.peer == peer)
+        else {
+            return;
+        };
+        let into =
+            if self.waiters.is_current(*owner) { sink.destination(owner.member) } else { None };
+        self.should_give_way |= into.is_none();
+        inflow.accept(offset.unwrap_or(inflow.arrived()), bytes, into, &mut self.scratch);
+        self.waiters.notify(*owner);
+    }
+
+    /// Takes an answer, a flush or a grant.
+    pub(super) fn on_confirmed(&mut self, peer: PeerId, key: Key) {
+        if let Some(access) = self.accesses.get_mut(key).filter(|access| access.peer == peer) {
+            access.awaited = access.awaited.saturating_sub(1);
+            if access.awaited == 0 {
+                self.waiters.notify(access.owner);
+            }
+        }
+    }
+
     pub(super) fn fail_accesses(&mut self, peer: PeerId, error: &Error) {
-        for key in self.accesses.select(|a| a.span.peer == peer && a.result.is_none()) {
-            self.accesses[key].result = Some(Err(error.clone()));
+        for key in self.accesses.select(|access| access.peer == peer && access.error.is_none()) {
+            self.accesses[key].error = Some(error.clone());
             self.waiters.notify(self.accesses[key].owner);
         }
     }

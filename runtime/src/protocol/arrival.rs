@@ -2,7 +2,7 @@
 
 use super::credit::Credit;
 use super::data::{Appetite, Sink};
-use super::envelope::{Envelope, Lane};
+use super::envelope::{Context, Envelope, Lane};
 use super::frame::{Control, Label, Offer, Violation};
 use super::receive::Stage;
 use super::scratch::Payload;
@@ -200,6 +200,17 @@ impl Core {
                 }
                 Some(send)
             }
+        }
+    }
+
+    /// Frees the messages of a context in which nothing will be received any more.
+    pub(super) fn discard_messages(&mut self, context: Context) {
+        let is_left =
+            |message: &Message| message.envelope.context == context && message.receive.is_none();
+        let left = self.messages.iter().filter(|(_, message)| is_left(message));
+        for slot in left.map(|(slot, _)| slot).collect::<Vec<_>>() {
+            self.unqueue_message(slot);
+            self.free_message(slot);
         }
     }
 

@@ -14,22 +14,28 @@ pub struct Audit {
     /// The budget that buffered sends have taken.
     pub buffered_bytes: usize,
     /// For each peer and lane, the messages and bytes that may still be sent to it.
-    pub credit: Vec<[(usize, usize); 2]>,
+    pub credit: Vec<[(usize, usize); 3]>,
     /// For each peer and lane, the credit that it is thought to have.
-    pub lent: Vec<[(usize, usize); 2]>,
+    pub lent: Vec<[(usize, usize); 3]>,
 }
 
 impl Core {
     pub fn audit(&self) -> Audit {
         let pair = |credit: super::Credit| (credit.messages, credit.bytes);
         let lanes = || self.links.iter().map(|link| link.lanes.each_ref());
-        let operations = self.sends.len() + self.receives.len() + self.accesses.len();
-        let memory = self.buffers.len() + self.lent.len() + self.windows.len();
+        let operations =
+            self.sends.len() + self.receives.len() + self.accesses.len() + self.lots.len();
+        let memory = self.buffers.len() + self.lent.len() + self.parts.len();
         let memory = memory + self.scratch.wide_inflows;
         let stalled: usize =
             self.links.iter().map(|link| link.stalled.len() + link.announced).sum();
+        let orders = self.links.iter().map(|link| {
+            link.outbound.as_ref().map_or(0, |outbound| outbound.held())
+                + link.inbound.as_ref().map_or(0, |inbound| inbound.held())
+        });
+        let orders = orders.sum::<usize>() + self.queued_orders + self.batched;
         Audit {
-            records: self.waiters.len() + operations + memory + stalled,
+            records: self.waiters.len() + operations + memory + stalled + orders,
             messages: self.messages.len(),
             unexpected_bytes: lanes().flatten().map(|l| l.ledger.lent_and_held().1.bytes).sum(),
             buffered_bytes: self.buffered_bytes,

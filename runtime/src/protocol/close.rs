@@ -1,6 +1,6 @@
 //! Closing this endpoint.
 //!
-//! Operations that have not completed fail at once. Each link then delivers its buffered sends, says
+//! Operations that have not completed fail at once. Each link then delivers its buffered sends and batches, says
 //! `Goodbye`, waits until the transport has passed that on, and is disconnected. A link that has
 //! buffered sends first says `Closing`, so that two ranks never wait for each other to receive. It
 //! says so again once all are announced, so that the peer does not wait for some other message.
@@ -17,6 +17,7 @@ impl Core {
         if self.closing.is_some() {
             return;
         }
+        self.seal_lots(None);
         (self.closing, self.has_had_trouble) = (Some(reason.clone()), true);
         for key in self.sends.select(|send| send.owner.is_some()) {
             self.fail_send(key, reason.clone());
@@ -30,7 +31,7 @@ impl Core {
         (self.unexpected, self.messages, self.transfers) = Default::default();
         for peer in self.peers() {
             self.refuse(peer, reason);
-            if self.links[peer.index()].buffered > 0 {
+            if self.links[peer.index()].owes_delivery() {
                 self.queue_after_reads(peer, Control::Closing { is_silent: false });
             }
         }
@@ -39,7 +40,7 @@ impl Core {
     /// Closes without delivering anything more. Peers take this rank for dead.
     pub fn abort(&mut self, reason: &Error) {
         self.close(reason);
-        self.abandon_windows();
+        self.abandon_parts();
         for peer in self.peers() {
             self.end_link(peer, reason);
             self.disconnect(peer);
@@ -55,7 +56,7 @@ impl Core {
         let Some(reason) = self.closing.clone() else { return false };
         for peer in self.peers() {
             let link = &mut self.links[peer.index()];
-            let (phase, word) = if link.buffered == 0 {
+            let (phase, word) = if !link.owes_delivery() {
                 (Phase::Leaving, Control::Goodbye)
             } else if link.lanes.iter().all(|lane| lane.queue.is_empty()) {
                 (Phase::Silent, Control::Closing { is_silent: true })
@@ -99,7 +100,7 @@ impl Core {
         while !self.lent.is_empty() && self.drain(&mut ()) {}
         self.unsubmitted = 0;
         self.garbage.extend(self.transports.drain(..).map(Garbage::Transport));
-        self.abandon_windows();
+        self.abandon_parts();
         match self.undelivered.take() {
             Some((count, cause)) => Err(Error::Undelivered { count, cause: Box::new(cause) }),
             None => Ok(()),

@@ -17,6 +17,9 @@ impl Credit {
     /// What each peer gets for collectives. A rank is seldom more than a few steps ahead of another.
     pub(super) const INTERNAL: Self = Self { messages: 1 << 16, bytes: 4 << 20 };
 
+    /// What each peer gets for notifications, which are empty.
+    pub(super) const NOTIFICATIONS: Self = Self { messages: 1 << 18, bytes: 0 };
+
     /// More than any machine has, and small enough to be added up and to travel in a frame.
     pub(super) const MOST_BYTES: usize = usize::MAX >> 2;
 

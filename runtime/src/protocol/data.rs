@@ -15,6 +15,12 @@ pub(crate) trait Source {
     fn ready(&self, offset: usize) -> usize;
 
     fn pack(&self, offset: usize, out: &mut [u8]);
+
+    /// All of the bytes, if that is how they lie in memory.
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        None
+    }
 }
 
 /// The memory of a receive or a get.
@@ -87,6 +93,44 @@ impl Source for View<'_> {
     fn pack(&self, offset: usize, out: &mut [u8]) {
         View::pack(self, offset, out);
     }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        View::as_bytes(self)
+    }
+}
+
+impl Source for &[u8] {
+    #[inline]
+    fn ready(&self, offset: usize) -> usize {
+        self.len() - offset
+    }
+
+    #[inline]
+    fn pack(&self, offset: usize, out: &mut [u8]) {
+        out.copy_from_slice(&self[offset..][..out.len()]);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        Some(self)
+    }
+}
+
+impl Destination for &mut [u8] {
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        check_fit(message, self.len(), || Signature::BYTES, |_, _| true)
+    }
+
+    #[inline]
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    #[inline]
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Some(self)
+    }
 }
 
 impl Destination for ViewMut<'_> {
@@ -100,6 +144,7 @@ impl Destination for ViewMut<'_> {
         ViewMut::unpack(self, offset, bytes);
     }
 
+    #[inline]
     fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
         ViewMut::as_bytes_mut(self)
     }

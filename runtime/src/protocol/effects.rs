@@ -5,8 +5,9 @@ use std::task::Waker;
 
 use arrayvec::ArrayVec;
 
-use super::Core;
-use crate::memory::{Owned, Pages};
+use super::{Core, Credit};
+use crate::Error;
+use crate::memory::{Exposed, Owned, Pages};
 use crate::transport::{PeerId, Transport};
 
 /// Something that may take system calls to free.
@@ -15,6 +16,7 @@ pub(crate) enum Garbage {
     Pages(Pages),
     /// Pages whose contents must outlive this side's use of them.
     Abandoned(Pages),
+    Mapping(Exposed),
     Transport(Box<dyn Transport>),
 }
 
@@ -24,6 +26,7 @@ impl Garbage {
             Self::Buffer(buffer) => drop(buffer),
             Self::Pages(pages) => drop(pages),
             Self::Abandoned(pages) => pages.abandon(),
+            Self::Mapping(memory) => drop(memory),
             Self::Transport(transport) => drop(transport),
         }
     }
@@ -32,7 +35,9 @@ impl Garbage {
 /// A warning for the user. Each is given once.
 pub(crate) enum Notice {
     MessageLimit(PeerId),
+    NotificationLimit(PeerId),
     BufferedBudget(usize),
+    LostBatch(Error),
 }
 
 impl fmt::Display for Notice {
@@ -43,11 +48,20 @@ impl fmt::Display for Notice {
                 "sends to rank {rank} are waiting: it holds as many messages from this rank as it \
                  will without receiving them (its limit is TELPHER_UNEXPECTED_MESSAGES)"
             ),
+            Self::NotificationLimit(PeerId(rank)) => write!(
+                f,
+                "notifying puts to rank {rank} are waiting: it holds {} notifications from this \
+                 rank that it has not awaited",
+                Credit::NOTIFICATIONS.messages
+            ),
             Self::BufferedBudget(budget) => write!(
                 f,
                 "a buffered send is waiting like an ordinary one: its copy does not fit the budget \
                  of {budget} bytes (raise TELPHER_BUFFERED_BYTES)"
             ),
+            Self::LostBatch(cause) => {
+                write!(f, "a batch that was dropped unfinished has lost operations: {cause}")
+            }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
+use super::WindowId;
 use crate::Status;
 use crate::transport::PeerId;
 
@@ -17,17 +18,32 @@ impl Context {
         Self(self.0 | 1)
     }
 
+    /// The context of the notifications to a part.
+    pub fn notifications(part: WindowId) -> Self {
+        Self(part.0 << 2 | 2)
+    }
+
+    #[inline]
     pub(super) fn lane(self) -> Lane {
-        if self.0 & 1 == 0 { Lane::User } else { Lane::Internal }
+        match self.0 & 3 {
+            0 => Lane::User,
+            1 => Lane::Internal,
+            _ => Lane::Notifications,
+        }
     }
 }
 
-/// Each lane of a link has credits and a queue of its own, so that collectives never wait behind
-/// messages that the user has not received.
+/// Each lane of a link has credits and a queue of its own, so that neither collectives nor
+/// notifications wait behind what the user has not received of another kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Lane {
     User,
     Internal,
+    Notifications,
+}
+
+impl Lane {
+    pub const ALL: [Self; 3] = [Self::User, Self::Internal, Self::Notifications];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

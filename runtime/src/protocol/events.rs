@@ -5,7 +5,6 @@ use std::ops::ControlFlow;
 use super::data::Sink;
 use super::frame::{Control, Data, Frame, Label, Violation};
 use super::table::Key;
-use super::target::Serving;
 use super::{Core, Reading};
 use crate::Error;
 use crate::transport::{Event, Handler, Header, PeerId, Transport};
@@ -73,8 +72,8 @@ impl Core {
                     Some(label) => self.on_eager(peer, label, body, sink),
                     None => self.on_frame(peer, header, body, sink),
                 };
-                if let Err(Violation(what)) = handled {
-                    self.on_lost(peer, format!("it broke the protocol with {what}"));
+                if let Err(violation) = handled {
+                    self.end_link(peer, &violation.by(peer));
                 }
             }
             Event::Room(peer) if is_up(self, peer) => self.on_room(peer),
@@ -83,7 +82,7 @@ impl Core {
                 self.on_read_ended(peer);
                 match Reading::from_token(token) {
                     (Reading::Message(send), at) => self.on_segment(peer, send, at, bytes, sink),
-                    (Reading::Get(access), at) => self.on_reply(peer, access, at, bytes, sink),
+                    (Reading::Access(key), at) => self.on_fetched(peer, key, Some(at), bytes, sink),
                 }
             }
             Event::ReadInto { peer, token, pages, complete } => {
@@ -91,8 +90,9 @@ impl Core {
             }
             Event::Flushed { peer, token } if is_up(self, peer) => {
                 self.on_read_ended(peer);
-                self.on_applied(peer, Key::from_bits(token.0[0]));
+                self.on_confirmed(peer, Key::from_bits(token.0[0]));
             }
+            Event::OwnAtomic { token, old } => self.on_counted(token, old),
             Event::Lost { peer, cause } if is_up(self, peer) => self.on_lost(peer, cause),
             _ => self.burn(0),
         }
@@ -113,8 +113,8 @@ impl Core {
         match data {
             Data::Eager(label) => self.on_eager(peer, label, body, sink)?,
             Data::Segment { send, offset } => self.on_segment(peer, send, offset, body, sink),
-            Data::Put { window, at, last_of } => self.on_put(peer, window, at, body, last_of)?,
-            Data::Reply { access, offset } => self.on_reply(peer, access, offset, body, sink),
+            Data::Order { window, command } => self.on_order(peer, window, command, body)?,
+            Data::Answer { done } => self.on_answer(peer, done, body, sink)?,
         }
         Ok(())
     }
@@ -132,11 +132,8 @@ impl Core {
                 self.links[peer.index()].lane(lane).credit.add(credit);
                 self.schedule(peer);
             }
-            Control::Get { access, window, at, offset, end } => {
-                self.on_get(peer, Serving { access, window, at, offset, end })?;
-            }
-            Control::Applied { access } => self.on_applied(peer, access),
-            Control::Release { window } => self.on_release(peer, window),
+            Control::Granted { lock } => self.on_confirmed(peer, lock),
+            Control::Unlatched => self.on_unlatched(),
             Control::Break { context, tag, rank, fault } => {
                 self.on_break(context, tag, rank, fault)
             }

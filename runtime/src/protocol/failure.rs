@@ -33,6 +33,7 @@ impl Fault {
 
 impl Core {
     /// Why nothing can be sent to `peer`, if that is so.
+    #[inline]
     pub fn refusal(&self, peer: PeerId) -> Result<()> {
         self.links[peer.index()].refusal.as_deref().cloned().map_or(Ok(()), Err)
     }
@@ -86,9 +87,11 @@ impl Core {
         let link = &mut self.links[peer.index()];
         link.refusal = Some(Box::new(error.clone()));
         if let Some(flag) = &link.open_flag {
-            flag.store(false, Ordering::Release);
+            flag.store(false, Ordering::SeqCst);
         }
+        self.leave_latches(peer);
         self.fail_accesses(peer, error);
+        self.fail_lots(peer, error);
     }
 
     /// Fails every send to a peer that will read no more, of frames or of this side's memory.
@@ -138,15 +141,18 @@ impl Core {
             return;
         }
         link.phase = Phase::Ended;
-        (link.control, link.after_reads, link.serving) = Default::default();
+        (link.control, link.after_reads, link.inbound) = Default::default();
         (self.has_had_trouble, self.ended_links) = (true, self.ended_links + 1);
         self.on_room(peer);
         self.abandon_sends(peer, error);
+        self.abandon_orders(peer, error);
         if self.closing.is_some() {
-            return;
+            // Other ranks' orders may wait for a latch or a lock, and their closing for those.
+            return self.unlatch_and_unlock(peer);
         }
         tracing::debug!(rank = peer.0, %error, "link ended");
         self.refuse(peer, error);
+        self.unlatch_and_unlock(peer);
         self.release_all_held_by(peer);
 
         let is_loss = !matches!(error, Error::PeerClosed { .. });

@@ -9,26 +9,27 @@ use telpher_datatype::Signature;
 
 use super::credit::Credit;
 use super::envelope::{Context, Lane};
+use super::layouts::Slot;
 use super::table::Key;
 use super::{Fault, WindowId};
+use crate::Error;
 use crate::transport::{Header, PeerId, Remote};
 
 const EAGER: u8 = 1;
 const SEGMENT: u8 = 2;
-const PUT: u8 = 3;
-const REPLY: u8 = 4;
+const ORDER: u8 = 3;
+const ANSWER: u8 = 4;
 const ANNOUNCE: u8 = 5;
 const OFFER: u8 = 6;
 const GRANT: u8 = 7;
 const ACK: u8 = 8;
 const CANCEL: u8 = 9;
 const CREDIT: u8 = 10;
-const GET: u8 = 11;
-const APPLIED: u8 = 12;
-const RELEASE: u8 = 13;
-const BREAK: u8 = 14;
-const CLOSING: u8 = 15;
-const GOODBYE: u8 = 16;
+const GRANTED: u8 = 11;
+const UNLATCHED: u8 = 12;
+const BREAK: u8 = 13;
+const CLOSING: u8 = 14;
+const GOODBYE: u8 = 15;
 
 /// What a sender says of a message, apart from its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,10 +54,29 @@ pub(super) enum Data {
     Eager(Label),
     /// Part of an announced message.
     Segment { send: Key, offset: usize },
-    /// Part of a put. The last part asks for [`Control::Applied`].
-    Put { window: WindowId, at: usize, last_of: Option<Key> },
-    /// Part of the answer to a [`Control::Get`].
-    Reply { access: Key, offset: usize },
+    /// Something for a target to do, after the link's earlier orders.
+    Order { window: WindowId, command: Command },
+    /// Bytes that the oldest order has fetched, after which this many orders are complete.
+    Answer { done: u32 },
+}
+
+/// What an order asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Command {
+    /// The pieces of a [bundle](super::bundle), whose data has this length.
+    Apply { data: usize, is_atomic: bool },
+    /// An atomic of the target's device. The body has its operands.
+    Count { at: usize },
+    /// Part of the wire form of a layout.
+    Define { slot: Slot, is_last: bool },
+    /// Asks for [`Control::Granted`].
+    Lock { lock: Key, is_exclusive: bool },
+    /// Ends a lock, or the request for it.
+    Unlock { lock: Key },
+    /// The sender will not touch the window again.
+    Release,
+    /// Nothing but the answer.
+    Flush,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -92,22 +112,12 @@ pub(super) enum Control {
         lane: Lane,
         credit: Credit,
     },
-    /// Asks for bytes `offset..end` of a get that starts at `at`.
-    Get {
-        access: Key,
-        window: WindowId,
-        at: usize,
-        offset: usize,
-        end: usize,
+    /// The receiver of this frame holds the lock that it asked for.
+    Granted {
+        lock: Key,
     },
-    /// A put is in the window.
-    Applied {
-        access: Key,
-    },
-    /// The sender will not touch this window again.
-    Release {
-        window: WindowId,
-    },
+    /// The sender has released a latch that the receiver had reserved.
+    Unlatched,
     /// The collective that starts at `tag` cannot finish, nor can any after it.
     Break {
         context: Context,
@@ -133,6 +143,15 @@ pub(super) enum Frame {
 /// How a peer has broken the protocol. It ends the link.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Violation(pub &'static str);
+
+impl Violation {
+    /// What the link to `peer` ends with.
+    #[cold]
+    pub fn by(self, peer: PeerId) -> Error {
+        let cause = format!("it broke the protocol with {}", self.0);
+        Error::PeerLost { rank: peer.index(), cause }
+    }
+}
 
 const MALFORMED: Violation = Violation("a malformed frame");
 
@@ -176,12 +195,39 @@ impl Data {
         match self {
             Self::Eager(label) => label.encode(EAGER, 0),
             Self::Segment { send, offset } => [SEGMENT.into(), send.to_bits(), offset as u64],
-            Self::Put { window, at, last_of } => {
-                let first = first_word(PUT, last_of.is_some().into(), window.0);
-                [first, last_of.map_or(0, Key::to_bits), at as u64]
+            Self::Order { window, command } => {
+                let (kind, operand, flag) = command.encode();
+                [first_word(ORDER, kind, window.0), operand, flag.into()]
             }
-            Self::Reply { access, offset } => [REPLY.into(), access.to_bits(), offset as u64],
+            Self::Answer { done } => [first_word(ANSWER, 0, done), 0, 0],
         }
+    }
+}
+
+impl Command {
+    fn encode(self) -> (u8, u64, bool) {
+        match self {
+            Self::Apply { data, is_atomic } => (0, data as u64, is_atomic),
+            Self::Count { at } => (1, at as u64, false),
+            Self::Define { slot, is_last } => (2, slot.0.into(), is_last),
+            Self::Lock { lock, is_exclusive } => (3, lock.to_bits(), is_exclusive),
+            Self::Unlock { lock } => (4, lock.to_bits(), false),
+            Self::Release => (5, 0, false),
+            Self::Flush => (6, 0, false),
+        }
+    }
+
+    fn decode(kind: u8, operand: u64, flag: bool) -> Result<Self, Violation> {
+        Ok(match kind {
+            0 => Self::Apply { data: size(operand)?, is_atomic: flag },
+            1 => Self::Count { at: size(operand)? },
+            2 => Self::Define { slot: Slot(operand as u8), is_last: flag },
+            3 => Self::Lock { lock: Key::from_bits(operand), is_exclusive: flag },
+            4 => Self::Unlock { lock: Key::from_bits(operand) },
+            5 => Self::Release,
+            6 => Self::Flush,
+            _ => return Err(MALFORMED),
+        })
     }
 }
 
@@ -208,12 +254,8 @@ impl Control {
             Self::Credit { lane, credit } => {
                 [first_word(CREDIT, lane as u8, 0), credit.messages as u64, credit.bytes as u64]
             }
-            Self::Get { access, window, at, offset, end } => {
-                body.extend([offset as u64, end as u64]);
-                [first_word(GET, 0, window.0), access.to_bits(), at as u64]
-            }
-            Self::Applied { access } => [APPLIED.into(), access.to_bits(), 0],
-            Self::Release { window } => [first_word(RELEASE, 0, window.0), 0, 0],
+            Self::Granted { lock } => [GRANTED.into(), lock.to_bits(), 0],
+            Self::Unlatched => [UNLATCHED.into(), 0, 0],
             Self::Break { context, tag, rank, fault } => {
                 [first_word(BREAK, fault as u8, context.0), tag, rank.0.into()]
             }
@@ -246,19 +288,12 @@ impl Control {
             }
             (ACK, 0, 0) => Self::Ack { send: key },
             (CANCEL, 0 | 1, 0) => Self::Cancel { send: key, needs_ack: flags == 1 },
-            (CREDIT, 0 | 1, 0) => Self::Credit {
-                lane: if flags == 0 { Lane::User } else { Lane::Internal },
+            (CREDIT, _, 0) => Self::Credit {
+                lane: *Lane::ALL.get(usize::from(flags)).ok_or(MALFORMED)?,
                 credit: Credit { messages: size(second)?, bytes: size(third)? },
             },
-            (GET, 0, 2) => Self::Get {
-                access: key,
-                window: WindowId(field),
-                at: size(third)?,
-                offset: size(word(0))?,
-                end: size(word(1))?,
-            },
-            (APPLIED, 0, 0) => Self::Applied { access: key },
-            (RELEASE, 0, 0) => Self::Release { window: WindowId(field) },
+            (GRANTED, 0, 0) => Self::Granted { lock: key },
+            (UNLATCHED, 0, 0) => Self::Unlatched,
             (BREAK, _, 0) => Self::Break {
                 context: Context(field),
                 tag: second,
@@ -280,12 +315,11 @@ impl Frame {
         Ok(Self::Data(match first as u8 {
             EAGER => Data::Eager(Label::decode(header)),
             SEGMENT => Data::Segment { send: key, offset: size(third)? },
-            PUT => Data::Put {
+            ORDER => Data::Order {
                 window: WindowId((first >> 32) as u32),
-                at: size(third)?,
-                last_of: (first >> 8 & 1 == 1).then_some(key),
+                command: Command::decode((first >> 8) as u8, second, third != 0)?,
             },
-            REPLY => Data::Reply { access: key, offset: size(third)? },
+            ANSWER => Data::Answer { done: (first >> 32) as u32 },
             _ => return Control::decode(header, body).map(Self::Control),
         }))
     }
@@ -315,18 +349,23 @@ mod tests {
 
     #[test]
     fn every_kind_survives_its_encoding() {
-        let (send, access) = (Key::from_bits(u64::MAX - 1), Key::from_bits(1 << 40 | 2));
+        let (send, lock) = (Key::from_bits(u64::MAX - 1), Key::from_bits(1 << 40 | 2));
         let (context, window) = (Context(u32::MAX), WindowId(u32::MAX - 3));
         let label = Label { context, tag: u64::MAX, signature: Signature::of::<f64>() };
         let offer = |heap| Offer { at: Remote { address: u64::MAX - 4, key: u32::MAX }, heap };
         let (at, offset, end) = (5 << 32, 6 << 32, 7 << 32);
-        let data = [
-            Data::Eager(label),
-            Data::Segment { send, offset },
-            Data::Put { window, at, last_of: None },
-            Data::Put { window, at, last_of: Some(access) },
-            Data::Reply { access, offset },
+        let data =
+            [Data::Eager(label), Data::Segment { send, offset }, Data::Answer { done: u32::MAX }];
+        let commands = [
+            Command::Apply { data: at, is_atomic: true },
+            Command::Count { at },
+            Command::Define { slot: Slot(31), is_last: true },
+            Command::Lock { lock, is_exclusive: true },
+            Command::Unlock { lock },
+            Command::Release,
+            Command::Flush,
         ];
+        let data = data.into_iter().chain(commands.map(|command| Data::Order { window, command }));
         let control = [
             Control::Announce { label, send, len: end, offer: None },
             Control::Announce { label, send, len: end, offer: Some(offer(false)) },
@@ -336,9 +375,8 @@ mod tests {
             Control::Ack { send },
             Control::Cancel { send, needs_ack: true },
             Control::Credit { lane: Lane::Internal, credit: Credit { messages: at, bytes: end } },
-            Control::Get { access, window, at, offset, end },
-            Control::Applied { access },
-            Control::Release { window },
+            Control::Granted { lock },
+            Control::Unlatched,
             Control::Closing { is_silent: true },
             Control::Goodbye,
         ];
@@ -355,7 +393,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_means_the_same_when_encoded_again(
-            (kind, flags) in (0..20u8, 0..4u8),
+            (kind, flags) in (0..20u8, 0..8u8),
             (field, second, third) in any::<(u32, u64, u64)>(),
             body in (0..6usize).prop_flat_map(|words| vec(any::<u8>(), 8 * words..=8 * words + 1)),
         ) {

@@ -7,8 +7,9 @@ use std::sync::atomic::AtomicBool;
 use super::credit::{Credit, Ledger};
 use super::envelope::Lane;
 use super::frame::Control;
+use super::inbound::Inbound;
+use super::outbound::Outbound;
 use super::table::Key;
-use super::target::Serving;
 use super::{Core, Job};
 use crate::Error;
 use crate::transport::{Fill, Header, PeerId, Transport};
@@ -33,7 +34,7 @@ pub(super) struct Link {
     pub transport: usize,
     pub max_body: usize,
     least_segment: usize,
-    pub lanes: [LaneState; 2],
+    pub lanes: [LaneState; Lane::ALL.len()],
     /// Why the peer takes no more messages or accesses, if it does not.
     pub refusal: Option<Box<Error>>,
     /// The peer will start no more messages.
@@ -47,8 +48,9 @@ pub(super) struct Link {
     pub after_reads: VecDeque<(u64, Control)>,
     pub reads_started: u64,
     pub reads_ended: u64,
-    /// The peer's gets that are being answered.
-    pub serving: VecDeque<Serving>,
+    /// One-sided traffic to the peer and from it. Most links of a large job have none.
+    pub outbound: Option<Box<Outbound>>,
+    pub inbound: Option<Box<Inbound>>,
     /// Jobs that found no room.
     pub stalled: VecDeque<Job>,
 
@@ -94,7 +96,11 @@ impl Link {
             transport: route.transport,
             max_body,
             least_segment: transport.least_segment().min(max_body),
-            lanes: [lane(route.allowance, limit), lane(Credit::INTERNAL, Credit::INTERNAL)],
+            lanes: [
+                lane(route.allowance, limit),
+                lane(Credit::INTERNAL, Credit::INTERNAL),
+                lane(Credit::NOTIFICATIONS, Credit::NOTIFICATIONS),
+            ],
             refusal: None,
             is_silent: false,
             phase: Phase::Up,
@@ -103,7 +109,8 @@ impl Link {
             after_reads: VecDeque::new(),
             reads_started: 0,
             reads_ended: 0,
-            serving: VecDeque::new(),
+            outbound: None,
+            inbound: None,
             stalled: VecDeque::new(),
             announced: 0,
             buffered: 0,
@@ -119,6 +126,21 @@ impl Link {
     }
 
     #[inline]
+    pub fn outbound(&mut self) -> &mut Outbound {
+        self.outbound.get_or_insert_default()
+    }
+
+    #[inline]
+    pub fn inbound(&mut self) -> &mut Inbound {
+        self.inbound.get_or_insert_default()
+    }
+
+    /// Whether something that has completed for its caller has yet to be delivered.
+    pub fn owes_delivery(&self) -> bool {
+        self.buffered > 0 || self.outbound.as_ref().is_some_and(|outbound| outbound.unapplied > 0)
+    }
+
+    #[inline]
     pub fn has_ended(&self) -> bool {
         self.phase >= Phase::Ended
     }
@@ -131,9 +153,9 @@ impl Link {
 
     /// For a rank's link to itself, whether a completed send may not have arrived yet.
     pub fn is_looping_back(&self) -> bool {
-        let lane = &self.lanes[Lane::User as usize];
-        lane.ledger.lent_messages() != lane.credit.messages
-            || self.buffered > 0 && lane.credit.messages > 0 && !lane.queue.is_empty()
+        let [user, _, notifications] = &self.lanes;
+        [user, notifications].iter().any(|lane| lane.ledger.lent_messages() != lane.credit.messages)
+            || self.buffered > 0 && user.credit.messages > 0 && !user.queue.is_empty()
     }
 }
 
@@ -218,6 +240,9 @@ impl Core {
         let link = &mut self.links[peer.index()];
         link.reads_ended += 1;
         let ended = link.reads_ended;
+        if link.outbound.as_ref().is_some_and(|outbound| outbound.is_backed_up()) {
+            self.schedule(peer);
+        }
         while let Some((_, control)) =
             self.links[peer.index()].after_reads.pop_front_if(|(reads, _)| *reads <= ended)
         {
@@ -241,8 +266,13 @@ impl Core {
     /// Sends what waits for the link, the most urgent first, for as long as there is room.
     pub(super) fn flush(&mut self, peer: PeerId) {
         let link = &mut self.links[peer.index()];
+        // First, since it needs no room, and still as scheduled, since its answers leave below.
+        let has_obeyed = link.inbound.is_none() || self.obey_deferred(peer);
+        let link = &mut self.links[peer.index()];
         link.scheduled = false;
-        if link.has_ended() {
+        if !has_obeyed && !link.has_ended() {
+            self.schedule(peer);
+        } else if link.has_ended() {
             return self.disconnect(peer);
         }
         while let Some(&control) = self.links[peer.index()].control.front() {
@@ -253,8 +283,10 @@ impl Core {
         }
         // A pass that runs out of fuel is followed by another, which the order below survives.
         let finished = self.flush_lane(peer, Lane::Internal)
+            && self.flush_lane(peer, Lane::Notifications)
             && self.flush_lane(peer, Lane::User)
-            && self.serve_gets(peer);
+            && self.flush_answers(peer)
+            && self.flush_orders(peer);
         if self.links[peer.index()].full {
             return;
         }

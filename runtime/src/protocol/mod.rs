@@ -10,7 +10,9 @@ mod access;
 mod arrival;
 #[cfg(any(test, feature = "test-hooks"))]
 mod audit;
+mod bundle;
 mod close;
+mod counters;
 mod credit;
 mod data;
 mod effects;
@@ -18,16 +20,21 @@ mod envelope;
 mod events;
 mod failure;
 mod frame;
+mod inbound;
 mod inflow;
+mod layouts;
 mod link;
+mod locks;
+mod lot;
 mod matcher;
+mod outbound;
+mod part;
 mod queues;
 mod receive;
 mod rendezvous;
 mod scratch;
 mod send;
 mod table;
-mod target;
 #[cfg(test)]
 mod tests;
 mod transfer;
@@ -40,10 +47,11 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use self::access::{Access, Reading};
-pub(crate) use self::access::{Reach, Span};
+pub(crate) use self::access::{Span, Stage, Way};
 use self::arrival::Message;
 #[cfg(feature = "test-hooks")]
 pub use self::audit::Audit;
+use self::bundle::Bundle;
 pub(crate) use self::credit::Credit;
 pub(crate) use self::data::{Appetite, Destination, Sink, Source, check_fit};
 use self::effects::{Garbage, Notice};
@@ -52,15 +60,17 @@ use self::failure::Fault;
 pub(crate) use self::frame::Label;
 use self::link::Link;
 pub(crate) use self::link::Route;
+use self::lot::Lot;
+pub(crate) use self::lot::Pause;
 use self::matcher::{Posted, Unexpected};
+use self::part::Part;
+pub(crate) use self::part::{Reach, WindowId};
 use self::receive::Receive;
 pub(crate) use self::receive::Role;
 use self::scratch::Scratch;
 pub(crate) use self::send::Parcel;
 pub(crate) use self::table::Key;
 use self::table::Table;
-use self::target::Exposed;
-pub(crate) use self::target::WindowId;
 use self::transfer::Transfer;
 use self::waiters::Waiters;
 pub(crate) use self::waiters::{Owner, WaiterId};
@@ -100,8 +110,19 @@ pub(crate) struct Core {
     /// Numbers both arrivals and postings.
     next_order: u64,
 
-    windows: HashMap<WindowId, Exposed>,
+    parts: HashMap<WindowId, Part>,
     next_window: u32,
+    /// The links whose next order has found a latch taken.
+    awaiting_latches: Vec<PeerId>,
+    queued_orders: usize,
+
+    lots: Table<Lot>,
+    /// The bytes that batches hold, open or queued.
+    batched: usize,
+    /// The lots that wait for that to shrink. Some have gone.
+    cramped_lots: Vec<Key>,
+    spare_bundles: Vec<Bundle>,
+    warned_of_batch: bool,
 
     fuel: isize,
     should_give_way: bool,
@@ -127,7 +148,7 @@ pub(crate) struct Core {
     unreported_losses: VecDeque<PeerId>,
     /// For each context whose collectives are broken, the first tag that is affected, and why.
     broken: HashMap<Context, (u64, Error)>,
-    /// How many buffered sends were lost, and why the first was.
+    /// How many buffered sends and dropped batches were lost, and why the first was.
     undelivered: Option<(usize, Error)>,
 
     garbage: Vec<Garbage>,
@@ -180,8 +201,15 @@ impl Core {
             probes: Posted::default(),
             unexpected: Unexpected::default(),
             next_order: 0,
-            windows: HashMap::default(),
+            parts: HashMap::default(),
             next_window: first_serial,
+            awaiting_latches: Vec::new(),
+            queued_orders: 0,
+            lots: Table::new(first_serial),
+            batched: 0,
+            cramped_lots: Vec::new(),
+            spare_bundles: Vec::new(),
+            warned_of_batch: false,
             fuel: 0,
             should_give_way: false,
             chores: VecDeque::new(),

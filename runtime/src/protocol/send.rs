@@ -142,7 +142,10 @@ impl Core {
             let Some(&key) = link.lane(lane).queue.front() else { return true };
             if link.lane(lane).credit.messages == 0 {
                 if !std::mem::replace(&mut link.warned_of_limit, true) {
-                    self.notices.push(Notice::MessageLimit(peer));
+                    self.notices.push(match lane {
+                        Lane::Notifications => Notice::NotificationLimit(peer),
+                        Lane::User | Lane::Internal => Notice::MessageLimit(peer),
+                    });
                 }
                 return true;
             }

@@ -138,7 +138,7 @@ impl Core {
     pub fn needs_events(&self) -> bool {
         self.waiters.any_parked()
             || self.full_links > 0
-            || self.buffered_bytes > 0
+            || self.buffered_bytes + self.queued_orders > 0
             || !self.buffers.is_empty()
             || self.closing.is_some()
     }

@@ -94,6 +94,13 @@ impl Remote {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Token(pub [u64; 2]);
 
+/// What a device can do to an aligned 8-byte word, in host byte order. It returns the old value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Atomic {
+    Add(u64),
+    CompareAndSwap { expected: u64, new: u64 },
+}
+
 /// Something that happened on the link to one peer.
 #[cfg_attr(not(any(test, feature = "rdma")), expect(dead_code, reason = "only RDMA offloads"))]
 pub(crate) enum Event<'a> {
@@ -106,7 +113,7 @@ pub(crate) enum Event<'a> {
     },
     /// A call for this peer that returned `false` is worth making again.
     Room(PeerId),
-    /// An [`Offload::read`] has brought its bytes.
+    /// An [`Offload::read`] has brought its bytes, or an [`Offload::atomic`] the old value.
     Read {
         peer: PeerId,
         token: Token,
@@ -124,6 +131,11 @@ pub(crate) enum Event<'a> {
     Flushed {
         peer: PeerId,
         token: Token,
+    },
+    /// An [`Offload::own_atomic`] has been done, or the device has failed for this reason.
+    OwnAtomic {
+        token: Token,
+        old: Result<u64, String>,
     },
     /// The link has ended, or could not be made. Every frame that reached this side came first.
     Lost {
@@ -253,6 +265,17 @@ pub(crate) trait Offload {
 
     /// Asks for [`Event::Read`] with `len` bytes.
     fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool;
+
+    /// Whether the device has atomics, to ask for and to answer.
+    fn has_atomics(&self) -> bool;
+
+    /// Asks the peer's device for an atomic, and for [`Event::Read`] with the word's old bytes.
+    fn atomic(&mut self, peer: PeerId, at: Remote, atomic: Atomic, token: Token) -> bool;
+
+    /// Has this rank's own device do an atomic, as it would for a peer, on memory that
+    /// [`Transport::expose`] has named. [`Event::OwnAtomic`] follows. It never lacks room: callers
+    /// have at most one under way for each rank.
+    fn own_atomic(&mut self, at: Remote, atomic: Atomic, token: Token);
 
     /// Reads any number of bytes straight into the start of `pages`, which
     /// [`Transport::expose`] accepts for this peer.

@@ -190,6 +190,16 @@ impl Offload for Rdma {
         self.own().is_some_and(|own| own.read(peer.0, from.into(), len, token.0))
     }
 
+    fn has_atomics(&self) -> bool {
+        false
+    }
+
+    fn atomic(&mut self, _: PeerId, _: Remote, _: super::Atomic, _: Token) -> bool {
+        false
+    }
+
+    fn own_atomic(&mut self, _: Remote, _: super::Atomic, _: Token) {}
+
     fn read_into(
         &mut self,
         peer: PeerId,
@@ -219,7 +229,7 @@ impl From<Remote> for verbs::Remote {
 impl Registrar for Device {
     fn register(&self, memory: Arc<Mapping>, rights: Rights) -> io::Result<Registration> {
         let access = match rights {
-            Rights::Read => Access::Read,
+            Rights::Read | Rights::Atomic => Access::Read,
             Rights::ReadWrite => Access::ReadWrite,
         };
         Ok(Box::new(Device::register(self, Arc::new(Mapped(memory)), access)?))

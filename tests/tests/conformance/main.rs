@@ -29,6 +29,17 @@ macro_rules! conformance {
     };
 }
 
+/// As [`conformance!`], and also on a mix of shared memory and RDMA.
+macro_rules! one_sided {
+    ($($test:ident),* $(,)?) => {
+        conformance!($($test),*);
+        #[cfg(feature = "rdma")]
+        conformance!(@on mixed, Mixed, Threads: $($test)*);
+    };
+}
+
+mod atomics;
+mod batches;
 mod cancellation;
 mod closing;
 mod collectives;
@@ -40,7 +51,9 @@ mod messages;
 mod order;
 mod packers;
 mod payload;
+mod places;
 mod progress;
 mod requests;
+mod synchronisation;
 mod warnings;
 mod windows;

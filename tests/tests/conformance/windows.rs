@@ -1,14 +1,14 @@
 //! Windows, puts and gets.
 
 use futures::future::{join_all, try_join_all};
-use telpher::datatype::Datatype;
+use telpher::datatype::{Datatype, Op, Plain};
 use telpher::{Communicator, Error, Window};
 use tokio::{join, try_join};
 
 use crate::fabric::{Fabric, eventually, spawn};
 use crate::payload::{Guarded, assert_same, pattern};
 
-conformance!(
+one_sided!(
     every_rank_reaches_every_part_at_every_length,
     put_is_visible_to_a_third_rank_once_it_completes,
     strided_data_goes_in_and_comes_out,
@@ -18,19 +18,19 @@ conformance!(
     many_accesses_at_once_all_complete,
 );
 
-#[cfg(feature = "rdma")]
-conformance!(@on mixed, Mixed, Default:
-    every_rank_reaches_every_part_at_every_length
-    put_is_visible_to_a_third_rank_once_it_completes
-    empty_accesses_succeed_and_bad_ones_fail_at_the_origin
-);
-
-async fn windows<T: telpher::datatype::Plain, const N: usize>(
+pub async fn windows<T: Plain, const N: usize>(
     ranks: &[Communicator; N],
     lengths: [usize; N],
 ) -> [Window<T>; N] {
     let windows = ranks.iter().zip(lengths).map(|(world, len)| world.window(len));
     try_join_all(windows).await.unwrap().try_into().unwrap()
+}
+
+/// All of this rank's part.
+pub fn contents<T: Plain + Default>(window: &Window<T>) -> Vec<T> {
+    let mut values = vec![T::default(); window.len()];
+    window.read(0, &mut values).unwrap();
+    values
 }
 
 async fn every_rank_reaches_every_part_at_every_length(fabric: &Fabric) {
@@ -55,25 +55,44 @@ async fn every_rank_reaches_every_part_at_every_length(fabric: &Fabric) {
 }
 
 async fn put_is_visible_to_a_third_rank_once_it_completes(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let [of_writer, of_reader, _owner] = windows::<usize, 3>(&ranks, [0, 0, 8192]).await;
-    let (to_reader, to_writer) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
-    let (rounds, len) = (fabric.times(4000), |round: usize| [1, 8192][round % 2]);
-    let write = spawn(async move {
+    let (ranks, longest) = (fabric.ranks().await, fabric.long() / 16);
+    let every_other = Datatype::of::<usize>().vector(longest, 1, 2).unwrap();
+    for (writer, reader, owner) in [(0, 1, 2), (2, 0, 1)] {
+        let windows =
+            windows::<usize, 3>(&ranks, [0, 1, 2].map(|r| usize::from(r == owner) * 2 * longest))
+                .await;
+        let to_reader = ranks[writer].peer(reader).unwrap();
+        let to_writer = ranks[reader].peer(writer).unwrap();
+        let (rounds, window, layout) =
+            (fabric.times(5000), windows[writer].clone(), every_other.clone());
+        let write = spawn(async move {
+            for round in 1..=rounds {
+                if round % 49 == 0 {
+                    window.on(owner)?.put((0, &layout), &vec![round; longest]).await?;
+                } else if round % 2 == 0 {
+                    window.on(owner)?.put(0, &vec![round; 8192]).await?;
+                } else {
+                    let mut batch = window.batch();
+                    batch.put(owner, 0, &[round]).await?;
+                    batch.finish().await?;
+                }
+                to_reader.sendrecv(0, "", 0, &mut [0u8; 0]).await?;
+            }
+            Ok::<_, Error>(())
+        });
         for round in 1..=rounds {
-            of_writer.on(2)?.put(0, &vec![round; len(round)]).await?;
-            to_reader.sendrecv(0, "", 0, &mut [0u8; 0]).await?;
+            to_writer.recv(0, &mut [0u8; 0]).await.unwrap();
+            let target = windows[reader].on(owner).unwrap();
+            let mut seen = vec![0; if round % 49 == 0 { longest } else { [8192, 1][round % 2] }];
+            match round % 49 {
+                0 => target.get((0, &every_other), &mut seen).await.unwrap(),
+                _ => target.get(0, &mut seen).await.unwrap(),
+            }
+            assert!(seen.iter().all(|&value| value == round));
+            to_writer.send(0, "").await.unwrap();
         }
-        Ok::<_, Error>(())
-    });
-    for round in 1..=rounds {
-        to_writer.recv(0, &mut [0u8; 0]).await.unwrap();
-        let mut seen = vec![0; len(round)];
-        of_reader.on(2).unwrap().get(0, &mut seen).await.unwrap();
-        assert!(seen == vec![round; len(round)]);
-        to_writer.send(0, "").await.unwrap();
+        write.await.unwrap();
     }
-    write.await.unwrap();
 }
 
 async fn strided_data_goes_in_and_comes_out(fabric: &Fabric) {
@@ -107,10 +126,25 @@ async fn empty_accesses_succeed_and_bad_ones_fail_at_the_origin(fabric: &Fabric)
         for at in [0, len] {
             target.put(at, &[0u64; 0]).await.unwrap();
             target.get(at, &mut [0u64; 0]).await.unwrap();
+            target.accumulate(at, Op::Sum, &[0u64; 0]).await.unwrap();
+            let mut batch = window.batch();
+            batch.put(owner, at, &[0u64; 0]).await.unwrap();
+            batch.accumulate(owner, at, Op::Sum, &[0u64; 0]).await.unwrap();
+            let ticket = batch.get(owner, at, 0).await.unwrap();
+            assert_eq!(batch.finish().await.unwrap().get(&ticket).unwrap(), []);
         }
         for (at, count) in [(len, 1), (len + 1, 0), (0, len + 1), (usize::MAX, 2), (1 << 61, 1)] {
             let mut data = vec![0u64; count];
+            let mut batch = window.batch();
             let results = [
+                target.accumulate(at, Op::Sum, &data).await,
+                target.get_atomic(at, &mut data).await,
+                target.fetch_add(at.max(len), 1).await.map(drop),
+                batch.put(owner, at, &data).await,
+                batch.accumulate(owner, at, Op::Sum, &data).await,
+                batch.get(owner, at, count).await.map(drop),
+                batch.get(owner, 0, usize::MAX).await.map(drop),
+                window.shared_batch().put(owner, at, &data).await,
                 target.put(at, &data).await,
                 target.get(at, &mut data).await,
                 windows[owner].write(at, &data),
@@ -129,6 +163,7 @@ async fn empty_accesses_succeed_and_bad_ones_fail_at_the_origin(fabric: &Fabric)
             target.put(len - 1, &[1u64]).await.unwrap();
         }
     }
+    try_join_all(windows.iter().map(Window::fence)).await.unwrap();
 }
 
 async fn part_lives_until_every_rank_has_dropped_the_window(fabric: &Fabric) {
@@ -155,6 +190,8 @@ async fn creation_that_fails_on_one_rank_fails_on_all_and_breaks_nothing(fabric:
         assert!(matches!(one.buffer::<u64>(absurd), Err(Error::System { .. })));
     }
     let results = join!(zero.window::<u64>(8), one.window::<f64>(8));
+    assert!(matches!(results, (Err(Error::Collective { .. }), Err(Error::Collective { .. }))));
+    let results = join!(zero.window::<u64>(8), one.counters(8));
     assert!(matches!(results, (Err(Error::Collective { .. }), Err(Error::Collective { .. }))));
     try_join!(zero.window::<u64>(8), one.window::<u64>(8)).unwrap();
 }

@@ -7,7 +7,8 @@ use std::task::{Wake, Waker};
 use telpher_datatype::{Signature, View};
 
 use crate::protocol::{
-    Appetite, Context, Core, Destination, Key, Label, Parcel, Pattern, Sink, WaiterId,
+    Appetite, Context, Core, Destination, Key, Label, Parcel, Pattern, Sink, Span, Stage, WaiterId,
+    Way,
 };
 use crate::transport::PeerId;
 use crate::{Result, Status};
@@ -19,8 +20,9 @@ pub enum Task {
     /// A receive that has been handed its result.
     Received(Status, Vec<u8>),
     ReceiveOwned,
-    Put(View<'static>),
-    Get(Fitted),
+    Access(Span<'static>, Way, View<'static>, Fitted),
+    /// A lock, or a flush.
+    Wait,
 }
 
 /// The message and the bytes of a receive, or the bytes of a get.
@@ -28,7 +30,7 @@ pub type Outcome = Result<(Option<Status>, Vec<u8>)>;
 
 pub struct Actor {
     task: Task,
-    key: Key,
+    pub key: Key,
     waiter: WaiterId,
     woken: Arc<Flag>,
 }
@@ -63,7 +65,7 @@ impl Destination for Fitted {
 impl Sink for Task {
     fn destination(&mut self, _: u32) -> Option<&mut dyn Destination> {
         match self {
-            Self::Receive(into) | Self::Get(into) => Some(into),
+            Self::Receive(into) | Self::Access(.., into) => Some(into),
             _ => None,
         }
     }
@@ -142,10 +144,13 @@ impl Actor {
         Some(match &mut self.task {
             Task::Send(data) => core.step_send(self.key, data)?.map(nothing),
             Task::SendOwned => core.step_owned_send(self.key)?.0.map(nothing),
-            Task::Put(data) => core.step_put(self.key, data)?.map(nothing),
-            Task::Get(into) => {
-                core.step_get(self.key, into)?.map(|()| (None, std::mem::take(&mut into.0)))
+            Task::Access(span, way, from, into) => {
+                let Stage::Done(result) = core.step_access(self.key, span, *way, from, into) else {
+                    return None;
+                };
+                result.map(|()| (None, std::mem::take(&mut into.0)))
             }
+            Task::Wait => core.step_wait(self.key)?.map(nothing),
             Task::Receive(into) => {
                 core.step_receive(self.key, into)?.map(|s| (Some(s), std::mem::take(&mut into.0)))
             }
@@ -163,7 +168,8 @@ impl Actor {
             match self.task {
                 Task::Send(_) | Task::SendOwned => core.cancel_send(self.key),
                 Task::Receive(_) | Task::ReceiveOwned => core.cancel_receive(self.key),
-                Task::Put(_) | Task::Get(_) => drop(core.remove_access(self.key)),
+                Task::Access(span, way, ..) => core.cancel_access(self.key, &span, way),
+                Task::Wait => drop(core.remove_access(self.key)),
                 Task::Received(..) => unreachable!("the poll that got the result returned it"),
             }
             core.waiters.remove(self.waiter);

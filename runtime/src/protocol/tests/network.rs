@@ -12,10 +12,10 @@ use telpher_shm::{Arena, Mapping};
 
 use crate::TransportKind;
 use crate::config::Settings;
-use crate::memory::Pages;
-use crate::protocol::{Core, Route};
+use crate::memory::{Exposed, Pages};
+use crate::protocol::{Core, Route, WindowId};
 use crate::transport::{
-    Direct, Event, Fill, Handler, Header, Offload, PeerId, Remote, Token, Transport,
+    Atomic, Direct, Event, Fill, Handler, Header, Offload, PeerId, Remote, Token, Transport,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -50,6 +50,8 @@ enum Item {
     Write(Remote, Vec<u8>),
     Flush(Remote, Token),
     Read(Remote, usize, Token, Option<Pages>),
+    Atomic(Remote, Atomic, Token),
+    OwnAtomic(Remote, Atomic, Token),
     HangUp,
 }
 
@@ -77,6 +79,13 @@ pub fn pages(len: usize, is_window: bool) -> Pages {
         registrations: vec![Box::new(Arc::new(is_window))],
         block: Arena::new().allocate(len).unwrap(),
     }
+}
+
+/// Gives a rank a part of `len` bytes.
+pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
+    let pages = pages(Exposed::footprint(len), true);
+    let memory = Exposed::new(pages.block.mapping().clone(), len);
+    (core.expose(pages, memory.clone()), memory)
 }
 
 impl Network {
@@ -120,7 +129,15 @@ impl State {
                 let event = Event::ReadInto { peer, token, pages, complete: is_up };
                 self.inboxes[from].push_back(Arrival::Other(event));
             }
+            Item::OwnAtomic(at, atomic, token) => {
+                let old = Ok(self.count(at, atomic));
+                self.inboxes[from].push_back(Arrival::Other(Event::OwnAtomic { token, old }));
+            }
             _ if !is_up => {}
+            Item::Atomic(at, atomic, token) => {
+                let old = self.count(at, atomic).to_ne_bytes();
+                self.inboxes[from].push_back(Arrival::Read(peer, token, old.into()));
+            }
             Item::Read(at, len, token, None) => {
                 let bytes = self.read(at, len);
                 self.inboxes[from].push_back(Arrival::Read(peer, token, bytes));
@@ -155,6 +172,18 @@ impl State {
                 bytes
             }
         }
+    }
+
+    fn count(&self, at: Remote, atomic: Atomic) -> u64 {
+        let Contents::Window(memory) = self.contents(at) else { panic!("an atomic on a buffer") };
+        let old = u64::from_ne_bytes(self.read(at, 8).try_into().unwrap());
+        let new = match atomic {
+            Atomic::Add(value) => old.wrapping_add(value),
+            Atomic::CompareAndSwap { expected, new } if expected == old => new,
+            Atomic::CompareAndSwap { .. } => old,
+        };
+        memory.write(at.address as usize, &new.to_ne_bytes());
+        old
     }
 
     fn add_region(&mut self, contents: Contents, registration: Option<Weak<bool>>) -> Remote {
@@ -297,6 +326,19 @@ impl Offload for Port {
 
     fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
         self.push(peer, || Item::Read(from, len, token, None))
+    }
+
+    fn has_atomics(&self) -> bool {
+        true
+    }
+
+    fn atomic(&mut self, peer: PeerId, at: Remote, atomic: Atomic, token: Token) -> bool {
+        self.push(peer, || Item::Atomic(at, atomic, token))
+    }
+
+    fn own_atomic(&mut self, at: Remote, atomic: Atomic, token: Token) {
+        let wire = &mut self.network.lock().wires[self.me][self.me];
+        wire.items.push_back(Item::OwnAtomic(at, atomic, token));
     }
 
     fn read_into(

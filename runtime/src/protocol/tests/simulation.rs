@@ -1,6 +1,4 @@
 //! Three ranks doing random things, after which everything must have arrived and come back.
-//!
-//! `TELPHER_TEST_SEEDS=FIRST..END` runs other seeds than the usual ones.
 
 use std::sync::LazyLock;
 
@@ -8,12 +6,13 @@ use fastrand::Rng;
 use telpher_datatype::View;
 
 use super::actor::{Actor, Fitted, Outcome, Task, parcel, pattern, turn};
-use super::network::{Capability, Network, pages};
+use super::for_each_seed;
+use super::network::{Capability, Network, expose, pages};
 use crate::Error;
 use crate::config::Settings;
-use crate::memory::{Buffer, Owned};
+use crate::memory::{Buffer, Owned, Site, Verb};
 use crate::protocol::inflow::LOOKAHEAD;
-use crate::protocol::{Core, Parcel, Reach, Role, Span, WindowId};
+use crate::protocol::{Core, Parcel, Reach, Role, Span, Way, WindowId};
 use crate::transport::{PeerId, Remote};
 
 const RANKS: usize = 3;
@@ -80,12 +79,12 @@ impl Simulation {
         let mut cores: Vec<_> =
             (0..RANKS).map(|rank| network.core(rank, capability, &settings)).collect();
         let windows = cores.iter_mut().map(|core| {
-            let pages = pages(LONGEST, true);
-            let memory = pages.block.mapping().clone();
-            memory.write(0, &NOISE[..LONGEST]);
-            let id = core.expose(pages, memory, LONGEST);
+            let (id, memory) = expose(core, LONGEST);
+            memory
+                .perform(Verb::Put, Site { at: 0, layout: None }, 0, &NOISE[..LONGEST], &mut [])
+                .unwrap();
             let remote = core.window_address(id, PeerId(0));
-            let reach = core.reach(PeerId(0), remote, LONGEST);
+            let reach = core.reach(PeerId(0), id, remote, LONGEST);
             (id, if let Reach::Device(remote) = reach { Some(remote) } else { None })
         });
         let (windows, drops) = (windows.collect(), random.u8(0..4) > 0);
@@ -171,13 +170,13 @@ impl Simulation {
     fn start_access(&mut self, rank: usize, owner: usize) {
         let len = self.random_len().max(1);
         let (at, (window, remote)) = (self.random.usize(0..=LONGEST - len), self.windows[owner]);
-        let span = Span { peer: PeerId(owner as u32), window, remote, at, len };
-        let task = match self.random.bool() {
-            true => Task::Put(View::from(&NOISE[at..][..len])),
-            false => Task::Get(Fitted(vec![0; len])),
-        };
+        let (verb, site) =
+            ([Verb::Put, Verb::Get][self.random.usize(0..2)], Site { at, layout: None });
+        let span = Span { peer: PeerId(owner as u32), window, verb, site, len, grain: 1 };
+        let (from, into) = (View::from(&NOISE[at..][..len]), Fitted(vec![0; len * verb.fetches()]));
+        let task = Task::Access(span, remote.map_or(Way::Orders, Way::Device), from, into);
         let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
-            core.post_access(span, waiter.into())
+            core.post_access(&span, 0, waiter.into())
         });
         self.actors.push((rank, Purpose::Access { owner, at }, actor));
     }
@@ -359,10 +358,5 @@ impl Simulation {
 
 #[test]
 fn random_jobs_deliver_every_message_once_and_return_every_credit() {
-    let seeds = std::env::var("TELPHER_TEST_SEEDS").unwrap_or_else(|_| "0..1000".to_owned());
-    let (first, end) = seeds.split_once("..").unwrap();
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let result = std::panic::catch_unwind(|| Simulation::new(seed).run());
-        assert!(result.is_ok(), "replay it with TELPHER_TEST_SEEDS={seed}..{}", seed + 1);
-    }
+    for_each_seed(|seed| Simulation::new(seed).run());
 }

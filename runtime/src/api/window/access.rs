@@ -1,0 +1,160 @@
+//! Choosing the way that an access goes, and the futures of those that go through the core.
+
+use std::sync::atomic::{Ordering, fence};
+
+use telpher_datatype::Plain;
+
+use super::Target;
+use super::mapped::Mapped;
+use crate::Result;
+use crate::driver::{Driven, Operation};
+use crate::protocol::{Core, Destination, Key, Reach, Sink, Source, Span, Stage, WaiterId, Way};
+
+/// From this mean length on, each run of a target's layout gets a work request of its own, and the
+/// target's CPU has no part. Shorter runs are packed into frames. A card takes about as long over one
+/// request as over sending this much.
+const OFFLOADED_RUN: usize = 2 << 10;
+
+impl<'a, T: Plain> Target<'a, T> {
+    #[inline(always)]
+    pub(super) fn mapped(self) -> Option<Mapped<'a>> {
+        let Reach::Mapped(memory, is_open) = &self.part.reach else { return None };
+        Some(Mapped { shared: self.shared, memory, is_open })
+    }
+
+    /// The way of a put or get to a part that is not mapped.
+    pub(super) fn way(self, span: &Span<'_>) -> Way {
+        let runs = span.site.layout.map_or(0, |layout| layout.runs().count());
+        match self.part.reach {
+            Reach::Device(start) if runs <= span.len / OFFLOADED_RUN => Way::Device(start),
+            _ => Way::Orders,
+        }
+    }
+
+    /// Does a put or get.
+    #[inline(always)]
+    pub(super) async fn transfer(
+        self,
+        span: Span<'_>,
+        from: impl Source,
+        mut into: impl Destination,
+    ) -> Result<()> {
+        let Some(mapped) = self.mapped() else {
+            return self.start(span, self.way(&span), 0, from, into).finish().await;
+        };
+        mapped.copy(&span, &from, &mut into).await?;
+        if span.verb.writes() {
+            // Whatever this rank reads next, the target can already see the data.
+            fence(Ordering::SeqCst);
+        }
+        Ok(())
+    }
+
+    /// Does an accumulate or atomic, in its turn.
+    #[inline(always)]
+    pub(super) async fn update(
+        self,
+        span: Span<'_>,
+        from: impl Source,
+        mut into: impl Destination,
+    ) -> Result<()> {
+        if let Some(mapped) = self.mapped()
+            && self.part.turn.is_free()
+            && mapped.try_short(&span, &from, &mut into).await?
+        {
+            return Ok(());
+        }
+        let turn = self.part.turn.take().await;
+        let Some(mapped) = self.mapped() else {
+            let mut access = self.start(span, Way::Orders, 0, from, into);
+            access.issue().await?;
+            drop(turn);
+            return access.finish().await;
+        };
+        // The turn lasts until the owner has answered, since the next may not go by way of it.
+        let done = mapped.try_long(&span, &from, &mut into).await?;
+        if done < span.len {
+            self.start(span, Way::Orders, done, from, into).finish().await?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn start<'s, S: Source, D: Destination>(
+        self,
+        span: Span<'s>,
+        way: Way,
+        done: usize,
+        from: S,
+        into: D,
+    ) -> Travel<'a, 's, S, D> {
+        let (key, pauses, has_ended) = (Key::UNSET, false, false);
+        let access = Access { span, way, done, from, into, key, pauses, has_ended };
+        Travel(Driven::new(&self.shared.endpoint, access))
+    }
+}
+
+/// An access that goes through the core.
+pub(super) struct Travel<'a, 's, S: Source, D: Destination>(Driven<'a, Access<'s, S, D>>);
+
+impl<S: Source, D: Destination> Travel<'_, '_, S, D> {
+    /// Waits until all of it is on its way.
+    pub async fn issue(&mut self) -> Result<()> {
+        self.0.operation.pauses = true;
+        (&mut self.0).await
+    }
+
+    pub async fn finish(mut self) -> Result<()> {
+        self.0.operation.pauses = false;
+        if self.0.operation.has_ended { Ok(()) } else { (&mut self.0).await }
+    }
+}
+
+struct Access<'s, S, D> {
+    span: Span<'s>,
+    way: Way,
+    done: usize,
+    from: S,
+    into: D,
+    key: Key,
+    /// It gives an output once it has been issued, and goes on.
+    pauses: bool,
+    has_ended: bool,
+}
+
+impl<S, D: Destination> Sink for Access<'_, S, D> {
+    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+        Some(&mut self.into)
+    }
+}
+
+impl<S: Source, D: Destination> Operation for Access<'_, S, D> {
+    type Output = Result<()>;
+
+    fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
+        self.has_ended = self.span.len == 0;
+        self.has_ended.then(|| core.refusal(self.span.peer))
+    }
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.key = core.post_access(&self.span, self.done, waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        match core.step_access(self.key, &self.span, self.way, &self.from, &mut self.into) {
+            Stage::Issuing => None,
+            Stage::Issued => self.pauses.then_some(Ok(())),
+            Stage::Done(result) => {
+                self.has_ended = true;
+                Some(result)
+            }
+        }
+    }
+
+    fn goes_on(&self) -> bool {
+        !self.has_ended
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_access(self.key, &self.span, self.way);
+    }
+}

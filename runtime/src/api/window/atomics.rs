@@ -1,0 +1,254 @@
+//! Accumulates and atomics.
+
+use std::slice;
+
+use telpher_datatype::{
+    Op, Plain, Reducible, Reduction, Signature, View, ViewMut, bytes_of, bytes_of_mut,
+};
+
+use super::scaled::Scaled;
+use super::target::{NO_DATA, nowhere};
+use super::{Place, Target};
+#[cfg(doc)]
+use crate::Error;
+use crate::Result;
+use crate::memory::{Verb, zeroed};
+use crate::protocol::Span;
+
+/// The longest value that is atomic as a whole: a complex or located number.
+const LONGEST_VALUE: usize = 16;
+
+impl<T: Reducible> Target<'_, T> {
+    /// Sets each value `a` at a [`Place`] to `op(a, b)`, where `b` is its counterpart in `data`.
+    ///
+    /// Accumulates and atomics on one window are atomic against each other for each value, whichever
+    /// ranks do them, the owner included. One rank's apply to a part in the order in which they were
+    /// first polled, so one that is neither polled nor dropped holds up those after it.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// use telpher::datatype::Op;
+    ///
+    /// let peaks = world.window::<f64>(2).await?;
+    /// peaks.on(0)?.accumulate(0, Op::Max, &[3.0, -1.0]).await?;
+    /// peaks.on(0)?.accumulate(0, Op::Max, &[2.0, 5.0]).await?;
+    ///
+    /// let mut values = [0.0; 2];
+    /// peaks.on(0)?.get_atomic(0, &mut values).await?;
+    /// assert_eq!(values, [3.0, 5.0]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`put`](Self::put). Also [`Error::Datatype`] if `op` makes no sense on `T`, and
+    /// [`Error::Misaligned`] if the place's layout cuts across values.
+    ///
+    /// # Cancel safety
+    /// One that is dropped may be applied to some of its values, or late, but before the next
+    /// [fence](crate::Window::fence). No value is left half updated.
+    #[inline]
+    pub fn accumulate<'b>(
+        self,
+        at: impl Place,
+        op: Op,
+        data: impl Into<View<'b>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let data = data.into();
+        async move { self.update(self.accumulation(&at, op, &data)?, data, nowhere()).await }
+    }
+
+    /// Adds `scale` times each value of `data` to its counterpart at a [`Place`], atomically as
+    /// [`accumulate`](Self::accumulate) does.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let window = world.window::<f64>(2).await?;
+    /// window.on(0)?.add_scaled(0, 0.5, &[2.0, 6.0]).await?;
+    /// assert_eq!(window.on(0)?.load(1).await?, 3.0);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`accumulate`](Self::accumulate).
+    ///
+    /// # Cancel safety
+    /// As [`accumulate`](Self::accumulate).
+    pub fn add_scaled<'b>(
+        self,
+        at: impl Place,
+        scale: T,
+        data: impl Into<View<'b>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let scaled = Scaled::new(data.into(), scale);
+        async move {
+            let scaled = scaled?;
+            self.update(self.accumulation(&at, Op::Sum, &scaled.data)?, scaled, nowhere()).await
+        }
+    }
+
+    /// As [`accumulate`](Self::accumulate), and fills `old` with the values as they were.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// # use telpher::datatype::Op;
+    /// let window = world.window::<i32>(2).await?;
+    /// window.write(0, &[1, 2])?;
+    ///
+    /// let mut old = [0; 2];
+    /// window.on(0)?.get_accumulate(0, Op::Sum, &[10, 20], &mut old).await?;
+    /// assert_eq!((old, window.on(0)?.load(1).await?), ([1, 2], 22));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`accumulate`](Self::accumulate), and [`Error::Datatype`] unless `old` is as long as `data`.
+    ///
+    /// # Cancel safety
+    /// As [`accumulate`](Self::accumulate). The old values of what is applied may be lost.
+    pub fn get_accumulate<'b>(
+        self,
+        at: impl Place,
+        op: Op,
+        data: impl Into<View<'b>>,
+        old: impl Into<ViewMut<'b>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let (data, old) = (data.into(), old.into());
+        async move {
+            if old.len() != data.len() {
+                let (into, from) = (old.len(), data.len());
+                return Err(telpher_datatype::Error::Lengths { into, from }.into());
+            }
+            let verb = Verb::GetAccumulate(Reduction::of::<T>(op)?);
+            self.atomic_span(&at, verb, old.signature(), old.len())?;
+            self.update(self.atomic_span(&at, verb, data.signature(), data.len())?, data, old).await
+        }
+    }
+
+    /// As [`get`](Self::get), but atomic for each value and in order, as
+    /// [`accumulate`](Self::accumulate) is, which has an example.
+    ///
+    /// # Errors
+    /// As [`get`](Self::get), and [`Error::Misaligned`] if the place's layout cuts across values.
+    ///
+    /// # Cancel safety
+    /// As [`get`](Self::get).
+    pub fn get_atomic<'b>(
+        self,
+        at: impl Place,
+        into: impl Into<ViewMut<'b>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let into = into.into();
+        async move {
+            let span = self.atomic_span(&at, Verb::GetAtomic, into.signature(), into.len())?;
+            self.update(span, NO_DATA, into).await
+        }
+    }
+
+    /// Sets the value `a` at offset `at` to `op(a, value)`, and returns `a`. It is atomic as
+    /// [`accumulate`](Self::accumulate) is.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// # use telpher::datatype::Op;
+    /// let window = world.window::<u64>(1).await?;
+    /// let word = window.on(0)?;
+    /// assert_eq!(word.fetch_and_op(0, Op::BitOr, 0b100).await?, 0);
+    /// assert_eq!(word.fetch_add(0, 1).await?, 4);
+    /// assert_eq!(word.swap(0, 9).await?, 5);
+    /// assert_eq!(word.compare_and_swap(0, 8, 0).await?, 9); // not 8, so it stays
+    /// assert_eq!(word.load(0).await?, 9);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`accumulate`](Self::accumulate).
+    ///
+    /// # Cancel safety
+    /// One that is dropped may or may not be applied, at the latest by the next
+    /// [fence](crate::Window::fence). Its old value is then lost.
+    #[inline]
+    pub async fn fetch_and_op(self, at: usize, op: Op, value: T) -> Result<T> {
+        let verb = Verb::GetAccumulate(Reduction::of::<T>(op)?);
+        self.fetch(at, verb, bytes_of(slice::from_ref(&value)), T::OPERAND.size()).await
+    }
+
+    /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Sum`]. Integers wrap.
+    ///
+    /// # Errors
+    /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
+    #[inline]
+    pub fn fetch_add(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
+        self.fetch_and_op(at, Op::Sum, value)
+    }
+
+    /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Replace`].
+    ///
+    /// # Errors
+    /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
+    #[inline]
+    pub fn swap(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
+        self.fetch_and_op(at, Op::Replace, value)
+    }
+
+    /// Returns the value at offset `at`, and replaces it with `new` if it has the same bits as
+    /// `expected`. See [`fetch_and_op`](Self::fetch_and_op) for an example.
+    ///
+    /// It does not compile if `T` is longer than 16 bytes.
+    ///
+    /// # Errors
+    /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
+    #[inline]
+    pub async fn compare_and_swap(self, at: usize, expected: T, new: T) -> Result<T> {
+        const { assert!(size_of::<T>() <= LONGEST_VALUE, "too long to be swapped as one value") };
+        self.fetch(at, Verb::CompareAndSwap, bytes_of(&[expected, new]), size_of::<T>().max(1))
+            .await
+    }
+
+    /// The value at offset `at`, as [`get_atomic`](Self::get_atomic) reads it.
+    ///
+    /// # Errors
+    /// As [`get`](Self::get).
+    ///
+    /// # Cancel safety
+    /// It changes nothing.
+    #[inline]
+    pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
+        self.fetch(at, Verb::GetAtomic, NO_DATA, T::OPERAND.size())
+    }
+
+    #[inline(always)]
+    pub(super) fn accumulation<'p>(
+        self,
+        at: &'p impl Place,
+        op: Op,
+        data: &View<'_>,
+    ) -> Result<Span<'p>> {
+        let verb = Verb::Accumulate(Reduction::of::<T>(op)?);
+        self.atomic_span(at, verb, data.signature(), data.len())
+    }
+
+    #[inline(always)]
+    fn atomic_span<'p>(
+        self,
+        at: &'p impl Place,
+        verb: Verb,
+        found: Signature,
+        len: usize,
+    ) -> Result<Span<'p>> {
+        self.span_of(at, verb, found, len, T::OPERAND.size())
+    }
+}
+
+impl<T: Plain> Target<'_, T> {
+    #[inline(always)]
+    async fn fetch(self, at: usize, verb: Verb, data: &[u8], grain: usize) -> Result<T> {
+        let span = self.span_of(&at, verb, Signature::of::<T>(), size_of::<T>(), grain)?;
+        let mut old = [zeroed()];
+        self.update(span, data, bytes_of_mut(&mut old)).await?;
+        Ok(old[0])
+    }
+}

@@ -1,0 +1,147 @@
+//! Windows of 64-bit words whose atomics an RDMA device does.
+
+use telpher_datatype::{Signature, bytes_of_mut};
+
+use super::create::create;
+use super::target::NO_DATA;
+use super::{Target, Window};
+#[cfg(doc)]
+use crate::Error;
+use crate::memory::{Rights, Verb};
+use crate::protocol::{Reach, Way};
+use crate::transport::Atomic;
+use crate::{Communicator, Result};
+
+/// A window of `u64` that has nothing but atomics, which the owner's RDMA device does where it can.
+/// It comes from [`Communicator::counters`].
+///
+/// A remote rank's atomic then needs no CPU at the target. But a device's atomics are not atomic
+/// against a CPU's, so the owner and the ranks on its machine go through that device too, which is
+/// slower for them than a [`Window`]. A part whose owner has no such device is an ordinary one.
+///
+/// Order, errors and cancel safety are those of [`Target::fetch_and_op`].
+///
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// # let world = telpher::in_process(1)?.remove(0);
+/// let tickets = world.counters(1).await?;
+/// assert_eq!(tickets.fetch_add(0, 0, 1).await?, 0);
+/// assert_eq!(tickets.compare_and_swap(0, 0, 1, 10).await?, 1);
+/// assert_eq!(tickets.swap(0, 0, 20).await?, 10);
+/// assert_eq!(tickets.load(0, 0).await?, 20);
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Counters(Window<u64>);
+
+impl Communicator {
+    /// Makes [`Counters`] together with every other rank. This rank's part has `len` zeroed words.
+    ///
+    /// # Errors
+    /// As [`window`](Self::window).
+    ///
+    /// # Cancel safety
+    /// Not cancel safe, as [`barrier`](Self::barrier).
+    pub async fn counters(&self, len: usize) -> Result<Counters> {
+        create(self, len, Rights::Atomic).await.map(Counters)
+    }
+}
+
+impl Counters {
+    /// Whether `rank`'s device does the atomics on its part.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRank`] if there is no such rank.
+    pub fn uses_device(&self, rank: usize) -> Result<bool> {
+        Ok(self.0.on(rank)?.part.is_counted_by_device)
+    }
+
+    /// Adds `value` to word `at` of `rank`'s part, wrapping, and returns the old value.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRank`], or as [`Target::fetch_add`].
+    pub async fn fetch_add(&self, rank: usize, at: usize, value: u64) -> Result<u64> {
+        match self.0.on(rank)? {
+            target if target.part.is_counted_by_device => {
+                in_turn(target, at, Atomic::Add(value)).await
+            }
+            target => target.fetch_add(at, value).await,
+        }
+    }
+
+    /// Returns word `at` of `rank`'s part, and replaces it with `new` if it is `expected`.
+    ///
+    /// # Errors
+    /// As [`fetch_add`](Self::fetch_add).
+    pub async fn compare_and_swap(
+        &self,
+        rank: usize,
+        at: usize,
+        expected: u64,
+        new: u64,
+    ) -> Result<u64> {
+        match self.0.on(rank)? {
+            target if target.part.is_counted_by_device => {
+                in_turn(target, at, Atomic::CompareAndSwap { expected, new }).await
+            }
+            target => target.compare_and_swap(at, expected, new).await,
+        }
+    }
+
+    /// Replaces word `at` of `rank`'s part with `new`, and returns the old value. A device has no
+    /// such atomic, so there it takes two round trips, or more while others change the word.
+    ///
+    /// # Errors
+    /// As [`fetch_add`](Self::fetch_add).
+    pub async fn swap(&self, rank: usize, at: usize, new: u64) -> Result<u64> {
+        let target = self.0.on(rank)?;
+        if !target.part.is_counted_by_device {
+            return target.swap(at, new).await;
+        }
+        let (_turn, mut expected) = (target.part.turn.take().await, 0);
+        loop {
+            match count(target, at, Atomic::CompareAndSwap { expected, new }, ()).await? {
+                old if old == expected => return Ok(old),
+                old => expected = old,
+            }
+        }
+    }
+
+    /// Word `at` of `rank`'s part.
+    ///
+    /// # Errors
+    /// As [`fetch_add`](Self::fetch_add).
+    pub async fn load(&self, rank: usize, at: usize) -> Result<u64> {
+        self.fetch_add(rank, at, 0).await
+    }
+
+    /// As [`Window::fence`].
+    ///
+    /// # Errors
+    /// As [`Window::fence`].
+    pub async fn fence(&self) -> Result<()> {
+        self.0.fence().await
+    }
+}
+
+async fn in_turn(target: Target<'_, u64>, at: usize, atomic: Atomic) -> Result<u64> {
+    count(target, at, atomic, target.part.turn.take().await).await
+}
+
+/// Has the owner's device do `atomic`. `turn` is dropped once that is on its way.
+async fn count(
+    target: Target<'_, u64>,
+    at: usize,
+    atomic: Atomic,
+    turn: impl Sized,
+) -> Result<u64> {
+    let span = target.span_of(&at, Verb::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
+    let start = if let Reach::Device(start) = target.part.reach { Some(start) } else { None };
+    let mut old = [0];
+    let mut access =
+        target.start(span, Way::Atomic(atomic, start), 0, NO_DATA, bytes_of_mut(&mut old));
+    access.issue().await?;
+    drop(turn);
+    access.finish().await?;
+    Ok(old[0])
+}

@@ -1,0 +1,178 @@
+//! How the ranks make a window together.
+
+use std::io;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut};
+use telpher_datatype::{Plain, Signature};
+
+use super::turn::Turn;
+use super::{Part, Parts, Window};
+use crate::api::Communicator;
+use crate::api::collective::Collective;
+use crate::api::shared::Shared;
+use crate::driver::Driven;
+use crate::memory::{Exposed, Pages, Rights};
+use crate::protocol::WindowId;
+use crate::transport::{PeerId, Remote};
+use crate::{Error, Result};
+
+/// Pinning more than this takes over 100 µs, and is done off the runtime's threads.
+const PINNED_IN_PLACE: usize = 1 << 20;
+
+/// What a rank tells another of its part.
+#[derive(Clone, Copy)]
+struct Card {
+    id: WindowId,
+    len: usize,
+    element: Signature,
+    is_counters: bool,
+    is_counted_by_device: bool,
+    remote: Option<Remote>,
+}
+
+impl Card {
+    const BYTES: usize = 32;
+
+    /// A rank that has no part sends zeros.
+    fn encode(&self) -> [u8; Self::BYTES] {
+        let remote = self.remote.unwrap_or(Remote { address: 0, key: 0 });
+        let flags = [true, self.remote.is_some(), self.is_counters, self.is_counted_by_device];
+        let mut bytes = [0; Self::BYTES];
+        let mut out = &mut bytes[..];
+        out.put_slice(&flags.map(u8::from));
+        out.put_u32_le(self.id.0);
+        out.put_u64_le(self.len as u64);
+        out.put_u32_le(self.element.to_bits());
+        out.put_u32_le(remote.key);
+        out.put_u64_le(remote.address);
+        bytes
+    }
+
+    fn decode(bytes: &[u8; Self::BYTES]) -> Option<Self> {
+        let mut bytes = &bytes[..];
+        let [exists, has_remote, is_counters, is_counted_by_device] =
+            [(); 4].map(|()| bytes.get_u8() != 0);
+        let id = WindowId(bytes.get_u32_le());
+        let len = isize::try_from(bytes.get_u64_le()).ok()?.cast_unsigned();
+        let element = Signature::from_bits(bytes.get_u32_le());
+        let remote = Remote { key: bytes.get_u32_le(), address: bytes.get_u64_le() };
+        let remote = has_remote.then_some(remote);
+        exists.then_some(Self { id, len, element, is_counters, is_counted_by_device, remote })
+    }
+}
+
+impl Communicator {
+    /// Makes a [`Window`] together with every other rank. This rank's part has `len` zeroed values,
+    /// and the parts may differ in length.
+    ///
+    /// # Errors
+    /// [`Error::System`] if this rank cannot have the memory, and [`Error::Collective`] if another
+    /// cannot or names another type. Otherwise as [`barrier`](Self::barrier).
+    ///
+    /// # Cancel safety
+    /// Not cancel safe, as [`barrier`](Self::barrier).
+    pub async fn window<T: Plain>(&self, len: usize) -> Result<Window<T>> {
+        create(self, len, Rights::ReadWrite).await
+    }
+}
+
+pub(super) async fn create<T: Plain>(
+    world: &Communicator,
+    len: usize,
+    rights: Rights,
+) -> Result<Window<T>> {
+    let collective = Collective::start(world)?;
+    let (serial, is_lent) = (collective.serial(), false);
+    let mut parts = Parts { world: world.clone(), parts: Vec::new(), serial, is_lent };
+    parts.parts.resize_with(world.size(), || None);
+    let pages = allocate(&world.shared, len, size_of::<T>(), rights).await;
+    let card = pages.and_then(|pages| parts.expose::<T>(pages, len * size_of::<T>(), rights));
+
+    // A rank without memory still takes part, so that all fail alike and stay in step.
+    let mut refusal = None;
+    let exchanged = parts.exchange(&collective, card.as_ref().ok(), &mut refusal).await;
+    collective.finish(exchanged)?;
+    card?;
+    refusal.map_or_else(|| Ok(Window::new(Arc::new(parts), 0)), Err)
+}
+
+async fn allocate(shared: &Shared, len: usize, size: usize, rights: Rights) -> Result<Pages> {
+    let pool = shared.pool.clone();
+    let is_slow = pool.pins() && len.saturating_mul(size) > PINNED_IN_PLACE;
+    let allocate = move || pool.allocate(len, size, rights);
+    if !is_slow {
+        return allocate();
+    }
+    let pages = tokio::task::spawn_blocking(allocate).await;
+    pages.map_err(|cause| Error::system("register a window", io::Error::from(cause)))?
+}
+
+impl Parts {
+    fn expose<T: Plain>(&mut self, pages: Pages, len: usize, rights: Rights) -> Result<Card> {
+        let Shared { endpoint, me, .. } = &*self.world.shared;
+        let memory = Exposed::new(pages.block.mapping().clone(), len);
+        let is_counters = rights == Rights::Atomic;
+        let (id, is_counted_by_device, reach) = endpoint.with(|core| {
+            let id = core.expose(pages, memory.clone());
+            (id, is_counters && core.count_by_device(id), core.reach_mapped(*me, id, memory))
+        });
+        let (peer, turn) = (*me, Turn::default());
+        self.parts[me.index()] = Some(Part { peer, id, len, reach, is_counted_by_device, turn });
+        endpoint.appoint_deputy()?;
+        let element = Signature::of::<T>();
+        Ok(Card { id, len, element, is_counters, is_counted_by_device, remote: None })
+    }
+
+    /// Swaps cards with every other rank. `refusal` gets the first that is no good.
+    async fn exchange(
+        &mut self,
+        collective: &Collective<'_>,
+        own: Option<&Card>,
+        refusal: &mut Option<Error>,
+    ) -> Result<()> {
+        let (endpoint, me, size) =
+            (&self.world.shared.endpoint, self.world.rank(), self.world.size());
+        for rank in (1..size).map(|distance| (me + distance) % size) {
+            let card = own.map_or([0; Card::BYTES], |card| {
+                let remote =
+                    endpoint.with(|core| core.window_address(card.id, PeerId(rank as u32)));
+                Card { remote, ..*card }.encode()
+            });
+            Driven::new(endpoint, collective.send(rank, 0, &card)).await?;
+        }
+        for rank in (1..size).map(|distance| (me + size - distance) % size) {
+            let mut bytes = [0; Card::BYTES];
+            let status = Driven::new(endpoint, collective.receive(rank, 0, &mut bytes)).await?;
+            if status.len() != Card::BYTES {
+                return Err(Collective::mismatch(rank));
+            }
+            let mut refuse = |cause| _ = refusal.get_or_insert(Error::Collective { rank, cause });
+            let Some(card) = Card::decode(&bytes) else {
+                refuse("has no memory for its part");
+                continue;
+            };
+            if own.is_some_and(|own| own.is_counters != card.is_counters) {
+                refuse("makes another kind of window");
+            } else if own.is_some_and(|own| own.element != card.element) {
+                refuse("names another element type");
+            }
+            let Card { id, len, is_counted_by_device, .. } = card;
+            let (peer, turn) = (PeerId(rank as u32), Turn::default());
+            let reach = endpoint.with(|core| {
+                let remote = card.remote.filter(|_| !is_counted_by_device || core.counts_at(peer));
+                core.reach(peer, id, remote, len)
+            });
+            self.parts[rank] = Some(Part { peer, id, len, reach, is_counted_by_device, turn });
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Parts {
+    fn drop(&mut self) {
+        self.world.shared.endpoint.with(|core| {
+            self.parts.iter().flatten().for_each(|part| core.release(part.peer, part.id));
+        });
+    }
+}

@@ -1,0 +1,287 @@
+//! Batches. A *lot* is the operations of one batch on one part.
+//!
+//! The core holds their buffers, so it can send those that are partly full when memory runs short, at
+//! a fence and on closing, whatever has become of the batch. A lot whose part is mapped applies its
+//! buffers itself, with the latch taken once for each.
+
+use super::access::Span;
+use super::bundle::Bundle;
+use super::data::Source;
+use super::effects::Notice;
+use super::layouts::HeldLayouts;
+use super::outbound::{Asker, Order};
+use super::table::Key;
+use super::waiters::Owner;
+use super::{Core, WindowId};
+use crate::transport::PeerId;
+use crate::{Error, Result};
+
+/// The bytes that batches may hold: in all, and for one target, so that a stopped one stalls no other.
+const BATCHED: usize = 8 << 20;
+const BATCHED_PER_LINK: usize = 512 << 10;
+
+/// A buffer for a mapped part holds 256 words, which keeps the latch for a few microseconds.
+const MAPPED_BUFFER: usize = 4 << 10;
+
+/// The empty buffers that are kept.
+const SPARES: usize = 32;
+
+pub(super) struct Lot {
+    peer: PeerId,
+    window: WindowId,
+    capacity: usize,
+    is_mapped: bool,
+    open: Option<Bundle>,
+    /// Its orders that have not been answered.
+    awaited: usize,
+    /// What its gets have brought, back to back.
+    fetched: Vec<u8>,
+    /// Why some of its operations were never confirmed.
+    error: Option<Error>,
+    /// The future that waits for room or for the end, if one does.
+    owner: Option<Owner>,
+}
+
+/// Why a lot has not taken all of an operation, or has not been sent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Pause {
+    /// The turn is over.
+    Fuel,
+    /// The part's latch is taken. A caller that insists has the buffer sent to the owner instead.
+    Latch,
+    /// Wait for [`lot_has_room`](Core::lot_has_room).
+    Room,
+}
+
+impl Core {
+    pub fn open_lot(&mut self, peer: PeerId, window: WindowId) -> Key {
+        let link = &mut self.links[peer.index()];
+        let is_mapped = link.outbound().mapping_of(window).is_some();
+        let capacity = if is_mapped { link.max_body.min(MAPPED_BUFFER) } else { link.max_body };
+        let (open, awaited, fetched, error, owner) = (None, 0, Vec::new(), None, None);
+        self.lots.insert(Lot {
+            peer,
+            window,
+            capacity,
+            is_mapped,
+            open,
+            awaited,
+            fetched,
+            error,
+            owner,
+        })
+    }
+
+    /// Copies in `span` from `done` on, and moves that on. Full buffers are sent.
+    #[inline]
+    pub fn fill_lot(
+        &mut self,
+        key: Key,
+        span: &Span<'_>,
+        done: &mut usize,
+        from: &impl Source,
+        insists: bool,
+    ) -> Result<Option<Pause>> {
+        loop {
+            self.refusal(span.peer)?;
+            if span.len == 0 {
+                return Ok(None);
+            }
+            if !self.has_batch_room(span.peer) {
+                self.seal_lots((self.batched < BATCHED).then_some(span.peer));
+                return Ok(Some(Pause::Room));
+            }
+            let lot = &mut self.lots[key];
+            let bundle =
+                lot.open.get_or_insert_with(|| self.spare_bundles.pop().unwrap_or_default());
+            let before = bundle.len();
+            let taken = bundle.add(span, (*done, span.len), from, lot.capacity);
+            let (after, is_full) = (bundle.len(), bundle.is_full(span, lot.capacity));
+            self.rebatch(span.peer, before, after);
+            self.fuel -= after.saturating_sub(before).cast_signed();
+            *done += taken;
+            let pause = if is_full { self.send_lot(key, insists) } else { None };
+            if *done == span.len {
+                return Ok(None);
+            }
+            if pause.is_some() || !self.has_fuel() {
+                return Ok(pause.or(Some(Pause::Fuel)));
+            }
+        }
+    }
+
+    /// Sends or applies the open buffer, if there is one.
+    pub fn send_lot(&mut self, key: Key, insists: bool) -> Option<Pause> {
+        let lot = &self.lots[key];
+        // It goes back to applying its buffers itself once the owner has caught up.
+        if lot.open.is_none() {
+            return None;
+        } else if lot.is_mapped && lot.awaited > 0 {
+            return Some(Pause::Room);
+        }
+        let pause = (!self.seal(key, insists)).then_some(Pause::Latch);
+        // A loop that fills a batch may have no other reason to look for answers, or for orders.
+        self.drain(&mut ());
+        pause
+    }
+
+    /// Returns `false` if the latch is taken, unless it `insists`.
+    fn seal(&mut self, key: Key, insists: bool) -> bool {
+        let Some(mut bundle) = self.lots[key].open.take() else { return true };
+        let (&Lot { peer, window, .. }, held) = (&self.lots[key], bundle.len());
+        let mut queued = 0;
+        if !self.apply_directly(key, &mut bundle) {
+            if self.lots[key].is_mapped && !insists {
+                self.rebatch(peer, held, bundle.len());
+                self.lots[key].open = Some(bundle);
+                return false;
+            }
+            let fetched = bundle.fetched;
+            let (command, body) = bundle.seal();
+            let order = Order { window, command, len: body.len(), fetched, asker: Asker::Lot(key) };
+            queued =
+                if self.order(peer, order, &mut |out| body.write(out)) { 0 } else { body.len() };
+            self.lots[key].awaited += 1;
+            self.links[peer.index()].outbound().unapplied += 1;
+        }
+        self.unbatch(peer, held - queued);
+        self.recycle_bundle(bundle);
+        true
+    }
+
+    fn apply_directly(&mut self, key: Key, bundle: &mut Bundle) -> bool {
+        let lot = &mut self.lots[key];
+        let outbound = self.links[lot.peer.index()].outbound();
+        let Some(memory) = outbound.mapping_of(lot.window).filter(|_| lot.awaited == 0) else {
+            return false;
+        };
+        let (_, body) = bundle.seal();
+        let latch = memory.latch().filter(|_| body.is_atomic);
+        if latch.is_some_and(|latch| !latch.try_take(self.me)) {
+            return false;
+        }
+        let applied = body.apply(memory, &HeldLayouts::default(), &mut lot.fetched);
+        debug_assert_eq!(applied, Ok(()), "every piece was checked when it was added");
+        if latch.is_some_and(|latch| latch.release(self.me)) {
+            let owner = lot.peer;
+            self.announce_unlatched(owner);
+        }
+        true
+    }
+
+    /// Sends the open buffers for `peer`, or for every peer.
+    pub(super) fn seal_lots(&mut self, peer: Option<PeerId>) {
+        let is_due = |lot: &Lot| lot.open.is_some() && peer.is_none_or(|peer| peer == lot.peer);
+        for key in self.lots.select(is_due) {
+            self.seal(key, true);
+        }
+    }
+
+    pub(super) fn recycle_bundle(&mut self, mut bundle: Bundle) {
+        if self.spare_bundles.len() < SPARES {
+            bundle.clear();
+            self.spare_bundles.push(bundle);
+        }
+    }
+
+    #[inline]
+    fn has_batch_room(&mut self, peer: PeerId) -> bool {
+        self.batched < BATCHED && self.links[peer.index()].outbound().batched < BATCHED_PER_LINK
+    }
+
+    /// Books a buffer whose length has changed.
+    #[inline]
+    fn rebatch(&mut self, peer: PeerId, before: usize, after: usize) {
+        let outbound = self.links[peer.index()].outbound();
+        outbound.batched = outbound.batched + after - before;
+        self.batched = self.batched + after - before;
+    }
+
+    /// Books bytes that have left, and tells the lots that wait for room.
+    pub(super) fn unbatch(&mut self, peer: PeerId, len: usize) {
+        self.rebatch(peer, len, 0);
+        while let Some(key) = self.cramped_lots.pop() {
+            self.notify_lot(key);
+        }
+    }
+
+    fn notify_lot(&mut self, key: Key) {
+        if let Some(&mut Lot { owner: Some(owner), .. }) = self.lots.get_mut(key) {
+            self.waiters.notify(owner);
+        }
+    }
+
+    /// Sets the future that is told of a lot's news.
+    pub fn watch_lot(&mut self, key: Key, owner: Option<Owner>) {
+        self.lots[key].owner = owner;
+    }
+
+    /// Whether the lot is worth filling or sending again. If not, its future is told when it may be.
+    pub fn lot_has_room(&mut self, key: Key) -> bool {
+        let Lot { peer, is_mapped, awaited, .. } = self.lots[key];
+        if !self.has_batch_room(peer) {
+            // Others may have taken the room since, and left it in buffers that are open.
+            self.seal_lots((self.batched < BATCHED).then_some(peer));
+        }
+        let has_room = self.has_batch_room(peer);
+        if !has_room && self.cramped_lots.last() != Some(&key) {
+            self.cramped_lots.push(key);
+        }
+        self.refusal(peer).is_err() || has_room && !(is_mapped && awaited > 0)
+    }
+
+    /// Whether all that the lot has sent has been done, or never will be.
+    pub fn is_lot_settled(&mut self, key: Key) -> bool {
+        self.lots[key].awaited == 0 || self.lots[key].error.is_some()
+    }
+
+    /// Removes a lot that has been sent and is settled. Returns what its gets have brought.
+    pub fn finish_lot(&mut self, key: Key) -> Result<Vec<u8>> {
+        let Lot { error, fetched, .. } = self.lots.remove(key);
+        error.map_or(Ok(fetched), Err)
+    }
+
+    /// Sends what is left of a lot that nobody will wait for. A failure that `is_news` is reported.
+    pub fn abandon_lot(&mut self, key: Key, is_news: bool) {
+        self.seal(key, true);
+        if let Some(error) = self.lots.remove(key).error.filter(|_| is_news && !self.is_closing()) {
+            self.report_lost_batch(&error);
+        }
+    }
+
+    pub(super) fn report_lost_batch(&mut self, error: &Error) {
+        self.undelivered.get_or_insert((0, error.clone())).0 += 1;
+        if !self.is_closing() && !std::mem::replace(&mut self.warned_of_batch, true) {
+            self.notices.push(Notice::LostBatch(error.clone()));
+        }
+    }
+
+    pub(super) fn on_lot_fetched(&mut self, key: Key, bytes: &[u8]) {
+        if let Some(lot) = self.lots.get_mut(key) {
+            lot.fetched.extend_from_slice(bytes);
+        }
+    }
+
+    pub(super) fn on_lot_confirmed(&mut self, peer: PeerId, key: Key) {
+        self.links[peer.index()].outbound().unapplied -= 1;
+        if let Some(lot) = self.lots.get_mut(key) {
+            lot.awaited -= 1;
+            if lot.awaited == 0 {
+                self.notify_lot(key);
+            }
+        }
+    }
+
+    pub(super) fn fail_lots(&mut self, peer: PeerId, error: &Error) {
+        for key in self.lots.select(|lot| lot.peer == peer) {
+            let lot = &mut self.lots[key];
+            if lot.open.is_some() || lot.awaited > 0 {
+                lot.error.get_or_insert_with(|| error.clone());
+            }
+            if let Some(bundle) = lot.open.take() {
+                self.unbatch(peer, bundle.len());
+            }
+            self.notify_lot(key);
+        }
+    }
+}

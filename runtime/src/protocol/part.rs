@@ -1,0 +1,174 @@
+//! This rank's parts of windows, and how it reaches other ranks'.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use foldhash::HashSet;
+
+use super::envelope::Context;
+use super::frame::{Command, Control};
+use super::locks::LockQueue;
+use super::outbound::Asker;
+use super::{Core, Garbage};
+use crate::memory::{Exposed, Pages};
+use crate::transport::{PeerId, Remote};
+
+/// An endpoint's name for one of its parts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct WindowId(pub u32);
+
+impl WindowId {
+    /// In orders that are about no window.
+    pub(super) const NONE: Self = Self(u32::MAX);
+
+    /// Ids are below this, so that each has a context for its notifications.
+    pub(super) const LIMIT: u32 = 1 << 30;
+}
+
+pub(super) struct Part {
+    pub pages: Pages,
+    pub memory: Exposed,
+    /// The ranks, this one too, that may still touch it.
+    holders: HashSet<PeerId>,
+    pub locks: LockQueue,
+    /// If its atomics are the device's: the transport, and the part's address there.
+    pub device: Option<(usize, Remote)>,
+    /// The atomics that this rank's device has yet to finish on it.
+    pub counting: usize,
+}
+
+impl Part {
+    pub fn admits(&self, peer: PeerId) -> bool {
+        self.holders.contains(&peer)
+    }
+}
+
+/// The best way to a part.
+pub(crate) enum Reach {
+    /// The flag is cleared when the owner closes or is lost, or this rank closes.
+    Mapped(Exposed, Arc<AtomicBool>),
+    Device(Remote),
+    Frames,
+}
+
+impl Core {
+    /// Exposes `memory`, which lies in `pages`, to every rank. It is freed when the last lets go.
+    pub fn expose(&mut self, pages: Pages, memory: Exposed) -> WindowId {
+        let holders = self.peers().filter(|peer| !self.links[peer.index()].has_ended()).collect();
+        let id = loop {
+            self.next_window = self.next_window.wrapping_add(1) % WindowId::LIMIT;
+            if !self.parts.contains_key(&WindowId(self.next_window)) {
+                break WindowId(self.next_window);
+            }
+        };
+        let locks = LockQueue::default();
+        self.parts.insert(id, Part { pages, memory, holders, locks, device: None, counting: 0 });
+        id
+    }
+
+    /// Whether any rank may still send orders about a window of this one's.
+    pub fn has_parts(&self) -> bool {
+        !self.parts.is_empty()
+    }
+
+    /// How `peer` can reach a part without frames, if it can.
+    pub fn window_address(&self, window: WindowId, peer: PeerId) -> Option<Remote> {
+        let transport = self.transports.get(self.links[peer.index()].transport)?;
+        transport.expose(peer, &self.parts.get(&window)?.pages)
+    }
+
+    /// Chooses how to reach a part of `len` bytes that `peer` has exposed, at `remote` if at all.
+    pub fn reach(
+        &mut self,
+        peer: PeerId,
+        window: WindowId,
+        remote: Option<Remote>,
+        len: usize,
+    ) -> Reach {
+        let Some(remote) = remote.filter(|_| self.refusal(peer).is_ok()) else {
+            return Reach::Frames;
+        };
+        let transport = self.transport(peer);
+        if transport.offload().is_some() {
+            return Reach::Device(remote);
+        }
+        match transport.direct().and_then(|d| d.map(peer, remote, Exposed::footprint(len)).ok()) {
+            Some(mapping) => self.reach_mapped(peer, window, Exposed::new(Arc::new(mapping), len)),
+            None => Reach::Frames,
+        }
+    }
+
+    pub fn reach_mapped(&mut self, peer: PeerId, window: WindowId, memory: Exposed) -> Reach {
+        let link = &mut self.links[peer.index()];
+        let is_open = link.refusal.is_none();
+        if is_open {
+            link.outbound().mapped.push((window, memory.clone()));
+        }
+        let flag = link.open_flag.get_or_insert_with(|| Arc::new(AtomicBool::new(is_open)));
+        Reach::Mapped(memory, flag.clone())
+    }
+
+    /// Tells the owner of a part whose latch this rank has released, and found reserved.
+    pub fn announce_unlatched(&mut self, owner: PeerId) {
+        self.queue_control(owner, Control::Unlatched);
+    }
+
+    /// Waits for this rank's other threads to leave the latches of a peer that takes no more
+    /// accesses. Once the link has ended, that peer frees whatever they seem to hold.
+    pub(super) fn leave_latches(&mut self, peer: PeerId) {
+        let Some(outbound) = &mut self.links[peer.index()].outbound else { return };
+        for (_, memory) in outbound.mapped.drain(..) {
+            memory.latch().inspect(|latch| latch.outwait(self.me));
+            self.garbage.push(Garbage::Mapping(memory));
+        }
+    }
+
+    /// Tells `peer` that this rank has finished with a part of that peer's.
+    pub fn release(&mut self, peer: PeerId, window: WindowId) {
+        if let Some(outbound) = &mut self.links[peer.index()].outbound {
+            let mapped = outbound.mapped.extract_if(.., |(id, _)| *id == window);
+            self.garbage.extend(mapped.map(|(_, memory)| Garbage::Mapping(memory)));
+        }
+        self.tell(peer, window, Command::Release, Asker::Nobody);
+    }
+
+    pub(super) fn on_release(&mut self, peer: PeerId, window: WindowId) {
+        if let Some(part) = self.parts.get_mut(&window) {
+            part.holders.remove(&peer);
+            self.unlock_all(peer, window);
+            self.free_if_unused(window);
+        }
+    }
+
+    pub(super) fn free_if_unused(&mut self, window: WindowId) {
+        if self.parts.get(&window).is_some_and(|part| part.holders.is_empty() && part.counting == 0)
+            && let Some(Part { pages, .. }) = self.parts.remove(&window)
+        {
+            self.garbage.push(Garbage::Pages(pages));
+            self.discard_messages(Context::notifications(window));
+        }
+    }
+
+    /// Frees the latches and locks that a peer whose link has ended was holding.
+    pub(super) fn unlatch_and_unlock(&mut self, peer: PeerId) {
+        for window in self.parts.keys().copied().collect::<Vec<_>>() {
+            if let Some(latch) = self.parts[&window].memory.latch().filter(|_| peer != self.me) {
+                _ = latch.release(peer);
+            }
+            self.unlock_all(peer, window);
+        }
+        self.on_unlatched();
+    }
+
+    pub(super) fn release_all_held_by(&mut self, peer: PeerId) {
+        for window in self.parts.keys().copied().collect::<Vec<_>>() {
+            self.on_release(peer, window);
+        }
+    }
+
+    /// Lets go of every part without clearing it: a peer that has it mapped, and has not yet heard
+    /// of the close, must not read zeros.
+    pub(super) fn abandon_parts(&mut self) {
+        self.garbage.extend(self.parts.drain().map(|(_, part)| Garbage::Abandoned(part.pages)));
+    }
+}

@@ -1,0 +1,224 @@
+//! Batches, and those that tasks share.
+
+use std::pin::pin;
+
+use fastrand::Rng;
+use futures::future::try_join_all;
+use telpher::datatype::{Datatype, Op};
+use telpher::{Error, Window};
+use tokio::try_join;
+
+use crate::fabric::{Fabric, Links, eventually, poll_once, spawn};
+use crate::warnings;
+use crate::windows::{contents, windows};
+
+one_sided!(
+    random_batches_do_what_their_operations_do_one_by_one,
+    batches_of_all_ranks_lose_no_increment,
+    data_is_copied_in_and_may_lie_askew,
+    full_buffers_leave_before_the_batch_is_finished,
+    many_idle_batches_stall_no_other,
+    dropped_or_forgotten_batch_takes_effect_by_the_fence,
+    close_delivers_unfinished_batches,
+    lost_batch_is_an_error_or_a_warning,
+    dropped_get_leaves_the_other_tickets_right,
+    lone_operation_of_a_shared_batch_leaves_by_itself,
+    shared_batch_serves_many_tasks,
+);
+
+async fn random_batches_do_what_their_operations_do_one_by_one(fabric: &Fabric) {
+    const LEN: usize = 12_000;
+    let ranks = fabric.ranks().await;
+    let batched = windows::<u32, 3>(&ranks, [LEN; 3]).await;
+    let single = windows::<u32, 3>(&ranks, [LEN; 3]).await;
+    for seed in 0..fabric.times(300) as u64 {
+        let (mut random, origin) = (Rng::with_seed(seed), seed as usize % 3);
+        let (mut batch, mut gets, mut next) = (batched[origin].batch(), Vec::new(), 0);
+        for _ in 0..random.usize(0..200) {
+            let (rank, kind) = (random.usize(0..3), random.u8(0..4));
+            let (count, stride) = match random.u8(0..50) {
+                0 => (random.usize(0..LEN - 100), 1),
+                1..8 => (random.usize(0..300), random.isize(2..6)),
+                _ => (random.usize(1..4), 1),
+            };
+            // Often adjacent, and nearly always on bytes that others touch.
+            let at = if random.bool() { next % 100 } else { random.usize(0..100) };
+            next = at + count;
+            let layout = Datatype::of::<u32>().vector(count, 1, stride).unwrap();
+            let (place, target) = ((at, &layout), single[origin].on(rank).unwrap());
+            let mut data: Vec<_> = (0..count).map(|_| random.u32(..)).collect();
+            let op = Op::ALL[random.usize(0..Op::ALL.len())];
+            match kind {
+                0 => try_join!(batch.put(rank, place, &data), target.put(place, &data)),
+                1 => try_join!(
+                    batch.accumulate(rank, place, op, &data),
+                    target.accumulate(place, op, &data)
+                ),
+                2 => try_join!(
+                    batch.add_scaled(rank, place, 3, &data),
+                    target.add_scaled(place, 3, &data)
+                ),
+                _ => try_join!(batch.get(rank, place, count), target.get(place, &mut data))
+                    .map(|(ticket, ())| (gets.push((ticket, data)), ())),
+            }
+            .unwrap();
+        }
+        let fetched = batch.finish().await.unwrap();
+        assert!(
+            gets.iter().all(|(ticket, data)| fetched.get(ticket).unwrap() == data),
+            "seed {seed}"
+        );
+        assert!(batched.each_ref().map(contents) == single.each_ref().map(contents), "seed {seed}");
+    }
+}
+
+async fn batches_of_all_ranks_lose_no_increment(fabric: &Fabric) {
+    let updates = fabric.times(300_000);
+    let windows = windows::<u64, 3>(&fabric.ranks().await, [1000; 3]).await;
+    let work = windows.clone().map(|window| {
+        spawn(async move {
+            let mut batch = window.batch();
+            for update in 0..updates {
+                batch.accumulate(update % 3, update * 7 % 1000, Op::Sum, &[1u64]).await?;
+            }
+            batch.finish().await
+        })
+    });
+    try_join_all(work).await.unwrap();
+    for window in &windows {
+        assert_eq!(contents(window), [3 * updates as u64 / 3000; 1000]);
+    }
+}
+
+async fn data_is_copied_in_and_may_lie_askew(fabric: &Fabric) {
+    let [window, there] = windows::<f32, 2>(&fabric.ranks().await, [0, 12]).await;
+    let (mut batch, mut values) = (window.batch(), [1.5f32; 8]);
+    batch.put(1, (0, &Datatype::from_runs(&[(0, 3)]).unwrap()), &[0u8; 3]).await.unwrap();
+    for at in 1..=4 {
+        batch.accumulate(1, at, Op::Sum, &values).await.unwrap();
+        values.fill(1.0);
+    }
+    let ticket = batch.get(1, 0, 1).await.unwrap();
+    let other = window.batch().finish().await.unwrap();
+    assert!(matches!(other.get(&ticket), Err(Error::ForeignTicket)));
+    batch.finish().await.unwrap();
+    assert_eq!(contents(&there), [0.0, 1.5, 2.5, 3.5, 4.5, 4.5, 4.5, 4.5, 4.5, 3.0, 2.0, 1.0]);
+}
+
+async fn full_buffers_leave_before_the_batch_is_finished(fabric: &Fabric) {
+    let [window, there] = windows::<u64, 2>(&fabric.ranks().await, [0, 1]).await;
+    let mut batch = window.batch();
+    for _ in 0..5000 {
+        batch.accumulate(1, 0, Op::Sum, &[1u64]).await.unwrap();
+    }
+    eventually(|| (contents(&there)[0] >= 2900).then_some(()).ok_or("nothing came".into())).await;
+    batch.finish().await.unwrap();
+    assert_eq!(contents(&there), [5000]);
+}
+
+/// Together they take more than the buffers may hold.
+async fn many_idle_batches_stall_no_other(fabric: &Fabric) {
+    let count = if fabric.is_emulated() { 1500 } else { 30_000 };
+    let [window, there] = windows::<u64, 2>(&fabric.ranks().await, [0, 50]).await;
+    let mut batches: Vec<_> = (0..count).map(|_| window.batch()).collect();
+    for batch in &mut batches {
+        batch.accumulate(1, 0, Op::Sum, &[1u64; 50]).await.unwrap();
+    }
+    eventually(|| (contents(&there)[49] > 0).then_some(()).ok_or("none was sent".into())).await;
+    for batch in batches {
+        batch.finish().await.unwrap();
+    }
+    assert_eq!(contents(&there), [count; 50]);
+}
+
+async fn add_one(window: &Window<u64>, rank: usize) -> telpher::Batch<u64> {
+    let mut batch = window.batch();
+    batch.accumulate(rank, 0, Op::Sum, &[1u64]).await.unwrap();
+    batch
+}
+
+async fn dropped_or_forgotten_batch_takes_effect_by_the_fence(fabric: &Fabric) {
+    let windows = windows::<u64, 3>(&fabric.unaudited().await, [1; 3]).await;
+    for rank in 0..3 {
+        drop(add_one(&windows[0], rank).await);
+        _ = poll_once(pin!(add_one(&windows[0], rank).await.finish())).await;
+    }
+    // One that is left alone is as good as forgotten.
+    let idle = [
+        add_one(&windows[0], 0).await,
+        add_one(&windows[0], 1).await,
+        add_one(&windows[0], 2).await,
+    ];
+    try_join_all(windows.iter().map(Window::fence)).await.unwrap();
+    assert_eq!(windows.each_ref().map(contents), [[3]; 3]);
+    drop(idle);
+}
+
+async fn close_delivers_unfinished_batches(fabric: &Fabric) {
+    let ranks = fabric.unaudited().await;
+    let [window, there] = windows::<u64, 2>(&ranks, [0, 1]).await;
+    drop(add_one(&window, 1).await);
+    let mut batch = add_one(&window, 1).await;
+    ranks[0].close().await.unwrap();
+    assert_eq!(contents(&there), [2]);
+    assert!(matches!(batch.put(1, 0, &[0u64]).await, Err(Error::Closed)));
+}
+
+async fn lost_batch_is_an_error_or_a_warning(fabric: &Fabric) {
+    let ranks = fabric.unaudited().await;
+    let [window, survivor, _dead] = windows::<u64, 3>(&ranks, [1; 3]).await;
+    let (mut finished, dropped) = (add_one(&window, 2).await, add_one(&window, 2).await);
+    finished.accumulate(1, 0, Op::Sum, &[1u64]).await.unwrap();
+    ranks[2].crash();
+    assert!(ranks[0].peer(2).unwrap().recv(0, &mut [0u8]).await.is_err());
+
+    assert!(matches!(finished.finish().await, Err(Error::PeerLost { rank: 2, .. })));
+    assert_eq!((contents(&survivor), warnings::count("batch")), (vec![1], 0));
+    drop(dropped);
+    assert_eq!(warnings::count("batch"), 1);
+    assert!(matches!(ranks[0].close().await, Err(Error::Undelivered { count: 1, .. })));
+}
+
+async fn dropped_get_leaves_the_other_tickets_right(fabric: &Fabric) {
+    let len = fabric.long() / 4;
+    let [window, there] = windows::<[u32; 3], 2>(&fabric.ranks().await, [0, len]).await;
+    there.write(0, &(0..len as u32).map(|i| [i; 3]).collect::<Vec<_>>()).unwrap();
+    let mut batch = window.batch();
+    batch.accumulate(1, 0, Op::Sum, &[1u32; 3]).await.unwrap();
+    _ = poll_once(pin!(batch.get(1, 0, len))).await;
+    let ticket = batch.get(1, 7, 2).await.unwrap();
+    assert_eq!(batch.finish().await.unwrap().get(&ticket).unwrap(), [[7; 3], [8; 3]]);
+}
+
+async fn lone_operation_of_a_shared_batch_leaves_by_itself(fabric: &Fabric) {
+    let [window, there] = windows::<u64, 2>(&fabric.ranks().await, [0, 2]).await;
+    let batch = window.shared_batch();
+    batch.put(1, 0, &[5u64]).await.unwrap();
+    assert_eq!(contents(&there), [5, 0]);
+
+    // Nor does it need its own future.
+    let mut put = Box::pin(batch.put(1, 1, &[6u64]));
+    assert_eq!(poll_once(put.as_mut()).await.is_ready(), matches!(fabric.links, Links::Shm));
+    eventually(|| (contents(&there) == [5, 6]).then_some(()).ok_or("it is held back".into())).await;
+}
+
+async fn shared_batch_serves_many_tasks(fabric: &Fabric) {
+    let tasks = fabric.times(10_000).max(300);
+    let windows = windows::<usize, 3>(&fabric.ranks().await, [1 + 2 * tasks; 3]).await;
+    let batch = windows[0].shared_batch();
+    let work = (0..tasks).map(|task| {
+        let (batch, rank, at) = (batch.clone(), task % 3, 1 + 2 * task);
+        spawn(async move {
+            let mut back = [0; 2];
+            batch.put(rank, at, &[task; 2]).await?;
+            try_join!(
+                batch.accumulate(rank, 0, Op::Sum, &[1usize]),
+                batch.get(rank, at, &mut back)
+            )?;
+            assert_eq!(back, [task; 2]);
+            Ok::<_, Error>(())
+        })
+    });
+    try_join_all(work).await.unwrap();
+    assert_eq!(windows.iter().map(|window| contents(window)[0]).sum::<usize>(), tasks);
+}
