@@ -41,6 +41,13 @@ pub enum Work {
     Pack(Layout),
     Put(usize),
     Get(usize),
+    FetchAdd,
+    /// A sum of doubles into a window.
+    Accumulate(usize),
+    /// This many puts to scattered words, in one batch.
+    Scatter(usize),
+    /// The same with no batch, and all in flight at once.
+    ScatterUnbatched(usize),
     /// Adding one array to another, with no message.
     Sum(Number, usize),
     Barrier,
@@ -61,8 +68,8 @@ impl Work {
         match self {
             PingPong(_) | Owned(_) | MultiThread(_) | Asleep(_) | Typed(_) => 2,
             Stream(_) => IN_FLIGHT,
-            Match(depth) => depth,
-            Pack(_) | Put(_) | Get(_) | Sum(..) | Barrier => 1,
+            Match(count) | Scatter(count) | ScatterUnbatched(count) => count,
+            Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..) | Barrier => 1,
         }
     }
 
@@ -75,10 +82,15 @@ impl Work {
     pub fn bulk(self) -> Option<usize> {
         use Work::*;
         match self {
-            PingPong(len) | Owned(len) | Stream(len) | Put(len) | Get(len) | Sum(_, len) => {
-                Some(len).filter(|&len| len >= KIB)
-            }
-            MultiThread(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | Barrier => None,
+            PingPong(len)
+            | Owned(len)
+            | Stream(len)
+            | Put(len)
+            | Get(len)
+            | Accumulate(len)
+            | Sum(_, len) => Some(len).filter(|&len| len >= KIB),
+            MultiThread(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | FetchAdd | Scatter(_)
+            | ScatterUnbatched(_) | Barrier => None,
         }
     }
 }
@@ -111,6 +123,10 @@ pub const TWO_RANKS: &[Case] = &[
     case("rma/put-8", 20_000, Work::Put(8)),
     case("rma/get-8", 20_000, Work::Get(8)),
     case("rma/put-1M", 100, Work::Put(MIB)),
+    case("rma/fetch-add", 20_000, Work::FetchAdd),
+    case("rma/accumulate-1M", 30, Work::Accumulate(MIB)),
+    case("rma/scatter-put-8", 10, Work::Scatter(4096)),
+    case("rma/scatter-put-8+unbatched", 1, Work::ScatterUnbatched(4096)),
     case("sum/f32-8K", 20_000, Work::Sum(Number::F32, 8 * KIB)),
     case("sum/i16-8K", 20_000, Work::Sum(Number::I16, 8 * KIB)),
     case("sum/i32-8K", 20_000, Work::Sum(Number::I32, 8 * KIB)),

@@ -2,6 +2,7 @@
 
 mod cases;
 mod layouts;
+mod one_sided;
 mod report;
 mod timer;
 mod work;

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
 use telpher::datatype::{Op, reduce};
-use telpher::{Communicator, Peer, Window};
+use telpher::{Communicator, Peer};
 
 use super::cases::{IN_FLIGHT, MIB, Number, PAUSE, Work};
 use super::layouts::Layout;
@@ -56,6 +56,10 @@ pub async fn run(
         Work::Pack(layout) => arenas.pair(world)?.pack(layout, timer).await,
         Work::Put(len) => arenas.pair(world)?.put(len, timer).await,
         Work::Get(len) => arenas.pair(world)?.get(len, timer).await,
+        Work::FetchAdd => arenas.pair(world)?.fetch_add(timer).await,
+        Work::Accumulate(len) => arenas.pair(world)?.accumulate(len, timer).await,
+        Work::Scatter(count) => arenas.pair(world)?.scatter(count, timer).await,
+        Work::ScatterUnbatched(count) => arenas.pair(world)?.scatter_unbatched(count, timer).await,
         Work::Sum(number, len) => arenas.pair(world)?.sum(number, len, timer).await,
         Work::Barrier => barrier(world, timer).await,
     }
@@ -71,13 +75,13 @@ async fn barrier(world: &Communicator, timer: &mut Timer<'_>) -> Result<()> {
 }
 
 /// One side of a case between two ranks.
-struct Pair<'a> {
-    world: &'a Communicator,
+pub struct Pair<'a> {
+    pub world: &'a Communicator,
     /// This is rank 0, whose time is reported.
     leads: bool,
     peer: Peer,
-    from: &'a mut [u8],
-    into: &'a mut [u8],
+    pub from: &'a mut [u8],
+    pub into: &'a mut [u8],
 }
 
 impl Pair<'_> {
@@ -88,7 +92,7 @@ impl Pair<'_> {
     }
 
     /// The steps of a case in which rank 1 has nothing to do.
-    fn if_leading(&self, steps: Range<usize>) -> Range<usize> {
+    pub fn if_leading(&self, steps: Range<usize>) -> Range<usize> {
         if self.leads { steps } else { 0..0 }
     }
 
@@ -208,33 +212,6 @@ impl Pair<'_> {
                 let packed = &mut self.into[..view.len()];
                 view.pack(0, packed);
                 datatype.view_mut(self.from)?.unpack(0, black_box(packed));
-            }
-        }
-        Ok(())
-    }
-
-    /// A window with every page touched.
-    async fn window(&self) -> Result<Window<u8>> {
-        let window = self.world.window(MIB).await?;
-        window.write(0, &self.from[..MIB])?;
-        Ok(window)
-    }
-
-    async fn put(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
-        let window = self.window().await?;
-        while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
-                window.on(1)?.put(0, black_box(&self.from[..len])).await?;
-            }
-        }
-        Ok(())
-    }
-
-    async fn get(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
-        let window = self.window().await?;
-        while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
-                window.on(1)?.get(0, black_box(&mut self.into[..len])).await?;
             }
         }
         Ok(())

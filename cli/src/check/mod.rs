@@ -13,7 +13,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use telpher::{Communicator, Window};
+use telpher::{Communicator, Counters, Window};
 
 use self::operation::{Exchange, Operation};
 use self::plan::Pass;
@@ -79,6 +79,7 @@ impl Check {
 struct Checker {
     world: Communicator,
     window: Window<u8>,
+    counters: Counters,
     /// How many exchanges this rank has made. All ranks make the same ones, in the same order.
     exchanges: u64,
     /// Goes into every payload. Only the tests, which need ranks that disagree, change it.
@@ -88,7 +89,13 @@ struct Checker {
 impl Checker {
     async fn new(world: &Communicator) -> Result<Self> {
         let window = world.window(payload::guarded_len(plan::longest(world.size()))).await?;
-        Ok(Self { world: world.clone(), window, exchanges: 0, seed: 0 })
+        Ok(Self {
+            world: world.clone(),
+            window,
+            counters: world.counters(1).await?,
+            exchanges: 0,
+            seed: 0,
+        })
     }
 
     /// Returns once `operation` has worked from every rank to every rank, itself included.
@@ -101,6 +108,7 @@ impl Checker {
                 let exchange = Exchange {
                     world: &self.world,
                     window: &self.window,
+                    counters: &self.counters,
                     to: self.world.peer(to)?,
                     from: self.world.peer(from)?,
                     tag: self.exchanges,

@@ -1,7 +1,7 @@
 //! The kinds of operation that a check tries.
 
 use anyhow::Result;
-use telpher::{Communicator, Peer, Window};
+use telpher::{Communicator, Counters, Peer, Window};
 
 use super::payload::payload;
 
@@ -10,6 +10,7 @@ use super::payload::payload;
 pub struct Exchange<'a> {
     pub world: &'a Communicator,
     pub window: &'a Window<u8>,
+    pub counters: &'a Counters,
     pub to: Peer,
     pub from: Peer,
     /// No other exchange has this tag.
@@ -76,5 +77,12 @@ operations! {
     Datatypes "datatypes" datatypes,
     Put "put" put,
     Get "get" get,
+    Strided "strided put and get" strided,
+    Notify "notifying put" notify,
+    Accumulate "accumulate" accumulate,
+    Atomics "atomics" atomics,
+    Counters "counters" counters,
+    Lock "lock" lock,
+    Batch "batch" batch,
     Barrier "barrier" barrier,
 }

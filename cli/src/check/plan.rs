@@ -19,7 +19,7 @@ impl Pass {
         let around = |edge: usize| [edge - 1, edge, edge + 1];
         let longest = longest(ranks);
         match (self.0, operation) {
-            (_, Operation::Barrier) => vec![8],
+            (_, Operation::Atomics | Operation::Counters | Operation::Barrier) => vec![8],
             // Wherever the eager limit and the frame size are, this has lengths on both sides.
             (0, Operation::Send) => {
                 (0..=16).flat_map(|power| around(1 << power)).chain([longest]).collect()

@@ -21,7 +21,7 @@ fn every_case_gives_one_row() {
         ("match/", 1),
         ("pack/", 5),
         ("typed/", 5),
-        ("rma/", 3),
+        ("rma/", 7),
         ("sum/", 4),
         ("coll/", 1),
     ];

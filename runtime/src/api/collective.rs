@@ -101,6 +101,6 @@ impl Drop for Collective<'_> {
         self.world
             .shared
             .endpoint
-            .with(|core| core.break_collectives(context, self.first_tag, &error));
+            .tidy(|core| core.break_collectives(context, self.first_tag, &error));
     }
 }

@@ -105,7 +105,7 @@ impl<'a, O: Operation> Driven<'a, O> {
     /// Cancels the operation now, if it is posted.
     #[inline]
     pub fn cancel(&mut self) {
-        if let Some(waiter) = self.suspend() {
+        if let Some(waiter) = self.suspend().filter(|_| !self.endpoint.origin.is_left_behind()) {
             self.cancel_posted(waiter);
         }
     }

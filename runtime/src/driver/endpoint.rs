@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
+use telpher_shm::Origin;
 use tokio::sync::SetOnce;
 
 use super::task::Task;
@@ -24,6 +25,7 @@ pub(crate) struct Endpoint {
     contended: AtomicBool,
     /// The result of closing, once everything has been freed.
     pub(super) closed: SetOnce<Result<()>>,
+    pub(super) origin: Origin,
 }
 
 pub(super) struct Engine {
@@ -120,6 +122,7 @@ impl Endpoint {
             engine: Mutex::new(engine),
             contended: AtomicBool::new(false),
             closed: SetOnce::new(),
+            origin: Origin::here(),
         });
         runtime.spawn(Task::new(endpoint.clone())?);
         Ok(endpoint)
@@ -137,6 +140,14 @@ impl Endpoint {
         let result = action(&mut engine.core);
         self.unlock(engine);
         result
+    }
+
+    /// As [`with`](Self::with), for a destructor. In a forked child it does nothing: the rank is the
+    /// parent's, and the thread that held the lock is not there to release it.
+    pub fn tidy(&self, action: impl FnOnce(&mut Core)) {
+        if !self.origin.is_left_behind() {
+            self.with(action);
+        }
     }
 
     /// Takes events until `find` finds something, or there are none, or for one turn. It never waits.
@@ -172,7 +183,9 @@ impl Endpoint {
 
     /// Closes an endpoint that has no handles left. In a panic, peers are to take it for dead.
     pub fn let_go(&self) {
-        if std::thread::panicking() {
+        if self.origin.is_left_behind() {
+            return;
+        } else if std::thread::panicking() {
             self.with(|core| core.abort(&Error::Closed));
         }
         self.begin_close(Some(Instant::now() + LINGER));

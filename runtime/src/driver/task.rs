@@ -5,8 +5,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use telpher_shm::Origin;
-
 use super::endpoint::{Endpoint, Engine, LINGER, Sleep};
 use super::yield_now;
 use crate::protocol::Core;
@@ -25,7 +23,6 @@ pub(super) struct Task {
     is_armed: bool,
     /// When it last had something to do, while it spins.
     idle_since: Option<Instant>,
-    origin: Origin,
 }
 
 enum Next {
@@ -38,16 +35,8 @@ enum Next {
 impl Task {
     pub fn new(endpoint: Arc<Endpoint>) -> Result<Self> {
         let descriptors = watch_transports(&endpoint.lock().core)?;
-        let (timer, idle_since, origin) = (None, None, Origin::here());
-        Ok(Self {
-            endpoint,
-            descriptors,
-            timer,
-            is_timer_set: false,
-            is_armed: false,
-            idle_since,
-            origin,
-        })
+        let (timer, idle_since) = (None, None);
+        Ok(Self { endpoint, descriptors, timer, is_timer_set: false, is_armed: false, idle_since })
     }
 
     /// Lets transports attend to their descriptors. Returns whether any has more to do.
@@ -205,7 +194,7 @@ impl Future for Task {
 impl Drop for Task {
     /// Runs when the endpoint has closed, and also when the runtime shuts down first.
     fn drop(&mut self) {
-        if !self.origin.is_here() {
+        if !self.endpoint.origin.is_here() {
             // A forked child shares its parent's epoll set, and the lock's holder may not exist here.
             return std::mem::forget(std::mem::take(&mut self.descriptors));
         }

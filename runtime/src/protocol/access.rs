@@ -280,8 +280,7 @@ impl Core {
 
     /// Starts something that reads the peer's memory, and so ends with an event.
     fn await_device(&mut self, peer: PeerId, start: impl FnOnce(&mut dyn Offload) -> bool) -> bool {
-        let is_started =
-            self.attempt(peer, |transport| transport.offload().is_some_and(|o| start(o)));
+        let is_started = self.attempt(peer, |transport| transport.offload().is_some_and(start));
         self.links[peer.index()].reads_started += u64::from(is_started);
         is_started
     }

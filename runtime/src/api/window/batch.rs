@@ -365,7 +365,7 @@ impl<T: Plain> Drop for Batch<T> {
     fn drop(&mut self) {
         for lot in self.lots.by_rank.iter().flatten() {
             let endpoint = &self.window.parts.world.shared.endpoint;
-            endpoint.with(|core| core.abandon_lot(lot.key, !lot.has_failed));
+            endpoint.tidy(|core| core.abandon_lot(lot.key, !lot.has_failed));
         }
     }
 }

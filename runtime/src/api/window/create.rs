@@ -171,7 +171,7 @@ impl Parts {
 
 impl Drop for Parts {
     fn drop(&mut self) {
-        self.world.shared.endpoint.with(|core| {
+        self.world.shared.endpoint.tidy(|core| {
             self.parts.iter().flatten().for_each(|part| core.release(part.peer, part.id));
         });
     }

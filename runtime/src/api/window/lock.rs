@@ -97,7 +97,7 @@ impl Operation for Request {
 impl Drop for WindowGuard<'_> {
     fn drop(&mut self) {
         let Request { peer, window, key, .. } = self.request;
-        self.endpoint.with(|core| core.unlock(peer, window, key));
+        self.endpoint.tidy(|core| core.unlock(peer, window, key));
     }
 }
 

@@ -90,7 +90,7 @@ impl Mapped<'_> {
             let piece = done..span.len.min(done + LATCHED_PIECE / span.grain * span.grain);
             if self.latched(span, piece.clone(), from, into)? {
                 (done, patience) = (piece.end, Patience::default());
-                poll_fn(|cx| Poll::Ready(charge_for_copying(cx, piece.len()))).await;
+                charge(piece.len()).await;
             } else {
                 patience.wait().await;
             }
@@ -130,6 +130,13 @@ impl Mapped<'_> {
     pub fn check_open(self, span: &Span<'_>) -> Result<()> {
         if self.is_open.load(Ordering::Acquire) { Ok(()) } else { self.shared.refusal(span.peer) }
     }
+}
+
+fn charge(bytes: usize) -> impl Future<Output = ()> {
+    poll_fn(move |cx| {
+        charge_for_copying(cx, bytes);
+        Poll::Ready(())
+    })
 }
 
 /// The wait for a latch.
