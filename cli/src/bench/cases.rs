@@ -126,7 +126,7 @@ pub const TWO_RANKS: &[Case] = &[
     case("rma/fetch-add", 20_000, Work::FetchAdd),
     case("rma/accumulate-1M", 30, Work::Accumulate(MIB)),
     case("rma/scatter-put-8", 10, Work::Scatter(4096)),
-    case("rma/scatter-put-8+unbatched", 1, Work::ScatterUnbatched(4096)),
+    case("unbatched/scatter-put-8", 1, Work::ScatterUnbatched(4096)),
     case("sum/f32-8K", 20_000, Work::Sum(Number::F32, 8 * KIB)),
     case("sum/i16-8K", 20_000, Work::Sum(Number::I16, 8 * KIB)),
     case("sum/i32-8K", 20_000, Work::Sum(Number::I32, 8 * KIB)),

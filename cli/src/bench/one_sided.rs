@@ -7,6 +7,7 @@ use bytemuck::cast_slice;
 use futures::future::try_join_all;
 use telpher::Window;
 use telpher::datatype::Op;
+use tokio::task::coop::unconstrained;
 
 use super::cases::MIB;
 use super::timer::Timer;
@@ -86,7 +87,9 @@ impl Pair<'_> {
         while let Some(steps) = timer.next_trial().await? {
             for _ in self.if_leading(steps) {
                 let target = window.on(1)?;
-                try_join_all(self.scattered(count).map(|(at, word)| target.put(at, word))).await?;
+                let puts = self.scattered(count).map(|(at, word)| target.put(at, word));
+                // Within the task's budget, each turn would poll every put and finish 128.
+                unconstrained(try_join_all(puts)).await?;
             }
         }
         Ok(())

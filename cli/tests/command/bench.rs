@@ -21,7 +21,8 @@ fn every_case_gives_one_row() {
         ("match/", 1),
         ("pack/", 5),
         ("typed/", 5),
-        ("rma/", 7),
+        ("rma/", 6),
+        ("unbatched/", 1),
         ("sum/", 4),
         ("coll/", 1),
     ];

@@ -1,6 +1,6 @@
 //! The one loop behind every reduction, and the table of its instances.
 
-use std::slice;
+use std::array;
 
 use super::arithmetic::{Bf16, F16, F32, F64, Number, extreme_located};
 use crate::isa::Kernel;
@@ -13,6 +13,8 @@ const ALIGN_FROM: usize = 2048;
 const SHORT_ROW: usize = 6;
 /// How many short rows are done together. They must stay in the L1 cache from the first column to the last.
 const TILE: usize = 128;
+/// How many elements of a column are loaded before any is stored, which lets the compiler put them in a vector.
+const GROUP: usize = 4;
 
 /// A row of `len` bytes at each of `places` from `into`, to be combined with consecutive rows at `from`.
 #[derive(Clone, Copy)]
@@ -33,6 +35,23 @@ pub(super) type Combine = unsafe fn(Isa, &Rows<'_>);
 /// written, and are apart from those of `from`, which can be read.
 #[inline(always)]
 pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T, T) -> T) {
+    if let Rows { into, from, places: Places::Strided { count: 1, .. }, len } = *rows
+        && len == size_of::<T>()
+    {
+        let (into, from) = (into.cast::<T>(), from.cast::<T>());
+        // SAFETY: this is the one element.
+        return unsafe { into.write_unaligned(op(into.read_unaligned(), from.read_unaligned())) };
+    }
+    // SAFETY: the caller's promise.
+    unsafe { combine_many(isa, rows, op) }
+}
+
+/// Out of line, so that an atomic on one element sets up no stack frame.
+///
+/// # Safety
+/// As for [`combine`].
+#[inline(never)]
+unsafe fn combine_many<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T, T) -> T) {
     let (Rows { into, mut from, places, len }, size) = (*rows, size_of::<T>());
     let count = len / size.max(1);
     if count > SHORT_ROW {
@@ -52,21 +71,20 @@ pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl Fn
     for first in (0..places.count()).step_by(TILE) {
         let (offset, places) = places.slice(first, TILE.min(places.count() - first));
         for column in (0..count).map(|i| i * size) {
-            let (into, mut from) = (
-                into.wrapping_offset(offset).wrapping_add(column),
-                from.wrapping_add(first * len + column),
-            );
-            places.for_each(|offset| {
-                let into = into.wrapping_offset(offset).cast::<T>();
-                // SAFETY: this is an element of a row.
-                unsafe {
-                    into.write_unaligned(op(
-                        into.read_unaligned(),
-                        from.cast::<T>().read_unaligned(),
-                    ))
-                }
-                from = from.wrapping_add(len);
-            });
+            let into =
+                |i| into.wrapping_offset(offset + places.get(i)).wrapping_add(column).cast::<T>();
+            let from = |i| from.wrapping_add((first + i) * len + column).cast::<T>();
+            // SAFETY: each is an element of a row.
+            let mut combined =
+                |i| unsafe { op(into(i).read_unaligned(), from(i).read_unaligned()) };
+            let grouped = places.count() / GROUP * GROUP;
+            for start in (0..grouped).step_by(GROUP) {
+                let values: [T; GROUP] = array::from_fn(|i| combined(start + i));
+                // SAFETY: likewise.
+                (0..GROUP).for_each(|i| unsafe { into(start + i).write_unaligned(values[i]) });
+            }
+            // SAFETY: likewise.
+            (grouped..places.count()).for_each(|i| unsafe { into(i).write_unaligned(combined(i)) });
         }
     }
 }
@@ -86,22 +104,20 @@ impl<T: Copy, F: FnMut(T, T) -> T> Kernel for Row<'_, T, F> {
     #[inline(always)]
     unsafe fn run<const WIDTH: usize>(self) {
         let Self { into, from, count, op } = self;
-        // SAFETY: `combine`'s caller has vouched for the row.
-        let (mut into, mut from) =
-            unsafe { (slice::from_raw_parts_mut(into, count), slice::from_raw_parts(from, count)) };
-        let misaligned = into.as_ptr().addr().wrapping_neg() % WIDTH.max(1) / size_of::<T>();
-        let mut next =
-            if misaligned > 0 && size_of_val(into) >= ALIGN_FROM { misaligned } else { count };
+        let misaligned = into.addr().wrapping_neg() % WIDTH.max(1) / size_of::<T>();
+        let is_long = count * size_of::<T>() >= ALIGN_FROM;
+        let mut next = 0..if misaligned > 0 && is_long { misaligned } else { count };
         // At most twice round, so that there is one copy of the inner loop.
-        while let (Some(left), Some(right)) = (into.split_off_mut(..next), from.split_off(..next)) {
-            for (a, b) in left.iter_mut().zip(right) {
-                a.0 = op(a.0, b.0);
+        while !next.is_empty() {
+            for i in next.clone() {
+                // SAFETY: `combine`'s caller has vouched for the row. No reference is made, since it may be shared.
+                unsafe { (*into.add(i)).0 = op((*into.add(i)).0, (*from.add(i)).0) }
                 if WIDTH == 0 {
                     // Keeps the loop scalar, so that it is an independent reference for the others.
                     std::hint::black_box(());
                 }
             }
-            next = into.len().max(1);
+            next = next.end..count;
         }
     }
 }

@@ -207,7 +207,8 @@ impl Communicator {
     ///
     /// # Errors
     /// [`Error::Undelivered`] if a peer closed or was lost before it had received a buffered send.
-    /// A short one that has left this rank counts as delivered.
+    /// A short one that has left this rank counts as delivered. Likewise if a [batch](crate::Batch)
+    /// that was never finished has not been confirmed.
     ///
     /// # Cancel safety
     /// After the first poll, closing goes on without the future.

@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::io;
-use std::task::Poll;
 
 use telpher_datatype::View;
 
@@ -150,11 +149,7 @@ pub(super) async fn send_buffered(endpoint: &Endpoint, send: Send<View<'_>>) -> 
         for offset in (0..copy.len()).step_by(COPY_PIECE) {
             let piece = &mut copy[offset..view.len().min(offset + COPY_PIECE)];
             view.pack(offset, piece);
-            poll_fn(|cx| {
-                charge_for_copying(cx, piece.len());
-                Poll::Ready(())
-            })
-            .await;
+            charge_for_copying(piece.len());
             tokio::task::coop::consume_budget().await;
         }
         driven.operation.stage = Buffering::Copied(copy);

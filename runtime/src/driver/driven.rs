@@ -161,7 +161,7 @@ impl<'a, O: Operation> Driven<'a, O> {
         // Also when it must wait, or each of its siblings in a `join!` could copy as much again.
         if matches!(turn, Turn::Done(_)) || copied >= COPIED_PER_UNIT {
             budget.made_progress();
-            charge_for_copying(cx, copied);
+            charge_for_copying(copied);
         }
         match turn {
             Turn::Done(output) => return Poll::Ready(output),

@@ -22,13 +22,15 @@ mod endpoint;
 mod task;
 
 use std::pin::pin;
-use std::task::Context;
+use std::task::{Context, Waker};
+
+use tokio::task::coop;
 
 pub(crate) use driven::{Driven, Operation};
 pub(crate) use endpoint::Endpoint;
 
 /// The bytes that count as one of the 128 units of a task's budget.
-const COPIED_PER_UNIT: usize = 8 << 10;
+pub(crate) const COPIED_PER_UNIT: usize = 8 << 10;
 
 /// Has the task polled again after its runtime has run others and looked for I/O. Waking it directly
 /// would also wake an idle worker thread.
@@ -41,14 +43,14 @@ fn yield_now(cx: &mut Context<'_>) {
 /// Counts copying against the task's budget, so that a loop of operations that never wait still
 /// yields after about a mebibyte.
 #[inline]
-pub(crate) fn charge_for_copying(cx: &mut Context<'_>, bytes: usize) {
-    use tokio::task::coop;
+pub(crate) fn charge_for_copying(bytes: usize) {
+    _ = (0..bytes / COPIED_PER_UNIT).all(|_| spend_budget());
+}
 
-    for _ in 0..bytes / COPIED_PER_UNIT {
-        if coop::has_budget_remaining()
-            && let std::task::Poll::Ready(unit) = coop::poll_proceed(cx)
-        {
-            unit.made_progress();
-        }
-    }
+/// Takes one unit of the task's budget. Returns `false`, and arranges nothing, if there is none.
+#[inline]
+pub(crate) fn spend_budget() -> bool {
+    let cx = &mut Context::from_waker(Waker::noop());
+    coop::has_budget_remaining()
+        && coop::poll_proceed(cx).map(|unit| unit.made_progress()).is_ready()
 }

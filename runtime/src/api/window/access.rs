@@ -1,7 +1,5 @@
 //! Choosing the way that an access goes, and the futures of those that go through the core.
 
-use std::sync::atomic::{Ordering, fence};
-
 use telpher_datatype::Plain;
 
 use super::Target;
@@ -31,39 +29,39 @@ impl<'a, T: Plain> Target<'a, T> {
         }
     }
 
-    /// Does a put or get.
+    /// Does an access without waiting, if it can. A future that tries this first does not so much as
+    /// make the state of the long way, which would triple the time of a short access.
     #[inline(always)]
+    pub(super) fn try_now(
+        self,
+        span: &Span<'_>,
+        from: &impl Source,
+        into: &mut impl Destination,
+    ) -> Result<bool> {
+        let mapped = self.mapped().filter(|_| !span.verb.is_atomic() || self.part.turn.is_free());
+        mapped.map_or(Ok(false), |mapped| mapped.try_now(span, from, into))
+    }
+
+    /// Does a put or get.
     pub(super) async fn transfer(
         self,
         span: Span<'_>,
         from: impl Source,
         mut into: impl Destination,
     ) -> Result<()> {
-        let Some(mapped) = self.mapped() else {
-            return self.start(span, self.way(&span), 0, from, into).finish().await;
-        };
-        mapped.copy(&span, &from, &mut into).await?;
-        if span.verb.writes() {
-            // Whatever this rank reads next, the target can already see the data.
-            fence(Ordering::SeqCst);
+        match self.mapped() {
+            Some(mapped) => mapped.copy(&span, &from, &mut into).await,
+            None => self.start(span, self.way(&span), 0, from, into).finish().await,
         }
-        Ok(())
     }
 
     /// Does an accumulate or atomic, in its turn.
-    #[inline(always)]
     pub(super) async fn update(
         self,
         span: Span<'_>,
         from: impl Source,
         mut into: impl Destination,
     ) -> Result<()> {
-        if let Some(mapped) = self.mapped()
-            && self.part.turn.is_free()
-            && mapped.try_short(&span, &from, &mut into).await?
-        {
-            return Ok(());
-        }
         let turn = self.part.turn.take().await;
         let Some(mapped) = self.mapped() else {
             let mut access = self.start(span, Way::Orders, 0, from, into);

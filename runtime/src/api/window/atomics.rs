@@ -1,9 +1,7 @@
 //! Accumulates and atomics.
 
-use std::slice;
-
 use telpher_datatype::{
-    Op, Plain, Reducible, Reduction, Signature, View, ViewMut, bytes_of, bytes_of_mut,
+    Op, Reducible, Reduction, Signature, View, ViewMut, bytes_of, bytes_of_mut,
 };
 
 use super::scaled::Scaled;
@@ -55,7 +53,13 @@ impl<T: Reducible> Target<'_, T> {
         data: impl Into<View<'b>>,
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
-        async move { self.update(self.accumulation(&at, op, &data)?, data, nowhere()).await }
+        async move {
+            let span = self.accumulation(&at, op, &data)?;
+            if self.try_now(&span, &data, &mut nowhere())? {
+                return Ok(());
+            }
+            self.update(span, data, nowhere()).await
+        }
     }
 
     /// Adds `scale` times each value of `data` to its counterpart at a [`Place`], atomically as
@@ -171,9 +175,13 @@ impl<T: Reducible> Target<'_, T> {
     /// One that is dropped may or may not be applied, at the latest by the next
     /// [fence](crate::Window::fence). Its old value is then lost.
     #[inline]
-    pub async fn fetch_and_op(self, at: usize, op: Op, value: T) -> Result<T> {
-        let verb = Verb::GetAccumulate(Reduction::of::<T>(op)?);
-        self.fetch(at, verb, bytes_of(slice::from_ref(&value)), T::OPERAND.size()).await
+    pub fn fetch_and_op(
+        self,
+        at: usize,
+        op: Op,
+        value: T,
+    ) -> impl Future<Output = Result<T>> + Send {
+        self.fetch(at, move || Ok(Verb::GetAccumulate(Reduction::of::<T>(op)?)), [value])
     }
 
     /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Sum`]. Integers wrap.
@@ -182,7 +190,7 @@ impl<T: Reducible> Target<'_, T> {
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
     pub fn fetch_add(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        self.fetch_and_op(at, Op::Sum, value)
+        self.fetch(at, || Ok(Verb::GetAccumulate(Reduction::of::<T>(Op::Sum)?)), [value])
     }
 
     /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Replace`].
@@ -202,10 +210,14 @@ impl<T: Reducible> Target<'_, T> {
     /// # Errors
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
-    pub async fn compare_and_swap(self, at: usize, expected: T, new: T) -> Result<T> {
+    pub fn compare_and_swap(
+        self,
+        at: usize,
+        expected: T,
+        new: T,
+    ) -> impl Future<Output = Result<T>> + Send {
         const { assert!(size_of::<T>() <= LONGEST_VALUE, "too long to be swapped as one value") };
-        self.fetch(at, Verb::CompareAndSwap, bytes_of(&[expected, new]), size_of::<T>().max(1))
-            .await
+        self.fetch(at, || Ok(Verb::CompareAndSwap), [expected, new])
     }
 
     /// The value at offset `at`, as [`get_atomic`](Self::get_atomic) reads it.
@@ -217,7 +229,7 @@ impl<T: Reducible> Target<'_, T> {
     /// It changes nothing.
     #[inline]
     pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, Verb::GetAtomic, NO_DATA, T::OPERAND.size())
+        self.fetch(at, || Ok(Verb::GetAtomic), [])
     }
 
     #[inline(always)]
@@ -241,14 +253,22 @@ impl<T: Reducible> Target<'_, T> {
     ) -> Result<Span<'p>> {
         self.span_of(at, verb, found, len, T::OPERAND.size())
     }
-}
 
-impl<T: Plain> Target<'_, T> {
+    /// An atomic on one value. The verb is made in the future, where the compiler can see which it is.
     #[inline(always)]
-    async fn fetch(self, at: usize, verb: Verb, data: &[u8], grain: usize) -> Result<T> {
+    async fn fetch<const N: usize>(
+        self,
+        at: usize,
+        verb: impl FnOnce() -> Result<Verb>,
+        operands: [T; N],
+    ) -> Result<T> {
+        let (verb, mut old) = (verb()?, [zeroed()]);
+        let is_whole = matches!(verb, Verb::CompareAndSwap);
+        let grain = if is_whole { size_of::<T>().max(1) } else { T::OPERAND.size() };
         let span = self.span_of(&at, verb, Signature::of::<T>(), size_of::<T>(), grain)?;
-        let mut old = [zeroed()];
-        self.update(span, data, bytes_of_mut(&mut old)).await?;
+        if !self.try_now(&span, &bytes_of(&operands), &mut bytes_of_mut(&mut old))? {
+            self.update(span, bytes_of(&operands), bytes_of_mut(&mut old)).await?;
+        }
         Ok(old[0])
     }
 }

@@ -5,22 +5,16 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{fmt, io, mem};
 
 use telpher_datatype::{Op, Plain, Reducible, Signature, View, bytes_of_mut};
-use tokio::task::coop;
 
-use super::mapped::{Mapped, Patience, perform};
+use super::lots::Lots;
+use super::mapped::perform;
 use super::scaled::Scaled;
 use super::target::{NO_DATA, nowhere};
-use super::{Place, Target, Window};
-use crate::driver::{Driven, Endpoint, Operation};
+use super::{Place, Window};
+#[cfg(doc)]
+use crate::Target;
 use crate::memory::{Verb, zeroed};
-use crate::protocol::{Core, Destination, Key, Pause, Sink, Source, Span, WaiterId};
 use crate::{Error, Result};
-
-/// Each operation counts as its length and this much more.
-const OPERATION_COST: usize = 128;
-
-/// How much of that makes one unit of the task's budget, so that a loop yields after 8,192 small ones.
-const COST_PER_UNIT: usize = 8 << 10;
 
 /// Small puts, gets and accumulates that travel together, from [`Window::batch`].
 ///
@@ -59,23 +53,6 @@ pub struct Batch<T: Plain> {
     fetched: Fetched<T>,
     /// The gets whose values are still to come.
     awaited: Vec<Awaited>,
-}
-
-/// What the core holds for a batch.
-#[derive(Default)]
-struct Lots {
-    /// By rank. A mapped part has none until its first accumulate.
-    by_rank: Vec<Option<Lot>>,
-    cost: usize,
-}
-
-#[derive(Clone, Copy)]
-struct Lot {
-    key: Key,
-    /// The bytes that its gets have asked for.
-    asked: usize,
-    /// The caller has been given its error.
-    has_failed: bool,
 }
 
 struct Awaited {
@@ -136,9 +113,15 @@ impl<T: Plain> Batch<T> {
         async move {
             let target = self.window.on(rank)?;
             let span = target.span(&at, Verb::Put, data.signature(), data.len())?;
+            let (endpoint, mut done) = (&target.shared.endpoint, 0);
             match self.lots.bypass(target) {
-                Some(mapped) => self.lots.copy(mapped, &span, &data, &mut nowhere()).await,
-                None => self.lots.add(&target.shared.endpoint, &span, &data).await,
+                Some(mapped) if self.lots.may_go_on(span.len) => {
+                    mapped.check_open(&span)?;
+                    perform(mapped.memory, &span, 0..span.len, &data, &mut nowhere())
+                }
+                Some(mapped) => mapped.copy(&span, &data, &mut nowhere()).await,
+                None if self.lots.try_add(endpoint, &span, &mut done, &data)? => Ok(()),
+                None => self.lots.add(endpoint, &span, done, &data).await,
             }
         }
     }
@@ -164,10 +147,10 @@ impl<T: Plain> Batch<T> {
         all.resize(values.end, zeroed());
         if let Some(mapped) = self.lots.bypass(target) {
             let mut into = bytes_of_mut(&mut all[values.clone()]);
-            self.lots.copy(mapped, &span, &NO_DATA, &mut into).await?;
+            mapped.copy(&span, &NO_DATA, &mut into).await?;
         } else if len > 0 {
-            let start = self.lots.get(rank).map_or(0, |lot| lot.asked);
-            self.lots.add(&target.shared.endpoint, &span, &NO_DATA).await?;
+            let start = self.lots.asked(rank);
+            self.lots.add(&target.shared.endpoint, &span, 0, &NO_DATA).await?;
             self.awaited.push(Awaited { rank, start, values: values.clone() });
         }
         Ok(Ticket { batch: self.fetched.batch, values })
@@ -182,20 +165,9 @@ impl<T: Plain> Batch<T> {
     /// # Cancel safety
     /// Dropping the future is dropping the batch.
     pub async fn finish(mut self) -> Result<Fetched<T>> {
-        self.send().await;
-        let endpoint = &self.window.parts.world.shared.endpoint;
-        for lot in self.lots.by_rank.iter().flatten() {
-            Driven::new(endpoint, Wait { key: lot.key, is_over: Core::is_lot_settled }).await;
-        }
+        let answers = self.lots.finish(&self.window.parts.world.shared.endpoint).await?;
         // Whatever this rank reads next, mapped targets can already see the data.
         fence(Ordering::SeqCst);
-
-        let finish = |lot: Option<Lot>| match lot {
-            Some(lot) => endpoint.with(|core| core.finish_lot(lot.key)),
-            None => Ok(Vec::new()),
-        };
-        let answers: Vec<_> = self.lots.by_rank.drain(..).map(finish).collect();
-        let answers = answers.into_iter().collect::<Result<Vec<_>>>()?;
         for Awaited { rank, start, values } in self.awaited.drain(..) {
             let into = bytes_of_mut(&mut self.fetched.values[values]);
             into.copy_from_slice(&answers[rank][start..][..into.len()]);
@@ -204,14 +176,8 @@ impl<T: Plain> Batch<T> {
     }
 
     /// Sends the buffers that are partly full.
-    pub(super) async fn send(&mut self) {
-        let endpoint = &self.window.parts.world.shared.endpoint;
-        for &Lot { key, .. } in self.lots.by_rank.iter().flatten() {
-            let mut patience = Patience::default();
-            while let Some(pause) = endpoint.with(|core| core.send_lot(key, patience.is_over())) {
-                sit_out(pause, endpoint, key, &mut patience).await;
-            }
-        }
+    pub(super) async fn send(&self) {
+        self.lots.send(&self.window.parts.world.shared.endpoint).await;
     }
 }
 
@@ -231,9 +197,12 @@ impl<T: Reducible> Batch<T> {
         let data = data.into();
         async move {
             let target = self.window.on(rank)?;
-            self.lots
-                .add(&target.shared.endpoint, &target.accumulation(&at, op, &data)?, &data)
-                .await
+            let (endpoint, mut done) = (&target.shared.endpoint, 0);
+            let span = target.accumulation(&at, op, &data)?;
+            if self.lots.try_add(endpoint, &span, &mut done, &data)? {
+                return Ok(());
+            }
+            self.lots.add(endpoint, &span, done, &data).await
         }
     }
 
@@ -252,121 +221,14 @@ impl<T: Reducible> Batch<T> {
         async move {
             let (target, scaled) = (self.window.on(rank)?, scaled?);
             let span = target.accumulation(&at, Op::Sum, &scaled.data)?;
-            self.lots.add(&target.shared.endpoint, &span, &scaled).await
+            self.lots.add(&target.shared.endpoint, &span, 0, &scaled).await
         }
-    }
-}
-
-impl Lots {
-    #[inline]
-    fn get(&self, rank: usize) -> Option<&Lot> {
-        self.by_rank.get(rank)?.as_ref()
-    }
-
-    /// The target's memory, if a put or get can go straight there and overtake nothing.
-    #[inline(always)]
-    fn bypass<'a, T: Plain>(&self, target: Target<'a, T>) -> Option<Mapped<'a>> {
-        target.mapped().filter(|_| self.get(target.part.peer.index()).is_none())
-    }
-
-    /// Counts an operation, and says whether it is time to look at the task's budget.
-    #[inline(always)]
-    fn is_charged(&mut self, len: usize) -> bool {
-        self.cost = self.cost.saturating_add(OPERATION_COST + len);
-        self.cost >= COST_PER_UNIT && mem::take(&mut self.cost) > 0
-    }
-
-    #[inline(always)]
-    async fn copy(
-        &mut self,
-        mapped: Mapped<'_>,
-        span: &Span<'_>,
-        from: &impl Source,
-        into: &mut impl Destination,
-    ) -> Result<()> {
-        if self.is_charged(span.len) {
-            return mapped.copy(span, from, into).await;
-        }
-        mapped.check_open(span)?;
-        perform(mapped.memory, span, 0..span.len, from, into)
-    }
-
-    #[inline(always)]
-    async fn add(
-        &mut self,
-        endpoint: &Endpoint,
-        span: &Span<'_>,
-        from: &impl Source,
-    ) -> Result<()> {
-        if self.is_charged(span.len) {
-            coop::consume_budget().await;
-        }
-        let rank = span.peer.index();
-        if self.by_rank.len() <= rank {
-            self.by_rank.resize(rank + 1, None);
-        }
-        let lot = self.by_rank[rank].get_or_insert_with(|| {
-            let key = endpoint.with(|core| core.open_lot(span.peer, span.window));
-            Lot { key, asked: 0, has_failed: false }
-        });
-        let (mut done, mut patience) = (0, Patience::default());
-        loop {
-            let (before, insists) = (done, patience.is_over());
-            let filled =
-                endpoint.with(|core| core.fill_lot(lot.key, span, &mut done, from, insists));
-            lot.asked += (done - before) * span.verb.fetches();
-            lot.has_failed |= filled.is_err();
-            let Some(pause) = filled? else { return Ok(()) };
-            if done > before {
-                patience = Patience::default();
-            }
-            sit_out(pause, endpoint, lot.key, &mut patience).await;
-        }
-    }
-}
-
-async fn sit_out(pause: Pause, endpoint: &Endpoint, key: Key, patience: &mut Patience) {
-    match pause {
-        Pause::Fuel => tokio::task::yield_now().await,
-        Pause::Latch => patience.wait().await,
-        Pause::Room => Driven::new(endpoint, Wait { key, is_over: Core::lot_has_room }).await,
-    }
-}
-
-/// A wait for something to become of a lot.
-struct Wait {
-    key: Key,
-    is_over: fn(&mut Core, Key) -> bool,
-}
-
-impl Sink for Wait {}
-
-impl Operation for Wait {
-    type Output = ();
-
-    fn attempt(&mut self, core: &mut Core) -> Option<()> {
-        (self.is_over)(core, self.key).then_some(())
-    }
-
-    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        core.watch_lot(self.key, Some(waiter.into()));
-    }
-
-    fn step(&mut self, core: &mut Core) -> Option<()> {
-        self.attempt(core).inspect(|()| self.cancel(core))
-    }
-
-    fn cancel(&mut self, core: &mut Core) {
-        core.watch_lot(self.key, None);
     }
 }
 
 impl<T: Plain> Drop for Batch<T> {
     fn drop(&mut self) {
-        for lot in self.lots.by_rank.iter().flatten() {
-            let endpoint = &self.window.parts.world.shared.endpoint;
-            endpoint.tidy(|core| core.abandon_lot(lot.key, !lot.has_failed));
-        }
+        self.lots.abandon(&self.window.parts.world.shared.endpoint);
     }
 }
 

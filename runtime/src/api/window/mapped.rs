@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering, fence};
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use tokio::task::coop;
 
 use crate::Result;
 use crate::api::shared::Shared;
-use crate::driver::charge_for_copying;
+use crate::driver::{COPIED_PER_UNIT, charge_for_copying, spend_budget};
 use crate::memory::Exposed;
 use crate::protocol::{Destination, Source, Span};
 
@@ -50,30 +50,32 @@ impl Mapped<'_> {
                 done = piece.end;
                 self.check_open(span)?;
                 perform(self.memory, span, piece.clone(), from, into)?;
-                charge_for_copying(cx, piece.len());
+                charge_for_copying(piece.len());
                 if done == span.len {
+                    publish(span);
                     return Poll::Ready(Ok(()));
                 }
             }
         })
     }
 
-    /// Does a short accumulate or atomic at once, if the task has a budget and the latch is free.
+    /// Does a short access at once, if the task has a budget and any latch that it needs is free.
     #[inline(always)]
-    pub async fn try_short(
+    pub fn try_now(
         self,
         span: &Span<'_>,
         from: &impl Source,
         into: &mut impl Destination,
     ) -> Result<bool> {
-        let has_budget = poll_fn(|cx| {
-            let has_budget = coop::poll_proceed(cx).map(|unit| unit.made_progress()).is_ready();
-            charge_for_copying(cx, span.len.min(LATCHED_PIECE));
-            Poll::Ready(has_budget)
-        });
-        Ok(span.len <= LATCHED_PIECE
-            && has_budget.await
-            && self.latched(span, 0..span.len, from, into)?)
+        if span.len > COPIED_PER_UNIT || !spend_budget() {
+            return Ok(false);
+        } else if span.verb.is_atomic() {
+            return self.latched(span, 0..span.len, from, into);
+        }
+        self.check_open(span)?;
+        perform(self.memory, span, 0..span.len, from, into)?;
+        publish(span);
+        Ok(true)
     }
 
     /// Does an accumulate or atomic piece by piece, for as long as the latch is to be had. Returns how
@@ -90,7 +92,7 @@ impl Mapped<'_> {
             let piece = done..span.len.min(done + LATCHED_PIECE / span.grain * span.grain);
             if self.latched(span, piece.clone(), from, into)? {
                 (done, patience) = (piece.end, Patience::default());
-                charge(piece.len()).await;
+                charge_for_copying(piece.len());
             } else {
                 patience.wait().await;
             }
@@ -132,11 +134,12 @@ impl Mapped<'_> {
     }
 }
 
-fn charge(bytes: usize) -> impl Future<Output = ()> {
-    poll_fn(move |cx| {
-        charge_for_copying(cx, bytes);
-        Poll::Ready(())
-    })
+/// Ends a put. Whatever this rank reads next, the target can already see the data.
+#[inline(always)]
+fn publish(span: &Span<'_>) {
+    if span.verb.writes() {
+        fence(Ordering::SeqCst);
+    }
 }
 
 /// The wait for a latch.

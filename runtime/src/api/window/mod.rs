@@ -7,6 +7,7 @@ mod counters;
 mod create;
 mod fence;
 mod lock;
+mod lots;
 mod mapped;
 mod place;
 mod scaled;

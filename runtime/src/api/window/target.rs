@@ -93,6 +93,9 @@ impl<'a, T: Plain> Target<'a, T> {
         let data = data.into();
         async move {
             let span = self.span(&at, Verb::Put, data.signature(), data.len())?;
+            if self.try_now(&span, &data, &mut nowhere())? {
+                return Ok(());
+            }
             self.transfer(span, data, nowhere()).await
         }
     }
@@ -110,9 +113,12 @@ impl<'a, T: Plain> Target<'a, T> {
         at: impl Place,
         into: impl Into<ViewMut<'b>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let into = into.into();
+        let mut into = into.into();
         async move {
             let span = self.span(&at, Verb::Get, into.signature(), into.len())?;
+            if self.try_now(&span, &NO_DATA, &mut into)? {
+                return Ok(());
+            }
             self.transfer(span, NO_DATA, into).await
         }
     }
