@@ -40,6 +40,8 @@ pub struct Config {
     rdma_address: Option<IpAddr>,
     start_timeout: Option<Duration>,
     near_wrap: bool,
+    #[cfg(feature = "rdma")]
+    pub(crate) rdma_hooks: Option<telpher_rdma::Hooks>,
 }
 
 impl Config {
@@ -112,6 +114,13 @@ impl Config {
         Self { near_wrap, ..self }
     }
 
+    /// Puts a strict card, which counts what it is asked to do, in front of the RDMA device.
+    #[cfg(all(feature = "rdma", feature = "test-hooks"))]
+    #[doc(hidden)]
+    pub fn rdma_hooks(self, hooks: crate::testing::Hooks) -> Self {
+        Self { rdma_hooks: Some(hooks), ..self }
+    }
+
     /// Combines the builder's values, the environment and the defaults, and checks the result.
     pub(crate) fn resolve(&self) -> Result<Settings> {
         let environment = Environment::of_this_process();
@@ -156,6 +165,8 @@ impl Config {
                 .choose(self.start_timeout, environment)?
                 .unwrap_or(default.start_timeout),
             near_wrap: self.near_wrap,
+            #[cfg(feature = "rdma")]
+            rdma_hooks: self.rdma_hooks.clone().unwrap_or_default(),
         })
     }
 }
@@ -183,6 +194,9 @@ pub(crate) struct Settings {
     pub start_timeout: Duration,
     /// Starts every counter that can wrap just short of wrapping. Only tests set it.
     pub near_wrap: bool,
+    /// What stands in front of the RDMA device. Only tests put anything there.
+    #[cfg(feature = "rdma")]
+    pub rdma_hooks: telpher_rdma::Hooks,
 }
 
 impl Default for Settings {
@@ -198,6 +212,8 @@ impl Default for Settings {
             rdma_address: None,
             start_timeout: Duration::from_secs(300),
             near_wrap: false,
+            #[cfg(feature = "rdma")]
+            rdma_hooks: telpher_rdma::Hooks::default(),
         }
     }
 }

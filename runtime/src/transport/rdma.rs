@@ -43,7 +43,7 @@ impl Rdma {
             queue_depth: settings.queue_depth,
             connect_timeout: settings.start_timeout.min(CONNECT_TIMEOUT),
             first_sequence: if settings.near_wrap { u32::MAX - 10 } else { 0 },
-            hooks: verbs::Hooks::default(),
+            hooks: settings.rdma_hooks.clone(),
         };
         let endpoint = Endpoint::open(config).map_err(unusable)?;
         Ok(Self { endpoint, lent: Slab::new(), origin: Origin::here() })

@@ -11,10 +11,12 @@ mod payload;
 use std::time::Duration;
 use std::{env, process, thread};
 
+use telpher::testing::{Hooks, Rules};
 use telpher::{Communicator, Config, Launcher, TransportKind};
 
+/// For one rank, on a strict card and without the liveness probe.
 fn over_rdma() -> Config {
-    Config::new().transport(TransportKind::Rdma)
+    Config::new().transport(TransportKind::Rdma).rdma_hooks(Hooks::new(Rules::default()))
 }
 
 async fn join(config: Config) -> Communicator {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::{Config, Endpoint, Event};
 use crate::credits::Credits;
-use crate::{Hooks, wire};
+use crate::{Hooks, Rules, wire};
 
 /// Has rank 1 do `mischief` once it is connected, and returns all that rank 0 then reports.
 fn victim_of(mischief: impl FnOnce(&mut Endpoint)) -> Vec<String> {
@@ -19,7 +19,7 @@ fn victim_of(mischief: impl FnOnce(&mut Endpoint)) -> Vec<String> {
             queue_depth: Some(4),
             connect_timeout: Duration::from_secs(30),
             first_sequence: 0,
-            hooks: Hooks::default(),
+            hooks: Hooks::new(Rules::default()),
         };
         Endpoint::open(config).unwrap()
     });

@@ -15,8 +15,11 @@ use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 use crate::verbs::Limits;
 
 /// The card that an endpoint under test appears to have. Clones share their books.
+///
+/// The default is no card at all, so that a build with these hooks behaves as one without them
+/// until a test asks for [rules](Self::new).
 #[derive(Clone, Debug, Default)]
-pub struct Hooks(Arc<Mutex<Books>>);
+pub struct Hooks(Option<Arc<Mutex<Books>>>);
 
 /// The limits of that card. The defaults are lower than any real one's.
 #[derive(Clone, Copy, Debug)]
@@ -88,26 +91,32 @@ fn require(holds: bool, rule: &'static str) -> io::Result<()> {
 impl Hooks {
     /// Hooks that enforce `rules`.
     pub fn new(rules: Rules) -> Self {
-        Self(Arc::new(Mutex::new(Books { rules, ..Books::default() })))
+        Self(Some(Arc::new(Mutex::new(Books { rules, ..Books::default() }))))
     }
 
     /// The counts so far.
     pub fn counts(&self) -> Counts {
-        self.books().counts
+        self.books().map(|books| books.counts).unwrap_or_default()
     }
 
-    fn books(&self) -> MutexGuard<'_, Books> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    fn books(&self) -> Option<MutexGuard<'_, Books>> {
+        Some(self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Whether the rules, if there are any, pass `test`.
+    fn allow(&self, test: impl FnOnce(Rules) -> bool) -> bool {
+        self.books().is_none_or(|books| test(books.rules))
     }
 
     pub(crate) fn before_step(&self) -> io::Result<()> {
-        let mut books = self.books();
+        let Some(mut books) = self.books() else { return Ok(()) };
         books.counts.steps += 1;
         require(books.rules.failing_step != Some(books.counts.steps - 1), "injected failure")
     }
 
     pub(crate) fn lower_limits(&self, limits: Limits) -> Limits {
-        let Rules { read_depth, message, .. } = self.books().rules;
+        let Some(books) = self.books() else { return limits };
+        let Rules { read_depth, message, .. } = books.rules;
         Limits {
             read_depth: limits.read_depth.min(read_depth),
             message: limits.message.min(message),
@@ -116,12 +125,15 @@ impl Hooks {
     }
 
     pub(crate) fn before_create(&self, inline: u32) -> io::Result<()> {
-        require(inline as usize <= self.books().rules.inline, "too much inline data asked for")
+        require(
+            self.allow(|rules| inline as usize <= rules.inline),
+            "too much inline data asked for",
+        )
     }
 
     /// Returns the inline size that the card grants.
     pub(crate) fn after_create(&self, pair: u32, depth: usize, inline: usize) -> usize {
-        let mut books = self.books();
+        let Some(mut books) = self.books() else { return inline };
         let inline = inline.min(books.rules.inline);
         books.pairs.insert(pair, SendQueue { depth, inline, ids: VecDeque::with_capacity(depth) });
         inline
@@ -129,15 +141,15 @@ impl Hooks {
 
     pub(crate) fn before_modify(&self, attr: &sys::ibv_qp_attr) -> io::Result<()> {
         let depth = attr.max_rd_atomic.max(attr.max_dest_rd_atomic);
-        require(depth <= self.books().rules.read_depth, "the read depth is too great")
+        require(self.allow(|rules| depth <= rules.read_depth), "the read depth is too great")
     }
 
     pub(crate) fn before_destroy(&self) -> io::Result<()> {
-        require(self.books().rules.destroys, "injected failure")
+        require(self.allow(|rules| rules.destroys), "injected failure")
     }
 
     pub(crate) fn allows_probes(&self) -> bool {
-        self.books().rules.probes
+        self.allow(|rules| rules.probes)
     }
 
     pub(crate) fn before_post(
@@ -146,7 +158,8 @@ impl Hooks {
         chain: &[sys::ibv_send_wr],
         entries: &[sys::ibv_sge],
     ) -> io::Result<()> {
-        let Books { rules, counts, pairs } = &mut *self.books();
+        let Some(mut books) = self.books() else { return Ok(()) };
+        let Books { rules, counts, pairs } = &mut *books;
         let queue = pairs.get_mut(&pair).ok_or(io::ErrorKind::NotFound)?;
         counts.doorbells += 1;
         for (request, entry) in chain.iter().zip(entries) {
@@ -169,7 +182,9 @@ impl Hooks {
     }
 
     pub(crate) fn after_completion(&self, pair: u32, id: u64) {
-        if let Some(queue) = self.books().pairs.get_mut(&pair) {
+        if let Some(mut books) = self.books()
+            && let Some(queue) = books.pairs.get_mut(&pair)
+        {
             while queue.ids.pop_front().is_some_and(|oldest| oldest != id) {}
         }
     }
@@ -181,8 +196,17 @@ mod tests {
     use crate::verbs::Request;
 
     #[test]
-    fn only_a_polled_completion_frees_entries() {
+    fn hooks_without_rules_change_nothing() {
         let hooks = Hooks::default();
+        assert!(hooks.allows_probes() && hooks.before_create(220).is_ok());
+        assert_eq!(hooks.after_create(7, 0, 220), 220);
+        let probe = Request::probe(());
+        assert!(hooks.before_post(7, &[probe.encode(0, Flags(0))], &[probe.entry()]).is_ok());
+    }
+
+    #[test]
+    fn only_a_polled_completion_frees_entries() {
+        let hooks = Hooks::new(Rules::default());
         hooks.after_create(7, 2, 0);
         let probe = Request::probe(());
         let post = |id| hooks.before_post(7, &[probe.encode(id, Flags(0))], &[probe.entry()]);
