@@ -189,9 +189,10 @@ impl Id {
 
     fn port(&self) -> io::Result<Port> {
         let id = self.raw.as_ptr();
-        // SAFETY: the id is live, and the context is librdmacm's.
+        // SAFETY: the id is live, the context is librdmacm's, and the union has only one member.
         unsafe {
-            Port::query(NonNull::new((*id).verbs).ok_or(io::ErrorKind::NotFound)?, (*id).port_num)
+            let context = NonNull::new((*id).verbs).ok_or(io::ErrorKind::NotFound)?;
+            Port::query(context, (*id).port_num, (*id).route.addr.addr.ibaddr)
         }
     }
 

@@ -25,6 +25,9 @@ const DEFAULT_WINDOW: usize = 64;
 const DEFAULT_SEND_DEPTH: usize = 128;
 const GREATEST_DEPTH: usize = 4096;
 
+/// The entries of the loopback's send queue.
+pub(crate) const LOOPBACK_DEPTH: usize = 1;
+
 /// The size of an entry in each kind of queue. No attribute gives them, so these are mlx5's, with
 /// the most inline data that is ever asked for.
 const COMPLETION_BYTES: usize = 64;
@@ -42,6 +45,8 @@ pub(crate) struct Layout {
     pub send_depth: usize,
     /// What a card pins for all the queues.
     pub queue_bytes: usize,
+    /// The page that the loopback registers.
+    pub loopback_bytes: usize,
 }
 
 /// The bytes that the pools and queues should take, at most, of a locked-memory `limit`.
@@ -58,7 +63,8 @@ impl Layout {
     pub fn plan(peers: usize, budget: usize, depth: Option<usize>, device: Limits) -> Option<Self> {
         let depth = depth.map(|depth| depth.clamp(FEWEST, GREATEST_DEPTH));
         // Every request can fail, so each needs room in the completion queue, signalled or not.
-        let completions = (device.completions / peers).checked_sub(credits::RESERVE)?;
+        let completions = device.completions.checked_sub(LOOPBACK_DEPTH)?;
+        let completions = (completions / peers).checked_sub(credits::RESERVE)?;
         let receives = (device.receives / peers).checked_sub(credits::RESERVE)?;
         let widest = depth.unwrap_or(DEFAULT_WINDOW).min(receives).min(completions / 2);
         let send_depth =
@@ -94,7 +100,15 @@ impl Layout {
         let with_window = |window: usize| {
             // Enough to fill the windows of two peers, and one to keep for each other peer.
             let send_slots = (window * peers.min(2)).min(send_depth) + peers - 1;
-            let layout = Self { peers, slot_bytes, window, send_slots, send_depth, queue_bytes: 0 };
+            let layout = Self {
+                peers,
+                slot_bytes,
+                window,
+                send_slots,
+                send_depth,
+                queue_bytes: 0,
+                loopback_bytes: page,
+            };
             Self { queue_bytes: layout.pinned_by_queues(page), ..layout }
         };
         let mut layouts = (FEWEST..=widest).rev().map(with_window);
@@ -104,10 +118,11 @@ impl Layout {
     fn pinned_by_queues(&self, page: usize) -> usize {
         let ring = |entries: usize, bytes: usize| (entries.next_power_of_two() * bytes).max(page);
         // Each queue has a doorbell record, a cache line long. The shared ones keep an entry spare.
-        let doorbells = ((self.peers + 2) * 64).next_multiple_of(page);
+        let doorbells = ((self.peers + 3) * 64).next_multiple_of(page);
         ring(self.completions() + 1, COMPLETION_BYTES)
             + ring(self.receive_slots() + 1, RECEIVE_BYTES)
             + self.peers * ring(self.send_depth, SEND_BYTES)
+            + ring(LOOPBACK_DEPTH, SEND_BYTES)
             + doorbells
     }
 
@@ -125,11 +140,11 @@ impl Layout {
 
     /// All that counts against the locked-memory limit.
     pub fn bytes(&self) -> usize {
-        self.pool_bytes() + self.queue_bytes
+        self.pool_bytes() + self.queue_bytes + self.loopback_bytes
     }
 
     pub fn completions(&self) -> usize {
-        self.receive_slots() + self.peers * self.send_depth
+        self.receive_slots() + self.peers * self.send_depth + LOOPBACK_DEPTH
     }
 
     /// The send slots that one link may hold. A peer that has stopped answering holds its own until
@@ -151,6 +166,7 @@ mod tests {
         receives: 16384,
         sends: 16384,
         read_depth: 128,
+        has_atomics: true,
         message: 1 << 23,
         page: 4096,
     };
@@ -175,20 +191,20 @@ mod tests {
                 layout.queue_bytes >> 10,
             )
         };
-        assert_eq!(sizes(1, 64 << 10), (1, 7, 15, 16));
-        assert_eq!(sizes(1, 8 << 20), (16, 13, 432, 56));
-        assert_eq!(sizes(7, 8 << 20), (8, 4, 392, 96));
-        assert_eq!(sizes(63, 8 << 20), (8, 4, 3080, 784));
-        assert_eq!(sizes(511, 8 << 20), (0, 4, 1536, 3232));
-        assert_eq!(sizes(1, usize::MAX), (16, 64, 2064, 56));
-        assert_eq!(sizes(63, usize::MAX), (16, 58, 62320, 3176));
+        assert_eq!(sizes(1, 64 << 10), (0, 7, 7, 20));
+        assert_eq!(sizes(1, 8 << 20), (16, 13, 432, 60));
+        assert_eq!(sizes(7, 8 << 20), (8, 4, 392, 100));
+        assert_eq!(sizes(63, 8 << 20), (8, 4, 3080, 788));
+        assert_eq!(sizes(511, 8 << 20), (0, 4, 1536, 3236));
+        assert_eq!(sizes(1, usize::MAX), (16, 64, 2064, 60));
+        assert_eq!(sizes(63, usize::MAX), (16, 58, 62320, 3180));
     }
 
     #[test]
     fn pools_and_a_cards_queues_fit_the_usual_limit_together() {
         for peers in [1, 7, 63, 127, 255, 511, 799] {
             let layout = plan(peers, 8 << 20);
-            let send_queues = peers * (layout.send_depth * 256).max(4096);
+            let send_queues = peers * (layout.send_depth * 256).max(4096) + 4096;
             let queues = send_queues + layout.completions() * 64 + layout.receive_slots() * 32;
             assert!(queues <= layout.queue_bytes && layout.bytes() <= 8 << 20, "{layout:?}");
         }
@@ -211,6 +227,7 @@ mod tests {
         ) {
             let layout = Layout::plan(peers, budget, depth, SOFT_ROCE).unwrap();
             prop_assert!(layout.completions() <= SOFT_ROCE.completions);
+            prop_assert!(layout.completions() > layout.receive_slots() + peers * layout.send_depth);
             prop_assert!(layout.receive_slots() <= SOFT_ROCE.receives);
             prop_assert!(layout.window >= FEWEST && layout.send_slots_per_link() >= 2);
             prop_assert!(layout.send_slots >= peers - 1 + layout.send_slots_per_link());

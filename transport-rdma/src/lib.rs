@@ -1,8 +1,8 @@
 //! Reliable links over RDMA verbs, behind a safe interface that never blocks.
 //!
 //! An [`Endpoint`] has one reliable-connected queue pair for each peer, made by rdma_cm, and one
-//! completion queue and one receive queue for all of them. It carries frames in order, and writes
-//! and reads the [`Region`]s that peers have registered.
+//! completion queue and one receive queue for all of them. It carries frames in order, and writes,
+//! reads and does atomics on the [`Region`]s that peers have registered.
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -29,5 +29,5 @@ pub use error::{Error, Result};
 pub use hooks::Hooks;
 #[cfg(feature = "test-hooks")]
 pub use hooks::{Counts, Rules};
-pub use verbs::{Access, Anonymous, Device, Memory, Region, Remote};
+pub use verbs::{Access, Anonymous, Atomic, Device, Memory, Region, Remote};
 pub use wire::Header;

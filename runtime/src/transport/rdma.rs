@@ -12,7 +12,7 @@ use telpher_rdma::{self as verbs, Access, Device, Endpoint, Region};
 use telpher_shm::{Arena, Mapping, Origin};
 
 use super::{
-    Event, Fill, Handler, Header, Identity, Offload, PeerId, Remote, Token, Transport,
+    Atomic, Event, Fill, Handler, Header, Identity, Offload, PeerId, Remote, Token, Transport,
     TransportKind, WIRE_VERSION,
 };
 use crate::config::Settings;
@@ -134,6 +134,9 @@ impl Transport for Rdma {
                     Event::ReadInto { peer, token, pages: stand_in(pages), complete: false }
                 }
                 verbs::Event::Flushed(token) => Event::Flushed { peer, token: Token(token) },
+                verbs::Event::OwnAtomic(token, old) => {
+                    Event::OwnAtomic { token: Token(token), old }
+                }
                 verbs::Event::Lost(cause) => Event::Lost { peer, cause },
             })
         })
@@ -191,14 +194,18 @@ impl Offload for Rdma {
     }
 
     fn has_atomics(&self) -> bool {
-        false
+        self.endpoint.has_atomics()
     }
 
-    fn atomic(&mut self, _: PeerId, _: Remote, _: super::Atomic, _: Token) -> bool {
-        false
+    fn atomic(&mut self, peer: PeerId, at: Remote, atomic: Atomic, token: Token) -> bool {
+        self.own().is_some_and(|own| own.atomic(peer.0, at.into(), atomic.into(), token.0))
     }
 
-    fn own_atomic(&mut self, _: Remote, _: super::Atomic, _: Token) {}
+    fn own_atomic(&mut self, at: Remote, atomic: Atomic, token: Token) {
+        if let Some(own) = self.own() {
+            own.own_atomic(at.into(), atomic.into(), token.0);
+        }
+    }
 
     fn read_into(
         &mut self,
@@ -226,10 +233,20 @@ impl From<Remote> for verbs::Remote {
     }
 }
 
+impl From<Atomic> for verbs::Atomic {
+    fn from(atomic: Atomic) -> Self {
+        match atomic {
+            Atomic::Add(value) => Self::Add(value),
+            Atomic::CompareAndSwap { expected, new } => Self::CompareAndSwap { expected, new },
+        }
+    }
+}
+
 impl Registrar for Device {
     fn register(&self, memory: Arc<Mapping>, rights: Rights) -> io::Result<Registration> {
         let access = match rights {
-            Rights::Read | Rights::Atomic => Access::Read,
+            Rights::Read => Access::Read,
+            Rights::Atomic => Access::Atomic,
             Rights::ReadWrite => Access::ReadWrite,
         };
         Ok(Box::new(Device::register(self, Arc::new(Mapped(memory)), access)?))

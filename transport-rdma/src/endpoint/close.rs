@@ -55,16 +55,23 @@ impl Endpoint {
         self.watch.ring();
     }
 
+    /// Ends the link, or the loopback, whose queue pair has failed.
+    #[cold]
+    pub(super) fn on_failure(&mut self, peer: u32, cause: &str) {
+        if peer == self.config.rank { self.fail_loopback(cause) } else { self.close(peer, cause) }
+    }
+
     /// Ends every link, since something that they share has failed.
     #[cold]
     pub(super) fn close_all(&mut self, cause: &str) {
         self.listener = None;
+        self.fail_loopback(cause);
         let cause = format!("{}: {cause}", self.device.name());
         (0..self.config.ranks).for_each(|peer| self.close(peer, &cause));
     }
 
     /// It ends, since peers run out of credits while no receive is posted.
-    fn take_all_completions(&mut self) {
+    pub(super) fn take_all_completions(&mut self) {
         while self.take_completions().is_ok_and(|count| count != 0) {}
     }
 }

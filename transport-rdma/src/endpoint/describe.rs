@@ -35,6 +35,7 @@ impl Endpoint {
             ("room for queues", Bytes(layout.queue_bytes).to_string()),
             ("messages in flight", format!("{} for each peer", layout.window)),
             ("reads in flight", format!("{} for each peer", limits.read_depth)),
+            ("atomics", if limits.has_atomics { "yes" } else { "no" }.into()),
             ("longest work request", Bytes(limits.message).to_string()),
         ]);
         Ok(facts)

@@ -5,17 +5,19 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::Token;
+use super::loopback::ByteOrder;
 use crate::cm::Id;
 use crate::credits::Credits;
 use crate::verbs::{QueuePair, Request};
 
 /// What the completion of a request tells.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub(super) enum Awaited {
     Handshake,
     /// Nothing but that the peer's device is there, and has all that came earlier.
     Probe,
     Read(Token),
+    Atomic(Token, ByteOrder),
     Filled(Token),
     Flushed(Token),
 }

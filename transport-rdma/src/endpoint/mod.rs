@@ -10,6 +10,7 @@ mod close;
 mod connect;
 mod describe;
 mod link;
+mod loopback;
 mod poll;
 mod send;
 mod service;
@@ -25,6 +26,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use self::link::{Link, Links};
+use self::loopback::Loopback;
 use self::poll::Pending;
 use self::service::Watch;
 use crate::address::{self, Bound};
@@ -32,7 +34,7 @@ use crate::cm::{Channel, Id};
 use crate::error::locked_memory_limit;
 use crate::layout::{self, Layout};
 use crate::verbs::{CompletionQueue, Device, ReceiveQueue, SendSlots, Slot, device_names};
-use crate::{Error, Header, Hooks, Result};
+use crate::{Access, Error, Header, Hooks, Result};
 
 /// Who an endpoint is, and how it is set up.
 #[derive(Clone)]
@@ -69,7 +71,8 @@ pub enum Event<'a> {
     Frame(Header, &'a [u8]),
     /// A call that returned `false` is worth making again.
     Room,
-    /// The bytes of an [`Endpoint::read`].
+    /// The bytes of an [`Endpoint::read`], or the old value of an [`Endpoint::atomic`] in the host's
+    /// byte order.
     Read(Token, &'a [u8]),
     /// An [`Endpoint::read_into`] is complete.
     Filled(Token),
@@ -80,6 +83,9 @@ pub enum Event<'a> {
     Forfeited(Token),
     /// Every write before an [`Endpoint::flush`] is visible at the peer.
     Flushed(Token),
+    /// The old value of an [`Endpoint::own_atomic`], or why it failed, in which case it may have been
+    /// done all the same. The peer is the endpoint itself.
+    OwnAtomic(Token, Result<u64, String>),
     /// The link has ended or could not be made, for this reason. Nothing follows.
     Lost(String),
 }
@@ -93,7 +99,8 @@ pub enum Event<'a> {
 /// A forked child must do nothing with an endpoint but drop it, which leaves the links alone.
 pub struct Endpoint {
     links: Links,
-    /// The peer that each queue pair leads to.
+    loopback: Loopback,
+    /// The peer that each queue pair leads to. The loopback's is this endpoint.
     peers: HashMap<u32, u32>,
     backlog: VecDeque<Pending>,
     /// Send slots that no request holds.
@@ -128,7 +135,7 @@ impl Endpoint {
         let channel = Channel::new(&config.hooks)?;
         let Bound { id: mut listener, mut address, .. } = address::bind(&channel, config.address)?;
         let device = listener.open_device()?;
-        let (layout, mut slots) = register_pools(&device, &config)?;
+        let (layout, mut slots, loopback) = register_pools(&device, &config)?;
         let free = slots.split_off(layout.receive_slots());
         let free = SendSlots::new(free, layout.peers, layout.send_slots_per_link());
         let completions = Arc::new(CompletionQueue::new(&device, layout.completions())?);
@@ -137,6 +144,7 @@ impl Endpoint {
         address.set_port(listener.listen(layout.peers.max(128))?);
         Ok(Self {
             links: Links::new(config.ranks),
+            loopback,
             peers: HashMap::default(),
             backlog: VecDeque::with_capacity(64),
             free,
@@ -172,18 +180,19 @@ impl Endpoint {
 }
 
 /// Registers the best pools that the locked-memory limit, and what else is pinned, leave room for.
-fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>)> {
+fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>, Loopback)> {
     let peers = (config.ranks as usize).saturating_sub(1).max(1);
     let plan = |budget| {
         Layout::plan(peers, budget, config.queue_depth, device.limits())
             .ok_or_else(|| Error::TooManyPeers { device: device.name().into(), peers })
     };
     let register = |layout: Layout| {
-        let slots = Slot::pool(device, layout.slots(), layout.slot_bytes)?;
+        let slots = Slot::pool(device, layout.slots(), layout.slot_bytes, Access::Local)?;
+        let loopback = Loopback::new(device)?;
         // The queues come later. Only a trial tells whether they will fit, since a process may be
         // exempt from the limit.
-        Slot::pool(device, 1, layout.queue_bytes)?;
-        Ok((layout, slots))
+        Slot::pool(device, 1, layout.queue_bytes, Access::Local)?;
+        Ok((layout, slots, loopback))
     };
     let mut layout = plan(layout::budget(peers, locked_memory_limit()))?;
     loop {

@@ -5,7 +5,7 @@ use std::{io, mem};
 
 use super::link::{Awaited, Link};
 use super::{Endpoint, Event};
-use crate::verbs::{Buffer, Completion, Received, Request, Sent, Status, Verb};
+use crate::verbs::{Buffer, Completion, Received, Request, Sent, Slot, Status, Verb};
 use crate::wire;
 
 /// The most steps that one call takes. A message can hold 512 frames, and a batch 16 messages.
@@ -21,6 +21,8 @@ pub(super) enum Pending {
     /// The queue pair is destroyed, and all that it completed came earlier.
     Closed(u32),
     Lost(u32, String),
+    /// The loopback has failed, and atomics may still wait for it.
+    Refused,
 }
 
 impl Endpoint {
@@ -75,18 +77,20 @@ impl Endpoint {
     ) -> ControlFlow<()> {
         match pending {
             Pending::Message(peer, received, at) => self.deliver(peer, received, at, handler),
+            Pending::Sent(peer, sent) if peer == self.config.rank => {
+                self.retire_own(&sent, handler)
+            }
             Pending::Sent(peer, sent) => self.retire(peer, &sent, handler),
             Pending::Room(peer) if self.is_connected(peer) => handler(peer, Event::Room),
             Pending::Room(_) => Continue(()),
             Pending::Failed(peer, status) => {
                 // The first failure is the cause. The rest were flushed after it.
-                if self.links.get(peer).is_some_and(|link| link.id.is_some()) {
-                    self.close(peer, &status.to_string());
-                }
+                self.on_failure(peer, &status.to_string());
                 Continue(())
             }
             Pending::Closed(peer) => self.reclaim(peer, handler),
             Pending::Lost(peer, cause) => handler(peer, Event::Lost(cause)),
+            Pending::Refused => self.refuse_own(handler),
         }
     }
 
@@ -158,11 +162,16 @@ impl Endpoint {
         while let Some(Request { buffer, len, awaited, .. }) = link.pair.retire(sent) {
             // A region is let go before its owner hears that the device has finished.
             let slot = buffer.into_slot();
+            let old;
             let event = match awaited {
                 Some(Awaited::Filled(token)) => Some(Event::Filled(token)),
                 _ if link.muted => None,
                 Some(Awaited::Read(token)) => {
                     Some(Event::Read(token, slot.as_ref().map_or(&[], |slot| &slot.bytes()[..len])))
+                }
+                Some(Awaited::Atomic(token, order)) => {
+                    old = order.to_host(slot.as_ref().map_or(0, Slot::atomic_result)).to_ne_bytes();
+                    Some(Event::Read(token, &old))
                 }
                 Some(Awaited::Flushed(token)) => Some(Event::Flushed(token)),
                 Some(Awaited::Handshake) => {

@@ -1,10 +1,10 @@
-//! Frames, writes and reads.
+//! Frames, writes, reads and atomics.
 
 use super::link::{Awaited, Link};
 use super::{Endpoint, Token};
 use crate::verbs::{Buffer, Request, Verb};
 use crate::wire::{self, PREFIX};
-use crate::{Header, Region, Remote};
+use crate::{Atomic, Header, Region, Remote};
 
 /// A request this long is posted without waiting for `submit`: it is a full packet, so a doorbell of
 /// its own costs little, and it travels while the next is filled.
@@ -92,6 +92,31 @@ impl Endpoint {
             link.check_length(len);
             (Verb::Read(from), len)
         })
+    }
+
+    /// Asks the peer's device for an atomic, and for [`Read`](super::Event::Read) with the old value.
+    ///
+    /// It is done after all earlier requests to this peer, and before all later ones. The link ends
+    /// if either device has no [atomics](Self::has_atomics).
+    pub fn atomic(&mut self, peer: u32, at: Remote, atomic: Atomic, token: Token) -> bool {
+        let Some(order) = self.loopback.byte_order() else {
+            self.await_trial(peer);
+            return false;
+        };
+        self.stage_slot(peer, Needs::Slot, Some(Awaited::Atomic(token, order)), |_, _| {
+            (Verb::Atomic(at, atomic), size_of::<u64>())
+        })
+    }
+
+    /// Has `Room` follow the loopback's trial, or ends the link if results could not be trusted.
+    #[cold]
+    fn await_trial(&mut self, peer: u32) {
+        let Some(link) = self.links.up(peer) else { return };
+        link.blocked = true;
+        self.advance_loopback();
+        if let Some(cause) = self.loopback.failure().map(String::from) {
+            self.close(peer, &cause);
+        }
     }
 
     /// Reads any number of bytes into `into` from `offset` on, with no copy.

@@ -169,7 +169,7 @@ impl Endpoint {
                 None => return Ok(false),
                 Some(Alarm::QueuePair(number, cause)) => {
                     if let Some(&peer) = self.peers.get(&number) {
-                        self.close(peer, cause);
+                        self.on_failure(peer, cause);
                     }
                 }
                 Some(Alarm::Fatal(cause)) => self.close_all(cause),

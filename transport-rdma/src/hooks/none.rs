@@ -34,6 +34,10 @@ impl Hooks {
         Ok(())
     }
 
+    pub(crate) fn before_grant(&self, _rights: u32) -> io::Result<()> {
+        Ok(())
+    }
+
     pub(crate) fn before_destroy(&self) -> io::Result<()> {
         Ok(())
     }
@@ -55,4 +59,9 @@ impl Hooks {
 
     #[inline]
     pub(crate) fn after_completion(&self, _pair: u32, _id: u64) {}
+
+    #[inline]
+    pub(crate) fn after_atomic(&self, result: u64) -> u64 {
+        result
+    }
 }

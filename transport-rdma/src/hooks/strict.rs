@@ -3,6 +3,9 @@
 //! Soft-RoCE frees a send queue's entries when they are acknowledged, and has generous limits. A
 //! card frees them only when a completion is polled, and refuses what is over its limits. These
 //! hooks see the arguments of the verbs calls, keep books of their own, and refuse in its place.
+//!
+//! Soft-RoCE also keeps every request in order. A card may let one pass an atomic, or an atomic pass
+//! a read, so the hooks refuse those unless they are fenced.
 
 #![forbid(unsafe_code)]
 
@@ -26,8 +29,12 @@ pub struct Hooks(Option<Arc<Mutex<Books>>>);
 pub struct Rules {
     /// The most bytes that can be sent inline.
     pub inline: usize,
-    /// The most reads in flight on a queue pair.
+    /// The most reads and atomics in flight on a queue pair.
     pub read_depth: u8,
+    /// Whether the card has atomics.
+    pub has_atomics: bool,
+    /// What the card makes of the result of each.
+    pub atomic_result: fn(u64) -> u64,
     /// The most bytes that one work request moves.
     pub message: usize,
     /// The set-up step that fails, counting from zero.
@@ -44,6 +51,8 @@ impl Default for Rules {
         Self {
             inline: 60,
             read_depth: 2,
+            has_atomics: true,
+            atomic_result: |old| old,
             message: 256 << 10,
             failing_step: None,
             destroys: true,
@@ -65,8 +74,16 @@ pub struct Counts {
     pub inline: usize,
     /// Those that asked for a completion.
     pub signaled: usize,
-    /// Those that waited for earlier reads.
+    /// Those that waited for earlier reads and atomics.
     pub fenced: usize,
+    /// Those that were RDMA writes.
+    pub writes: usize,
+    /// Those that were RDMA reads.
+    pub reads: usize,
+    /// Those that were atomics.
+    pub atomics: usize,
+    /// The bytes of those that were sends.
+    pub sent_bytes: usize,
 }
 
 #[derive(Debug, Default)]
@@ -80,8 +97,16 @@ struct Books {
 struct SendQueue {
     depth: usize,
     inline: usize,
-    /// The ids of the requests whose entries are not yet free.
-    ids: VecDeque<u64>,
+    /// The ids and opcodes of the requests whose entries are not yet free.
+    taken: VecDeque<(u64, opcode::Type)>,
+}
+
+fn is_atomic(opcode: opcode::Type) -> bool {
+    matches!(opcode, opcode::IBV_WR_ATOMIC_FETCH_AND_ADD | opcode::IBV_WR_ATOMIC_CMP_AND_SWP)
+}
+
+fn fetches(opcode: opcode::Type) -> bool {
+    opcode == opcode::IBV_WR_RDMA_READ || is_atomic(opcode)
 }
 
 fn require(holds: bool, rule: &'static str) -> io::Result<()> {
@@ -116,9 +141,10 @@ impl Hooks {
 
     pub(crate) fn lower_limits(&self, limits: Limits) -> Limits {
         let Some(books) = self.books() else { return limits };
-        let Rules { read_depth, message, .. } = books.rules;
+        let Rules { read_depth, has_atomics, message, .. } = books.rules;
         Limits {
             read_depth: limits.read_depth.min(read_depth),
+            has_atomics: limits.has_atomics && has_atomics,
             message: limits.message.min(message),
             ..limits
         }
@@ -135,13 +161,21 @@ impl Hooks {
     pub(crate) fn after_create(&self, pair: u32, depth: usize, inline: usize) -> usize {
         let Some(mut books) = self.books() else { return inline };
         let inline = inline.min(books.rules.inline);
-        books.pairs.insert(pair, SendQueue { depth, inline, ids: VecDeque::with_capacity(depth) });
+        books
+            .pairs
+            .insert(pair, SendQueue { depth, inline, taken: VecDeque::with_capacity(depth) });
         inline
     }
 
     pub(crate) fn before_modify(&self, attr: &sys::ibv_qp_attr) -> io::Result<()> {
+        self.before_grant(attr.qp_access_flags)?;
         let depth = attr.max_rd_atomic.max(attr.max_dest_rd_atomic);
         require(self.allow(|rules| depth <= rules.read_depth), "the read depth is too great")
+    }
+
+    pub(crate) fn before_grant(&self, rights: u32) -> io::Result<()> {
+        let grants_atomics = rights & sys::ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0 != 0;
+        require(self.allow(|rules| rules.has_atomics || !grants_atomics), "there are no atomics")
     }
 
     pub(crate) fn before_destroy(&self) -> io::Result<()> {
@@ -165,18 +199,33 @@ impl Hooks {
         for (request, entry) in chain.iter().zip(entries) {
             let has = |flag: Flags| request.send_flags & flag.0 != 0;
             let len = entry.length as usize;
-            require(queue.ids.len() < queue.depth, "the send queue is full")?;
+            require(queue.taken.len() < queue.depth, "the send queue is full")?;
             require(len != 0 || request.num_sge == 0, "an entry is empty")?;
             require(len <= rules.message, "a request is too long")?;
             if has(Flags::IBV_SEND_INLINE) {
                 require(len <= queue.inline, "too much inline data")?;
-                require(request.opcode != opcode::IBV_WR_RDMA_READ, "a read cannot be inline")?;
+                require(!fetches(request.opcode), "a read or an atomic cannot be inline")?;
             }
-            queue.ids.push_back(request.wr_id);
+            if is_atomic(request.opcode) {
+                require(rules.has_atomics, "there are no atomics")?;
+                require(len == 8 && entry.addr % 8 == 0, "an atomic's result is not a word")?;
+            }
+            if len != 0 && !has(Flags::IBV_SEND_FENCE) {
+                let must_wait_for = if is_atomic(request.opcode) { fetches } else { is_atomic };
+                let may_pass = queue.taken.iter().any(|&(_, earlier)| must_wait_for(earlier));
+                require(!may_pass, "an atomic may be done out of order")?;
+            }
+            queue.taken.push_back((request.wr_id, request.opcode));
             counts.requests += 1;
             counts.inline += usize::from(has(Flags::IBV_SEND_INLINE));
             counts.signaled += usize::from(has(Flags::IBV_SEND_SIGNALED));
             counts.fenced += usize::from(has(Flags::IBV_SEND_FENCE));
+            match request.opcode {
+                opcode::IBV_WR_RDMA_WRITE => counts.writes += 1,
+                opcode::IBV_WR_RDMA_READ => counts.reads += 1,
+                other if is_atomic(other) => counts.atomics += 1,
+                _ => counts.sent_bytes += len,
+            }
         }
         Ok(())
     }
@@ -185,8 +234,12 @@ impl Hooks {
         if let Some(mut books) = self.books()
             && let Some(queue) = books.pairs.get_mut(&pair)
         {
-            while queue.ids.pop_front().is_some_and(|oldest| oldest != id) {}
+            while queue.taken.pop_front().is_some_and(|(oldest, _)| oldest != id) {}
         }
+    }
+
+    pub(crate) fn after_atomic(&self, result: u64) -> u64 {
+        self.books().map_or(result, |books| (books.rules.atomic_result)(result))
     }
 }
 
@@ -202,6 +255,23 @@ mod tests {
         assert_eq!(hooks.after_create(7, 0, 220), 220);
         let probe = Request::probe(());
         assert!(hooks.before_post(7, &[probe.encode(0, Flags(0))], &[probe.entry()]).is_ok());
+    }
+
+    #[test]
+    fn nothing_may_pass_an_atomic_nor_an_atomic_a_read() {
+        use opcode::{
+            IBV_WR_ATOMIC_FETCH_AND_ADD as ADD, IBV_WR_RDMA_READ as READ, IBV_WR_SEND as SEND,
+        };
+        for (first, second) in [(ADD, ADD), (ADD, SEND), (ADD, READ), (READ, ADD)] {
+            let hooks = Hooks::new(Rules::default());
+            hooks.after_create(7, 4, 0);
+            let post = |opcode, flags| {
+                let request = sys::ibv_send_wr { opcode, ..Request::probe(()).encode(0, flags) };
+                hooks.before_post(7, &[request], &[sys::ibv_sge { addr: 0, length: 8, lkey: 0 }])
+            };
+            assert!(post(first, Flags(0)).is_ok() && post(second, Flags(0)).is_err());
+            assert!(post(second, Flags::IBV_SEND_FENCE).is_ok());
+        }
     }
 
     #[test]

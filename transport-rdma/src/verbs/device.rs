@@ -45,6 +45,9 @@ pub(crate) struct Port {
     /// The packet size, coded as verbs does: `128 << mtu` bytes.
     pub mtu: u8,
     max_message: usize,
+    /// The GID and the partition key, big-endian, of the address that led to the port.
+    pub(super) gid: [u8; 16],
+    pub(super) partition: u16,
 }
 
 /// The most that a device can do.
@@ -53,8 +56,9 @@ pub(crate) struct Limits {
     pub completions: usize,
     pub receives: usize,
     pub sends: usize,
-    /// Reads in flight on one queue pair, in either direction.
+    /// Reads and atomics in flight on one queue pair, in either direction.
     pub read_depth: u8,
+    pub has_atomics: bool,
     /// The bytes that one work request moves.
     pub message: usize,
     /// The unit in which memory is pinned.
@@ -75,7 +79,11 @@ impl Port {
     /// # Safety
     /// `context` is one of librdmacm's, which stay open as long as an id or a channel exists. The
     /// result is passed to [`Device::open`] only while that holds.
-    pub unsafe fn query(context: NonNull<sys::ibv_context>, number: u8) -> io::Result<Self> {
+    pub unsafe fn query(
+        context: NonNull<sys::ibv_context>,
+        number: u8,
+        address: sys::rdma_ib_addr,
+    ) -> io::Result<Self> {
         const LINK_LAYER_ETHERNET: u8 = 2;
         // SAFETY: the context and its device are live, and zeroes are valid attributes.
         unsafe {
@@ -91,6 +99,8 @@ impl Port {
                 ethernet: port.link_layer == LINK_LAYER_ETHERNET,
                 mtu: port.active_mtu as u8,
                 max_message: port.max_msg_sz as usize,
+                gid: address.sgid.raw,
+                partition: address.pkey,
             })
         }
     }
@@ -128,6 +138,7 @@ impl Device {
             receives: count(device.max_srq_wr),
             sends: count(device.max_qp_wr),
             read_depth: read_depth.clamp(0, u8::MAX.into()) as u8,
+            has_atomics: device.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             message: port.max_message,
             page: rustix::param::page_size(),
         });

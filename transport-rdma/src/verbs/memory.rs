@@ -80,6 +80,8 @@ pub enum Access {
     Read,
     /// Read and write it.
     ReadWrite,
+    /// Read it, and do atomics on it if the device has them.
+    Atomic,
 }
 
 /// A place in a peer's registered memory.
@@ -116,12 +118,9 @@ impl Device {
     /// [`Error::LockedMemory`] if the locked-memory limit does not allow it.
     pub fn register(&self, memory: Arc<dyn Memory>, access: Access) -> Result<Region> {
         let bytes = memory.bytes();
-        let rights = match access {
-            Access::Local => Flags(0),
-            Access::Read => Flags::IBV_ACCESS_REMOTE_READ,
-            Access::ReadWrite => Flags::IBV_ACCESS_REMOTE_READ | Flags::IBV_ACCESS_REMOTE_WRITE,
-        } | Flags::IBV_ACCESS_LOCAL_WRITE;
+        let rights = self.rights(access) | Flags::IBV_ACCESS_LOCAL_WRITE;
         let raw = step(self.hooks(), "register memory for RDMA", || {
+            self.hooks().before_grant(rights.0)?;
             // SAFETY: the region keeps the memory mapped, and `Memory` allows the device's access.
             created(unsafe {
                 sys::ibv_reg_mr(self.domain(), bytes.cast(), bytes.len(), rights.0 as _)
@@ -134,6 +133,18 @@ impl Device {
         let &sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { raw.as_ref() };
         let device = self.clone();
         Ok(Region(Arc::new(Registered { raw, bytes, local_key, remote_key, memory, device })))
+    }
+
+    /// A device without atomics may refuse to grant them.
+    pub(super) fn rights(&self, access: Access) -> Flags {
+        match access {
+            Access::Local => Flags(0),
+            Access::Atomic if self.limits().has_atomics => {
+                Flags::IBV_ACCESS_REMOTE_READ | Flags::IBV_ACCESS_REMOTE_ATOMIC
+            }
+            Access::Read | Access::Atomic => Flags::IBV_ACCESS_REMOTE_READ,
+            Access::ReadWrite => Flags::IBV_ACCESS_REMOTE_READ | Flags::IBV_ACCESS_REMOTE_WRITE,
+        }
     }
 }
 
@@ -186,9 +197,14 @@ pub(crate) struct Slot {
 
 impl Slot {
     /// Registers one pool, and cuts it into `count` slots.
-    pub fn pool(device: &Device, count: usize, capacity: usize) -> Result<Vec<Self>> {
+    pub fn pool(
+        device: &Device,
+        count: usize,
+        capacity: usize,
+        access: Access,
+    ) -> Result<Vec<Self>> {
         let memory = Anonymous::new(count.saturating_mul(capacity))?;
-        let region = device.register(Arc::new(memory), Access::Local)?;
+        let region = device.register(Arc::new(memory), access)?;
         let slot = |index| Self { region: region.clone(), offset: index * capacity, capacity };
         Ok((0..count).map(slot).collect())
     }
@@ -204,6 +220,17 @@ impl Slot {
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`, and no two slots overlap.
         unsafe { slice::from_raw_parts_mut(self.start(), self.capacity) }
+    }
+
+    /// What an atomic has left at the slot's start, in the device's byte order.
+    pub fn atomic_result(&self) -> u64 {
+        let word = self.bytes().first_chunk().expect("a slot holds at least a word");
+        self.region.device().hooks().after_atomic(u64::from_ne_bytes(*word))
+    }
+
+    /// The slot's first byte, as the target of a request. Its holder must leave it alone meanwhile.
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.start().addr() as u64, ..self.region.remote() }
     }
 
     #[inline]

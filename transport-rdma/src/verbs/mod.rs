@@ -9,6 +9,7 @@
 mod completion;
 mod device;
 mod memory;
+mod own_route;
 mod queue_pair;
 mod receive;
 mod request;
@@ -26,6 +27,7 @@ pub(crate) use memory::Slot;
 pub use memory::{Access, Anonymous, Memory, Region, Remote};
 pub(crate) use queue_pair::{Path, QueuePair};
 pub(crate) use receive::ReceiveQueue;
+pub use request::Atomic;
 pub(crate) use request::{Buffer, Request, Verb};
 pub(crate) use send_slots::SendSlots;
 

@@ -15,8 +15,8 @@ use rdma_sys::{self as sys, ibv_qp_state as state, ibv_send_flags as Flags};
 
 use super::receive::Shared;
 use super::{
-    Buffer, CompletionQueue, Device, ReceiveQueue, Request, SendSlots, Sent, Slot, Verb, checked,
-    created, step,
+    Access, Buffer, CompletionQueue, Device, ReceiveQueue, Request, SendSlots, Sent, Slot, Verb,
+    checked, created, step,
 };
 use crate::Result;
 
@@ -59,8 +59,10 @@ pub(crate) struct QueuePair<T> {
     first: u32,
     /// Requests posted since the last one that asked for a completion.
     unsignaled: usize,
-    /// Reads that are posted and not yet retired.
+    /// Reads and atomics that are posted and not yet retired.
     reads: usize,
+    /// The atomics among them.
+    atomics: usize,
     /// Slots that `requests` hold.
     slots: usize,
     depth: usize,
@@ -132,6 +134,7 @@ impl<T> QueuePair<T> {
             first,
             unsignaled,
             reads,
+            atomics: 0,
             slots,
             depth,
             inline,
@@ -149,14 +152,13 @@ impl<T> QueuePair<T> {
         path: Path,
         route: impl Fn(state::Type) -> io::Result<(sys::ibv_qp_attr, i32)>,
     ) -> Result<()> {
-        use sys::ibv_access_flags as access;
         let Some(raw) = &self.raw else { return Ok(()) };
         for state in [state::IBV_QPS_INIT, state::IBV_QPS_RTR, state::IBV_QPS_RTS] {
             step(raw.device.hooks(), "start a queue pair", || {
                 // The mask picks the ones that matter in this state.
                 let (mut attr, mask) = route(state)?;
                 attr.qp_access_flags =
-                    (access::IBV_ACCESS_REMOTE_READ | access::IBV_ACCESS_REMOTE_WRITE).0;
+                    (raw.device.rights(Access::ReadWrite) | raw.device.rights(Access::Atomic)).0;
                 attr.path_mtu = attr.path_mtu.min(path.mtu.into());
                 attr.max_rd_atomic = path.read_depth;
                 attr.max_dest_rd_atomic = path.read_depth;
@@ -168,6 +170,14 @@ impl<T> QueuePair<T> {
             })?;
         }
         Ok(())
+    }
+
+    /// Makes the pair ready to send, with itself as its peer.
+    pub fn connect_to_itself(&mut self) -> Result<()> {
+        let Some(raw) = &self.raw else { return Ok(()) };
+        let (device, number) = (raw.device.clone(), self.number);
+        let path = Path { mtu: device.port().mtu, read_depth: 1 };
+        self.start(path, |state| device.own_route(number, state))
     }
 
     /// Whether another request could be posted at once.
@@ -244,11 +254,17 @@ impl<T> QueuePair<T> {
             } else {
                 ties_up_buffers |= request.len != 0;
             }
-            // Without a fence, a write may change what an earlier read returns.
-            if self.reads != 0 && request.len != 0 && matches!(request.verb, Verb::Write(_)) {
+            // Without a fence, a write or an atomic may change what an earlier read returns, and
+            // anything may pass an atomic.
+            let passed = match request.verb {
+                Verb::Write(_) | Verb::Atomic(..) => self.reads,
+                Verb::Send { .. } | Verb::Read(_) => self.atomics,
+            };
+            if passed != 0 && request.len != 0 {
                 flags |= Flags::IBV_SEND_FENCE;
             }
             self.reads += usize::from(request.is_read());
+            self.atomics += usize::from(request.is_atomic());
             self.unsignaled += 1;
             if request.awaited.is_some()
                 || self.unsignaled >= SIGNAL_EVERY.min(self.depth / 2)
@@ -281,6 +297,7 @@ impl<T> QueuePair<T> {
         self.first = self.first.wrapping_add(1);
         self.posted -= 1;
         self.reads -= usize::from(request.is_read());
+        self.atomics -= usize::from(request.is_atomic());
         Some(request)
     }
 

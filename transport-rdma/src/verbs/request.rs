@@ -6,11 +6,26 @@ use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 
 use super::{Region, Remote, Slot};
 
+/// What a device can do to an aligned 8-byte word. It returns the old value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomic {
+    /// Adds this, wrapping.
+    Add(u64),
+    /// Replaces the word if it has the expected value.
+    CompareAndSwap {
+        /// The value that the word must have.
+        expected: u64,
+        /// The value that it then gets.
+        new: u64,
+    },
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Verb {
     Send { immediate: u32 },
     Write(Remote),
     Read(Remote),
+    Atomic(Remote, Atomic),
 }
 
 /// The local side of a request.
@@ -53,9 +68,15 @@ impl<T> Request<T> {
         self.len <= limit && matches!(self.buffer, Buffer::Slot(_)) && !self.is_read()
     }
 
+    /// Whether the peer answers with data. Such requests share the read depth.
     #[inline]
     pub(super) fn is_read(&self) -> bool {
-        matches!(self.verb, Verb::Read(_))
+        matches!(self.verb, Verb::Read(_) | Verb::Atomic(..))
+    }
+
+    #[inline]
+    pub(super) fn is_atomic(&self) -> bool {
+        matches!(self.verb, Verb::Atomic(..))
     }
 
     #[inline]
@@ -89,6 +110,16 @@ impl<T> Request<T> {
             Verb::Read(from) => {
                 request.opcode = opcode::IBV_WR_RDMA_READ;
                 request.wr.rdma = target(from);
+            }
+            Verb::Atomic(Remote { address: remote_addr, key: rkey }, atomic) => {
+                let (opcode, compare_add, swap) = match atomic {
+                    Atomic::Add(value) => (opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, value, 0),
+                    Atomic::CompareAndSwap { expected, new } => {
+                        (opcode::IBV_WR_ATOMIC_CMP_AND_SWP, expected, new)
+                    }
+                };
+                request.opcode = opcode;
+                request.wr.atomic = sys::atomic_t { remote_addr, compare_add, swap, rkey };
             }
         }
         request

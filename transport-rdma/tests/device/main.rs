@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod atomics;
 mod flow;
 mod frames;
 mod handshake;

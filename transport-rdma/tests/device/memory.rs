@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::Arc;
 
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
-use telpher_rdma::{Access, Anonymous, Error, Memory};
+use telpher_rdma::{Access, Anonymous, Atomic, Error, Memory};
 
 use crate::harness::{Node, Seen, alone, config, drive, mesh, next, pattern, transfer_every_way};
 use crate::{pair, pinned};
@@ -69,6 +69,17 @@ fn pools_shrink_to_fit_what_is_left_and_the_peer_keeps_to_their_slots() {
     assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected, Seen::Connected]);
     assert!(nodes[0].endpoint.max_body(1) < own);
     transfer_every_way(nodes, 100_000);
+}
+
+#[test]
+fn loopback_registers_nothing_at_its_first_use() {
+    let _alone = alone();
+    let _limit = Limit::of(8 << 20);
+    let nodes = &mut [Node::open(config(0, 2))];
+    let word = nodes[0].expose(&[0; 8], Access::Atomic);
+    let _ballast = register(&nodes[0], (8 << 20) - pinned()).unwrap();
+    nodes[0].endpoint.own_atomic(word.region.remote(), Atomic::Add(1), [0; 2]);
+    assert_eq!(next(nodes, 0), Seen::OwnAtomic([0; 2], Ok(0)));
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use telpher_rdma::{Access, Config, Hooks, Remote, Rules};
+use telpher_rdma::{Access, Atomic, Config, Hooks, Remote, Rules};
 
 use crate::harness::{Node, Seen, alone, config, drive, mesh, next, this_test_again};
 use crate::{pinned, tiny};
@@ -154,6 +154,51 @@ fn thousand_links_dropped_with_traffic_in_flight_leave_nothing() {
         // Some links end one by one, and the others with their endpoints.
         (0..round % 8).for_each(|peer| nodes[7].endpoint.disconnect(peer));
         drop_promptly(nodes);
+    }
+    assert_eq!(Holdings::now(), before);
+}
+
+#[test]
+fn endpoint_dropped_with_own_atomics_in_flight_leaves_nothing() {
+    let _alone = alone();
+    let before = Holdings::baseline();
+    for polls in 0..8 {
+        let mut node = Node::open(tiny(0, 2));
+        let word = node.expose(&[0; 8], Access::Atomic);
+        node.endpoint.arm();
+        (0..16)
+            .for_each(|_| node.endpoint.own_atomic(word.region.remote(), Atomic::Add(1), [0; 2]));
+        for _ in 0..polls {
+            thread::sleep(Duration::from_millis(5));
+            node.poll();
+        }
+        drop(word);
+        drop_promptly(vec![node]);
+    }
+    assert_eq!(Holdings::now(), before);
+}
+
+#[test]
+fn failure_at_any_step_of_making_the_loopback_is_reported_and_leaves_nothing() {
+    let _alone = alone();
+    let before = Holdings::baseline();
+    // Returns the outcome, and the steps that the atomic took.
+    let attempt = |failing_step| {
+        let hooks = Hooks::new(Rules { failing_step, ..Rules::default() });
+        let mut nodes = vec![Node::open(Config { hooks, ..tiny(0, 2) })];
+        let word = nodes[0].expose(&[0; 8], Access::Atomic);
+        let first = nodes[0].hooks.counts().steps;
+        nodes[0].endpoint.own_atomic(word.region.remote(), Atomic::Add(1), [0; 2]);
+        let outcome = (next(&mut nodes, 0), first..nodes[0].hooks.counts().steps);
+        drop_promptly(nodes);
+        outcome
+    };
+    let (seen, steps) = attempt(None);
+    assert_eq!((seen, steps.len()), (Seen::OwnAtomic([0; 2], Ok(0)), 4));
+    for step in steps {
+        let seen = attempt(Some(step)).0;
+        let is_injected = |cause: &str| cause.contains("injected failure");
+        assert!(matches!(&seen, Seen::OwnAtomic(_, Err(cause)) if is_injected(cause)), "{seen:?}");
     }
     assert_eq!(Holdings::now(), before);
 }

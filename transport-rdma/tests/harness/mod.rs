@@ -65,6 +65,7 @@ pub enum Seen {
     Abandoned(Token),
     Forfeited(Token),
     Flushed(Token),
+    OwnAtomic(Token, Result<u64, String>),
     Lost(String),
 }
 
@@ -102,6 +103,7 @@ impl Node {
                 Event::Abandoned(token) => Seen::Abandoned(token),
                 Event::Forfeited(token) => Seen::Forfeited(token),
                 Event::Flushed(token) => Seen::Flushed(token),
+                Event::OwnAtomic(token, old) => Seen::OwnAtomic(token, old),
                 Event::Lost(cause) => Seen::Lost(cause),
             };
             self.seen.push_back((peer, seen));
