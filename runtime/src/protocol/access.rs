@@ -62,6 +62,14 @@ pub(super) struct Access {
     inflow: Option<Inflow>,
 }
 
+impl Access {
+    /// Whether the peer, or its device, may have yet to do something that this has started.
+    pub fn is_under_way(&self) -> bool {
+        let is_fetching = |inflow: &Inflow| inflow.arrived() < inflow.requested();
+        self.needs_flush || self.awaited > 0 || self.inflow.as_ref().is_some_and(is_fetching)
+    }
+}
+
 /// What a device's read is for.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Reading {

@@ -250,8 +250,8 @@ impl Core {
         let is_loose = |peer: &PeerId| {
             self.links[peer.index()].outbound.as_ref().is_some_and(|o| o.has_loose_ends())
         };
-        // An access that was forgotten may have given the device writes, and no flush.
-        let writing = self.accesses.select(|access| access.needs_flush || access.awaited > 0);
+        // An access that was forgotten may have given the device an atomic, or writes and no flush.
+        let writing = self.accesses.select(|access| access.is_under_way());
         let writing = writing.into_iter().map(|key| self.accesses[key].peer);
         let peers: BTreeSet<_> = self.peers().filter(is_loose).chain(writing).collect();
         peers.into_iter().collect()
