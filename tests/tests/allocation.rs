@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 use std::time::Duration;
 
-use telpher::datatype::Datatype;
+use telpher::datatype::{Datatype, Op};
 use telpher::{Any, Communicator, Config, Result};
 use tokio::{join, try_join};
 
@@ -80,9 +80,14 @@ async fn check_every_route(ranks: Vec<Communicator>) {
         assert_eq!(allocations(synchronous).await, 0, "synchronous");
         let one_sided = async || {
             windows.0.on(1)?.put(0, data).await?;
+            windows.0.on(1)?.accumulate(0, Op::Sum, data).await?;
+            windows.0.on(1)?.fetch_add(0, 1).await?;
             windows.0.on(1)?.get(0, &mut *into).await
         };
         assert_eq!(allocations(one_sided).await, 0, "one-sided");
+        let mut batch = windows.0.batch();
+        let batched = async || batch.accumulate(1, 0, Op::Sum, data).await;
+        assert_eq!(allocations(batched).await, 0, "batched");
     }
     let strided = async || {
         try_join!(a.send(0, column.view(&data)?), b.recv(0, column.view_mut(&mut into)?)).map(drop)

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail};
 use rustix::process::{Signal, kill_process};
+use telpher::datatype::Op;
 use telpher::{Communicator, Peer};
 use tokio::time::{sleep, timeout};
 
@@ -149,6 +150,54 @@ fn rank_that_is_paused_and_resumed_loses_nothing() {
     std::thread::sleep(Duration::from_secs(3));
     kill_process(paused, Signal::CONT).unwrap();
     assert_eq!(job.finish().exits(0).lines("complete").len(), 2);
+}
+
+/// Rank 1 accumulates without end, and rank 2 stops it until it has caught it holding the latch. The
+/// owner awaits nothing meanwhile.
+#[test]
+fn rank_that_is_paused_or_killed_in_an_accumulate_holds_up_no_other_for_good() {
+    const WORDS: usize = 8 << 10;
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        let window = world.window::<u64>(WORDS + 2).await?;
+        let (target, mut word) = (window.on(0)?, [0_u64]);
+        let (count, is_over) = (WORDS, WORDS + 1);
+        if world.rank() == 0 {
+            while window.read(is_over, &mut word).map(|()| word == [0])? {
+                std::thread::sleep(Duration::from_millis(5));
+            }
+            window.read(count, &mut word)?;
+            println!("counted {}", word[0]);
+        } else if world.rank() == 1 {
+            world.peer(2)?.send(0, &[u64::from(std::process::id())]).await?;
+            while target.accumulate(0, Op::Sum, &[1_u64; WORDS]).await.is_ok() {}
+        } else {
+            world.peer(1)?.recv(0, &mut word).await?;
+            let victim = pid(&word[0].to_string());
+            for additions in 1.. {
+                sleep(Duration::from_millis(2)).await;
+                kill_process(victim, Signal::STOP)?;
+                eventually("it has stopped", || is_stopped(victim));
+                let mut add = pin!(target.fetch_add(count, 1));
+                if timeout(Duration::from_millis(500), &mut add).await.is_err() {
+                    kill_process(
+                        victim,
+                        if case() == "kill" { Signal::KILL } else { Signal::CONT },
+                    )?;
+                    println!("counted {additions}");
+                    assert_eq!(add.await? + 1, additions);
+                    break;
+                }
+                kill_process(victim, Signal::CONT)?;
+            }
+            target.put(is_over, &[1_u64]).await?;
+        }
+        Ok(world.close().await?)
+    });
+    for case in ["kill", "resume"] {
+        let done = program.job(3, KEEP_GOING).case(case).finish().exits(0);
+        assert!(matches!(done.lines("counted ")[..], [a, b] if a == b), "{case}: {done:#?}");
+    }
 }
 
 #[test]

@@ -256,6 +256,14 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
             assert_same(&received.unwrap().0, &data);
         }
 
+        let (mut in_set, mut set) = (vec![0; len], ranks[1].requests());
+        set.recv(&b, 100 + tag, &mut in_set);
+        let mut owned = Box::pin(b.recv_owned(200 + tag, vec![0u8; len]));
+        post(owned.as_mut()).await;
+        std::mem::forget((set, owned));
+        in_set.fill(SENTINEL);
+        try_join!(a.send_buffered(100 + tag, &data), a.send_buffered(200 + tag, &data)).unwrap();
+
         // Nor do they hold up anything else, though one may have been the poller.
         assert_same(
             &try_join!(a.send(tag + 2, &data), b.recv_vec::<u8>(tag + 2)).unwrap().1.0,
@@ -263,6 +271,7 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
         );
         assert_untouched(&into);
         assert_untouched(&got);
+        assert_untouched(&in_set);
     }
     // The buffered sends went to the forgotten receives.
     let _ = join!(ranks[0].close(), ranks[1].close());
