@@ -103,7 +103,7 @@ impl Mapping {
     /// # Panics
     /// If the range is out of bounds, or this is the mapping of a [`Block`](crate::Block) that has
     /// been used through slices.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, into: &mut [u8]) {
         let from = self.range(offset, into.len());
         match <&mut [u8; 8]>::try_from(&mut *into) {
@@ -120,7 +120,7 @@ impl Mapping {
     ///
     /// # Panics
     /// As [`read`](Self::read) does.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, offset: usize, from: &[u8]) {
         let to = self.range(offset, from.len());
         match <[u8; 8]>::try_from(from) {
@@ -130,6 +130,14 @@ impl Mapping {
             }
             // SAFETY: The range is in bounds. No slice of it exists, so `from` lies elsewhere.
             _ => unsafe { racing_copy(from.as_ptr(), to, from.len()) },
+        }
+    }
+
+    /// Starts to fetch the cache line at `offset`, to be written soon. Any offset will do.
+    #[inline]
+    pub fn prepare_to_write(&self, offset: usize) {
+        if offset < self.len {
+            crate::segment::claim_line(self.as_ptr().wrapping_add(offset));
         }
     }
 

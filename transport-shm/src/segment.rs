@@ -105,7 +105,7 @@ impl Lane {
 
 /// Starts to take a cache line from the other core, so that a store to it need not wait.
 #[inline]
-fn claim_line(_line: *const u8) {
+pub(crate) fn claim_line(_line: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: A prefetch has no effect that a program can see, whatever the address.
     unsafe {

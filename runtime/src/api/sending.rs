@@ -6,7 +6,7 @@ use std::io;
 use telpher_datatype::View;
 
 use super::receiving::Receive;
-use crate::driver::{Driven, Endpoint, Operation, charge_for_copying};
+use crate::driver::{Driven, Endpoint, Operation, pause_after_copying};
 use crate::memory::Owned;
 use crate::protocol::{Appetite, Context, Core, Destination, Key, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result, Status};
@@ -149,8 +149,7 @@ pub(super) async fn send_buffered(endpoint: &Endpoint, send: Send<View<'_>>) -> 
         for offset in (0..copy.len()).step_by(COPY_PIECE) {
             let piece = &mut copy[offset..view.len().min(offset + COPY_PIECE)];
             view.pack(offset, piece);
-            charge_for_copying(piece.len());
-            tokio::task::coop::consume_budget().await;
+            pause_after_copying(piece.len()).await;
         }
         driven.operation.stage = Buffering::Copied(copy);
     }

@@ -21,6 +21,7 @@ mod driven;
 mod endpoint;
 mod task;
 
+use std::cell::Cell;
 use std::pin::pin;
 use std::task::{Context, Waker};
 
@@ -30,7 +31,7 @@ pub(crate) use driven::{Driven, Operation};
 pub(crate) use endpoint::Endpoint;
 
 /// The bytes that count as one of the 128 units of a task's budget.
-pub(crate) const COPIED_PER_UNIT: usize = 8 << 10;
+const COPIED_PER_UNIT: usize = 8 << 10;
 
 /// Has the task polled again after its runtime has run others and looked for I/O. Waking it directly
 /// would also wake an idle worker thread.
@@ -47,9 +48,32 @@ pub(crate) fn charge_for_copying(bytes: usize) {
     _ = (0..bytes / COPIED_PER_UNIT).all(|_| spend_budget());
 }
 
+/// Counts copying against the task's budget, and yields if that is used up.
+pub(crate) async fn pause_after_copying(bytes: usize) {
+    if !may_go_on(bytes) {
+        charge_for_copying(bytes);
+        coop::consume_budget().await;
+    }
+}
+
+/// Counts an operation of `len` bytes that is about to be done without waiting. Returns `false` if it
+/// is long, or the task has had its share.
+///
+/// One takes some nanoseconds, so sixteen share a unit of the budget. With a unit each, yielding would
+/// take a tenth of the time.
+#[inline(always)]
+pub(crate) fn may_go_on(len: usize) -> bool {
+    thread_local!(static UNCHARGED: Cell<usize> = const { Cell::new(0) });
+    let cost = UNCHARGED.get() + COPIED_PER_UNIT / 16 + len.min(COPIED_PER_UNIT);
+    let may = cost < COPIED_PER_UNIT || len <= COPIED_PER_UNIT && spend_budget();
+    if may {
+        UNCHARGED.set(if cost < COPIED_PER_UNIT { cost } else { 0 });
+    }
+    may
+}
+
 /// Takes one unit of the task's budget. Returns `false`, and arranges nothing, if there is none.
-#[inline]
-pub(crate) fn spend_budget() -> bool {
+fn spend_budget() -> bool {
     let cx = &mut Context::from_waker(Waker::noop());
     coop::has_budget_remaining()
         && coop::poll_proceed(cx).map(|unit| unit.made_progress()).is_ready()

@@ -50,6 +50,11 @@ impl Exposed {
         (self.len > 0).then(|| Latch(unsafe { AtomicU64::from_ptr(word.cast()) }))
     }
 
+    #[inline]
+    pub fn prepare_to_write(&self, at: usize) {
+        self.mapping.prepare_to_write(at);
+    }
+
     /// Does `verb` to the packed bytes of `site` from `offset` on. `data` and `fetched` have the
     /// lengths that the verb calls for. For an atomic verb the caller holds the latch.
     #[inline(always)]

@@ -32,20 +32,20 @@ fn held_by(rank: PeerId) -> u64 {
 impl Latch<'_> {
     #[inline]
     pub fn try_take(self, rank: PeerId) -> bool {
-        self.swap(FREE, held_by(rank)) || self.take_soon(rank)
+        self.swap(FREE, held_by(rank))
     }
 
-    #[cold]
-    fn take_soon(self, rank: PeerId) -> bool {
-        (0..LOOKS).any(|_| {
-            std::hint::spin_loop();
-            self.0.load(Relaxed) == FREE && self.swap(FREE, held_by(rank))
-        })
+    pub fn take_soon(self, rank: PeerId) -> bool {
+        self.try_take(rank)
+            || (0..LOOKS).any(|_| {
+                std::hint::spin_loop();
+                self.0.load(Relaxed) == FREE && self.try_take(rank)
+            })
     }
 
     /// For the owner: takes it, or else reserves it and returns `false`.
     pub fn take_or_reserve(self, owner: PeerId) -> bool {
-        self.swap(FREE, held_by(owner))
+        self.try_take(owner)
             || self.swap(RESERVED, held_by(owner))
             || self.take_soon(owner)
             || self.0.fetch_or(RESERVED, SeqCst) & !RESERVED == FREE

@@ -53,21 +53,13 @@ pub(super) struct Access {
     error: Option<Error>,
     pub stalled: bool,
     /// One of its pieces waits among the link's orders. The next is not made until that has left.
-    is_queued: bool,
+    pub is_queued: bool,
     issued: usize,
     /// The answers, flushes or grants that have yet to come.
     pub awaited: usize,
     /// The device has been given writes, and no flush since.
     pub needs_flush: bool,
     inflow: Option<Inflow>,
-}
-
-impl Access {
-    /// Whether the peer, or its device, may have yet to do something that this has started.
-    pub fn is_under_way(&self) -> bool {
-        let is_fetching = |inflow: &Inflow| inflow.arrived() < inflow.requested();
-        self.needs_flush || self.awaited > 0 || self.inflow.as_ref().is_some_and(is_fetching)
-    }
 }
 
 /// What a device's read is for.

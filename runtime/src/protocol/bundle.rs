@@ -27,6 +27,9 @@ const ENTRY: usize = DESCRIPTOR + 8;
 /// The most that one order may fetch.
 pub(super) const MOST_FETCHED: usize = 32 << 10;
 
+/// Scattered pieces miss the cache, and this many of those misses are kept under way at once.
+const PIECES_AHEAD: usize = 12;
+
 const MALFORMED: Violation = Violation("a malformed access");
 pub(super) const OUTSIDE: Violation = Violation("an access that does not fit its window");
 
@@ -100,6 +103,7 @@ fn describe(index: &mut impl BufMut, kind: u32, len: usize) {
 /// another share a descriptor.
 #[derive(Default)]
 pub(super) struct Bundle {
+    /// The first `data_len` bytes are in use. It never shrinks, so that it is zeroed only once.
     data: Vec<u8>,
     index: Vec<u8>,
     /// The newest piece, which is not in the index while it may grow.
@@ -139,7 +143,7 @@ impl Bundle {
 
     /// Adds as much of `span` from `offset` up to `end` as fits, and returns how much that is. A
     /// layout is spelled out run by run.
-    #[inline]
+    #[inline(always)]
     pub fn add(
         &mut self,
         span: &Span<'_>,
@@ -166,14 +170,15 @@ impl Bundle {
             }
         }
         if span.verb.writes() {
-            let start = self.data.len();
-            self.data.resize(self.data_len, 0);
-            source.pack(offset, &mut self.data[start..]);
+            if self.data.len() < self.data_len {
+                self.data.resize(self.data_len.next_power_of_two().min(capacity), 0);
+            }
+            source.pack(offset, &mut self.data[self.data_len - taken..self.data_len]);
         }
         taken
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, verb: Verb, at: usize, len: usize) {
         self.data_len += len * verb.sends();
         self.fetched += len * verb.fetches();
@@ -210,13 +215,19 @@ impl Bundle {
     pub fn seal(&mut self) -> (Command, Body<'_>) {
         self.index_newest();
         let command = Command::Apply { data: self.data_len, is_atomic: self.is_atomic };
-        (command, Body { data: &self.data, index: &self.index, is_atomic: self.is_atomic })
+        (
+            command,
+            Body {
+                data: &self.data[..self.data_len],
+                index: &self.index,
+                is_atomic: self.is_atomic,
+            },
+        )
     }
 
     /// Empties it, and keeps its memory.
     pub fn clear(&mut self) {
-        let Self { mut data, mut index, .. } = std::mem::take(self);
-        data.clear();
+        let Self { data, mut index, .. } = std::mem::take(self);
         index.clear();
         *self = Self { data, index, ..Self::default() };
     }
@@ -265,11 +276,19 @@ impl<'a> Body<'a> {
             if verb.is_atomic() && !self.is_atomic {
                 return Err(MALFORMED);
             }
-            for _ in 0..count {
+            let (sends, fetches) = (len as usize * verb.sends(), len as usize * verb.fetches());
+            for left in (0..count as usize).rev() {
+                if left >= PIECES_AHEAD
+                    && sends > 0
+                    && let Some(mut ahead) = self.index.get(8 * PIECES_AHEAD..)
+                    && let Ok(at) = ahead.try_get_u64_le()
+                {
+                    memory.prepare_to_write(at as usize);
+                }
                 let at = self.number()?;
                 let offset = if layout.is_some() { self.number()? } else { 0 };
-                let data = self.data.split_off(..len as usize * verb.sends()).ok_or(MALFORMED)?;
-                let (start, end) = (answer.len(), answer.len() + len as usize * verb.fetches());
+                let data = self.data.split_off(..sends).ok_or(MALFORMED)?;
+                let (start, end) = (answer.len(), answer.len() + fetches);
                 if end > limit {
                     return Err(MALFORMED);
                 }

@@ -5,9 +5,10 @@
 //! buffered sends first says `Closing`, so that two ranks never wait for each other to receive. It
 //! says so again once all are announced, so that the peer does not wait for some other message.
 
-use super::frame::Control;
+use super::frame::{Command, Control};
 use super::link::Phase;
-use super::{Core, Garbage, receive};
+use super::outbound::Asker;
+use super::{Core, Garbage, WindowId, receive};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -17,7 +18,7 @@ impl Core {
         if self.closing.is_some() {
             return;
         }
-        self.seal_lots(None);
+        self.seal_all_lots();
         (self.closing, self.has_had_trouble) = (Some(reason.clone()), true);
         for key in self.sends.select(|send| send.owner.is_some()) {
             self.fail_send(key, reason.clone());
@@ -30,10 +31,12 @@ impl Core {
         // Those that are left have no receive, and so nothing in flight.
         (self.unexpected, self.messages, self.transfers) = Default::default();
         for peer in self.peers() {
-            self.refuse(peer, reason);
             if self.links[peer.index()].owes_delivery() {
+                // The peer may want one of those locks before it takes the delivery.
+                self.tell(peer, WindowId::NONE, Command::UnlockAll, Asker::Nobody);
                 self.queue_after_reads(peer, Control::Closing { is_silent: false });
             }
+            self.refuse(peer, reason);
         }
     }
 
@@ -101,6 +104,7 @@ impl Core {
         self.unsubmitted = 0;
         self.garbage.extend(self.transports.drain(..).map(Garbage::Transport));
         self.abandon_parts();
+        self.report_lots();
         match self.undelivered.take() {
             Some((count, cause)) => Err(Error::Undelivered { count, cause: Box::new(cause) }),
             None => Ok(()),

@@ -73,6 +73,8 @@ pub(super) enum Command {
     Lock { lock: Key, is_exclusive: bool },
     /// Ends a lock, or the request for it.
     Unlock { lock: Key },
+    /// Ends all of the sender's locks, on every window.
+    UnlockAll,
     /// The sender will not touch the window again.
     Release,
     /// Nothing but the answer.
@@ -214,6 +216,7 @@ impl Command {
             Self::Unlock { lock } => (4, lock.to_bits(), false),
             Self::Release => (5, 0, false),
             Self::Flush => (6, 0, false),
+            Self::UnlockAll => (7, 0, false),
         }
     }
 
@@ -226,6 +229,7 @@ impl Command {
             4 => Self::Unlock { lock: Key::from_bits(operand) },
             5 => Self::Release,
             6 => Self::Flush,
+            7 => Self::UnlockAll,
             _ => return Err(MALFORMED),
         })
     }
@@ -362,6 +366,7 @@ mod tests {
             Command::Define { slot: Slot(31), is_last: true },
             Command::Lock { lock, is_exclusive: true },
             Command::Unlock { lock },
+            Command::UnlockAll,
             Command::Release,
             Command::Flush,
         ];
@@ -393,7 +398,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_means_the_same_when_encoded_again(
-            (kind, flags) in (0..20u8, 0..8u8),
+            (kind, flags) in (0..20u8, 0..9u8),
             (field, second, third) in any::<(u32, u64, u64)>(),
             body in (0..6usize).prop_flat_map(|words| vec(any::<u8>(), 8 * words..=8 * words + 1)),
         ) {

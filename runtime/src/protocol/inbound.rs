@@ -105,6 +105,7 @@ impl Core {
                 self.on_lock(peer, window, lock, is_exclusive)?
             }
             Command::Unlock { lock } => self.on_unlock(peer, window, lock),
+            Command::UnlockAll => self.unlock_everywhere(peer),
             Command::Release => self.on_release(peer, window),
             Command::Flush => {}
         }

@@ -16,7 +16,7 @@ use crate::transport::{Fill, Header, PeerId, Transport};
 
 /// How many stalled jobs one pass lets try again. Waking them all for one frame's room would take
 /// quadratic time, and waking one would leave room unused.
-const RESUMED_PER_PASS: usize = 4;
+pub(super) const RESUMED_PER_PASS: usize = 4;
 
 /// How many segments a long message is cut into, if their length allows.
 const SEGMENTS: usize = 16;
@@ -275,6 +275,7 @@ impl Core {
         } else if link.has_ended() {
             return self.disconnect(peer);
         }
+        self.resume_lots(peer);
         while let Some(&control) = self.links[peer.index()].control.front() {
             if !self.transmit_control(peer, control) {
                 return;

@@ -42,11 +42,22 @@ impl Core {
         owner: Owner,
     ) -> Key {
         let lock = self.post_wait(peer, owner);
-        self.tell(peer, window, Command::Lock { lock, is_exclusive }, Asker::Nobody);
+        let is_queued =
+            self.tell(peer, window, Command::Lock { lock, is_exclusive }, Asker::Access(lock));
+        // It awaits the answer and the grant.
+        (self.accesses[lock].is_queued, self.accesses[lock].awaited) = (is_queued, 2);
         lock
     }
 
-    /// Gives up a lock, or the request for one.
+    /// Gives up a request. One that has not left is withdrawn, so that none pile up for a stopped peer.
+    pub fn cancel_lock(&mut self, peer: PeerId, window: WindowId, lock: Key) {
+        let has_left = !self.accesses[lock].is_queued;
+        self.remove_access(lock);
+        if has_left {
+            self.unlock(peer, window, lock);
+        }
+    }
+
     pub fn unlock(&mut self, peer: PeerId, window: WindowId, lock: Key) {
         self.tell(peer, window, Command::Unlock { lock }, Asker::Nobody);
     }
@@ -71,6 +82,12 @@ impl Core {
             requests.remove(position);
             *granted -= usize::from(position < *granted);
             self.grant_locks(window);
+        }
+    }
+
+    pub(super) fn unlock_everywhere(&mut self, peer: PeerId) {
+        for window in self.parts.keys().copied().collect::<Vec<_>>() {
+            self.unlock_all(peer, window);
         }
     }
 

@@ -9,6 +9,7 @@ use super::bundle::Bundle;
 use super::data::Source;
 use super::effects::Notice;
 use super::layouts::HeldLayouts;
+use super::link::RESUMED_PER_PASS;
 use super::outbound::{Asker, Order};
 use super::table::Key;
 use super::waiters::Owner;
@@ -34,12 +35,17 @@ pub(super) struct Lot {
     open: Option<Bundle>,
     /// Its orders that have not been answered.
     awaited: usize,
-    /// What its gets have brought, back to back.
+    /// The bytes that its gets have asked for, and those that have come, back to back.
+    asked: usize,
     fetched: Vec<u8>,
     /// Why some of its operations were never confirmed.
     error: Option<Error>,
+    /// The user has heard that its target has gone.
+    is_reported: bool,
     /// The future that waits for room or for the end, if one does.
     owner: Option<Owner>,
+    /// It is in its link's queue for room.
+    is_cramped: bool,
 }
 
 /// Why a lot has not taken all of an operation, or has not been sent.
@@ -58,22 +64,30 @@ impl Core {
         let link = &mut self.links[peer.index()];
         let is_mapped = link.outbound().mapping_of(window).is_some();
         let capacity = if is_mapped { link.max_body.min(MAPPED_BUFFER) } else { link.max_body };
-        let (open, awaited, fetched, error, owner) = (None, 0, Vec::new(), None, None);
         self.lots.insert(Lot {
             peer,
             window,
             capacity,
             is_mapped,
-            open,
-            awaited,
-            fetched,
-            error,
-            owner,
+            open: None,
+            awaited: 0,
+            asked: 0,
+            fetched: Vec::new(),
+            error: None,
+            is_reported: false,
+            owner: None,
+            is_cramped: false,
         })
     }
 
+    /// Makes room for `len` more bytes of results. Returns where among them those will start.
+    pub fn reserve_results(&mut self, key: Key, len: usize) -> Option<usize> {
+        let Lot { asked, fetched, .. } = &mut self.lots[key];
+        fetched.try_reserve((*asked - fetched.len()).saturating_add(len)).ok().map(|()| *asked)
+    }
+
     /// Copies in `span` from `done` on, and moves that on. Full buffers are sent.
-    #[inline]
+    #[inline(always)]
     pub fn fill_lot(
         &mut self,
         key: Key,
@@ -83,20 +97,22 @@ impl Core {
         insists: bool,
     ) -> Result<Option<Pause>> {
         loop {
-            self.refusal(span.peer)?;
+            self.refusal(span.peer).inspect_err(|_| self.lots[key].is_reported = true)?;
             if span.len == 0 {
                 return Ok(None);
             }
             if !self.has_batch_room(span.peer) {
-                self.seal_lots((self.batched < BATCHED).then_some(span.peer));
                 return Ok(Some(Pause::Room));
             }
             let lot = &mut self.lots[key];
-            let bundle =
-                lot.open.get_or_insert_with(|| self.spare_bundles.pop().unwrap_or_default());
+            let bundle = lot.open.get_or_insert_with(|| {
+                self.links[span.peer.index()].outbound().open_lots.insert(key);
+                self.spare_bundles.pop().unwrap_or_default()
+            });
             let before = bundle.len();
             let taken = bundle.add(span, (*done, span.len), from, lot.capacity);
             let (after, is_full) = (bundle.len(), bundle.is_full(span, lot.capacity));
+            lot.asked += taken * span.verb.fetches();
             self.rebatch(span.peer, before, after);
             self.fuel -= after.saturating_sub(before).cast_signed();
             *done += taken;
@@ -144,6 +160,7 @@ impl Core {
             self.lots[key].awaited += 1;
             self.links[peer.index()].outbound().unapplied += 1;
         }
+        self.links[peer.index()].outbound().open_lots.remove(&key);
         self.unbatch(peer, held - queued);
         self.recycle_bundle(bundle);
         true
@@ -155,9 +172,10 @@ impl Core {
         let Some(memory) = outbound.mapping_of(lot.window).filter(|_| lot.awaited == 0) else {
             return false;
         };
+        let fetched = bundle.fetched;
         let (_, body) = bundle.seal();
         let latch = memory.latch().filter(|_| body.is_atomic);
-        if latch.is_some_and(|latch| !latch.try_take(self.me)) {
+        if latch.is_some_and(|latch| !latch.take_soon(self.me)) {
             return false;
         }
         let applied = body.apply(memory, &HeldLayouts::default(), &mut lot.fetched);
@@ -166,13 +184,19 @@ impl Core {
             let owner = lot.peer;
             self.announce_unlatched(owner);
         }
+        self.burn(fetched);
         true
     }
 
-    /// Sends the open buffers for `peer`, or for every peer.
-    pub(super) fn seal_lots(&mut self, peer: Option<PeerId>) {
-        let is_due = |lot: &Lot| lot.open.is_some() && peer.is_none_or(|peer| peer == lot.peer);
-        for key in self.lots.select(is_due) {
+    /// Sends every open buffer.
+    pub(super) fn seal_all_lots(&mut self) {
+        self.peers().for_each(|peer| self.seal_lots(peer));
+    }
+
+    fn seal_lots(&mut self, peer: PeerId) {
+        while let Some(key) =
+            self.links[peer.index()].outbound.as_mut().and_then(|o| o.open_lots.pop_first())
+        {
             self.seal(key, true);
         }
     }
@@ -197,12 +221,36 @@ impl Core {
         self.batched = self.batched + after - before;
     }
 
-    /// Books bytes that have left, and tells the lots that wait for room.
+    /// Books bytes that have left.
     pub(super) fn unbatch(&mut self, peer: PeerId, len: usize) {
         self.rebatch(peer, len, 0);
-        while let Some(key) = self.cramped_lots.pop() {
+        while let Some(peer) = self.cramped_links.pop_first() {
+            self.schedule(peer);
+        }
+    }
+
+    /// Lets a few of the lots that wait for room try again, or else sees to it that there will be some.
+    /// Waking them all would take quadratic time. The next pass wakes more, whatever these do.
+    pub(super) fn resume_lots(&mut self, peer: PeerId) {
+        if self.links[peer.index()].outbound.as_ref().is_none_or(|o| o.cramped_lots.is_empty()) {
+            return;
+        } else if self.batched >= BATCHED {
+            self.seal_all_lots();
+        } else if !self.has_batch_room(peer) {
+            self.seal_lots(peer);
+        }
+        if !self.has_batch_room(peer) {
+            self.cramped_links.insert(peer);
+            return;
+        }
+        for _ in 0..RESUMED_PER_PASS {
+            let Some(key) = self.links[peer.index()].outbound().cramped_lots.pop_front() else {
+                return;
+            };
+            self.lots.get_mut(key).into_iter().for_each(|lot| lot.is_cramped = false);
             self.notify_lot(key);
         }
+        self.schedule(peer);
     }
 
     fn notify_lot(&mut self, key: Key) {
@@ -219,20 +267,17 @@ impl Core {
     /// Whether the lot is worth filling or sending again. If not, its future is told when it may be.
     pub fn lot_has_room(&mut self, key: Key) -> bool {
         let Lot { peer, is_mapped, awaited, .. } = self.lots[key];
-        if !self.has_batch_room(peer) {
-            // Others may have taken the room since, and left it in buffers that are open.
-            self.seal_lots((self.batched < BATCHED).then_some(peer));
-        }
         let has_room = self.has_batch_room(peer);
-        if !has_room && self.cramped_lots.last() != Some(&key) {
-            self.cramped_lots.push(key);
+        if !has_room && !std::mem::replace(&mut self.lots[key].is_cramped, true) {
+            self.links[peer.index()].outbound().cramped_lots.push_back(key);
+            self.schedule(peer);
         }
         self.refusal(peer).is_err() || has_room && !(is_mapped && awaited > 0)
     }
 
     /// Whether all that the lot has sent has been done, or never will be.
     pub fn is_lot_settled(&mut self, key: Key) -> bool {
-        self.lots[key].awaited == 0 || self.lots[key].error.is_some()
+        self.lots[key].awaited == 0
     }
 
     /// Removes a lot that has been sent and is settled. Returns what its gets have brought.
@@ -241,10 +286,23 @@ impl Core {
         error.map_or(Ok(fetched), Err)
     }
 
-    /// Sends what is left of a lot that nobody will wait for. A failure that `is_news` is reported.
-    pub fn abandon_lot(&mut self, key: Key, is_news: bool) {
+    /// Sends what is left of a lot that nobody will wait for.
+    pub fn abandon_lot(&mut self, key: Key) {
         self.seal(key, true);
-        if let Some(error) = self.lots.remove(key).error.filter(|_| is_news && !self.is_closing()) {
+        self.report_lot(key);
+        self.lots.remove(key);
+    }
+
+    /// Reports the failures that no batch has returned, of an endpoint that has closed.
+    pub(super) fn report_lots(&mut self) {
+        self.lots.select(|_| true).into_iter().for_each(|key| self.report_lot(key));
+    }
+
+    fn report_lot(&mut self, key: Key) {
+        let lot = &mut self.lots[key];
+        if let Some(error) = lot.error.clone()
+            && !std::mem::replace(&mut lot.is_reported, true)
+        {
             self.report_lost_batch(&error);
         }
     }
@@ -272,16 +330,21 @@ impl Core {
         }
     }
 
+    /// Fails the lots for a peer that takes no more. What they have sent is answered until the link ends.
     pub(super) fn fail_lots(&mut self, peer: PeerId, error: &Error) {
+        let has_ended = self.links[peer.index()].has_ended();
         for key in self.lots.select(|lot| lot.peer == peer) {
             let lot = &mut self.lots[key];
-            if lot.open.is_some() || lot.awaited > 0 {
+            if has_ended && std::mem::take(&mut lot.awaited) > 0 || lot.open.is_some() {
                 lot.error.get_or_insert_with(|| error.clone());
             }
             if let Some(bundle) = lot.open.take() {
                 self.unbatch(peer, bundle.len());
             }
             self.notify_lot(key);
+        }
+        if let Some(outbound) = &mut self.links[peer.index()].outbound {
+            (outbound.open_lots, outbound.cramped_lots) = Default::default();
         }
     }
 }

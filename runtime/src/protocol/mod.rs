@@ -41,7 +41,7 @@ mod transfer;
 mod waiters;
 mod work;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -119,8 +119,8 @@ pub(crate) struct Core {
     lots: Table<Lot>,
     /// The bytes that batches hold, open or queued.
     batched: usize,
-    /// The lots that wait for that to shrink. Some have gone.
-    cramped_lots: Vec<Key>,
+    /// The links whose lots wait for that to shrink.
+    cramped_links: BTreeSet<PeerId>,
     spare_bundles: Vec<Bundle>,
     warned_of_batch: bool,
 
@@ -207,7 +207,7 @@ impl Core {
             queued_orders: 0,
             lots: Table::new(first_serial),
             batched: 0,
-            cramped_lots: Vec::new(),
+            cramped_links: BTreeSet::new(),
             spare_bundles: Vec::new(),
             warned_of_batch: false,
             fuel: 0,

@@ -32,6 +32,9 @@ pub(super) struct Outbound {
     spent: usize,
     /// The bytes that batches hold for this link, open or queued.
     pub batched: usize,
+    pub open_lots: BTreeSet<Key>,
+    /// The lots that wait for room. Some have gone.
+    pub cramped_lots: VecDeque<Key>,
     /// The orders of batches that are queued or unanswered. Closing waits for them.
     pub unapplied: usize,
     /// The device was given a write or an atomic whose completion nobody waits for.
@@ -103,8 +106,9 @@ impl Core {
         let Order { window, command, len, fetched, asker } = order;
         let ticket = Ticket { asker, fetched, cost: ORDER_COST + len + fetched };
         let link = &mut self.links[peer.index()];
-        // A device that read from freed memory would break the connection.
-        let after_reads = if command == Command::Release { link.reads_started } else { 0 };
+        // A device that read from freed memory would break the connection, and its atomics are reads.
+        let follows_reads = matches!(command, Command::Release | Command::Flush);
+        let after_reads = if follows_reads { link.reads_started } else { 0 };
         let is_next = after_reads <= link.reads_ended && !link.outbound().is_backed_up();
         if is_next && self.send_order(peer, window, command, ticket, len, fill) {
             return true;
@@ -126,11 +130,16 @@ impl Core {
         self.order(peer, order, &mut |out| out.copy_from_slice(body));
     }
 
-    /// Gives an order that has no body, unless the peer takes no more.
-    pub(super) fn tell(&mut self, peer: PeerId, window: WindowId, command: Command, asker: Asker) {
-        if self.links[peer.index()].refusal.is_none() {
-            self.order(peer, Order { window, command, len: 0, fetched: 0, asker }, &mut |_| {});
-        }
+    /// Gives an order that has no body, unless the peer takes no more. Returns whether it is queued.
+    pub(super) fn tell(
+        &mut self,
+        peer: PeerId,
+        window: WindowId,
+        command: Command,
+        asker: Asker,
+    ) -> bool {
+        let order = Order { window, command, len: 0, fetched: 0, asker };
+        self.links[peer.index()].refusal.is_none() && !self.order(peer, order, &mut |_| {})
     }
 
     fn send_order(
@@ -235,23 +244,26 @@ impl Core {
         outbound.layouts = SentLayouts::default();
         let mut askers = queue.iter().map(|queued| &queued.ticket).chain(&unanswered);
         let is_orphan = |ticket: &Ticket| match ticket.asker {
-            Asker::Lot(key) => self.closing.is_some() || self.lots.get_mut(key).is_none(),
+            Asker::Lot(key) => self.lots.get_mut(key).is_none(),
             Asker::Nobody | Asker::Access(_) => false,
         };
         if askers.any(is_orphan) {
             self.report_lost_batch(error);
         }
         queue.into_iter().for_each(|queued| self.on_dequeued(peer, queued));
+        self.fail_lots(peer, error);
     }
 
     /// Sends every partly full batch, and lists the peers that a fence must then hear from.
     pub fn loose_ends(&mut self) -> Vec<PeerId> {
-        self.seal_lots(None);
+        self.seal_all_lots();
         let is_loose = |peer: &PeerId| {
-            self.links[peer.index()].outbound.as_ref().is_some_and(|o| o.has_loose_ends())
+            let link = &self.links[peer.index()];
+            let is_reading = link.reads_ended != link.reads_started && !link.has_ended();
+            is_reading || link.outbound.as_ref().is_some_and(|o| o.has_loose_ends())
         };
-        // An access that was forgotten may have given the device an atomic, or writes and no flush.
-        let writing = self.accesses.select(|access| access.is_under_way());
+        // An access that was forgotten may have given the device writes, and no flush.
+        let writing = self.accesses.select(|access| access.needs_flush);
         let writing = writing.into_iter().map(|key| self.accesses[key].peer);
         let peers: BTreeSet<_> = self.peers().filter(is_loose).chain(writing).collect();
         peers.into_iter().collect()

@@ -66,6 +66,11 @@ impl Core {
         id
     }
 
+    /// Frees a part that no other rank has heard of.
+    pub fn withdraw(&mut self, window: WindowId) {
+        self.garbage.extend(self.parts.remove(&window).map(|part| Garbage::Pages(part.pages)));
+    }
+
     /// Whether any rank may still send orders about a window of this one's.
     pub fn has_parts(&self) -> bool {
         !self.parts.is_empty()
@@ -151,12 +156,10 @@ impl Core {
 
     /// Frees the latches and locks that a peer whose link has ended was holding.
     pub(super) fn unlatch_and_unlock(&mut self, peer: PeerId) {
-        for window in self.parts.keys().copied().collect::<Vec<_>>() {
-            if let Some(latch) = self.parts[&window].memory.latch().filter(|_| peer != self.me) {
-                _ = latch.release(peer);
-            }
-            self.unlock_all(peer, window);
+        for latch in self.parts.values().filter_map(|part| part.memory.latch()) {
+            _ = peer != self.me && latch.release(peer);
         }
+        self.unlock_everywhere(peer);
         self.on_unlatched();
     }
 

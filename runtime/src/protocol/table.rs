@@ -5,7 +5,7 @@ use std::ops::{Index, IndexMut};
 const STALE: &str = "a key that is in use has its record";
 
 /// Names a record. Keys travel in frames, which may arrive after the record has gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key {
     slot: u32,
     serial: u32,

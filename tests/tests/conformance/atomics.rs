@@ -225,6 +225,8 @@ async fn byte_window_has_typed_views(fabric: &Fabric) {
     assert_eq!(halves.on(1).unwrap().swap(7, 0).await.unwrap(), -1);
     assert_eq!(contents(&there)[15..25], [0, 0, 0, 255, 255, 255, 255, 255, 255, 0]);
 
+    let bytewise = bytes.on(1).unwrap().accumulate(0, Op::Sum, &[1.0]).await;
+    assert!(matches!(bytewise, Err(Error::WindowType { .. })));
     assert!(matches!(bytes.view::<u64>(4), Err(Error::Misaligned { alignment: 8, .. })));
     assert!(matches!(words.on(1).unwrap().load(2).await, Err(Error::OutOfBounds { .. })));
     let beyond = bytes.view::<u8>(usize::MAX).unwrap();

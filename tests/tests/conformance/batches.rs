@@ -18,6 +18,9 @@ one_sided!(
     data_is_copied_in_and_may_lie_askew,
     full_buffers_leave_before_the_batch_is_finished,
     many_idle_batches_stall_no_other,
+    many_batches_wait_for_room_at_once,
+    close_reports_a_lost_batch_that_is_still_in_scope,
+    long_get_is_fetched_over_many_polls,
     dropped_or_forgotten_batch_takes_effect_by_the_fence,
     close_delivers_unfinished_batches,
     lost_batch_is_an_error_or_a_warning,
@@ -34,6 +37,9 @@ async fn random_batches_do_what_their_operations_do_one_by_one(fabric: &Fabric) 
     for seed in 0..fabric.times(300) as u64 {
         let (mut random, origin) = (Rng::with_seed(seed), seed as usize % 3);
         let (mut batch, mut gets, mut next) = (batched[origin].batch(), Vec::new(), 0);
+        if random.bool() {
+            batch = batch.as_if_contended();
+        }
         for _ in 0..random.usize(0..200) {
             let (rank, kind) = (random.usize(0..3), random.u8(0..4));
             let (count, stride) = match random.u8(0..50) {
@@ -92,7 +98,7 @@ async fn batches_of_all_ranks_lose_no_increment(fabric: &Fabric) {
 
 async fn data_is_copied_in_and_may_lie_askew(fabric: &Fabric) {
     let [window, there] = windows::<f32, 2>(&fabric.ranks().await, [0, 12]).await;
-    let (mut batch, mut values) = (window.batch(), [1.5f32; 8]);
+    let (mut batch, mut values) = (window.batch().as_if_contended(), [1.5f32; 8]);
     batch.put(1, (0, &Datatype::from_runs(&[(0, 3)]).unwrap()), &[0u8; 3]).await.unwrap();
     for at in 1..=4 {
         batch.accumulate(1, at, Op::Sum, &values).await.unwrap();
@@ -107,7 +113,7 @@ async fn data_is_copied_in_and_may_lie_askew(fabric: &Fabric) {
 
 async fn full_buffers_leave_before_the_batch_is_finished(fabric: &Fabric) {
     let [window, there] = windows::<u64, 2>(&fabric.ranks().await, [0, 1]).await;
-    let mut batch = window.batch();
+    let mut batch = window.batch().as_if_contended();
     for _ in 0..5000 {
         batch.accumulate(1, 0, Op::Sum, &[1u64]).await.unwrap();
     }
@@ -120,7 +126,7 @@ async fn full_buffers_leave_before_the_batch_is_finished(fabric: &Fabric) {
 async fn many_idle_batches_stall_no_other(fabric: &Fabric) {
     let count = if fabric.is_emulated() { 1500 } else { 30_000 };
     let [window, there] = windows::<u64, 2>(&fabric.ranks().await, [0, 50]).await;
-    let mut batches: Vec<_> = (0..count).map(|_| window.batch()).collect();
+    let mut batches: Vec<_> = (0..count).map(|_| window.batch().as_if_contended()).collect();
     for batch in &mut batches {
         batch.accumulate(1, 0, Op::Sum, &[1u64; 50]).await.unwrap();
     }
@@ -131,8 +137,47 @@ async fn many_idle_batches_stall_no_other(fabric: &Fabric) {
     assert_eq!(contents(&there), [count; 50]);
 }
 
+async fn many_batches_wait_for_room_at_once(fabric: &Fabric) {
+    let count = if fabric.is_emulated() { 400 } else { 16_000 };
+    let [window, there] = windows::<u64, 2>(&fabric.ranks().await, [0, 512]).await;
+    let work = (0..count).map(|_| {
+        let mut batch = window.batch().as_if_contended();
+        spawn(async move {
+            batch.accumulate(1, 0, Op::Sum, &[1u64; 512]).await?;
+            batch.finish().await
+        })
+    });
+    try_join_all(work.collect::<Vec<_>>()).await.unwrap();
+    assert_eq!(contents(&there), [count; 512]);
+}
+
+async fn close_reports_a_lost_batch_that_is_still_in_scope(fabric: &Fabric) {
+    let ranks = fabric.unaudited().await;
+    let [window, _dead] = windows::<u64, 2>(&ranks, [1; 2]).await;
+    let _batch = add_one(&window, 1).await;
+    ranks[1].crash();
+    assert!(ranks[0].peer(1).unwrap().recv(0, &mut [0u8]).await.is_err());
+    assert!(matches!(ranks[0].close().await, Err(Error::Undelivered { count: 1, .. })));
+}
+
+async fn long_get_is_fetched_over_many_polls(fabric: &Fabric) {
+    async fn polls<T>(future: impl Future<Output = T>) -> usize {
+        let (mut future, mut polls) = (pin!(future), 1);
+        while poll_once(future.as_mut()).await.is_pending() {
+            polls += 1;
+        }
+        polls
+    }
+    let [window] = windows::<u8, 1>(&fabric.ranks().await, [1 << 20]).await;
+    let repeated = Datatype::of::<u8>().hvector(32, 1 << 20, 0).unwrap();
+    let mut batch = window.batch().as_if_contended();
+    // One poll may zero or copy about a mebibyte.
+    assert!(polls(batch.get(0, (0, &repeated), 32 << 20)).await >= 32);
+    assert!(polls(batch.finish()).await >= 16);
+}
+
 async fn add_one(window: &Window<u64>, rank: usize) -> telpher::Batch<u64> {
-    let mut batch = window.batch();
+    let mut batch = window.batch().as_if_contended();
     batch.accumulate(rank, 0, Op::Sum, &[1u64]).await.unwrap();
     batch
 }
@@ -162,6 +207,8 @@ async fn close_delivers_unfinished_batches(fabric: &Fabric) {
     ranks[0].close().await.unwrap();
     assert_eq!(contents(&there), [2]);
     assert!(matches!(batch.put(1, 0, &[0u64]).await, Err(Error::Closed)));
+    batch.finish().await.unwrap();
+    assert!(matches!(ranks[0].window::<u8>(1).await, Err(Error::Closed)));
 }
 
 async fn lost_batch_is_an_error_or_a_warning(fabric: &Fabric) {
@@ -183,8 +230,7 @@ async fn dropped_get_leaves_the_other_tickets_right(fabric: &Fabric) {
     let len = fabric.long() / 4;
     let [window, there] = windows::<[u32; 3], 2>(&fabric.ranks().await, [0, len]).await;
     there.write(0, &(0..len as u32).map(|i| [i; 3]).collect::<Vec<_>>()).unwrap();
-    let mut batch = window.batch();
-    batch.accumulate(1, 0, Op::Sum, &[1u32; 3]).await.unwrap();
+    let mut batch = window.batch().as_if_contended();
     _ = poll_once(pin!(batch.get(1, 0, len))).await;
     let ticket = batch.get(1, 7, 2).await.unwrap();
     assert_eq!(batch.finish().await.unwrap().get(&ticket).unwrap(), [[7; 3], [8; 3]]);

@@ -18,6 +18,7 @@ one_sided!(
     exclusive_lock_keeps_every_other_task_out,
     shared_locks_wait_only_for_exclusive_ones,
     locks_of_a_rank_that_dies_are_released,
+    locks_of_a_rank_that_is_still_closing_are_released,
     waiting_on_a_target_that_dies_fails,
     dropped_and_forgotten_puts_land_by_the_fence,
     fences_of_different_windows_do_not_meet,
@@ -140,6 +141,18 @@ async fn locks_of_a_rank_that_dies_are_released(fabric: &Fabric) {
     drop(waiting.await.unwrap());
 }
 
+async fn locks_of_a_rank_that_is_still_closing_are_released(fabric: &Fabric) {
+    let ranks = fabric.unaudited().await;
+    let [window, there] = windows::<u8, 2>(&ranks, [1; 2]).await;
+    let _held = window.on(1).unwrap().lock().await.unwrap();
+    ranks[0].peer(1).unwrap().send_buffered(0, &vec![0u8; 100_000]).await.unwrap();
+    let receive = async {
+        let _guard = there.on(1)?.lock().await?;
+        ranks[1].recv_vec::<u8>(0).await
+    };
+    try_join!(ranks[0].close(), receive).unwrap();
+}
+
 async fn waiting_on_a_target_that_dies_fails(fabric: &Fabric) {
     let ranks = fabric.unaudited().await;
     let [window, there] = windows::<u64, 2>(&ranks, [1; 2]).await;
@@ -199,6 +212,7 @@ async fn part_is_lent_only_when_no_rank_can_reach_it(fabric: &Fabric) {
         assert!(matches!(window, Err(Error::WindowInUse { rank: 1, .. })));
     }
     drop(batch);
+    assert!(windows[1].shared_batch().put(0, 2, &[0u32]).await.is_err());
 
     let mut dropped = windows[1].batch();
     dropped.accumulate(2, 1, Op::Sum, &[5u32]).await.unwrap();

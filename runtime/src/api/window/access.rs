@@ -3,7 +3,7 @@
 use telpher_datatype::Plain;
 
 use super::Target;
-use super::mapped::Mapped;
+use super::mapped::{Mapped, publish};
 use crate::Result;
 use crate::driver::{Driven, Operation};
 use crate::protocol::{Core, Destination, Key, Reach, Sink, Source, Span, Stage, WaiterId, Way};
@@ -29,17 +29,24 @@ impl<'a, T: Plain> Target<'a, T> {
         }
     }
 
-    /// Does an access without waiting, if it can. A future that tries this first does not so much as
-    /// make the state of the long way, which would triple the time of a short access.
+    /// Does an access without waiting, if it is valid and can be.
+    ///
+    /// A future tries this first, on a span that it then forgets. One that it kept across an await
+    /// would live in memory, where the compiler loses sight of its constants, at twice the time.
     #[inline(always)]
     pub(super) fn try_now(
         self,
-        span: &Span<'_>,
+        span: Result<Span<'_>>,
         from: &impl Source,
         into: &mut impl Destination,
-    ) -> Result<bool> {
-        let mapped = self.mapped().filter(|_| !span.verb.is_atomic() || self.part.turn.is_free());
-        mapped.map_or(Ok(false), |mapped| mapped.try_now(span, from, into))
+    ) -> bool {
+        let (Some(mapped), Ok(span)) = (self.mapped(), span) else { return false };
+        let is_done = (!span.verb.is_atomic() || self.part.turn.is_free())
+            && mapped.try_now(&span, from, into);
+        if is_done {
+            publish(&span);
+        }
+        is_done
     }
 
     /// Does a put or get.
@@ -70,7 +77,7 @@ impl<'a, T: Plain> Target<'a, T> {
             return access.finish().await;
         };
         // The turn lasts until the owner has answered, since the next may not go by way of it.
-        let done = mapped.try_long(&span, &from, &mut into).await?;
+        let done = mapped.try_long(&span, &from, &mut into, true).await?;
         if done < span.len {
             self.start(span, Way::Orders, done, from, into).finish().await?;
         }

@@ -54,11 +54,10 @@ impl<T: Reducible> Target<'_, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
-            let span = self.accumulation(&at, op, &data)?;
-            if self.try_now(&span, &data, &mut nowhere())? {
+            if self.try_now(self.accumulation(&at, op, &data), &data, &mut nowhere()) {
                 return Ok(());
             }
-            self.update(span, data, nowhere()).await
+            self.update(self.accumulation(&at, op, &data)?, data, nowhere()).await
         }
     }
 
@@ -251,7 +250,7 @@ impl<T: Reducible> Target<'_, T> {
         found: Signature,
         len: usize,
     ) -> Result<Span<'p>> {
-        self.span_of(at, verb, found, len, T::OPERAND.size())
+        self.span(at, verb, found, len, T::OPERAND.size())
     }
 
     /// An atomic on one value. The verb is made in the future, where the compiler can see which it is.
@@ -259,16 +258,21 @@ impl<T: Reducible> Target<'_, T> {
     async fn fetch<const N: usize>(
         self,
         at: usize,
-        verb: impl FnOnce() -> Result<Verb>,
+        verb: impl Fn() -> Result<Verb>,
         operands: [T; N],
     ) -> Result<T> {
-        let (verb, mut old) = (verb()?, [zeroed()]);
-        let is_whole = matches!(verb, Verb::CompareAndSwap);
-        let grain = if is_whole { size_of::<T>().max(1) } else { T::OPERAND.size() };
-        let span = self.span_of(&at, verb, Signature::of::<T>(), size_of::<T>(), grain)?;
-        if !self.try_now(&span, &bytes_of(&operands), &mut bytes_of_mut(&mut old))? {
-            self.update(span, bytes_of(&operands), bytes_of_mut(&mut old)).await?;
+        let mut old = [zeroed()];
+        if !self.try_now(self.one(at, verb()), &bytes_of(&operands), &mut bytes_of_mut(&mut old)) {
+            self.update(self.one(at, verb())?, bytes_of(&operands), bytes_of_mut(&mut old)).await?;
         }
         Ok(old[0])
+    }
+
+    #[inline(always)]
+    fn one(self, at: usize, verb: Result<Verb>) -> Result<Span<'static>> {
+        let (verb, len) = (verb?, size_of::<T>());
+        let grain = if let Verb::CompareAndSwap = verb { len.max(1) } else { T::OPERAND.size() };
+        let site = self.dense(at, Signature::of::<T>(), len)?;
+        Ok(Span { peer: self.part.peer, window: self.part.id, verb, site, len, grain })
     }
 }

@@ -7,12 +7,12 @@ use std::{fmt, io, mem};
 use telpher_datatype::{Op, Plain, Reducible, Signature, View, bytes_of_mut};
 
 use super::lots::Lots;
-use super::mapped::perform;
 use super::scaled::Scaled;
-use super::target::{NO_DATA, nowhere};
+use super::target::NO_DATA;
 use super::{Place, Window};
 #[cfg(doc)]
 use crate::Target;
+use crate::driver::pause_after_copying;
 use crate::memory::{Verb, zeroed};
 use crate::{Error, Result};
 
@@ -98,6 +98,9 @@ impl<T: Plain> Window<T> {
 }
 
 impl<T: Plain> Batch<T> {
+    /// The values of a get that are zeroed or copied between looks at the task's budget.
+    const PIECE: usize = (256 << 10) / (size_of::<T>() + 1) + 1;
+
     /// Adds a [`put`](Target::put) to `rank`'s part.
     ///
     /// # Errors
@@ -112,17 +115,11 @@ impl<T: Plain> Batch<T> {
         let data = data.into();
         async move {
             let target = self.window.on(rank)?;
-            let span = target.span(&at, Verb::Put, data.signature(), data.len())?;
-            let (endpoint, mut done) = (&target.shared.endpoint, 0);
-            match self.lots.bypass(target) {
-                Some(mapped) if self.lots.may_go_on(span.len) => {
-                    mapped.check_open(&span)?;
-                    perform(mapped.memory, &span, 0..span.len, &data, &mut nowhere())
-                }
-                Some(mapped) => mapped.copy(&span, &data, &mut nowhere()).await,
-                None if self.lots.try_add(endpoint, &span, &mut done, &data)? => Ok(()),
-                None => self.lots.add(endpoint, &span, done, &data).await,
+            let mut done = 0;
+            if self.lots.try_add(target, target.put_span(&at, &data), &mut done, &data) {
+                return Ok(());
             }
+            self.lots.write(target, target.put_span(&at, &data)?, done, &data).await
         }
     }
 
@@ -137,20 +134,25 @@ impl<T: Plain> Batch<T> {
         let found = at.split().1.map_or(Signature::of::<T>(), |layout| layout.signature());
         let len = count.checked_mul(size_of::<T>());
         let len = len.ok_or_else(|| target.out_of_bounds(at.split().0, count))?;
-        let span = target.span(&at, Verb::Get, found, len)?;
+        let span = target.span(&at, Verb::Get, found, len, 1)?;
 
-        let all = &mut self.fetched.values;
         let no_memory =
-            |_| Error::system(format!("hold {count} values"), io::ErrorKind::OutOfMemory);
-        all.try_reserve(count).map_err(no_memory)?;
+            || Error::system(format!("hold {count} values"), io::ErrorKind::OutOfMemory);
+        let all = &mut self.fetched.values;
+        all.try_reserve(count).map_err(|_| no_memory())?;
         let values = all.len()..all.len() + count;
-        all.resize(values.end, zeroed());
+        while all.len() < values.end {
+            let more = (values.end - all.len()).min(Self::PIECE);
+            all.resize(all.len() + more, zeroed());
+            pause_after_copying(more * size_of::<T>()).await;
+        }
         if let Some(mapped) = self.lots.bypass(target) {
-            let mut into = bytes_of_mut(&mut all[values.clone()]);
-            mapped.copy(&span, &NO_DATA, &mut into).await?;
-        } else if len > 0 {
-            let start = self.lots.asked(rank);
-            self.lots.add(&target.shared.endpoint, &span, 0, &NO_DATA).await?;
+            mapped.copy(&span, &NO_DATA, &mut bytes_of_mut(&mut all[values.clone()])).await?;
+        } else {
+            let key = self.lots.open(target);
+            let start = target.shared.endpoint.with(|core| core.reserve_results(key, len));
+            let start = start.ok_or_else(no_memory)?;
+            self.lots.add(target, &span, 0, &NO_DATA).await?;
             self.awaited.push(Awaited { rank, start, values: values.clone() });
         }
         Ok(Ticket { batch: self.fetched.batch, values })
@@ -168,11 +170,24 @@ impl<T: Plain> Batch<T> {
         let answers = self.lots.finish(&self.window.parts.world.shared.endpoint).await?;
         // Whatever this rank reads next, mapped targets can already see the data.
         fence(Ordering::SeqCst);
-        for Awaited { rank, start, values } in self.awaited.drain(..) {
-            let into = bytes_of_mut(&mut self.fetched.values[values]);
-            into.copy_from_slice(&answers[rank][start..][..into.len()]);
+        for Awaited { rank, mut start, values } in self.awaited.drain(..) {
+            for into in self.fetched.values[values].chunks_mut(Self::PIECE).map(bytes_of_mut) {
+                into.copy_from_slice(&answers[rank][start..][..into.len()]);
+                start += into.len();
+                pause_after_copying(into.len()).await;
+            }
         }
         Ok(Fetched { values: mem::take(&mut self.fetched.values), ..self.fetched })
+    }
+
+    /// Collects its operations on mapped parts too, as it does once it has found a latch taken.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn as_if_contended(mut self) -> Self {
+        for rank in 0..self.window.parts.parts.len() {
+            self.window.on(rank).into_iter().for_each(|target| _ = self.lots.open(target));
+        }
+        self
     }
 
     /// Sends the buffers that are partly full.
@@ -197,12 +212,11 @@ impl<T: Reducible> Batch<T> {
         let data = data.into();
         async move {
             let target = self.window.on(rank)?;
-            let (endpoint, mut done) = (&target.shared.endpoint, 0);
-            let span = target.accumulation(&at, op, &data)?;
-            if self.lots.try_add(endpoint, &span, &mut done, &data)? {
+            let mut done = 0;
+            if self.lots.try_add(target, target.accumulation(&at, op, &data), &mut done, &data) {
                 return Ok(());
             }
-            self.lots.add(endpoint, &span, done, &data).await
+            self.lots.write(target, target.accumulation(&at, op, &data)?, done, &data).await
         }
     }
 
@@ -221,7 +235,7 @@ impl<T: Reducible> Batch<T> {
         async move {
             let (target, scaled) = (self.window.on(rank)?, scaled?);
             let span = target.accumulation(&at, Op::Sum, &scaled.data)?;
-            self.lots.add(&target.shared.endpoint, &span, 0, &scaled).await
+            self.lots.write(target, span, 0, &scaled).await
         }
     }
 }

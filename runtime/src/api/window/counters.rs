@@ -135,7 +135,7 @@ async fn count(
     atomic: Atomic,
     turn: impl Sized,
 ) -> Result<u64> {
-    let span = target.span_of(&at, Verb::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
+    let span = target.span(&at, Verb::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
     let start = if let Reach::Device(start) = target.part.reach { Some(start) } else { None };
     let mut old = [0];
     let mut access =

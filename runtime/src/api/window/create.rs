@@ -114,12 +114,14 @@ impl Parts {
         let memory = Exposed::new(pages.block.mapping().clone(), len);
         let is_counters = rights == Rights::Atomic;
         let (id, is_counted_by_device, reach) = endpoint.with(|core| {
+            core.refusal(*me)?;
             let id = core.expose(pages, memory.clone());
-            (id, is_counters && core.count_by_device(id), core.reach_mapped(*me, id, memory))
-        });
+            let is_counted_by_device = is_counters && core.count_by_device(id);
+            Ok::<_, Error>((id, is_counted_by_device, core.reach_mapped(*me, id, memory)))
+        })?;
         let (peer, turn) = (*me, Turn::default());
         self.parts[me.index()] = Some(Part { peer, id, len, reach, is_counted_by_device, turn });
-        endpoint.appoint_deputy()?;
+        endpoint.appoint_deputy().inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;
         let element = Signature::of::<T>();
         Ok(Card { id, len, element, is_counters, is_counted_by_device, remote: None })
     }

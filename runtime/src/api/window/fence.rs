@@ -22,8 +22,9 @@ enum Purpose {
 }
 
 impl<T: Plain> Window<T> {
-    /// Waits until every rank has entered the fence, and all that they had started before has taken
-    /// effect: operations that were dropped, and what unfinished batches had taken in.
+    /// Waits until every rank has entered the fence, and until the operations that they had dropped or
+    /// forgotten, and all that their unfinished batches had taken in, will have no further effect. An
+    /// operation that is still being awaited is not covered.
     ///
     /// It is a collective of the window's communicator. An operation that has completed needs no
     /// fence to be visible; the fence is how the other ranks know that it has.

@@ -89,8 +89,7 @@ impl Operation for Request {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.remove_access(self.key);
-        core.unlock(self.peer, self.window, self.key);
+        core.cancel_lock(self.peer, self.window, self.key);
     }
 }
 

@@ -5,97 +5,103 @@ use tokio::task::coop;
 
 use super::Target;
 use super::mapped::{Mapped, Patience};
+use super::target::nowhere;
 use crate::Result;
-use crate::driver::{
-    COPIED_PER_UNIT, Driven, Endpoint, Operation, charge_for_copying, spend_budget,
-};
+use crate::driver::{Driven, Endpoint, Operation, charge_for_copying, may_go_on};
 use crate::protocol::{Core, Key, Pause, Sink, Source, Span, WaiterId};
 
-/// Each operation counts against the task's budget as its length and this much more, so that a loop
-/// yields after 8,192 small ones.
-const OPERATION_COST: usize = 128;
-
+/// By rank. A mapped part has none until an accumulate has found its latch taken.
 #[derive(Default)]
-pub(super) struct Lots {
-    /// By rank. A mapped part has none until its first accumulate.
-    by_rank: Vec<Option<Lot>>,
-    cost: usize,
-}
-
-#[derive(Clone, Copy)]
-struct Lot {
-    key: Key,
-    /// The bytes that its gets have asked for.
-    asked: usize,
-    /// The caller has been given its error.
-    has_failed: bool,
-}
+pub(super) struct Lots(Vec<Option<Key>>);
 
 impl Lots {
-    #[inline]
-    fn get(&self, rank: usize) -> Option<&Lot> {
-        self.by_rank.get(rank)?.as_ref()
+    #[inline(always)]
+    fn get<T>(&self, target: Target<'_, T>) -> Option<Key> {
+        *self.0.get(target.part.peer.index())?
     }
 
-    /// The bytes that gets have asked of `rank`'s lot.
-    pub fn asked(&self, rank: usize) -> usize {
-        self.get(rank).map_or(0, |lot| lot.asked)
+    pub fn open<T>(&mut self, target: Target<'_, T>) -> Key {
+        let (peer, window) = (target.part.peer, target.part.id);
+        self.0.resize(self.0.len().max(peer.index() + 1), None);
+        let open = || target.shared.endpoint.with(|core| core.open_lot(peer, window));
+        *self.0[peer.index()].get_or_insert_with(open)
     }
 
-    /// The target's memory, if a put or get can go straight there and overtake nothing.
+    /// The target's memory, if an operation can go straight there and overtake nothing.
     #[inline(always)]
     pub fn bypass<'a, T: Plain>(&self, target: Target<'a, T>) -> Option<Mapped<'a>> {
-        target.mapped().filter(|_| self.get(target.part.peer.index()).is_none())
+        target.mapped().filter(|_| self.get(target).is_none())
     }
 
-    /// Counts an operation against the task's budget. Returns whether it is short, and within that.
+    /// Does or adds an operation without waiting, as [`Target::try_now`] does. If it cannot, `done` says
+    /// how far it got.
     #[inline(always)]
-    pub fn may_go_on(&mut self, len: usize) -> bool {
-        self.cost += OPERATION_COST + len.min(COPIED_PER_UNIT);
-        self.cost < COPIED_PER_UNIT || {
-            self.cost = 0;
-            len < COPIED_PER_UNIT && spend_budget()
+    pub fn try_add<T: Plain>(
+        &self,
+        target: Target<'_, T>,
+        span: Result<Span<'_>>,
+        done: &mut usize,
+        from: &impl Source,
+    ) -> bool {
+        match (span, self.get(target), target.mapped()) {
+            (Ok(span), None, Some(mapped)) => mapped.try_now(&span, from, &mut nowhere()),
+            (Ok(span), Some(key), _) if may_go_on(span.len) => {
+                let fill = |core: &mut Core| {
+                    matches!(core.fill_lot(key, &span, done, from, false), Ok(None))
+                };
+                target.shared.endpoint.with(fill)
+            }
+            _ => false,
         }
     }
 
-    /// Adds an operation without waiting, if it can. If not, `done` says how far it got.
-    #[inline(always)]
-    pub fn try_add(
+    /// Does or adds the rest of a put or accumulate. On a mapped part accumulates are done directly for as
+    /// long as nobody else wants the latch, and from then on buffers take it once for many.
+    pub async fn write<T: Plain>(
         &mut self,
-        endpoint: &Endpoint,
-        span: &Span<'_>,
-        done: &mut usize,
+        target: Target<'_, T>,
+        span: Span<'_>,
+        mut done: usize,
         from: &impl Source,
-    ) -> Result<bool> {
-        Ok(self.may_go_on(span.len)
-            && self.lot(endpoint, span).fill(endpoint, span, done, from, false)?.is_none())
+    ) -> Result<()> {
+        if let Some(mapped) = self.bypass(target) {
+            if !span.verb.is_atomic() {
+                return mapped.copy(&span, from, &mut nowhere()).await;
+            }
+            done = mapped.try_long(&span, from, &mut nowhere(), false).await?;
+            if done == span.len {
+                return Ok(());
+            }
+        }
+        self.add(target, &span, done, from).await
     }
 
-    pub async fn add(
+    pub async fn add<T: Plain>(
         &mut self,
-        endpoint: &Endpoint,
+        target: Target<'_, T>,
         span: &Span<'_>,
         mut done: usize,
         from: &impl Source,
     ) -> Result<()> {
         coop::consume_budget().await;
-        charge_for_copying(span.len - done);
-        let (lot, mut patience) = (self.lot(endpoint, span), Patience::default());
+        let (endpoint, key, mut patience) =
+            (&target.shared.endpoint, self.open(target), Patience::default());
         loop {
-            let before = done;
-            let Some(pause) = lot.fill(endpoint, span, &mut done, from, patience.is_over())? else {
-                return Ok(());
-            };
+            let (before, insists) = (done, patience.is_over());
+            let pause = endpoint.with(|core| core.fill_lot(key, span, &mut done, from, insists))?;
+            charge_for_copying(done - before);
+            let Some(pause) = pause else { return Ok(()) };
             if done > before {
                 patience = Patience::default();
             }
-            sit_out(pause, endpoint, lot.key, &mut patience).await;
+            sit_out(pause, endpoint, key, &mut patience).await;
+            coop::consume_budget().await;
         }
     }
 
     /// Sends the buffers that are partly full.
     pub async fn send(&self, endpoint: &Endpoint) {
-        for &Lot { key, .. } in self.by_rank.iter().flatten() {
+        for &key in self.0.iter().flatten() {
             let mut patience = Patience::default();
             while let Some(pause) = endpoint.with(|core| core.send_lot(key, patience.is_over())) {
                 sit_out(pause, endpoint, key, &mut patience).await;
@@ -106,51 +112,21 @@ impl Lots {
     /// Sends the rest and waits for all of it. Returns what has been fetched from each rank.
     pub async fn finish(&mut self, endpoint: &Endpoint) -> Result<Vec<Vec<u8>>> {
         self.send(endpoint).await;
-        for lot in self.by_rank.iter().flatten() {
-            Driven::new(endpoint, Wait { key: lot.key, is_over: Core::is_lot_settled }).await;
+        for &key in self.0.iter().flatten() {
+            Driven::new(endpoint, Wait { key, is_over: Core::is_lot_settled }).await;
         }
-        let finish = |lot: Option<Lot>| match lot {
-            Some(lot) => endpoint.with(|core| core.finish_lot(lot.key)),
+        let finish = |key: Option<Key>| match key {
+            Some(key) => endpoint.with(|core| core.finish_lot(key)),
             None => Ok(Vec::new()),
         };
         // Every lot ends, whichever fail.
-        self.by_rank.drain(..).map(finish).collect::<Vec<_>>().into_iter().collect()
+        self.0.drain(..).map(finish).collect::<Vec<_>>().into_iter().collect()
     }
 
     pub fn abandon(&mut self, endpoint: &Endpoint) {
-        for lot in self.by_rank.drain(..).flatten() {
-            endpoint.tidy(|core| core.abandon_lot(lot.key, !lot.has_failed));
+        for key in self.0.drain(..).flatten() {
+            endpoint.tidy(|core| core.abandon_lot(key));
         }
-    }
-
-    #[inline(always)]
-    fn lot(&mut self, endpoint: &Endpoint, span: &Span<'_>) -> &mut Lot {
-        let rank = span.peer.index();
-        if self.by_rank.len() <= rank {
-            self.by_rank.resize(rank + 1, None);
-        }
-        self.by_rank[rank].get_or_insert_with(|| {
-            let key = endpoint.with(|core| core.open_lot(span.peer, span.window));
-            Lot { key, asked: 0, has_failed: false }
-        })
-    }
-}
-
-impl Lot {
-    #[inline(always)]
-    fn fill(
-        &mut self,
-        endpoint: &Endpoint,
-        span: &Span<'_>,
-        done: &mut usize,
-        from: &impl Source,
-        insists: bool,
-    ) -> Result<Option<Pause>> {
-        let before = *done;
-        let filled = endpoint.with(|core| core.fill_lot(self.key, span, done, from, insists));
-        self.asked += (*done - before) * span.verb.fetches();
-        self.has_failed |= filled.is_err();
-        filled
     }
 }
 

@@ -10,9 +10,10 @@ use tokio::task::coop;
 
 use crate::Result;
 use crate::api::shared::Shared;
-use crate::driver::{COPIED_PER_UNIT, charge_for_copying, spend_budget};
-use crate::memory::Exposed;
+use crate::driver::{charge_for_copying, may_go_on};
+use crate::memory::{Exposed, Latch, Verb};
 use crate::protocol::{Destination, Source, Span};
+use crate::transport::PeerId;
 
 /// How much is copied between looks at the task's budget.
 const COPIED_PIECE: usize = 512 << 10;
@@ -33,7 +34,7 @@ pub(super) struct Mapped<'a> {
     pub is_open: &'a AtomicBool,
 }
 
-impl Mapped<'_> {
+impl<'a> Mapped<'a> {
     /// Does a put or get, and yields whenever the task has had its share.
     #[inline]
     pub fn copy(
@@ -59,85 +60,84 @@ impl Mapped<'_> {
         })
     }
 
-    /// Does a short access at once, if the task has a budget and any latch that it needs is free.
+    /// Does a short access at once, if the task may go on and any latch that it needs is free. Whatever
+    /// stands in the way is left for the long way to wait for or report.
     #[inline(always)]
-    pub fn try_now(
-        self,
-        span: &Span<'_>,
-        from: &impl Source,
-        into: &mut impl Destination,
-    ) -> Result<bool> {
-        if span.len > COPIED_PER_UNIT || !spend_budget() {
-            return Ok(false);
+    pub fn try_now(self, span: &Span<'_>, from: &impl Source, into: &mut impl Destination) -> bool {
+        if !may_go_on(span.len) {
+            false
         } else if span.verb.is_atomic() {
-            return self.latched(span, 0..span.len, from, into);
+            self.latched(span, 0..span.len, Latch::try_take, from, into)
+        } else {
+            self.is_open.load(Ordering::Acquire)
+                && perform(self.memory, span, 0..span.len, from, into).is_ok()
         }
-        self.check_open(span)?;
-        perform(self.memory, span, 0..span.len, from, into)?;
-        publish(span);
-        Ok(true)
     }
 
-    /// Does an accumulate or atomic piece by piece, for as long as the latch is to be had. Returns how
-    /// far it got.
+    /// Does an accumulate or atomic piece by piece, for as long as the latch is to be had, or unless it
+    /// `is_patient`, is free. Returns how far it got.
     pub async fn try_long(
         self,
         span: &Span<'_>,
         from: &impl Source,
         into: &mut impl Destination,
+        is_patient: bool,
     ) -> Result<usize> {
+        self.check_open(span)?;
         let (mut done, mut patience) = (0, Patience::default());
         while done < span.len && !patience.is_over() {
             coop::consume_budget().await;
             let piece = done..span.len.min(done + LATCHED_PIECE / span.grain * span.grain);
-            if self.latched(span, piece.clone(), from, into)? {
+            self.check_open(span)?;
+            let take = if is_patient { Latch::take_soon } else { Latch::try_take };
+            if self.latched(span, piece.clone(), take, from, into) {
                 (done, patience) = (piece.end, Patience::default());
                 charge_for_copying(piece.len());
-            } else {
+            } else if is_patient {
                 patience.wait().await;
+            } else {
+                break;
             }
         }
         Ok(done)
     }
 
-    /// Returns `false`, having done nothing, if the latch is taken.
+    /// Returns `false`, having done nothing, if `take` does not get the latch or the part is closed.
     #[inline(always)]
     fn latched(
         self,
         span: &Span<'_>,
         piece: Range<usize>,
+        take: impl FnOnce(Latch<'a>, PeerId) -> bool,
         from: &impl Source,
         into: &mut impl Destination,
-    ) -> Result<bool> {
-        self.check_open(span)?;
-        let Some(latch) = self.memory.latch() else { return Ok(true) };
-        if !latch.try_take(self.shared.me) {
-            return Ok(false);
-        }
+    ) -> bool {
+        let (me, is_open) = (self.shared.me, || self.is_open.load(Ordering::SeqCst));
+        let Some(latch) = self.memory.latch().filter(|&latch| is_open() && take(latch, me)) else {
+            return false;
+        };
         // Closing clears the flag and then waits for the latch, so one of the two sees the other.
-        let is_open = self.is_open.load(Ordering::SeqCst);
-        let result = if is_open { perform(self.memory, span, piece, from, into) } else { Ok(()) };
-        if latch.release(self.shared.me) {
-            self.announce_unlatched(span);
+        let is_done = is_open() && perform(self.memory, span, piece, from, into).is_ok();
+        if latch.release(me) {
+            announce_unlatched(self.shared, span.peer);
         }
-        result.map(|()| is_open)
+        is_done
     }
 
-    #[cold]
-    fn announce_unlatched(self, span: &Span<'_>) {
-        self.shared.endpoint.with(|core| core.announce_unlatched(span.peer));
-    }
-
-    #[inline(always)]
-    pub fn check_open(self, span: &Span<'_>) -> Result<()> {
+    fn check_open(self, span: &Span<'_>) -> Result<()> {
         if self.is_open.load(Ordering::Acquire) { Ok(()) } else { self.shared.refusal(span.peer) }
     }
 }
 
+#[cold]
+fn announce_unlatched(shared: &Shared, owner: PeerId) {
+    shared.endpoint.with(|core| core.announce_unlatched(owner));
+}
+
 /// Ends a put. Whatever this rank reads next, the target can already see the data.
 #[inline(always)]
-fn publish(span: &Span<'_>) {
-    if span.verb.writes() {
+pub(super) fn publish(span: &Span<'_>) {
+    if matches!(span.verb, Verb::Put) {
         fence(Ordering::SeqCst);
     }
 }
@@ -168,7 +168,7 @@ pub(super) fn perform(
     into: &mut impl Destination,
 ) -> Result<()> {
     let (Some(data), Some(fetched)) = (from.as_bytes(), into.as_bytes_mut()) else {
-        return staged(memory, span, piece, from, into);
+        return staged(memory, *span, piece, from, into);
     };
     let times = |each| piece.start * each..piece.end * each;
     let (data, fetched) =
@@ -179,7 +179,7 @@ pub(super) fn perform(
 #[inline(never)]
 fn staged(
     memory: &Exposed,
-    span: &Span<'_>,
+    span: Span<'_>,
     piece: Range<usize>,
     from: &dyn Source,
     into: &mut dyn Destination,

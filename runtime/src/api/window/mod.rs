@@ -30,7 +30,7 @@ pub use self::target::Target;
 use self::target::{NO_DATA, nowhere};
 use self::turn::Turn;
 use super::{Communicator, TagPattern};
-use crate::memory::{Exposed, Verb};
+use crate::memory::Exposed;
 use crate::protocol::{Reach, WindowId};
 use crate::transport::PeerId;
 use crate::{Error, Result, Status};
@@ -123,7 +123,7 @@ impl<T: Plain> Window<T> {
     #[inline]
     pub fn read<'a>(&self, at: impl Place, into: impl Into<ViewMut<'a>>) -> Result<()> {
         let ((target, memory), mut into) = (self.local(), into.into());
-        let span = target.span(&at, Verb::Get, into.signature(), into.len())?;
+        let span = target.get_span(&at, &into)?;
         mapped::perform(memory, &span, 0..span.len, &NO_DATA, &mut into)
     }
 
@@ -134,7 +134,7 @@ impl<T: Plain> Window<T> {
     #[inline]
     pub fn write<'a>(&self, at: impl Place, data: impl Into<View<'a>>) -> Result<()> {
         let ((target, memory), data) = (self.local(), data.into());
-        let span = target.span(&at, Verb::Put, data.signature(), data.len())?;
+        let span = target.put_span(&at, &data)?;
         mapped::perform(memory, &span, 0..span.len, &data, &mut nowhere())
     }
 

@@ -1,6 +1,6 @@
 //! Where in a part an access goes, and the checks that it passes before anything is sent.
 
-use telpher_datatype::{Datatype, Plain, Signature, fits};
+use telpher_datatype::{Datatype, Plain, Signature, View, ViewMut, fits};
 
 use super::Target;
 use crate::memory::{Site, Verb};
@@ -56,21 +56,23 @@ mod sealed {
 }
 
 impl<T: Plain> Target<'_, T> {
-    /// Checks a put or get of `len` bytes of `found`.
     #[inline(always)]
-    pub(super) fn span<'p>(
-        self,
-        place: &'p impl Place,
-        verb: Verb,
-        found: Signature,
-        len: usize,
-    ) -> Result<Span<'p>> {
-        self.span_of(place, verb, found, len, 1)
+    pub(super) fn put_span<'p>(self, place: &'p impl Place, data: &View<'_>) -> Result<Span<'p>> {
+        self.span(place, Verb::Put, data.signature(), data.len(), 1)
     }
 
-    /// Checks an access that works on elements of `grain` bytes.
     #[inline(always)]
-    pub(super) fn span_of<'p>(
+    pub(super) fn get_span<'p>(
+        self,
+        place: &'p impl Place,
+        into: &ViewMut<'_>,
+    ) -> Result<Span<'p>> {
+        self.span(place, Verb::Get, into.signature(), into.len(), 1)
+    }
+
+    /// Checks an access of `len` bytes of `found`, which works on elements of `grain` bytes.
+    #[inline(always)]
+    pub(super) fn span<'p>(
         self,
         place: &'p impl Place,
         verb: Verb,
@@ -79,6 +81,11 @@ impl<T: Plain> Target<'_, T> {
         grain: usize,
     ) -> Result<Span<'p>> {
         let (at, layout) = place.split();
+        // A window of bytes takes any data in a put, but would add it up byte by byte.
+        let expected = Signature::of::<T>();
+        if verb.is_atomic() && len > 0 && found != expected && found != Signature::BYTES {
+            return Err(Error::WindowType { found, len, expected });
+        }
         let site = match layout {
             None => self.dense(at, found, len)?,
             Some(layout) => self.laid_out(at, layout, verb, (found, len), grain)?,
@@ -87,7 +94,7 @@ impl<T: Plain> Target<'_, T> {
     }
 
     #[inline(always)]
-    fn dense(self, at: usize, found: Signature, len: usize) -> Result<Site<'static>> {
+    pub(super) fn dense(self, at: usize, found: Signature, len: usize) -> Result<Site<'static>> {
         if !fits::<T>(found, len) {
             return Err(Error::WindowType { found, len, expected: Signature::of::<T>() });
         }
@@ -114,8 +121,11 @@ impl<T: Plain> Target<'_, T> {
             return self.dense(at, found, 0);
         } else if !found.agrees(layout.signature()) {
             return Err(Mismatch { layout: layout.signature(), used_with: found }.into());
-        } else if verb.is_atomic() && !layout.signature().agrees(Signature::of::<T>()) {
-            return Err(Error::WindowType { found, len, expected: Signature::of::<T>() });
+        } else if verb.is_atomic()
+            && ![Signature::of::<T>(), Signature::BYTES].contains(&layout.signature())
+        {
+            let (found, expected) = (layout.signature(), Signature::of::<T>());
+            return Err(Error::WindowType { found, len, expected });
         }
         let reach = layout.true_extent().div_ceil(size_of::<T>().max(1));
         match layout.check_view::<T>(self.len(), at, verb.writes()) {
@@ -134,7 +144,7 @@ impl<T: Plain> Target<'_, T> {
         })
     }
 
-    #[cold]
+    #[inline]
     pub(super) fn out_of_bounds(self, at: usize, count: usize) -> Error {
         Error::OutOfBounds { rank: self.part.peer.index(), at, count, len: self.len() }
     }

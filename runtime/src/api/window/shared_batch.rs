@@ -12,7 +12,6 @@ use tokio::sync::{Mutex, MutexGuard};
 use super::{Batch, Fetched, Place, Window};
 #[cfg(doc)]
 use crate::Target;
-use crate::memory::Verb;
 use crate::{Error, Result};
 
 /// The longest that operations are held back while more keep coming: a few round trips.
@@ -21,8 +20,8 @@ const DELAY: Duration = Duration::from_micros(50);
 /// Sends the operations of many tasks together. It comes from [`Window::shared_batch`], and clones
 /// are cheap.
 ///
-/// Each operation means what it does on a [`Target`], and completes once it has taken effect. It is
-/// held back until the other tasks that are ready have had a turn, and then only while operations keep
+/// Each operation means what it does on a [`Target`], and completes once it has taken effect. Those of
+/// one batch on one part keep their order, but have none with those outside it. Each is held back until the other tasks that are ready have had a turn, and then only while operations keep
 /// coming, for 50 µs at most. So a lone one never waits for company. Those on a mapped part are done at
 /// once.
 ///
@@ -46,7 +45,7 @@ const DELAY: Duration = Duration::from_micros(50);
 ///
 /// # Cancel safety
 /// An operation that is dropped may be applied in part, or late, but before the next
-/// [fence](Window::fence).
+/// [fence](Window::fence). Until its round has ended, it counts as a handle on the window.
 pub struct SharedBatch<T: Plain>(Arc<Rounds<T>>);
 
 struct Rounds<T: Plain> {
@@ -85,9 +84,11 @@ impl<T: Plain> SharedBatch<T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
-            let Some(mut round) = self.join(rank).await? else {
-                return self.0.window.on(rank)?.put(at, data).await;
-            };
+            let target = self.0.window.on(rank)?;
+            if target.put_span(&at, &data).map(|_| target.mapped().is_some())? {
+                return target.put(at, data).await;
+            }
+            let mut round = self.enter(rank).await;
             round.batch().put(rank, at, data).await?;
             round.leave().await.map(drop)
         }
@@ -106,7 +107,7 @@ impl<T: Plain> SharedBatch<T> {
         let mut into = into.into();
         async move {
             let (target, len) = (self.0.window.on(rank)?, into.len());
-            target.span(&at, Verb::Get, into.signature(), len)?;
+            target.get_span(&at, &into)?;
             // A layout that selects parts of values has no place among a batch's results.
             let count =
                 len.checked_div(size_of::<T>()).filter(|count| count * size_of::<T>() == len);
@@ -120,12 +121,7 @@ impl<T: Plain> SharedBatch<T> {
         }
     }
 
-    /// The open round for `rank`, unless its part is mapped.
-    async fn join(&self, rank: usize) -> Result<Option<Joined<'_, T>>> {
-        let is_mapped = self.0.window.on(rank)?.mapped().is_some();
-        Ok(if is_mapped { None } else { Some(self.enter(rank).await) })
-    }
-
+    /// Joins the open round for `rank`, or opens one.
     async fn enter(&self, rank: usize) -> Joined<'_, T> {
         // Unconstrained, so that the first poll fixes the order.
         let mut open = tokio::task::coop::unconstrained(self.0.open[rank].lock()).await;
@@ -153,9 +149,11 @@ impl<T: Reducible> SharedBatch<T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
-            let Some(mut round) = self.join(rank).await? else {
-                return self.0.window.on(rank)?.accumulate(at, op, data).await;
-            };
+            let target = self.0.window.on(rank)?;
+            if target.accumulation(&at, op, &data).map(|_| target.mapped().is_some())? {
+                return target.accumulate(at, op, data).await;
+            }
+            let mut round = self.enter(rank).await;
             round.batch().accumulate(rank, at, op, data).await?;
             round.leave().await.map(drop)
         }

@@ -10,7 +10,6 @@ use crate::api::receiving::Receive;
 use crate::api::sending::Send as Sending;
 use crate::api::shared::Shared;
 use crate::driver::Driven;
-use crate::memory::Verb;
 use crate::protocol::{Context, Label, Parcel, Pattern, Way};
 use crate::transport::PeerId;
 #[cfg(doc)]
@@ -92,11 +91,10 @@ impl<'a, T: Plain> Target<'a, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
-            let span = self.span(&at, Verb::Put, data.signature(), data.len())?;
-            if self.try_now(&span, &data, &mut nowhere())? {
+            if self.try_now(self.put_span(&at, &data), &data, &mut nowhere()) {
                 return Ok(());
             }
-            self.transfer(span, data, nowhere()).await
+            self.transfer(self.put_span(&at, &data)?, data, nowhere()).await
         }
     }
 
@@ -115,11 +113,10 @@ impl<'a, T: Plain> Target<'a, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let mut into = into.into();
         async move {
-            let span = self.span(&at, Verb::Get, into.signature(), into.len())?;
-            if self.try_now(&span, &NO_DATA, &mut into)? {
+            if self.try_now(self.get_span(&at, &into), &NO_DATA, &mut into) {
                 return Ok(());
             }
-            self.transfer(span, NO_DATA, into).await
+            self.transfer(self.get_span(&at, &into)?, NO_DATA, into).await
         }
     }
 
@@ -152,7 +149,7 @@ impl<'a, T: Plain> Target<'a, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
-            let span = self.span(&at, Verb::Put, data.signature(), data.len())?;
+            let span = self.put_span(&at, &data)?;
             let way @ Way::Device(_) = self.way(&span) else {
                 self.transfer(span, data, nowhere()).await?;
                 return self.notify(tag).await;

@@ -283,7 +283,7 @@ impl Simulation {
 
     fn fence(&mut self) {
         for rank in 0..RANKS {
-            turn(&mut self.cores[rank], |core| core.abandon_lot(self.lots[rank], true));
+            turn(&mut self.cores[rank], |core| core.abandon_lot(self.lots[rank]));
             for peer in turn(&mut self.cores[rank], Core::loose_ends) {
                 let post = |core: &mut Core, waiter: _| core.post_flush(peer, From::from(waiter));
                 self.actors.push((
