@@ -200,7 +200,8 @@ impl Core {
         if slot == Some(None) {
             let mut bundle = self.spare_bundles.pop().unwrap_or_default();
             let len = bundle.add(span, (start, end), from, capacity);
-            let (command, body) = bundle.seal();
+            let body = bundle.seal();
+            let command = Command::Apply(body.summary);
             self.order_for(key, span, len, (command, body.len()), &mut |out| body.write(out));
             self.recycle_bundle(bundle);
             return len;

@@ -25,13 +25,32 @@ const DESCRIPTOR: usize = 12;
 const ENTRY: usize = DESCRIPTOR + 8;
 
 /// The most that one order may fetch.
-pub(super) const MOST_FETCHED: usize = 32 << 10;
+const MOST_FETCHED: usize = 32 << 10;
 
 /// Scattered pieces miss the cache, and this many of those misses are kept under way at once.
 const PIECES_AHEAD: usize = 12;
 
 const MALFORMED: Violation = Violation("a malformed access");
 pub(super) const OUTSIDE: Violation = Violation("an access that does not fit its window");
+
+/// What an order's header says of its pieces.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Summary {
+    /// The lengths of their data, and of their answer.
+    pub data: usize,
+    pub fetched: usize,
+    /// Whether any needs the latch.
+    pub is_atomic: bool,
+}
+
+impl Summary {
+    #[inline(always)]
+    fn add(&mut self, verb: Verb, len: usize) {
+        self.data += len * verb.sends();
+        self.fetched += len * verb.fetches();
+        self.is_atomic |= verb.is_atomic();
+    }
+}
 
 /// An order that is one piece of an access. It is packed straight into its frame.
 pub(super) struct Single<'a> {
@@ -56,8 +75,9 @@ impl<'a> Single<'a> {
     }
 
     pub fn command(&self) -> Command {
-        let verb = self.span.verb;
-        Command::Apply { data: self.len * verb.sends(), is_atomic: verb.is_atomic() }
+        let mut summary = Summary::default();
+        summary.add(self.span.verb, self.len);
+        Command::Apply(summary)
     }
 
     pub fn body_len(&self) -> usize {
@@ -103,16 +123,14 @@ fn describe(index: &mut impl BufMut, kind: u32, len: usize) {
 /// another share a descriptor.
 #[derive(Default)]
 pub(super) struct Bundle {
-    /// The first `data_len` bytes are in use. It never shrinks, so that it is zeroed only once.
+    /// The summary says how much is in use. It never shrinks, so that it is zeroed only once.
     data: Vec<u8>,
     index: Vec<u8>,
     /// The newest piece, which is not in the index while it may grow.
     newest: Option<Piece>,
     /// Where the last descriptor is in the index, with the last piece that it describes.
     described: Option<(usize, Piece)>,
-    data_len: usize,
-    pub fetched: usize,
-    is_atomic: bool,
+    summary: Summary,
 }
 
 #[derive(Clone, Copy)]
@@ -126,7 +144,7 @@ impl Bundle {
     /// The length of the body, at most.
     #[inline]
     pub fn len(&self) -> usize {
-        self.data_len + self.index.len() + if self.newest.is_some() { ENTRY } else { 0 }
+        self.summary.data + self.index.len() + if self.newest.is_some() { ENTRY } else { 0 }
     }
 
     /// Whether a further piece of `span` might not fit a body of `capacity` bytes.
@@ -138,7 +156,7 @@ impl Bundle {
     #[inline]
     fn room(&self, span: &Span<'_>, wanted: usize, capacity: usize) -> usize {
         let data_room = capacity.checked_sub(self.len() + ENTRY);
-        data_room.map_or(0, |room| fitting(span, wanted, room, MOST_FETCHED - self.fetched))
+        data_room.map_or(0, |room| fitting(span, wanted, room, MOST_FETCHED - self.summary.fetched))
     }
 
     /// Adds as much of `span` from `offset` up to `end` as fits, and returns how much that is. A
@@ -170,19 +188,17 @@ impl Bundle {
             }
         }
         if span.verb.writes() {
-            if self.data.len() < self.data_len {
-                self.data.resize(self.data_len.next_power_of_two().min(capacity), 0);
+            if self.data.len() < self.summary.data {
+                self.data.resize(self.summary.data.next_power_of_two().min(capacity), 0);
             }
-            source.pack(offset, &mut self.data[self.data_len - taken..self.data_len]);
+            source.pack(offset, &mut self.data[self.summary.data - taken..self.summary.data]);
         }
         taken
     }
 
     #[inline(always)]
     fn push(&mut self, verb: Verb, at: usize, len: usize) {
-        self.data_len += len * verb.sends();
-        self.fetched += len * verb.fetches();
-        self.is_atomic |= verb.is_atomic();
+        self.summary.add(verb, len);
         let verb = verb.to_bits();
         match &mut self.newest {
             Some(newest) if newest.verb == verb && newest.at + newest.len == at => {
@@ -212,17 +228,9 @@ impl Bundle {
     }
 
     /// The finished order. The bundle can still be added to.
-    pub fn seal(&mut self) -> (Command, Body<'_>) {
+    pub fn seal(&mut self) -> Body<'_> {
         self.index_newest();
-        let command = Command::Apply { data: self.data_len, is_atomic: self.is_atomic };
-        (
-            command,
-            Body {
-                data: &self.data[..self.data_len],
-                index: &self.index,
-                is_atomic: self.is_atomic,
-            },
-        )
+        Body { data: &self.data[..self.summary.data], index: &self.index, summary: self.summary }
     }
 
     /// Empties it, and keeps its memory.
@@ -237,13 +245,13 @@ impl Bundle {
 pub(super) struct Body<'a> {
     data: &'a [u8],
     index: &'a [u8],
-    pub is_atomic: bool,
+    pub summary: Summary,
 }
 
 impl<'a> Body<'a> {
-    pub fn parse(body: &'a [u8], data: usize, is_atomic: bool) -> Result<Self, Violation> {
-        let (data, index) = body.split_at_checked(data).ok_or(MALFORMED)?;
-        Ok(Self { data, index, is_atomic })
+    pub fn parse(body: &'a [u8], summary: Summary) -> Result<Self, Violation> {
+        let parts = body.split_at_checked(summary.data).filter(|_| summary.fetched <= MOST_FETCHED);
+        parts.map(|(data, index)| Self { data, index, summary }).ok_or(MALFORMED)
     }
 
     pub fn len(self) -> usize {
@@ -264,7 +272,7 @@ impl<'a> Body<'a> {
         layouts: &HeldLayouts,
         answer: &mut Vec<u8>,
     ) -> Result<(), Violation> {
-        let limit = answer.len() + MOST_FETCHED;
+        let limit = answer.len() + self.summary.fetched;
         while !self.index.is_empty() {
             let mut descriptor = self.index.split_off(..DESCRIPTOR).ok_or(MALFORMED)?;
             let [kind, len, count] = [(); 3].map(|()| descriptor.get_u32_le());
@@ -273,7 +281,7 @@ impl<'a> Body<'a> {
                 Some(slot) => Some(layouts.get(Slot(slot)).ok_or(MALFORMED)?),
                 None => None,
             };
-            if verb.is_atomic() && !self.is_atomic {
+            if verb.is_atomic() && !self.summary.is_atomic {
                 return Err(MALFORMED);
             }
             let (sends, fetches) = (len as usize * verb.sends(), len as usize * verb.fetches());
@@ -298,7 +306,7 @@ impl<'a> Body<'a> {
                 done.map_err(|_| OUTSIDE)?;
             }
         }
-        if self.data.is_empty() { Ok(()) } else { Err(MALFORMED) }
+        if self.data.is_empty() && answer.len() == limit { Ok(()) } else { Err(MALFORMED) }
     }
 
     #[inline]

@@ -7,6 +7,7 @@
 use arrayvec::ArrayVec;
 use telpher_datatype::Signature;
 
+use super::bundle::Summary;
 use super::credit::Credit;
 use super::envelope::{Context, Lane};
 use super::layouts::Slot;
@@ -63,8 +64,8 @@ pub(super) enum Data {
 /// What an order asks for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Command {
-    /// The pieces of a [bundle](super::bundle), whose data has this length.
-    Apply { data: usize, is_atomic: bool },
+    /// The pieces of a [bundle](super::bundle).
+    Apply(Summary),
     /// An atomic of the target's device. The body has its operands.
     Count { at: usize },
     /// Part of the wire form of a layout.
@@ -209,7 +210,9 @@ impl Data {
 impl Command {
     fn encode(self) -> (u8, u64, bool) {
         match self {
-            Self::Apply { data, is_atomic } => (0, data as u64, is_atomic),
+            Self::Apply(Summary { data, fetched, is_atomic }) => {
+                (0, (fetched as u64) << 32 | data as u64, is_atomic)
+            }
             Self::Count { at } => (1, at as u64, false),
             Self::Define { slot, is_last } => (2, slot.0.into(), is_last),
             Self::Lock { lock, is_exclusive } => (3, lock.to_bits(), is_exclusive),
@@ -222,7 +225,11 @@ impl Command {
 
     fn decode(kind: u8, operand: u64, flag: bool) -> Result<Self, Violation> {
         Ok(match kind {
-            0 => Self::Apply { data: size(operand)?, is_atomic: flag },
+            0 => Self::Apply(Summary {
+                data: operand as u32 as usize,
+                fetched: (operand >> 32) as usize,
+                is_atomic: flag,
+            }),
             1 => Self::Count { at: size(operand)? },
             2 => Self::Define { slot: Slot(operand as u8), is_last: flag },
             3 => Self::Lock { lock: Key::from_bits(operand), is_exclusive: flag },
@@ -361,7 +368,7 @@ mod tests {
         let data =
             [Data::Eager(label), Data::Segment { send, offset }, Data::Answer { done: u32::MAX }];
         let commands = [
-            Command::Apply { data: at, is_atomic: true },
+            Command::Apply(Summary { data: 5, fetched: 6, is_atomic: true }),
             Command::Count { at },
             Command::Define { slot: Slot(31), is_last: true },
             Command::Lock { lock, is_exclusive: true },

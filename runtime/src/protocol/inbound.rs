@@ -84,9 +84,10 @@ impl Core {
     ) -> Result<bool, Violation> {
         let mut fetched = Vec::new();
         match command {
-            Command::Apply { data, is_atomic } => {
-                fetched = self.scratch.take(body.len());
-                if !self.apply(peer, window, Body::parse(body, data, is_atomic)?, &mut fetched)? {
+            Command::Apply(summary) => {
+                let body = Body::parse(body, summary)?;
+                fetched = self.scratch.take(summary.fetched);
+                if !self.apply(peer, window, body, &mut fetched)? {
                     self.scratch.give(fetched);
                     self.links[peer.index()].inbound().hold_up = Some(HoldUp::Latch);
                     self.awaiting_latches.push(peer);
@@ -122,7 +123,7 @@ impl Core {
         fetched: &mut Vec<u8>,
     ) -> Result<bool, Violation> {
         let part = self.parts.get(&window).filter(|part| part.admits(peer)).ok_or(OUTSIDE)?;
-        let latch = part.memory.latch().filter(|_| body.is_atomic);
+        let latch = part.memory.latch().filter(|_| body.summary.is_atomic);
         if latch.is_some_and(|latch| !latch.take_or_reserve(self.me)) {
             return Ok(false);
         }

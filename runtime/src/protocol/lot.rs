@@ -8,6 +8,7 @@ use super::access::Span;
 use super::bundle::Bundle;
 use super::data::Source;
 use super::effects::Notice;
+use super::frame::Command;
 use super::layouts::HeldLayouts;
 use super::link::RESUMED_PER_PASS;
 use super::outbound::{Asker, Order};
@@ -152,8 +153,8 @@ impl Core {
                 self.lots[key].open = Some(bundle);
                 return false;
             }
-            let fetched = bundle.fetched;
-            let (command, body) = bundle.seal();
+            let body = bundle.seal();
+            let (command, fetched) = (Command::Apply(body.summary), body.summary.fetched);
             let order = Order { window, command, len: body.len(), fetched, asker: Asker::Lot(key) };
             queued =
                 if self.order(peer, order, &mut |out| body.write(out)) { 0 } else { body.len() };
@@ -172,9 +173,8 @@ impl Core {
         let Some(memory) = outbound.mapping_of(lot.window).filter(|_| lot.awaited == 0) else {
             return false;
         };
-        let fetched = bundle.fetched;
-        let (_, body) = bundle.seal();
-        let latch = memory.latch().filter(|_| body.is_atomic);
+        let body = bundle.seal();
+        let latch = memory.latch().filter(|_| body.summary.is_atomic);
         if latch.is_some_and(|latch| !latch.take_soon(self.me)) {
             return false;
         }
@@ -184,7 +184,7 @@ impl Core {
             let owner = lot.peer;
             self.announce_unlatched(owner);
         }
-        self.burn(fetched);
+        self.burn(body.summary.fetched);
         true
     }
 

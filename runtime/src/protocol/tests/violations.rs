@@ -7,6 +7,7 @@ use super::for_each_seed;
 use super::network::{Capability, Network, expose};
 use crate::config::Settings;
 use crate::memory::Verb;
+use crate::protocol::bundle::Summary;
 use crate::protocol::frame::{Command, Data};
 use crate::protocol::layouts::Slot;
 use crate::protocol::{Core, WindowId};
@@ -52,7 +53,11 @@ impl Pair {
     /// One piece, with `layout` 0 for none, and its place.
     fn apply(&mut self, verb: Verb, layout: u32, len: usize, place: &[u64]) -> bool {
         let mut body = vec![0xff; len.min(1000) * verb.sends()];
-        let command = Command::Apply { data: body.len(), is_atomic: true };
+        let command = Command::Apply(Summary {
+            data: body.len(),
+            fetched: len * verb.fetches(),
+            is_atomic: true,
+        });
         body.extend([verb.to_bits() | layout << 24, len as u32, 1].map(u32::to_le_bytes).concat());
         body.extend(place.iter().flat_map(|word| word.to_le_bytes()));
         self.order(command, &body)
@@ -95,7 +100,7 @@ fn order_that_makes_no_sense_ends_the_link() {
         &|pair| pair.apply(sum, 0, 12, &[0]),
         &|pair| pair.apply(Verb::Put, 0, 8, &[]),
         &|pair| (pair.define(&overlapping), pair.apply(sum, 1, 16, &[0, 0])).1,
-        &|pair| pair.order(Command::Apply { data: 9, is_atomic: false }, &[0; 8]),
+        &|pair| pair.order(Command::Apply(Summary { data: 9, ..Summary::default() }), &[0; 8]),
         &|pair| pair.order(Command::Define { slot: Slot(0), is_last: true }, &[1, 0x80]),
         &|pair| pair.order(Command::Define { slot: Slot(32), is_last: false }, &[1]),
         &|pair| pair.order(Command::Count { at: 0 }, &[0; 8]),
