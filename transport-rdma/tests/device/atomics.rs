@@ -121,7 +121,10 @@ fn failed_own_atomic_fails_those_after_it_and_harms_no_link() {
     }
     assert_eq!(next(nodes, 0), Seen::OwnAtomic([0; 2], Ok(0)));
     let cause = refusal(nodes, 1);
-    assert!(cause.starts_with("cannot do atomics through") && refusal(nodes, 2) == cause, "{cause}");
+    assert!(
+        cause.starts_with("cannot do atomics through") && refusal(nodes, 2) == cause,
+        "{cause}"
+    );
     nodes[0].endpoint.own_atomic(good.region.remote(), Atomic::Add(1), [3; 2]);
     assert_eq!(refusal(nodes, 3), cause);
     assert!(!nodes[0].endpoint.has_atomics() && good.contents() == 1u64.to_ne_bytes());
