@@ -238,10 +238,13 @@ impl Core {
         from: &impl Source,
     ) -> usize {
         let Span { peer, site, verb, .. } = *span;
-        let range = range.start..range.end.min(range.start + self.links[peer.index()].max_body);
+        let limit = range.start + self.links[peer.index()].max_body;
+        let range = range.start..range.end.min(limit);
         let (mut offset, mut has_room) = (range.start, true);
         let mut offload = |at: usize, len: usize| {
+            // A run that the limit may have cut is left for the next call, to go in one request.
             has_room = has_room
+                && (offset == range.start || offset + len < limit)
                 && if verb.writes() {
                     self.start_write(peer, start.at(at), len, &mut |out| from.pack(offset, out))
                 } else {
