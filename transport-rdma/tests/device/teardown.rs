@@ -228,9 +228,13 @@ fn queue_pair_that_cannot_be_destroyed_keeps_all_that_it_may_touch() {
         if ends_the_link_first {
             nodes[0].endpoint.disconnect(1);
             assert_eq!(next(&mut nodes, 0), Seen::Forfeited([7; 2]));
+        } else {
+            nodes[0].endpoint.own_atomic(Remote::default(), Atomic::Add(1), [0; 2]);
         }
         drop_promptly(nodes);
         assert!(memory.upgrade().is_some());
-        assert_eq!(pinned(), all - the_peers);
+        // The device can touch the loopback's page only if an atomic was in flight.
+        let unused = if ends_the_link_first { rustix::param::page_size() } else { 0 };
+        assert_eq!(pinned(), all - the_peers - unused);
     }
 }
