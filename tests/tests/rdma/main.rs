@@ -4,6 +4,7 @@
 mod fork;
 mod links;
 mod memory;
+mod one_sided;
 #[allow(dead_code, reason = "the conformance suite uses the rest")]
 #[path = "../conformance/payload.rs"]
 mod payload;
