@@ -16,6 +16,7 @@ macro_rules! primitives {
             pub const ALL: &[Self] = &[$(Self::$variant),*];
 
             /// The size in bytes, which is also the alignment that extents are padded to.
+            #[inline]
             pub const fn size(self) -> usize {
                 match self {
                     $(Self::$variant => $size,)*

@@ -142,7 +142,7 @@ impl Mapping {
     }
 
     /// The address of `len` bytes that are in bounds and will never be part of a slice.
-    #[inline]
+    #[inline(always)]
     fn range(&self, offset: usize, len: usize) -> *mut u8 {
         assert!(offset <= self.len && len <= self.len - offset, "the range is outside the mapping");
         self.use_through(COPIES);

@@ -163,7 +163,7 @@ impl Reduction {
     ///
     /// # Safety
     /// As many bytes as `from` has can be read and written at `into`, and are not those.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn apply_unseen(self, into: *mut u8, from: &[u8]) -> Result<(), Error> {
         let (len, size) = (from.len(), self.operand.size());
         if len != size && !len.is_multiple_of(size) {

@@ -76,6 +76,7 @@ pub enum Operand {
 
 impl Operand {
     /// The size of an element in bytes.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             Self::Real(number) => number.size(),

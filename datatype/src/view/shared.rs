@@ -77,7 +77,7 @@ impl SharedBytes<'_> {
     }
 
     /// Reduces the whole elements in `bytes` into the consecutive ones from `at` on.
-    #[inline]
+    #[inline(always)]
     pub fn reduce(self, at: usize, reduction: Reduction, bytes: &[u8]) -> Result<(), Error> {
         let (len, total) = (bytes.len(), self.bytes.len());
         if at > total || len > total - at {

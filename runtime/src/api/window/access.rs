@@ -17,8 +17,8 @@ const OFFLOADED_RUN: usize = 2 << 10;
 impl<'a, T: Plain> Target<'a, T> {
     #[inline(always)]
     pub(super) fn mapped(self) -> Option<Mapped<'a>> {
-        let Reach::Mapped(memory, is_open) = &self.part.reach else { return None };
-        Some(Mapped { shared: self.shared, memory, is_open })
+        let Reach::Mapped(memory, open_flag) = &self.part.reach else { return None };
+        Some(Mapped { shared: self.shared, memory, open_flag })
     }
 
     /// The way of a put or get to a part that is not mapped.
@@ -30,24 +30,13 @@ impl<'a, T: Plain> Target<'a, T> {
         }
     }
 
-    /// Does an access without waiting, if it is valid and can be.
-    ///
-    /// A future tries this first, on a span that it then forgets. One that it kept across an await
-    /// would live in memory, where the compiler loses sight of its constants, at twice the time.
+    /// Does a short access to a mapped part without waiting, if it can. Whatever stands in the way is
+    /// left for the long way to wait for or report.
     #[inline(always)]
-    pub(super) fn try_now(
-        self,
-        span: Result<Span<'_>>,
-        from: &impl Source,
-        into: &mut impl Destination,
-    ) -> bool {
-        let (Some(mapped), Ok(span)) = (self.mapped(), span) else { return false };
-        let is_done = (!span.verb.is_atomic() || self.part.turn.is_free())
-            && mapped.try_now(&span, from, into);
-        if is_done {
-            publish(&span);
-        }
-        is_done
+    pub(super) fn try_now(self, span: &Span<'_>, data: &[u8], fetched: &mut [u8]) -> Option<()> {
+        let mapped =
+            self.mapped().filter(|_| !span.verb.is_atomic() || self.part.turn.is_free())?;
+        mapped.try_now(span, data, fetched).then(|| publish(span))
     }
 
     /// Does a put or get.

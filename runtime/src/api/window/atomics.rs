@@ -54,7 +54,10 @@ impl<T: Reducible> Target<'_, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
-            if self.try_now(self.accumulation(&at, op, &data), &data, &mut nowhere()) {
+            if let (Some(span), Some(bytes)) =
+                (self.plain_accumulation(&at, op, &data), data.as_bytes())
+                && self.try_now(&span, bytes, &mut []).is_some()
+            {
                 return Ok(());
             }
             self.update(self.accumulation(&at, op, &data)?, data, nowhere()).await
@@ -232,6 +235,16 @@ impl<T: Reducible> Target<'_, T> {
     }
 
     #[inline(always)]
+    pub(super) fn plain_accumulation(
+        self,
+        at: &impl Place,
+        op: Op,
+        data: &View<'_>,
+    ) -> Option<Span<'static>> {
+        let verb = Verb::Accumulate(Reduction::of::<T>(op).ok()?);
+        self.plain_span(at, verb, data.signature(), data.len(), T::OPERAND.size())
+    }
+
     pub(super) fn accumulation<'p>(
         self,
         at: &'p impl Place,
@@ -242,7 +255,6 @@ impl<T: Reducible> Target<'_, T> {
         self.atomic_span(at, verb, data.signature(), data.len())
     }
 
-    #[inline(always)]
     fn atomic_span<'p>(
         self,
         at: &'p impl Place,
@@ -255,24 +267,33 @@ impl<T: Reducible> Target<'_, T> {
 
     /// An atomic on one value. The verb is made in the future, where the compiler can see which it is.
     #[inline(always)]
-    async fn fetch<const N: usize>(
+    #[expect(
+        clippy::manual_async_fn,
+        reason = "the state of an `async fn` is copied on its way out"
+    )]
+    fn fetch<const N: usize>(
         self,
         at: usize,
-        verb: impl Fn() -> Result<Verb>,
+        verb: impl Fn() -> Result<Verb, telpher_datatype::Error> + Send,
         operands: [T; N],
-    ) -> Result<T> {
-        let mut old = [zeroed()];
-        if !self.try_now(self.one(at, verb()), &bytes_of(&operands), &mut bytes_of_mut(&mut old)) {
-            self.update(self.one(at, verb())?, bytes_of(&operands), bytes_of_mut(&mut old)).await?;
+    ) -> impl Future<Output = Result<T>> + Send {
+        async move {
+            let (found, len) = (Signature::of::<T>(), size_of::<T>());
+            let grain =
+                |verb| if let Verb::CompareAndSwap = verb { len.max(1) } else { T::OPERAND.size() };
+            {
+                let mut old = [zeroed()];
+                if let Ok(verb) = verb()
+                    && let Some(span) = self.plain_span(&at, verb, found, len, grain(verb))
+                    && self.try_now(&span, bytes_of(&operands), bytes_of_mut(&mut old)).is_some()
+                {
+                    return Ok(old[0]);
+                }
+            }
+            let (verb, mut old) = (verb()?, [zeroed()]);
+            let span = self.span(&at, verb, found, len, grain(verb))?;
+            self.update(span, bytes_of(&operands), bytes_of_mut(&mut old)).await?;
+            Ok(old[0])
         }
-        Ok(old[0])
-    }
-
-    #[inline(always)]
-    fn one(self, at: usize, verb: Result<Verb>) -> Result<Span<'static>> {
-        let (verb, len) = (verb?, size_of::<T>());
-        let grain = if let Verb::CompareAndSwap = verb { len.max(1) } else { T::OPERAND.size() };
-        let site = self.dense(at, Signature::of::<T>(), len)?;
-        Ok(Span { peer: self.part.peer, window: self.part.id, verb, site, len, grain })
     }
 }

@@ -116,7 +116,10 @@ impl<T: Plain> Batch<T> {
         async move {
             let target = self.window.on(rank)?;
             let mut done = 0;
-            if self.lots.try_add(target, target.put_span(&at, &data), &mut done, &data) {
+            if let Some(span) = target.plain_span(&at, Verb::Put, data.signature(), data.len(), 1)
+                && let Some(bytes) = data.as_bytes()
+                && self.lots.try_add(target, &span, bytes, &mut done)
+            {
                 return Ok(());
             }
             self.lots.write(target, target.put_span(&at, &data)?, done, &data).await
@@ -213,7 +216,10 @@ impl<T: Reducible> Batch<T> {
         async move {
             let target = self.window.on(rank)?;
             let mut done = 0;
-            if self.lots.try_add(target, target.accumulation(&at, op, &data), &mut done, &data) {
+            if let Some(span) = target.plain_accumulation(&at, op, &data)
+                && let Some(bytes) = data.as_bytes()
+                && self.lots.try_add(target, &span, bytes, &mut done)
+            {
                 return Ok(());
             }
             self.lots.write(target, target.accumulation(&at, op, &data)?, done, &data).await

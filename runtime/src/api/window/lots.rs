@@ -39,20 +39,14 @@ impl Lots {
     pub fn try_add<T: Plain>(
         &self,
         target: Target<'_, T>,
-        span: Result<Span<'_>>,
+        span: &Span<'_>,
+        data: &[u8],
         done: &mut usize,
-        from: &impl Source,
     ) -> bool {
-        match (span, self.get(target), target.mapped()) {
-            (Ok(span), None, Some(mapped)) => mapped.try_now(&span, from, &mut nowhere()),
-            (Ok(span), Some(key), _) if may_go_on(span.len) => {
-                let fill = |core: &mut Core| {
-                    matches!(core.fill_lot(key, &span, done, from, false), Ok(None))
-                };
-                target.shared.endpoint.with(fill)
-            }
-            _ => false,
-        }
+        let Some(key) = self.get(target) else {
+            return target.mapped().is_some_and(|mapped| mapped.try_now(span, data, &mut []));
+        };
+        may_go_on(span.len) && fill(&target.shared.endpoint, key, *span, data, done)
     }
 
     /// Does or adds the rest of a put or accumulate. On a mapped part accumulates are done directly for as
@@ -128,6 +122,11 @@ impl Lots {
             endpoint.tidy(|core| core.abandon_lot(key));
         }
     }
+}
+
+#[inline(never)]
+fn fill(endpoint: &Endpoint, key: Key, span: Span<'_>, data: &[u8], done: &mut usize) -> bool {
+    endpoint.with(|core| matches!(core.fill_lot(key, &span, done, &data, false), Ok(None)))
 }
 
 async fn sit_out(pause: Pause, endpoint: &Endpoint, key: Key, patience: &mut Patience) {

@@ -31,7 +31,7 @@ const PATIENCE: Duration = Duration::from_micros(200);
 pub(super) struct Mapped<'a> {
     pub shared: &'a Shared,
     pub memory: &'a Exposed,
-    pub is_open: &'a AtomicBool,
+    pub open_flag: &'a AtomicBool,
 }
 
 impl<'a> Mapped<'a> {
@@ -60,18 +60,19 @@ impl<'a> Mapped<'a> {
         })
     }
 
-    /// Does a short access at once, if the task may go on and any latch that it needs is free. Whatever
-    /// stands in the way is left for the long way to wait for or report.
+    /// Does a short access at once, if the task may go on and any latch that it needs is free.
     #[inline(always)]
-    pub fn try_now(self, span: &Span<'_>, from: &impl Source, into: &mut impl Destination) -> bool {
-        if !may_go_on(span.len) {
-            false
-        } else if span.verb.is_atomic() {
-            self.latched(span, 0..span.len, Latch::try_take, from, into)
-        } else {
-            self.is_open.load(Ordering::Acquire)
-                && perform(self.memory, span, 0..span.len, from, into).is_ok()
+    pub fn try_now(self, span: &Span<'_>, data: &[u8], fetched: &mut [u8]) -> bool {
+        let is_atomic = span.verb.is_atomic();
+        let may = may_go_on(span.len) && self.is_open();
+        if !may || is_atomic && !self.latch(span.peer, Latch::try_take) {
+            return false;
         }
+        let is_done = self.memory.perform(span.verb, span.site, 0, data, fetched).is_ok();
+        if is_atomic {
+            self.unlatch(span.peer);
+        }
+        is_done
     }
 
     /// Does an accumulate or atomic piece by piece, for as long as the latch is to be had, or unless it
@@ -90,7 +91,10 @@ impl<'a> Mapped<'a> {
             let piece = done..span.len.min(done + LATCHED_PIECE / span.grain * span.grain);
             self.check_open(span)?;
             let take = if is_patient { Latch::take_soon } else { Latch::try_take };
-            if self.latched(span, piece.clone(), take, from, into) {
+            if self.latch(span.peer, take) {
+                let result = perform(self.memory, span, piece.clone(), from, into);
+                self.unlatch(span.peer);
+                result?;
                 (done, patience) = (piece.end, Patience::default());
                 charge_for_copying(piece.len());
             } else if is_patient {
@@ -102,30 +106,32 @@ impl<'a> Mapped<'a> {
         Ok(done)
     }
 
-    /// Returns `false`, having done nothing, if `take` does not get the latch or the part is closed.
+    /// Takes the latch of a part that was open just now, unless it has closed since.
     #[inline(always)]
-    fn latched(
-        self,
-        span: &Span<'_>,
-        piece: Range<usize>,
-        take: impl FnOnce(Latch<'a>, PeerId) -> bool,
-        from: &impl Source,
-        into: &mut impl Destination,
-    ) -> bool {
-        let (me, is_open) = (self.shared.me, || self.is_open.load(Ordering::SeqCst));
-        let Some(latch) = self.memory.latch().filter(|&latch| is_open() && take(latch, me)) else {
-            return false;
-        };
+    fn latch(self, owner: PeerId, take: impl FnOnce(Latch<'a>, PeerId) -> bool) -> bool {
+        let is_taken = self.memory.latch().is_some_and(|latch| take(latch, self.shared.me));
         // Closing clears the flag and then waits for the latch, so one of the two sees the other.
-        let is_done = is_open() && perform(self.memory, span, piece, from, into).is_ok();
-        if latch.release(me) {
-            announce_unlatched(self.shared, span.peer);
+        if is_taken && !self.is_open() {
+            self.unlatch(owner);
+            return false;
         }
-        is_done
+        is_taken
+    }
+
+    #[inline(always)]
+    fn unlatch(self, owner: PeerId) {
+        if self.memory.latch().is_some_and(|latch| latch.release(self.shared.me)) {
+            announce_unlatched(self.shared, owner);
+        }
+    }
+
+    #[inline(always)]
+    fn is_open(self) -> bool {
+        self.open_flag.load(Ordering::SeqCst)
     }
 
     fn check_open(self, span: &Span<'_>) -> Result<()> {
-        if self.is_open.load(Ordering::Acquire) { Ok(()) } else { self.shared.refusal(span.peer) }
+        if self.is_open() { Ok(()) } else { self.shared.refusal(span.peer) }
     }
 }
 
@@ -159,7 +165,7 @@ impl Patience {
 }
 
 /// Does one piece of an access.
-#[inline(always)]
+#[inline]
 pub(super) fn perform(
     memory: &Exposed,
     span: &Span<'_>,
@@ -168,7 +174,7 @@ pub(super) fn perform(
     into: &mut impl Destination,
 ) -> Result<()> {
     let (Some(data), Some(fetched)) = (from.as_bytes(), into.as_bytes_mut()) else {
-        return staged(memory, *span, piece, from, into);
+        return staged(memory, span, piece, from, into);
     };
     let times = |each| piece.start * each..piece.end * each;
     let (data, fetched) =
@@ -179,7 +185,7 @@ pub(super) fn perform(
 #[inline(never)]
 fn staged(
     memory: &Exposed,
-    span: Span<'_>,
+    span: &Span<'_>,
     piece: Range<usize>,
     from: &dyn Source,
     into: &mut dyn Destination,

@@ -56,12 +56,10 @@ mod sealed {
 }
 
 impl<T: Plain> Target<'_, T> {
-    #[inline(always)]
     pub(super) fn put_span<'p>(self, place: &'p impl Place, data: &View<'_>) -> Result<Span<'p>> {
         self.span(place, Verb::Put, data.signature(), data.len(), 1)
     }
 
-    #[inline(always)]
     pub(super) fn get_span<'p>(
         self,
         place: &'p impl Place,
@@ -71,7 +69,6 @@ impl<T: Plain> Target<'_, T> {
     }
 
     /// Checks an access of `len` bytes of `found`, which works on elements of `grain` bytes.
-    #[inline(always)]
     pub(super) fn span<'p>(
         self,
         place: &'p impl Place,
@@ -80,29 +77,46 @@ impl<T: Plain> Target<'_, T> {
         len: usize,
         grain: usize,
     ) -> Result<Span<'p>> {
-        let (at, layout) = place.split();
-        // A window of bytes takes any data in a put, but would add it up byte by byte.
-        let expected = Signature::of::<T>();
-        if verb.is_atomic() && len > 0 && found != expected && found != Signature::BYTES {
-            return Err(Error::WindowType { found, len, expected });
-        }
-        let site = match layout {
-            None => self.dense(at, found, len)?,
-            Some(layout) => self.laid_out(at, layout, verb, (found, len), grain)?,
+        let site = match place.split() {
+            (at, Some(layout)) if len > 0 || layout.size() > 0 => {
+                self.laid_out(at, layout, verb, (found, len), grain)?
+            }
+            _ if !takes::<T>(verb, found, len) => return Err(Self::wrong_type(found, len)),
+            (at, _) => {
+                let start = self.start_of(at, len);
+                Site {
+                    at: start.ok_or_else(|| self.out_of_bounds(at, count::<T>(len)))?,
+                    layout: None,
+                }
+            }
         };
         Ok(Span { peer: self.part.peer, window: self.part.id, verb, site, len, grain })
     }
 
+    /// As [`span`](Self::span), for the commonest access: a valid one to consecutive values.
+    ///
+    /// The compiler keeps this one's span in registers, and folds its constants. It does not for one
+    /// that shares a `Result` with an error or lives across an await, which takes three times as long.
     #[inline(always)]
-    pub(super) fn dense(self, at: usize, found: Signature, len: usize) -> Result<Site<'static>> {
-        if !fits::<T>(found, len) {
-            return Err(Error::WindowType { found, len, expected: Signature::of::<T>() });
-        }
-        let count = len.checked_div(size_of::<T>()).unwrap_or(0);
-        if at.checked_add(count).is_none_or(|end| end > self.len()) {
-            return Err(self.out_of_bounds(at, count));
-        }
-        Ok(Site { at: self.base.min(self.part.len) + at * size_of::<T>(), layout: None })
+    pub(super) fn plain_span(
+        self,
+        place: &impl Place,
+        verb: Verb,
+        found: Signature,
+        len: usize,
+        grain: usize,
+    ) -> Option<Span<'static>> {
+        let (at, None) = place.split() else { return None };
+        let at = self.start_of(at, len).filter(|_| takes::<T>(verb, found, len))?;
+        let site = Site { at, layout: None };
+        Some(Span { peer: self.part.peer, window: self.part.id, verb, site, len, grain })
+    }
+
+    /// The first byte of `len` at the offset `at`, if they are within the part.
+    #[inline(always)]
+    fn start_of(self, at: usize, len: usize) -> Option<usize> {
+        let is_inside = at.checked_add(count::<T>(len))? <= self.len();
+        is_inside.then(|| self.base.min(self.part.len) + at * size_of::<T>())
     }
 
     fn laid_out<'p>(
@@ -117,15 +131,12 @@ impl<T: Plain> Target<'_, T> {
 
         if len != layout.size() {
             return Err(Lengths { into: layout.size(), from: len }.into());
-        } else if len == 0 {
-            return self.dense(at, found, 0);
         } else if !found.agrees(layout.signature()) {
             return Err(Mismatch { layout: layout.signature(), used_with: found }.into());
-        } else if verb.is_atomic()
-            && ![Signature::of::<T>(), Signature::BYTES].contains(&layout.signature())
-        {
-            let (found, expected) = (layout.signature(), Signature::of::<T>());
-            return Err(Error::WindowType { found, len, expected });
+        }
+        let is_refused = |found: &Signature| verb.is_atomic() && !combines::<T>(*found);
+        if let Some(found) = [found, layout.signature()].into_iter().find(is_refused) {
+            return Err(Self::wrong_type(found, len));
         }
         let reach = layout.true_extent().div_ceil(size_of::<T>().max(1));
         match layout.check_view::<T>(self.len(), at, verb.writes()) {
@@ -144,8 +155,28 @@ impl<T: Plain> Target<'_, T> {
         })
     }
 
-    #[inline]
+    fn wrong_type(found: Signature, len: usize) -> Error {
+        Error::WindowType { found, len, expected: Signature::of::<T>() }
+    }
+
     pub(super) fn out_of_bounds(self, at: usize, count: usize) -> Error {
         Error::OutOfBounds { rank: self.part.peer.index(), at, count, len: self.len() }
     }
+}
+
+#[inline(always)]
+fn count<T>(len: usize) -> usize {
+    len.checked_div(size_of::<T>()).unwrap_or(0)
+}
+
+/// Whether a window of `T` takes such data for consecutive values.
+#[inline(always)]
+fn takes<T: Plain>(verb: Verb, found: Signature, len: usize) -> bool {
+    fits::<T>(found, len) && (!verb.is_atomic() || len == 0 || combines::<T>(found))
+}
+
+/// A window of bytes takes any data in a put, but would add it up byte by byte.
+#[inline(always)]
+fn combines<T: Plain>(found: Signature) -> bool {
+    found == Signature::of::<T>() || found == Signature::BYTES
 }

@@ -10,6 +10,7 @@ use crate::api::receiving::Receive;
 use crate::api::sending::Send as Sending;
 use crate::api::shared::Shared;
 use crate::driver::Driven;
+use crate::memory::Verb;
 use crate::protocol::{Context, Label, Parcel, Pattern, Way};
 use crate::transport::PeerId;
 #[cfg(doc)]
@@ -91,7 +92,7 @@ impl<'a, T: Plain> Target<'a, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
-            if self.try_now(self.put_span(&at, &data), &data, &mut nowhere()) {
+            if self.try_put(&at, &data).is_some() {
                 return Ok(());
             }
             self.transfer(self.put_span(&at, &data)?, data, nowhere()).await
@@ -113,7 +114,7 @@ impl<'a, T: Plain> Target<'a, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let mut into = into.into();
         async move {
-            if self.try_now(self.get_span(&at, &into), &NO_DATA, &mut into) {
+            if self.try_get(&at, &mut into).is_some() {
                 return Ok(());
             }
             self.transfer(self.get_span(&at, &into)?, NO_DATA, into).await
@@ -160,6 +161,18 @@ impl<'a, T: Plain> Target<'a, T> {
             self.notify(tag).await?;
             put.finish().await
         }
+    }
+
+    #[inline(always)]
+    fn try_put(self, at: &impl Place, data: &View<'_>) -> Option<()> {
+        let span = self.plain_span(at, Verb::Put, data.signature(), data.len(), 1)?;
+        self.try_now(&span, data.as_bytes()?, &mut [])
+    }
+
+    #[inline(always)]
+    fn try_get(self, at: &impl Place, into: &mut ViewMut<'_>) -> Option<()> {
+        let span = self.plain_span(at, Verb::Get, into.signature(), into.len(), 1)?;
+        self.try_now(&span, &[], into.as_bytes_mut()?)
     }
 
     async fn notify(self, tag: u64) -> Result<()> {
