@@ -89,7 +89,7 @@ async fn lost_buffered_sends_are_a_warning_if_nobody_closes(fabric: &Fabric) {
     let [zero, one] = fabric.unaudited().await;
     zero.peer(1).unwrap().send_buffered(0, &pattern(0, fabric.long())).await.unwrap();
     drop((zero, one));
-    let is_given = || warnings::count("1 buffered message(s) were not delivered") == 1;
+    let is_given = || warnings::count("1 buffered message(s) or batch(es) were not delivered") == 1;
     eventually(|| is_given().then_some(()).ok_or("no warning".into())).await;
 }
 

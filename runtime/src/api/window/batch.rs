@@ -6,6 +6,7 @@ use std::{fmt, io, mem};
 
 use telpher_datatype::{Op, Plain, Reducible, Signature, View, bytes_of_mut};
 
+use super::eager::Eager;
 use super::lots::Lots;
 use super::scaled::Scaled;
 use super::target::NO_DATA;
@@ -112,18 +113,19 @@ impl<T: Plain> Batch<T> {
         at: impl Place,
         data: impl Into<View<'b>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let data = data.into();
-        async move {
-            let target = self.window.on(rank)?;
-            let mut done = 0;
-            if let Some(span) = target.plain_span(&at, Verb::Put, data.signature(), data.len(), 1)
-                && let Some(bytes) = data.as_bytes()
-                && self.lots.try_add(target, &span, bytes, &mut done)
-            {
-                return Ok(());
-            }
-            self.lots.write(target, target.put_span(&at, &data)?, done, &data).await
-        }
+        Eager::new(
+            (self, at, data.into(), 0),
+            #[inline(always)]
+            move |(batch, at, data, done)| {
+                let target = batch.window.target(rank)?;
+                let span = target.plain_span(at, Verb::Put, data.signature(), data.len(), 1)?;
+                batch.lots.try_add(target, &span, data.as_bytes()?, done).then_some(())
+            },
+            move |(batch, at, data, done)| async move {
+                let target = batch.window.on(rank)?;
+                batch.lots.write(target, target.put_span(&at, &data)?, done, &data).await
+            },
+        )
     }
 
     /// Adds a [`get`](Target::get) of `count` values from `rank`'s part. The ticket finds them among
@@ -212,18 +214,19 @@ impl<T: Reducible> Batch<T> {
         op: Op,
         data: impl Into<View<'b>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let data = data.into();
-        async move {
-            let target = self.window.on(rank)?;
-            let mut done = 0;
-            if let Some(span) = target.plain_accumulation(&at, op, &data)
-                && let Some(bytes) = data.as_bytes()
-                && self.lots.try_add(target, &span, bytes, &mut done)
-            {
-                return Ok(());
-            }
-            self.lots.write(target, target.accumulation(&at, op, &data)?, done, &data).await
-        }
+        Eager::new(
+            (self, at, data.into(), 0),
+            #[inline(always)]
+            move |(batch, at, data, done)| {
+                let target = batch.window.target(rank)?;
+                let span = target.plain_accumulation(at, op, data)?;
+                batch.lots.try_add(target, &span, data.as_bytes()?, done).then_some(())
+            },
+            move |(batch, at, data, done)| async move {
+                let target = batch.window.on(rank)?;
+                batch.lots.write(target, target.accumulation(&at, op, &data)?, done, &data).await
+            },
+        )
     }
 
     /// Adds an [`add_scaled`](Target::add_scaled) to `rank`'s part.

@@ -43,10 +43,13 @@ impl Lots {
         data: &[u8],
         done: &mut usize,
     ) -> bool {
-        let Some(key) = self.get(target) else {
-            return target.mapped().is_some_and(|mapped| mapped.try_now(span, data, &mut []));
-        };
-        may_go_on(span.len) && fill(&target.shared.endpoint, key, *span, data, done)
+        match (self.get(target), target.mapped()) {
+            (Some(key), _) => {
+                may_go_on(span.len) && fill(&target.shared.endpoint, key, *span, data, done)
+            }
+            (None, Some(mapped)) => mapped.try_now(span, data, &mut []),
+            (None, None) => false,
+        }
     }
 
     /// Does or adds the rest of a put or accumulate. On a mapped part accumulates are done directly for as

@@ -5,6 +5,7 @@ mod atomics;
 mod batch;
 mod counters;
 mod create;
+mod eager;
 mod fence;
 mod lock;
 mod lots;
@@ -99,11 +100,17 @@ impl<T: Plain> Window<T> {
     /// [`lend`](Self::lend) that did not finish.
     #[inline]
     pub fn on(&self, rank: usize) -> Result<Target<'_, T>> {
-        match self.parts.parts.get(rank) {
-            _ if self.parts.is_lent => Err(Error::WindowLent),
-            Some(Some(part)) => Ok(Target::new(&self.parts.world.shared, part, self.base)),
-            _ => Err(Error::NoSuchRank { rank, size: self.parts.parts.len() }),
+        match self.target(rank) {
+            Some(target) => Ok(target),
+            None if self.parts.is_lent => Err(Error::WindowLent),
+            None => Err(Error::NoSuchRank { rank, size: self.parts.parts.len() }),
         }
+    }
+
+    #[inline(always)]
+    fn target(&self, rank: usize) -> Option<Target<'_, T>> {
+        let part = self.parts.parts.get(rank)?.as_ref().filter(|_| !self.parts.is_lent)?;
+        Some(Target::new(&self.parts.world.shared, part, self.base))
     }
 
     /// The number of values in this rank's part.

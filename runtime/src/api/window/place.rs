@@ -96,7 +96,7 @@ impl<T: Plain> Target<'_, T> {
     /// As [`span`](Self::span), for the commonest access: a valid one to consecutive values.
     ///
     /// The compiler keeps this one's span in registers, and folds its constants. It does not for one
-    /// that shares a `Result` with an error or lives across an await, which takes three times as long.
+    /// that shares a `Result` with an error, which takes three times as long.
     #[inline(always)]
     pub(super) fn plain_span(
         self,
