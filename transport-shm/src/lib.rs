@@ -21,6 +21,7 @@ mod peer_arena;
 mod ring;
 mod segment;
 mod socket;
+mod streaming;
 mod switchboard;
 #[cfg(test)]
 mod tests;
@@ -32,4 +33,5 @@ pub use limits::Limits;
 pub use mapping::Mapping;
 pub use origin::Origin;
 pub use ring::Header;
+pub use streaming::{copy_streaming, prefers_streaming};
 pub use switchboard::Event;

@@ -158,6 +158,10 @@ impl Source for Owned {
     fn pack(&self, offset: usize, out: &mut [u8]) {
         out.copy_from_slice(&self.bytes()[offset..][..out.len()]);
     }
+
+    fn as_bytes(&self) -> Option<&[u8]> {
+        Some(self.bytes())
+    }
 }
 
 impl Destination for Owned {

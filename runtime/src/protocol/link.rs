@@ -12,7 +12,7 @@ use super::outbound::Outbound;
 use super::table::Key;
 use super::{Core, Job};
 use crate::Error;
-use crate::transport::{Fill, Header, PeerId, Transport};
+use crate::transport::{Fill, Header, PeerId, SegmentCopy, Transport};
 
 /// How many stalled jobs one pass lets try again. Waking them all for one frame's room would take
 /// quadratic time, and waking one would leave room unused.
@@ -34,6 +34,7 @@ pub(super) struct Link {
     pub transport: usize,
     pub max_body: usize,
     least_segment: usize,
+    pub segment_copy: Option<SegmentCopy>,
     pub lanes: [LaneState; Lane::ALL.len()],
     /// Why the peer takes no more messages or accesses, if it does not.
     pub refusal: Option<Box<Error>>,
@@ -96,6 +97,7 @@ impl Link {
             transport: route.transport,
             max_body,
             least_segment: transport.least_segment().min(max_body),
+            segment_copy: transport.segment_copy(),
             lanes: [
                 lane(route.allowance, limit),
                 lane(Credit::INTERNAL, Credit::INTERNAL),

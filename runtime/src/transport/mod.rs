@@ -71,6 +71,9 @@ pub(crate) type Header = [u64; 3];
 /// Writes a frame's body, or the data of a one-sided write, in place.
 pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 
+/// Copies its second argument to its first.
+pub(crate) type SegmentCopy = fn(&mut [u8], &[u8]);
+
 /// Takes one event, and says whether the caller wants more.
 pub(crate) type Handler<'a> = &'a mut dyn FnMut(Event<'_>) -> ControlFlow<()>;
 
@@ -164,6 +167,11 @@ pub(crate) trait Transport: Send {
     /// The shortest pieces that a long message is worth cutting into, so that both ends copy at once.
     fn least_segment(&self) -> usize {
         usize::MAX
+    }
+
+    /// How to fill those pieces from consecutive bytes, if there is a faster way than `memcpy`.
+    fn segment_copy(&self) -> Option<SegmentCopy> {
+        None
     }
 
     /// Reserves a frame with a body of `len` bytes, has `fill` write the body, and sends it.

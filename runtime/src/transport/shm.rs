@@ -4,14 +4,14 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Once;
+use std::sync::{LazyLock, Once};
 use std::task::Waker;
 
 use telpher_shm::{Arena, Denial, Endpoint, HeapAccess, Limits, Mapping, Options};
 
 use super::{
-    Direct, Event, Fill, Handler, Header, Identity, PeerId, Remote, Transport, TransportKind,
-    WIRE_VERSION,
+    Direct, Event, Fill, Handler, Header, Identity, PeerId, Remote, SegmentCopy, Transport,
+    TransportKind, WIRE_VERSION,
 };
 use crate::config::Settings;
 use crate::memory::Pages;
@@ -113,6 +113,11 @@ impl Transport for Shm {
     /// Below this, `memcpy` fills the ring with a loop that is a third slower.
     fn least_segment(&self) -> usize {
         8 << 10
+    }
+
+    fn segment_copy(&self) -> Option<SegmentCopy> {
+        static IS_PREFERRED: LazyLock<bool> = LazyLock::new(telpher_shm::prefers_streaming);
+        IS_PREFERRED.then_some(telpher_shm::copy_streaming)
     }
 
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
