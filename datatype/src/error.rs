@@ -34,7 +34,7 @@ pub enum Error {
     },
 
     /// A destination names some byte twice.
-    #[error("the layout covers some bytes twice, so it can be sent but not received into")]
+    #[error("the layout covers some bytes twice, so it can be read from but not written to")]
     Overlap,
 
     /// There was no memory to check an irregular destination for overlap.
@@ -84,8 +84,8 @@ pub enum Error {
         operand: Operand,
     },
 
-    /// The two sides of a reduction differ in length.
-    #[error("cannot reduce {from} bytes into {into} bytes")]
+    /// The two sides of a reduction, or data and the layout that it is for, differ in length.
+    #[error("the lengths differ: the data has {from} bytes, and its destination or layout {into}")]
     Lengths {
         /// The destination's length in bytes.
         into: usize,

@@ -128,7 +128,10 @@ pub enum Error {
     ForeignPeer,
 
     /// An access does not lie within a window. Nothing was sent.
-    #[error("{count} element(s) at offset {at} do not fit the {len} of rank {rank}'s window")]
+    #[error(
+        "an access that spans {count} value(s), with its origin at offset {at}, \
+         reaches outside the {len} of rank {rank}'s window"
+    )]
     #[non_exhaustive]
     OutOfBounds {
         /// The window's owner.
@@ -142,7 +145,10 @@ pub enum Error {
     },
 
     /// The data of an access is not made of the window's elements. Nothing was sent.
-    #[error("{len} bytes of {found} are not whole elements of a window of {expected}")]
+    #[error(
+        "a window of {expected} cannot take this data ({found}, {len} bytes): it needs whole values of \
+         its own type, so give literals a suffix, or take a `view` of a window of bytes"
+    )]
     #[non_exhaustive]
     WindowType {
         /// The data's elements.

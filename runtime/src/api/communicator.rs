@@ -223,6 +223,13 @@ impl Communicator {
         self.shared.endpoint.with(|core| core.audit())
     }
 
+    /// Has no service thread answer for this rank, which has had no window yet, while it does not await.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn forgo_service_thread(&self) {
+        self.shared.endpoint.forgo_deputy();
+    }
+
     /// Ends this rank as a crash does, whatever its futures are doing.
     #[cfg(feature = "test-hooks")]
     #[doc(hidden)]

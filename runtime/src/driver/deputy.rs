@@ -91,6 +91,13 @@ impl Endpoint {
     }
 }
 
+#[cfg(feature = "test-hooks")]
+impl Endpoint {
+    pub fn forgo_deputy(&self) {
+        self.lock().has_deputy = true;
+    }
+}
+
 impl Deputy {
     /// Has it polled again in a tick's time.
     fn stand_by(&mut self, cx: &mut Context<'_>) -> Poll<()> {

@@ -1,7 +1,7 @@
 //! Accumulates and atomics.
 
 use futures::future::{join_all, try_join_all};
-use telpher::datatype::{Located, Op, Reducible, bytes_of, bytes_of_mut, reduce};
+use telpher::datatype::{Located, Op, Plain, Reducible, bytes_of, bytes_of_mut, reduce};
 use telpher::{Communicator, Error, Window};
 use tokio::try_join;
 
@@ -16,6 +16,7 @@ one_sided!(
     accumulates_and_fetch_adds_on_one_word_lose_nothing,
     fetch_adds_are_a_permutation_and_no_read_is_torn,
     compare_and_swap_lets_one_rank_win_each_round,
+    structs_are_swapped_whole,
     accumulates_from_one_origin_apply_in_the_order_of_first_polls,
     dropped_accumulate_leaves_whole_values_by_the_fence,
     byte_window_has_typed_views,
@@ -86,7 +87,8 @@ async fn scaled_sum_multiplies_what_it_adds(fabric: &Fabric) {
     for owner in [0, 1] {
         windows[0].on(owner).unwrap().add_scaled(1, 0.5, &data).await.unwrap();
         let mut batch = windows[0].batch();
-        batch.add_scaled(owner, 1, -3.0, &data).await.unwrap();
+        batch.add_scaled(owner, 1, -7.0, &data).await.unwrap();
+        windows[0].shared_batch().add_scaled(owner, 1, 4.0, &data).await.unwrap();
         batch.finish().await.unwrap();
         assert!(contents(&windows[owner])[1..].iter().zip(&data).all(|(sum, x)| *sum == -2.5 * x));
     }
@@ -159,6 +161,23 @@ async fn compare_and_swap_lets_one_rank_win_each_round(fabric: &Fabric) {
     });
     assert_eq!(try_join_all(work).await.unwrap().iter().sum::<u64>(), rounds);
     assert_eq!(contents(&windows[1]), [[rounds; 2]]);
+}
+
+async fn structs_are_swapped_whole(fabric: &Fabric) {
+    #[derive(Clone, Copy, Debug, PartialEq, Plain)]
+    #[repr(C)]
+    struct Slot {
+        key: u64,
+        value: f64,
+    }
+    let [empty, first, second] = [0, 1, 2].map(|key| Slot { key, value: key as f64 });
+    let windows = windows::<Slot, 2>(&fabric.ranks().await, [2; 2]).await;
+    for target in [0, 1].map(|owner| windows[0].on(owner).unwrap()) {
+        assert_eq!(target.compare_and_swap(1, empty, first).await.unwrap(), empty);
+        assert_eq!(target.compare_and_swap(1, empty, second).await.unwrap(), first);
+        assert_eq!(target.swap(1, second).await.unwrap(), first);
+        assert_eq!(try_join!(target.load(0), target.load(1)).unwrap(), (empty, second));
+    }
 }
 
 async fn accumulates_from_one_origin_apply_in_the_order_of_first_polls(fabric: &Fabric) {

@@ -22,6 +22,8 @@ fn pattern(rank: usize, len: usize) -> Vec<u8> {
 pub async fn exchange_with_busy_senders(world: &Communicator) -> bool {
     let (me, len) = (world.rank(), 4 << 20);
     let peer = world.peer(1 - me).unwrap();
+    // With a window, that thread would send the message for a sender that is busy.
+    world.forgo_service_thread();
     let flags = world.window::<u8>(2).await.unwrap();
     let mut read_alone = false;
     for sender in [0, 1] {

@@ -1,7 +1,7 @@
 //! Accumulates and atomics.
 
 use telpher_datatype::{
-    Op, Reducible, Reduction, Signature, View, ViewMut, bytes_of, bytes_of_mut,
+    Op, Plain, Reducible, Reduction, Signature, View, ViewMut, bytes_of, bytes_of_mut,
 };
 
 use super::scaled::Scaled;
@@ -183,7 +183,12 @@ impl<T: Reducible> Target<'_, T> {
         op: Op,
         value: T,
     ) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, move || Ok(Verb::GetAccumulate(Reduction::of::<T>(op)?)), [value])
+        self.fetch(
+            at,
+            move || Ok(Verb::GetAccumulate(Reduction::of::<T>(op)?)),
+            [value],
+            T::OPERAND.size(),
+        )
     }
 
     /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Sum`]. Integers wrap.
@@ -192,46 +197,12 @@ impl<T: Reducible> Target<'_, T> {
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
     pub fn fetch_add(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Verb::GetAccumulate(Reduction::of::<T>(Op::Sum)?)), [value])
-    }
-
-    /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Replace`].
-    ///
-    /// # Errors
-    /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
-    #[inline]
-    pub fn swap(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        self.fetch_and_op(at, Op::Replace, value)
-    }
-
-    /// Returns the value at offset `at`, and replaces it with `new` if it has the same bits as
-    /// `expected`. See [`fetch_and_op`](Self::fetch_and_op) for an example.
-    ///
-    /// It does not compile if `T` is longer than 16 bytes.
-    ///
-    /// # Errors
-    /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
-    #[inline]
-    pub fn compare_and_swap(
-        self,
-        at: usize,
-        expected: T,
-        new: T,
-    ) -> impl Future<Output = Result<T>> + Send {
-        const { assert!(size_of::<T>() <= LONGEST_VALUE, "too long to be swapped as one value") };
-        self.fetch(at, || Ok(Verb::CompareAndSwap), [expected, new])
-    }
-
-    /// The value at offset `at`, as [`get_atomic`](Self::get_atomic) reads it.
-    ///
-    /// # Errors
-    /// As [`get`](Self::get).
-    ///
-    /// # Cancel safety
-    /// It changes nothing.
-    #[inline]
-    pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Verb::GetAtomic), [])
+        self.fetch(
+            at,
+            || Ok(Verb::GetAccumulate(Reduction::of::<T>(Op::Sum)?)),
+            [value],
+            T::OPERAND.size(),
+        )
     }
 
     #[inline(always)]
@@ -264,6 +235,56 @@ impl<T: Reducible> Target<'_, T> {
     ) -> Result<Span<'p>> {
         self.span(at, verb, found, len, T::OPERAND.size())
     }
+}
+
+/// These take any type of up to 16 bytes, a struct too, and do not compile for a longer one. They are
+/// atomic as [`accumulate`](Self::accumulate) is. See [`fetch_and_op`](Self::fetch_and_op) for an example.
+impl<T: Plain> Target<'_, T> {
+    /// Replaces the value at offset `at`, and returns the old one.
+    ///
+    /// # Errors
+    /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
+    #[inline]
+    pub fn swap(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
+        let verb = || Ok(Verb::GetAccumulate(Reduction::of::<u8>(Op::Replace)?));
+        self.fetch(at, verb, [value], Self::WHOLE)
+    }
+
+    /// Returns the value at offset `at`, and replaces it with `new` if it has the same bits as
+    /// `expected`.
+    ///
+    /// # Errors
+    /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
+    #[inline]
+    pub fn compare_and_swap(
+        self,
+        at: usize,
+        expected: T,
+        new: T,
+    ) -> impl Future<Output = Result<T>> + Send {
+        self.fetch(at, || Ok(Verb::CompareAndSwap), [expected, new], Self::WHOLE)
+    }
+
+    /// The value at offset `at`.
+    ///
+    /// # Errors
+    /// As [`get`](Self::get).
+    ///
+    /// # Cancel safety
+    /// It changes nothing.
+    #[inline]
+    pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
+        self.fetch(at, || Ok(Verb::GetAtomic), [], Self::WHOLE)
+    }
+
+    /// The grain of an access that must not cut its value.
+    const WHOLE: usize = {
+        assert!(
+            0 < size_of::<T>() && size_of::<T>() <= LONGEST_VALUE,
+            "an atomic value has 1 to 16 bytes"
+        );
+        size_of::<T>()
+    };
 
     /// An atomic on one value. The verb is made in the future, where the compiler can see which it is.
     #[inline(always)]
@@ -276,22 +297,21 @@ impl<T: Reducible> Target<'_, T> {
         at: usize,
         verb: impl Fn() -> Result<Verb, telpher_datatype::Error> + Send,
         operands: [T; N],
+        grain: usize,
     ) -> impl Future<Output = Result<T>> + Send {
         async move {
             let (found, len) = (Signature::of::<T>(), size_of::<T>());
-            let grain =
-                |verb| if let Verb::CompareAndSwap = verb { len.max(1) } else { T::OPERAND.size() };
             {
                 let mut old = [zeroed()];
                 if let Ok(verb) = verb()
-                    && let Some(span) = self.plain_span(&at, verb, found, len, grain(verb))
+                    && let Some(span) = self.plain_span(&at, verb, found, len, grain)
                     && self.try_now(&span, bytes_of(&operands), bytes_of_mut(&mut old)).is_some()
                 {
                     return Ok(old[0]);
                 }
             }
             let (verb, mut old) = (verb()?, [zeroed()]);
-            let span = self.span(&at, verb, found, len, grain(verb))?;
+            let span = self.span(&at, verb, found, len, grain)?;
             self.update(span, bytes_of(&operands), bytes_of_mut(&mut old)).await?;
             Ok(old[0])
         }

@@ -25,10 +25,11 @@ use crate::{Communicator, Result};
 /// # #[tokio::main] async fn main() -> telpher::Result<()> {
 /// # let world = telpher::in_process(1)?.remove(0);
 /// let tickets = world.counters(1).await?;
-/// assert_eq!(tickets.fetch_add(0, 0, 1).await?, 0);
-/// assert_eq!(tickets.compare_and_swap(0, 0, 1, 10).await?, 1);
-/// assert_eq!(tickets.swap(0, 0, 20).await?, 10);
-/// assert_eq!(tickets.load(0, 0).await?, 20);
+/// let (rank, at) = (0, 0);
+/// assert_eq!(tickets.fetch_add(rank, at, 1).await?, 0);
+/// assert_eq!(tickets.compare_and_swap(rank, at, 1, 10).await?, 1);
+/// assert_eq!(tickets.swap(rank, at, 20).await?, 10);
+/// assert_eq!(tickets.load(rank, at).await?, 20);
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]

@@ -44,7 +44,7 @@ impl<T: Plain> Window<T> {
     ///
     /// # Errors
     /// As [`Communicator::barrier`], and [`Error::Collective`] if a rank is in another collective or
-    /// another window's fence.
+    /// another window's fence. The communicator's later collectives then fail too.
     ///
     /// # Cancel safety
     /// Not cancel safe, as [`Communicator::barrier`].

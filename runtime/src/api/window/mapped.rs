@@ -18,10 +18,6 @@ use crate::transport::PeerId;
 /// How much is copied between looks at the task's budget.
 const COPIED_PIECE: usize = 512 << 10;
 
-/// A long access counts for less against that budget than other copies, and so yields after 4 MiB. A
-/// yield with a cold cache takes a tenth of the time that one mebibyte does.
-const DISCOUNT: usize = 4;
-
 /// How much is done with the latch held: about two microseconds' worth.
 const LATCHED_PIECE: usize = 64 << 10;
 
@@ -55,7 +51,7 @@ impl<'a> Mapped<'a> {
                 done = piece.end;
                 self.check_open(span)?;
                 perform(self.memory, span, piece.clone(), from, into)?;
-                charge_for_copying(piece.len() / DISCOUNT);
+                charge_for_copying(piece.len());
                 if done == span.len {
                     publish(span);
                     return Poll::Ready(Ok(()));
@@ -100,7 +96,7 @@ impl<'a> Mapped<'a> {
                 self.unlatch(span.peer);
                 result?;
                 (done, patience) = (piece.end, Patience::default());
-                charge_for_copying(piece.len() / DISCOUNT);
+                charge_for_copying(piece.len());
             } else if is_patient {
                 patience.wait().await;
             } else {

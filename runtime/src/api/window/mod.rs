@@ -146,7 +146,7 @@ impl<T: Plain> Window<T> {
     }
 
     /// Waits for a [`put_notify`](Target::put_notify) with `tag` from any rank. Its data is then in
-    /// this rank's part. The status has the rank and the tag.
+    /// this rank's part. The status has the rank and the tag, and no length.
     ///
     /// Notifications match as messages do, but only within their window.
     ///
@@ -189,7 +189,8 @@ impl<T: Plain> Window<T> {
 
 impl Window<u8> {
     /// The same window as values of `U`, whose offset 0 is at byte `offset` of every part. That is
-    /// how one window holds several types.
+    /// how one window holds several types. A view reaches to the last whole value of each part, and
+    /// shares the window's locks and notifications.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {

@@ -158,6 +158,29 @@ impl<T: Reducible> SharedBatch<T> {
             round.leave().await.map(drop)
         }
     }
+
+    /// [`Target::add_scaled`] on `rank`'s part.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRank`], or as [`Target::add_scaled`].
+    pub fn add_scaled<'b>(
+        &self,
+        rank: usize,
+        at: impl Place,
+        scale: T,
+        data: impl Into<View<'b>>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let data = data.into();
+        async move {
+            let target = self.0.window.on(rank)?;
+            if target.accumulation(&at, Op::Sum, &data).map(|_| target.mapped().is_some())? {
+                return target.add_scaled(at, scale, data).await;
+            }
+            let mut round = self.enter(rank).await;
+            round.batch().add_scaled(rank, at, scale, data).await?;
+            round.leave().await.map(drop)
+        }
+    }
 }
 
 /// A round that is open, and that this operation has to itself.

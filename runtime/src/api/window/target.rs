@@ -50,6 +50,11 @@ impl<'a, T: Plain> Target<'a, T> {
         Self { shared, part, base, element: PhantomData }
     }
 
+    /// The rank that holds this part.
+    pub fn rank(self) -> usize {
+        self.part.peer.index()
+    }
+
     /// The number of values in this part.
     #[inline]
     pub fn len(self) -> usize {
