@@ -77,7 +77,9 @@ fn zero_sized_elements_divide_nothing_by_zero() {
 
 #[test]
 fn an_impossible_allocation_is_refused() {
-    assert!(zeroed_vec::<u64>(usize::MAX).is_none() && zeroed_vec::<u8>(1 << 62).is_none());
+    // An allocation that nothing uses is optimised away, and so succeeds.
+    let vast = std::hint::black_box(zeroed_vec::<u8>(1 << 62));
+    assert!(zeroed_vec::<u64>(usize::MAX).is_none() && vast.is_none());
     assert_eq!(zeroed_vec::<f32>(3), Some(vec![0.0; 3]));
 }
 
