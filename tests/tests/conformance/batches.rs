@@ -242,9 +242,10 @@ async fn lone_operation_of_a_shared_batch_leaves_by_itself(fabric: &Fabric) {
     batch.put(1, 0, &[5u64]).await.unwrap();
     assert_eq!(contents(&there), [5, 0]);
 
-    // Nor does it need its own future.
+    // Nor does it need its own future. On a mapped part it is done at once, and on any other a second
+    // thread may have sent it by the end of that poll.
     let mut put = Box::pin(batch.put(1, 1, &[6u64]));
-    assert_eq!(poll_once(put.as_mut()).await.is_ready(), matches!(fabric.links, Links::Shm));
+    assert!(poll_once(put.as_mut()).await.is_ready() || fabric.links != Links::Shm);
     eventually(|| (contents(&there) == [5, 6]).then_some(()).ok_or("it is held back".into())).await;
 }
 
