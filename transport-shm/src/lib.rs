@@ -25,6 +25,7 @@ mod streaming;
 mod switchboard;
 #[cfg(test)]
 mod tests;
+mod vendor;
 
 pub use arena::{Arena, Block};
 pub use endpoint::{Endpoint, Options};

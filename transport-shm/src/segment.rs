@@ -21,6 +21,7 @@ use crate::geometry::{Geometry, LINE, STATUS_BYTES};
 use crate::mapping::Mapping;
 use crate::memfd::Memfd;
 use crate::ring::{Slot, Status};
+use crate::vendor::{VENDOR, Vendor};
 
 const _: () = assert!(size_of::<Slot>() == LINE as usize && align_of::<Slot>() <= LINE as usize);
 const _: () = assert!(size_of::<Status>() <= STATUS_BYTES as usize);
@@ -116,10 +117,7 @@ pub(crate) fn claim_line(_line: *const u8) {
 /// Whether `memcpy` fills lines faster if they have been claimed. It does on Intel's Skylake. AMD's
 /// Zen 5 overwrites whole lines without fetching them, and only loses by it.
 pub(crate) fn long_copies_gain_by_claims() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Genu");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    *VENDOR == Vendor::Intel
 }
 
 /// The one word of an endpoint that all of its peers write to.

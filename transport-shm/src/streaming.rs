@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+use crate::vendor::{VENDOR, Vendor};
+
 /// A shorter copy does not repay the trip through memory.
 const SHORTEST: usize = 4 << 10;
 
@@ -11,10 +13,7 @@ const SHORTEST: usize = 4 << 10;
 /// again, it takes 1 MiB across in 0.7 of the time that `memcpy` does, and 64 KiB in a quarter between
 /// core complexes. It loses only between two threads of one core.
 pub fn prefers_streaming() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::x86_64::__cpuid(0).ebx == u32::from_le_bytes(*b"Auth");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
+    *VENDOR == Vendor::Amd
 }
 
 /// As [`slice::copy_from_slice`], but a long copy goes straight to memory.

@@ -4,7 +4,7 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{LazyLock, Once};
+use std::sync::Once;
 use std::task::Waker;
 
 use telpher_shm::{Arena, Denial, Endpoint, HeapAccess, Limits, Mapping, Options};
@@ -116,8 +116,7 @@ impl Transport for Shm {
     }
 
     fn segment_copy(&self) -> Option<SegmentCopy> {
-        static IS_PREFERRED: LazyLock<bool> = LazyLock::new(telpher_shm::prefers_streaming);
-        IS_PREFERRED.then_some(telpher_shm::copy_streaming)
+        telpher_shm::prefers_streaming().then_some(telpher_shm::copy_streaming)
     }
 
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
