@@ -85,9 +85,10 @@ impl<T: Plain> SharedBatch<T> {
         let data = data.into();
         async move {
             let target = self.0.window.on(rank)?;
-            if target.put_span(&at, &data).map(|_| target.mapped().is_some())? {
+            if target.mapped().is_some() {
                 return target.put(at, data).await;
             }
+            target.put_span(&at, &data)?;
             let mut round = self.enter(rank).await;
             round.batch().put(rank, at, data).await?;
             round.leave().await.map(drop)
@@ -121,7 +122,8 @@ impl<T: Plain> SharedBatch<T> {
         }
     }
 
-    /// Joins the open round for `rank`, or opens one.
+    /// Joins the open round for `rank`, or opens one. Callers check their arguments first, so that a
+    /// bad operation opens none.
     async fn enter(&self, rank: usize) -> Joined<'_, T> {
         // Unconstrained, so that the first poll fixes the order.
         let mut open = tokio::task::coop::unconstrained(self.0.open[rank].lock()).await;
@@ -150,9 +152,10 @@ impl<T: Reducible> SharedBatch<T> {
         let data = data.into();
         async move {
             let target = self.0.window.on(rank)?;
-            if target.accumulation(&at, op, &data).map(|_| target.mapped().is_some())? {
+            if target.mapped().is_some() {
                 return target.accumulate(at, op, data).await;
             }
+            target.accumulation(&at, op, &data)?;
             let mut round = self.enter(rank).await;
             round.batch().accumulate(rank, at, op, data).await?;
             round.leave().await.map(drop)
@@ -173,9 +176,10 @@ impl<T: Reducible> SharedBatch<T> {
         let data = data.into();
         async move {
             let target = self.0.window.on(rank)?;
-            if target.accumulation(&at, Op::Sum, &data).map(|_| target.mapped().is_some())? {
+            if target.mapped().is_some() {
                 return target.add_scaled(at, scale, data).await;
             }
+            target.accumulation(&at, Op::Sum, &data)?;
             let mut round = self.enter(rank).await;
             round.batch().add_scaled(rank, at, scale, data).await?;
             round.leave().await.map(drop)
