@@ -63,9 +63,10 @@ pub use view::{SharedBytes, View, ViewMut};
 #[doc = include_str!("../tests/derives.md")]
 struct Derives;
 
-/// What the derive macros expand to. Not part of the API.
+/// What the derive macros expand to, and what only the runtime needs. Not part of the API.
 #[doc(hidden)]
 pub mod derived {
     pub use crate::element::{Field, Fields};
+    pub use crate::reduce::reduce_bytes_with;
     pub use crate::sequence::Sequence;
 }

@@ -13,6 +13,9 @@ use crate::{Status, TransportKind};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation failed.
+///
+/// An error that tells of another rank gives its [world rank](crate::Peer::world_rank), whichever
+/// communicator it comes from. One that repeats an argument, or has a [`Status`], gives the rank there.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -97,6 +100,14 @@ pub enum Error {
         rank: usize,
     },
 
+    /// A long or synchronous message went to a rank that has dropped the communicator.
+    #[error("rank {rank} has dropped the communicator, and will not receive the message")]
+    #[non_exhaustive]
+    CommunicatorDropped {
+        /// The receiver.
+        rank: usize,
+    },
+
     /// A receive was dropped midway, and the packer cannot produce the message a second time.
     #[error("rank {rank} dropped its receive midway, and the packer cannot start again")]
     #[non_exhaustive]
@@ -123,7 +134,7 @@ pub enum Error {
         size: usize,
     },
 
-    /// A request set was given a peer that belongs to another rank's communicator.
+    /// A request set was given a peer of another communicator.
     #[error("the peer does not come from the communicator that made this request set")]
     ForeignPeer,
 
@@ -189,8 +200,12 @@ pub enum Error {
     #[error("another collective is running on this communicator: await one before the next")]
     CollectiveBusy,
 
-    /// A rank left a collective midway. No later one on that communicator can succeed.
-    #[error("rank {rank} dropped a collective midway, or failed in one, which ends them all")]
+    /// A rank left a collective or a halo exchange midway, or dropped its communicator or plan. No later
+    /// one there can succeed.
+    #[error(
+        "rank {rank} failed in a collective or halo exchange, or dropped it, its communicator or its plan, \
+         which ends them all"
+    )]
     #[non_exhaustive]
     CollectiveAbandoned {
         /// The rank.
@@ -204,7 +219,17 @@ pub enum Error {
         /// The other rank.
         rank: usize,
         /// What it did.
-        cause: &'static str,
+        cause: String,
+    },
+
+    /// The arguments of a collective do not fit together.
+    #[error("`{collective}` cannot take these arguments: {cause}")]
+    #[non_exhaustive]
+    Arguments {
+        /// The collective.
+        collective: &'static str,
+        /// What is wrong with them.
+        cause: String,
     },
 
     /// A layout is invalid, or does not fit its buffer.

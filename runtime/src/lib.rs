@@ -47,8 +47,9 @@ mod transport;
 mod warning;
 
 pub use api::{
-    Any, Batch, Claim, Communicator, Completion, Counters, Fetched, Peer, Place, Requests,
-    SharedBatch, TagPattern, Target, Ticket, Window, WindowGuard,
+    Any, Batch, Claim, Combine, Communicator, Completion, Counters, Fetched, Grid, Halo, HaloPlan,
+    InPlace, Peer, Place, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket, Values,
+    ValuesMut, Window, WindowGuard,
 };
 pub use bootstrap::in_process::in_process;
 pub use bootstrap::join::{init, launch};

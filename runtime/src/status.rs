@@ -6,8 +6,6 @@ use std::fmt;
 
 use telpher_datatype::Signature;
 
-use crate::transport::PeerId;
-
 /// Where a message came from, its tag and its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Status {
@@ -19,11 +17,11 @@ pub struct Status {
 
 impl Status {
     #[inline]
-    pub(crate) fn new(source: PeerId, tag: u64, len: usize, signature: Signature) -> Self {
-        Self { source: source.0, signature, tag, len }
+    pub(crate) fn new(source: usize, tag: u64, len: usize, signature: Signature) -> Self {
+        Self { source: source as u32, signature, tag, len }
     }
 
-    /// The rank that sent it.
+    /// The rank that sent it, in the communicator that it was sent on.
     #[inline]
     pub fn source(&self) -> usize {
         self.source as usize

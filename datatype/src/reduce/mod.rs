@@ -56,6 +56,19 @@ pub fn reduce_with<T: Plain>(
     Ok(())
 }
 
+/// As [`reduce_with`], on the bytes of `T`s at any alignment.
+///
+/// # Panics
+/// Unless both are as many whole values.
+pub fn reduce_bytes_with<T: Plain>(into: &mut [u8], from: &[u8], op: impl FnMut(T, T) -> T) {
+    let rows = one_row(into, from).ok().filter(|rows| rows.len.is_multiple_of(size_of::<T>()));
+    let rows = rows.expect("both are as many whole values");
+    if rows.len > 0 {
+        // SAFETY: the row is two slices, one of them exclusive, of whole `T`s, and `T` is plain.
+        unsafe { kernel::combine(Isa::detect(), &rows, op) }
+    }
+}
+
 #[inline]
 fn one_row(into: &mut [u8], from: &[u8]) -> Result<Rows<'static>, Error> {
     if into.len() != from.len() {

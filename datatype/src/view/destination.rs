@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use super::Selection;
 use crate::element::{Clearance, Schema};
 use crate::plan::{Part, Visit};
-use crate::{Datatype, Element, Error, Isa, Signature};
+use crate::{Datatype, Element, Error, Isa, Signature, View};
 
 /// Borrowed memory to unpack into: a whole slice, or what a [`Datatype`] selects in one.
 ///
@@ -31,7 +31,7 @@ pub struct ViewMut<'a> {
 
 // SAFETY: it stands for an exclusive reference to elements, which are `Send`.
 unsafe impl Send for ViewMut<'_> {}
-// SAFETY: no method that takes `&self` touches the buffer.
+// SAFETY: no method that takes `&self` writes to the buffer, whose elements are `Sync`.
 unsafe impl Sync for ViewMut<'_> {}
 
 impl Datatype {
@@ -164,6 +164,13 @@ impl ViewMut<'_> {
                 std::slice::from_raw_parts_mut(origin.wrapping_offset(at), len)
             });
         });
+    }
+
+    /// The same bytes, for reading.
+    #[inline]
+    pub fn as_view(&self) -> View<'_> {
+        // SAFETY: the selected bytes are initialised, and only an exclusive borrow of this view changes them.
+        unsafe { View::new(self.selection.clone()) }
     }
 
     /// The same view, for a shorter time.

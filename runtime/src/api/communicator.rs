@@ -7,37 +7,51 @@ use std::time::Duration;
 use telpher_datatype::{Plain, ViewMut};
 use telpher_shm::Arena;
 
-use super::collective::Collectives;
 use super::inbox::Inbox;
+use super::membership::Membership;
 use super::shared::{Shared, Spares};
 use super::{Claim, Peer, Requests, TagPattern};
-#[cfg(doc)]
-use crate::Error;
 use crate::config::Settings;
 use crate::driver::Endpoint;
 use crate::memory::{Pool, Rights};
-use crate::protocol::{Context, Core, Pattern, Route};
+use crate::protocol::{Context, Core, Member, Pattern, Route};
 use crate::transport::{PeerId, Transport};
-use crate::{Buffer, OwnedBuffer, Result, Status};
+use crate::{Buffer, Error, OwnedBuffer, Result, Status};
 
-/// The ranks of a job, as one of them sees them.
+/// The ranks of a job, or some of them, as one of them sees them.
 ///
-/// It comes from [`init`](crate::init), [`launch`](crate::launch()) or
+/// The *world* comes from [`init`](crate::init), [`launch`](crate::launch()) or
 /// [`in_process`](crate::in_process). Clones are cheap and stand for the same rank. The rank closes
 /// with [`close`](Self::close), or when the last of its communicators, peers and windows is dropped.
+///
+/// | To | Use |
+/// | --- | --- |
+/// | send and receive | [`peer`](Self::peer), [`recv`](Self::recv), [`requests`](Self::requests) |
+/// | make other communicators | [`dup`](Self::dup), [`split`](Self::split), [`split_by_host`](Self::split_by_host), [`grid`](Self::grid) |
+/// | wait for all ranks | [`barrier`](Self::barrier) |
+/// | move data among all | [`broadcast`](Self::broadcast), [`gather`](Self::gather), [`scatter`](Self::scatter), [`allgather`](Self::allgather), [`alltoall`](Self::alltoall) |
+/// | combine data | [`allreduce`](Self::allreduce), [`reduce`](Self::reduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan), [`exclusive_scan`](Self::exclusive_scan) |
+/// | swap ghost cells in every step | [`halo_plan`](Self::halo_plan) |
+/// | expose memory | [`window`](Self::window), [`counters`](Self::counters) |
+///
+/// All but the first row are *collectives*: every rank of the communicator calls them, in the same order, one
+/// at a time.
 #[derive(Clone)]
 pub struct Communicator {
     pub(super) shared: Arc<Shared>,
+    /// The one in which this rank receives.
     pub(super) context: Context,
-    pub(super) collectives: Arc<Collectives>,
+    pub(super) membership: Arc<Membership>,
 }
 
 impl Communicator {
-    /// Starts a rank whose links are all up. It spins for `spin` before it sleeps.
+    /// Starts a rank whose links are all up. It spins for `spin` before it sleeps. `hosts` has a
+    /// number for each rank, which is the same for those of one host.
     pub(crate) fn start(
         me: PeerId,
         transports: Vec<Box<dyn Transport>>,
         routes: &[Route],
+        hosts: &[u32],
         arena: Arena,
         settings: &Settings,
         spin: Duration,
@@ -45,6 +59,7 @@ impl Communicator {
         let kinds = routes.iter().map(|route| transports[route.transport].kind()).collect();
         let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
         let core = Core::new(me, transports, routes.iter().copied(), settings);
+        let world = core.world();
         let shared = Shared {
             endpoint: Endpoint::start(core, spin)?,
             runtime: tokio::runtime::Handle::current(),
@@ -54,8 +69,9 @@ impl Communicator {
             recv_vec_limit: settings.recv_vec_limit,
             spare_ledgers: Spares::default(),
             spare_stages: Spares::default(),
+            spare_scratch: Spares::default(),
         };
-        Ok(Self { shared: Arc::new(shared), context: Context::WORLD, collectives: Arc::default() })
+        Ok(Self::new(Arc::new(shared), world, me.index(), hosts))
     }
 
     /// Changes how long the rank spins before it sleeps.
@@ -64,13 +80,15 @@ impl Communicator {
     }
 
     /// This rank's number, below [`size`](Self::size).
+    #[inline]
     pub fn rank(&self) -> usize {
-        self.shared.me.index()
+        self.membership.rank
     }
 
     /// The number of ranks.
+    #[inline]
     pub fn size(&self) -> usize {
-        self.shared.transports.len()
+        self.membership.group.size()
     }
 
     /// A handle for messages to and from `rank`, which may be this rank.
@@ -78,7 +96,9 @@ impl Communicator {
     /// # Errors
     /// [`Error::NoSuchRank`] unless `rank` is below [`size`](Self::size).
     pub fn peer(&self, rank: usize) -> Result<Peer> {
-        Ok(Peer { id: self.shared.peer(rank)?, shared: self.shared.clone(), context: self.context })
+        let Member { peer: id, context: theirs } = self.member(rank)?;
+        let Self { shared, context, membership } = self.clone();
+        Ok(Peer { shared, context, theirs, id, rank: rank as u32, membership })
     }
 
     /// As [`Peer::recv`], from any rank.
@@ -193,8 +213,9 @@ impl Communicator {
     /// Delivers every send that has completed, and then ends this rank's links.
     ///
     /// Operations that have not completed fail with [`Error::Closed`], as do later ones, on every
-    /// handle of this rank. It does not wait for other ranks to close, so pass a
-    /// [`barrier`](Self::barrier) first if they may still use this rank's windows.
+    /// handle of this rank. That is so whichever communicator it is called on: to free just one, drop it.
+    /// It does not wait for other ranks to close, so pass a [`barrier`](Self::barrier) first if they may
+    /// still use this rank's windows.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -235,6 +256,20 @@ impl Communicator {
     #[doc(hidden)]
     pub fn crash(&self) {
         self.shared.endpoint.with(|core| core.abort(&crate::Error::Closed));
+    }
+
+    #[inline]
+    pub(super) fn member(&self, rank: usize) -> Result<Member> {
+        let size = self.size();
+        if rank < size {
+            Ok(self.membership.group.member(rank))
+        } else {
+            Err(Error::NoSuchRank { rank, size })
+        }
+    }
+
+    pub(super) fn world_rank_of(&self, rank: usize) -> usize {
+        self.membership.group.member(rank).peer.index()
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use telpher_datatype::{Pack, Plain, Signature, View, ViewMut};
 
 use super::inbox::Inbox;
+use super::membership::Membership;
 use super::receiving::Receive;
 use super::sending::{self, SendOwned, SendReceive};
 use super::shared::Shared;
@@ -29,13 +30,22 @@ use crate::{OwnedBuffer, Result, Status, TransportKind};
 #[derive(Clone)]
 pub struct Peer {
     pub(super) shared: Arc<Shared>,
+    /// The one in which this rank receives, and the one in which the peer does.
     pub(super) context: Context,
+    pub(super) theirs: Context,
     pub(super) id: PeerId,
+    pub(super) rank: u32,
+    pub(super) membership: Arc<Membership>,
 }
 
 impl Peer {
-    /// Its rank.
+    /// Its rank in the communicator that it came from.
     pub fn rank(&self) -> usize {
+        self.rank as usize
+    }
+
+    /// Its rank in the whole job, by which errors name it.
+    pub fn world_rank(&self) -> usize {
         self.id.index()
     }
 
@@ -351,7 +361,7 @@ impl Peer {
 
     #[inline]
     fn parcel(&self, tag: u64, signature: Signature, len: usize) -> Parcel {
-        let label = Label { context: self.context, tag, signature };
+        let label = Label { context: self.theirs, tag, signature };
         Parcel { peer: self.id, label, len, synchronous: false, replayable: true }
     }
 

@@ -7,7 +7,7 @@ use telpher_datatype::{Plain, Signature, bytes_of_mut, fits, zeroed_vec};
 use crate::driver::Operation;
 use crate::memory::Owned;
 use crate::protocol::{
-    Appetite, Context, Core, Destination, Key, Pattern, Role, Sink, WaiterId, check_fit,
+    Appetite, Core, Destination, Envelope, Key, Pattern, Role, Sink, WaiterId, check_fit,
 };
 use crate::{Error, Result, Status};
 
@@ -29,9 +29,9 @@ impl<D> Receive<D> {
 
 impl<D: Destination> Sink for Receive<D> {
     #[inline(always)]
-    fn intercept(&mut self, context: Context, status: Status, payload: &[u8]) -> bool {
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
         let is_taken = self.key == Key::UNSET
-            && self.pattern.accepts_status(context, &status)
+            && self.pattern.accepts(envelope)
             && self.into.prepare(&status).is_ok();
         if is_taken {
             self.into.unpack(0, payload);

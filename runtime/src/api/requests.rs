@@ -9,6 +9,7 @@ use futures::Stream;
 use slab::Slab;
 use telpher_datatype::{View, ViewMut};
 
+use super::membership::Membership;
 use super::shared::Shared;
 use super::{Communicator, Peer, TagPattern};
 use crate::driver::{Driven, Operation};
@@ -120,8 +121,8 @@ impl<'a> Requests<'a> {
     pub fn send(&mut self, to: &Peer, tag: u64, data: impl Into<View<'a>>) -> usize {
         let send = to.sending(tag, data.into());
         let (parcel, view) = (send.parcel, send.source);
-        let status = Status::new(to.shared.me, tag, parcel.len, parcel.label.signature);
-        self.add(&to.shared, |core, members, index| {
+        let status = Status::new(self.world.rank(), tag, parcel.len, parcel.label.signature);
+        self.add(&to.membership, |core, members, index| {
             if core.try_send(&parcel, &view) {
                 return members.succeed(index, status);
             }
@@ -137,12 +138,12 @@ impl<'a> Requests<'a> {
         tag: impl TagPattern,
         into: impl Into<ViewMut<'a>>,
     ) -> usize {
-        self.receive(&from.shared, from.pattern(tag), into.into())
+        self.receive(&from.membership, from.pattern(tag), into.into())
     }
 
     /// Posts a [`Communicator::recv`], from any rank, and returns its index.
     pub fn recv_any(&mut self, tag: impl TagPattern, into: impl Into<ViewMut<'a>>) -> usize {
-        self.receive(&self.world.shared, self.world.pattern(tag), into.into())
+        self.receive(&self.world.membership, self.world.pattern(tag), into.into())
     }
 
     /// The number of members that the stream has yet to report.
@@ -157,8 +158,8 @@ impl<'a> Requests<'a> {
     }
 
     #[inline(always)]
-    fn receive(&mut self, shared: &Shared, pattern: Pattern, into: ViewMut<'a>) -> usize {
-        self.add(shared, |core, members, index| {
+    fn receive(&mut self, membership: &Membership, pattern: Pattern, into: ViewMut<'a>) -> usize {
+        self.add(membership, |core, members, index| {
             let key = core.post_receive(pattern, Role::Receive, None, members.next_owner());
             members.insert(|| Member { index, key, data: Data::Receive(into) });
         })
@@ -167,13 +168,13 @@ impl<'a> Requests<'a> {
     #[inline(always)]
     fn add(
         &mut self,
-        shared: &Shared,
+        membership: &Membership,
         post: impl FnOnce(&mut Core, &mut Members<'a>, usize),
     ) -> usize {
         let (index, members) = (self.added, &mut self.driven.operation);
         self.added += 1;
-        if ptr::eq(shared, &*self.world.shared) {
-            shared.endpoint.with(|core| post(core, members, index));
+        if ptr::eq(membership, &*self.world.membership) {
+            self.world.shared.endpoint.with(|core| post(core, members, index));
         } else {
             members.complete(index, Err(Error::ForeignPeer));
         }

@@ -8,7 +8,7 @@ use telpher_datatype::View;
 use super::receiving::Receive;
 use crate::driver::{Driven, Endpoint, Operation, pause_after_copying};
 use crate::memory::Owned;
-use crate::protocol::{Appetite, Context, Core, Destination, Key, Parcel, Sink, Source, WaiterId};
+use crate::protocol::{Appetite, Core, Destination, Envelope, Key, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result, Status};
 
 /// How much of a buffered send is copied between looks at the task's budget.
@@ -172,8 +172,8 @@ impl<S, D> SendReceive<S, D> {
 
 impl<S, D: Destination> Sink for SendReceive<S, D> {
     #[inline]
-    fn intercept(&mut self, context: Context, status: Status, payload: &[u8]) -> bool {
-        self.receive.intercept(context, status, payload)
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
+        self.receive.intercept(envelope, status, payload)
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use super::requests::Ledger;
 use crate::driver::Endpoint;
 use crate::memory::Pool;
 use crate::transport::PeerId;
-use crate::{Error, Result, TransportKind};
+use crate::{Result, TransportKind};
 
 /// Dropping it closes the rank.
 pub(super) struct Shared {
@@ -20,17 +20,13 @@ pub(super) struct Shared {
     pub recv_vec_limit: usize,
     pub spare_ledgers: Spares<Ledger<'static>>,
     pub spare_stages: Spares<Vec<u8>>,
+    pub spare_scratch: Spares<Vec<u8>>,
 }
 
 impl Shared {
     #[cold]
     pub fn refusal(&self, peer: PeerId) -> Result<()> {
         self.endpoint.with(|core| core.refusal(peer))
-    }
-
-    pub fn peer(&self, rank: usize) -> Result<PeerId> {
-        let size = self.transports.len();
-        if rank < size { Ok(PeerId(rank as u32)) } else { Err(Error::NoSuchRank { rank, size }) }
     }
 }
 

@@ -53,12 +53,14 @@ impl Config {
             cause: format!("one process can hold 1 to {MOST_RANKS} ranks, not {ranks}"),
         })?;
         let routes = vec![Route { transport: 0, allowance: settings.allowance() }; ranks];
+        let hosts = vec![0; ranks];
         let start = |(me, transport): (u32, InProcess)| {
             let (me, arena) = (PeerId(me), Arena::new());
             Communicator::start(
                 me,
                 vec![Box::new(transport)],
                 &routes,
+                &hosts,
                 arena,
                 &settings,
                 Duration::ZERO,

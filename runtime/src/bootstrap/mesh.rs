@@ -44,7 +44,9 @@ pub(crate) async fn connect(meeting: &mut dyn Meeting, settings: Settings) -> Re
         routes.map(|(card, transport)| Route { transport, allowance: card.allowance }).collect();
     let has_company = cards.len() > 1 && !cards[identity.me.index()].is_crowded_by(&cards);
     let spin = if has_company { SPIN } else { Duration::ZERO };
-    let world = Communicator::start(identity.me, transports, &routes, arena, &settings, spin)?;
+    let hosts = vec![0; cards.len()];
+    let world =
+        Communicator::start(identity.me, transports, &routes, &hosts, arena, &settings, spin)?;
     if uses_network {
         let round_trip = measure_round_trip(&world).await?;
         if has_company {

@@ -13,6 +13,7 @@ use crate::Status;
 use crate::transport::PeerId;
 
 const OVERDRAWN: Violation = Violation("a message that it had no credit for");
+const INTRUDING: Violation = Violation("a message for a communicator that it is no member of");
 
 pub(super) struct Message {
     pub envelope: Envelope,
@@ -53,7 +54,7 @@ impl Core {
         else {
             return Ok(());
         };
-        if self.is_nothing_queued() && sink.intercept(label.context, status, payload) {
+        if self.is_nothing_queued() && sink.intercept(envelope, status, payload) {
             self.waiters.stir(true);
         } else {
             self.match_eager(envelope, status, payload, sink);
@@ -134,7 +135,8 @@ impl Core {
         if !self.links[source.index()].lane(context.lane()).ledger.spend(cost) {
             return Err(OVERDRAWN);
         }
-        let status = Status::new(source, tag, len, signature);
+        let status =
+            Status::new(self.rank_in(context, source).ok_or(INTRUDING)?, tag, len, signature);
         Ok(self.closing.is_none().then_some((Envelope { context, source, tag }, status)))
     }
 
@@ -162,6 +164,13 @@ impl Core {
             .ledger
             .hold(message.cost());
         self.unexpected.insert(envelope, slot, order);
+        if envelope.context != Context::WORLD {
+            if !self.scopes.contains_key(&envelope.context.scope()) {
+                return self.decline(slot);
+            } else if envelope.context.lane() == Lane::Internal {
+                return self.vet(envelope);
+            }
+        }
         while let Some(probe) = self.probes.take(envelope) {
             let key = self.receives.key_at(probe);
             self.receives[key].stage = Stage::Done(status);
@@ -203,14 +212,23 @@ impl Core {
         }
     }
 
-    /// Frees the messages of a context in which nothing will be received any more.
-    pub(super) fn discard_messages(&mut self, context: Context) {
-        let is_left =
-            |message: &Message| message.envelope.context == context && message.receive.is_none();
+    /// Frees the unexpected messages of a scope in which nothing will be received any more.
+    pub(super) fn decline_messages(&mut self, scope: Context) {
+        let is_left = |message: &Message| {
+            message.envelope.context.scope() == scope && message.receive.is_none()
+        };
         let left = self.messages.iter().filter(|(_, message)| is_left(message));
         for slot in left.map(|(slot, _)| slot).collect::<Vec<_>>() {
-            self.unqueue_message(slot);
-            self.free_message(slot);
+            self.decline(slot);
+        }
+    }
+
+    #[cold]
+    fn decline(&mut self, slot: usize) {
+        let source = self.messages[slot].envelope.source;
+        self.unqueue_message(slot);
+        if let Some(send) = self.free_message(slot) {
+            self.queue_after_reads(source, Control::Decline { send });
         }
     }
 

@@ -5,7 +5,7 @@
 
 use telpher_datatype::{Signature, View, ViewMut};
 
-use super::Context;
+use super::Envelope;
 use crate::memory::Owned;
 use crate::{Error, Result, Status};
 
@@ -39,7 +39,7 @@ pub(crate) trait Destination {
 pub(crate) trait Sink {
     /// Takes a short message for a receive that has not been posted, if that receive accepts it.
     #[inline]
-    fn intercept(&mut self, _context: Context, _status: Status, _payload: &[u8]) -> bool {
+    fn intercept(&mut self, _envelope: Envelope, _status: Status, _payload: &[u8]) -> bool {
         false
     }
 

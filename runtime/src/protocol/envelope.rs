@@ -3,17 +3,28 @@
 use std::hash::{Hash, Hasher};
 
 use super::WindowId;
-use crate::Status;
 use crate::transport::PeerId;
 
-/// A matching space. A receive never sees another context's messages.
+/// A matching space, as its receiver numbers it. A receive never sees another context's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Context(pub(super) u32);
+pub(crate) struct Context(pub u32);
 
 impl Context {
     pub const WORLD: Self = Self(0);
 
+    /// The context of the next communicator.
+    pub(super) fn next(self) -> Self {
+        Self(self.0.wrapping_add(4))
+    }
+
+    /// The context under which this one's [`Scope`](super::Scope) is kept.
+    #[inline]
+    pub(super) fn scope(self) -> Self {
+        Self(self.0 & !1)
+    }
+
     /// The context of the collectives that go with this one.
+    #[inline]
     pub fn internal(self) -> Self {
         Self(self.0 | 1)
     }
@@ -47,7 +58,7 @@ impl Lane {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Envelope {
+pub(crate) struct Envelope {
     pub context: Context,
     pub source: PeerId,
     pub tag: u64,
@@ -69,7 +80,7 @@ pub(super) const SHAPES: usize = 4;
 impl Envelope {
     /// The one pattern of that shape which accepts this envelope.
     #[inline]
-    pub fn pattern(self, shape: Shape) -> Pattern {
+    pub(super) fn pattern(self, shape: Shape) -> Pattern {
         Pattern {
             context: self.context,
             source: (shape & 1 == 0).then_some(self.source),
@@ -85,13 +96,7 @@ impl Pattern {
     }
 
     #[inline]
-    pub fn accepts_status(self, context: Context, status: &Status) -> bool {
-        let (source, tag) = (PeerId(status.source() as u32), status.tag());
-        self.accepts(Envelope { context, source, tag })
-    }
-
-    #[inline]
-    pub(super) fn accepts(self, envelope: Envelope) -> bool {
+    pub fn accepts(self, envelope: Envelope) -> bool {
         self.context == envelope.context
             && self.source.is_none_or(|source| source == envelope.source)
             && self.tag.is_none_or(|tag| tag == envelope.tag)

@@ -126,7 +126,10 @@ impl Core {
             }
             Control::Offer { send, offer } => self.on_offer(peer, send, offer),
             Control::Grant { send, resume, end } => self.on_grant(peer, send, resume, end)?,
-            Control::Ack { send } => self.on_ack(peer, send),
+            Control::Ack { send } => self.on_ack(peer, send, Ok(())),
+            Control::Decline { send } => {
+                self.on_ack(peer, send, Err(Error::CommunicatorDropped { rank: peer.index() }));
+            }
             Control::Cancel { send, needs_ack } => self.on_cancel(peer, send, needs_ack),
             Control::Credit { lane, credit } => {
                 self.links[peer.index()].lane(lane).credit.add(credit);
@@ -134,8 +137,8 @@ impl Core {
             }
             Control::Granted { lock } => self.on_confirmed(peer, lock),
             Control::Unlatched => self.on_unlatched(),
-            Control::Break { context, tag, rank, fault } => {
-                self.on_break(context, tag, rank, fault)
+            Control::Break { context, stamp, rank, fault } => {
+                self.on_break(context, stamp, rank, fault)
             }
             Control::Closing { is_silent } => self.on_closing(peer, is_silent),
             Control::Goodbye => self.end_link(peer, &Error::PeerClosed { rank: peer.index() }),

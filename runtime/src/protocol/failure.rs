@@ -1,35 +1,12 @@
-//! Peers that close or die, and collectives that break: failing whatever waits on them.
+//! Peers that close or die: failing whatever waits on them.
 
 use std::sync::atomic::Ordering;
 
 use super::envelope::{Context, Lane, Pattern};
-use super::frame::Control;
 use super::link::Phase;
 use super::{Core, Job, receive, send};
 use crate::transport::PeerId;
 use crate::{Error, Result};
-
-/// What a rank did to break a collective.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
-    /// It dropped the collective's future, or failed in a way of its own.
-    Left,
-    Closed,
-    Lost,
-}
-
-impl Fault {
-    pub(super) const ALL: [Self; 3] = [Self::Left, Self::Closed, Self::Lost];
-
-    fn error(self, rank: PeerId) -> Error {
-        let rank = rank.index();
-        match self {
-            Self::Left => Error::CollectiveAbandoned { rank },
-            Self::Closed => Error::PeerClosed { rank },
-            Self::Lost => Error::PeerLost { rank, cause: "another rank lost touch with it".into() },
-        }
-    }
-}
 
 impl Core {
     /// Why nothing can be sent to `peer`, if that is so.
@@ -49,15 +26,10 @@ impl Core {
         if let Some(reason) = &self.closing {
             return Some(reason.clone());
         }
-        if let Some((first_tag, error)) = self.broken.get(&pattern.context)
-            && pattern.tag >= Some(*first_tag)
-        {
-            return Some(error.clone());
-        }
         let Some(peer) = pattern.source else {
-            return match self.unreported_losses.pop_front() {
+            return match self.scopes.get_mut(&pattern.context)?.unreported_losses.pop_front() {
                 Some(peer) => self.refusal(peer).err(),
-                None => self.is_alone().then_some(Error::NoPeers),
+                None => self.is_alone(pattern.context).then_some(Error::NoPeers),
             };
         };
         // A collective's sends are never buffered, so none follows `Closing`.
@@ -66,20 +38,41 @@ impl Core {
         self.refusal(peer).err().filter(|_| is_over)
     }
 
-    /// Whether no more messages can come from other ranks, nor is one on its way from this one. If
-    /// only that is in doubt, [`end_wildcards`](Self::end_wildcards) follows the next events.
-    fn is_alone(&mut self) -> bool {
-        let has_no_peers = self.silent_links > 0 && self.silent_links + 1 >= self.links.len();
-        self.awaits_itself = has_no_peers && self.links[self.me.index()].is_looping_back();
-        has_no_peers && !self.awaits_itself
+    /// Whether no more messages can come from the other ranks of a scope, nor is one on its way from
+    /// this one. If only that is in doubt, [`end_wildcards`](Self::end_wildcards) follows the next events.
+    fn is_alone(&mut self, scope: Context) -> bool {
+        let is_silent = |peer: PeerId| peer == self.me || self.links[peer.index()].is_silent;
+        let group = &self.scopes[&scope].group;
+        let has_no_peers = group.size() > 1 && group.members().all(|member| is_silent(member.peer));
+        let awaits_itself = has_no_peers && self.links[self.me.index()].is_looping_back();
+        self.awaits_itself |= awaits_itself;
+        has_no_peers && !awaits_itself
     }
 
-    /// Fails the receives from any rank, if nothing is left to wait for.
+    /// Fails the receives from any rank that have nothing left to wait for.
     #[cold]
     pub(super) fn end_wildcards(&mut self) {
-        if self.is_alone() {
-            self.fail_waiting(|pattern| pattern.source.is_none(), &Error::NoPeers);
+        self.awaits_itself = false;
+        for scope in self.scopes.keys().copied().collect::<Vec<_>>() {
+            if self.is_alone(scope) {
+                self.fail_wildcards(scope, &Error::NoPeers);
+            }
         }
+    }
+
+    /// Nobody can tell whether a wildcard receive needed a dead peer. So in each of that peer's scopes,
+    /// those that are waiting fail, or else the next one that would wait.
+    fn report_loss(&mut self, peer: PeerId, error: &Error) {
+        let shared = self.scopes.iter().filter(|(_, scope)| scope.group.rank_of(peer).is_some());
+        for context in shared.map(|(&context, _)| context).collect::<Vec<_>>() {
+            if !self.fail_wildcards(context, error) {
+                self.scopes.entry(context).and_modify(|s| s.unreported_losses.push_back(peer));
+            }
+        }
+    }
+
+    fn fail_wildcards(&mut self, scope: Context, error: &Error) -> bool {
+        self.fail_waiting(|pattern| pattern.context == scope && pattern.source.is_none(), error)
     }
 
     /// Refuses new sends and accesses to `peer`, and fails the accesses that are under way.
@@ -126,7 +119,6 @@ impl Core {
     /// Fails what waits for a new message from a peer that will start no more.
     fn on_silence(&mut self, peer: PeerId, error: &Error) {
         if !std::mem::replace(&mut self.links[peer.index()].is_silent, true) {
-            self.silent_links += 1;
             self.fail_waiting(|pattern| pattern.source == Some(peer), error);
             self.end_wildcards();
         }
@@ -155,11 +147,8 @@ impl Core {
         self.unlatch_and_unlock(peer);
         self.release_all_held_by(peer);
 
-        let is_loss = !matches!(error, Error::PeerClosed { .. });
-        // Nobody can tell whether a wildcard receive needed the dead peer, so those that are waiting
-        // fail, or else the next one that would wait.
-        if is_loss && !self.fail_waiting(|pattern| pattern.source.is_none(), error) {
-            self.unreported_losses.push_back(peer);
+        if !matches!(error, Error::PeerClosed { .. }) {
+            self.report_loss(peer, error);
         }
         self.on_silence(peer, error);
         let is_bereft = |receive: &receive::Receive| {
@@ -179,30 +168,5 @@ impl Core {
             self.fail_receive(key, error.clone());
         }
         !keys.is_empty()
-    }
-
-    /// Tells every rank that this one has given up the collective whose tags start at `tag`, so that
-    /// none waits for it for ever.
-    pub fn break_collectives(&mut self, context: Context, tag: u64, cause: &Error) {
-        let (rank, fault) = match *cause {
-            Error::PeerLost { rank, .. } => (PeerId(rank as u32), Fault::Lost),
-            Error::PeerClosed { rank } => (PeerId(rank as u32), Fault::Closed),
-            Error::CollectiveAbandoned { rank } => (PeerId(rank as u32), Fault::Left),
-            _ => (self.me, Fault::Left),
-        };
-        if self.closing.is_none() {
-            for peer in self.peers() {
-                self.queue_control(peer, Control::Break { context, tag, rank, fault });
-            }
-        }
-    }
-
-    pub(super) fn on_break(&mut self, context: Context, tag: u64, rank: PeerId, fault: Fault) {
-        if self.broken.get(&context).is_none_or(|(first_tag, _)| tag < *first_tag) {
-            let error = fault.error(rank);
-            self.fail_waiting(|p| p.context == context && p.tag >= Some(tag), &error);
-            self.broken.insert(context, (tag, error));
-            self.has_had_trouble = true;
-        }
     }
 }

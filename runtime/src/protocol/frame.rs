@@ -12,7 +12,7 @@ use super::credit::Credit;
 use super::envelope::{Context, Lane};
 use super::layouts::Slot;
 use super::table::Key;
-use super::{Fault, WindowId};
+use super::{Fault, Stamp, WindowId};
 use crate::Error;
 use crate::transport::{Header, PeerId, Remote};
 
@@ -106,6 +106,10 @@ pub(super) enum Control {
     Ack {
         send: Key,
     },
+    /// As `Ack`, from a receiver that has dropped the message's communicator.
+    Decline {
+        send: Key,
+    },
     /// The send was dropped. One that made an offer needs an `Ack` before it frees its buffer.
     Cancel {
         send: Key,
@@ -121,10 +125,10 @@ pub(super) enum Control {
     },
     /// The sender has released a latch that the receiver had reserved.
     Unlatched,
-    /// The collective that starts at `tag` cannot finish, nor can any after it.
+    /// The collective that has `stamp` cannot finish, nor can any after it.
     Break {
         context: Context,
-        tag: u64,
+        stamp: Stamp,
         rank: PeerId,
         fault: Fault,
     },
@@ -259,6 +263,7 @@ impl Control {
                 [GRANT.into(), send.to_bits(), end as u64]
             }
             Self::Ack { send } => [ACK.into(), send.to_bits(), 0],
+            Self::Decline { send } => [first_word(ACK, 1, 0), send.to_bits(), 0],
             Self::Cancel { send, needs_ack } => {
                 [first_word(CANCEL, needs_ack.into(), 0), send.to_bits(), 0]
             }
@@ -267,8 +272,8 @@ impl Control {
             }
             Self::Granted { lock } => [GRANTED.into(), lock.to_bits(), 0],
             Self::Unlatched => [UNLATCHED.into(), 0, 0],
-            Self::Break { context, tag, rank, fault } => {
-                [first_word(BREAK, fault as u8, context.0), tag, rank.0.into()]
+            Self::Break { context, stamp, rank, fault } => {
+                [first_word(BREAK, fault as u8, context.0), stamp.0, rank.0.into()]
             }
             Self::Closing { is_silent } => [first_word(CLOSING, is_silent.into(), 0), 0, 0],
             Self::Goodbye => [GOODBYE.into(), 0, 0],
@@ -298,6 +303,7 @@ impl Control {
                 Self::Grant { send: key, resume: Some(size(word(0))?), end: size(third)? }
             }
             (ACK, 0, 0) => Self::Ack { send: key },
+            (ACK, 1, 0) => Self::Decline { send: key },
             (CANCEL, 0 | 1, 0) => Self::Cancel { send: key, needs_ack: flags == 1 },
             (CREDIT, _, 0) => Self::Credit {
                 lane: *Lane::ALL.get(usize::from(flags)).ok_or(MALFORMED)?,
@@ -307,7 +313,7 @@ impl Control {
             (UNLATCHED, 0, 0) => Self::Unlatched,
             (BREAK, _, 0) => Self::Break {
                 context: Context(field),
-                tag: second,
+                stamp: Stamp(second),
                 rank: PeerId(third as u32),
                 fault: *Fault::ALL.get(usize::from(flags)).ok_or(MALFORMED)?,
             },
@@ -385,6 +391,7 @@ mod tests {
             Control::Grant { send, resume: None, end },
             Control::Grant { send, resume: Some(offset), end },
             Control::Ack { send },
+            Control::Decline { send },
             Control::Cancel { send, needs_ack: true },
             Control::Credit { lane: Lane::Internal, credit: Credit { messages: at, bytes: end } },
             Control::Granted { lock },
@@ -392,8 +399,12 @@ mod tests {
             Control::Closing { is_silent: true },
             Control::Goodbye,
         ];
-        let breaks =
-            Fault::ALL.map(|fault| Control::Break { context, tag: 8, rank: PeerId(9), fault });
+        let breaks = Fault::ALL.map(|fault| Control::Break {
+            context,
+            stamp: Stamp(8),
+            rank: PeerId(9),
+            fault,
+        });
         let control = control.into_iter().chain(breaks).map(Frame::Control);
         for frame in control.chain(data.map(Frame::Data)) {
             assert_eq!(round_trip(frame), Ok(frame));

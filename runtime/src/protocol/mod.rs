@@ -12,6 +12,7 @@ mod arrival;
 mod audit;
 mod bundle;
 mod close;
+mod collectives;
 mod counters;
 mod credit;
 mod data;
@@ -20,6 +21,7 @@ mod envelope;
 mod events;
 mod failure;
 mod frame;
+mod groups;
 mod inbound;
 mod inflow;
 mod layouts;
@@ -34,6 +36,7 @@ mod receive;
 mod rendezvous;
 mod scratch;
 mod send;
+mod stamp;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -42,6 +45,7 @@ mod waiters;
 mod work;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -52,12 +56,14 @@ use self::arrival::Message;
 #[cfg(feature = "test-hooks")]
 pub use self::audit::Audit;
 use self::bundle::Bundle;
+use self::collectives::Fault;
 pub(crate) use self::credit::Credit;
 pub(crate) use self::data::{Appetite, Destination, Sink, Source, check_fit};
 use self::effects::{Garbage, Notice};
-pub(crate) use self::envelope::{Context, Pattern};
-use self::failure::Fault;
+pub(crate) use self::envelope::{Context, Envelope, Pattern};
 pub(crate) use self::frame::Label;
+use self::groups::Scope;
+pub(crate) use self::groups::{Group, Member};
 use self::link::Link;
 pub(crate) use self::link::Route;
 use self::lot::Lot;
@@ -69,6 +75,7 @@ use self::receive::Receive;
 pub(crate) use self::receive::Role;
 use self::scratch::Scratch;
 pub(crate) use self::send::Parcel;
+pub(crate) use self::stamp::{Kind, Stamp, Terms};
 pub(crate) use self::table::Key;
 use self::table::Table;
 use self::transfer::Transfer;
@@ -110,6 +117,12 @@ pub(crate) struct Core {
     /// Numbers both arrivals and postings.
     next_order: u64,
 
+    /// By the context of a communicator's messages, or of a part's notifications.
+    scopes: HashMap<Context, Scope>,
+    last_context: Context,
+    /// Those whose collectives are broken.
+    broken_scopes: usize,
+
     parts: HashMap<WindowId, Part>,
     next_window: u32,
     /// The links whose next order has found a latch taken.
@@ -140,14 +153,8 @@ pub(crate) struct Core {
     /// What operations fail with, once this endpoint has begun to close.
     closing: Option<Error>,
     ended_links: usize,
-    /// The links over which no new message can come.
-    silent_links: usize,
     /// Receives from any rank wait only for what this rank has sent to itself.
     awaits_itself: bool,
-    /// Dead peers that no wildcard receive has reported yet.
-    unreported_losses: VecDeque<PeerId>,
-    /// For each context whose collectives are broken, the first tag that is affected, and why.
-    broken: HashMap<Context, (u64, Error)>,
     /// How many buffered sends and dropped batches were lost, and why the first was.
     undelivered: Option<(usize, Error)>,
 
@@ -179,11 +186,13 @@ impl Core {
         let links = (0..).map(PeerId).zip(routes).map(|(peer, route)| {
             Link::new(route, &*transports[route.transport], peer, settings.allowance())
         });
+        let links: Vec<_> = links.collect();
+        let world = Scope::new(Arc::new(Group::world(links.len())));
         let first_serial = if settings.near_wrap { u32::MAX - 10 } else { 0 };
         Self {
             me,
             limits: Limits { eager: settings.eager_limit, buffered_bytes: settings.buffered_bytes },
-            links: links.collect(),
+            links,
             transports,
             waiters: Waiters::default(),
             sends: Table::new(first_serial),
@@ -201,6 +210,9 @@ impl Core {
             probes: Posted::default(),
             unexpected: Unexpected::default(),
             next_order: 0,
+            scopes: HashMap::from_iter([(Context::WORLD, world)]),
+            last_context: Context(first_serial << 2),
+            broken_scopes: 0,
             parts: HashMap::default(),
             next_window: first_serial,
             awaiting_latches: Vec::new(),
@@ -221,10 +233,7 @@ impl Core {
             has_had_trouble: false,
             closing: None,
             ended_links: 0,
-            silent_links: 0,
             awaits_itself: false,
-            unreported_losses: VecDeque::new(),
-            broken: HashMap::default(),
             undelivered: None,
             garbage: Vec::new(),
             notices: Vec::new(),

@@ -9,7 +9,7 @@ use super::envelope::Context;
 use super::frame::{Command, Control};
 use super::locks::LockQueue;
 use super::outbound::Asker;
-use super::{Core, Garbage};
+use super::{Core, Garbage, Group};
 use crate::memory::{Exposed, Pages};
 use crate::transport::{PeerId, Remote};
 
@@ -52,9 +52,10 @@ pub(crate) enum Reach {
 }
 
 impl Core {
-    /// Exposes `memory`, which lies in `pages`, to every rank. It is freed when the last lets go.
-    pub fn expose(&mut self, pages: Pages, memory: Exposed) -> WindowId {
-        let holders = self.peers().filter(|peer| !self.links[peer.index()].has_ended()).collect();
+    /// Exposes `memory`, which lies in `pages`, to a group. It is freed when the last member lets go.
+    pub fn expose(&mut self, pages: Pages, memory: Exposed, group: Arc<Group>) -> WindowId {
+        let members = group.members().map(|member| member.peer);
+        let holders = members.filter(|peer| !self.links[peer.index()].has_ended()).collect();
         let id = loop {
             self.next_window = self.next_window.wrapping_add(1) % WindowId::LIMIT;
             if !self.parts.contains_key(&WindowId(self.next_window)) {
@@ -63,12 +64,14 @@ impl Core {
         };
         let locks = LockQueue::default();
         self.parts.insert(id, Part { pages, memory, holders, locks, device: None, counting: 0 });
+        self.open_scope(Context::notifications(id), group);
         id
     }
 
     /// Frees a part that no other rank has heard of.
     pub fn withdraw(&mut self, window: WindowId) {
         self.garbage.extend(self.parts.remove(&window).map(|part| Garbage::Pages(part.pages)));
+        self.close_scope(Context::notifications(window));
     }
 
     /// Whether any rank may still send orders about a window of this one's.
@@ -150,7 +153,7 @@ impl Core {
             && let Some(Part { pages, .. }) = self.parts.remove(&window)
         {
             self.garbage.push(Garbage::Pages(pages));
-            self.discard_messages(Context::notifications(window));
+            self.close_scope(Context::notifications(window));
         }
     }
 

@@ -171,9 +171,12 @@ impl Core {
             self.burn(status.len());
         }
         self.unstall_receive(key, source);
-        let is_wildcard = self.receives.remove(key).pattern.source.is_none();
-        if is_wildcard && matches!(result, Err(Error::PeerLost { .. })) {
-            self.unreported_losses.retain(|&peer| peer != source);
+        let pattern = self.receives.remove(key).pattern;
+        if pattern.source.is_none()
+            && matches!(result, Err(Error::PeerLost { .. }))
+            && let Some(scope) = self.scopes.get_mut(&pattern.context)
+        {
+            scope.unreported_losses.retain(|&peer| peer != source);
         }
         Some(result.map(|()| status))
     }

@@ -16,8 +16,8 @@ use super::frame::{Control, Data, Offer, Violation};
 use super::send::{Parcel, Stage};
 use super::table::Key;
 use super::{Core, Job};
-use crate::Error;
 use crate::transport::PeerId;
+use crate::{Error, Result};
 
 /// What goes right behind an announcement, on the chance that its receive is waiting: about as much
 /// as can be copied before the grant is back. A receiver that is not ready drops it and asks again.
@@ -130,12 +130,13 @@ impl Core {
         Ok(())
     }
 
-    pub(super) fn on_ack(&mut self, peer: PeerId, key: Key) {
+    /// Completes a send that its receiver has finished with, or has declined.
+    pub(super) fn on_ack(&mut self, peer: PeerId, key: Key, result: Result<()>) {
         if let Some(send) = self.sends.get_mut(key)
             && send.parcel.peer == peer
             && matches!(send.stage, Stage::Announced | Stage::Withdrawing(_))
         {
-            self.finish_send(key, Ok(()));
+            self.finish_send(key, result);
         }
     }
 }

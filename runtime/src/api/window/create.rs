@@ -9,12 +9,11 @@ use telpher_datatype::{Plain, Signature};
 use super::turn::Turn;
 use super::{Part, Parts, Window};
 use crate::api::Communicator;
-use crate::api::collective::Collective;
+use crate::api::collectives::Collective;
 use crate::api::shared::Shared;
-use crate::driver::Driven;
 use crate::memory::{Exposed, Pages, Rights};
-use crate::protocol::WindowId;
-use crate::transport::{PeerId, Remote};
+use crate::protocol::{Kind, WindowId};
+use crate::transport::Remote;
 use crate::{Error, Result};
 
 /// Pinning more than this takes over 100 µs, and is done off the runtime's threads.
@@ -82,7 +81,7 @@ pub(super) async fn create<T: Plain>(
     len: usize,
     rights: Rights,
 ) -> Result<Window<T>> {
-    let collective = Collective::start(world)?;
+    let collective = Collective::start(world, Kind::Window)?;
     let (serial, is_lent) = (collective.serial(), false);
     let mut parts = Parts { world: world.clone(), parts: Vec::new(), serial, is_lent };
     parts.parts.resize_with(world.size(), || None);
@@ -115,12 +114,12 @@ impl Parts {
         let is_counters = rights == Rights::Atomic;
         let (id, is_counted_by_device, reach) = endpoint.with(|core| {
             core.refusal(*me)?;
-            let id = core.expose(pages, memory.clone());
+            let id = core.expose(pages, memory.clone(), self.world.membership.group.clone());
             let is_counted_by_device = is_counters && core.count_by_device(id);
             Ok::<_, Error>((id, is_counted_by_device, core.reach_mapped(*me, id, memory)))
         })?;
-        let (peer, turn) = (*me, Turn::default());
-        self.parts[me.index()] = Some(Part { peer, id, len, reach, is_counted_by_device, turn });
+        let (rank, peer, turn) = (self.world.rank(), *me, Turn::default());
+        self.parts[rank] = Some(Part { rank, peer, id, len, reach, is_counted_by_device, turn });
         endpoint.appoint_deputy().inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;
         let element = Signature::of::<T>();
         Ok(Card { id, len, element, is_counters, is_counted_by_device, remote: None })
@@ -136,20 +135,18 @@ impl Parts {
         let (endpoint, me, size) =
             (&self.world.shared.endpoint, self.world.rank(), self.world.size());
         for rank in (1..size).map(|distance| (me + distance) % size) {
+            let peer = self.world.member(rank)?.peer;
             let card = own.map_or([0; Card::BYTES], |card| {
-                let remote =
-                    endpoint.with(|core| core.window_address(card.id, PeerId(rank as u32)));
+                let remote = endpoint.with(|core| core.window_address(card.id, peer));
                 Card { remote, ..*card }.encode()
             });
-            Driven::new(endpoint, collective.send(rank, 0, &card)).await?;
+            collective.send(rank, &card[..], 0..Card::BYTES).await?;
         }
         for rank in (1..size).map(|distance| (me + size - distance) % size) {
             let mut bytes = [0; Card::BYTES];
-            let status = Driven::new(endpoint, collective.receive(rank, 0, &mut bytes)).await?;
-            if status.len() != Card::BYTES {
-                return Err(Collective::mismatch(rank));
-            }
-            let mut refuse = |cause| _ = refusal.get_or_insert(Error::Collective { rank, cause });
+            collective.receive(rank, &mut bytes[..], 0..Card::BYTES).await?;
+            let mut refuse =
+                |cause: &str| _ = refusal.get_or_insert(collective.disagreement(rank, cause));
             let Some(card) = Card::decode(&bytes) else {
                 refuse("has no memory for its part");
                 continue;
@@ -160,12 +157,13 @@ impl Parts {
                 refuse("names another element type");
             }
             let Card { id, len, is_counted_by_device, .. } = card;
-            let (peer, turn) = (PeerId(rank as u32), Turn::default());
+            let (peer, turn) = (self.world.member(rank)?.peer, Turn::default());
             let reach = endpoint.with(|core| {
                 let remote = card.remote.filter(|_| !is_counted_by_device || core.counts_at(peer));
                 core.reach(peer, id, remote, len)
             });
-            self.parts[rank] = Some(Part { peer, id, len, reach, is_counted_by_device, turn });
+            self.parts[rank] =
+                Some(Part { rank, peer, id, len, reach, is_counted_by_device, turn });
         }
         Ok(())
     }

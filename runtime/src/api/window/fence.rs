@@ -7,9 +7,9 @@ use telpher_datatype::Plain;
 
 use super::Window;
 use crate::api::Communicator;
-use crate::api::collective::Collective;
+use crate::api::collectives::Collective;
 use crate::driver::{Driven, Operation};
-use crate::protocol::{Core, Key, Sink, WaiterId};
+use crate::protocol::{Core, Key, Kind, Sink, WaiterId};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -49,7 +49,7 @@ impl<T: Plain> Window<T> {
     /// # Cancel safety
     /// Not cancel safe, as [`Communicator::barrier`].
     pub async fn fence(&self) -> Result<()> {
-        let collective = Collective::start(&self.parts.world)?;
+        let collective = Collective::start(&self.parts.world, Kind::Fence)?;
         let result = self.settle(&collective, Purpose::Fence, true).await;
         collective.finish(result.map(drop))
     }
@@ -78,7 +78,7 @@ impl<T: Plain> Window<T> {
     pub async fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         const { assert!(align_of::<T>() <= 4096, "a part is aligned to a page at most") };
         let world = self.parts.world.clone();
-        let collective = Collective::start(&world)?;
+        let collective = Collective::start(&world, Kind::Lend)?;
         let is_alone = self.set_lent(true);
         let outcome = match self.settle(&collective, Purpose::Lend, is_alone).await {
             Ok(Some(rank)) => Ok(Err(Error::WindowInUse { rank })),
@@ -112,7 +112,7 @@ impl<T: Plain> Window<T> {
     ) -> Result<Option<usize>> {
         flush(&self.parts.world).await?;
         let subject = self.parts.serial << 2 | purpose as u64;
-        collective.agree(u8::from(matches!(purpose, Purpose::Return)), subject, is_ready).await
+        collective.agree(subject, is_ready).await
     }
 }
 

@@ -3,9 +3,9 @@
 use telpher_datatype::Plain;
 use tokio::task::coop;
 
-use super::Target;
 use super::mapped::{Mapped, Patience};
 use super::target::nowhere;
+use super::{Part, Target};
 use crate::Result;
 use crate::driver::{Driven, Endpoint, Operation, charge_for_copying, may_go_on};
 use crate::protocol::{Core, Key, Pause, Sink, Source, Span, WaiterId};
@@ -17,14 +17,14 @@ pub(super) struct Lots(Vec<Option<Key>>);
 impl Lots {
     #[inline(always)]
     fn get<T>(&self, target: Target<'_, T>) -> Option<Key> {
-        *self.0.get(target.part.peer.index())?
+        *self.0.get(target.part.rank)?
     }
 
     pub fn open<T>(&mut self, target: Target<'_, T>) -> Key {
-        let (peer, window) = (target.part.peer, target.part.id);
-        self.0.resize(self.0.len().max(peer.index() + 1), None);
+        let Part { rank, peer, id: window, .. } = *target.part;
+        self.0.resize(self.0.len().max(rank + 1), None);
         let open = || target.shared.endpoint.with(|core| core.open_lot(peer, window));
-        *self.0[peer.index()].get_or_insert_with(open)
+        *self.0[rank].get_or_insert_with(open)
     }
 
     /// The target's memory, if an operation can go straight there and overtake nothing.

@@ -79,6 +79,8 @@ struct Parts {
 
 /// One rank's part of a window.
 struct Part {
+    /// In the window's communicator.
+    rank: usize,
     peer: PeerId,
     id: WindowId,
     /// In bytes.
@@ -171,14 +173,14 @@ impl<T: Plain> Window<T> {
         rank: usize,
         tag: impl TagPattern,
     ) -> impl Future<Output = Result<Status>> + Send {
-        let (source, tag) = (self.parts.world.shared.peer(rank), tag.tag());
-        async move { self.local().0.notification(Some(source?), tag).await }
+        let (source, tag) = (self.parts.world.member(rank), tag.tag());
+        async move { self.local().0.notification(Some(source?.peer), tag).await }
     }
 
     #[inline]
     fn local(&self) -> (Target<'_, T>, &Exposed) {
         let shared = &self.parts.world.shared;
-        match &self.parts.parts[shared.me.index()] {
+        match &self.parts.parts[self.parts.world.rank()] {
             Some(part @ Part { reach: Reach::Mapped(memory, _), .. }) => {
                 (Target::new(shared, part, self.base), memory)
             }

@@ -160,7 +160,7 @@ impl<T: Plain> Target<'_, T> {
     }
 
     pub(super) fn out_of_bounds(self, at: usize, count: usize) -> Error {
-        Error::OutOfBounds { rank: self.part.peer.index(), at, count, len: self.len() }
+        Error::OutOfBounds { rank: self.part.rank, at, count, len: self.len() }
     }
 }
 

@@ -52,7 +52,7 @@ impl<'a, T: Plain> Target<'a, T> {
 
     /// The rank that holds this part.
     pub fn rank(self) -> usize {
-        self.part.peer.index()
+        self.part.rank
     }
 
     /// The number of values in this part.
@@ -208,6 +208,6 @@ impl<T> Copy for Target<'_, T> {}
 
 impl<T: Plain> fmt::Debug for Target<'_, T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Target").field("rank", &self.part.peer.0).field("len", &self.len()).finish()
+        f.debug_struct("Target").field("rank", &self.part.rank).field("len", &self.len()).finish()
     }
 }

@@ -85,7 +85,7 @@ pub fn pages(len: usize, is_window: bool) -> Pages {
 pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
     let pages = pages(Exposed::footprint(len), true);
     let memory = Exposed::new(pages.block.mapping().clone(), len);
-    (core.expose(pages, memory.clone()), memory)
+    (core.expose(pages, memory.clone(), core.world()), memory)
 }
 
 impl Network {

@@ -1,0 +1,97 @@
+//! The barrier, by dissemination: in step `k` each rank signals the one `2^k` places after it.
+
+use super::Collective;
+use super::memory::Span;
+use super::team::{Order, Team};
+use super::tree::Tree;
+#[cfg(doc)]
+use crate::Error;
+use crate::protocol::Kind;
+use crate::{Communicator, Result};
+
+impl Communicator {
+    /// Waits until every rank has entered the barrier.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let ranks = telpher::in_process(2)?;
+    /// tokio::try_join!(ranks[0].barrier(), ranks[1].barrier())?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// These hold for every collective.
+    /// - [`Error::CollectiveBusy`] if this rank is in another one on this communicator. That does no harm,
+    ///   but after any other error the communicator's collectives fail on every rank.
+    /// - [`Error::PeerLost`] or [`Error::PeerClosed`] if a rank has gone.
+    /// - [`Error::Collective`] if ranks disagree on the operation, root, length or type.
+    /// - [`Error::Arguments`] or [`Error::NoSuchRank`] if this rank's own arguments do not fit.
+    /// - [`Error::CollectiveAbandoned`] if another rank has given up.
+    ///
+    /// # Cancel safety
+    /// Not cancel safe. Once a collective is dropped midway, the communicator's collectives fail on every
+    /// rank with [`Error::CollectiveAbandoned`]. Its messages and windows go on working, as do other
+    /// communicators.
+    pub async fn barrier(&self) -> Result<()> {
+        let collective = Collective::start(self, Kind::Barrier)?;
+        let result = collective.barrier().await;
+        collective.finish(result)
+    }
+}
+
+impl Collective<'_> {
+    #[inline]
+    pub(in crate::api) async fn barrier(&self) -> Result<()> {
+        let Some(hosts) = self.hosts(Order::Any) else {
+            return self.disseminate(self.everyone()).await;
+        };
+        Box::pin(self.barrier_by_host(hosts.local(), hosts.leaders())).await
+    }
+
+    #[inline]
+    async fn disseminate(&self, team: Team<'_>) -> Result<()> {
+        for distance in team.doublings() {
+            let (to, from) = (team.rank(team.after(distance)), team.rank(team.before(distance)));
+            self.swap((to, &[]), (from, &mut [])).await?;
+        }
+        Ok(())
+    }
+
+    async fn barrier_by_host(&self, local: Team<'_>, leaders: Option<Team<'_>>) -> Result<()> {
+        let tree = Tree::new(local, 0);
+        for subtree in tree.subtrees().rev() {
+            self.receive(local.rank(subtree.start), &mut [][..], Span::default()).await?;
+        }
+        if let Some(parent) = tree.parent {
+            self.swap((parent, &[]), (parent, &mut [])).await?;
+        } else if let Some(leaders) = leaders {
+            self.disseminate(leaders).await?;
+        }
+        for subtree in tree.subtrees() {
+            self.send(local.rank(subtree.start), &[][..], Span::default()).await?;
+        }
+        Ok(())
+    }
+
+    /// A barrier that only ranks with the same `subject` pass. Returns the lowest world rank that was not
+    /// ready, if any.
+    pub(in crate::api) async fn agree(
+        &self,
+        subject: u64,
+        is_ready: bool,
+    ) -> Result<Option<usize>> {
+        let mut lowest = if is_ready { u64::MAX } else { self.world.shared.me.0.into() };
+        let team = self.everyone();
+        for distance in team.doublings() {
+            let (to, from) = (team.after(distance), team.before(distance));
+            let (ours, mut theirs) = ([subject, lowest].map(u64::to_le_bytes), [[0; 8]; 2]);
+            self.swap((to, ours.as_flattened()), (from, theirs.as_flattened_mut())).await?;
+            if theirs[0] != ours[0] {
+                let cause = format!("is in the `{}` of another window", self.stamp.name());
+                return Err(self.disagreement(from, cause));
+            }
+            lowest = lowest.min(u64::from_le_bytes(theirs[1]));
+        }
+        Ok((lowest != u64::MAX).then_some(lowest as usize))
+    }
+}

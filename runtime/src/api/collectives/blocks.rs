@@ -1,0 +1,107 @@
+//! How a buffer is cut into one block for each rank.
+
+use std::ops::Range;
+
+use telpher_datatype::{Datatype, Element};
+
+use super::Collective;
+use super::memory::Span;
+use super::team::Team;
+use crate::Result;
+
+/// Blocks that follow each other, in packed bytes.
+#[derive(Clone, Copy)]
+pub(in crate::api) enum Blocks<'a> {
+    /// `count` blocks from `start` on, which share `len` bytes as evenly as whole `unit`s allow.
+    Even { start: usize, len: usize, unit: usize, count: usize },
+    /// Where each begins, and where the last ends.
+    Listed(&'a [usize]),
+}
+
+impl Blocks<'_> {
+    /// `count` blocks of `len` bytes each.
+    pub fn equal(count: usize, len: usize) -> Self {
+        Self::shares(0..count * len, len, count)
+    }
+
+    pub(super) fn shares(run: Range<usize>, unit: usize, count: usize) -> Self {
+        Self::Even { start: run.start, len: run.len(), unit: unit.max(1), count }
+    }
+
+    pub(super) fn start(self, block: usize) -> usize {
+        match self {
+            Self::Even { start, len, unit, count } => {
+                let (each, over) = (len / unit / count, len / unit % count);
+                start + (each * block + over.min(block)) * unit
+            }
+            Self::Listed(starts) => starts[block],
+        }
+    }
+
+    pub fn get(self, block: usize) -> Range<usize> {
+        self.run(block..block + 1)
+    }
+
+    pub(super) fn run(self, blocks: Range<usize>) -> Range<usize> {
+        self.start(blocks.start)..self.start(blocks.end)
+    }
+
+    /// The blocks of the places at these `distances` after this rank's, round the ring of a team.
+    pub(super) fn around(self, team: Team<'_>, distances: Range<usize>) -> Span {
+        let first = team.after(distances.start);
+        let end = first + distances.len();
+        let (head, tail) = (first..end.min(team.size), 0..end.saturating_sub(team.size));
+        Span::wrapped(self.run(head), self.run(tail))
+    }
+}
+
+/// How the arguments of a collective say that a buffer is cut.
+#[derive(Clone, Copy)]
+pub(super) enum Cut<'a> {
+    Equal,
+    /// So many values for each rank, of so many packed bytes each.
+    Counts(&'a [usize], usize),
+}
+
+impl<'a> Cut<'a> {
+    pub fn counts<T: Element>(counts: &'a [usize]) -> Self {
+        Self::Counts(counts, Datatype::of::<T>().size())
+    }
+}
+
+impl Collective<'_> {
+    /// Cuts the `len` bytes of the argument called `name`. `starts` is memory for the result.
+    pub(super) fn cut<'a>(
+        &self,
+        (name, len): (&str, usize),
+        cut: Cut<'_>,
+        starts: &'a mut Vec<usize>,
+    ) -> Result<Blocks<'a>> {
+        let size = self.world.size();
+        let Cut::Counts(counts, unit) = cut else {
+            self.require(len.is_multiple_of(size), || {
+                format!("the {len} bytes of `{name}` do not divide among {size} ranks")
+            })?;
+            return Ok(Blocks::equal(size, len / size));
+        };
+        self.require(counts.len() == size, || {
+            format!("there are {} counts for `{name}`, and {size} ranks", counts.len())
+        })?;
+        let total: u128 = counts.iter().map(|&count| count as u128).sum();
+        self.require(total.checked_mul(unit as u128) == Some(len as u128), || {
+            format!(
+                "the counts add up to {total} values of {unit} bytes, and `{name}` has {len} bytes"
+            )
+        })?;
+        starts.push(0);
+        counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count * unit));
+        Ok(Blocks::Listed(starts))
+    }
+}
+
+/// A number that depends on each of `values` and on their order, and is the same on every rank.
+pub(in crate::api) fn digest(values: impl IntoIterator<Item = usize>) -> usize {
+    values
+        .into_iter()
+        .fold(1, |digest: usize, value| digest.wrapping_mul(1_000_003).wrapping_add(value))
+}

@@ -1,0 +1,203 @@
+//! How a reduction combines two values: a built-in operation, or the user's function.
+
+use telpher_datatype::derived::reduce_bytes_with;
+use telpher_datatype::{Op, Plain, Reducible, Reduction};
+
+use self::sealed::{Fold, Side};
+use super::memory::{Load, PIECE, Store};
+use super::team::Order;
+use crate::Result;
+use crate::driver::pause_after_copying;
+
+/// The operation of a reduction: an [`Op`], or a function `Fn(T, T) -> T`.
+///
+/// A function must be associative, and need not be commutative: its first argument always comes from lower
+/// ranks than its second. A closure has to name the types of its arguments.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// # let world = telpher::in_process(1)?.remove(0);
+/// // Composes the maps x -> a x + b of all ranks, in rank order.
+/// let then = |[a, b]: [f64; 2], [c, d]: [f64; 2]| [c * a, c * b + d];
+/// let mut whole = [[0.0; 2]];
+/// world.allreduce(then, &[[2.0, 1.0]], &mut whole).await?;
+/// # assert_eq!(whole, [[2.0, 1.0]]);
+/// # Ok(()) }
+/// ```
+#[diagnostic::on_unimplemented(
+    note = "a reduction takes an `Op` for numbers, or a function such as `|a: {T}, b: {T}| ...`"
+)]
+pub trait Combine<T>: Fold<T> {}
+
+impl<T: Reducible> Combine<T> for Op {}
+impl<T: Plain, F: Fn(T, T) -> T + Send + Sync> Combine<T> for F {}
+
+pub(super) mod sealed {
+    use super::{Op, Reduction, Result};
+
+    /// Where the ranks behind a partial result are, beside those behind the one that takes it in.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum Side {
+        Lower,
+        Higher,
+    }
+
+    pub trait Fold<T>: Send + Sync {
+        fn op(&self) -> Option<Op> {
+            None
+        }
+
+        /// The kernel, if the operation is built in and commutes.
+        fn kernel(&self) -> Result<Option<Reduction>> {
+            Ok(None)
+        }
+
+        /// Does what there is no kernel for, on whole values.
+        fn fold(&self, into: &mut [u8], other: &[u8], side: Side);
+    }
+}
+
+impl<T: Reducible> Fold<T> for Op {
+    #[inline]
+    fn op(&self) -> Option<Op> {
+        Some(*self)
+    }
+
+    #[inline]
+    fn kernel(&self) -> Result<Option<Reduction>> {
+        Ok((*self != Op::Replace).then(|| Reduction::of::<T>(*self)).transpose()?)
+    }
+
+    fn fold(&self, into: &mut [u8], other: &[u8], side: Side) {
+        if side == Side::Higher {
+            into.copy_from_slice(other);
+        }
+    }
+}
+
+impl<T: Plain, F: Fn(T, T) -> T + Send + Sync> Fold<T> for F {
+    fn fold(&self, into: &mut [u8], other: &[u8], side: Side) {
+        match side {
+            Side::Lower => reduce_bytes_with(into, other, |ours, theirs| self(theirs, ours)),
+            Side::Higher => reduce_bytes_with(into, other, self),
+        }
+    }
+}
+
+/// An operation with its type erased.
+#[derive(Clone, Copy)]
+pub(super) struct Combiner<'a> {
+    /// The bytes of a value, or 1 if it has none.
+    pub unit: usize,
+    pub kernel: Option<Reduction>,
+    pub fold: &'a (dyn Fn(&mut [u8], &[u8], Side) + Sync),
+}
+
+impl Combiner<'_> {
+    pub fn order(&self) -> Order {
+        if self.kernel.is_some() { Order::Any } else { Order::ByRank }
+    }
+
+    /// Combines `other` into `into`, and lets other tasks run meanwhile.
+    #[inline]
+    pub async fn combine(&self, into: &mut [u8], other: &[u8], side: Side) {
+        if into.len() <= PIECE {
+            return self.combine_now(into, other, side);
+        }
+        let piece = PIECE.next_multiple_of(self.unit);
+        for (into, other) in into.chunks_mut(piece).zip(other.chunks(piece)) {
+            self.combine_now(into, other, side);
+            pause_after_copying(other.len()).await;
+        }
+    }
+
+    #[inline]
+    fn combine_now(&self, into: &mut [u8], other: &[u8], side: Side) {
+        match self.kernel {
+            Some(kernel) => apply(kernel, into, other),
+            None => (self.fold)(into, other, side),
+        }
+    }
+}
+
+#[inline]
+fn apply(kernel: Reduction, into: &mut [u8], other: &[u8]) {
+    kernel.apply(into, other).expect("both are as many whole values");
+}
+
+/// A partial result that a kernel combines messages into as they arrive, straight from their frames. A user's
+/// function cannot do that, since the rank is locked meanwhile.
+pub(super) struct Fused<'a> {
+    kernel: Reduction,
+    /// This rank's input, if `partial` does not hold it yet.
+    input: Option<&'a [u8]>,
+    partial: &'a mut [u8],
+    /// The first bytes of a value that the end of a frame has cut.
+    cut: [u8; 16],
+}
+
+impl<'a> Fused<'a> {
+    pub fn new(kernel: Reduction, input: Option<&'a [u8]>, partial: &'a mut [u8]) -> Self {
+        Self { kernel, input, partial, cut: [0; _] }
+    }
+
+    fn combine(&mut self, at: usize, values: &[u8]) {
+        let into = &mut self.partial[at..][..values.len()];
+        if let Some(input) = self.input {
+            into.copy_from_slice(&input[at..][..values.len()]);
+        }
+        apply(self.kernel, into, values);
+    }
+}
+
+impl Load for Fused<'_> {
+    fn load(&self, at: usize, out: &mut [u8]) {
+        self.input.unwrap_or(self.partial).load(at, out);
+    }
+
+    fn bytes(&self) -> Option<&[u8]> {
+        Some(self.input.unwrap_or(self.partial))
+    }
+}
+
+impl Store for Fused<'_> {
+    fn store(&mut self, at: usize, bytes: &[u8]) {
+        let size = self.kernel.operand().size();
+        let (head, rest) = bytes.split_at((at.next_multiple_of(size) - at).min(bytes.len()));
+        let (whole, tail) = rest.split_at(rest.len() - rest.len() % size);
+        self.cut[at % size..][..head.len()].copy_from_slice(head);
+        if at % size + head.len() == size {
+            let value = self.cut;
+            self.combine(at - at % size, &value[..size]);
+        }
+        self.combine(at + head.len(), whole);
+        self.cut[..tail.len()].copy_from_slice(tail);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use telpher_datatype::{Located, bytes_of, bytes_of_mut};
+
+    use super::*;
+
+    #[test]
+    fn values_that_frames_cut_anywhere_are_combined_whole() {
+        let values =
+            |factor: u32| [1, 2, 3, 4].map(|i| Located::new(factor * i % 7, factor.into()));
+        let (ours, theirs) = (values(2), values(3));
+        let mut expected = ours;
+        telpher_datatype::reduce(Op::Max, &mut expected, &theirs).unwrap();
+
+        let kernel = Reduction::of::<Located<u32>>(Op::Max).unwrap();
+        for frame in 1..=size_of_val(&ours) {
+            for (input, mut partial) in [(None, ours), (Some(bytes_of(&ours)), values(5))] {
+                let mut fused = Fused::new(kernel, input, bytes_of_mut(&mut partial));
+                for (index, bytes) in bytes_of(&theirs).chunks(frame).enumerate() {
+                    fused.store(index * frame, bytes);
+                }
+                assert_eq!(partial, expected, "frames of {frame} bytes");
+            }
+        }
+    }
+}

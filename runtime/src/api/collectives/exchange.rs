@@ -1,0 +1,294 @@
+//! One step of a collective: a send, a receive, or both at once.
+
+use std::ops::Range;
+
+use telpher_datatype::Signature;
+
+use super::Collective;
+use super::memory::{Apart, Load, Span, Store};
+use crate::driver::{Driven, Operation};
+use crate::protocol::{
+    Appetite, Core, Destination, Envelope, Key, Label, Parcel, Pattern, Role, Sink, Source,
+    WaiterId,
+};
+use crate::{Result, Status};
+
+/// The other rank of a message, and where its bytes are.
+pub(in crate::api) type Leg = Option<(usize, Span)>;
+
+impl Collective<'_> {
+    /// Sends one part of `memory` while it receives another.
+    #[inline]
+    pub(in crate::api) fn exchange<M: Load + Store>(
+        &self,
+        memory: M,
+        to: Leg,
+        from: Leg,
+    ) -> impl Future<Output = Result<()>> {
+        let exchange =
+            Exchange { collective: self, memory, send: Half::new(to), receive: Half::new(from) };
+        Driven::new(&self.world.shared.endpoint, exchange)
+    }
+
+    /// Sends all of `ours` while it fills `theirs`.
+    #[inline]
+    pub(in crate::api) fn swap(
+        &self,
+        (to, ours): (usize, &[u8]),
+        (from, theirs): (usize, &mut [u8]),
+    ) -> impl Future<Output = Result<()>> {
+        let (to, from) = ((to, (0..ours.len()).into()), (from, (0..theirs.len()).into()));
+        self.exchange(Apart(ours, theirs), Some(to), Some(from))
+    }
+
+    #[inline]
+    pub(in crate::api) fn send(
+        &self,
+        to: usize,
+        memory: impl Load,
+        span: impl Into<Span>,
+    ) -> impl Future<Output = Result<()>> {
+        self.exchange(Apart(memory, &mut [][..]), Some((to, span.into())), None)
+    }
+
+    #[inline]
+    pub(in crate::api) fn receive(
+        &self,
+        from: usize,
+        memory: impl Store,
+        span: impl Into<Span>,
+    ) -> impl Future<Output = Result<()>> {
+        self.exchange(Apart(&[][..], memory), None, Some((from, span.into())))
+    }
+
+    /// Copies a run of `memory` from one rank to another. It does nothing on the rest, or if the two are one.
+    pub(super) async fn hand_over(
+        &self,
+        from: usize,
+        to: usize,
+        memory: impl Load + Store,
+        run: Range<usize>,
+    ) -> Result<()> {
+        match self.world.rank() {
+            me if me == from && me != to => self.send(to, memory, run).await,
+            me if me == to && me != from => self.receive(from, memory, run).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// A message of `len` bytes to `rank`.
+    #[inline]
+    pub(in crate::api) fn parcel(&self, rank: usize, len: usize) -> Parcel {
+        let member = self.world.membership.group.member(rank);
+        let (context, signature) = (member.context.internal(), self.signature);
+        let label = Label { context, tag: self.stamp.0, signature };
+        Parcel { peer: member.peer, label, len, synchronous: false, replayable: true }
+    }
+
+    /// What accepts the next message from `rank`.
+    #[inline]
+    pub(in crate::api) fn pattern(&self, rank: usize) -> Pattern {
+        let source = Some(self.world.membership.group.member(rank).peer);
+        Pattern { context: self.world.context.internal(), source, tag: Some(self.stamp.0) }
+    }
+
+    /// Tells the core which collective this rank is in, before any of its messages is posted.
+    #[inline]
+    pub(in crate::api) fn enter(&self, core: &mut Core) {
+        core.enter_collective(self.world.context, self.stamp);
+    }
+
+    /// Fails if it has become clear that the collective cannot finish.
+    #[inline]
+    pub(in crate::api) fn check(&self, core: &Core) -> Result<()> {
+        core.check_collective(self.world.context, self.stamp)
+    }
+
+    #[cold]
+    fn wrong_elements(&self, rank: usize, theirs: Signature) -> crate::Error {
+        let (name, ours) = (self.stamp.name(), self.signature);
+        self.disagreement(rank, format!("has {theirs} in `{name}`, where this rank has {ours}"))
+    }
+}
+
+struct Exchange<'a, M> {
+    collective: &'a Collective<'a>,
+    memory: M,
+    send: Half,
+    receive: Half,
+}
+
+struct Half {
+    rank: usize,
+    span: Span,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    New,
+    Posted(Key),
+    Done,
+}
+
+impl Half {
+    #[inline]
+    fn new(leg: Leg) -> Self {
+        let stage = if leg.is_some() { Stage::New } else { Stage::Done };
+        let (rank, span) = leg.unwrap_or_default();
+        Self { rank, span, stage }
+    }
+}
+
+impl<M: Load + Store> Exchange<'_, M> {
+    #[inline]
+    fn parcel(&self) -> Parcel {
+        self.collective.parcel(self.send.rank, self.send.span.len())
+    }
+
+    #[inline]
+    fn is_done(&self) -> bool {
+        self.send.stage == Stage::Done && self.receive.stage == Stage::Done
+    }
+
+    #[inline]
+    fn advance(&mut self, core: &mut Core) -> Result<()> {
+        if let Stage::Posted(key) = self.send.stage
+            && let Some(result) = core.step_send(key, self)
+        {
+            self.send.stage = Stage::Done;
+            result?;
+        }
+        if let Stage::Posted(key) = self.receive.stage
+            && let Some(result) = core.step_receive(key, self)
+        {
+            self.receive.stage = Stage::Done;
+            result?;
+        }
+        Ok(())
+    }
+}
+
+impl<M: Load> Source for Exchange<'_, M> {
+    #[inline]
+    fn ready(&self, offset: usize) -> usize {
+        self.send.span.len() - offset
+    }
+
+    #[inline]
+    fn pack(&self, offset: usize, out: &mut [u8]) {
+        self.send.span.visit(offset, out.len(), |at, run| self.memory.load(at, &mut out[run]));
+    }
+
+    fn as_bytes(&self) -> Option<&[u8]> {
+        Some(&self.memory.bytes()?[self.send.span.as_one_run()?])
+    }
+}
+
+impl<M: Store> Destination for Exchange<'_, M> {
+    #[inline]
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        let Half { rank, ref span, .. } = self.receive;
+        if !message.signature().agrees(self.collective.signature) {
+            Err(self.collective.wrong_elements(rank, message.signature()))
+        } else if message.len() == span.len() || span.is_limit && message.len() < span.len() {
+            Ok(())
+        } else {
+            Err(self.collective.wrong_length(rank, message.len(), span.len()))
+        }
+    }
+
+    #[inline]
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self.receive.span.visit(offset, bytes.len(), |at, run| self.memory.store(at, &bytes[run]));
+    }
+
+    /// No collective offers its memory to be read.
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+}
+
+impl<M: Store> Sink for Exchange<'_, M> {
+    #[inline]
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
+        let is_taken = (self.send.stage, self.receive.stage) == (Stage::Done, Stage::New)
+            && self.collective.pattern(self.receive.rank).accepts(envelope)
+            && self.prepare(&status).is_ok();
+        if is_taken {
+            self.unpack(0, payload);
+            self.receive.stage = Stage::Done;
+        }
+        is_taken
+    }
+
+    #[inline]
+    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+        Some(self)
+    }
+
+    #[inline]
+    fn received(&mut self, _member: u32, _status: Status) -> Appetite {
+        self.receive.stage = Stage::Done;
+        Appetite::Step
+    }
+}
+
+impl<M: Load + Store> Operation for Exchange<'_, M> {
+    type Output = Result<()>;
+
+    #[inline]
+    fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
+        self.collective.enter(core);
+        if let Err(error) = self.collective.check(core) {
+            return Some(Err(error));
+        }
+        if self.send.stage == Stage::New && core.try_send(&self.parcel(), self) {
+            self.send.stage = Stage::Done;
+        }
+        self.heard()
+    }
+
+    #[inline]
+    fn listens(&self) -> bool {
+        self.send.stage == Stage::Done
+    }
+
+    #[inline]
+    fn heard(&mut self) -> Option<Result<()>> {
+        self.is_done().then_some(Ok(()))
+    }
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.collective.enter(core);
+        if self.send.stage == Stage::New {
+            self.send.stage = Stage::Posted(core.post_send(self.parcel(), self, waiter.into()));
+        }
+        if self.receive.stage == Stage::New {
+            let pattern = self.collective.pattern(self.receive.rank);
+            let key = core.post_receive(pattern, Role::Receive, None, waiter.into());
+            self.receive.stage = Stage::Posted(key);
+        }
+    }
+
+    #[inline]
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        let advanced = self.advance(core);
+        if advanced.is_ok() && self.is_done() {
+            return Some(Ok(()));
+        }
+        // What broke the collective says more than what then became of a message.
+        let error = self.collective.check(core).and(advanced).err()?;
+        self.cancel(core);
+        Some(Err(error))
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        if let Stage::Posted(key) = std::mem::replace(&mut self.send.stage, Stage::Done) {
+            core.cancel_send(key);
+        }
+        if let Stage::Posted(key) = std::mem::replace(&mut self.receive.stage, Stage::Done) {
+            core.cancel_receive(key);
+        }
+    }
+}

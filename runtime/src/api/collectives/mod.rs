@@ -1,0 +1,145 @@
+//! Collectives, built on sends and receives in their communicator's internal context.
+//!
+//! This file has what they all share: their turn, their stamp, and what a failure does to later ones.
+//! The algorithms run on a [`Team`](team::Team), so that those for several hosts are made of those for one.
+
+mod allgather;
+mod alltoall;
+mod barrier;
+mod blocks;
+mod broadcast;
+mod combine;
+mod exchange;
+mod gather;
+mod memory;
+mod records;
+mod reduce;
+mod reduce_scatter;
+mod reductions;
+mod scan;
+mod team;
+mod tree;
+mod values;
+
+use futures::lock::{Mutex, MutexGuard};
+use telpher_datatype::Signature;
+
+pub(super) use self::blocks::{Blocks, digest};
+pub use self::combine::Combine;
+pub(super) use self::memory::copy;
+pub(super) use self::team::Hosts;
+pub use self::values::{InPlace, Values, ValuesMut};
+use super::Communicator;
+use crate::protocol::{Kind, Stamp, Terms};
+use crate::{Error, Result};
+
+/// A communicator's collectives, of which one runs at a time.
+#[derive(Default)]
+pub(super) struct Collectives(Mutex<State>);
+
+#[derive(Default)]
+struct State {
+    started: u64,
+    /// Why an earlier one did not finish. The ranks no longer agree on where they are.
+    broken: Option<Box<Error>>,
+}
+
+impl Collectives {
+    /// A stamp of the next one, unless the other ranks have been told that there will be none.
+    pub fn next(&mut self) -> Option<Stamp> {
+        let State { started, broken } = self.0.get_mut();
+        broken.is_none().then(|| Stamp::new(*started + 1, Kind::Barrier.into()))
+    }
+}
+
+/// A collective that is running. Dropping it unfinished breaks the communicator's collectives, here
+/// and on every other rank.
+pub(super) struct Collective<'a> {
+    pub world: &'a Communicator,
+    pub stamp: Stamp,
+    /// Of the elements that it moves.
+    signature: Signature,
+    state: MutexGuard<'a, State>,
+    has_succeeded: bool,
+}
+
+impl<'a> Collective<'a> {
+    #[inline]
+    pub fn start(world: &'a Communicator, terms: impl Into<Terms>) -> Result<Self> {
+        let Some(mut state) = world.membership.collectives.0.try_lock() else {
+            return Err(Error::CollectiveBusy);
+        };
+        if let Some(error) = &state.broken {
+            return Err(Error::clone(error));
+        }
+        state.started += 1;
+        let stamp = Stamp::new(state.started, terms.into());
+        Ok(Self { world, stamp, signature: Signature::BYTES, state, has_succeeded: false })
+    }
+
+    /// Has the ranks check that they move the same elements.
+    #[inline]
+    fn of(mut self, signature: Signature) -> Self {
+        self.signature = signature;
+        self
+    }
+
+    /// Its number among the communicator's collectives.
+    pub fn serial(&self) -> u64 {
+        self.state.started
+    }
+
+    /// Ends it with its result.
+    #[inline]
+    pub fn finish<R>(mut self, result: Result<R>) -> Result<R> {
+        self.note(&result);
+        result
+    }
+
+    /// Records the result with which it is to end.
+    #[inline]
+    pub fn note<R>(&mut self, result: &Result<R>) {
+        match result {
+            Ok(_) => self.has_succeeded = true,
+            Err(error) => self.state.broken = Some(Box::new(error.clone())),
+        }
+    }
+
+    /// The error for a `rank` that has asked for something else than this one.
+    pub fn disagreement(&self, rank: usize, cause: impl Into<String>) -> Error {
+        Error::Collective { rank: self.world.world_rank_of(rank), cause: cause.into() }
+    }
+
+    fn wrong_length(&self, rank: usize, theirs: usize, ours: usize) -> Error {
+        let name = self.stamp.name();
+        let cause =
+            format!("has a block of {theirs} bytes in `{name}`, where this rank has {ours}");
+        self.disagreement(rank, cause)
+    }
+
+    /// Fails unless this rank's own arguments are as they must be.
+    #[inline]
+    pub fn require(&self, holds: bool, cause: impl FnOnce() -> String) -> Result<()> {
+        if holds {
+            return Ok(());
+        }
+        Err(Error::Arguments { collective: self.stamp.name(), cause: cause() })
+    }
+
+    #[cold]
+    fn give_up(&mut self) {
+        let (world, stamp) = (self.world, self.stamp);
+        let abandoned = || Box::new(Error::CollectiveAbandoned { rank: world.shared.me.index() });
+        let error = self.state.broken.get_or_insert_with(abandoned);
+        world.shared.endpoint.tidy(|core| core.break_collectives(world.context, stamp, error));
+    }
+}
+
+impl Drop for Collective<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if !self.has_succeeded {
+            self.give_up();
+        }
+    }
+}
