@@ -6,11 +6,11 @@ use anyhow::Result;
 use rustix::process::Signal;
 use telpher::Communicator;
 
-use crate::process::{Start, eventually, is_alive};
+use crate::process::{Running, Start, eventually, is_alive};
 use crate::program::{KEEP_GOING, Program, WithCase, announce, case, raise, rank};
 
 /// Each rank says who it is, and what its neighbour sent it.
-async fn greet(world: Communicator) -> Result<()> {
+pub async fn greet(world: Communicator) -> Result<()> {
     let (me, ranks) = (world.rank(), world.size());
     world.peer((me + 1) % ranks)?.send_buffered(0, &[me]).await?;
     let (heard, _) = world.recv_vec::<usize>(0).await?;
@@ -18,7 +18,18 @@ async fn greet(world: Communicator) -> Result<()> {
     Ok(world.close().await?)
 }
 
-const THREE: [&str; 3] =
+/// What the ranks have said in [`greet`], once all have succeeded.
+#[track_caller]
+pub fn greeted(ranks: impl IntoIterator<Item = Running>) -> Vec<String> {
+    let mut lines = vec![];
+    for rank in ranks {
+        lines.extend(rank.finish().exits(0).lines("rank ").into_iter().map(String::from));
+    }
+    lines.sort_unstable();
+    lines
+}
+
+pub const THREE: [&str; 3] =
     ["rank 0 of 3 heard [2]", "rank 1 of 3 heard [0]", "rank 2 of 3 heard [1]"];
 
 #[test]

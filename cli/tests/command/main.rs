@@ -1,10 +1,12 @@
 //! The `telpher` command, run as a user runs it.
 
 mod bench;
+mod by_address;
 mod check;
 mod crowding;
 mod endings;
 mod joining;
+mod pmi;
 mod process;
 mod program;
 mod streams;

@@ -16,13 +16,26 @@ pub const TELPHER: &str = env!("CARGO_BIN_EXE_telpher");
 /// Far above what anything here takes, and far below the `sleep 1000` of a rank that was missed.
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
+/// How the names of settings begin, and those by which a launcher gives a place in a job.
+const JOB_VARIABLES: [&str; 9] = [
+    "TELPHER_",
+    "SLURM_",
+    "PMI_",
+    "OMPI_",
+    "TORCH",
+    "MASTER_",
+    "RANK",
+    "WORLD_SIZE",
+    "LOCAL_WORLD",
+];
+
 /// `program`, in a process group of its own, with its output captured and no settings inherited.
 pub fn command(program: &str, args: &[&str]) -> Command {
     let mut command = Command::new(program);
     command.args(args).process_group(0);
     command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
     for (name, _) in std::env::vars_os() {
-        if name.as_encoded_bytes().starts_with(b"TELPHER_") {
+        if JOB_VARIABLES.iter().any(|start| name.as_encoded_bytes().starts_with(start.as_bytes())) {
             command.env_remove(name);
         }
     }
@@ -191,6 +204,21 @@ pub fn pid(number: &str) -> Pid {
 
 pub fn parent(child: Pid) -> Pid {
     pid(&stat(child)[1])
+}
+
+/// Whether this process listens for TCP at any address but a loopback one.
+pub fn listens_beyond_loopback() -> bool {
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let own: Vec<_> = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
+    let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/net/{table}")));
+    tables.iter().flatten().flat_map(|table| table.lines().skip(1)).any(|row| {
+        let row: Vec<_> = row.split_whitespace().collect();
+        // Addresses are little-endian words in hexadecimal, and state 0A is listening.
+        let (address, _) = row[1].split_once(':').unwrap();
+        let is_loopback = (address.len() == 8 && address.ends_with("7F"))
+            || address == "00000000000000000000000001000000";
+        row[3] == "0A" && !is_loopback && own.contains(&format!("socket:[{}]", row[9]).into())
+    })
 }
 
 pub fn allowed_cpus() -> Vec<usize> {

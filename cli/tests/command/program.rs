@@ -56,6 +56,17 @@ impl WithCase for Command {
     }
 }
 
+pub trait WithVariables {
+    /// Sets variables from words such as `RANK=0 WORLD_SIZE=2`.
+    fn variables(&mut self, assignments: &str) -> &mut Self;
+}
+
+impl WithVariables for Command {
+    fn variables(&mut self, assignments: &str) -> &mut Self {
+        self.envs(assignments.split(' ').map(|word| word.split_once('=').unwrap()))
+    }
+}
+
 pub fn case() -> String {
     std::env::var(CASE).unwrap()
 }

@@ -1,117 +1,125 @@
-//! A rank's side of the meeting that its launcher hosts.
+//! A rank's side of a meeting that the launcher or rank 0 hosts.
 
 #![forbid(unsafe_code)]
 
 use std::io;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use telpher_proof::{Handshake, Key};
 use tokio::io::AsyncWriteExt;
-use tokio::net::UnixStream;
 use tokio::time::{sleep, timeout};
 
 use super::Meeting;
-use super::wire::{self, Hello, Request};
-use crate::config::variables::{Environment, KEY, LAUNCHER, RANK, SIZE};
+use super::door::{self, Address, Line};
+use super::wire::{self, Answer, Request};
 use crate::transport::{Identity, PeerId};
 use crate::{Error, Result};
 
-/// The launcher keeps the time, since it knows who is missing. This is how much longer a rank
-/// waits, in case the launcher itself is stuck.
+/// The host keeps the time, since it knows who is missing. This is how much longer a rank waits, in
+/// case the host itself is stuck.
 const SLACK: Duration = Duration::from_secs(10);
 
-/// How long after a rank's links the launcher may see the rank itself go. If it does not, only a
-/// link has failed.
+/// How long after a rank's links the host may see the rank itself go. If it does not, only a link
+/// has failed.
 const DEPARTURE: Duration = Duration::from_secs(2);
 
-/// What a launcher has told this process.
+/// The pause between calls doubles from the first of these to the second.
+const REDIAL: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(500)];
+
+/// What a rank needs to take its seat.
 pub(super) struct Invitation {
-    socket: String,
-    pub hello: Hello,
+    pub rank: u32,
+    pub ranks: u32,
+    pub key: Option<Key>,
+    pub address: Address,
+    /// "the launcher" or "rank 0".
+    pub host: &'static str,
+    pub patience: Duration,
 }
 
 impl Invitation {
-    /// `None` for a process that is on its own.
-    pub fn read(environment: &Environment) -> Result<Option<Self>> {
-        let number = |name, range: std::ops::RangeInclusive<u32>| {
-            let text = environment.get(name).unwrap_or_default();
-            text.parse().ok().filter(|n| range.contains(n)).ok_or_else(|| Error::Setting {
-                name,
-                value: text.into(),
-                expected: format!("it must be a number from {} to {}", range.start(), range.end()),
-            })
-        };
-        let Some(socket) = environment.get(LAUNCHER) else {
-            return match (environment.get(RANK), environment.get(SIZE)) {
-                (None, None) | (None | Some("0"), Some("1")) => Ok(None),
-                _ => Err(Error::Startup {
-                    cause: format!(
-                        "{RANK} or {SIZE} makes this process one rank of several, but there is no \
-                         launcher to meet the others through (start it with `telpher run`, or \
-                         unset both)"
-                    ),
-                }),
-            };
-        };
-        let ranks = number(SIZE, 1..=u32::MAX - 1)?;
-        let rank = number(RANK, 0..=ranks - 1)?;
-        let key = environment.get(KEY).and_then(|key| u128::from_str_radix(key, 16).ok());
-        let key = key.ok_or_else(|| Error::Startup {
-            cause: format!("{KEY} does not hold the key that the launcher put there"),
-        })?;
-        let hello = Hello { version: wire::VERSION, rank, ranks, key };
-        Ok(Some(Self { socket: socket.into(), hello }))
+    /// Takes this rank's seat at a meeting that may not have begun.
+    pub async fn accept(&self) -> Result<Guest> {
+        self.call_until(|_| false).await.unwrap_or_else(|cause| {
+            let late = super::name_the_missing([0], self.patience);
+            let cause = format!("{late}: nothing answers {}: {cause}", self.address);
+            Err(Error::Startup { cause })
+        })
     }
 
-    /// Calls the launcher, and takes this rank's seat.
-    pub async fn accept(&self, patience: Duration) -> Result<Guest> {
-        let stream = timeout(patience + SLACK, self.connect()).await.map_err(io::Error::from);
-        let stream = stream.flatten().map_err(|cause| Error::Startup {
-            cause: format!(
-                "the launcher that {LAUNCHER} names cannot be reached: {cause} (has it ended, or \
-                 is this process in another network namespace?)"
-            ),
-        })?;
-        let mut guest = Guest { stream, hello: self.hello, patience };
-        guest.ask(&self.hello.encode(), 0).await?;
-        Ok(guest)
+    /// Takes this rank's seat at a meeting that has begun. The outer error says why it is out of
+    /// this rank's reach.
+    pub async fn accept_if_open(&self) -> io::Result<Result<Guest>> {
+        use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+        self.call_until(|e| {
+            matches!(e.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
+        })
+        .await
     }
 
-    /// Takes up a connection that [`Guest::pause`] gave.
-    pub fn resume(&self, stream: Paused, patience: Duration) -> Result<Guest> {
-        Ok(Guest { stream: stream.try_into().map_err(lost)?, hello: self.hello, patience })
-    }
-
-    async fn connect(&self) -> io::Result<UnixStream> {
-        loop {
-            match UnixStream::connect(wire::abstract_path(&self.socket)).await {
-                // Its backlog is full, while it is still starting ranks.
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    sleep(Duration::from_millis(10)).await;
+    async fn call_until(&self, is_final: fn(&io::Error) -> bool) -> io::Result<Result<Guest>> {
+        let mut failure = io::ErrorKind::TimedOut.into();
+        let calls = async {
+            let mut pause = REDIAL[0];
+            loop {
+                match self.call().await {
+                    Err(error) if !is_final(&error) => failure = error,
+                    outcome => return outcome,
                 }
-                Ok(stream) if !wire::is_trusted(&stream)? => {
-                    return Err(io::Error::other("its socket belongs to another user"));
-                }
-                result => return result,
+                sleep(pause).await;
+                pause = REDIAL[1].min(2 * pause);
             }
+        };
+        timeout(self.patience, calls).await.unwrap_or(Err(failure))
+    }
+
+    /// The inner error is a refusal, which another call would only repeat.
+    async fn call(&self) -> io::Result<Result<Guest>> {
+        let &Self { rank, ranks, key, host, patience, .. } = self;
+        let (mut line, party) = self.address.dial().await?;
+        let refusal = |why: &dyn std::fmt::Display| {
+            Ok(Err(Error::Startup { cause: format!("cannot meet {host} {}: {why}", self.address) }))
+        };
+        if !party.is_trusted(key.is_some()) {
+            return refusal(&format_args!("its socket belongs to {party}"));
         }
+        let handshake = Handshake::dial(wire::terms(key, rank), wire::HOST);
+        if let Err(why) = wire::shake(&mut line, handshake).await? {
+            return refusal(&why);
+        }
+        line.write_u32_le(ranks).await?;
+        let salt = match wire::read_answer(&mut line, 1).await? {
+            Ok(welcome) => welcome.concat(),
+            Err(why) => return refusal(&why),
+        };
+        let identity = Identity { me: PeerId(rank), ranks, key: wire::job_key(key, &salt).into() };
+        Ok(Ok(Guest { line, identity, host, patience }))
     }
 }
-
-/// A connection to the launcher that belongs to no tokio runtime.
-pub(super) type Paused = std::os::unix::net::UnixStream;
 
 /// A rank that has taken its seat. Dropping it leaves the meeting for good.
 pub(super) struct Guest {
-    stream: UnixStream,
-    hello: Hello,
-    patience: Duration,
+    pub line: Line,
+    pub identity: Identity,
+    /// What errors call the other end of the line.
+    pub host: &'static str,
+    pub patience: Duration,
+}
+
+/// A guest that keeps its seat, and belongs to no tokio runtime.
+pub(super) struct Paused {
+    line: OwnedFd,
+    identity: Identity,
+    host: &'static str,
 }
 
 impl Guest {
-    /// Keeps the seat between exchanges.
-    pub fn pause(self) -> Option<Paused> {
-        self.stream.into_std().ok()
+    pub fn pause(self) -> Result<Paused> {
+        let line = self.line.as_fd().try_clone_to_owned();
+        let line = line.map_err(|cause| Error::system("keep this rank's seat", cause))?;
+        Ok(Paused { line, identity: self.identity, host: self.host })
     }
 
     /// Finds the cause behind an error in joining.
@@ -122,33 +130,47 @@ impl Guest {
         if !matches!(error, Error::PeerLost { .. }) {
             return error;
         }
-        let request = Request { patience: DEPARTURE, card: None };
-        self.ask(&request.encode(), 0).await.err().unwrap_or(error)
+        match self.ask(Request { patience: DEPARTURE, card: None }, 0).await {
+            Ok(Ok(_)) => error,
+            Ok(Err(cause)) => Error::Startup { cause },
+            Err(lost) => lost,
+        }
     }
 
-    async fn ask(&mut self, request: &[u8], cards: u32) -> Result<Vec<Vec<u8>>> {
-        let answer = timeout(self.patience + SLACK, async {
-            self.stream.write_all(request).await?;
-            wire::read_answer(&mut self.stream, cards).await
+    async fn ask(&mut self, request: Request, cards: u32) -> Result<Answer> {
+        let answer = timeout(request.patience + SLACK, async {
+            // A host that has hung up may have said why.
+            let _ = self.line.write_all(&request.encode()).await;
+            wire::read_answer(&mut self.line, cards).await
         });
-        let answer = answer.await.map_err(io::Error::from).flatten().map_err(lost)?;
-        answer.map_err(|cause| Error::Startup { cause })
+        answer.await.map_err(io::Error::from).flatten().map_err(|cause| {
+            let cause = match cause.kind() {
+                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                    format!("{} left before all had joined", self.host)
+                }
+                _ => format!("{} has stopped answering: {cause}", self.host),
+            };
+            Error::Startup { cause }
+        })
+    }
+}
+
+impl Paused {
+    pub fn resume(self, patience: Duration) -> Result<Guest> {
+        let line = door::adopt(self.line);
+        let line = line.map_err(|cause| Error::system("return to this rank's seat", cause))?;
+        Ok(Guest { line, identity: self.identity, host: self.host, patience })
     }
 }
 
 #[async_trait]
 impl Meeting for Guest {
     fn identity(&self) -> Identity {
-        let Hello { rank, ranks, key, .. } = self.hello;
-        Identity { me: PeerId(rank), ranks, key: key.to_le_bytes() }
+        self.identity
     }
 
     async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         let request = Request { patience: self.patience, card: Some(card) };
-        self.ask(&request.encode(), self.hello.ranks).await
+        self.ask(request, self.identity.ranks).await?.map_err(|cause| Error::Startup { cause })
     }
-}
-
-fn lost(cause: io::Error) -> Error {
-    Error::Startup { cause: format!("the launcher has stopped answering: {cause}") }
 }

@@ -1,47 +1,92 @@
-//! The launcher's side of a meeting: an abstract Unix socket, which leaves nothing behind.
+//! The host's side of a meeting. The host is Telpher's launcher or, under any other, rank 0.
 
 #![forbid(unsafe_code)]
 
-use std::io;
+use std::convert::Infallible;
+use std::io::{self, ErrorKind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::StreamExt;
-use futures::stream::FuturesUnordered;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{UnixListener, UnixStream};
-use tokio::time::timeout;
+use futures::stream::{FuturesUnordered, SelectAll};
+use telpher_proof::{Handshake, Key, nonce};
+use tokio::io::AsyncReadExt;
+use tokio::select;
+use tokio::sync::{Mutex, mpsc, watch};
+use tokio::time::{sleep, timeout};
 
+use super::door::{Door, Line, Party};
 use super::local::{Seat, Table};
-use super::wire::{self, Hello, Request};
+use super::wire::{self, Request};
 use crate::config::variables;
+use crate::warning::warn;
 use crate::{Error, Result};
 
-/// How long a caller has to say who it is. A rank does so at once, unless the machine is swamped.
-const HELLO_PATIENCE: Duration = Duration::from_secs(60);
+/// The callers that may be proving the key at one time. Others wait in the kernel's backlog.
+pub(super) const MOST_HANDSHAKES: usize = 128;
+/// How long a caller has for that. A rank needs two round trips, unless the machine is swamped.
+const HANDSHAKE: Duration = Duration::from_secs(60);
+/// How long it has while others are kept waiting. A rank that is cut off calls again.
+const CROWDED_HANDSHAKE: Duration = Duration::from_secs(1);
+
+/// How long rank 0 waits for another rank to take its answer.
+const LAST_WORD: Duration = Duration::from_secs(5);
+
+/// The refusals that are reported, so that a stranger cannot fill the job's log.
+const MOST_WARNINGS: usize = 8;
+
+/// In `Host::answered`, a rank that is owed nothing.
+const ABSENT: u64 = u64::MAX;
 
 /// Holds the meeting of one job's ranks.
 pub(crate) struct Host {
-    name: String,
-    listener: UnixListener,
-    table: Table,
+    /// What a caller must prove. Without one, only this user on this machine is let in.
+    key: Option<Key>,
+    salt: [u8; 16],
+    pub(super) table: Table,
+    /// Whether this is rank 0, and not a launcher that outlives the ranks.
+    is_a_rank: bool,
+    /// For each rank, how many exchanges it has been sent the cards of.
+    answered: watch::Sender<Vec<u64>>,
+    refusals: AtomicUsize,
+    to_open: mpsc::UnboundedSender<Door>,
+    opened: Mutex<mpsc::UnboundedReceiver<Door>>,
 }
 
 impl Host {
-    pub fn open(ranks: u32) -> Result<Self> {
-        let name = format!("telpher-job-{:032x}", u128::from_le_bytes(super::random()));
-        let listener = UnixListener::bind(wire::abstract_path(&name))
-            .map_err(|cause| Error::system("open the launcher's socket", cause))?;
-        Ok(Self { name, listener, table: Table::new(ranks) })
+    /// A launcher's meeting, and what every rank must be told beside its own number. A variable,
+    /// unlike a descriptor, gets through any wrapper script.
+    pub fn for_launcher(ranks: u32) -> Result<(Self, [(&'static str, String); 3])> {
+        let (name, passphrase) = (super::hex(nonce()), super::hex(nonce()));
+        let name = format!("telpher-job-{name}");
+        let key = Key::from_passphrase(passphrase.as_bytes());
+        let host = Self { is_a_rank: false, ..Self::for_rank_0(ranks, Some(key)) };
+        host.open(Door::local(&name).map_err(|e| Error::system("open the launcher's socket", e))?);
+        let size = (variables::SIZE, ranks.to_string());
+        Ok((host, [size, (variables::LAUNCHER, name), (variables::KEY, passphrase)]))
     }
 
-    /// What every rank must be told, beside its own number. A variable, unlike a descriptor, gets
-    /// through any wrapper script.
-    pub fn variables(&self) -> [(&'static str, String); 3] {
-        [
-            (variables::SIZE, self.table.ranks.to_string()),
-            (variables::LAUNCHER, self.name.clone()),
-            (variables::KEY, format!("{:032x}", u128::from_le_bytes(self.table.key))),
-        ]
+    pub(super) fn for_rank_0(ranks: u32, key: Option<Key>) -> Self {
+        let (to_open, opened) = mpsc::unbounded_channel();
+        Self {
+            key,
+            salt: nonce(),
+            table: Table::new(ranks),
+            is_a_rank: true,
+            answered: watch::Sender::new(vec![ABSENT; ranks as usize]),
+            refusals: AtomicUsize::new(0),
+            to_open,
+            opened: Mutex::new(opened),
+        }
+    }
+
+    pub(super) fn job_key(&self) -> Key {
+        wire::job_key(self.key, &self.salt)
+    }
+
+    /// Takes callers from `door` too, whether or not it is already serving.
+    pub(super) fn open(&self, door: Door) {
+        let _ = self.to_open.send(door);
     }
 
     /// Tells those who wait for `rank` that it will not come, and how it ended.
@@ -49,60 +94,144 @@ impl Host {
         self.table.leave(rank, how);
     }
 
-    /// Answers the ranks for as long as it is polled, or until it can accept no more.
-    pub async fn serve(&self) -> Error {
-        let mut callers = FuturesUnordered::new();
+    /// Answers the ranks for as long as it is polled.
+    pub async fn serve(&self) -> Infallible {
+        let mut opened = self.opened.lock().await;
+        let mut callers = SelectAll::new();
+        let is_crowded = watch::Sender::new(false);
+        let (mut handshakes, mut guests) = (FuturesUnordered::new(), FuturesUnordered::new());
         loop {
-            tokio::select! {
-                accepted = self.listener.accept() => match accepted {
-                    Ok((caller, _)) => callers.push(self.attend(caller)),
-                    Err(cause) => return Error::system("accept a rank's connection", cause),
+            let is_full = handshakes.len() == MOST_HANDSHAKES;
+            is_crowded.send_if_modified(|was| std::mem::replace(was, is_full) != is_full);
+            select! {
+                Some(door) = opened.recv() => callers.push(door.callers()),
+                Some(caller) = callers.next(), if !is_full => match caller {
+                    Ok((line, party)) => handshakes.push(self.receive(line, party, &is_crowded)),
+                    Err(error) if concerns_only_the_caller(&error) => {}
+                    Err(error) => {
+                        callers.clear();
+                        self.table.fail(format!("the meeting's host cannot take a call: {error}"));
+                    }
                 },
-                // A caller that breaks off has given up its seat, which tells the others.
-                Some(_) = callers.next() => {}
+                Some(admitted) = handshakes.next() => if let Some((line, seat)) = admitted {
+                    guests.push(self.attend(line, seat));
+                },
+                Some(()) = guests.next() => {}
             }
         }
     }
 
-    async fn attend(&self, mut caller: UnixStream) -> io::Result<()> {
-        if !wire::is_trusted(&caller)? {
-            return Ok(());
+    /// Lets a caller in, unless it is refused or takes too long.
+    async fn receive(
+        &self,
+        mut line: Line,
+        party: Party,
+        is_crowded: &watch::Sender<bool>,
+    ) -> Option<(Line, Seat)> {
+        let is_in_the_way = async {
+            sleep(CROWDED_HANDSHAKE).await;
+            drop(is_crowded.subscribe().wait_for(|&is_crowded| is_crowded).await);
+        };
+        let verdict = select! {
+            biased;
+            verdict = timeout(HANDSHAKE, self.admit(&mut line, party)) => verdict.ok()?.ok()?,
+            () = is_in_the_way => return None,
+        };
+        if let Err(cause) = &verdict
+            && self.refusals.fetch_add(1, Ordering::Relaxed) < MOST_WARNINGS
+        {
+            warn(format_args!("the job's meeting has refused {party}: {cause}"));
         }
-        let seat = self.admit(timeout(HELLO_PATIENCE, Hello::read(&mut caller)).await??);
-        caller.write_all(&wire::encode_answer(seat.as_ref().map(|_| &[][..]))).await?;
-        let Ok(mut seat) = seat else { return Ok(()) };
+        Some((line, verdict.ok()?))
+    }
+
+    async fn admit(&self, line: &mut Line, party: Party) -> io::Result<Result<Seat, String>> {
+        // One that is not trusted fails to prove a key that nobody has, and so learns why.
+        let key = if party.is_trusted(self.key.is_some()) { self.key } else { Some(Key::random()) };
+        let rank = match wire::shake(line, Handshake::answer(wire::terms(key, wire::HOST))).await? {
+            Ok(rank) => rank,
+            Err(refusal) => return Ok(Err(refusal.to_string())),
+        };
+        let (size, ranks) = (line.read_u32_le().await?, self.table.ranks);
+        if self.is_a_rank && self.table.has_failed() {
+            // The caller may belong to the next job at this address, and will call again.
+            return Err(ErrorKind::ConnectionAborted.into());
+        }
+        let seat = if size == ranks {
+            self.table.seat(rank)
+        } else {
+            Err(format!("rank {rank} was told of {size} ranks, but the job has {ranks}"))
+        };
+        let welcome = [self.salt.to_vec()];
+        wire::write_answer(line, seat.as_ref().map(|_| &welcome[..]).map_err(|cause| &**cause))
+            .await?;
+        Ok(seat)
+    }
+
+    /// Answers one rank until the meeting fails, as it does if that rank hangs up.
+    pub(super) async fn attend(&self, mut line: Line, mut seat: Seat) {
+        let rank = seat.rank;
+        self.note(rank, 0);
+        let failure = self.answer(&mut line, &mut seat).await;
+        drop(seat);
+        self.let_others_hear_first(rank, ABSENT).await;
+        if let Ok(cause) = failure {
+            let _ = wire::write_answer(&mut line, Err(&cause)).await;
+        }
+        self.note(rank, ABSENT);
+    }
+
+    /// Returns why the meeting has failed.
+    async fn answer(&self, line: &mut Line, seat: &mut Seat) -> io::Result<String> {
+        let (rank, mut exchanges) = (seat.rank, 0);
         loop {
-            let Request { patience, card } = Request::read(&mut caller).await?;
+            let Request { patience, card } = select! {
+                request = Request::read(line) => request?,
+                cause = self.table.failure() => return Ok(cause),
+            };
+            exchanges += u64::from(card.is_some());
             let answer = async {
                 match card {
                     Some(card) => seat.exchange_within(card, patience).await,
-                    None => seat.failure_within(patience).await.map_or(Ok([].into()), Err),
+                    None => {
+                        timeout(patience, self.table.failure()).await.map_or(Ok([].into()), Err)
+                    }
                 }
             };
-            let cards = tokio::select! {
-                cards = answer => cards,
+            let cards = select! {
+                answer = answer => match answer {
+                    Ok(cards) => cards,
+                    Err(cause) => return Ok(cause),
+                },
                 // A rank that is waiting for its answer says nothing, so this one has hung up.
-                _ = caller.read_u8() => return Ok(()),
+                _ = line.read_u8() => return Err(ErrorKind::UnexpectedEof.into()),
             };
-            caller.write_all(&wire::encode_answer(cards.as_deref())).await?;
+            self.let_others_hear_first(rank, exchanges).await;
+            wire::write_answer(line, Ok(&cards)).await?;
+            self.note(rank, exchanges);
         }
     }
 
-    fn admit(&self, hello: Hello) -> Result<Seat, String> {
-        if hello.version != wire::VERSION {
-            Err(format!(
-                "the launcher speaks version {} and this program version {}: build both from one \
-                 release of Telpher",
-                wire::VERSION,
-                hello.version
-            ))
-        } else if hello.key != u128::from_le_bytes(self.table.key) {
-            Err(format!("{} is not this job's key", variables::KEY))
-        } else if hello.ranks != self.table.ranks {
-            let (size, ranks) = (variables::SIZE, self.table.ranks);
-            Err(format!("{size} is {}, but the launcher started {ranks}", hello.ranks))
-        } else {
-            self.table.seat(hello.rank)
+    /// Rank 0 may exit as soon as it has an answer, and would take the others' answers with it.
+    async fn let_others_hear_first(&self, rank: u32, exchanges: u64) {
+        if self.is_a_rank && rank == 0 {
+            let mut answered = self.answered.subscribe();
+            while answered.borrow_and_update()[1..].iter().any(|&count| count < exchanges)
+                && timeout(LAST_WORD, answered.changed()).await.is_ok()
+            {}
         }
     }
+
+    fn note(&self, rank: u32, exchanges: u64) {
+        self.answered.send_modify(|answered| answered[rank as usize] = exchanges);
+    }
+}
+
+/// `accept` also reports what has happened to a connection while it waited.
+fn concerns_only_the_caller(error: &io::Error) -> bool {
+    use ErrorKind::*;
+    matches!(
+        error.kind(),
+        ConnectionAborted | ConnectionReset | HostUnreachable | NetworkDown | NetworkUnreachable
+    )
 }

@@ -5,12 +5,24 @@
 use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 
-use super::guest::{Invitation, Paused};
-use super::{local, mesh};
-use crate::config::variables::Environment;
+use super::door::Address;
+use super::guest::{Guest, Invitation, Paused};
+use super::{by_address, local, mesh, pmi};
+use crate::config::Settings;
+use crate::config::place::{Place, Way};
+use crate::config::variables::{Environment, KEY, LAUNCHER, MEETING};
 use crate::{Communicator, Config, Error, Launcher, Result};
 
 /// Joins the job that a launcher started this process in. Alone, it gives a world of one.
+///
+/// The launcher can be `telpher run`, `srun --mpi=pmi2`, MPICH's `mpiexec`, or anything that sets
+/// a rank, a size and an address of rank 0:
+///
+/// | Rank and size | Address |
+/// | --- | --- |
+/// | `TELPHER_RANK` and `TELPHER_SIZE`; `RANK` and `WORLD_SIZE`; Open MPI's; Slurm's | `TELPHER_MEETING`, as `host:port`; `MASTER_ADDR` and `MASTER_PORT` |
+///
+/// Ranks that meet at an address need a [key](Config::key), unless they are on one machine.
 ///
 /// It returns once every rank has called it. A second call, which every rank must then make too,
 /// gives another world of the same ranks. [`Config::init`] takes settings.
@@ -28,7 +40,7 @@ use crate::{Communicator, Config, Error, Launcher, Result};
 /// - [`Error::Setting`] for a bad `TELPHER_*` variable.
 /// - [`Error::Transport`] if a transport that was asked for cannot be used.
 /// - [`Error::Startup`], naming the rank, if one ends without joining or does not come in time.
-///   Also if `TELPHER_RANK` or `TELPHER_SIZE` is set and there is no launcher to meet through.
+///   Also if this process is one of several and has no way to meet the others, or is refused.
 ///
 /// # Cancel safety
 /// Dropping the future leaves the job for good, and the other ranks' calls fail.
@@ -68,12 +80,13 @@ impl Config {
     /// As for [`init`].
     pub async fn init(&self) -> Result<Communicator> {
         let settings = self.resolve()?;
-        let Some(invitation) = Invitation::read(&Environment::of_this_process())? else {
+        let environment = Environment::of_this_process();
+        let Some(place @ Place { way: Some(way), .. }) = &Place::read(&environment)? else {
             return mesh::connect(&mut local::meetings(1)[0], settings).await;
         };
         let mut guest = match Seat::InUse.swap() {
-            Seat::Untaken => invitation.accept(settings.start_timeout).await?,
-            Seat::Kept(connection) => invitation.resume(connection, settings.start_timeout)?,
+            Seat::Untaken => take_seat(place, way, &environment, &settings).await?,
+            Seat::Kept(guest) => guest.resume(settings.start_timeout)?,
             Seat::InUse => {
                 let cause = "an earlier `init` in this process has failed, or is still running";
                 return Err(Error::Startup { cause: cause.into() });
@@ -83,9 +96,7 @@ impl Config {
             Ok(world) => world,
             Err(error) => return Err(guest.explain(error).await),
         };
-        if let Some(connection) = guest.pause() {
-            Seat::Kept(connection).swap();
-        }
+        Seat::Kept(guest.pause()?).swap();
         Ok(world)
     }
 
@@ -104,7 +115,49 @@ impl Config {
     }
 }
 
-/// This process's seat at its launcher's meeting. The launcher gives it out once, so that a rank's
+async fn take_seat(
+    place: &Place,
+    way: &Way,
+    environment: &Environment,
+    settings: &Settings,
+) -> Result<Guest> {
+    match way {
+        Way::Launcher(socket) => meet_launcher(place, socket, environment, settings).await,
+        &Way::Pmi(descriptor) => pmi::meet(place, descriptor, settings).await,
+        // Ranks of one machine that are given both may be in network namespaces of their own.
+        Way::Address { address, is_one_machine: true }
+            if !(environment.has(MEETING) && settings.key.is_some()) =>
+        {
+            by_address::meet_here(place, address, settings).await
+        }
+        Way::Address { address, .. } => by_address::meet(place, address, settings).await,
+    }
+}
+
+async fn meet_launcher(
+    &Place { rank, ranks, .. }: &Place,
+    socket: &str,
+    environment: &Environment,
+    settings: &Settings,
+) -> Result<Guest> {
+    let cause = format!("{KEY} does not hold the key that the launcher put there");
+    let invitation = Invitation {
+        rank,
+        ranks,
+        key: Some(environment.key().ok_or(Error::Startup { cause })?),
+        address: Address::Local(socket.into()),
+        host: "the launcher",
+        patience: settings.start_timeout,
+    };
+    invitation.accept_if_open().await.map_err(|cause| Error::Startup {
+        cause: format!(
+            "the launcher that {LAUNCHER} names cannot be reached: {cause} (has it ended, or is \
+             this process in another network namespace?)"
+        ),
+    })?
+}
+
+/// This process's seat at its job's meeting. The host gives it out once, so that a rank's
 /// child process cannot pass for the rank, and it is kept for the next `init`.
 enum Seat {
     Untaken,

@@ -1,11 +1,10 @@
 //! A meeting among the tasks of one process.
 //!
-//! The launcher holds one too, with a seat for each rank that calls in, so that the rules for
+//! A host holds one too, with a seat for each rank that calls in, so that the rules for
 //! absent and departed ranks exist once.
 
 #![forbid(unsafe_code)]
 
-use std::fmt::Write;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +26,7 @@ pub(crate) fn meetings(ranks: u32) -> Vec<impl Meeting + 'static> {
 #[derive(Clone)]
 pub(crate) struct Table {
     pub ranks: u32,
-    pub key: [u8; 16],
+    key: [u8; 16],
     state: watch::Sender<State>,
 }
 
@@ -51,7 +50,7 @@ impl Table {
     pub fn new(ranks: u32) -> Self {
         let places = vec![Place::default(); ranks as usize];
         let state = State { places, round: 0, dealt: Arc::default(), failure: None };
-        Self { ranks, key: super::random(), state: watch::Sender::new(state) }
+        Self { ranks, key: telpher_proof::nonce(), state: watch::Sender::new(state) }
     }
 
     /// Gives out the seat of `rank`, once, or says why not.
@@ -72,9 +71,27 @@ impl Table {
 
     /// Fails every exchange that is not yet complete. `how` is such as "exited with status 1".
     pub fn leave(&self, rank: u32, how: &str) {
-        self.state.send_if_modified(|state| {
-            state.fail(|_| format!("rank {rank} {how} before all had joined"))
-        });
+        self.fail(format!("rank {rank} {how} before all had joined"));
+    }
+
+    pub fn fail(&self, cause: String) {
+        self.state.send_if_modified(|state| state.fail(|_| cause));
+    }
+
+    /// Whether every seat has been given out.
+    pub fn is_full(&self) -> bool {
+        self.state.borrow().places.iter().all(|place| place.taken)
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.state.borrow().failure.is_some()
+    }
+
+    /// Waits for the meeting to fail, and returns the cause.
+    pub async fn failure(&self) -> String {
+        let mut changes = self.state.subscribe();
+        let failed = changes.wait_for(|state| state.failure.is_some()).await;
+        failed.ok().and_then(|state| state.failure.clone()).unwrap_or_default()
     }
 }
 
@@ -98,27 +115,15 @@ impl State {
         is_first
     }
 
-    fn missing(&self) -> impl Iterator<Item = usize> {
-        (0..self.places.len()).filter(|&rank| self.places[rank].card.is_none())
-    }
-
-    fn name_the_missing(&self, waited: Duration) -> String {
-        const NAMED: usize = 16;
-        let count = self.missing().count();
-        let named: Vec<_> = self.missing().take(NAMED).map(|rank| rank.to_string()).collect();
-        let mut who = format!("{} {}", if count == 1 { "rank" } else { "ranks" }, named.join(", "));
-        if count > NAMED {
-            let _ = write!(who, " and {} more", count - NAMED);
-        }
-        let waited = humantime::format_duration(waited);
-        format!("{who} did not come within {waited} (TELPHER_START_TIMEOUT sets the limit)")
+    fn missing(&self) -> impl Iterator<Item = u32> {
+        (0..).zip(&self.places).filter_map(|(rank, place)| place.card.is_none().then_some(rank))
     }
 }
 
 /// One rank's place at a [`Table`].
 pub(crate) struct Seat {
     table: Table,
-    rank: u32,
+    pub rank: u32,
 }
 
 impl Seat {
@@ -139,20 +144,14 @@ impl Seat {
         drop(tokio::time::timeout(patience, changes.wait_for(is_over)).await);
 
         self.table.state.send_if_modified(|state| {
-            !is_over(state) && state.fail(|state| state.name_the_missing(patience))
+            !is_over(state)
+                && state.fail(|state| super::name_the_missing(state.missing(), patience))
         });
         let state = changes.borrow();
         match &state.failure {
             Some(cause) if state.round == round => Err(cause.clone()),
             _ => Ok(state.dealt.clone()),
         }
-    }
-
-    /// Waits for the meeting to fail, and returns the cause.
-    pub async fn failure_within(&self, patience: Duration) -> Option<String> {
-        let mut changes = self.table.state.subscribe();
-        let failed = changes.wait_for(|state| state.failure.is_some());
-        tokio::time::timeout(patience, failed).await.ok()?.ok()?.failure.clone()
     }
 }
 

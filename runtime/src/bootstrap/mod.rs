@@ -1,21 +1,30 @@
 //! How the ranks of a job find each other.
+//!
+//! Every rank is a [`guest`] at one meeting, whose [`host`] is Telpher's launcher or else
+//! [`rank_0`]. Launchers differ only in how the guests learn where that is, and its key.
 
+mod by_address;
 mod card;
 mod connecting;
+mod door;
 mod guest;
 pub(crate) mod host;
 pub(crate) mod in_process;
 pub(crate) mod join;
 pub(crate) mod local;
 pub(crate) mod mesh;
+mod pmi;
+mod rank_0;
 #[cfg(test)]
 mod tests;
 mod wire;
 
+use std::fmt::Write;
+use std::time::Duration;
+
 use async_trait::async_trait;
 
 use crate::Result;
-use crate::config::variables::{self, Environment};
 use crate::transport::Identity;
 
 /// A slow channel among all ranks that exists before any link does.
@@ -29,19 +38,20 @@ pub(crate) trait Meeting: Send {
     async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>>;
 }
 
-/// Whether some launcher has given this process a place in a job.
-pub(crate) fn is_launched(environment: &Environment) -> bool {
-    let marks = [variables::RANK, variables::SIZE, variables::LAUNCHER];
-    marks.into_iter().any(|name| environment.get(name).is_some())
+/// The cause of a time-out. `missing` is in order, and not empty.
+fn name_the_missing(missing: impl IntoIterator<Item = u32>, waited: Duration) -> String {
+    const NAMED: usize = 16;
+    let mut missing = missing.into_iter();
+    let named: Vec<_> = missing.by_ref().take(NAMED).map(|rank| rank.to_string()).collect();
+    let mut who =
+        format!("{} {}", if named.len() == 1 { "rank" } else { "ranks" }, named.join(", "));
+    if let more @ 1.. = missing.count() {
+        let _ = write!(who, " and {more} more");
+    }
+    let waited = humantime::format_duration(waited);
+    format!("{who} did not come within {waited} (TELPHER_START_TIMEOUT sets the limit)")
 }
 
-/// Bytes that nobody can guess.
-fn random() -> [u8; 16] {
-    use rustix::rand::{GetRandomFlags, getrandom};
-
-    let mut bytes = [0; 16];
-    // A request this short is never cut off, and fails only on kernels too old to have memfds.
-    rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))
-        .expect("the kernel provides getrandom");
-    bytes
+fn hex(bytes: [u8; 16]) -> String {
+    format!("{:032x}", u128::from_le_bytes(bytes))
 }

@@ -1,19 +1,23 @@
-//! What a rank and its launcher say to each other.
+//! What a guest and its host say to each other.
 //!
-//! The rank sends a [`Hello`] and then any number of [`Request`]s. Each gets an [`Answer`]. Numbers
-//! are little-endian, and a string of bytes has its length in front.
+//! After both have proved the key, the guest gives the job's size, and then sends any number of
+//! [`Request`]s. Each of these gets an [`Answer`], and the first holds the job's salt. When the
+//! meeting fails, the host answers the next request without waiting for it, and hangs up.
+//!
+//! Numbers are little-endian, and a string of bytes has its length in front.
 
 #![forbid(unsafe_code)]
 
 use std::io;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncReadExt};
-use tokio::net::UnixStream;
+use telpher_proof::{Handshake, Key, Refusal, Terms};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 
-/// The version of this conversation. It stands first in a hello, and a refusal never changes its
-/// form, so that any two versions can tell each other that they differ.
-pub(super) const VERSION: u32 = 1;
+use super::door::Line;
+
+/// The version of this conversation, and of the cards.
+pub(super) const VERSION: u16 = 2;
 
 /// A card holds a few addresses, or something for each of a few thousand ranks.
 const LONGEST_CARD: usize = 1 << 20;
@@ -23,31 +27,33 @@ pub(super) type Answer = Result<Vec<Vec<u8>>, String>;
 
 const REFUSAL: u32 = u32::MAX;
 
-/// Who a rank takes itself to be.
-#[derive(Clone, Copy)]
-pub(super) struct Hello {
-    pub version: u32,
-    pub rank: u32,
-    pub ranks: u32,
-    pub key: u128,
+/// The host's name in a handshake.
+pub(super) const HOST: u32 = u32::MAX;
+
+/// Without a key, both sides prove one that everybody knows, and rely on being the same user.
+pub(super) fn terms(key: Option<Key>, me: u32) -> Terms {
+    Terms { key: key.unwrap_or([0; 16].into()), version: VERSION, purpose: *b"meet", me }
 }
 
-impl Hello {
-    pub fn encode(self) -> Vec<u8> {
-        let mut bytes = [self.version, self.rank, self.ranks].map(u32::to_le_bytes).concat();
-        bytes.extend(self.key.to_le_bytes());
-        bytes
-    }
+/// The key of one job's links. Two jobs that are given the same key get different ones, and a job
+/// that is given none has a salt that only its ranks have seen.
+pub(super) fn job_key(key: Option<Key>, salt: &[u8]) -> Key {
+    terms(key, HOST).key.derive(salt)
+}
 
-    /// The rest of a hello is read only if its version is ours.
-    pub async fn read(from: &mut UnixStream) -> io::Result<Self> {
-        let mut hello = Self { version: from.read_u32_le().await?, rank: 0, ranks: 0, key: 0 };
-        if hello.version == VERSION {
-            hello.rank = from.read_u32_le().await?;
-            hello.ranks = from.read_u32_le().await?;
-            hello.key = from.read_u128_le().await?;
+/// Runs a handshake to its end, and returns the other side's name.
+pub(super) async fn shake(
+    line: &mut Line,
+    mut handshake: Handshake,
+) -> io::Result<Result<u32, Refusal>> {
+    loop {
+        line.write_all(&handshake.take_output()).await?;
+        if let Some(outcome) = handshake.outcome() {
+            return Ok(outcome);
         }
-        Ok(hello)
+        let mut bytes = vec![0; handshake.wants()];
+        line.read_exact(&mut bytes).await?;
+        handshake.receive(&bytes);
     }
 }
 
@@ -61,31 +67,43 @@ impl Request {
     pub fn encode(&self) -> Vec<u8> {
         let mut bytes = (self.patience.as_millis() as u64).to_le_bytes().to_vec();
         bytes.push(self.card.is_some().into());
-        self.card.iter().for_each(|card| put_string(&mut bytes, card));
+        if let Some(card) = &self.card {
+            bytes.extend((card.len() as u32).to_le_bytes());
+            bytes.extend(card);
+        }
         bytes
     }
 
-    pub async fn read(from: &mut UnixStream) -> io::Result<Self> {
+    pub async fn read(from: &mut Line) -> io::Result<Self> {
         let patience = Duration::from_millis(from.read_u64_le().await?);
         let card = if from.read_u8().await? == 0 { None } else { Some(read_string(from).await?) };
         Ok(Self { patience, card })
     }
 }
 
-pub(super) fn encode_answer(answer: Result<&[Vec<u8>], &String>) -> Vec<u8> {
-    let mut bytes = answer.map_or(REFUSAL, |cards| cards.len() as u32).to_le_bytes().to_vec();
-    match answer {
-        Ok(cards) => cards.iter().for_each(|card| put_string(&mut bytes, card)),
-        Err(cause) => put_string(&mut bytes, cause.as_bytes()),
+/// Every guest gets the same cards at once, so they are not copied whole for each.
+pub(super) async fn write_answer(
+    to: &mut Line,
+    answer: Result<&[Vec<u8>], &str>,
+) -> io::Result<()> {
+    let cause = [answer.err().unwrap_or_default().into()];
+    let (count, strings) =
+        answer.map_or((REFUSAL, &cause[..]), |cards| (cards.len() as u32, cards));
+    let mut to = BufWriter::new(to);
+    to.write_u32_le(count).await?;
+    to.write_u64_le(strings.iter().map(|string| 4 + string.len() as u64).sum()).await?;
+    for string in strings {
+        to.write_u32_le(string.len() as u32).await?;
+        to.write_all(string).await?;
     }
-    bytes
+    to.flush().await
 }
 
-/// Reads an answer that should hold `count` cards.
-pub(super) async fn read_answer(from: &mut UnixStream, count: u32) -> io::Result<Answer> {
-    // Nothing follows an answer, so the buffer ends up empty.
-    let from = &mut tokio::io::BufReader::new(from);
-    match from.read_u32_le().await? {
+/// Reads an answer that should hold `count` cards, and nothing that follows it.
+pub(super) async fn read_answer(from: &mut Line, count: u32) -> io::Result<Answer> {
+    let (given, len) = (from.read_u32_le().await?, from.read_u64_le().await?);
+    let from = &mut BufReader::new(from.take(len));
+    match given {
         REFUSAL => Ok(Err(String::from_utf8_lossy(&read_string(from).await?).into_owned())),
         given if given == count => {
             let mut cards = vec![];
@@ -98,11 +116,6 @@ pub(super) async fn read_answer(from: &mut UnixStream, count: u32) -> io::Result
     }
 }
 
-fn put_string(into: &mut Vec<u8>, string: &[u8]) {
-    into.extend((string.len() as u32).to_le_bytes());
-    into.extend(string);
-}
-
 async fn read_string(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let len = from.read_u32_le().await? as usize;
     if len > LONGEST_CARD {
@@ -111,16 +124,4 @@ async fn read_string(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>>
     let mut string = vec![0; len];
     from.read_exact(&mut string).await?;
     Ok(string)
-}
-
-/// Anybody on the machine can reach an abstract socket, so each side asks the kernel who the other
-/// is. Root is allowed for, since a rank may run under `setpriv` or `sudo`.
-pub(super) fn is_trusted(other: &UnixStream) -> io::Result<bool> {
-    let (ours, theirs) = (rustix::process::geteuid().as_raw(), other.peer_cred()?.uid());
-    Ok(ours == theirs || ours == 0 || theirs == 0)
-}
-
-/// The path by which tokio knows the abstract socket `name`.
-pub(super) fn abstract_path(name: &str) -> String {
-    format!("\0{name}")
 }

@@ -4,12 +4,15 @@
 
 mod choice;
 mod describe;
+pub(crate) mod place;
 #[cfg(test)]
 mod tests;
 pub(crate) mod variables;
 
 use std::net::IpAddr;
 use std::time::Duration;
+
+use telpher_proof::Key;
 
 pub use self::choice::TransportChoice;
 use self::variables::Environment;
@@ -39,6 +42,7 @@ pub struct Config {
     queue_depth: Option<usize>,
     rdma_address: Option<IpAddr>,
     start_timeout: Option<Duration>,
+    key: Option<Key>,
     near_wrap: bool,
     #[cfg(feature = "rdma")]
     pub(crate) rdma_hooks: Option<telpher_rdma::Hooks>,
@@ -107,6 +111,17 @@ impl Config {
         Self { start_timeout: Some(timeout), ..self }
     }
 
+    /// The secret that every rank proves that it holds, and that none sends. By default there is
+    /// none, which suffices under a launcher that passes one on, and on one machine.
+    ///
+    /// It can be any text, but should be long and random: whoever records a handshake can try
+    /// guesses against it. Spaces around it do not count, and an empty one is none. Telpher's own
+    /// [`Launcher`](crate::Launcher) makes a key for each job, which beats this one.
+    pub fn key(self, secret: &str) -> Self {
+        let secret = Some(secret.trim()).filter(|secret| !secret.is_empty());
+        Self { key: secret.map(|secret| Key::from_passphrase(secret.as_bytes())), ..self }
+    }
+
     /// Starts every counter that can wrap just short of wrapping.
     #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
@@ -164,6 +179,7 @@ impl Config {
             start_timeout: START_TIMEOUT
                 .choose(self.start_timeout, environment)?
                 .unwrap_or(default.start_timeout),
+            key: self.key.or_else(|| environment.key()),
             near_wrap: self.near_wrap,
             #[cfg(feature = "rdma")]
             rdma_hooks: self.rdma_hooks.clone().unwrap_or_default(),
@@ -192,6 +208,8 @@ pub(crate) struct Settings {
     pub rdma_address: Option<IpAddr>,
     /// How long to wait for the other ranks to arrive and connect.
     pub start_timeout: Duration,
+    /// What a rank proves at a meeting. The key of the job's links is derived from it.
+    pub key: Option<Key>,
     /// Starts every counter that can wrap just short of wrapping. Only tests set it.
     pub near_wrap: bool,
     /// What stands in front of the RDMA device. Only tests put anything there.
@@ -211,6 +229,7 @@ impl Default for Settings {
             queue_depth: None,
             rdma_address: None,
             start_timeout: Duration::from_secs(300),
+            key: None,
             near_wrap: false,
             #[cfg(feature = "rdma")]
             rdma_hooks: telpher_rdma::Hooks::default(),

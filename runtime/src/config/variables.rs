@@ -6,14 +6,18 @@ use std::net::IpAddr;
 use std::sync::Once;
 use std::time::Duration;
 
+use telpher_proof::Key;
+
 use super::TransportChoice;
+use super::place::Place;
 use crate::warning::warn;
 use crate::{Error, Result};
 
-// A launcher sets these four.
+// These say where a rank belongs.
 pub(crate) const RANK: &str = "TELPHER_RANK";
 pub(crate) const SIZE: &str = "TELPHER_SIZE";
 pub(crate) const LAUNCHER: &str = "TELPHER_LAUNCHER";
+pub(crate) const MEETING: &str = "TELPHER_MEETING";
 pub(crate) const KEY: &str = "TELPHER_KEY";
 
 pub(super) const TRANSPORT: Variable<TransportChoice> = Variable {
@@ -56,10 +60,11 @@ pub(super) const START_TIMEOUT: Variable<Duration> = Variable {
     show: |time| humantime::format_duration(*time).to_string(),
 };
 
-const KNOWN: [&str; 14] = [
+const KNOWN: &[&str] = &[
     RANK,
     SIZE,
     LAUNCHER,
+    MEETING,
     KEY,
     TRANSPORT.name,
     EAGER_LIMIT.name,
@@ -137,8 +142,9 @@ fn parse_time(text: &str) -> Option<Duration> {
     }
 }
 
-/// The `TELPHER_*` variables of a process. One that is empty counts as not set.
-#[derive(Debug, Default)]
+/// The variables of a process. One that is empty counts as not set.
+///
+/// It is not `Debug`, since it holds the key.
 pub(crate) struct Environment(BTreeMap<String, String>);
 
 impl Environment {
@@ -150,15 +156,23 @@ impl Environment {
         self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    pub fn key(&self) -> Option<Key> {
+        self.get(KEY).map(|secret| Key::from_passphrase(secret.as_bytes()))
+    }
+
     pub(super) fn unknown_names(&self) -> impl Iterator<Item = &str> {
-        let names = self.0.keys().map(String::as_str);
+        let names = self.0.keys().map(String::as_str).filter(|name| name.starts_with("TELPHER_"));
         names.filter(|name| !KNOWN.contains(name) && !name.starts_with("TELPHER_TEST_"))
     }
 
     /// Warns once for the whole job, whose ranks share their environment.
     pub(super) fn warn_of_unknown_names(&self) {
         static WARNED: Once = Once::new();
-        if self.get(RANK).is_none_or(|rank| rank == "0") {
+        if Place::read(self).ok().flatten().is_none_or(|place| place.rank == 0) {
             WARNED.call_once(|| {
                 for name in self.unknown_names() {
                     warn(format_args!(
@@ -170,16 +184,11 @@ impl Environment {
     }
 }
 
-/// Keeps the `TELPHER_*` variables. A later one replaces an earlier one of the same name.
+/// A later variable replaces an earlier one of the same name.
 impl<N: AsRef<OsStr>, V: AsRef<OsStr>> FromIterator<(N, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(variables: I) -> Self {
         let text = |text: &OsStr| text.to_string_lossy().into_owned();
-        let mut ours = BTreeMap::new();
-        for (name, value) in variables {
-            if name.as_ref().as_encoded_bytes().starts_with(b"TELPHER_") {
-                ours.insert(text(name.as_ref()), text(value.as_ref()));
-            }
-        }
-        Self(ours)
+        let texts = |(name, value): (N, V)| (text(name.as_ref()), text(value.as_ref()));
+        Self(variables.into_iter().map(texts).collect())
     }
 }

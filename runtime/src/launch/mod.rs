@@ -29,6 +29,7 @@ use self::output::Output;
 use self::signals::Signals;
 use self::supervisor::Ending;
 use crate::bootstrap::host::Host;
+use crate::config::place::Place;
 use crate::config::variables::{self, Environment};
 use crate::{Config, Error, Result};
 
@@ -87,7 +88,8 @@ impl Launcher {
     /// Whether this process is a rank that some launcher started, and so should join its job
     /// instead of starting one.
     pub fn started_this_process() -> bool {
-        crate::bootstrap::is_launched(&Environment::of_this_process())
+        // If its variables are wrong, joining will say so.
+        !matches!(Place::read(&Environment::of_this_process()), Ok(None))
     }
 
     /// The number of cores that [`bind`](Self::bind) shares out: the physical ones that this
@@ -142,9 +144,9 @@ impl Launcher {
     pub async fn run(&self) -> Result<u8> {
         self.check()?;
         let signals = Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
-        let host = Host::open(self.ranks as u32)?;
+        let (host, invitation) = Host::for_launcher(self.ranks as u32)?;
         let mut output = Output::new(self.ranks);
-        let keepers = self.start_ranks(&host, &mut output)?;
+        let keepers = self.start_ranks(&invitation, &mut output)?;
         let relays = output.relay().map_err(|cause| Error::system("relay the output", cause))?;
 
         let ending = supervisor::supervise(keepers, host, relays, signals).await?;
@@ -167,7 +169,7 @@ impl Launcher {
         Config::new().resolve_in(&environment).map(drop)
     }
 
-    fn start_ranks(&self, host: &Host, output: &mut Output) -> Result<Keepers> {
+    fn start_ranks(&self, invitation: &[(&str, String)], output: &mut Output) -> Result<Keepers> {
         let cores =
             if self.bind { cores::share_out(&cores::allowed()?, self.ranks) } else { vec![] };
         // A rank costs the launcher four descriptors, and the usual soft limit is 1,024.
@@ -180,7 +182,7 @@ impl Launcher {
                 .arg0(self.name.as_ref().unwrap_or(&self.program))
                 .args(&self.args)
                 .envs(self.variables.iter().cloned())
-                .envs(host.variables())
+                .envs(invitation.iter().cloned())
                 .env(variables::RANK, rank.to_string())
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
             output.attach(&mut command)?;

@@ -62,7 +62,7 @@ pub(super) async fn supervise(
     };
     let ending = select! {
         ending = job.run() => ending,
-        error = host.serve() => return Err(error),
+        never = host.serve() => match never {},
     };
     let is_empty = job.end(&ending).await;
 

@@ -1,0 +1,277 @@
+//! Ranks that are each given a rank, a size and an address.
+
+use std::io::{Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::process::Command;
+
+use crate::joining::{THREE, greet, greeted};
+use crate::process::{DEADLINE, Running, Start, eventually, listens_beyond_loopback, telpher};
+use crate::program::{Program, WithVariables, announce};
+
+const KEY: &str = "TELPHER_KEY=open-sesame";
+
+/// An address that no other test can be given, since its port is held at 127.0.0.1.
+struct Venue {
+    address: SocketAddr,
+    held: TcpListener,
+}
+
+impl Venue {
+    fn new() -> Self {
+        let held = TcpListener::bind("127.0.0.1:0").unwrap();
+        Self { address: ([127, 0, 0, 2], held.local_addr().unwrap().port()).into(), held }
+    }
+
+    fn master(&self) -> String {
+        format!("MASTER_ADDR={} MASTER_PORT={}", self.address.ip(), self.address.port())
+    }
+
+    /// Makes `command` rank `rank` of `ranks`, with the key.
+    fn place(&self, mut command: Command, rank: usize, ranks: usize) -> Command {
+        let place = format!("TELPHER_RANK={rank} TELPHER_SIZE={ranks} {KEY}");
+        command.variables(&place).env("TELPHER_MEETING", self.address.to_string());
+        command
+    }
+
+    fn rank(&self, program: &Program, rank: usize) -> Command {
+        self.place(program.alone(), rank, 3)
+    }
+
+    /// A connection to rank 0, once it listens.
+    fn call(&self) -> TcpStream {
+        eventually("rank 0 listens", || TcpStream::connect(self.address).is_ok());
+        let stream = TcpStream::connect(self.address).unwrap();
+        stream.set_read_timeout(Some(DEADLINE)).unwrap();
+        stream
+    }
+}
+
+/// Starts three ranks, the last first. `#` in `variables` stands for the rank.
+fn start_three(program: &Program, variables: &str) -> [Running; 3] {
+    [2, 1, 0]
+        .map(|rank| program.alone().variables(&variables.replace('#', &rank.to_string())).start())
+}
+
+#[test]
+fn every_kind_of_rank_variable_goes_with_either_kind_of_address() {
+    let program = Program::new(async || greet(telpher::launch(5).await?).await);
+    // Each job takes the address over from the one before.
+    let venue = Venue::new();
+    for place in [
+        "TELPHER_RANK=# TELPHER_SIZE=3",
+        "RANK=# WORLD_SIZE=3",
+        "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=3",
+        "SLURM_PROCID=# SLURM_NTASKS=8 SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3",
+    ] {
+        for address in [format!("TELPHER_MEETING={} {KEY}", venue.address), venue.master()] {
+            assert_eq!(greeted(start_three(&program, &format!("{place} {address}"))), THREE);
+        }
+        let lost = program.alone().variables(&place.replace('#', "0")).finish().exits(1);
+        lost.says("rank 0 of 3, but there is no launcher or address");
+    }
+}
+
+#[test]
+fn rank_0_may_come_first_or_last() {
+    let program = Program::new(async || {
+        announce();
+        greet(telpher::init().await?).await
+    });
+    let venue = Venue::new();
+    for order in [[0, 1, 2], [1, 0, 2], [2, 1, 0]] {
+        let ranks = order.map(|rank| {
+            let running = venue.rank(&program, rank).start();
+            running.pids(1);
+            std::thread::sleep(std::time::Duration::from_millis(100));
+            running
+        });
+        assert_eq!(greeted(ranks), THREE);
+    }
+}
+
+#[test]
+fn torchrun_keeps_its_port_and_one_machine_needs_no_key() {
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        assert!(!listens_beyond_loopback());
+        greet(world).await
+    });
+    let venue = Venue::new();
+    let store = TcpListener::bind(venue.address).unwrap();
+    let torchrun = "RANK=# WORLD_SIZE=3 TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True";
+    let port = venue.address.port();
+    for rest in
+        [venue.master(), format!("MASTER_ADDR=0.0.0.0 MASTER_PORT={port} LOCAL_WORLD_SIZE=3")]
+    {
+        assert_eq!(greeted(start_three(&program, &format!("{torchrun} {rest}"))), THREE);
+    }
+    for untouched in [store, venue.held] {
+        untouched.set_nonblocking(true).unwrap();
+        assert!(untouched.accept().is_err());
+    }
+}
+
+#[test]
+fn second_init_works_on_another_runtime_while_rank_0_is_late() {
+    let program = Program::new(async || {
+        let first = telpher::init().await?;
+        assert!(!listens_beyond_loopback());
+        if first.rank() == 0 {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+        let second = || {
+            tokio::runtime::Runtime::new()?.block_on(async { greet(telpher::init().await?).await })
+        };
+        tokio::task::spawn_blocking(second).await??;
+        Ok(first.close().await?)
+    });
+    let venue = Venue::new();
+    assert_eq!(greeted([0, 1, 2].map(|rank| venue.rank(&program, rank).start())), THREE);
+}
+
+#[test]
+fn programs_can_follow_each_other_at_one_address() {
+    let program = Program::new(async || {
+        let world = telpher::init().await?;
+        let lingers = world.rank() == 0;
+        greet(world).await?;
+        std::thread::sleep(std::time::Duration::from_millis(if lingers { 200 } else { 0 }));
+        Ok(())
+    });
+    let (venue, twice) = (Venue::new(), ["sh", "-c", "\"$0\" \"$@\" && \"$0\" \"$@\""]);
+    let ranks = [0, 1, 2].map(|rank| venue.place(program.under(&twice), rank, 3).start());
+    assert_eq!(greeted(ranks), THREE.map(|line| [line; 2]).as_flattened());
+}
+
+#[test]
+fn rank_that_never_comes_is_named_on_every_other() {
+    let program = Program::new(async || greet(telpher::init().await?).await);
+    let venue = Venue::new();
+    let impatient = |rank| venue.rank(&program, rank).env("TELPHER_START_TIMEOUT", "3s").start();
+    for rank in [1, 2].map(impatient) {
+        let done = rank.finish().exits(1).says("rank 0 did not come within 3s");
+        done.says(&format!("nothing answers at {}", venue.address));
+    }
+    // The first to run out of patience speaks for all.
+    let patient = venue.rank(&program, 0).start();
+    venue.call();
+    for rank in [impatient(2), patient] {
+        rank.finish().exits(1).says("rank 1 did not come within 3s");
+    }
+}
+
+#[test]
+fn wrong_callers_are_told_why_and_the_job_goes_on() {
+    let program = Program::new(async || greet(telpher::init().await?).await);
+    let venue = Venue::new();
+    let host = venue.rank(&program, 0).start();
+
+    let mut stranger = venue.call();
+    stranger.write_all(b"GET ").unwrap();
+    assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
+    let mut newer = venue.call();
+    newer.write_all(b"TLPH\xff\xff").unwrap();
+    assert_eq!(newer.read_to_end(&mut vec![]).unwrap(), 6);
+    let _silent = venue.call();
+
+    for (mistake, refusal) in [
+        ("TELPHER_KEY=open-barley", "does not hold the same key"),
+        ("TELPHER_KEY=", "does not hold the same key"),
+        ("TELPHER_SIZE=4", "rank 1 was told of 4 ranks, but the job has 3"),
+        ("TELPHER_RANK=0", "is another process rank 0 too?"),
+    ] {
+        let refused = venue.rank(&program, 1).variables(mistake).finish().exits(1).says(refusal);
+        assert!(!refused.err.contains("open-"), "{}", refused.err);
+    }
+
+    let mut twins = [1, 1].map(|rank| venue.rank(&program, rank).start());
+    eventually("a twin is refused", || {
+        twins.rotate_left(1);
+        twins[0].child.try_wait().unwrap().is_some()
+    });
+    let [refused, seated] = twins;
+    refused.finish().exits(1).says("another process has already joined as rank 1");
+
+    assert_eq!(greeted([seated, venue.rank(&program, 2).start()]), THREE[1..]);
+    let done = host.finish().exits(0).says("it does not speak Telpher's protocol");
+    done.says("it speaks version 65535").says("does not hold the same key");
+}
+
+#[test]
+fn something_else_at_the_address_is_an_error_and_is_not_given_the_key() {
+    let program = Program::new(async || greet(telpher::init().await?).await);
+    let venue = Venue::new();
+    let server = TcpListener::bind(venue.address).unwrap();
+    let rank = venue.rank(&program, 1).start();
+    let mut heard = vec![];
+    let (mut stream, _) = server.accept().unwrap();
+    stream.write_all(b"HTTP").unwrap();
+    stream.read_to_end(&mut heard).unwrap();
+    assert!(heard.starts_with(b"TLPH") && !String::from_utf8_lossy(&heard).contains("sesame"));
+    rank.finish().exits(1).says("it does not speak Telpher's protocol");
+    venue.rank(&program, 0).finish().exits(1).says("name another port");
+}
+
+#[test]
+fn meeting_off_loopback_needs_a_key() {
+    let program = Program::new(async || greet(telpher::init().await?).await);
+    let venue = Venue::new();
+    let everywhere = format!("TELPHER_KEY= TELPHER_MEETING=0.0.0.0:{}", venue.address.port());
+    for rank in [0, 1] {
+        venue.rank(&program, rank).variables(&everywhere).finish().exits(1).says("set TELPHER_KEY");
+    }
+}
+
+#[test]
+fn key_can_come_from_the_builder_and_is_never_shown() {
+    let program = Program::new(async || {
+        let config = telpher::Config::new().key("open-sesame");
+        assert!(format!("{config:?}").contains("key: Some(Key(..))"));
+        let config = if crate::program::rank() == 0 { telpher::Config::new() } else { config };
+        greet(config.init().await?).await
+    });
+    let venue = Venue::new();
+    let ranks = [(0, KEY), (1, "TELPHER_KEY="), (2, "TELPHER_KEY=overridden")];
+    assert_eq!(
+        greeted(ranks.map(|(rank, key)| venue.rank(&program, rank).variables(key).start())),
+        THREE
+    );
+    assert_eq!(greeted([program.job(3, &[]).start()]), THREE);
+
+    let info = telpher(&["info"]).variables(KEY).finish().exits(0);
+    assert!(!(info.out + &info.err).contains("sesame"));
+}
+
+#[test]
+fn check_and_bench_join_the_job() {
+    let venue = Venue::new();
+    for (args, line) in [
+        (&["check"][..], "checking 2 ranks"),
+        (&["bench", "--csv", "latency/8+asleep"], "latency/8+asleep,"),
+    ] {
+        let [first, second] = [0, 1].map(|rank| venue.place(telpher(args), rank, 2).start());
+        assert_eq!(first.finish().exits(0).lines(line).len(), 1);
+        assert_eq!(second.finish().exits(0).out, "");
+    }
+}
+
+#[test]
+fn batch_script_is_one_process_and_can_start_a_job() {
+    let program = Program::new(async || {
+        greet(match &*crate::program::case() {
+            "init" => telpher::init().await?,
+            _ => telpher::launch(3).await?,
+        })
+        .await
+    });
+    let venue = Venue::new();
+    let script = format!("SLURM_JOB_ID=1 SLURM_NTASKS=8 SLURM_PROCID=0 {}", venue.master());
+    let [init, launch] = ["init", "launch"].map(|case| format!("TELPHER_TEST_CASE={case}"));
+    for around in [&script, "RANK=2"] {
+        let alone = |case| program.alone().variables(around).variables(case).start();
+        assert_eq!(greeted([alone(&init)]), ["rank 0 of 1 heard [0]"]);
+        assert_eq!(greeted([alone(&launch)]), THREE);
+    }
+    let task = format!("{script} SLURM_STEP_NUM_TASKS=8 PMI_FD=0 PMI_RANK=0 PMI_SIZE=8 {init}");
+    assert_eq!(greeted([program.job(3, &[]).variables(&task).start()]), THREE);
+}

@@ -1,0 +1,248 @@
+//! Version 1 of the PMI wire protocol: lines of `name=value` words, of which the first is `cmd`.
+//!
+//! No error quotes a line, since some hold the job's key.
+
+#![forbid(unsafe_code)]
+
+use std::fmt::Display;
+use std::io;
+use std::time::Duration;
+
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::bootstrap::door::Line;
+use crate::bootstrap::name_the_missing;
+use crate::{Error, Result};
+
+/// Launchers keep their lines to a kibibyte or two.
+const LONGEST_LINE: usize = 16 << 10;
+/// What Telpher puts is some dozens of bytes, in as many parts as the launcher's limit makes it.
+const MOST_PARTS: usize = 100;
+/// What a part of a value begins with.
+const MORE: char = '+';
+const LAST: char = '.';
+
+/// How long the launcher has to note that this rank is waiting, and then to say who else is.
+const SIGNING_IN: Duration = Duration::from_secs(2);
+const ROLL_CALL: Duration = Duration::from_secs(10);
+
+/// One rank's conversation with its launcher.
+pub(super) struct Client {
+    line: BufReader<Line>,
+    /// The start of a reply, which a time-out must not lose.
+    unfinished: Vec<u8>,
+    rank: u32,
+    ranks: u32,
+    patience: Duration,
+    /// The name of the job's store.
+    store: String,
+    /// The longest key and value that the store takes.
+    longest_key: usize,
+    longest_value: usize,
+    barriers_entered: u32,
+    barriers_left: u32,
+}
+
+struct Reply(String);
+
+impl Reply {
+    fn get(&self, name: &str) -> Option<&str> {
+        self.0.split_ascii_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
+    }
+
+    /// Slurm has `info` in some replies, and MPICH nothing in others.
+    fn is_success(&self) -> bool {
+        self.get("rc").is_none_or(|rc| rc == "0")
+            && self.get("info").is_none_or(|info| info == "ok")
+    }
+}
+
+impl Client {
+    pub async fn start(line: Line, rank: u32, ranks: u32, patience: Duration) -> Result<Self> {
+        let mut client = Self {
+            line: BufReader::new(line),
+            unfinished: vec![],
+            rank,
+            ranks,
+            patience,
+            store: String::new(),
+            longest_key: 0,
+            longest_value: 0,
+            barriers_entered: 0,
+            barriers_left: 0,
+        };
+        client.call("init", " pmi_version=1 pmi_subversion=1", "response_to_init").await?;
+        let limits = client.call("get_maxes", "", "maxes").await?;
+        // The limits count the zero that ends a string in C.
+        let limit = |name| limits.get(name)?.parse::<usize>().ok()?.checked_sub(1);
+        (client.longest_key, client.longest_value) = limit("keylen_max")
+            .zip(limit("vallen_max").filter(|&longest| longest >= 2))
+            .ok_or_else(|| failure("gave no usable limits for keys and values"))?;
+        let store = client.call("get_my_kvsname", "", "my_kvsname").await?;
+        client.store = store.get("kvsname").ok_or_else(|| failure("named no store"))?.into();
+        Ok(client)
+    }
+
+    /// Other ranks can get the value after the next barrier. It is ASCII, without spaces or `=`.
+    pub async fn put(&mut self, name: &str, mut value: &str) -> Result<()> {
+        for index in 0.. {
+            let part;
+            (part, value) = value.split_at(value.len().min(self.longest_value - 1));
+            let mark = if value.is_empty() { LAST } else { MORE };
+            let words = format!("{} value={mark}{part}", self.locate(name, index)?);
+            self.call("put", &words, "put_result").await?;
+            if value.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn get(&mut self, name: &str) -> Result<String> {
+        let mut value = String::new();
+        for index in 0..MOST_PARTS {
+            let reply = self.call("get", &self.locate(name, index)?, "get_result").await?;
+            let part = reply.get("value").unwrap_or_default();
+            if let Some(last) = part.strip_prefix(LAST) {
+                return Ok(value + last);
+            }
+            let Some(part) = part.strip_prefix(MORE) else { break };
+            value += part;
+        }
+        Err(failure(format_args!("garbled the value of `{name}`")))
+    }
+
+    fn locate(&self, name: &str, index: usize) -> Result<String> {
+        let key = format!("{name}{index}");
+        if key.len() > self.longest_key {
+            return Err(failure(format_args!("takes no key as long as `{key}`")));
+        }
+        Ok(format!(" kvsname={} key={key}", self.store))
+    }
+
+    /// Waits for every rank, and names those that do not come.
+    ///
+    /// The barrier does not say who is in it, and the store shows nothing until it is over. The
+    /// launcher's name service does answer meanwhile. So a rank that has waited for a tenth of its
+    /// patience signs in there, and one that runs out of it looks up the others.
+    pub async fn barrier(&mut self) -> Result<()> {
+        let (start, patience) = (Instant::now(), self.patience);
+        self.barriers_entered += 1;
+        self.send("barrier_in", "").await.map_err(lost)?;
+        if self.leaves_barrier_by(start + patience / 10).await? {
+            return Ok(());
+        }
+        let words = format!("{} port=waiting", self.signature(self.rank));
+        let reply = timeout(SIGNING_IN, self.ask("publish_name", &words, "publish_result")).await;
+        let has_name_service = matches!(reply, Ok(Ok(reply)) if reply.is_success());
+        if self.leaves_barrier_by(start + patience).await? {
+            return Ok(());
+        }
+        let missing = if has_name_service { self.call_the_roll().await } else { vec![] };
+        if self.barriers_left == self.barriers_entered {
+            return Ok(());
+        }
+        let cause = if missing.is_empty() {
+            format!(
+                "some rank did not come within {}, and the launcher does not say which \
+                 (TELPHER_START_TIMEOUT sets the limit)",
+                humantime::format_duration(patience)
+            )
+        } else {
+            name_the_missing(missing, patience)
+        };
+        Err(Error::Startup { cause })
+    }
+
+    async fn leaves_barrier_by(&mut self, deadline: Instant) -> Result<bool> {
+        while self.barriers_left < self.barriers_entered {
+            let Ok(reply) = timeout_at(deadline, self.receive()).await else { return Ok(false) };
+            let reply = reply.map_err(lost)?;
+            if reply.get("cmd") == Some("barrier_out") && !reply.is_success() {
+                return Err(failure("refused `barrier_in`"));
+            }
+        }
+        Ok(true)
+    }
+
+    /// The ranks that have not signed in. In a job that is too large to look through in time, each
+    /// rank gets to those that follow it.
+    async fn call_the_roll(&mut self) -> Vec<u32> {
+        let (deadline, mut missing) = (Instant::now() + ROLL_CALL, vec![]);
+        for rank in (self.rank + 1..self.ranks).chain(0..self.rank) {
+            let words = self.signature(rank);
+            match timeout_at(deadline, self.ask("lookup_name", &words, "lookup_result")).await {
+                Ok(Ok(reply)) => missing.extend((!reply.is_success()).then_some(rank)),
+                _ => break,
+            }
+        }
+        missing.sort_unstable();
+        missing
+    }
+
+    fn signature(&self, rank: u32) -> String {
+        format!(" service=tlph-{}-{}-{rank}", self.store, self.barriers_entered)
+    }
+
+    pub async fn finalize(mut self) -> Result<()> {
+        self.call("finalize", "", "finalize_ack").await.map(drop)
+    }
+
+    /// A command that must succeed.
+    async fn call(&mut self, command: &str, words: &str, expected: &str) -> Result<Reply> {
+        let reply = timeout(self.patience, self.ask(command, words, expected)).await;
+        let reply =
+            reply.map_err(|_| failure(format_args!("did not answer `{command}` in time")))?;
+        let reply = Some(reply.map_err(lost)?).filter(Reply::is_success);
+        reply.ok_or_else(|| failure(format_args!("refused `{command}`")))
+    }
+
+    /// Passes over the end of a barrier, and replies that came too late.
+    async fn ask(&mut self, command: &str, words: &str, expected: &str) -> io::Result<Reply> {
+        self.send(command, words).await?;
+        loop {
+            let reply = self.receive().await?;
+            if reply.get("cmd") == Some(expected) {
+                return Ok(reply);
+            }
+        }
+    }
+
+    /// One write, since Slurm takes each read for one line.
+    async fn send(&mut self, command: &str, words: &str) -> io::Result<()> {
+        self.line.write_all(format!("cmd={command}{words}\n").as_bytes()).await
+    }
+
+    async fn receive(&mut self) -> io::Result<Reply> {
+        let room = (LONGEST_LINE - self.unfinished.len()) as u64;
+        (&mut self.line).take(room).read_until(b'\n', &mut self.unfinished).await?;
+        if self.unfinished.last() != Some(&b'\n') {
+            let is_full = self.unfinished.len() == LONGEST_LINE;
+            return Err(if is_full {
+                io::ErrorKind::InvalidData
+            } else {
+                io::ErrorKind::BrokenPipe
+            }
+            .into());
+        }
+        let reply = Reply(String::from_utf8_lossy(&std::mem::take(&mut self.unfinished)).into());
+        self.barriers_left +=
+            u32::from(reply.get("cmd") == Some("barrier_out") && reply.is_success());
+        Ok(reply)
+    }
+}
+
+/// `what` is such as "refused `put`".
+pub(super) fn failure(what: impl Display) -> Error {
+    Error::Startup { cause: format!("the launcher's PMI server {what}") }
+}
+
+fn lost(cause: io::Error) -> Error {
+    match cause.kind() {
+        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => failure(
+            "has hung up (has the job been ended, or has another process joined as this rank?)",
+        ),
+        _ => failure(format_args!("cannot be understood: {cause}")),
+    }
+}

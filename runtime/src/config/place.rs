@@ -1,0 +1,372 @@
+//! This process's place in a job, from the variables of whatever started it.
+//!
+//! Launchers nest, and an inner one leaves the outer one's variables set. So they are tried from
+//! the one that is usually innermost: `srun torchrun`, and `mpiexec` in a batch script, are common,
+//! and the reverse is not.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
+use std::os::fd::RawFd;
+
+use super::variables::{Environment, LAUNCHER, MEETING, RANK, SIZE};
+use crate::{Error, Result};
+
+/// The meeting keeps a few words for each rank, so a mistyped size must not be believed.
+const MOST_RANKS: u32 = 1 << 20;
+
+/// How far from `MASTER_PORT` ranks meet when torchrun's own store is listening on that. The next
+/// few ports are where people put their other jobs.
+const BESIDE_THE_STORE: u16 = 100;
+
+/// Slurm numbers its own steps, such as the shell of `salloc`, from here up.
+const SLURMS_OWN_STEPS: u32 = 0xffff_fff0;
+
+/// Who this process is, and how it finds the others.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Place {
+    pub rank: u32,
+    pub ranks: u32,
+    /// `None` if there are no others.
+    pub way: Option<Way>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Way {
+    /// Telpher's launcher hosts the meeting, on the abstract socket of this name.
+    Launcher(String),
+    /// Rank 0 hosts it, and says where through the PMI server on this descriptor.
+    Pmi(RawFd),
+    /// Rank 0 hosts it at this address.
+    Address {
+        address: HostAndPort,
+        /// Whether the launcher says that all ranks are on this machine.
+        is_one_machine: bool,
+    },
+}
+
+/// A meeting address as it was given.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct HostAndPort {
+    /// A name, or an IP address without brackets.
+    pub host: String,
+    pub port: u16,
+}
+
+/// The names under which one kind of launcher gives a place.
+#[derive(Clone, Copy)]
+struct Names {
+    rank: &'static str,
+    size: &'static str,
+    /// The number of ranks on this machine.
+    local_size: Option<&'static str>,
+}
+
+const TELPHER: Names = Names { rank: RANK, size: SIZE, local_size: None };
+const TORCH: Names =
+    Names { rank: "RANK", size: "WORLD_SIZE", local_size: Some("LOCAL_WORLD_SIZE") };
+const OPEN_MPI: Names = Names {
+    rank: "OMPI_COMM_WORLD_RANK",
+    size: "OMPI_COMM_WORLD_SIZE",
+    local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+};
+const PMI: Names = Names { rank: "PMI_RANK", size: "PMI_SIZE", local_size: None };
+const SLURM: Names = Names { rank: "SLURM_PROCID", size: "SLURM_NTASKS", local_size: None };
+const SLURM_STEP: Names = Names { size: "SLURM_STEP_NUM_TASKS", ..SLURM };
+
+impl Place {
+    /// `None` for a process that no launcher has started.
+    pub fn read(environment: &Environment) -> Result<Option<Self>> {
+        let Some(names) = innermost(environment) else {
+            return half_a_place(environment)
+                .map_or(Ok(None), |cause| Err(Error::Startup { cause }));
+        };
+        let ranks = number(environment, names.size, 1..=MOST_RANKS)?;
+        let rank = match environment.get(names.rank) {
+            None if ranks == 1 => 0,
+            _ => number(environment, names.rank, 0..=ranks - 1)?,
+        };
+        let way = if let Some(socket) = environment.get(LAUNCHER) {
+            Way::Launcher(socket.into())
+        } else if ranks == 1 {
+            return Ok(Some(Self { rank, ranks, way: None }));
+        } else if names.rank == PMI.rank && environment.has("PMI_FD") {
+            Way::Pmi(number(environment, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
+        } else {
+            let address = HostAndPort::read(environment)?;
+            let address = address.ok_or_else(|| nowhere_to_meet(names, rank, ranks))?;
+            Way::Address { address, is_one_machine: is_one_machine(environment, names) }
+        };
+        Ok(Some(Self { rank, ranks, way: Some(way) }))
+    }
+}
+
+/// The launcher whose word counts.
+fn innermost(environment: &Environment) -> Option<Names> {
+    let has = |name| environment.has(name);
+    let gives = |names: Names| has(names.rank) && has(names.size);
+    let candidates = [
+        (TELPHER, has(LAUNCHER) || has(RANK) || has(SIZE)),
+        (TORCH, gives(TORCH) && has("TORCHELASTIC_RUN_ID")),
+        (OPEN_MPI, gives(OPEN_MPI)),
+        (PMI, gives(PMI) && has("PMI_FD")),
+        // A pod has these, and so may whatever is started in it.
+        (TORCH, gives(TORCH)),
+        (PMI, gives(PMI)),
+        (SLURM_STEP, gives(SLURM_STEP) && is_slurm_task(environment)),
+        (SLURM, gives(SLURM) && is_slurm_task(environment)),
+    ];
+    candidates.into_iter().find_map(|(names, applies)| applies.then_some(names))
+}
+
+/// Whether `srun` has started this process as a task. A batch script and an interactive shell have
+/// the variables of task 0 too, but each is one process.
+fn is_slurm_task(environment: &Environment) -> bool {
+    let step = environment.get("SLURM_STEP_ID").or(environment.get("SLURM_STEPID"));
+    let tasks = environment.get(SLURM_STEP.size);
+    let is_shell = step.is_some_and(|step| step.parse().is_ok_and(|n: u32| n >= SLURMS_OWN_STEPS))
+        || (environment.has("SLURM_PTY_PORT") && tasks == Some("1"));
+    let is_script = step.is_none() && tasks.is_none() && environment.has("SLURM_JOB_ID");
+    environment.get(SLURM.rank) != Some("0") || !(is_shell || is_script)
+}
+
+fn is_one_machine(environment: &Environment, names: Names) -> bool {
+    match names.local_size {
+        Some(local_size) => environment.get(local_size) == environment.get(names.size),
+        None => names.rank == SLURM.rank && environment.get("SLURM_STEP_NUM_NODES") == Some("1"),
+    }
+}
+
+/// What is missing, if this process seems to be one of several but has not been told which.
+fn half_a_place(environment: &Environment) -> Option<String> {
+    if environment.has("PMI_PORT") || environment.has("PMI_FD") {
+        return Some(
+            "the launcher offers PMI, but has not set PMI_FD, PMI_RANK and PMI_SIZE (start \
+             `mpiexec` without `-pmi-port`)"
+                .into(),
+        );
+    }
+    // A batch script sets these for the tasks that it starts, and may run other programs too.
+    if environment.has("SLURM_JOB_ID") {
+        return None;
+    }
+    let has_address = environment.has("MASTER_ADDR");
+    let (given, missing) = match (environment.get(TORCH.rank), environment.get(TORCH.size)) {
+        _ if environment.has(MEETING) => (MEETING.into(), format!("{RANK} and {SIZE}")),
+        (Some(_), None) if has_address => ("RANK".to_owned(), TORCH.size.into()),
+        (None, Some(size)) if has_address && size != "1" => (TORCH.size.into(), "RANK".into()),
+        _ => return None,
+    };
+    Some(format!(
+        "{given} is set, but this process has no place in a job: set {missing} too, or unset it"
+    ))
+}
+
+fn nowhere_to_meet(names: Names, rank: u32, ranks: u32) -> Error {
+    let remedy = match names.rank {
+        RANK => "start it with `telpher run`, or set TELPHER_MEETING to a host:port of rank 0",
+        "RANK" => "set MASTER_ADDR and MASTER_PORT to a host and port of rank 0",
+        "SLURM_PROCID" => {
+            "start it with `srun --mpi=pmi2`, or set TELPHER_MEETING to a host:port of rank 0"
+        }
+        _ => "set TELPHER_MEETING to a host:port of rank 0",
+    };
+    let cause = format!(
+        "{} and {} make this process rank {rank} of {ranks}, but there is no launcher or address \
+         at which to meet the others ({remedy})",
+        names.rank, names.size
+    );
+    Error::Startup { cause }
+}
+
+fn number(
+    environment: &Environment,
+    name: &'static str,
+    range: RangeInclusive<u32>,
+) -> Result<u32> {
+    let text = environment.get(name).unwrap_or_default();
+    text.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| Error::Setting {
+        name,
+        value: text.into(),
+        expected: format!("it must be a number from {} to {}", range.start(), range.end()),
+    })
+}
+
+impl HostAndPort {
+    fn read(environment: &Environment) -> Result<Option<Self>> {
+        let refuse = |name, value: &str, expected: &str| Error::Setting {
+            name,
+            value: value.into(),
+            expected: format!("it must be {expected}"),
+        };
+        if let Some(text) = environment.get(MEETING) {
+            let expected = "a host and a port, such as node1:7000 or [fd00::1]:7000";
+            return Self::parse(text).map(Some).ok_or_else(|| refuse(MEETING, text, expected));
+        }
+        let Some(host) = environment.get("MASTER_ADDR") else { return Ok(None) };
+        let mut port = number(environment, "MASTER_PORT", 1..=u16::MAX.into())? as u16;
+        if environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True") {
+            port = port.checked_add(BESIDE_THE_STORE).unwrap_or_else(|| port - BESIDE_THE_STORE);
+        }
+        let expected = "a host's name or IP address, without a port";
+        Self::new(host, port).map(Some).ok_or_else(|| refuse("MASTER_ADDR", host, expected))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (host, port) = text.rsplit_once(':')?;
+        let is_ambiguous = host.contains(':') && !host.starts_with('[');
+        Self::new(host, port.parse().ok().filter(|&port| port != 0 && !is_ambiguous)?)
+    }
+
+    fn new(host: &str, port: u16) -> Option<Self> {
+        let host = host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+        let is_name = host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        let is_valid = !host.is_empty() && (is_name || host.parse::<IpAddr>().is_ok());
+        is_valid.then(|| Self { host: host.into(), port })
+    }
+
+    /// The host's address, if it takes no resolver to tell.
+    pub fn ip(&self) -> Option<IpAddr> {
+        let is_localhost = self.host.eq_ignore_ascii_case("localhost");
+        if is_localhost { Some(Ipv4Addr::LOCALHOST.into()) } else { self.host.parse().ok() }
+    }
+}
+
+impl fmt::Display for HostAndPort {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { host, port } = self;
+        if host.contains(':') { write!(f, "[{host}]:{port}") } else { write!(f, "{host}:{port}") }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const BATCH: &str = "SLURM_JOB_ID=7 SLURM_NTASKS=8 SLURM_PROCID=0";
+    const STEP: &str = "SLURM_JOB_ID=7 SLURM_NTASKS=8 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=6";
+    const MASTER: &str = "MASTER_ADDR=head MASTER_PORT=29500";
+
+    /// What the assignments come to, in a few words.
+    fn read(assignments: &str) -> String {
+        let variables = assignments.split(' ').filter_map(|variable| variable.split_once('='));
+        match Place::read(&variables.collect()) {
+            Ok(None) => "not launched".into(),
+            Ok(Some(Place { rank, ranks, way })) => match way {
+                Some(Way::Address { address, is_one_machine }) => {
+                    let remark = if is_one_machine { ", one machine" } else { "" };
+                    format!("{rank}/{ranks} {address}{remark}")
+                }
+                Some(way) => format!("{rank}/{ranks} {way:?}"),
+                None => format!("{rank}/{ranks} alone"),
+            },
+            Err(error) => error.to_string(),
+        }
+    }
+
+    #[test]
+    fn innermost_launcher_gives_the_place() {
+        let mut assignments = format!("{MASTER} {STEP}");
+        for (inner, expected) in [
+            ("SLURM_PROCID=5", "5/6 head:29500"),
+            ("RANK=1 WORLD_SIZE=2", "1/2 head:29500"),
+            ("PMI_FD=9 PMI_RANK=2 PMI_SIZE=3", "2/3 Pmi(9)"),
+            ("OMPI_COMM_WORLD_RANK=3 OMPI_COMM_WORLD_SIZE=4", "3/4 head:29500"),
+            ("TORCHELASTIC_RUN_ID=none", "1/2 head:29500"),
+            ("TELPHER_MEETING=[::1]:7", "1/2 [::1]:7"),
+            ("TELPHER_RANK=4 TELPHER_SIZE=5", "4/5 [::1]:7"),
+            ("TELPHER_LAUNCHER=socket", "4/5 Launcher(\"socket\")"),
+        ] {
+            assignments = format!("{assignments} {inner}");
+            assert_eq!(read(&assignments), expected, "{inner}");
+        }
+    }
+
+    #[test]
+    fn process_that_only_has_a_jobs_variables_around_it_is_not_launched() {
+        for assignments in [
+            "",
+            "RANK=3",
+            "RANK=captain",
+            "WORLD_SIZE=4",
+            MASTER,
+            BATCH,
+            "SLURM_JOB_ID=7 SLURM_NTASKS=8",
+            &format!("{BATCH} {MASTER} WORLD_SIZE=8 TELPHER_MEETING=head:7"),
+            &format!("{BATCH} SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=8"),
+            &format!("{BATCH} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=7"),
+        ] {
+            assert_eq!(read(assignments), "not launched", "{assignments}");
+        }
+    }
+
+    #[test]
+    fn only_rank_of_a_job_meets_nobody() {
+        for assignments in [
+            "TELPHER_SIZE=1",
+            "RANK=0 WORLD_SIZE=1",
+            "PMI_FD=9 PMI_RANK=0 PMI_SIZE=1",
+            &format!("{BATCH} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1"),
+        ] {
+            assert_eq!(read(assignments), "0/1 alone", "{assignments}");
+        }
+    }
+
+    #[test]
+    fn one_of_several_is_told_what_it_lacks() {
+        for (assignments, expected) in [
+            ("TELPHER_RANK=0 TELPHER_SIZE=2", "set TELPHER_MEETING"),
+            ("RANK=0 WORLD_SIZE=2", "set MASTER_ADDR and MASTER_PORT"),
+            ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=2", "set TELPHER_MEETING"),
+            ("PMI_RANK=0 PMI_SIZE=2", "set TELPHER_MEETING"),
+            (&format!("{STEP} SLURM_PROCID=0"), "`srun --mpi=pmi2`"),
+            (&format!("{BATCH} SLURM_PROCID=1"), "rank 1 of 8"),
+            ("PMI_PORT=head:7 PMI_ID=0", "without `-pmi-port`"),
+            ("TELPHER_MEETING=head:7", "set TELPHER_RANK and TELPHER_SIZE too"),
+            (&format!("{MASTER} RANK=0"), "set WORLD_SIZE too"),
+            (&format!("{MASTER} WORLD_SIZE=2"), "set RANK too"),
+            ("TELPHER_RANK=0", "TELPHER_SIZE cannot be ``"),
+            ("TELPHER_SIZE=4", "TELPHER_RANK cannot be ``"),
+            ("TELPHER_RANK=1 TELPHER_SIZE=1", "TELPHER_RANK cannot be `1`"),
+            ("TELPHER_RANK=0 TELPHER_SIZE=0", "TELPHER_SIZE cannot be `0`"),
+            ("RANK=0 WORLD_SIZE=4000000000", "WORLD_SIZE cannot be `4000000000`"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=head", "MASTER_PORT cannot be ``"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=head:7 MASTER_PORT=7", "MASTER_ADDR cannot be"),
+        ] {
+            assert!(read(assignments).contains(expected), "{assignments}: {}", read(assignments));
+        }
+    }
+
+    #[test]
+    fn port_of_torchruns_store_is_left_to_it() {
+        let torchrun = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=::1 TORCHELASTIC_USE_AGENT_STORE";
+        assert_eq!(read(&format!("{torchrun}=False MASTER_PORT=29500")), "0/2 [::1]:29500");
+        assert_eq!(read(&format!("{torchrun}=True MASTER_PORT=29500")), "0/2 [::1]:29600");
+        assert_eq!(read(&format!("{torchrun}=True MASTER_PORT=65500")), "0/2 [::1]:65400");
+    }
+
+    #[test]
+    fn launcher_says_whether_all_ranks_are_on_this_machine() {
+        for (assignments, one, several) in [
+            ("RANK=0 WORLD_SIZE=6 LOCAL_WORLD_SIZE", 6, 3),
+            ("OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE=6 OMPI_COMM_WORLD_LOCAL_SIZE", 6, 1),
+            (&format!("{STEP} SLURM_PROCID=0 SLURM_STEP_NUM_NODES"), 1, 2),
+        ] {
+            assert_eq!(
+                read(&format!("{MASTER} {assignments}={one}")),
+                "0/6 head:29500, one machine"
+            );
+            assert_eq!(read(&format!("{MASTER} {assignments}={several}")), "0/6 head:29500");
+        }
+    }
+
+    #[test]
+    fn address_needs_a_host_and_a_port() {
+        for text in ["node-1.example:7", "192.0.2.1:65535", "[fd00::1]:7"] {
+            assert_eq!(HostAndPort::parse(text).unwrap().to_string(), text);
+        }
+        for text in ["head", "head:", ":7", "head:0", "head:65536", "fd00::1:7", "tcp://head:7"] {
+            assert_eq!(HostAndPort::parse(text), None, "{text}");
+        }
+    }
+}
