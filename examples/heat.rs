@@ -31,7 +31,7 @@ struct Args {
     /// Time steps
     #[arg(long, value_name = "S", default_value_t = 100)]
     steps: u64,
-    /// auto, shm or rdma
+    /// auto, shm, rdma or tcp
     #[arg(long, value_name = "T")]
     transport: Option<TransportChoice>,
 }

@@ -25,7 +25,7 @@ struct Args {
     /// The increments that each rank makes
     #[arg(long, value_name = "N", default_value_t = 1_000_000)]
     updates: u64,
-    /// auto, shm or rdma
+    /// auto, shm, rdma or tcp
     #[arg(long, value_name = "T")]
     transport: Option<TransportChoice>,
 }

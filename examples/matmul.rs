@@ -24,7 +24,7 @@ struct Args {
     /// The rows and columns of each matrix
     #[arg(long, value_name = "N", default_value_t = 250, value_parser = clap::value_parser!(u16).range(1..=8192))]
     size: u16,
-    /// auto, shm or rdma
+    /// auto, shm, rdma or tcp
     #[arg(long, value_name = "T")]
     transport: Option<TransportChoice>,
 }

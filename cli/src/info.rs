@@ -18,7 +18,7 @@ impl Info {
             ("vector instructions".to_owned(), Isa::detect().to_string()),
         ];
         section(concat!("telpher ", env!("CARGO_PKG_VERSION")), &machine)?;
-        for transport in [TransportKind::Shm, TransportKind::Rdma] {
+        for transport in [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp] {
             let (state, facts) = match transport.describe() {
                 Ok(facts) => ("usable", facts),
                 Err(Error::Transport { cause, .. }) => ("unusable", vec![("cause".into(), cause)]),

@@ -9,7 +9,7 @@ pub struct Job {
     /// The number of ranks [default: 2, or as many as a launcher has started]
     #[arg(short = 'n', long, value_name = "N", value_parser = crate::rank_count)]
     ranks: Option<usize>,
-    /// auto, shm or rdma [default: TELPHER_TRANSPORT, or auto]
+    /// auto, shm, rdma or tcp [default: TELPHER_TRANSPORT, or auto]
     #[arg(long, value_name = "T")]
     transport: Option<TransportChoice>,
 }

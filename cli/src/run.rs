@@ -15,7 +15,7 @@ pub struct Run {
     /// The number of ranks
     #[arg(short = 'n', long, value_name = "N", value_parser = crate::rank_count)]
     ranks: usize,
-    /// auto, shm or rdma [default: TELPHER_TRANSPORT, or auto]
+    /// auto, shm, rdma or tcp [default: TELPHER_TRANSPORT, or auto]
     #[arg(long, value_name = "T")]
     transport: Option<TransportChoice>,
     /// Pin each rank to a core, among those that this command may use

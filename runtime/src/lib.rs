@@ -38,6 +38,7 @@ mod driver;
 mod error;
 mod launch;
 mod memory;
+mod network;
 mod protocol;
 mod status;
 #[cfg(feature = "test-hooks")]

@@ -10,7 +10,7 @@ fn bad_flags_are_refused_with_the_reason() {
         ("run -n 0 true", "from 1 to 4096"),
         ("run -n 4097 true", "from 1 to 4096"),
         ("run -n two true", "from 1 to 4096"),
-        ("run -n 2 --transport pigeon true", "auto, shm or rdma"),
+        ("run -n 2 --transport pigeon true", "auto, shm, rdma or tcp"),
         ("check --seconds soon", "a number of seconds"),
         ("check --seconds=-1", "a number of seconds"),
         ("bench -n 0", "from 1 to 4096"),
@@ -67,7 +67,7 @@ fn transport_that_is_named_and_unusable_is_an_error_with_the_cause() {
         &["run", "-n", "2", "--transport", "rdma", TELPHER, "check"],
     ] {
         // On a machine that has a device, it is not behind the loopback address.
-        let done = telpher(args).env("TELPHER_RDMA_ADDRESS", "127.0.0.1").finish().exits(1);
+        let done = telpher(args).env("TELPHER_NETWORK", "127.0.0.1").finish().exits(1);
         let cause = if cfg!(feature = "rdma") { "device" } else { "feature" };
         assert_eq!(done.says("the rdma transport is unusable: ").says(cause).out, "");
     }

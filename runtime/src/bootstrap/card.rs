@@ -11,8 +11,13 @@ use crate::TransportKind;
 use crate::config::Settings;
 use crate::protocol::Credit;
 
-const KINDS: [Option<TransportKind>; 4] =
-    [None, Some(TransportKind::InProcess), Some(TransportKind::Shm), Some(TransportKind::Rdma)];
+const KINDS: [Option<TransportKind>; 5] = [
+    None,
+    Some(TransportKind::InProcess),
+    Some(TransportKind::Shm),
+    Some(TransportKind::Rdma),
+    Some(TransportKind::Tcp),
+];
 
 /// A rank's introduction.
 #[derive(Debug, PartialEq, Eq)]
@@ -21,7 +26,7 @@ pub(super) struct Card {
     pub transport: Option<TransportKind>,
     pub allowance: Credit,
     /// The same for all ranks under one kernel.
-    machine: Vec<u8>,
+    pub machine: Vec<u8>,
     /// The cores that it may run on.
     cores: Vec<u16>,
     /// How many of them it can keep busy, which a container's quota may make fewer.

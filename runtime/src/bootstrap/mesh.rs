@@ -14,9 +14,11 @@ use super::Meeting;
 use super::card::{Attempts, Card, Opened};
 use super::connecting::Connecting;
 use crate::config::Settings;
+use crate::network::Reach;
 use crate::protocol::Route;
 use crate::transport::in_process::InProcess;
 use crate::transport::shm::Shm;
+use crate::transport::tcp::Tcp;
 use crate::transport::{Identity, PeerId, Transport};
 use crate::{Communicator, Error, Result, TransportKind};
 
@@ -31,7 +33,7 @@ pub(crate) async fn connect(meeting: &mut dyn Meeting, settings: Settings) -> Re
     let cards = meeting.exchange(Card::of_this_rank(&settings).encode()).await?;
     let cards = decode_all(&cards, Card::decode)?;
     let mut mesh = Mesh::new(identity, &cards, &settings)?;
-    for kind in [TransportKind::Shm, TransportKind::Rdma] {
+    for kind in [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp] {
         mesh.try_transport(meeting, kind).await?;
     }
     // Nobody sends, or leaves, until everybody has stopped taking events outside the protocol.
@@ -181,6 +183,11 @@ impl<'a> Mesh<'a> {
                 transport: kind,
                 cause: "this program was built without Telpher's `rdma` feature".to_owned(),
             }),
+            TransportKind::Tcp => {
+                let is_local = self.cards.iter().all(|card| card.machine == self.cards[0].machine);
+                let reach = if is_local { Reach::Loopback } else { Reach::Network };
+                Ok(Box::new(Tcp::open(self.identity, self.settings, reach)?))
+            }
             _ => Ok(Box::new(Shm::open(self.identity, self.settings, &self.arena)?)),
         }
     }

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use super::variables::TRANSPORT;
 use crate::{Error, TransportKind};
 
-/// The value of a `--transport` flag: `auto`, `shm` or `rdma`, in any case.
+/// The value of a `--transport` flag: `auto`, `shm`, `rdma` or `tcp`, in any case.
 ///
 /// ```
 /// use telpher::{Config, TransportChoice, TransportKind};
@@ -27,8 +27,12 @@ pub enum TransportChoice {
 }
 
 impl TransportChoice {
-    const NAMED: [Self; 3] =
-        [Self::Auto, Self::Only(TransportKind::Shm), Self::Only(TransportKind::Rdma)];
+    const NAMED: [Self; 4] = [
+        Self::Auto,
+        Self::Only(TransportKind::Shm),
+        Self::Only(TransportKind::Rdma),
+        Self::Only(TransportKind::Tcp),
+    ];
 
     pub(super) fn named(name: &str) -> Option<Self> {
         Self::NAMED.into_iter().find(|choice| choice.to_string().eq_ignore_ascii_case(name.trim()))

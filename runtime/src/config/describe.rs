@@ -38,6 +38,7 @@ impl TransportKind {
         match self {
             Self::InProcess => Ok(vec![]),
             Self::Shm => transport::shm::describe(),
+            Self::Tcp => transport::tcp::describe(),
             #[cfg(feature = "rdma")]
             Self::Rdma => transport::rdma::describe(),
             #[cfg(not(feature = "rdma"))]

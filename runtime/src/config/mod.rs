@@ -9,13 +9,13 @@ pub(crate) mod place;
 mod tests;
 pub(crate) mod variables;
 
-use std::net::IpAddr;
 use std::time::Duration;
 
 use telpher_proof::Key;
 
 pub use self::choice::TransportChoice;
 use self::variables::Environment;
+use crate::network::Network;
 use crate::{Result, TransportKind};
 
 /// How a rank joins its job, and the limits that it keeps to.
@@ -40,7 +40,8 @@ pub struct Config {
     buffered_bytes: Option<usize>,
     recv_vec_limit: Option<usize>,
     queue_depth: Option<usize>,
-    rdma_address: Option<IpAddr>,
+    network: Option<String>,
+    link_timeout: Option<Duration>,
     start_timeout: Option<Duration>,
     key: Option<Key>,
     near_wrap: bool,
@@ -100,9 +101,20 @@ impl Config {
         Self { queue_depth: Some(frames), ..self }
     }
 
-    /// The local IP address, and with it the device, that RDMA uses. By default one is found.
-    pub fn rdma_address(self, address: IpAddr) -> Self {
-        Self { rdma_address: Some(address), ..self }
+    /// The network that TCP and RDMA use between machines. By default each finds one.
+    ///
+    /// It is an interface (`eth0`), a subnet (`10.1.0.0/16`) or a local address, or several with commas
+    /// between them, the best first.
+    pub fn network(self, network: impl Into<String>) -> Self {
+        Self { network: Some(network.into()), ..self }
+    }
+
+    /// How long a peer's machine may leave a TCP link unanswered, from 2 seconds to 12 hours. The
+    /// default is 30 seconds.
+    ///
+    /// Its kernel answers for a rank that is computing or paused.
+    pub fn link_timeout(self, timeout: Duration) -> Self {
+        Self { link_timeout: Some(timeout), ..self }
     }
 
     /// How long to wait for the other ranks to arrive and connect, from 1 ms to 30 days. The
@@ -175,7 +187,13 @@ impl Config {
                 default.recv_vec_limit,
             )?,
             queue_depth: QUEUE_DEPTH.choose(self.queue_depth, environment)?,
-            rdma_address: RDMA_ADDRESS.choose(self.rdma_address, environment)?,
+            network: NETWORK
+                .choose(self.network.clone(), environment)?
+                .and_then(|text| Network::parse(&text))
+                .unwrap_or_default(),
+            link_timeout: LINK_TIMEOUT
+                .choose(self.link_timeout, environment)?
+                .unwrap_or(default.link_timeout),
             start_timeout: START_TIMEOUT
                 .choose(self.start_timeout, environment)?
                 .unwrap_or(default.start_timeout),
@@ -204,8 +222,10 @@ pub(crate) struct Settings {
     pub recv_vec_limit: usize,
     /// Frames in flight on one link, at least four. `None` leaves it to the transport.
     pub queue_depth: Option<usize>,
-    /// The local address, and with it the device, that RDMA uses. `None` finds one.
-    pub rdma_address: Option<IpAddr>,
+    /// The network that TCP and RDMA use between machines.
+    pub network: Network,
+    /// How long a peer's machine may leave a TCP link unanswered.
+    pub link_timeout: Duration,
     /// How long to wait for the other ranks to arrive and connect.
     pub start_timeout: Duration,
     /// What a rank proves at a meeting. The key of the job's links is derived from it.
@@ -227,7 +247,8 @@ impl Default for Settings {
             buffered_bytes: 256 << 20,
             recv_vec_limit: 16 << 30,
             queue_depth: None,
-            rdma_address: None,
+            network: Network::default(),
+            link_timeout: Duration::from_secs(30),
             start_timeout: Duration::from_secs(300),
             key: None,
             near_wrap: false,
@@ -250,7 +271,8 @@ impl Settings {
             BUFFERED_BYTES.row(Some(self.buffered_bytes)),
             RECV_VEC_LIMIT.row(Some(self.recv_vec_limit)),
             QUEUE_DEPTH.row(self.queue_depth),
-            RDMA_ADDRESS.row(self.rdma_address),
+            NETWORK.row(Some(self.network.to_string())),
+            LINK_TIMEOUT.row(Some(self.link_timeout)),
             START_TIMEOUT.row(Some(self.start_timeout)),
         ]
     }

@@ -42,7 +42,9 @@ fn names_and_addresses_are_read_as_people_type_them() {
     assert_eq!(read("TELPHER_TRANSPORT", " shm\n").transport, Some(TransportKind::Shm));
     assert_eq!(read("TELPHER_TRANSPORT", "Auto").transport, None);
     assert_eq!(read("TELPHER_TRANSPORT", "").transport, None);
-    assert_eq!(read("TELPHER_RDMA_ADDRESS", "[::1]").rdma_address, "::1".parse().ok());
+    assert_eq!(read("TELPHER_TRANSPORT", "Tcp").transport, Some(TransportKind::Tcp));
+    let network = read("TELPHER_NETWORK", " [::1], ib0.8001 ,10.1.0.0/16").network;
+    assert_eq!(network.to_string(), "::1,ib0.8001,10.1.0.0/16");
 }
 
 #[test]
@@ -72,13 +74,14 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
         .buffered_bytes(4 << 20)
         .recv_vec_limit(5 << 30)
         .queue_depth(6)
-        .rdma_address([192, 0, 2, 7].into())
+        .network("192.0.2.7")
+        .link_timeout(Duration::from_secs(9))
         .start_timeout(Duration::from_millis(8500));
     let rows = resolve(config.clone(), &[]).unwrap().describe();
     let values: Vec<_> = rows.iter().map(|(_, value)| value).collect();
     assert_eq!(
         values,
-        ["shm", "1001", "2 KiB", "3", "4 MiB", "5 GiB", "6", "192.0.2.7", "8s 500ms"]
+        ["shm", "1001", "2 KiB", "3", "4 MiB", "5 GiB", "6", "192.0.2.7", "9s", "8s 500ms"]
     );
 
     for config in [config, Config::new()] {
@@ -92,11 +95,15 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
 #[test]
 fn bad_value_is_an_error_that_names_its_variable() {
     for (name, values) in [
-        ("TELPHER_TRANSPORT", &["tcp", "in-process", "shm,rdma"][..]),
+        ("TELPHER_TRANSPORT", &["udp", "in-process", "shm,rdma"][..]),
         ("TELPHER_EAGER_LIMIT", &["-1", "k", "64 kg", "lots", "1e30", "99999999999999999999"]),
         ("TELPHER_UNEXPECTED_MESSAGES", &["0", "2G"]),
         ("TELPHER_QUEUE_DEPTH", &["3", "65537"]),
-        ("TELPHER_RDMA_ADDRESS", &["eth0", "192.0.2.1:80", "0.0.0.0"]),
+        (
+            "TELPHER_NETWORK",
+            &["eth0,", "eth0 eth1", "192.0.2.1:80", "0.0.0.0", "10.1/16", "::/129"],
+        ),
+        ("TELPHER_LINK_TIMEOUT", &["1", "13h"]),
         ("TELPHER_START_TIMEOUT", &["0", "-1", "nan", "inf", "1e300", "soon", "1 year"]),
     ] {
         for value in values {
@@ -110,6 +117,7 @@ fn bad_value_is_an_error_that_names_its_variable() {
 #[test]
 fn bad_value_in_the_builder_is_an_error_too() {
     assert_refused(resolve(Config::new().queue_depth(3), &[]), "TELPHER_QUEUE_DEPTH");
+    assert_refused(resolve(Config::new().network("10.1.0"), &[]), "TELPHER_NETWORK");
     let forever = Config::new().start_timeout(Duration::MAX);
     assert_refused(resolve(forever, &[]), "TELPHER_START_TIMEOUT");
 }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::net::IpAddr;
 use std::sync::Once;
 use std::time::Duration;
 
@@ -10,6 +9,7 @@ use telpher_proof::Key;
 
 use super::TransportChoice;
 use super::place::Place;
+use crate::network::Network;
 use crate::warning::warn;
 use crate::{Error, Result};
 
@@ -22,7 +22,7 @@ pub(crate) const KEY: &str = "TELPHER_KEY";
 
 pub(super) const TRANSPORT: Variable<TransportChoice> = Variable {
     name: "TELPHER_TRANSPORT",
-    expected: "it must be auto, shm or rdma",
+    expected: "it must be auto, shm, rdma or tcp",
     parse: TransportChoice::named,
     allows: |_| true,
     show: ToString::to_string,
@@ -45,12 +45,18 @@ pub(super) const QUEUE_DEPTH: Variable<usize> = Variable {
     allows: |frames| (4..=1 << 16).contains(frames),
     show: ToString::to_string,
 };
-pub(super) const RDMA_ADDRESS: Variable<IpAddr> = Variable {
-    name: "TELPHER_RDMA_ADDRESS",
-    expected: "it must be the IP address of a local interface, without a port",
-    parse: |text| text.trim_start_matches('[').trim_end_matches(']').parse().ok(),
-    allows: |address| !address.is_unspecified() && !address.is_multicast(),
-    show: ToString::to_string,
+pub(super) const NETWORK: Variable<String> = Variable {
+    name: "TELPHER_NETWORK",
+    expected: "it must name interfaces, subnets or addresses, such as eth0 or ib0,10.1.0.0/16",
+    parse: |text| Some(text.into()),
+    allows: |text| Network::parse(text).is_some(),
+    show: String::clone,
+};
+pub(super) const LINK_TIMEOUT: Variable<Duration> = Variable {
+    name: "TELPHER_LINK_TIMEOUT",
+    expected: "it must be a time from 2 seconds to 12 hours, such as 30 or 5 min",
+    allows: |time| (Duration::from_secs(2)..=Duration::from_hours(12)).contains(time),
+    ..START_TIMEOUT
 };
 pub(super) const START_TIMEOUT: Variable<Duration> = Variable {
     name: "TELPHER_START_TIMEOUT",
@@ -73,7 +79,8 @@ const KNOWN: &[&str] = &[
     BUFFERED_BYTES.name,
     RECV_VEC_LIMIT.name,
     QUEUE_DEPTH.name,
-    RDMA_ADDRESS.name,
+    NETWORK.name,
+    LINK_TIMEOUT.name,
     START_TIMEOUT.name,
     // The datatype crate's tests read this one.
     "TELPHER_DATATYPE_CASES",

@@ -10,6 +10,7 @@ pub(crate) mod in_process;
 #[cfg(feature = "rdma")]
 pub(crate) mod rdma;
 pub(crate) mod shm;
+pub(crate) mod tcp;
 pub(crate) mod watch;
 
 use std::fmt;
@@ -30,6 +31,8 @@ pub enum TransportKind {
     Shm,
     /// RDMA verbs. It needs the `rdma` cargo feature.
     Rdma,
+    /// TCP, over IPv4 or IPv6.
+    Tcp,
 }
 
 impl fmt::Display for TransportKind {
@@ -38,6 +41,7 @@ impl fmt::Display for TransportKind {
             Self::InProcess => "in-process",
             Self::Shm => "shm",
             Self::Rdma => "rdma",
+            Self::Tcp => "tcp",
         })
     }
 }
@@ -61,7 +65,7 @@ pub(crate) struct Identity {
     pub me: PeerId,
     /// The number of ranks in the job. Every peer's id is below it.
     pub ranks: u32,
-    /// The job's secret. A connection that does not present it is refused.
+    /// The job's secret. A connection that does not prove it is refused.
     pub key: [u8; 16],
 }
 
@@ -185,10 +189,12 @@ pub(crate) trait Transport: Send {
     /// Hands over a bounded number of events, fairly among peers, until `handler` breaks off.
     ///
     /// Returns whether there were any. Callers spin on this, so finding nothing must cost a few
-    /// loads and no system call.
+    /// loads and no system call. A transport that cannot look without one makes it only shortly after
+    /// traffic of its own, and otherwise leaves the news to its [`descriptor`](Self::descriptor).
     fn poll(&mut self, handler: Handler<'_>) -> bool;
 
-    /// As [`poll`](Self::poll), for a caller that is spinning. It may wait about 100 nanoseconds.
+    /// As [`poll`](Self::poll), for a caller that is spinning. It may wait about 100 nanoseconds,
+    /// or as long as that system call takes.
     fn poll_patiently(&mut self, handler: Handler<'_>) -> bool {
         self.poll(handler)
     }

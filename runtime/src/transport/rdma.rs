@@ -34,18 +34,27 @@ pub(crate) struct Rdma {
 
 impl Rdma {
     pub fn open(identity: Identity, settings: &Settings) -> Result<Self> {
-        let config = verbs::Config {
+        let config = |address| verbs::Config {
             rank: identity.me.0,
             ranks: identity.ranks,
             key: identity.key,
             version: WIRE_VERSION,
-            address: settings.rdma_address,
+            address,
             queue_depth: settings.queue_depth,
             connect_timeout: settings.start_timeout.min(CONNECT_TIMEOUT),
             first_sequence: if settings.near_wrap { u32::MAX - 10 } else { 0 },
             hooks: settings.rdma_hooks.clone(),
         };
-        let endpoint = Endpoint::open(config).map_err(unusable)?;
+        let named = settings
+            .network
+            .named()
+            .map_err(|cause| Error::Transport { transport: TransportKind::Rdma, cause })?;
+        let mut named = named.iter().map(|address| address.addr());
+        let mut endpoint = Endpoint::open(config(named.next()));
+        while let (Err(verbs::Error::WrongAddress { .. }), Some(next)) = (&endpoint, named.next()) {
+            endpoint = Endpoint::open(config(Some(next)));
+        }
+        let endpoint = endpoint.map_err(unusable)?;
         Ok(Self { endpoint, lent: Slab::new(), origin: Origin::here() })
     }
 

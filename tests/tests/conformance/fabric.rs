@@ -15,6 +15,7 @@ use crate::warnings;
 pub enum Links {
     InProcess,
     Shm,
+    Tcp,
     #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     Rdma,
     /// The last rank is reached by RDMA, and the others by shared memory.
@@ -102,6 +103,8 @@ impl Fabric {
         let choice = |rank| {
             if over_rdma(rank) {
                 TransportChoice::Only(TransportKind::Rdma)
+            } else if self.links == Links::Tcp {
+                TransportChoice::Only(TransportKind::Tcp)
             } else {
                 TransportChoice::Auto
             }
@@ -110,7 +113,10 @@ impl Fabric {
             (0..ranks).map(|rank| config.clone().transport(choice(rank))).collect();
         let job = telpher::testing::connect(&configs).await.unwrap();
         for (rank, world) in job.iter().enumerate().skip(1) {
-            let expected = if over_rdma(rank) { TransportKind::Rdma } else { TransportKind::Shm };
+            let expected = match choice(rank) {
+                TransportChoice::Only(kind) => kind,
+                _ => TransportKind::Shm,
+            };
             assert_eq!(world.peer(0).unwrap().transport(), expected);
         }
         job

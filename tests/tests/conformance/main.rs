@@ -11,6 +11,8 @@ macro_rules! conformance {
         conformance!(@on shm, Shm, Default: $($test)*);
         conformance!(@on shm_threads, Shm, Threads: $($test)*);
         conformance!(@on shm_tiny, Shm, Tiny: $($test)*);
+        conformance!(@on tcp, Tcp, Default: $($test)*);
+        conformance!(@on tcp_tiny, Tcp, Tiny: $($test)*);
         #[cfg(feature = "rdma")]
         conformance!(@on rdma, Rdma, Default: $($test)*);
         #[cfg(feature = "rdma")]

@@ -1,0 +1,238 @@
+//! Which of this machine's addresses a rank uses, and which of a peer's it tries first.
+
+#![forbid(unsafe_code)]
+
+use std::fmt;
+use std::net::{IpAddr, SocketAddr};
+
+use if_addrs::IfAddr;
+use ipnet::IpNet;
+
+/// The most addresses that a rank listens at. Every rank keeps every other's.
+const MOST_ADDRESSES: usize = 8;
+
+/// The networks that the user has named, the best first. With none, all are candidates.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Network(Vec<Selector>);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+enum Selector {
+    Interface(String),
+    /// A single address is a subnet of one.
+    Subnet(IpNet),
+}
+
+/// Who has to be able to reach a rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reach {
+    /// Only processes on this machine.
+    Loopback,
+    Network,
+}
+
+/// An address of an interface that is up, with the length of its subnet's prefix.
+#[derive(Clone, Debug)]
+struct Local {
+    interface: String,
+    address: IpNet,
+}
+
+impl Network {
+    /// Reads interfaces, subnets and addresses, with commas between them.
+    pub fn parse(text: &str) -> Option<Self> {
+        text.split(',').map(|item| Selector::parse(item.trim())).collect::<Option<_>>().map(Self)
+    }
+
+    /// The addresses for TCP to listen at, the best first, or why there are none.
+    pub fn listening(&self, reach: Reach) -> Result<Vec<IpNet>, String> {
+        self.listening_among(&locals()?, reach)
+    }
+
+    /// The local addresses that are named, the best first. There are none if no network is named.
+    #[cfg(feature = "rdma")]
+    pub fn named(&self) -> Result<Vec<IpNet>, String> {
+        if self.0.is_empty() { Ok(vec![]) } else { self.named_among(&locals()?) }
+    }
+
+    fn named_among(&self, locals: &[Local]) -> Result<Vec<IpNet>, String> {
+        let mut named = Vec::new();
+        for selector in &self.0 {
+            for local in locals.iter().filter(|local| selector.matches(local)) {
+                named.extend(Some(local.address).filter(|address| !named.contains(address)));
+            }
+        }
+        if named.is_empty() {
+            let has = list(locals);
+            return Err(format!("TELPHER_NETWORK is `{self}`, and this machine has only {has}"));
+        }
+        Ok(named)
+    }
+
+    fn listening_among(&self, locals: &[Local], reach: Reach) -> Result<Vec<IpNet>, String> {
+        let all = || locals.iter().map(|local| local.address);
+        let is_loopback = |address: &IpNet| address.addr().is_loopback();
+        let mut addresses = match reach {
+            // The setting is meant for a cluster, and a laptop need not have its network.
+            Reach::Loopback => {
+                let named = self.named_among(locals).unwrap_or_default();
+                let first = named.into_iter().chain(all()).find(is_loopback);
+                vec![first.ok_or("the loopback interface is down")?]
+            }
+            Reach::Network if self.0.is_empty() => all().filter(|a| !is_loopback(a)).collect(),
+            Reach::Network => self.named_among(locals)?,
+        };
+        // Such an address means nothing without an interface, which only its owner can name.
+        addresses.retain(|a| !matches!(a.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
+        addresses.truncate(MOST_ADDRESSES);
+        if addresses.is_empty() {
+            return Err(format!(
+                "there is no address that other machines could reach (TELPHER_NETWORK is `{self}`, \
+                 and this machine has {})",
+                list(locals)
+            ));
+        }
+        Ok(addresses)
+    }
+}
+
+/// Puts a peer's addresses in the order in which to try them: those on a subnet of `ours` first.
+///
+/// One that this machine has too, such as that of a container bridge, would lead back here. So it is
+/// left out, unless all are like that and the peer is on this machine.
+pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet]) {
+    let is_ours = |address: &SocketAddr| ours.iter().any(|own| own.addr() == address.ip());
+    if !theirs.iter().all(is_ours) {
+        theirs.retain(|address| !is_ours(address));
+    }
+    theirs.sort_by_key(|address| !ours.iter().any(|own| own.contains(&address.ip())));
+}
+
+/// IPv4 comes first, since it is what clusters route, and link-local addresses come last.
+fn locals() -> Result<Vec<Local>, String> {
+    let mut interfaces = if_addrs::get_if_addrs()
+        .map_err(|cause| format!("cannot list the network interfaces: {cause}"))?;
+    interfaces.retain(if_addrs::Interface::is_oper_up);
+    interfaces.sort_by_key(|interface| (interface.is_link_local(), interface.ip().is_ipv6()));
+    let local = |interface: if_addrs::Interface| {
+        let prefix = match &interface.addr {
+            IfAddr::V4(address) => address.prefixlen,
+            IfAddr::V6(address) => address.prefixlen,
+        };
+        Some(Local { address: IpNet::new(interface.ip(), prefix).ok()?, interface: interface.name })
+    };
+    Ok(interfaces.into_iter().filter_map(local).collect())
+}
+
+fn list(locals: &[Local]) -> String {
+    let each = locals.iter().map(|local| format!("{} on {}", local.address, local.interface));
+    each.reduce(|list, next| format!("{list}, {next}")).unwrap_or("interfaces that are down".into())
+}
+
+impl Selector {
+    fn parse(text: &str) -> Option<Self> {
+        if let Ok(address) = text.trim_start_matches('[').trim_end_matches(']').parse::<IpAddr>() {
+            let is_unicast = !address.is_unspecified() && !address.is_multicast();
+            return is_unicast.then(|| Self::Subnet(address.into()));
+        }
+        if let Ok(subnet) = text.parse() {
+            return Some(Self::Subnet(subnet));
+        }
+        // Linux allows more, but then a mistyped address would pass for a name.
+        let is_name = text.len() < libc::IFNAMSIZ
+            && text.starts_with(|first: char| first.is_ascii_alphabetic())
+            && text.chars().all(|next| next.is_ascii_alphanumeric() || "._-:".contains(next));
+        is_name.then(|| Self::Interface(text.into()))
+    }
+
+    fn matches(&self, local: &Local) -> bool {
+        match self {
+            Self::Interface(name) => *name == local.interface,
+            Self::Subnet(subnet) => subnet.contains(&local.address.addr()),
+        }
+    }
+}
+
+impl fmt::Display for Network {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each = self.0.iter().map(|selector| match selector {
+            Selector::Interface(name) => name.clone(),
+            Selector::Subnet(one) if *one == IpNet::from(one.addr()) => one.addr().to_string(),
+            Selector::Subnet(subnet) => subnet.to_string(),
+        });
+        f.pad(&each.reduce(|list, next| format!("{list},{next}")).unwrap_or("auto".into()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MACHINE: [(&str, &str); 7] = [
+        ("lo", "127.0.0.1/8"),
+        ("eth0", "192.0.2.7/24"),
+        ("docker0", "172.17.0.1/16"),
+        ("ib0", "10.1.2.3/16"),
+        ("lo", "::1/128"),
+        ("eth0", "2001:db8::7/64"),
+        ("eth1", "fe80::7/64"),
+    ];
+
+    fn listening(machine: &[(&str, &str)], setting: &str, reach: Reach) -> Result<String, String> {
+        let local = |&(interface, address): &(&str, &str)| Local {
+            interface: interface.into(),
+            address: address.parse().unwrap(),
+        };
+        let locals: Vec<_> = machine.iter().map(local).collect();
+        let network = Network::parse(setting).unwrap_or_default();
+        let found = network.listening_among(&locals, reach)?;
+        Ok(found.iter().map(|address| address.addr().to_string()).collect::<Vec<_>>().join(" "))
+    }
+
+    #[test]
+    fn interface_subnet_or_address_picks_what_it_names_in_the_order_given() {
+        for (setting, expected) in [
+            ("", "192.0.2.7 172.17.0.1 10.1.2.3 2001:db8::7"),
+            ("eth0", "192.0.2.7 2001:db8::7"),
+            ("10.0.0.0/8", "10.1.2.3"),
+            ("2001:db8::/32", "2001:db8::7"),
+            ("ib1, ib0, 192.0.2.7, 10.1.0.0/16", "10.1.2.3 192.0.2.7"),
+            ("lo", "127.0.0.1 ::1"),
+        ] {
+            assert_eq!(listening(&MACHINE, setting, Reach::Network).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn job_on_one_machine_gets_loopback_whatever_is_named() {
+        for (setting, expected) in
+            [("", "127.0.0.1"), ("eth0", "127.0.0.1"), ("ib9", "127.0.0.1"), ("eth0,[::1]", "::1")]
+        {
+            assert_eq!(listening(&MACHINE, setting, Reach::Loopback).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn want_of_an_address_is_explained() {
+        let cause = |machine, setting, reach| listening(machine, setting, reach).unwrap_err();
+        assert_eq!(
+            cause(&MACHINE[..2], "ib0", Reach::Network),
+            "TELPHER_NETWORK is `ib0`, and this machine has only 127.0.0.1/8 on lo, 192.0.2.7/24 on \
+             eth0"
+        );
+        assert!(cause(&MACHINE[..1], "", Reach::Network).contains("other machines could reach"));
+        assert!(cause(&MACHINE, "eth1", Reach::Network).contains("other machines could reach"));
+        assert_eq!(cause(&MACHINE[1..2], "", Reach::Loopback), "the loopback interface is down");
+    }
+
+    #[test]
+    fn peer_is_tried_on_a_shared_subnet_first_and_never_at_an_address_of_this_machine() {
+        let ours = ["172.17.0.1/16", "10.1.2.3/16"].map(|own| own.parse().unwrap());
+        let ordered = |theirs: &str| {
+            let mut theirs = theirs.split(' ').map(|address| address.parse().unwrap()).collect();
+            order(&mut theirs, &ours);
+            format!("{theirs:?}")
+        };
+        assert_eq!(ordered("192.0.2.8:1 172.17.0.1:2 10.1.0.8:3"), "[10.1.0.8:3, 192.0.2.8:1]");
+        assert_eq!(ordered("172.17.0.1:1 10.1.2.3:2"), "[172.17.0.1:1, 10.1.2.3:2]");
+    }
+}

@@ -1,0 +1,238 @@
+//! An endpoint: its links, and sending on them.
+
+mod connect;
+mod poll;
+mod service;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use rustix::event::epoll::EventFlags;
+use rustix::net::{Shutdown, shutdown};
+use telpher_proof::Key;
+
+use crate::attention::Attention;
+use crate::dial::Dial;
+use crate::frame::{Header, Inbox, MAX_BODY, Outbox};
+use crate::link::Link;
+use crate::lobby::Lobby;
+use crate::watch::{Source, Watch};
+
+/// Who an endpoint is, and how it is set up.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// This endpoint's number.
+    pub me: u32,
+    /// The number of endpoints. Every peer's number is below it.
+    pub peers: u32,
+    /// The secret that peers must prove.
+    pub key: Key,
+    /// The version of the caller's protocol, which peers must share.
+    pub version: u16,
+    /// Where to listen.
+    pub addresses: Vec<IpAddr>,
+    /// How many of the longest frames a socket holds for sending. `None` leaves it to the kernel.
+    pub depth: Option<usize>,
+    /// How long a peer's machine may leave this one unanswered, from 2 seconds to 12 hours.
+    pub link_timeout: Duration,
+    /// How long a peer may leave a handshake unanswered, once its machine has answered.
+    pub connect_timeout: Duration,
+}
+
+/// Something that happened on the link to a peer.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event<'a> {
+    /// The link is up. This comes once, before its other events.
+    Connected,
+    /// A frame, with its body.
+    Frame(Header, &'a [u8]),
+    /// A [`send`](Endpoint::send) that returned `false` is worth making again.
+    Room,
+    /// The link has ended or could not be made, for this reason. Nothing follows.
+    Lost(String),
+    /// Somebody has been turned away, as this says. The peer is the endpoint itself.
+    Refused(String),
+}
+
+/// Reliable links to a fixed set of peers, over TCP.
+///
+/// Its descriptor becomes readable when [`service`](Self::service) has something to do, and
+/// [`poll`](Self::poll) then hands over the events. Dropping it closes its sockets, which can lose
+/// what is still in flight: see [`is_drained`](Self::is_drained).
+///
+/// A forked child must do nothing with an endpoint but drop it, which leaves the links alone.
+pub struct Endpoint {
+    links: Links,
+    dials: BTreeMap<u32, Dial>,
+    /// The peers whose link, or whose attempt at one, has ended.
+    gone: BTreeSet<u32>,
+    lobby: Lobby,
+    outbox: Outbox,
+    inbox: Inbox,
+    /// Events other than frames. They go first.
+    news: VecDeque<(u32, Event<'static>)>,
+    /// Links that may have something to read, in the order of their turns.
+    readable: VecDeque<u32>,
+    /// Links that have been written to since they were last seen to be drained.
+    unsettled: Vec<u32>,
+    attention: Attention,
+    /// Whether someone may be asleep on the descriptor, and has not been woken.
+    is_armed: bool,
+    watch: Watch,
+    events: Vec<(Source, EventFlags)>,
+    options: Options,
+}
+
+/// The link to each peer that has one.
+struct Links(Vec<Option<Box<Link>>>);
+
+impl Links {
+    #[inline]
+    fn get(&mut self, peer: u32) -> Option<&mut Link> {
+        self.0.get_mut(peer as usize)?.as_deref_mut()
+    }
+}
+
+impl Endpoint {
+    /// Starts to listen.
+    ///
+    /// # Errors
+    /// If it can listen at none of the addresses, or there are no descriptors left.
+    pub fn open(options: Options) -> io::Result<Self> {
+        let watch = Watch::new()?;
+        Ok(Self {
+            links: Links((0..options.peers).map(|_| None).collect()),
+            gone: BTreeSet::new(),
+            dials: BTreeMap::new(),
+            lobby: Lobby::open(&options, &watch)?,
+            outbox: Outbox::default(),
+            inbox: Inbox::default(),
+            news: VecDeque::new(),
+            readable: VecDeque::new(),
+            unsettled: Vec::new(),
+            attention: Attention::default(),
+            is_armed: false,
+            watch,
+            events: Vec::new(),
+            options,
+        })
+    }
+
+    /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
+    pub fn addresses(&self) -> &[SocketAddr] {
+        &self.lobby.addresses
+    }
+
+    /// A descriptor that is readable only while a connection waits to be accepted.
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.lobby.as_fd()
+    }
+
+    /// Whether a connection may have been begun or accepted whose outcome is yet to be handed over.
+    pub fn is_handshaking(&self) -> bool {
+        !self.dials.is_empty() || !self.lobby.is_empty() || !self.news.is_empty()
+    }
+
+    /// Has `fill` write a body of `len` bytes in place. The frame leaves by the next
+    /// [`submit`](Self::submit).
+    ///
+    /// Returns `false`, without calling `fill`, if there is no room or no link.
+    ///
+    /// # Panics
+    /// If `len` is above [`MAX_BODY`].
+    #[inline]
+    pub fn send(
+        &mut self,
+        peer: u32,
+        header: Header,
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        assert!(len <= MAX_BODY, "a frame's body cannot have {len} bytes");
+        if !self.outbox.accepts(peer, len) {
+            self.submit();
+        }
+        let has_room = self.links.get(peer).is_some_and(Link::has_room);
+        if has_room {
+            self.outbox.push(peer, header, len, fill);
+        }
+        has_room
+    }
+
+    /// Writes the frames that were held back, with one system call.
+    ///
+    /// What the socket has no room for follows as the endpoint is serviced.
+    pub fn submit(&mut self) {
+        let Some((peer, bytes)) = self.outbox.take() else { return };
+        let Some(link) = self.links.get(peer) else { return };
+        link.write(bytes);
+        if !std::mem::replace(&mut link.is_unsettled, true) {
+            self.unsettled.push(peer);
+            self.watch_for_silence();
+        }
+        self.notice_breakage(peer);
+        self.note_traffic(peer);
+        self.wake_for_leftovers();
+    }
+
+    /// Whether all that was sent would reach `peer` even if this process ended now.
+    ///
+    /// Closing a socket that has unread bytes resets the connection, and discards what the peer has
+    /// not acknowledged. If the answer is no, the descriptor becomes readable when it may have
+    /// changed.
+    pub fn is_drained(&mut self, peer: u32) -> bool {
+        self.submit();
+        let Some(link) = self.links.get(peer).filter(|link| !link.is_drained()) else {
+            return true;
+        };
+        // No event tells of an acknowledgement.
+        let waited = link.draining_since.get_or_insert_with(Instant::now).elapsed();
+        let (least, most) = (Duration::from_millis(1), Duration::from_millis(250));
+        self.watch.wake_within((waited / 4).clamp(least, most));
+        false
+    }
+
+    /// Ends the link, or the attempt to make it, for good. No event follows.
+    pub fn disconnect(&mut self, peer: u32) {
+        self.submit();
+        self.forget(peer);
+        self.news.retain(|(about, event)| *about != peer || matches!(event, Event::Refused(_)));
+    }
+
+    fn forget(&mut self, peer: u32) {
+        let link = self.links.0.get_mut(peer as usize).and_then(Option::take);
+        if self.dials.remove(&peer).is_some() || link.is_some() {
+            self.gone.insert(peer);
+        }
+        if let Some(link) = link {
+            // Closing tells the peer nothing while a forked child has the socket too.
+            let _ = shutdown(&link.socket, Shutdown::Write);
+        }
+        if self.inbox.peer() == peer {
+            self.inbox.evict();
+        }
+    }
+
+    fn lose(&mut self, peer: u32, cause: String) {
+        self.forget(peer);
+        self.news.push_back((peer, Event::Lost(cause)));
+    }
+}
+
+impl AsFd for Endpoint {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.watch.as_fd()
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint")
+            .field("me", &self.options.me)
+            .field("addresses", &self.addresses())
+            .finish_non_exhaustive()
+    }
+}

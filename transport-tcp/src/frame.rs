@@ -1,0 +1,206 @@
+//! Frames, and the two buffers through which those of every link pass.
+//!
+//! ```text
+//! frame   body length: u64 | header: 3 × u64 | body | zeroes to a multiple of 8
+//! ```
+//!
+//! Numbers are little-endian.
+
+/// The fixed part of a frame, which means nothing to this crate.
+pub type Header = [u64; 3];
+
+/// The longest body that a frame can have.
+pub const MAX_BODY: usize = 64 << 10;
+
+/// The bytes of a frame before its body.
+const PREFIX: usize = 32;
+
+/// The most that one system call moves.
+const BUFFER: usize = 2 * frame_len(MAX_BODY);
+
+const fn frame_len(body: usize) -> usize {
+    PREFIX + body.next_multiple_of(8)
+}
+
+/// Frames for one peer, which are held back to be written together.
+#[derive(Default)]
+pub(crate) struct Outbox {
+    /// Empty until there is a link.
+    bytes: Vec<u8>,
+    len: usize,
+    peer: u32,
+}
+
+impl Outbox {
+    pub fn allocate(&mut self) {
+        self.bytes.resize(BUFFER, 0);
+    }
+
+    /// Whether a frame can join those that are here.
+    #[inline]
+    pub fn accepts(&self, peer: u32, body: usize) -> bool {
+        self.len == 0 || self.peer == peer && self.len + frame_len(body) <= BUFFER
+    }
+
+    #[inline]
+    pub fn push(&mut self, peer: u32, header: Header, len: usize, fill: impl FnOnce(&mut [u8])) {
+        let frame = &mut self.bytes[self.len..][..frame_len(len)];
+        // The padding may hold bytes that were for another peer.
+        frame[frame_len(len) - 8..].fill(0);
+        let words = [len as u64, header[0], header[1], header[2]];
+        frame[..PREFIX].copy_from_slice(words.map(u64::to_le_bytes).as_flattened());
+        fill(&mut frame[PREFIX..][..len]);
+        (self.peer, self.len) = (peer, self.len + frame_len(len));
+    }
+
+    /// Empties it, and returns what it held and for whom.
+    #[inline]
+    pub fn take(&mut self) -> Option<(u32, &[u8])> {
+        let len = std::mem::take(&mut self.len);
+        (len != 0).then(|| (self.peer, &self.bytes[..len]))
+    }
+}
+
+/// What has been read from one peer, and not yet handed over.
+#[derive(Default)]
+pub(crate) struct Inbox {
+    /// Empty until there is a link.
+    bytes: Vec<u8>,
+    start: usize,
+    end: usize,
+    peer: u32,
+}
+
+/// A frame's length that is above [`MAX_BODY`].
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("it sent a malformed frame, which claims {0} bytes where the limit is {MAX_BODY}")]
+pub(crate) struct Malformed(u64);
+
+impl Inbox {
+    pub fn allocate(&mut self) {
+        self.bytes.resize(BUFFER, 0);
+    }
+
+    /// Whose bytes these are.
+    #[inline]
+    pub fn peer(&self) -> u32 {
+        self.peer
+    }
+
+    /// The length of the first frame's body, if all of the frame is here.
+    #[inline]
+    fn first(&self) -> Option<Result<usize, Malformed>> {
+        let held = &self.bytes[self.start..self.end];
+        let len = u64::from_le_bytes(*held.first_chunk()?);
+        if len > MAX_BODY as u64 {
+            return Some(Err(Malformed(len)));
+        }
+        (held.len() >= frame_len(len as usize)).then_some(Ok(len as usize))
+    }
+
+    /// Whether [`pop`](Self::pop) would give something.
+    #[inline]
+    pub fn has_frame(&self) -> bool {
+        self.first().is_some()
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Result<(Header, &[u8]), Malformed>> {
+        Some(self.first()?.map(|len| {
+            let (prefix, body) = self.bytes[self.start..][..PREFIX + len].split_at(PREFIX);
+            self.start += frame_len(len);
+            ([1, 2, 3].map(|index| u64::from_le_bytes(prefix.as_chunks().0[index])), body)
+        }))
+    }
+
+    /// Empties it, and returns the part of a frame that it held.
+    pub fn evict(&mut self) -> Vec<u8> {
+        let held = std::mem::take(&mut self.start)..std::mem::take(&mut self.end);
+        self.bytes[held].to_vec()
+    }
+
+    /// Makes an empty inbox `peer`'s, with the part of a frame that was evicted when it last was.
+    pub fn admit(&mut self, peer: u32, part: &[u8]) {
+        self.bytes[..part.len()].copy_from_slice(part);
+        (self.peer, self.start, self.end) = (peer, 0, part.len());
+    }
+
+    /// Where to read to, once there is no whole frame. The rest of the next one fits.
+    #[inline]
+    pub fn space(&mut self) -> &mut [u8] {
+        if self.start == self.end || self.start + frame_len(MAX_BODY) > BUFFER {
+            self.bytes.copy_within(self.start..self.end, 0);
+            (self.start, self.end) = (0, self.end - self.start);
+        }
+        &mut self.bytes[self.end..]
+    }
+
+    /// Takes in `len` bytes that have been read to the [`space`](Self::space).
+    #[inline]
+    pub fn extend(&mut self, len: usize) {
+        self.end += len;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn outbox() -> Outbox {
+        Outbox { bytes: vec![0; BUFFER], ..Outbox::default() }
+    }
+
+    fn inbox() -> Inbox {
+        Inbox { bytes: vec![0; BUFFER], ..Inbox::default() }
+    }
+
+    fn encode(len: usize) -> Vec<u8> {
+        let mut outbox = outbox();
+        outbox.push(0, [len as u64, 2, 3], len, |body| body.fill(len as u8));
+        outbox.take().unwrap().1.to_vec()
+    }
+
+    #[test]
+    fn frames_come_out_whole_however_the_stream_is_cut_and_interrupted() {
+        let lengths = [0, 1, MAX_BODY, 7, MAX_BODY - 1, MAX_BODY, 8, 40_000, MAX_BODY, 0];
+        let stream = lengths.map(encode).concat();
+        for (cut, is_interrupted) in [(1, false), (31, false), (4099, true), (BUFFER, true)] {
+            let (mut inbox, mut rest, mut found) = (inbox(), &stream[..], vec![]);
+            while !rest.is_empty() {
+                let space = inbox.space();
+                let piece = rest.split_off(..cut.min(space.len()).min(rest.len())).unwrap();
+                space[..piece.len()].copy_from_slice(piece);
+                inbox.extend(piece.len());
+                while let Some((header, body)) = inbox.pop().map(Result::unwrap) {
+                    assert_eq!(header, [body.len() as u64, 2, 3]);
+                    assert!(body.iter().all(|&byte| byte == body.len() as u8));
+                    found.push(body.len());
+                }
+                if is_interrupted {
+                    let part = inbox.evict();
+                    inbox.space().fill(0xee);
+                    inbox.admit(0, &part);
+                }
+            }
+            assert_eq!(found, lengths);
+        }
+    }
+
+    #[test]
+    fn padding_holds_nothing_of_an_earlier_frame() {
+        let mut outbox = outbox();
+        outbox.push(0, [0; 3], 64, |body| body.fill(0xee));
+        outbox.take();
+        outbox.push(1, [0; 3], 3, |body| body.fill(1));
+        assert_eq!(outbox.take().unwrap().1[PREFIX..], [1, 1, 1, 0, 0, 0, 0, 0]);
+    }
+
+    #[test]
+    fn length_above_the_limit_is_malformed_at_once() {
+        for len in [MAX_BODY as u64 + 1, 1 << 32, u64::MAX] {
+            let mut inbox = inbox();
+            inbox.admit(0, &len.to_le_bytes());
+            assert_eq!(inbox.pop(), Some(Err(Malformed(len))));
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! A connection that carries frames, and what is known of its socket.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use crate::kernel;
+use crate::socket::{self, Broken};
+
+pub(crate) struct Link {
+    pub socket: OwnedFd,
+    /// What the socket had no room for. No frame is taken until it has gone.
+    unsent: Vec<u8>,
+    /// The start of a frame, while the inbox is another link's.
+    pub part: Vec<u8>,
+    /// Why nothing more can be written. It is reported once everything has been read.
+    broken: Option<Broken>,
+    /// Whether a frame has been turned away since the last report of room.
+    is_awaited: bool,
+    /// Whether an end may follow the bytes that there are to read, with no event of its own.
+    pub may_end: bool,
+    /// Whether it is in the queue of those to read.
+    pub is_queued: bool,
+    /// Whether it is in the list of those with bytes that may not have been acknowledged.
+    pub is_unsettled: bool,
+    /// When someone first waited for it to drain.
+    pub draining_since: Option<Instant>,
+}
+
+impl Link {
+    pub fn new(socket: OwnedFd) -> Self {
+        Self {
+            socket,
+            unsent: Vec::new(),
+            part: Vec::new(),
+            broken: None,
+            is_awaited: false,
+            may_end: false,
+            is_queued: false,
+            is_unsettled: false,
+            draining_since: None,
+        }
+    }
+
+    /// Whether it takes a frame now. If not, [`flush`](Self::flush) says when it does.
+    #[inline]
+    pub fn has_room(&mut self) -> bool {
+        let has_room = self.unsent.is_empty() && self.broken.is_none();
+        self.is_awaited |= !has_room;
+        has_room
+    }
+
+    /// Writes frames for which it had room, and keeps what the socket does not take.
+    #[inline]
+    pub fn write(&mut self, bytes: &[u8]) {
+        match socket::write(&self.socket, bytes) {
+            Ok(len) => self.unsent.extend(&bytes[len..]),
+            Err(cause) => self.fail(cause),
+        }
+    }
+
+    /// Writes what was kept. Returns whether that has made room that someone is waiting for.
+    #[inline]
+    pub fn flush(&mut self) -> bool {
+        if self.unsent.is_empty() {
+            return false;
+        }
+        match socket::write(&self.socket, &self.unsent) {
+            Ok(len) if len == self.unsent.len() => {
+                self.unsent = Vec::new();
+                return std::mem::take(&mut self.is_awaited);
+            }
+            Ok(len) => drop(self.unsent.drain(..len)),
+            Err(cause) => self.fail(cause),
+        }
+        false
+    }
+
+    /// Reads what there is. An error comes only after the last byte.
+    #[inline]
+    pub fn read(&mut self, into: &mut [u8]) -> Result<usize, Broken> {
+        match (socket::read(&self.socket, into), self.broken) {
+            // The kernel gives a reason only once, and a write may have had it.
+            (Ok(0) | Err(_), Some(cause)) => Err(cause),
+            (result, _) => result,
+        }
+    }
+
+    #[cold]
+    pub fn fail(&mut self, cause: Broken) {
+        self.broken.get_or_insert(cause);
+        (self.unsent, self.may_end) = (Vec::new(), true);
+    }
+
+    #[inline]
+    pub fn is_broken(&self) -> bool {
+        self.broken.is_some()
+    }
+
+    /// Whether the peer's kernel has everything, so that not even a reset could lose any of it.
+    pub fn is_drained(&self) -> bool {
+        self.unsent.is_empty() && !self.is_broken() && kernel::is_acknowledged(self.socket.as_fd())
+    }
+
+    /// Fails it if the peer's machine has left it unanswered for this long.
+    pub fn check_silence(&mut self, limit: Duration) {
+        if kernel::silence(self.socket.as_fd()) >= limit {
+            self.fail(Broken::Silent);
+        }
+    }
+}
