@@ -5,10 +5,15 @@
 //!
 //! 1. Rank 0 opens an abstract socket, and puts a random key, from which its name follows.
 //! 2. After a barrier, every rank that can reach that socket takes its seat.
+//! 3. After another, rank 0 sees whether seats are empty. Only then does it listen on the network,
+//!    and put its addresses.
+//! 4. After a third, the other ranks take their seats there.
 
 mod client;
 mod descriptor;
 
+use std::io;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
 use telpher_proof::{Key, nonce};
@@ -16,12 +21,15 @@ use telpher_proof::{Key, nonce};
 use self::client::Client;
 use super::door::{Address, Door};
 use super::guest::{Guest, Invitation};
+use super::host::Host;
 use super::rank_0;
 use crate::config::Settings;
 use crate::config::place::Place;
+use crate::network::{self, Reach};
 use crate::{Error, Result};
 
 const SECRET: &str = "tlph-key";
+const ADDRESSES: &str = "tlph-at";
 
 /// Takes this rank's seat, and is then done with the launcher.
 pub(super) async fn meet(place: &Place, descriptor: RawFd, settings: &Settings) -> Result<Guest> {
@@ -45,7 +53,31 @@ async fn invite(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<
     host.open(door);
     pmi.put(SECRET, &secret).await?;
     pmi.barrier().await?;
+
+    pmi.barrier().await?;
+    if !host.table.is_full() {
+        pmi.put(ADDRESSES, &listen(&host, settings)?.join(",")).await?;
+    }
+    pmi.barrier().await?;
     Ok(guest)
+}
+
+/// Opens a door at each address that other machines might reach, and returns those.
+fn listen(host: &Host, settings: &Settings) -> Result<Vec<String>> {
+    let networks = settings.network.listening(Reach::Network).map_err(|cause| Error::Startup {
+        cause: format!("rank 0 cannot be met by the ranks on other machines: {cause}"),
+    })?;
+    let open = |ip: IpAddr| {
+        let (door, port) = Door::network((ip, 0).into())?;
+        host.open(door);
+        Ok(SocketAddr::new(ip, port).to_string())
+    };
+    // An address that is still tentative cannot be bound, and the others may do.
+    let (opened, failed): (Vec<io::Result<_>>, _) =
+        networks.iter().map(|network| open(network.addr())).partition(Result::is_ok);
+    let addresses = if opened.is_empty() { failed } else { opened };
+    let addresses: io::Result<_> = addresses.into_iter().collect();
+    addresses.map_err(|cause| Error::system("listen for the ranks on other machines", cause))
 }
 
 async fn answer(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<Guest> {
@@ -59,8 +91,23 @@ async fn answer(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<
         host: "rank 0",
         patience: settings.start_timeout,
     };
-    invitation(Address::Local(socket)).accept_if_open().await.map_err(|cause| Error::Startup {
-        cause: format!("rank {} is not on rank 0's machine: {cause}", place.rank),
+    let near = invitation(Address::Local(socket)).accept_if_open().await.ok().transpose()?;
+    pmi.barrier().await?;
+
+    pmi.barrier().await?;
+    if let Some(guest) = near {
+        return Ok(guest);
+    }
+    let addresses: Result<_, _> = pmi.get(ADDRESSES).await?.split(',').map(str::parse).collect();
+    let mut addresses = addresses.map_err(|_| client::failure("garbled rank 0's addresses"))?;
+    network::order(&mut addresses, &settings.network.listening(Reach::Network).unwrap_or_default());
+    let far = invitation(Address::AnyOf(addresses));
+    far.accept_if_open().await.map_err(|cause| Error::Startup {
+        cause: format!(
+            "rank {} cannot reach rank 0 {}: {cause} (TELPHER_NETWORK names the network that the \
+             ranks share)",
+            place.rank, far.address
+        ),
     })?
 }
 
