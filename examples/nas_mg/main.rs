@@ -66,7 +66,10 @@ async fn main() -> Result<()> {
 
     let grid = world.grid([0; 3], [true; 3]).await?;
     let [z, y, x] = grid.shape();
-    ensure!(Block::fits(n, &grid), "{n}x{n}x{n} points cannot be split {z}x{y}x{x}");
+    ensure!(
+        Block::fits(n, &grid),
+        "{n} points along an axis cannot be split {z} ways: use another number of ranks"
+    );
     if is_root {
         println!("nas_mg: class {class:?}, {n}x{n}x{n} points, split {z}x{y}x{x}");
     }
