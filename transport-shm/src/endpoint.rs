@@ -79,6 +79,16 @@ impl Endpoint {
         }
     }
 
+    /// Readable when a peer is calling, and for nothing else. [`service`](Self::service) answers.
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.lobby.listener()
+    }
+
+    /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
+    pub fn is_handshaking(&self) -> bool {
+        !self.lobby.is_empty() || self.links.has_unannounced()
+    }
+
     /// Ends the link or the attempt, with no further event. The peer still gets what was sent.
     pub fn disconnect(&mut self, peer: u32) {
         self.lobby.disconnect(peer);

@@ -69,6 +69,8 @@ pub(crate) struct Lobby {
     /// Accepted connections that have not yet said who they are, by token.
     strangers: BTreeMap<u64, Socket>,
     last_token: u64,
+    /// Connections may be waiting that the listener will not report again.
+    has_backlog: bool,
 }
 
 type Links = Switchboard<Link>;
@@ -95,6 +97,7 @@ impl Lobby {
             attempts: BTreeMap::new(),
             strangers: BTreeMap::new(),
             last_token: TIMER,
+            has_backlog: false,
         })
     }
 
@@ -111,6 +114,15 @@ impl Lobby {
     pub fn disconnect(&mut self, peer: u32) {
         self.attempts.remove(&peer);
         self.failures.retain(|(other, _)| *other != peer);
+    }
+
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let has_callers = self.has_backlog || !self.strangers.is_empty();
+        !has_callers && self.attempts.is_empty() && self.failures.is_empty()
     }
 
     /// Deals with the sockets that are ready. Returns whether more may be.
@@ -146,6 +158,7 @@ impl Lobby {
     }
 
     fn accept(&mut self, links: &mut Links) {
+        self.has_backlog = false;
         for _ in 0..BATCH {
             match Socket::accept(&self.listener) {
                 Ok(socket) => self.admit(socket, links),
@@ -164,6 +177,7 @@ impl Lobby {
                 Err(_) => break,
             }
         }
+        self.has_backlog = true;
         self.set_timer(RETRY);
     }
 

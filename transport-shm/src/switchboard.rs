@@ -251,6 +251,11 @@ impl<L: Doorbell> Switchboard<L> {
         }
     }
 
+    /// Whether a channel has yet to be reported. Such a one is never parked.
+    pub fn has_unannounced(&self) -> bool {
+        self.active.iter().any(|&peer| self.get(peer).is_some_and(|channel| !channel.announced))
+    }
+
     /// Has the channel reported as lost once the frames that are in it have been handed over.
     pub fn end(&mut self, peer: u32, cause: String) {
         if let Some(channel) = self.get_mut(peer) {

@@ -162,6 +162,9 @@ pub(crate) trait Transport: Send {
 
     /// Starts to connect, which ends in [`Event::Connected`] or [`Event::Lost`]. The other side
     /// accepts by itself, as long as it is polled and serviced.
+    ///
+    /// Both sides may ask at once, and get one link. The call does nothing if there is a link, or an
+    /// attempt at one.
     fn connect(&mut self, peer: PeerId, address: &[u8]);
 
     /// The longest body that a frame to `peer` can have, and the most that one [`Offload::write`]
@@ -213,6 +216,17 @@ pub(crate) trait Transport: Send {
         None
     }
 
+    /// Becomes readable when a peer calls, but not for traffic, so a thread can sleep on it for free.
+    /// [`service`](Self::service) answers the call.
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
+    fn is_handshaking(&self) -> bool {
+        false
+    }
+
     /// Does the system calls that a readable descriptor calls for: wake-ups, handshakes and
     /// hang-ups. What they reveal comes out of [`poll`](Self::poll).
     ///
@@ -226,7 +240,7 @@ pub(crate) trait Transport: Send {
         true
     }
 
-    /// Ends the link, or the attempt to make it. Only [`Event::ReadInto`] can follow.
+    /// Ends the link, or the attempt to make it, if there is one. Only [`Event::ReadInto`] can follow.
     fn disconnect(&mut self, peer: PeerId);
 
     /// What memory must be registered with before this transport can expose it.

@@ -147,6 +147,14 @@ impl Transport for Shm {
         Some(self.endpoint.as_fd())
     }
 
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.endpoint.listener())
+    }
+
+    fn is_handshaking(&self) -> bool {
+        self.endpoint.is_handshaking()
+    }
+
     fn service(&mut self) -> bool {
         self.endpoint.service()
     }

@@ -78,7 +78,11 @@ impl Link {
 }
 
 /// The links, by peer.
-pub(super) struct Links(Vec<Entry>);
+pub(super) struct Links {
+    entries: Vec<Entry>,
+    /// The peers of all links that have not been announced, and of some that have.
+    newest: Vec<u32>,
+}
 
 enum Entry {
     Vacant,
@@ -90,12 +94,12 @@ enum Entry {
 
 impl Links {
     pub fn new(ranks: u32) -> Self {
-        Self((0..ranks).map(|_| Entry::Vacant).collect())
+        Self { entries: (0..ranks).map(|_| Entry::Vacant).collect(), newest: Vec::new() }
     }
 
     #[inline]
     pub fn get(&self, peer: u32) -> Option<&Link> {
-        match self.0.get(peer as usize)? {
+        match self.entries.get(peer as usize)? {
             Entry::Linked(link) => Some(link),
             _ => None,
         }
@@ -103,7 +107,7 @@ impl Links {
 
     #[inline]
     pub fn get_mut(&mut self, peer: u32) -> Option<&mut Link> {
-        match self.0.get_mut(peer as usize)? {
+        match self.entries.get_mut(peer as usize)? {
             Entry::Linked(link) => Some(link),
             _ => None,
         }
@@ -116,17 +120,29 @@ impl Links {
     }
 
     pub fn is_vacant(&self, peer: u32) -> bool {
-        matches!(self.0.get(peer as usize), Some(Entry::Vacant))
+        matches!(self.entries.get(peer as usize), Some(Entry::Vacant))
     }
 
     pub fn insert(&mut self, peer: u32, link: Link) {
-        self.0[peer as usize] = Entry::Linked(Box::new(link));
+        let mut newest = mem::take(&mut self.newest);
+        newest.retain(|&peer| self.is_unannounced(peer));
+        newest.push(peer);
+        self.newest = newest;
+        self.entries[peer as usize] = Entry::Linked(Box::new(link));
+    }
+
+    pub fn has_unannounced(&self) -> bool {
+        self.newest.iter().any(|&peer| self.is_unannounced(peer))
+    }
+
+    fn is_unannounced(&self, peer: u32) -> bool {
+        self.get(peer).is_some_and(|link| !link.announced)
     }
 
     /// Forgets a link. An attempt that came to nothing can be made again.
     pub fn remove(&mut self, peer: u32) -> Option<Link> {
         let after = if self.get(peer)?.announced { Entry::Spent } else { Entry::Vacant };
-        match mem::replace(&mut self.0[peer as usize], after) {
+        match mem::replace(&mut self.entries[peer as usize], after) {
             Entry::Linked(link) => Some(*link),
             _ => None,
         }

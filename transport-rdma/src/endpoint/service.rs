@@ -106,7 +106,7 @@ impl Endpoint {
     /// Completions that are queued already do not, so sleep only once a later
     /// [`poll`](Self::poll) has returned `false`. Arm again after each [`service`](Self::service).
     pub fn arm(&mut self) {
-        if !self.config.hooks.allows_probes() && self.watch.ticking && !self.is_connecting() {
+        if !self.config.hooks.allows_probes() && self.watch.ticking && !self.is_handshaking() {
             self.watch.stop_ticking();
         }
         if !self.armed {
@@ -191,8 +191,14 @@ impl Endpoint {
         let _ = epoll::delete(&self.watch.epoll, descriptor);
     }
 
-    fn is_connecting(&self) -> bool {
-        (0..self.config.ranks).any(|peer| self.links.get(peer).is_some_and(|link| !link.announced))
+    /// Readable when a peer is calling, or a connection has news, but not for traffic.
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.channel.as_fd()
+    }
+
+    /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
+    pub fn is_handshaking(&self) -> bool {
+        self.links.has_unannounced()
     }
 
     /// Probes every link, and ends the attempts that have taken too long.
