@@ -44,7 +44,7 @@ async fn main() -> Result<()> {
     let is_root = world.rank() == 0;
     if is_root {
         let ([z, y, x], n) = (grid.splits, grid.n);
-        let transport = world.peer(world.size() - 1)?.transport();
+        let transport = world.peer(world.size() - 1)?.route().await?.transport();
         println!("heat: {n}x{n}x{n} points, split {x}x{y}x{z} (x, y, z) over {transport}");
     }
 

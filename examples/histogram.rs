@@ -61,7 +61,7 @@ async fn main() -> Result<()> {
 
     if world.rank() == 0 {
         let (total, unbatched) = (sum(&table, ranks).await?, sum(&other_table, ranks).await?);
-        let transport = world.peer(ranks - 1)?.transport();
+        let transport = world.peer(ranks - 1)?.route().await?.transport();
         println!("histogram: {} bins on {ranks} rank(s) over {transport}", ranks * BINS_PER_RANK);
         println!("batched:   {:>11.0} updates/s", total as f64 / batched_time.as_secs_f64());
         println!("unbatched: {:>11.0} updates/s", unbatched as f64 / unbatched_time.as_secs_f64());

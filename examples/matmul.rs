@@ -62,7 +62,8 @@ async fn main() -> Result<()> {
     let elapsed = start.elapsed();
 
     if world.rank() == 0 {
-        let (ranks, transport) = (world.size(), world.peer(world.size() - 1)?.transport());
+        let (ranks, transport) =
+            (world.size(), world.peer(world.size() - 1)?.route().await?.transport());
         println!("matmul: {n}x{n} in {} tasks on {ranks} rank(s) over {transport}", tiles.pow(3));
         let whole = |entry: fn(_, _) -> _| Vec::from_iter((0..n * n).map(|i| entry(i / n, i % n)));
         let serial = multiply(&whole(a_entry), &whole(b_entry), n);

@@ -14,7 +14,7 @@ async fn main() -> telpher::Result<()> {
         }
     }
     if world.rank() == 0 {
-        println!("counted to {} over {}", count[0], peer.transport());
+        println!("counted to {} over {}", count[0], peer.route().await?);
     }
     world.close().await
 }

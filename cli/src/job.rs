@@ -29,11 +29,15 @@ impl Job {
     }
 }
 
-/// Such as "4 ranks over shm". The transports are those between this rank and the others.
-pub fn describe(world: &Communicator) -> anyhow::Result<String> {
+/// Such as "4 ranks over shm". The transports are those between rank 0 and the others, to each of which
+/// it connects. Other ranks print nothing, and get nothing.
+pub async fn describe(world: &Communicator) -> anyhow::Result<String> {
+    if world.rank() != 0 {
+        return Ok(String::new());
+    }
     let mut transports = vec![];
-    for rank in (0..world.size()).filter(|&rank| rank != world.rank()) {
-        let transport = world.peer(rank)?.transport().to_string();
+    for rank in 1..world.size() {
+        let transport = world.peer(rank)?.route().await?.transport().to_string();
         if !transports.contains(&transport) {
             transports.push(transport);
         }

@@ -40,6 +40,7 @@ mod launch;
 mod memory;
 mod network;
 mod protocol;
+mod route;
 mod status;
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]
@@ -58,6 +59,7 @@ pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
 pub use launch::Launcher;
 pub use memory::{Buffer, OwnedBuffer};
+pub use route::Route;
 pub use status::Status;
 #[doc(inline)]
 pub use telpher_datatype as datatype;

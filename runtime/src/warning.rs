@@ -19,3 +19,8 @@ pub(crate) fn warn(message: Arguments<'_>) {
         tracing::warn!(target: "telpher", "{message}");
     }
 }
+
+/// The warning about an RDMA device that could have carried traffic between machines, and does not.
+pub(crate) fn unused_device(why: &str) -> String {
+    format!("an RDMA device goes unused: {why} (set TELPHER_TRANSPORT=tcp if that is intended)")
+}

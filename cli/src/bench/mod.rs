@@ -45,7 +45,8 @@ impl Bench {
         }
         let world = self.job.join().await?;
         let cases = self.cases(world.size())?;
-        let report = Report::new(world.rank(), self.csv, cases.len(), &job::describe(&world)?)?;
+        let report =
+            Report::new(world.rank(), self.csv, cases.len(), &job::describe(&world).await?)?;
         let (spawned, plain): (Vec<_>, _) =
             cases.into_iter().partition(|case| matches!(case.work, Work::MultiThread(_)));
 

@@ -51,7 +51,7 @@ impl Check {
     async fn check(&self, world: Communicator) -> Result<()> {
         let (start, leads) = (Instant::now(), world.rank() == 0);
         let say = |line: String| if leads { writeln!(io::stdout(), "{line}") } else { Ok(()) };
-        say(format!("checking {}", job::describe(&world)?))?;
+        say(format!("checking {}", job::describe(&world).await?))?;
 
         let mut checker = patiently(Checker::new(&world)).await.context("creating a window")?;
         let mut passes = 0;

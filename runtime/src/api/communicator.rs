@@ -14,8 +14,9 @@ use super::{Claim, Peer, Requests, TagPattern};
 use crate::config::Settings;
 use crate::driver::Endpoint;
 use crate::memory::{Pool, Rights};
-use crate::protocol::{Context, Core, Member, Pattern, Route};
-use crate::transport::{PeerId, Transport};
+use crate::protocol::{Context, Core, Member, Pattern};
+use crate::transport::Transport;
+use crate::transport::directory::Directory;
 use crate::{Buffer, Error, OwnedBuffer, Result, Status};
 
 /// The ranks of a job, or some of them, as one of them sees them.
@@ -45,32 +46,34 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// Starts a rank whose links are all up. It spins for `spin` before it sleeps. `hosts` has a
-    /// number for each rank, which is the same for those of one host.
+    /// Starts a rank, which begins to link to the next. It spins for `spin` before it sleeps. `hosts`
+    /// has a number for each rank, which is the same for those of one host.
     pub(crate) fn start(
-        me: PeerId,
         transports: Vec<Box<dyn Transport>>,
-        routes: &[Route],
+        directory: Directory,
         hosts: &[u32],
         arena: Arena,
         settings: &Settings,
         spin: Duration,
     ) -> Result<Self> {
-        let kinds = routes.iter().map(|route| transports[route.transport].kind()).collect();
+        let Directory { me, ranks, .. } = directory;
         let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
-        let core = Core::new(me, transports, routes.iter().copied(), settings);
+        let core = Core::new(transports, directory, settings);
         let world = core.world();
         let shared = Shared {
             endpoint: Endpoint::start(core, spin)?,
             runtime: tokio::runtime::Handle::current(),
             me,
-            transports: kinds,
             pool: Arc::new(Pool::new(arena, registrars)),
             recv_vec_limit: settings.recv_vec_limit,
             spare_ledgers: Spares::default(),
             spare_stages: Spares::default(),
             spare_scratch: Spares::default(),
         };
+        // The ring links every pair of a smaller job.
+        if ranks > 3 {
+            shared.endpoint.appoint_deputy()?;
+        }
         Ok(Self::new(Arc::new(shared), world, me.index(), hosts))
     }
 

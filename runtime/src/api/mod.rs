@@ -11,6 +11,7 @@ mod packed;
 mod peer;
 mod receiving;
 mod requests;
+mod route;
 mod sending;
 mod shared;
 mod split;

@@ -17,7 +17,7 @@ use crate::protocol::{Context, Key, Label, Parcel, Pattern};
 use crate::transport::PeerId;
 #[cfg(doc)]
 use crate::{Buffer, Communicator, Config, Error};
-use crate::{OwnedBuffer, Result, Status, TransportKind};
+use crate::{OwnedBuffer, Result, Status};
 
 /// One rank of a [`Communicator`], to send to and receive from.
 ///
@@ -49,15 +49,11 @@ impl Peer {
         self.id.index()
     }
 
-    /// The transport that reaches it.
-    pub fn transport(&self) -> TransportKind {
-        self.shared.transports[self.id.index()]
-    }
-
     /// Whether this rank can read the peer's ordinary memory, and so fetch an owned `Vec` or a
     /// buffered message while the peer is busy.
     ///
-    /// It takes shared memory, and the system's leave, which a container may withhold.
+    /// It takes shared memory, and the system's leave, which a container may withhold. It is `false`
+    /// until the pair has [connected](Self::route).
     pub fn is_memory_readable(&self) -> bool {
         self.shared.endpoint.with(|core| core.can_read_heap(self.id))
     }

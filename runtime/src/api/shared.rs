@@ -3,10 +3,10 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use super::requests::Ledger;
+use crate::Result;
 use crate::driver::Endpoint;
 use crate::memory::Pool;
 use crate::transport::PeerId;
-use crate::{Result, TransportKind};
 
 /// Dropping it closes the rank.
 pub(super) struct Shared {
@@ -14,8 +14,6 @@ pub(super) struct Shared {
     /// The one that the rank was started on.
     pub runtime: tokio::runtime::Handle,
     pub me: PeerId,
-    /// How each rank is reached.
-    pub transports: Vec<TransportKind>,
     pub pool: Arc<Pool>,
     pub recv_vec_limit: usize,
     pub spare_ledgers: Spares<Ledger<'static>>,

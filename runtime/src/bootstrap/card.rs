@@ -2,31 +2,26 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
+use super::opening::KINDS;
+use super::site::Site;
 use crate::TransportKind;
 use crate::config::Settings;
-use crate::protocol::Credit;
-
-const KINDS: [Option<TransportKind>; 5] = [
-    None,
-    Some(TransportKind::InProcess),
-    Some(TransportKind::Shm),
-    Some(TransportKind::Rdma),
-    Some(TransportKind::Tcp),
-];
+use crate::transport::directory::Listing;
 
 /// A rank's introduction.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Card {
     /// The transport that it asks for by name.
     pub transport: Option<TransportKind>,
-    pub allowance: Credit,
-    /// The same for all ranks under one kernel.
-    pub machine: Vec<u8>,
+    pub site: Site,
+    /// Whether shared memory will do decides what else is opened, so it comes first.
+    pub shm: Opened,
     /// The cores that it may run on.
     cores: Vec<u16>,
     /// How many of them it can keep busy, which a container's quota may make fewer.
@@ -34,22 +29,27 @@ pub(super) struct Card {
 }
 
 impl Card {
-    pub fn of_this_rank(settings: &Settings) -> Self {
+    pub fn of_this_rank(settings: &Settings, site: Site, shm: Opened) -> Self {
         let allowed = sched_getaffinity(None).unwrap_or_else(|_| CpuSet::new());
         Self {
             transport: settings.transport,
-            allowance: settings.allowance(),
-            machine: std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
+            site,
+            shm,
             cores: (0..CpuSet::MAX_CPU).filter(|&i| allowed.is_set(i)).map(|i| i as u16).collect(),
             parallelism: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
         }
     }
 
+    pub fn accepts(&self, kind: TransportKind) -> bool {
+        self.transport.is_none_or(|named| named == kind)
+    }
+
     /// Whether the ranks that compete with this one for cores outnumber those cores.
     pub fn is_crowded_by(&self, cards: &[Self]) -> bool {
         let own: BTreeSet<_> = self.cores.iter().collect();
-        let is_rival =
-            |c: &&Self| c.machine == self.machine && c.cores.iter().any(|c| own.contains(c));
+        let is_rival = |c: &&Self| {
+            c.site.machine == self.site.machine && c.cores.iter().any(|c| own.contains(c))
+        };
         let rivals: Vec<_> = cards.iter().filter(is_rival).collect();
         let cores: BTreeSet<_> = rivals.iter().flat_map(|card| &card.cores).collect();
         let quota = self.parallelism as usize;
@@ -57,100 +57,81 @@ impl Card {
     }
 
     pub fn encode(&self) -> Vec<u8> {
-        let mut out =
-            vec![KINDS.iter().position(|&kind| kind == self.transport).unwrap_or(0) as u8];
-        out.put_u64_le(self.allowance.messages as u64);
-        out.put_u64_le(self.allowance.bytes as u64);
+        let place = |named| KINDS.iter().position(|&kind| kind == named).unwrap_or(KINDS.len());
+        let mut out = vec![self.transport.map_or(u8::MAX, |named| place(named) as u8)];
         out.put_u32_le(self.parallelism);
-        put_bytes(&mut out, &self.machine);
+        put_bytes(&mut out, &self.site.machine);
+        put_bytes(&mut out, &self.site.namespace);
+        self.shm.encode(&mut out);
         self.cores.iter().for_each(|&core| out.put_u16_le(core));
         out
     }
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let transport = *KINDS.get(usize::from(bytes.try_get_u8().ok()?))?;
-        let mut size = || usize::try_from(bytes.try_get_u64_le().ok()?).ok();
-        let allowance = Credit { messages: size()?, bytes: size()? };
+        let bytes = &mut bytes;
+        let place = Some(bytes.try_get_u8().ok()?).filter(|&place| place != u8::MAX);
+        let kind = |place| KINDS.get(usize::from(place)).copied();
+        let transport = place.map(|place| kind(place).unwrap_or(TransportKind::InProcess));
         let parallelism = bytes.try_get_u32_le().ok()?;
-        let machine = get_bytes(&mut bytes)?.to_vec();
+        let site = Site { machine: get_bytes(bytes)?.into(), namespace: get_bytes(bytes)?.into() };
+        let shm = Opened::decode(bytes)?;
         let cores = std::iter::from_fn(|| bytes.try_get_u16_le().ok()).collect();
-        Some(Self { transport, allowance, machine, cores, parallelism })
+        Some(Self { transport, site, shm, cores, parallelism })
     }
 }
 
 /// A rank's address on one transport, or why it has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Opened(pub Result<Vec<u8>, String>);
 
 impl Opened {
-    pub fn encode(&self) -> Vec<u8> {
-        match &self.0 {
-            Ok(address) => [&[0], &address[..]].concat(),
-            Err(cause) => [&[1], cause.as_bytes()].concat(),
-        }
+    pub fn listing(&self) -> Listing<'_> {
+        self.0.as_ref().map_or_else(|cause| Listing::Absent(cause), |address| Listing::At(address))
     }
 
-    pub fn decode(bytes: &[u8]) -> Option<Self> {
-        match bytes.split_first()? {
-            (0, address) => Some(Self(Ok(address.to_vec()))),
-            (_, cause) => Some(Self(Err(String::from_utf8_lossy(cause).into_owned()))),
-        }
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        out.put_u8(self.0.is_ok().into());
+        put_bytes(out, self.0.as_ref().map_or_else(String::as_bytes, Vec::as_slice));
+    }
+
+    pub fn decode(bytes: &mut &[u8]) -> Option<Self> {
+        Some(Self(match bytes.try_get_u8().ok()? {
+            0 => Err(get_text(bytes)?),
+            _ => Ok(get_bytes(bytes)?.to_vec()),
+        }))
     }
 }
 
-/// What became of a rank's attempts to reach lower ranks over one transport.
+/// How a rank has fared with its first link.
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(super) struct Attempts {
-    /// A bit for each rank.
-    reached: Vec<u8>,
-    /// Each cause of failure, with the ranks that it holds for.
-    failures: BTreeMap<String, Vec<u8>>,
+pub(super) struct Report {
+    /// Why the job cannot start.
+    pub failure: Option<String>,
+    /// Why its machine's RDMA device goes unused.
+    pub unused_device: Option<String>,
+    /// Of that link, if it crosses a network.
+    pub round_trip: Duration,
 }
 
-impl Attempts {
-    pub fn record(&mut self, rank: usize, result: Result<(), String>) {
-        let bits = match result {
-            Ok(()) => &mut self.reached,
-            Err(cause) => self.failures.entry(cause).or_default(),
-        };
-        bits.resize(bits.len().max(rank / 8 + 1), 0);
-        bits[rank / 8] |= 1 << (rank % 8);
-    }
-
-    pub fn has_reached(&self, rank: usize) -> bool {
-        has_bit(&self.reached, rank)
-    }
-
-    pub fn count_reached(&self) -> usize {
-        self.reached.iter().map(|byte| byte.count_ones() as usize).sum()
-    }
-
-    pub fn cause(&self, rank: usize) -> &str {
-        let failure = self.failures.iter().find(|(_, ranks)| has_bit(ranks, rank));
-        failure.map_or("it was not tried", |(cause, _)| cause)
-    }
-
+impl Report {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
-        put_bytes(&mut out, &self.reached);
-        for (cause, ranks) in &self.failures {
-            put_bytes(&mut out, cause.as_bytes());
-            put_bytes(&mut out, ranks);
+        out.put_u32_le(self.round_trip.as_micros().try_into().unwrap_or(u32::MAX));
+        for text in [&self.failure, &self.unused_device] {
+            put_bytes(&mut out, text.as_deref().unwrap_or_default().as_bytes());
         }
         out
     }
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let mut attempts = Self { reached: get_bytes(&mut bytes)?.to_vec(), ..Self::default() };
-        while !bytes.is_empty() {
-            let cause = String::from_utf8_lossy(get_bytes(&mut bytes)?).into_owned();
-            attempts.failures.insert(cause, get_bytes(&mut bytes)?.to_vec());
-        }
-        Some(attempts)
+        let round_trip = Duration::from_micros(bytes.try_get_u32_le().ok()?.into());
+        let mut text = || Some(Some(get_text(&mut bytes)?).filter(|text| !text.is_empty()));
+        Some(Self { failure: text()?, unused_device: text()?, round_trip })
     }
 }
 
-fn has_bit(bits: &[u8], index: usize) -> bool {
-    bits.get(index / 8).is_some_and(|byte| byte >> (index % 8) & 1 == 1)
+fn get_text(bytes: &mut &[u8]) -> Option<String> {
+    Some(String::from_utf8_lossy(get_bytes(bytes)?).into_owned())
 }
 
 fn put_bytes(out: &mut Vec<u8>, bytes: &[u8]) {
@@ -168,8 +149,9 @@ mod tests {
     use super::*;
 
     fn card(machine: &str, cores: &[u16], parallelism: u32) -> Card {
-        let (transport, allowance) = (Some(TransportKind::Rdma), Credit { messages: 1, bytes: 2 });
-        Card { transport, allowance, machine: machine.into(), cores: cores.to_vec(), parallelism }
+        let site = Site { machine: machine.into(), namespace: "net".into() };
+        let (transport, shm) = (Some(TransportKind::Rdma), Opened(Err("unwanted".to_owned())));
+        Card { transport, site, shm, cores: cores.to_vec(), parallelism }
     }
 
     #[test]
@@ -188,13 +170,10 @@ mod tests {
         assert_eq!(Card::decode(&card.encode()[..26]), None);
         assert_eq!(Card::decode(&card.encode()), Some(card));
 
-        let mut attempts = Attempts::default();
-        attempts.record(9, Ok(()));
-        attempts.record(2, Err("refused".to_owned()));
-        let bytes = attempts.encode();
-        assert_eq!(Attempts::decode(&bytes[..bytes.len() - 1]), None);
-        let attempts = Attempts::decode(&bytes).unwrap();
-        assert!(attempts.has_reached(9) && !attempts.has_reached(2));
-        assert_eq!(attempts.cause(2), "refused");
+        let (failure, round_trip) = (Some("refused".to_owned()), Duration::from_micros(7));
+        let report = Report { failure, unused_device: None, round_trip };
+        let bytes = report.encode();
+        assert_eq!(Report::decode(&bytes[..bytes.len() - 1]), None);
+        assert_eq!(Report::decode(&bytes), Some(report));
     }
 }

@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use telpher_shm::Arena;
 
-use crate::protocol::Route;
 use crate::transport::PeerId;
+use crate::transport::directory::Directory;
 use crate::transport::in_process::InProcess;
 use crate::{Communicator, Config, Error, Result};
 
-/// Every pair has a link of some hundreds of bytes, so this many ranks take several gibibytes.
+/// Each rank takes some bytes for every other, and a link some hundreds. If all pairs talk, this many
+/// take several gibibytes.
 const MOST_RANKS: u32 = 4096;
 
 /// Makes a job of `ranks` ranks within this process, for tests and simulations.
@@ -52,20 +53,23 @@ impl Config {
         let count = count.ok_or_else(|| Error::Startup {
             cause: format!("one process can hold 1 to {MOST_RANKS} ranks, not {ranks}"),
         })?;
-        let routes = vec![Route { transport: 0, allowance: settings.allowance() }; ranks];
         let hosts = vec![0; ranks];
         let start = |(me, transport): (u32, InProcess)| {
-            let (me, arena) = (PeerId(me), Arena::new());
+            let (transports, directory) =
+                (vec![Box::new(transport) as _], Directory::local(PeerId(me), count));
             Communicator::start(
-                me,
-                vec![Box::new(transport)],
-                &routes,
+                transports,
+                directory,
                 &hosts,
-                arena,
+                Arena::new(),
                 &settings,
                 Duration::ZERO,
             )
         };
-        (0..).zip(InProcess::mesh(0..count, &settings)).map(start).collect()
+        let job: Vec<_> =
+            (0..).zip(InProcess::mesh(0..count, &settings)).map(start).collect::<Result<_>>()?;
+        // As between processes, each rank starts with a link to the next.
+        while job.iter().fold(false, |any, world| any | world.take_turn()) {}
+        Ok(job)
     }
 }

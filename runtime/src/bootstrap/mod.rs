@@ -5,7 +5,6 @@
 
 mod by_address;
 mod card;
-mod connecting;
 mod door;
 mod guest;
 pub(crate) mod host;
@@ -13,8 +12,10 @@ pub(crate) mod in_process;
 pub(crate) mod join;
 pub(crate) mod local;
 pub(crate) mod mesh;
+mod opening;
 mod pmi;
 mod rank_0;
+pub(crate) mod site;
 #[cfg(test)]
 mod tests;
 mod wire;

@@ -1,9 +1,13 @@
-//! Serving a rank's windows while the program computes.
+//! Serving a rank's windows, and making its links, while the program computes.
 //!
-//! A rank that has a window has a *deputy*, a task on the process's service thread. While the rank's
-//! futures or its own task take events, the deputy only looks in on a timer. Once a whole tick has gone
-//! without, it does that task's work, and then sleeps on the descriptors with no timer. Whoever next
-//! takes a turn with the core wakes it, since that turn may leave the transports unarmed or work undone.
+//! A rank's *deputy* is a task on the process's service thread. It is on duty while the rank has a window
+//! or a link is being made. While the rank's futures or its own task take events, it then only looks in on
+//! a timer. Once a whole tick has gone without, it does that task's work, and then sleeps on the
+//! descriptors with no timer. Whoever next takes a turn with the core wakes it, since that turn may leave
+//! the transports unarmed or work undone.
+//!
+//! Off duty it sleeps on the transports' listeners alone, and costs traffic nothing. It ends once nobody
+//! is left who could call.
 
 use std::io;
 use std::pin::Pin;
@@ -17,6 +21,7 @@ use tokio::time::{Instant, Sleep as Timer};
 use super::endpoint::{Endpoint, Engine, Sleep};
 use super::task::{STANDBY, run, watch_transports};
 use super::yield_now;
+use crate::protocol::Core;
 use crate::transport::watch::Watch;
 use crate::{Error, Result};
 
@@ -53,17 +58,27 @@ impl ServiceThread {
 
 struct Deputy {
     endpoint: Arc<Endpoint>,
-    descriptors: Vec<(usize, Watch)>,
+    listeners: Vec<(usize, Watch)>,
+    /// From when it first takes charge until it goes off duty, since they wake its thread.
+    descriptors: Option<Vec<(usize, Watch)>>,
     timer: Pin<Box<Timer>>,
-    /// It has found the rank unattended, and nobody has taken a turn since.
-    is_in_charge: bool,
+    state: State,
     _thread: Arc<ServiceThread>,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    OffDuty,
+    Standby,
+    /// It has found the rank unattended, and nobody has taken a turn since.
+    InCharge,
+}
+
 impl Endpoint {
-    /// Sees to it that the rank has a deputy for as long as it has windows. Ranks within one process
-    /// need none: they are all served by the runtime that made them.
+    /// Sees to it that the rank has a deputy for as long as it has windows or may be called. Ranks
+    /// within one process need none: they are all served by the runtime that made them.
     pub fn appoint_deputy(self: &Arc<Self>) -> Result<()> {
+        self.with(Core::alert_linking);
         let needs_one = |engine: &Engine| {
             !engine.has_deputy && engine.core.transports.iter().any(|t| t.descriptor().is_some())
         };
@@ -76,13 +91,12 @@ impl Endpoint {
         let _context = runtime.enter();
         let mut engine = self.lock();
         if needs_one(&engine) {
-            let descriptors = watch_transports(&engine.core)?;
-            let (endpoint, timer) = (self.clone(), Box::pin(tokio::time::sleep(STANDBY)));
             runtime.spawn(Deputy {
-                endpoint,
-                descriptors,
-                timer,
-                is_in_charge: false,
+                endpoint: self.clone(),
+                listeners: watch_transports(&engine.core, |t| t.listener())?,
+                descriptors: None,
+                timer: Box::pin(tokio::time::sleep(STANDBY)),
+                state: State::OffDuty,
                 _thread: thread,
             });
             engine.has_deputy = true;
@@ -101,7 +115,7 @@ impl Endpoint {
 impl Deputy {
     /// Has it polled again in a tick's time.
     fn stand_by(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        self.is_in_charge = false;
+        self.state = State::Standby;
         self.timer.as_mut().reset(Instant::now() + STANDBY);
         if self.timer.as_mut().poll(cx).is_ready() {
             yield_now(cx);
@@ -110,15 +124,17 @@ impl Deputy {
     }
 
     /// Does what the rank's task would. Returns whether there may be more.
-    fn serve(&self, engine: &mut Engine, cx: &mut Context<'_>) -> bool {
-        // A task that has armed the transports relies on that, so it is told if they are touched.
-        let mut has_more = false;
-        for (index, descriptor) in &self.descriptors {
-            has_more |= descriptor.poll(cx, || {
-                engine.wake_task();
-                engine.core.transports[*index].service()
-            });
+    fn serve(&mut self, engine: &mut Engine, cx: &mut Context<'_>) -> bool {
+        if self.descriptors.is_none() {
+            self.descriptors = watch_transports(&engine.core, |t| t.descriptor()).ok();
         }
+        let has_more = match &self.descriptors {
+            Some(descriptors) => service(descriptors, engine, cx),
+            None => {
+                engine.service();
+                false
+            }
+        };
         if matches!(engine.task, Sleep::Armed(_)) {
             return false;
         }
@@ -130,29 +146,61 @@ impl Deputy {
     }
 }
 
+/// Lets the transports attend to those of `descriptors` that are readable. Returns whether there is more.
+fn service(descriptors: &[(usize, Watch)], engine: &mut Engine, cx: &mut Context<'_>) -> bool {
+    let mut has_more = false;
+    for (index, descriptor) in descriptors {
+        has_more |= descriptor.poll(cx, || {
+            // A task that has armed the transports relies on that, so it is told if they are touched.
+            engine.wake_task();
+            engine.core.service(*index)
+        });
+    }
+    has_more
+}
+
+fn is_needed(core: &Core) -> bool {
+    core.has_parts() || core.is_linking()
+}
+
 impl Future for Deputy {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.get_mut();
-        if !this.is_in_charge && this.timer.as_mut().poll(cx).is_pending() {
+        if this.state == State::Standby && this.timer.as_mut().poll(cx).is_pending() {
             return Poll::Pending;
         }
         let endpoint = this.endpoint.clone();
         let Some(mut engine) = endpoint.try_lock() else { return this.stand_by(cx) };
-        if !engine.core.has_parts() {
-            engine.has_deputy = false;
-            return Poll::Ready(());
-        }
-        let was_woken_by_turn = this.is_in_charge && engine.deputy.take().is_none();
-        if engine.attendance.take_for_deputy() || was_woken_by_turn {
-            return this.stand_by(cx);
-        }
-        if this.serve(&mut engine, cx) {
-            yield_now(cx);
-        }
-        this.is_in_charge = true;
-        endpoint.unlock_for_deputy(engine, cx.waker().clone());
-        Poll::Pending
+        let was_woken_by_turn = engine.deputy.take().is_none() && this.state == State::InCharge;
+        engine.core.alarms.linking = None;
+        let has_calls = !is_needed(&engine.core) && service(&this.listeners, &mut engine, cx);
+
+        let poll = if !has_calls && !is_needed(&engine.core) {
+            (this.state, this.descriptors) = (State::OffDuty, None);
+            engine.has_deputy = engine.core.expects_calls();
+            engine.core.alarms.linking = engine.has_deputy.then(|| cx.waker().clone());
+            if engine.has_deputy { Poll::Pending } else { Poll::Ready(()) }
+        } else if engine.attendance.take_for_deputy()
+            || was_woken_by_turn
+            || this.state == State::OffDuty
+        {
+            this.stand_by(cx)
+        } else {
+            // It looks again if that has left it nothing to do, to go off duty.
+            if this.serve(&mut engine, cx) || !is_needed(&engine.core) {
+                yield_now(cx);
+            }
+            if this.descriptors.is_some() {
+                (this.state, engine.deputy) = (State::InCharge, Some(cx.waker().clone()));
+                Poll::Pending
+            } else {
+                // With no descriptor to spare, it has only the timer to go by.
+                this.stand_by(cx)
+            }
+        };
+        endpoint.unlock_for_deputy(engine);
+        poll
     }
 }

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use telpher_shm::Origin;
 use tokio::sync::SetOnce;
 
-use super::task::Task;
-use crate::protocol::{Core, WaiterId};
+use super::task::{Task, run};
+use crate::protocol::{Core, TICK, WaiterId};
 use crate::warning::warn;
 use crate::{Error, Result};
 
@@ -41,6 +41,7 @@ pub(super) struct Engine {
     pub has_spun: bool,
     pub task: Sleep,
     looks: u32,
+    next_tick: Option<tokio::time::Instant>,
     /// When to give up closing, if nobody waits for it.
     pub deadline: Option<Instant>,
 }
@@ -89,6 +90,23 @@ impl Engine {
         }
     }
 
+    /// Gives the core a tick if one is due. Returns when the next is, if it needs another.
+    pub fn tick_if_due(&mut self) -> Option<tokio::time::Instant> {
+        if self.next_tick.take_if(|due| *due <= tokio::time::Instant::now()).is_some() {
+            self.core.tick();
+        }
+        let next = || self.next_tick.unwrap_or_else(|| tokio::time::Instant::now() + TICK);
+        self.next_tick = self.core.misses_a_peer().then(next);
+        self.next_tick
+    }
+
+    /// Attends to the descriptors out of turn.
+    pub fn service(&mut self) {
+        self.core.service_all();
+        // That may have used up the task's wake-up.
+        self.wake_task();
+    }
+
     #[inline]
     fn needs_task(&self) -> bool {
         match self.task {
@@ -116,6 +134,7 @@ impl Endpoint {
             has_spun: true,
             task: Sleep::Awake,
             looks: 0,
+            next_tick: None,
             deadline: None,
         };
         let endpoint = Arc::new(Self {
@@ -158,13 +177,10 @@ impl Endpoint {
         let mut engine = self.lock();
         engine.attendance.note_future();
         engine.looks = engine.looks.wrapping_add(1);
-        let is_service_due = engine.looks.is_multiple_of(LOOKS_PER_SERVICE);
-        let core = &mut engine.core;
-        core.refuel();
-        if is_service_due {
-            core.transports.iter_mut().for_each(|transport| _ = transport.service());
-            // That may have used up the task's wake-up.
-            engine.wake_task();
+        engine.core.refuel();
+        if engine.looks.is_multiple_of(LOOKS_PER_SERVICE) {
+            engine.service();
+            engine.tick_if_due();
         }
         let core = &mut engine.core;
         let mut found = find(core);
@@ -173,6 +189,11 @@ impl Endpoint {
         }
         self.unlock(engine);
         found
+    }
+
+    /// Does what there is to do, for one turn at most. Returns whether there was anything.
+    pub fn run(&self) -> bool {
+        self.with(run)
     }
 
     /// Closes, and waits until every link has ended and everything has been freed.
@@ -193,6 +214,12 @@ impl Endpoint {
 
     fn begin_close(&self, deadline: Option<Instant>) {
         let mut engine = self.lock();
+        if engine.core.expects_calls() {
+            // This rank may be the only one that can tell the others how its neighbours have ended.
+            engine.core.refuel();
+            engine.service();
+            run(&mut engine.core);
+        }
         engine.core.refuel();
         engine.core.close(&Error::Closed);
         // Here and now, since the process may exit before the task is next polled.
@@ -247,13 +274,8 @@ impl Endpoint {
         }
     }
 
-    /// Ends a turn of the deputy, which the next turn of anyone else is to wake.
-    pub(super) fn unlock_for_deputy<'a>(
-        &'a self,
-        mut engine: MutexGuard<'a, Engine>,
-        waker: Waker,
-    ) {
-        engine.deputy = Some(waker);
+    /// Ends a turn of the deputy, which does not wake itself.
+    pub(super) fn unlock_for_deputy<'a>(&'a self, engine: MutexGuard<'a, Engine>) {
         self.run_effects(engine);
     }
 

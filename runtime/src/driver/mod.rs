@@ -12,7 +12,7 @@
 //!   it notice that they have stopped, which they may do without being dropped.
 //!
 //! When the program keeps the runtime itself from running, a *deputy* on another thread serves the
-//! rank's windows.
+//! rank's windows and makes its links.
 
 #![forbid(unsafe_code)]
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::endpoint::{Endpoint, Engine, LINGER, Sleep};
 use super::yield_now;
 use crate::protocol::Core;
-use crate::transport::watch::Watch;
+use crate::transport::watch::{Watch, Which};
 use crate::warning::warn;
 use crate::{Error, Result};
 
@@ -20,6 +20,8 @@ pub(super) struct Task {
     descriptors: Vec<(usize, Watch)>,
     timer: Option<Pin<Box<tokio::time::Sleep>>>,
     is_timer_set: bool,
+    /// Runs only while the core misses a peer.
+    clock: Option<Pin<Box<tokio::time::Sleep>>>,
     is_armed: bool,
     /// When it last had something to do, while it spins.
     idle_since: Option<Instant>,
@@ -34,17 +36,23 @@ enum Next {
 
 impl Task {
     pub fn new(endpoint: Arc<Endpoint>) -> Result<Self> {
-        let descriptors = watch_transports(&endpoint.lock().core)?;
-        let (timer, idle_since) = (None, None);
-        Ok(Self { endpoint, descriptors, timer, is_timer_set: false, is_armed: false, idle_since })
+        let descriptors = watch_transports(&endpoint.lock().core, |t| t.descriptor())?;
+        Ok(Self {
+            endpoint,
+            descriptors,
+            timer: None,
+            is_timer_set: false,
+            clock: None,
+            is_armed: false,
+            idle_since: None,
+        })
     }
 
     /// Lets transports attend to their descriptors. Returns whether any has more to do.
     fn service(&mut self, cx: &mut Context<'_>) -> bool {
         let mut has_more = false;
         for (index, descriptor) in &self.descriptors {
-            has_more |=
-                descriptor.poll(cx, || self.endpoint.lock().core.transports[*index].service());
+            has_more |= descriptor.poll(cx, || self.endpoint.lock().core.service(*index));
         }
         has_more
     }
@@ -62,6 +70,20 @@ impl Task {
         timer.as_mut().reset(deadline);
         self.is_timer_set = true;
         if timer.as_mut().poll(cx).is_ready() {
+            yield_now(cx);
+        }
+    }
+
+    /// Gives the core its ticks, or else asks to be woken when it needs them.
+    fn keep_time(&mut self, engine: &mut Engine, cx: &mut Context<'_>) {
+        let Some(next) = engine.tick_if_due() else {
+            self.clock = None;
+            engine.core.alarms.missing.get_or_insert_with(|| cx.waker().clone());
+            return;
+        };
+        let clock = self.clock.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(next)));
+        clock.as_mut().reset(next);
+        if clock.as_mut().poll(cx).is_ready() {
             yield_now(cx);
         }
     }
@@ -113,7 +135,7 @@ impl Task {
         loop {
             let (is_busy, is_closed) = self.endpoint.with(|core| {
                 core.close(&Error::RuntimeShutDown);
-                core.transports.iter_mut().for_each(|transport| _ = transport.service());
+                core.service_all();
                 (run(core), core.advance_close())
             });
             // Ranks in this process share the runtime, so there is nobody to wait for.
@@ -128,10 +150,10 @@ impl Task {
 }
 
 /// Watches the transports' descriptors on the current runtime. Each comes with its transport's index.
-pub(super) fn watch_transports(core: &Core) -> Result<Vec<(usize, Watch)>> {
+pub(super) fn watch_transports(core: &Core, which: Which) -> Result<Vec<(usize, Watch)>> {
     let mut descriptors = Vec::new();
     for (index, transport) in core.transports.iter().enumerate() {
-        descriptors.extend(Watch::new(&**transport)?.map(|watch| (index, watch)));
+        descriptors.extend(Watch::new(&**transport, which)?.map(|watch| (index, watch)));
     }
     Ok(descriptors)
 }
@@ -163,6 +185,7 @@ impl Future for Task {
         };
         let has_ticked = this.has_timer_fired(cx);
         engine.core.refuel();
+        this.keep_time(&mut engine, cx);
         let was_armed = std::mem::take(&mut this.is_armed);
         let mut next = this.decide(&mut engine, cx, has_ticked);
         if was_armed && !this.is_armed {

@@ -1,6 +1,7 @@
 //! A count of everything that an endpoint holds, with which tests show that it has all come back.
 
 use super::Core;
+use crate::transport::PeerId;
 
 /// What an endpoint holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -13,34 +14,41 @@ pub struct Audit {
     pub unexpected_bytes: usize,
     /// The budget that buffered sends have taken.
     pub buffered_bytes: usize,
-    /// For each peer and lane, the messages and bytes that may still be sent to it.
-    pub credit: Vec<[(usize, usize); 3]>,
-    /// For each peer and lane, the credit that it is thought to have.
-    pub lent: Vec<[(usize, usize); 3]>,
+    /// For each peer whose link is made, and each lane, the messages and bytes that may still be sent to it.
+    pub credit: Vec<Option<[(usize, usize); 3]>>,
+    /// For each peer whose link is made, and each lane, the credit that it is thought to have.
+    pub lent: Vec<Option<[(usize, usize); 3]>>,
 }
 
 impl Core {
     pub fn audit(&self) -> Audit {
         let pair = |credit: super::Credit| (credit.messages, credit.bytes);
-        let lanes = || self.links.iter().map(|link| link.lanes.each_ref());
+        let links = || self.peers().map(|peer| &self.links[peer.index()]);
+        let made = |rank| self.links.get(PeerId(rank as u32)).filter(|link| link.is_made());
+        let lanes = || (0..self.links.ranks()).map(|rank| Some(made(rank)?.lanes.each_ref()));
         let operations =
             self.sends.len() + self.receives.len() + self.accesses.len() + self.lots.len();
         let memory = self.buffers.len() + self.lent.len() + self.parts.len();
         let memory = memory + self.scratch.wide_inflows;
-        let stalled: usize =
-            self.links.iter().map(|link| link.stalled.len() + link.announced).sum();
-        let orders = self.links.iter().map(|link| {
+        let stalled: usize = links().map(|link| link.stalled.len() + link.announced).sum();
+        let orders = links().map(|link| {
             link.outbound.as_ref().map_or(0, |outbound| outbound.held())
                 + link.inbound.as_ref().map_or(0, |inbound| inbound.held())
         });
         let orders = orders.sum::<usize>() + self.queued_orders + self.batched;
         Audit {
-            records: self.waiters.len() + operations + memory + stalled + orders,
+            records: self.waiters.len() + self.dials.len() + operations + memory + stalled + orders,
             messages: self.messages.len(),
-            unexpected_bytes: lanes().flatten().map(|l| l.ledger.lent_and_held().1.bytes).sum(),
+            unexpected_bytes: lanes()
+                .flatten()
+                .flatten()
+                .map(|l| l.ledger.lent_and_held().1.bytes)
+                .sum(),
             buffered_bytes: self.buffered_bytes,
-            credit: lanes().map(|lanes| lanes.map(|lane| pair(lane.credit))).collect(),
-            lent: lanes().map(|lanes| lanes.map(|l| pair(l.ledger.lent_and_held().0))).collect(),
+            credit: lanes().map(|lanes| Some(lanes?.map(|lane| pair(lane.credit)))).collect(),
+            lent: lanes()
+                .map(|lanes| Some(lanes?.map(|l| pair(l.ledger.lent_and_held().0))))
+                .collect(),
         }
     }
 }

@@ -4,6 +4,9 @@
 //! `Goodbye`, waits until the transport has passed that on, and is disconnected. A link that has
 //! buffered sends first says `Closing`, so that two ranks never wait for each other to receive. It
 //! says so again once all are announced, so that the peer does not wait for some other message.
+//!
+//! Only links that exist take part. News of a `Goodbye` travels to ranks that then take no call from this
+//! one, so none is said until the links that have something to deliver have been made.
 
 use super::frame::{Command, Control};
 use super::link::Phase;
@@ -31,18 +34,27 @@ impl Core {
         // Those that are left have no receive, and so nothing in flight.
         (self.unexpected, self.messages, self.transfers) = Default::default();
         for peer in self.peers() {
-            if self.links[peer.index()].owes_delivery() {
+            let link = &self.links[peer.index()];
+            if link.owes_delivery() {
                 // The peer may want one of those locks before it takes the delivery.
-                self.tell(peer, WindowId::NONE, Command::UnlockAll, Asker::Nobody);
+                if link.is_made() {
+                    self.tell(peer, WindowId::NONE, Command::UnlockAll, Asker::Nobody);
+                }
                 self.queue_after_reads(peer, Control::Closing { is_silent: false });
+                // It may be waiting for news of a peer that it cannot reach.
+                self.schedule(peer);
+            } else if !link.is_made() {
+                self.close_dial(peer, reason);
             }
             self.refuse(peer, reason);
         }
+        self.alert_linking();
     }
 
     /// Closes without delivering anything more. Peers take this rank for dead.
     pub fn abort(&mut self, reason: &Error) {
         self.close(reason);
+        self.transports.iter_mut().for_each(|transport| transport.leave_word(false));
         self.abandon_parts();
         for peer in self.peers() {
             self.end_link(peer, reason);
@@ -56,7 +68,10 @@ impl Core {
 
     /// Takes each link as far towards its end as it can go. Returns whether all have got there.
     pub fn advance_close(&mut self) -> bool {
-        let Some(reason) = self.closing.clone() else { return false };
+        let Some(reason) = self.closing.clone().filter(|_| self.dials.is_empty()) else {
+            return false;
+        };
+        self.transports.iter_mut().for_each(|transport| transport.leave_word(true));
         for peer in self.peers() {
             let link = &mut self.links[peer.index()];
             let (phase, word) = if !link.owes_delivery() {
@@ -92,7 +107,8 @@ impl Core {
         let link = &mut self.links[peer.index()];
         if link.phase == Phase::Ended {
             link.phase = Phase::Disconnected;
-            self.transport(peer).disconnect(peer);
+            link.strays |= if link.is_made() { 1 << link.transport } else { 0 };
+            self.hang_up_strays(peer);
         }
     }
 

@@ -5,12 +5,13 @@
 //! hear from that one.
 
 use std::collections::hash_map::Entry;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::envelope::{Context, Envelope, Lane};
 use super::frame::Control;
-use super::{Core, Stamp};
+use super::{Core, Group, Stamp};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -39,6 +40,27 @@ impl Fault {
                 Error::Collective { rank, cause }
             }
         }
+    }
+}
+
+/// The dropped communicators whose members are still told of that when they first connect. Each keeps
+/// its group, so a program that makes them in a loop needs a bound.
+const REMEMBERED: usize = 256;
+
+/// A break by this rank that some members have not heard of.
+pub(super) struct OwnBreak {
+    group: Arc<Group>,
+    context: Context,
+    stamp: Stamp,
+    rank: PeerId,
+    fault: Fault,
+}
+
+impl OwnBreak {
+    fn word_for(&self, peer: PeerId) -> Option<Control> {
+        let Self { stamp, rank, fault, .. } = *self;
+        let context = self.group.member(self.group.rank_of(peer)?).context;
+        Some(Control::Break { context, stamp, rank, fault })
     }
 }
 
@@ -111,7 +133,8 @@ impl Core {
     }
 
     /// Tells the other members that this rank will take no part in the collective with `stamp`, nor in
-    /// any later one, so that none waits for it for ever.
+    /// any later one, so that none waits for it for ever. A member that has no link is told when it
+    /// makes one, as it must to wait for this rank.
     pub fn break_collectives(&mut self, context: Context, stamp: Stamp, cause: &Error) {
         let (rank, fault) = match *cause {
             Error::PeerLost { rank, .. } => (PeerId(rank as u32), Fault::Lost),
@@ -123,10 +146,32 @@ impl Core {
         let Some(scope) = self.scopes.get(&context).filter(|_| self.closing.is_none()) else {
             return;
         };
-        let (group, me) = (scope.group.clone(), self.me);
-        for member in group.members().filter(|member| member.peer != me) {
-            let context = member.context;
-            self.queue_control(member.peer, Control::Break { context, stamp, rank, fault });
+        let own = OwnBreak { group: scope.group.clone(), context, stamp, rank, fault };
+        let mut untold = own.group.size() - 1;
+        for peer in self.peers() {
+            if peer != self.me
+                && self.links[peer.index()].is_made()
+                && let Some(word) = own.word_for(peer)
+            {
+                self.queue_control(peer, word);
+                untold -= 1;
+            }
+        }
+        // An earlier break of the same communicator says all that this one would.
+        if untold > 0 && self.own_breaks.iter().all(|earlier| earlier.context != context) {
+            self.own_breaks.push_back(own);
+            let is_dropped = |own: &OwnBreak| !self.scopes.contains_key(&own.context);
+            if self.own_breaks.iter().filter(|own| is_dropped(own)).count() > REMEMBERED {
+                self.own_breaks.iter().position(is_dropped).map(|old| self.own_breaks.remove(old));
+            }
+        }
+    }
+
+    /// Tells a peer whose link has just come up of the breaks that it has missed.
+    pub(super) fn tell_of_breaks(&mut self, peer: PeerId) {
+        if self.closing.is_none() {
+            let words = self.own_breaks.iter().filter_map(|own| own.word_for(peer));
+            self.links[peer.index()].control.extend(words);
         }
     }
 

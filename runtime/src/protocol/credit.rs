@@ -26,6 +26,11 @@ impl Credit {
     /// The cost of an announcement, which leaves its payload with the sender.
     pub(super) const HEADER: Self = Self { messages: 1, bytes: 0 };
 
+    /// What a peer gets in each lane, given the user's `allowance`.
+    pub(super) fn by_lane(allowance: Self) -> [Self; 3] {
+        [allowance, Self::INTERNAL, Self::NOTIFICATIONS]
+    }
+
     /// The cost of an eager message: the memory that keeping it takes.
     #[inline]
     pub(super) fn eager(len: usize) -> Self {

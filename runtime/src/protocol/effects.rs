@@ -9,6 +9,7 @@ use super::{Core, Credit};
 use crate::Error;
 use crate::memory::{Exposed, Owned, Pages};
 use crate::transport::{PeerId, Transport};
+use crate::warning::unused_device;
 
 /// Something that may take system calls to free.
 pub(crate) enum Garbage {
@@ -38,6 +39,7 @@ pub(crate) enum Notice {
     NotificationLimit(PeerId),
     BufferedBudget(usize),
     LostBatch(Error),
+    UnusedDevice(String),
 }
 
 impl fmt::Display for Notice {
@@ -62,8 +64,18 @@ impl fmt::Display for Notice {
             Self::LostBatch(cause) => {
                 write!(f, "a batch that was dropped unfinished has lost operations: {cause}")
             }
+            Self::UnusedDevice(why) => f.write_str(&unused_device(why)),
         }
     }
+}
+
+/// Who is to be woken, once, by something rare that no event of a transport may follow.
+#[derive(Default)]
+pub(crate) struct Alarms {
+    /// A link is being made, or the endpoint closes.
+    pub linking: Option<Waker>,
+    /// A peer is missing, so the core needs [ticks](Core::tick).
+    pub missing: Option<Waker>,
 }
 
 pub(crate) struct Effects {

@@ -62,7 +62,7 @@ impl Core {
     #[inline]
     fn on_event(&mut self, transport: usize, event: Event<'_>, sink: &mut impl Sink) {
         let is_up = |core: &Self, peer: PeerId| {
-            let link = core.links.get(peer.index());
+            let link = core.links.get(peer);
             link.is_some_and(|link| link.transport == transport && !link.has_ended())
         };
         match event {
@@ -94,7 +94,7 @@ impl Core {
             }
             Event::OwnAtomic { token, old } => self.on_counted(token, old),
             Event::Lost { peer, cause } if is_up(self, peer) => self.on_lost(peer, cause),
-            _ => self.burn(0),
+            event => self.on_dial_event(transport, event),
         }
     }
 
@@ -115,12 +115,16 @@ impl Core {
             Data::Segment { send, offset } => self.on_segment(peer, send, offset, body, sink),
             Data::Order { window, command } => self.on_order(peer, window, command, body)?,
             Data::Answer { done } => self.on_answer(peer, done, body, sink)?,
+            Data::News => self.on_news(peer, body)?,
         }
         Ok(())
     }
 
     fn on_control(&mut self, peer: PeerId, control: Control) -> Result<(), Violation> {
         match control {
+            // This side has closed without waiting for the answer to its own.
+            Control::Hello { .. } if self.closing.is_some() => {}
+            Control::Hello { .. } => return Err(Violation("a second greeting")),
             Control::Announce { label, send, len, offer } => {
                 self.on_announce(peer, label, send, len, offer)?;
             }

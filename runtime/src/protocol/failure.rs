@@ -4,7 +4,8 @@ use std::sync::atomic::Ordering;
 
 use super::envelope::{Context, Lane, Pattern};
 use super::link::Phase;
-use super::{Core, Job, receive, send};
+use super::roll::Fate;
+use super::{Core, Job, Scope, receive, send};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -12,7 +13,27 @@ impl Core {
     /// Why nothing can be sent to `peer`, if that is so.
     #[inline]
     pub fn refusal(&self, peer: PeerId) -> Result<()> {
-        self.links[peer.index()].refusal.as_deref().cloned().map_or(Ok(()), Err)
+        match self.links.get(peer) {
+            Some(link) => link.refusal.as_deref().cloned().map_or(Ok(()), Err),
+            None => self.refusal_without_link(peer),
+        }
+    }
+
+    #[cold]
+    fn refusal_without_link(&self, peer: PeerId) -> Result<()> {
+        let closed = self.is_silent(peer).then_some(Error::PeerClosed { rank: peer.index() });
+        self.closing.clone().or(closed).map_or(Ok(()), Err)
+    }
+
+    /// Whether `peer` will start no more messages.
+    pub(super) fn is_silent(&self, peer: PeerId) -> bool {
+        let has_closed = || self.roll.fate(peer) == Some(Fate::Closed);
+        self.links.get(peer).map_or_else(has_closed, |link| link.is_silent)
+    }
+
+    /// Whether nothing more can pass between this rank and `peer`.
+    pub(super) fn has_gone(&self, peer: PeerId) -> bool {
+        self.links.get(peer).map_or_else(|| self.is_silent(peer), |link| link.has_ended())
     }
 
     /// Why a receive that found no message should not wait for one, if that is so.
@@ -33,17 +54,19 @@ impl Core {
             };
         };
         // A collective's sends are never buffered, so none follows `Closing`.
-        let is_over =
-            self.links[peer.index()].is_silent || pattern.context.lane() == Lane::Internal;
+        let is_over = self.is_silent(peer) || pattern.context.lane() == Lane::Internal;
         self.refusal(peer).err().filter(|_| is_over)
     }
 
     /// Whether no more messages can come from the other ranks of a scope, nor is one on its way from
     /// this one. If only that is in doubt, [`end_wildcards`](Self::end_wildcards) follows the next events.
     fn is_alone(&mut self, scope: Context) -> bool {
-        let is_silent = |peer: PeerId| peer == self.me || self.links[peer.index()].is_silent;
-        let group = &self.scopes[&scope].group;
-        let has_no_peers = group.size() > 1 && group.members().all(|member| is_silent(member.peer));
+        let Scope { group, silent_members, .. } = &self.scopes[&scope];
+        let is_silent = |peer| peer == self.me || self.is_silent(peer);
+        let speaker = (*silent_members..group.size()).find(|&r| !is_silent(group.member(r).peer));
+        let (has_no_peers, silent) =
+            (group.size() > 1 && speaker.is_none(), speaker.unwrap_or(group.size()));
+        self.scopes.entry(scope).and_modify(|scope| scope.silent_members = silent);
         let awaits_itself = has_no_peers && self.links[self.me.index()].is_looping_back();
         self.awaits_itself |= awaits_itself;
         has_no_peers && !awaits_itself
@@ -105,6 +128,10 @@ impl Core {
     pub(super) fn on_closing(&mut self, peer: PeerId, is_silent: bool) {
         let error = Error::PeerClosed { rank: peer.index() };
         self.abandon_sends(peer, &error);
+        if is_silent {
+            self.record_fate(peer, Fate::Closed);
+            self.mend_ring();
+        }
         if self.closing.is_some() {
             return;
         }
@@ -135,6 +162,8 @@ impl Core {
         link.phase = Phase::Ended;
         (link.control, link.after_reads, link.inbound) = Default::default();
         (self.has_had_trouble, self.ended_links) = (true, self.ended_links + 1);
+        self.end_dial(peer);
+        self.witness_end(peer, error);
         self.on_room(peer);
         self.abandon_sends(peer, error);
         self.abandon_orders(peer, error);
@@ -158,6 +187,7 @@ impl Core {
         for key in self.receives.select(is_bereft) {
             self.rouse(Job::Receive(key));
         }
+        self.mend_ring();
     }
 
     /// Fails the receives and probes that wait with such a pattern. Returns whether there were any.

@@ -1,7 +1,7 @@
 //! The frames that endpoints exchange, and their encoding.
 //!
 //! A header is three words. The first holds the kind in bits 0 to 7, flags in bits 8 to 31 and one
-//! 32-bit field above them. Four kinds carry data as their body. The rest are [`Control`] frames,
+//! 32-bit field above them. Five kinds carry data as their body. The rest are [`Control`] frames,
 //! whose body is up to four more little-endian words, so that they fit one cache line.
 
 use arrayvec::ArrayVec;
@@ -31,6 +31,8 @@ const UNLATCHED: u8 = 12;
 const BREAK: u8 = 13;
 const CLOSING: u8 = 14;
 const GOODBYE: u8 = 15;
+const HELLO: u8 = 16;
+const NEWS: u8 = 17;
 
 /// What a sender says of a message, apart from its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,6 +61,8 @@ pub(super) enum Data {
     Order { window: WindowId, command: Command },
     /// Bytes that the oldest order has fetched, after which this many orders are complete.
     Answer { done: u32 },
+    /// Ranks that have [gone](super::roll).
+    News,
 }
 
 /// What an order asks for.
@@ -84,6 +88,10 @@ pub(super) enum Command {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Control {
+    /// The sender's first frame, with what it lets the receiver have waiting.
+    Hello {
+        allowance: Credit,
+    },
     /// A message whose payload stays with the sender until a receive asks for it.
     Announce {
         label: Label,
@@ -207,6 +215,7 @@ impl Data {
                 [first_word(ORDER, kind, window.0), operand, flag.into()]
             }
             Self::Answer { done } => [first_word(ANSWER, 0, done), 0, 0],
+            Self::News => [NEWS.into(), 0, 0],
         }
     }
 }
@@ -250,6 +259,9 @@ impl Control {
     pub fn encode(self) -> (Header, ArrayVec<u64, 4>) {
         let mut body = ArrayVec::new();
         let header = match self {
+            Self::Hello { allowance } => {
+                [HELLO.into(), allowance.messages as u64, allowance.bytes as u64]
+            }
             Self::Announce { label, send, len, offer } => {
                 body.extend([send.to_bits(), len as u64]);
                 body.extend(offer.iter().flat_map(|o| [o.at.address, o.at.key.into()]));
@@ -288,6 +300,9 @@ impl Control {
         let (words, []) = body.as_chunks() else { return Err(MALFORMED) };
         let word = |index: usize| u64::from_le_bytes(words[index]);
         Ok(match (first as u8, flags, words.len()) {
+            (HELLO, 0, 0) => {
+                Self::Hello { allowance: Credit { messages: size(second)?, bytes: size(third)? } }
+            }
             (ANNOUNCE, 0, 2) | (ANNOUNCE, 1 | 2, 4) => Self::Announce {
                 label: Label::decode(header),
                 send: Key::from_bits(word(0)),
@@ -337,6 +352,7 @@ impl Frame {
                 command: Command::decode((first >> 8) as u8, second, third != 0)?,
             },
             ANSWER => Data::Answer { done: (first >> 32) as u32 },
+            NEWS => Data::News,
             _ => return Control::decode(header, body).map(Self::Control),
         }))
     }
@@ -371,8 +387,12 @@ mod tests {
         let label = Label { context, tag: u64::MAX, signature: Signature::of::<f64>() };
         let offer = |heap| Offer { at: Remote { address: u64::MAX - 4, key: u32::MAX }, heap };
         let (at, offset, end) = (5 << 32, 6 << 32, 7 << 32);
-        let data =
-            [Data::Eager(label), Data::Segment { send, offset }, Data::Answer { done: u32::MAX }];
+        let data = [
+            Data::Eager(label),
+            Data::Segment { send, offset },
+            Data::Answer { done: u32::MAX },
+            Data::News,
+        ];
         let commands = [
             Command::Apply(Summary { data: 5, fetched: 6, is_atomic: true }),
             Command::Count { at },
@@ -385,6 +405,7 @@ mod tests {
         ];
         let data = data.into_iter().chain(commands.map(|command| Data::Order { window, command }));
         let control = [
+            Control::Hello { allowance: Credit { messages: at, bytes: end } },
             Control::Announce { label, send, len: end, offer: None },
             Control::Announce { label, send, len: end, offer: Some(offer(false)) },
             Control::Offer { send, offer: offer(true) },

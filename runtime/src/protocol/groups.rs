@@ -71,12 +71,19 @@ pub(super) struct Scope {
     pub group: Arc<Group>,
     /// Dead members that no wildcard receive has reported yet.
     pub unreported_losses: VecDeque<PeerId>,
+    /// How many members, from the first on, are known to start no more messages.
+    pub silent_members: usize,
     pub course: Course,
 }
 
 impl Scope {
     pub fn new(group: Arc<Group>) -> Self {
-        Self { group, unreported_losses: VecDeque::new(), course: Course::default() }
+        Self {
+            group,
+            unreported_losses: VecDeque::new(),
+            silent_members: 0,
+            course: Course::default(),
+        }
     }
 }
 

@@ -21,16 +21,11 @@ pub(super) const RESUMED_PER_PASS: usize = 4;
 /// How many segments a long message is cut into, if their length allows.
 const SEGMENTS: usize = 16;
 
-/// How to reach a peer.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Route {
-    /// An index into the endpoint's transports.
-    pub transport: usize,
-    /// What the peer lets this endpoint have waiting there.
-    pub allowance: Credit,
-}
+/// Stands for the transport of a link that has not been made.
+const NO_TRANSPORT: usize = usize::MAX;
 
 pub(super) struct Link {
+    /// An index into the endpoint's transports.
     pub transport: usize,
     pub max_body: usize,
     least_segment: usize,
@@ -63,6 +58,13 @@ pub(super) struct Link {
     pub full: bool,
     pub scheduled: bool,
     pub warned_of_limit: bool,
+
+    /// The transports on which it could not be made, and why.
+    pub setbacks: Vec<(usize, String)>,
+    /// A bit for each other transport that has a connection to the peer, which is to be hung up.
+    pub strays: u32,
+    /// How much of the [news](super::roll) the peer has been sent, if this link relays it.
+    pub told: Option<usize>,
 }
 
 pub(super) struct LaneState {
@@ -75,7 +77,8 @@ pub(super) struct LaneState {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
-    Up,
+    /// It is up, or is being made.
+    Open,
     /// We have said that no more messages will start. Some have yet to be received.
     Silent,
     /// Our `Goodbye` is queued or sent.
@@ -86,26 +89,23 @@ pub(super) enum Phase {
 }
 
 impl Link {
-    pub fn new(route: Route, transport: &dyn Transport, peer: PeerId, limit: Credit) -> Self {
-        let max_body = transport.max_body(peer);
-        let lane = |credit, limit| LaneState {
-            credit,
+    /// A link that has yet to be made. No message may leave, but short ones are copied as if the peer
+    /// had this side's limits.
+    pub fn new(eager_limit: usize, allowance: Credit) -> Self {
+        let lane = |limit| LaneState {
+            credit: Credit { messages: 0, ..limit },
             queue: VecDeque::new(),
             ledger: Ledger::new(limit),
         };
         Self {
-            transport: route.transport,
-            max_body,
-            least_segment: transport.least_segment().min(max_body),
-            segment_copy: transport.segment_copy(),
-            lanes: [
-                lane(route.allowance, limit),
-                lane(Credit::INTERNAL, Credit::INTERNAL),
-                lane(Credit::NOTIFICATIONS, Credit::NOTIFICATIONS),
-            ],
+            transport: NO_TRANSPORT,
+            max_body: eager_limit,
+            least_segment: 0,
+            segment_copy: None,
+            lanes: Credit::by_lane(allowance).map(lane),
             refusal: None,
             is_silent: false,
-            phase: Phase::Up,
+            phase: Phase::Open,
             open_flag: None,
             control: VecDeque::new(),
             after_reads: VecDeque::new(),
@@ -119,7 +119,23 @@ impl Link {
             full: false,
             scheduled: false,
             warned_of_limit: false,
+            setbacks: Vec::new(),
+            strays: 0,
+            told: None,
         }
+    }
+
+    /// Takes the sizes of the transport that is to carry it.
+    pub fn measure(&mut self, transport: &dyn Transport, peer: PeerId) {
+        self.max_body = transport.max_body(peer);
+        self.least_segment = transport.least_segment().min(self.max_body);
+        self.segment_copy = transport.segment_copy();
+    }
+
+    /// Whether it is up, or has been.
+    #[inline]
+    pub fn is_made(&self) -> bool {
+        self.transport != NO_TRANSPORT
     }
 
     #[inline]
@@ -267,6 +283,10 @@ impl Core {
 
     /// Sends what waits for the link, the most urgent first, for as long as there is room.
     pub(super) fn flush(&mut self, peer: PeerId) {
+        let link = &self.links[peer.index()];
+        if (!link.is_made() || link.strays != 0) && !self.settle_link(peer) {
+            return;
+        }
         let link = &mut self.links[peer.index()];
         // First, since it needs no room, and still as scheduled, since its answers leave below.
         let has_obeyed = link.inbound.is_none() || self.obey_deferred(peer);
@@ -278,6 +298,10 @@ impl Core {
             return self.disconnect(peer);
         }
         self.resume_lots(peer);
+        // Before a `Goodbye`, after which the peer listens no more.
+        if !self.flush_news(peer) {
+            return;
+        }
         while let Some(&control) = self.links[peer.index()].control.front() {
             if !self.transmit_control(peer, control) {
                 return;

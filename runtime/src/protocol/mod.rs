@@ -16,6 +16,7 @@ mod collectives;
 mod counters;
 mod credit;
 mod data;
+mod dial;
 mod effects;
 mod envelope;
 mod events;
@@ -26,6 +27,7 @@ mod inbound;
 mod inflow;
 mod layouts;
 mod link;
+mod links;
 mod locks;
 mod lot;
 mod matcher;
@@ -34,6 +36,7 @@ mod part;
 mod queues;
 mod receive;
 mod rendezvous;
+mod roll;
 mod scratch;
 mod send;
 mod stamp;
@@ -56,16 +59,17 @@ use self::arrival::Message;
 #[cfg(feature = "test-hooks")]
 pub use self::audit::Audit;
 use self::bundle::Bundle;
-use self::collectives::Fault;
+use self::collectives::{Fault, OwnBreak};
 pub(crate) use self::credit::Credit;
 pub(crate) use self::data::{Appetite, Destination, Sink, Source, check_fit};
-use self::effects::{Garbage, Notice};
+use self::dial::Dial;
+use self::effects::{Alarms, Garbage, Notice};
 pub(crate) use self::envelope::{Context, Envelope, Pattern};
 pub(crate) use self::frame::Label;
 use self::groups::Scope;
 pub(crate) use self::groups::{Group, Member};
 use self::link::Link;
-pub(crate) use self::link::Route;
+use self::links::Links;
 use self::lot::Lot;
 pub(crate) use self::lot::Pause;
 use self::matcher::{Posted, Unexpected};
@@ -73,6 +77,8 @@ use self::part::Part;
 pub(crate) use self::part::{Reach, WindowId};
 use self::receive::Receive;
 pub(crate) use self::receive::Role;
+use self::roll::Roll;
+pub(crate) use self::roll::TICK;
 use self::scratch::Scratch;
 pub(crate) use self::send::Parcel;
 pub(crate) use self::stamp::{Kind, Stamp, Terms};
@@ -85,15 +91,23 @@ use self::work::Job;
 use crate::Error;
 use crate::config::Settings;
 use crate::memory::{Owned, Shape};
+use crate::transport::directory::Directory;
 use crate::transport::{PeerId, Transport};
 
 pub(crate) struct Core {
     me: PeerId,
     limits: Limits,
     pub transports: Vec<Box<dyn Transport>>,
-    /// By peer.
-    links: Vec<Link>,
+    links: Links,
     pub waiters: Waiters,
+
+    directory: Directory,
+    dials: HashMap<PeerId, Dial>,
+    made_links: usize,
+    roll: Roll,
+    pub alarms: Alarms,
+    /// The next link that RDMA fails to make gives a warning.
+    pub warns_of_fallback: bool,
 
     sends: Table<send::Send>,
     receives: Table<Receive>,
@@ -122,6 +136,7 @@ pub(crate) struct Core {
     last_context: Context,
     /// Those whose collectives are broken.
     broken_scopes: usize,
+    own_breaks: VecDeque<OwnBreak>,
 
     parts: HashMap<WindowId, Part>,
     next_window: u32,
@@ -165,36 +180,38 @@ pub(crate) struct Core {
 struct Limits {
     eager: usize,
     buffered_bytes: usize,
-}
-
-impl Settings {
-    /// What each peer may have waiting at an endpoint with these settings.
-    pub(crate) fn allowance(&self) -> Credit {
-        let bytes = self.unexpected_bytes.min(Credit::MOST_BYTES);
-        Credit { messages: self.unexpected_messages, bytes }
-    }
+    /// What each peer may have waiting here.
+    allowance: Credit,
 }
 
 impl Core {
-    /// `routes` has an entry for every rank, `me` too, and each of those links is up.
+    /// The first of `transports` has a link from this rank to itself. The link to its successor is begun
+    /// by the first [`work`](Self::work).
     pub fn new(
-        me: PeerId,
         transports: Vec<Box<dyn Transport>>,
-        routes: impl IntoIterator<Item = Route>,
+        directory: Directory,
         settings: &Settings,
     ) -> Self {
-        let links = (0..).map(PeerId).zip(routes).map(|(peer, route)| {
-            Link::new(route, &*transports[route.transport], peer, settings.allowance())
-        });
-        let links: Vec<_> = links.collect();
-        let world = Scope::new(Arc::new(Group::world(links.len())));
+        let Directory { me, ranks, .. } = directory;
+        let bytes = settings.unexpected_bytes.min(Credit::MOST_BYTES);
+        let allowance = Credit { messages: settings.unexpected_messages, bytes };
+        let (eager, buffered_bytes) = (settings.eager_limit, settings.buffered_bytes);
+        let mut to_itself = Link::new(eager, allowance);
+        to_itself.measure(&*transports[0], me);
+        let world = Scope::new(Arc::new(Group::world(ranks as usize)));
         let first_serial = if settings.near_wrap { u32::MAX - 10 } else { 0 };
-        Self {
+        let mut core = Self {
             me,
-            limits: Limits { eager: settings.eager_limit, buffered_bytes: settings.buffered_bytes },
-            links,
+            limits: Limits { eager, buffered_bytes, allowance },
+            links: Links::new(ranks),
             transports,
             waiters: Waiters::default(),
+            directory,
+            dials: HashMap::default(),
+            made_links: 0,
+            roll: Roll::new(ranks),
+            alarms: Alarms::default(),
+            warns_of_fallback: false,
             sends: Table::new(first_serial),
             receives: Table::new(first_serial),
             accesses: Table::new(first_serial),
@@ -213,6 +230,7 @@ impl Core {
             scopes: HashMap::from_iter([(Context::WORLD, world)]),
             last_context: Context(first_serial << 2),
             broken_scopes: 0,
+            own_breaks: VecDeque::new(),
             parts: HashMap::default(),
             next_window: first_serial,
             awaiting_latches: Vec::new(),
@@ -237,12 +255,16 @@ impl Core {
             undelivered: None,
             garbage: Vec::new(),
             notices: Vec::new(),
-        }
+        };
+        core.links.insert(me, to_itself);
+        core.bring_up(me, 0, allowance);
+        core.mend_ring();
+        core
     }
 
-    /// Every rank, this one too.
+    /// The ranks that have a link, in any state. This is one of them.
     fn peers(&self) -> impl Iterator<Item = PeerId> + use<> {
-        (0..self.links.len() as u32).map(PeerId)
+        self.links.peers()
     }
 
     #[inline]

@@ -55,7 +55,7 @@ impl Core {
     /// Exposes `memory`, which lies in `pages`, to a group. It is freed when the last member lets go.
     pub fn expose(&mut self, pages: Pages, memory: Exposed, group: Arc<Group>) -> WindowId {
         let members = group.members().map(|member| member.peer);
-        let holders = members.filter(|peer| !self.links[peer.index()].has_ended()).collect();
+        let holders = members.filter(|&peer| !self.has_gone(peer)).collect();
         let id = loop {
             self.next_window = self.next_window.wrapping_add(1) % WindowId::LIMIT;
             if !self.parts.contains_key(&WindowId(self.next_window)) {

@@ -52,6 +52,7 @@ impl Core {
         buffer: Option<Owned>,
         owner: Owner,
     ) -> Key {
+        pattern.source.inspect(|&peer| self.engage(peer));
         let order = self.next_order();
         let buffer = buffer.map(|buffer| self.buffers.insert(Some(buffer)));
         let key = self.receives.insert_with(|| Receive {
@@ -117,6 +118,7 @@ impl Core {
 
     /// The oldest message that `pattern` accepts and no receive has matched.
     pub fn peek(&mut self, pattern: Pattern) -> Result<Option<Status>> {
+        pattern.source.inspect(|&peer| self.engage(peer));
         match self.first_unexpected(pattern) {
             Some(slot) => Ok(Some(self.messages[slot].status)),
             None => self.why_none_can_come(pattern).map_or(Ok(None), Err),

@@ -8,7 +8,7 @@ use super::credit::Credit;
 use super::data::Source;
 use super::envelope::Lane;
 use super::frame::{Control, Data, Label};
-use super::link::unqueue;
+use super::link::{Link, unqueue};
 use super::scratch::Payload;
 use super::table::Key;
 use super::waiters::Owner;
@@ -30,6 +30,17 @@ pub(crate) struct Parcel {
     pub synchronous: bool,
     /// Whether its source can produce the same bytes twice.
     pub replayable: bool,
+}
+
+impl Parcel {
+    #[inline]
+    fn is_short(&self, source: &impl Source, eager_limit: usize, link: &Link) -> bool {
+        let is_internal = self.label.context.lane() == Lane::Internal;
+        !self.synchronous
+            && (self.len <= eager_limit || is_internal)
+            && self.len <= link.max_body
+            && source.ready(0) >= self.len
+    }
 }
 
 pub(super) struct Send {
@@ -64,11 +75,11 @@ impl Core {
     #[inline(always)]
     pub fn try_send(&mut self, parcel: &Parcel, source: &impl Source) -> bool {
         let Parcel { peer, label, len, .. } = *parcel;
-        if !self.is_short(parcel, source) {
+        let Some(link) = self.links.get_mut(peer) else { return false };
+        if !parcel.is_short(source, self.limits.eager, link) {
             return false;
         }
         let cost = Credit::eager(len);
-        let link = &mut self.links[peer.index()];
         let is_open = link.refusal.is_none();
         let lane = link.lane(label.context.lane());
         let sent = is_open
@@ -84,33 +95,28 @@ impl Core {
         sent
     }
 
-    #[inline]
-    fn is_short(&self, parcel: &Parcel, source: &impl Source) -> bool {
-        let is_internal = parcel.label.context.lane() == Lane::Internal;
-        !parcel.synchronous
-            && (parcel.len <= self.limits.eager || is_internal)
-            && parcel.len <= self.links[parcel.peer.index()].max_body
-            && source.ready(0) >= parcel.len
-    }
-
     /// Queues a send that [`try_send`](Self::try_send) did not take. It leaves with the next pass of
     /// [`work`](Self::work), if it can.
     pub fn post_send(&mut self, parcel: Parcel, source: &impl Source, owner: Owner) -> Key {
         let (peer, lane) = (parcel.peer, parcel.label.context.lane());
-        let cost = Credit::eager(parcel.len.min(self.links[peer.index()].max_body)).bytes;
-        let is_short = self.is_short(&parcel, source);
+        self.engage(peer);
+        let eager_limit = self.limits.eager;
+        let price = |link: &Link| {
+            parcel.is_short(source, eager_limit, link).then(|| Credit::eager(parcel.len).bytes)
+        };
         // A program that only sends has had no reason to look for the credit that came back.
-        let lacks = |credit: Credit| credit.messages == 0 || is_short && credit.bytes < cost;
-        while lacks(self.links[peer.index()].lane(lane).credit)
-            && self.has_fuel()
-            && self.drain(&mut ())
-        {}
+        let lacks_credit = |link: &Link| {
+            let credit = link.lanes[lane as usize].credit;
+            credit.messages == 0 || price(link) > Some(credit.bytes)
+        };
+        while lacks_credit(&self.links[peer.index()]) && self.has_fuel() && self.drain(&mut ()) {}
 
         let link = &mut self.links[peer.index()];
+        let cost = price(link);
         let stage = link.refusal.clone().map_or(Stage::Queued, |error| Stage::Done(Err(error)));
         let is_queued = matches!(stage, Stage::Queued);
         let lane = link.lane(lane);
-        let copy = (is_queued && is_short && lane.credit.bytes >= cost).then(|| {
+        let copy = cost.filter(|&cost| is_queued && lane.credit.bytes >= cost).map(|cost| {
             lane.credit.bytes -= cost;
             Payload::fill(parcel.len, &mut self.scratch, |out| source.pack(0, out))
         });
@@ -133,6 +139,29 @@ impl Core {
             self.waiters.notify(owner);
         }
         key
+    }
+
+    /// Gives a link that has just been made its credit, and charges the copies that wait for it anew.
+    /// Those that the peer or the transport has no room for will be announced instead.
+    pub(super) fn reprice_queued_sends(&mut self, peer: PeerId, allowance: Credit) {
+        let link = &mut self.links[peer.index()];
+        for (lane, credit) in link.lanes.iter_mut().zip(Credit::by_lane(allowance)) {
+            lane.credit = credit;
+            for &key in &lane.queue {
+                let send = &mut self.sends[key];
+                let cost = Credit::eager(send.parcel.len.min(link.max_body)).bytes;
+                let fits = send.parcel.len <= link.max_body && cost <= lane.credit.bytes;
+                let Some(copy) = send.copy.take_if(|_| !fits) else {
+                    lane.credit.bytes -= if send.copy.is_some() { cost } else { 0 };
+                    continue;
+                };
+                if send.owner.is_none() && send.buffer.is_none() {
+                    send.buffer =
+                        Some(self.buffers.insert(Some(Owned::new(copy.bytes().to_vec()))));
+                }
+                copy.recycle(&mut self.scratch);
+            }
+        }
     }
 
     /// Sends a lane's queue while there is credit. Returns `false` if room or fuel ran out.

@@ -2,11 +2,12 @@
 //!
 //! Each rank has one mailbox for all its senders. Its owner swaps the whole batch for an empty one,
 //! so a message takes no allocation, and the lock is not held while messages are handled.
+//! A link is only a byte at each end, and a mailbox has no memory until it is written to.
 
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 use std::{mem, ops};
 
@@ -20,21 +21,33 @@ const MAX_BODY: usize = 32 << 10;
 const BATCH_FRAMES: usize = 1024;
 const BATCH_BYTES: usize = 256 << 10;
 
+const ENDED: &str = "it ended without closing";
+
 pub(crate) struct InProcess {
     me: PeerId,
     /// Those of the ranks from `first` on.
     mailboxes: Arc<[Mailbox]>,
     first: PeerId,
-    connected: Vec<bool>,
+    links: Vec<State>,
     depth: usize,
     /// The batch that is being handed over, and how many of its letters have been.
     batch: Batch,
     handed: usize,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Unused,
+    /// This side has asked for the link, and has yet to report it.
+    Asked,
+    Up,
+    Ended,
+}
+
 #[derive(Default)]
 struct Mailbox {
     has_letters: AtomicBool,
+    has_closed: OnceLock<bool>,
     inbox: Mutex<Inbox>,
 }
 
@@ -44,6 +57,8 @@ struct Inbox {
     /// The senders that found it full.
     refused: Vec<PeerId>,
     waker: Option<Waker>,
+    /// Its owner has gone.
+    is_shut: bool,
 }
 
 #[derive(Default)]
@@ -55,9 +70,18 @@ struct Batch {
 }
 
 enum Letter {
+    Connected(PeerId),
     Frame(PeerId, Header, ops::Range<usize>),
     Room(PeerId),
     Lost(PeerId),
+}
+
+impl Letter {
+    fn sender(&self) -> PeerId {
+        let (Self::Connected(peer) | Self::Frame(peer, ..) | Self::Room(peer) | Self::Lost(peer)) =
+            *self;
+        peer
+    }
 }
 
 impl Mailbox {
@@ -77,13 +101,14 @@ impl Mailbox {
 }
 
 impl InProcess {
-    /// The transports of these ranks, each connected to all of them.
+    /// The transports of these ranks. Each has a link to itself, and can connect to the others.
     pub fn mesh(ranks: ops::Range<u32>, settings: &Settings) -> impl Iterator<Item = Self> + use<> {
         let mailboxes: Arc<[Mailbox]> = ranks.clone().map(|_| Mailbox::default()).collect();
         let (first, depth) = (PeerId(ranks.start), settings.queue_depth.unwrap_or(BATCH_FRAMES));
-        ranks.map(move |me| Self {
+        let state = |is_own| if is_own { State::Up } else { State::Unused };
+        ranks.clone().map(move |me| Self {
             me: PeerId(me),
-            connected: vec![true; mailboxes.len()],
+            links: ranks.clone().map(|rank| state(rank == me)).collect(),
             mailboxes: mailboxes.clone(),
             first,
             depth,
@@ -100,9 +125,15 @@ impl InProcess {
         &self.mailboxes[self.place(peer)]
     }
 
-    fn notify(&self, peer: PeerId, letter: Letter) {
+    /// Returns `false` if `peer` has gone.
+    fn notify(&self, peer: PeerId, letter: Letter) -> bool {
         let mailbox = self.mailbox(peer);
-        mailbox.post(mailbox.lock(), letter);
+        let inbox = mailbox.lock();
+        let is_open = !inbox.is_shut;
+        if is_open {
+            mailbox.post(inbox, letter);
+        }
+        is_open
     }
 
     /// Swaps the batch that has been handed over for the next.
@@ -136,14 +167,23 @@ impl InProcess {
         }
         while let Some(letter) = self.batch.letters.get(self.handed) {
             self.handed += 1;
-            let (Letter::Frame(peer, ..) | Letter::Room(peer) | Letter::Lost(peer)) = *letter;
+            let peer = letter.sender();
+            let state = &mut self.links[peer.index() - self.first.index()];
             let event = match letter {
-                _ if !self.connected[self.place(peer)] => continue,
+                Letter::Connected(_) if matches!(state, State::Unused | State::Asked) => {
+                    *state = State::Up;
+                    Event::Connected(peer)
+                }
+                Letter::Connected(_) => continue,
+                _ if *state != State::Up => continue,
                 Letter::Frame(_, header, body) => {
                     Event::Frame { peer, header: *header, body: &self.batch.bodies[body.clone()] }
                 }
                 Letter::Room(_) => Event::Room(peer),
-                Letter::Lost(_) => Event::Lost { peer, cause: "it ended without closing".into() },
+                Letter::Lost(_) => {
+                    *state = State::Ended;
+                    Event::Lost { peer, cause: ENDED.into() }
+                }
             };
             if handler(event).is_break() {
                 break;
@@ -162,15 +202,24 @@ impl Transport for InProcess {
         Vec::new()
     }
 
-    /// Its links are all made along with it.
-    fn connect(&mut self, _peer: PeerId, _address: &[u8]) {}
+    fn connect(&mut self, peer: PeerId, _address: &[u8]) {
+        let place = self.place(peer);
+        if matches!(self.links[place], State::Unused | State::Ended) {
+            let has_ended = mem::replace(&mut self.links[place], State::Asked) == State::Ended;
+            // First, so that it comes before whatever the peer sends.
+            self.notify(self.me, Letter::Connected(peer));
+            if has_ended || !self.notify(peer, Letter::Connected(self.me)) {
+                self.notify(self.me, Letter::Lost(peer));
+            }
+        }
+    }
 
     fn max_body(&self, _peer: PeerId) -> usize {
         MAX_BODY
     }
 
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
-        if !self.connected[self.place(peer)] {
+        if self.links[self.place(peer)] != State::Up {
             return false;
         }
         let mailbox = self.mailbox(peer);
@@ -206,9 +255,19 @@ impl Transport for InProcess {
         self.mailbox(self.me).lock().waker = None;
     }
 
+    fn leave_word(&mut self, has_closed: bool) {
+        _ = self.mailbox(self.me).has_closed.set(has_closed);
+    }
+
+    fn has_closed(&self, peer: PeerId) -> Option<bool> {
+        let place = peer.index().checked_sub(self.first.index())?;
+        self.mailboxes.get(place)?.has_closed.get().copied()
+    }
+
     fn disconnect(&mut self, peer: PeerId) {
         let place = self.place(peer);
-        if mem::take(&mut self.connected[place]) {
+        if matches!(self.links[place], State::Asked | State::Up) {
+            self.links[place] = State::Ended;
             self.notify(peer, Letter::Lost(self.me));
         }
     }
@@ -216,9 +275,15 @@ impl Transport for InProcess {
 
 impl Drop for InProcess {
     fn drop(&mut self) {
-        for place in 0..self.connected.len() as u32 {
+        let shut = Inbox { is_shut: true, ..Inbox::default() };
+        let unread = mem::replace(&mut *self.mailbox(self.me).lock(), shut).batch.letters;
+        for letter in self.batch.letters[self.handed..].iter().chain(&unread) {
+            if let Letter::Connected(caller) = *letter {
+                self.notify(caller, Letter::Lost(self.me));
+            }
+        }
+        for place in 0..self.links.len() as u32 {
             self.disconnect(PeerId(self.first.0 + place));
         }
-        *self.mailbox(self.me).lock() = Inbox::default();
     }
 }

@@ -6,6 +6,7 @@
 //! capability, in one of two forms: [`Direct`], where this CPU copies, and [`Offload`], where a
 //! device does.
 
+pub(crate) mod directory;
 pub(crate) mod in_process;
 #[cfg(feature = "rdma")]
 pub(crate) mod rdma;
@@ -242,6 +243,14 @@ pub(crate) trait Transport: Send {
 
     /// Ends the link, or the attempt to make it, if there is one. Only [`Event::ReadInto`] can follow.
     fn disconnect(&mut self, peer: PeerId);
+
+    /// Leaves word of whether this endpoint has closed cleanly. The first call counts.
+    fn leave_word(&mut self, _has_closed: bool) {}
+
+    /// The word that a peer which cannot be reached has left, if this transport keeps any.
+    fn has_closed(&self, _peer: PeerId) -> Option<bool> {
+        None
+    }
 
     /// What memory must be registered with before this transport can expose it.
     fn registrar(&self) -> Option<std::sync::Arc<dyn Registrar>> {

@@ -56,18 +56,6 @@ impl Tcp {
         Ok(Self { endpoint, own, refusals: Refusals::default(), origin: Origin::here() })
     }
 
-    /// Readable while a connection waits to be accepted.
-    #[expect(dead_code, reason = "for connecting on first use")]
-    pub fn listener(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.endpoint.listener())
-    }
-
-    /// Whether a connection has been begun or accepted, and its outcome is yet to be handed over.
-    #[expect(dead_code, reason = "for connecting on first use")]
-    pub fn is_handshaking(&self) -> bool {
-        self.endpoint.is_handshaking()
-    }
-
     /// The endpoint, unless it is a parent's.
     #[inline]
     fn own(&mut self) -> Option<&mut Endpoint> {
@@ -191,6 +179,14 @@ impl Transport for Tcp {
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         Some(self.endpoint.as_fd())
+    }
+
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.endpoint.listener())
+    }
+
+    fn is_handshaking(&self) -> bool {
+        self.endpoint.is_handshaking()
     }
 
     fn service(&mut self) -> bool {

@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::os::fd::OwnedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::{Context, Poll};
 
 use tokio::io::Interest;
@@ -11,17 +11,20 @@ use tokio::io::unix::AsyncFd;
 use super::Transport;
 use crate::{Error, Result};
 
+/// [`Transport::descriptor`] or [`Transport::listener`].
+pub(crate) type Which = fn(&dyn Transport) -> Option<BorrowedFd<'_>>;
+
 pub(crate) struct Watch(AsyncFd<OwnedFd>);
 
 impl Watch {
-    /// Watches the transport's descriptor, if it has one.
-    pub fn new(transport: &dyn Transport) -> Result<Option<Self>> {
+    /// Watches the descriptor that `which` picks, if the transport has it.
+    pub fn new(transport: &dyn Transport, which: Which) -> Result<Option<Self>> {
         let watch = |descriptor: OwnedFd| {
             // SAFETY: an `OwnedFd` stays open and the same, and nothing can reach this one but to
             // drop it.
             Ok(Self(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?))
         };
-        let watched = transport.descriptor().map(|fd| fd.try_clone_to_owned().and_then(watch));
+        let watched = which(transport).map(|fd| fd.try_clone_to_owned().and_then(watch));
         let action = || format!("watch the {} transport", transport.kind());
         watched.transpose().map_err(|cause| Error::system(action(), cause))
     }

@@ -112,12 +112,13 @@ impl Fabric {
         let configs: Vec<_> =
             (0..ranks).map(|rank| config.clone().transport(choice(rank))).collect();
         let job = telpher::testing::connect(&configs).await.unwrap();
+        // Only neighbours are connected yet.
         for (rank, world) in job.iter().enumerate().skip(1) {
             let expected = match choice(rank) {
                 TransportChoice::Only(kind) => kind,
                 _ => TransportKind::Shm,
             };
-            assert_eq!(world.peer(0).unwrap().transport(), expected);
+            assert_eq!(world.peer(rank - 1).unwrap().transport(), Some(expected));
         }
         job
     }

@@ -23,7 +23,7 @@ fn over_rdma() -> Config {
 async fn join(config: Config) -> Communicator {
     let world = config.init().await.unwrap();
     let other = world.peer((world.rank() + 1) % world.size()).unwrap();
-    assert_eq!(other.transport(), TransportKind::Rdma);
+    assert_eq!(other.transport(), Some(TransportKind::Rdma));
     world
 }
 

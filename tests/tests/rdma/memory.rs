@@ -31,7 +31,7 @@ fn job_on_one_machine_needs_no_locked_memory() {
     job(2, None, async |rank| {
         limit_locked_memory(0);
         let world = telpher::init().await.unwrap();
-        assert_eq!(world.peer(1 - rank).unwrap().transport(), TransportKind::Shm);
+        assert_eq!(world.peer(1 - rank).unwrap().transport(), Some(TransportKind::Shm));
         world.close().await.unwrap();
     });
 }

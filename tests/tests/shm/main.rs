@@ -9,6 +9,7 @@ mod traffic;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use futures::future::join_all;
 use job::{apart, become_ordinary, block_on, deny_single_copy, limit, run, try_join, unshare};
 use rustix::process::{self, DumpableBehavior, Resource, Signal};
 use traffic::{exchange_with_busy_senders, use_every_path};
@@ -154,9 +155,32 @@ fn many_ranks_connect_with_one_descriptor_for_each_peer() {
 fn too_few_descriptors_is_an_error_in_every_rank_that_names_the_limit() {
     run(&[], 16, 0, async |_| {
         become_ordinary();
-        limit(Resource::Nofile, 24);
+        // Enough to meet the others, and to listen, but not for a link.
+        limit(Resource::Nofile, fs::read_dir("/proc/self/fd").unwrap().count() as u64 + 8);
         let error = try_join().await.unwrap_err().to_string();
         assert!(error.contains("ulimit -n"), "{error}");
+    });
+}
+
+#[test]
+fn rank_that_runs_out_of_descriptors_fails_only_its_new_links_and_names_the_limit() {
+    const RANKS: usize = 16;
+    run(&[], RANKS, 0, async |rank| {
+        let world = try_join().await.unwrap();
+        let peer = |offset| world.peer((rank + offset) % RANKS).unwrap();
+        if rank == 0 {
+            limit(Resource::Nofile, fs::read_dir("/proc/self/fd").unwrap().count() as u64 + 4);
+            let routes = join_all((1..RANKS).map(async |other| peer(other).route().await)).await;
+            let errors: Vec<_> = routes.into_iter().filter_map(Result::err).collect();
+            let names_limit = |error: &telpher::Error| error.to_string().contains("ulimit -n");
+            assert!(!errors.is_empty() && errors.iter().all(names_limit), "{errors:?}");
+            peer(1).send(0, "").await.unwrap();
+        }
+        peer(RANKS - 1).recv_vec::<u8>(0).await.unwrap();
+        if rank != 0 {
+            peer(1).send(0, "").await.unwrap();
+        }
+        world.close().await.unwrap();
     });
 }
 

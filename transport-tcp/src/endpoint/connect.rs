@@ -18,12 +18,15 @@ impl Endpoint {
     /// [`Connected`](Event::Connected) or [`Lost`](Event::Lost). The peer accepts by itself while it
     /// is serviced.
     ///
-    /// Both sides may ask at once. The call does nothing if there is a link or an attempt at one, or
-    /// if either has ended.
+    /// Both sides may ask at once. The call does nothing if there is a link or an attempt at one.
+    /// A pair whose link has ended cannot be connected again.
     pub fn connect(&mut self, peer: u32, addresses: &[SocketAddr]) {
         match self.verdict_on(peer) {
             Verdict::Unknown => {
                 self.news.push_back((peer, Event::Lost(Failure::Unknown.to_string())));
+            }
+            Verdict::Spent if self.gone.contains(&peer) => {
+                self.news.push_back((peer, Event::Lost("its connection has ended".to_owned())));
             }
             Verdict::Accepted if !self.dials.contains_key(&peer) => {
                 self.dials.insert(peer, Dial::new(peer, addresses));

@@ -136,6 +136,8 @@ impl Parts {
             (&self.world.shared.endpoint, self.world.rank(), self.world.size());
         for rank in (1..size).map(|distance| (me + distance) % size) {
             let peer = self.world.member(rank)?.peer;
+            // The address depends on the transport.
+            self.world.shared.link(peer).await?;
             let card = own.map_or([0; Card::BYTES], |card| {
                 let remote = endpoint.with(|core| core.window_address(card.id, peer));
                 Card { remote, ..*card }.encode()

@@ -126,9 +126,10 @@ async fn flush(world: &Communicator) -> Result<()> {
     Ok(())
 }
 
-struct Flush {
-    peer: PeerId,
-    key: Key,
+/// A round trip to `peer`, behind all that this rank has started there.
+pub(in crate::api) struct Flush {
+    pub peer: PeerId,
+    pub key: Key,
 }
 
 impl Sink for Flush {}

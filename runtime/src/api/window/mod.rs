@@ -24,6 +24,7 @@ use telpher_datatype::{Plain, View, ViewMut};
 
 pub use self::batch::{Batch, Fetched, Ticket};
 pub use self::counters::Counters;
+pub(super) use self::fence::Flush;
 pub use self::lock::WindowGuard;
 pub use self::place::Place;
 pub use self::shared_batch::SharedBatch;

@@ -1,6 +1,7 @@
 //! The core on a simulated network, where a seed decides every delay, drop and death.
 
 mod actor;
+mod links;
 mod network;
 mod race;
 mod simulation;

@@ -10,10 +10,12 @@ use std::task::Waker;
 
 use telpher_shm::{Arena, Mapping};
 
+use super::actor::turn;
 use crate::TransportKind;
 use crate::config::Settings;
 use crate::memory::{Exposed, Pages};
-use crate::protocol::{Core, Route, WindowId};
+use crate::protocol::{Core, WindowId};
+use crate::transport::directory::Directory;
 use crate::transport::{
     Atomic, Direct, Event, Fill, Handler, Header, Offload, PeerId, Remote, Token, Transport,
 };
@@ -36,6 +38,7 @@ pub struct State {
     depth: usize,
     /// How many more direct copies succeed.
     pub copies_left: usize,
+    pub max_body: usize,
 }
 
 #[derive(Default)]
@@ -43,9 +46,16 @@ struct Wire {
     items: VecDeque<Item>,
     was_refused: bool,
     is_cut: bool,
+    /// Calls in this direction fail.
+    is_blocked: bool,
+    /// The sender has called, or has been told of a connection.
+    is_calling: bool,
+    is_connected: bool,
 }
 
 enum Item {
+    Call,
+    Answer,
     Frame(Header, Vec<u8>),
     Write(Remote, Vec<u8>),
     Flush(Remote, Token),
@@ -92,7 +102,14 @@ impl Network {
     pub fn new(ranks: usize, depth: usize) -> Self {
         let wires = (0..ranks).map(|_| (0..ranks).map(|_| Wire::default()).collect()).collect();
         let inboxes = (0..ranks).map(|_| VecDeque::new()).collect();
-        let state = State { wires, inboxes, regions: Vec::new(), depth, copies_left: usize::MAX };
+        let state = State {
+            wires,
+            inboxes,
+            regions: Vec::new(),
+            depth,
+            copies_left: usize::MAX,
+            max_body: 50_000,
+        };
         Self(Arc::new(Mutex::new(state)))
     }
 
@@ -100,21 +117,83 @@ impl Network {
         self.0.lock().unwrap()
     }
 
-    pub fn core(&self, rank: usize, capability: Capability, settings: &Settings) -> Core {
-        let port = Port { network: self.clone(), me: rank, capability, exposed: Mutex::default() };
-        let route = Route { transport: 0, allowance: settings.allowance() };
-        let routes = vec![route; self.lock().wires.len()];
-        Core::new(PeerId(rank as u32), vec![Box::new(port)], routes, settings)
+    pub fn port(&self, rank: usize, capability: Capability) -> Box<dyn Transport> {
+        Box::new(Port { network: self.clone(), me: rank, capability, exposed: Mutex::default() })
+    }
+
+    /// Every rank, with a link to every other.
+    pub fn cores(&self, capability: Capability, settings: &Settings) -> Vec<Core> {
+        let ranks = self.lock().wires.len();
+        let core = |rank: usize| {
+            let directory = Directory::local(PeerId(rank as u32), ranks as u32);
+            let mut core = Core::new(vec![self.port(rank, capability)], directory, settings);
+            (0..ranks as u32).for_each(|peer| core.engage(PeerId(peer)));
+            core
+        };
+        let mut cores: Vec<_> = (0..ranks).map(core).collect();
+        while cores.iter().any(Core::is_linking) {
+            for (rank, core) in cores.iter_mut().enumerate() {
+                (0..ranks).for_each(|from| while self.lock().deliver(from, rank) {});
+                turn(core, |core| core.drain(&mut ()));
+            }
+        }
+        cores
     }
 }
 
 impl State {
+    pub fn block(&mut self, from: usize, to: usize) {
+        self.wires[from][to].is_blocked = true;
+    }
+
+    /// Whether `from` has a connection to `to` that neither has hung up.
+    pub fn is_connected(&self, from: usize, to: usize) -> bool {
+        let (there, back) = (&self.wires[from][to], &self.wires[to][from]);
+        there.is_connected && !there.is_cut && !back.is_cut
+    }
+
+    /// Ends a rank's process: its connections hang up, and calls to it are refused.
+    pub fn remove(&mut self, rank: usize) {
+        (0..self.wires.len()).for_each(|other| self.cut(rank, other));
+    }
+
+    fn cut(&mut self, from: usize, to: usize) {
+        let wire = &mut self.wires[from][to];
+        if !std::mem::replace(&mut wire.is_cut, true)
+            && (wire.is_connected || wire.is_calling || from == to)
+        {
+            wire.items.push_back(Item::HangUp);
+        }
+    }
+
+    fn report_connection(&mut self, rank: usize, peer: usize) {
+        let wire = &mut self.wires[rank][peer];
+        if !wire.is_cut && !std::mem::replace(&mut wire.is_connected, true) {
+            self.inboxes[rank].push_back(Arrival::Other(Event::Connected(PeerId(peer as u32))));
+        }
+    }
+
+    fn on_call(&mut self, from: usize, to: usize) {
+        if self.wires[from][to].is_connected || self.wires[to][from].is_connected {
+            // The calls have crossed, and the other has been answered.
+        } else if self.wires[from][to].is_blocked || self.wires[to][from].is_cut {
+            self.wires[from][to].is_calling = false;
+            let lost = Event::Lost { peer: PeerId(to as u32), cause: "refused".to_owned() };
+            self.inboxes[from].push_back(Arrival::Other(lost));
+        } else {
+            self.report_connection(to, from);
+            self.wires[to][from].items.push_back(Item::Answer);
+        }
+    }
+
     /// Moves one item from `from` to `to`. Returns whether there was one.
     pub fn deliver(&mut self, from: usize, to: usize) -> bool {
         let Some(item) = self.wires[from][to].items.pop_front() else { return false };
         let (origin, peer) = (PeerId(from as u32), PeerId(to as u32));
         let is_up = !self.wires[to][from].is_cut && !self.wires[from][to].is_cut;
         match item {
+            Item::Call => self.on_call(from, to),
+            Item::Answer => self.report_connection(to, from),
             Item::Frame(header, body) => {
                 self.inboxes[to].push_back(Arrival::Frame(origin, header, body))
             }
@@ -226,10 +305,21 @@ impl Transport for Port {
         Vec::new()
     }
 
-    fn connect(&mut self, _: PeerId, _: &[u8]) {}
+    fn connect(&mut self, peer: PeerId, _: &[u8]) {
+        let state = &mut *self.network.lock();
+        let has_hung_up = state.wires[peer.index()][self.me].is_cut;
+        let wire = &mut state.wires[self.me][peer.index()];
+        // As on RDMA, a pair that has been connected cannot be again.
+        if wire.is_cut || wire.is_connected && has_hung_up {
+            let lost = Event::Lost { peer, cause: "spent".to_owned() };
+            state.inboxes[self.me].push_back(Arrival::Other(lost));
+        } else if !wire.is_connected && !std::mem::replace(&mut wire.is_calling, true) {
+            wire.items.push_back(Item::Call);
+        }
+    }
 
     fn max_body(&self, _: PeerId) -> usize {
-        50_000
+        self.network.lock().max_body
     }
 
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
@@ -261,9 +351,7 @@ impl Transport for Port {
     fn arm(&mut self, _: &Waker) {}
 
     fn disconnect(&mut self, peer: PeerId) {
-        let wire = &mut self.network.lock().wires[self.me][peer.index()];
-        wire.is_cut = true;
-        wire.items.push_back(Item::HangUp);
+        self.network.lock().cut(self.me, peer.index());
     }
 
     fn expose(&self, _: PeerId, pages: &Pages) -> Option<Remote> {

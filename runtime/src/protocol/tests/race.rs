@@ -17,7 +17,8 @@ fn receive(core: &mut Core) -> Actor {
 fn receive_dropped_while_another_thread_matches_it_loses_nothing() {
     let model = || {
         let network = Network::new(1, 8);
-        let core = Arc::new(Mutex::new(network.core(0, Capability::Frames, &Settings::default())));
+        let core =
+            Arc::new(Mutex::new(network.cores(Capability::Frames, &Settings::default()).remove(0)));
         let (driver_core, wires) = (core.clone(), network.clone());
         let driver = loom::thread::spawn(move || {
             for tag in 0..2 {

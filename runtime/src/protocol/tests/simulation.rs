@@ -76,8 +76,7 @@ impl Simulation {
             near_wrap: true,
             ..Settings::default()
         };
-        let mut cores: Vec<_> =
-            (0..RANKS).map(|rank| network.core(rank, capability, &settings)).collect();
+        let mut cores = network.cores(capability, &settings);
         let windows = cores.iter_mut().map(|core| {
             let (id, memory) = expose(core, LONGEST);
             memory

@@ -65,8 +65,7 @@ impl Simulation {
         let network = Network::new(RANKS, random.usize(1..8));
         let capability = [Capability::Frames, Capability::Offload][random.usize(0..2)];
         let settings = Settings { near_wrap: true, ..Settings::default() };
-        let mut cores: Vec<_> =
-            (0..RANKS).map(|r| network.core(r, capability, &settings)).collect();
+        let mut cores = network.cores(capability, &settings);
         let (part, (word, _)) = (expose(&mut cores[0], 8 * WORDS), expose(&mut cores[0], 8));
         let counter = cores[0].count_by_device(word).then(|| cores[0].window_address(word, OWNER));
         let counter = counter.flatten().map(|start| (word, start));

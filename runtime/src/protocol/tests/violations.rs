@@ -18,15 +18,14 @@ const LEN: usize = 64;
 /// Rank 0 with a part, and rank 1 to send it frames.
 struct Pair {
     network: Network,
-    cores: [Core; 2],
+    cores: Vec<Core>,
     window: WindowId,
 }
 
 impl Pair {
     fn new() -> Self {
         let network = Network::new(2, 8);
-        let mut cores =
-            [0, 1].map(|rank| network.core(rank, Capability::Frames, &Settings::default()));
+        let mut cores = network.cores(Capability::Frames, &Settings::default());
         let (window, _) = expose(&mut cores[0], LEN);
         Self { network, cores, window }
     }
@@ -96,7 +95,10 @@ fn piece_outside_the_part_ends_the_link() {
 fn order_that_makes_no_sense_ends_the_link() {
     let [_, _, _, sum, ..] = verbs();
     let overlapping = Datatype::of::<u64>().vector(2, 1, 0).unwrap();
-    let cases: [&dyn Fn(&mut Pair) -> bool; 9] = [
+    let cases: [&dyn Fn(&mut Pair) -> bool; 12] = [
+        &|pair| pair.send(Data::News, &[0; 4]),
+        &|pair| pair.send(Data::News, &[2, 0, 0, 0, 0]),
+        &|pair| pair.send(Data::News, &[0, 0, 0, 0, 3]),
         &|pair| pair.apply(sum, 0, 12, &[0]),
         &|pair| pair.apply(Verb::Put, 0, 8, &[]),
         &|pair| (pair.define(&overlapping), pair.apply(sum, 1, 16, &[0, 0])).1,

@@ -1,0 +1,185 @@
+//! Which transports a rank opens, and which of them each of its pairs has in common.
+
+#![forbid(unsafe_code)]
+
+use telpher_shm::Arena;
+
+use super::card::{Card, Opened, Report};
+use super::site::Surroundings;
+use crate::config::Settings;
+use crate::network::Reach;
+use crate::transport::directory::{Column, Directory, Listing};
+use crate::transport::in_process::InProcess;
+use crate::transport::shm::Shm;
+use crate::transport::tcp::Tcp;
+use crate::transport::{Identity, PeerId, Transport};
+use crate::{Error, Result, TransportKind};
+
+/// The transports between processes, the best first.
+pub(super) const KINDS: [TransportKind; 3] =
+    [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp];
+
+/// A rank's transports, while it opens them.
+pub(super) struct Opening<'a> {
+    identity: Identity,
+    settings: &'a Settings,
+    surroundings: &'a Surroundings,
+    /// Empty until the first exchange.
+    pub cards: Vec<Card>,
+    pub arena: Arena,
+    pub transports: Vec<Box<dyn Transport>>,
+    /// For each of [`KINDS`] so far, its index among those, or why it is not there.
+    outcomes: Vec<Result<usize, String>>,
+}
+
+impl<'a> Opening<'a> {
+    pub fn new(identity: Identity, settings: &'a Settings, surroundings: &'a Surroundings) -> Self {
+        let me = identity.me.0;
+        let to_itself = InProcess::mesh(me..me + 1, settings).map(|own| Box::new(own) as Box<_>);
+        let (cards, arena, outcomes) = (Vec::new(), Arena::new(), Vec::new());
+        Self {
+            identity,
+            settings,
+            surroundings,
+            cards,
+            arena,
+            transports: to_itself.collect(),
+            outcomes,
+        }
+    }
+
+    fn own(&self) -> &Card {
+        &self.cards[self.identity.me.index()]
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = &Card> {
+        let (below, rest) = self.cards.split_at(self.identity.me.index());
+        below.iter().chain(&rest[1..])
+    }
+
+    pub fn shares_memory_with(&self, other: &Card) -> bool {
+        other.site == self.own().site && other.shm.0.is_ok() && self.own().shm.0.is_ok()
+    }
+
+    /// Opens the next of [`KINDS`] if it has been asked for, or if it `may_be_needed` and some other
+    /// rank will have it.
+    pub fn open(&mut self, kind: TransportKind, may_be_needed: bool) -> Opened {
+        let has_takers = || match kind {
+            TransportKind::Shm => self.identity.ranks > 1,
+            _ => self.others().any(|card| card.accepts(kind)),
+        };
+        let opened = match self.settings.transport {
+            Some(named) if named != kind => Err(format!("the transport is set to {named}")),
+            None if !has_takers() => Err("no other rank would use it".to_owned()),
+            None if !may_be_needed => Err("it is not opened where memory can be shared".to_owned()),
+            _ => self.open_at_address(kind).map_err(|error| match error {
+                Error::Transport { cause, .. } => cause,
+                error => error.to_string(),
+            }),
+        };
+        let (transport, address) = match opened {
+            Ok((transport, address)) => (Some(transport), Ok(address)),
+            Err(cause) => (None, Err(cause)),
+        };
+        self.outcomes.push(address.clone().map(|_| self.transports.len()));
+        self.transports.extend(transport);
+        Opened(address)
+    }
+
+    fn open_at_address(&self, kind: TransportKind) -> Result<(Box<dyn Transport>, Vec<u8>)> {
+        let transport = self.open_transport(kind)?;
+        let address = match self.surroundings.deaf_on.contains(&kind) {
+            true => self.open_transport(kind)?.address(),
+            false => transport.address(),
+        };
+        Ok((transport, address))
+    }
+
+    fn open_transport(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {
+        match kind {
+            #[cfg(feature = "rdma")]
+            TransportKind::Rdma => {
+                Ok(Box::new(crate::transport::rdma::Rdma::open(self.identity, self.settings)?))
+            }
+            #[cfg(not(feature = "rdma"))]
+            TransportKind::Rdma => Err(Error::Transport {
+                transport: kind,
+                cause: "this program was built without Telpher's `rdma` feature".to_owned(),
+            }),
+            TransportKind::Tcp => {
+                let is_local = self.others().all(|card| card.site == self.own().site);
+                let reach = if is_local { Reach::Loopback } else { Reach::Network };
+                Ok(Box::new(Tcp::open(self.identity, self.settings, reach)?))
+            }
+            _ => Ok(Box::new(Shm::open(self.identity, self.settings, &self.arena)?)),
+        }
+    }
+
+    /// Lists every rank, given their addresses on the network transports. It fails, on all ranks alike,
+    /// if one lacks the transport that it has named.
+    pub fn directory(&self, addresses: &[Vec<Opened>]) -> Result<Directory> {
+        let Identity { me, ranks, .. } = self.identity;
+        let mut columns = Vec::new();
+        for (column, (kind, own)) in KINDS.into_iter().zip(&self.outcomes).enumerate() {
+            let opened = |rank: usize| match column.checked_sub(1) {
+                Some(place) => &addresses[rank][place],
+                None => &self.cards[rank].shm,
+            };
+            for rank in std::iter::once(me.index()).chain(0..self.cards.len()) {
+                if let (true, Err(cause)) =
+                    (self.cards[rank].transport == Some(kind), &opened(rank).0)
+                {
+                    let place = if rank == me.index() {
+                        String::new()
+                    } else {
+                        format!("on rank {rank}, ")
+                    };
+                    return Err(Error::Transport { transport: kind, cause: place + cause });
+                }
+            }
+            let listing = |(rank, card): (usize, &Card)| match kind {
+                TransportKind::Shm if card.site != self.own().site => Listing::Elsewhere,
+                _ => opened(rank).listing(),
+            };
+            columns.push(Column::new(
+                kind,
+                own.clone(),
+                self.cards.iter().enumerate().map(listing),
+            ));
+        }
+        Ok(Directory { me, ranks, columns })
+    }
+
+    /// What can be said of this rank's pairs without trying them.
+    pub fn survey(&self, directory: &Directory) -> Report {
+        let (me, mut report) = (self.identity.me, Report::default());
+        for (peer, card) in (0..).map(PeerId).zip(&self.cards).filter(|(peer, _)| *peer != me) {
+            let ways = || (0..KINDS.len()).map(|column| directory.look_up(column, peer));
+            if report.failure.is_none() && ways().all(|way| way.is_err()) {
+                let causes = KINDS.iter().zip(ways().filter_map(Result::err));
+                let allowed =
+                    causes.filter(|(kind, _)| card.accepts(**kind) && self.own().accepts(**kind));
+                let causes: Vec<_> =
+                    allowed.map(|(kind, why)| format!("over {kind}, {why}")).collect();
+                report.failure = Some(unreachable(me, peer, &causes.join("; ")));
+            }
+            // Whoever names a transport knows what is left unused.
+            let is_auto = card.transport.or(self.own().transport).is_none();
+            let is_far = card.site.machine != self.own().site.machine;
+            if let (Some(device), None) = (&self.surroundings.rdma_device, &report.unused_device)
+                && is_auto
+                && is_far
+                && let Some((_, Err(why))) =
+                    KINDS.into_iter().zip(ways()).find(|(kind, _)| *kind == TransportKind::Rdma)
+            {
+                let pair = format!("rank {} has {device}, and reaches rank {}", me.0, peer.0);
+                report.unused_device = Some(format!("{pair} over tcp: {why}"));
+            }
+        }
+        report
+    }
+}
+
+pub(super) fn unreachable(from: PeerId, to: PeerId, cause: &str) -> String {
+    format!("rank {} cannot reach rank {}: {cause}", from.0, to.0)
+}

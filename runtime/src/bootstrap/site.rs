@@ -1,0 +1,55 @@
+//! Where a rank runs.
+
+#![forbid(unsafe_code)]
+
+use std::fs;
+use std::os::unix::ffi::OsStringExt;
+
+use crate::TransportKind;
+
+/// What a rank finds around it. Tests make up their own.
+pub(crate) struct Surroundings {
+    pub site: Site,
+    pub rdma_device: Option<String>,
+    /// The transports on which the rank gives out an address where nobody listens.
+    pub deaf_on: Vec<TransportKind>,
+}
+
+impl Surroundings {
+    pub fn of_this_process() -> Self {
+        Self { site: Site::of_this_process(), rdma_device: rdma_device(), deaf_on: Vec::new() }
+    }
+}
+
+/// The facts from which ranks tell what they can share.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Site {
+    /// The same for all ranks under one kernel.
+    pub machine: Vec<u8>,
+    /// The same for those of them that are in one network namespace. Together they name a *host*.
+    pub namespace: Vec<u8>,
+}
+
+impl Site {
+    pub fn of_this_process() -> Self {
+        // Without /proc, the host's name is the best that there is.
+        let name = |_| rustix::system::uname().nodename().to_bytes().to_vec();
+        let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+        Self {
+            machine: fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(name),
+            namespace: namespace.into_os_string().into_vec(),
+        }
+    }
+}
+
+/// The name of an RDMA device of this machine that has an active port. It opens nothing, and needs no
+/// library.
+fn rdma_device() -> Option<String> {
+    let list = |path: std::path::PathBuf| fs::read_dir(path).into_iter().flatten().flatten();
+    let is_active = |port: fs::DirEntry| {
+        fs::read_to_string(port.path().join("state")).is_ok_and(|state| state.contains("ACTIVE"))
+    };
+    let devices = list("/sys/class/infiniband".into());
+    let active = devices.filter(|device| list(device.path().join("ports")).any(is_active));
+    active.map(|device| device.file_name().to_string_lossy().into_owned()).min()
+}
