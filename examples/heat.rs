@@ -1,20 +1,21 @@
 //! Heat diffusion on a periodic grid that is split among the ranks.
 //!
-//! Each rank keeps a block of the grid inside one layer of ghost cells. In every step it swaps faces
-//! with its six neighbours, straight from and into the block, as subarray datatypes. At the end rank
-//! 0 collects the blocks through a window and compares them with the exact solution.
+//! Each rank keeps a block of the grid inside one layer of ghost cells. In every step a halo plan swaps
+//! faces with its six neighbours, while it updates the cells that need no ghosts. At the end rank 0
+//! collects the blocks through a window and compares them with the exact solution.
 //!
 //! Axes are numbered z, y, x throughout, so the last varies fastest.
 
 use std::array::from_fn;
 use std::f64::consts::TAU;
+use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
 use indicatif::ProgressBar;
 use telpher::datatype::{Datatype, Order};
-use telpher::{Communicator, Config, Peer, TransportChoice};
+use telpher::{Communicator, Config, Stencil, TransportChoice};
 
 /// The number of periods of the initial wave along each axis.
 const PERIODS: [f64; 3] = [3.0, 2.0, 1.0];
@@ -51,8 +52,9 @@ async fn main() -> Result<()> {
     let start = Instant::now();
     let progress = if is_root { ProgressBar::new(args.steps) } else { ProgressBar::hidden() };
     let block = grid.block(world.rank());
+    let busy = world.split(block.is_some().into(), 0).await?;
     let cells = match &block {
-        Some(block) => diffuse(&world, &grid, block, args.steps, &progress).await?,
+        Some(block) => diffuse(&busy, &grid, block, args.steps, &progress).await?,
         None => Vec::new(),
     };
     progress.finish_and_clear();
@@ -89,37 +91,33 @@ async fn main() -> Result<()> {
 
 /// Runs the steps on one block, and returns its cells, ghosts included.
 async fn diffuse(
-    world: &Communicator,
+    ranks: &Communicator,
     grid: &Grid,
     block: &Block,
     steps: u64,
     progress: &ProgressBar,
 ) -> Result<Vec<f64>> {
-    let mut shifts = Vec::new();
-    for axis in 0..3 {
-        shifts.push(Shift::new(world, grid, block, axis, true)?);
-        shifts.push(Shift::new(world, grid, block, axis, false)?);
-    }
+    let ranks = ranks.grid(grid.splits, [true; 3]).await?;
+    let mut plan = ranks.ghost_plan::<f64>(block.shape, 1, Stencil::Star).await?;
     let at = |point: [usize; 3]| from_fn(|axis| block.origin[axis] + grid.n + point[axis] - 1);
     let mut cells: Vec<_> = points(block.padded()).map(|point| grid.initial(at(point))).collect();
     let mut next = cells.clone();
     for _ in 0..steps {
-        for shift in &shifts {
-            shift.run(&mut cells).await?;
-        }
-        relax(block, &cells, &mut next);
+        let halo = plan.start(&cells)?;
+        relax(block, block.core(), &cells, &mut next);
+        halo.finish(&mut cells).await?;
+        block.rim().for_each(|region| relax(block, region, &cells, &mut next));
         std::mem::swap(&mut cells, &mut next);
         progress.inc(1);
     }
     Ok(cells)
 }
 
-fn relax(block: &Block, u: &[f64], next: &mut [f64]) {
-    let [_, rows, row] = block.padded();
-    let plane = rows * row;
-    for [z, y, _] in points([block.shape[0], block.shape[1], 1]) {
-        let first = (z + 1) * plane + (y + 1) * row + 1;
-        for i in first..first + block.shape[2] {
+fn relax(block: &Block, [planes, rows, columns]: Region, u: &[f64], next: &mut [f64]) {
+    let [_, height, row] = block.padded();
+    let plane = height * row;
+    for first in planes.flat_map(|z| rows.clone().map(move |y| z * plane + y * row)) {
+        for i in first + columns.start..first + columns.end {
             let around =
                 u[i - 1] + u[i + 1] + u[i - row] + u[i + row] + u[i - plane] + u[i + plane];
             next[i] = u[i] + (around - 6.0 * u[i]) / 8.0;
@@ -127,56 +125,8 @@ fn relax(block: &Block, u: &[f64], next: &mut [f64]) {
     }
 }
 
-/// Every block sends one face along an axis, and receives the opposite ghosts.
-struct Shift {
-    to: Peer,
-    from: Peer,
-    tag: u64,
-    face: Datatype,
-    ghosts: Datatype,
-    sends_first: bool,
-    is_own_neighbour: bool,
-}
-
-impl Shift {
-    fn new(
-        world: &Communicator,
-        grid: &Grid,
-        block: &Block,
-        axis: usize,
-        up: bool,
-    ) -> Result<Self> {
-        let layer = |at| {
-            let shape = from_fn(|a| if a == axis { 1 } else { block.shape[a] });
-            subarray(block.padded(), shape, from_fn(|a| if a == axis { at } else { 1 }))
-        };
-        let last = block.shape[axis];
-        Ok(Self {
-            to: world.peer(grid.neighbour(block, axis, up))?,
-            from: world.peer(grid.neighbour(block, axis, !up))?,
-            tag: 2 * axis as u64 + u64::from(up),
-            face: layer(if up { last } else { 1 })?,
-            ghosts: layer(if up { 0 } else { last + 1 })?,
-            sends_first: block.position[axis].is_multiple_of(2),
-            is_own_neighbour: grid.splits[axis] == 1,
-        })
-    }
-
-    /// The face and the ghosts borrow the same cells, so they go one after the other. Every second
-    /// block receives first, or long faces would wait for each other all round the ring.
-    async fn run(&self, cells: &mut [f64]) -> Result<()> {
-        if self.is_own_neighbour {
-            self.to.send_buffered(self.tag, self.face.view(cells)?).await?;
-        } else if self.sends_first {
-            self.to.send(self.tag, self.face.view(cells)?).await?;
-        }
-        self.from.recv(self.tag, self.ghosts.view_mut(cells)?).await?;
-        if !self.sends_first {
-            self.to.send(self.tag, self.face.view(cells)?).await?;
-        }
-        Ok(())
-    }
-}
+/// A box of a block's cells, counted with the ghosts.
+type Region = [Range<usize>; 3];
 
 /// The whole grid, and how it is split.
 struct Grid {
@@ -186,8 +136,6 @@ struct Grid {
 }
 
 struct Block {
-    /// Among the blocks.
-    position: [usize; 3],
     /// Among the grid's points.
     origin: [usize; 3],
     shape: [usize; 3],
@@ -196,6 +144,18 @@ struct Block {
 impl Block {
     fn padded(&self) -> [usize; 3] {
         self.shape.map(|len| len + 2)
+    }
+
+    /// The cells that touch no ghost.
+    fn core(&self) -> Region {
+        self.shape.map(|len| 2..len)
+    }
+
+    /// The six layers that do. They overlap at the edges.
+    fn rim(&self) -> impl Iterator<Item = Region> {
+        let layer =
+            |axis, at| from_fn(|a| if a == axis { at..at + 1 } else { 1..self.shape[a] + 1 });
+        (0..3).flat_map(move |axis| [layer(axis, 1), layer(axis, self.shape[axis])])
     }
 }
 
@@ -216,13 +176,7 @@ impl Grid {
         let edge = |axis: usize, index: usize| index * self.n / self.splits[axis];
         let origin = from_fn(|axis| edge(axis, position[axis]));
         let shape = from_fn(|axis| edge(axis, position[axis] + 1) - origin[axis]);
-        Some(Block { position, origin, shape })
-    }
-
-    fn neighbour(&self, block: &Block, axis: usize, up: bool) -> usize {
-        let (mut position, count) = (block.position, self.splits[axis]);
-        position[axis] = (position[axis] + if up { 1 } else { count - 1 }) % count;
-        (position[0] * self.splits[1] + position[1]) * self.splits[2] + position[2]
+        Some(Block { origin, shape })
     }
 
     fn cells_before(&self, rank: usize) -> usize {

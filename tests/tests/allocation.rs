@@ -5,7 +5,7 @@ use std::cell::Cell;
 use std::time::Duration;
 
 use telpher::datatype::{Datatype, Op};
-use telpher::{Any, Communicator, Config, Result};
+use telpher::{Any, Communicator, Config, InPlace, Result, Stencil};
 use tokio::{join, try_join};
 
 thread_local! {
@@ -114,6 +114,26 @@ async fn check_every_route(ranks: Vec<Communicator>) {
     assert_eq!(allocations(sets).await, 0, "request sets");
     let barrier = async || try_join!(ranks[0].barrier(), ranks[1].barrier()).map(drop);
     assert_eq!(allocations(barrier).await, 0, "barrier");
+    let mut other = into.clone();
+    let allreduce = async || {
+        let sum = ranks[0].allreduce(Op::Sum, &data, &mut into);
+        try_join!(sum, ranks[1].allreduce(Op::Sum, InPlace, &mut other)).map(drop)
+    };
+    assert_eq!(allocations(allreduce).await, 0, "allreduce");
+
+    // Two faces are long, and the others are short. Some go to the rank itself.
+    let plan = async |rank: usize| {
+        let grid = ranks[rank].grid([2, 1], [true; 2]).await?;
+        Ok::<_, telpher::Error>((
+            grid.ghost_plan::<u64>([3, 2000], 1, Stencil::Box).await?,
+            vec![0u64; 5 * 2002],
+        ))
+    };
+    let (mut ours, mut theirs) = try_join!(plan(0), plan(1)).unwrap();
+    let halo = async || {
+        try_join!(ours.0.exchange(&mut ours.1), theirs.0.exchange(&mut theirs.1)).map(drop)
+    };
+    assert_eq!(allocations(halo).await, 0, "halo");
 }
 
 async fn within_deadline(test: impl Future<Output = ()>) {

@@ -51,6 +51,8 @@ pub enum Work {
     /// Adding one array to another, with no message.
     Sum(Number, usize),
     Barrier,
+    /// A sum of doubles over all ranks.
+    Allreduce(usize),
 }
 
 #[derive(Clone, Copy)]
@@ -69,7 +71,8 @@ impl Work {
             PingPong(_) | Owned(_) | MultiThread(_) | Asleep(_) | Typed(_) => 2,
             Stream(_) => IN_FLIGHT,
             Match(count) | Scatter(count) | ScatterUnbatched(count) => count,
-            Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..) | Barrier => 1,
+            Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..) | Barrier
+            | Allreduce(_) => 1,
         }
     }
 
@@ -88,6 +91,7 @@ impl Work {
             | Put(len)
             | Get(len)
             | Accumulate(len)
+            | Allreduce(len)
             | Sum(_, len) => Some(len).filter(|&len| len >= KIB),
             MultiThread(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | FetchAdd | Scatter(_)
             | ScatterUnbatched(_) | Barrier => None,
@@ -132,7 +136,12 @@ pub const TWO_RANKS: &[Case] = &[
     case("sum/i32-8K", 20_000, Work::Sum(Number::I32, 8 * KIB)),
     case("sum/i64-8K", 20_000, Work::Sum(Number::I64, 8 * KIB)),
     case("coll/barrier", 20_000, Work::Barrier),
+    case("coll/allreduce-8", 20_000, Work::Allreduce(8)),
+    case("coll/allreduce-1M", 50, Work::Allreduce(MIB)),
     case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
 ];
 
-pub const CROWDED: &[Case] = &[case("crowded/barrier", 30, Work::Barrier)];
+pub const CROWDED: &[Case] = &[
+    case("crowded/barrier", 30, Work::Barrier),
+    case("crowded/allreduce-8", 30, Work::Allreduce(8)),
+];

@@ -62,6 +62,7 @@ pub async fn run(
         Work::ScatterUnbatched(count) => arenas.pair(world)?.scatter_unbatched(count, timer).await,
         Work::Sum(number, len) => arenas.pair(world)?.sum(number, len, timer).await,
         Work::Barrier => barrier(world, timer).await,
+        Work::Allreduce(len) => allreduce(world, len, timer).await,
     }
 }
 
@@ -69,6 +70,17 @@ async fn barrier(world: &Communicator, timer: &mut Timer<'_>) -> Result<()> {
     while let Some(steps) = timer.next_trial().await? {
         for _ in steps {
             world.barrier().await?;
+        }
+    }
+    Ok(())
+}
+
+async fn allreduce(world: &Communicator, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+    let count = len / size_of::<f64>();
+    let (values, mut sums) = (vec![1.0; count], vec![1.0; count]);
+    while let Some(steps) = timer.next_trial().await? {
+        for _ in steps {
+            world.allreduce::<f64>(Op::Sum, &values, &mut sums).await?;
         }
     }
     Ok(())

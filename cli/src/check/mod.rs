@@ -1,5 +1,6 @@
 //! `telpher check`.
 
+mod collectives;
 mod messages;
 mod one_sided;
 mod operation;
@@ -101,7 +102,7 @@ impl Checker {
     /// Returns once `operation` has worked from every rank to every rank, itself included.
     async fn verify(&mut self, operation: Operation, pass: Pass) -> Result<()> {
         let (me, ranks) = (self.world.rank(), self.world.size());
-        for distance in 0..ranks {
+        for distance in 0..if operation.is_collective() { 1 } else { ranks } {
             let (to, from) = ((me + distance) % ranks, (me + ranks - distance) % ranks);
             for len in pass.lengths(operation, ranks) {
                 self.exchanges += 1;
@@ -116,10 +117,9 @@ impl Checker {
                     seed: self.seed,
                 };
                 patiently(operation.run(&exchange)).await.with_context(|| {
-                    format!(
-                        "{} of {len} bytes, to rank {to} and from rank {from}",
-                        operation.name()
-                    )
+                    let ranks = format!(", to rank {to} and from rank {from}");
+                    let ranks = if operation.is_collective() { "" } else { &ranks };
+                    format!("{} of {len} bytes{ranks}", operation.name())
                 })?;
             }
         }
@@ -129,13 +129,7 @@ impl Checker {
     /// Rank 0's `answer`, on every rank.
     async fn agree(&self, answer: bool) -> Result<bool> {
         let mut answer = [u8::from(answer)];
-        if self.world.rank() == 0 {
-            for rank in 1..self.world.size() {
-                self.world.peer(rank)?.send(0, &answer).await?;
-            }
-        } else {
-            self.world.peer(0)?.recv(0, &mut answer).await?;
-        }
+        self.world.broadcast(0, &mut answer).await?;
         Ok(answer != [0])
     }
 }

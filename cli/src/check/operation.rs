@@ -37,7 +37,7 @@ impl Exchange<'_> {
 /// Lists each operation once: its variant, its name, and the method of [`Exchange`] that tries it.
 macro_rules! operations {
     ($($variant:ident $name:literal $method:ident,)*) => {
-        #[derive(Clone, Copy)]
+        #[derive(Clone, Copy, PartialEq, PartialOrd)]
         pub enum Operation {
             $($variant,)*
         }
@@ -85,4 +85,17 @@ operations! {
     Lock "lock" lock,
     Batch "batch" batch,
     Barrier "barrier" barrier,
+    Broadcast "broadcast" broadcast,
+    Reductions "reductions" reductions,
+    Gathers "gather and scatter" gathers,
+    Alltoall "alltoall" alltoall,
+    Communicators "communicators" communicators,
+    Halo "halo plan" halo,
+}
+
+impl Operation {
+    /// Whether it involves all ranks alike, and so need not be tried for each distance.
+    pub fn is_collective(self) -> bool {
+        self > Self::Barrier
+    }
 }

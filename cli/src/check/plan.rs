@@ -17,7 +17,10 @@ impl Pass {
     /// The first pass tries the edges, and later ones try random lengths. Every rank gets the same.
     pub fn lengths(self, operation: Operation, ranks: usize) -> Vec<usize> {
         let around = |edge: usize| [edge - 1, edge, edge + 1];
-        let longest = longest(ranks);
+        // These have a block for each rank.
+        let has_blocks = matches!(operation, Operation::Gathers | Operation::Alltoall);
+        let longest =
+            if has_blocks { (longest(ranks) / ranks).max(16 << 10) } else { longest(ranks) };
         match (self.0, operation) {
             (_, Operation::Atomics | Operation::Counters | Operation::Barrier) => vec![8],
             // Wherever the eager limit and the frame size are, this has lengths on both sides.

@@ -80,7 +80,6 @@ impl Communicator {
     /// A [`dup`](Self::dup) in which this rank takes itself to be on `host`.
     #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
-    #[expect(clippy::missing_errors_doc, reason = "it is not part of the API")]
     pub async fn dup_as_if_on(&self, host: u32) -> Result<Self> {
         self.derive(Kind::Dup.into(), 0, 0, host).await
     }

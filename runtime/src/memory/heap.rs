@@ -21,6 +21,8 @@ pub(super) struct Heap {
 
 // SAFETY: it owns a `Vec<T>`, and `Plain` types are `Send`.
 unsafe impl Send for Heap {}
+// SAFETY: such a vector is `Sync` too, and a shared reference only reads it.
+unsafe impl Sync for Heap {}
 
 impl Heap {
     pub fn new<T: Plain>(values: Vec<T>) -> Self {

@@ -84,13 +84,15 @@ impl<T: Plain, F: Fn(T, T) -> T + Send + Sync> Fold<T> for F {
     }
 }
 
+type ErasedFold<'a> = &'a (dyn Fn(&mut [u8], &[u8], Side) + Sync);
+
 /// An operation with its type erased.
 #[derive(Clone, Copy)]
 pub(super) struct Combiner<'a> {
     /// The bytes of a value, or 1 if it has none.
     pub unit: usize,
     pub kernel: Option<Reduction>,
-    pub fold: &'a (dyn Fn(&mut [u8], &[u8], Side) + Sync),
+    pub fold: ErasedFold<'a>,
 }
 
 impl Combiner<'_> {

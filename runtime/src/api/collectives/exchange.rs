@@ -274,13 +274,12 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
     #[inline]
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
         let advanced = self.advance(core);
-        if advanced.is_ok() && self.is_done() {
-            return Some(Ok(()));
-        }
         // What broke the collective says more than what then became of a message.
-        let error = self.collective.check(core).and(advanced).err()?;
-        self.cancel(core);
-        Some(Err(error))
+        let result = self.collective.check(core).and(advanced);
+        if result.is_err() {
+            self.cancel(core);
+        }
+        self.is_done().then_some(result)
     }
 
     fn cancel(&mut self, core: &mut Core) {

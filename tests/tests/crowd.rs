@@ -1,0 +1,36 @@
+//! A job of many ranks in one process. It is alone in its program, since it measures that program's memory.
+
+use std::time::Duration;
+
+use futures::future::try_join_all;
+use telpher::InPlace;
+use telpher::datatype::Op;
+
+const RANKS: usize = 1024;
+
+fn peak_memory() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
+    kibibytes.unwrap().trim().parse::<usize>().unwrap() << 10
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn allreduce_on_a_thousand_ranks_fits_two_gibibytes() {
+    let tasks = telpher::in_process(RANKS).unwrap().into_iter().map(|world| {
+        tokio::spawn(async move {
+            for len in [1, 5000] {
+                let mut sums: Vec<_> = (0..len).map(|index| index + world.rank()).collect();
+                world.allreduce(Op::Sum, InPlace, &mut sums).await.unwrap();
+                assert!(
+                    sums.into_iter()
+                        .eq((0..len).map(|index| RANKS * index + RANKS * (RANKS - 1) / 2))
+                );
+            }
+            world.barrier().await.unwrap();
+            world.close().await.unwrap();
+        })
+    });
+    tokio::time::timeout(Duration::from_secs(200), try_join_all(tasks)).await.unwrap().unwrap();
+    println!("{} MiB at the peak", peak_memory() >> 20);
+    assert!(peak_memory() < 2 << 30);
+}
