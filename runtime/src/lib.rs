@@ -19,6 +19,8 @@
 //! | start or join a job | [`launch()`], [`init`], [`in_process`], and [`Config`] for settings |
 //! | send and receive | [`Peer`], or [`Communicator`] to receive from any rank |
 //! | run many sends and receives at once | [`Requests`] |
+//! | broadcast, gather, reduce, or work in groups of ranks | [`Communicator`], [`Grid`] |
+//! | swap ghost cells while computing | [`HaloPlan`] |
 //! | send columns, faces or structs | [`datatype`] |
 //! | write, read and update other ranks' memory | [`Window`], [`Target`], [`Counters`] |
 //! | send many small accesses together | [`Batch`], [`SharedBatch`] |
