@@ -14,6 +14,7 @@
 
 mod address;
 mod cm;
+mod contact;
 mod credits;
 mod endpoint;
 mod error;
@@ -24,6 +25,7 @@ mod layout;
 mod verbs;
 mod wire;
 
+pub use contact::Contact;
 pub use endpoint::{Config, Endpoint, Event, Token};
 pub use error::{Error, Result};
 pub use hooks::Hooks;

@@ -8,6 +8,8 @@
 
 #![forbid(unsafe_code)]
 
+use telpher_proof::Key;
+
 use crate::verbs::Path;
 
 /// The fixed part of a frame, which means nothing to this crate.
@@ -56,13 +58,32 @@ const MAGIC: [u8; 4] = *b"TLPH";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
     pub version: u16,
-    pub key: [u8; 16],
+    /// New for each hello. A request's is the challenge that its answer must meet.
+    pub nonce: [u8; 16],
     pub from: u32,
     pub to: u32,
     pub slot_bytes: u32,
     pub window: u32,
     pub mtu: u8,
     pub read_depth: u8,
+}
+
+/// What a hello proves the key against. The key itself is never sent.
+#[derive(Clone, Copy)]
+pub(crate) enum Challenge {
+    /// For a request: the one in the listener's contact.
+    Request([u8; 16]),
+    /// For its answer: the request's nonce.
+    Answer([u8; 16]),
+}
+
+impl Challenge {
+    fn with<'a>(&'a self, hello: &'a [u8]) -> [&'a [u8]; 3] {
+        match self {
+            Self::Request(challenge) => [b"telpher rdma request", challenge, hello],
+            Self::Answer(challenge) => [b"telpher rdma answer", challenge, hello],
+        }
+    }
 }
 
 /// Why a connection is refused.
@@ -83,37 +104,36 @@ pub(crate) enum Refusal {
 }
 
 impl Hello {
-    pub fn encode(&self) -> Vec<u8> {
+    pub fn encode(&self, key: Key, challenge: Challenge) -> Vec<u8> {
         let words = [self.from, self.to, self.slot_bytes, self.window].map(u32::to_le_bytes);
-        let version = self.version.to_le_bytes();
-        [&MAGIC[..], &version, &self.key, words.as_flattened(), &[self.mtu, self.read_depth]]
-            .concat()
+        let (version, path) = (self.version.to_le_bytes(), [self.mtu, self.read_depth]);
+        let mut bytes = [&MAGIC[..], &version, &self.nonce, words.as_flattened(), &path].concat();
+        bytes.extend(key.prove(&challenge.with(&bytes)));
+        bytes
     }
 
     /// Reads a peer's hello, which may be padded, and checks it against this side's.
-    pub fn answer(&self, mut bytes: &[u8]) -> Result<Self, Refusal> {
+    pub fn answer(&self, whole: &[u8], key: Key, challenge: Challenge) -> Result<Self, Refusal> {
         fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Refusal> {
             let (first, rest) = bytes.split_first_chunk().ok_or(Refusal::Malformed)?;
             *bytes = rest;
             Ok(*first)
         }
         let require = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
-        let bytes = &mut bytes;
+        let bytes = &mut &whole[..];
         require(take(bytes)? == MAGIC, Refusal::Malformed)?;
         require(take(bytes)? == self.version.to_le_bytes(), Refusal::Version)?;
-        // One comparison of the whole key, so that its time tells nothing.
-        require(
-            u128::from_ne_bytes(take(bytes)?) ^ u128::from_ne_bytes(self.key) == 0,
-            Refusal::Key,
-        )?;
+        let nonce = take(bytes)?;
         let mut word = || take(bytes).map(u32::from_le_bytes);
         let (from, to, slot_bytes, window) = (word()?, word()?, word()?, word()?);
         let [mtu, read_depth] = take(bytes)?;
+        let said = &whole[..whole.len() - bytes.len()];
+        require(key.verifies(&challenge.with(said), &take(bytes)?), Refusal::Key)?;
         require(to == self.from && from != to, Refusal::Rank)?;
         let workable =
             slot_bytes as usize >= PREFIX + 64 && window != 0 && mtu != 0 && read_depth != 0;
         require(workable, Refusal::Malformed)?;
-        Ok(Self { from, to, slot_bytes, window, mtu, read_depth, ..*self })
+        Ok(Self { nonce, from, to, slot_bytes, window, mtu, read_depth, ..*self })
     }
 
     /// What this side and `theirs` can both do.
@@ -142,7 +162,7 @@ mod tests {
 
     const OURS: Hello = Hello {
         version: 1,
-        key: [7; 16],
+        nonce: [7; 16],
         from: 0,
         to: 1,
         slot_bytes: 4096,
@@ -150,29 +170,56 @@ mod tests {
         mtu: 5,
         read_depth: 16,
     };
-    const THEIRS: Hello = Hello { from: 1, to: 0, mtu: 3, ..OURS };
+    const THEIRS: Hello = Hello { from: 1, to: 0, mtu: 3, nonce: [9; 16], ..OURS };
+    const KEY: [u8; 16] = *b"sixteen byte key";
+    const CHALLENGE: Challenge = Challenge::Request([1; 16]);
+
+    fn encode(hello: Hello) -> Vec<u8> {
+        hello.encode(KEY.into(), CHALLENGE)
+    }
+
+    fn answer(bytes: &[u8]) -> Result<Hello, Refusal> {
+        OURS.answer(bytes, KEY.into(), CHALLENGE)
+    }
+
+    #[test]
+    fn hello_proves_the_key_for_one_challenge_and_does_not_hold_it() {
+        assert!(!encode(THEIRS).windows(16).any(|bytes| bytes == KEY));
+        for (key, challenge) in [
+            ([8; 16], CHALLENGE),
+            (KEY, Challenge::Request([2; 16])),
+            (KEY, Challenge::Answer([1; 16])),
+        ] {
+            assert_eq!(answer(&THEIRS.encode(key.into(), challenge)), Err(Refusal::Key));
+        }
+        for changed in 6..56 {
+            let mut bytes = encode(THEIRS);
+            bytes[changed] ^= 1;
+            assert_eq!(answer(&bytes), Err(Refusal::Key), "byte {changed}");
+        }
+        assert_eq!(Refusal::decode(&Refusal::Key.encode()), Some(Refusal::Key));
+    }
 
     #[test]
     fn hello_fits_a_connection_request_and_survives_padding() {
-        let mut bytes = THEIRS.encode();
+        let mut bytes = encode(THEIRS);
         assert!(bytes.len() <= 56);
-        assert!((0..bytes.len()).all(|len| OURS.answer(&bytes[..len]) == Err(Refusal::Malformed)));
-        bytes.resize(56, 0);
-        assert_eq!(OURS.answer(&bytes), Ok(THEIRS));
+        assert!((0..bytes.len()).all(|len| answer(&bytes[..len]) == Err(Refusal::Malformed)));
+        bytes.resize(196, 0);
+        assert_eq!(answer(&bytes), Ok(THEIRS));
     }
 
     #[test]
     fn unacceptable_hello_is_refused_with_its_reason() {
         for (hello, refusal) in [
             (Hello { version: 2, ..THEIRS }, Refusal::Version),
-            (Hello { key: [8; 16], ..THEIRS }, Refusal::Key),
             (Hello { to: 2, ..THEIRS }, Refusal::Rank),
             (Hello { from: 0, ..THEIRS }, Refusal::Rank),
             (Hello { slot_bytes: 8, ..THEIRS }, Refusal::Malformed),
             (Hello { window: 0, ..THEIRS }, Refusal::Malformed),
             (Hello { read_depth: 0, ..THEIRS }, Refusal::Malformed),
         ] {
-            assert_eq!(OURS.answer(&hello.encode()), Err(refusal));
+            assert_eq!(answer(&encode(hello)), Err(refusal));
             assert_eq!(Refusal::decode(&refusal.encode()), Some(refusal));
         }
     }

@@ -1,14 +1,13 @@
 //! The adapter for RDMA verbs.
 
 use std::io;
-use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
 use slab::Slab;
-use telpher_rdma::{self as verbs, Access, Device, Endpoint, Region};
+use telpher_rdma::{self as verbs, Access, Contact, Device, Endpoint, Region};
 use telpher_shm::{Arena, Mapping, Origin};
 
 use super::{
@@ -95,13 +94,13 @@ impl Transport for Rdma {
     }
 
     fn address(&self) -> Vec<u8> {
-        self.endpoint.address().to_string().into_bytes()
+        self.endpoint.contact().to_string().into_bytes()
     }
 
     fn connect(&mut self, peer: PeerId, address: &[u8]) {
-        match String::from_utf8_lossy(address).parse::<SocketAddr>() {
-            Ok(address) => self.endpoint.connect(peer.0, address),
-            Err(_) => self.endpoint.report_unreachable(peer.0, "the peer's address is malformed"),
+        match Contact::parse(&String::from_utf8_lossy(address)) {
+            Some(contact) => self.endpoint.connect(peer.0, contact),
+            None => self.endpoint.report_unreachable(peer.0, "the peer's address is malformed"),
         }
     }
 

@@ -7,18 +7,25 @@
 //!                                    empty write ◀─▶ empty write
 //! ```
 //!
+//! Each hello proves the job's key: the request against the challenge in the listener's
+//! [`Contact`], and the answer against the request's nonce. No request is accepted twice.
+//!
 //! The handshake travels on the management queue pair, and proves nothing about the link's own. So
 //! a side reports the link only when its empty write is acknowledged, or a frame arrives.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use foldhash::{HashMap, HashSet};
+use telpher_proof::nonce;
+
 use super::link::{Awaited, Link};
 use super::{Endpoint, Pending};
+use crate::Contact;
 use crate::cm::{Id, Progress};
 use crate::credits::Credits;
 use crate::verbs::{QueuePair, Request};
-use crate::wire::{Hello, Refusal};
+use crate::wire::{Challenge, Hello, Refusal};
 
 /// Why an attempt failed.
 type Attempt = Result<(), Box<dyn std::error::Error>>;
@@ -30,19 +37,36 @@ const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 /// up. So the time is given in short turns.
 const RESOLVE_TURN: Duration = Duration::from_millis(100);
 
+/// What keeps a recorded hello from being of any use.
+pub(super) struct Nonces {
+    /// The challenge in this endpoint's contact.
+    pub own: [u8; 16],
+    /// For each peer that this side is asking: its challenge, and the request's nonce.
+    asking: HashMap<u32, ([u8; 16], [u8; 16])>,
+    /// The nonce of each request that has proved the key.
+    seen: HashSet<[u8; 16]>,
+}
+
+impl Nonces {
+    pub fn new() -> Self {
+        Self { own: nonce(), asking: HashMap::default(), seen: HashSet::default() }
+    }
+}
+
 impl Endpoint {
     /// Starts to connect, which ends in [`Connected`](super::Event::Connected) or
     /// [`Lost`](super::Event::Lost). The peer accepts by itself while it is serviced and polled.
     ///
     /// Both sides may ask at once. The call does nothing if there is a link, or an attempt at one.
     /// A pair that has been connected cannot be again.
-    pub fn connect(&mut self, peer: u32, mut address: SocketAddr) {
+    pub fn connect(&mut self, peer: u32, contact: Contact) {
+        let Contact { mut address, challenge } = contact;
         // A link-local address is reached through this side's interface, not the peer's.
         if let (SocketAddr::V6(theirs), SocketAddr::V6(ours)) = (&mut address, self.address) {
             theirs.set_scope_id(ours.scope_id());
         }
         if self.links.get(peer).is_none()
-            && let Err(cause) = self.begin(peer, address)
+            && let Err(cause) = self.begin(peer, address, challenge)
         {
             self.give_up(peer, Some(address), &cause.to_string());
         }
@@ -53,8 +77,9 @@ impl Endpoint {
         self.give_up(peer, None, cause);
     }
 
-    fn begin(&mut self, peer: u32, address: SocketAddr) -> Attempt {
+    fn begin(&mut self, peer: u32, address: SocketAddr, challenge: [u8; 16]) -> Attempt {
         self.admit(peer)?;
+        self.nonces.asking.insert(peer, (challenge, nonce()));
         let mut id = Id::new(&self.channel)?;
         id.resolve_address(self.address, address, RESOLVE_TURN)?;
         self.add_link(peer, id, Some(address))
@@ -80,10 +105,10 @@ impl Endpoint {
         Ok(())
     }
 
-    fn hello(&self, to: u32) -> Hello {
+    fn hello(&self, to: u32, nonce: [u8; 16]) -> Hello {
         Hello {
             version: self.config.version,
-            key: self.config.key,
+            nonce,
             from: self.config.rank,
             to,
             slot_bytes: self.layout.slot_bytes as u32,
@@ -93,10 +118,12 @@ impl Endpoint {
         }
     }
 
-    /// Answers a connection request. One that is refused leaves no trace here.
+    /// Answers a connection request. A stranger's leaves no trace here.
     pub(super) fn answer(&mut self, id: Id, data: &[u8]) {
-        let checked = self.hello(0).answer(data).and_then(|theirs| {
-            self.settle_crossing(theirs.from)?;
+        let (key, challenge) = (self.config.key.into(), Challenge::Request(self.nonces.own));
+        let checked = self.hello(0, [0; 16]).answer(data, key, challenge).and_then(|theirs| {
+            let is_new = self.nonces.seen.insert(theirs.nonce);
+            self.settle_crossing(theirs.from, is_new)?;
             self.admit(theirs.from)?;
             Ok(theirs)
         });
@@ -111,11 +138,13 @@ impl Endpoint {
     }
 
     /// If this side has asked too, the higher rank's request stands and the other is forgotten.
-    fn settle_crossing(&mut self, peer: u32) -> Result<(), Refusal> {
+    ///
+    /// A request that is not new never stands. It is a recording, or its refusal was lost.
+    fn settle_crossing(&mut self, peer: u32, is_new: bool) -> Result<(), Refusal> {
         let Some(link) = self.links.get(peer).filter(|link| link.is_unanswered()) else {
-            return Ok(());
+            return if is_new { Ok(()) } else { Err(Refusal::Duplicate) };
         };
-        if peer < self.config.rank {
+        if peer < self.config.rank || !is_new {
             return Err(Refusal::Crossed);
         }
         // Its queue pair was never started, so it has left nothing in any queue.
@@ -125,12 +154,14 @@ impl Endpoint {
     }
 
     fn accept(&mut self, id: Id, theirs: &Hello) -> Attempt {
-        let (peer, ours) = (theirs.from, self.hello(theirs.from));
+        let (peer, ours) = (theirs.from, self.hello(theirs.from, nonce()));
+        self.nonces.asking.remove(&peer);
         self.add_link(peer, id, None)?;
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         link.start(&ours, theirs)?;
         let Some(id) = &mut link.id else { return Ok(()) };
-        Ok(id.accept(link.pair.number(), ours.path(theirs).read_depth, &ours.encode())?)
+        let hello = ours.encode(self.config.key.into(), Challenge::Answer(theirs.nonce));
+        Ok(id.accept(link.pair.number(), ours.path(theirs).read_depth, &hello)?)
     }
 
     /// Acts on news of a peer's connection.
@@ -141,10 +172,12 @@ impl Endpoint {
     }
 
     fn try_advance(&mut self, peer: u32, progress: Progress) -> Attempt {
-        let ours = self.hello(peer);
+        // Only a side that has asked has a use for them.
+        let (challenge, nonce) = self.nonces.asking.get(&peer).copied().unwrap_or_default();
+        let (ours, key) = (self.hello(peer, nonce), self.config.key.into());
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         if let Progress::Accepted(data) = &progress {
-            let theirs = ours.answer(data)?;
+            let theirs = ours.answer(data, key, Challenge::Answer(nonce))?;
             if theirs.from != peer {
                 return Err(Refusal::Rank.into());
             }
@@ -160,7 +193,8 @@ impl Endpoint {
             },
             Progress::AddressResolved => id.resolve_route(RESOLVE_TIMEOUT)?,
             Progress::RouteResolved => {
-                id.connect(link.pair.number(), ours.read_depth, &ours.encode())?
+                let hello = ours.encode(key, Challenge::Request(challenge));
+                id.connect(link.pair.number(), ours.read_depth, &hello)?;
             }
             Progress::Accepted(_) | Progress::Established => {
                 if link.target.is_some() {

@@ -25,6 +25,7 @@ use std::time::Duration;
 
 use foldhash::HashMap;
 
+use self::connect::Nonces;
 use self::link::{Link, Links};
 use self::loopback::Loopback;
 use self::poll::Pending;
@@ -34,7 +35,7 @@ use crate::cm::{Channel, Id};
 use crate::error::locked_memory_limit;
 use crate::layout::{self, Layout};
 use crate::verbs::{CompletionQueue, Device, ReceiveQueue, SendSlots, Slot, device_names};
-use crate::{Access, Error, Header, Hooks, Result};
+use crate::{Access, Contact, Error, Header, Hooks, Result};
 
 /// Who an endpoint is, and how it is set up.
 #[derive(Clone)]
@@ -43,7 +44,7 @@ pub struct Config {
     pub rank: u32,
     /// The number of endpoints. Every peer's number is below it.
     pub ranks: u32,
-    /// The secret that peers must present.
+    /// The secret that peers must prove.
     pub key: [u8; 16],
     /// The version of the caller's protocol, which peers must share.
     pub version: u16,
@@ -118,6 +119,7 @@ pub struct Endpoint {
     listener: Option<Id>,
     channel: Arc<Channel>,
     address: SocketAddr,
+    nonces: Nonces,
     layout: Layout,
     device: Device,
     config: Config,
@@ -157,6 +159,7 @@ impl Endpoint {
             listener: Some(listener),
             channel,
             address,
+            nonces: Nonces::new(),
             layout,
             device,
             config,
@@ -164,8 +167,8 @@ impl Endpoint {
     }
 
     /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
-    pub fn address(&self) -> SocketAddr {
-        self.address
+    pub fn contact(&self) -> Contact {
+        Contact { address: self.address, challenge: self.nonces.own }
     }
 
     /// The device, for registering memory.

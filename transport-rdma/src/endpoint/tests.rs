@@ -23,7 +23,7 @@ fn victim_of(mischief: impl FnOnce(&mut Endpoint)) -> Vec<String> {
         };
         Endpoint::open(config).unwrap()
     });
-    rogue.connect(0, victim.address());
+    rogue.connect(0, victim.contact());
     let (started, mut mischief, mut seen) = (Instant::now(), Some(mischief), Vec::new());
     while !seen.last().is_some_and(|event: &String| event.starts_with("Lost")) {
         assert!(started.elapsed() < Duration::from_secs(30), "{seen:?}");

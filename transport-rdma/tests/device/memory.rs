@@ -64,7 +64,7 @@ fn pools_shrink_to_fit_what_is_left_and_the_peer_keeps_to_their_slots() {
     let nodes = &mut [roomy, Node::open(config(1, 2))];
     assert!((8 << 20) - pinned() >= 16 << 10, "a card would have no room for its queues");
     drop(ballast);
-    let (address, own) = (nodes[0].endpoint.address(), nodes[0].endpoint.max_body(1));
+    let (address, own) = (nodes[0].endpoint.contact(), nodes[0].endpoint.max_body(1));
     nodes[1].endpoint.connect(0, address);
     assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected, Seen::Connected]);
     assert!(nodes[0].endpoint.max_body(1) < own);

@@ -20,7 +20,7 @@ impl Echo {
     fn start(config: fn(u32, u32) -> Config) -> ([Node; 1], Self) {
         if let Ok(parent) = env::var(PARENT) {
             let nodes = &mut [Node::open(config(1, 2))];
-            nodes[0].endpoint.connect(0, parent.parse().unwrap());
+            nodes[0].endpoint.connect(0, telpher_rdma::Contact::parse(&parent).unwrap());
             assert_eq!(next(nodes, 0), Seen::Connected);
             while let Seen::Frame(header, body) = next(nodes, 0) {
                 drive(nodes, |nodes| nodes[0].send(0, header, &body));
@@ -29,7 +29,7 @@ impl Echo {
         }
         let mut nodes = [Node::open(config(0, 2))];
         let child = this_test_again()
-            .env(PARENT, nodes[0].endpoint.address().to_string())
+            .env(PARENT, nodes[0].endpoint.contact().to_string())
             .stdout(Stdio::null())
             .spawn();
         let echo = Self(child.unwrap());

@@ -82,7 +82,7 @@ fn failure_at_any_step_of_setting_up_is_reported_and_leaves_nothing() {
             let cause = match opened.collect::<Result<Vec<_>, _>>() {
                 Err(error) => error.to_string(),
                 Ok(mut nodes) => {
-                    let address = nodes[0].endpoint.address();
+                    let address = nodes[0].endpoint.contact();
                     nodes[1].endpoint.connect(0, address);
                     // The side that asked always hears, whichever side has failed.
                     let ended = |node: &Node| matches!(node.seen.back(), Some((_, Seen::Lost(_))));
@@ -107,7 +107,7 @@ fn either_side_can_be_dropped_at_any_point_of_the_handshake() {
             let impatient =
                 |rank| Config { connect_timeout: Duration::from_secs(2), ..tiny(rank, 2) };
             let mut nodes = vec![Node::open(impatient(0)), Node::open(impatient(1))];
-            let address = nodes[0].endpoint.address();
+            let address = nodes[0].endpoint.contact();
             nodes[1].endpoint.connect(0, address);
             for turn in 0..turns {
                 // A pause, so that each turn finds the next event, and the last leaves it untaken.
@@ -217,7 +217,7 @@ fn queue_pair_that_cannot_be_destroyed_keeps_all_that_it_may_touch() {
         let mut nodes = mesh([Config { hooks, ..tiny(0, 2) }]);
         let before_the_peer = pinned();
         nodes.push(Node::open(tiny(1, 2)));
-        let (address, the_peers) = (nodes[0].endpoint.address(), pinned() - before_the_peer);
+        let (address, the_peers) = (nodes[0].endpoint.contact(), pinned() - before_the_peer);
         nodes[1].endpoint.connect(0, address);
         assert_eq!([0, 1].map(|rank| next(&mut nodes, rank)), [Seen::Connected, Seen::Connected]);
 

@@ -38,7 +38,7 @@ fn link_follows_the_chosen_address_wherever_its_gid_is() {
             let nodes = &mut mesh([at(0, addresses[0]), at(1, addresses[1])]);
             for (node, (device, address)) in nodes.iter().zip(DEVICES.into_iter().zip(addresses)) {
                 assert_eq!(node.endpoint.device().name(), device);
-                assert_eq!(node.endpoint.address().ip().to_string(), address);
+                assert_eq!(node.endpoint.contact().address.ip().to_string(), address);
             }
             transfer_every_way(nodes, 10_000);
         }
@@ -49,10 +49,11 @@ fn link_follows_the_chosen_address_wherever_its_gid_is() {
 fn failed_attempt(address: Option<&str>, seconds: u64) -> ([Node; 2], String) {
     let asking = Config { connect_timeout: Duration::from_secs(seconds), ..at(1, ADDRESSES[1]) };
     let mut nodes = [Node::open(at(0, ADDRESSES[0])), Node::open(asking)];
-    let address = address.map_or(nodes[0].endpoint.address(), |address| address.parse().unwrap());
-    nodes[1].endpoint.connect(0, address);
+    let mut contact = nodes[0].endpoint.contact();
+    contact.address = address.map_or(contact.address, |address| address.parse().unwrap());
+    nodes[1].endpoint.connect(0, contact);
     let cause = lost(&mut nodes, 1);
-    let names = [DEVICES[1], ADDRESSES[1], &address.to_string()];
+    let names = [DEVICES[1], ADDRESSES[1], &contact.address.to_string()];
     assert!(names.iter().all(|name| cause.contains(name)), "{cause}");
     (nodes, cause)
 }
@@ -147,7 +148,7 @@ fn removal_of_the_device_ends_its_links_and_later_attempts() {
         run("rdma link delete rxe_wire0 >/dev/null 2>&1 &");
         lost(nodes, 0);
         lost(nodes, 1);
-        let address = nodes[1].endpoint.address();
+        let address = nodes[1].endpoint.contact();
         nodes[0].endpoint.connect(2, address);
         lost(nodes, 0);
     });

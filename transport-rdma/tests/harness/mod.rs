@@ -214,7 +214,7 @@ pub fn mesh(configs: impl IntoIterator<Item = Config>) -> Vec<Node> {
         let mut node = Node::open(config);
         (0..)
             .zip(&nodes)
-            .for_each(|(peer, other)| node.endpoint.connect(peer, other.endpoint.address()));
+            .for_each(|(peer, other)| node.endpoint.connect(peer, other.endpoint.contact()));
         nodes.push(node);
     }
     for index in 0..nodes.len() {
