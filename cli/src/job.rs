@@ -1,7 +1,7 @@
 //! The job of `check` or `bench`: one that they start, or the one that a launcher started them in.
 
 use anyhow::ensure;
-use telpher::{Communicator, Config, TransportChoice};
+use telpher::{Communicator, Config, TransportChoice, TransportKind};
 
 /// The flags that say what job to run.
 #[derive(clap::Args)]
@@ -18,6 +18,11 @@ impl Job {
     /// How many ranks to start, if no launcher has.
     pub fn ranks(&self) -> usize {
         self.ranks.unwrap_or(2)
+    }
+
+    /// Whether `--transport` names this one.
+    pub fn asks_for(&self, transport: TransportKind) -> bool {
+        self.transport == Some(TransportChoice::Only(transport))
     }
 
     /// Becomes a rank. In a process that no launcher started, it runs the job and exits.

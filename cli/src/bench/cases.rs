@@ -29,7 +29,12 @@ pub enum Work {
     Owned(usize),
     /// The same in a task spawned on tokio's default runtime.
     MultiThread(usize),
-    /// The same, with each sender computing for [`PAUSE`] first. That time is not counted.
+    /// The same on a bare tokio socket, without Telpher.
+    PlainTcp {
+        len: usize,
+        is_multi_thread: bool,
+    },
+    /// The same as [`Work::PingPong`], with each sender computing for [`PAUSE`] first. That time is not counted.
     Asleep(usize),
     /// The same between two places that a datatype describes.
     Typed(Layout),
@@ -68,12 +73,17 @@ impl Work {
     pub fn operations(self) -> usize {
         use Work::*;
         match self {
-            PingPong(_) | Owned(_) | MultiThread(_) | Asleep(_) | Typed(_) => 2,
+            PingPong(_) | Owned(_) | MultiThread(_) | PlainTcp { .. } | Asleep(_) | Typed(_) => 2,
             Stream(_) => IN_FLIGHT,
             Match(count) | Scatter(count) | ScatterUnbatched(count) => count,
             Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..) | Barrier
             | Allreduce(_) => 1,
         }
+    }
+
+    /// Whether it runs in a task spawned on tokio's default runtime.
+    pub fn is_multi_thread(self) -> bool {
+        matches!(self, Self::MultiThread(_) | Self::PlainTcp { is_multi_thread: true, .. })
     }
 
     /// The part of an operation's time that is not counted.
@@ -87,6 +97,7 @@ impl Work {
         match self {
             PingPong(len)
             | Owned(len)
+            | PlainTcp { len, .. }
             | Stream(len)
             | Put(len)
             | Get(len)
@@ -139,6 +150,16 @@ pub const TWO_RANKS: &[Case] = &[
     case("coll/allreduce-8", 20_000, Work::Allreduce(8)),
     case("coll/allreduce-1M", 50, Work::Allreduce(MIB)),
     case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
+];
+
+/// What `--transport tcp` adds for two ranks. Each `+tokio` is the yardstick for the case before it.
+pub const TCP: &[Case] = &[
+    case("tcp/8", 5000, Work::PingPong(8)),
+    case("tcp/8+tokio", 5000, Work::PlainTcp { len: 8, is_multi_thread: false }),
+    case("tcp/1M", 100, Work::PingPong(MIB)),
+    case("tcp/1M+tokio", 100, Work::PlainTcp { len: MIB, is_multi_thread: false }),
+    case("tcp/8+multi-thread", 5000, Work::MultiThread(8)),
+    case("tcp/8+multi-thread+tokio", 5000, Work::PlainTcp { len: 8, is_multi_thread: true }),
 ];
 
 pub const CROWDED: &[Case] = &[

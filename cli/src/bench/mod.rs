@@ -3,6 +3,7 @@
 mod cases;
 mod layouts;
 mod one_sided;
+mod plain_tcp;
 mod report;
 mod timer;
 mod work;
@@ -11,7 +12,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use telpher::{Communicator, Launcher};
+use telpher::{Communicator, Launcher, TransportKind};
 
 use self::cases::{Case, Work};
 use self::report::Report;
@@ -25,7 +26,8 @@ const ALL_CPUS: &str = "_TELPHER_BENCH_CPUS";
 /// Times messages, datatypes and one-sided operations.
 ///
 /// Each figure is the median of seven trials, after one to warm up. The ranks are pinned to cores
-/// when there are enough. More than two ranks run only the `crowded/` cases.
+/// when there are enough. More than two ranks run only the `crowded/` cases. With
+/// `--transport tcp`, the `tcp/` cases set it beside a bare tokio socket.
 #[derive(clap::Args)]
 pub struct Bench {
     #[command(flatten)]
@@ -44,11 +46,16 @@ impl Bench {
             return self.start_ranks().await;
         }
         let world = self.job.join().await?;
-        let cases = self.cases(world.size())?;
+        let mut cases = self.cases(world.size())?;
+        // The bare socket is on loopback.
+        let is_plain_tcp = |case: &Case| matches!(case.work, Work::PlainTcp { .. });
+        if cases.iter().any(|case| is_plain_tcp(case)) && world.split_by_host().await?.size() == 1 {
+            cases.retain(|case| !is_plain_tcp(case));
+        }
         let report =
             Report::new(world.rank(), self.csv, cases.len(), &job::describe(&world).await?)?;
         let (spawned, plain): (Vec<_>, _) =
-            cases.into_iter().partition(|case| matches!(case.work, Work::MultiThread(_)));
+            cases.into_iter().partition(|case| case.work.is_multi_thread());
 
         run_cases(world, plain, report.clone()).await?;
         if !spawned.is_empty() {
@@ -72,12 +79,16 @@ impl Bench {
     fn cases(&self, ranks: usize) -> anyhow::Result<Vec<&'static Case>> {
         ensure!(ranks >= 2, "a benchmark needs at least two ranks");
         let all = if ranks == 2 { cases::TWO_RANKS } else { cases::CROWDED };
-        let cases: Vec<_> = all.iter().filter(|case| case.name.starts_with(&self.prefix)).collect();
+        let tcp =
+            if ranks == 2 && self.job.asks_for(TransportKind::Tcp) { cases::TCP } else { &[] };
+        let all = all.iter().chain(tcp);
+        let cases: Vec<_> =
+            all.clone().filter(|case| case.name.starts_with(&self.prefix)).collect();
         ensure!(
             !cases.is_empty(),
             "no case for {ranks} ranks starts with `{}`; there are {}",
             self.prefix,
-            all.iter().map(|case| case.name).collect::<Vec<_>>().join(", ")
+            all.map(|case| case.name).collect::<Vec<_>>().join(", ")
         );
         Ok(cases)
     }

@@ -48,6 +48,7 @@ pub async fn run(
         Work::PingPong(len) | Work::MultiThread(len) => {
             arenas.pair(world)?.ping_pong(len, timer).await
         }
+        Work::PlainTcp { len, .. } => arenas.pair(world)?.plain_tcp(len, timer).await,
         Work::Owned(len) => arenas.pair(world)?.owned(len, timer).await,
         Work::Asleep(len) => arenas.pair(world)?.asleep(len, timer).await,
         Work::Typed(layout) => arenas.pair(world)?.typed(layout, timer).await,
@@ -98,7 +99,7 @@ pub struct Pair<'a> {
 
 impl Pair<'_> {
     /// For each half of each step of a ping-pong, whether this rank is the one that sends.
-    fn turns(&self, steps: Range<usize>) -> impl Iterator<Item = bool> + use<> {
+    pub fn turns(&self, steps: Range<usize>) -> impl Iterator<Item = bool> + use<> {
         let leads = self.leads;
         (0..2 * steps.len()).map(move |turn| (turn % 2 == 0) == leads)
     }

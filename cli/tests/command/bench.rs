@@ -41,6 +41,12 @@ fn prefix_and_rank_count_select_the_cases() {
 }
 
 #[test]
+fn tcp_is_timed_beside_a_bare_socket() {
+    let rows = cases(&["bench", "--csv", "--transport", "tcp", "tcp/8"]);
+    assert_eq!(rows, ["tcp/8", "tcp/8+tokio", "tcp/8+multi-thread", "tcp/8+multi-thread+tokio"]);
+}
+
+#[test]
 fn terminal_shows_progress_and_a_table() {
     let (job, _keyboard) = crate::terminal::in_terminal(&[TELPHER, "bench", "rma/put-1M"]);
     let shown = job.finish().exits(0).out;

@@ -52,12 +52,16 @@ fn job_that_waits_for_a_message_uses_no_cpu() {
         world.peer(1 - world.rank())?.recv(0, &mut [0_u8]).await?;
         Ok(())
     });
-    let job = program.job(2, &[]).start();
-    let ranks = job.pids(2);
-    let processes = [job.pid(), parent(ranks[0]), parent(ranks[1]), ranks[0], ranks[1]];
-    let before = processes.map(activity);
+    let jobs =
+        ["auto", "tcp"].map(|name| program.job(2, &[]).env("TELPHER_TRANSPORT", name).start());
+    let processes = jobs.each_ref().map(|job| {
+        let ranks = job.pids(2);
+        [job.pid(), parent(ranks[0]), parent(ranks[1]), ranks[0], ranks[1]]
+    });
+    let measure = || processes.as_flattened().iter().map(|&pid| activity(pid)).collect::<Vec<_>>();
+    let before = measure();
     sleep(Duration::from_secs(5));
-    for (before, after) in before.into_iter().zip(processes.map(activity)) {
+    for (before, after) in before.into_iter().zip(measure()) {
         // There is room for falling asleep, but not for a poll five times a second.
         assert!(after[0] - before[0] <= 5 && after[1] - before[1] < 25, "{before:?} to {after:?}");
     }

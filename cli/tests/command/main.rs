@@ -11,5 +11,6 @@ mod process;
 mod program;
 mod streams;
 mod survivors;
+mod tcp;
 mod terminal;
 mod usage;

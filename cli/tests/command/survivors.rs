@@ -14,6 +14,12 @@ use crate::program::{KEEP_GOING, Program, WithCase, announce, case, raise, rank}
 
 const LONG: usize = 16 << 20;
 
+/// The settings for each transport. A pause here is longer than TCP's time limit.
+const TRANSPORTS: [[(&str, &str); 2]; 2] = [
+    [("TELPHER_TRANSPORT", "auto"), ("TELPHER_LINK_TIMEOUT", "auto")],
+    [("TELPHER_TRANSPORT", "tcp"), ("TELPHER_LINK_TIMEOUT", "2")],
+];
+
 /// Something that waits for `victim`, which is paused and about to be killed.
 async fn wait_for(world: &Communicator, victim: &Peer) -> telpher::Result<()> {
     match &*case() {
@@ -63,8 +69,11 @@ fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
         println!("heard {heard:?}");
         Ok(())
     });
-    for case in ["receive", "probe", "long send", "long receive", "full queue", "barrier"] {
-        let job = program.job(3, KEEP_GOING).case(case).start();
+    let cases = ["receive", "probe", "long send", "long receive", "full queue", "barrier"];
+    for (transport, case) in TRANSPORTS.into_iter().flat_map(|each| cases.map(|case| (each, case)))
+    {
+        let job = program.job(3, KEEP_GOING).envs(transport).case(case).start();
+        let case = format!("{case} with {transport:?}");
         let mut lines: Vec<_> = (0..3).map(|_| job.any_of(&["pid ", "waiting"])).collect();
         lines.sort();
         kill_process(pid(&lines[0]["pid ".len()..]), Signal::KILL).unwrap();
@@ -97,12 +106,14 @@ fn rank_that_is_killed_at_any_moment_of_starting_is_named() {
         println!("error: {error}");
         Ok(())
     });
-    for polls in 0.. {
-        let done = program.job(4, KEEP_GOING).case(polls).finish().exits(0);
-        let errors = done.lines("error: ");
-        assert!(errors.len() == 3 && errors.iter().all(|e| e.contains("rank 1")), "{done:#?}");
-        if done.out.contains("killed after starting") {
-            break;
+    for transport in TRANSPORTS {
+        for polls in 0.. {
+            let done = program.job(4, KEEP_GOING).envs(transport).case(polls).finish().exits(0);
+            let errors = done.lines("error: ");
+            assert!(errors.len() == 3 && errors.iter().all(|e| e.contains("rank 1")), "{done:#?}");
+            if done.out.contains("killed after starting") {
+                break;
+            }
         }
     }
 }
@@ -144,12 +155,14 @@ fn rank_that_is_paused_and_resumed_loses_nothing() {
         println!("complete");
         Ok(world.close().await?)
     });
-    let job = program.job(2, &[]).start();
-    let paused = job.pids(1)[0];
-    eventually("it has stopped", || is_stopped(paused));
+    let jobs = TRANSPORTS.map(|transport| program.job(2, &[]).envs(transport).start());
+    let paused = jobs.each_ref().map(|job| job.pids(1)[0]);
+    eventually("they have stopped", || paused.into_iter().all(is_stopped));
     std::thread::sleep(Duration::from_secs(3));
-    kill_process(paused, Signal::CONT).unwrap();
-    assert_eq!(job.finish().exits(0).lines("complete").len(), 2);
+    for (job, paused) in jobs.into_iter().zip(paused) {
+        kill_process(paused, Signal::CONT).unwrap();
+        assert_eq!(job.finish().exits(0).lines("complete").len(), 2);
+    }
 }
 
 /// Rank 1 accumulates without end, and rank 2 stops it until it has caught it holding the latch. The
@@ -229,8 +242,10 @@ fn rank_that_closes_and_exits_at_once_loses_no_tail() {
         println!("then: {}", peer.probe(0).await.unwrap_err());
         Ok(())
     });
-    let jobs = ["short", "buffered"].map(|case| program.job(2, &[]).case(case).start());
-    for job in jobs {
+    let jobs = TRANSPORTS.map(|transport| {
+        ["short", "buffered"].map(|case| program.job(2, &[]).envs(transport).case(case).start())
+    });
+    for job in jobs.into_iter().flatten() {
         assert!(job.finish().exits(0).lines("then: ")[0].contains("rank 0"));
     }
 }
