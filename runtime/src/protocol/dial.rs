@@ -94,6 +94,7 @@ impl Core {
     pub(super) fn on_dial_event(&mut self, transport: usize, event: Event<'_>) {
         self.burn(0);
         match event {
+            Event::Warning(warning) => self.notices.push(Notice::Transport(warning)),
             Event::Connected(peer) => {
                 match self.dial(peer) {
                     Some(dial) => {

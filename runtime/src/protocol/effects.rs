@@ -40,6 +40,7 @@ pub(crate) enum Notice {
     BufferedBudget(usize),
     LostBatch(Error),
     UnusedDevice(String),
+    Transport(String),
 }
 
 impl fmt::Display for Notice {
@@ -65,6 +66,7 @@ impl fmt::Display for Notice {
                 write!(f, "a batch that was dropped unfinished has lost operations: {cause}")
             }
             Self::UnusedDevice(why) => f.write_str(&unused_device(why)),
+            Self::Transport(warning) => f.write_str(warning),
         }
     }
 }

@@ -150,6 +150,8 @@ pub(crate) enum Event<'a> {
         peer: PeerId,
         cause: String,
     },
+    /// Something for the user to know, such as that a stranger was turned away.
+    Warning(String),
 }
 
 /// One way of reaching peers. An endpoint has at most one of each kind.

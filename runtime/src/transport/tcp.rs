@@ -17,7 +17,6 @@ use super::{
 };
 use crate::config::Settings;
 use crate::network::{self, Reach};
-use crate::warning::warn;
 use crate::{Config, Error, Result};
 
 /// The least time between two warnings, so that a stranger cannot fill the job's log.
@@ -111,10 +110,10 @@ impl Refusals {
             telpher_tcp::Event::Room => Event::Room(peer),
             telpher_tcp::Event::Lost(cause) => Event::Lost { peer, cause },
             telpher_tcp::Event::Refused(refusal) => {
-                if let Some(warning) = self.note(peer, &refusal, Instant::now()) {
-                    warn(format_args!("{warning}"));
+                match self.note(peer, &refusal, Instant::now()) {
+                    Some(warning) => Event::Warning(warning),
+                    None => return ControlFlow::Continue(()),
                 }
-                return ControlFlow::Continue(());
             }
         })
     }
