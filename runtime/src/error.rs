@@ -5,6 +5,7 @@
 use std::io;
 use std::sync::Arc;
 
+use rustix::io::Errno;
 use telpher_datatype::Signature;
 
 use crate::{Status, TransportKind};
@@ -267,7 +268,7 @@ pub enum Error {
     },
 
     /// The operating system refused something.
-    #[error("cannot {action}: {cause}")]
+    #[error("cannot {action}: {cause}{}", remedy(cause))]
     #[non_exhaustive]
     System {
         /// What Telpher tried to do.
@@ -281,4 +282,9 @@ impl Error {
     pub(crate) fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::System { action: action.into(), cause: Arc::new(cause.into()) }
     }
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    let is_out_of_descriptors = Errno::from_io_error(cause) == Some(Errno::MFILE);
+    if is_out_of_descriptors { " (raise the limit with `ulimit -n`)" } else { "" }
 }

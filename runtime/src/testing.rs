@@ -6,9 +6,10 @@ use futures::future::join_all;
 #[cfg(feature = "rdma")]
 pub use telpher_rdma::{Counts, Hooks, Rules};
 
+use crate::bootstrap::site::Surroundings;
 use crate::bootstrap::{local, mesh};
 pub use crate::protocol::Audit;
-use crate::{Communicator, Config, Result};
+use crate::{Communicator, Config, Result, TransportKind};
 
 /// Connects one rank for each of `configs`, within this process but over the real transports.
 ///
@@ -17,14 +18,52 @@ use crate::{Communicator, Config, Result};
 /// # Errors
 /// The first rank's error, if any fails.
 pub async fn connect(configs: &[Config]) -> Result<Vec<Communicator>> {
-    let ranks = local::meetings(configs.len() as u32).into_iter().zip(configs);
-    let ranks = ranks.map(async |(mut meeting, config)| {
+    start(configs.iter().cloned().map(Rank::new)).await.into_iter().collect()
+}
+
+/// As [`connect`], with every rank's result.
+pub async fn start(ranks: impl IntoIterator<Item = Rank>) -> Vec<Result<Communicator>> {
+    let ranks = Vec::from_iter(ranks);
+    let ranks = local::meetings(ranks.len() as u32).into_iter().zip(ranks);
+    let ranks = ranks.map(async |(mut meeting, Rank { config, surroundings })| {
         #[cfg(feature = "rdma")]
         let config = match config.rdma_hooks {
-            Some(_) => config.clone(),
-            None => config.clone().rdma_hooks(Hooks::new(Rules::default())),
+            Some(_) => config,
+            None => config.rdma_hooks(Hooks::new(Rules::default())),
         };
-        mesh::connect(&mut meeting, config.resolve()?).await
+        mesh::connect_in(surroundings, &mut meeting, config.resolve()?).await
     });
-    join_all(ranks).await.into_iter().collect()
+    join_all(ranks).await
+}
+
+/// A rank to be started, and what it is to believe of its machine.
+#[derive(Debug)]
+pub struct Rank {
+    config: Config,
+    surroundings: Surroundings,
+}
+
+impl Rank {
+    /// One that sees this machine as it is.
+    pub fn new(config: Config) -> Self {
+        Self { config, surroundings: Surroundings::of_this_process() }
+    }
+
+    /// Has it take itself to be on the machine with this number.
+    pub fn on_machine(mut self, machine: usize) -> Self {
+        self.surroundings.site.machine = machine.to_le_bytes().into();
+        self
+    }
+
+    /// Has it find this RDMA device listed, or none.
+    pub fn with_device(mut self, device: Option<&str>) -> Self {
+        self.surroundings.rdma_device = device.map(str::to_owned);
+        self
+    }
+
+    /// Has calls to it fail on these transports. Its own calls work.
+    pub fn deaf_on(mut self, transports: &[TransportKind]) -> Self {
+        self.surroundings.deaf_on = transports.into();
+        self
+    }
 }

@@ -48,14 +48,17 @@ fn activity(pid: Pid) -> [u64; 2] {
 fn job_that_waits_for_a_message_uses_no_cpu() {
     let program = Program::new(async || {
         let world = telpher::init().await?;
+        // No rank links to all, so each keeps its service thread.
+        let peer = world.peer((world.rank() + 2) % 6)?;
+        peer.route().await?;
         announce();
-        world.peer(1 - world.rank())?.recv(0, &mut [0_u8]).await?;
+        peer.recv(0, &mut [0_u8]).await?;
         Ok(())
     });
     let jobs =
-        ["auto", "tcp"].map(|name| program.job(2, &[]).env("TELPHER_TRANSPORT", name).start());
+        ["auto", "tcp"].map(|name| program.job(6, &[]).env("TELPHER_TRANSPORT", name).start());
     let processes = jobs.each_ref().map(|job| {
-        let ranks = job.pids(2);
+        let ranks = job.pids(6);
         [job.pid(), parent(ranks[0]), parent(ranks[1]), ranks[0], ranks[1]]
     });
     let measure = || processes.as_flattened().iter().map(|&pid| activity(pid)).collect::<Vec<_>>();

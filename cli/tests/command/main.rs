@@ -5,6 +5,7 @@ mod by_address;
 mod check;
 mod crowding;
 mod endings;
+mod first_use;
 mod joining;
 mod pmi;
 mod process;

@@ -8,6 +8,7 @@ use std::os::unix::ffi::OsStringExt;
 use crate::TransportKind;
 
 /// What a rank finds around it. Tests make up their own.
+#[derive(Debug)]
 pub(crate) struct Surroundings {
     pub site: Site,
     pub rdma_device: Option<String>,

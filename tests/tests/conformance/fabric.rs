@@ -16,6 +16,8 @@ pub enum Links {
     InProcess,
     Shm,
     Tcp,
+    /// The last rank is reached by TCP, and the others by shared memory.
+    ShmAndTcp,
     #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     Rdma,
     /// The last rank is reached by RDMA, and the others by shared memory.
@@ -103,7 +105,9 @@ impl Fabric {
         let choice = |rank| {
             if over_rdma(rank) {
                 TransportChoice::Only(TransportKind::Rdma)
-            } else if self.links == Links::Tcp {
+            } else if self.links == Links::Tcp
+                || self.links == Links::ShmAndTcp && rank + 1 == ranks
+            {
                 TransportChoice::Only(TransportKind::Tcp)
             } else {
                 TransportChoice::Auto

@@ -31,10 +31,11 @@ macro_rules! conformance {
     };
 }
 
-/// As [`conformance!`], and also on a mix of shared memory and RDMA.
+/// As [`conformance!`], and also on a mix of shared memory and each network.
 macro_rules! one_sided {
     ($($test:ident),* $(,)?) => {
         conformance!($($test),*);
+        conformance!(@on shm_and_tcp, ShmAndTcp, Threads: $($test)*);
         #[cfg(feature = "rdma")]
         conformance!(@on mixed, Mixed, Threads: $($test)*);
     };
@@ -43,6 +44,7 @@ macro_rules! one_sided {
 mod atomics;
 mod batches;
 mod cancellation;
+mod choice;
 mod closing;
 mod collectives;
 mod communicators;
@@ -50,6 +52,7 @@ mod fabric;
 mod halos;
 mod layouts;
 mod limits;
+mod links;
 mod matching;
 mod messages;
 mod order;
