@@ -39,8 +39,12 @@ impl Venue {
 
     /// A connection to rank 0, once it listens.
     fn call(&self) -> TcpStream {
-        eventually("rank 0 listens", || TcpStream::connect(self.address).is_ok());
-        let stream = TcpStream::connect(self.address).unwrap();
+        let mut stream = None;
+        eventually("rank 0 listens", || {
+            stream = TcpStream::connect(self.address).ok();
+            stream.is_some()
+        });
+        let stream = stream.unwrap();
         stream.set_read_timeout(Some(DEADLINE)).unwrap();
         stream
     }
@@ -195,6 +199,16 @@ fn wrong_callers_are_told_why_and_the_job_goes_on() {
     assert_eq!(greeted([seated, venue.rank(&program, 2).start()]), THREE[1..]);
     let done = host.finish().exits(0).says("it does not speak Telpher's protocol");
     done.says("it speaks version 65535").says("does not hold the same key");
+}
+
+#[test]
+fn silent_callers_do_not_use_up_rank_0s_descriptors() {
+    let program = Program::new(async || greet(telpher::init().await?).await);
+    let (venue, frugal) = (Venue::new(), ["sh", "-c", "ulimit -Sn 64 && exec \"$0\" \"$@\""]);
+    let host = venue.place(program.under(&frugal), 0, 3).start();
+    let _silent: Vec<_> = (0..200).map(|_| venue.call()).collect();
+    let [one, two] = [1, 2].map(|rank| venue.rank(&program, rank).start());
+    assert_eq!(greeted([host, one, two]), THREE);
 }
 
 #[test]
