@@ -15,31 +15,41 @@ use super::{Core, Group, Stamp};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
-/// What a rank did to break a communicator's collectives.
+/// What has broken a communicator's collectives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Fault {
-    /// It dropped the collective's future or the communicator, or failed in a way of its own.
-    Left,
-    Closed,
-    Lost,
-    /// It found that another rank had asked for something else.
-    Disagreed,
+    /// A rank dropped the collective's future or the communicator, or failed in a way of its own.
+    Left(PeerId),
+    Closed(PeerId),
+    Lost(PeerId),
+    /// Two ranks asked for different things. Their stamps are equal if only a message showed it.
+    Disagreed([(PeerId, Stamp); 2]),
 }
 
 impl Fault {
-    pub(super) const ALL: [Self; 4] = [Self::Left, Self::Closed, Self::Lost, Self::Disagreed];
-
-    fn error(self, rank: PeerId) -> Error {
-        let rank = rank.index();
-        match self {
-            Self::Left => Error::CollectiveAbandoned { rank },
-            Self::Closed => Error::PeerClosed { rank },
-            Self::Lost => Error::PeerLost { rank, cause: "another rank lost touch with it".into() },
-            Self::Disagreed => {
-                let cause = "disagrees with another on the operation, root, length or type".into();
-                Error::Collective { rank, cause }
+    /// What it means to the rank `me`, which is in the collective `ours`.
+    fn error(self, me: PeerId, ours: Stamp) -> Error {
+        let parties = match self {
+            Self::Left(rank) => return Error::CollectiveAbandoned { rank: rank.index() },
+            Self::Closed(rank) => return Error::PeerClosed { rank: rank.index() },
+            Self::Lost(rank) => {
+                let cause = "another rank lost touch with it".into();
+                return Error::PeerLost { rank: rank.index(), cause };
             }
-        }
+            Self::Disagreed(parties) => parties,
+        };
+        let [(like, its), (unlike, theirs)] = match parties {
+            [first, second] if second.0 == me || first.0 != me && second.1 == ours => {
+                [second, first]
+            }
+            parties => parties,
+        };
+        let cause = if like == me || its == ours && theirs != ours {
+            its.complaint(theirs)
+        } else {
+            format!("disagrees with rank {} about `{}`", like.0, its.name())
+        };
+        Error::Collective { rank: unlike.index(), cause }
     }
 }
 
@@ -52,15 +62,14 @@ pub(super) struct OwnBreak {
     group: Arc<Group>,
     context: Context,
     stamp: Stamp,
-    rank: PeerId,
     fault: Fault,
 }
 
 impl OwnBreak {
     fn word_for(&self, peer: PeerId) -> Option<Control> {
-        let Self { stamp, rank, fault, .. } = *self;
+        let Self { stamp, fault, .. } = *self;
         let context = self.group.member(self.group.rank_of(peer)?).context;
-        Some(Control::Break { context, stamp, rank, fault })
+        Some(Control::Break { context, stamp, fault })
     }
 }
 
@@ -72,12 +81,17 @@ pub(super) struct Course {
     /// By serial number, a message of each later one that another rank has entered, and its sender.
     ahead: HashMap<u32, (Stamp, PeerId)>,
     /// The first that cannot finish, and why. Nor can any after it.
-    broken: Option<(Stamp, Error)>,
+    broken: Option<(Stamp, Fault)>,
 }
 
 impl Course {
     pub fn is_broken(&self) -> bool {
         self.broken.is_some()
+    }
+
+    /// What keeps the collective with `stamp` from finishing.
+    fn fault(&self, stamp: Stamp) -> Option<Fault> {
+        self.broken.filter(|&(first, _)| !stamp.precedes(first)).map(|(_, fault)| fault)
     }
 }
 
@@ -91,7 +105,7 @@ impl Core {
             && let Some((theirs, peer)) = scope.course.ahead.remove(&stamp.serial())
             && theirs != stamp
         {
-            self.on_disagreement(context, stamp, theirs, peer);
+            self.on_break(context, stamp, Fault::Disagreed([(self.me, stamp), (peer, theirs)]));
         }
     }
 
@@ -103,10 +117,8 @@ impl Core {
 
     #[cold]
     fn find_break(&self, context: Context, stamp: Stamp) -> Result<()> {
-        match self.scopes.get(&context).and_then(|scope| scope.course.broken.as_ref()) {
-            Some((first, error)) if !stamp.precedes(*first) => Err(error.clone()),
-            _ => Ok(()),
-        }
+        let fault = self.scopes.get(&context).and_then(|scope| scope.course.fault(stamp));
+        fault.map_or(Ok(()), |fault| Err(fault.error(self.me, stamp)))
     }
 
     /// Checks a collective's message that no receive was waiting for.
@@ -117,36 +129,38 @@ impl Core {
             match scope.course.ahead.entry(theirs.serial()) {
                 Entry::Vacant(entry) => _ = entry.insert((theirs, source)),
                 Entry::Occupied(entry) if entry.get().0 != theirs => {
-                    self.on_break(context, theirs, source, Fault::Disagreed);
+                    let (first, sender) = *entry.get();
+                    self.on_break(
+                        context,
+                        theirs,
+                        Fault::Disagreed([(sender, first), (source, theirs)]),
+                    );
                 }
                 Entry::Occupied(_) => {}
             }
         } else if ours != theirs {
-            self.on_disagreement(context.scope(), ours, theirs, source);
+            self.on_break(context, ours, Fault::Disagreed([(self.me, ours), (source, theirs)]));
         }
-    }
-
-    #[cold]
-    fn on_disagreement(&mut self, context: Context, ours: Stamp, theirs: Stamp, peer: PeerId) {
-        let error = Error::Collective { rank: peer.index(), cause: ours.complaint(theirs) };
-        self.note_break(context, ours, error);
     }
 
     /// Tells the other members that this rank will take no part in the collective with `stamp`, nor in
     /// any later one, so that none waits for it for ever. A member that has no link is told when it
     /// makes one, as it must to wait for this rank.
     pub fn break_collectives(&mut self, context: Context, stamp: Stamp, cause: &Error) {
-        let (rank, fault) = match *cause {
-            Error::PeerLost { rank, .. } => (PeerId(rank as u32), Fault::Lost),
-            Error::PeerClosed { rank } => (PeerId(rank as u32), Fault::Closed),
-            Error::CollectiveAbandoned { rank } => (PeerId(rank as u32), Fault::Left),
-            Error::Collective { rank, .. } => (PeerId(rank as u32), Fault::Disagreed),
-            _ => (self.me, Fault::Left),
-        };
         let Some(scope) = self.scopes.get(&context).filter(|_| self.closing.is_none()) else {
             return;
         };
-        let own = OwnBreak { group: scope.group.clone(), context, stamp, rank, fault };
+        let peer = |rank| PeerId(rank as u32);
+        let fault = scope.course.fault(stamp).unwrap_or(match *cause {
+            Error::PeerLost { rank, .. } => Fault::Lost(peer(rank)),
+            Error::PeerClosed { rank } => Fault::Closed(peer(rank)),
+            Error::CollectiveAbandoned { rank } => Fault::Left(peer(rank)),
+            Error::Collective { rank, .. } => {
+                Fault::Disagreed([(self.me, stamp), (peer(rank), stamp)])
+            }
+            _ => Fault::Left(self.me),
+        });
+        let own = OwnBreak { group: scope.group.clone(), context, stamp, fault };
         let mut untold = own.group.size() - 1;
         for peer in self.peers() {
             if peer != self.me
@@ -175,18 +189,16 @@ impl Core {
         }
     }
 
-    pub(super) fn on_break(&mut self, context: Context, first: Stamp, rank: PeerId, fault: Fault) {
-        self.note_break(context.scope(), first, fault.error(rank));
-    }
-
-    fn note_break(&mut self, context: Context, first: Stamp, error: Error) {
+    #[cold]
+    pub(super) fn on_break(&mut self, context: Context, first: Stamp, fault: Fault) {
+        let context = context.scope();
         let Some(course) = self.scopes.get_mut(&context).map(|scope| &mut scope.course) else {
             return;
         };
-        if course.broken.as_ref().is_some_and(|(known, _)| !first.precedes(*known)) {
+        if course.fault(first).is_some() {
             return;
         }
-        self.broken_scopes += usize::from(course.broken.replace((first, error)).is_none());
+        self.broken_scopes += usize::from(course.broken.replace((first, fault)).is_none());
         if course.current.precedes(first) {
             return;
         }

@@ -141,9 +141,7 @@ impl Core {
             }
             Control::Granted { lock } => self.on_confirmed(peer, lock),
             Control::Unlatched => self.on_unlatched(),
-            Control::Break { context, stamp, rank, fault } => {
-                self.on_break(context, stamp, rank, fault)
-            }
+            Control::Break { context, stamp, fault } => self.on_break(context, stamp, fault),
             Control::Closing { is_silent } => self.on_closing(peer, is_silent),
             Control::Goodbye => self.end_link(peer, &Error::PeerClosed { rank: peer.index() }),
         }

@@ -137,7 +137,6 @@ pub(super) enum Control {
     Break {
         context: Context,
         stamp: Stamp,
-        rank: PeerId,
         fault: Fault,
     },
     /// The sender takes no more messages, but still has some to deliver.
@@ -284,8 +283,17 @@ impl Control {
             }
             Self::Granted { lock } => [GRANTED.into(), lock.to_bits(), 0],
             Self::Unlatched => [UNLATCHED.into(), 0, 0],
-            Self::Break { context, stamp, rank, fault } => {
-                [first_word(BREAK, fault as u8, context.0), stamp.0, rank.0.into()]
+            Self::Break { context, stamp, fault } => {
+                let (kind, rank) = match fault {
+                    Fault::Left(rank) => (0, rank),
+                    Fault::Closed(rank) => (1, rank),
+                    Fault::Lost(rank) => (2, rank),
+                    Fault::Disagreed([(rank, its), (other, theirs)]) => {
+                        body.extend([its.0, other.0.into(), theirs.0]);
+                        (3, rank)
+                    }
+                };
+                [first_word(BREAK, kind, context.0), stamp.0, rank.0.into()]
             }
             Self::Closing { is_silent } => [first_word(CLOSING, is_silent.into(), 0), 0, 0],
             Self::Goodbye => [GOODBYE.into(), 0, 0],
@@ -326,12 +334,19 @@ impl Control {
             },
             (GRANTED, 0, 0) => Self::Granted { lock: key },
             (UNLATCHED, 0, 0) => Self::Unlatched,
-            (BREAK, _, 0) => Self::Break {
-                context: Context(field),
-                stamp: Stamp(second),
-                rank: PeerId(third as u32),
-                fault: *Fault::ALL.get(usize::from(flags)).ok_or(MALFORMED)?,
-            },
+            (BREAK, 0..3, 0) | (BREAK, 3, 3) => {
+                let rank = PeerId(third as u32);
+                let fault = match flags {
+                    0 => Fault::Left(rank),
+                    1 => Fault::Closed(rank),
+                    2 => Fault::Lost(rank),
+                    _ => Fault::Disagreed([
+                        (rank, Stamp(word(0))),
+                        (PeerId(word(1) as u32), Stamp(word(2))),
+                    ]),
+                };
+                Self::Break { context: Context(field), stamp: Stamp(second), fault }
+            }
             (CLOSING, 0 | 1, 0) => Self::Closing { is_silent: flags == 1 },
             (GOODBYE, 0, 0) => Self::Goodbye,
             _ => return Err(MALFORMED),
@@ -420,12 +435,10 @@ mod tests {
             Control::Closing { is_silent: true },
             Control::Goodbye,
         ];
-        let breaks = Fault::ALL.map(|fault| Control::Break {
-            context,
-            stamp: Stamp(8),
-            rank: PeerId(9),
-            fault,
-        });
+        let (rank, stamp) = (PeerId(9), Stamp(8));
+        let disagreed = Fault::Disagreed([(rank, Stamp(7)), (PeerId(6), Stamp(u64::MAX))]);
+        let breaks = [Fault::Left(rank), Fault::Closed(rank), Fault::Lost(rank), disagreed]
+            .map(|fault| Control::Break { context, stamp, fault });
         let control = control.into_iter().chain(breaks).map(Frame::Control);
         for frame in control.chain(data.map(Frame::Data)) {
             assert_eq!(round_trip(frame), Ok(frame));

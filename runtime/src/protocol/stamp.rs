@@ -93,11 +93,13 @@ impl Stamp {
         (self.serial().wrapping_sub(other.serial()) << 8).cast_signed() < 0
     }
 
-    /// What the rank that sent `theirs` has done, given that this one is a different stamp.
+    /// What the rank that sent `theirs` has done, given that it disagrees with the one that has this stamp.
     pub(super) fn complaint(self, theirs: Self) -> String {
         let differs_from = |shift| (self.0 ^ theirs.0) >> shift != 0;
         let (ours, named) = (self.name(), theirs.name());
-        if differs_from(SERIAL_SHIFT) || self == theirs {
+        if self == theirs {
+            format!("gives `{named}` other lengths or elements")
+        } else if differs_from(SERIAL_SHIFT) {
             format!("disagreed with this rank about an earlier `{named}`")
         } else if differs_from(KIND_SHIFT) {
             format!("is in `{named}`, while this rank is in `{ours}`")

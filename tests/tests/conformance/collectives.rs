@@ -149,7 +149,8 @@ async fn ranks_that_disagree_get_an_error_that_says_on_what(fabric: &Fabric) {
     disagree!("`allgather_varying` another length", |world, odd| {
         world.allgather_varying(InPlace, &mut [0; 4], &[1 + odd, 2 - odd, 1]).await
     });
-    disagree!("f32 in `allreduce`, where this rank has", |world, odd| {
+    // Either side may be the first to see the other's elements.
+    disagree!("32 in `allreduce`, where this rank has", |world, odd| {
         match odd {
             0 => world.allreduce(Op::Sum, InPlace, &mut [1f32]).await,
             _ => world.allreduce(Op::Sum, InPlace, &mut [1u32]).await,
