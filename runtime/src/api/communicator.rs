@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
 
 use telpher_datatype::{Plain, ViewMut};
 use telpher_shm::Arena;
@@ -12,7 +11,7 @@ use super::membership::Membership;
 use super::shared::{Shared, Spares};
 use super::{Claim, Peer, Requests, TagPattern};
 use crate::config::Settings;
-use crate::driver::Endpoint;
+use crate::driver::{Endpoint, Pace};
 use crate::memory::{Pool, Rights};
 use crate::protocol::{Context, Core, Member, Pattern};
 use crate::transport::Transport;
@@ -46,22 +45,22 @@ pub struct Communicator {
 }
 
 impl Communicator {
-    /// Starts a rank, which begins to link to the next. It spins for `spin` before it sleeps. `hosts`
-    /// has a number for each rank, which is the same for those of one host.
+    /// Starts a rank, which begins to link to the next. `hosts` has a number for each rank, which
+    /// is the same for those of one host.
     pub(crate) fn start(
         transports: Vec<Box<dyn Transport>>,
         directory: Directory,
         hosts: &[u32],
         arena: Arena,
         settings: &Settings,
-        spin: Duration,
+        pace: Pace,
     ) -> Result<Self> {
         let Directory { me, ranks, .. } = directory;
         let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
         let core = Core::new(transports, directory, settings);
         let world = core.world();
         let shared = Shared {
-            endpoint: Endpoint::start(core, spin)?,
+            endpoint: Endpoint::start(core, pace)?,
             runtime: tokio::runtime::Handle::current(),
             me,
             pool: Arc::new(Pool::new(arena, registrars)),
@@ -78,8 +77,8 @@ impl Communicator {
     }
 
     /// Changes how long the rank spins before it sleeps.
-    pub(crate) fn set_spin(&self, spin: Duration) {
-        self.shared.endpoint.set_spin(spin);
+    pub(crate) fn set_pace(&self, pace: Pace) {
+        self.shared.endpoint.set_pace(pace);
     }
 
     /// This rank's number, below [`size`](Self::size).

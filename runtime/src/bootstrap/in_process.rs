@@ -2,10 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
-
 use telpher_shm::Arena;
 
+use crate::driver::Pace;
 use crate::transport::PeerId;
 use crate::transport::directory::Directory;
 use crate::transport::in_process::InProcess;
@@ -63,7 +62,7 @@ impl Config {
                 &hosts,
                 Arena::new(),
                 &settings,
-                Duration::ZERO,
+                Pace::SLEEPING,
             )
         };
         let job: Vec<_> =

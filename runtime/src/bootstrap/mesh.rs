@@ -20,6 +20,7 @@ use super::card::{Card, Opened, Report};
 use super::opening::{KINDS, Opening, unreachable};
 use super::site::Surroundings;
 use crate::config::Settings;
+use crate::driver::Pace;
 use crate::transport::PeerId;
 use crate::warning::{unused_device, warn};
 use crate::{Communicator, Error, Result, TransportKind};
@@ -59,9 +60,13 @@ pub(crate) async fn connect_in(
     let mut report = opening.survey(&directory);
     let Opening { transports, cards, arena, .. } = opening;
     let has_company = cards.len() > 1 && !card.is_crowded_by(&cards);
-    let spin = if has_company { SPIN } else { Duration::ZERO };
+    let pace = match cards.len() {
+        1 => Pace::SLEEPING,
+        _ if has_company => Pace::spinning(SPIN),
+        _ => Pace::SHARING,
+    };
     let spans_machines = cards.iter().any(|other| other.site.machine != card.site.machine);
-    let world = Communicator::start(transports, directory, &hosts(&cards), arena, &settings, spin);
+    let world = Communicator::start(transports, directory, &hosts(&cards), arena, &settings, pace);
     drop(cards);
 
     let next = PeerId((me.0 + 1) % identity.ranks);
@@ -98,7 +103,7 @@ pub(crate) async fn connect_in(
     }
     if has_company {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
-        world.set_spin((4 * round_trip).clamp(SPIN, LONGEST_SPIN));
+        world.set_pace(Pace::spinning((4 * round_trip).clamp(SPIN, LONGEST_SPIN)));
     }
     Ok(world)
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::task::coop;
 
 use super::endpoint::{Endpoint, Engine};
+use super::pace::offer_core;
 use super::{COPIED_PER_UNIT, charge_for_copying, yield_now};
 use crate::protocol::{Core, Sink, WaiterId};
 
@@ -73,6 +74,8 @@ enum State {
 enum Wait {
     Fresh,
     Since(Instant),
+    /// How often it has offered its core to other ranks.
+    Offers(u32),
     /// It has parked, and does not spin again until it has news.
     Over,
 }
@@ -80,6 +83,8 @@ enum Wait {
 enum Turn<T> {
     Done(T),
     Yield,
+    /// As `Yield`, after other processes have had a turn.
+    Offer,
     Park,
 }
 
@@ -144,7 +149,7 @@ impl<'a, O: Operation> Driven<'a, O> {
                 if budget.is_ready() { self.drive(&mut engine, waiter) } else { Turn::Yield };
             match turn {
                 Turn::Done(_) => self.after_output(&mut engine, waiter),
-                Turn::Yield => {}
+                Turn::Yield | Turn::Offer => {}
                 Turn::Park => {
                     let same = parked.take_if(|waker| waker.will_wake(cx.waker()));
                     engine.core.waiters.park(waiter, same.unwrap_or_else(|| cx.waker().clone()));
@@ -166,9 +171,18 @@ impl<'a, O: Operation> Driven<'a, O> {
         match turn {
             Turn::Done(output) => return Poll::Ready(output),
             Turn::Yield => yield_now(cx),
+            Turn::Offer => self.offer(cx),
             Turn::Park => {}
         }
         Poll::Pending
+    }
+
+    #[inline(never)]
+    fn offer(&self, cx: &mut Context<'_>) {
+        if let Some(absence) = offer_core() {
+            self.endpoint.lock().pace.abstain(absence);
+        }
+        yield_now(cx);
     }
 
     /// Tries to finish with no record, which saves a third of the instructions of a short receive.
@@ -178,7 +192,8 @@ impl<'a, O: Operation> Driven<'a, O> {
         if output.is_some() || !self.operation.listens() {
             return output;
         }
-        if engine.poller.is_some() || engine.spin.is_zero() || !engine.core.is_nothing_queued() {
+        if engine.poller.is_some() || engine.pace.spin.is_zero() || !engine.core.is_nothing_queued()
+        {
             return None;
         }
         engine.attendance.note_future();
@@ -216,7 +231,8 @@ impl<'a, O: Operation> Driven<'a, O> {
     /// that went straight into the operation's memory is always reported by this poll.
     #[inline]
     fn drive(&mut self, engine: &mut Engine, waiter: WaiterId) -> Turn<O::Output> {
-        let can_spin = !engine.spin.is_zero();
+        let can_spin = !engine.pace.spin.is_zero();
+        let can_poll = can_spin || engine.pace.shares_core;
         loop {
             let had_news = engine.core.waiters.take_stirred();
             if let Some(output) = self.operation.step(&mut engine.core) {
@@ -227,7 +243,7 @@ impl<'a, O: Operation> Driven<'a, O> {
                 self.wait = Wait::Fresh;
             }
             // One that is under way displaces one that only waits, to take its own data directly.
-            if can_spin && (had_news || engine.poller.is_none()) {
+            if can_poll && (had_news || engine.poller.is_none()) {
                 engine.poller = Some(waiter);
             }
             if engine.core.is_turn_over() {
@@ -237,15 +253,22 @@ impl<'a, O: Operation> Driven<'a, O> {
                 continue;
             }
             engine.attendance.note_future();
-            let may_spin = engine.poller == Some(waiter) && !matches!(self.wait, Wait::Over);
+            let may_poll = engine.poller == Some(waiter) && !matches!(self.wait, Wait::Over);
+            let may_spin = may_poll && can_spin;
             if engine.core.drain(&mut self.operation)
                 || engine.core.has_work()
                 || may_spin && self.spin(&mut engine.core)
             {
                 continue;
             }
-            if may_spin && self.has_time_left(engine.spin) {
+            if may_spin && self.has_time_left(engine.pace.spin) {
                 return Turn::Yield;
+            } else if may_poll && !can_spin {
+                let offers = if let Wait::Offers(offers) = self.wait { offers } else { 0 };
+                if engine.pace.allows_offer(offers) {
+                    self.wait = Wait::Offers(offers + 1);
+                    return Turn::Offer;
+                }
             }
             if engine.poller.is_none_or(|poller| poller == waiter) {
                 if engine.core.lose_patience(true) {
@@ -283,7 +306,7 @@ impl<'a, O: Operation> Driven<'a, O> {
         match self.wait {
             Wait::Fresh => self.wait = Wait::Since(Instant::now()),
             Wait::Since(since) if since.elapsed() < spin => {}
-            Wait::Since(_) | Wait::Over => return false,
+            Wait::Since(_) | Wait::Offers(_) | Wait::Over => return false,
         }
         true
     }

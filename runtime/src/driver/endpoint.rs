@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use telpher_shm::Origin;
 use tokio::sync::SetOnce;
 
+use super::pace::Pace;
 use super::task::{Task, run};
 use crate::protocol::{Core, TICK, WaiterId};
 use crate::warning::warn;
@@ -30,8 +31,7 @@ pub(crate) struct Endpoint {
 
 pub(super) struct Engine {
     pub core: Core,
-    /// How long to go on looking after the last event. Zero where that would only hold up the peer.
-    pub spin: Duration,
+    pub pace: Pace,
     pub poller: Option<WaiterId>,
     pub attendance: Attendance,
     pub has_deputy: bool,
@@ -121,12 +121,12 @@ impl Engine {
 
 impl Endpoint {
     /// Starts the endpoint's task on the current runtime.
-    pub fn start(core: Core, spin: Duration) -> Result<Arc<Self>> {
+    pub fn start(core: Core, pace: Pace) -> Result<Arc<Self>> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|cause| Error::Startup { cause: cause.to_string() })?;
         let engine = Engine {
             core,
-            spin,
+            pace,
             poller: None,
             attendance: Attendance::default(),
             has_deputy: false,
@@ -147,8 +147,8 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    pub fn set_spin(&self, spin: Duration) {
-        self.lock().spin = spin;
+    pub fn set_pace(&self, pace: Pace) {
+        self.lock().pace = pace;
     }
 
     /// Runs `action` on the core, and then does whatever that has made necessary.

@@ -3,7 +3,7 @@
 //! The future that waits drives the transports itself, so a hot path has no hand-over between tasks
 //! or threads. It looks for about a microsecond inside its poll, then across yields for the
 //! endpoint's spin time, and then parks. One future at a time does so, the *poller*. The others park
-//! at once, and the poller wakes them.
+//! at once, and the poller wakes them. Where ranks outnumber cores, it offers its core between looks.
 //!
 //! When there is no poller, the endpoint's own task takes over. It sleeps in one of two ways:
 //!
@@ -19,6 +19,7 @@
 mod deputy;
 mod driven;
 mod endpoint;
+mod pace;
 mod task;
 
 use std::cell::Cell;
@@ -29,6 +30,7 @@ use tokio::task::coop;
 
 pub(crate) use driven::{Driven, Operation};
 pub(crate) use endpoint::Endpoint;
+pub(crate) use pace::Pace;
 
 /// The bytes that count as one of the 128 units of a task's budget.
 const COPIED_PER_UNIT: usize = 8 << 10;

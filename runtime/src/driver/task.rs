@@ -105,10 +105,10 @@ impl Task {
 
         if run(&mut engine.core) {
             self.idle_since = Some(Instant::now());
-            if !engine.spin.is_zero() || engine.core.is_turn_over() {
+            if !engine.pace.spin.is_zero() || engine.core.is_turn_over() {
                 return Next::Yield;
             }
-        } else if has_spun || engine.spin.is_zero() {
+        } else if has_spun || engine.pace.spin.is_zero() {
             self.idle_since = None;
         } else if has_been_polled && !engine.core.needs_events() {
             return Next::Standby;
@@ -118,7 +118,7 @@ impl Task {
         if engine.core.advance_close() {
             return Next::Finish;
         }
-        if self.idle_since.is_some_and(|since| since.elapsed() < engine.spin)
+        if self.idle_since.is_some_and(|since| since.elapsed() < engine.pace.spin)
             || engine.core.lose_patience(true)
         {
             return Next::Yield;

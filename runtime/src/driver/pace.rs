@@ -1,0 +1,52 @@
+//! How long a rank goes on looking for an answer before it sleeps.
+
+use std::time::{Duration, Instant};
+
+/// How often a waiting future offers its core to other ranks. With no taker, that lasts about as long
+/// as a spin.
+const OFFERS: u32 = 32;
+
+/// Ranks that only wait give a core back well within this. Whoever keeps it longer is computing, and a
+/// sleeper would have been woken sooner.
+const LONG_ABSENCE: Duration = Duration::from_micros(500);
+
+/// After such an absence the rank sleeps instead for this many times as long, which bounds its loss.
+const ABSTINENCE: u32 = 20;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Pace {
+    /// How long to go on looking after the last event. Zero where that would only hold up the peer.
+    pub(super) spin: Duration,
+    /// Whether to look again each time the core's other ranks have had a turn.
+    pub(super) shares_core: bool,
+    abstains_until: Option<Instant>,
+}
+
+impl Pace {
+    /// For a rank whose peers, if it has any, run on its own runtime.
+    pub const SLEEPING: Self = Self::spinning(Duration::ZERO);
+
+    /// For a rank that has to share its core. A switch of processes costs a fifth of a sleep and its wake-up.
+    pub const SHARING: Self = Self { shares_core: true, ..Self::SLEEPING };
+
+    pub const fn spinning(spin: Duration) -> Self {
+        Self { spin, shares_core: false, abstains_until: None }
+    }
+
+    /// Whether a future that has made so many `offers` in vain should make another.
+    pub(super) fn allows_offer(&mut self, offers: u32) -> bool {
+        self.abstains_until.take_if(|until| *until <= Instant::now());
+        offers < OFFERS && self.abstains_until.is_none()
+    }
+
+    pub(super) fn abstain(&mut self, absence: Duration) {
+        self.abstains_until = Some(Instant::now() + ABSTINENCE * absence.min(20 * LONG_ABSENCE));
+    }
+}
+
+/// Lets other processes have this core. Returns how long they kept it, if that was too long.
+pub(super) fn offer_core() -> Option<Duration> {
+    let start = Instant::now();
+    std::thread::yield_now();
+    Some(start.elapsed()).filter(|&absence| absence > LONG_ABSENCE)
+}
