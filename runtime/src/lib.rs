@@ -1,4 +1,4 @@
-//! Async message passing over RDMA and shared memory, driven by tokio.
+//! Async message passing over RDMA, shared memory and TCP, driven by tokio.
 //!
 //! ```no_run
 //! #[tokio::main]

@@ -24,7 +24,7 @@ fn every_case_gives_one_row() {
         ("rma/", 6),
         ("unbatched/", 1),
         ("sum/", 4),
-        ("coll/", 1),
+        ("coll/", 3),
     ];
     for (group, count) in counts {
         assert_eq!(all.iter().filter(|case| case.starts_with(group)).count(), count, "{all:?}");
@@ -34,8 +34,9 @@ fn every_case_gives_one_row() {
 #[test]
 fn prefix_and_rank_count_select_the_cases() {
     assert_eq!(cases(&["bench", "--csv", "--", "rma/put"]), ["rma/put-8", "rma/put-1M"]);
-    assert_eq!(cases(&["bench", "-n", "3", "--csv"]), ["crowded/barrier"]);
-    assert_eq!(cases(&["run", "-n", "3", TELPHER, "bench", "--csv"]), ["crowded/barrier"]);
+    let crowded = ["crowded/barrier", "crowded/allreduce-8"];
+    assert_eq!(cases(&["bench", "-n", "3", "--csv"]), crowded);
+    assert_eq!(cases(&["run", "-n", "3", TELPHER, "bench", "--csv"]), crowded);
     telpher(&["bench", "latnecy/"]).finish().exits(1).says("latency/8, ");
     telpher(&["bench", "-n", "1"]).finish().exits(1).says("at least two ranks");
 }
