@@ -1,7 +1,7 @@
 //! A rank's handle on its job.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use telpher_datatype::{Plain, ViewMut};
 use telpher_shm::Arena;
@@ -65,6 +65,7 @@ impl Communicator {
             me,
             pool: Arc::new(Pool::new(arena, registrars)),
             recv_vec_limit: settings.recv_vec_limit,
+            is_crowded: OnceLock::new(),
             spare_ledgers: Spares::default(),
             spare_stages: Spares::default(),
             spare_scratch: Spares::default(),
@@ -79,6 +80,11 @@ impl Communicator {
     /// Changes how long the rank spins before it sleeps.
     pub(crate) fn set_pace(&self, pace: Pace) {
         self.shared.endpoint.set_pace(pace);
+    }
+
+    /// Has collectives take it that every rank shares its core.
+    pub(crate) fn note_crowding(&self) {
+        _ = self.shared.is_crowded.set(());
     }
 
     /// This rank's number, below [`size`](Self::size).

@@ -1,6 +1,6 @@
 //! What all the handles of one rank have in common.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use super::requests::Ledger;
 use crate::Result;
@@ -16,6 +16,8 @@ pub(super) struct Shared {
     pub me: PeerId,
     pub pool: Arc<Pool>,
     pub recv_vec_limit: usize,
+    /// Set, on all ranks alike and before the first collective, if each of them has to share its core.
+    pub is_crowded: OnceLock<()>,
     pub spare_ledgers: Spares<Ledger<'static>>,
     pub spare_stages: Spares<Vec<u8>>,
     pub spare_scratch: Spares<Vec<u8>>,

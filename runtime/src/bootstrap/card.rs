@@ -111,12 +111,15 @@ pub(super) struct Report {
     pub unused_device: Option<String>,
     /// Of that link, if it crosses a network.
     pub round_trip: Duration,
+    /// Whether it has to share its core.
+    pub is_crowded: bool,
 }
 
 impl Report {
     pub fn encode(&self) -> Vec<u8> {
         let mut out = Vec::new();
         out.put_u32_le(self.round_trip.as_micros().try_into().unwrap_or(u32::MAX));
+        out.put_u8(self.is_crowded.into());
         for text in [&self.failure, &self.unused_device] {
             put_bytes(&mut out, text.as_deref().unwrap_or_default().as_bytes());
         }
@@ -125,8 +128,9 @@ impl Report {
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
         let round_trip = Duration::from_micros(bytes.try_get_u32_le().ok()?.into());
+        let is_crowded = bytes.try_get_u8().ok()? != 0;
         let mut text = || Some(Some(get_text(&mut bytes)?).filter(|text| !text.is_empty()));
-        Some(Self { failure: text()?, unused_device: text()?, round_trip })
+        Some(Self { failure: text()?, unused_device: text()?, round_trip, is_crowded })
     }
 }
 

@@ -59,7 +59,8 @@ pub(crate) async fn connect_in(
 
     let mut report = opening.survey(&directory);
     let Opening { transports, cards, arena, .. } = opening;
-    let has_company = cards.len() > 1 && !card.is_crowded_by(&cards);
+    report.is_crowded = card.is_crowded_by(&cards);
+    let has_company = cards.len() > 1 && !report.is_crowded;
     let pace = match cards.len() {
         1 => Pace::SLEEPING,
         _ if has_company => Pace::spinning(SPIN),
@@ -104,6 +105,8 @@ pub(crate) async fn connect_in(
     if has_company {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
         world.set_pace(Pace::spinning((4 * round_trip).clamp(SPIN, LONGEST_SPIN)));
+    } else if reports.iter().all(|report| report.is_crowded) {
+        world.note_crowding();
     }
     Ok(world)
 }

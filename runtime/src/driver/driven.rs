@@ -88,6 +88,45 @@ enum Turn<T> {
     Park,
 }
 
+impl Engine {
+    /// Tries to finish an operation with no record, which saves a third of the instructions of a short
+    /// receive.
+    #[inline(always)]
+    fn attempt<O: Operation>(&mut self, operation: &mut O) -> Option<O::Output> {
+        let output = operation.attempt(&mut self.core);
+        if output.is_some() || !operation.listens() {
+            return output;
+        }
+        self.listen(operation).then(|| operation.heard())?
+    }
+
+    /// Looks for half a microsecond for a message that `sink` can [intercept](Sink::intercept). Returns
+    /// whether there were any events.
+    #[inline(always)]
+    fn listen(&mut self, sink: &mut impl Sink) -> bool {
+        if self.poller.is_some() || self.pace.spin.is_zero() || !self.core.is_nothing_queued() {
+            return false;
+        }
+        self.attendance.note_future();
+        self.core.work();
+        (0..LOOKS_PER_READING).any(|_| self.core.drain_patiently(sink))
+    }
+}
+
+impl Endpoint {
+    /// Runs `start`, and if that returns `true`, gives `sink` a brief chance at the next message. It is a
+    /// first poll with no future, for callers to whom making one would be a large part of the cost.
+    #[inline(always)]
+    pub fn ask<S: Sink>(&self, sink: &mut S, start: impl FnOnce(&mut S, &mut Core) -> bool) {
+        let mut engine = self.lock();
+        engine.core.refuel();
+        if start(sink, &mut engine.core) {
+            engine.listen(sink);
+        }
+        self.unlock(engine);
+    }
+}
+
 impl<'a, O: Operation> Driven<'a, O> {
     #[inline]
     pub fn new(endpoint: &'a Endpoint, operation: O) -> Self {
@@ -135,7 +174,7 @@ impl<'a, O: Operation> Driven<'a, O> {
         engine.core.refuel();
         let turn = if let State::New = self.state
             && budget.is_ready()
-            && let Some(output) = self.attempt(&mut engine)
+            && let Some(output) = engine.attempt(&mut self.operation)
         {
             self.state = State::Finished;
             Turn::Done(output)
@@ -183,24 +222,6 @@ impl<'a, O: Operation> Driven<'a, O> {
             self.endpoint.lock().pace.abstain(absence);
         }
         yield_now(cx);
-    }
-
-    /// Tries to finish with no record, which saves a third of the instructions of a short receive.
-    #[inline(always)]
-    fn attempt(&mut self, engine: &mut Engine) -> Option<O::Output> {
-        let output = self.operation.attempt(&mut engine.core);
-        if output.is_some() || !self.operation.listens() {
-            return output;
-        }
-        if engine.poller.is_some() || engine.pace.spin.is_zero() || !engine.core.is_nothing_queued()
-        {
-            return None;
-        }
-        engine.attendance.note_future();
-        engine.core.work();
-        let has_events =
-            (0..LOOKS_PER_READING).any(|_| engine.core.drain_patiently(&mut self.operation));
-        has_events.then(|| self.operation.heard())?
     }
 
     #[inline]

@@ -10,8 +10,11 @@ const OFFERS: u32 = 32;
 /// sleeper would have been woken sooner.
 const LONG_ABSENCE: Duration = Duration::from_micros(500);
 
-/// After such an absence the rank sleeps instead for this many times as long, which bounds its loss.
-const ABSTINENCE: u32 = 20;
+/// After such an absence the rank sleeps instead for up to this many times as long, which bounds its loss.
+const ABSTINENCE: u32 = 16;
+
+/// How many offers that are soon returned make up for one that is not.
+const FORGIVENESS: u32 = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Pace {
@@ -20,6 +23,8 @@ pub(crate) struct Pace {
     /// Whether to look again each time the core's other ranks have had a turn.
     pub(super) shares_core: bool,
     abstains_until: Option<Instant>,
+    /// Long absences, in units of offers. The first two cost nothing: making a link causes one.
+    grudge: u32,
 }
 
 impl Pace {
@@ -30,17 +35,20 @@ impl Pace {
     pub const SHARING: Self = Self { shares_core: true, ..Self::SLEEPING };
 
     pub const fn spinning(spin: Duration) -> Self {
-        Self { spin, shares_core: false, abstains_until: None }
+        Self { spin, shares_core: false, abstains_until: None, grudge: 0 }
     }
 
     /// Whether a future that has made so many `offers` in vain should make another.
     pub(super) fn allows_offer(&mut self, offers: u32) -> bool {
         self.abstains_until.take_if(|until| *until <= Instant::now());
+        self.grudge = self.grudge.saturating_sub(self.abstains_until.is_none().into());
         offers < OFFERS && self.abstains_until.is_none()
     }
 
     pub(super) fn abstain(&mut self, absence: Duration) {
-        self.abstains_until = Some(Instant::now() + ABSTINENCE * absence.min(20 * LONG_ABSENCE));
+        let factor = (1 << (self.grudge / FORGIVENESS)) / 2;
+        self.grudge += if factor < ABSTINENCE { FORGIVENESS } else { 0 };
+        self.abstains_until = Some(Instant::now() + factor * absence.min(20 * LONG_ABSENCE));
     }
 }
 

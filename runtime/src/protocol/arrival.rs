@@ -69,7 +69,7 @@ impl Core {
         self.posted.is_empty() && self.unexpected.is_empty() && !self.has_had_trouble
     }
 
-    #[inline(always)]
+    #[inline]
     fn match_eager(
         &mut self,
         envelope: Envelope,
@@ -124,7 +124,7 @@ impl Core {
     }
 
     /// Takes the sender's credit for a message. An endpoint that is closing drops the message.
-    #[inline]
+    #[inline(always)]
     fn admit(
         &mut self,
         source: PeerId,

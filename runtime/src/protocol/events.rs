@@ -9,6 +9,9 @@ use super::{Core, Reading};
 use crate::Error;
 use crate::transport::{Event, Handler, Header, PeerId, Transport};
 
+/// How many turns in a row one transport may end before the others are looked at.
+const STREAK: u8 = 8;
+
 impl Core {
     /// Handles a bounded number of events, and returns whether there were any.
     ///
@@ -42,8 +45,10 @@ impl Core {
                 if self.must_pause() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             });
             if any && self.must_pause() {
-                // The others go first next time, so that a busy transport starves none.
-                self.first_transport = if index + 1 < count { index + 1 } else { 0 };
+                // A busy transport goes first, but not always, so that it starves none.
+                self.streak = self.streak.wrapping_add(1);
+                let next = index + usize::from(self.streak.is_multiple_of(STREAK));
+                self.first_transport = if next < count { next } else { 0 };
                 break;
             }
         }
@@ -59,21 +64,36 @@ impl Core {
         self.waiters.is_stirred() || self.should_give_way || !self.has_fuel()
     }
 
-    #[inline]
+    #[inline(always)]
+    fn is_up(&self, peer: PeerId, transport: usize) -> bool {
+        self.links.get(peer).is_some_and(|link| link.transport == transport && !link.has_ended())
+    }
+
+    /// A short message is taken in line, and all else out of line.
+    #[inline(always)]
     fn on_event(&mut self, transport: usize, event: Event<'_>, sink: &mut impl Sink) {
-        let is_up = |core: &Self, peer: PeerId| {
-            let link = core.links.get(peer);
-            link.is_some_and(|link| link.transport == transport && !link.has_ended())
-        };
+        if let Event::Frame { peer, header, body } = event
+            && let Some(label) = Label::of_eager(header)
+            && self.is_up(peer, transport)
+        {
+            std::mem::forget(event);
+            self.burn(body.len());
+            if let Err(violation) = self.on_eager(peer, label, body, sink) {
+                self.expel(peer, violation);
+            }
+        } else {
+            self.on_other_event(transport, event, sink);
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_event(&mut self, transport: usize, event: Event<'_>, sink: &mut impl Sink) {
+        let is_up = |core: &Self, peer| core.is_up(peer, transport);
         match event {
             Event::Frame { peer, header, body } if is_up(self, peer) => {
                 self.burn(body.len());
-                let handled = match Label::of_eager(header) {
-                    Some(label) => self.on_eager(peer, label, body, sink),
-                    None => self.on_frame(peer, header, body, sink),
-                };
-                if let Err(violation) = handled {
-                    self.end_link(peer, &violation.by(peer));
+                if let Err(violation) = self.on_frame(peer, header, body, sink) {
+                    self.expel(peer, violation);
                 }
             }
             Event::Room(peer) if is_up(self, peer) => self.on_room(peer),
@@ -98,7 +118,7 @@ impl Core {
         }
     }
 
-    #[inline(never)]
+    #[inline]
     fn on_frame(
         &mut self,
         peer: PeerId,
@@ -146,6 +166,12 @@ impl Core {
             Control::Goodbye => self.end_link(peer, &Error::PeerClosed { rank: peer.index() }),
         }
         Ok(())
+    }
+
+    /// Ends the link to a peer that has broken the protocol.
+    #[cold]
+    pub(super) fn expel(&mut self, peer: PeerId, violation: Violation) {
+        self.end_link(peer, &violation.by(peer));
     }
 
     #[cold]

@@ -194,7 +194,7 @@ impl Core {
     }
 
     /// Makes a call that needs room on the link, and books the result.
-    #[inline]
+    #[inline(always)]
     pub(super) fn attempt(
         &mut self,
         peer: PeerId,
@@ -211,7 +211,7 @@ impl Core {
         accepted
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn transmit(
         &mut self,
         peer: PeerId,

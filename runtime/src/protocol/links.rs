@@ -28,12 +28,12 @@ impl Links {
         self.peers.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, peer: PeerId) -> Option<&Link> {
         self.by_peer.get(peer.index())?.as_deref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, peer: PeerId) -> Option<&mut Link> {
         self.by_peer.get_mut(peer.index())?.as_deref_mut()
     }
@@ -56,14 +56,14 @@ const ENGAGED: &str = "the peer has been engaged";
 impl Index<usize> for Links {
     type Output = Link;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, peer: usize) -> &Link {
         self.by_peer[peer].as_deref().expect(ENGAGED)
     }
 }
 
 impl IndexMut<usize> for Links {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, peer: usize) -> &mut Link {
         self.by_peer[peer].as_deref_mut().expect(ENGAGED)
     }

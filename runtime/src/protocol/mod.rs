@@ -160,6 +160,7 @@ pub(crate) struct Core {
     /// A bit for each transport that has been given frames since its last `submit`.
     unsubmitted: u32,
     first_transport: usize,
+    streak: u8,
     full_links: usize,
     refused: bool,
 
@@ -246,6 +247,7 @@ impl Core {
             scheduled: VecDeque::new(),
             unsubmitted: 0,
             first_transport: 0,
+            streak: 0,
             full_links: 0,
             refused: false,
             has_had_trouble: false,

@@ -92,7 +92,7 @@ impl Core {
     }
 
     /// Makes one pass over the chores and the frames that wait, and starts what it has sent.
-    #[inline]
+    #[inline(always)]
     pub fn work(&mut self) {
         if self.has_work() {
             self.pass();
@@ -100,6 +100,7 @@ impl Core {
         self.submit();
     }
 
+    #[inline(never)]
     fn pass(&mut self) {
         for _ in 0..self.chores.len() {
             if !self.has_fuel() {

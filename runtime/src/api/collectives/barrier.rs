@@ -42,10 +42,12 @@ impl Communicator {
 impl Collective<'_> {
     #[inline]
     pub(in crate::api) async fn barrier(&self) -> Result<()> {
-        let Some(hosts) = self.hosts(Order::Any) else {
-            return self.disseminate(self.everyone()).await;
-        };
-        Box::pin(self.barrier_by_host(hosts.local(), hosts.leaders())).await
+        let team = self.everyone();
+        match self.hosts(Order::Any) {
+            Some(hosts) => Box::pin(self.barrier_by_host(hosts.local(), hosts.leaders())).await,
+            None if self.is_crowded(team) => Box::pin(self.funnel(team, None, &mut [])).await,
+            None => self.disseminate(team).await,
+        }
     }
 
     #[inline]

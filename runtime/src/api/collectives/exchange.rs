@@ -6,7 +6,7 @@ use telpher_datatype::Signature;
 
 use super::Collective;
 use super::memory::{Apart, Load, Span, Store};
-use crate::driver::{Driven, Operation};
+use crate::driver::{Driven, Operation, may_go_on};
 use crate::protocol::{
     Appetite, Core, Destination, Envelope, Key, Label, Parcel, Pattern, Role, Sink, Source,
     WaiterId,
@@ -31,14 +31,29 @@ impl Collective<'_> {
     }
 
     /// Sends all of `ours` while it fills `theirs`.
-    #[inline]
-    pub(in crate::api) fn swap(
+    #[inline(always)]
+    pub(in crate::api) async fn swap(
         &self,
         (to, ours): (usize, &[u8]),
         (from, theirs): (usize, &mut [u8]),
-    ) -> impl Future<Output = Result<()>> {
-        let (to, from) = ((to, (0..ours.len()).into()), (from, (0..theirs.len()).into()));
-        self.exchange(Apart(ours, theirs), Some(to), Some(from))
+    ) -> Result<()> {
+        let (pattern, signature) = (self.pattern(from), self.signature);
+        let mut reply = Reply { pattern, signature, into: theirs, has_come: false };
+        let mut has_left = false;
+        if may_go_on(ours.len()) {
+            self.world.shared.endpoint.ask(&mut reply, |_, core| {
+                self.enter(core);
+                has_left =
+                    self.check(core).is_ok() && core.try_send(&self.parcel(to, ours.len()), &ours);
+                has_left
+            });
+        }
+        if reply.has_come {
+            return Ok(());
+        }
+        let to = (!has_left).then(|| (to, (0..ours.len()).into()));
+        let from = Some((from, (0..theirs.len()).into()));
+        self.exchange(Apart(ours, theirs), to, from).await
     }
 
     #[inline]
@@ -108,6 +123,28 @@ impl Collective<'_> {
     fn wrong_elements(&self, rank: usize, theirs: Signature) -> crate::Error {
         let (name, ours) = (self.stamp.name(), self.signature);
         self.disagreement(rank, format!("has {theirs} in `{name}`, where this rank has {ours}"))
+    }
+}
+
+/// Takes the other rank's half of a swap, if it comes at once and is as it should be.
+struct Reply<'a> {
+    pattern: Pattern,
+    signature: Signature,
+    into: &'a mut [u8],
+    has_come: bool,
+}
+
+impl Sink for Reply<'_> {
+    #[inline(always)]
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
+        let is_taken = self.pattern.accepts(envelope)
+            && payload.len() == self.into.len()
+            && status.signature().agrees(self.signature);
+        if is_taken {
+            self.into.copy_from_slice(payload);
+            self.has_come = true;
+        }
+        is_taken
     }
 }
 

@@ -10,6 +10,7 @@ mod blocks;
 mod broadcast;
 mod combine;
 mod exchange;
+mod funnel;
 mod gather;
 mod memory;
 mod records;
@@ -21,7 +22,9 @@ mod team;
 mod tree;
 mod values;
 
-use futures::lock::{Mutex, MutexGuard};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+
 use telpher_datatype::Signature;
 
 pub(super) use self::blocks::{Blocks, digest};
@@ -35,20 +38,18 @@ use crate::{Error, Result};
 
 /// A communicator's collectives, of which one runs at a time.
 #[derive(Default)]
-pub(super) struct Collectives(Mutex<State>);
-
-#[derive(Default)]
-struct State {
-    started: u64,
+pub(super) struct Collectives {
+    /// Twice the number of those that have ended, and one more while another is running.
+    turns: AtomicU64,
     /// Why an earlier one did not finish. The ranks no longer agree on where they are.
-    broken: Option<Box<Error>>,
+    broken: OnceLock<Box<Error>>,
 }
 
 impl Collectives {
     /// A stamp of the next one, unless the other ranks have been told that there will be none.
     pub fn next(&mut self) -> Option<Stamp> {
-        let State { started, broken } = self.0.get_mut();
-        broken.is_none().then(|| Stamp::new(*started + 1, Kind::Barrier.into()))
+        let started = self.turns.get_mut().div_ceil(2);
+        self.broken.get().is_none().then(|| Stamp::new(started + 1, Kind::Barrier.into()))
     }
 }
 
@@ -59,22 +60,26 @@ pub(super) struct Collective<'a> {
     pub stamp: Stamp,
     /// Of the elements that it moves.
     signature: Signature,
-    state: MutexGuard<'a, State>,
+    state: &'a Collectives,
+    serial: u64,
     has_succeeded: bool,
 }
 
 impl<'a> Collective<'a> {
     #[inline]
     pub fn start(world: &'a Communicator, terms: impl Into<Terms>) -> Result<Self> {
-        let Some(mut state) = world.membership.collectives.0.try_lock() else {
+        let state = &world.membership.collectives;
+        let turns = state.turns.fetch_or(1, Ordering::Acquire);
+        if turns & 1 != 0 {
             return Err(Error::CollectiveBusy);
-        };
-        if let Some(error) = &state.broken {
+        }
+        if let Some(error) = state.broken.get() {
+            state.turns.store(turns, Ordering::Release);
             return Err(Error::clone(error));
         }
-        state.started += 1;
-        let stamp = Stamp::new(state.started, terms.into());
-        Ok(Self { world, stamp, signature: Signature::BYTES, state, has_succeeded: false })
+        let (serial, signature) = (turns / 2 + 1, Signature::BYTES);
+        let stamp = Stamp::new(serial, terms.into());
+        Ok(Self { world, stamp, signature, state, serial, has_succeeded: false })
     }
 
     /// Has the ranks check that they move the same elements.
@@ -86,7 +91,7 @@ impl<'a> Collective<'a> {
 
     /// Its number among the communicator's collectives.
     pub fn serial(&self) -> u64 {
-        self.state.started
+        self.serial
     }
 
     /// Ends it with its result.
@@ -101,7 +106,7 @@ impl<'a> Collective<'a> {
     pub fn note<R>(&mut self, result: &Result<R>) {
         match result {
             Ok(_) => self.has_succeeded = true,
-            Err(error) => self.state.broken = Some(Box::new(error.clone())),
+            Err(error) => _ = self.state.broken.set(Box::new(error.clone())),
         }
     }
 
@@ -130,7 +135,7 @@ impl<'a> Collective<'a> {
     fn give_up(&mut self) {
         let (world, stamp) = (self.world, self.stamp);
         let abandoned = || Box::new(Error::CollectiveAbandoned { rank: world.shared.me.index() });
-        let error = self.state.broken.get_or_insert_with(abandoned);
+        let error = self.state.broken.get_or_init(abandoned);
         world.shared.endpoint.tidy(|core| core.break_collectives(world.context, stamp, error));
     }
 }
@@ -141,5 +146,6 @@ impl Drop for Collective<'_> {
         if !self.has_succeeded {
             self.give_up();
         }
+        self.state.turns.store(2 * self.serial, Ordering::Release);
     }
 }

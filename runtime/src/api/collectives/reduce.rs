@@ -112,7 +112,7 @@ impl Collective<'_> {
     }
 
     /// In step `k`, each rank swaps its result so far with the one whose place differs in bit `k`. If the size
-    /// is no power of two, the first few pairs act as one.
+    /// is no power of two, the first few pairs act as one. Ranks that share cores use a funnel instead.
     #[inline]
     pub(super) async fn allreduce_by_doubling(
         &self,
@@ -120,6 +120,9 @@ impl Collective<'_> {
         how: &Combiner<'_>,
         values: &mut [u8],
     ) -> Result<()> {
+        if self.is_crowded(team) {
+            return Box::pin(self.funnel(team, Some(how), values)).await;
+        }
         let (steps, all) = (team.size.ilog2(), 0..values.len());
         let pairs = team.size - (1 << steps);
         let partner = (team.me < 2 * pairs).then(|| team.rank(team.me ^ 1));
