@@ -259,6 +259,13 @@ impl Communicator {
         self.shared.endpoint.forgo_deputy();
     }
 
+    /// Has collectives take it that every rank shares its core. All ranks must be told before their first.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn feign_crowding(&self) {
+        self.note_crowding();
+    }
+
     /// Ends this rank as a crash does, whatever its futures are doing.
     #[cfg(feature = "test-hooks")]
     #[doc(hidden)]

@@ -175,7 +175,7 @@ mod tests {
         assert_eq!(Card::decode(&card.encode()), Some(card));
 
         let (failure, round_trip) = (Some("refused".to_owned()), Duration::from_micros(7));
-        let report = Report { failure, unused_device: None, round_trip };
+        let report = Report { failure, unused_device: None, round_trip, is_crowded: true };
         let bytes = report.encode();
         assert_eq!(Report::decode(&bytes[..bytes.len() - 1]), None);
         assert_eq!(Report::decode(&bytes), Some(report));

@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
 use super::door::Line;
 
 /// The version of this conversation, and of the cards.
-pub(super) const VERSION: u16 = 2;
+pub(super) const VERSION: u16 = 3;
 
 /// A card holds a few addresses, or something for each of a few thousand ranks.
 const LONGEST_CARD: usize = 1 << 20;

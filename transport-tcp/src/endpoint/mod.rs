@@ -67,7 +67,7 @@ pub enum Event<'a> {
 pub struct Endpoint {
     links: Links,
     dials: BTreeMap<u32, Dial>,
-    /// The peers whose link, or whose attempt at one, has ended.
+    /// The peers whose link has ended, or whose attempt at one was called off.
     gone: BTreeSet<u32>,
     lobby: Lobby,
     outbox: Outbox,
@@ -198,16 +198,16 @@ impl Endpoint {
     /// Ends the link, or the attempt to make it, for good. No event follows.
     pub fn disconnect(&mut self, peer: u32) {
         self.submit();
+        self.gone.extend(self.dials.contains_key(&peer).then_some(peer));
         self.forget(peer);
         self.news.retain(|(about, event)| *about != peer || matches!(event, Event::Refused(_)));
     }
 
     fn forget(&mut self, peer: u32) {
         let link = self.links.0.get_mut(peer as usize).and_then(Option::take);
-        if self.dials.remove(&peer).is_some() || link.is_some() {
-            self.gone.insert(peer);
-        }
+        self.dials.remove(&peer);
         if let Some(link) = link {
+            self.gone.insert(peer);
             // Closing tells the peer nothing while a forked child has the socket too.
             let _ = shutdown(&link.socket, Shutdown::Write);
         }

@@ -66,9 +66,11 @@ impl Endpoint {
     }
 
     fn look_everywhere(&mut self) {
-        self.service();
-        // Those are meant for whoever sleeps on the descriptor.
-        if self.events.iter().any(|(source, _)| matches!(source, Source::Alarm | Source::Bell)) {
+        self.take_events();
+        // Those are meant for whoever sleeps on the descriptor. So is a caller, whose handshake may
+        // outlast this spin.
+        let is_sleepers = |(source, _): &(_, _)| matches!(source, Source::Alarm | Source::Bell);
+        if self.lobby.can_let_in() || self.events.iter().any(is_sleepers) {
             self.watch.ring();
         }
     }

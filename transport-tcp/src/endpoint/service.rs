@@ -11,6 +11,20 @@ impl Endpoint {
     ///
     /// Returns `true` if there may be more to do.
     pub fn service(&mut self) -> bool {
+        let has_more = self.take_events();
+        if self.lobby.can_let_in()
+            && let Err(cause) = self.lobby.let_in(&self.options, &mut self.watch)
+        {
+            self.complain(format!("cannot accept a connection: {cause}"));
+        }
+        if self.lobby.can_let_in() {
+            self.watch.ring();
+        }
+        has_more
+    }
+
+    /// As [`service`](Self::service), but lets no caller in.
+    pub(super) fn take_events(&mut self) -> bool {
         let mut events = std::mem::take(&mut self.events);
         self.watch.take(&mut events);
         let mut is_alarmed = false;
@@ -25,14 +39,6 @@ impl Endpoint {
         }
         if is_alarmed {
             self.on_alarm();
-        }
-        if self.lobby.can_let_in() {
-            if let Err(cause) = self.lobby.let_in(&self.options, &mut self.watch) {
-                self.complain(format!("cannot accept a connection: {cause}"));
-            }
-            if self.lobby.can_let_in() {
-                self.watch.ring();
-            }
         }
         self.events = events;
         self.events.len() >= BATCH

@@ -155,6 +155,17 @@ fn dialler_that_was_sent_away_for_being_busy_dials_again() {
 }
 
 #[test]
+fn peer_that_could_not_be_reached_can_still_call() {
+    let (nodes, (_held, closed)) = (&mut two(), closed_port());
+    nodes[0].endpoint.connect(1, &[closed]);
+    lost(nodes, 0);
+    let address = nodes[0].address();
+    nodes[1].endpoint.connect(0, &[address]);
+    assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected(1), Seen::Connected(0)]);
+    exchange(nodes);
+}
+
+#[test]
 fn pair_that_has_been_connected_cannot_be_again() {
     let nodes = &mut pair();
     let address = nodes[0].address();

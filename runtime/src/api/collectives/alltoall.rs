@@ -120,7 +120,7 @@ impl Collective<'_> {
         let (mut held, mut staying, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
         for distance in 1..team.size {
             let block = sent.get(team.after(distance));
-            RECORDS.write(&mut held, distance, data, block.clone());
+            RECORDS.write(&mut held, distance, (data, self.signature), block.clone());
             pause_after_copying(block.len().min(RECORDS.short)).await;
         }
         for step in team.doublings() {

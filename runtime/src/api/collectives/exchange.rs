@@ -120,7 +120,7 @@ impl Collective<'_> {
     }
 
     #[cold]
-    fn wrong_elements(&self, rank: usize, theirs: Signature) -> crate::Error {
+    pub(super) fn wrong_elements(&self, rank: usize, theirs: Signature) -> crate::Error {
         let (name, ours) = (self.stamp.name(), self.signature);
         self.disagreement(rank, format!("has {theirs} in `{name}`, where this rank has {ours}"))
     }
@@ -137,7 +137,8 @@ struct Reply<'a> {
 impl Sink for Reply<'_> {
     #[inline(always)]
     fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
-        let is_taken = self.pattern.accepts(envelope)
+        let is_taken = !self.has_come
+            && self.pattern.accepts(envelope)
             && payload.len() == self.into.len()
             && status.signature().agrees(self.signature);
         if is_taken {

@@ -192,7 +192,7 @@ impl Collective<'_> {
         let (None, Some(blocks)) = (tree.parent, blocks) else {
             let (data, parent) = (buffers.input(), tree.parent.unwrap_or(root));
             let block = 0..data.len();
-            RECORDS.write(&mut records, team.me, &data, block.clone());
+            RECORDS.write(&mut records, team.me, (&data, self.signature), block.clone());
             self.send(parent, &records[..], 0..records.len()).await?;
             if RECORDS.is_long(&block) {
                 self.send(root, &data, block).await?;
@@ -228,7 +228,7 @@ impl Collective<'_> {
             let data = buffers.input();
             for place in (0..team.size).filter(|&place| place != team.me) {
                 let block = blocks.get(team.rank(place));
-                RECORDS.write(&mut records, place, &data, block.clone());
+                RECORDS.write(&mut records, place, (&data, self.signature), block.clone());
                 pause_after_copying(block.len().min(RECORDS.short)).await;
             }
         }

@@ -1,20 +1,20 @@
 //! Short blocks that share a message on their way through other ranks.
 //!
-//! A *record* is a label, a block's length and, if it is short, its bytes. A long block follows directly,
+//! A *record* is a label, a block's length and element type and, if it is short, its bytes. A long block follows directly,
 //! from its source to its destination. Those two both know its length, so no other rank need know which way
 //! it takes, and one algorithm serves blocks that vary. The record also shows whether the two agree.
 
 use std::ops::Range;
 
 use bytes::{Buf, BufMut};
-use telpher_datatype::ViewMut;
+use telpher_datatype::{Signature, ViewMut};
 
 use super::Collective;
 use super::memory::{Apart, Load, Span};
 use crate::Result;
 use crate::driver::pause_after_copying;
 
-const HEADER: usize = 12;
+const HEADER: usize = 16;
 
 /// How the records of one collective are written.
 #[derive(Clone, Copy)]
@@ -26,6 +26,8 @@ pub(super) struct Format {
 pub(super) struct Record<'a> {
     pub label: usize,
     pub len: usize,
+    /// As its source has them. A rank that passes it on may have none of its own.
+    elements: Signature,
     /// `None` if the block is long.
     pub block: Option<&'a [u8]>,
     /// The whole record, as it is written.
@@ -37,8 +39,15 @@ impl Format {
         block.len() > self.short
     }
 
-    pub fn write(self, records: &mut Vec<u8>, label: usize, from: impl Load, block: Range<usize>) {
+    pub fn write(
+        self,
+        records: &mut Vec<u8>,
+        label: usize,
+        (from, elements): (impl Load, Signature),
+        block: Range<usize>,
+    ) {
         records.put_u32_le(label as u32);
+        records.put_u32_le(if block.is_empty() { Signature::BYTES } else { elements }.to_bits());
         records.put_u64_le(block.len() as u64);
         if !self.is_long(&block) {
             let start = records.len();
@@ -52,9 +61,16 @@ impl Format {
         std::iter::from_fn(move || {
             let whole = records;
             let label = records.try_get_u32_le().ok()? as usize;
+            let elements = Signature::from_bits(records.try_get_u32_le().ok()?);
             let len = usize::try_from(records.try_get_u64_le().ok()?).ok()?;
             let block = if len > self.short { None } else { Some(records.split_off(..len)?) };
-            Some(Record { label, len, block, bytes: &whole[..whole.len() - records.len()] })
+            Some(Record {
+                label,
+                len,
+                elements,
+                block,
+                bytes: &whole[..whole.len() - records.len()],
+            })
         })
     }
 }
@@ -94,6 +110,8 @@ impl Collective<'_> {
     ) -> Result<()> {
         if record.len != place.len() {
             return Err(self.wrong_length(rank, record.len, place.len()));
+        } else if !record.elements.agrees(self.signature) {
+            return Err(self.wrong_elements(rank, record.elements));
         }
         record.block.inspect(|block| into.unpack(place.start, block));
         pause_after_copying(record.bytes.len()).await;
