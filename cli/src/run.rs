@@ -21,6 +21,9 @@ pub struct Run {
     /// Pin each rank to a core, among those that this command may use
     #[arg(long)]
     bind: bool,
+    /// Leave the other ranks running when one fails
+    #[arg(long)]
+    keep_going: bool,
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -32,13 +35,12 @@ impl Run {
         if let Some(transport) = self.transport {
             launcher = launcher.env("TELPHER_TRANSPORT", transport.to_string());
         }
-        launcher.ranks(self.ranks).bind(self.bind).run().await.map(ExitCode::from).or_else(
-            |error| {
-                let status = shell_status(&error).ok_or_else(|| error.clone())?;
-                crate::complain(error);
-                Ok(status)
-            },
-        )
+        let launcher = launcher.ranks(self.ranks).bind(self.bind).keep_going(self.keep_going);
+        launcher.run().await.map(ExitCode::from).or_else(|error| {
+            let status = shell_status(&error).ok_or_else(|| error.clone())?;
+            crate::complain(error);
+            Ok(status)
+        })
     }
 }
 

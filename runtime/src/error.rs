@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use rustix::io::Errno;
@@ -17,6 +18,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// An error that tells of another rank gives its [world rank](crate::Peer::world_rank), whichever
 /// communicator it comes from. One that repeats an argument, or has a [`Status`], gives the rank there.
+/// On a connection, the peer's [number](crate::Peer::rank) stands for its rank.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -53,33 +55,37 @@ pub enum Error {
     },
 
     /// A peer has died, cannot be reached, or has broken the protocol.
-    #[error("rank {rank} is lost: {cause}")]
+    #[error("{} is lost: {cause}", name(*rank, *address))]
     #[non_exhaustive]
     PeerLost {
         /// The peer.
         rank: usize,
+        /// Where it is, if it is the other side of a connection.
+        address: Option<SocketAddr>,
         /// What was seen of it.
         cause: String,
     },
 
     /// A peer has closed, and everything that it sent for this operation has been received.
-    #[error("rank {rank} has closed")]
+    #[error("{} has closed", name(*rank, *address))]
     #[non_exhaustive]
     PeerClosed {
         /// The peer.
         rank: usize,
+        /// Where it is, if it is the other side of a connection that is still remembered.
+        address: Option<SocketAddr>,
     },
 
     /// A receive from any rank would wait for ever, since every other rank has closed or is lost.
     #[error("no message can come: every other rank has closed or is lost")]
     NoPeers,
 
-    /// This rank has closed.
-    #[error("this rank has closed")]
+    /// This rank, listener or connection has been closed on this side.
+    #[error("this side has closed")]
     Closed,
 
-    /// The tokio runtime on which this rank joined its job has shut down, which closed the rank.
-    #[error("this rank has closed: the tokio runtime that it was started on has shut down")]
+    /// The tokio runtime on which this rank, listener or connection was made has shut down, which closed it.
+    #[error("this side has closed: the tokio runtime that it was started on has shut down")]
     RuntimeShutDown,
 
     /// Buffered sends that had completed were never received, or a batch that was dropped unfinished
@@ -135,9 +141,49 @@ pub enum Error {
         size: usize,
     },
 
-    /// A request set was given a peer of another communicator.
-    #[error("the peer does not come from the communicator that made this request set")]
+    /// A request set was given a peer of another communicator, listener or client.
+    #[error("the peer does not come from the communicator or listener that made this request set")]
     ForeignPeer,
+
+    /// [`Peer::close`](crate::Peer::close) was called on a rank of a job.
+    #[error("a rank of a job cannot be closed by itself: close the communicator")]
+    NotAConnection,
+
+    /// A connection could not be made.
+    #[error("cannot connect to {address}: {cause}")]
+    #[non_exhaustive]
+    Connect {
+        /// The listener's.
+        address: SocketAddr,
+        /// Why not, and what to do about it.
+        cause: String,
+        /// The system's name for it, such as `ConnectionRefused` or `TimedOut`. A wrong key is
+        /// `PermissionDenied`, another protocol `InvalidData`, and a full listener `QuotaExceeded`.
+        kind: io::ErrorKind,
+    },
+
+    /// A region's handle is stale, forged or another peer's, or does not allow the access. Nothing
+    /// outside the region was touched, and the connection goes on.
+    #[error("cannot reach the region of peer {rank}: {cause}")]
+    #[non_exhaustive]
+    Region {
+        /// Its owner.
+        rank: usize,
+        /// Why not.
+        cause: &'static str,
+    },
+
+    /// A value could not be serialised, or a message does not hold one of the type that was asked for.
+    /// Such a message is consumed.
+    #[cfg(feature = "serde")]
+    #[error("cannot {}: {cause}", message.map_or("serialise the value".into(), |m| format!("deserialise {m}")))]
+    #[non_exhaustive]
+    Serde {
+        /// The message, if one was received.
+        message: Option<Status>,
+        /// What serde said.
+        cause: String,
+    },
 
     /// An access does not lie within a window. Nothing was sent.
     #[error(
@@ -282,6 +328,30 @@ impl Error {
     pub(crate) fn system(action: impl Into<String>, cause: impl Into<io::Error>) -> Self {
         Self::System { action: action.into(), cause: Arc::new(cause.into()) }
     }
+
+    pub(crate) fn undelivered((count, cause): (usize, Self)) -> Self {
+        Self::Undelivered { count, cause: Box::new(cause) }
+    }
+}
+
+/// For code that speaks I/O. The error is kept inside, under the nearest kind.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::PeerLost { .. } => io::ErrorKind::ConnectionReset,
+            Error::PeerClosed { .. } => io::ErrorKind::BrokenPipe,
+            Error::Closed | Error::RuntimeShutDown => io::ErrorKind::NotConnected,
+            Error::Connect { kind, .. } => *kind,
+            Error::System { cause, .. } | Error::Packer { cause } => cause.kind(),
+            _ => io::ErrorKind::Other,
+        };
+        Self::new(kind, error)
+    }
+}
+
+/// What a message calls a peer.
+pub(crate) fn name(rank: usize, address: Option<SocketAddr>) -> String {
+    address.map_or_else(|| format!("rank {rank}"), |address| format!("peer {rank} at {address}"))
 }
 
 fn remedy(cause: &io::Error) -> &'static str {

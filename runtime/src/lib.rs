@@ -17,12 +17,16 @@
 //! | To | Use |
 //! | --- | --- |
 //! | start or join a job | [`launch()`], [`init`], [`in_process`], and [`Config`] for settings |
+//! | serve peers that come and go | [`listen`], [`connect`], [`Listener`] |
 //! | send and receive | [`Peer`], or [`Communicator`] to receive from any rank |
 //! | run many sends and receives at once | [`Requests`] |
 //! | broadcast, gather, reduce, or work in groups of ranks | [`Communicator`], [`Grid`] |
 //! | swap ghost cells while computing | [`HaloPlan`] |
 //! | send columns, faces or structs | [`datatype`] |
 //! | write, read and update other ranks' memory | [`Window`], [`Target`], [`Counters`] |
+//! | let one peer reach a buffer | [`Region`] |
+//! | use `Stream`, `Sink`, `AsyncRead` and `AsyncWrite` | [`Messages`], [`MessageSink`], [`ByteStream`] |
+//! | find out why it hangs | [`Communicator::hang_report`], [`Peer::stats`] |
 //! | send many small accesses together | [`Batch`], [`SharedBatch`] |
 //!
 //! Every future can be dropped or forgotten soundly, and its "Cancel safety" section says what that
@@ -31,6 +35,7 @@
 //!
 //! # Features
 //! - `rdma`: the RDMA transport. Building it needs libibverbs, librdmacm and libclang.
+//! - `serde`: sending and receiving serde values.
 //! - `ndarray`, `half`, `num-complex`: those crates' types, as in [`datatype`].
 
 mod api;
@@ -43,6 +48,7 @@ mod memory;
 mod network;
 mod protocol;
 mod route;
+mod stats;
 mod status;
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]
@@ -51,17 +57,20 @@ mod transport;
 mod warning;
 
 pub use api::{
-    Any, Batch, Claim, Combine, Communicator, Completion, Counters, Fetched, Grid, Halo, HaloPlan,
-    InPlace, Peer, Place, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket, Values,
-    ValuesMut, Window, WindowGuard,
+    Any, Batch, ByteStream, Claim, Combine, Communicator, Completion, Counters, Fetched, Grid,
+    Halo, HaloPlan, InPlace, Listener, MessageSink, Messages, Peer, Place, Region, RegionHandle,
+    RemoteRegion, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket, Values, ValuesMut,
+    Window, WindowGuard,
 };
 pub use bootstrap::in_process::in_process;
 pub use bootstrap::join::{init, launch};
+pub use bootstrap::service::{connect, listen};
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
 pub use launch::Launcher;
-pub use memory::{Buffer, OwnedBuffer};
+pub use memory::{Buffer, OwnedBuffer, OwnedBufferMut};
 pub use route::Route;
+pub use stats::PeerStats;
 pub use status::Status;
 #[doc(inline)]
 pub use telpher_datatype as datatype;

@@ -21,7 +21,8 @@ impl Status {
         Self { source: source as u32, signature, tag, len }
     }
 
-    /// The rank that sent it, in the communicator that it was sent on.
+    /// The rank that sent it, in the communicator that it was sent on, or its connection's
+    /// [number](crate::Peer::rank).
     #[inline]
     pub fn source(&self) -> usize {
         self.source as usize

@@ -4,6 +4,7 @@
 
 use std::fmt::Arguments;
 use std::io::Write;
+use std::time::{Duration, Instant};
 
 use tracing::subscriber::NoSubscriber;
 
@@ -23,4 +24,43 @@ pub(crate) fn warn(message: Arguments<'_>) {
 /// The warning about an RDMA device that could have carried traffic between machines, and does not.
 pub(crate) fn unused_device(why: &str) -> String {
     format!("an RDMA device goes unused: {why} (set TELPHER_TRANSPORT=tcp if that is intended)")
+}
+
+/// Lets through one warning a minute, so that a stranger cannot fill the log.
+#[derive(Default)]
+pub(crate) struct Throttle {
+    last: Option<Instant>,
+    unreported: u64,
+}
+
+impl Throttle {
+    const INTERVAL: Duration = Duration::from_secs(60);
+
+    /// The warning to give, if it is time for one.
+    pub fn admit(&mut self, warning: String, now: Instant) -> Option<String> {
+        if self.last.is_some_and(|last| now - last < Self::INTERVAL) {
+            self.unreported += 1;
+            return None;
+        }
+        self.last = Some(now);
+        Some(match std::mem::take(&mut self.unreported) {
+            0 => warning,
+            more => format!("{warning} (and {more} more since the last such warning)"),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn refusals_make_one_warning_a_minute_which_counts_the_rest() {
+        let (mut throttle, start) = (Throttle::default(), Instant::now());
+        let admit = |second| throttle.admit("refused".into(), start + Duration::from_secs(second));
+        assert_eq!(
+            (0..100).filter_map(admit).collect::<Vec<_>>(),
+            ["refused", "refused (and 59 more since the last such warning)"]
+        );
+    }
 }

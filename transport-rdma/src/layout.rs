@@ -58,6 +58,12 @@ pub(crate) fn budget(peers: usize, limit: usize) -> usize {
     (limit / 16).min(64 << 20).max(comfortable.min(limit / 2))
 }
 
+/// How many peers that come and go a locked-memory `limit` allows at once. Each takes about 64 KiB with
+/// slots that are still worth having, and all together get half of the limit.
+pub(crate) fn connections(limit: usize) -> usize {
+    (limit / (128 << 10)).clamp(2, 1024) - 1
+}
+
 impl Layout {
     /// The best layout within `budget`, or else the smallest. `None` if the device can hold neither.
     pub fn plan(peers: usize, budget: usize, depth: Option<usize>, device: Limits) -> Option<Self> {

@@ -101,6 +101,8 @@ pub(crate) enum Refusal {
     Duplicate,
     #[error("both sides asked at once, and the other's request is the one to answer")]
     Crossed,
+    #[error("the peer has as many RDMA links as its locked-memory limit allows (`ulimit -l`)")]
+    Full,
 }
 
 impl Hello {
@@ -113,7 +115,12 @@ impl Hello {
     }
 
     /// Reads a peer's hello, which may be padded, and checks it against this side's.
-    pub fn answer(&self, whole: &[u8], key: Key, challenge: Challenge) -> Result<Self, Refusal> {
+    pub fn answer(
+        &self,
+        whole: &[u8],
+        key_of: impl FnOnce(u32) -> Key,
+        challenge: Challenge,
+    ) -> Result<Self, Refusal> {
         fn take<const N: usize>(bytes: &mut &[u8]) -> Result<[u8; N], Refusal> {
             let (first, rest) = bytes.split_first_chunk().ok_or(Refusal::Malformed)?;
             *bytes = rest;
@@ -128,7 +135,7 @@ impl Hello {
         let (from, to, slot_bytes, window) = (word()?, word()?, word()?, word()?);
         let [mtu, read_depth] = take(bytes)?;
         let said = &whole[..whole.len() - bytes.len()];
-        require(key.verifies(&challenge.with(said), &take(bytes)?), Refusal::Key)?;
+        require(key_of(from).verifies(&challenge.with(said), &take(bytes)?), Refusal::Key)?;
         require(to == self.from && from != to, Refusal::Rank)?;
         let workable =
             slot_bytes as usize >= PREFIX + 64 && window != 0 && mtu != 0 && read_depth != 0;
@@ -143,8 +150,15 @@ impl Hello {
 }
 
 impl Refusal {
-    const ALL: [Self; 6] =
-        [Self::Malformed, Self::Version, Self::Key, Self::Rank, Self::Duplicate, Self::Crossed];
+    const ALL: [Self; 7] = [
+        Self::Malformed,
+        Self::Version,
+        Self::Key,
+        Self::Rank,
+        Self::Duplicate,
+        Self::Crossed,
+        Self::Full,
+    ];
 
     pub fn encode(self) -> Vec<u8> {
         [&MAGIC[..], &[self as u8]].concat()
@@ -179,7 +193,7 @@ mod tests {
     }
 
     fn answer(bytes: &[u8]) -> Result<Hello, Refusal> {
-        OURS.answer(bytes, KEY.into(), CHALLENGE)
+        OURS.answer(bytes, |_| KEY.into(), CHALLENGE)
     }
 
     #[test]

@@ -41,6 +41,11 @@ impl Arena {
         Self::default()
     }
 
+    /// Makes an arena that no peer is ever given. Its blocks are private memory.
+    pub fn private() -> Self {
+        Self(Arc::new(Shared { file: None.into(), ..Shared::default() }))
+    }
+
     /// Allocates `len` zeros, starting on a page of their own. Pages take memory once touched.
     ///
     /// # Errors

@@ -79,6 +79,11 @@ impl Endpoint {
         }
     }
 
+    /// Has `peer` present `key` in place of the endpoint's, until it is [disconnected](Self::disconnect).
+    pub fn invite(&mut self, peer: u32, key: [u8; 16]) {
+        self.lobby.host.invitations.insert(peer, key);
+    }
+
     /// Readable when a peer is calling, and for nothing else. [`service`](Self::service) answers.
     pub fn listener(&self) -> BorrowedFd<'_> {
         self.lobby.listener()
@@ -91,6 +96,7 @@ impl Endpoint {
 
     /// Ends the link or the attempt, with no further event. The peer still gets what was sent.
     pub fn disconnect(&mut self, peer: u32) {
+        self.lobby.host.invitations.remove(&peer);
         self.lobby.disconnect(peer);
         self.links.remove(peer);
     }

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
@@ -72,6 +73,8 @@ pub(crate) struct Host {
     cookie: Box<u64>,
     board: Memfd,
     pub arena: Arena,
+    /// The peers that have a key of their own.
+    pub invitations: BTreeMap<u32, [u8; 16]>,
 }
 
 impl fmt::Debug for Host {
@@ -87,7 +90,18 @@ impl Host {
         let board = Memfd::create("telpher-board", Board::BYTES as u64)?;
         let cookie = Box::new(u64::from_ne_bytes(random()?));
         arena.share();
-        Ok(Self { options, geometry, cookie, board, arena: arena.clone() })
+        Ok(Self {
+            options,
+            geometry,
+            cookie,
+            board,
+            arena: arena.clone(),
+            invitations: BTreeMap::new(),
+        })
+    }
+
+    fn key_of(&self, peer: u32) -> [u8; 16] {
+        self.invitations.get(&peer).copied().unwrap_or(self.options.key)
     }
 
     pub fn options(&self) -> &Options {
@@ -121,11 +135,11 @@ impl Host {
     pub fn hear(&self, socket: &Socket) -> Option<Result<Heard, String>> {
         let mut bytes = [0; greeting::LONGEST];
         let message = socket.receive(&mut bytes)?;
-        let Options { me, peers, key, version, .. } = self.options;
+        let Options { me, peers, version, .. } = self.options;
         Some(Greeting::decode(&bytes[..message.len], version).and_then(|greeting| {
             let Greeting { from, to, .. } = greeting;
             // One comparison of whole numbers, whose time does not tell where they differ.
-            if u128::from_ne_bytes(greeting.key) != u128::from_ne_bytes(key) {
+            if u128::from_ne_bytes(greeting.key) != u128::from_ne_bytes(self.key_of(from)) {
                 Err("the key is another job's".to_owned())
             } else if to != me || from == me || from >= peers {
                 Err(format!("rank {from} has asked for rank {to} and reached rank {me} of {peers}"))
@@ -178,8 +192,8 @@ impl Host {
     }
 
     fn say(&self, socket: &Socket, to: u32, rings: Option<&Memfd>) -> Result<(), Setback> {
-        let Options { me: from, key, version, first_frame: first, .. } = self.options;
-        let geometry = self.geometry;
+        let Options { me: from, version, first_frame: first, .. } = self.options;
+        let (geometry, key) = (self.geometry, self.key_of(to));
         let cookie = [&raw const *self.cookie as u64, *self.cookie];
         let bytes = Greeting { key, from, to, geometry, first, cookie }.encode(version);
         let files = [Some(&self.board), rings, self.arena.share()];

@@ -24,7 +24,7 @@ pub(crate) const LEAST_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Lobby {
     listeners: Vec<OwnedFd>,
-    /// Stands for the listeners, if there are several.
+    /// Stands for the listeners, unless there is just one.
     any_listener: Option<OwnedFd>,
     pub addresses: Vec<SocketAddr>,
     callers: Slab<Caller>,
@@ -41,7 +41,7 @@ pub(crate) struct Caller {
 }
 
 impl Lobby {
-    /// Listens at each address that allows it. It is an error if none does.
+    /// Listens at each address that allows it. It is an error if all refuse.
     pub fn open(options: &Options, watch: &Watch) -> io::Result<Self> {
         let (mut listeners, mut addresses, mut causes) = (vec![], vec![], vec![]);
         for &ip in &options.addresses {
@@ -54,11 +54,10 @@ impl Lobby {
                 Err(cause) => causes.push(format!("at {ip}: {}", Broken::from(cause))),
             }
         }
-        if listeners.is_empty() {
-            let causes = if causes.is_empty() { "nowhere".into() } else { causes.join("; ") };
-            return Err(io::Error::other(format!("cannot listen {causes}")));
+        if listeners.is_empty() && !causes.is_empty() {
+            return Err(io::Error::other(format!("cannot listen {}", causes.join("; "))));
         }
-        let any_listener = (listeners.len() > 1).then(|| any_of(&listeners)).transpose()?;
+        let any_listener = (listeners.len() != 1).then(|| any_of(&listeners)).transpose()?;
         Ok(Self {
             listeners,
             any_listener,
@@ -131,6 +130,6 @@ impl Lobby {
 
 impl AsFd for Lobby {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.any_listener.as_ref().unwrap_or(&self.listeners[0]).as_fd()
+        self.any_listener.as_ref().unwrap_or_else(|| &self.listeners[0]).as_fd()
     }
 }

@@ -47,7 +47,7 @@ pub(crate) fn dial(address: SocketAddr, options: &Options) -> Result<OwnedFd> {
 /// Keepalive ends a silent link that has nothing to send, and the endpoint one that has.
 ///
 /// `TCP_USER_TIMEOUT` would do the latter, but it also ends a link whose peer is only not reading.
-fn tune(socket: &OwnedFd, options: &Options) -> Result<()> {
+pub(crate) fn tune(socket: &OwnedFd, options: &Options) -> Result<()> {
     sockopt::set_tcp_nodelay(socket, true)?;
     let seconds = options.link_timeout.as_secs();
     let (idle, interval) = ((seconds / 2).max(1), (seconds / 10).max(1));

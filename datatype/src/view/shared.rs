@@ -47,6 +47,19 @@ impl SharedBytes<'_> {
         Ok(())
     }
 
+    /// As [`pack`](Self::pack), from bytes that nobody changes.
+    pub fn pack_from(
+        bytes: &[u8],
+        layout: &Datatype,
+        origin: usize,
+        offset: usize,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        // Packing only reads.
+        let bytes = SharedBytes { bytes: ptr::from_ref(bytes).cast_mut(), memory: PhantomData };
+        bytes.pack(layout, origin, offset, out)
+    }
+
     /// Stores `bytes` in what `layout` selects, from the packed offset `offset` on.
     pub fn unpack(
         self,
@@ -94,6 +107,13 @@ impl SharedBytes<'_> {
         // SAFETY: the selection is within the bytes. The view only unpacks or reduces, which for bytes makes no reference
         // to them, so they need not be its alone.
         Ok(unsafe { ViewMut::new::<u8>(selection, clearance) })
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for SharedBytes<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        // SAFETY: the reference is given up for the lifetime.
+        unsafe { Self::new(bytes) }
     }
 }
 

@@ -163,6 +163,8 @@ as_slice! {
     [] &'a str => [u8],
     [] &'a mut str => [u8],
     [] &'a String => [u8],
+    [] &'a bytes::Bytes => [u8],
+    [] &'a bytes::BytesMut => [u8],
 }
 
 impl<'a> From<&View<'a>> for View<'a> {

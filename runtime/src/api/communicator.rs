@@ -1,22 +1,23 @@
 //! A rank's handle on its job.
 
 use std::fmt;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
-use telpher_datatype::{Plain, ViewMut};
+use telpher_datatype::Plain;
 use telpher_shm::Arena;
 
-use super::inbox::Inbox;
+use super::Peer;
+use super::any_source::receives_from_any_peer;
+use super::connection::Tie;
 use super::membership::Membership;
-use super::shared::{Shared, Spares};
-use super::{Claim, Peer, Requests, TagPattern};
+use super::shared::Shared;
 use crate::config::Settings;
-use crate::driver::{Endpoint, Pace};
+use crate::driver::Pace;
 use crate::memory::{Pool, Rights};
-use crate::protocol::{Context, Core, Member, Pattern};
+use crate::protocol::{Context, Core, Member};
 use crate::transport::Transport;
 use crate::transport::directory::Directory;
-use crate::{Buffer, Error, OwnedBuffer, Result, Status};
+use crate::{Buffer, Error, Result};
 
 /// The ranks of a job, or some of them, as one of them sees them.
 ///
@@ -36,6 +37,21 @@ use crate::{Buffer, Error, OwnedBuffer, Result, Status};
 ///
 /// All but the first row are *collectives*: every rank of the communicator calls them, in the same order, one
 /// at a time.
+///
+/// # Receiving from any rank
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// let ranks = telpher::in_process(3)?;
+/// ranks[2].peer(0)?.send(5, &[1u8]).await?;
+///
+/// let status = ranks[0].recv(5, &mut [0u8]).await?;
+/// assert_eq!(status.source(), 2);
+/// # Ok(()) }
+/// ```
+///
+/// When a rank dies, the receives and probes from any rank that are waiting fail with [`Error::PeerLost`], or
+/// if there are none, the next one that would wait. Later ones wait for the other ranks, until
+/// [`Error::NoPeers`].
 #[derive(Clone)]
 pub struct Communicator {
     pub(super) shared: Arc<Shared>,
@@ -59,22 +75,12 @@ impl Communicator {
         let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
         let core = Core::new(transports, directory, settings);
         let world = core.world();
-        let shared = Shared {
-            endpoint: Endpoint::start(core, pace)?,
-            runtime: tokio::runtime::Handle::current(),
-            me,
-            pool: Arc::new(Pool::new(arena, registrars)),
-            recv_vec_limit: settings.recv_vec_limit,
-            is_crowded: OnceLock::new(),
-            spare_ledgers: Spares::default(),
-            spare_stages: Spares::default(),
-            spare_scratch: Spares::default(),
-        };
+        let shared = Shared::start(core, Pool::new(arena, registrars), settings, pace)?;
         // The ring links every pair of a smaller job.
         if ranks > 3 {
             shared.endpoint.appoint_deputy()?;
         }
-        Ok(Self::new(Arc::new(shared), world, me.index(), hosts))
+        Ok(Self::new(shared, world, me.index(), hosts))
     }
 
     /// Changes how long the rank spins before it sleeps.
@@ -106,100 +112,17 @@ impl Communicator {
     pub fn peer(&self, rank: usize) -> Result<Peer> {
         let Member { peer: id, context: theirs } = self.member(rank)?;
         let Self { shared, context, membership } = self.clone();
-        Ok(Peer { shared, context, theirs, id, rank: rank as u32, membership })
+        Ok(Peer {
+            shared,
+            context,
+            theirs,
+            id,
+            rank: rank as u32,
+            tie: Tie::Member { of: membership },
+        })
     }
 
-    /// As [`Peer::recv`], from any rank.
-    ///
-    /// ```
-    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
-    /// let ranks = telpher::in_process(3)?;
-    /// ranks[2].peer(0)?.send(5, &[1u8]).await?;
-    ///
-    /// let status = ranks[0].recv(5, &mut [0u8]).await?;
-    /// assert_eq!(status.source(), 2);
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// As [`Peer::recv`]. When a rank dies, the receives from any rank that are waiting fail with
-    /// [`Error::PeerLost`], or if there are none, the next one that would wait. Later ones wait for
-    /// the other ranks, until [`Error::NoPeers`].
-    ///
-    /// # Cancel safety
-    /// Dropping the future loses no message.
-    #[inline]
-    pub fn recv<'a>(
-        &'a self,
-        tag: impl TagPattern,
-        into: impl Into<ViewMut<'a>>,
-    ) -> impl Future<Output = Result<Status>> + Send {
-        self.inbox(tag).recv(into.into())
-    }
-
-    /// As [`Peer::recv_vec`], from any rank.
-    ///
-    /// # Errors
-    /// As [`Peer::recv_vec`] and [`recv`](Self::recv).
-    ///
-    /// # Cancel safety
-    /// Dropping the future loses no message.
-    pub fn recv_vec<T: Plain>(
-        &self,
-        tag: impl TagPattern,
-    ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
-        self.inbox(tag).recv_vec()
-    }
-
-    /// As [`Peer::recv_owned`], from any rank.
-    ///
-    /// # Errors
-    /// As [`recv`](Self::recv).
-    ///
-    /// # Cancel safety
-    /// Dropping the future loses no message.
-    pub fn recv_owned<B: OwnedBuffer>(
-        &self,
-        tag: impl TagPattern,
-        buffer: B,
-    ) -> impl Future<Output = (Result<Status>, B)> + Send {
-        self.inbox(tag).recv_owned(buffer)
-    }
-
-    /// As [`Peer::probe`], from any rank.
-    ///
-    /// # Errors
-    /// As [`recv`](Self::recv) when ranks have gone.
-    ///
-    /// # Cancel safety
-    /// It takes no message.
-    pub fn probe(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
-        self.inbox(tag).probe(false)
-    }
-
-    /// As [`Peer::try_probe`], from any rank.
-    ///
-    /// # Errors
-    /// As [`recv`](Self::recv) when ranks have gone.
-    pub fn try_probe(&self, tag: impl TagPattern) -> Result<Option<Status>> {
-        self.inbox(tag).try_probe()
-    }
-
-    /// As [`Peer::claim`], from any rank.
-    ///
-    /// # Errors
-    /// As [`recv`](Self::recv) when ranks have gone.
-    ///
-    /// # Cancel safety
-    /// Dropping the future, or the claim, loses no message.
-    pub fn claim(&self, tag: impl TagPattern) -> impl Future<Output = Result<Claim>> + Send {
-        self.inbox(tag).claim()
-    }
-
-    /// An empty set of sends and receives that run together. See [`Requests`].
-    pub fn requests(&self) -> Requests<'_> {
-        Requests::new(self)
-    }
+    receives_from_any_peer!();
 
     /// A [`Buffer`] of `len` zeroed values.
     ///
@@ -285,16 +208,6 @@ impl Communicator {
 
     pub(super) fn world_rank_of(&self, rank: usize) -> usize {
         self.membership.group.member(rank).peer.index()
-    }
-
-    #[inline]
-    pub(super) fn pattern(&self, tag: impl TagPattern) -> Pattern {
-        Pattern { context: self.context, source: None, tag: tag.tag() }
-    }
-
-    #[inline]
-    fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
-        Inbox { shared: &self.shared, pattern: self.pattern(tag) }
     }
 }
 

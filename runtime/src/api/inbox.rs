@@ -10,7 +10,7 @@ use super::shared::Shared;
 use crate::driver::Driven;
 use crate::memory::Owned;
 use crate::protocol::{Key, Pattern};
-use crate::{OwnedBuffer, Result, Status};
+use crate::{OwnedBufferMut, Result, Status};
 
 #[derive(Clone, Copy)]
 pub(super) struct Inbox<'a> {
@@ -29,7 +29,7 @@ impl<'a> Inbox<'a> {
         collect(Driven::new(&self.shared.endpoint, receive)).await
     }
 
-    pub async fn recv_owned<B: OwnedBuffer>(self, buffer: B) -> (Result<Status>, B) {
+    pub async fn recv_owned<B: OwnedBufferMut>(self, buffer: B) -> (Result<Status>, B) {
         let buffer = Some(Owned::new(buffer));
         let receive = ReceiveOwned { pattern: self.pattern, buffer, key: Key::UNSET };
         let (result, buffer) = Driven::new(&self.shared.endpoint, receive).await;

@@ -1,11 +1,15 @@
 //! The handles that users hold, and their futures.
 
+mod any_source;
+mod byte_stream;
 mod claim;
 mod collectives;
 mod communicator;
+mod connection;
 mod grid;
 mod halo;
 mod inbox;
+mod listener;
 mod membership;
 mod packed;
 mod peer;
@@ -15,17 +19,25 @@ mod route;
 mod sending;
 mod shared;
 mod split;
+mod streams;
 mod tag;
+#[cfg(feature = "serde")]
+mod values;
 mod window;
 
+pub use byte_stream::ByteStream;
 pub use claim::Claim;
 pub use collectives::{Combine, InPlace, Values, ValuesMut};
 pub use communicator::Communicator;
+pub(crate) use connection::Hold;
 pub use grid::{Grid, Stencil};
 pub use halo::{Halo, HaloPlan};
+pub use listener::Listener;
 pub use peer::Peer;
 pub use requests::{Completion, Requests};
+pub use streams::{MessageSink, Messages};
 pub use tag::{Any, TagPattern};
 pub use window::{
-    Batch, Counters, Fetched, Place, SharedBatch, Target, Ticket, Window, WindowGuard,
+    Batch, Counters, Fetched, Place, Region, RegionHandle, RemoteRegion, SharedBatch, Target,
+    Ticket, Window, WindowGuard,
 };

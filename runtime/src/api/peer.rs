@@ -5,25 +5,36 @@ use std::sync::Arc;
 
 use telpher_datatype::{Pack, Plain, Signature, View, ViewMut};
 
+use super::connection::Tie;
 use super::inbox::Inbox;
-use super::membership::Membership;
 use super::receiving::Receive;
 use super::sending::{self, SendOwned, SendReceive};
 use super::shared::Shared;
-use super::{Claim, TagPattern, packed};
+use super::{Claim, Requests, TagPattern, packed};
 use crate::driver::Driven;
 use crate::memory::Owned;
 use crate::protocol::{Context, Key, Label, Parcel, Pattern};
 use crate::transport::PeerId;
 #[cfg(doc)]
 use crate::{Buffer, Communicator, Config, Error};
-use crate::{OwnedBuffer, Result, Status};
+use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
 
-/// One rank of a [`Communicator`], to send to and receive from.
+/// One rank of a [`Communicator`], or the other side of a [connection](crate::connect), to send to and
+/// receive from.
 ///
 /// Data is a slice, array or `Vec` of plain values, or a [view](crate::datatype::Datatype::view)
 /// that picks values out of one. Sends to a peer, and receives, match in the order in which their
 /// futures were first polled.
+///
+/// | To | Use |
+/// | --- | --- |
+/// | send and receive | [`send`](Self::send), [`recv`](Self::recv), [`recv_vec`](Self::recv_vec), [`sendrecv`](Self::sendrecv), [`requests`](Self::requests) |
+/// | hand over a buffer | [`send_owned`](Self::send_owned), [`recv_owned`](Self::recv_owned) |
+/// | look first | [`probe`](Self::probe), [`claim`](Self::claim) |
+/// | use streams | [`messages`](Self::messages), [`sink`](Self::sink), [`byte_stream`](Self::byte_stream) |
+/// | put and get | [`expose`](Self::expose), [`expose_mut`](Self::expose_mut), [`region`](Self::region) |
+/// | end a connection | [`close`](Self::close), [`closed`](Self::closed) |
+/// | see what goes on | [`route`](Self::route), [`stats`](Self::stats), [`hang_report`](Self::hang_report) |
 ///
 /// The examples here show both ends at once: `a` is rank 0's handle on rank 1, and `b` is rank 1's
 /// on rank 0.
@@ -35,18 +46,22 @@ pub struct Peer {
     pub(super) theirs: Context,
     pub(super) id: PeerId,
     pub(super) rank: u32,
-    pub(super) membership: Arc<Membership>,
+    pub(super) tie: Tie,
 }
 
 impl Peer {
-    /// Its rank in the communicator that it came from.
+    /// Its rank in the communicator that it came from, which is the [source](Status::source) of its
+    /// messages.
+    ///
+    /// A connection has a number in its place. A listener counts its clients from 1, and uses no number
+    /// again before 2³² more have come. To a client, its listener is 0.
     pub fn rank(&self) -> usize {
         self.rank as usize
     }
 
     /// Its rank in the whole job, by which errors name it.
     pub fn world_rank(&self) -> usize {
-        self.id.index()
+        if matches!(self.tie, Tie::Member { .. }) { self.id.index() } else { self.rank() }
     }
 
     /// Whether this rank can read the peer's ordinary memory, and so fetch an owned `Vec` or a
@@ -79,7 +94,7 @@ impl Peer {
     ///
     /// # Errors
     /// [`Error::PeerLost`] or [`Error::PeerClosed`] if the peer has gone, and [`Error::Closed`] if
-    /// this rank has closed. That holds for every operation.
+    /// this side has closed. That holds for every operation.
     ///
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
@@ -147,7 +162,7 @@ impl Peer {
         sending::send_buffered(&self.shared.endpoint, self.sending(tag, data.into()))
     }
 
-    /// Sends a `Vec` or a [`Buffer`], and gives it back with the result.
+    /// Sends a `Vec`, a [`Buffer`] or [`Bytes`](bytes::Bytes), and gives it back with the result.
     ///
     /// After its first poll the transfer goes on without being polled, and the receiver may read the
     /// buffer directly.
@@ -258,7 +273,7 @@ impl Peer {
     ///
     /// # Cancel safety
     /// Dropping the future loses no message. The buffer is freed once no device is writing to it.
-    pub fn recv_owned<B: OwnedBuffer>(
+    pub fn recv_owned<B: OwnedBufferMut>(
         &self,
         tag: impl TagPattern,
         buffer: B,
@@ -355,8 +370,15 @@ impl Peer {
         self.inbox(tag).claim()
     }
 
+    /// An empty set of sends and receives that run together, with this peer and the others of its
+    /// communicator or listener. See [`Requests`].
+    pub fn requests(&self) -> Requests<'_> {
+        let rank = if let Tie::Member { of } = &self.tie { of.rank } else { 0 };
+        Requests::new(&self.shared, self.context, rank)
+    }
+
     #[inline]
-    fn parcel(&self, tag: u64, signature: Signature, len: usize) -> Parcel {
+    pub(super) fn parcel(&self, tag: u64, signature: Signature, len: usize) -> Parcel {
         let label = Label { context: self.theirs, tag, signature };
         Parcel { peer: self.id, label, len, synchronous: false, replayable: true }
     }
@@ -372,7 +394,7 @@ impl Peer {
     }
 
     #[inline]
-    fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
+    pub(super) fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
         Inbox { shared: &self.shared, pattern: self.pattern(tag) }
     }
 }
@@ -380,6 +402,8 @@ impl Peer {
 impl fmt::Debug for Peer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut peer = f.debug_struct("Peer");
-        peer.field("rank", &self.rank()).field("transport", &self.transport()).finish()
+        peer.field("rank", &self.rank());
+        self.address().map(|address| peer.field("address", &address));
+        peer.field("transport", &self.transport()).finish()
     }
 }

@@ -9,14 +9,18 @@ use futures::Stream;
 use slab::Slab;
 use telpher_datatype::{View, ViewMut};
 
-use super::membership::Membership;
 use super::shared::Shared;
-use super::{Communicator, Peer, TagPattern};
+use super::{Peer, TagPattern};
+#[cfg(doc)]
+use crate::Communicator;
 use crate::driver::{Driven, Operation};
-use crate::protocol::{Appetite, Core, Destination, Key, Owner, Pattern, Role, Sink, WaiterId};
+use crate::protocol::{
+    self, Appetite, Core, Destination, Key, Owner, Pattern, Role, Sink, WaiterId,
+};
 use crate::{Error, Result, Status};
 
-/// Sends and receives that are posted as they are added, from [`Communicator::requests`].
+/// Sends and receives that are posted as they are added, from [`Communicator::requests`],
+/// [`Listener::requests`](crate::Listener::requests) or [`Peer::requests`].
 ///
 /// It is MPI's `Isend`, `Irecv` and `Waitall`, and costs far less than joining as many futures.
 /// Await the set to wait for all of it. That stops at the first error.
@@ -63,7 +67,10 @@ use crate::{Error, Result, Status};
 /// can be dropped and tried again, and the stream still reports what completed meanwhile.
 #[must_use = "dropping the set cancels its members"]
 pub struct Requests<'a> {
-    world: &'a Communicator,
+    shared: &'a Shared,
+    /// The one in which this side receives, and its rank there.
+    context: protocol::Context,
+    rank: usize,
     driven: Driven<'a, Members<'a>>,
     added: usize,
 }
@@ -109,20 +116,20 @@ struct Members<'a> {
 }
 
 impl<'a> Requests<'a> {
-    pub(super) fn new(world: &'a Communicator) -> Self {
-        let Shared { endpoint, spare_ledgers, .. } = &*world.shared;
+    pub(super) fn new(shared: &'a Shared, context: protocol::Context, rank: usize) -> Self {
+        let Shared { endpoint, spare_ledgers, .. } = shared;
         let waiter = endpoint.with(|core| core.waiters.add_set());
         let ledger = spare_ledgers.take().recycle();
         let members = Members { waiter, ledger, wants_all: false };
-        Self { world, driven: Driven::resume(endpoint, members, waiter), added: 0 }
+        Self { shared, context, rank, driven: Driven::resume(endpoint, members, waiter), added: 0 }
     }
 
     /// Posts a [`Peer::send`], and returns its index.
     pub fn send(&mut self, to: &Peer, tag: u64, data: impl Into<View<'a>>) -> usize {
         let send = to.sending(tag, data.into());
         let (parcel, view) = (send.parcel, send.source);
-        let status = Status::new(self.world.rank(), tag, parcel.len, parcel.label.signature);
-        self.add(&to.membership, |core, members, index| {
+        let status = Status::new(self.rank, tag, parcel.len, parcel.label.signature);
+        self.add(self.has(to), |core, members, index| {
             if core.try_send(&parcel, &view) {
                 return members.succeed(index, status);
             }
@@ -138,12 +145,13 @@ impl<'a> Requests<'a> {
         tag: impl TagPattern,
         into: impl Into<ViewMut<'a>>,
     ) -> usize {
-        self.receive(&from.membership, from.pattern(tag), into.into())
+        self.receive(self.has(from), from.pattern(tag), into.into())
     }
 
     /// Posts a [`Communicator::recv`], from any rank, and returns its index.
     pub fn recv_any(&mut self, tag: impl TagPattern, into: impl Into<ViewMut<'a>>) -> usize {
-        self.receive(&self.world.membership, self.world.pattern(tag), into.into())
+        let pattern = Pattern { context: self.context, source: None, tag: tag.tag() };
+        self.receive(true, pattern, into.into())
     }
 
     /// The number of members that the stream has yet to report.
@@ -158,8 +166,13 @@ impl<'a> Requests<'a> {
     }
 
     #[inline(always)]
-    fn receive(&mut self, membership: &Membership, pattern: Pattern, into: ViewMut<'a>) -> usize {
-        self.add(membership, |core, members, index| {
+    fn has(&self, peer: &Peer) -> bool {
+        ptr::eq(self.shared, &*peer.shared) && self.context == peer.context
+    }
+
+    #[inline(always)]
+    fn receive(&mut self, is_ours: bool, pattern: Pattern, into: ViewMut<'a>) -> usize {
+        self.add(is_ours, |core, members, index| {
             let key = core.post_receive(pattern, Role::Receive, None, members.next_owner());
             members.insert(|| Member { index, key, data: Data::Receive(into) });
         })
@@ -168,13 +181,13 @@ impl<'a> Requests<'a> {
     #[inline(always)]
     fn add(
         &mut self,
-        membership: &Membership,
+        is_ours: bool,
         post: impl FnOnce(&mut Core, &mut Members<'a>, usize),
     ) -> usize {
         let (index, members) = (self.added, &mut self.driven.operation);
         self.added += 1;
-        if ptr::eq(membership, &*self.world.membership) {
-            self.world.shared.endpoint.with(|core| post(core, members, index));
+        if is_ours {
+            self.shared.endpoint.with(|core| post(core, members, index));
         } else {
             members.complete(index, Err(Error::ForeignPeer));
         }
@@ -229,7 +242,7 @@ impl Drop for Requests<'_> {
         self.driven.cancel();
         let ledger = mem::take(&mut self.driven.operation.ledger);
         if ledger.members.capacity().max(ledger.completed.capacity()) <= Ledger::KEPT {
-            self.world.shared.spare_ledgers.give(ledger.recycle());
+            self.shared.spare_ledgers.give(ledger.recycle());
         }
     }
 }

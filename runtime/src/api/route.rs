@@ -1,4 +1,4 @@
-//! Asking how a peer is reached, and waiting for the link to it.
+//! Asking how a peer is reached and what has passed, and waiting for the link to it.
 
 use std::time::{Duration, Instant};
 
@@ -7,10 +7,10 @@ use super::window::Flush;
 use super::{Communicator, Peer};
 #[cfg(doc)]
 use crate::Error;
-use crate::driver::{Driven, Operation};
-use crate::protocol::{Core, Key, Sink, WaiterId};
+use crate::driver::Driven;
+use crate::protocol::Key;
 use crate::transport::PeerId;
-use crate::{Result, Route, TransportKind};
+use crate::{PeerStats, Result, Route, TransportKind};
 
 impl Peer {
     /// The transport that reaches it, or `None` if the pair has not connected.
@@ -44,12 +44,34 @@ impl Peer {
     pub async fn route(&self) -> Result<Route> {
         self.shared.link(self.id).await
     }
+
+    /// What has passed between this side and the peer, and what is waiting now.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let a = ranks[0].peer(1)?;
+    /// a.send(0, "hello").await?;
+    /// assert_eq!((a.stats().messages_sent, a.stats().bytes_sent), (1, 5));
+    /// # Ok(()) }
+    /// ```
+    pub fn stats(&self) -> PeerStats {
+        self.shared.endpoint.with(|core| core.stats(self.id))
+    }
+
+    /// As [`Communicator::hang_report`]. It covers all of this side's peers.
+    pub fn hang_report(&self) -> String {
+        self.shared.hang_report()
+    }
 }
 
 impl Shared {
     /// Waits until the link to `peer` has been made.
-    pub(super) fn link(&self, peer: PeerId) -> Driven<'_, Linking> {
-        Driven::new(&self.endpoint, Linking { peer, waiter: None })
+    pub(super) fn link(&self, peer: PeerId) -> impl Future<Output = Result<Route>> + Send {
+        self.endpoint.until(peer, move |core| {
+            core.engage(peer);
+            core.step_link(peer)
+        })
     }
 }
 
@@ -82,28 +104,5 @@ impl Communicator {
     /// Does what this rank's task would do in one turn. Returns whether there was anything.
     pub(crate) fn take_turn(&self) -> bool {
         self.shared.endpoint.run()
-    }
-}
-
-pub(super) struct Linking {
-    peer: PeerId,
-    waiter: Option<WaiterId>,
-}
-
-impl Sink for Linking {}
-
-impl Operation for Linking {
-    type Output = Result<Route>;
-
-    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        core.await_link(self.peer, *self.waiter.insert(waiter));
-    }
-
-    fn step(&mut self, core: &mut Core) -> Option<Result<Route>> {
-        core.step_link(self.peer).inspect(|_| self.cancel(core))
-    }
-
-    fn cancel(&mut self, core: &mut Core) {
-        self.waiter.inspect(|&waiter| core.cancel_link_wait(self.peer, waiter));
     }
 }

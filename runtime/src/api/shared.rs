@@ -1,11 +1,15 @@
-//! What all the handles of one rank have in common.
+//! What all the handles of one rank, listener or client have in common.
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use telpher_shm::Arena;
+
 use super::requests::Ledger;
 use crate::Result;
-use crate::driver::Endpoint;
+use crate::config::Settings;
+use crate::driver::{Endpoint, Pace};
 use crate::memory::Pool;
+use crate::protocol::Core;
 use crate::transport::PeerId;
 
 /// Dropping it closes the rank.
@@ -24,6 +28,33 @@ pub(super) struct Shared {
 }
 
 impl Shared {
+    /// Starts the task that drives `core`.
+    pub fn start(core: Core, pool: Pool, settings: &Settings, pace: Pace) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            me: core.me(),
+            endpoint: Endpoint::start(core, pace, settings.hang_report)?,
+            runtime: tokio::runtime::Handle::current(),
+            pool: Arc::new(pool),
+            recv_vec_limit: settings.recv_vec_limit,
+            is_crowded: OnceLock::new(),
+            spare_ledgers: Spares::default(),
+            spare_stages: Spares::default(),
+            spare_scratch: Spares::default(),
+        }))
+    }
+
+    /// The same for a listener or a client. Its peers are not trusted with its pool, so no peer can map
+    /// that and no device has it registered.
+    pub fn start_service(core: Core, settings: &Settings) -> Result<Arc<Self>> {
+        Self::start(core, Pool::new(Arena::private(), Vec::new()), settings, Pace::of_service())
+    }
+
+    pub fn hang_report(&self) -> String {
+        // What has come since anyone last looked belongs in it.
+        self.endpoint.run();
+        self.endpoint.with(|core| core.hang_report())
+    }
+
     #[cold]
     pub fn refusal(&self, peer: PeerId) -> Result<()> {
         self.endpoint.with(|core| core.refusal(peer))

@@ -8,11 +8,11 @@ use std::time::Duration;
 use bytes::{Buf, BufMut};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
-use super::opening::KINDS;
 use super::site::Site;
 use crate::TransportKind;
 use crate::config::Settings;
 use crate::transport::directory::Listing;
+use crate::transport::open::KINDS;
 
 /// A rank's introduction.
 #[derive(Debug, PartialEq, Eq)]

@@ -82,6 +82,13 @@ impl Door {
 
     /// Also returns the port, which the kernel chooses if `address` has none.
     pub fn network(address: SocketAddr) -> io::Result<(Self, u16)> {
+        let listener = Self::bind(address)?;
+        let port = listener.local_addr()?.port();
+        Ok((Self::Network(listener), port))
+    }
+
+    /// A socket that listens at `address`, and does not block.
+    pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
         let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
@@ -95,9 +102,7 @@ impl Door {
         rustix::net::bind(&socket, &address)?;
         // The kernel cuts this down to its own limit.
         rustix::net::listen(&socket, i32::MAX)?;
-        let listener = std::net::TcpListener::from(socket);
-        let port = listener.local_addr()?.port();
-        Ok((Self::Network(listener), port))
+        Ok(socket.into())
     }
 
     /// Listens at every address of this machine.
@@ -175,7 +180,7 @@ pub(super) async fn resolve(address: &HostAndPort) -> io::Result<Vec<SocketAddr>
     }
 }
 
-async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
+pub(super) async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     // While nobody listens, the kernel may give this end the very port that it calls. The socket
     // then reaches itself, and must not keep the host from that port.

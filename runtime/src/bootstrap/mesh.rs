@@ -17,17 +17,16 @@ use foldhash::HashMap;
 
 use super::Meeting;
 use super::card::{Card, Opened, Report};
-use super::opening::{KINDS, Opening, unreachable};
+use super::opening::{Opening, unreachable};
 use super::site::Surroundings;
 use crate::config::Settings;
 use crate::driver::Pace;
 use crate::transport::PeerId;
+use crate::transport::open::KINDS;
 use crate::warning::{unused_device, warn};
 use crate::{Communicator, Error, Result, TransportKind};
 
-/// How long a rank with a core of its own looks for an answer before it sleeps. A sleep and its
-/// wake-up cost about as much.
-const SPIN: Duration = Duration::from_micros(50);
+/// The most that a slow network lengthens the spin to.
 const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// Starts this rank, once every rank of the meeting can.
@@ -63,7 +62,7 @@ pub(crate) async fn connect_in(
     let has_company = cards.len() > 1 && !report.is_crowded;
     let pace = match cards.len() {
         1 => Pace::SLEEPING,
-        _ if has_company => Pace::spinning(SPIN),
+        _ if has_company => Pace::spinning(Pace::SPIN),
         _ => Pace::SHARING,
     };
     let spans_machines = cards.iter().any(|other| other.site.machine != card.site.machine);
@@ -104,7 +103,7 @@ pub(crate) async fn connect_in(
     }
     if has_company {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
-        world.set_pace(Pace::spinning((4 * round_trip).clamp(SPIN, LONGEST_SPIN)));
+        world.set_pace(Pace::spinning((4 * round_trip).clamp(Pace::SPIN, LONGEST_SPIN)));
     } else if reports.iter().all(|report| report.is_crowded) {
         world.note_crowding();
     }

@@ -1,4 +1,4 @@
-//! How the ranks of a job find each other.
+//! How the ranks of a job find each other, and a client its [`service`].
 //!
 //! Every rank is a [`guest`] at one meeting, whose [`host`] is Telpher's launcher or else
 //! [`rank_0`]. Launchers differ only in how the guests learn where that is, and its key.
@@ -15,6 +15,7 @@ pub(crate) mod mesh;
 mod opening;
 mod pmi;
 mod rank_0;
+pub(crate) mod service;
 pub(crate) mod site;
 #[cfg(test)]
 mod tests;

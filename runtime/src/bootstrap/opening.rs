@@ -10,14 +10,9 @@ use crate::config::Settings;
 use crate::network::Reach;
 use crate::transport::directory::{Column, Directory, Listing};
 use crate::transport::in_process::InProcess;
-use crate::transport::shm::Shm;
-use crate::transport::tcp::Tcp;
+use crate::transport::open::{KINDS, Peers, cause_of, open};
 use crate::transport::{Identity, PeerId, Transport};
 use crate::{Error, Result, TransportKind};
-
-/// The transports between processes, the best first.
-pub(super) const KINDS: [TransportKind; 3] =
-    [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp];
 
 /// A rank's transports, while it opens them.
 pub(super) struct Opening<'a> {
@@ -72,10 +67,7 @@ impl<'a> Opening<'a> {
             Some(named) if named != kind => Err(format!("the transport is set to {named}")),
             None if !has_takers() => Err("no other rank would use it".to_owned()),
             None if !may_be_needed => Err("it is not opened where memory can be shared".to_owned()),
-            _ => self.open_at_address(kind).map_err(|error| match error {
-                Error::Transport { cause, .. } => cause,
-                error => error.to_string(),
-            }),
+            _ => self.open_at_address(kind).map_err(cause_of),
         };
         let (transport, address) = match opened {
             Ok((transport, address)) => (Some(transport), Ok(address)),
@@ -96,23 +88,9 @@ impl<'a> Opening<'a> {
     }
 
     fn open_transport(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {
-        match kind {
-            #[cfg(feature = "rdma")]
-            TransportKind::Rdma => {
-                Ok(Box::new(crate::transport::rdma::Rdma::open(self.identity, self.settings)?))
-            }
-            #[cfg(not(feature = "rdma"))]
-            TransportKind::Rdma => Err(Error::Transport {
-                transport: kind,
-                cause: "this program was built without Telpher's `rdma` feature".to_owned(),
-            }),
-            TransportKind::Tcp => {
-                let is_local = self.others().all(|card| card.site == self.own().site);
-                let reach = if is_local { Reach::Loopback } else { Reach::Network };
-                Ok(Box::new(Tcp::open(self.identity, self.settings, reach)?))
-            }
-            _ => Ok(Box::new(Shm::open(self.identity, self.settings, &self.arena)?)),
-        }
+        let is_local = self.others().all(|card| card.site == self.own().site);
+        let peers = Peers::Ranks(if is_local { Reach::Loopback } else { Reach::Network });
+        open(kind, self.identity, peers, self.settings, &self.arena)
     }
 
     /// Lists every rank, given their addresses on the network transports. It fails, on all ranks alike,

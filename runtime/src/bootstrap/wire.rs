@@ -12,7 +12,7 @@ use std::io;
 use std::time::Duration;
 
 use telpher_proof::{Handshake, Key, Refusal, Terms};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, BufWriter};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 
 use super::door::Line;
 
@@ -43,7 +43,7 @@ pub(super) fn job_key(key: Option<Key>, salt: &[u8]) -> Key {
 
 /// Runs a handshake to its end, and returns the other side's name.
 pub(super) async fn shake(
-    line: &mut Line,
+    line: &mut (impl AsyncRead + AsyncWrite + Unpin),
     mut handshake: Handshake,
 ) -> io::Result<Result<u32, Refusal>> {
     loop {

@@ -18,7 +18,10 @@ use self::variables::Environment;
 use crate::network::Network;
 use crate::{Result, TransportKind};
 
-/// How a rank joins its job, and the limits that it keeps to.
+/// The most that [`Config::max_connections`] can be.
+pub(crate) const MOST_CONNECTIONS: usize = 1 << 20;
+
+/// How a rank joins its job, or a listener or client connects, and the limits that it keeps to.
 ///
 /// Each setting also has an environment variable, named after its method: `TELPHER_EAGER_LIMIT`
 /// for [`eager_limit`](Self::eager_limit). A value set here beats the variable, which beats the
@@ -43,6 +46,11 @@ pub struct Config {
     network: Option<String>,
     link_timeout: Option<Duration>,
     start_timeout: Option<Duration>,
+    connect_timeout: Option<Duration>,
+    max_connections: Option<usize>,
+    max_handshakes: Option<usize>,
+    hang_report: Option<Duration>,
+    keyless: Option<bool>,
     key: Option<Key>,
     near_wrap: bool,
     #[cfg(feature = "rdma")]
@@ -109,10 +117,10 @@ impl Config {
         Self { network: Some(network.into()), ..self }
     }
 
-    /// How long a peer's machine may leave a TCP link unanswered, from 2 seconds to 12 hours. The
+    /// How long a peer's machine may leave a link unanswered, from 2 seconds to 12 hours. The
     /// default is 30 seconds.
     ///
-    /// Its kernel answers for a rank that is computing or paused.
+    /// Its kernel or RDMA device answers for a peer that is computing or paused.
     pub fn link_timeout(self, timeout: Duration) -> Self {
         Self { link_timeout: Some(timeout), ..self }
     }
@@ -123,8 +131,41 @@ impl Config {
         Self { start_timeout: Some(timeout), ..self }
     }
 
-    /// The secret that every rank proves that it holds, and that none sends. By default there is
-    /// none, which suffices under a launcher that passes one on, and on one machine.
+    /// How long a connection to a listener may take to be made, from 1 ms to 30 days. The default is
+    /// 30 seconds. Each side keeps to its own.
+    pub fn connect_timeout(self, timeout: Duration) -> Self {
+        Self { connect_timeout: Some(timeout), ..self }
+    }
+
+    /// The connections that a listener has at once, from 1 to 2²⁰. The default is 16,384.
+    ///
+    /// One that has ended counts until its handles have been dropped and its messages received.
+    pub fn max_connections(self, connections: usize) -> Self {
+        Self { max_connections: Some(connections), ..self }
+    }
+
+    /// The callers that a listener lets prove the key at once, from 1 to 2²⁰. The default is 256.
+    ///
+    /// Others wait in the kernel's queue. Meanwhile any that takes over a second is sent away.
+    pub fn max_handshakes(self, handshakes: usize) -> Self {
+        Self { max_handshakes: Some(handshakes), ..self }
+    }
+
+    /// Gives the [hang report](crate::Communicator::hang_report) as a warning, once for each operation
+    /// that has waited this long, from 1 ms to 30 days. By default there is none.
+    pub fn hang_report(self, after: Duration) -> Self {
+        Self { hang_report: Some(after), ..self }
+    }
+
+    /// Lets a listener that has no [key](Self::key) take connections off loopback, from anyone who can
+    /// reach it. By default that is an error.
+    pub fn keyless(self, keyless: bool) -> Self {
+        Self { keyless: Some(keyless), ..self }
+    }
+
+    /// The secret that every rank, or a listener and each client, proves that it holds, and that none
+    /// sends. By default there is none, which suffices under a launcher that passes one on, and on one
+    /// machine.
     ///
     /// It can be any text, but should be long and random: whoever records a handshake can try
     /// guesses against it. Spaces around it do not count, and an empty one is none. Telpher's own
@@ -197,6 +238,21 @@ impl Config {
             start_timeout: START_TIMEOUT
                 .choose(self.start_timeout, environment)?
                 .unwrap_or(default.start_timeout),
+            connect_timeout: CONNECT_TIMEOUT
+                .choose(self.connect_timeout, environment)?
+                .unwrap_or(default.connect_timeout),
+            max_connections: or_default(
+                MAX_CONNECTIONS,
+                self.max_connections,
+                default.max_connections,
+            )?,
+            max_handshakes: or_default(
+                MAX_HANDSHAKES,
+                self.max_handshakes,
+                default.max_handshakes,
+            )?,
+            hang_report: HANG_REPORT.choose(self.hang_report, environment)?,
+            is_keyless: KEYLESS.choose(self.keyless, environment)?.unwrap_or(default.is_keyless),
             key: self.key.or_else(|| environment.key()),
             near_wrap: self.near_wrap,
             #[cfg(feature = "rdma")]
@@ -224,10 +280,19 @@ pub(crate) struct Settings {
     pub queue_depth: Option<usize>,
     /// The network that TCP and RDMA use between machines.
     pub network: Network,
-    /// How long a peer's machine may leave a TCP link unanswered.
+    /// How long a peer's machine may leave a link unanswered.
     pub link_timeout: Duration,
     /// How long to wait for the other ranks to arrive and connect.
     pub start_timeout: Duration,
+    /// How long a connection to a listener may take to be made.
+    pub connect_timeout: Duration,
+    pub max_connections: usize,
+    /// The callers that a listener lets prove the key at once.
+    pub max_handshakes: usize,
+    /// How long an operation waits before it is reported.
+    pub hang_report: Option<Duration>,
+    /// A listener needs no key off loopback.
+    pub is_keyless: bool,
     /// What a rank proves at a meeting. The key of the job's links is derived from it.
     pub key: Option<Key>,
     /// Starts every counter that can wrap just short of wrapping. Only tests set it.
@@ -250,6 +315,11 @@ impl Default for Settings {
             network: Network::default(),
             link_timeout: Duration::from_secs(30),
             start_timeout: Duration::from_secs(300),
+            connect_timeout: Duration::from_secs(30),
+            max_connections: 1 << 14,
+            max_handshakes: 256,
+            hang_report: None,
+            is_keyless: false,
             key: None,
             near_wrap: false,
             #[cfg(feature = "rdma")]
@@ -274,6 +344,11 @@ impl Settings {
             NETWORK.row(Some(self.network.to_string())),
             LINK_TIMEOUT.row(Some(self.link_timeout)),
             START_TIMEOUT.row(Some(self.start_timeout)),
+            CONNECT_TIMEOUT.row(Some(self.connect_timeout)),
+            MAX_CONNECTIONS.row(Some(self.max_connections)),
+            MAX_HANDSHAKES.row(Some(self.max_handshakes)),
+            HANG_REPORT.row(self.hang_report),
+            KEYLESS.row(Some(self.is_keyless)),
         ]
     }
 }

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use telpher_proof::Key;
 
-use super::TransportChoice;
 use super::place::Place;
+use super::{MOST_CONNECTIONS, TransportChoice};
 use crate::network::Network;
 use crate::warning::warn;
 use crate::{Error, Result};
@@ -65,6 +65,25 @@ pub(super) const START_TIMEOUT: Variable<Duration> = Variable {
     allows: |time| (Duration::from_millis(1)..=Duration::from_hours(30 * 24)).contains(time),
     show: |time| humantime::format_duration(*time).to_string(),
 };
+pub(super) const CONNECT_TIMEOUT: Variable<Duration> =
+    Variable { name: "TELPHER_CONNECT_TIMEOUT", ..START_TIMEOUT };
+pub(super) const HANG_REPORT: Variable<Duration> =
+    Variable { name: "TELPHER_HANG_REPORT", ..START_TIMEOUT };
+pub(super) const MAX_CONNECTIONS: Variable<usize> = Variable {
+    name: "TELPHER_MAX_CONNECTIONS",
+    expected: "it must be a count from 1 to 1048576",
+    allows: |count| (1..=MOST_CONNECTIONS).contains(count),
+    ..QUEUE_DEPTH
+};
+pub(super) const MAX_HANDSHAKES: Variable<usize> =
+    Variable { name: "TELPHER_MAX_HANDSHAKES", ..MAX_CONNECTIONS };
+pub(crate) const KEYLESS: Variable<bool> = Variable {
+    name: "TELPHER_KEYLESS",
+    expected: "it must be yes or no",
+    parse: parse_switch,
+    allows: |_| true,
+    show: |&is_on| if is_on { "yes" } else { "no" }.into(),
+};
 
 const KNOWN: &[&str] = &[
     RANK,
@@ -82,6 +101,11 @@ const KNOWN: &[&str] = &[
     NETWORK.name,
     LINK_TIMEOUT.name,
     START_TIMEOUT.name,
+    CONNECT_TIMEOUT.name,
+    HANG_REPORT.name,
+    MAX_CONNECTIONS.name,
+    MAX_HANDSHAKES.name,
+    KEYLESS.name,
     // The datatype crate's tests read this one.
     "TELPHER_DATATYPE_CASES",
 ];
@@ -90,8 +114,8 @@ const KNOWN: &[&str] = &[
 const AUTO: &str = "auto";
 
 /// The variable behind one setting.
-pub(super) struct Variable<T> {
-    name: &'static str,
+pub(crate) struct Variable<T> {
+    pub name: &'static str,
     pub expected: &'static str,
     parse: fn(&str) -> Option<T>,
     allows: fn(&T) -> bool,
@@ -139,6 +163,14 @@ fn show_size(&bytes: &usize) -> String {
         .into_iter()
         .find(|&(shift, _)| bytes != 0 && bytes.trailing_zeros() >= shift)
         .map_or_else(|| bytes.to_string(), |(shift, unit)| format!("{} {unit}", bytes >> shift))
+}
+
+fn parse_switch(text: &str) -> Option<bool> {
+    match &*text.to_lowercase() {
+        "yes" | "true" | "on" | "1" => Some(true),
+        "no" | "false" | "off" | "0" => Some(false),
+        _ => None,
+    }
 }
 
 /// A bare number counts seconds. Case is ignored, so `5M` is not five months.

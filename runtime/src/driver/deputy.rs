@@ -1,7 +1,7 @@
 //! Serving a rank's windows, and making its links, while the program computes.
 //!
 //! A rank's *deputy* is a task on the process's service thread. It is on duty while the rank has a window
-//! or a link is being made. While the rank's futures or its own task take events, it then only looks in on
+//! or a region, or a link is being made. While the rank's futures or its own task take events, it then only looks in on
 //! a timer. Once a whole tick has gone without, it does that task's work, and then sleeps on the
 //! descriptors with no timer. Whoever next takes a turn with the core wakes it, since that turn may leave
 //! the transports unarmed or work undone.
@@ -179,7 +179,7 @@ impl Future for Deputy {
 
         let poll = if !has_calls && !is_needed(&engine.core) {
             (this.state, this.descriptors) = (State::OffDuty, None);
-            engine.has_deputy = engine.core.expects_calls();
+            engine.has_deputy = engine.core.may_need_deputy();
             engine.core.alarms.linking = engine.has_deputy.then(|| cx.waker().clone());
             if engine.has_deputy { Poll::Pending } else { Poll::Ready(()) }
         } else if engine.attendance.take_for_deputy()

@@ -10,12 +10,10 @@ use tokio::sync::SetOnce;
 
 use super::pace::Pace;
 use super::task::{Task, run};
-use crate::protocol::{Core, TICK, WaiterId};
+use super::watchdog;
+use crate::protocol::{Core, LINGER, TICK, WaiterId};
 use crate::warning::warn;
 use crate::{Error, Result};
-
-/// How long an endpoint that was dropped without `close` goes on delivering.
-pub(super) const LINGER: Duration = Duration::from_secs(5);
 
 /// Makes the system calls of [`Endpoint::look`] a small part of its cost.
 const LOOKS_PER_SERVICE: u32 = 256;
@@ -96,7 +94,7 @@ impl Engine {
             self.core.tick();
         }
         let next = || self.next_tick.unwrap_or_else(|| tokio::time::Instant::now() + TICK);
-        self.next_tick = self.core.misses_a_peer().then(next);
+        self.next_tick = self.core.needs_ticks().then(next);
         self.next_tick
     }
 
@@ -121,7 +119,7 @@ impl Engine {
 
 impl Endpoint {
     /// Starts the endpoint's task on the current runtime.
-    pub fn start(core: Core, pace: Pace) -> Result<Arc<Self>> {
+    pub fn start(core: Core, pace: Pace, hang_report: Option<Duration>) -> Result<Arc<Self>> {
         let runtime = tokio::runtime::Handle::try_current()
             .map_err(|cause| Error::Startup { cause: cause.to_string() })?;
         let engine = Engine {
@@ -144,6 +142,9 @@ impl Endpoint {
             origin: Origin::here(),
         });
         runtime.spawn(Task::new(endpoint.clone())?);
+        if let Some(patience) = hang_report {
+            runtime.spawn(watchdog::watch(endpoint.clone(), patience));
+        }
         Ok(endpoint)
     }
 

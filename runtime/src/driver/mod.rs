@@ -21,6 +21,8 @@ mod driven;
 mod endpoint;
 mod pace;
 mod task;
+mod until;
+mod watchdog;
 
 use std::cell::Cell;
 use std::pin::pin;

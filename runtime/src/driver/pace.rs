@@ -1,5 +1,6 @@
 //! How long a rank goes on looking for an answer before it sleeps.
 
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 /// How often a waiting future offers its core to other ranks. With no taker, that lasts about as long
@@ -28,11 +29,23 @@ pub(crate) struct Pace {
 }
 
 impl Pace {
+    /// How long a rank with a core of its own looks for an answer before it sleeps. A sleep and its
+    /// wake-up cost about as much.
+    pub const SPIN: Duration = Duration::from_micros(50);
+
     /// For a rank whose peers, if it has any, run on its own runtime.
     pub const SLEEPING: Self = Self::spinning(Duration::ZERO);
 
     /// For a rank that has to share its core. A switch of processes costs a fifth of a sleep and its wake-up.
     pub const SHARING: Self = Self { shares_core: true, ..Self::SLEEPING };
+
+    /// For a listener or a client, which knows nothing of who else runs.
+    pub fn of_service() -> Self {
+        static HAS_CORES: LazyLock<bool> = LazyLock::new(|| {
+            std::thread::available_parallelism().is_ok_and(|cores| cores.get() > 1)
+        });
+        if *HAS_CORES { Self::spinning(Self::SPIN) } else { Self::SHARING }
+    }
 
     pub const fn spinning(spin: Duration) -> Self {
         Self { spin, shares_core: false, abstains_until: None, grudge: 0 }

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::endpoint::{Endpoint, Engine, LINGER, Sleep};
+use super::endpoint::{Endpoint, Engine, Sleep};
 use super::yield_now;
-use crate::protocol::Core;
+use crate::protocol::{Core, LINGER};
 use crate::transport::watch::{Watch, Which};
 use crate::warning::warn;
 use crate::{Error, Result};
@@ -20,7 +20,7 @@ pub(super) struct Task {
     descriptors: Vec<(usize, Watch)>,
     timer: Option<Pin<Box<tokio::time::Sleep>>>,
     is_timer_set: bool,
-    /// Runs only while the core misses a peer.
+    /// Runs only while the core needs ticks.
     clock: Option<Pin<Box<tokio::time::Sleep>>>,
     is_armed: bool,
     /// When it last had something to do, while it spins.
@@ -78,7 +78,7 @@ impl Task {
     fn keep_time(&mut self, engine: &mut Engine, cx: &mut Context<'_>) {
         let Some(next) = engine.tick_if_due() else {
             self.clock = None;
-            engine.core.alarms.missing.get_or_insert_with(|| cx.waker().clone());
+            engine.core.alarms.ticks.get_or_insert_with(|| cx.waker().clone());
             return;
         };
         let clock = self.clock.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(next)));

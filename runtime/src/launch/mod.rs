@@ -62,6 +62,7 @@ pub struct Launcher {
     variables: Vec<(OsString, OsString)>,
     ranks: usize,
     bind: bool,
+    keep_going: bool,
 }
 
 impl Launcher {
@@ -71,7 +72,15 @@ impl Launcher {
     /// A job of one rank that runs `program`, which is looked for in `PATH` as a shell would.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         let program = program.as_ref().into();
-        Self { program, name: None, args: vec![], variables: vec![], ranks: 1, bind: false }
+        Self {
+            program,
+            name: None,
+            args: vec![],
+            variables: vec![],
+            ranks: 1,
+            bind: false,
+            keep_going: false,
+        }
     }
 
     /// A job that runs this process's own program, with the arguments that it was given.
@@ -125,6 +134,13 @@ impl Launcher {
         Self { bind, ..self }
     }
 
+    /// Leaves the other ranks running when one fails. To them it is [lost](Error::PeerLost).
+    ///
+    /// Each failure is named on standard error as it happens, and the first still gives the status.
+    pub fn keep_going(self, keep_going: bool) -> Self {
+        Self { keep_going, ..self }
+    }
+
     /// Runs the job, and returns the status that this process should exit with.
     ///
     /// That is 0 if every rank's was. Otherwise it is the status of the rank that failed first,
@@ -149,8 +165,8 @@ impl Launcher {
         let keepers = self.start_ranks(&invitation, &mut output)?;
         let relays = output.relay().map_err(|cause| Error::system("relay the output", cause))?;
 
-        let ending = supervisor::supervise(keepers, host, relays, signals).await?;
-        if let Ending::Failed(failure) = &ending {
+        let ending = supervisor::supervise(keepers, host, relays, signals, self.keep_going).await?;
+        if let (Ending::Failed(failure), false) = (&ending, self.keep_going) {
             let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
         }
         Ok(ending.status())

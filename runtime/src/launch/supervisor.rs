@@ -2,9 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::io;
+use std::io::{self, Write};
 use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::stream::{self, Stream, StreamExt};
 use rustix::process::Signal;
@@ -51,6 +51,7 @@ pub(super) async fn supervise(
     host: Host,
     output: impl Future<Output = io::Result<()>>,
     signals: Signals,
+    keeps_going: bool,
 ) -> Result<Ending> {
     let mut job = Job {
         keepers: &keepers,
@@ -61,7 +62,7 @@ pub(super) async fn supervise(
         ),
     };
     let ending = select! {
-        ending = job.run() => ending,
+        ending = job.run(keeps_going) => ending,
         never = host.serve() => match never {},
     };
     let is_empty = job.end(&ending).await;
@@ -110,17 +111,26 @@ enum Event {
 
 impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
     /// Waits until there is a reason to end the job.
-    async fn run(&mut self) -> Ending {
+    async fn run(&mut self, keeps_going: bool) -> Ending {
+        let mut first = None;
         for _ in self.keepers {
             match self.next(std::future::pending()).await {
-                Event::Exit(exit) if !exit.status.success() => return self.aftermath(exit).await,
+                Event::Exit(exit) if exit.status.success() => {}
+                Event::Exit(exit) if keeps_going => {
+                    let _ = io::stderr().write_all(format!("telpher: {exit}\n").as_bytes());
+                    let (failure, since) = first.get_or_insert((exit, Instant::now()));
+                    if since.elapsed() < AFTERMATH {
+                        *failure = failure.or_its_cause(exit);
+                    }
+                }
+                Event::Exit(exit) => return self.aftermath(exit).await,
                 Event::Stop(caught) => return Ending::Stopped(caught),
                 _ => {}
             }
         }
         match self.next(sleep(LINGER)).await {
             Event::Stop(caught) => Ending::Stopped(caught),
-            _ => Ending::Succeeded,
+            _ => first.map_or(Ending::Succeeded, |(failure, _)| Ending::Failed(failure)),
         }
     }
 

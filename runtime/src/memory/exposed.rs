@@ -6,10 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
-use telpher_datatype::{Error, Plain, SharedBytes};
+use telpher_datatype::{Error, Plain, Reduction, SharedBytes};
 use telpher_shm::Mapping;
 
-use super::{Latch, Site, Verb};
+use super::accessible::{reduce, start};
+use super::{Accessible, Latch, Site, Verb};
 
 /// The latch has a cache line to itself, after the data.
 const LINE: usize = 64;
@@ -50,60 +51,17 @@ impl Exposed {
         (self.len > 0).then(|| Latch(unsafe { AtomicU64::from_ptr(word.cast()) }))
     }
 
-    #[inline]
-    pub fn prepare_to_write(&self, at: usize) {
-        self.mapping.prepare_to_write(at);
-    }
-
-    /// Does `verb` to the packed bytes of `site` from `offset` on. `data` and `fetched` have the
-    /// lengths that the verb calls for. For an atomic verb the caller holds the latch.
+    /// As [`Accessible::perform`]. For an atomic verb the caller holds the latch.
     #[inline(always)]
     pub fn perform(
-        &self,
+        mut self: &Self,
         verb: Verb,
         site: Site<'_>,
         offset: usize,
         data: &[u8],
         fetched: &mut [u8],
     ) -> Result<(), Error> {
-        if verb.fetches() > 0 {
-            self.read(site, offset, fetched)?;
-        }
-        match verb {
-            Verb::Put => self.write(site, offset, data),
-            Verb::Accumulate(reduction) | Verb::GetAccumulate(reduction) => match site.layout {
-                Some(layout) => self.bytes().reduce_into(layout, site.at, offset, reduction, data),
-                None => self.bytes().reduce(site.at.saturating_add(offset), reduction, data),
-            },
-            Verb::CompareAndSwap => match data.split_at(fetched.len()) {
-                (expected, new) if expected == fetched => self.write(site, offset, new),
-                _ => Ok(()),
-            },
-            Verb::Get | Verb::GetAtomic => Ok(()),
-        }
-    }
-
-    #[inline(always)]
-    fn read(&self, site: Site<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        match site.layout {
-            Some(layout) => self.bytes().pack(layout, site.at, offset, into),
-            None => self.start(site.at, offset, into.len()).map(|at| self.mapping.read(at, into)),
-        }
-    }
-
-    #[inline(always)]
-    fn write(&self, site: Site<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
-        match site.layout {
-            Some(layout) => self.bytes().unpack(layout, site.at, offset, from),
-            None => self.start(site.at, offset, from.len()).map(|at| self.mapping.write(at, from)),
-        }
-    }
-
-    #[inline(always)]
-    fn start(&self, at: usize, offset: usize, len: usize) -> Result<usize, Error> {
-        let offset = at.saturating_add(offset);
-        let is_inside = offset <= self.len && len <= self.len - offset;
-        if is_inside { Ok(offset) } else { Err(Error::PastEnd { offset, len, total: self.len }) }
+        Accessible::perform(&mut self, verb, site, offset, data, fetched)
     }
 
     #[inline(always)]
@@ -131,6 +89,44 @@ impl Exposed {
         // SAFETY: the values are aligned and within the mapping, any bytes make a valid `T` and a `T`
         // leaves no padding, and the caller vouches for the exclusion.
         unsafe { slice::from_raw_parts_mut(first, count) }
+    }
+}
+
+impl Accessible for &Exposed {
+    #[inline(always)]
+    fn read(&self, site: Site<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        match site.layout {
+            Some(layout) => self.bytes().pack(layout, site.at, offset, into),
+            None => {
+                start(site.at, offset, into.len(), self.len).map(|at| self.mapping.read(at, into))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write(&mut self, site: Site<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
+        match site.layout {
+            Some(layout) => self.bytes().unpack(layout, site.at, offset, from),
+            None => {
+                start(site.at, offset, from.len(), self.len).map(|at| self.mapping.write(at, from))
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn reduce(
+        &mut self,
+        site: Site<'_>,
+        offset: usize,
+        reduction: Reduction,
+        from: &[u8],
+    ) -> Result<(), Error> {
+        reduce(self.bytes(), site, offset, reduction, from)
+    }
+
+    #[inline]
+    fn prepare_to_write(&self, at: usize) {
+        self.mapping.prepare_to_write(at);
     }
 }
 

@@ -2,17 +2,26 @@
 
 #![forbid(unsafe_code)]
 
+use bytes::Bytes;
 use telpher_datatype::{Plain, Signature, fits};
 
 use super::heap::Heap;
 use super::{Buffer, Pages};
 
-/// What can move into [`send_owned`](crate::Peer::send_owned) and
-/// [`recv_owned`](crate::Peer::recv_owned): a `Vec` or a [`Buffer`] of plain data.
-pub trait OwnedBuffer: Send + 'static + sealed::Erase {}
+/// What can move into [`send_owned`](crate::Peer::send_owned) or be [exposed](crate::Peer::expose): a
+/// `Vec` or a [`Buffer`] of plain data, or [`Bytes`].
+pub trait OwnedBuffer: Send + Sync + 'static + sealed::Erase {}
+
+/// An [`OwnedBuffer`] that can also be written, as by [`recv_owned`](crate::Peer::recv_owned): a `Vec` or
+/// a [`Buffer`].
+pub trait OwnedBufferMut: OwnedBuffer {}
 
 impl<T: Plain> OwnedBuffer for Vec<T> {}
 impl<T: Plain> OwnedBuffer for Buffer<T> {}
+impl OwnedBuffer for Bytes {}
+
+impl<T: Plain> OwnedBufferMut for Vec<T> {}
+impl<T: Plain> OwnedBufferMut for Buffer<T> {}
 
 mod sealed {
     pub trait Erase {
@@ -34,12 +43,13 @@ pub struct Owned {
 enum Storage {
     Heap(Heap),
     Pool(Pages),
+    Shared(Bytes),
 }
 
 /// What is remembered of a buffer's type.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
-    count: usize,
+    pub count: usize,
     bytes: usize,
     pub signature: Signature,
     /// Whether a message of that signature and length is made of whole elements.
@@ -70,19 +80,23 @@ impl Owned {
         match &self.storage {
             Storage::Heap(heap) => heap.bytes(),
             Storage::Pool(pages) => &pages.block.bytes()[..self.shape.bytes],
+            Storage::Shared(bytes) => bytes,
         }
     }
 
+    /// # Panics
+    /// Unless it was erased from an [`OwnedBufferMut`].
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         match &mut self.storage {
             Storage::Heap(heap) => heap.bytes_mut(),
             Storage::Pool(pages) => &mut pages.block.bytes_mut()[..self.shape.bytes],
+            Storage::Shared(_) => unreachable!("shared bytes are never written"),
         }
     }
 
     pub(crate) fn pages(&self) -> Option<&Pages> {
         match &self.storage {
-            Storage::Heap(_) => None,
+            Storage::Heap(_) | Storage::Shared(_) => None,
             Storage::Pool(pages) => Some(pages),
         }
     }
@@ -118,5 +132,16 @@ impl<T: Plain> sealed::Erase for Buffer<T> {
     fn restore(owned: Owned) -> Self {
         let (pages, shape) = owned.into_pages();
         Self::new(pages, shape.count)
+    }
+}
+
+impl sealed::Erase for Bytes {
+    fn erase(self) -> Owned {
+        Owned { shape: Shape::of(&self), storage: Storage::Shared(self) }
+    }
+
+    fn restore(owned: Owned) -> Self {
+        let Storage::Shared(bytes) = owned.storage else { unreachable!("it is `Bytes`") };
+        bytes
     }
 }

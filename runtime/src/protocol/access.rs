@@ -397,8 +397,15 @@ impl Core {
 
     pub(super) fn fail_accesses(&mut self, peer: PeerId, error: &Error) {
         for key in self.accesses.select(|access| access.peer == peer && access.error.is_none()) {
-            self.accesses[key].error = Some(error.clone());
-            self.waiters.notify(self.accesses[key].owner);
+            self.fail_access(key, error.clone());
+        }
+    }
+
+    /// Fails an access, unless it has gone or has failed already.
+    pub(super) fn fail_access(&mut self, key: Key, error: Error) {
+        if let Some(access) = self.accesses.get_mut(key) {
+            access.error.get_or_insert(error);
+            self.waiters.notify(access.owner);
         }
     }
 }

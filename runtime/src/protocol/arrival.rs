@@ -115,6 +115,9 @@ impl Core {
             return Err(Violation("the same announcement twice"));
         }
         if let Some((envelope, status)) = self.admit(source, label, len, Credit::HEADER)? {
+            let link = &mut self.links[source.index()];
+            link.stats.rendezvous_received += 1;
+            tracing::trace!(target: "telpher", peer = link.number, tag = label.tag, len, "announcement received");
             let slot = self.keep(envelope, status, Body::Announced(send));
             self.transfers.insert((source, send), Transfer::new(slot, len, offer));
             self.rematch(slot);
@@ -123,7 +126,7 @@ impl Core {
         Ok(())
     }
 
-    /// Takes the sender's credit for a message. An endpoint that is closing drops the message.
+    /// Takes the sender's credit for a message. An endpoint or a link that is closing drops the message.
     #[inline(always)]
     fn admit(
         &mut self,
@@ -132,16 +135,24 @@ impl Core {
         len: usize,
         cost: Credit,
     ) -> Result<Option<(Envelope, Status)>, Violation> {
-        if !self.links[source.index()].lane(context.lane()).ledger.spend(cost) {
+        let link = &mut self.links[source.index()];
+        if !link.lane(context.lane()).ledger.spend(cost) {
             return Err(OVERDRAWN);
         }
-        let status =
-            Status::new(self.rank_in(context, source).ok_or(INTRUDING)?, tag, len, signature);
-        Ok(self.closing.is_none().then_some((Envelope { context, source, tag }, status)))
+        link.stats.messages_received += 1;
+        link.stats.bytes_received = link.stats.bytes_received.wrapping_add(len as u64);
+        let is_open = self.closing.is_none() && !link.is_hung_up;
+        let rank = match context {
+            Context::WORLD => link.number as usize,
+            _ => self.rank_in(context, source).ok_or(INTRUDING)?,
+        };
+        let status = Status::new(rank, tag, len, signature);
+        Ok(is_open.then_some((Envelope { context, source, tag }, status)))
     }
 
     fn keep(&mut self, envelope: Envelope, status: Status, body: Body) -> usize {
         let order = self.next_order();
+        self.links[envelope.source.index()].messages += 1;
         self.messages.insert(Message { envelope, status, order, receive: None, body })
     }
 
@@ -197,6 +208,11 @@ impl Core {
     /// Frees a message that is in no queue. Returns its sender's name for it, if it was announced.
     pub(super) fn free_message(&mut self, slot: usize) -> Option<Key> {
         let message = self.messages.remove(slot);
+        let link = &mut self.links[message.envelope.source.index()];
+        link.messages -= 1;
+        if link.has_ended() {
+            self.vacate(message.envelope.source);
+        }
         match message.body {
             Body::Eager(payload) => {
                 payload.recycle(&mut self.scratch);
@@ -214,13 +230,24 @@ impl Core {
 
     /// Frees the unexpected messages of a scope in which nothing will be received any more.
     pub(super) fn decline_messages(&mut self, scope: Context) {
-        let is_left = |message: &Message| {
-            message.envelope.context.scope() == scope && message.receive.is_none()
-        };
-        let left = self.messages.iter().filter(|(_, message)| is_left(message));
-        for slot in left.map(|(slot, _)| slot).collect::<Vec<_>>() {
+        for slot in self.unmatched(|envelope| envelope.context.scope() == scope) {
             self.decline(slot);
         }
+    }
+
+    /// Frees the unexpected messages of a link that is closing, which is answer enough for their sender.
+    pub(super) fn drop_messages_from(&mut self, peer: PeerId) {
+        if self.links[peer.index()].messages > 0 {
+            for slot in self.unmatched(|envelope| envelope.source == peer) {
+                self.unqueue_message(slot);
+                self.free_message(slot);
+            }
+        }
+    }
+
+    fn unmatched(&self, is_wanted: impl Fn(Envelope) -> bool) -> Vec<usize> {
+        let unmatched = self.messages.iter().filter(|(_, message)| message.receive.is_none());
+        unmatched.filter(|(_, message)| is_wanted(message.envelope)).map(|(slot, _)| slot).collect()
     }
 
     #[cold]

@@ -17,7 +17,7 @@ use super::access::Span;
 use super::data::Source;
 use super::frame::{Command, Violation};
 use super::layouts::{HeldLayouts, Slot};
-use crate::memory::{Exposed, Site, Verb};
+use crate::memory::{Accessible, Site, Verb};
 
 const DESCRIPTOR: usize = 12;
 
@@ -268,7 +268,7 @@ impl<'a> Body<'a> {
     /// atomic, the caller holds the latch.
     pub fn apply(
         mut self,
-        memory: &Exposed,
+        mut memory: impl Accessible,
         layouts: &HeldLayouts,
         answer: &mut Vec<u8>,
     ) -> Result<(), Violation> {

@@ -11,7 +11,7 @@
 use super::frame::{Command, Control};
 use super::link::Phase;
 use super::outbound::Asker;
-use super::{Core, Garbage, WindowId, receive};
+use super::{Core, Garbage, WindowId};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -26,29 +26,37 @@ impl Core {
         for key in self.sends.select(|send| send.owner.is_some()) {
             self.fail_send(key, reason.clone());
         }
-        let is_open =
-            |stage: &_| matches!(stage, receive::Stage::Waiting | receive::Stage::Matched(_));
-        for key in self.receives.select(|receive| is_open(&receive.stage)) {
+        for key in self.receives.select(|receive| receive.stage.is_open()) {
             self.fail_receive(key, reason.clone());
         }
         // Those that are left have no receive, and so nothing in flight.
         (self.unexpected, self.messages, self.transfers) = Default::default();
         for peer in self.peers() {
-            let link = &self.links[peer.index()];
+            let link = &mut self.links[peer.index()];
+            link.messages = 0;
             if link.owes_delivery() {
-                // The peer may want one of those locks before it takes the delivery.
-                if link.is_made() {
-                    self.tell(peer, WindowId::NONE, Command::UnlockAll, Asker::Nobody);
-                }
-                self.queue_after_reads(peer, Control::Closing { is_silent: false });
-                // It may be waiting for news of a peer that it cannot reach.
-                self.schedule(peer);
+                self.warn_of_close(peer);
             } else if !link.is_made() {
                 self.close_dial(peer, reason);
             }
             self.refuse(peer, reason);
         }
         self.alert_linking();
+    }
+
+    /// Tells a peer for which there is still something to deliver that this side takes no more.
+    pub(super) fn warn_of_close(&mut self, peer: PeerId) {
+        let link = &self.links[peer.index()];
+        if !link.owes_delivery() {
+            return;
+        }
+        // The peer may want one of those locks before it takes the delivery.
+        if link.is_made() {
+            self.tell(peer, WindowId::NONE, Command::UnlockAll, Asker::Nobody);
+        }
+        self.queue_after_reads(peer, Control::Closing { is_silent: false });
+        // It may be waiting for news of a peer that it cannot reach.
+        self.schedule(peer);
     }
 
     /// Closes without delivering anything more. Peers take this rank for dead.
@@ -72,34 +80,39 @@ impl Core {
             return false;
         };
         self.transports.iter_mut().for_each(|transport| transport.leave_word(true));
-        for peer in self.peers() {
-            let link = &mut self.links[peer.index()];
-            let (phase, word) = if !link.owes_delivery() {
-                (Phase::Leaving, Control::Goodbye)
-            } else if link.lanes.iter().all(|lane| lane.queue.is_empty()) {
-                (Phase::Silent, Control::Closing { is_silent: true })
-            } else {
-                continue;
-            };
-            if link.phase < phase {
-                link.phase = phase;
-                self.queue_after_reads(peer, word);
-                self.flush(peer);
-            }
-        }
+        self.peers().for_each(|peer| self.say_last_word(peer));
         self.submit();
-        for peer in self.peers() {
-            let link = &self.links[peer.index()];
-            if link.phase == Phase::Leaving
-                && link.control.is_empty()
-                && link.after_reads.is_empty()
-                && self.transport(peer).is_drained(peer)
-            {
-                self.end_link(peer, &reason);
-            }
-            self.disconnect(peer);
-        }
+        self.peers().for_each(|peer| self.end_if_drained(peer, &reason));
         self.ended_links == self.links.len() && self.lent.is_empty()
+    }
+
+    /// Tells the peer how far this side has got with closing, if that is news.
+    pub(super) fn say_last_word(&mut self, peer: PeerId) {
+        let link = &mut self.links[peer.index()];
+        let (phase, word) = if !link.owes_delivery() {
+            (Phase::Leaving, Control::Goodbye)
+        } else if link.lanes.iter().all(|lane| lane.queue.is_empty()) {
+            (Phase::Silent, Control::Closing { is_silent: true })
+        } else {
+            return;
+        };
+        if link.phase < phase {
+            link.phase = phase;
+            self.queue_after_reads(peer, word);
+            self.flush(peer);
+        }
+    }
+
+    pub(super) fn end_if_drained(&mut self, peer: PeerId, reason: &Error) {
+        let link = &self.links[peer.index()];
+        if link.phase == Phase::Leaving
+            && link.control.is_empty()
+            && link.after_reads.is_empty()
+            && self.transport(peer).is_drained(peer)
+        {
+            self.end_link(peer, reason);
+        }
+        self.disconnect(peer);
     }
 
     /// Tells the transport of a link that has ended.
@@ -108,7 +121,12 @@ impl Core {
         if link.phase == Phase::Ended {
             link.phase = Phase::Disconnected;
             link.strays |= if link.is_made() { 1 << link.transport } else { 0 };
+            // Every transport but the one to this side itself has had its ticket.
+            link.strays |= if link.connection.is_some() { !1 } else { 0 };
             self.hang_up_strays(peer);
+            self.hanging_up.retain(|&other| other != peer);
+            self.notify_watchers(peer);
+            self.vacate(peer);
         }
     }
 
@@ -121,9 +139,6 @@ impl Core {
         self.garbage.extend(self.transports.drain(..).map(Garbage::Transport));
         self.abandon_parts();
         self.report_lots();
-        match self.undelivered.take() {
-            Some((count, cause)) => Err(Error::Undelivered { count, cause: Box::new(cause) }),
-            None => Ok(()),
-        }
+        self.undelivered.take().map_or(Ok(()), |lost| Err(Error::undelivered(lost)))
     }
 }

@@ -31,10 +31,10 @@ impl Fault {
     fn error(self, me: PeerId, ours: Stamp) -> Error {
         let parties = match self {
             Self::Left(rank) => return Error::CollectiveAbandoned { rank: rank.index() },
-            Self::Closed(rank) => return Error::PeerClosed { rank: rank.index() },
+            Self::Closed(rank) => return Error::PeerClosed { rank: rank.index(), address: None },
             Self::Lost(rank) => {
                 let cause = "another rank lost touch with it".into();
-                return Error::PeerLost { rank: rank.index(), cause };
+                return Error::PeerLost { rank: rank.index(), address: None, cause };
             }
             Self::Disagreed(parties) => parties,
         };
@@ -153,7 +153,7 @@ impl Core {
         let peer = |rank| PeerId(rank as u32);
         let fault = scope.course.fault(stamp).unwrap_or(match *cause {
             Error::PeerLost { rank, .. } => Fault::Lost(peer(rank)),
-            Error::PeerClosed { rank } => Fault::Closed(peer(rank)),
+            Error::PeerClosed { rank, .. } => Fault::Closed(peer(rank)),
             Error::CollectiveAbandoned { rank } => Fault::Left(peer(rank)),
             Error::Collective { rank, .. } => {
                 Fault::Disagreed([(self.me, stamp), (peer(rank), stamp)])

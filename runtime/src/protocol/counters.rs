@@ -47,7 +47,7 @@ impl Core {
         let Some(part) = self.parts.get_mut(&window) else { return false };
         part.device = self.transports.iter_mut().enumerate().find_map(|(index, transport)| {
             transport.offload().filter(|offload| offload.has_atomics())?;
-            Some((index, transport.expose(self.me, &part.pages)?))
+            Some((index, transport.expose(self.me, part.window()?.0)?))
         });
         part.device.is_some()
     }
@@ -66,7 +66,8 @@ impl Core {
         body: &[u8],
     ) -> Result<(), Violation> {
         let part = self.parts.get_mut(&window).filter(|part| part.admits(peer)).ok_or(OUTSIDE)?;
-        let is_word = at.is_multiple_of(8) && at + 8 <= part.memory.len();
+        let is_word =
+            at.is_multiple_of(8) && part.window().is_some_and(|(_, memory)| at + 8 <= memory.len());
         let (index, start) = part.device.filter(|_| is_word).ok_or(OUTSIDE)?;
         let atomic = Atomic::parse(body).ok_or(Violation("a malformed atomic"))?;
         if let Some(offload) = self.transports[index].offload() {

@@ -116,14 +116,15 @@ impl Ledger {
         self.messages.lent
     }
 
-    /// What the sender should have once nothing is in flight, and what is held here.
+    /// What its messages in the unexpected queue take up.
+    pub fn held(&self) -> Credit {
+        Credit { messages: self.messages.held, bytes: self.bytes.held }
+    }
+
+    /// What the sender should have once nothing is in flight.
     #[cfg(any(test, feature = "test-hooks"))]
-    pub fn lent_and_held(&self) -> (Credit, Credit) {
-        let (messages, bytes) = (&self.messages, &self.bytes);
-        (
-            Credit { messages: messages.lent, bytes: bytes.lent },
-            Credit { messages: messages.held, bytes: bytes.held },
-        )
+    pub fn lent(&self) -> Credit {
+        Credit { messages: self.messages.lent, bytes: self.bytes.lent }
     }
 }
 

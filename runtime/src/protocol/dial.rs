@@ -17,7 +17,6 @@ use super::effects::Notice;
 use super::frame::{Control, Frame, Violation};
 use super::link::{Link, Phase};
 use super::roll::Fate;
-use super::waiters::WaiterId;
 use super::{Core, Credit};
 use crate::transport::{Event, PeerId};
 use crate::{Error, Result, Route, TransportKind};
@@ -38,7 +37,6 @@ pub(super) struct Dial {
     allowance: Option<Credit>,
     /// Once every attempt has failed, the ticks that have been spent waiting for news of the peer.
     pub missed_for: Option<u32>,
-    waiters: Vec<WaiterId>,
 }
 
 impl Dial {
@@ -47,7 +45,7 @@ impl Dial {
         self.chosen.is_some() && self.allowance.is_none()
     }
 
-    fn transports(&self) -> u32 {
+    pub fn transports(&self) -> u32 {
         self.connected | self.calling.map_or(0, |index| 1 << index)
     }
 }
@@ -73,7 +71,7 @@ impl Core {
     /// Gives `peer` a link if it has none. Returns its dial, unless it has been made or has ended.
     fn dial(&mut self, peer: PeerId) -> Option<&mut Dial> {
         if self.links.get(peer).is_none() {
-            let mut link = Link::new(self.limits.eager, self.limits.allowance);
+            let mut link = Link::new(peer.0, self.limits.eager, self.limits.allowance);
             if let Err(error) = self.refusal(peer) {
                 (link.refusal, link.is_silent) = (Some(Box::new(error)), true);
                 link.phase = Phase::Disconnected;
@@ -111,16 +109,18 @@ impl Core {
                 if dial.chosen.take_if(|chosen| *chosen == transport).is_some() {
                     dial.allowance = None;
                 }
+                tracing::debug!(target: "telpher", peer = self.links[peer.index()].number, cause, "attempt failed");
                 let setbacks = &mut self.links[peer.index()].setbacks;
                 setbacks.retain(|(other, _)| *other != transport);
-                setbacks.push((transport, cause));
+                setbacks.push((transport, cause.clone()));
+                self.on_setback(peer, &cause);
                 self.schedule(peer);
             }
             Event::Room(peer) if self.dials.contains_key(&peer) => self.schedule(peer),
             Event::Frame { peer, header, body } if self.dials.contains_key(&peer) => {
                 let frame = Frame::decode(header, body);
                 if let Err(violation) = frame.and_then(|f| self.on_early(peer, transport, f)) {
-                    self.end_link(peer, &violation.by(peer));
+                    self.expel(peer, violation);
                 }
             }
             _ => {}
@@ -140,7 +140,7 @@ impl Core {
             // The peer has closed between its `Hello` and the answer.
             Frame::Control(Control::Goodbye) => {
                 self.record_fate(peer, Fate::Closed);
-                self.end_link(peer, &Error::PeerClosed { rank: peer.index() });
+                self.end_link(peer, &self.closed_error(peer));
             }
             _ => return Err(Violation("a frame before the link was agreed")),
         }
@@ -161,7 +161,7 @@ impl Core {
     fn advance_dial(&mut self, peer: PeerId) {
         let Some(dial) = self.dials.get(&peer).filter(|dial| !dial.has_greeted()) else { return };
         if self.roll.fate(peer) == Some(Fate::Closed) {
-            self.end_link(peer, &Error::PeerClosed { rank: peer.index() });
+            self.end_link(peer, &self.closed_error(peer));
         } else if let (Some(transport), Some(allowance)) = (dial.chosen, dial.allowance) {
             if self.greet(peer, transport) {
                 self.bring_up(peer, transport, allowance);
@@ -212,7 +212,11 @@ impl Core {
         self.tell_of_breaks(peer);
         self.consider_relay(peer);
         self.schedule(peer);
-        tracing::debug!(rank = peer.0, route = ?self.route(peer), "link made");
+        self.on_connected(peer);
+        if peer != self.me {
+            let (peer, route) = (self.number_of(peer), || self.route(peer));
+            tracing::debug!(target: "telpher", peer, route = route().map(display), "link made");
+        }
         if self.warns_of_fallback
             && let Some(why) = self.why_rdma_failed(peer)
         {
@@ -223,9 +227,9 @@ impl Core {
 
     /// Leaves the dial's connections to be hung up, and tells those that wait for the link.
     pub(super) fn end_dial(&mut self, peer: PeerId) {
-        let Some(dial) = self.dials.remove(&peer) else { return };
-        self.links[peer.index()].strays |= dial.transports();
-        dial.waiters.into_iter().for_each(|waiter| self.waiters.notify(waiter.into()));
+        let transports = self.dials.remove(&peer).map_or(0, |dial| dial.transports());
+        self.links[peer.index()].strays |= transports;
+        self.notify_watchers(peer);
     }
 
     /// Gives up a link that has not been made, as this endpoint closes.
@@ -247,16 +251,6 @@ impl Core {
         }
     }
 
-    /// Has `waiter` told when the link to `peer` is up or has ended.
-    pub fn await_link(&mut self, peer: PeerId, waiter: WaiterId) {
-        self.engage(peer);
-        self.dials.entry(peer).and_modify(|dial| dial.waiters.push(waiter));
-    }
-
-    pub fn cancel_link_wait(&mut self, peer: PeerId, waiter: WaiterId) {
-        self.dials.entry(peer).and_modify(|dial| dial.waiters.retain(|&other| other != waiter));
-    }
-
     /// The route of the link to `peer`, or why it will never have one, once that is settled.
     pub fn step_link(&self, peer: PeerId) -> Option<Result<Route>> {
         self.route(peer).map(Ok).or_else(|| self.refusal(peer).err().map(Err))
@@ -272,6 +266,9 @@ impl Core {
     /// The same, with the reasons for it.
     fn route(&self, peer: PeerId) -> Option<Route> {
         let transport = self.transport_kind(peer)?;
+        if let Some(connection) = &self.links[peer.index()].connection {
+            return Some(Route { transport, passed_over: connection.session.passed_over.clone() });
+        }
         let is_better = |(kind, _): &(_, _)| *kind != transport && peer != self.me;
         let why = |(kind, why): (_, Option<String>)| {
             (kind, why.unwrap_or_else(|| format!("rank {} tried it first, and failed", peer.0)))
@@ -309,6 +306,8 @@ impl Core {
         if self.alarms.linking.is_some() && transport.is_handshaking() {
             self.alert_linking();
         }
+        // No event says that a socket has drained.
+        (0..self.hanging_up.len()).for_each(|index| self.schedule(self.hanging_up[index]));
         has_more
     }
 
@@ -323,7 +322,13 @@ impl Core {
 
     /// Whether a rank that has had no link to this one may yet ask for one.
     pub fn expects_calls(&self) -> bool {
-        self.closing.is_none() && self.made_links < self.links.ranks()
+        self.closing.is_none() && self.is_job() && self.made_links < self.links.ranks()
+    }
+
+    /// Whether a deputy with nothing to do may yet have something. Starting one for each of a service's
+    /// regions would cost more than the access.
+    pub fn may_need_deputy(&self) -> bool {
+        self.expects_calls() || self.closing.is_none() && !self.is_job()
     }
 
     pub fn alert_linking(&mut self) {

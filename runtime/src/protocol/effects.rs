@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 use super::{Core, Credit};
 use crate::Error;
 use crate::memory::{Exposed, Owned, Pages};
-use crate::transport::{PeerId, Transport};
+use crate::transport::Transport;
 use crate::warning::unused_device;
 
 /// Something that may take system calls to free.
@@ -35,8 +35,9 @@ impl Garbage {
 
 /// A warning for the user. Each is given once.
 pub(crate) enum Notice {
-    MessageLimit(PeerId),
-    NotificationLimit(PeerId),
+    /// Each names the peer.
+    MessageLimit(String),
+    NotificationLimit(String),
     BufferedBudget(usize),
     LostBatch(Error),
     UnusedDevice(String),
@@ -46,15 +47,15 @@ pub(crate) enum Notice {
 impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::MessageLimit(PeerId(rank)) => write!(
+            Self::MessageLimit(peer) => write!(
                 f,
-                "sends to rank {rank} are waiting: it holds as many messages from this rank as it \
+                "sends to {peer} are waiting: it holds as many messages from this side as it \
                  will without receiving them (its limit is TELPHER_UNEXPECTED_MESSAGES)"
             ),
-            Self::NotificationLimit(PeerId(rank)) => write!(
+            Self::NotificationLimit(peer) => write!(
                 f,
-                "notifying puts to rank {rank} are waiting: it holds {} notifications from this \
-                 rank that it has not awaited",
+                "notifying puts to {peer} are waiting: it holds {} notifications from this \
+                 side that it has not awaited",
                 Credit::NOTIFICATIONS.messages
             ),
             Self::BufferedBudget(budget) => write!(
@@ -76,8 +77,8 @@ impl fmt::Display for Notice {
 pub(crate) struct Alarms {
     /// A link is being made, or the endpoint closes.
     pub linking: Option<Waker>,
-    /// A peer is missing, so the core needs [ticks](Core::tick).
-    pub missing: Option<Waker>,
+    /// The core needs [ticks](Core::tick).
+    pub ticks: Option<Waker>,
 }
 
 pub(crate) struct Effects {

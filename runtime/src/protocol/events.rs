@@ -135,6 +135,7 @@ impl Core {
             Data::Segment { send, offset } => self.on_segment(peer, send, offset, body, sink),
             Data::Order { window, command } => self.on_order(peer, window, command, body)?,
             Data::Answer { done } => self.on_answer(peer, done, body, sink)?,
+            Data::Refusal => self.on_refusal(peer)?,
             Data::News => self.on_news(peer, body)?,
         }
         Ok(())
@@ -152,7 +153,11 @@ impl Core {
             Control::Grant { send, resume, end } => self.on_grant(peer, send, resume, end)?,
             Control::Ack { send } => self.on_ack(peer, send, Ok(())),
             Control::Decline { send } => {
-                self.on_ack(peer, send, Err(Error::CommunicatorDropped { rank: peer.index() }));
+                self.on_ack(
+                    peer,
+                    send,
+                    Err(Error::CommunicatorDropped { rank: self.number_of(peer) }),
+                );
             }
             Control::Cancel { send, needs_ack } => self.on_cancel(peer, send, needs_ack),
             Control::Credit { lane, credit } => {
@@ -163,19 +168,19 @@ impl Core {
             Control::Unlatched => self.on_unlatched(),
             Control::Break { context, stamp, fault } => self.on_break(context, stamp, fault),
             Control::Closing { is_silent } => self.on_closing(peer, is_silent),
-            Control::Goodbye => self.end_link(peer, &Error::PeerClosed { rank: peer.index() }),
+            Control::Goodbye => self.end_link(peer, &self.closed_error(peer)),
         }
         Ok(())
     }
 
     /// Ends the link to a peer that has broken the protocol.
     #[cold]
-    pub(super) fn expel(&mut self, peer: PeerId, violation: Violation) {
-        self.end_link(peer, &violation.by(peer));
+    pub(super) fn expel(&mut self, peer: PeerId, Violation(what): Violation) {
+        self.on_lost(peer, format!("it broke the protocol with {what}"));
     }
 
     #[cold]
     fn on_lost(&mut self, peer: PeerId, cause: String) {
-        self.end_link(peer, &Error::PeerLost { rank: peer.index(), cause });
+        self.end_link(peer, &self.lost_error(peer, cause));
     }
 }

@@ -21,7 +21,7 @@ impl Core {
 
     #[cold]
     fn refusal_without_link(&self, peer: PeerId) -> Result<()> {
-        let closed = self.is_silent(peer).then_some(Error::PeerClosed { rank: peer.index() });
+        let closed = self.is_silent(peer).then(|| self.closed_error(peer));
         self.closing.clone().or(closed).map_or(Ok(()), Err)
     }
 
@@ -101,13 +101,16 @@ impl Core {
     /// Refuses new sends and accesses to `peer`, and fails the accesses that are under way.
     pub(super) fn refuse(&mut self, peer: PeerId, error: &Error) {
         let link = &mut self.links[peer.index()];
-        link.refusal = Some(Box::new(error.clone()));
+        if !link.is_hung_up {
+            link.refusal = Some(Box::new(error.clone()));
+        }
         if let Some(flag) = &link.open_flag {
             flag.store(false, Ordering::SeqCst);
         }
         self.leave_latches(peer);
         self.fail_accesses(peer, error);
         self.fail_lots(peer, error);
+        self.notify_watchers(peer);
     }
 
     /// Fails every send to a peer that will read no more, of frames or of this side's memory.
@@ -126,7 +129,7 @@ impl Core {
     }
 
     pub(super) fn on_closing(&mut self, peer: PeerId, is_silent: bool) {
-        let error = Error::PeerClosed { rank: peer.index() };
+        let error = self.closed_error(peer);
         self.abandon_sends(peer, &error);
         if is_silent {
             self.record_fate(peer, Fate::Closed);
@@ -171,7 +174,7 @@ impl Core {
             // Other ranks' orders may wait for a latch or a lock, and their closing for those.
             return self.unlatch_and_unlock(peer);
         }
-        tracing::debug!(rank = peer.0, %error, "link ended");
+        tracing::debug!(target: "telpher", peer = self.number_of(peer), %error, "link ended");
         self.refuse(peer, error);
         self.unlatch_and_unlock(peer);
         self.release_all_held_by(peer);

@@ -1,7 +1,7 @@
 //! The frames that endpoints exchange, and their encoding.
 //!
 //! A header is three words. The first holds the kind in bits 0 to 7, flags in bits 8 to 31 and one
-//! 32-bit field above them. Five kinds carry data as their body. The rest are [`Control`] frames,
+//! 32-bit field above them. Six kinds are [`Data`], whose body has any length. The rest are [`Control`] frames,
 //! whose body is up to four more little-endian words, so that they fit one cache line.
 
 use arrayvec::ArrayVec;
@@ -13,7 +13,6 @@ use super::envelope::{Context, Lane};
 use super::layouts::Slot;
 use super::table::Key;
 use super::{Fault, Stamp, WindowId};
-use crate::Error;
 use crate::transport::{Header, PeerId, Remote};
 
 const EAGER: u8 = 1;
@@ -33,6 +32,7 @@ const CLOSING: u8 = 14;
 const GOODBYE: u8 = 15;
 const HELLO: u8 = 16;
 const NEWS: u8 = 17;
+const REFUSAL: u8 = 18;
 
 /// What a sender says of a message, apart from its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +61,8 @@ pub(super) enum Data {
     Order { window: WindowId, command: Command },
     /// Bytes that the oldest order has fetched, after which this many orders are complete.
     Answer { done: u32 },
+    /// In place of the answer to the oldest order, which was about a [region](super::regions).
+    Refusal,
     /// Ranks that have [gone](super::roll).
     News,
 }
@@ -158,15 +160,6 @@ pub(super) enum Frame {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Violation(pub &'static str);
 
-impl Violation {
-    /// What the link to `peer` ends with.
-    #[cold]
-    pub fn by(self, peer: PeerId) -> Error {
-        let cause = format!("it broke the protocol with {}", self.0);
-        Error::PeerLost { rank: peer.index(), cause }
-    }
-}
-
 const MALFORMED: Violation = Violation("a malformed frame");
 
 #[inline]
@@ -214,6 +207,7 @@ impl Data {
                 [first_word(ORDER, kind, window.0), operand, flag.into()]
             }
             Self::Answer { done } => [first_word(ANSWER, 0, done), 0, 0],
+            Self::Refusal => [REFUSAL.into(), 0, 0],
             Self::News => [NEWS.into(), 0, 0],
         }
     }
@@ -367,6 +361,7 @@ impl Frame {
                 command: Command::decode((first >> 8) as u8, second, third != 0)?,
             },
             ANSWER => Data::Answer { done: (first >> 32) as u32 },
+            REFUSAL => Data::Refusal,
             NEWS => Data::News,
             _ => return Control::decode(header, body).map(Self::Control),
         }))
@@ -406,6 +401,7 @@ mod tests {
             Data::Eager(label),
             Data::Segment { send, offset },
             Data::Answer { done: u32::MAX },
+            Data::Refusal,
             Data::News,
         ];
         let commands = [

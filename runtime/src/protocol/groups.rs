@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::Core;
 use super::collectives::Course;
-use super::envelope::Context;
+use super::envelope::{Context, Lane};
 use crate::transport::PeerId;
 
 /// A rank of a communicator.
@@ -115,10 +115,13 @@ impl Core {
         }
     }
 
-    /// The rank of `peer` in the scope of `context`, if it is a member.
+    /// The rank of `peer` in the scope of `context`, if it is a member. That is not the context of the world's
+    /// own messages.
     #[inline]
     pub(super) fn rank_in(&self, context: Context, peer: PeerId) -> Option<usize> {
-        if context.scope() == Context::WORLD {
+        if !self.is_job() && context.lane() != Lane::Notifications {
+            return None;
+        } else if context.scope() == Context::WORLD {
             return Some(peer.index());
         }
         // What comes for a scope that has been closed is declined, whatever its rank.

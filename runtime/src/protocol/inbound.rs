@@ -9,6 +9,7 @@ use super::bundle::{Body, OUTSIDE};
 use super::frame::{Command, Data, Violation};
 use super::layouts::HeldLayouts;
 use super::outbound::{ORDER_COST, UNANSWERED};
+use super::part::Backing;
 use super::{Core, WindowId};
 use crate::transport::PeerId;
 
@@ -40,6 +41,8 @@ struct Answer {
     bytes: Vec<u8>,
     sent: usize,
     done: u32,
+    /// It stands for one order that was [refused](super::regions).
+    is_refusal: bool,
 }
 
 impl Inbound {
@@ -76,6 +79,28 @@ impl Core {
 
     /// Does an order and queues its answer, or else notes what holds it up and returns `false`.
     fn obey(
+        &mut self,
+        peer: PeerId,
+        window: WindowId,
+        command: Command,
+        body: &[u8],
+    ) -> Result<bool, Violation> {
+        match self.try_obey(peer, window, command, body) {
+            // A window outlives its users and they know its length. Neither holds for a region.
+            Err(OUTSIDE) if self.parts.get(&window).is_none_or(|part| part.window().is_none()) => {
+                let inbound = self.links[peer.index()].inbound();
+                inbound.held += ORDER_COST;
+                let refusal = Answer { bytes: Vec::new(), sent: 0, done: 1, is_refusal: true };
+                inbound.answers.push_back(refusal);
+                self.schedule(peer);
+                Ok(true)
+            }
+            result => result,
+        }
+    }
+
+    #[inline]
+    fn try_obey(
         &mut self,
         peer: PeerId,
         window: WindowId,
@@ -122,12 +147,21 @@ impl Core {
         body: Body<'_>,
         fetched: &mut Vec<u8>,
     ) -> Result<bool, Violation> {
-        let part = self.parts.get(&window).filter(|part| part.admits(peer)).ok_or(OUTSIDE)?;
-        let latch = part.memory.latch().filter(|_| body.summary.is_atomic);
+        let part = self.parts.get_mut(&window).filter(|part| part.admits(peer)).ok_or(OUTSIDE)?;
+        let layouts = &self.links[peer.index()].inbound().layouts;
+        let memory = match &mut part.backing {
+            Backing::Window { memory, .. } => &*memory,
+            Backing::Region(loan) => {
+                let result = body.apply(loan, layouts, fetched);
+                self.burn(fetched.len());
+                return result.map(|()| true);
+            }
+        };
+        let latch = memory.latch().filter(|_| body.summary.is_atomic);
         if latch.is_some_and(|latch| !latch.take_or_reserve(self.me)) {
             return Ok(false);
         }
-        let result = body.apply(&part.memory, &self.links[peer.index()].inbound().layouts, fetched);
+        let result = body.apply(memory, layouts, fetched);
         if let Some(latch) = latch {
             // Only this core reserves it, and may have done so for another link's order too.
             _ = latch.release(self.me);
@@ -142,11 +176,11 @@ impl Core {
         let inbound = self.links[peer.index()].inbound();
         inbound.held += ORDER_COST + bytes.len();
         match inbound.answers.back_mut() {
-            Some(last) if bytes.is_empty() => {
+            Some(last) if bytes.is_empty() && !last.is_refusal => {
                 last.done += 1;
                 self.scratch.give(bytes);
             }
-            _ => inbound.answers.push_back(Answer { bytes, sent: 0, done: 1 }),
+            _ => inbound.answers.push_back(Answer { bytes, sent: 0, done: 1, is_refusal: false }),
         }
         self.schedule(peer);
     }
@@ -192,7 +226,7 @@ impl Core {
                     inbound.held += ORDER_COST + order.body.len();
                     inbound.deferred.push_front(order);
                 }
-                Err(violation) => self.end_link(peer, &violation.by(peer)),
+                Err(violation) => self.expel(peer, violation),
             }
         }
         false
@@ -209,8 +243,8 @@ impl Core {
             let part = &rest[..rest.len().min(link.max_body)];
             let done = if part.len() == rest.len() { answer.done } else { 0 };
             let fill = &mut |body: &mut [u8]| body.copy_from_slice(part);
-            let is_sent = self.has_fuel()
-                && self.transmit(peer, Data::Answer { done }.encode(), part.len(), fill);
+            let frame = if answer.is_refusal { Data::Refusal } else { Data::Answer { done } };
+            let is_sent = self.has_fuel() && self.transmit(peer, frame.encode(), part.len(), fill);
             let inbound = self.links[peer.index()].inbound();
             if is_sent {
                 inbound.held -= done as usize * ORDER_COST + part.len();

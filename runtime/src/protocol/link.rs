@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
+use super::connections::Connection;
 use super::credit::{Credit, Ledger};
 use super::envelope::Lane;
-use super::frame::Control;
+use super::frame::{Control, Violation};
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::table::Key;
-use super::{Core, Job};
-use crate::Error;
+use super::{Core, Job, WaiterId};
 use crate::transport::{Fill, Header, PeerId, SegmentCopy, Transport};
+use crate::{Error, PeerStats};
 
 /// How many stalled jobs one pass lets try again. Waking them all for one frame's room would take
 /// quadratic time, and waking one would leave room unused.
@@ -21,21 +22,36 @@ pub(super) const RESUMED_PER_PASS: usize = 4;
 /// How many segments a long message is cut into, if their length allows.
 const SEGMENTS: usize = 16;
 
+/// The control frames that a connection may have queued besides those that answer its messages: one for each
+/// of this side's own sends that a peer with the default limits can hold.
+const SPARE_REPLIES: usize = 1 << 18;
+
 /// Stands for the transport of a link that has not been made.
 const NO_TRANSPORT: usize = usize::MAX;
 
 pub(super) struct Link {
     /// An index into the endpoint's transports.
     pub transport: usize,
+    /// What the user calls the peer: its world rank, or the number of its connection.
+    pub number: u32,
     pub max_body: usize,
-    least_segment: usize,
+    pub least_segment: usize,
     pub segment_copy: Option<SegmentCopy>,
     pub lanes: [LaneState; Lane::ALL.len()],
     /// Why the peer takes no more messages or accesses, if it does not.
     pub refusal: Option<Box<Error>>,
     /// The peer will start no more messages.
     pub is_silent: bool,
+    /// This side has closed this link alone.
+    pub is_hung_up: bool,
     pub phase: Phase,
+    pub stats: PeerStats,
+    /// The peer's messages that have a record here.
+    pub messages: usize,
+    /// The futures that wait for the link to be made, or to end.
+    pub watchers: Vec<WaiterId>,
+    /// `None` in a job.
+    pub connection: Option<Box<Connection>>,
     /// Cleared along with `refusal`, for accesses that go straight to mapped memory.
     pub open_flag: Option<Arc<AtomicBool>>,
 
@@ -91,7 +107,7 @@ pub(super) enum Phase {
 impl Link {
     /// A link that has yet to be made. No message may leave, but short ones are copied as if the peer
     /// had this side's limits.
-    pub fn new(eager_limit: usize, allowance: Credit) -> Self {
+    pub fn new(number: u32, eager_limit: usize, allowance: Credit) -> Self {
         let lane = |limit| LaneState {
             credit: Credit { messages: 0, ..limit },
             queue: VecDeque::new(),
@@ -99,13 +115,19 @@ impl Link {
         };
         Self {
             transport: NO_TRANSPORT,
+            number,
             max_body: eager_limit,
             least_segment: 0,
             segment_copy: None,
             lanes: Credit::by_lane(allowance).map(lane),
             refusal: None,
             is_silent: false,
+            is_hung_up: false,
             phase: Phase::Open,
+            stats: PeerStats::default(),
+            messages: 0,
+            watchers: Vec::new(),
+            connection: None,
             open_flag: None,
             control: VecDeque::new(),
             after_reads: VecDeque::new(),
@@ -206,6 +228,7 @@ impl Core {
             self.unsubmitted |= 1 << link.transport;
         } else {
             self.full_links += usize::from(!link.full);
+            link.stats.room_stalls += u64::from(!link.full);
             (link.full, self.refused) = (true, true);
         }
         accepted
@@ -273,11 +296,36 @@ impl Core {
         self.schedule(peer);
     }
 
+    /// Has `waiter` told when the link to `peer`, which has been engaged, is made, refuses sends, or ends.
+    /// A listener's link to itself tells of new connections.
+    pub fn watch(&mut self, peer: PeerId, waiter: WaiterId) {
+        self.links[peer.index()].watchers.push(waiter);
+    }
+
+    pub fn unwatch(&mut self, peer: PeerId, waiter: WaiterId) {
+        self.links[peer.index()].watchers.retain(|&other| other != waiter);
+    }
+
+    pub(super) fn notify_watchers(&mut self, peer: PeerId) {
+        let watchers = &self.links[peer.index()].watchers;
+        watchers.iter().for_each(|&waiter| self.waiters.notify(waiter.into()));
+    }
+
     /// Has the next pass of [`work`](Self::work) look at the link.
     #[inline]
     pub(super) fn schedule(&mut self, peer: PeerId) {
         if !std::mem::replace(&mut self.links[peer.index()].scheduled, true) {
             self.scheduled.push_back(peer);
+        }
+    }
+
+    /// Ends a connection whose peer goes on asking, and reads no replies. An honest one has to read to
+    /// get credit, and each message that it has credit for makes a few replies at most.
+    fn check_backlog(&mut self, peer: PeerId) {
+        let link = &self.links[peer.index()];
+        let most = 3 * self.limits.allowance.messages + SPARE_REPLIES;
+        if link.connection.is_some() && link.control.len() + link.after_reads.len() > most {
+            self.expel(peer, Violation("requests whose replies it does not read"));
         }
     }
 
@@ -304,7 +352,7 @@ impl Core {
         }
         while let Some(&control) = self.links[peer.index()].control.front() {
             if !self.transmit_control(peer, control) {
-                return;
+                return self.check_backlog(peer);
             }
             self.links[peer.index()].control.pop_front();
         }

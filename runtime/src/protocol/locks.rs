@@ -10,6 +10,9 @@ use super::waiters::Owner;
 use super::{Core, WindowId};
 use crate::transport::PeerId;
 
+/// The most requests for the lock of one region. More are refused, since its peer need not be trusted.
+const REGION_LOCKS: usize = 1 << 12;
+
 /// The requests that have been granted, and then those that wait.
 #[derive(Default)]
 pub(super) struct LockQueue {
@@ -70,6 +73,9 @@ impl Core {
         is_exclusive: bool,
     ) -> Result<(), Violation> {
         let part = self.parts.get_mut(&window).filter(|part| part.admits(peer)).ok_or(OUTSIDE)?;
+        if part.locks.requests.len() == REGION_LOCKS && part.window().is_none() {
+            return Err(OUTSIDE);
+        }
         part.locks.requests.push_back(Request { peer, lock, is_exclusive });
         self.grant_locks(window);
         Ok(())
@@ -98,6 +104,15 @@ impl Core {
         *granted -= requests.range(..*granted).filter(|request| request.peer == peer).count();
         requests.retain(|request| request.peer != peer);
         self.grant_locks(window);
+    }
+
+    /// Lets go of those that wait for the lock of a region that is being revoked. Their accesses will fail.
+    pub(super) fn grant_all_locks(&mut self, region: WindowId) {
+        let locks = self.parts.get_mut(&region).map(|part| std::mem::take(&mut part.locks));
+        let LockQueue { requests, granted } = locks.unwrap_or_default();
+        for &Request { peer, lock, .. } in requests.range(granted..) {
+            self.queue_control(peer, Control::Granted { lock });
+        }
     }
 
     fn grant_locks(&mut self, window: WindowId) {

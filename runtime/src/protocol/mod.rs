@@ -13,6 +13,7 @@ mod audit;
 mod bundle;
 mod close;
 mod collectives;
+mod connections;
 mod counters;
 mod credit;
 mod data;
@@ -23,6 +24,7 @@ mod events;
 mod failure;
 mod frame;
 mod groups;
+mod hang_up;
 mod inbound;
 mod inflow;
 mod layouts;
@@ -35,7 +37,9 @@ mod outbound;
 mod part;
 mod queues;
 mod receive;
+mod regions;
 mod rendezvous;
+mod report;
 mod roll;
 mod scratch;
 mod send;
@@ -49,6 +53,7 @@ mod work;
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use foldhash::HashMap;
 use slab::Slab;
@@ -60,6 +65,8 @@ use self::arrival::Message;
 pub use self::audit::Audit;
 use self::bundle::Bundle;
 use self::collectives::{Fault, OwnBreak};
+use self::connections::Connections;
+pub(crate) use self::connections::{LISTENER, Session};
 pub(crate) use self::credit::Credit;
 pub(crate) use self::data::{Appetite, Destination, Sink, Source, check_fit};
 use self::dial::Dial;
@@ -77,6 +84,7 @@ use self::part::Part;
 pub(crate) use self::part::{Reach, WindowId};
 use self::receive::Receive;
 pub(crate) use self::receive::Role;
+pub(crate) use self::report::Unfinished;
 use self::roll::Roll;
 pub(crate) use self::roll::TICK;
 use self::scratch::Scratch;
@@ -94,6 +102,9 @@ use crate::memory::{Owned, Shape};
 use crate::transport::directory::Directory;
 use crate::transport::{PeerId, Transport};
 
+/// How long an endpoint or a connection that was dropped without `close` goes on delivering.
+pub(crate) const LINGER: Duration = Duration::from_secs(5);
+
 pub(crate) struct Core {
     me: PeerId,
     limits: Limits,
@@ -105,6 +116,10 @@ pub(crate) struct Core {
     dials: HashMap<PeerId, Dial>,
     made_links: usize,
     roll: Roll,
+    /// `None` in a job.
+    connections: Option<Connections>,
+    /// The connections that are closing by themselves.
+    hanging_up: Vec<PeerId>,
     pub alarms: Alarms,
     /// The next link that RDMA fails to make gives a warning.
     pub warns_of_fallback: bool,
@@ -193,13 +208,39 @@ impl Core {
         directory: Directory,
         settings: &Settings,
     ) -> Self {
+        let (ranks, mut core) = (directory.ranks, Self::unlinked(transports, directory, settings));
+        core.roll = Roll::new(ranks);
+        core.open_scope(Context::WORLD, Arc::new(Group::world(ranks as usize)));
+        core.mend_ring();
+        core
+    }
+
+    /// As [`new`](Self::new), for a listener or a client. It has no connection yet.
+    pub fn for_connections(
+        transports: Vec<Box<dyn Transport>>,
+        directory: Directory,
+        settings: &Settings,
+    ) -> Self {
+        let mut core = Self::unlinked(transports, directory, settings);
+        core.connections = Some(Connections::new(core.me == LISTENER));
+        // So a client runs out of peers to receive from, and a listener never does.
+        let peers = BTreeSet::from([LISTENER, core.me]);
+        let members = peers.into_iter().map(|peer| Member { peer, context: Context::WORLD });
+        core.open_scope(Context::WORLD, Arc::new(Group::new(members.collect())));
+        core
+    }
+
+    fn unlinked(
+        transports: Vec<Box<dyn Transport>>,
+        directory: Directory,
+        settings: &Settings,
+    ) -> Self {
         let Directory { me, ranks, .. } = directory;
         let bytes = settings.unexpected_bytes.min(Credit::MOST_BYTES);
         let allowance = Credit { messages: settings.unexpected_messages, bytes };
         let (eager, buffered_bytes) = (settings.eager_limit, settings.buffered_bytes);
-        let mut to_itself = Link::new(eager, allowance);
+        let mut to_itself = Link::new(me.0, eager, allowance);
         to_itself.measure(&*transports[0], me);
-        let world = Scope::new(Arc::new(Group::world(ranks as usize)));
         let first_serial = if settings.near_wrap { u32::MAX - 10 } else { 0 };
         let mut core = Self {
             me,
@@ -210,7 +251,9 @@ impl Core {
             directory,
             dials: HashMap::default(),
             made_links: 0,
-            roll: Roll::new(ranks),
+            roll: Roll::new(0),
+            connections: None,
+            hanging_up: Vec::new(),
             alarms: Alarms::default(),
             warns_of_fallback: false,
             sends: Table::new(first_serial),
@@ -228,7 +271,7 @@ impl Core {
             probes: Posted::default(),
             unexpected: Unexpected::default(),
             next_order: 0,
-            scopes: HashMap::from_iter([(Context::WORLD, world)]),
+            scopes: HashMap::default(),
             last_context: Context(first_serial << 2),
             broken_scopes: 0,
             own_breaks: VecDeque::new(),
@@ -260,8 +303,11 @@ impl Core {
         };
         core.links.insert(me, to_itself);
         core.bring_up(me, 0, allowance);
-        core.mend_ring();
         core
+    }
+
+    pub fn me(&self) -> PeerId {
+        self.me
     }
 
     /// The ranks that have a link, in any state. This is one of them.

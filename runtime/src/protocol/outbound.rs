@@ -234,6 +234,21 @@ impl Core {
         Ok(())
     }
 
+    /// Fails the access of the oldest order, which the owner of its region would not do.
+    #[cold]
+    pub(super) fn on_refusal(&mut self, peer: PeerId) -> Result<(), Violation> {
+        let outbound = self.links[peer.index()].outbound();
+        let is_of_no_batch = |ticket: &mut Ticket| !matches!(ticket.asker, Asker::Lot(_));
+        let ticket = outbound.unanswered.pop_front_if(is_of_no_batch).ok_or(UNASKED)?;
+        outbound.spent -= ticket.cost;
+        if let Asker::Access(key) = ticket.asker {
+            let cause = "it has been revoked, or its handle is not the one that was given";
+            self.fail_access(key, Error::Region { rank: self.number_of(peer), cause });
+        }
+        self.schedule(peer);
+        Ok(())
+    }
+
     /// Forgets the orders to a peer whose link has ended, and reports the batches that nobody else
     /// will.
     pub(super) fn abandon_orders(&mut self, peer: PeerId, error: &Error) {

@@ -1,4 +1,4 @@
-//! This rank's parts of windows, and how it reaches other ranks'.
+//! This rank's parts of windows, with its [regions](super::regions), and how it reaches other ranks'.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -10,7 +10,7 @@ use super::frame::{Command, Control};
 use super::locks::LockQueue;
 use super::outbound::Asker;
 use super::{Core, Garbage, Group};
-use crate::memory::{Exposed, Pages};
+use crate::memory::{Exposed, Latch, Loan, Pages};
 use crate::transport::{PeerId, Remote};
 
 /// An endpoint's name for one of its parts.
@@ -22,12 +22,11 @@ impl WindowId {
     pub(super) const NONE: Self = Self(u32::MAX);
 
     /// Ids are below this, so that each has a context for its notifications.
-    pub(super) const LIMIT: u32 = 1 << 30;
+    pub const LIMIT: u32 = 1 << 30;
 }
 
 pub(super) struct Part {
-    pub pages: Pages,
-    pub memory: Exposed,
+    pub backing: Backing,
     /// The ranks, this one too, that may still touch it.
     holders: HashSet<PeerId>,
     pub locks: LockQueue,
@@ -37,7 +36,28 @@ pub(super) struct Part {
     pub counting: usize,
 }
 
+pub(super) enum Backing {
+    Window { pages: Pages, memory: Exposed },
+    Region(Loan),
+}
+
 impl Part {
+    pub fn window(&self) -> Option<(&Pages, &Exposed)> {
+        match &self.backing {
+            Backing::Window { pages, memory } => Some((pages, memory)),
+            Backing::Region(_) => None,
+        }
+    }
+
+    /// A region needs none, since only its owner touches it.
+    pub fn latch(&self) -> Option<Latch<'_>> {
+        self.window()?.1.latch()
+    }
+
+    fn into_pages(self) -> Option<Pages> {
+        if let Backing::Window { pages, .. } = self.backing { Some(pages) } else { None }
+    }
+
     pub fn admits(&self, peer: PeerId) -> bool {
         self.holders.contains(&peer)
     }
@@ -54,6 +74,10 @@ pub(crate) enum Reach {
 impl Core {
     /// Exposes `memory`, which lies in `pages`, to a group. It is freed when the last member lets go.
     pub fn expose(&mut self, pages: Pages, memory: Exposed, group: Arc<Group>) -> WindowId {
+        self.add_part(Backing::Window { pages, memory }, group)
+    }
+
+    pub(super) fn add_part(&mut self, backing: Backing, group: Arc<Group>) -> WindowId {
         let members = group.members().map(|member| member.peer);
         let holders = members.filter(|&peer| !self.has_gone(peer)).collect();
         let id = loop {
@@ -63,26 +87,27 @@ impl Core {
             }
         };
         let locks = LockQueue::default();
-        self.parts.insert(id, Part { pages, memory, holders, locks, device: None, counting: 0 });
+        self.parts.insert(id, Part { backing, holders, locks, device: None, counting: 0 });
         self.open_scope(Context::notifications(id), group);
         id
     }
 
-    /// Frees a part that no other rank has heard of.
+    /// Frees a window's part that no other rank has heard of, or still holds.
     pub fn withdraw(&mut self, window: WindowId) {
-        self.garbage.extend(self.parts.remove(&window).map(|part| Garbage::Pages(part.pages)));
+        self.garbage
+            .extend(self.parts.remove(&window).and_then(Part::into_pages).map(Garbage::Pages));
         self.close_scope(Context::notifications(window));
     }
 
-    /// Whether any rank may still send orders about a window of this one's.
+    /// Whether any rank may still send orders about a window or region of this one's.
     pub fn has_parts(&self) -> bool {
-        !self.parts.is_empty()
+        !self.parts.is_empty() && !self.transports.is_empty()
     }
 
     /// How `peer` can reach a part without frames, if it can.
     pub fn window_address(&self, window: WindowId, peer: PeerId) -> Option<Remote> {
         let transport = self.transports.get(self.links[peer.index()].transport)?;
-        transport.expose(peer, &self.parts.get(&window)?.pages)
+        transport.expose(peer, self.parts.get(&window)?.window()?.0)
     }
 
     /// Chooses how to reach a part of `len` bytes that `peer` has exposed, at `remote` if at all.
@@ -149,17 +174,15 @@ impl Core {
     }
 
     pub(super) fn free_if_unused(&mut self, window: WindowId) {
-        if self.parts.get(&window).is_some_and(|part| part.holders.is_empty() && part.counting == 0)
-            && let Some(Part { pages, .. }) = self.parts.remove(&window)
-        {
-            self.garbage.push(Garbage::Pages(pages));
-            self.close_scope(Context::notifications(window));
+        let is_unused = |part: &Part| part.holders.is_empty() && part.counting == 0;
+        if self.parts.get(&window).is_some_and(|part| part.window().is_some() && is_unused(part)) {
+            self.withdraw(window);
         }
     }
 
     /// Frees the latches and locks that a peer whose link has ended was holding.
     pub(super) fn unlatch_and_unlock(&mut self, peer: PeerId) {
-        for latch in self.parts.values().filter_map(|part| part.memory.latch()) {
+        for latch in self.parts.values().filter_map(Part::latch) {
             _ = peer != self.me && latch.release(peer);
         }
         self.unlock_everywhere(peer);
@@ -172,9 +195,11 @@ impl Core {
         }
     }
 
-    /// Lets go of every part without clearing it: a peer that has it mapped, and has not yet heard
+    /// Lets go of every window's part without clearing it: a peer that has it mapped, and has not yet heard
     /// of the close, must not read zeros.
     pub(super) fn abandon_parts(&mut self) {
-        self.garbage.extend(self.parts.drain().map(|(_, part)| Garbage::Abandoned(part.pages)));
+        let windows = self.parts.extract_if(|_, part| part.window().is_some());
+        self.garbage
+            .extend(windows.filter_map(|(_, part)| part.into_pages()).map(Garbage::Abandoned));
     }
 }

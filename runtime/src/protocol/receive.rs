@@ -43,6 +43,14 @@ pub(super) enum Stage {
     Failed(Box<Error>),
 }
 
+impl Stage {
+    /// Whether it has no result yet.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        matches!(self, Self::Waiting | Self::Matched(_))
+    }
+}
+
 impl Core {
     #[inline(always)]
     pub fn post_receive(
@@ -101,12 +109,12 @@ impl Core {
     /// Goes on with a receive whose message from `peer` was withdrawn.
     pub(super) fn seek_again(&mut self, key: Key, peer: PeerId) {
         self.unstall_receive(key, peer);
-        let receive = &mut self.receives[key];
+        let (rank, receive) = (self.number_of(peer), &mut self.receives[key]);
         if receive.role != Role::Claim {
             receive.stage = Stage::Waiting;
             return self.seek(key);
         }
-        receive.stage = Stage::Failed(Box::new(Error::Withdrawn { rank: peer.index() }));
+        receive.stage = Stage::Failed(Box::new(Error::Withdrawn { rank }));
         self.waiters.notify(receive.owner);
     }
 
@@ -128,7 +136,7 @@ impl Core {
     /// The result of a probe. Its record is gone once this returns one.
     #[inline]
     pub fn step_probe(&mut self, key: Key) -> Option<Result<Status>> {
-        if matches!(self.receives[key].stage, Stage::Waiting | Stage::Matched(_)) {
+        if self.receives[key].stage.is_open() {
             return None;
         }
         match self.receives.remove(key).stage {
@@ -167,7 +175,13 @@ impl Core {
             Body::Eager(payload) => into.prepare(&status).map(|()| into.unpack(0, payload.bytes())),
             &Body::Announced(send) => self.pull(key, source, send, into)?,
         };
+        if result.is_err() && self.outlives_sender(key, &result) {
+            self.free_message(slot);
+            self.seek_again(key, source);
+            return None;
+        }
         if let Some(send) = self.free_message(slot) {
+            tracing::trace!(target: "telpher", peer = self.number_of(source), tag = status.tag(), "rendezvous received");
             self.queue_after_reads(source, Control::Ack { send });
         } else {
             self.burn(status.len());
@@ -181,6 +195,18 @@ impl Core {
             scope.unreported_losses.retain(|&peer| peer != source);
         }
         Some(result.map(|()| status))
+    }
+
+    /// Whether a receive goes on as if the send had been dropped. A listener's receive from any peer
+    /// does, so that a client which ends in the middle of a message is no error to the server.
+    #[cold]
+    fn outlives_sender(&self, key: Key, result: &Result<()>) -> bool {
+        let Receive { pattern, role, .. } = self.receives[key];
+        let has_gone = matches!(
+            result,
+            Err(Error::PeerLost { .. } | Error::PeerClosed { .. } | Error::Closed)
+        );
+        has_gone && self.is_listener() && pattern.source.is_none() && role == Role::Receive
     }
 
     /// As [`step_receive`](Self::step_receive), for a receive that was posted with a buffer.

@@ -34,6 +34,9 @@ impl Core {
         let (send, link) = (&mut self.sends[key], &mut self.links[peer.index()]);
         (send.stage, send.offered) = (Stage::Announced, offer.is_some());
         link.announced += 1;
+        link.stats.rendezvous_sent += 1;
+        let is_offered = offer.is_some();
+        tracing::trace!(target: "telpher", peer = link.number, tag = label.tag, len, is_offered, "announced");
         // Behind other long messages there is no round trip to hide.
         if link.announced == 1 && replayable && offer.is_none_or(|offer| offer.heap) {
             send.granted = len.min(HEAD_START);
@@ -120,7 +123,7 @@ impl Core {
         }
         match resume {
             Some(resume) if resume != send.sent && !send.parcel.replayable => {
-                self.fail_send(key, Error::CannotReplay { rank: peer.index() });
+                self.fail_send(key, Error::CannotReplay { rank: self.number_of(peer) });
                 return Ok(());
             }
             Some(resume) => (send.sent, send.granted) = (resume, end),
@@ -136,6 +139,8 @@ impl Core {
             && send.parcel.peer == peer
             && matches!(send.stage, Stage::Announced | Stage::Withdrawing(_))
         {
+            let (peer, tag) = (self.links[peer.index()].number, send.parcel.label.tag);
+            tracing::trace!(target: "telpher", peer, tag, "acknowledged");
             self.finish_send(key, result);
         }
     }

@@ -20,7 +20,7 @@ use super::frame::{Data, Violation};
 use crate::Error;
 use crate::transport::PeerId;
 
-/// How often [`Core::tick`] is called while a peer is missing.
+/// How often [`Core::tick`] is called while the core [needs it](Core::needs_ticks).
 pub(crate) const TICK: Duration = Duration::from_millis(100);
 
 /// How many ticks news of a missing peer is awaited: by the rank before it on the ring, and by others,
@@ -44,7 +44,7 @@ impl Fate {
 }
 
 pub(super) struct Roll {
-    /// By rank.
+    /// By rank. It is empty outside a job.
     fates: Vec<Option<Fate>>,
     /// The ranks, in the order in which their fates have changed. A relay has been told some prefix.
     news: Vec<PeerId>,
@@ -73,16 +73,15 @@ impl Roll {
 
     #[inline]
     pub fn fate(&self, peer: PeerId) -> Option<Fate> {
-        self.fates[peer.index()]
+        self.fates.get(peer.index()).copied().flatten()
     }
 }
 
 impl Core {
     /// The rank that lies `distance` ahead on the ring, short of a whole turn.
     fn ahead(&self, distance: u32) -> Option<PeerId> {
-        let ranks = self.links.ranks() as u64;
-        let rank = (u64::from(self.me.0) + u64::from(distance)) % ranks;
-        (u64::from(distance) < ranks).then_some(PeerId(rank as u32))
+        let (ranks, distance) = (self.roll.fates.len() as u64, u64::from(distance));
+        (distance < ranks).then(|| PeerId(((u64::from(self.me.0) + distance) % ranks) as u32))
     }
 
     /// Links this rank to the next on the ring that is not known to have gone.
@@ -125,7 +124,11 @@ impl Core {
 
     fn add_relay(&mut self, peer: PeerId) {
         let link = &mut self.links[peer.index()];
-        if link.is_made() && link.told.is_none() && self.closing.is_none() {
+        if link.is_made()
+            && link.told.is_none()
+            && self.closing.is_none()
+            && link.connection.is_none()
+        {
             link.told = Some(0);
             self.roll.relays.push(peer);
             self.schedule(peer);
@@ -144,7 +147,7 @@ impl Core {
 
     /// Notes how a rank has gone, and passes that on if it is news.
     pub(super) fn record_fate(&mut self, peer: PeerId, fate: Fate) {
-        if self.roll.fate(peer) >= Some(fate) || peer == self.me {
+        if self.roll.fate(peer) >= Some(fate) || peer == self.me || !self.is_job() {
             return;
         }
         self.roll.fates[peer.index()] = Some(fate);
@@ -219,20 +222,22 @@ impl Core {
         if let Some(has_closed) = self.transports.iter().find_map(|t| t.has_closed(peer)) {
             self.record_fate(peer, if has_closed { Fate::Closed } else { Fate::Lost });
         }
-        if self.roll.fate(peer).is_some() || self.closing.is_some() {
+        if self.roll.fate(peer).is_some() || self.closing.is_some() || !self.is_job() {
             return self.give_up(peer);
         }
-        self.waiters.due.extend(self.alarms.missing.take());
+        self.waiters.due.extend(self.alarms.ticks.take());
         self.mend_ring();
     }
 
     /// Whether [`tick`](Self::tick) is to be called.
-    pub fn misses_a_peer(&self) -> bool {
-        self.dials.values().any(|dial| dial.missed_for.is_some())
+    pub fn needs_ticks(&self) -> bool {
+        self.dials.values().any(|dial| dial.missed_for.is_some()) || self.is_lingering()
     }
 
-    /// Gives up the missing peers of which no news has come in time.
+    /// Gives up the missing peers of which no news has come in time, and the connections whose time
+    /// to close is up.
     pub fn tick(&mut self) {
+        self.tick_lingering();
         let mut overdue = Vec::new();
         for (&peer, dial) in &mut self.dials {
             let Some(ticks) = &mut dial.missed_for else { continue };
@@ -251,13 +256,16 @@ impl Core {
 
     fn give_up(&mut self, peer: PeerId) {
         self.roll.passed.remove(&peer);
-        let rank = peer.index();
         let error = match self.roll.fate(peer) {
-            Some(Fate::Closed | Fate::PresumedClosed) => Error::PeerClosed { rank },
+            Some(Fate::Closed | Fate::PresumedClosed) => self.closed_error(peer),
+            None if !self.is_job() => {
+                let setback = self.links[peer.index()].setbacks.pop();
+                self.lost_error(peer, setback.map(|(_, cause)| cause).unwrap_or_default())
+            }
             Some(Fate::Lost) | None => {
                 let why = |(kind, why): (_, Option<_>)| Some(format!("; over {kind}, {}", why?));
                 let causes: String = self.obstacles(peer).filter_map(why).collect();
-                Error::PeerLost { rank, cause: format!("it cannot be reached{causes}") }
+                self.lost_error(peer, format!("it cannot be reached{causes}"))
             }
         };
         self.end_link(peer, &error);

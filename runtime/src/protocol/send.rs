@@ -12,10 +12,10 @@ use super::link::{Link, unqueue};
 use super::scratch::Payload;
 use super::table::Key;
 use super::waiters::Owner;
-use super::{Core, Job, Notice};
+use super::{Core, Job, LISTENER, Notice};
 use crate::memory::Owned;
 use crate::transport::PeerId;
-use crate::{Error, Result};
+use crate::{Error, Result, error};
 
 /// What a buffered send is charged for its record, so that empty ones are bounded too.
 const BUFFERED_OVERHEAD: usize = 256;
@@ -88,11 +88,19 @@ impl Core {
             && lane.credit.bytes >= cost.bytes
             && self.transmit(peer, Data::Eager(label).encode(), len, &mut |b| source.pack(0, b));
         if sent {
-            let credit = &mut self.links[peer.index()].lane(label.context.lane()).credit;
+            let link = &mut self.links[peer.index()];
+            link.stats.messages_sent += 1;
+            link.stats.bytes_sent += len as u64;
+            let credit = &mut link.lane(label.context.lane()).credit;
             credit.messages -= 1;
             credit.bytes -= cost.bytes;
         }
         sent
+    }
+
+    /// The longest message to `peer` that is eager.
+    pub fn eager_limit(&self, peer: PeerId) -> usize {
+        self.links.get(peer).map_or(usize::MAX, |link| link.max_body).min(self.limits.eager)
     }
 
     /// Queues a send that [`try_send`](Self::try_send) did not take. It leaves with the next pass of
@@ -113,6 +121,7 @@ impl Core {
 
         let link = &mut self.links[peer.index()];
         let cost = price(link);
+        link.stats.credit_stalls += u64::from(link.is_made() && lacks_credit(link));
         let stage = link.refusal.clone().map_or(Stage::Queued, |error| Stage::Done(Err(error)));
         let is_queued = matches!(stage, Stage::Queued);
         let lane = link.lane(lane);
@@ -171,6 +180,7 @@ impl Core {
             let Some(&key) = link.lane(lane).queue.front() else { return true };
             if link.lane(lane).credit.messages == 0 {
                 if !std::mem::replace(&mut link.warned_of_limit, true) {
+                    let peer = error::name(self.number_of(peer), self.address_of(peer));
                     self.notices.push(match lane {
                         Lane::Notifications => Notice::NotificationLimit(peer),
                         Lane::User | Lane::Internal => Notice::MessageLimit(peer),
@@ -191,7 +201,11 @@ impl Core {
                 self.sends[key].copy = copy;
                 return false;
             }
-            let state = self.links[peer.index()].lane(lane);
+            let link = &mut self.links[peer.index()];
+            link.stats.messages_sent += 1;
+            link.stats.bytes_sent =
+                link.stats.bytes_sent.wrapping_add(self.sends[key].parcel.len as u64);
+            let state = link.lane(lane);
             state.queue.pop_front();
             state.credit.messages -= 1;
             if let Some(copy) = copy {
@@ -329,7 +343,14 @@ impl Core {
         if charge > 0 {
             link.buffered -= 1;
             if let Err(cause) = result {
-                self.undelivered.get_or_insert((0, *cause)).0 += 1;
+                // A listener's `close` does not report what its connections have lost before.
+                let is_own = self.me == LISTENER && self.closing.is_none();
+                let connection = link.connection.as_mut().filter(|_| is_own);
+                let lost = connection.map_or(&mut self.undelivered, |c| &mut c.undelivered);
+                lost.get_or_insert((0, *cause)).0 += 1;
+            }
+            if link.is_hung_up {
+                self.schedule(peer);
             }
         }
         let buffer = self.sends.remove(key).buffer.and_then(|slot| self.buffers.remove(slot));

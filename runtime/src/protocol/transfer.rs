@@ -187,6 +187,7 @@ impl Core {
             };
             let Ok(copied) = copied else { return false };
             transfer.inflow.skip(copied);
+            self.links[peer.index()].stats.bytes_read_directly += copied as u64;
             self.fuel -= copied.cast_signed();
         }
         true
@@ -199,6 +200,7 @@ impl Core {
         let start = inflow.requested();
         let reached = self.start_reads(peer, from, start..end, Reading::Message(send));
         self.transfer(peer, send).inflow.request(reached);
+        self.links[peer.index()].stats.bytes_read_directly += (reached - start) as u64;
         if reached < end {
             self.stall(peer, Job::Receive(key));
         }
@@ -315,7 +317,9 @@ impl Core {
             // A read that failed is not tried again: the link's loss is on its way.
             transfer.prepared = true;
             if whole {
-                transfer.inflow.skip(self.messages[transfer.message].status.len());
+                let len = self.messages[transfer.message].status.len();
+                transfer.inflow.skip(len);
+                self.links[peer.index()].stats.bytes_read_directly += len as u64;
             }
         }
         self.rouse(Job::Receive(key));

@@ -109,6 +109,11 @@ impl Waiters {
         self.slots[id.0 as usize].news.as_mut()?.pop_front()
     }
 
+    /// The future whose poll is running.
+    pub fn current(&self) -> Option<WaiterId> {
+        self.current
+    }
+
     #[inline]
     pub fn is_stirred(&self) -> bool {
         self.stirred

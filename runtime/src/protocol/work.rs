@@ -16,7 +16,7 @@ const FUEL: isize = 512 << 10;
 const FRAME_FUEL: isize = 256;
 
 /// An operation that has something to do. It may have gone by the time that it is looked at.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Job {
     Send(Key),
     Receive(Key),
@@ -116,6 +116,9 @@ impl Core {
         for _ in 0..self.scheduled.len() {
             if let Some(peer) = self.scheduled.pop_front() {
                 self.flush(peer);
+                if self.links[peer.index()].is_hung_up {
+                    self.advance_hang_up(peer);
+                }
             }
         }
     }
@@ -141,6 +144,7 @@ impl Core {
             || self.full_links > 0
             || self.buffered_bytes + self.queued_orders > 0
             || !self.buffers.is_empty()
+            || !self.hanging_up.is_empty()
             || self.closing.is_some()
     }
 

@@ -8,6 +8,7 @@
 
 pub(crate) mod directory;
 pub(crate) mod in_process;
+pub(crate) mod open;
 #[cfg(feature = "rdma")]
 pub(crate) mod rdma;
 pub(crate) mod shm;
@@ -17,7 +18,7 @@ pub(crate) mod watch;
 use std::fmt;
 use std::io;
 use std::ops::ControlFlow;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::Waker;
 
 use crate::memory::{Pages, Registrar};
@@ -48,9 +49,11 @@ impl fmt::Display for TransportKind {
 }
 
 /// The version of everything that crosses a link. Handshakes refuse any other.
-pub(crate) const WIRE_VERSION: u16 = 1;
+pub(crate) const WIRE_VERSION: u16 = 2;
 
 /// An endpoint's index for one of its peers. In a job it is the peer's rank in the world.
+///
+/// A listener is 0, and gives each client a free one, which the client takes for itself as well.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct PeerId(pub u32);
 
@@ -169,6 +172,12 @@ pub(crate) trait Transport: Send {
     /// Both sides may ask at once, and get one link. The call does nothing if there is a link, or an
     /// attempt at one.
     fn connect(&mut self, peer: PeerId, address: &[u8]);
+
+    /// Lets `peer` [connect](Self::connect) with a key of its own, until it is disconnected.
+    fn invite(&mut self, _peer: PeerId, _key: [u8; 16]) {}
+
+    /// Makes the link to `peer` of a socket that has proved the key, if this transport runs on such.
+    fn adopt(&mut self, _peer: PeerId, _socket: OwnedFd) {}
 
     /// The longest body that a frame to `peer` can have, and the most that one [`Offload::write`]
     /// or [`Offload::read`] moves. It is at least 64, and fixed once the link is up.

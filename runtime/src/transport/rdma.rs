@@ -32,15 +32,22 @@ pub(crate) struct Rdma {
 }
 
 impl Rdma {
-    pub fn open(identity: Identity, settings: &Settings) -> Result<Self> {
+    /// For peers that come and go, `connections` is the most that there can be at once.
+    pub fn open(
+        identity: Identity,
+        settings: &Settings,
+        connections: Option<usize>,
+    ) -> Result<Self> {
         let config = |address| verbs::Config {
             rank: identity.me.0,
             ranks: identity.ranks,
+            connections,
             key: identity.key,
             version: WIRE_VERSION,
             address,
             queue_depth: settings.queue_depth,
             connect_timeout: settings.start_timeout.min(CONNECT_TIMEOUT),
+            link_timeout: settings.link_timeout,
             first_sequence: if settings.near_wrap { u32::MAX - 10 } else { 0 },
             hooks: settings.rdma_hooks.clone(),
         };
@@ -72,7 +79,7 @@ impl Rdma {
 pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     // Nobody can connect meanwhile, since the endpoint is never serviced.
     let identity = Identity { me: PeerId(0), ranks: 2, key: [0; 16] };
-    let facts = Rdma::open(identity, &Config::default().resolve()?)?.endpoint.describe();
+    let facts = Rdma::open(identity, &Config::default().resolve()?, None)?.endpoint.describe();
     Ok(facts.map_err(unusable)?.into_iter().map(|(name, value)| (name.into(), value)).collect())
 }
 
@@ -102,6 +109,10 @@ impl Transport for Rdma {
             Some(contact) => self.endpoint.connect(peer.0, contact),
             None => self.endpoint.report_unreachable(peer.0, "the peer's address is malformed"),
         }
+    }
+
+    fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
+        self.endpoint.invite(peer.0, key);
     }
 
     fn max_body(&self, peer: PeerId) -> usize {

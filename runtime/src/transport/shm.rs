@@ -106,6 +106,10 @@ impl Transport for Shm {
         self.endpoint.connect(peer.0, address);
     }
 
+    fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
+        self.endpoint.invite(peer.0, key);
+    }
+
     fn max_body(&self, peer: PeerId) -> usize {
         self.endpoint.max_body(peer.0).unwrap_or(64)
     }

@@ -4,9 +4,9 @@
 
 use std::net::SocketAddr;
 use std::ops::ControlFlow;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::Waker;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use ipnet::IpNet;
 use telpher_shm::Origin;
@@ -17,10 +17,8 @@ use super::{
 };
 use crate::config::Settings;
 use crate::network::{self, Reach};
+use crate::warning::Throttle;
 use crate::{Config, Error, Result};
-
-/// The least time between two warnings, so that a stranger cannot fill the job's log.
-const WARNING_INTERVAL: Duration = Duration::from_secs(60);
 
 pub(crate) struct Tcp {
     endpoint: Endpoint,
@@ -31,16 +29,16 @@ pub(crate) struct Tcp {
     origin: Origin,
 }
 
-#[derive(Default)]
 struct Refusals {
-    last_warning: Option<Instant>,
-    unreported: u64,
+    /// A connection's own error says why it has ended, so it needs no warning.
+    of_rank: Option<Throttle>,
 }
 
 impl Tcp {
-    /// Starts to listen.
-    pub fn open(identity: Identity, settings: &Settings, reach: Reach) -> Result<Self> {
-        let own = settings.network.listening(reach).map_err(unusable)?;
+    /// Starts to listen. With no `reach` it only [adopts](Transport::adopt) its links.
+    pub fn open(identity: Identity, settings: &Settings, reach: Option<Reach>) -> Result<Self> {
+        let own = reach.map_or(Ok(vec![]), |reach| settings.network.listening(reach));
+        let own = own.map_err(unusable)?;
         let options = Options {
             me: identity.me.0,
             peers: identity.ranks,
@@ -52,7 +50,8 @@ impl Tcp {
             connect_timeout: settings.start_timeout,
         };
         let endpoint = Endpoint::open(options).map_err(|cause| unusable(cause.to_string()))?;
-        Ok(Self { endpoint, own, refusals: Refusals::default(), origin: Origin::here() })
+        let refusals = Refusals { of_rank: reach.map(|_| Throttle::default()) };
+        Ok(Self { endpoint, own, refusals, origin: Origin::here() })
     }
 
     /// The endpoint, unless it is a parent's.
@@ -66,7 +65,7 @@ impl Tcp {
 pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     let settings = Config::default().resolve()?;
     let alone = Identity { me: PeerId(0), ranks: 1, key: [0; 16] };
-    let loopback = Tcp::open(alone, &settings, Reach::Loopback)?.own[0].addr();
+    let loopback = Tcp::open(alone, &settings, Some(Reach::Loopback))?.own[0].addr();
     let between_machines = settings.network.listening(Reach::Network).map_or_else(
         |cause| format!("none: {cause}"),
         |own| own.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", "),
@@ -84,19 +83,6 @@ fn unusable(cause: String) -> Error {
 }
 
 impl Refusals {
-    /// The warning to give for one more, if it is time for one.
-    fn note(&mut self, PeerId(me): PeerId, refusal: &str, now: Instant) -> Option<String> {
-        if self.last_warning.is_some_and(|last| now - last < WARNING_INTERVAL) {
-            self.unreported += 1;
-            return None;
-        }
-        self.last_warning = Some(now);
-        Some(match std::mem::take(&mut self.unreported) {
-            0 => format!("rank {me} {refusal}"),
-            more => format!("rank {me} {refusal} (and {more} more since the last such warning)"),
-        })
-    }
-
     #[inline]
     fn translate(
         &mut self,
@@ -110,7 +96,8 @@ impl Refusals {
             telpher_tcp::Event::Room => Event::Room(peer),
             telpher_tcp::Event::Lost(cause) => Event::Lost { peer, cause },
             telpher_tcp::Event::Refused(refusal) => {
-                match self.note(peer, &refusal, Instant::now()) {
+                let warning = format!("rank {} {refusal}", peer.0);
+                match self.of_rank.as_mut().and_then(|t| t.admit(warning, Instant::now())) {
                     Some(warning) => Event::Warning(warning),
                     None => return ControlFlow::Continue(()),
                 }
@@ -136,6 +123,10 @@ impl Transport for Tcp {
         if let Some(own) = self.own() {
             own.connect(peer.0, &theirs);
         }
+    }
+
+    fn adopt(&mut self, peer: PeerId, socket: OwnedFd) {
+        self.endpoint.adopt(peer.0, socket);
     }
 
     fn max_body(&self, _peer: PeerId) -> usize {
@@ -200,21 +191,5 @@ impl Transport for Tcp {
         if let Some(own) = self.own() {
             own.disconnect(peer.0);
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn refusals_make_one_warning_a_minute_which_counts_the_rest() {
-        let (mut refusals, start) = (Refusals::default(), Instant::now());
-        let note =
-            |second| refusals.note(PeerId(3), "refused", start + Duration::from_secs(second));
-        assert_eq!(
-            (0..100).filter_map(note).collect::<Vec<_>>(),
-            ["rank 3 refused", "rank 3 refused (and 59 more since the last such warning)"]
-        );
     }
 }

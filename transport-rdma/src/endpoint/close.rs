@@ -27,6 +27,7 @@ impl Endpoint {
     ///
     /// Only the events that end a [`read_into`](Self::read_into) can follow.
     pub fn disconnect(&mut self, peer: u32) {
+        self.invitations.remove(&peer);
         self.close(peer, "");
         if let Some(link) = self.links.get_mut(peer) {
             (link.muted, link.cause) = (true, None);

@@ -17,7 +17,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use telpher_proof::nonce;
+use telpher_proof::{Key, nonce};
 
 use super::link::{Awaited, Link};
 use super::{Endpoint, Pending};
@@ -58,7 +58,7 @@ impl Endpoint {
     /// [`Lost`](super::Event::Lost). The peer accepts by itself while it is serviced and polled.
     ///
     /// Both sides may ask at once. The call does nothing if there is a link, or an attempt at one.
-    /// A pair that has been connected cannot be again.
+    /// In a fixed set of peers, a pair that has been connected cannot be again.
     pub fn connect(&mut self, peer: u32, contact: Contact) {
         let Contact { mut address, challenge } = contact;
         // A link-local address is reached through this side's interface, not the peer's.
@@ -70,6 +70,15 @@ impl Endpoint {
         {
             self.give_up(peer, Some(address), &cause.to_string());
         }
+    }
+
+    /// Has `peer` prove `key` in place of the endpoint's, until it is [disconnected](Self::disconnect).
+    pub fn invite(&mut self, peer: u32, key: [u8; 16]) {
+        self.invitations.insert(peer, key);
+    }
+
+    fn key_of(&self, peer: u32) -> Key {
+        self.invitations.get(&peer).copied().unwrap_or(self.config.key).into()
     }
 
     /// Reports as lost a peer that no attempt can be made to reach.
@@ -89,7 +98,10 @@ impl Endpoint {
         if peer >= self.config.ranks || peer == self.config.rank {
             return Err(Refusal::Rank);
         }
-        if self.links.is_vacant(peer) { Ok(()) } else { Err(Refusal::Duplicate) }
+        if !self.links.is_vacant(peer) {
+            return Err(Refusal::Duplicate);
+        }
+        if self.receives.has_room(self.layout) { Ok(()) } else { Err(Refusal::Full) }
     }
 
     fn add_link(&mut self, peer: u32, mut id: Id, target: Option<SocketAddr>) -> Attempt {
@@ -97,8 +109,10 @@ impl Endpoint {
             return Err("the device has failed".into());
         }
         let (depth, first) = (self.layout.send_depth, self.config.first_sequence);
-        let pair = QueuePair::new(&self.device, &self.completions, &self.receives, depth, first)?;
         self.watch.start_ticking()?;
+        let receives = self.receives.open(peer, &self.device, self.layout)?;
+        let pair = QueuePair::new(&self.device, &self.completions, receives, depth, first);
+        let pair = pair.inspect_err(|_| self.receives.close(peer))?;
         id.label(peer);
         self.peers.insert(pair.number(), peer);
         self.links.insert(peer, Link::new(pair, id, target));
@@ -120,9 +134,12 @@ impl Endpoint {
 
     /// Answers a connection request. A stranger's leaves no trace here.
     pub(super) fn answer(&mut self, id: Id, data: &[u8]) {
-        let (key, challenge) = (self.config.key.into(), Challenge::Request(self.nonces.own));
-        let checked = self.hello(0, [0; 16]).answer(data, key, challenge).and_then(|theirs| {
-            let is_new = self.nonces.seen.insert(theirs.nonce);
+        let challenge = Challenge::Request(self.nonces.own);
+        let checked = self.hello(0, [0; 16]).answer(data, |peer| self.key_of(peer), challenge);
+        let checked = checked.and_then(|theirs| {
+            // An invitation's key goes with its link, and any recording with that.
+            let is_new = self.invitations.contains_key(&theirs.from)
+                || self.nonces.seen.insert(theirs.nonce);
             self.settle_crossing(theirs.from, is_new)?;
             self.admit(theirs.from)?;
             Ok(theirs)
@@ -157,10 +174,11 @@ impl Endpoint {
         let (peer, ours) = (theirs.from, self.hello(theirs.from, nonce()));
         self.nonces.asking.remove(&peer);
         self.add_link(peer, id, None)?;
+        let key = self.key_of(peer);
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
-        link.start(&ours, theirs)?;
+        link.start(&ours, theirs, self.config.link_timeout)?;
         let Some(id) = &mut link.id else { return Ok(()) };
-        let hello = ours.encode(self.config.key.into(), Challenge::Answer(theirs.nonce));
+        let hello = ours.encode(key, Challenge::Answer(theirs.nonce));
         Ok(id.accept(link.pair.number(), ours.path(theirs).read_depth, &hello)?)
     }
 
@@ -174,14 +192,14 @@ impl Endpoint {
     fn try_advance(&mut self, peer: u32, progress: Progress) -> Attempt {
         // Only a side that has asked has a use for them.
         let (challenge, nonce) = self.nonces.asking.get(&peer).copied().unwrap_or_default();
-        let (ours, key) = (self.hello(peer, nonce), self.config.key.into());
+        let (ours, key) = (self.hello(peer, nonce), self.key_of(peer));
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         if let Progress::Accepted(data) = &progress {
-            let theirs = ours.answer(data, key, Challenge::Answer(nonce))?;
+            let theirs = ours.answer(data, |_| key, Challenge::Answer(nonce))?;
             if theirs.from != peer {
                 return Err(Refusal::Rank.into());
             }
-            link.start(&ours, &theirs)?;
+            link.start(&ours, &theirs, self.config.link_timeout)?;
         }
         let Some(id) = &mut link.id else { return Ok(()) };
         match progress {
@@ -243,10 +261,10 @@ impl Link {
     }
 
     /// Settles what both sides can do, and starts the queue pair. Its receives are posted already.
-    fn start(&mut self, ours: &Hello, theirs: &Hello) -> crate::Result<()> {
+    fn start(&mut self, ours: &Hello, theirs: &Hello, timeout: Duration) -> crate::Result<()> {
         let Some(id) = &self.id else { return Ok(()) };
         self.credits = Credits::new(theirs.window, ours.window);
         self.message_bytes = ours.slot_bytes.min(theirs.slot_bytes) as usize;
-        self.pair.start(ours.path(theirs), |state| id.route(state))
+        self.pair.start(ours.path(theirs), timeout, |state| id.route(state))
     }
 }

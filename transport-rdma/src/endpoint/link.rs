@@ -82,19 +82,20 @@ pub(super) struct Links {
     entries: Vec<Entry>,
     /// The peers of all links that have not been announced, and of some that have.
     newest: Vec<u32>,
+    /// Whether a peer's number can be used again.
+    reuses: bool,
 }
 
 enum Entry {
     Vacant,
     Linked(Box<Link>),
-    /// A queue pair that ends in the middle of a message may take that receive with it, and no
-    /// device says which. So the peer's share of the receive queue is never granted again.
+    /// Its share of the [receive queue](super::receives) is never granted again.
     Spent,
 }
 
 impl Links {
-    pub fn new(ranks: u32) -> Self {
-        Self { entries: (0..ranks).map(|_| Entry::Vacant).collect(), newest: Vec::new() }
+    pub fn new(ranks: u32, reuses: bool) -> Self {
+        Self { entries: (0..ranks).map(|_| Entry::Vacant).collect(), newest: Vec::new(), reuses }
     }
 
     #[inline]
@@ -141,7 +142,8 @@ impl Links {
 
     /// Forgets a link. An attempt that came to nothing can be made again.
     pub fn remove(&mut self, peer: u32) -> Option<Link> {
-        let after = if self.get(peer)?.announced { Entry::Spent } else { Entry::Vacant };
+        let after =
+            if self.get(peer)?.announced && !self.reuses { Entry::Spent } else { Entry::Vacant };
         match mem::replace(&mut self.entries[peer as usize], after) {
             Entry::Linked(link) => Some(*link),
             _ => None,

@@ -121,8 +121,8 @@ impl Endpoint {
             return Err("the device has none".into());
         }
         let (device, first) = (&self.device, self.config.first_sequence);
-        let mut pair =
-            QueuePair::new(device, &self.completions, &self.receives, LOOPBACK_DEPTH, first)?;
+        let receives = self.receives.open(self.config.rank, device, self.layout)?;
+        let mut pair = QueuePair::new(device, &self.completions, receives, LOOPBACK_DEPTH, first)?;
         pair.connect_to_itself()?;
         self.peers.insert(pair.number(), self.config.rank);
         (self.loopback.pair, self.loopback.state) = (Some(pair), State::OnTrial(None));

@@ -12,6 +12,7 @@ mod describe;
 mod link;
 mod loopback;
 mod poll;
+mod receives;
 mod send;
 mod service;
 #[cfg(all(test, feature = "test-hooks"))]
@@ -29,6 +30,7 @@ use self::connect::Nonces;
 use self::link::{Link, Links};
 use self::loopback::Loopback;
 use self::poll::Pending;
+use self::receives::Receives;
 use self::service::Watch;
 use crate::address::{self, Bound};
 use crate::cm::{Channel, Id};
@@ -44,6 +46,9 @@ pub struct Config {
     pub rank: u32,
     /// The number of endpoints. Every peer's number is below it.
     pub ranks: u32,
+    /// For peers that come and go, the most links to have at once. The locked-memory limit may lower
+    /// it. A peer's number can then be used again. `None` is for a fixed set of peers.
+    pub connections: Option<usize>,
     /// The secret that peers must prove.
     pub key: [u8; 16],
     /// The version of the caller's protocol, which peers must share.
@@ -54,6 +59,8 @@ pub struct Config {
     pub queue_depth: Option<usize>,
     /// How long a connection may take to be made.
     pub connect_timeout: Duration,
+    /// How long a peer's device may leave a link unanswered, at most. It is at least 2 seconds.
+    pub link_timeout: Duration,
     /// The number of each link's first work request. Tests start it just short of wrapping.
     pub first_sequence: u32,
     /// What stands between the endpoint and its device.
@@ -91,7 +98,7 @@ pub enum Event<'a> {
     Lost(String),
 }
 
-/// Reliable links to a fixed set of peers, over one RDMA device.
+/// Reliable links to peers, over one RDMA device.
 ///
 /// No call waits for a peer. One that cannot go ahead returns `false`, and [`Event::Room`] or
 /// [`Event::Lost`] follows. Dropping the endpoint ends its links without delivering what is still
@@ -110,7 +117,7 @@ pub struct Endpoint {
     staged: Vec<u32>,
     /// Peers whose credits may be overdue.
     creditors: Vec<u32>,
-    receives: ReceiveQueue,
+    receives: Receives,
     completions: Arc<CompletionQueue>,
     /// Whether the completion queue is armed, or has an event that is not yet taken.
     armed: bool,
@@ -120,6 +127,8 @@ pub struct Endpoint {
     channel: Arc<Channel>,
     address: SocketAddr,
     nonces: Nonces,
+    /// The peers that have a key of their own.
+    invitations: HashMap<u32, [u8; 16]>,
     layout: Layout,
     device: Device,
     config: Config,
@@ -138,14 +147,17 @@ impl Endpoint {
         let Bound { id: mut listener, mut address, .. } = address::bind(&channel, config.address)?;
         let device = listener.open_device()?;
         let (layout, mut slots, loopback) = register_pools(&device, &config)?;
-        let free = slots.split_off(layout.receive_slots());
+        let free = slots.split_off(slots.len() - layout.send_slots);
         let free = SendSlots::new(free, layout.peers, layout.send_slots_per_link());
         let completions = Arc::new(CompletionQueue::new(&device, layout.completions())?);
-        let receives = ReceiveQueue::new(&device, slots)?;
+        let receives = match config.connections {
+            Some(_) => Receives::Own { by_peer: HashMap::default(), used: Vec::new() },
+            None => Receives::Shared(ReceiveQueue::new(&device, slots)?),
+        };
         let watch = Watch::new(&device, &completions, &channel)?;
         address.set_port(listener.listen(layout.peers.max(128))?);
         Ok(Self {
-            links: Links::new(config.ranks),
+            links: Links::new(config.ranks, config.connections.is_some()),
             loopback,
             peers: HashMap::default(),
             backlog: VecDeque::with_capacity(64),
@@ -160,6 +172,7 @@ impl Endpoint {
             channel,
             address,
             nonces: Nonces::new(),
+            invitations: HashMap::default(),
             layout,
             device,
             config,
@@ -184,13 +197,18 @@ impl Endpoint {
 
 /// Registers the best pools that the locked-memory limit, and what else is pinned, leave room for.
 fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>, Loopback)> {
-    let peers = (config.ranks as usize).saturating_sub(1).max(1);
+    let peers = match config.connections {
+        Some(wanted) => wanted.min(layout::connections(locked_memory_limit())),
+        None => (config.ranks as usize).saturating_sub(1),
+    };
+    let peers = peers.max(1);
     let plan = |budget| {
         Layout::plan(peers, budget, config.queue_depth, device.limits())
             .ok_or_else(|| Error::TooManyPeers { device: device.name().into(), peers })
     };
     let register = |layout: Layout| {
-        let slots = Slot::pool(device, layout.slots(), layout.slot_bytes, Access::Local)?;
+        let count = if config.connections.is_some() { layout.send_slots } else { layout.slots() };
+        let slots = Slot::pool(device, count, layout.slot_bytes, Access::Local)?;
         let loopback = Loopback::new(device)?;
         // The queues come later. Only a trial tells whether they will fit, since a process may be
         // exempt from the limit.

@@ -61,10 +61,10 @@ impl Endpoint {
                 self.backlog.push_back(Pending::Sent(peer, sent))
             }
             (peer, Completion::Failed(status, received)) => {
-                received.into_iter().for_each(|received| self.receives.release(received));
+                received.into_iter().for_each(|slot| self.receives.release(peer.copied(), slot));
                 self.backlog.extend(peer.map(|&peer| Pending::Failed(peer, status)));
             }
-            (None, Completion::Received(received)) => self.receives.release(received),
+            (None, Completion::Received(received)) => self.receives.release(None, received),
             (None, Completion::Sent(_)) => {}
         })
     }
@@ -104,7 +104,7 @@ impl Endpoint {
         handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> ControlFlow<()> {
         let Some(link) = self.links.get_mut(peer).filter(|link| !link.muted) else {
-            self.receives.release(received);
+            self.receives.release(Some(peer), received);
             return Continue(());
         };
         if !link.announced {
@@ -112,7 +112,7 @@ impl Endpoint {
             self.backlog.push_front(Pending::Message(peer, received, at));
             return handler(peer, Event::Connected);
         }
-        let message = self.receives.message(&received);
+        let message = self.receives.message(peer, &received);
         let mut flow = Continue(());
         if !message.is_empty() {
             let Some((header, body, next)) = wire::read_frame(message, at) else {
@@ -136,14 +136,14 @@ impl Endpoint {
         if received.immediate != 0 && mem::take(&mut link.blocked) {
             self.backlog.push_back(Pending::Room(peer));
         }
-        self.receives.release(received);
+        self.receives.release(Some(peer), received);
         flow
     }
 
     /// Closes the link to a peer that has broken the protocol, and believes it no further.
     #[cold]
     fn expel(&mut self, peer: u32, received: Received, cause: &str) {
-        self.receives.release(received);
+        self.receives.release(Some(peer), received);
         self.close(peer, cause);
         if let Some(link) = self.links.get_mut(peer) {
             link.muted = true;
@@ -212,6 +212,7 @@ impl Endpoint {
                 return handler(peer, event(token));
             }
         }
+        self.receives.close(peer);
         if let Some(Link { cause: Some(cause), announced, target, .. }) = self.links.remove(peer) {
             let cause = if announced { cause } else { self.failed_attempt(target, &cause) };
             self.backlog.push_front(Pending::Lost(peer, cause));

@@ -18,6 +18,8 @@ fn victim_of(mischief: impl FnOnce(&mut Endpoint)) -> Vec<String> {
             address: None,
             queue_depth: Some(4),
             connect_timeout: Duration::from_secs(30),
+            link_timeout: Duration::from_secs(30),
+            connections: None,
             first_sequence: 0,
             hooks: Hooks::new(Rules::default()),
         };

@@ -8,6 +8,7 @@
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{io, mem};
 
 use arrayvec::ArrayVec;
@@ -33,8 +34,15 @@ const INLINE_SIZES: [u32; 4] = [220, 96, 48, 0];
 /// Retransmissions before a peer counts as dead. Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
 
-/// The least wait for an acknowledgement, 4.096 µs × 2¹⁸ = 1.07 s. A slower route may ask for more.
-const ACK_TIMEOUT: u8 = 18;
+/// The least wait for an acknowledgement, as the power of two that multiplies 4.096 µs. It is at most a
+/// sixteenth of the time limit, since a card may take twice as long over each try. A slower route may ask
+/// for more.
+fn ack_timeout(link_timeout: Duration) -> u8 {
+    (link_timeout.as_nanos() / (16 * 4096)).max(1).ilog2().min(31) as u8
+}
+
+/// No cable can fail between a device and itself, so any limit will do.
+const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Credits keep a receive posted for every message. Should one be missing all the same, the sender
 /// tries again for ever (7) at intervals of 0.64 ms (12), where rdma_cm's default is 655 ms.
@@ -150,6 +158,7 @@ impl<T> QueuePair<T> {
     pub fn start(
         &mut self,
         path: Path,
+        link_timeout: Duration,
         route: impl Fn(state::Type) -> io::Result<(sys::ibv_qp_attr, i32)>,
     ) -> Result<()> {
         let Some(raw) = &self.raw else { return Ok(()) };
@@ -162,7 +171,7 @@ impl<T> QueuePair<T> {
                 attr.path_mtu = attr.path_mtu.min(path.mtu.into());
                 attr.max_rd_atomic = path.read_depth;
                 attr.max_dest_rd_atomic = path.read_depth;
-                attr.timeout = attr.timeout.max(ACK_TIMEOUT);
+                attr.timeout = attr.timeout.max(ack_timeout(link_timeout));
                 attr.retry_cnt = RETRIES;
                 attr.rnr_retry = RNR_RETRIES;
                 attr.min_rnr_timer = RNR_TIMER;
@@ -177,7 +186,7 @@ impl<T> QueuePair<T> {
         let Some(raw) = &self.raw else { return Ok(()) };
         let (device, number) = (raw.device.clone(), self.number);
         let path = Path { mtu: device.port().mtu, read_depth: 1 };
-        self.start(path, |state| device.own_route(number, state))
+        self.start(path, LOOPBACK_TIMEOUT, |state| device.own_route(number, state))
     }
 
     /// Whether another request could be posted at once.

@@ -109,6 +109,19 @@ fn dead_machine_is_noticed_by_a_side_that_sends_nothing() {
 }
 
 #[test]
+fn dead_machine_is_noticed_within_the_link_timeout() {
+    Cable::with([1500, 1500], |cable| {
+        let link_timeout = Duration::from_secs(4);
+        let hasty = Config { link_timeout, ..probing(at(0, ADDRESSES[0])) };
+        let mut nodes = mesh([hasty, at(1, ADDRESSES[1])]);
+        cable.block(Packets::Roce);
+        let start = std::time::Instant::now();
+        lost(&mut nodes[..1], 0);
+        assert!(start.elapsed() < link_timeout, "{:?}", start.elapsed());
+    });
+}
+
+#[test]
 fn dead_peers_that_hold_all_the_slots_they_can_leave_one_for_a_live_peer() {
     Cable::with([1500, 1500], |cable| {
         let place = |rank| Config { ranks: 5, ..at(rank, ADDRESSES[usize::from(rank > 1)]) };

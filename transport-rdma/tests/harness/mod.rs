@@ -36,6 +36,8 @@ pub fn config(rank: u32, ranks: u32) -> Config {
         address: None,
         queue_depth: None,
         connect_timeout: Duration::from_secs(30),
+        link_timeout: Duration::from_secs(30),
+        connections: None,
         first_sequence: u32::MAX - 10,
         hooks: Hooks::new(Rules::default()),
     }

@@ -11,7 +11,8 @@ use super::{Endpoint, Event};
 use crate::dial::Dial;
 use crate::greeting::{Failure, Greeting, TICK, Verdict};
 use crate::link::Link;
-use crate::socket::Broken;
+use crate::socket::{self, Broken};
+use crate::watch::Source;
 
 impl Endpoint {
     /// Starts to connect, to the first of `addresses` that works. It ends in
@@ -38,6 +39,24 @@ impl Endpoint {
         if !self.news.is_empty() {
             self.watch.ring();
         }
+    }
+
+    /// Makes the link to `peer` of a non-blocking socket whose other end the caller trusts. It ends in
+    /// [`Connected`](Event::Connected) or [`Lost`](Event::Lost).
+    ///
+    /// The number may be that of a peer which has been [disconnected](Self::disconnect).
+    ///
+    /// # Panics
+    /// If `peer` has a link, or is not below the number of endpoints.
+    pub fn adopt(&mut self, peer: u32, socket: OwnedFd) {
+        assert!(self.links.0[peer as usize].is_none(), "peer {peer} has a link");
+        self.gone.remove(&peer);
+        let tuned = socket::tune(&socket, &self.options);
+        match tuned.and_then(|()| self.watch.add(&socket, Source::Peer(peer))) {
+            Ok(()) => self.start_link(peer, socket),
+            Err(cause) => self.lose(peer, Broken::from(cause).to_string()),
+        }
+        self.watch.ring();
     }
 
     pub(super) fn advance_dial(&mut self, peer: u32) {

@@ -32,7 +32,7 @@ pub struct Options {
     pub key: Key,
     /// The version of the caller's protocol, which peers must share.
     pub version: u16,
-    /// Where to listen.
+    /// Where to listen. An endpoint that only [adopts](Endpoint::adopt) its links needs none.
     pub addresses: Vec<IpAddr>,
     /// How many of the longest frames a socket holds for sending. `None` leaves it to the kernel.
     pub depth: Option<usize>,

@@ -119,7 +119,16 @@ impl Parts {
             Ok::<_, Error>((id, is_counted_by_device, core.reach_mapped(*me, id, memory)))
         })?;
         let (rank, peer, turn) = (self.world.rank(), *me, Turn::default());
-        self.parts[rank] = Some(Part { rank, peer, id, len, reach, is_counted_by_device, turn });
+        self.parts[rank] = Some(Part {
+            rank,
+            peer,
+            id,
+            len,
+            reach,
+            is_counted_by_device,
+            is_writable: true,
+            turn,
+        });
         endpoint.appoint_deputy().inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;
         let element = Signature::of::<T>();
         Ok(Card { id, len, element, is_counters, is_counted_by_device, remote: None })
@@ -164,8 +173,16 @@ impl Parts {
                 let remote = card.remote.filter(|_| !is_counted_by_device || core.counts_at(peer));
                 core.reach(peer, id, remote, len)
             });
-            self.parts[rank] =
-                Some(Part { rank, peer, id, len, reach, is_counted_by_device, turn });
+            self.parts[rank] = Some(Part {
+                rank,
+                peer,
+                id,
+                len,
+                reach,
+                is_counted_by_device,
+                is_writable: true,
+                turn,
+            });
         }
         Ok(())
     }

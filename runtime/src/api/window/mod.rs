@@ -11,6 +11,7 @@ mod lock;
 mod lots;
 mod mapped;
 mod place;
+mod region;
 mod scaled;
 mod shared_batch;
 mod target;
@@ -27,6 +28,7 @@ pub use self::counters::Counters;
 pub(super) use self::fence::Flush;
 pub use self::lock::WindowGuard;
 pub use self::place::Place;
+pub use self::region::{Region, RegionHandle, RemoteRegion};
 pub use self::shared_batch::SharedBatch;
 pub use self::target::Target;
 use self::target::{NO_DATA, nowhere};
@@ -78,7 +80,7 @@ struct Parts {
     is_lent: bool,
 }
 
-/// One rank's part of a window.
+/// One rank's part of a window, or a peer's region.
 struct Part {
     /// In the window's communicator.
     rank: usize,
@@ -88,6 +90,8 @@ struct Part {
     len: usize,
     reach: Reach,
     is_counted_by_device: bool,
+    /// Only a region can be otherwise.
+    is_writable: bool,
     turn: Turn,
 }
 

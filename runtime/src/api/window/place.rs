@@ -77,6 +77,9 @@ impl<T: Plain> Target<'_, T> {
         len: usize,
         grain: usize,
     ) -> Result<Span<'p>> {
+        if verb.writes() && !self.part.is_writable {
+            return Err(Error::Region { rank: self.part.rank, cause: "it is read-only" });
+        }
         let site = match place.split() {
             (at, Some(layout)) if len > 0 || layout.size() > 0 => {
                 self.laid_out(at, layout, verb, (found, len), grain)?

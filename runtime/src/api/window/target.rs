@@ -26,7 +26,8 @@ pub(super) fn nowhere() -> &'static mut [u8] {
     &mut []
 }
 
-/// One rank's part of a [`Window`], from [`Window::on`].
+/// One rank's part of a [`Window`], from [`Window::on`], or a peer's region, from
+/// [`RemoteRegion::target`](crate::RemoteRegion::target).
 ///
 /// | To | Use |
 /// | --- | --- |

@@ -199,8 +199,10 @@ impl Job {
                 assert!(!std::mem::replace(&mut message.is_received, true), "{message:?}");
             }
             (_, Err(Error::Closed)) => assert!(!is_open(rank)),
-            (_, Err(Error::PeerClosed { rank: peer })) => assert!(!is_open(peer) || is_cut(peer)),
-            (purpose, Err(Error::PeerLost { rank: peer, cause })) => {
+            (_, Err(Error::PeerClosed { rank: peer, .. })) => {
+                assert!(!is_open(peer) || is_cut(peer))
+            }
+            (purpose, Err(Error::PeerLost { rank: peer, cause, .. })) => {
                 // A closed rank is taken for lost only along with one that is.
                 let is_excused = !is_open(peer) && self.lives.contains(&Life::Dead);
                 assert!(
@@ -244,7 +246,7 @@ impl Job {
                 any |= self.drive(rank);
             }
             (0..self.actors.len()).rev().for_each(|index| any |= self.poll(index));
-            if !any && !self.cores.iter().any(Core::misses_a_peer) {
+            if !any && !self.cores.iter().any(Core::needs_ticks) {
                 return;
             } else if !any {
                 self.cores.iter_mut().for_each(|core| turn(core, Core::tick));

@@ -36,7 +36,7 @@ impl Pair {
         assert!(self.cores[1].transmit(PeerId(0), frame.encode(), body.len(), fill));
         self.network.lock().deliver(1, 0);
         turn(&mut self.cores[0], |core| core.drain(&mut ()));
-        let latch = self.cores[0].parts[&self.window].memory.latch().unwrap();
+        let latch = self.cores[0].parts[&self.window].latch().unwrap();
         assert!(latch.try_take(PeerId(7)) && !latch.release(PeerId(7)), "the latch has changed");
         self.cores[0].refusal(PeerId(1)).is_ok()
     }

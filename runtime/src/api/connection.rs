@@ -1,0 +1,128 @@
+//! What a peer that is the other side of a connection can do besides.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Peer;
+use super::membership::Membership;
+use super::shared::Shared;
+use crate::config::Settings;
+use crate::driver::Endpoint;
+use crate::protocol::{Context, Core, LISTENER};
+use crate::transport::PeerId;
+use crate::{Error, Result};
+
+/// What a peer keeps alive, besides the endpoint.
+#[derive(Clone)]
+pub(super) enum Tie {
+    Member {
+        of: Arc<Membership>,
+    },
+    /// The listener, to its client. The endpoint has no other peer, and so closes with the last handle.
+    Listener,
+    Client {
+        _hold: Arc<Hold>,
+    },
+}
+
+/// One of the handles that a listener's core counts for a connection.
+pub(crate) struct Hold {
+    pub endpoint: Arc<Endpoint>,
+    pub peer: PeerId,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        self.endpoint.tidy(|core| core.let_go(self.peer));
+    }
+}
+
+impl Peer {
+    /// Starts a client, whose core has begun its link to the listener.
+    pub(crate) fn start_client(core: Core, settings: &Settings) -> Result<Self> {
+        Ok(Self::connected(Shared::start_service(core, settings)?, LISTENER, 0, Tie::Listener))
+    }
+
+    pub(super) fn connected(shared: Arc<Shared>, id: PeerId, rank: u32, tie: Tie) -> Self {
+        Self { shared, context: Context::WORLD, theirs: Context::WORLD, id, rank, tie }
+    }
+
+    /// Where the other side of a connection called from, or was called at. A rank of a job has none.
+    pub fn address(&self) -> Option<SocketAddr> {
+        self.shared.endpoint.with(|core| core.address_of(self.id))
+    }
+
+    /// Delivers every send that has completed, and then ends the connection.
+    ///
+    /// Operations that have not completed fail with [`Error::Closed`], as do later ones, on every handle of
+    /// the connection. Its messages that have not been received are dropped. Dropping the last handle does
+    /// the same, for at most 5 seconds.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let listener = telpher::listen("127.0.0.1:0").await?;
+    /// let server = telpher::connect(listener.address()).await?;
+    /// server.send(0, "last words").await?;
+    /// server.close().await?;
+    ///
+    /// let client = listener.accept().await?;
+    /// assert_eq!(client.recv_vec::<u8>(0).await?.0, b"last words");
+    /// assert!(matches!(client.closed().await, telpher::Error::PeerClosed { .. }));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Undelivered`] if the peer closed or was lost before it had received a buffered send.
+    /// [`Error::NotAConnection`] for a rank of a job, which closes with its
+    /// [communicator](crate::Communicator::close).
+    ///
+    /// # Cancel safety
+    /// After the first poll, closing goes on without the future.
+    pub async fn close(&self) -> Result<()> {
+        match self.tie {
+            Tie::Member { .. } => Err(Error::NotAConnection),
+            Tie::Listener => self.shared.endpoint.close().await,
+            Tie::Client { .. } => {
+                let hang_up = |core: &mut Core| {
+                    core.hang_up(self.id);
+                    core.step_hang_up(self.id)
+                };
+                self.shared.endpoint.until(self.id, hang_up).await
+            }
+        }
+    }
+
+    /// Waits until nothing more can be sent to the peer, and says why: [`Error::PeerClosed`],
+    /// [`Error::PeerLost`] or [`Error::Closed`]. Its last messages may still be waiting to be received.
+    ///
+    /// # Cancel safety
+    /// It changes nothing.
+    pub async fn closed(&self) -> Error {
+        let refusal = |core: &mut Core| {
+            core.engage(self.id);
+            core.refusal(self.id).err()
+        };
+        self.shared.endpoint.until(self.id, refusal).await
+    }
+
+    /// A count of everything that this side holds.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn audit(&self) -> crate::testing::Audit {
+        self.shared.endpoint.with(|core| core.audit())
+    }
+
+    /// Ends this side, with all its links, as a crash does.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn crash(&self) {
+        self.shared.endpoint.with(|core| core.abort(&Error::Closed));
+    }
+
+    /// Sends any frame at all. Returns `false` if there is no room.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn send_frame(&self, header: [u64; 3], body: &[u8]) -> bool {
+        self.shared.endpoint.with(|core| core.send_frame(self.id, header, body))
+    }
+}

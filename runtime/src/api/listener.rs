@@ -1,0 +1,143 @@
+//! A server's handle on its clients.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::Peer;
+use super::any_source::receives_from_any_peer;
+use super::connection::{Hold, Tie};
+use super::shared::Shared;
+#[cfg(doc)]
+use crate::Error;
+use crate::Result;
+use crate::bootstrap::service::Reception;
+use crate::config::Settings;
+use crate::driver::Endpoint;
+use crate::protocol::{Context, Core, LISTENER};
+use crate::transport::PeerId;
+
+/// Takes connections at an address, from [`listen`](crate::listen).
+///
+/// A server can [`accept`](Self::accept) each client and give it a task, or receive from all of them in one
+/// loop and look up the [`peer`](Self::peer) to answer:
+///
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// let listener = telpher::listen("127.0.0.1:0").await?;
+/// let server = telpher::connect(listener.address()).await?;
+/// server.send(0, &[20u64, 22]).await?;
+///
+/// let (terms, request) = listener.recv_vec::<u64>(0).await?;
+/// listener.peer(request.source())?.send(1, &[terms.iter().sum::<u64>()]).await?;
+///
+/// assert_eq!(server.recv_vec::<u64>(1).await?.0, [42]);
+/// # Ok(()) }
+/// ```
+///
+/// Clients connect whether or not anyone is accepting. Clones are cheap. When the last is dropped the
+/// address is free again, the connections that have a [`Peer`] go on, and the others close.
+///
+/// # Receiving from any client
+/// That goes on waiting when clients close or die, even in the middle of a message, and when there are none.
+/// A message that is too long or of the wrong type is an error for that one receive, which names the client.
+///
+/// A long message holds its receive for as long as its sender takes. To keep a slow client from holding up
+/// the loop, [`claim`](Self::claim) the message and receive it in a task.
+#[derive(Clone)]
+pub struct Listener {
+    shared: Arc<Shared>,
+    context: Context,
+    reception: Arc<Reception>,
+}
+
+impl Listener {
+    /// `open` starts to take calls for the endpoint.
+    pub(crate) fn start(
+        core: Core,
+        settings: &Settings,
+        open: impl FnOnce(Arc<Endpoint>) -> Reception,
+    ) -> Result<Self> {
+        let shared = Shared::start_service(core, settings)?;
+        let reception = Arc::new(open(shared.endpoint.clone()));
+        Ok(Self { shared, context: Context::WORLD, reception })
+    }
+
+    /// Where it listens, with the port that the system chose if it was given 0.
+    pub fn address(&self) -> SocketAddr {
+        self.reception.address
+    }
+
+    /// Waits for the next client. The connection then closes when the last of its handles is dropped.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let listener = telpher::listen("127.0.0.1:0").await?;
+    /// let address = listener.address();
+    /// tokio::spawn(async move {
+    ///     while let Ok(client) = listener.accept().await {
+    ///         tokio::spawn(async move { client.send(0, "welcome").await });
+    ///     }
+    /// });
+    /// assert_eq!(telpher::connect(address).await?.recv_vec::<u8>(0).await?.0, b"welcome");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Closed`] once the listener has closed. A caller that fails or is refused is no error here.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no connection.
+    pub async fn accept(&self) -> Result<Peer> {
+        let (id, number) = self.shared.endpoint.until(LISTENER, Core::accept).await?;
+        Ok(self.held(id, number))
+    }
+
+    /// The client with `number`, which is the [source](crate::Status::source) of its messages.
+    ///
+    /// This does not count as accepting it, so dropping the handle leaves the connection open.
+    ///
+    /// # Errors
+    /// [`Error::PeerClosed`] if it has gone and been forgotten. That can happen as soon as its last message
+    /// has been received.
+    pub fn peer(&self, number: usize) -> Result<Peer> {
+        let id = self.shared.endpoint.with(|core| core.hold(number))?;
+        Ok(self.held(id, number as u32))
+    }
+
+    receives_from_any_peer!();
+
+    /// Stops listening, and [closes](Peer::close) every connection.
+    ///
+    /// # Errors
+    /// [`Error::Undelivered`] if a client goes meanwhile without having received a buffered send.
+    ///
+    /// # Cancel safety
+    /// After the first poll, closing goes on without the future.
+    pub async fn close(&self) -> Result<()> {
+        self.reception.shut();
+        self.shared.endpoint.close().await
+    }
+
+    /// A count of everything that it holds.
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
+    pub fn audit(&self) -> crate::testing::Audit {
+        self.shared.endpoint.with(|core| core.audit())
+    }
+
+    fn held(&self, peer: PeerId, number: u32) -> Peer {
+        let _hold = Arc::new(Hold { endpoint: self.shared.endpoint.clone(), peer });
+        Peer::connected(self.shared.clone(), peer, number, Tie::Client { _hold })
+    }
+
+    fn rank(&self) -> usize {
+        LISTENER.index()
+    }
+}
+
+impl fmt::Debug for Listener {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listener").field("address", &self.address()).finish()
+    }
+}

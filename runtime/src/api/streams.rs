@@ -1,0 +1,159 @@
+//! Messages as a `Stream` and a `Sink`.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use futures::{Sink, Stream, stream};
+use telpher_datatype::Plain;
+
+use super::inbox::Inbox;
+use super::{Peer, TagPattern};
+use crate::{Error, OwnedBuffer, Result, Status};
+
+impl Peer {
+    /// The peer's messages with `tag`, each as [`recv_vec`](Self::recv_vec) gives it.
+    ///
+    /// The stream ends after the last message of a peer that has closed, or when this side closes. A peer
+    /// that is lost is one error before the end.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// use futures::{SinkExt, TryStreamExt};
+    ///
+    /// let mut sink = a.sink(0);
+    /// sink.send(vec![1u32, 2]).await?;
+    /// sink.send(vec![3]).await?;
+    /// ranks[0].close().await?;
+    ///
+    /// let values: Vec<u32> = b.messages(0).map_ok(|(values, _)| values).try_concat().await?;
+    /// assert_eq!(values, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
+    pub fn messages<T: Plain>(&self, tag: impl TagPattern) -> Messages<T> {
+        Messages::new(self.inbox(tag), self.clone())
+    }
+
+    /// A `Sink` that sends each buffer with `tag`, as [`send_owned`](Self::send_owned) does. See
+    /// [`messages`](Self::messages) for an example.
+    pub fn sink<B: OwnedBuffer>(&self, tag: u64) -> MessageSink<B> {
+        MessageSink { outlet: Outlet::new(self.clone(), tag), item: PhantomData }
+    }
+}
+
+type Received<T> = Result<(Vec<T>, Status)>;
+
+/// A `Stream` of messages, from [`Peer::messages`].
+///
+/// # Cancel safety
+/// `next()` can be dropped and tried again, and a long message goes on where it was. Dropping the stream
+/// loses no message.
+#[must_use = "a stream does nothing unless it is polled"]
+pub struct Messages<T>(Pin<Box<dyn Stream<Item = Received<T>> + Send + Sync>>);
+
+impl<T: Plain> Messages<T> {
+    /// `source` is kept alive with it.
+    pub(super) fn new(inbox: Inbox<'_>, source: impl Send + Sync + 'static) -> Self {
+        let pattern = inbox.pattern;
+        let messages =
+            stream::unfold(Some((inbox.shared.clone(), source)), move |state| async move {
+                let (shared, source) = state?;
+                let received = Inbox { shared: &shared, pattern }.recv_vec().await;
+                let is_last = match &received {
+                    Err(Error::NoPeers | Error::Closed) => return None,
+                    // A long message that was cut off is an error of the same kind, and more may follow it.
+                    Err(Error::PeerClosed { .. } | Error::PeerLost { .. })
+                        if pattern.source.is_some() =>
+                    {
+                        Inbox { shared: &shared, pattern }.try_probe().is_err()
+                    }
+                    Err(Error::RuntimeShutDown) => true,
+                    _ => false,
+                };
+                let has_ended = is_last && matches!(received, Err(Error::PeerClosed { .. }));
+                (!has_ended).then(|| (received, (!is_last).then_some((shared, source))))
+            });
+        Self(Box::pin(futures::StreamExt::fuse(messages)))
+    }
+}
+
+impl<T> Stream for Messages<T> {
+    type Item = Result<(Vec<T>, Status)>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.0.as_mut().poll_next(cx)
+    }
+}
+
+impl<T> fmt::Debug for Messages<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Messages").finish_non_exhaustive()
+    }
+}
+
+/// Sends one message at a time, for callers that can only poll.
+pub(super) struct Outlet {
+    pub peer: Peer,
+    pub tag: u64,
+    pub sending: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
+}
+
+impl Outlet {
+    pub fn new(peer: Peer, tag: u64) -> Self {
+        Self { peer, tag, sending: None }
+    }
+
+    /// The last message has been flushed. This one is posted by the next flush.
+    pub fn start(&mut self, buffer: impl OwnedBuffer) {
+        let (peer, tag) = (self.peer.clone(), self.tag);
+        self.sending = Some(Box::pin(async move { peer.send_owned(tag, buffer).await.0 }));
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        let Some(sending) = &mut self.sending else { return Poll::Ready(Ok(())) };
+        let result = ready!(sending.as_mut().poll(cx));
+        self.sending = None;
+        Poll::Ready(result)
+    }
+}
+
+/// A `Sink` of messages, from [`Peer::sink`]. Closing it only flushes it, and leaves the peer as it is.
+///
+/// # Cancel safety
+/// If the sink is dropped before it has been flushed, its last message arrives whole or not at all.
+#[must_use = "a sink does nothing unless it is polled"]
+pub struct MessageSink<B> {
+    outlet: Outlet,
+    item: PhantomData<fn(B)>,
+}
+
+impl<B: OwnedBuffer> Sink<B> for MessageSink<B> {
+    type Error = Error;
+
+    fn poll_ready(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.poll_flush(cx)
+    }
+
+    fn start_send(mut self: Pin<&mut Self>, buffer: B) -> Result<()> {
+        self.outlet.start(buffer);
+        Ok(())
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.outlet.poll_flush(cx)
+    }
+
+    fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.poll_flush(cx)
+    }
+}
+
+impl<B> fmt::Debug for MessageSink<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Outlet { peer, tag, .. } = &self.outlet;
+        f.debug_struct("MessageSink").field("peer", peer).field("tag", tag).finish()
+    }
+}

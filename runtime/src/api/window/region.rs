@@ -1,0 +1,209 @@
+//! Regions: a buffer that one peer may reach, until its owner takes it back.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use telpher_datatype::{Plain, Signature};
+
+use super::turn::Turn;
+use super::{Part, Target, nowhere};
+use crate::api::receiving::Receive;
+use crate::driver::Driven;
+use crate::memory::{Loan, Owned};
+use crate::protocol::{Context, Pattern, Reach, WindowId};
+use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern};
+
+/// Names a [`Region`] to the one peer that it was exposed to.
+///
+/// It is 32 bytes of plain data, so it can be a message or a field of one. The default names no region.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Plain)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[repr(C)]
+pub struct RegionHandle {
+    mark: u64,
+    len: u64,
+    id: u32,
+    element: u32,
+    flags: u64,
+}
+
+impl RegionHandle {
+    const IS_REGION: u64 = 1;
+    const IS_WRITABLE: u64 = 2;
+}
+
+/// A buffer that one peer may reach, from [`Peer::expose`] or [`Peer::expose_mut`].
+///
+/// The peer's accesses are served while this side computes. Dropping the region revokes it and frees the
+/// buffer. It keeps the connection open, as a handle on the peer does.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// # let ranks = telpher::in_process(2)?;
+/// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+/// let region = a.expose_mut(vec![0u32; 4]);
+/// a.send(0, &[region.handle()]).await?;
+///
+/// let mut handle = [telpher::RegionHandle::default()];
+/// b.recv(0, &mut handle).await?;
+/// let remote = b.region::<u32>(handle[0]).await?;
+/// remote.target().put(1, &[7u32, 8]).await?;
+///
+/// assert_eq!(region.revoke().await, [0, 7, 8, 0]);
+/// assert!(remote.target().put(0, &[9u32]).await.is_err());
+/// # Ok(()) }
+/// ```
+#[must_use = "dropping the region revokes it"]
+pub struct Region<B> {
+    peer: Peer,
+    handle: RegionHandle,
+    is_revoked: bool,
+    buffer: PhantomData<B>,
+}
+
+/// A region that a peer has exposed to this side, from [`Peer::region`].
+pub struct RemoteRegion<T> {
+    peer: Peer,
+    part: Part,
+    element: PhantomData<T>,
+}
+
+impl Peer {
+    /// Lets the peer read `buffer`, until the [`Region`] is revoked or dropped. Clones of one
+    /// [`Bytes`](bytes::Bytes) can be exposed to many peers at once.
+    ///
+    /// It cannot fail. A peer that has gone just never reads it.
+    pub fn expose<B: OwnedBuffer>(&self, buffer: B) -> Region<B> {
+        self.lend(buffer, false)
+    }
+
+    /// As [`expose`](Self::expose), and lets the peer write, accumulate and do atomics too.
+    pub fn expose_mut<B: OwnedBufferMut>(&self, buffer: B) -> Region<B> {
+        self.lend(buffer, true)
+    }
+
+    fn lend<B: OwnedBuffer>(&self, buffer: B, is_writable: bool) -> Region<B> {
+        let (buffer, shared) = (Owned::new(buffer), &self.shared);
+        let (len, element) = (buffer.bytes().len() as u64, buffer.shape().signature.to_bits());
+        let (WindowId(id), mark) = shared.endpoint.with(|core| {
+            let id = core.expose_region(self.id, Loan::new(buffer, is_writable));
+            (id, core.region_mark(shared.me, self.id))
+        });
+        if let Err(error) = shared.endpoint.appoint_deputy() {
+            tracing::debug!(target: "telpher", %error, "a region is served only while its runtime runs");
+        }
+        let flags =
+            RegionHandle::IS_REGION | if is_writable { RegionHandle::IS_WRITABLE } else { 0 };
+        let handle = RegionHandle { mark, len, id, element, flags };
+        Region { peer: self.clone(), handle, is_revoked: false, buffer: PhantomData }
+    }
+
+    /// The region that this peer has sent `handle` for, as values of `T`. See [`Region`] for an example.
+    ///
+    /// The owner is not asked, so a region that has been revoked shows only when it is accessed.
+    ///
+    /// # Errors
+    /// [`Error::Region`] if the handle was not given by this peer on this connection, or if the region holds
+    /// neither `T` nor bytes. Otherwise as [`route`](Self::route).
+    ///
+    /// # Cancel safety
+    /// It changes nothing.
+    pub async fn region<T: Plain>(&self, handle: RegionHandle) -> Result<RemoteRegion<T>> {
+        self.shared.link(self.id).await?;
+        let refuse = |cause| Error::Region { rank: self.world_rank(), cause };
+        let mark = self.shared.endpoint.with(|core| core.region_mark(self.id, self.shared.me));
+        let is_ours = handle.mark == mark && handle.flags & RegionHandle::IS_REGION != 0;
+        let len =
+            isize::try_from(handle.len).ok().filter(|_| is_ours && handle.id < WindowId::LIMIT);
+        let len =
+            len.ok_or(refuse("its handle was given to another peer or connection, or is forged"))?;
+        if !Signature::from_bits(handle.element).agrees(Signature::of::<T>()) {
+            return Err(refuse("it holds another type"));
+        }
+        let part = Part {
+            rank: self.rank(),
+            peer: self.id,
+            id: WindowId(handle.id),
+            len: len.cast_unsigned(),
+            reach: Reach::Frames,
+            is_counted_by_device: false,
+            is_writable: handle.flags & RegionHandle::IS_WRITABLE != 0,
+            turn: Turn::default(),
+        };
+        Ok(RemoteRegion { peer: self.clone(), part, element: PhantomData })
+    }
+}
+
+impl<B: OwnedBuffer> Region<B> {
+    /// What to send to the peer.
+    pub fn handle(&self) -> RegionHandle {
+        self.handle
+    }
+
+    /// Waits for the peer's [`put_notify`](Target::put_notify) with `tag`. Its data is then in the buffer.
+    ///
+    /// # Errors
+    /// As [`Peer::recv`] when the peer has gone.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no notification.
+    pub fn notified(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
+        let context = Context::notifications(WindowId(self.handle.id));
+        let (peer, tag) = (&self.peer, tag.tag());
+        let receive = Receive::new(Pattern { context, source: Some(peer.id), tag }, nowhere());
+        async move {
+            let status = Driven::new(&peer.shared.endpoint, receive).await?;
+            Ok(Status::new(peer.rank(), status.tag(), 0, status.signature()))
+        }
+    }
+
+    /// Ends the peer's access, and returns the buffer once no access can land in it.
+    ///
+    /// It does not wait for the peer, whose later accesses fail with [`Error::Region`]. One that is under
+    /// way fails too, and may have been done in part.
+    ///
+    /// # Cancel safety
+    /// Dropping the future revokes the region and frees the buffer.
+    pub async fn revoke(mut self) -> B {
+        self.is_revoked = true;
+        let id = WindowId(self.handle.id);
+        self.peer.shared.endpoint.with(|core| core.revoke(self.peer.id, id)).restore()
+    }
+}
+
+impl<B> Drop for Region<B> {
+    fn drop(&mut self) {
+        // It is freed once the lock has been released.
+        let mut _buffer = None;
+        if !self.is_revoked {
+            let (peer, id) = (&self.peer, WindowId(self.handle.id));
+            peer.shared.endpoint.tidy(|core| _buffer = Some(core.revoke(peer.id, id)));
+        }
+    }
+}
+
+impl<T: Plain> RemoteRegion<T> {
+    /// The region, with all the operations of a window's part. Each can also fail with [`Error::Region`].
+    pub fn target(&self) -> Target<'_, T> {
+        Target::new(&self.peer.shared, &self.part, 0)
+    }
+
+    /// Whether its owner allows more than reading.
+    pub fn is_writable(&self) -> bool {
+        self.part.is_writable
+    }
+}
+
+impl<B> fmt::Debug for Region<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("peer", &self.peer).field("handle", &self.handle).finish()
+    }
+}
+
+impl<T: Plain> fmt::Debug for RemoteRegion<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (len, is_writable) = (self.target().len(), self.is_writable());
+        let mut region = f.debug_struct("RemoteRegion");
+        region.field("peer", &self.peer).field("len", &len).field("writable", &is_writable).finish()
+    }
+}

@@ -1,0 +1,187 @@
+//! The client's side.
+
+use std::io::{self, ErrorKind};
+use std::net::SocketAddr;
+
+use telpher_proof::Refusal;
+use telpher_shm::Arena;
+use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
+use tokio::time::timeout;
+use tracing::Instrument;
+
+use super::talk::{self, Choice, Offer, Secrets};
+use super::to_itself;
+use crate::bootstrap::{door, wire};
+use crate::config::Settings;
+use crate::protocol::{Core, LISTENER, Session};
+use crate::transport::directory::{Column, Directory, Listing};
+use crate::transport::open::{KINDS, Peers, cause_of, open};
+use crate::transport::{Identity, Transport};
+use crate::{Config, Error, Peer, Result, TransportKind};
+
+/// Connects to a [`Listener`](crate::Listener), such as `"cache7:4000"`. No launcher is needed.
+///
+/// The two meet over TCP and prove their [key](Config::key). They then use shared memory if they can, else
+/// RDMA, else the same socket. [`Peer::route`] says which, and why.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> telpher::Result<()> {
+/// # let listener = telpher::listen("127.0.0.1:0").await?;
+/// # let address = listener.address();
+/// let server = telpher::connect(address).await?;
+/// server.send(0, "hello").await?;
+/// server.close().await
+/// # }
+/// ```
+///
+/// It tries once. To reconnect, call it again: the new connection shares nothing with the old.
+///
+/// # Errors
+/// [`Error::Connect`] if nobody listens, the key or version differs, the listener is full, the two have no
+/// transport in common, or [the time](Config::connect_timeout) runs out. [`Error::System`] if the address
+/// cannot be resolved, and [`Error::Setting`] for a bad `TELPHER_*` variable.
+///
+/// # Cancel safety
+/// Dropping the future ends the attempt. The listener may see a client that closes at once.
+pub async fn connect(address: impl ToSocketAddrs) -> Result<Peer> {
+    Config::new().connect(address).await
+}
+
+impl Config {
+    /// As [`connect`](crate::connect), with these settings.
+    ///
+    /// # Errors
+    /// As [`connect`](crate::connect).
+    pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
+        let settings = self.resolve()?;
+        let unresolved = |cause| Error::system("resolve the listener's address", cause);
+        let mut failure = unresolved(ErrorKind::NotFound.into());
+        let addresses: Vec<_> = lookup_host(address).await.map_err(unresolved)?.collect();
+        for address in addresses {
+            let span = tracing::debug_span!(target: "telpher", "connect", %address);
+            let call = timeout(settings.connect_timeout, Box::pin(call(address, &settings)));
+            let error = match call.instrument(span).await {
+                Ok(Ok(peer)) => return Ok(peer),
+                Ok(Err(error)) => error,
+                Err(_) => {
+                    let cause = "there was no answer within TELPHER_CONNECT_TIMEOUT";
+                    io::Error::new(ErrorKind::TimedOut, cause)
+                }
+            };
+            tracing::debug!(target: "telpher", %address, %error, "cannot connect");
+            let (kind, cause) = match error.kind() {
+                ErrorKind::UnexpectedEof => {
+                    (ErrorKind::ConnectionReset, "it has hung up".to_owned())
+                }
+                kind => (kind, error.to_string()),
+            };
+            // A name may have an address of each family, and the listener only one of them.
+            if kind != ErrorKind::ConnectionRefused || !matches!(failure, Error::Connect { .. }) {
+                failure = Error::Connect { address, cause, kind };
+            }
+        }
+        Err(failure)
+    }
+}
+
+async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Peer> {
+    let mut socket = door::connect(address).await?;
+    wire::shake(&mut socket, talk::dial(settings.key)).await?.map_err(refused)?;
+    let (me, salt, ways) = match talk::hear(&mut socket, Offer::decode).await? {
+        Offer::Welcome { id, salt, ways } => (id, salt, ways),
+        Offer::Full(limit) => {
+            let cause =
+                format!("it has {limit} connections (its limit is TELPHER_MAX_CONNECTIONS)");
+            return Err(io::Error::new(ErrorKind::QuotaExceeded, cause));
+        }
+    };
+    let Secrets { ticket, mark } = Secrets::new(settings.key, &salt);
+    let identity = Identity { me, ranks: me.0 + 1, key: ticket };
+    let mut choice = Choice::default();
+    for (kind, way) in KINDS.into_iter().zip(ways) {
+        let session = Session { address, mark, passed_over: choice.passed_over() };
+        let attempt = Attempt { identity, session, settings };
+        let why = match (attempt.open(kind, way), kind) {
+            (Err(why), _) => why,
+            (Ok((tcp, _)), TransportKind::Tcp) => return attempt.go_on(socket, tcp, &choice).await,
+            (Ok((transport, at)), _) => match attempt.upgrade(transport, &at).await {
+                Ok(peer) => return talk::say(&mut socket, &choice.encode()).await.map(|()| peer),
+                Err(why) => why,
+            },
+        };
+        tracing::debug!(target: "telpher", transport = %kind, why, "passed over");
+        choice.0.push(why);
+    }
+    let causes = choice.passed_over().into_iter();
+    let causes = causes.filter(|(kind, _)| settings.transport.is_none_or(|named| named == *kind));
+    let causes: Vec<_> = causes.map(|(kind, why)| format!("over {kind}, {why}")).collect();
+    Err(io::Error::new(ErrorKind::Unsupported, causes.join("; ")))
+}
+
+fn refused(refusal: Refusal) -> io::Error {
+    match refusal {
+        Refusal::Key => io::Error::new(
+            ErrorKind::PermissionDenied,
+            "it does not hold the same key (set TELPHER_KEY alike on both sides)",
+        ),
+        refusal => io::Error::new(ErrorKind::InvalidData, refusal),
+    }
+}
+
+/// An attempt at one transport. Each has an endpoint of its own, so one that fails leaves nothing behind.
+struct Attempt<'a> {
+    identity: Identity,
+    session: Session,
+    settings: &'a Settings,
+}
+
+impl Attempt<'_> {
+    /// The transport and the listener's address on it, or why the two do not both have it.
+    fn open(
+        &self,
+        kind: TransportKind,
+        way: Result<Vec<u8>, String>,
+    ) -> Result<(Box<dyn Transport>, Vec<u8>), String> {
+        if let Some(named) = self.settings.transport.filter(|&named| named != kind) {
+            return Err(format!("the client's transport is set to {named}"));
+        }
+        let address = way.map_err(|why| format!("at the listener, {why}"))?;
+        let opened =
+            open(kind, self.identity, Peers::Connections(1), self.settings, &Arena::private());
+        Ok((opened.map_err(|error| format!("at the client, {}", cause_of(error)))?, address))
+    }
+
+    async fn upgrade(self, transport: Box<dyn Transport>, address: &[u8]) -> Result<Peer, String> {
+        // A fabric that drops packets must leave time for TCP.
+        let shares = if self.settings.transport.is_some() { 1 } else { 3 };
+        let limit = self.settings.connect_timeout / shares;
+        let linked = timeout(limit, self.link(transport, address)).await;
+        linked.map_err(|_| format!("there was no answer in {limit:?}"))?.map_err(cause_of)
+    }
+
+    /// Makes the link of the socket itself.
+    async fn go_on(
+        self,
+        mut socket: TcpStream,
+        mut tcp: Box<dyn Transport>,
+        choice: &Choice,
+    ) -> io::Result<Peer> {
+        talk::say(&mut socket, &choice.encode()).await?;
+        tcp.adopt(LISTENER, socket.into_std()?.into());
+        let reset = |error| io::Error::new(ErrorKind::ConnectionReset, cause_of(error));
+        self.link(tcp, &[]).await.map_err(reset)
+    }
+
+    async fn link(self, transport: Box<dyn Transport>, address: &[u8]) -> Result<Peer> {
+        let Identity { me, ranks, .. } = self.identity;
+        let mut transports = to_itself(me, self.settings);
+        let column = Column::new(transport.kind(), Ok(transports.len()), [Listing::At(address)]);
+        transports.push(transport);
+        let directory = Directory { me, ranks, columns: vec![column] };
+        let mut core = Core::for_connections(transports, directory, self.settings);
+        core.add_connection(LISTENER, LISTENER.0, self.session);
+        let peer = Peer::start_client(core, self.settings)?;
+        peer.route().await?;
+        Ok(peer)
+    }
+}

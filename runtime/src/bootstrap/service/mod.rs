@@ -1,0 +1,31 @@
+//! How a client and a listener make a connection.
+//!
+//! ```text
+//! client                              listener
+//! TCP connection, proof of the key <->
+//!                                  <-  Offer: an id, a salt, and each transport's address
+//! tries shared memory, then RDMA   ->  (with a ticket made of the key and the salt)
+//! Choice                           ->
+//! ```
+//!
+//! If the choice is TCP, the same socket goes on to carry the link. Otherwise it is closed.
+
+#![forbid(unsafe_code)]
+
+mod client;
+mod listening;
+mod reception;
+pub(crate) mod talk;
+
+pub use client::connect;
+pub use listening::listen;
+pub(crate) use reception::Reception;
+
+use crate::config::Settings;
+use crate::transport::in_process::InProcess;
+use crate::transport::{PeerId, Transport};
+
+/// The first transports of a listener or client: the one to itself.
+fn to_itself(me: PeerId, settings: &Settings) -> Vec<Box<dyn Transport>> {
+    InProcess::mesh(me.0..me.0 + 1, settings).map(|own| Box::new(own) as _).collect()
+}

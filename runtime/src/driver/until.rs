@@ -1,0 +1,45 @@
+//! Waiting for a link to reach some state.
+
+use super::{Driven, Endpoint, Operation};
+use crate::protocol::{Core, Sink, WaiterId};
+use crate::transport::PeerId;
+
+pub(crate) struct Until<F> {
+    peer: PeerId,
+    check: F,
+    waiter: Option<WaiterId>,
+}
+
+impl Endpoint {
+    /// Waits until `check` gives something. It runs at once, and must by then have seen to it that `peer`
+    /// has a link. It runs again whenever that link has [news](Core::watch).
+    pub fn until<T, F>(&self, peer: PeerId, check: F) -> Driven<'_, Until<F>>
+    where
+        F: FnMut(&mut Core) -> Option<T>,
+    {
+        Driven::new(self, Until { peer, check, waiter: None })
+    }
+}
+
+impl<F> Sink for Until<F> {}
+
+impl<T, F: FnMut(&mut Core) -> Option<T>> Operation for Until<F> {
+    type Output = T;
+
+    fn post(&mut self, _core: &mut Core, _waiter: WaiterId) {}
+
+    fn step(&mut self, core: &mut Core) -> Option<T> {
+        let output = (self.check)(core);
+        if output.is_some() {
+            self.cancel(core);
+        } else if self.waiter.is_none() {
+            self.waiter = core.waiters.current();
+            self.waiter.inspect(|&waiter| core.watch(self.peer, waiter));
+        }
+        output
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        self.waiter.take().inspect(|&waiter| core.unwatch(self.peer, waiter));
+    }
+}

@@ -1,0 +1,60 @@
+//! The memory of a region.
+
+#![forbid(unsafe_code)]
+
+use telpher_datatype::{Error, Reduction, SharedBytes};
+
+use super::accessible::{reduce, start};
+use super::{Accessible, Owned, Site};
+
+/// A buffer that a peer may read, and perhaps write. Only the endpoint that holds it touches it.
+pub(crate) struct Loan {
+    buffer: Owned,
+    is_writable: bool,
+}
+
+impl Loan {
+    /// A buffer that is to be writable has been erased from an [`OwnedBufferMut`](super::OwnedBufferMut).
+    pub fn new(buffer: Owned, is_writable: bool) -> Self {
+        Self { buffer, is_writable }
+    }
+
+    pub fn into_buffer(self) -> Owned {
+        self.buffer
+    }
+
+    /// To a write, a buffer that is not writable has no bytes.
+    fn writable(&mut self) -> &mut [u8] {
+        if self.is_writable { self.buffer.bytes_mut() } else { &mut [] }
+    }
+}
+
+impl Accessible for &mut Loan {
+    fn read(&self, site: Site<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        let (bytes, len) = (self.buffer.bytes(), into.len());
+        match site.layout {
+            Some(layout) => SharedBytes::pack_from(bytes, layout, site.at, offset, into),
+            None => start(site.at, offset, len, bytes.len())
+                .map(|at| into.copy_from_slice(&bytes[at..][..len])),
+        }
+    }
+
+    fn write(&mut self, site: Site<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
+        let (bytes, len) = (self.writable(), from.len());
+        match site.layout {
+            Some(layout) => SharedBytes::from(bytes).unpack(layout, site.at, offset, from),
+            None => start(site.at, offset, len, bytes.len())
+                .map(|at| bytes[at..][..len].copy_from_slice(from)),
+        }
+    }
+
+    fn reduce(
+        &mut self,
+        site: Site<'_>,
+        offset: usize,
+        reduction: Reduction,
+        from: &[u8],
+    ) -> Result<(), Error> {
+        reduce(self.writable().into(), site, offset, reduction, from)
+    }
+}

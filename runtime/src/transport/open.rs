@@ -1,0 +1,59 @@
+//! Opening a transport of any kind.
+
+#![forbid(unsafe_code)]
+
+use telpher_shm::Arena;
+
+use super::shm::Shm;
+use super::tcp::Tcp;
+use super::{Identity, Transport};
+use crate::config::Settings;
+use crate::network::Reach;
+use crate::{Error, Result, TransportKind};
+
+/// The transports between processes, the best first.
+pub(crate) const KINDS: [TransportKind; 3] =
+    [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp];
+
+/// Whom a transport is for.
+#[derive(Clone, Copy)]
+pub(crate) enum Peers {
+    /// The ranks of a job.
+    Ranks(Reach),
+    /// Up to this many at once, which come and go.
+    Connections(#[cfg_attr(not(feature = "rdma"), expect(dead_code))] usize),
+}
+
+pub(crate) fn open(
+    kind: TransportKind,
+    identity: Identity,
+    peers: Peers,
+    settings: &Settings,
+    arena: &Arena,
+) -> Result<Box<dyn Transport>> {
+    Ok(match kind {
+        #[cfg(feature = "rdma")]
+        TransportKind::Rdma => {
+            let most = if let Peers::Connections(most) = peers { Some(most) } else { None };
+            Box::new(super::rdma::Rdma::open(identity, settings, most)?)
+        }
+        #[cfg(not(feature = "rdma"))]
+        TransportKind::Rdma => {
+            let cause = "this program was built without Telpher's `rdma` feature".to_owned();
+            return Err(Error::Transport { transport: kind, cause });
+        }
+        TransportKind::Tcp => {
+            let reach = if let Peers::Ranks(reach) = peers { Some(reach) } else { None };
+            Box::new(Tcp::open(identity, settings, reach)?)
+        }
+        _ => Box::new(Shm::open(identity, settings, arena)?),
+    })
+}
+
+/// Why a transport is unusable, without its name.
+pub(crate) fn cause_of(error: Error) -> String {
+    match error {
+        Error::Transport { cause, .. } | Error::PeerLost { cause, .. } => cause,
+        error => error.to_string(),
+    }
+}
