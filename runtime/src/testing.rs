@@ -67,3 +67,15 @@ impl Rank {
         self
     }
 }
+
+/// Has a listener or a client take the frames that `bytes` spell.
+#[cfg(fuzzing)]
+pub fn fuzz_frames(bytes: &[u8]) {
+    crate::protocol::tests::hostile::frames(bytes);
+}
+
+/// Gives `bytes` to every decoder of a handshake.
+#[cfg(fuzzing)]
+pub fn fuzz_handshake(bytes: &[u8]) {
+    crate::bootstrap::hostile::handshake(bytes);
+}

@@ -34,6 +34,8 @@ pub enum Work {
         len: usize,
         is_multi_thread: bool,
     },
+    /// Eight bytes there and back over a connection, whose server has this many idle clients besides.
+    Service(usize),
     /// The same as [`Work::PingPong`], with each sender computing for [`PAUSE`] first. That time is not counted.
     Asleep(usize),
     /// The same between two places that a datatype describes.
@@ -73,7 +75,13 @@ impl Work {
     pub fn operations(self) -> usize {
         use Work::*;
         match self {
-            PingPong(_) | Owned(_) | MultiThread(_) | PlainTcp { .. } | Asleep(_) | Typed(_) => 2,
+            PingPong(_)
+            | Owned(_)
+            | MultiThread(_)
+            | PlainTcp { .. }
+            | Service(_)
+            | Asleep(_)
+            | Typed(_) => 2,
             Stream(_) => IN_FLIGHT,
             Match(count) | Scatter(count) | ScatterUnbatched(count) => count,
             Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..) | Barrier
@@ -84,6 +92,11 @@ impl Work {
     /// Whether it runs in a task spawned on tokio's default runtime.
     pub fn is_multi_thread(self) -> bool {
         matches!(self, Self::MultiThread(_) | Self::PlainTcp { is_multi_thread: true, .. })
+    }
+
+    /// Whether both ranks must be on one machine.
+    pub fn needs_loopback(self) -> bool {
+        matches!(self, Self::PlainTcp { .. } | Self::Service(_))
     }
 
     /// The part of an operation's time that is not counted.
@@ -104,8 +117,8 @@ impl Work {
             | Accumulate(len)
             | Allreduce(len)
             | Sum(_, len) => Some(len).filter(|&len| len >= KIB),
-            MultiThread(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | FetchAdd | Scatter(_)
-            | ScatterUnbatched(_) | Barrier => None,
+            MultiThread(_) | Service(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | FetchAdd
+            | Scatter(_) | ScatterUnbatched(_) | Barrier => None,
         }
     }
 }
@@ -149,6 +162,8 @@ pub const TWO_RANKS: &[Case] = &[
     case("coll/barrier", 20_000, Work::Barrier),
     case("coll/allreduce-8", 20_000, Work::Allreduce(8)),
     case("coll/allreduce-1M", 50, Work::Allreduce(MIB)),
+    case("service/8", 5000, Work::Service(0)),
+    case("service/8+idle-peers", 5000, Work::Service(500)),
     case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
 ];
 

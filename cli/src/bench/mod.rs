@@ -5,6 +5,7 @@ mod layouts;
 mod one_sided;
 mod plain_tcp;
 mod report;
+mod service;
 mod timer;
 mod work;
 
@@ -14,7 +15,7 @@ use anyhow::{Context, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use telpher::{Communicator, Launcher, TransportKind};
 
-use self::cases::{Case, Work};
+use self::cases::Case;
 use self::report::Report;
 use self::timer::Timer;
 use self::work::Arenas;
@@ -47,10 +48,9 @@ impl Bench {
         }
         let world = self.job.join().await?;
         let mut cases = self.cases(world.size())?;
-        // The bare socket is on loopback.
-        let is_plain_tcp = |case: &Case| matches!(case.work, Work::PlainTcp { .. });
-        if cases.iter().any(|case| is_plain_tcp(case)) && world.split_by_host().await?.size() == 1 {
-            cases.retain(|case| !is_plain_tcp(case));
+        let is_local = |case: &&Case| case.work.needs_loopback();
+        if cases.iter().any(is_local) && world.split_by_host().await?.size() == 1 {
+            cases.retain(|case| !is_local(case));
         }
         let report =
             Report::new(world.rank(), self.csv, cases.len(), &job::describe(&world).await?)?;

@@ -49,6 +49,7 @@ pub async fn run(
             arenas.pair(world)?.ping_pong(len, timer).await
         }
         Work::PlainTcp { len, .. } => arenas.pair(world)?.plain_tcp(len, timer).await,
+        Work::Service(idle) => arenas.pair(world)?.service(idle, timer).await,
         Work::Owned(len) => arenas.pair(world)?.owned(len, timer).await,
         Work::Asleep(len) => arenas.pair(world)?.asleep(len, timer).await,
         Work::Typed(layout) => arenas.pair(world)?.typed(layout, timer).await,
@@ -92,7 +93,7 @@ pub struct Pair<'a> {
     pub world: &'a Communicator,
     /// This is rank 0, whose time is reported.
     leads: bool,
-    peer: Peer,
+    pub peer: Peer,
     pub from: &'a mut [u8],
     pub into: &'a mut [u8],
 }
@@ -109,7 +110,7 @@ impl Pair<'_> {
         if self.leads { steps } else { 0..0 }
     }
 
-    async fn ping_pong(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+    pub async fn ping_pong(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
         while let Some(steps) = timer.next_trial().await? {
             for sends in self.turns(steps) {
                 if sends {

@@ -25,6 +25,7 @@ fn every_case_gives_one_row() {
         ("unbatched/", 1),
         ("sum/", 4),
         ("coll/", 3),
+        ("service/", 2),
     ];
     for (group, count) in counts {
         assert_eq!(all.iter().filter(|case| case.starts_with(group)).count(), count, "{all:?}");

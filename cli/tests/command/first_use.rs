@@ -9,7 +9,7 @@ use rustix::process::{Signal, kill_process};
 use telpher::{Any, Error, TransportKind};
 
 use crate::process::{Start, listens_beyond_loopback, pid};
-use crate::program::{KEEP_GOING, Program, WithCase, announce, case};
+use crate::program::{KILLED, Program, WithCase, announce, case};
 
 /// A file by which one rank tells another something, while that one keeps its runtime from running.
 fn flag(name: &str) -> PathBuf {
@@ -98,12 +98,12 @@ fn first_use_of_a_killed_rank_fails_while_its_neighbours_compute() {
     });
     let flags = env::temp_dir().join(format!("telpher-killed-{}", std::process::id()));
     fs::create_dir(&flags).unwrap();
-    let job = program.job(4, KEEP_GOING).case(flags.display()).start();
+    let job = program.keep_going(4).case(flags.display()).start();
     let victim = pid(&job.after("pid "));
     kill_process(victim, Signal::KILL).unwrap();
     crate::process::eventually("the victim ends", || !crate::process::is_alive(victim));
     fs::write(flags.join("killed"), "").unwrap();
-    let done = job.finish().exits(0);
+    let done = job.finish().exits(KILLED);
     fs::remove_dir_all(flags).unwrap();
     let [error] = done.lines("error: ")[..] else { panic!("{done:#?}") };
     assert!(["over shm, ", "over tcp, "].iter().all(|cause| error.contains(cause)), "{error}");

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use telpher::Communicator;
 
 use crate::process::{Running, Start, eventually, is_alive};
-use crate::program::{KEEP_GOING, Program, WithCase, announce, case, raise, rank};
+use crate::program::{Program, WithCase, announce, case, raise, rank};
 
 /// Each rank says who it is, and what its neighbour sent it.
 pub async fn greet(world: Communicator) -> Result<()> {
@@ -110,7 +110,7 @@ fn rank_that_exits_without_joining_is_named_to_every_other() {
     });
     let cause = "rank 2 exited with status 0 before all had joined";
     program.job(4, &[]).finish().exits(1).says(cause);
-    assert_eq!(program.job(4, KEEP_GOING).finish().err.matches(cause).count(), 3);
+    assert_eq!(program.keep_going(4).finish().err.matches(cause).count(), 3);
 }
 
 #[test]

@@ -9,8 +9,8 @@ use crate::process::{TELPHER, command};
 const IS_PROGRAM: &str = "TELPHER_TEST_PROGRAM";
 const CASE: &str = "TELPHER_TEST_CASE";
 
-/// Hides a rank's failure from the launcher, which would otherwise end the survivors.
-pub const KEEP_GOING: &[&str] = &["sh", "-c", "\"$0\" \"$@\"; exit 0"];
+/// The status of a job whose first failure was a `SIGKILL`.
+pub const KILLED: i32 = 137;
 
 /// The test binary, told to run only the current test.
 pub struct Program(Vec<String>);
@@ -36,6 +36,11 @@ impl Program {
     /// The program as `ranks` ranks of `telpher run`, each under `wrapper`.
     pub fn job(&self, ranks: usize, wrapper: &[&str]) -> Command {
         self.under(&[&[TELPHER, "run", "-n", &ranks.to_string(), "--"], wrapper].concat())
+    }
+
+    /// The program as a job whose other ranks go on when one fails.
+    pub fn keep_going(&self, ranks: usize) -> Command {
+        self.under(&[TELPHER, "run", "--keep-going", "-n", &ranks.to_string(), "--"])
     }
 
     pub fn under(&self, wrapper: &[&str]) -> Command {

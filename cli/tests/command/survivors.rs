@@ -6,22 +6,25 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use rustix::process::{Signal, kill_process};
 use telpher::datatype::Op;
-use telpher::{Communicator, Peer};
+use telpher::{Communicator, Peer, Window};
 use tokio::time::{sleep, timeout};
 
 use crate::process::{Start, eventually, is_stopped, pid};
-use crate::program::{KEEP_GOING, Program, WithCase, announce, case, raise, rank};
+use crate::program::{KILLED, Program, WithCase, announce, case, raise, rank};
 
 const LONG: usize = 16 << 20;
 
-/// The settings for each transport. A pause here is longer than TCP's time limit.
-const TRANSPORTS: [[(&str, &str); 2]; 2] = [
-    [("TELPHER_TRANSPORT", "auto"), ("TELPHER_LINK_TIMEOUT", "auto")],
-    [("TELPHER_TRANSPORT", "tcp"), ("TELPHER_LINK_TIMEOUT", "2")],
-];
+/// The settings for each transport, or for the one that `tests/rdma` names. A pause here is longer than
+/// a link's time limit.
+fn transports() -> Vec<[(&'static str, String); 2]> {
+    let both = || vec!["auto".to_owned(), "tcp".to_owned()];
+    let names = std::env::var("TELPHER_TEST_TRANSPORT").map_or_else(|_| both(), |name| vec![name]);
+    let settings = |name| [("TELPHER_TRANSPORT", name), ("TELPHER_LINK_TIMEOUT", "2".to_owned())];
+    names.into_iter().map(settings).collect()
+}
 
 /// Something that waits for `victim`, which is paused and about to be killed.
-async fn wait_for(world: &Communicator, victim: &Peer) -> telpher::Result<()> {
+async fn wait_for(world: &Communicator, window: &Window<u8>, victim: &Peer) -> telpher::Result<()> {
     match &*case() {
         "receive" => victim.recv(1, &mut [0_u8]).await.map(drop),
         "probe" => victim.probe(1).await.map(drop),
@@ -31,6 +34,8 @@ async fn wait_for(world: &Communicator, victim: &Peer) -> telpher::Result<()> {
             victim.send(1, &[0_u8; 1000]).await?;
         },
         "barrier" => world.barrier().await,
+        "fence" => window.fence().await,
+        "lock" => window.on(1)?.lock().await.map(drop),
         other => panic!("no case `{other}`"),
     }
 }
@@ -39,7 +44,9 @@ async fn wait_for(world: &Communicator, victim: &Peer) -> telpher::Result<()> {
 fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
     let program = Program::new(async || {
         let world = telpher::init().await?;
+        let window = world.window::<u8>(1).await?;
         if world.rank() == 1 {
+            let _lock = window.on(1)?.lock().await?;
             // The start of a long message to each of the others, which is never finished.
             let (data, mut unfinished) = (vec![0_u8; LONG], world.requests());
             unfinished.send(&world.peer(0)?, 0, &data);
@@ -53,7 +60,7 @@ fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
         }
         let victim = world.peer(1)?;
         victim.probe(0).await?;
-        let mut operation = pin!(wait_for(&world, &victim));
+        let mut operation = pin!(wait_for(&world, &window, &victim));
         if let Ok(result) = timeout(Duration::from_millis(100), &mut operation).await {
             bail!("it has not waited: {result:?}");
         }
@@ -69,16 +76,17 @@ fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
         println!("heard {heard:?}");
         Ok(())
     });
-    let cases = ["receive", "probe", "long send", "long receive", "full queue", "barrier"];
-    for (transport, case) in TRANSPORTS.into_iter().flat_map(|each| cases.map(|case| (each, case)))
-    {
-        let job = program.job(3, KEEP_GOING).envs(transport).case(case).start();
+    let cases =
+        ["receive", "probe", "long send", "long receive", "full queue", "barrier", "fence", "lock"];
+    let transports = transports();
+    for (transport, case) in transports.iter().flat_map(|each| cases.map(|case| (each, case))) {
+        let job = program.keep_going(3).envs(transport.clone()).case(case).start();
         let case = format!("{case} with {transport:?}");
         let mut lines: Vec<_> = (0..3).map(|_| job.any_of(&["pid ", "waiting"])).collect();
         lines.sort();
         kill_process(pid(&lines[0]["pid ".len()..]), Signal::KILL).unwrap();
 
-        let done = job.finish().exits(0);
+        let done = job.finish().exits(KILLED);
         let errors = done.lines("error: ");
         let all_name_it = errors.iter().all(|error| error.contains("rank 1"));
         assert!(errors.len() == 6 && all_name_it, "{case}: {done:#?}");
@@ -106,9 +114,10 @@ fn rank_that_is_killed_at_any_moment_of_starting_is_named() {
         println!("error: {error}");
         Ok(())
     });
-    for transport in TRANSPORTS {
+    for transport in transports() {
         for polls in 0.. {
-            let done = program.job(4, KEEP_GOING).envs(transport).case(polls).finish().exits(0);
+            let done =
+                program.keep_going(4).envs(transport.clone()).case(polls).finish().exits(KILLED);
             let errors = done.lines("error: ");
             assert!(errors.len() == 3 && errors.iter().all(|e| e.contains("rank 1")), "{done:#?}");
             if done.out.contains("killed after starting") {
@@ -155,9 +164,10 @@ fn rank_that_is_paused_and_resumed_loses_nothing() {
         println!("complete");
         Ok(world.close().await?)
     });
-    let jobs = TRANSPORTS.map(|transport| program.job(2, &[]).envs(transport).start());
-    let paused = jobs.each_ref().map(|job| job.pids(1)[0]);
-    eventually("they have stopped", || paused.into_iter().all(is_stopped));
+    let start = |transport| program.job(2, &[]).envs(transport).start();
+    let jobs: Vec<_> = transports().into_iter().map(start).collect();
+    let paused: Vec<_> = jobs.iter().map(|job| job.pids(1)[0]).collect();
+    eventually("they have stopped", || paused.iter().copied().all(is_stopped));
     std::thread::sleep(Duration::from_secs(3));
     for (job, paused) in jobs.into_iter().zip(paused) {
         kill_process(paused, Signal::CONT).unwrap();
@@ -207,8 +217,8 @@ fn rank_that_is_paused_or_killed_in_an_accumulate_holds_up_no_other_for_good() {
         }
         Ok(world.close().await?)
     });
-    for case in ["kill", "resume"] {
-        let done = program.job(3, KEEP_GOING).case(case).finish().exits(0);
+    for (case, status) in [("kill", KILLED), ("resume", 0)] {
+        let done = program.keep_going(3).case(case).finish().exits(status);
         assert!(matches!(done.lines("counted ")[..], [a, b] if a == b), "{case}: {done:#?}");
     }
 }
@@ -242,10 +252,11 @@ fn rank_that_closes_and_exits_at_once_loses_no_tail() {
         println!("then: {}", peer.probe(0).await.unwrap_err());
         Ok(())
     });
-    let jobs = TRANSPORTS.map(|transport| {
-        ["short", "buffered"].map(|case| program.job(2, &[]).envs(transport).case(case).start())
-    });
-    for job in jobs.into_iter().flatten() {
+    let start = |transport: [_; 2]| {
+        ["short", "buffered"]
+            .map(|case| program.job(2, &[]).envs(transport.clone()).case(case).start())
+    };
+    for job in transports().into_iter().flat_map(start).collect::<Vec<_>>() {
         assert!(job.finish().exits(0).lines("then: ")[0].contains("rank 0"));
     }
 }

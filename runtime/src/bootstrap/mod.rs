@@ -8,6 +8,8 @@ mod card;
 mod door;
 mod guest;
 pub(crate) mod host;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod hostile;
 pub(crate) mod in_process;
 pub(crate) mod join;
 pub(crate) mod local;

@@ -34,7 +34,8 @@ impl Core {
         let pair = |credit: super::Credit| (credit.messages, credit.bytes);
         let links = || self.peers().map(|peer| &self.links[peer.index()]);
         let made = |rank| self.links.get(PeerId(rank as u32)).filter(|link| link.is_made());
-        let lanes = || (0..self.links.ranks()).map(|rank| Some(made(rank)?.lanes.each_ref()));
+        let ids = if self.is_listener() { self.links.len() } else { self.links.ranks() };
+        let lanes = || (0..ids).map(|rank| Some(made(rank)?.lanes.each_ref()));
         let operations =
             self.sends.len() + self.receives.len() + self.accesses.len() + self.lots.len();
         let memory = self.buffers.len() + self.lent.len() + self.parts.len();

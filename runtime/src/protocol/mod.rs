@@ -45,8 +45,8 @@ mod scratch;
 mod send;
 mod stamp;
 mod table;
-#[cfg(test)]
-mod tests;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod tests;
 mod transfer;
 mod waiters;
 mod work;

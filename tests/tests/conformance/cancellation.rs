@@ -9,18 +9,19 @@ use futures::FutureExt;
 use telpher::Any;
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, ends, poll_once, post, spawn};
+use crate::fabric::{Fabric, drop_after, ends, poll_counts, poll_once, post, spawn};
 use crate::messages::{Receiving, Sending};
 use crate::payload::{SENTINEL, assert_same, assert_untouched, pattern};
 
 conformance!(
+    put_or_get_dropped_at_any_step_leaves_the_link_usable,
+    forgotten_futures_never_touch_their_buffers_again;
+    pairs:
     send_dropped_at_any_step_arrives_whole_or_not_at_all,
     receive_dropped_at_any_step_loses_no_message,
-    put_or_get_dropped_at_any_step_leaves_the_link_usable,
     receives_that_time_out_see_every_message_once_and_in_order,
     dropped_receive_passes_its_message_to_the_next_posted,
     receive_goes_on_waiting_in_its_place_when_its_send_is_dropped,
-    forgotten_futures_never_touch_their_buffers_again,
     panic_in_mid_transfer_loses_no_message,
 );
 
@@ -28,25 +29,9 @@ fn sizes(fabric: &Fabric) -> [usize; 3] {
     [8, fabric.eager_limit() + 1, if fabric.is_emulated() { fabric.long() } else { 16 << 20 }]
 }
 
-/// Polls a future up to `polls` times and drops it. Returns its result if it got that far.
-async fn drop_after<F: Future>(polls: usize, future: F) -> Option<F::Output> {
-    let mut future = pin!(future);
-    for _ in 0..polls {
-        if let Poll::Ready(output) = poll_once(future.as_mut()).await {
-            return Some(output);
-        }
-    }
-    None
-}
-
-/// 0, 1, 2 and so on, and then ever faster, until a whole transfer fits.
-fn poll_counts() -> impl Iterator<Item = usize> {
-    (0..5).chain((3..).map(|power| 1 << power))
-}
-
 async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.ends(&ranks).await;
     let ways = [
         (Sending::Borrowed, Receiving::Borrowed),
         (Sending::Synchronous, Receiving::Vector),
@@ -90,7 +75,7 @@ async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Fabric) {
 
 async fn receive_dropped_at_any_step_loses_no_message(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.ends(&ranks).await;
     let ways = [
         (Sending::Borrowed, Receiving::Borrowed),
         (Sending::Borrowed, Receiving::Vector),

@@ -14,7 +14,7 @@ use crate::warnings;
 const UNUSED: &str = "an RDMA device goes unused";
 
 fn run(test: impl AsyncFnOnce()) {
-    Fabric::run(Links::Tcp, Variant::Threads, async |_| test().await);
+    Fabric::of_ranks(Links::Tcp, Variant::Threads).run(async |_| test().await);
 }
 
 /// A rank that cannot open RDMA, even where there is a device.
@@ -150,7 +150,7 @@ mod rdma {
     use super::*;
 
     fn run(test: impl AsyncFnOnce()) {
-        Fabric::run(Links::Rdma, Variant::Threads, async |_| test().await);
+        Fabric::of_ranks(Links::Rdma, Variant::Threads).run(async |_| test().await);
     }
 
     fn rank_on(machine: usize) -> Rank {

@@ -30,7 +30,7 @@ conformance!(
 );
 
 #[cfg(feature = "rdma")]
-conformance!(@on mixed, Mixed, Default:
+conformance!(@on mixed, of_ranks, Mixed, Default:
     no_rank_leaves_a_barrier_before_all_have_entered
     death_fails_a_barrier_on_ranks_that_never_hear_from_the_dead_one
 );
@@ -350,7 +350,7 @@ async fn rank_with_an_empty_block_hides_no_disagreement_about_those_that_it_pass
 #[test]
 fn located_values_and_replace_reduce_at_every_length() {
     // Frames of the tiny fabric end inside these values of 9 bytes.
-    Fabric::run(Links::Shm, Variant::Tiny, async |fabric| {
+    Fabric::of_ranks(Links::Shm, Variant::Tiny).run(async |fabric| {
         let job = fabric.job(3, fabric.config()).await;
         let ranks = job.iter().map(async |world| {
             for len in [1, 30_001] {

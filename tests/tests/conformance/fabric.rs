@@ -1,12 +1,12 @@
-//! The harness: ranks in this process, over a real transport, with a deadline and a final audit.
+//! The harness: ranks or connections in this process, over a real transport, with a deadline and a final audit.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::task::Poll;
 use std::time::Duration;
 
 use telpher::testing::Audit;
-use telpher::{Communicator, Config, Peer, TransportChoice, TransportKind};
+use telpher::{Communicator, Config, Listener, Peer, TransportChoice, TransportKind};
 use tokio::runtime::Builder;
 
 use crate::warnings;
@@ -35,18 +35,31 @@ pub enum Variant {
     Tiny,
 }
 
+/// Ranks spin, and descriptors and locked memory are counted for the whole process.
+static ALONE: Mutex<()> = Mutex::new(());
+
 pub struct Fabric {
     pub links: Links,
     variant: Variant,
+    /// Whether a [pair](Self::pair) is a listener and its client, and not two ranks.
+    has_connections: bool,
     audited: Mutex<Vec<Vec<Communicator>>>,
+    connections: Mutex<Vec<(Peer, Peer)>>,
 }
 
 impl Fabric {
-    pub fn run(links: Links, variant: Variant, test: impl AsyncFnOnce(&Self)) {
-        // Ranks spin, and descriptors and locked memory are counted for the whole process.
-        static ALONE: Mutex<()> = Mutex::new(());
+    pub fn of_ranks(links: Links, variant: Variant) -> Self {
+        let (audited, connections) = Default::default();
+        Self { links, variant, has_connections: false, audited, connections }
+    }
+
+    pub fn of_connections(links: Links, variant: Variant) -> Self {
+        Self { has_connections: true, ..Self::of_ranks(links, variant) }
+    }
+
+    pub fn run(self, test: impl AsyncFnOnce(&Self)) {
         let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-        let fabric = Self { links, variant, audited: Mutex::default() };
+        let (variant, fabric) = (self.variant, self);
         let _watchdog = watchdog(Duration::from_secs(if fabric.is_emulated() { 300 } else { 120 }));
         warnings::start();
 
@@ -64,6 +77,10 @@ impl Fabric {
             for job in fabric.audited.into_inner().unwrap() {
                 eventually(|| check_idle(&job)).await;
                 close(&job).await;
+            }
+            for (client, server) in fabric.connections.into_inner().unwrap() {
+                eventually(|| check_connection(&client, &server)).await;
+                tokio::try_join!(client.close(), server.close()).unwrap();
             }
             let check =
                 |now| if now == before { Ok(()) } else { Err(format!("{now} descriptors")) };
@@ -86,9 +103,60 @@ impl Fabric {
         job
     }
 
-    /// Rank 0's handle on rank 1, and rank 1's on rank 0.
+    /// A handle on peer 1, and its handle on peer 0. They too must be idle when the test ends.
     pub async fn pair(&self) -> (Peer, Peer) {
-        ends(&self.ranks().await)
+        self.pair_with(self.config()).await
+    }
+
+    pub async fn pair_with(&self, config: Config) -> (Peer, Peer) {
+        if !self.has_connections {
+            return ends(&self.ranks_with(config).await);
+        }
+        let pair = self.unaudited_pair(config).await;
+        self.connections.lock().unwrap().push(pair.clone());
+        pair
+    }
+
+    /// A pair for a test that also needs ranks, for their buffers. To a connection those are foreign.
+    pub async fn ends(&self, ranks: &[Communicator; 2]) -> (Peer, Peer) {
+        if self.has_connections { self.pair().await } else { ends(ranks) }
+    }
+
+    /// A listener's handle on its one client, and the client's on it.
+    pub async fn unaudited_pair(&self, config: Config) -> (Peer, Peer) {
+        let listener = self.listen(config.clone()).await;
+        let server = self.client_with(&listener, config).await;
+        (listener.accept().await.unwrap(), server)
+    }
+
+    pub async fn listen(&self, config: Config) -> Listener {
+        self.for_service(config).listen("127.0.0.1:0").await.unwrap()
+    }
+
+    pub async fn client(&self, listener: &Listener) -> Peer {
+        self.client_with(listener, self.config()).await
+    }
+
+    pub async fn client_with(&self, listener: &Listener, config: Config) -> Peer {
+        let server = self.for_service(config).connect(listener.address()).await.unwrap();
+        assert_eq!(server.transport(), Some(self.transport()));
+        server
+    }
+
+    /// Settings for one listener or client.
+    pub fn for_service(&self, config: Config) -> Config {
+        #[cfg(feature = "rdma")]
+        let config = config.rdma_hooks(telpher::testing::Hooks::new(Default::default()));
+        if self.links == Links::Shm { config } else { config.transport(self.transport()) }
+    }
+
+    pub fn transport(&self) -> TransportKind {
+        match self.links {
+            Links::InProcess => TransportKind::InProcess,
+            Links::Shm => TransportKind::Shm,
+            Links::Tcp | Links::ShmAndTcp => TransportKind::Tcp,
+            Links::Rdma | Links::Mixed => TransportKind::Rdma,
+        }
     }
 
     /// A job for a test that ends ranks itself.
@@ -195,6 +263,22 @@ pub async fn post<F: Future + ?Sized>(future: Pin<&mut F>) {
     assert!(poll_once(future).await.is_pending(), "it did not wait");
 }
 
+/// Polls a future up to `polls` times and drops it. Returns its result if it got that far.
+pub async fn drop_after<F: Future>(polls: usize, future: F) -> Option<F::Output> {
+    let mut future = pin!(future);
+    for _ in 0..polls {
+        if let Poll::Ready(output) = poll_once(future.as_mut()).await {
+            return Some(output);
+        }
+    }
+    None
+}
+
+/// 0, 1, 2 and so on, and then ever faster, until a whole transfer fits.
+pub fn poll_counts() -> impl Iterator<Item = usize> {
+    (0..5).chain((3..).map(|power| 1 << power))
+}
+
 /// Waits for `check` to pass, and fails with its last complaint if it never does.
 pub async fn eventually(mut check: impl FnMut() -> Result<(), String>) {
     for _ in 0..10_000 {
@@ -209,14 +293,24 @@ pub async fn eventually(mut check: impl FnMut() -> Result<(), String>) {
 fn check_idle(job: &[Communicator]) -> Result<(), String> {
     let audits: Vec<_> = job.iter().map(Communicator::audit).collect();
     for (rank, audit) in audits.iter().enumerate() {
-        let Audit { records, messages, unexpected_bytes, buffered_bytes, .. } = *audit;
         let agrees =
             audits.iter().zip(&audit.credit).all(|(peer, credit)| peer.lent[rank] == *credit);
-        if records + messages + unexpected_bytes + buffered_bytes > 0 || !agrees {
+        if !is_idle(audit) || !agrees {
             return Err(format!("rank {rank} is not idle: {audits:?}"));
         }
     }
     Ok(())
+}
+
+fn check_connection(client: &Peer, server: &Peer) -> Result<(), String> {
+    let (listener, client) = (client.audit(), server.audit());
+    let agrees = listener.credit[1] == client.lent[0] && listener.lent[1] == client.credit[0];
+    let is_sound = is_idle(&listener) && is_idle(&client) && agrees;
+    is_sound.then_some(()).ok_or_else(|| format!("not idle: {listener:?} and {client:?}"))
+}
+
+pub fn is_idle(audit: &Audit) -> bool {
+    audit.records + audit.messages + audit.unexpected_bytes + audit.buffered_bytes == 0
 }
 
 async fn close(job: &[Communicator]) {

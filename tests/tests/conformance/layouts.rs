@@ -5,9 +5,10 @@ use telpher::datatype::{Datatype, Distribution, Element, Error as LayoutError, O
 use telpher::{Error, Peer};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, ends, post};
+use crate::fabric::{Fabric, post};
 
 conformance!(
+    pairs:
     every_layout_is_received_by_every_other,
     short_message_fills_the_start_of_a_layout,
     empty_layouts_travel_as_messages_that_match,
@@ -262,7 +263,7 @@ async fn array_views_travel_as_they_are(fabric: &Fabric) {
 }
 
 async fn datatype_may_be_dropped_in_mid_transfer(fabric: &Fabric) {
-    let (a, b) = ends(&fabric.ranks().await);
+    let (a, b) = fabric.pair().await;
     let count = fabric.long() / 8;
     let source: Vec<_> = (0..2 * count as u64).collect();
     let layout = Datatype::of::<u64>().vector(count, 1, 2).unwrap();

@@ -15,11 +15,12 @@ use crate::warnings;
 conformance!(
     past_the_byte_budget_only_headers_are_sent,
     past_the_message_limit_senders_wait_with_a_warning,
-    sends_dropped_while_they_wait_for_credit_give_it_back,
     buffered_send_past_its_budget_waits_with_a_warning,
+    all_to_all_traffic_finishes_with_full_queues;
+    pairs:
+    sends_dropped_while_they_wait_for_credit_give_it_back,
     recv_vec_refuses_a_message_above_its_limit,
     budgets_may_be_unlimited,
-    all_to_all_traffic_finishes_with_full_queues,
 );
 
 async fn past_the_byte_budget_only_headers_are_sent(fabric: &Fabric) {
@@ -77,7 +78,7 @@ async fn past_the_message_limit_senders_wait_with_a_warning(fabric: &Fabric) {
 }
 
 async fn sends_dropped_while_they_wait_for_credit_give_it_back(fabric: &Fabric) {
-    let (a, b) = ends(&fabric.ranks_with(fabric.config().unexpected_messages(1)).await);
+    let (a, b) = fabric.pair_with(fabric.config().unexpected_messages(1)).await;
     a.send(0, "fills the limit").await.unwrap();
     for len in fabric.lengths() {
         post(pin!(a.send(0, &pattern(0, len)))).await;
@@ -110,7 +111,7 @@ async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
 }
 
 async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Fabric) {
-    let (a, b) = ends(&fabric.ranks_with(fabric.config().recv_vec_limit(20_000)).await);
+    let (a, b) = fabric.pair_with(fabric.config().recv_vec_limit(20_000)).await;
     let data = pattern(0, 20_001);
     let (sent, received) = join!(a.send(0, &data), b.recv_vec::<u8>(0));
     assert!(matches!((sent, received), (Ok(()), Err(Error::TooLong { limit: 20_000, .. }))));
@@ -119,7 +120,7 @@ async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Fabric) {
 
 async fn budgets_may_be_unlimited(fabric: &Fabric) {
     let config = fabric.config().unexpected_bytes(usize::MAX).buffered_bytes(usize::MAX);
-    let (a, b) = ends(&fabric.ranks_with(config.unexpected_messages(4)).await);
+    let (a, b) = fabric.pair_with(config.unexpected_messages(4)).await;
     let data = pattern(0, 100);
     for _ in 0..20 {
         a.send_buffered(0, &data).await.unwrap();

@@ -15,14 +15,15 @@ conformance!(
     receive_takes_only_its_source_and_tag,
     wildcard_never_sees_internal_traffic,
     probe_reports_a_message_and_leaves_it,
+    each_message_is_claimed_by_one_task;
+    pairs:
     probe_does_not_report_a_message_that_a_receive_has_matched,
-    each_message_is_claimed_by_one_task,
     dropped_claim_returns_its_message_to_its_place,
     claim_fails_if_its_send_is_dropped,
 );
 
 #[cfg(feature = "rdma")]
-conformance!(@on mixed, Mixed, Default:
+conformance!(@on mixed, of_ranks, Mixed, Default:
     any_source_gets_each_senders_messages_once_and_in_order
     receive_takes_only_its_source_and_tag
 );

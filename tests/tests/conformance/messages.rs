@@ -5,19 +5,20 @@ use std::pin::pin;
 use telpher::{Any, Communicator, Error, Peer, Status};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, ends, eventually, poll_once, post};
+use crate::fabric::{Fabric, eventually, poll_once, post};
 use crate::payload::{Guarded, assert_same, pattern};
 
 conformance!(
-    every_send_reaches_every_receive,
     every_send_reaches_the_sender_itself,
+    bad_rank_is_refused;
+    pairs:
+    every_send_reaches_every_receive,
     short_buffer_gets_the_true_length_and_the_sender_completes,
     other_element_type_is_refused_and_bytes_match_anything,
     synchronous_send_waits_for_its_receive,
     buffered_send_completes_before_any_receive,
     sendrecv_swaps_long_messages,
     owned_buffers_move_without_being_polled,
-    bad_rank_is_refused,
 );
 
 #[derive(Clone, Copy, Debug)]
@@ -104,8 +105,7 @@ impl Receiving {
     }
 }
 
-async fn cross(fabric: &Fabric, sender: &Communicator, receiver: &Communicator) {
-    let (to, from) = (sender.peer(receiver.rank()).unwrap(), receiver.peer(sender.rank()).unwrap());
+async fn cross(fabric: &Fabric, [sender, receiver]: [&Communicator; 2], (to, from): (Peer, Peer)) {
     for len in fabric.lengths() {
         let data = pattern(len, len);
         for (sending, receiving) in
@@ -123,18 +123,19 @@ async fn cross(fabric: &Fabric, sender: &Communicator, receiver: &Communicator) 
 }
 
 async fn every_send_reaches_every_receive(fabric: &Fabric) {
-    let [zero, one] = fabric.ranks().await;
-    cross(fabric, &one, &zero).await;
+    let ranks = fabric.ranks().await;
+    let (a, b) = fabric.ends(&ranks).await;
+    cross(fabric, [&ranks[1], &ranks[0]], (b, a)).await;
 }
 
 async fn every_send_reaches_the_sender_itself(fabric: &Fabric) {
     let [_, one] = fabric.ranks().await;
-    cross(fabric, &one, &one).await;
+    cross(fabric, [&one, &one], (one.peer(1).unwrap(), one.peer(1).unwrap())).await;
 }
 
 async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.ends(&ranks).await;
     let ways = [
         (Sending::Borrowed, Receiving::Borrowed),
         (Sending::Vector, Receiving::Claimed),
@@ -237,8 +238,7 @@ async fn sendrecv_swaps_long_messages(fabric: &Fabric) {
 }
 
 async fn owned_buffers_move_without_being_polled(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.pair().await;
     let data = pattern(0, fabric.long());
 
     let mut send = Box::pin(a.send_owned(0, data.clone()));

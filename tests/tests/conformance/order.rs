@@ -7,12 +7,13 @@ use telpher::datatype::{Datatype, View};
 use telpher::{Any, Communicator, Peer};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, ends, post, spawn};
+use crate::fabric::{Fabric, post, spawn};
 use crate::payload::pattern;
 
 conformance!(
     kth_posted_receive_gets_the_kth_send,
-    kth_late_receive_gets_the_kth_send,
+    kth_late_receive_gets_the_kth_send;
+    pairs:
     first_poll_fixes_the_order,
     first_poll_fixes_the_order_when_the_task_has_no_budget,
     send_that_is_not_polled_again_holds_up_no_other,
@@ -170,7 +171,7 @@ async fn receive_that_is_not_polled_again_holds_up_no_other(fabric: &Fabric) {
 }
 
 async fn counters_wrap_without_loss(fabric: &Fabric) {
-    let (a, b) = ends(&fabric.ranks_with(fabric.config().near_wrap(true)).await);
+    let (a, b) = fabric.pair_with(fabric.config().near_wrap(true)).await;
     let count = fabric.times(200_000);
     let send = spawn(async move {
         for number in 0..count {

@@ -15,6 +15,7 @@ use crate::fabric::{Fabric, eventually, post, spawn};
 use crate::payload::{assert_same, pattern};
 
 conformance!(
+    pairs:
     packer_that_waits_streams_its_message_and_keeps_its_place,
     packer_is_asked_for_little_until_the_receive_is_polled,
     dropped_receive_starts_a_packer_again_or_fails_it,

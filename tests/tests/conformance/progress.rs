@@ -11,12 +11,13 @@ use crate::fabric::{Fabric, spawn};
 use crate::payload::pattern;
 
 conformance!(
-    no_wake_up_is_lost_around_the_end_of_the_spin,
-    waiting_receive_is_not_polled_while_nothing_happens,
     long_transfer_yields_between_segments,
     loop_of_sends_that_never_wait_still_yields,
+    many_tasks_share_one_peer;
+    pairs:
+    no_wake_up_is_lost_around_the_end_of_the_spin,
+    waiting_receive_is_not_polled_while_nothing_happens,
     siblings_in_one_task_share_its_budget_for_copying,
-    many_tasks_share_one_peer,
 );
 
 async fn no_wake_up_is_lost_around_the_end_of_the_spin(fabric: &Fabric) {

@@ -28,7 +28,7 @@ async fn every_collective_agrees_with_the_reference(fabric: &Fabric) {
 
 #[test]
 fn one_to_nine_ranks_agree_with_the_reference_however_they_lie_on_hosts() {
-    Fabric::run(Links::InProcess, Variant::Threads, async |fabric| {
+    Fabric::of_ranks(Links::InProcess, Variant::Threads).run(async |fabric| {
         for size in 1..=9 {
             let job = fabric.job(size, fabric.config()).await;
             check(&job, &LENGTHS, true).await;
@@ -41,7 +41,7 @@ fn one_to_nine_ranks_agree_with_the_reference_however_they_lie_on_hosts() {
 
 #[test]
 fn very_long_vectors_agree_with_the_reference() {
-    Fabric::run(Links::InProcess, Variant::Threads, async |fabric| {
+    Fabric::of_ranks(Links::InProcess, Variant::Threads).run(async |fabric| {
         check(&fabric.job(9, fabric.config()).await, &[VERY_LONG], false).await;
         let job = fabric.job(6, fabric.config()).await;
         for host_of in HOSTS {

@@ -6,10 +6,11 @@ use futures::StreamExt;
 use telpher::Error;
 use tokio::try_join;
 
-use crate::fabric::{Fabric, ends, poll_once, post};
+use crate::fabric::{Fabric, poll_once, post};
 use crate::payload::{assert_same, pattern};
 
 conformance!(
+    pairs:
     members_are_posted_as_they_are_added,
     stream_reports_members_as_they_complete_and_can_be_refilled,
     awaiting_stops_at_an_error_and_can_go_on,
@@ -18,10 +19,9 @@ conformance!(
 );
 
 async fn members_are_posted_as_they_are_added(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.pair().await;
     let (long, mut reply) = (pattern(0, fabric.long()), [0u8; 5]);
-    let mut requests = ranks[0].requests();
+    let mut requests = a.requests();
     requests.send(&a, 0, "short");
     requests.send(&a, 1, &long);
     requests.recv(&a, 0, &mut reply);
@@ -36,10 +36,9 @@ async fn members_are_posted_as_they_are_added(fabric: &Fabric) {
 }
 
 async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.pair().await;
     let mut buffers = [[0u64]; 6];
-    let mut requests = ranks[1].requests();
+    let mut requests = b.requests();
     assert!(requests.next().await.is_none());
     for (first, buffers) in [0, 3].into_iter().zip(buffers.chunks_mut(3)) {
         for (tag, buffer) in (first..).zip(buffers) {
@@ -58,10 +57,9 @@ async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Fa
 }
 
 async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.pair().await;
     let [mut first, mut second, mut third] = [[0u8; 2]; 3];
-    let mut requests = ranks[1].requests();
+    let mut requests = b.requests();
     for buffer in [&mut first, &mut second, &mut third] {
         requests.recv(&b, 0, buffer);
     }
@@ -77,11 +75,10 @@ async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Fabric) {
 }
 
 async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let (a, b) = ends(&ranks);
+    let (a, b) = fabric.pair().await;
     for is_late in [false, true] {
         let mut buffers = [[0u64]; 4];
-        let mut requests = ranks[1].requests();
+        let mut requests = b.requests();
         for buffer in &mut buffers {
             requests.recv(&b, 0, buffer);
         }
@@ -100,9 +97,8 @@ async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Fabri
 }
 
 async fn peer_of_another_rank_is_refused(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let (_, b) = ends(&ranks);
-    let mut requests = ranks[0].requests();
+    let (a, b) = fabric.pair().await;
+    let mut requests = a.requests();
     requests.send(&b, 0, "");
     assert!(matches!(requests.await, Err(Error::ForeignPeer)));
 }

@@ -26,9 +26,9 @@ one_sided!(
     lending_that_is_dropped_ends_all_access,
 );
 
-conformance!(@on shm_apart, Shm, Default: operations_complete_while_the_target_computes);
+conformance!(@on shm_apart, of_ranks, Shm, Default: operations_complete_while_the_target_computes);
 #[cfg(feature = "rdma")]
-conformance!(@on rdma_apart, Rdma, Default: operations_complete_while_the_target_computes);
+conformance!(@on rdma_apart, of_ranks, Rdma, Default: operations_complete_while_the_target_computes);
 
 async fn notification_never_arrives_before_its_data(fabric: &Fabric) {
     let (rounds, longest) = (fabric.times(3000).max(60) as u64, fabric.long() / 16);

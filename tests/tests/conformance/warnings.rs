@@ -1,39 +1,62 @@
-//! Catches the warnings that Telpher gives.
+//! Catches the warnings that Telpher gives and, on request, all that it traces.
 
-use std::fmt::Debug;
+use std::fmt::{Debug, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, Once};
 
 use tracing::field::Field;
 use tracing::span::{Attributes, Id, Record};
+use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 
 static GIVEN: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static CATCHES_ALL: AtomicBool = AtomicBool::new(false);
 
 pub fn start() {
     static INSTALLED: Once = Once::new();
     INSTALLED.call_once(|| tracing::subscriber::set_global_default(Catcher).unwrap());
+    CATCHES_ALL.store(false, Ordering::Relaxed);
     GIVEN.lock().unwrap().clear();
 }
 
-/// How many warnings since the test started have mentioned `text`.
+/// Takes every span and event of the rest of the test for a warning.
+pub fn catch_all() {
+    CATCHES_ALL.store(true, Ordering::Relaxed);
+}
+
+/// How many warnings since the test started have mentioned `text`. A field reads ` name=value`.
 pub fn count(text: &str) -> usize {
     GIVEN.lock().unwrap().iter().filter(|warning| warning.contains(text)).count()
 }
 
 struct Catcher;
 
+fn writer(line: &mut String) -> impl FnMut(&Field, &dyn Debug) {
+    move |field, value| match field.name() {
+        "message" => write!(line, "{value:?}").unwrap(),
+        name => write!(line, " {name}={value:?}").unwrap(),
+    }
+}
+
 impl Subscriber for Catcher {
+    fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
+        Interest::sometimes()
+    }
+
     fn enabled(&self, metadata: &Metadata<'_>) -> bool {
-        metadata.is_event() && *metadata.level() <= Level::WARN
+        *metadata.level() <= Level::WARN || CATCHES_ALL.load(Ordering::Relaxed)
     }
 
     fn event(&self, event: &Event<'_>) {
-        event.record(&mut |_: &Field, value: &dyn Debug| {
-            GIVEN.lock().unwrap().push(format!("{value:?}"))
-        });
+        let mut line = String::new();
+        event.record(&mut writer(&mut line));
+        GIVEN.lock().unwrap().push(line);
     }
 
-    fn new_span(&self, _: &Attributes<'_>) -> Id {
+    fn new_span(&self, span: &Attributes<'_>) -> Id {
+        let mut line = format!("span {}", span.metadata().name());
+        span.record(&mut writer(&mut line));
+        GIVEN.lock().unwrap().push(line);
         Id::from_u64(1)
     }
 

@@ -11,7 +11,7 @@ use crate::protocol::{
     Way,
 };
 use crate::transport::PeerId;
-use crate::{Result, Status};
+use crate::{Error, Result, Status};
 
 pub enum Task {
     Send(View<'static>),
@@ -48,6 +48,10 @@ pub struct Fitted(pub Vec<u8>);
 
 impl Destination for Fitted {
     fn prepare(&mut self, message: &Status) -> Result<()> {
+        let limit = 4 << 20;
+        if message.len() > limit {
+            return Err(Error::TooLong { message: *message, limit });
+        }
         self.0 = vec![0; message.len()];
         Ok(())
     }

@@ -14,8 +14,9 @@ use super::actor::turn;
 use crate::TransportKind;
 use crate::config::Settings;
 use crate::memory::{Exposed, Pages};
-use crate::protocol::{Core, WindowId};
-use crate::transport::directory::Directory;
+use crate::protocol::{Core, LISTENER, Session, WindowId};
+use crate::transport::directory::{Column, Directory};
+use crate::transport::in_process::InProcess;
 use crate::transport::{
     Atomic, Direct, Event, Fill, Handler, Header, Offload, PeerId, Remote, Token, Transport,
 };
@@ -121,6 +122,33 @@ impl Network {
         Box::new(Port { network: self.clone(), me: rank, capability, exposed: Mutex::default() })
     }
 
+    /// The core of a listener, whose clients have the other ids.
+    pub fn listener(&self, settings: &Settings) -> Core {
+        let directory = Directory::local(LISTENER, self.lock().wires.len() as u32);
+        self.service(directory, settings)
+    }
+
+    /// A new client of `listener`, with its id, if there is room. The link has yet to be made, and the
+    /// listener has one handle on it.
+    pub fn client(&self, listener: &mut Core, settings: &Settings) -> Option<(PeerId, Core)> {
+        let session = Session { address: ([0; 4], 0).into(), mark: 0, passed_over: Vec::new() };
+        let id = turn(listener, |core| core.invite(session.clone(), [0; 16]))?;
+        turn(listener, |core| core.settle_session(id, Vec::new(), None));
+        self.lock().renew(id.index());
+        let mut core = self.service(Directory::local(id, id.0 + 1), settings);
+        core.add_connection(LISTENER, 0, session);
+        turn(&mut core, |core| core.engage(LISTENER));
+        Some((id, core))
+    }
+
+    fn service(&self, local: Directory, settings: &Settings) -> Core {
+        let me = local.me;
+        let own = InProcess::mesh(me.0..me.0 + 1, settings).map(|own| Box::new(own) as _);
+        let transports = own.chain([self.port(me.index(), Capability::Frames)]).collect();
+        let columns = vec![Column::new(TransportKind::Tcp, Ok(1), [])];
+        Core::for_connections(transports, Directory { columns, ..local }, settings)
+    }
+
     /// Every rank, with a link to every other.
     pub fn cores(&self, capability: Capability, settings: &Settings) -> Vec<Core> {
         let ranks = self.lock().wires.len();
@@ -155,6 +183,23 @@ impl State {
     /// Ends a rank's process: its connections hang up, and calls to it are refused.
     pub fn remove(&mut self, rank: usize) {
         (0..self.wires.len()).for_each(|other| self.cut(rank, other));
+    }
+
+    /// Gives a listener's client id to a new connection. Nothing of the last one follows.
+    fn renew(&mut self, id: usize) {
+        (self.wires[0][id], self.wires[id][0], self.inboxes[id]) = Default::default();
+        self.inboxes[0].retain(|arrival| match arrival {
+            Arrival::Frame(peer, ..)
+            | Arrival::Other(
+                Event::Connected(peer) | Event::Room(peer) | Event::Lost { peer, .. },
+            ) => peer.index() != id,
+            _ => true,
+        });
+    }
+
+    /// Has `to` find a frame that `from` has never sent.
+    pub fn inject(&mut self, from: usize, to: usize, header: Header, body: Vec<u8>) {
+        self.inboxes[to].push_back(Arrival::Frame(PeerId(from as u32), header, body));
     }
 
     fn cut(&mut self, from: usize, to: usize) {

@@ -1,0 +1,120 @@
+//! Runs the calling test again, as a server and as its clients.
+
+use std::net::SocketAddr;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+use std::{env, fs, process, thread};
+
+use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use telpher::{Config, Listener, Peer, TransportKind};
+
+/// `server`, or a client's listener and its case.
+const ROLE: &str = "TELPHER_TEST_ROLE";
+
+/// The status of a process that has played its part. One that finds no such test exits with 0.
+const FINISHED: i32 = 42;
+
+pub fn times(kind: TransportKind, count: usize) -> usize {
+    if kind == TransportKind::Rdma { count / 100 } else { count }
+}
+
+fn this_test(wrapper: &[&str], role: &str) -> Child {
+    let mut command = Command::new("env");
+    command.args(wrapper).arg(env::current_exe().unwrap()).env(ROLE, role).stdin(Stdio::null());
+    command.args(["--exact", thread::current().name().unwrap(), "--nocapture", "--quiet"]);
+    command.stdout(Stdio::null()).spawn().unwrap()
+}
+
+/// Runs `server` in a new process, under `wrapper`, and `client` in each that it [starts](Client::start).
+pub fn play(
+    wrapper: &[&str],
+    config: Config,
+    server: impl AsyncFnOnce(Listener),
+    client: impl AsyncFnOnce(&dyn Fn() -> Connecting, &str),
+) {
+    let Ok(role) = env::var(ROLE) else {
+        return assert_eq!(this_test(wrapper, "server").wait().unwrap().code(), Some(FINISHED));
+    };
+    // A timer could not interrupt a spin.
+    thread::spawn(|| {
+        thread::sleep(Duration::from_secs(500));
+        eprintln!("the process is stuck");
+        process::abort();
+    });
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    match role.split_once(' ') {
+        None => {
+            runtime.block_on(async { server(config.listen("127.0.0.1:0").await.unwrap()).await })
+        }
+        Some((address, case)) => {
+            let address: SocketAddr = address.parse().unwrap();
+            let connect = || -> Connecting {
+                let config = config.clone();
+                Box::pin(async move { config.connect(address).await.unwrap() })
+            };
+            runtime.block_on(client(&connect, case));
+        }
+    }
+    process::exit(FINISHED);
+}
+
+pub type Connecting = std::pin::Pin<Box<dyn Future<Output = Peer>>>;
+
+/// A process that is killed if the test fails before it ends.
+pub struct Client(Child);
+
+impl Client {
+    pub fn start(listener: &Listener, case: impl std::fmt::Display) -> Self {
+        Self(this_test(&[], &format!("{} {case}", listener.address())))
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// Stops it, and waits until that has happened.
+    pub async fn pause(&self) {
+        self.signal(Signal::STOP);
+        let stat = || fs::read_to_string(format!("/proc/{}/stat", self.0.id())).unwrap();
+        until(|| stat().contains(") T ")).await;
+    }
+
+    pub async fn finish(mut self) {
+        until(|| self.0.try_wait().unwrap().is_some()).await;
+        assert_eq!(self.0.wait().unwrap().code(), Some(FINISHED));
+    }
+
+    pub fn resident(&self) -> usize {
+        resident_in(&self.0.id().to_string())
+    }
+}
+
+impl Drop for Client {
+    fn drop(&mut self) {
+        _ = self.0.kill();
+        _ = self.0.wait();
+    }
+}
+
+pub async fn until(mut holds: impl FnMut() -> bool) {
+    while !holds() {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+}
+
+/// The bytes of heap and shared memory that this process has touched.
+pub fn resident() -> usize {
+    resident_in("self")
+}
+
+fn resident_in(process: &str) -> usize {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
+    let field = |name| status.split_whitespace().skip_while(|word| *word != name).nth(1).unwrap();
+    ["RssAnon:", "RssShmem:"].map(|name| field(name).parse::<usize>().unwrap() << 10).iter().sum()
+}
+
+pub fn descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}

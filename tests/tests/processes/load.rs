@@ -1,0 +1,149 @@
+//! What a server takes under a flood, under churn and at rest.
+
+use std::time::{Duration, Instant};
+
+use rustix::time::{ClockId, clock_gettime};
+use telpher::{Any, Config, TransportKind};
+use tokio::time::sleep;
+
+use crate::cast::{Client, descriptors, play, resident, times, until};
+
+on_every_transport!(
+    flood_of_short_messages_stays_within_the_budget_and_arrives_in_order,
+    flood_of_empty_messages_does_too,
+    flood_of_long_messages_does_too,
+    connections_that_come_and_go_leave_descriptors_and_memory_flat,
+    server_with_idle_peers_uses_no_processor,
+);
+
+const MIB: usize = 1 << 20;
+
+/// Three clients each try `count` sends of so many `words` to a server that may hold `limit` of each.
+fn flood(kind: TransportKind, count: usize, words: usize, limit: usize) {
+    let (count, limit, is_long) = (times(kind, count), times(kind, limit), words > 1);
+    let config = Config::new().transport(kind).unexpected_messages(limit);
+    let server = async |listener: telpher::Listener| {
+        let (before, mut clients) = (resident(), Vec::new());
+        for _ in 0..3 {
+            clients.push((Client::start(&listener, "sender"), listener.accept().await.unwrap()));
+        }
+        let is_full = || clients.iter().all(|(_, peer)| peer.stats().unexpected_messages == limit);
+        until(is_full).await;
+        sleep(Duration::from_secs(1)).await;
+        // What the manual states for a waiting header, and the rings.
+        let budget = 3 * (limit * if is_long { 400 } else { 200 } + MIB);
+        let (held, sender) = (resident() - before, clients[0].0.resident());
+        eprintln!(
+            "{kind}: {} KiB of {} KiB held, {} KiB at a sender",
+            held >> 10,
+            budget >> 10,
+            sender >> 10
+        );
+        assert!(is_full() && held < budget && sender < 16 * MIB);
+
+        let (mut next, mut values) = ([0; 3], vec![0u64; words]);
+        for _ in 0..3 * count {
+            let status = listener.recv(Any, &mut values).await.unwrap();
+            let next = &mut next[status.source() - 1];
+            assert_eq!((status.tag(), status.count::<u64>()), (*next, words));
+            assert!(is_long || values.iter().all(|value| value == next));
+            *next += 1;
+        }
+        assert!(resident() - before < budget + 4 * MIB);
+        for (client, _) in clients {
+            client.finish().await;
+        }
+    };
+    play(&[], config, server, async |connect, _| {
+        let (server, long) = (connect().await, vec![0u64; words]);
+        let mut unawaited = server.requests();
+        for number in 0..count as u64 {
+            if is_long {
+                unawaited.send(&server, number, &long);
+            } else {
+                server.send(number, &[number][..words]).await.unwrap();
+            }
+        }
+        unawaited.await.unwrap();
+        assert!(server.stats().credit_stalls > 0);
+        server.close().await.unwrap();
+    });
+}
+
+fn flood_of_short_messages_stays_within_the_budget_and_arrives_in_order(kind: TransportKind) {
+    flood(kind, 5_000_000, 1, 1 << 18);
+}
+
+fn flood_of_empty_messages_does_too(kind: TransportKind) {
+    flood(kind, 400_000, 0, 1 << 18);
+}
+
+fn flood_of_long_messages_does_too(kind: TransportKind) {
+    flood(kind, 20_000, 2048, 10_000);
+}
+
+/// Runs `cycle` many times, and compares what the process holds after a tenth of them and after all.
+async fn assert_flat(who: &str, kind: TransportKind, mut cycle: impl AsyncFnMut(usize)) {
+    let (cycles, mut holdings) = (times(kind, 10_000), Vec::new());
+    for number in 1..=cycles {
+        cycle(number).await;
+        if number == cycles / 10 || number == cycles {
+            holdings.push((descriptors(), resident()));
+        }
+    }
+    eprintln!("{kind} {who}: descriptors and bytes {holdings:?}");
+    // A few connections may still be on their way out. A leak would be one descriptor or 100 bytes a cycle.
+    assert!(holdings[1].0 < holdings[0].0 + 40 && holdings[1].1 < holdings[0].1 + MIB * 3 / 4);
+}
+
+fn connections_that_come_and_go_leave_descriptors_and_memory_flat(kind: TransportKind) {
+    let server = async |listener: telpher::Listener| {
+        let (before, client) = (descriptors(), Client::start(&listener, "churn"));
+        assert_flat("server", kind, async |number| {
+            let peer = listener.accept().await.unwrap();
+            assert_eq!(peer.recv_vec::<usize>(0).await.unwrap().0, [number]);
+            peer.send(0, "").await.unwrap();
+        })
+        .await;
+        client.finish().await;
+        until(|| listener.audit().connections == 0 && descriptors() == before).await;
+    };
+    play(&[], Config::new().transport(kind), server, async |connect, _| {
+        assert_flat("client", kind, async |number| {
+            let server = connect().await;
+            server.sendrecv(0, &[number], 0, &mut [0u8; 0]).await.unwrap();
+        })
+        .await;
+    });
+}
+
+fn server_with_idle_peers_uses_no_processor(kind: TransportKind) {
+    let count = times(kind, 500);
+    let server = async |listener: telpher::Listener| {
+        let (before, clients) = ((descriptors(), resident()), Client::start(&listener, "idle"));
+        for _ in 0..count {
+            let peer = listener.accept().await.unwrap();
+            tokio::spawn(async move { peer.recv(0, &mut [0u8]).await });
+        }
+        sleep(Duration::from_secs(1)).await;
+        let used = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+        let start = (used(), Instant::now());
+        sleep(Duration::from_secs(4)).await;
+        let share = (used() - start.0).div_duration_f64(start.1.elapsed());
+        let each = ((descriptors() - before.0) / count, (resident() - before.1) / count);
+        eprintln!(
+            "{kind}: {:.4}% of a core; descriptors and bytes for each peer {each:?}",
+            share * 100.0
+        );
+        assert!(share < 0.01);
+        listener.close().await.unwrap();
+        clients.finish().await;
+    };
+    play(&[], Config::new().transport(kind), server, async |connect, _| {
+        let mut servers = Vec::new();
+        for _ in 0..count {
+            servers.push(connect().await);
+        }
+        futures::future::join_all(servers.iter().map(|server| server.closed())).await;
+    });
+}

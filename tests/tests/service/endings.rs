@@ -1,0 +1,220 @@
+//! Connections that close, are dropped or die.
+
+use std::pin::pin;
+use std::task::Poll;
+
+use telpher::{Any, Error, Peer, Result};
+use tokio::{join, try_join};
+
+use crate::fabric::{Fabric, poll_once, post, spawn};
+use crate::payload::{assert_same, pattern};
+use crate::{accepted, assert_comes_to_rest, assert_works, remote};
+
+service!(
+    completed_sends_arrive_before_the_close_does,
+    closing_a_listener_delivers_to_every_client,
+    close_fails_this_sides_operations,
+    peer_that_closes_fails_the_operations_that_need_it,
+    peer_that_dies_fails_the_operations_that_need_it,
+    sides_that_close_on_each_others_buffered_sends_report_them,
+    dropped_connection_that_is_never_read_ends_in_time,
+    runtime_that_shuts_down_in_mid_transfer_closes_its_connections,
+);
+
+/// A new connection each way round: with the listener's side first, and with the client's.
+async fn each_way(fabric: &Fabric, test: impl AsyncFn(Peer, Peer)) {
+    let listener = fabric.listen(fabric.roomy_config()).await;
+    let bystander = accepted(fabric, &listener).await;
+    for is_server_first in [true, false] {
+        let server = fabric.client_with(&listener, fabric.roomy_config()).await;
+        let client = listener.accept().await.unwrap();
+        if is_server_first {
+            test(client, server).await
+        } else {
+            test(server, client).await
+        }
+        assert_works((&bystander.0, &bystander.1)).await;
+        assert_comes_to_rest(&listener, 1).await;
+    }
+}
+
+async fn completed_sends_arrive_before_the_close_does(fabric: &Fabric) {
+    for closes in [true, false] {
+        each_way(fabric, async |to, from| {
+            from.send(1, "never read").await.unwrap();
+            let send = spawn({
+                let long = pattern(0, fabric.long());
+                async move {
+                    for number in 0..1000 {
+                        to.send(0, &[number]).await.unwrap();
+                    }
+                    to.send_buffered(0, &long).await.unwrap();
+                    if closes {
+                        to.close().await.unwrap();
+                    }
+                }
+            });
+            fabric.settle().await;
+            for number in 0..1000 {
+                assert_eq!(from.recv_vec::<i32>(0).await.unwrap().0, [number]);
+            }
+            assert_same(&from.recv_vec::<u8>(0).await.unwrap().0, &pattern(0, fabric.long()));
+            assert!(matches!(from.recv_vec::<u8>(Any).await, Err(Error::PeerClosed { .. })));
+            send.await;
+        })
+        .await;
+    }
+}
+
+async fn closing_a_listener_delivers_to_every_client(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config()).await;
+    let pairs = [accepted(fabric, &listener).await, accepted(fabric, &listener).await];
+    let long = pattern(0, fabric.long());
+    for (client, _) in &pairs {
+        client.send_buffered(0, &long).await.unwrap();
+    }
+    let mut waiting = pin!(async { join!(listener.accept(), listener.probe(Any)) });
+    post(waiting.as_mut()).await;
+    let receive = async {
+        for (_, server) in &pairs {
+            assert_same(&server.recv_vec::<u8>(0).await?.0, &long);
+            assert!(matches!(server.closed().await, Error::PeerClosed { rank: 0, .. }));
+        }
+        Ok(())
+    };
+    try_join!(listener.close(), receive).unwrap();
+    assert!(matches!(waiting.await, (Err(Error::Closed), Err(Error::Closed))));
+    assert!(matches!(pairs[0].0.send(0, "").await, Err(Error::Closed)));
+    assert!(fabric.for_service(fabric.config()).connect(listener.address()).await.is_err());
+}
+
+/// Starts one of every operation that waits for the other side, runs `end`, and returns their errors
+/// and those of the same operations afterwards.
+async fn errors_around(fabric: &Fabric, peer: &Peer, other: &Peer, end: impl Future) -> Vec<Error> {
+    let (theirs, mine) = (other.expose_mut(vec![0u8; 8]), peer.expose_mut(vec![3u8; 8]));
+    let (region, long) = (remote::<u8>(peer, &theirs).await, pattern(0, fabric.long()));
+    let lock = region.target().lock().await.unwrap();
+    let all = async || -> [Result<()>; 10] {
+        let results = join!(
+            peer.send(0, &long),
+            peer.send_sync(0, ""),
+            async {
+                let (result, back) = peer.send_owned(0, long.clone()).await;
+                assert_same(&back, &long);
+                result
+            },
+            async { peer.recv(0, &mut [0u8]).await.map(drop) },
+            async {
+                let (result, back) = peer.recv_owned(0, vec![7u8; 3]).await;
+                assert_eq!(back, [7; 3]);
+                result.map(drop)
+            },
+            async { peer.probe(0).await.map(drop) },
+            async { peer.claim(0).await.map(drop) },
+            async { mine.notified(0).await.map(drop) },
+            async { region.target().lock().await.map(drop) },
+            async { Err(peer.closed().await) },
+        );
+        results.into()
+    };
+    let mut results = {
+        let mut pending = pin!(all());
+        post(pending.as_mut()).await;
+        fabric.settle().await;
+        end.await;
+        Vec::from(pending.await)
+    };
+    results.extend(all().await);
+    results.extend([
+        peer.send(0, "").await,
+        peer.send_buffered(0, &long).await,
+        peer.try_probe(0).map(drop),
+        region.target().put(0, "x").await,
+        region.target().get(0, &mut [0u8]).await,
+    ]);
+    drop(lock);
+    assert_eq!(mine.revoke().await, [3; 8]);
+    results.into_iter().map(Result::unwrap_err).collect()
+}
+
+async fn close_fails_this_sides_operations(fabric: &Fabric) {
+    each_way(fabric, async |peer, other| {
+        let end = async { peer.close().await.and(peer.close().await).unwrap() };
+        let errors = errors_around(fabric, &peer, &other, end).await;
+        assert!(errors.iter().all(|error| matches!(error, Error::Closed)), "{errors:?}");
+    })
+    .await;
+}
+
+fn name(peer: &Peer) -> String {
+    format!("peer {} at {}", peer.rank(), peer.address().unwrap())
+}
+
+async fn peer_that_closes_fails_the_operations_that_need_it(fabric: &Fabric) {
+    each_way(fabric, async |peer, other| {
+        let end = async { other.close().await.unwrap() };
+        for error in errors_around(fabric, &peer, &other, end).await {
+            assert_eq!(error.to_string(), format!("{} has closed", name(&peer)));
+        }
+    })
+    .await;
+}
+
+async fn peer_that_dies_fails_the_operations_that_need_it(fabric: &Fabric) {
+    for is_server_first in [true, false] {
+        let (client, server) = fabric.unaudited_pair(fabric.config()).await;
+        let (peer, other) = if is_server_first { (client, server) } else { (server, client) };
+        for error in errors_around(fabric, &peer, &other, async { other.crash() }).await {
+            assert!(error.to_string().starts_with(&format!("{} is lost", name(&peer))), "{error}");
+        }
+    }
+}
+
+async fn sides_that_close_on_each_others_buffered_sends_report_them(fabric: &Fabric) {
+    each_way(fabric, async |a, b| {
+        let long = pattern(0, fabric.long());
+        try_join!(a.send_buffered(0, &long), b.send_buffered(0, &long)).unwrap();
+        for result in <[_; 2]>::from(join!(a.close(), b.close())) {
+            assert!(matches!(result, Err(Error::Undelivered { count: 1, .. })), "{result:?}");
+        }
+    })
+    .await;
+}
+
+async fn dropped_connection_that_is_never_read_ends_in_time(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config()).await;
+    let (client, _server) = accepted(fabric, &listener).await;
+    client.send_buffered(0, &pattern(0, fabric.long())).await.unwrap();
+    drop(client);
+    fabric.settle().await;
+    assert_eq!(listener.audit().connections, 1);
+    assert_comes_to_rest(&listener, 0).await;
+}
+
+async fn runtime_that_shuts_down_in_mid_transfer_closes_its_connections(fabric: &Fabric) {
+    let start = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async {
+            let listener = fabric.listen(fabric.config()).await;
+            let (a, b) = accepted(fabric, &listener).await;
+            let (region, probing) = (a.expose_mut(vec![5u8; 8]), b.clone());
+            let (from, into) = (vec![1u8; 2 * fabric.long()], vec![0u8; 2 * fabric.long()]);
+            let mut send = Box::pin(async move { a.send_owned(0, from).await.0 });
+            let mut receive = Box::pin(async move { b.recv_owned(0, into).await.0 });
+            post(send.as_mut()).await;
+            probing.probe(0).await.unwrap();
+            post(receive.as_mut()).await;
+            (listener, region, send, receive)
+        })
+    };
+    let (listener, region, mut send, mut receive) =
+        std::thread::scope(|scope| scope.spawn(start).join().unwrap());
+    let results = (poll_once(send.as_mut()).await, poll_once(receive.as_mut()).await.map_ok(drop));
+    for result in [results.0, results.1] {
+        let Poll::Ready(Err(error)) = result else { panic!("{result:?}") };
+        // The side that went first has closed on the other.
+        assert!(matches!(error, Error::RuntimeShutDown | Error::PeerClosed { .. }), "{error}");
+    }
+    assert!(matches!(listener.accept().await, Err(Error::RuntimeShutDown)));
+    assert_eq!(region.revoke().await, [5; 8]);
+}

@@ -1,0 +1,129 @@
+//! What one client can take of a server, and what becomes of one that breaks the rules.
+
+use std::io::ErrorKind;
+
+use telpher::{Any, Error};
+use tokio::{join, try_join};
+
+use crate::fabric::{Fabric, eventually};
+use crate::payload::{assert_same, pattern};
+use crate::{accepted, assert_comes_to_rest, assert_works, remote};
+
+service!(
+    full_listener_refuses_a_client_until_another_has_gone,
+    clients_that_nobody_accepts_do_not_fill_the_listener,
+    client_past_its_budget_holds_up_neither_its_own_accesses_nor_others,
+    malformed_frame_closes_that_connection_alone,
+    client_that_ignores_its_credit_is_cut_off,
+    absurd_length_is_an_error_for_one_receive,
+);
+
+async fn full_listener_refuses_a_client_until_another_has_gone(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config().max_connections(2)).await;
+    let (first, second) = (accepted(fabric, &listener).await, accepted(fabric, &listener).await);
+    let error = fabric.for_service(fabric.config()).connect(listener.address()).await.unwrap_err();
+    assert!(matches!(error, Error::Connect { kind: ErrorKind::QuotaExceeded, .. }), "{error}");
+    assert!(error.to_string().contains("2 connections (its limit is TELPHER_MAX_CONNECTIONS)"));
+
+    drop(first);
+    assert_comes_to_rest(&listener, 1).await;
+    let third = accepted(fabric, &listener).await;
+    assert_works((&second.0, &second.1)).await;
+    assert_works((&third.0, &third.1)).await;
+}
+
+async fn clients_that_nobody_accepts_do_not_fill_the_listener(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config().max_connections(1)).await;
+    for number in 1..6 {
+        let server = fabric.client(&listener).await;
+        server.send(0, "").await.unwrap();
+        let client = listener.peer(listener.recv_vec::<u8>(0).await.unwrap().1.source()).unwrap();
+        assert_eq!(client.rank(), number);
+        server.close().await.unwrap();
+        client.closed().await;
+    }
+}
+
+async fn client_past_its_budget_holds_up_neither_its_own_accesses_nor_others(fabric: &Fabric) {
+    let config = fabric.roomy_config().eager_limit(1024).unexpected_bytes(64 << 10);
+    let listener = fabric.listen(config.clone()).await;
+    let server = fabric.client_with(&listener, config).await;
+    let (client, other) = (listener.accept().await.unwrap(), accepted(fabric, &listener).await);
+    let region = client.expose_mut(vec![0u8; 6]);
+    let messages: Vec<_> = (0..fabric.times(10_000)).map(|tag| pattern(tag, 1024)).collect();
+    let mut requests = server.requests();
+    for (tag, message) in (100..).zip(&messages) {
+        requests.send(&server, tag, message);
+    }
+    let receive = async {
+        client.probe(99 + messages.len() as u64).await?;
+        let stats = client.stats();
+        assert_eq!(stats.unexpected_messages, messages.len());
+        assert!(stats.unexpected_bytes <= 64 << 10, "{stats:?}");
+        remote::<u8>(&server, &region).await.target().put(0, "passes").await?;
+        assert_works((&other.0, &other.1)).await;
+        for (tag, message) in messages.iter().enumerate().rev() {
+            assert_same(&client.recv_vec::<u8>(100 + tag as u64).await?.0, message);
+        }
+        Ok(())
+    };
+    try_join!(requests, receive).unwrap();
+    assert_eq!(region.revoke().await, b"passes");
+}
+
+// The kinds of frame.
+const EAGER: u64 = 1;
+const ORDER: u64 = 3;
+const ANSWER: u64 = 4;
+const ANNOUNCE: u64 = 5;
+const HELLO: u64 = 16;
+const NEWS: u64 = 17;
+
+fn words(words: [u64; 2]) -> Vec<u8> {
+    words.map(u64::to_le_bytes).concat()
+}
+
+async fn malformed_frame_closes_that_connection_alone(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config()).await;
+    let bystander = accepted(fabric, &listener).await;
+    let frames = [
+        ([0xff, 0, 0], vec![]),
+        ([ANNOUNCE, 0, 0], vec![1, 2, 3]),
+        ([ANNOUNCE, 0, 0], words([0, u64::MAX])),
+        ([ORDER, u64::MAX, 0], vec![0; 8]),
+        ([ANSWER | 1 << 32, 0, 0], vec![]),
+        ([HELLO, 1, 1], vec![]),
+        // In a job, this would say that rank 1 has died.
+        ([NEWS, 0, 0], vec![1, 0, 0, 0, 1]),
+    ];
+    for (header, body) in frames {
+        let (client, server) = accepted(fabric, &listener).await;
+        assert!(server.send_frame(header, &body));
+        let (here, there) = join!(client.closed(), server.closed());
+        assert!(here.to_string().contains("it broke the protocol"), "{header:?}: {here}");
+        assert!(matches!(there, Error::PeerLost { .. }), "{there}");
+        assert_works((&bystander.0, &bystander.1)).await;
+    }
+    assert_comes_to_rest(&listener, 1).await;
+}
+
+async fn client_that_ignores_its_credit_is_cut_off(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config().unexpected_messages(10)).await;
+    let (client, server) = accepted(fabric, &listener).await;
+    for _ in 0..11 {
+        eventually(|| server.send_frame([EAGER, 0, 0], &[]).then_some(()).ok_or("full".into()))
+            .await;
+    }
+    assert!(client.closed().await.to_string().contains("it broke the protocol"));
+    assert_eq!(listener.audit().messages, 10);
+}
+
+async fn absurd_length_is_an_error_for_one_receive(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config()).await;
+    let (_client, server) = accepted(fabric, &listener).await;
+    server.send(0, &[0u8]).await.unwrap();
+    let signature = listener.recv_vec::<u8>(Any).await.unwrap().1.signature().to_bits();
+    assert!(server.send_frame([ANNOUNCE, 0, signature.into()], &words([0, 1 << 60])));
+    let error = listener.recv_vec::<u8>(Any).await.unwrap_err();
+    assert!(matches!(error, Error::TooLong { message, .. } if message.source() == 1), "{error}");
+}

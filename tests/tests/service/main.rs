@@ -1,0 +1,60 @@
+//! Listeners, connections, regions and streams, in one process and on every transport.
+//!
+//! What a connection has in common with a pair of ranks is in the conformance suite.
+
+#[macro_use]
+#[allow(unused_macros, reason = "the conformance suite uses the rest")]
+#[path = "../conformance/variants.rs"]
+mod variants;
+
+mod byte_streams;
+mod clients;
+mod endings;
+#[allow(dead_code, reason = "the conformance suite uses the rest")]
+#[path = "../conformance/fabric.rs"]
+mod fabric;
+mod handshakes;
+mod insight;
+mod limits;
+#[allow(dead_code, reason = "the conformance suite uses the rest")]
+#[path = "../conformance/payload.rs"]
+mod payload;
+mod regions;
+mod streams;
+#[path = "../conformance/warnings.rs"]
+mod warnings;
+
+use telpher::{Listener, Peer, RemoteRegion};
+
+use crate::fabric::{eventually, is_idle};
+
+/// A client that has been accepted: the listener's handle on it, and its handle on the listener.
+async fn accepted(fabric: &fabric::Fabric, listener: &Listener) -> (Peer, Peer) {
+    let server = fabric.client(listener).await;
+    (listener.accept().await.unwrap(), server)
+}
+
+/// Checks that messages still pass both ways.
+async fn assert_works((a, b): (&Peer, &Peer)) {
+    let (mut at_a, mut at_b) = ([0u8], [0u8]);
+    tokio::try_join!(a.sendrecv(99, &[1u8], 99, &mut at_a), b.sendrecv(99, &[2u8], 99, &mut at_b))
+        .unwrap();
+    assert_eq!((at_a, at_b), ([2], [1]));
+}
+
+/// Waits until a listener holds nothing but so many connections.
+async fn assert_comes_to_rest(listener: &Listener, connections: usize) {
+    eventually(|| {
+        let audit = listener.audit();
+        let is_at_rest = is_idle(&audit) && audit.connections == connections;
+        is_at_rest.then_some(()).ok_or_else(|| format!("{audit:?}"))
+    })
+    .await;
+}
+
+async fn remote<T: telpher::datatype::Plain>(
+    owner: &Peer,
+    region: &telpher::Region<impl telpher::OwnedBuffer>,
+) -> RemoteRegion<T> {
+    owner.region(region.handle()).await.unwrap()
+}
