@@ -13,9 +13,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::task::coop;
 
 use super::Peer;
-use super::streams::Outlet;
 use crate::driver::charge_for_copying;
-use crate::protocol::{Core, LINGER};
+use crate::protocol::{Core, Key, Parcel};
 use crate::{Error, Result};
 
 /// The bounds on the length of a message. A reader keeps room for the longest.
@@ -27,10 +26,13 @@ const LONGEST: usize = 32 << 10;
 /// Reading ends when the other side shuts its stream down, drops it or closes. If it is lost, reading fails
 /// with `ConnectionReset`. An I/O error holds the [`Error`].
 ///
-/// A stream that is dropped takes up to 5 seconds to deliver what has not been flushed. It reads no more, so
-/// the other side's writes come to wait unless the connection closes too.
+/// As with a socket, what has been written is delivered without a flush, even if the stream is dropped or the
+/// connection closed. A dropped stream reads no more, so the other side's writes come to wait.
 pub struct ByteStream {
-    outlet: Outlet,
+    peer: Peer,
+    tag: u64,
+    /// Waits for the last piece, if that could not leave at once. The core delivers it either way.
+    backlog: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
     is_shut: bool,
     reading: Reading,
 }
@@ -65,24 +67,46 @@ impl Peer {
     /// ```
     pub fn byte_stream(&self, tag: u64) -> ByteStream {
         let reading = Reading::Holding(Vec::new(), 0..0);
-        ByteStream { outlet: Outlet::new(self.clone(), tag), is_shut: false, reading }
+        ByteStream { peer: self.clone(), tag, backlog: None, is_shut: false, reading }
     }
 }
 
 impl ByteStream {
     /// The peer at the other end.
     pub fn peer(&self) -> &Peer {
-        &self.outlet.peer
+        &self.peer
     }
 
-    /// Sends `bytes` as one message, if that needs no waiting.
-    fn try_send(&self, core: &mut Core, bytes: &[u8]) -> bool {
-        let parcel = self.peer().parcel(self.outlet.tag, Signature::BYTES, bytes.len());
-        core.has_fuel() && core.try_send(&parcel, &bytes)
+    fn parcel(&self, bytes: &[u8]) -> Parcel {
+        self.peer.parcel(self.tag, Signature::BYTES, bytes.len())
+    }
+
+    /// Sends as much as needs no waiting, or else hands one piece to the core. Returns how much it took.
+    fn send(&self, core: &mut Core, bytes: &[u8]) -> Result<(usize, Option<Key>)> {
+        let longest = core.eager_limit(self.peer.id).clamp(SHORTEST, LONGEST);
+        let leaves = |piece: &&[u8]| core.has_fuel() && core.try_send(&self.parcel(piece), piece);
+        match bytes.chunks(longest).take_while(leaves).map(<[u8]>::len).sum() {
+            0 if !bytes.is_empty() => {
+                let piece = &bytes[..bytes.len().min(longest)];
+                Ok((piece.len(), Some(core.consign(self.parcel(piece), piece)?)))
+            }
+            sent => Ok((sent, None)),
+        }
+    }
+
+    fn send_end(&self, core: &mut Core) -> Result<()> {
+        if core.try_send(&self.parcel(&[]), &&[][..]) {
+            return Ok(());
+        }
+        match core.consign(self.parcel(&[]), &[]) {
+            // A peer that has closed has no use for it.
+            Ok(_) | Err(Error::PeerClosed { .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     fn receive(&self, mut room: Vec<u8>) -> Receiving {
-        let (peer, tag) = (self.peer().clone(), self.outlet.tag);
+        let (peer, tag) = (self.peer.clone(), self.tag);
         room.resize(LONGEST, 0);
         Box::pin(async move { (peer.recv(tag, &mut room).await.map(|status| status.len()), room) })
     }
@@ -130,67 +154,45 @@ impl AsyncWrite for ByteStream {
         if self.is_shut {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        ready!(self.outlet.poll_flush(cx))?;
+        if let Some(backlog) = &mut self.backlog {
+            ready!(backlog.as_mut().poll(cx));
+            self.backlog = None;
+        }
         ready!(coop::poll_proceed(cx)).made_progress();
-        let (sent, longest) = self.peer().shared.endpoint.with(|core| {
-            let longest = core.eager_limit(self.peer().id).clamp(SHORTEST, LONGEST);
-            let sent = bytes.chunks(longest).take_while(|piece| self.try_send(core, piece));
-            (sent.map(<[u8]>::len).sum(), longest)
-        });
+        let (sent, waiting) = self.peer.shared.endpoint.with(|core| self.send(core, bytes))?;
         charge_for_copying(sent);
-        if sent > 0 || bytes.is_empty() {
-            return Poll::Ready(Ok(sent));
+        if let Some(key) = waiting {
+            let peer = self.peer.clone();
+            let has_left = move |core: &mut Core| (!core.is_sending(key)).then_some(());
+            self.backlog =
+                Some(Box::pin(async move { peer.shared.endpoint.until(peer.id, has_left).await }));
         }
-        // Once it is posted it goes on by itself, and the next write waits for it.
-        let len = bytes.len().min(longest);
-        self.outlet.start(bytes[..len].to_vec());
-        _ = self.outlet.poll_flush(cx)?;
-        Poll::Ready(Ok(len))
+        Poll::Ready(Ok(sent))
     }
 
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        match ready!(self.outlet.poll_flush(cx)) {
-            // A peer that has closed has no use for the end.
-            Err(Error::PeerClosed { .. }) if self.is_shut => Poll::Ready(Ok(())),
-            result => Poll::Ready(Ok(result?)),
-        }
+    fn poll_flush(self: Pin<&mut Self>, _cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !self.is_shut {
-            ready!(self.outlet.poll_flush(cx))?;
-            self.outlet.start(Vec::<u8>::new());
-            self.is_shut = true;
+    fn poll_shutdown(mut self: Pin<&mut Self>, _cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if !mem::replace(&mut self.is_shut, true) {
+            self.peer.shared.endpoint.with(|core| self.send_end(core))?;
         }
-        self.poll_flush(cx)
+        Poll::Ready(Ok(()))
     }
 }
 
 impl Drop for ByteStream {
     fn drop(&mut self) {
-        let (sending, shared) = (self.outlet.sending.take(), &self.peer().shared);
-        let mut is_finished = true;
-        shared.endpoint.tidy(|core| {
-            let owes_end = !self.is_shut && core.refusal(self.peer().id).is_ok();
-            is_finished = sending.is_none() && (!owes_end || self.try_send(core, &[]));
-        });
-        if is_finished {
-            return;
+        if !self.is_shut {
+            self.peer.shared.endpoint.tidy(|core| _ = self.send_end(core));
         }
-        let (peer, tag, is_shut) = (self.peer().clone(), self.outlet.tag, self.is_shut);
-        let finish = async move {
-            if let Some(sending) = sending {
-                sending.await?;
-            }
-            if is_shut { Ok(()) } else { peer.send(tag, "").await }
-        };
-        shared.runtime.spawn(async { tokio::time::timeout(LINGER, finish).await });
     }
 }
 
 impl fmt::Debug for ByteStream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Outlet { peer, tag, .. } = &self.outlet;
+        let Self { peer, tag, .. } = self;
         f.debug_struct("ByteStream").field("peer", peer).field("tag", tag).finish()
     }
 }

@@ -56,7 +56,8 @@ impl Peer {
     ///
     /// Operations that have not completed fail with [`Error::Closed`], as do later ones, on every handle of
     /// the connection. Its messages that have not been received are dropped. Dropping the last handle does
-    /// the same, for at most 5 seconds.
+    /// the same, for at most 5 seconds. This waits for as long as a live peer takes, so put it under a
+    /// time-out if the peer may never read.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {

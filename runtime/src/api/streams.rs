@@ -40,7 +40,7 @@ impl Peer {
     /// A `Sink` that sends each buffer with `tag`, as [`send_owned`](Self::send_owned) does. See
     /// [`messages`](Self::messages) for an example.
     pub fn sink<B: OwnedBuffer>(&self, tag: u64) -> MessageSink<B> {
-        MessageSink { outlet: Outlet::new(self.clone(), tag), item: PhantomData }
+        MessageSink { peer: self.clone(), tag, sending: None, item: PhantomData }
     }
 }
 
@@ -94,39 +94,15 @@ impl<T> fmt::Debug for Messages<T> {
     }
 }
 
-/// Sends one message at a time, for callers that can only poll.
-pub(super) struct Outlet {
-    pub peer: Peer,
-    pub tag: u64,
-    pub sending: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
-}
-
-impl Outlet {
-    pub fn new(peer: Peer, tag: u64) -> Self {
-        Self { peer, tag, sending: None }
-    }
-
-    /// The last message has been flushed. This one is posted by the next flush.
-    pub fn start(&mut self, buffer: impl OwnedBuffer) {
-        let (peer, tag) = (self.peer.clone(), self.tag);
-        self.sending = Some(Box::pin(async move { peer.send_owned(tag, buffer).await.0 }));
-    }
-
-    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Some(sending) = &mut self.sending else { return Poll::Ready(Ok(())) };
-        let result = ready!(sending.as_mut().poll(cx));
-        self.sending = None;
-        Poll::Ready(result)
-    }
-}
-
 /// A `Sink` of messages, from [`Peer::sink`]. Closing it only flushes it, and leaves the peer as it is.
 ///
 /// # Cancel safety
 /// If the sink is dropped before it has been flushed, its last message arrives whole or not at all.
 #[must_use = "a sink does nothing unless it is polled"]
 pub struct MessageSink<B> {
-    outlet: Outlet,
+    peer: Peer,
+    tag: u64,
+    sending: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
     item: PhantomData<fn(B)>,
 }
 
@@ -138,12 +114,16 @@ impl<B: OwnedBuffer> Sink<B> for MessageSink<B> {
     }
 
     fn start_send(mut self: Pin<&mut Self>, buffer: B) -> Result<()> {
-        self.outlet.start(buffer);
+        let (peer, tag) = (self.peer.clone(), self.tag);
+        self.sending = Some(Box::pin(async move { peer.send_owned(tag, buffer).await.0 }));
         Ok(())
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        self.outlet.poll_flush(cx)
+        let Some(sending) = &mut self.sending else { return Poll::Ready(Ok(())) };
+        let result = ready!(sending.as_mut().poll(cx));
+        self.sending = None;
+        Poll::Ready(result)
     }
 
     fn poll_close(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
@@ -153,7 +133,7 @@ impl<B: OwnedBuffer> Sink<B> for MessageSink<B> {
 
 impl<B> fmt::Debug for MessageSink<B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Outlet { peer, tag, .. } = &self.outlet;
+        let Self { peer, tag, .. } = self;
         f.debug_struct("MessageSink").field("peer", peer).field("tag", tag).finish()
     }
 }

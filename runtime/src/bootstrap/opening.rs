@@ -48,8 +48,8 @@ impl<'a> Opening<'a> {
     }
 
     pub fn others(&self) -> impl Iterator<Item = &Card> {
-        let (below, rest) = self.cards.split_at(self.identity.me.index());
-        below.iter().chain(&rest[1..])
+        let me = self.identity.me.index();
+        self.cards.iter().take(me).chain(self.cards.iter().skip(me + 1))
     }
 
     pub fn shares_memory_with(&self, other: &Card) -> bool {

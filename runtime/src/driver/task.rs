@@ -160,7 +160,9 @@ pub(super) fn watch_transports(core: &Core, which: Which) -> Result<Vec<(usize, 
 
 /// Does what there is to do, for one turn at most. Returns whether there was anything.
 pub(super) fn run(core: &mut Core) -> bool {
-    let mut any = false;
+    // First, or a peer that never stops sending would leave no fuel for it.
+    let mut any = core.has_work();
+    core.work();
     while core.has_work() | core.drain(&mut ()) {
         any = true;
         core.work();

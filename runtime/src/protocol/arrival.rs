@@ -111,7 +111,7 @@ impl Core {
         len: usize,
         offer: Option<Offer>,
     ) -> Result<(), Violation> {
-        if self.transfers.contains_key(&(source, send)) {
+        if self.transfers.get_mut(&(source, send)).is_some() {
             return Err(Violation("the same announcement twice"));
         }
         if let Some((envelope, status)) = self.admit(source, label, len, Credit::HEADER)? {
@@ -193,7 +193,7 @@ impl Core {
     pub(super) fn unqueue_message(&mut self, slot: usize) {
         let message = &self.messages[slot];
         let (source, lane) = (message.envelope.source, message.envelope.context.lane());
-        self.unexpected.remove(message.envelope, slot);
+        self.unexpected.remove(slot);
         self.links[source.index()].lane(lane).ledger.release(message.cost());
         self.return_credit(source, lane);
     }
@@ -261,7 +261,7 @@ impl Core {
 
     /// Forgets an announced message whose send has been dropped.
     pub(super) fn on_cancel(&mut self, peer: PeerId, send: Key, needs_ack: bool) {
-        if let Some(slot) = self.transfers.get(&(peer, send)).map(|transfer| transfer.message) {
+        if let Some(slot) = self.transfers.get_mut(&(peer, send)).map(|transfer| transfer.message) {
             let receive = self.messages[slot].receive;
             if receive.is_none() {
                 self.unqueue_message(slot);

@@ -139,9 +139,10 @@ impl Core {
         }
         let link = &self.links[peer.index()];
         if let Some(socket) = socket.filter(|_| !link.is_made() && !link.has_ended())
-            && let Some(tcp) = self.transports.iter_mut().find(|t| t.kind() == TransportKind::Tcp)
+            && let Some(tcp) = self.transports.iter().position(|t| t.kind() == TransportKind::Tcp)
         {
-            tcp.adopt(peer, socket);
+            self.transports[tcp].adopt(peer, socket);
+            self.expect_link(peer, tcp);
         }
     }
 

@@ -68,6 +68,11 @@ impl Core {
         }
     }
 
+    /// Counts `transport` as an attempt that is under way, so that another's failure is not the last.
+    pub(super) fn expect_link(&mut self, peer: PeerId, transport: usize) {
+        self.dial(peer).into_iter().for_each(|dial| dial.calling = Some(transport));
+    }
+
     /// Gives `peer` a link if it has none. Returns its dial, unless it has been made or has ended.
     fn dial(&mut self, peer: PeerId) -> Option<&mut Dial> {
         if self.links.get(peer).is_none() {

@@ -1,7 +1,5 @@
 //! What messages are matched on.
 
-use std::hash::{Hash, Hasher};
-
 use super::WindowId;
 use crate::transport::PeerId;
 
@@ -101,14 +99,12 @@ impl Pattern {
             && self.source.is_none_or(|source| source == envelope.source)
             && self.tag.is_none_or(|tag| tag == envelope.tag)
     }
-}
 
-impl Hash for Pattern {
-    /// One write, where a derived hash would make five.
+    /// Tells it from every other pattern of its shape.
     #[inline]
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        let source = self.source.map_or(u32::MAX, |source| source.0);
+    pub(super) fn to_bits(self) -> u128 {
+        let source = self.source.map_or(0, |source| source.0);
         let high = u64::from(self.context.0) << 32 | u64::from(source);
-        state.write_u128(u128::from(high) << 64 | u128::from(self.tag.unwrap_or(u64::MAX)));
+        u128::from(high) << 64 | u128::from(self.tag.unwrap_or(0))
     }
 }

@@ -129,6 +129,7 @@ impl Core {
     }
 
     pub(super) fn on_closing(&mut self, peer: PeerId, is_silent: bool) {
+        self.end_turn();
         let error = self.closed_error(peer);
         self.abandon_sends(peer, &error);
         if is_silent {

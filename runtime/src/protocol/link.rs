@@ -296,7 +296,8 @@ impl Core {
         self.schedule(peer);
     }
 
-    /// Has `waiter` told when the link to `peer`, which has been engaged, is made, refuses sends, or ends.
+    /// Has `waiter` told when the link to `peer`, which has been engaged, is made, refuses sends, has
+    /// delivered a buffered one, or ends.
     /// A listener's link to itself tells of new connections.
     pub fn watch(&mut self, peer: PeerId, waiter: WaiterId) {
         self.links[peer.index()].watchers.push(waiter);

@@ -92,6 +92,7 @@ impl Core {
     }
 
     pub(super) fn unlock_everywhere(&mut self, peer: PeerId) {
+        self.end_turn();
         for window in self.parts.keys().copied().collect::<Vec<_>>() {
             self.unlock_all(peer, window);
         }

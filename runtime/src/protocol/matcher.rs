@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use super::envelope::{Context, Envelope, Pattern, SHAPES};
+use super::envelope::{Context, Envelope, Pattern, SHAPES, Shape};
 use super::queues::Queues;
 
 /// Receives that wait for a message.
@@ -56,7 +56,7 @@ impl Posted {
     pub fn remove(&mut self, pattern: Pattern, slot: usize) {
         if self.line.pop_back_if(|last| last.slot == slot).is_none() {
             self.break_line();
-            self.unqueue(pattern, slot);
+            self.unqueue(pattern.shape(), slot);
         }
     }
 
@@ -82,8 +82,8 @@ impl Posted {
         }
     }
 
-    fn unqueue(&mut self, pattern: Pattern, slot: usize) {
-        self.queues[pattern.shape()].remove(pattern, slot);
+    fn unqueue(&mut self, shape: Shape, slot: usize) {
+        self.queues[shape].remove(slot);
         self.queued -= 1;
     }
 
@@ -109,7 +109,7 @@ impl Posted {
             }
         }
         let (_, slot, shape) = oldest?;
-        self.unqueue(envelope.pattern(shape), slot);
+        self.unqueue(shape, slot);
         Some(slot)
     }
 }
@@ -134,10 +134,8 @@ impl Unexpected {
         }
     }
 
-    pub fn remove(&mut self, envelope: Envelope, slot: usize) {
-        for (shape, queues) in self.kept() {
-            queues.remove(envelope.pattern(shape), slot);
-        }
+    pub fn remove(&mut self, slot: usize) {
+        self.kept().for_each(|(_, queues)| queues.remove(slot));
     }
 
     /// The oldest message that `pattern` accepts.
@@ -215,8 +213,8 @@ mod tests {
         fn a_receive_finds_the_oldest_message_that_it_accepts(steps in steps()) {
             let (mut unexpected, mut model) = (Unexpected::default(), BTreeMap::new());
             for (slot, arriving, _, like, shape) in steps {
-                if let Some(envelope) = model.remove(&slot) {
-                    unexpected.remove(envelope, slot);
+                if model.remove(&slot).is_some() {
+                    unexpected.remove(slot);
                 } else {
                     unexpected.insert(arriving, slot, slot as u64);
                     model.insert(slot, arriving);

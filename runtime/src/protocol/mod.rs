@@ -92,7 +92,7 @@ pub(crate) use self::send::Parcel;
 pub(crate) use self::stamp::{Kind, Stamp, Terms};
 pub(crate) use self::table::Key;
 use self::table::Table;
-use self::transfer::Transfer;
+use self::transfer::Transfers;
 use self::waiters::Waiters;
 pub(crate) use self::waiters::{Owner, WaiterId};
 use self::work::Job;
@@ -136,8 +136,7 @@ pub(crate) struct Core {
     warned_of_budget: bool,
 
     messages: Slab<Message>,
-    /// By sender, and the sender's name for the message.
-    transfers: HashMap<(PeerId, Key), Transfer>,
+    transfers: Transfers,
     /// Transfers that would read the sender's heap if its segments stopped coming. Some have ended.
     watched: Vec<(PeerId, Key)>,
     posted: Posted,
@@ -265,7 +264,7 @@ impl Core {
             buffered_bytes: 0,
             warned_of_budget: false,
             messages: Slab::new(),
-            transfers: HashMap::default(),
+            transfers: Transfers::default(),
             watched: Vec::new(),
             posted: Posted::default(),
             probes: Posted::default(),

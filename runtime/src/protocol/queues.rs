@@ -1,29 +1,30 @@
-//! One ordered queue for each pattern, threaded through the slots of a pool.
+//! One ordered queue for each pattern of one shape, threaded through the slots of a pool.
+//!
+//! Each queue is a ring, and the hash table holds nothing but the slot of its first member. That keeps the
+//! table in the cache when there are many patterns.
 
-use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 
-use foldhash::HashMap;
+use foldhash::fast::RandomState;
+use hashbrown::HashTable;
+use hashbrown::hash_table::Entry;
 
 use super::envelope::Pattern;
-
-const NONE: u32 = u32::MAX;
 
 /// A slot is in at most one of the queues. Each queue is sorted by its members' order numbers.
 #[derive(Default)]
 pub(super) struct Queues {
-    ends: HashMap<Pattern, Ends>,
+    firsts: HashTable<u32>,
     nodes: Vec<Node>,
-}
-
-struct Ends {
-    first: u32,
-    last: u32,
+    /// Seeded, since peers choose tags.
+    hasher: RandomState,
     /// The member that last came back to its place, since the next often goes right after it.
-    returned: u32,
+    returned: Option<u32>,
 }
 
 #[derive(Clone, Copy, Default)]
 struct Node {
+    pattern: u128,
     order: u64,
     before: u32,
     after: u32,
@@ -32,71 +33,70 @@ struct Node {
 impl Queues {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.ends.is_empty()
+        self.firsts.is_empty()
     }
 
     /// The order number and slot of the queue's first member.
     #[inline]
     pub fn first(&self, pattern: Pattern) -> Option<(u64, usize)> {
-        let slot = self.ends.get(&pattern)?.first as usize;
+        let pattern = pattern.to_bits();
+        let is_it = |&first: &u32| self.nodes[first as usize].pattern == pattern;
+        let slot = *self.firsts.find(self.hasher.hash_one(pattern), is_it)? as usize;
         Some((self.nodes[slot].order, slot))
     }
 
+    #[inline]
     pub fn insert(&mut self, pattern: Pattern, slot: usize, order: u64) {
-        if slot >= self.nodes.len() {
-            self.nodes.resize(slot + 1, Node::default());
+        let Self { firsts, nodes, hasher, returned } = self;
+        if slot >= nodes.len() {
+            nodes.resize(slot + 1, Node::default());
         }
-        let ends =
-            self.ends.entry(pattern).or_insert(Ends { first: NONE, last: NONE, returned: NONE });
-        let (mut before, mut after) = (ends.last, NONE);
-        if before != NONE && self.nodes[before as usize].order > order {
-            // It is coming back to its place, which is near the front, since it had been matched.
-            let returned = std::mem::replace(&mut ends.returned, slot as u32);
-            let is_nearer =
-                self.nodes.get(returned as usize).is_some_and(|node| node.order < order);
-            (before, after) = (NONE, if is_nearer { returned } else { ends.first });
-            while self.nodes[after as usize].order < order {
-                (before, after) = (after, self.nodes[after as usize].after);
+        let (pattern, new) = (pattern.to_bits(), slot as u32);
+        let node = |slot: u32| &nodes[slot as usize];
+        let is_it = |&first: &u32| node(first).pattern == pattern;
+        let hash = |&first: &u32| hasher.hash_one(node(first).pattern);
+        let (before, after) = match firsts.entry(hasher.hash_one(pattern), is_it, hash) {
+            Entry::Vacant(entry) => (*entry.insert(new).get(), new),
+            Entry::Occupied(entry) => {
+                let first = entry.into_mut();
+                let mut after = *first;
+                if node(node(after).before).order > order {
+                    // It is coming back to its place, which is near the front, since it had been matched.
+                    let is_nearer = |&s: &u32| node(s).pattern == pattern && node(s).order < order;
+                    after = returned.replace(new).filter(is_nearer).unwrap_or(after);
+                    while node(after).order < order {
+                        after = node(after).after;
+                    }
+                    *first = if after == *first { new } else { *first };
+                }
+                (node(after).before, after)
             }
-        }
-        self.nodes[slot] = Node { order, before, after };
-        match before {
-            NONE => ends.first = slot as u32,
-            _ => self.nodes[before as usize].after = slot as u32,
-        }
-        match after {
-            NONE => ends.last = slot as u32,
-            _ => self.nodes[after as usize].before = slot as u32,
-        }
+        };
+        nodes[slot] = Node { pattern, order, before, after };
+        (nodes[before as usize].after, nodes[after as usize].before) = (new, new);
     }
 
-    pub fn remove(&mut self, pattern: Pattern, slot: usize) {
-        let Entry::Occupied(mut ends) = self.ends.entry(pattern) else {
-            unreachable!("the slot is in this queue");
-        };
-        let Node { before, after, .. } = self.nodes[slot];
-        if (before, after) == (NONE, NONE) {
-            ends.remove();
-            return;
+    #[inline]
+    pub fn remove(&mut self, slot: usize) {
+        let (Node { pattern, before, after, .. }, old) = (self.nodes[slot], slot as u32);
+        (self.nodes[before as usize].after, self.nodes[after as usize].before) = (after, before);
+        if self.returned == Some(old) {
+            self.returned = Some(before).filter(|&before| before != old);
         }
-        if ends.get().returned == slot as u32 {
-            ends.get_mut().returned = before;
-        }
-        match before {
-            NONE => ends.get_mut().first = after,
-            _ => self.nodes[before as usize].after = after,
-        }
-        match after {
-            NONE => ends.get_mut().last = before,
-            _ => self.nodes[after as usize].before = before,
+        match self.firsts.find_entry(self.hasher.hash_one(pattern), |&first| first == old) {
+            Ok(entry) if after == old => _ = entry.remove(),
+            Ok(entry) => *entry.into_mut() = after,
+            Err(_) => {}
         }
     }
 
     /// Every member's order number and slot, in no particular order.
     pub fn members(&self) -> impl Iterator<Item = (u64, usize)> {
-        let next = |&slot: &u32| Some(self.nodes[slot as usize].after).filter(|&s| s != NONE);
-        let slots = self.ends.values();
-        let slots = slots.flat_map(move |ends| std::iter::successors(Some(ends.first), next));
+        let slots = self.firsts.iter().flat_map(move |&first| {
+            let next =
+                move |&slot: &u32| Some(self.nodes[slot as usize].after).filter(|&s| s != first);
+            std::iter::successors(Some(first), next)
+        });
         slots.map(|slot| (self.nodes[slot as usize].order, slot as usize))
     }
 }

@@ -228,6 +228,10 @@ impl Core {
         self.discard(buffer);
         let Some(slot) = slot else { return };
         let message = &self.messages[slot];
+        if self.links[message.envelope.source.index()].is_hung_up {
+            self.free_message(slot);
+            return;
+        }
         if let Body::Announced(send) = message.body
             && let Some(transfer) = self.transfers.get_mut(&(message.envelope.source, send))
         {

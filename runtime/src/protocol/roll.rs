@@ -186,6 +186,9 @@ impl Core {
     pub(super) fn on_news(&mut self, teller: PeerId, body: &[u8]) -> Result<(), Violation> {
         const BAD: Violation = Violation("malformed news");
         let (items, []) = body.as_chunks::<ITEM>() else { return Err(BAD) };
+        if !self.is_job() {
+            return Err(Violation("news of a job"));
+        }
         // A rank that has mended the ring has news, and so makes itself known to its successor.
         self.add_relay(teller);
         for &[rank @ .., fate] in items {

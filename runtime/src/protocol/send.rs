@@ -257,7 +257,7 @@ impl Core {
         if matches!(send.stage, Stage::Done(_)) {
             return false;
         }
-        if charge > self.limits.buffered_bytes - self.buffered_bytes {
+        if charge > self.limits.buffered_bytes.saturating_sub(self.buffered_bytes) {
             if !std::mem::replace(&mut self.warned_of_budget, true) {
                 self.notices.push(Notice::BufferedBudget(self.limits.buffered_bytes));
             }
@@ -280,6 +280,26 @@ impl Core {
         Ok(())
     }
 
+    /// Posts a short buffered send that no future waits for, whatever the budget. Its link's watchers are
+    /// told when it is no longer [under way](Self::is_sending).
+    pub fn consign(&mut self, parcel: Parcel, bytes: &[u8]) -> Result<Key> {
+        let waiter = self.waiters.add();
+        let key = self.post_send(parcel, &bytes, waiter.into());
+        if self.needs_source(key) {
+            self.adopt(key, Owned::new(bytes.to_vec()));
+        }
+        if !matches!(self.sends[key].stage, Stage::Done(_)) {
+            self.sends[key].charge = bytes.len() + BUFFERED_OVERHEAD;
+            self.buffered_bytes += bytes.len() + BUFFERED_OVERHEAD;
+        }
+        self.waiters.remove(waiter);
+        self.detach(key).map(|()| key)
+    }
+
+    pub fn is_sending(&mut self, key: Key) -> bool {
+        self.sends.get_mut(key).is_some()
+    }
+
     /// Withdraws the send of a future that has been dropped.
     pub fn cancel_send(&mut self, key: Key) {
         self.fail_send(key, Error::Closed);
@@ -298,7 +318,7 @@ impl Core {
                 let lane = self.links[peer.index()].lane(label.context.lane());
                 unqueue(&mut lane.queue, &key);
                 if let Some(copy) = send.copy.take() {
-                    lane.credit.bytes += Credit::eager(len).bytes;
+                    lane.credit.add(Credit { messages: 0, ..Credit::eager(len) });
                     copy.recycle(&mut self.scratch);
                 }
             }
@@ -352,6 +372,7 @@ impl Core {
             if link.is_hung_up {
                 self.schedule(peer);
             }
+            self.notify_watchers(peer);
         }
         let buffer = self.sends.remove(key).buffer.and_then(|slot| self.buffers.remove(slot));
         self.discard(buffer);

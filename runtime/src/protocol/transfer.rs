@@ -10,6 +10,9 @@
 //! Two processes that copy through a ring at once are twice as fast as the kernel's one copy, so
 //! that is kept for a sender that is busy or has no core. A copy that fails falls back on segments.
 
+use foldhash::HashMap;
+use slab::Slab;
+
 use super::arrival::Body;
 use super::data::{Destination, Sink};
 use super::frame::{Control, Offer};
@@ -63,6 +66,27 @@ impl Transfer {
     pub fn restart(&mut self, scratch: &mut Scratch) {
         self.prepared = false;
         self.inflow.restart(scratch);
+    }
+}
+
+/// By sender, and the sender's name for the message. They are large, so the map holds only their slots.
+#[derive(Default)]
+pub(super) struct Transfers {
+    slots: HashMap<(PeerId, Key), usize>,
+    records: Slab<Transfer>,
+}
+
+impl Transfers {
+    pub fn get_mut(&mut self, name: &(PeerId, Key)) -> Option<&mut Transfer> {
+        self.records.get_mut(*self.slots.get(name)?)
+    }
+
+    pub fn insert(&mut self, name: (PeerId, Key), transfer: Transfer) {
+        self.slots.insert(name, self.records.insert(transfer));
+    }
+
+    pub fn remove(&mut self, name: &(PeerId, Key)) -> Option<Transfer> {
+        self.slots.remove(name).map(|slot| self.records.remove(slot))
     }
 }
 

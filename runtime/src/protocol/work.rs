@@ -46,6 +46,12 @@ impl Core {
         self.fuel -= FRAME_FUEL + frame_len.cast_signed();
     }
 
+    /// Takes no more events in this turn. It follows those that go through every record, and that a peer can
+    /// send without credit.
+    pub(super) fn end_turn(&mut self) {
+        self.should_give_way = true;
+    }
+
     /// Whether this turn should end, because it is used up or another task should run.
     #[inline]
     pub fn is_turn_over(&self) -> bool {

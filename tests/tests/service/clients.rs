@@ -23,6 +23,7 @@ service!(
     connect_dropped_at_any_step_leaves_nothing,
     connections_that_come_and_go_leave_nothing,
     request_set_spans_a_listeners_clients,
+    claimed_message_of_a_closed_connection_does_not_come_back,
 );
 
 async fn server_receives_from_any_client_and_answers_each(fabric: &Fabric) {
@@ -178,9 +179,10 @@ async fn connect_dropped_at_any_step_leaves_nothing(fabric: &Fabric) {
             break;
         }
     }
+    // Connections are made in turn, so none is still on its way once this one has been accepted.
+    fabric.client(&listener).await.closed().await;
+    acceptor.abort();
     assert_comes_to_rest(&listener, 0).await;
-    listener.close().await.unwrap();
-    acceptor.await.unwrap();
 }
 
 async fn connections_that_come_and_go_leave_nothing(fabric: &Fabric) {
@@ -217,4 +219,15 @@ async fn request_set_spans_a_listeners_clients(fabric: &Fabric) {
     let mut requests = listener.requests();
     requests.send(&first.1, 0, "");
     assert!(matches!(requests.await, Err(Error::ForeignPeer)));
+}
+
+async fn claimed_message_of_a_closed_connection_does_not_come_back(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config()).await;
+    let server = fabric.client(&listener).await;
+    server.send(0, "unwanted").await.unwrap();
+    let claim = listener.claim(Any).await.unwrap();
+    listener.peer(claim.status().source()).unwrap().close().await.unwrap();
+    drop(claim);
+    assert_eq!(listener.try_probe(Any).unwrap(), None);
+    assert_comes_to_rest(&listener, 0).await;
 }

@@ -4,6 +4,7 @@ use std::pin::pin;
 use std::task::Poll;
 
 use telpher::{Any, Error, Peer, Result};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::{join, try_join};
 
 use crate::fabric::{Fabric, poll_once, post, spawn};
@@ -13,6 +14,7 @@ use crate::{accepted, assert_comes_to_rest, assert_works, remote};
 service!(
     completed_sends_arrive_before_the_close_does,
     closing_a_listener_delivers_to_every_client,
+    closing_delivers_what_a_stream_has_not_flushed,
     close_fails_this_sides_operations,
     peer_that_closes_fails_the_operations_that_need_it,
     peer_that_dies_fails_the_operations_that_need_it,
@@ -217,4 +219,14 @@ async fn runtime_that_shuts_down_in_mid_transfer_closes_its_connections(fabric: 
     }
     assert!(matches!(listener.accept().await, Err(Error::RuntimeShutDown)));
     assert_eq!(region.revoke().await, [5; 8]);
+}
+
+async fn closing_delivers_what_a_stream_has_not_flushed(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config().unexpected_bytes(0)).await;
+    let (client, server) = accepted(fabric, &listener).await;
+    let (data, mut all) = (pattern(0, 60), Vec::new());
+    let (mut writer, mut reader) = (server.byte_stream(0), client.byte_stream(0));
+    writer.write_all(&data).await.unwrap();
+    let (closed, read) = join!(server.close(), reader.read_to_end(&mut all));
+    assert_eq!((closed.ok(), read.ok(), all), (Some(()), Some(60), data));
 }

@@ -93,6 +93,7 @@ async fn malformed_frame_closes_that_connection_alone(fabric: &Fabric) {
         ([ORDER, u64::MAX, 0], vec![0; 8]),
         ([ANSWER | 1 << 32, 0, 0], vec![]),
         ([HELLO, 1, 1], vec![]),
+        ([NEWS, 0, 0], vec![]),
         // In a job, this would say that rank 1 has died.
         ([NEWS, 0, 0], vec![1, 0, 0, 0, 1]),
     ];
