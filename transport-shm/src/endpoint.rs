@@ -9,6 +9,7 @@ use std::{fmt, io};
 use crate::handshake::Host;
 use crate::link::Link;
 use crate::lobby::Lobby;
+use crate::streaming::{self, Filler};
 use crate::switchboard::{Channel, Switchboard};
 use crate::{Arena, Block, Event, Header, HeapAccess, Mapping, Origin};
 
@@ -48,6 +49,8 @@ impl fmt::Debug for Options {
 pub struct Endpoint {
     links: Switchboard<Link>,
     lobby: Lobby,
+    /// By peer, as far as the last that has been sent a long body.
+    fillers: Vec<Filler>,
     origin: Origin,
 }
 
@@ -61,6 +64,7 @@ impl Endpoint {
         Ok(Self {
             links: Switchboard::new(host.board()?),
             lobby: Lobby::open(host)?,
+            fillers: Vec::new(),
             origin: Origin::here(),
         })
     }
@@ -122,6 +126,29 @@ impl Endpoint {
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
         !self.origin.is_left_behind() && self.links.send(peer, header, len, fill)
+    }
+
+    /// As [`send`](Self::send), for a body that lies ready.
+    #[inline]
+    pub fn send_bytes(&mut self, peer: u32, header: Header, body: &[u8]) -> bool {
+        if body.len() >= streaming::SHORTEST {
+            return self.send_long(peer, header, body);
+        }
+        self.send(peer, header, body.len(), |frame| frame.copy_from_slice(body))
+    }
+
+    #[inline(never)]
+    fn send_long(&mut self, peer: u32, header: Header, body: &[u8]) -> bool {
+        self.fillers.resize(self.fillers.len().max(peer as usize + 1), Filler::default());
+        let fill = |frame: &mut [u8]| self.fillers[peer as usize].copy(frame, body);
+        !self.origin.is_left_behind() && self.links.send(peer, header, body.len(), fill)
+    }
+
+    /// Waits about half a microsecond for the next frame from `peer`, and lets `take` say whether it has
+    /// taken it. If not, the frame stays for [`poll`](Self::poll). Returns `None` if none came.
+    #[inline]
+    pub fn listen(&mut self, peer: u32, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
+        self.links.get_mut(peer).filter(|_| !self.origin.is_left_behind())?.listen(take)
     }
 
     /// Makes sure that peers notice the frames that have been sent, even if they are asleep.

@@ -12,9 +12,13 @@ const SLOTS: u32 = 256;
 const FEWEST_SLOTS: u32 = 2;
 const MOST_SLOTS: u32 = 1 << 16;
 const LEAST_BULK: u32 = 4 * LINE;
-const MOST_BULK: u32 = 256 << 10;
+/// More than a core's own cache holds. A line that has left the caches of both ends is quick to write again,
+/// so on Zen 4 a long message takes a third of the time that it does through 256 KiB.
+const MOST_BULK: u32 = 2 << 20;
+/// The bulk area of a ring that has been made shallow, for each slot.
+const BULK_PER_SLOT: u32 = 1 << 10;
 /// The bulk areas that an endpoint sends through stay within this if they can.
-const ALL_BULK: u32 = 8 << 20;
+const ALL_BULK: u32 = 16 << 20;
 /// What a link gets among any number of peers. Long messages take about 15% longer with it.
 const CROWDED_BULK: u32 = 64 << 10;
 const LONGEST_BODY: u32 = 32 << 10;
@@ -39,7 +43,8 @@ impl Geometry {
         let clamp = |depth: usize| depth.clamp(FEWEST_SLOTS as usize, MOST_SLOTS as usize) as u32;
         let slots = depth.map_or(SLOTS, clamp).next_power_of_two();
         let share = 1 << (ALL_BULK / peers.max(1)).clamp(CROWDED_BULK, MOST_BULK).ilog2();
-        let mut chosen = Self { slots, bulk: (slots * (MOST_BULK / SLOTS)).min(share) };
+        let wanted = if slots < SLOTS { slots * BULK_PER_SLOT } else { MOST_BULK };
+        let mut chosen = Self { slots, bulk: wanted.min(share) };
         while chosen.link_bytes() as u64 > budget {
             if chosen.slots * LINE * 4 > chosen.bulk && chosen.slots > FEWEST_SLOTS {
                 chosen.slots /= 2;

@@ -34,5 +34,4 @@ pub use limits::Limits;
 pub use mapping::Mapping;
 pub use origin::Origin;
 pub use ring::Header;
-pub use streaming::{copy_streaming, prefers_streaming};
 pub use switchboard::Event;

@@ -23,7 +23,7 @@ pub type Header = [u64; 3];
 const INLINE: usize = 32;
 
 /// How far ahead a producer claims slots: past the one that a waiting consumer would take back.
-const SLOTS_AHEAD: u32 = 3;
+const SLOTS_AHEAD: u32 = 8;
 
 /// Claiming its lines ahead saves a tenth of the latency of a body up to this length. A longer one
 /// takes long to claim, and on some processors [gains nothing](long_copies_gain_by_claims).
@@ -314,6 +314,17 @@ impl Consumer {
         } else {
             self.lane.read_bulk(offset, len, |body| take(header, body))
         }
+    }
+
+    /// As [`receive`](Self::receive), but the frame stays unless `take` returns `true`.
+    #[inline(always)]
+    pub fn offer(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> bool) -> bool {
+        let before = self.next;
+        let is_taken = self.receive(len, take);
+        if !is_taken {
+            self.next = before;
+        }
+        is_taken
     }
 
     /// Gives back what has been received, if that is worth a cache miss. Says whether it was.

@@ -2,25 +2,65 @@
 
 #![allow(unsafe_code)]
 
+use std::time::{Duration, Instant};
+
 use crate::vendor::{VENDOR, Vendor};
 
 /// A shorter copy does not repay the trip through memory.
-const SHORTEST: usize = 4 << 10;
+pub(crate) const SHORTEST: usize = 4 << 10;
 
-/// Whether [`copy_streaming`] is the faster way to fill a ring on this processor.
+/// One copy in so many is a trial. A trial of the wrong way can take ten times as long as the right one.
+const PERIOD: u8 = 128;
+
+/// How many more trials one way must win than the other, so that an interrupt decides nothing.
+const LEAD: i8 = 2;
+
+/// Fills one ring with long bodies, in whichever way is faster between its two cores.
 ///
-/// On AMD's Zen 4, where a line that one core has written and another has read is slow to change hands
-/// again, it takes 1 MiB across in 0.7 of the time that `memcpy` does, and 64 KiB in a quarter between
-/// core complexes. It loses only between two threads of one core.
-pub fn prefers_streaming() -> bool {
-    *VENDOR == Vendor::Amd
+/// On Zen 4, `memcpy` takes half as long as streaming if the cores share a cache, and seven times as long
+/// if they do not. Threads and virtual CPUs move, so the answer is found by timing, again and again.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Filler {
+    copies: u8,
+    score: i8,
+    is_streaming: bool,
+}
+
+impl Filler {
+    /// As [`slice::copy_from_slice`].
+    pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
+        self.copies = (self.copies + 1) % PERIOD;
+        // While trials disagree with the way in use, they come sooner.
+        let is_settled = self.score == if self.is_streaming { LEAD } else { -LEAD };
+        let is_trial = self.copies.is_multiple_of(if is_settled { PERIOD } else { 8 });
+        if is_trial && to.len() >= 2 * SHORTEST && *VENDOR == Vendor::Amd {
+            let half = to.len() / 128 * 64;
+            let ((first, second), start) = (to.split_at_mut(half), Instant::now());
+            copy_streaming(first, &from[..half]);
+            let middle = Instant::now();
+            second.copy_from_slice(&from[half..]);
+            self.judge(middle - start, middle.elapsed());
+        } else if self.is_streaming {
+            copy_streaming(to, from);
+        } else {
+            to.copy_from_slice(from);
+        }
+    }
+
+    /// Streaming slows the reader down, so it has to be much faster here.
+    fn judge(&mut self, streaming: Duration, plain: Duration) {
+        self.score = (self.score + if plain > 2 * streaming { 1 } else { -1 }).clamp(-LEAD, LEAD);
+        if self.score.abs() == LEAD {
+            self.is_streaming = self.score > 0;
+        }
+    }
 }
 
 /// As [`slice::copy_from_slice`], but a long copy goes straight to memory.
 ///
 /// # Panics
 /// If the lengths differ.
-pub fn copy_streaming(to: &mut [u8], from: &[u8]) {
+fn copy_streaming(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     let is_worthwhile = to.len() >= SHORTEST && to.as_ptr().addr().is_multiple_of(64);
     let done =
@@ -56,6 +96,23 @@ fn stream_lines(_to: &mut [[u8; 64]], _from: &[[u8; 64]]) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn filler_changes_its_way_only_after_several_trials_and_copies_alike() {
+        let (mut filler, tick) = (Filler::default(), Duration::from_micros(1));
+        let ways = [1, 1, 9, 1, 9, 9, 9, 9, 1, 9, 1, 1, 1, 1].map(|plain| {
+            filler.judge(tick, plain * tick);
+            u8::from(filler.is_streaming)
+        });
+        assert_eq!(ways, [0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 0]);
+
+        let from: Vec<u8> = (0..3 * SHORTEST).map(|i| (i % 251) as u8 + 1).collect();
+        for len in from.len() - 300..from.len() {
+            let mut to = vec![0; len];
+            filler.copy(&mut to, &from[..len]);
+            assert_eq!(to, from[..len]);
+        }
+    }
 
     #[test]
     fn streaming_copies_exactly_its_range_at_any_alignment() {

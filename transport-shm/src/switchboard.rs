@@ -175,6 +175,26 @@ impl<L: Doorbell> Channel<L> {
             || self.end.is_some()
     }
 
+    /// Offers the next frame to `take`, if one comes soon. The channel has been announced.
+    #[inline(always)]
+    pub fn listen(&mut self, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
+        (self.busy, self.has_heard) = (true, true);
+        self.producer.idle();
+        self.consumer.changes_within(5 * LOOKS_AT_ONE).then_some(())?;
+        let Ok(Some(len)) = self.consumer.peek() else { return Some(false) };
+        let is_taken = self.consumer.offer(len, take);
+        self.release();
+        Some(is_taken)
+    }
+
+    #[inline(always)]
+    fn release(&mut self) {
+        if self.consumer.release() {
+            fence(SeqCst);
+            self.notify(ROOM);
+        }
+    }
+
     /// Hands over events. Returns the cause once the channel is lost.
     #[inline(always)]
     fn deliver(
@@ -198,10 +218,7 @@ impl<L: Doorbell> Channel<L> {
                 (Err(error), _) | (_, Err(error)) => return corrupt(error),
             };
             let flow = self.consumer.receive(len, |head, body| handler(Event::Frame(head, body)));
-            if self.consumer.release() {
-                fence(SeqCst);
-                self.notify(ROOM);
-            }
+            self.release();
             flow?;
         }
         Continue(None)

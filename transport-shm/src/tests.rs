@@ -139,7 +139,7 @@ proptest! {
 #[test]
 fn links_are_smaller_among_many_peers() {
     let kib = |peers| Geometry::choose(None, peers, u64::MAX).link_bytes().div_ceil(1024);
-    assert_eq!([2, 32, 33, 64, 65, u32::MAX].map(kib), [545, 545, 289, 289, 161, 161]);
+    assert_eq!([2, 8, 9, 64, 128, 129, u32::MAX].map(kib), [4129, 4129, 2081, 545, 289, 161, 161]);
 }
 
 const CORRUPT: &str = r#"Lost("the shared ring is corrupt")"#;

@@ -4,12 +4,15 @@ use std::io;
 
 use telpher_datatype::{Plain, Signature, bytes_of_mut, fits, zeroed_vec};
 
-use crate::driver::Operation;
+use crate::driver::{Endpoint, Operation, may_go_on};
 use crate::memory::Owned;
 use crate::protocol::{
     Appetite, Core, Destination, Envelope, Key, Pattern, Role, Sink, WaiterId, check_fit,
 };
 use crate::{Error, Result, Status};
+
+/// What a wait of half a microsecond counts as against the task's budget, in bytes copied.
+const LISTENING: usize = 1536;
 
 /// A receive into memory that stays with the future.
 pub(super) struct Receive<D> {
@@ -18,12 +21,13 @@ pub(super) struct Receive<D> {
     pub key: Key,
     /// The result, if it was handed over directly. The core has then forgotten the receive.
     pub received: Option<Status>,
+    pub has_listened: bool,
 }
 
 impl<D> Receive<D> {
     #[inline]
     pub fn new(pattern: Pattern, into: D) -> Self {
-        Self { pattern, into, key: Key::UNSET, received: None }
+        Self { pattern, into, key: Key::UNSET, received: None, has_listened: false }
     }
 }
 
@@ -55,9 +59,16 @@ impl<D: Destination> Sink for Receive<D> {
 impl<D: Destination> Operation for Receive<D> {
     type Output = Result<Status>;
 
+    #[inline(always)]
+    fn dash(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
+        let peer = self.pattern.source.filter(|_| may_go_on(LISTENING))?;
+        self.has_listened = endpoint.ask((peer, self.pattern.context), self, |_| true);
+        self.heard()
+    }
+
     #[inline]
     fn listens(&self) -> bool {
-        true
+        !self.has_listened
     }
 
     #[inline]

@@ -125,33 +125,63 @@ impl<'a> Requests<'a> {
     }
 
     /// Posts a [`Peer::send`], and returns its index.
+    #[inline]
     pub fn send(&mut self, to: &Peer, tag: u64, data: impl Into<View<'a>>) -> usize {
-        let send = to.sending(tag, data.into());
-        let (parcel, view) = (send.parcel, send.source);
+        let (view, index) = (data.into(), self.next_index());
+        let parcel = to.parcel(tag, view.signature(), view.len());
+        if let Some(bytes) = view.as_bytes().filter(|_| self.has(to))
+            && self.shared.endpoint.with(
+                #[inline(always)]
+                move |core| core.try_send(&parcel, &bytes),
+            )
+        {
+            self.driven
+                .operation
+                .succeed(index, Status::new(self.rank, tag, parcel.len, parcel.label.signature));
+        } else {
+            self.post_send(index, to, tag, view);
+        }
+        index
+    }
+
+    #[inline(never)]
+    fn post_send(&mut self, index: usize, to: &Peer, tag: u64, view: View<'a>) {
+        let parcel = to.parcel(tag, view.signature(), view.len());
         let status = Status::new(self.rank, tag, parcel.len, parcel.label.signature);
-        self.add(self.has(to), |core, members, index| {
+        let (is_ours, members) = (self.has(to), &mut self.driven.operation);
+        if !is_ours {
+            return members.complete(index, Err(Error::ForeignPeer));
+        }
+        self.shared.endpoint.with(|core| {
             if core.try_send(&parcel, &view) {
                 return members.succeed(index, status);
             }
-            let key = core.post_send(parcel, &view, members.next_owner());
-            members.insert(|| Member { index, key, data: Data::Send(view, status) });
-        })
+            let owner = members.enrol();
+            let key = core.post_send(parcel, &view, owner);
+            members.insert(owner, || Member { index, key, data: Data::Send(view, status) });
+        });
     }
 
     /// Posts a [`Peer::recv`], and returns its index.
+    #[inline]
     pub fn recv(
         &mut self,
         from: &Peer,
         tag: impl TagPattern,
         into: impl Into<ViewMut<'a>>,
     ) -> usize {
-        self.receive(self.has(from), from.pattern(tag), into.into())
+        if self.has(from) {
+            return self.receive(from.pattern(tag), into);
+        }
+        let index = self.next_index();
+        self.driven.operation.complete(index, Err(Error::ForeignPeer));
+        index
     }
 
     /// Posts a [`Communicator::recv`], from any rank, and returns its index.
     pub fn recv_any(&mut self, tag: impl TagPattern, into: impl Into<ViewMut<'a>>) -> usize {
         let pattern = Pattern { context: self.context, source: None, tag: tag.tag() };
-        self.receive(true, pattern, into.into())
+        self.receive(pattern, into)
     }
 
     /// The number of members that the stream has yet to report.
@@ -170,28 +200,28 @@ impl<'a> Requests<'a> {
         ptr::eq(self.shared, &*peer.shared) && self.context == peer.context
     }
 
+    /// The view is made last, and in its place. Moving one that has just been made stalls the processor for
+    /// longer than all the rest takes.
     #[inline(always)]
-    fn receive(&mut self, is_ours: bool, pattern: Pattern, into: ViewMut<'a>) -> usize {
-        self.add(is_ours, |core, members, index| {
-            let key = core.post_receive(pattern, Role::Receive, None, members.next_owner());
-            members.insert(|| Member { index, key, data: Data::Receive(into) });
-        })
+    fn receive(&mut self, pattern: Pattern, into: impl Into<ViewMut<'a>>) -> usize {
+        let (index, members) = (self.next_index(), &mut self.driven.operation);
+        let owner = members.enrol();
+        let member = members.insert(owner, || Member {
+            index,
+            key: Key::UNSET,
+            data: Data::Receive(into.into()),
+        });
+        member.key = self.shared.endpoint.with(
+            #[inline(always)]
+            move |core| core.post_receive(pattern, Role::Receive, None, owner),
+        );
+        index
     }
 
     #[inline(always)]
-    fn add(
-        &mut self,
-        is_ours: bool,
-        post: impl FnOnce(&mut Core, &mut Members<'a>, usize),
-    ) -> usize {
-        let (index, members) = (self.added, &mut self.driven.operation);
+    fn next_index(&mut self) -> usize {
         self.added += 1;
-        if is_ours {
-            self.shared.endpoint.with(|core| post(core, members, index));
-        } else {
-            members.complete(index, Err(Error::ForeignPeer));
-        }
-        index
+        self.added - 1
     }
 
     fn poll_until(&mut self, cx: &mut Context<'_>, wants_all: bool) -> Poll<()> {
@@ -269,18 +299,19 @@ impl Ledger<'_> {
 }
 
 impl<'a> Members<'a> {
-    #[inline]
-    fn next_owner(&self) -> Owner {
-        Owner { waiter: self.waiter, member: self.ledger.numbers.vacant_key() as u32 }
-    }
-
+    /// Makes a place for the next member.
     #[inline(always)]
-    fn insert(&mut self, make: impl FnOnce() -> Member<'a>) {
+    fn enrol(&mut self) -> Owner {
         let number = self.ledger.numbers.insert(());
         if number == self.ledger.members.len() {
             self.ledger.members.push(None);
         }
-        self.ledger.members[number].get_or_insert_with(make);
+        Owner { waiter: self.waiter, member: number as u32 }
+    }
+
+    #[inline(always)]
+    fn insert(&mut self, owner: Owner, make: impl FnOnce() -> Member<'a>) -> &mut Member<'a> {
+        self.ledger.members[owner.member as usize].get_or_insert_with(make)
     }
 
     /// Returns the member's index.

@@ -6,7 +6,7 @@ use std::io;
 use telpher_datatype::View;
 
 use super::receiving::Receive;
-use crate::driver::{Driven, Endpoint, Operation, pause_after_copying};
+use crate::driver::{Driven, Endpoint, Operation, may_go_on, pause_after_copying};
 use crate::memory::Owned;
 use crate::protocol::{Appetite, Core, Destination, Envelope, Key, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result, Status};
@@ -32,6 +32,18 @@ impl<S> Sink for Send<S> {}
 
 impl<S: Source> Operation for Send<S> {
     type Output = Result<()>;
+
+    #[inline(always)]
+    fn dash(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
+        let bytes = self.source.as_bytes().filter(|bytes| may_go_on(bytes.len()))?;
+        let parcel = self.parcel;
+        endpoint
+            .with(
+                #[inline(always)]
+                move |core| core.is_near(parcel.peer) && core.try_send(&parcel, &bytes),
+            )
+            .then_some(Ok(()))
+    }
 
     #[inline]
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {

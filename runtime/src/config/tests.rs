@@ -76,12 +76,33 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
         .queue_depth(6)
         .network("192.0.2.7")
         .link_timeout(Duration::from_secs(9))
-        .start_timeout(Duration::from_millis(8500));
+        .start_timeout(Duration::from_millis(8500))
+        .connect_timeout(Duration::from_secs(7))
+        .max_connections(10)
+        .max_handshakes(11)
+        .hang_report(Duration::from_secs(12))
+        .keyless(true);
     let rows = resolve(config.clone(), &[]).unwrap().describe();
     let values: Vec<_> = rows.iter().map(|(_, value)| value).collect();
     assert_eq!(
         values,
-        ["shm", "1001", "2 KiB", "3", "4 MiB", "5 GiB", "6", "192.0.2.7", "9s", "8s 500ms"]
+        [
+            "shm",
+            "1001",
+            "2 KiB",
+            "3",
+            "4 MiB",
+            "5 GiB",
+            "6",
+            "192.0.2.7",
+            "9s",
+            "8s 500ms",
+            "7s",
+            "10",
+            "11",
+            "12s",
+            "yes"
+        ]
     );
 
     for config in [config, Config::new()] {

@@ -9,7 +9,8 @@ use tokio::task::coop;
 use super::endpoint::{Endpoint, Engine};
 use super::pace::offer_core;
 use super::{COPIED_PER_UNIT, charge_for_copying, yield_now};
-use crate::protocol::{Core, Sink, WaiterId};
+use crate::protocol::{self, Core, Sink, WaiterId};
+use crate::transport::PeerId;
 
 /// Looks at the transports between two readings of the clock: a few hundred nanoseconds' worth, so
 /// that a quick answer comes before the first.
@@ -18,9 +19,16 @@ const LOOKS_PER_READING: u32 = 4;
 /// How long a poll goes on looking after that first reading. Its siblings in a `join!` wait.
 const INLINE_SPIN: Duration = Duration::from_nanos(300);
 
-/// What a future does to the core. Every method is called with the lock held.
+/// What a future does to the core. Its methods are called with the lock held.
 pub(crate) trait Operation: Sink {
     type Output;
+
+    /// Finishes by the shortest way, if it can. This alone is called without the lock, and is inlined into
+    /// the user's code, where much of it folds away.
+    #[inline(always)]
+    fn dash(&mut self, _endpoint: &Endpoint) -> Option<Self::Output> {
+        None
+    }
 
     /// Finishes without being posted, if it can.
     #[inline]
@@ -114,16 +122,27 @@ impl Engine {
 }
 
 impl Endpoint {
-    /// Runs `start`, and if that returns `true`, gives `sink` a brief chance at the next message. It is a
-    /// first poll with no future, for callers to whom making one would be a large part of the cost.
+    /// Runs `start`, and if that returns `true`, lets `sink` [listen](Core::listen_to) to `peer`. It is a
+    /// first poll with no future. Returns `true` if it has waited in vain.
     #[inline(always)]
-    pub fn ask<S: Sink>(&self, sink: &mut S, start: impl FnOnce(&mut S, &mut Core) -> bool) {
+    pub fn ask(
+        &self,
+        (peer, context): (PeerId, protocol::Context),
+        sink: &mut impl Sink,
+        start: impl FnOnce(&mut Core) -> bool,
+    ) -> bool {
         let mut engine = self.lock();
         engine.core.refuel();
-        if start(sink, &mut engine.core) {
-            engine.listen(sink);
-        }
+        let may_listen =
+            start(&mut engine.core) && engine.poller.is_none() && !engine.pace.spin.is_zero();
+        let is_in_vain = may_listen && {
+            engine.attendance.note_future();
+            engine.core.listen_to(peer, context, sink)
+        };
+        let copied = engine.core.fuel_spent();
         self.unlock(engine);
+        charge_for_copying(copied);
+        is_in_vain
     }
 }
 
@@ -165,7 +184,7 @@ impl<'a, O: Operation> Driven<'a, O> {
     }
 
     /// Polls for the operation's next output.
-    #[inline(always)]
+    #[inline(never)]
     pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
         // A task that has used up its budget still posts, since the first poll fixes the order.
         let budget = coop::poll_proceed(cx);
@@ -336,9 +355,16 @@ impl<'a, O: Operation> Driven<'a, O> {
 impl<O: Operation> Future for Driven<'_, O> {
     type Output = O::Output;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
-        self.get_mut().poll_output(cx)
+        let this = self.get_mut();
+        if let State::New = this.state
+            && let Some(output) = this.operation.dash(this.endpoint)
+        {
+            this.state = State::Finished;
+            return Poll::Ready(output);
+        }
+        this.poll_output(cx)
     }
 }
 

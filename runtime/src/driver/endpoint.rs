@@ -153,7 +153,7 @@ impl Endpoint {
     }
 
     /// Runs `action` on the core, and then does whatever that has made necessary.
-    #[inline]
+    #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut Core) -> R) -> R {
         let mut engine = self.lock();
         engine.core.refuel();

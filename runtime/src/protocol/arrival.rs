@@ -139,8 +139,7 @@ impl Core {
         if !link.lane(context.lane()).ledger.spend(cost) {
             return Err(OVERDRAWN);
         }
-        link.stats.messages_received += 1;
-        link.stats.bytes_received = link.stats.bytes_received.wrapping_add(len as u64);
+        link.count_received(len);
         let is_open = self.closing.is_none() && !link.is_hung_up;
         let rank = match context {
             Context::WORLD => link.number as usize,
@@ -199,7 +198,7 @@ impl Core {
     }
 
     #[inline(always)]
-    fn return_credit(&mut self, peer: PeerId, lane: Lane) {
+    pub(super) fn return_credit(&mut self, peer: PeerId, lane: Lane) {
         if let Some(credit) = self.links[peer.index()].lane(lane).ledger.lend() {
             self.queue_control(peer, Control::Credit { lane, credit });
         }

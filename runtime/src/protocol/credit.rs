@@ -83,10 +83,16 @@ impl Ledger {
         Self { messages: account(limit.messages), bytes: account(limit.bytes) }
     }
 
+    /// Whether the sender has credit for a message.
+    #[inline]
+    pub fn covers(&self, cost: Credit) -> bool {
+        cost.messages <= self.messages.lent && cost.bytes <= self.bytes.lent
+    }
+
     /// Books a message that has arrived. Returns `false` if the sender had no credit for it.
     #[inline]
     pub fn spend(&mut self, cost: Credit) -> bool {
-        let covered = cost.messages <= self.messages.lent && cost.bytes <= self.bytes.lent;
+        let covered = self.covers(cost);
         if covered {
             self.messages.lent -= cost.messages;
             self.bytes.lent -= cost.bytes;

@@ -6,13 +6,14 @@ use std::sync::atomic::AtomicBool;
 
 use super::connections::Connection;
 use super::credit::{Credit, Ledger};
+use super::data::Source;
 use super::envelope::Lane;
 use super::frame::{Control, Violation};
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::table::Key;
 use super::{Core, Job, WaiterId};
-use crate::transport::{Fill, Header, PeerId, SegmentCopy, Transport};
+use crate::transport::{Fill, Header, PeerId, Transport};
 use crate::{Error, PeerStats};
 
 /// How many stalled jobs one pass lets try again. Waking them all for one frame's room would take
@@ -36,7 +37,7 @@ pub(super) struct Link {
     pub number: u32,
     pub max_body: usize,
     pub least_segment: usize,
-    pub segment_copy: Option<SegmentCopy>,
+    pub can_listen: bool,
     pub lanes: [LaneState; Lane::ALL.len()],
     /// Why the peer takes no more messages or accesses, if it does not.
     pub refusal: Option<Box<Error>>,
@@ -118,7 +119,7 @@ impl Link {
             number,
             max_body: eager_limit,
             least_segment: 0,
-            segment_copy: None,
+            can_listen: false,
             lanes: Credit::by_lane(allowance).map(lane),
             refusal: None,
             is_silent: false,
@@ -151,7 +152,7 @@ impl Link {
     pub fn measure(&mut self, transport: &dyn Transport, peer: PeerId) {
         self.max_body = transport.max_body(peer);
         self.least_segment = transport.least_segment().min(self.max_body);
-        self.segment_copy = transport.segment_copy();
+        self.can_listen = transport.can_listen();
     }
 
     /// Whether it is up, or has been.
@@ -173,6 +174,12 @@ impl Link {
     #[inline]
     pub fn inbound(&mut self) -> &mut Inbound {
         self.inbound.get_or_insert_default()
+    }
+
+    #[inline(always)]
+    pub fn count_received(&mut self, len: usize) {
+        self.stats.messages_received += 1;
+        self.stats.bytes_received = self.stats.bytes_received.wrapping_add(len as u64);
     }
 
     /// Whether something that has completed for its caller has yet to be delivered.
@@ -243,6 +250,26 @@ impl Core {
         fill: Fill<'_>,
     ) -> bool {
         let sent = self.attempt(peer, |transport| transport.send(peer, header, len, fill));
+        if sent {
+            self.burn(len);
+        }
+        sent
+    }
+
+    /// Sends `len` bytes of `source`, from `offset` on.
+    #[inline(always)]
+    pub(super) fn transmit_part(
+        &mut self,
+        peer: PeerId,
+        header: Header,
+        source: &impl Source,
+        (offset, len): (usize, usize),
+    ) -> bool {
+        let Some(bytes) = source.as_bytes() else {
+            return self.transmit(peer, header, len, &mut |body| source.pack(offset, body));
+        };
+        let body = &bytes[offset..][..len];
+        let sent = self.attempt(peer, |transport| transport.send_bytes(peer, header, body));
         if sent {
             self.burn(len);
         }

@@ -30,6 +30,7 @@ mod inflow;
 mod layouts;
 mod link;
 mod links;
+mod listen;
 mod locks;
 mod lot;
 mod matcher;
@@ -175,6 +176,7 @@ pub(crate) struct Core {
     unsubmitted: u32,
     first_transport: usize,
     streak: u8,
+    listens: u8,
     full_links: usize,
     refused: bool,
 
@@ -290,6 +292,7 @@ impl Core {
             unsubmitted: 0,
             first_transport: 0,
             streak: 0,
+            listens: 0,
             full_links: 0,
             refused: false,
             has_had_trouble: false,

@@ -80,12 +80,7 @@ impl Core {
                 return self.rouse(Job::Send(key));
             }
             let header = Data::Segment { send: key, offset }.encode();
-            let copy = self.links[peer.index()].segment_copy;
-            let fill = &mut |body: &mut [u8]| match (copy, source.as_bytes()) {
-                (Some(copy), Some(bytes)) => copy(body, &bytes[offset..][..len]),
-                _ => source.pack(offset, body),
-            };
-            if !self.transmit(peer, header, len, fill) {
+            if !self.transmit_part(peer, header, source, (offset, len)) {
                 return self.stall(peer, Job::Send(key));
             }
             self.sends[key].sent += len;

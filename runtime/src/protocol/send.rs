@@ -8,7 +8,7 @@ use super::credit::Credit;
 use super::data::Source;
 use super::envelope::Lane;
 use super::frame::{Control, Data, Label};
-use super::link::{Link, unqueue};
+use super::link::{LaneState, Link, unqueue};
 use super::scratch::Payload;
 use super::table::Key;
 use super::waiters::Owner;
@@ -86,7 +86,7 @@ impl Core {
             && lane.queue.is_empty()
             && lane.credit.messages > 0
             && lane.credit.bytes >= cost.bytes
-            && self.transmit(peer, Data::Eager(label).encode(), len, &mut |b| source.pack(0, b));
+            && self.transmit_part(peer, Data::Eager(label).encode(), source, (0, len));
         if sent {
             let link = &mut self.links[peer.index()];
             link.stats.messages_sent += 1;
@@ -121,7 +121,9 @@ impl Core {
 
         let link = &mut self.links[peer.index()];
         let cost = price(link);
-        link.stats.credit_stalls += u64::from(link.is_made() && lacks_credit(link));
+        let LaneState { credit, queue, .. } = &link.lanes[lane as usize];
+        let is_stalled = lacks_credit(link) || credit.messages <= queue.len();
+        link.stats.credit_stalls += u64::from(link.is_made() && is_stalled);
         let stage = link.refusal.clone().map_or(Stage::Queued, |error| Stage::Done(Err(error)));
         let is_queued = matches!(stage, Stage::Queued);
         let lane = link.lane(lane);

@@ -79,8 +79,8 @@ pub(crate) type Header = [u64; 3];
 /// Writes a frame's body, or the data of a one-sided write, in place.
 pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 
-/// Copies its second argument to its first.
-pub(crate) type SegmentCopy = fn(&mut [u8], &[u8]);
+/// Looks at a frame, and says whether it has taken it.
+pub(crate) type Taker<'a> = &'a mut dyn FnMut(Header, &[u8]) -> bool;
 
 /// Takes one event, and says whether the caller wants more.
 pub(crate) type Handler<'a> = &'a mut dyn FnMut(Event<'_>) -> ControlFlow<()>;
@@ -188,15 +188,28 @@ pub(crate) trait Transport: Send {
         usize::MAX
     }
 
-    /// How to fill those pieces from consecutive bytes, if there is a faster way than `memcpy`.
-    fn segment_copy(&self) -> Option<SegmentCopy> {
-        None
-    }
-
     /// Reserves a frame with a body of `len` bytes, has `fill` write the body, and sends it.
     ///
     /// Returns `false`, without calling `fill`, if there is no room.
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
+
+    /// As [`send`](Self::send), for a body that lies ready.
+    fn send_bytes(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
+        self.send(peer, header, body.len(), &mut |frame| frame.copy_from_slice(body))
+    }
+
+    /// Whether it has [`listen`](Self::listen).
+    fn can_listen(&self) -> bool {
+        false
+    }
+
+    /// Waits about half a microsecond for the next frame from `peer`, and offers it to `take`. A frame that
+    /// is not taken stays for [`poll`](Self::poll). Returns whether it was, or `None` if none came.
+    ///
+    /// A peer that is listening gets frames that have not been [submitted](Self::submit).
+    fn listen(&mut self, _peer: PeerId, _take: Taker<'_>) -> Option<bool> {
+        None
+    }
 
     /// Starts whatever was held back to go as one batch. It follows every run of calls that send.
     fn submit(&mut self) {}

@@ -10,7 +10,7 @@ use std::task::Waker;
 use telpher_shm::{Arena, Denial, Endpoint, HeapAccess, Limits, Mapping, Options};
 
 use super::{
-    Direct, Event, Fill, Handler, Header, Identity, PeerId, Remote, SegmentCopy, Transport,
+    Direct, Event, Fill, Handler, Header, Identity, PeerId, Remote, Taker, Transport,
     TransportKind, WIRE_VERSION,
 };
 use crate::config::Settings;
@@ -119,12 +119,20 @@ impl Transport for Shm {
         8 << 10
     }
 
-    fn segment_copy(&self) -> Option<SegmentCopy> {
-        telpher_shm::prefers_streaming().then_some(telpher_shm::copy_streaming)
-    }
-
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
         self.endpoint.send(peer.0, header, len, fill)
+    }
+
+    fn send_bytes(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
+        self.endpoint.send_bytes(peer.0, header, body)
+    }
+
+    fn can_listen(&self) -> bool {
+        true
+    }
+
+    fn listen(&mut self, peer: PeerId, take: Taker<'_>) -> Option<bool> {
+        self.endpoint.listen(peer.0, take)
     }
 
     fn submit(&mut self) {

@@ -50,6 +50,7 @@ impl Subscriber for Catcher {
     fn event(&self, event: &Event<'_>) {
         let mut line = String::new();
         event.record(&mut writer(&mut line));
+        eprintln!("{line}");
         GIVEN.lock().unwrap().push(line);
     }
 

@@ -34,8 +34,23 @@ impl Communicator {
     /// communicators.
     pub async fn barrier(&self) -> Result<()> {
         let collective = Collective::start(self, Kind::Barrier)?;
-        let result = collective.barrier().await;
-        collective.finish(result)
+        let team = collective.everyone();
+        if collective.hosts(Order::Any).is_some() || collective.is_crowded(team) {
+            let result = collective.barrier().await;
+            return collective.finish(result);
+        }
+        // As `disseminate`, without the two futures on the way there.
+        for (to, from) in team.dissemination() {
+            let result = match collective.start_swap((to, &[]), (from, &mut [])) {
+                Some(rest) => rest.await,
+                None => continue,
+            };
+            if result.is_err() {
+                return collective.finish(result);
+            }
+        }
+        collective.succeed();
+        Ok(())
     }
 }
 
@@ -52,8 +67,7 @@ impl Collective<'_> {
 
     #[inline]
     async fn disseminate(&self, team: Team<'_>) -> Result<()> {
-        for distance in team.doublings() {
-            let (to, from) = (team.rank(team.after(distance)), team.rank(team.before(distance)));
+        for (to, from) in team.dissemination() {
             self.swap((to, &[]), (from, &mut [])).await?;
         }
         Ok(())
@@ -83,9 +97,7 @@ impl Collective<'_> {
         is_ready: bool,
     ) -> Result<Option<usize>> {
         let mut lowest = if is_ready { u64::MAX } else { self.world.shared.me.0.into() };
-        let team = self.everyone();
-        for distance in team.doublings() {
-            let (to, from) = (team.after(distance), team.before(distance));
+        for (to, from) in self.everyone().dissemination() {
             let (ours, mut theirs) = ([subject, lowest].map(u64::to_le_bytes), [[0; 8]; 2]);
             self.swap((to, ours.as_flattened()), (from, theirs.as_flattened_mut())).await?;
             if theirs[0] != ours[0] {

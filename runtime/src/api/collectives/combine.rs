@@ -114,7 +114,7 @@ impl Combiner<'_> {
     }
 
     #[inline]
-    fn combine_now(&self, into: &mut [u8], other: &[u8], side: Side) {
+    pub fn combine_now(&self, into: &mut [u8], other: &[u8], side: Side) {
         match self.kernel {
             Some(kernel) => apply(kernel, into, other),
             None => (self.fold)(into, other, side),

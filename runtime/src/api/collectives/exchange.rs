@@ -31,29 +31,48 @@ impl Collective<'_> {
     }
 
     /// Sends all of `ours` while it fills `theirs`.
-    #[inline(always)]
     pub(in crate::api) async fn swap(
+        &self,
+        to: (usize, &[u8]),
+        from: (usize, &mut [u8]),
+    ) -> Result<()> {
+        match self.start_swap(to, from) {
+            Some(rest) => rest.await,
+            None => Ok(()),
+        }
+    }
+
+    /// Does as much of a [`swap`](Self::swap) as it can at once, and returns the rest. Each level of futures
+    /// costs a short collective a tenth of its time.
+    #[inline(always)]
+    pub(super) fn start_swap(
         &self,
         (to, ours): (usize, &[u8]),
         (from, theirs): (usize, &mut [u8]),
-    ) -> Result<()> {
+    ) -> Option<impl Future<Output = Result<()>>> {
         let (pattern, signature) = (self.pattern(from), self.signature);
         let mut reply = Reply { pattern, signature, into: theirs, has_come: false };
         let mut has_left = false;
         if may_go_on(ours.len()) {
-            self.world.shared.endpoint.ask(&mut reply, |_, core| {
-                self.enter(core);
-                has_left =
-                    self.check(core).is_ok() && core.try_send(&self.parcel(to, ours.len()), &ours);
-                has_left
-            });
+            let source = (self.world.membership.group.member(from).peer, pattern.context);
+            self.world.shared.endpoint.ask(
+                source,
+                &mut reply,
+                #[inline(always)]
+                |core| {
+                    has_left = self.check(core).is_ok()
+                        && core.try_send(&self.parcel(to, ours.len()), &ours);
+                    self.enter(core);
+                    has_left && self.check(core).is_ok()
+                },
+            );
         }
         if reply.has_come {
-            return Ok(());
+            return None;
         }
         let to = (!has_left).then(|| (to, (0..ours.len()).into()));
         let from = Some((from, (0..theirs.len()).into()));
-        self.exchange(Apart(ours, theirs), to, from).await
+        Some(self.exchange(Apart(ours, theirs), to, from))
     }
 
     #[inline]

@@ -101,6 +101,11 @@ impl<'a> Collective<'a> {
         result
     }
 
+    #[inline]
+    fn succeed(mut self) {
+        self.has_succeeded = true;
+    }
+
     /// Records the result with which it is to end.
     #[inline]
     pub fn note<R>(&mut self, result: &Result<R>) {

@@ -138,8 +138,14 @@ impl Collective<'_> {
         let me = team.me - pairs.min(team.me / 2);
         for other in (0..steps).map(|step| me ^ 1 << step) {
             let rank = team.rank(other + pairs.min(other));
-            self.swap((rank, values), (rank, &mut theirs)).await?;
-            how.combine(values, &theirs, if other < me { Side::Lower } else { Side::Higher }).await;
+            if let Some(rest) = self.start_swap((rank, values), (rank, &mut theirs)) {
+                rest.await?;
+            }
+            let side = if other < me { Side::Lower } else { Side::Higher };
+            match values.len() {
+                ..=SHORT => how.combine_now(values, &theirs, side),
+                _ => how.combine(values, &theirs, side).await,
+            }
         }
         match partner {
             Some(partner) => self.send(partner, &*values, all).await,

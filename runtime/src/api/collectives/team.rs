@@ -45,6 +45,13 @@ impl<'a> Team<'a> {
         (0..self.size.next_power_of_two().ilog2()).map(|step| 1 << step)
     }
 
+    /// The ranks to send to and to hear from, in each step of a dissemination.
+    #[inline]
+    pub fn dissemination(self) -> impl Iterator<Item = (usize, usize)> {
+        self.doublings()
+            .map(move |step| (self.rank(self.after(step)), self.rank(self.before(step))))
+    }
+
     /// The rounds of a circulant schedule, as in Träff's "Optimal, non-pipelined reduce-scatter and
     /// allreduce algorithms" (2024). Each has a range of distances, whose start is half its end, rounded
     /// up. The first ends at the size, and the last starts at 1.

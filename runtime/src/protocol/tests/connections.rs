@@ -81,10 +81,9 @@ impl Simulation {
     fn connect(&mut self) {
         let listener = self.cores[0].as_mut().unwrap();
         let Some((id, core)) = self.network.client(listener, &self.settings) else { return };
-        if let Some(mut old) = self.cores[id.index()].replace(core) {
-            let actors = self.actors.extract_if(.., |(owner, ..)| *owner == id.index());
-            actors.for_each(|(.., actor)| actor.cancel(&mut old));
-        }
+        // The last client with this id must not get another turn, since its port is now the new one's.
+        self.cores[id.index()] = Some(core);
+        self.actors.retain(|(owner, ..)| *owner != id.index());
         for old in self.connections.iter_mut().filter(|old| old.id == id.index()) {
             assert!(old.handles == 0 && old.has_ended.contains(&true), "a live id is used again");
             old.has_ended = [true; 2];
