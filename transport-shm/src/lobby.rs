@@ -109,6 +109,10 @@ impl Lobby {
             Ok(name) => self.start(peer, Step::Dial(name), links),
             Err(_) => self.fail(peer, "the address is not one of shared memory".to_owned()),
         }
+        // A quick peer has answered already, and a sleeper has not asked it for a knock.
+        if links.get(peer).is_some() {
+            self.wake_sleeper();
+        }
     }
 
     pub fn disconnect(&mut self, peer: u32) {
@@ -285,7 +289,11 @@ impl Lobby {
 
     fn fail(&mut self, peer: u32, cause: String) {
         self.failures.push_back((peer, cause));
-        // Wakes a thread that sleeps on the descriptor while another one connects.
+        self.wake_sleeper();
+    }
+
+    /// Wakes a thread that sleeps on the descriptor while another one connects.
+    fn wake_sleeper(&self) {
         self.set_timer(Timespec { tv_sec: 0, tv_nsec: 1 });
     }
 

@@ -34,6 +34,24 @@ fn sleepers_exchange_frames_through_full_rings() {
 }
 
 #[test]
+fn link_that_is_made_within_connect_wakes_a_sleeper() {
+    for _ in 0..500 {
+        let (mut a, mut b) = (Node::new(options(0)), Node::new(options(1)));
+        let address = a.endpoint.address().to_vec();
+        thread::scope(|scope| {
+            scope.spawn(|| {
+                while a.connected.is_empty() {
+                    settle([&mut a]);
+                }
+            });
+            b.endpoint.arm();
+            b.endpoint.connect(0, &address);
+            assert!(b.is_readable(DEADLINE));
+        });
+    }
+}
+
+#[test]
 fn only_an_armed_endpoint_is_woken() {
     let (mut a, mut b) = pair();
     for armed in [false, true, false] {
