@@ -21,6 +21,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// On a connection, the peer's [number](crate::Peer::rank) stands for its rank.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
+// Results are copied whole. With a tag of one byte those copies are unaligned, and each stalls the next.
+#[repr(u64)]
 pub enum Error {
     /// A message is longer than the buffer that it was to be received into. The message is
     /// consumed, the buffer is untouched, and the sender completes.

@@ -130,18 +130,19 @@ impl Endpoint {
 
     /// As [`send`](Self::send), for a body that lies ready.
     #[inline]
-    pub fn send_bytes(&mut self, peer: u32, header: Header, body: &[u8]) -> bool {
+    pub fn send_bytes(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
         if body.len() >= streaming::SHORTEST {
             return self.send_long(peer, header, body);
         }
-        self.send(peer, header, body.len(), |frame| frame.copy_from_slice(body))
+        self.send(peer, *header, body.len(), |frame| frame.copy_from_slice(body))
     }
 
     #[inline(never)]
-    fn send_long(&mut self, peer: u32, header: Header, body: &[u8]) -> bool {
+    fn send_long(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
         self.fillers.resize(self.fillers.len().max(peer as usize + 1), Filler::default());
-        let fill = |frame: &mut [u8]| self.fillers[peer as usize].copy(frame, body);
-        !self.origin.is_left_behind() && self.links.send(peer, header, body.len(), fill)
+        let is_large = self.links.get(peer).is_some_and(Channel::outgrows_cache);
+        let fill = |frame: &mut [u8]| self.fillers[peer as usize].copy(frame, body, is_large);
+        !self.origin.is_left_behind() && self.links.send(peer, *header, body.len(), fill)
     }
 
     /// Waits about half a microsecond for the next frame from `peer`, and lets `take` say whether it has

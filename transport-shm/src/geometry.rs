@@ -74,6 +74,10 @@ impl Geometry {
         LONGEST_BODY.min(self.bulk / 4) as usize
     }
 
+    pub fn outgrows_cache(self) -> bool {
+        self.bulk >= MOST_BULK / 2
+    }
+
     pub fn ring_bytes(self) -> usize {
         (STATUS_BYTES + self.slots * LINE + self.bulk) as usize
     }

@@ -23,7 +23,7 @@ pub type Header = [u64; 3];
 const INLINE: usize = 32;
 
 /// How far ahead a producer claims slots: past the one that a waiting consumer would take back.
-const SLOTS_AHEAD: u32 = 8;
+const SLOTS_AHEAD: u32 = 3;
 
 /// Claiming its lines ahead saves a tenth of the latency of a body up to this length. A longer one
 /// takes long to claim, and on some processors [gains nothing](long_copies_gain_by_claims).
@@ -153,6 +153,10 @@ impl Producer {
     #[inline]
     pub fn max_body(&self) -> usize {
         self.lane.geometry().max_body()
+    }
+
+    pub fn geometry(&self) -> Geometry {
+        self.lane.geometry()
     }
 
     /// The other end's status.

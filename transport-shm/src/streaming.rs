@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::vendor::{VENDOR, Vendor};
 
@@ -27,8 +27,8 @@ pub(crate) struct Filler {
 }
 
 impl Filler {
-    /// As [`slice::copy_from_slice`].
-    pub fn copy(&mut self, to: &mut [u8], from: &[u8]) {
+    /// As [`slice::copy_from_slice`], into a ring that `outgrows_cache` or does not.
+    pub fn copy(&mut self, to: &mut [u8], from: &[u8], outgrows_cache: bool) {
         self.copies = (self.copies + 1) % PERIOD;
         // While trials disagree with the way in use, they come sooner.
         let is_settled = self.score == if self.is_streaming { LEAD } else { -LEAD };
@@ -39,7 +39,9 @@ impl Filler {
             copy_streaming(first, &from[..half]);
             let middle = Instant::now();
             second.copy_from_slice(&from[half..]);
-            self.judge(middle - start, middle.elapsed());
+            // Streaming slows the reader down, and makes the plain copies that follow it look slow.
+            let handicap = if outgrows_cache { 5 } else { 2 };
+            self.judge(middle.elapsed() > handicap * (middle - start));
         } else if self.is_streaming {
             copy_streaming(to, from);
         } else {
@@ -47,9 +49,8 @@ impl Filler {
         }
     }
 
-    /// Streaming slows the reader down, so it has to be much faster here.
-    fn judge(&mut self, streaming: Duration, plain: Duration) {
-        self.score = (self.score + if plain > 2 * streaming { 1 } else { -1 }).clamp(-LEAD, LEAD);
+    fn judge(&mut self, streaming_wins: bool) {
+        self.score = (self.score + if streaming_wins { 1 } else { -1 }).clamp(-LEAD, LEAD);
         if self.score.abs() == LEAD {
             self.is_streaming = self.score > 0;
         }
@@ -99,9 +100,9 @@ mod tests {
 
     #[test]
     fn filler_changes_its_way_only_after_several_trials_and_copies_alike() {
-        let (mut filler, tick) = (Filler::default(), Duration::from_micros(1));
-        let ways = [1, 1, 9, 1, 9, 9, 9, 9, 1, 9, 1, 1, 1, 1].map(|plain| {
-            filler.judge(tick, plain * tick);
+        let mut filler = Filler::default();
+        let ways = [0, 0, 1, 0, 1, 1, 1, 1, 0, 1, 0, 0, 0, 0].map(|winner| {
+            filler.judge(winner == 1);
             u8::from(filler.is_streaming)
         });
         assert_eq!(ways, [0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 0]);
@@ -109,7 +110,7 @@ mod tests {
         let from: Vec<u8> = (0..3 * SHORTEST).map(|i| (i % 251) as u8 + 1).collect();
         for len in from.len() - 300..from.len() {
             let mut to = vec![0; len];
-            filler.copy(&mut to, &from[..len]);
+            filler.copy(&mut to, &from[..len], false);
             assert_eq!(to, from[..len]);
         }
     }

@@ -41,6 +41,12 @@ const ALWAYS_ACTIVE: usize = 8;
 const LOOKS_AT_ONE: usize = 256;
 const LOOKS_AT_ALL: usize = 16;
 
+/// After so many frames in a row, with none sent back, the peer is streaming.
+const STREAM: u8 = 6;
+
+/// About 300 ns on Zen 4, in which a producer gets some eight frames ahead.
+const SLIP_PAUSES: usize = 16;
+
 /// Something that happened on the link to a peer.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event<'a> {
@@ -79,6 +85,8 @@ pub(crate) struct Channel<L> {
     unsubmitted: bool,
     /// Has received since it last sent, as in a conversation and not in a stream.
     has_heard: bool,
+    /// The frames that have come since this end last sent, or waited long.
+    run: u8,
     /// Owes an [`Event::Room`].
     blocked: bool,
     /// Why no more frames will come.
@@ -117,6 +125,7 @@ impl<L: Doorbell> Channel<L> {
             busy: true,
             unsubmitted: false,
             has_heard: false,
+            run: 0,
             blocked: false,
             end: None,
         }
@@ -124,6 +133,10 @@ impl<L: Doorbell> Channel<L> {
 
     pub fn max_body(&self) -> usize {
         self.producer.max_body()
+    }
+
+    pub fn outgrows_cache(&self) -> bool {
+        self.producer.geometry().outgrows_cache()
     }
 
     /// Knocks if the peer has asked for it. A fence must come between the news and this call.
@@ -180,6 +193,9 @@ impl<L: Doorbell> Channel<L> {
     pub fn listen(&mut self, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
         (self.busy, self.has_heard) = (true, true);
         self.producer.idle();
+        if self.run >= STREAM && !self.consumer.has_changed() {
+            self.slip();
+        }
         self.consumer.changes_within(5 * LOOKS_AT_ONE).then_some(())?;
         let Ok(Some(len)) = self.consumer.peek() else { return Some(false) };
         let is_taken = self.consumer.offer(len, take);
@@ -187,8 +203,20 @@ impl<L: Doorbell> Channel<L> {
         Some(is_taken)
     }
 
+    /// Lets a stream that this end has caught up with get ahead again. Spinning on the slot that its producer
+    /// is about to write would cost that a cache miss for every frame, and halve the rate.
+    #[cold]
+    fn slip(&mut self) {
+        (0..SLIP_PAUSES).for_each(|_| std::hint::spin_loop());
+        if !self.consumer.has_changed() {
+            self.run = 0;
+        }
+    }
+
+    /// Follows each frame.
     #[inline(always)]
     fn release(&mut self) {
+        self.run = self.run.saturating_add(1);
         if self.consumer.release() {
             fence(SeqCst);
             self.notify(ROOM);
@@ -214,6 +242,10 @@ impl<L: Doorbell> Channel<L> {
         for _ in 0..BURST {
             let len = match (self.consumer.peek(), moved) {
                 (Ok(Some(len)), _) => len,
+                (Ok(None), Ok(_)) if self.run >= STREAM => {
+                    self.slip();
+                    return Continue(None);
+                }
                 (Ok(None), Ok(_)) => return Continue(self.end.take()),
                 (Err(error), _) | (_, Err(error)) => return corrupt(error),
             };
@@ -299,6 +331,7 @@ impl<L: Doorbell> Switchboard<L> {
             return false;
         }
         channel.producer.send(header, len, fill);
+        channel.run = 0;
         if mem::take(&mut channel.has_heard) {
             channel.producer.expect(len);
         }

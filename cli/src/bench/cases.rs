@@ -44,6 +44,16 @@ pub enum Work {
     Stream(usize),
     /// This many receives with different tags, matched in reverse order.
     Match(usize),
+    /// The same, from any source.
+    MatchAny(usize),
+    /// This many messages with different tags, which arrive first and are received in reverse order.
+    Unexpected {
+        depth: usize,
+        from_any: bool,
+    },
+    /// A timer of 1 ms, while a message of this length arrives on its thread. The figure is the 99th
+    /// percentile of its lateness.
+    Lateness(usize),
     /// Packing and unpacking, with no message.
     Pack(Layout),
     Put(usize),
@@ -83,9 +93,13 @@ impl Work {
             | Asleep(_)
             | Typed(_) => 2,
             Stream(_) => IN_FLIGHT,
-            Match(count) | Scatter(count) | ScatterUnbatched(count) => count,
-            Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..) | Barrier
-            | Allreduce(_) => 1,
+            Match(count)
+            | MatchAny(count)
+            | Unexpected { depth: count, .. }
+            | Scatter(count)
+            | ScatterUnbatched(count) => count,
+            Lateness(_) | Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..)
+            | Barrier | Allreduce(_) => 1,
         }
     }
 
@@ -117,8 +131,7 @@ impl Work {
             | Accumulate(len)
             | Allreduce(len)
             | Sum(_, len) => Some(len).filter(|&len| len >= KIB),
-            MultiThread(_) | Service(_) | Asleep(_) | Typed(_) | Match(_) | Pack(_) | FetchAdd
-            | Scatter(_) | ScatterUnbatched(_) | Barrier => None,
+            _ => None,
         }
     }
 }
@@ -165,6 +178,20 @@ pub const TWO_RANKS: &[Case] = &[
     case("service/8", 5000, Work::Service(0)),
     case("service/8+idle-peers", 5000, Work::Service(500)),
     case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
+];
+
+/// Cases for two ranks that run only if they are asked for, since they take long or much memory.
+pub const ON_REQUEST: &[Case] = &[
+    case("depth/posted-1000", 100, Work::Match(1000)),
+    case("depth/posted-100000", 1, Work::Match(100_000)),
+    case("depth/posted-any-1000", 100, Work::MatchAny(1000)),
+    case("depth/posted-any-100000", 1, Work::MatchAny(100_000)),
+    case("depth/unexpected-1000", 100, Work::Unexpected { depth: 1000, from_any: false }),
+    case("depth/unexpected-100000", 1, Work::Unexpected { depth: 100_000, from_any: false }),
+    case("depth/unexpected-any-1000", 100, Work::Unexpected { depth: 1000, from_any: true }),
+    case("depth/unexpected-any-100000", 1, Work::Unexpected { depth: 100_000, from_any: true }),
+    case("timer/idle", 1, Work::Lateness(0)),
+    case("timer/during-1G", 1, Work::Lateness(1 << 30)),
 ];
 
 /// What `--transport tcp` adds for two ranks. Each `+tokio` is the yardstick for the case before it.

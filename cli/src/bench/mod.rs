@@ -1,7 +1,9 @@
 //! `telpher bench`.
 
 mod cases;
+mod lateness;
 mod layouts;
+mod matching;
 mod one_sided;
 mod plain_tcp;
 mod report;
@@ -81,7 +83,8 @@ impl Bench {
         let all = if ranks == 2 { cases::TWO_RANKS } else { cases::CROWDED };
         let tcp =
             if ranks == 2 && self.job.asks_for(TransportKind::Tcp) { cases::TCP } else { &[] };
-        let all = all.iter().chain(tcp);
+        let asked = if ranks == 2 && !self.prefix.is_empty() { cases::ON_REQUEST } else { &[] };
+        let all = all.iter().chain(tcp).chain(asked);
         let cases: Vec<_> =
             all.clone().filter(|case| case.name.starts_with(&self.prefix)).collect();
         ensure!(

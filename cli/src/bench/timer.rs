@@ -1,7 +1,7 @@
 //! How a case is timed.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use telpher::{Communicator, Result};
 
@@ -17,11 +17,20 @@ pub struct Timer<'a> {
     report: &'a Report,
     start: Option<Instant>,
     seconds: Vec<f64>,
+    /// What a case reports in place of its time.
+    pub figure: Option<Duration>,
 }
 
 impl<'a> Timer<'a> {
     pub fn new(world: &'a Communicator, case: &'a Case, report: &'a Report) -> Self {
-        Self { world, case, report, start: None, seconds: Vec::with_capacity(1 + TRIALS) }
+        Self {
+            world,
+            case,
+            report,
+            start: None,
+            seconds: Vec::with_capacity(1 + TRIALS),
+            figure: None,
+        }
     }
 
     /// Ends the trial that is running, and waits for all ranks. Then it starts the next trial and
@@ -36,6 +45,9 @@ impl<'a> Timer<'a> {
 
     /// The median of this rank's nanoseconds for one operation.
     pub fn median(mut self) -> f64 {
+        if let Some(figure) = self.figure {
+            return figure.as_secs_f64() * 1e9;
+        }
         let trials = &mut self.seconds[1..];
         trials.sort_by(f64::total_cmp);
         let operations = self.case.steps * self.case.work.operations();

@@ -54,7 +54,12 @@ pub async fn run(
         Work::Asleep(len) => arenas.pair(world)?.asleep(len, timer).await,
         Work::Typed(layout) => arenas.pair(world)?.typed(layout, timer).await,
         Work::Stream(len) => arenas.pair(world)?.stream(len, timer).await,
-        Work::Match(depth) => arenas.pair(world)?.deep_match(depth, timer).await,
+        Work::Match(depth) => arenas.pair(world)?.posted(depth, false, timer).await,
+        Work::MatchAny(depth) => arenas.pair(world)?.posted(depth, true, timer).await,
+        Work::Unexpected { depth, from_any } => {
+            arenas.pair(world)?.unexpected(depth, from_any, timer).await
+        }
+        Work::Lateness(len) => arenas.pair(world)?.lateness(len, timer).await,
         Work::Pack(layout) => arenas.pair(world)?.pack(layout, timer).await,
         Work::Put(len) => arenas.pair(world)?.put(len, timer).await,
         Work::Get(len) => arenas.pair(world)?.get(len, timer).await,
@@ -92,7 +97,7 @@ async fn allreduce(world: &Communicator, len: usize, timer: &mut Timer<'_>) -> R
 pub struct Pair<'a> {
     pub world: &'a Communicator,
     /// This is rank 0, whose time is reported.
-    leads: bool,
+    pub leads: bool,
     pub peer: Peer,
     pub from: &'a mut [u8],
     pub into: &'a mut [u8],
@@ -190,28 +195,6 @@ impl Pair<'_> {
                     }
                     set.await?;
                     self.peer.send(1, &self.from[..0]).await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    async fn deep_match(self, depth: usize, timer: &mut Timer<'_>) -> Result<()> {
-        let tags = 0..depth as u64;
-        while let Some(steps) = timer.next_trial().await? {
-            for _ in steps {
-                if self.leads {
-                    let mut set = self.world.requests();
-                    for (tag, message) in tags.clone().zip(self.into.chunks_mut(8)) {
-                        set.recv(&self.peer, tag, message);
-                    }
-                    self.world.barrier().await?;
-                    set.await?;
-                } else {
-                    self.world.barrier().await?;
-                    for tag in tags.clone().rev() {
-                        self.peer.send(tag, &self.from[..8]).await?;
-                    }
                 }
             }
         }

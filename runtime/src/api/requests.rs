@@ -304,7 +304,7 @@ impl<'a> Members<'a> {
     fn enrol(&mut self) -> Owner {
         let number = self.ledger.numbers.insert(());
         if number == self.ledger.members.len() {
-            self.ledger.members.push(None);
+            self.ledger.members.resize_with(number + 1, || None);
         }
         Owner { waiter: self.waiter, member: number as u32 }
     }

@@ -36,11 +36,11 @@ impl<S: Source> Operation for Send<S> {
     #[inline(always)]
     fn dash(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
         let bytes = self.source.as_bytes().filter(|bytes| may_go_on(bytes.len()))?;
-        let parcel = self.parcel;
+        let parcel = &self.parcel;
         endpoint
             .with(
                 #[inline(always)]
-                move |core| core.is_near(parcel.peer) && core.try_send(&parcel, &bytes),
+                move |core| core.is_near(parcel.peer) && core.try_send(parcel, &bytes),
             )
             .then_some(Ok(()))
     }

@@ -17,7 +17,7 @@ use crate::transport::PeerId;
 const LOOKS_PER_READING: u32 = 4;
 
 /// How long a poll goes on looking after that first reading. Its siblings in a `join!` wait.
-const INLINE_SPIN: Duration = Duration::from_nanos(300);
+const INLINE_SPIN: Duration = Duration::from_nanos(700);
 
 /// What a future does to the core. Its methods are called with the lock held.
 pub(crate) trait Operation: Sink {

@@ -88,6 +88,13 @@ impl Envelope {
 }
 
 impl Pattern {
+    /// A copy that reads each field as it was written. A plain one reads across fields, and so has to wait
+    /// if they have only just been written.
+    #[inline(always)]
+    pub(super) fn by_fields(&self) -> Self {
+        Self { context: self.context, source: self.source, tag: self.tag }
+    }
+
     #[inline]
     pub(super) fn shape(self) -> Shape {
         usize::from(self.source.is_none()) | usize::from(self.tag.is_none()) << 1

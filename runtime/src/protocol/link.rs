@@ -21,7 +21,7 @@ use crate::{Error, PeerStats};
 pub(super) const RESUMED_PER_PASS: usize = 4;
 
 /// How many segments a long message is cut into, if their length allows.
-const SEGMENTS: usize = 16;
+const SEGMENTS: usize = 4;
 
 /// The control frames that a connection may have queued besides those that answer its messages: one for each
 /// of this side's own sends that a peer with the default limits can hold.
@@ -269,7 +269,7 @@ impl Core {
             return self.transmit(peer, header, len, &mut |body| source.pack(offset, body));
         };
         let body = &bytes[offset..][..len];
-        let sent = self.attempt(peer, |transport| transport.send_bytes(peer, header, body));
+        let sent = self.attempt(peer, |transport| transport.send_bytes(peer, &header, body));
         if sent {
             self.burn(len);
         }

@@ -47,7 +47,7 @@ impl Core {
 
         let link = &mut self.links[peer.index()];
         let (ledger, mut len) = (&mut link.lanes[context.lane() as usize].ledger, 0);
-        let heard = self.transports[link.transport].listen(peer, &mut |header, body| {
+        let heard = self.transports[link.transport].listen(peer, &mut |&header, body| {
             let Some(label) = Label::of_eager(header) else { return false };
             let envelope = Envelope { context: label.context, source: peer, tag: label.tag };
             len = body.len();

@@ -45,7 +45,8 @@ impl Posted {
     #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, slot: usize, order: u64) {
         // Written in its place, for the reason given at `Table::insert_with`.
-        *self.line.push_back_mut(Entry::BLANK) = Entry { pattern, slot, order };
+        *self.line.push_back_mut(Entry::BLANK) =
+            Entry { pattern: pattern.by_fields(), slot, order };
         if order < self.newest {
             self.break_line();
         } else {

@@ -64,7 +64,7 @@ impl Core {
         let order = self.next_order();
         let buffer = buffer.map(|buffer| self.buffers.insert(Some(buffer)));
         let key = self.receives.insert_with(|| Receive {
-            pattern,
+            pattern: pattern.by_fields(),
             order,
             role,
             owner,
@@ -73,7 +73,7 @@ impl Core {
             stalled: false,
         });
         if role == Role::Receive && self.unexpected.is_empty() && !self.has_had_trouble {
-            self.posted.insert(pattern, key.slot(), order);
+            self.posted.insert(pattern.by_fields(), key.slot(), order);
         } else {
             self.seek(key);
         }

@@ -80,7 +80,7 @@ pub(crate) type Header = [u64; 3];
 pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 
 /// Looks at a frame, and says whether it has taken it.
-pub(crate) type Taker<'a> = &'a mut dyn FnMut(Header, &[u8]) -> bool;
+pub(crate) type Taker<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> bool;
 
 /// Takes one event, and says whether the caller wants more.
 pub(crate) type Handler<'a> = &'a mut dyn FnMut(Event<'_>) -> ControlFlow<()>;
@@ -194,8 +194,8 @@ pub(crate) trait Transport: Send {
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
 
     /// As [`send`](Self::send), for a body that lies ready.
-    fn send_bytes(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
-        self.send(peer, header, body.len(), &mut |frame| frame.copy_from_slice(body))
+    fn send_bytes(&mut self, peer: PeerId, header: &Header, body: &[u8]) -> bool {
+        self.send(peer, *header, body.len(), &mut |frame| frame.copy_from_slice(body))
     }
 
     /// Whether it has [`listen`](Self::listen).

@@ -123,7 +123,7 @@ impl Transport for Shm {
         self.endpoint.send(peer.0, header, len, fill)
     }
 
-    fn send_bytes(&mut self, peer: PeerId, header: Header, body: &[u8]) -> bool {
+    fn send_bytes(&mut self, peer: PeerId, header: &Header, body: &[u8]) -> bool {
         self.endpoint.send_bytes(peer.0, header, body)
     }
 
@@ -132,7 +132,7 @@ impl Transport for Shm {
     }
 
     fn listen(&mut self, peer: PeerId, take: Taker<'_>) -> Option<bool> {
-        self.endpoint.listen(peer.0, take)
+        self.endpoint.listen(peer.0, |header, body| take(&header, body))
     }
 
     fn submit(&mut self) {

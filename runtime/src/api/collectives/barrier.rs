@@ -49,8 +49,7 @@ impl Communicator {
                 return collective.finish(result);
             }
         }
-        collective.succeed();
-        Ok(())
+        collective.finish(Ok(()))
     }
 }
 

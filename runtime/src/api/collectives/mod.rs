@@ -95,15 +95,17 @@ impl<'a> Collective<'a> {
     }
 
     /// Ends it with its result.
-    #[inline]
+    #[inline(always)]
     pub fn finish<R>(mut self, result: Result<R>) -> Result<R> {
-        self.note(&result);
-        result
+        let output = result.map_err(|error| self.fail(error))?;
+        self.has_succeeded = true;
+        Ok(output)
     }
 
-    #[inline]
-    fn succeed(mut self) {
-        self.has_succeeded = true;
+    #[cold]
+    fn fail(&self, error: Error) -> Error {
+        _ = self.state.broken.set(Box::new(error.clone()));
+        error
     }
 
     /// Records the result with which it is to end.
@@ -111,7 +113,7 @@ impl<'a> Collective<'a> {
     pub fn note<R>(&mut self, result: &Result<R>) {
         match result {
             Ok(_) => self.has_succeeded = true,
-            Err(error) => _ = self.state.broken.set(Box::new(error.clone())),
+            Err(error) => _ = self.fail(error.clone()),
         }
     }
 

@@ -182,24 +182,26 @@ async fn reduction<T: Plain>(
     let len = buffers.data.as_ref().map_or(buffers.into.len(), View::len);
     let terms = Terms { kind, op: op.op(), root, len };
     let collective = Collective::start(world, terms)?.of(Signature::of::<T>());
-    let result = async {
-        let fold = &|into: &mut [u8], other: &[u8], side| op.fold(into, other, side);
-        let how = Combiner { unit: size_of::<T>().max(1), kernel: op.kernel()?, fold };
-        collective.check_values::<T>(terms, &buffers)?;
-        // The commonest case is kept apart from the others' large futures.
-        if kind == Kind::Allreduce
-            && len <= SHORT
-            && collective.hosts(Order::Any).is_none()
-            && buffers.data.as_ref().is_none_or(|data| data.as_bytes().is_some())
-            && let Some(result) = buffers.into.as_bytes_mut()
-        {
-            buffers.data.as_ref().inspect(|data| data.pack(0, result));
-            return collective.allreduce_by_doubling(collective.everyone(), &how, result).await;
-        }
-        Box::pin(collective.reduce_in_chunks(terms, &how, &mut buffers)).await
-    };
-    let result = result.await;
-    collective.finish(result)
+    let fold = &|into: &mut [u8], other: &[u8], side| op.fold(into, other, side);
+    let fail = |error| collective.fail(error);
+    let how = Combiner { unit: size_of::<T>().max(1), kernel: op.kernel().map_err(fail)?, fold };
+    collective.check_values::<T>(terms, &buffers).map_err(fail)?;
+    // The commonest case is kept apart from the others' large futures.
+    if kind == Kind::Allreduce
+        && len <= SHORT
+        && collective.hosts(Order::Any).is_none()
+        && buffers.data.as_ref().is_none_or(|data| data.as_bytes().is_some())
+        && let Some(result) = buffers.into.as_bytes_mut()
+    {
+        buffers.data.as_ref().inspect(|data| data.pack(0, result));
+        collective
+            .allreduce_by_doubling(collective.everyone(), &how, result)
+            .await
+            .map_err(fail)?;
+    } else {
+        Box::pin(collective.reduce_in_chunks(terms, &how, &mut buffers)).await.map_err(fail)?;
+    }
+    collective.finish(Ok(()))
 }
 
 impl Collective<'_> {
