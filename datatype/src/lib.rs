@@ -24,7 +24,7 @@
 //! | check that two sides agree on types | [`Signature`], [`ViewMut::accepts`] |
 //! | stream a message | [`Segments`], [`Pack`], [`StreamPacker`] |
 //! | tell a peer about a layout | [`Datatype::encode`], [`Datatype::decode`] |
-//! | work on memory that others share | [`SharedBytes`], [`Datatype::runs`] |
+//! | list the bytes that a layout covers | [`Datatype::runs`] |
 //! | combine arrays | [`reduce`], [`reduce_with`], [`Reduction`] |
 //! | combine while unpacking | [`Reducer`] |
 //!
@@ -47,7 +47,7 @@ mod sequence;
 mod signature;
 mod view;
 
-pub use element::{Element, Plain, bytes_of, bytes_of_mut, zeroed_vec};
+pub use element::{Element, Plain, bytes_of, bytes_of_mut};
 pub use error::Error;
 pub use isa::Isa;
 pub use layout::{Datatype, Distribution, Order, Runs};
@@ -55,9 +55,12 @@ pub use pack::{Pack, StreamPacker};
 pub use primitive::Primitive;
 pub use reduce::{Located, Op, Operand, Reducer, Reducible, Reduction, reduce, reduce_with};
 pub use segments::{Segment, Segments};
-pub use signature::{Signature, fits};
+pub use signature::Signature;
 pub use telpher_derive::{Element, Plain};
-pub use view::{SharedBytes, View, ViewMut};
+pub use view::{View, ViewMut};
+// Only the runtime needs these. They are not part of the API.
+#[doc(hidden)]
+pub use {element::zeroed_vec, signature::fits, view::SharedBytes};
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/derives.md")]

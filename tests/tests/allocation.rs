@@ -150,3 +150,17 @@ async fn small_messages_allocate_nothing_over_shared_memory() {
     let ranks = telpher::testing::connect(&[Config::new(), Config::new()]).await.unwrap();
     within_deadline(check_every_route(ranks)).await;
 }
+
+#[cfg(feature = "rdma")]
+#[tokio::test]
+async fn small_messages_allocate_nothing_over_rdma() {
+    let config = Config::new().transport(telpher::TransportKind::Rdma);
+    let ranks = telpher::testing::connect(&[config.clone(), config]).await.unwrap();
+    let (a, b) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
+    let swap = async || {
+        let (mut at_a, mut at_b) = ([0u64], [0u64]);
+        try_join!(a.sendrecv(0, &[1u64], 0, &mut at_a), b.sendrecv(0, &[2u64], 0, &mut at_b))
+            .map(drop)
+    };
+    within_deadline(async { assert_eq!(allocations(swap).await, 0) }).await;
+}

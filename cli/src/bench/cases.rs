@@ -180,7 +180,8 @@ pub const TWO_RANKS: &[Case] = &[
     case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
 ];
 
-/// Cases for two ranks that run only if they are asked for, since they take long or much memory.
+/// Cases for two ranks that run only if they are asked for, since they take long or much memory, or
+/// repeat another case briefly for an emulated device.
 pub const ON_REQUEST: &[Case] = &[
     case("depth/posted-1000", 100, Work::Match(1000)),
     case("depth/posted-100000", 1, Work::Match(100_000)),
@@ -190,6 +191,8 @@ pub const ON_REQUEST: &[Case] = &[
     case("depth/unexpected-100000", 1, Work::Unexpected { depth: 100_000, from_any: false }),
     case("depth/unexpected-any-1000", 100, Work::Unexpected { depth: 1000, from_any: true }),
     case("depth/unexpected-any-100000", 1, Work::Unexpected { depth: 100_000, from_any: true }),
+    case("brief/latency-8", 500, Work::PingPong(8)),
+    case("brief/put-1M", 4, Work::Put(MIB)),
     case("timer/idle", 1, Work::Lateness(0)),
     case("timer/during-1G", 1, Work::Lateness(1 << 30)),
 ];

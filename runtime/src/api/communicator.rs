@@ -107,6 +107,15 @@ impl Communicator {
 
     /// A handle for messages to and from `rank`, which may be this rank.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let next = world.peer((world.rank() + 1) % world.size())?;
+    /// next.send(0, "token").await?;
+    /// assert_eq!(world.recv_vec::<u8>(0).await?.0, b"token");
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::NoSuchRank`] unless `rank` is below [`size`](Self::size).
     pub fn peer(&self, rank: usize) -> Result<Peer> {

@@ -181,6 +181,19 @@ impl Collective<'_> {
 impl HaloPlan {
     /// Copies what is to be sent out of `array`, and starts every send and receive. It waits for nobody.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let ring = world.grid([world.size()], [true]).await?;
+    /// let mut plan = ring.ghost_plan::<u8>([3], 1, telpher::Stencil::Box).await?;
+    /// let mut cells = [0u8, 1, 2, 3, 0];
+    /// let halo = plan.start(&cells)?;
+    /// cells[2] = 9; // work on the interior
+    /// halo.finish(&mut cells).await?;
+    /// assert_eq!(cells, [3, 1, 9, 3, 1]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Datatype`] if a layout does not fit `array`, and then nothing has started.
     /// [`Error::CollectiveAbandoned`], or its own error, if an earlier exchange was dropped or failed.

@@ -109,6 +109,15 @@ impl Listener {
 
     /// Stops listening, and [closes](Peer::close) every connection.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let listener = telpher::listen("127.0.0.1:0").await?;
+    /// let server = telpher::connect(listener.address()).await?;
+    /// listener.close().await?;
+    /// assert!(matches!(server.closed().await, telpher::Error::PeerClosed { .. }));
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::Undelivered`] if a client goes meanwhile without having received a buffered send.
     ///

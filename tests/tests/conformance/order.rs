@@ -7,7 +7,7 @@ use telpher::datatype::{Datatype, View};
 use telpher::{Any, Communicator, Peer};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, post, spawn};
+use crate::fabric::{Fabric, Links, Variant, post, spawn};
 use crate::payload::pattern;
 
 conformance!(
@@ -24,19 +24,22 @@ conformance!(
 /// How many messages are in flight at once.
 const BATCH: usize = 120;
 
-/// The lengths of one batch: both sides of the eager limit in turn, and one mebibyte.
-fn lengths(fabric: &Fabric) -> Vec<usize> {
-    let eager = fabric.eager_limit();
-    let mut lengths = [8, eager - 1, eager, eager + 1, 0].repeat(BATCH / 5);
-    lengths[BATCH / 2] = if fabric.is_emulated() { 64 << 10 } else { 1 << 20 };
-    lengths
+/// The lengths of one batch: both sides of the eager limit in turn, and a mebibyte once in each `period`.
+fn lengths(fabric: &Fabric, period: usize) -> Vec<usize> {
+    let (eager, long) =
+        (fabric.eager_limit(), if fabric.is_emulated() { 64 << 10 } else { 1 << 20 });
+    let mut short = [8, eager - 1, eager, eager + 1, 0].into_iter().cycle();
+    (0..BATCH)
+        .map(|k| if k % period == BATCH / 2 % period { long } else { short.next().unwrap() })
+        .collect()
 }
 
 async fn send_numbered(world: Communicator, lengths: Vec<usize>, batches: usize) {
     let peer = world.peer(1).unwrap();
     let strided = Datatype::of::<u8>().vector(lengths[BATCH / 2] / 64, 64, 128).unwrap();
-    let mut messages: Vec<_> = lengths.iter().map(|&len| vec![0u8; len]).collect();
-    messages[BATCH / 2].resize(2 * lengths[BATCH / 2], 0);
+    let is_strided = |k: usize| lengths[k] == lengths[BATCH / 2];
+    let mut messages: Vec<_> =
+        (0..BATCH).map(|k| vec![0u8; lengths[k] << u8::from(is_strided(k))]).collect();
     for batch in 0..batches {
         let mut requests = world.requests();
         for (k, message) in messages.iter_mut().enumerate() {
@@ -44,7 +47,7 @@ async fn send_numbered(world: Communicator, lengths: Vec<usize>, batches: usize)
                 *start = (batch * BATCH + k).to_ne_bytes();
             }
             let view =
-                if k == BATCH / 2 { strided.view(message).unwrap() } else { View::from(&*message) };
+                if is_strided(k) { strided.view(message).unwrap() } else { View::from(&*message) };
             requests.send(&peer, 7, view);
         }
         // Behind them all, so that the receiver can tell when they have arrived.
@@ -54,9 +57,9 @@ async fn send_numbered(world: Communicator, lengths: Vec<usize>, batches: usize)
     }
 }
 
-async fn check_order(fabric: &Fabric, is_late: bool) {
+async fn check_order(fabric: &Fabric, is_late: bool, period: usize) {
     let [sender, world] = fabric.ranks_with(fabric.config().unexpected_messages(2 * BATCH)).await;
-    let (lengths, batches) = (lengths(fabric), fabric.times(100_000).div_ceil(BATCH));
+    let (lengths, batches) = (lengths(fabric, period), fabric.times(100_000).div_ceil(BATCH));
     let send = spawn(send_numbered(sender, lengths.clone(), batches));
     let peer = world.peer(0).unwrap();
     let mut buffers: Vec<_> =
@@ -95,11 +98,22 @@ async fn check_order(fabric: &Fabric, is_late: bool) {
 }
 
 async fn kth_posted_receive_gets_the_kth_send(fabric: &Fabric) {
-    check_order(fabric, false).await;
+    check_order(fabric, false, BATCH).await;
 }
 
 async fn kth_late_receive_gets_the_kth_send(fabric: &Fabric) {
-    check_order(fabric, true).await;
+    check_order(fabric, true, BATCH).await;
+}
+
+/// It moves 16 GiB each time, so it runs once for each transport that is not emulated.
+#[test]
+fn order_holds_when_every_sixth_message_is_long_and_strided() {
+    for (links, is_late) in
+        [Links::Shm, Links::Tcp].into_iter().flat_map(|l| [(l, false), (l, true)])
+    {
+        Fabric::of_ranks(links, Variant::Threads)
+            .run(async |fabric| check_order(fabric, is_late, 6).await);
+    }
 }
 
 async fn next_len(peer: &Peer) -> usize {

@@ -5,7 +5,7 @@ use telpher::datatype::{Datatype, Op, Plain};
 use telpher::{Communicator, Error, Window};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, eventually, spawn};
+use crate::fabric::{Fabric, Links, Variant, eventually, spawn};
 use crate::payload::{Guarded, assert_same, pattern};
 
 one_sided!(
@@ -55,6 +55,18 @@ async fn every_rank_reaches_every_part_at_every_length(fabric: &Fabric) {
 }
 
 async fn put_is_visible_to_a_third_rank_once_it_completes(fabric: &Fabric) {
+    check_visibility(fabric, 49).await;
+}
+
+/// Where the data takes a slower link than the word that it has been put.
+#[test]
+fn put_is_visible_when_every_third_is_long_and_strided() {
+    let fabric = Fabric::of_ranks(Links::ShmAndTcp, Variant::Threads);
+    fabric.run(async |fabric| check_visibility(fabric, 3).await);
+}
+
+/// One put in each `period` is strided.
+async fn check_visibility(fabric: &Fabric, period: usize) {
     let (ranks, longest) = (fabric.ranks().await, fabric.long() / 16);
     let every_other = Datatype::of::<usize>().vector(longest, 1, 2).unwrap();
     for (writer, reader, owner) in [(0, 1, 2), (2, 0, 1)] {
@@ -67,7 +79,7 @@ async fn put_is_visible_to_a_third_rank_once_it_completes(fabric: &Fabric) {
             (fabric.times(5000), windows[writer].clone(), every_other.clone());
         let write = spawn(async move {
             for round in 1..=rounds {
-                if round % 49 == 0 {
+                if round % period == 0 {
                     window.on(owner)?.put((0, &layout), &vec![round; longest]).await?;
                 } else if round % 2 == 0 {
                     window.on(owner)?.put(0, &vec![round; 8192]).await?;
@@ -83,8 +95,9 @@ async fn put_is_visible_to_a_third_rank_once_it_completes(fabric: &Fabric) {
         for round in 1..=rounds {
             to_writer.recv(0, &mut [0u8; 0]).await.unwrap();
             let target = windows[reader].on(owner).unwrap();
-            let mut seen = vec![0; if round % 49 == 0 { longest } else { [8192, 1][round % 2] }];
-            match round % 49 {
+            let mut seen =
+                vec![0; if round % period == 0 { longest } else { [8192, 1][round % 2] }];
+            match round % period {
                 0 => target.get((0, &every_other), &mut seen).await.unwrap(),
                 _ => target.get(0, &mut seen).await.unwrap(),
             }

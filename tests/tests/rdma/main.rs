@@ -4,10 +4,10 @@
 mod fork;
 mod links;
 mod memory;
-mod one_sided;
 #[allow(dead_code, reason = "the conformance suite uses the rest")]
 #[path = "../conformance/payload.rs"]
 mod payload;
+mod work_requests;
 
 use std::time::Duration;
 use std::{env, process, thread};

@@ -193,6 +193,15 @@ impl<T: Reducible> Target<'_, T> {
 
     /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Sum`]. Integers wrap.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let tickets = world.window::<u64>(1).await?;
+    /// let mine = tickets.on(0)?.fetch_add(0, 1).await?;
+    /// assert!(mine < world.size() as u64);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
@@ -252,6 +261,16 @@ impl<T: Plain> Target<'_, T> {
 
     /// Returns the value at offset `at`, and replaces it with `new` if it has the same bits as
     /// `expected`.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let owners = world.window::<u64>(1).await?;
+    /// assert_eq!(owners.on(0)?.compare_and_swap(0, 0, 7).await?, 0);
+    /// assert_eq!(owners.on(0)?.compare_and_swap(0, 0, 8).await?, 7);
+    /// assert_eq!(owners.on(0)?.load(0).await?, 7);
+    /// # Ok(()) }
+    /// ```
     ///
     /// # Errors
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.

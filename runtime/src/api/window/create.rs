@@ -65,6 +65,14 @@ impl Communicator {
     /// Makes a [`Window`] together with every other rank. This rank's part has `len` zeroed values,
     /// and the parts may differ in length.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let window = world.window::<f64>(if world.rank() == 0 { 100 } else { 0 }).await?;
+    /// assert_eq!(window.on(0)?.len(), 100);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// [`Error::System`] if this rank cannot have the memory, and [`Error::Collective`] if another
     /// cannot or names another type. Otherwise as [`barrier`](Self::barrier).

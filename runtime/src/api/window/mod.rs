@@ -132,6 +132,17 @@ impl<T: Plain> Window<T> {
 
     /// Copies values out of this rank's part, as a [`get`](Target::get) that needs no awaiting.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let window = world.window::<u32>(4).await?;
+    /// window.write(1, &[5u32, 6])?;
+    /// let mut values = [0u32; 4];
+    /// window.read(0, &mut values)?;
+    /// assert_eq!(values, [0, 5, 6, 0]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// As [`Target::get`], but it still works after the rank has closed.
     #[inline]

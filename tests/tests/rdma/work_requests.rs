@@ -1,4 +1,4 @@
-//! The work requests that one-sided operations take.
+//! The work requests that messages and one-sided operations take.
 
 use futures::future::try_join_all;
 use telpher::datatype::Datatype;
@@ -44,6 +44,7 @@ impl Pair {
             after.iter().map(field).sum::<usize>() - before.iter().map(field).sum::<usize>()
         };
         Counts {
+            steps: more(|counts| counts.steps),
             requests: more(|counts| counts.requests),
             writes: more(|counts| counts.writes),
             reads: more(|counts| counts.reads),
@@ -51,6 +52,22 @@ impl Pair {
             ..Counts::default()
         }
     }
+}
+
+#[test]
+fn short_message_is_one_work_request_and_registers_nothing() {
+    Pair::run([Rules::default(); 2], async |pair| {
+        let (a, b) = (pair.ranks[0].peer(1).unwrap(), pair.ranks[1].peer(0).unwrap());
+        let ping_pong = async {
+            for (from, to) in [(&a, &b), (&b, &a)].repeat(100) {
+                from.send(0, &[1u64]).await?;
+                to.recv(0, &mut [0u64]).await?;
+            }
+            Ok(())
+        };
+        let counts = pair.count(ping_pong).await;
+        assert_eq!((counts.requests, counts.steps), (200, 0));
+    });
 }
 
 #[test]
