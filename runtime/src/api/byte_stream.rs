@@ -27,12 +27,14 @@ const LONGEST: usize = 32 << 10;
 /// with `ConnectionReset`. An I/O error holds the [`Error`].
 ///
 /// As with a socket, what has been written is delivered without a flush, even if the stream is dropped or the
-/// connection closed. A dropped stream reads no more, so the other side's writes come to wait.
+/// connection [closed](Peer::close). But a connection whose last handle is dropped waits only 5 seconds for a
+/// reader that is behind, so shut the stream down first. A dropped stream reads no more, so the other side's
+/// writes come to wait.
 pub struct ByteStream {
     peer: Peer,
     tag: u64,
     /// Waits for the last piece, if that could not leave at once. The core delivers it either way.
-    backlog: Option<Pin<Box<dyn Future<Output = ()> + Send + Sync>>>,
+    backlog: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
     is_shut: bool,
     reading: Reading,
 }
@@ -86,7 +88,7 @@ impl ByteStream {
         let longest = core.eager_limit(self.peer.id).clamp(SHORTEST, LONGEST);
         let leaves = |piece: &&[u8]| core.has_fuel() && core.try_send(&self.parcel(piece), piece);
         match bytes.chunks(longest).take_while(leaves).map(<[u8]>::len).sum() {
-            0 if !bytes.is_empty() => {
+            0 if !bytes.is_empty() && core.may_consign(self.peer.id) => {
                 let piece = &bytes[..bytes.len().min(longest)];
                 Ok((piece.len(), Some(core.consign(self.parcel(piece), piece)?)))
             }
@@ -94,15 +96,27 @@ impl ByteStream {
         }
     }
 
-    fn send_end(&self, core: &mut Core) -> Result<()> {
+    fn send_end(&self, core: &mut Core) -> Result<Option<Key>> {
         if core.try_send(&self.parcel(&[]), &&[][..]) {
-            return Ok(());
+            return Ok(None);
         }
         match core.consign(self.parcel(&[]), &[]) {
             // A peer that has closed has no use for it.
-            Ok(_) | Err(Error::PeerClosed { .. }) => Ok(()),
-            Err(error) => Err(error),
+            Err(Error::PeerClosed { .. }) => Ok(None),
+            result => result.map(Some),
         }
+    }
+
+    /// Has the next write, flush or shutdown wait until `is_clear` holds.
+    fn wait_until(&mut self, is_clear: impl Fn(&mut Core) -> bool + Send + Sync + 'static) {
+        let (peer, id) = (self.peer.clone(), self.peer.id);
+        let check = move |core: &mut Core| {
+            is_clear(core).then(|| match core.refusal(id) {
+                Err(Error::PeerClosed { .. }) => Ok(()),
+                result => result,
+            })
+        };
+        self.backlog = Some(Box::pin(async move { peer.shared.endpoint.until(id, check).await }));
     }
 
     fn receive(&self, mut room: Vec<u8>) -> Receiving {
@@ -154,31 +168,37 @@ impl AsyncWrite for ByteStream {
         if self.is_shut {
             return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
         }
-        if let Some(backlog) = &mut self.backlog {
-            ready!(backlog.as_mut().poll(cx));
-            self.backlog = None;
+        loop {
+            ready!(self.as_mut().poll_flush(cx))?;
+            ready!(coop::poll_proceed(cx)).made_progress();
+            let (sent, waiting) = self.peer.shared.endpoint.with(|core| self.send(core, bytes))?;
+            charge_for_copying(sent);
+            if let Some(key) = waiting {
+                self.wait_until(move |core| !core.is_sending(key));
+            }
+            if sent > 0 || bytes.is_empty() {
+                return Poll::Ready(Ok(sent));
+            }
+            let id = self.peer.id;
+            self.wait_until(move |core| core.may_consign(id));
         }
-        ready!(coop::poll_proceed(cx)).made_progress();
-        let (sent, waiting) = self.peer.shared.endpoint.with(|core| self.send(core, bytes))?;
-        charge_for_copying(sent);
-        if let Some(key) = waiting {
-            let peer = self.peer.clone();
-            let has_left = move |core: &mut Core| (!core.is_sending(key)).then_some(());
-            self.backlog =
-                Some(Box::pin(async move { peer.shared.endpoint.until(peer.id, has_left).await }));
-        }
-        Poll::Ready(Ok(sent))
     }
 
-    fn poll_flush(self: Pin<&mut Self>, _cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Poll::Ready(Ok(()))
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let Some(backlog) = &mut self.backlog else { return Poll::Ready(Ok(())) };
+        let result = ready!(backlog.as_mut().poll(cx));
+        self.backlog = None;
+        Poll::Ready(Ok(result?))
     }
 
-    fn poll_shutdown(mut self: Pin<&mut Self>, _cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        if !mem::replace(&mut self.is_shut, true) {
-            self.peer.shared.endpoint.with(|core| self.send_end(core))?;
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        ready!(self.as_mut().poll_flush(cx))?;
+        if !mem::replace(&mut self.is_shut, true)
+            && let Some(key) = self.peer.shared.endpoint.with(|core| self.send_end(core))?
+        {
+            self.wait_until(move |core| !core.is_sending(key));
         }
-        Poll::Ready(Ok(()))
+        self.poll_flush(cx)
     }
 }
 

@@ -156,9 +156,9 @@ impl<'a> Requests<'a> {
             if core.try_send(&parcel, &view) {
                 return members.succeed(index, status);
             }
-            let owner = members.enrol();
+            let owner = members.next_owner();
             let key = core.post_send(parcel, &view, owner);
-            members.insert(owner, || Member { index, key, data: Data::Send(view, status) });
+            members.insert(|| Member { index, key, data: Data::Send(view, status) });
         });
     }
 
@@ -205,15 +205,12 @@ impl<'a> Requests<'a> {
     #[inline(always)]
     fn receive(&mut self, pattern: Pattern, into: impl Into<ViewMut<'a>>) -> usize {
         let (index, members) = (self.next_index(), &mut self.driven.operation);
-        let owner = members.enrol();
-        let member = members.insert(owner, || Member {
-            index,
-            key: Key::UNSET,
-            data: Data::Receive(into.into()),
-        });
-        member.key = self.shared.endpoint.with(
+        let owner = members.next_owner();
+        let member =
+            members.insert(|| Member { index, key: Key::UNSET, data: Data::Receive(into.into()) });
+        self.shared.endpoint.with(
             #[inline(always)]
-            move |core| core.post_receive(pattern, Role::Receive, None, owner),
+            move |core| member.key = core.post_receive(pattern, Role::Receive, None, owner),
         );
         index
     }
@@ -299,19 +296,22 @@ impl Ledger<'_> {
 }
 
 impl<'a> Members<'a> {
-    /// Makes a place for the next member.
     #[inline(always)]
-    fn enrol(&mut self) -> Owner {
-        let number = self.ledger.numbers.insert(());
-        if number == self.ledger.members.len() {
-            self.ledger.members.resize_with(number + 1, || None);
-        }
-        Owner { waiter: self.waiter, member: number as u32 }
+    fn next_owner(&self) -> Owner {
+        Owner { waiter: self.waiter, member: self.ledger.numbers.vacant_key() as u32 }
     }
 
+    /// If `make` panics, there is no new member.
     #[inline(always)]
-    fn insert(&mut self, owner: Owner, make: impl FnOnce() -> Member<'a>) -> &mut Member<'a> {
-        self.ledger.members[owner.member as usize].get_or_insert_with(make)
+    fn insert(&mut self, make: impl FnOnce() -> Member<'a>) -> &mut Member<'a> {
+        let Ledger { members, numbers, .. } = &mut self.ledger;
+        let number = numbers.vacant_key();
+        if number == members.len() {
+            members.resize_with(number + 1, || None);
+        }
+        let member = members[number].get_or_insert_with(make);
+        numbers.insert(());
+        member
     }
 
     /// Returns the member's index.

@@ -359,6 +359,7 @@ impl<O: Operation> Future for Driven<'_, O> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
         let this = self.get_mut();
         if let State::New = this.state
+            && coop::has_budget_remaining()
             && let Some(output) = this.operation.dash(this.endpoint)
         {
             this.state = State::Finished;

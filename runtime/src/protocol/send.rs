@@ -60,6 +60,8 @@ pub(super) struct Send {
     /// The receiver may be reading the buffer.
     pub offered: bool,
     pub stalled: bool,
+    /// Nothing is lost if the peer closes without it.
+    pub is_dispensable: bool,
 }
 
 pub(super) enum Stage {
@@ -142,6 +144,7 @@ impl Core {
             granted: 0,
             offered: false,
             stalled: false,
+            is_dispensable: false,
         });
         if is_queued {
             lane.queue.push_back(key);
@@ -282,8 +285,14 @@ impl Core {
         Ok(())
     }
 
-    /// Posts a short buffered send that no future waits for, whatever the budget. Its link's watchers are
-    /// told when it is no longer [under way](Self::is_sending).
+    /// Whether the budget allows a [consignment](Self::consign). Each link may have one beyond it.
+    pub fn may_consign(&self, peer: PeerId) -> bool {
+        self.buffered_bytes < self.limits.buffered_bytes
+            || self.links.get(peer).is_none_or(|link| link.buffered == 0)
+    }
+
+    /// Posts a short buffered send that no future waits for. Its link's watchers are told when it is no
+    /// longer [under way](Self::is_sending). An empty one only marks an end, which closing does too.
     pub fn consign(&mut self, parcel: Parcel, bytes: &[u8]) -> Result<Key> {
         let waiter = self.waiters.add();
         let key = self.post_send(parcel, &bytes, waiter.into());
@@ -294,6 +303,7 @@ impl Core {
             self.sends[key].charge = bytes.len() + BUFFERED_OVERHEAD;
             self.buffered_bytes += bytes.len() + BUFFERED_OVERHEAD;
         }
+        self.sends[key].is_dispensable = bytes.is_empty();
         self.waiters.remove(waiter);
         self.detach(key).map(|()| key)
     }
@@ -364,7 +374,9 @@ impl Core {
         }
         if charge > 0 {
             link.buffered -= 1;
-            if let Err(cause) = result {
+            if let Err(cause) = result
+                && !(send.is_dispensable && matches!(*cause, Error::PeerClosed { .. }))
+            {
                 // A listener's `close` does not report what its connections have lost before.
                 let is_own = self.me == LISTENER && self.closing.is_none();
                 let connection = link.connection.as_mut().filter(|_| is_own);

@@ -313,38 +313,42 @@ async fn sums_have_the_same_bits_on_every_rank_whatever_the_timing(fabric: &Fabr
     }
 }
 
-#[tokio::test]
-async fn sums_have_the_same_bits_whether_or_not_ranks_share_cores() {
-    for size in (3..=40).chain([63, 64, 255, 300, 600]) {
-        let mut results = Vec::new();
-        for is_crowded in [false, true] {
-            let job = telpher::in_process(size).unwrap();
-            job.iter().filter(|_| is_crowded).for_each(Communicator::feign_crowding);
-            let ranks = job.iter().map(async |world| {
-                let mut random = fastrand::Rng::with_seed(world.rank() as u64);
-                let mut sums = [(); 32].map(|()| random.f64() * 10f64.powi(random.i32(0..9)));
-                world.barrier().await.unwrap();
-                world.allreduce(Op::Sum, InPlace, &mut sums).await.unwrap();
-                sums.map(f64::to_bits)
-            });
-            results.extend(join_all(ranks).await);
+#[test]
+fn sums_have_the_same_bits_whether_or_not_ranks_share_cores() {
+    crate::fabric::alone(async {
+        for size in (3..=40).chain([63, 64, 255, 300, 600]) {
+            let mut results = Vec::new();
+            for is_crowded in [false, true] {
+                let job = telpher::in_process(size).unwrap();
+                job.iter().filter(|_| is_crowded).for_each(Communicator::feign_crowding);
+                let ranks = job.iter().map(async |world| {
+                    let mut random = fastrand::Rng::with_seed(world.rank() as u64);
+                    let mut sums = [(); 32].map(|()| random.f64() * 10f64.powi(random.i32(0..9)));
+                    world.barrier().await.unwrap();
+                    world.allreduce(Op::Sum, InPlace, &mut sums).await.unwrap();
+                    sums.map(f64::to_bits)
+                });
+                results.extend(join_all(ranks).await);
+            }
+            assert!(results.iter().all(|result| *result == results[0]), "{size} ranks");
         }
-        assert!(results.iter().all(|result| *result == results[0]), "{size} ranks");
-    }
+    });
 }
 
-#[tokio::test]
-async fn rank_with_an_empty_block_hides_no_disagreement_about_those_that_it_passes_on() {
-    let (job, counts) = (telpher::in_process(4).unwrap(), [1, 0, 0, 1]);
-    let (mut into, mut none) = ([0f32; 2], [[0u32; 0]; 3]);
-    let [one, two, three] = &mut none;
-    let (at_root, ..) = join!(
-        job[0].gather_varying(0, &[1f32], &mut into, &counts),
-        job[1].gather_varying(0, &[0u32; 0], one, &counts),
-        job[2].gather_varying(0, &[0u32; 0], two, &counts),
-        job[3].gather_varying(0, &[1u32], three, &counts),
-    );
-    assert!(matches!(at_root, Err(Error::Collective { rank: 3, .. })), "{at_root:?}");
+#[test]
+fn rank_with_an_empty_block_hides_no_disagreement_about_those_that_it_passes_on() {
+    crate::fabric::alone(async {
+        let (job, counts) = (telpher::in_process(4).unwrap(), [1, 0, 0, 1]);
+        let (mut into, mut none) = ([0f32; 2], [[0u32; 0]; 3]);
+        let [one, two, three] = &mut none;
+        let (at_root, ..) = join!(
+            job[0].gather_varying(0, &[1f32], &mut into, &counts),
+            job[1].gather_varying(0, &[0u32; 0], one, &counts),
+            job[2].gather_varying(0, &[0u32; 0], two, &counts),
+            job[3].gather_varying(0, &[1u32], three, &counts),
+        );
+        assert!(matches!(at_root, Err(Error::Collective { rank: 3, .. })), "{at_root:?}");
+    });
 }
 
 #[test]

@@ -317,6 +317,11 @@ async fn close(job: &[Communicator]) {
     futures::future::try_join_all(job.iter().map(Communicator::close)).await.unwrap();
 }
 
+/// Runs a test that needs no fabric. Its runtime has descriptors too, which no other test must count.
+pub fn alone(test: impl Future<Output = ()>) {
+    Fabric::of_ranks(Links::InProcess, Variant::Default).run(async |_| test.await);
+}
+
 fn descriptors() -> usize {
     std::fs::read_dir("/proc/self/fd").unwrap().count()
 }

@@ -15,6 +15,7 @@ service!(
     completed_sends_arrive_before_the_close_does,
     closing_a_listener_delivers_to_every_client,
     closing_delivers_what_a_stream_has_not_flushed,
+    streams_that_nobody_reads_stay_within_the_budget,
     close_fails_this_sides_operations,
     peer_that_closes_fails_the_operations_that_need_it,
     peer_that_dies_fails_the_operations_that_need_it,
@@ -229,4 +230,23 @@ async fn closing_delivers_what_a_stream_has_not_flushed(fabric: &Fabric) {
     writer.write_all(&data).await.unwrap();
     let (closed, read) = join!(server.close(), reader.read_to_end(&mut all));
     assert_eq!((closed.ok(), read.ok(), all), (Some(()), Some(60), data));
+}
+
+async fn streams_that_nobody_reads_stay_within_the_budget(fabric: &Fabric) {
+    let config = fabric.config().unexpected_bytes(0).buffered_bytes(1000);
+    let (a, b) = fabric.unaudited_pair(config).await;
+    let mut written = 0;
+    while poll_once(pin!(a.byte_stream(written).write_all(&[7; 60]))).await.is_ready() {
+        written += 1;
+        assert!(a.audit().buffered_bytes < 2000);
+    }
+    let (mut late, mut all) = (a.byte_stream(99), Vec::new());
+    let read = async {
+        for tag in (0..written).chain([99]) {
+            b.byte_stream(tag).read_to_end(&mut all).await?;
+        }
+        Ok(())
+    };
+    try_join!(async { late.write_all(&[7; 60]).await.and(late.shutdown().await) }, read).unwrap();
+    assert_eq!(all, vec![7; 60 * (written as usize + 1)]);
 }
