@@ -34,9 +34,8 @@ const INLINE_SIZES: [u32; 4] = [220, 96, 48, 0];
 /// Retransmissions before a peer counts as dead. Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
 
-/// The least wait for an acknowledgement, as the power of two that multiplies 4.096 µs. It is at most a
-/// sixteenth of the time limit, since a card may take twice as long over each try. A slower route may ask
-/// for more.
+/// The wait for an acknowledgement, as the power of two that multiplies 4.096 µs. It is at most a
+/// sixteenth of the time limit, since a card may take twice as long over each try.
 fn ack_timeout(link_timeout: Duration) -> u8 {
     (link_timeout.as_nanos() / (16 * 4096)).max(1).ilog2().min(31) as u8
 }
@@ -171,7 +170,7 @@ impl<T> QueuePair<T> {
                 attr.path_mtu = attr.path_mtu.min(path.mtu.into());
                 attr.max_rd_atomic = path.read_depth;
                 attr.max_dest_rd_atomic = path.read_depth;
-                attr.timeout = attr.timeout.max(ack_timeout(link_timeout));
+                attr.timeout = ack_timeout(link_timeout);
                 attr.retry_cnt = RETRIES;
                 attr.rnr_retry = RNR_RETRIES;
                 attr.min_rnr_timer = RNR_TIMER;
