@@ -281,8 +281,9 @@ impl fmt::Debug for Requests<'_> {
 }
 
 impl Ledger<'_> {
-    /// The most members that a ledger is kept for: about 3 MiB.
-    const KEPT: usize = 1 << 14;
+    /// The most members that a ledger is kept for: about 16 MiB, which takes as long to fault in again
+    /// as its messages take to arrive.
+    const KEPT: usize = 1 << 17;
 
     /// Empties it for borrows of another lifetime. Collecting a vector in place keeps its memory.
     fn recycle<'b>(mut self) -> Ledger<'b> {

@@ -23,6 +23,10 @@ const INLINE_SPIN: Duration = Duration::from_nanos(700);
 pub(crate) trait Operation: Sink {
     type Output;
 
+    /// How often one poll may offer its core to other ranks. A turn of the runtime in between costs a third as
+    /// much again, but lets a sibling go on that the peer may be waiting for.
+    const OFFERS_PER_POLL: u32 = 1;
+
     /// Finishes by the shortest way, if it can. This alone is called without the lock, and is inlined into
     /// the user's code, where much of it folds away.
     #[inline(always)]
@@ -186,6 +190,21 @@ impl<'a, O: Operation> Driven<'a, O> {
     /// Polls for the operation's next output.
     #[inline(never)]
     pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
+        for _ in 0..O::OFFERS_PER_POLL {
+            if let Some(poll) = self.take_turn(cx) {
+                return poll;
+            } else if let Some(absence) = offer_core() {
+                self.endpoint.lock().pace.abstain(absence);
+                break;
+            }
+        }
+        yield_now(cx);
+        Poll::Pending
+    }
+
+    /// Returns `None` if other processes should have a turn before the next.
+    #[inline(always)]
+    fn take_turn(&mut self, cx: &mut Context<'_>) -> Option<Poll<O::Output>> {
         // A task that has used up its budget still posts, since the first poll fixes the order.
         let budget = coop::poll_proceed(cx);
         let mut parked = None;
@@ -220,27 +239,19 @@ impl<'a, O: Operation> Driven<'a, O> {
         drop(parked);
 
         // Without a budget, tokio has already arranged the next poll.
-        let Poll::Ready(budget) = budget else { return Poll::Pending };
+        let Poll::Ready(budget) = budget else { return Some(Poll::Pending) };
         // Also when it must wait, or each of its siblings in a `join!` could copy as much again.
         if matches!(turn, Turn::Done(_)) || copied >= COPIED_PER_UNIT {
             budget.made_progress();
             charge_for_copying(copied);
         }
         match turn {
-            Turn::Done(output) => return Poll::Ready(output),
+            Turn::Done(output) => return Some(Poll::Ready(output)),
             Turn::Yield => yield_now(cx),
-            Turn::Offer => self.offer(cx),
+            Turn::Offer => return None,
             Turn::Park => {}
         }
-        Poll::Pending
-    }
-
-    #[inline(never)]
-    fn offer(&self, cx: &mut Context<'_>) {
-        if let Some(absence) = offer_core() {
-            self.endpoint.lock().pace.abstain(absence);
-        }
-        yield_now(cx);
+        Some(Poll::Pending)
     }
 
     #[inline]

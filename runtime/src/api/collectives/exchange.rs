@@ -294,6 +294,8 @@ impl<M: Store> Sink for Exchange<'_, M> {
 impl<M: Load + Store> Operation for Exchange<'_, M> {
     type Output = Result<()>;
 
+    const OFFERS_PER_POLL: u32 = 4;
+
     #[inline]
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
         self.collective.enter(core);
