@@ -2,9 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
+use std::{fmt, io};
 
 use rustix::io::Errno;
 use telpher_datatype::Signature;
@@ -19,7 +19,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// An error that tells of another rank gives its [world rank](crate::Peer::world_rank), whichever
 /// communicator it comes from. One that repeats an argument, or has a [`Status`], gives the rank there.
 /// On a connection, the peer's [number](crate::Peer::rank) stands for its rank.
-#[derive(Clone, Debug, thiserror::Error)]
+///
+/// `Debug` prints what `Display` does, since that is what a `main` that returns it shows.
+#[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 // Results are copied whole. With a tag of one byte those copies are unaligned, and each stalls the next.
 #[repr(u64)]
@@ -190,7 +192,7 @@ pub enum Error {
     /// An access does not lie within a window. Nothing was sent.
     #[error(
         "an access that spans {count} value(s), with its origin at offset {at}, \
-         reaches outside the {len} of rank {rank}'s window"
+         reaches outside the {len} of rank {rank}'s window or region"
     )]
     #[non_exhaustive]
     OutOfBounds {
@@ -324,6 +326,12 @@ pub enum Error {
         /// The system's answer.
         cause: Arc<io::Error>,
     },
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
 }
 
 impl Error {

@@ -64,6 +64,7 @@ impl Listener {
     }
 
     /// Where it listens, with the port that the system chose if it was given 0.
+    #[doc(alias = "local_addr")]
     pub fn address(&self) -> SocketAddr {
         self.reception.address
     }

@@ -65,6 +65,18 @@ fn builder_beats_environment_beats_default() {
 }
 
 #[test]
+fn hang_report_can_be_turned_off_in_words_and_an_error_debugs_as_its_message() {
+    for off in ["none", "OFF", "0"] {
+        assert_eq!(
+            resolve(Config::new(), &[("TELPHER_HANG_REPORT", off)]).unwrap().hang_report,
+            None
+        );
+    }
+    let error = resolve(Config::new(), &[("TELPHER_LINK_TIMEOUT", "off")]).unwrap_err();
+    assert!(format!("{error:?}").starts_with("TELPHER_LINK_TIMEOUT cannot be `off`"));
+}
+
+#[test]
 fn every_setting_is_described_in_a_form_that_reads_back() {
     let config = Config::new()
         .transport(TransportKind::Shm)

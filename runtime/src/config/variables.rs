@@ -67,6 +67,8 @@ pub(super) const START_TIMEOUT: Variable<Duration> = Variable {
 };
 pub(super) const CONNECT_TIMEOUT: Variable<Duration> =
     Variable { name: "TELPHER_CONNECT_TIMEOUT", ..START_TIMEOUT };
+/// The ways to say that there is to be no hang report.
+const OFF: [&str; 4] = ["none", "off", "no", "0"];
 pub(super) const HANG_REPORT: Variable<Duration> =
     Variable { name: "TELPHER_HANG_REPORT", ..START_TIMEOUT };
 pub(super) const MAX_CONNECTIONS: Variable<usize> = Variable {
@@ -130,6 +132,10 @@ impl<T> Variable<T> {
         let typed = environment
             .get(self.name)
             .filter(|text| !text.eq_ignore_ascii_case(AUTO))
+            .filter(|text| {
+                self.name != HANG_REPORT.name
+                    || !OFF.iter().any(|off| text.eq_ignore_ascii_case(off))
+            })
             .map(|text| (self.parse)(text).filter(self.allows).ok_or_else(|| refuse(text.into())))
             .transpose()?;
         match built {

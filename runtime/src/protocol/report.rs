@@ -83,7 +83,9 @@ impl Core {
             Some(_) => "this client".to_owned(),
         };
         self.print(&mut report, " is waiting for:", &waiting);
-        self.print(&mut report, "\nIt holds, and nothing has asked for:", &unasked);
+        if !unasked.items.is_empty() {
+            self.print(&mut report, "\nIt holds, and nothing has asked for:", &unasked);
+        }
         report
     }
 

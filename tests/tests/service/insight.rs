@@ -48,7 +48,7 @@ async fn stats_count_messages_paths_queues_and_stalls(fabric: &Fabric) {
 
 async fn hang_report_shows_a_mistyped_tag(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
-    assert_eq!(b.hang_report().matches(": nothing").count(), 2, "{}", b.hang_report());
+    assert!(b.hang_report().ends_with(" is waiting for: nothing"), "{}", b.hang_report());
     let (mut send, mut receive) = (pin!(a.send_sync(71, "")), pin!(b.recv_vec::<u8>(17)));
     post(send.as_mut()).await;
     post(receive.as_mut()).await;

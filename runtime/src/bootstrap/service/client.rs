@@ -54,7 +54,7 @@ impl Config {
     /// As [`connect`](crate::connect).
     pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
         let settings = self.resolve()?;
-        let unresolved = |cause| Error::system("resolve the listener's address", cause);
+        let unresolved = |cause| Error::system("resolve the listener's `host:port`", cause);
         let mut failure = unresolved(ErrorKind::NotFound.into());
         let addresses: Vec<_> = lookup_host(address).await.map_err(unresolved)?.collect();
         for address in addresses {
@@ -122,7 +122,7 @@ fn refused(refusal: Refusal) -> io::Error {
     match refusal {
         Refusal::Key => io::Error::new(
             ErrorKind::PermissionDenied,
-            "it does not hold the same key (set TELPHER_KEY alike on both sides)",
+            "it does not hold the same key (set TELPHER_KEY or `Config::key` alike on both sides)",
         ),
         refusal => io::Error::new(ErrorKind::InvalidData, refusal),
     }
