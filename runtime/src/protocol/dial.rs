@@ -241,7 +241,10 @@ impl Core {
     pub(super) fn close_dial(&mut self, peer: PeerId, reason: &Error) {
         match self.dials.get(&peer).filter(|dial| dial.has_greeted()).and_then(|dial| dial.chosen) {
             // The peer would take a hang-up for a death, so it gets a `Goodbye` like any other.
-            Some(transport) => self.bring_up(peer, transport, self.limits.allowance),
+            Some(transport) => {
+                self.links[peer.index()].is_unconfirmed = true;
+                self.bring_up(peer, transport, self.limits.allowance);
+            }
             None => self.end_link(peer, reason),
         }
     }

@@ -45,6 +45,8 @@ pub(super) struct Link {
     pub is_silent: bool,
     /// This side has closed this link alone.
     pub is_hung_up: bool,
+    /// This side has closed before its `Hello` was answered, so the peer may hang up without a word.
+    pub is_unconfirmed: bool,
     pub phase: Phase,
     pub stats: PeerStats,
     /// The peer's messages that have a record here.
@@ -124,6 +126,7 @@ impl Link {
             refusal: None,
             is_silent: false,
             is_hung_up: false,
+            is_unconfirmed: false,
             phase: Phase::Open,
             stats: PeerStats::default(),
             messages: 0,
@@ -198,11 +201,11 @@ impl Link {
         (len / SEGMENTS).next_power_of_two().clamp(self.least_segment, self.max_body)
     }
 
-    /// For a rank's link to itself, whether a completed send may not have arrived yet.
+    /// For a rank's link to itself, whether a send is on its way or about to be.
     pub fn is_looping_back(&self) -> bool {
         let [user, _, notifications] = &self.lanes;
         [user, notifications].iter().any(|lane| lane.ledger.lent_messages() != lane.credit.messages)
-            || self.buffered > 0 && user.credit.messages > 0 && !user.queue.is_empty()
+            || user.credit.messages > 0 && !user.queue.is_empty()
     }
 }
 

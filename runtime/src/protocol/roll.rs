@@ -140,7 +140,9 @@ impl Core {
         match error {
             _ if !self.links[peer.index()].is_made() => {}
             Error::PeerClosed { .. } => self.record_fate(peer, Fate::Closed),
-            Error::PeerLost { .. } => self.record_fate(peer, Fate::Lost),
+            Error::PeerLost { .. } if !self.links[peer.index()].is_unconfirmed => {
+                self.record_fate(peer, Fate::Lost)
+            }
             _ => {}
         }
     }

@@ -381,6 +381,18 @@ fn ranks_that_close_deliver_their_messages_and_are_not_taken_for_lost() {
 }
 
 #[test]
+fn rank_that_closes_while_it_greets_spreads_no_false_rumour() {
+    for seed in [1055, 1185, 1595] {
+        Job::new(seed, false).run(1 + seed as usize % (RANKS - 1), false);
+    }
+}
+
+#[test]
+fn rank_is_not_alone_while_its_send_to_itself_is_about_to_leave() {
+    Job::new(47609, false).run(RANKS - 1, true);
+}
+
+#[test]
 fn last_rank_learns_that_it_is_alone() {
     for_each_seed(|seed| {
         let mut job = Job::new(seed, false);
