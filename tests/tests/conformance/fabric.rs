@@ -60,7 +60,9 @@ impl Fabric {
     pub fn run(self, test: impl AsyncFnOnce(&Self)) {
         let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
         let (variant, fabric) = (self.variant, self);
-        let _watchdog = watchdog(Duration::from_secs(if fabric.is_emulated() { 300 } else { 120 }));
+        let under_valgrind = std::env::var_os("TELPHER_TEST_VALGRIND").map(|_| 1200);
+        let seconds = under_valgrind.unwrap_or(if fabric.is_emulated() { 300 } else { 120 });
+        let _watchdog = watchdog(Duration::from_secs(seconds));
         warnings::start();
 
         let mut runtime = match variant {
