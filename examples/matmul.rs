@@ -50,7 +50,7 @@ async fn main() -> Result<()> {
 
     let start = Instant::now();
     loop {
-        let task = next_task.fetch_add(0, 0, 1).await? as usize;
+        let task = next_task.on(0)?.fetch_add(0, 1).await? as usize;
         if task >= tiles.pow(3) {
             break;
         }

@@ -137,4 +137,4 @@ macro_rules! sink {
 }
 
 sink!(ViewMut<'_>, ViewMut::try_unpack, |_| Ok::<_, io::Error>(()));
-sink!(Reducer<'_>, Reducer::reduce, Reducer::finish);
+sink!(Reducer<'_>, Reducer::reduce, Reducer::check_whole);

@@ -66,7 +66,9 @@ pub enum Refusal {
         found: u32,
     },
     /// It has another [`Terms::key`].
-    #[error("it does not hold the same key (it belongs to another job, or TELPHER_KEY differs)")]
+    #[error(
+        "it does not hold the same key (TELPHER_KEY differs, or it belongs to another job or service)"
+    )]
     Key,
 }
 

@@ -20,7 +20,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 /// communicator it comes from. One that repeats an argument, or has a [`Status`], gives the rank there.
 /// On a connection, the peer's [number](crate::Peer::rank) stands for its rank.
 ///
-/// `Debug` prints what `Display` does, since that is what a `main` that returns it shows.
+/// `Debug` prints what `Display` does, since that is what a `main` that returns it shows. Its layout and
+/// discriminants are not part of the API.
 #[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
 // Results are copied whole. With a tag of one byte those copies are unaligned, and each stalls the next.
@@ -209,7 +210,7 @@ pub enum Error {
     /// The data of an access is not made of the window's elements. Nothing was sent.
     #[error(
         "a window of {expected} cannot take this data ({found}, {len} bytes): it needs whole values of \
-         its own type, so give literals a suffix, or take a `view` of a window of bytes"
+         its own type (a window of bytes has a `view` for each other type)"
     )]
     #[non_exhaustive]
     WindowType {
@@ -254,8 +255,8 @@ pub enum Error {
     /// A rank left a collective or a halo exchange midway, or dropped its communicator or plan. No later
     /// one there can succeed.
     #[error(
-        "rank {rank} failed in a collective or halo exchange, or dropped it, its communicator or its plan, \
-         which ends them all"
+        "rank {rank} has left this communicator's collectives, or this plan's exchanges, for good: one failed \
+         or was dropped there midway, or it dropped the communicator or plan (see that rank's own error)"
     )]
     #[non_exhaustive]
     CollectiveAbandoned {
@@ -291,7 +292,7 @@ pub enum Error {
     #[error("{name} cannot be `{value}`: {expected}")]
     #[non_exhaustive]
     Setting {
-        /// The setting, as its environment variable is called.
+        /// The setting's environment variable, or else what it is.
         name: &'static str,
         /// The value that it was given.
         value: String,

@@ -57,10 +57,10 @@ mod transport;
 mod warning;
 
 pub use api::{
-    Any, Batch, ByteStream, Claim, Combine, Communicator, Completion, Counters, Fetched, Grid,
-    Halo, HaloPlan, InPlace, Listener, MessageSink, Messages, Peer, Place, Region, RegionHandle,
-    RemoteRegion, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket, Values, ValuesMut,
-    Window, WindowGuard,
+    Any, Batch, ByteStream, Claim, Combine, Communicator, Completion, Counters, CountersTarget,
+    Fetched, Grid, Halo, HaloPlan, InPlace, Input, Listener, MessageSink, Messages, Peer, Place,
+    Region, RegionHandle, RemoteRegion, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket,
+    Values, ValuesMut, Window, WindowGuard,
 };
 pub use bootstrap::in_process::in_process;
 pub use bootstrap::join::{init, launch};

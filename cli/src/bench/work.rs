@@ -222,10 +222,10 @@ impl Pair<'_> {
             for _ in self.if_leading(steps) {
                 let (from, into) = black_box((&self.from[..len], &mut self.into[..len]));
                 match number {
-                    Number::F32 => reduce::<f32>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
-                    Number::I16 => reduce::<i16>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
-                    Number::I32 => reduce::<i32>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
-                    Number::I64 => reduce::<i64>(Op::Sum, cast_slice_mut(into), cast_slice(from))?,
+                    Number::F32 => reduce::<f32>(Op::Sum, cast_slice(from), cast_slice_mut(into))?,
+                    Number::I16 => reduce::<i16>(Op::Sum, cast_slice(from), cast_slice_mut(into))?,
+                    Number::I32 => reduce::<i32>(Op::Sum, cast_slice(from), cast_slice_mut(into))?,
+                    Number::I64 => reduce::<i64>(Op::Sum, cast_slice(from), cast_slice_mut(into))?,
                 }
             }
         }

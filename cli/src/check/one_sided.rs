@@ -70,12 +70,14 @@ impl Exchange<'_> {
         let (counters, to) = (self.counters, self.to.rank());
         let word = u64::from_ne_bytes(self.outgoing()[..].try_into()?);
         self.signal(&self.from, &self.to).await?;
-        counters.swap(to, 0, 1).await?;
-        let old =
-            [counters.compare_and_swap(to, 0, 1, 0).await?, counters.fetch_add(to, 0, word).await?];
+        counters.on(to)?.swap(0, 1).await?;
+        let old = [
+            counters.on(to)?.compare_and_swap(0, 1, 0).await?,
+            counters.on(to)?.fetch_add(0, word).await?,
+        ];
         verify(bytes_of(&old), bytes_of(&[1_u64, 0]))?;
         self.signal(&self.to, &self.from).await?;
-        verify(&counters.load(self.world.rank(), 0).await?.to_ne_bytes(), &self.incoming())
+        verify(&counters.on(self.world.rank())?.load(0).await?.to_ne_bytes(), &self.incoming())
     }
 
     /// The owner asks for the lock while the origin has it, and must then find all of the data.

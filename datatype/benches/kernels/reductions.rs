@@ -30,7 +30,7 @@ fn dense<T: Reducible>(table: &Table, op: Op, skew: usize, by_hand: impl Fn(T, T
                 Reduction::of::<T>(black_box(op))
                     .unwrap()
                     .with_isa(isas[i])
-                    .apply(bytes_of_mut(into), bytes_of(from))
+                    .apply(bytes_of(from), bytes_of_mut(into))
                     .unwrap();
             }
         });

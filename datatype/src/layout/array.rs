@@ -16,6 +16,7 @@ pub enum Order {
 
 /// How one dimension of an array is dealt out to the processes along the same dimension of a grid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Distribution {
     /// It is not divided.
     None,

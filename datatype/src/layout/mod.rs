@@ -186,6 +186,7 @@ impl Datatype {
     }
 
     /// Whether both are handles on one description. Layouts that were built apart are not, even if they are alike.
+    #[doc(hidden)]
     #[inline]
     pub fn is_clone_of(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)

@@ -13,7 +13,6 @@ use crate::plan::{Part, gcd};
 /// let mut runs = Vec::new();
 /// layout.runs().for_each(|at, len| runs.push((at, len)));
 /// assert_eq!(runs, [(16, 12), (0, 4)]);
-/// assert_eq!(layout.runs().grain(), 4);
 /// # Ok::<(), telpher_datatype::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
@@ -30,11 +29,12 @@ impl Datatype {
 impl Runs<'_> {
     /// How many there are, at most: two that happen to touch may both be counted. It takes no walk.
     #[inline]
-    pub fn count(self) -> usize {
+    pub fn max_count(self) -> usize {
         if self.0.body.size == 0 { 0 } else { self.0.body.facts().runs }
     }
 
     /// A size of which every offset and length is a multiple: the largest, but for runs that touch. It takes no walk.
+    #[doc(hidden)]
     #[inline]
     pub fn grain(self) -> usize {
         let facts = self.0.body.facts();
@@ -47,6 +47,7 @@ impl Runs<'_> {
     }
 
     /// Likewise, for those of the bytes whose packed offsets are in `packed`. It does not walk from the start.
+    #[doc(hidden)]
     pub fn for_each_in(self, packed: Range<usize>, visit: impl FnMut(isize, usize)) {
         let len = packed.end.min(self.0.body.size).saturating_sub(packed.start);
         self.0.for_each_run_in(packed.start, len, visit);

@@ -14,13 +14,13 @@ use crate::plan::Places;
 use crate::sequence::Sequence;
 use crate::{Error, Isa, Plain, Primitive, Signature, bytes_of, bytes_of_mut};
 
-/// Sets each `into[i]` to `op(into[i], from[i])`.
+/// Sets each `into[i]` to `op(into[i], data[i])`.
 ///
 /// ```
 /// use telpher_datatype::{Op, reduce};
 ///
 /// let mut totals = [1_u8, 200];
-/// reduce(Op::Sum, &mut totals, &[2, 100])?;
+/// reduce(Op::Sum, &[2, 100], &mut totals)?;
 /// assert_eq!(totals, [3, 44]);
 /// # Ok::<(), telpher_datatype::Error>(())
 /// ```
@@ -28,15 +28,15 @@ use crate::{Error, Isa, Plain, Primitive, Signature, bytes_of, bytes_of_mut};
 /// # Errors
 /// [`Error::Undefined`] if `op` makes no sense on `T`, and [`Error::Lengths`] if the slices differ in length.
 #[inline]
-pub fn reduce<T: Reducible>(op: Op, into: &mut [T], from: &[T]) -> Result<(), Error> {
-    Reduction::of::<T>(op)?.apply(bytes_of_mut(into), bytes_of(from))
+pub fn reduce<T: Reducible>(op: Op, data: &[T], into: &mut [T]) -> Result<(), Error> {
+    Reduction::of::<T>(op)?.apply(bytes_of(data), bytes_of_mut(into))
 }
 
-/// Sets each `into[i]` to `op(into[i], from[i])`, in order, in a loop compiled for the CPU's widest vectors.
+/// Sets each `into[i]` to `op(into[i], data[i])`, in order, in a loop compiled for the CPU's widest vectors.
 ///
 /// ```
 /// let mut levels = [200_u8, 10];
-/// telpher_datatype::reduce_with(&mut levels, &[100, 10], u8::saturating_add)?;
+/// telpher_datatype::reduce_with(u8::saturating_add, &[100, 10], &mut levels)?;
 /// assert_eq!(levels, [255, 20]);
 /// # Ok::<(), telpher_datatype::Error>(())
 /// ```
@@ -44,11 +44,11 @@ pub fn reduce<T: Reducible>(op: Op, into: &mut [T], from: &[T]) -> Result<(), Er
 /// # Errors
 /// [`Error::Lengths`] if the slices differ in length.
 pub fn reduce_with<T: Plain>(
-    into: &mut [T],
-    from: &[T],
     op: impl FnMut(T, T) -> T,
+    data: &[T],
+    into: &mut [T],
 ) -> Result<(), Error> {
-    let rows = one_row(bytes_of_mut(into), bytes_of(from))?;
+    let rows = one_row(bytes_of_mut(into), bytes_of(data))?;
     if rows.len > 0 {
         // SAFETY: the row is two slices of `T`, one of them exclusive, and `T` is plain.
         unsafe { kernel::combine(Isa::detect(), &rows, op) }
@@ -85,7 +85,7 @@ fn one_row(into: &mut [u8], from: &[u8]) -> Result<Rows<'static>, Error> {
 /// let bits = Reduction::of::<f32>(Op::Max)?.to_bits();
 ///
 /// let mut peaks = [1.0_f32, 5.0];
-/// Reduction::from_bits(bits)?.apply(bytes_of_mut(&mut peaks), bytes_of(&[3.0_f32, 4.0]))?;
+/// Reduction::from_bits(bits)?.apply(bytes_of(&[3.0_f32, 4.0]), bytes_of_mut(&mut peaks))?;
 /// assert_eq!(peaks, [3.0, 5.0]);
 /// # Ok::<(), telpher_datatype::Error>(())
 /// ```
@@ -157,13 +157,13 @@ impl Reduction {
         }
     }
 
-    /// Reduces the elements in `from` into those in `into`. Neither has to be aligned.
+    /// Reduces the elements in `data` into those in `into`. Neither has to be aligned.
     ///
     /// # Errors
     /// [`Error::Lengths`] if they differ in length, and [`Error::PartialElement`] if that is not a whole number of elements.
     #[inline]
-    pub fn apply(self, into: &mut [u8], from: &[u8]) -> Result<(), Error> {
-        let (rows, size) = (one_row(into, from)?, self.operand.size());
+    pub fn apply(self, data: &[u8], into: &mut [u8]) -> Result<(), Error> {
+        let (rows, size) = (one_row(into, data)?, self.operand.size());
         if !rows.len.is_multiple_of(size) {
             return Err(Error::PartialElement { size });
         }

@@ -96,7 +96,8 @@ impl fmt::Display for Operand {
     }
 }
 
-/// A type that built-in reductions work on. An array is reduced element by element.
+/// A type that built-in reductions work on. An array is reduced element by element, and so can be a
+/// struct of one kind of number that implements this.
 #[diagnostic::on_unimplemented(
     note = "any other type can be reduced with a closure, by `reduce_with`"
 )]
@@ -145,7 +146,7 @@ impl Reducible for num_complex::Complex64 {
 /// use telpher_datatype::{Located, Op, reduce};
 ///
 /// let mut best = [Located::new(2.5, 0)];
-/// reduce(Op::Min, &mut best, &[Located::new(1.5, 7)])?;
+/// reduce(Op::Min, &[Located::new(1.5, 7)], &mut best)?;
 /// assert_eq!((best[0].value(), best[0].index()), (1.5, 7));
 /// # Ok::<(), telpher_datatype::Error>(())
 /// ```

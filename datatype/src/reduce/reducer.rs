@@ -23,7 +23,6 @@ use crate::{Error, Isa, Plain, Reduction, Signature, ViewMut};
 /// sum.reduce(11, &message[11..])?;
 /// sum.reduce(0, &message[..11])?;
 /// sum.finish()?;
-/// drop(sum);
 /// assert_eq!(matrix, [1.5, 0.0, 0.0, 3.0]);
 /// # Ok::<(), telpher_datatype::Error>(())
 /// ```
@@ -62,6 +61,15 @@ impl<'a> ViewMut<'a> {
     }
 
     /// Like [`reducer`](Self::reducer), but sets each element `a` to `op(a, b)` when `b` arrives.
+    ///
+    /// ```
+    /// let mut levels = [200_u8, 10];
+    /// let mut sum = telpher_datatype::ViewMut::from(&mut levels).reducer_with(u8::saturating_add)?;
+    /// sum.reduce(0, &[100, 10])?;
+    /// sum.finish()?;
+    /// assert_eq!(levels, [255, 20]);
+    /// # Ok::<(), telpher_datatype::Error>(())
+    /// ```
     ///
     /// # Errors
     /// As for [`reducer`](Self::reducer).
@@ -117,7 +125,11 @@ impl<'a> Reducer<'a> {
     ///
     /// # Errors
     /// [`Error::PartialElement`].
-    pub fn finish(&self) -> Result<(), Error> {
+    pub fn finish(self) -> Result<(), Error> {
+        self.check_whole()
+    }
+
+    pub(crate) fn check_whole(&self) -> Result<(), Error> {
         if self.pieces.is_empty() { Ok(()) } else { Err(Error::PartialElement { size: self.size }) }
     }
 

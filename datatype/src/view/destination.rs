@@ -48,6 +48,14 @@ impl Datatype {
 
     /// What the layout selects in `buffer`, for writing, with its origin at `buffer[origin]`.
     ///
+    /// ```
+    /// let mut text = *b"....";
+    /// let backwards = telpher_datatype::Datatype::of::<u8>().vector(3, 1, -1)?;
+    /// backwards.view_mut_at(&mut text, 3)?.unpack(0, b"abc");
+    /// assert_eq!(&text, b".cba");
+    /// # Ok::<(), telpher_datatype::Error>(())
+    /// ```
+    ///
     /// # Errors
     /// As for [`view_mut`](Self::view_mut).
     #[inline]

@@ -71,7 +71,7 @@ fn zero_sized_elements_divide_nothing_by_zero() {
     );
     assert!(fits::<[f64; 0]>(Signature::BYTES, 0) && !fits::<[f64; 0]>(Signature::BYTES, 8));
     assert!(f64s().view(&nothing).is_err());
-    telpher_datatype::reduce_with(&mut nothing, &[], |a, _| a).unwrap();
+    telpher_datatype::reduce_with(|a, _| a, &[], &mut nothing).unwrap();
     ViewMut::from(&mut nothing).reducer_with(|a: [f64; 0], _| a).unwrap().reduce(0, &[]).unwrap();
 }
 
@@ -272,4 +272,16 @@ fn debug_reads_like_the_description() {
         "{long}"
     );
     assert!(format!("{:?}", doubling(60)).len() < 4000);
+}
+
+#[test]
+fn only_a_narrow_layout_is_searched_for_overlap_in_shared_bytes() {
+    let write = |pairs: usize| {
+        let (mut bytes, u8) = (vec![0; 3 * pairs], Datatype::of::<u8>());
+        // Its second half covers the first, which only a search shows.
+        let tangled = u8.vector(pairs, 1, 3).unwrap().hindexed(&[1, 1], &[0, 0]).unwrap();
+        let shared = telpher_datatype::SharedBytes::from(&mut bytes[..]);
+        shared.unpack(&tangled, 0, 0, &vec![7; tangled.size()]).map(|()| bytes[3])
+    };
+    assert_eq!((write(1000), write(1 << 20)), (Err(Error::Overlap), Ok(7)));
 }

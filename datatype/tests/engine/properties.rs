@@ -107,10 +107,9 @@ proptest! {
             reducer.reduce(i * size, segment).unwrap();
         }
         reducer.finish().unwrap();
-        drop(reducer);
 
         for (&(at, _), element) in spec.type_map().elements.iter().zip(message.chunks(4)) {
-            reduction.apply(&mut expected[origin.strict_add_signed(at)..][..4], element).unwrap();
+            reduction.apply(element, &mut expected[origin.strict_add_signed(at)..][..4]).unwrap();
         }
         prop_assert!(fused == expected);
     }

@@ -21,7 +21,7 @@ fn check_pairs<T: Reducible + Debug>(op: Op, values: &[T], expected: impl Fn(T, 
         Reduction::of::<T>(op)
             .unwrap()
             .with_isa(isa)
-            .apply(bytes_of_mut(&mut into), bytes_of(&from))
+            .apply(bytes_of(&from), bytes_of_mut(&mut into))
             .unwrap();
         for (found, &(a, b)) in into.into_iter().zip(lanes()) {
             assert!(
@@ -48,7 +48,7 @@ fn integers_wrap_at_every_length_and_alignment() {
                 Reduction::of::<T>(Op::Sum)
                     .unwrap()
                     .with_isa(isa)
-                    .apply(&mut into[start..][..len], &b[..len])
+                    .apply(&b[..len], &mut into[start..][..len])
                     .unwrap();
                 assert!(into == expected, "{len} bytes at {start} with {isa}");
             }
@@ -134,13 +134,13 @@ fn a_nan_wins_in_every_order() {
                 Reduction::of::<f32>(op)
                     .unwrap()
                     .with_isa(isa)
-                    .apply(bytes_of_mut(&mut plain), bytes_of(&[values[i]; 95]))
+                    .apply(bytes_of(&[values[i]; 95]), bytes_of_mut(&mut plain))
                     .unwrap();
                 let offered = [Located::new(values[i], i as u64); 95];
                 Reduction::of::<Located<f32>>(op)
                     .unwrap()
                     .with_isa(isa)
-                    .apply(bytes_of_mut(&mut located), bytes_of(&offered))
+                    .apply(bytes_of(&offered), bytes_of_mut(&mut located))
                     .unwrap();
             }
             assert_eq!(plain.map(f32::to_bits), [0x7fc0_0000; 95]);
@@ -163,7 +163,7 @@ fn half_precision_rounds_as_the_half_crate_does() {
             ) {
                 let (mut into, mut from) = (all.clone(), all.clone());
                 bytes_of_mut(&mut from).copy_from_slice(&noise(1 << 17, seed));
-                reduce(*op, &mut into, &from).unwrap();
+                reduce(*op, &from, &mut into).unwrap();
                 for ((a, b), found) in all.iter().zip(from).zip(into) {
                     let expected = <$type>::from_f32(exact(a.to_f32(), b.to_f32()));
                     assert_eq!(
@@ -222,8 +222,8 @@ fn every_instruction_set_gives_the_scalar_bits() {
                 reduction
                     .with_isa(isa)
                     .apply(
-                        &mut into[shift % 64..][..count * size],
                         &from[shift % 7..][..count * size],
+                        &mut into[shift % 64..][..count * size],
                     )
                     .unwrap();
                 into
@@ -275,10 +275,14 @@ fn closures_reduce_any_plain_type_in_order() {
 
     let (mut means, mut seen) = ([Mean(1.0, 1); 3], Vec::new());
     let from = [Mean(1.0, 1), Mean(2.0, 2), Mean(3.0, 3)];
-    reduce_with(&mut means, &from, |a, b| {
-        seen.push(b);
-        merge(a, b)
-    })
+    reduce_with(
+        |a, b| {
+            seen.push(b);
+            merge(a, b)
+        },
+        &from,
+        &mut means,
+    )
     .unwrap();
     assert_eq!(seen, from);
 
@@ -315,17 +319,17 @@ fn a_reducer_uses_the_instruction_set_of_its_view_or_else_of_its_reduction() {
 #[test]
 fn a_reduction_that_makes_no_sense_is_refused() {
     assert_eq!(
-        reduce(Op::BitAnd, &mut [1.0], &[1.0]).unwrap_err().to_string(),
+        reduce(Op::BitAnd, &[1.0], &mut [1.0]).unwrap_err().to_string(),
         "BitAnd is not defined on f64"
     );
-    assert_eq!(reduce(Op::Sum, &mut [1], &[1, 2]), Err(Error::Lengths { into: 4, from: 8 }));
+    assert_eq!(reduce(Op::Sum, &[1, 2], &mut [1]), Err(Error::Lengths { into: 4, from: 8 }));
     assert!(
         Reduction::new(Op::Min, Operand::Complex(Primitive::F64)).is_err()
             && Reduction::of::<Located<i32>>(Op::Sum).is_err()
     );
 
     let sum = Reduction::of::<f64>(Op::Sum).unwrap();
-    assert_eq!(sum.apply(&mut [0; 12], &[0; 12]), Err(Error::PartialElement { size: 8 }));
+    assert_eq!(sum.apply(&[0; 12], &mut [0; 12]), Err(Error::PartialElement { size: 8 }));
     assert!(matches!(i32s().view_mut(&mut [0]).unwrap().reducer(sum), Err(Error::Mismatch { .. })));
     assert_eq!(
         ViewMut::from(&mut [0_u8; 12]).reducer(sum).unwrap_err(),

@@ -102,7 +102,6 @@ fn check_sum<T: Plain>(
         sum.reduce(segment.start, &bytes_of(&message)[segment.clone()]).unwrap();
     }
     assert_eq!(sum.finish().is_ok(), arrived.iter().all(|bytes| bytes % size == 0));
-    drop(sum);
     assert!(memory == expected, "{layout:?} in {:?}", &segments[..segments.len().min(3)]);
 }
 
@@ -180,9 +179,8 @@ fn a_short_message_changes_just_its_bytes_and_half_an_element_is_never_applied()
         .reducer(Reduction::of::<f64>(Op::Sum).unwrap())
         .unwrap();
     sum.reduce(0, &bytes_of(&[0.3; 3])[..20]).unwrap();
-    assert_eq!(sum.finish(), Err(Error::PartialElement { size: 8 }));
     assert!(now(sum.close()).is_err());
-    drop(sum);
+    assert_eq!(sum.finish(), Err(Error::PartialElement { size: 8 }));
     assert_eq!(values[..4], [0.1 + 0.3, 0.1 + 0.3, 0.1, 0.1]);
 }
 

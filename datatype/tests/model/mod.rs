@@ -135,6 +135,7 @@ impl Spec {
                         Distribution::None => shape[axis],
                         Distribution::Block => shape[axis].div_ceil(grid[axis]),
                         Distribution::BlockOf(chunk) | Distribution::Cyclic(chunk) => chunk,
+                        other => panic!("the model lacks {other:?}"),
                     };
                     i / chunk % grid[axis]
                         == rank / grid[axis + 1..].iter().product::<usize>() % grid[axis]

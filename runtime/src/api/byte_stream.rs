@@ -30,6 +30,9 @@ const LONGEST: usize = 32 << 10;
 /// connection [closed](Peer::close). But a connection whose last handle is dropped waits only 5 seconds for a
 /// reader that is behind, so shut the stream down first. A dropped stream reads no more, so the other side's
 /// writes come to wait.
+///
+/// # Cancel safety
+/// As with a socket, a `read` or `write` that is dropped has moved no bytes.
 pub struct ByteStream {
     peer: Peer,
     tag: u64,

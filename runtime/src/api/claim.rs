@@ -57,6 +57,16 @@ impl Claim {
 
     /// Receives the message into a new vector.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let peer = telpher::in_process(1)?.remove(0).peer(0)?;
+    /// # peer.send(0, &[1u32, 2]).await?;
+    /// let claim = peer.claim(telpher::Any).await?;
+    /// let (values, _status) = claim.recv_vec::<u32>().await?;
+    /// assert_eq!(values, [1, 2]);
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
     /// As [`Peer::recv_vec`](crate::Peer::recv_vec), and
     /// [`Error::Withdrawn`](crate::Error::Withdrawn) if its send has been dropped.

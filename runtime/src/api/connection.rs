@@ -94,7 +94,8 @@ impl Peer {
     }
 
     /// Waits until nothing more can be sent to the peer, and says why: [`Error::PeerClosed`],
-    /// [`Error::PeerLost`] or [`Error::Closed`]. Its last messages may still be waiting to be received.
+    /// [`Error::PeerLost`], [`Error::Closed`] or [`Error::RuntimeShutDown`].
+    /// Its last messages may still be waiting to be received.
     ///
     /// # Cancel safety
     /// It changes nothing.

@@ -85,7 +85,8 @@ impl Listener {
     /// ```
     ///
     /// # Errors
-    /// [`Error::Closed`] once the listener has closed. A caller that fails or is refused is no error here.
+    /// [`Error::Closed`] once the listener has closed, or [`Error::RuntimeShutDown`].
+    /// A caller that fails or is refused is no error here.
     ///
     /// # Cancel safety
     /// Dropping the future loses no connection.

@@ -17,17 +17,18 @@ mod receiving;
 mod requests;
 mod route;
 mod sending;
+#[cfg(feature = "serde")]
+mod serialised;
 mod shared;
 mod split;
 mod streams;
 mod tag;
-#[cfg(feature = "serde")]
 mod values;
 mod window;
 
 pub use byte_stream::ByteStream;
 pub use claim::Claim;
-pub use collectives::{Combine, InPlace, Values, ValuesMut};
+pub use collectives::Combine;
 pub use communicator::Communicator;
 pub(crate) use connection::Hold;
 pub use grid::{Grid, Stencil};
@@ -37,7 +38,8 @@ pub use peer::Peer;
 pub use requests::{Completion, Requests};
 pub use streams::{MessageSink, Messages};
 pub use tag::{Any, TagPattern};
+pub use values::{InPlace, Input, Values, ValuesMut};
 pub use window::{
-    Batch, Counters, Fetched, Place, Region, RegionHandle, RemoteRegion, SharedBatch, Target,
-    Ticket, Window, WindowGuard,
+    Batch, Counters, CountersTarget, Fetched, Place, Region, RegionHandle, RemoteRegion,
+    SharedBatch, Target, Ticket, Window, WindowGuard,
 };

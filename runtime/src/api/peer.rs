@@ -69,6 +69,8 @@ impl Peer {
     ///
     /// It takes shared memory, and the system's leave, which a container may withhold. It is `false`
     /// until the pair has [connected](Self::route).
+    #[cfg(feature = "test-hooks")]
+    #[doc(hidden)]
     pub fn is_memory_readable(&self) -> bool {
         self.shared.endpoint.with(|core| core.can_read_heap(self.id))
     }

@@ -63,6 +63,7 @@ impl<D: Destination> Operation for Receive<D> {
     fn dash(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
         let peer = self.pattern.source.filter(|_| may_go_on(LISTENING))?;
         self.has_listened = endpoint.ask((peer, self.pattern.context), self, |_| true);
+        // By fields: a copy of the whole, just written, stalls the processor.
         self.received.as_ref().map(|s| Ok(Status::new(s.source(), s.tag(), s.len(), s.signature())))
     }
 

@@ -179,6 +179,20 @@ impl<'a> Requests<'a> {
     }
 
     /// Posts a [`Communicator::recv`], from any rank, and returns its index.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// # world.peer(0)?.send(7, &[0.5]).await?;
+    /// let mut results = vec![[0.0]; world.size()];
+    /// let mut requests = world.requests();
+    /// for result in &mut results {
+    ///     requests.recv_any(7, result);
+    /// }
+    /// requests.await?;
+    /// assert_eq!(results, [[0.5]]);
+    /// # Ok(()) }
+    /// ```
     pub fn recv_any(&mut self, tag: impl TagPattern, into: impl Into<ViewMut<'a>>) -> usize {
         let pattern = Pattern { context: self.context, source: None, tag: tag.tag() };
         self.receive(pattern, into)

@@ -76,8 +76,15 @@ pub async fn launch(ranks: usize) -> Result<Communicator> {
 impl Config {
     /// [`init`], with these settings.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let world = telpher::Config::new().eager_limit(4 << 10).init().await?;
+    /// world.close().await
+    /// # }
+    /// ```
+    ///
     /// # Errors
-    /// As for [`init`].
+    /// As for [`init`], whose cancel safety it shares.
     pub async fn init(&self) -> Result<Communicator> {
         let settings = self.resolve()?;
         let environment = Environment::of_this_process();
@@ -103,7 +110,7 @@ impl Config {
     /// [`launch`], with these settings.
     ///
     /// # Errors
-    /// As for [`launch`].
+    /// As for [`launch`], whose cancel safety it shares.
     pub async fn launch(&self, ranks: usize) -> Result<Communicator> {
         if Launcher::started_this_process() {
             return self.init().await;
@@ -144,7 +151,7 @@ async fn meet_launcher(
     let invitation = Invitation {
         rank,
         ranks,
-        key: Some(environment.key().ok_or(Error::Startup { cause })?),
+        key: Some(environment.key()?.ok_or(Error::Startup { cause })?),
         address: Address::Local(socket.into()),
         host: "the launcher",
         patience: settings.start_timeout,

@@ -152,7 +152,7 @@ impl Config {
     }
 
     /// Gives the [hang report](crate::Communicator::hang_report) as a warning, once for each operation
-    /// that has waited this long, from 1 ms to 30 days. By default there is none.
+    /// that has waited this long, from 1 ms to 30 days. With zero, and by default, there is none.
     pub fn hang_report(self, after: Duration) -> Self {
         Self { hang_report: Some(after), ..self }
     }
@@ -251,9 +251,11 @@ impl Config {
                 self.max_handshakes,
                 default.max_handshakes,
             )?,
-            hang_report: HANG_REPORT.choose(self.hang_report, environment)?,
+            hang_report: HANG_REPORT
+                .choose(self.hang_report, environment)?
+                .filter(|after| !after.is_zero()),
             is_keyless: KEYLESS.choose(self.keyless, environment)?.unwrap_or(default.is_keyless),
-            key: self.key.or_else(|| environment.key()),
+            key: self.key.or(environment.key()?),
             near_wrap: self.near_wrap,
             #[cfg(feature = "rdma")]
             rdma_hooks: self.rdma_hooks.clone().unwrap_or_default(),

@@ -184,11 +184,17 @@ fn number(
     name: &'static str,
     range: RangeInclusive<u32>,
 ) -> Result<u32> {
-    let text = environment.get(name).unwrap_or_default();
+    let expected = || format!("a number from {} to {}", range.start(), range.end());
+    let text = environment.get(name).ok_or_else(|| Error::Startup {
+        cause: format!(
+            "this process seems to be one of a job, but {name} is not set (set it to {})",
+            expected()
+        ),
+    })?;
     text.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| Error::Setting {
         name,
         value: text.into(),
-        expected: format!("it must be a number from {} to {}", range.start(), range.end()),
+        expected: format!("it must be {}", expected()),
     })
 }
 
@@ -325,12 +331,12 @@ mod tests {
             ("TELPHER_MEETING=head:7", "set TELPHER_RANK and TELPHER_SIZE too"),
             (&format!("{MASTER} RANK=0"), "set WORLD_SIZE too"),
             (&format!("{MASTER} WORLD_SIZE=2"), "set RANK too"),
-            ("TELPHER_RANK=0", "TELPHER_SIZE cannot be ``"),
-            ("TELPHER_SIZE=4", "TELPHER_RANK cannot be ``"),
+            ("TELPHER_RANK=0", "TELPHER_SIZE is not set"),
+            ("TELPHER_SIZE=4", "TELPHER_RANK is not set"),
             ("TELPHER_RANK=1 TELPHER_SIZE=1", "TELPHER_RANK cannot be `1`"),
             ("TELPHER_RANK=0 TELPHER_SIZE=0", "TELPHER_SIZE cannot be `0`"),
             ("RANK=0 WORLD_SIZE=4000000000", "WORLD_SIZE cannot be `4000000000`"),
-            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=head", "MASTER_PORT cannot be ``"),
+            ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=head", "MASTER_PORT is not set"),
             ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=head:7 MASTER_PORT=7", "MASTER_ADDR cannot be"),
         ] {
             assert!(read(assignments).contains(expected), "{assignments}: {}", read(assignments));

@@ -72,6 +72,8 @@ fn hang_report_can_be_turned_off_in_words_and_an_error_debugs_as_its_message() {
             None
         );
     }
+    let never = Config::new().hang_report(Duration::ZERO);
+    assert_eq!(resolve(never, &[("TELPHER_HANG_REPORT", "5")]).unwrap().hang_report, None);
     let error = resolve(Config::new(), &[("TELPHER_LINK_TIMEOUT", "off")]).unwrap_err();
     assert!(format!("{error:?}").starts_with("TELPHER_LINK_TIMEOUT cannot be `off`"));
 }
@@ -137,6 +139,8 @@ fn bad_value_is_an_error_that_names_its_variable() {
             &["eth0,", "eth0 eth1", "192.0.2.1:80", "0.0.0.0", "10.1/16", "::/129"],
         ),
         ("TELPHER_LINK_TIMEOUT", &["1", "13h"]),
+        ("TELPHER_HANG_REPORT", &["on", "1us"]),
+        ("TELPHER_KEY", &["auto", "AUTO"]),
         ("TELPHER_START_TIMEOUT", &["0", "-1", "nan", "inf", "1e300", "soon", "1 year"]),
     ] {
         for value in values {
@@ -161,4 +165,19 @@ fn only_misspelt_names_are_unknown() {
         ["PATH", "TELPHER_EAGER", "TELPHER_RANK", "TELPHER_TEST_X", "TELPHER_DATATYPE_CASES"];
     let environment: Environment = names.into_iter().map(|name| (name, "1")).collect();
     assert_eq!(environment.unknown_names().collect::<Vec<_>>(), ["TELPHER_EAGER"]);
+}
+
+#[test]
+fn misspelt_name_is_told_the_one_that_it_is_close_to() {
+    for (typed, meant) in [
+        ("TELPHER_EAGER_LIMT", "TELPHER_EAGER_LIMIT"),
+        ("TELPHER_TRANSPORTS", "TELPHER_TRANSPORT"),
+        ("TELPHER_LINK_TIME_OUT", "TELPHER_LINK_TIMEOUT"),
+        ("TELPHER_RNAK", "TELPHER_RANK"),
+    ] {
+        assert_eq!(variables::advice(typed), format!("did you mean {meant}?"));
+    }
+    for typed in ["TELPHER_LOG", "TELPHER_HOME", "TELPHER_THREADS"] {
+        assert_eq!(variables::advice(typed), "`telpher info` lists them");
+    }
 }

@@ -67,10 +67,17 @@ pub(super) const START_TIMEOUT: Variable<Duration> = Variable {
 };
 pub(super) const CONNECT_TIMEOUT: Variable<Duration> =
     Variable { name: "TELPHER_CONNECT_TIMEOUT", ..START_TIMEOUT };
-/// The ways to say that there is to be no hang report.
-const OFF: [&str; 4] = ["none", "off", "no", "0"];
-pub(super) const HANG_REPORT: Variable<Duration> =
-    Variable { name: "TELPHER_HANG_REPORT", ..START_TIMEOUT };
+/// Zero turns it off.
+pub(super) const HANG_REPORT: Variable<Duration> = Variable {
+    name: "TELPHER_HANG_REPORT",
+    expected: "it must be off, or a time from 1 ms to 30 days, such as 90, 500ms or 5 min",
+    parse: |text| match parse_switch(text) {
+        Some(false) => Some(Duration::ZERO),
+        _ => parse_time(text),
+    },
+    allows: |time| time.is_zero() || (START_TIMEOUT.allows)(time),
+    ..START_TIMEOUT
+};
 pub(super) const MAX_CONNECTIONS: Variable<usize> = Variable {
     name: "TELPHER_MAX_CONNECTIONS",
     expected: "it must be a count from 1 to 1048576",
@@ -132,10 +139,6 @@ impl<T> Variable<T> {
         let typed = environment
             .get(self.name)
             .filter(|text| !text.eq_ignore_ascii_case(AUTO))
-            .filter(|text| {
-                self.name != HANG_REPORT.name
-                    || !OFF.iter().any(|off| text.eq_ignore_ascii_case(off))
-            })
             .map(|text| (self.parse)(text).filter(self.allows).ok_or_else(|| refuse(text.into())))
             .transpose()?;
         match built {
@@ -174,7 +177,7 @@ fn show_size(&bytes: &usize) -> String {
 fn parse_switch(text: &str) -> Option<bool> {
     match &*text.to_lowercase() {
         "yes" | "true" | "on" | "1" => Some(true),
-        "no" | "false" | "off" | "0" => Some(false),
+        "no" | "false" | "off" | "none" | "0" => Some(false),
         _ => None,
     }
 }
@@ -205,8 +208,16 @@ impl Environment {
         self.get(name).is_some()
     }
 
-    pub fn key(&self) -> Option<Key> {
-        self.get(KEY).map(|secret| Key::from_passphrase(secret.as_bytes()))
+    pub fn key(&self) -> Result<Option<Key>> {
+        match self.get(KEY) {
+            // Whoever writes that expects to be given a secret.
+            Some(text) if text.eq_ignore_ascii_case(AUTO) => Err(Error::Setting {
+                name: KEY,
+                value: text.into(),
+                expected: "it must be a secret of your own, or not be set".into(),
+            }),
+            secret => Ok(secret.map(|secret| Key::from_passphrase(secret.as_bytes()))),
+        }
     }
 
     pub(super) fn unknown_names(&self) -> impl Iterator<Item = &str> {
@@ -221,11 +232,27 @@ impl Environment {
             WARNED.call_once(|| {
                 for name in self.unknown_names() {
                     warn(format_args!(
-                        "{name} is not a setting, and is ignored (`telpher info` lists them)"
+                        "{name} is not a setting, and is ignored ({})",
+                        advice(name)
                     ));
                 }
             });
         }
+    }
+}
+
+/// What to do about a name that is not a setting.
+pub(super) fn advice(unknown: &str) -> String {
+    /// More edits than this make another word of it.
+    const MOST_TYPOS: usize = 3;
+    let distances = KNOWN.iter().map(|known| (strsim::osa_distance(unknown, known), known));
+    match distances.min() {
+        Some((typos, known))
+            if typos <= MOST_TYPOS && 3 * typos + "TELPHER_".len() < known.len() =>
+        {
+            format!("did you mean {known}?")
+        }
+        _ => "`telpher info` lists them".into(),
     }
 }
 

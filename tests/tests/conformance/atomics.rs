@@ -1,7 +1,7 @@
 //! Accumulates and atomics.
 
 use futures::future::{join_all, try_join_all};
-use telpher::datatype::{Located, Op, Plain, Reducible, bytes_of, bytes_of_mut, reduce};
+use telpher::datatype::{Located, Op, Plain, Reducible, View, bytes_of, bytes_of_mut, reduce};
 use telpher::{Communicator, Error, Window};
 use tokio::try_join;
 
@@ -36,7 +36,7 @@ async fn every_reduction_gives_the_local_result_and_the_old_values(fabric: &Fabr
             let (target, mut expected) = (windows[origin].on(owner).unwrap(), before);
 
             let result = target.get_accumulate(0, op, &data, &mut old).await;
-            if let Err(undefined) = reduce(op, &mut expected, &data) {
+            if let Err(undefined) = reduce(op, &data, &mut expected) {
                 assert!(matches!(result, Err(Error::Datatype(error)) if error == undefined));
                 continue;
             }
@@ -45,8 +45,8 @@ async fn every_reduction_gives_the_local_result_and_the_old_values(fabric: &Fabr
             let fetched = target.fetch_and_op(36, op, data[0]).await.unwrap();
             assert_same(bytes_of(&[fetched]), bytes_of(&expected[36..]));
             target.accumulate(0, op, &data[..36]).await.unwrap();
-            reduce(op, &mut expected[36..], &data[..1]).unwrap();
-            reduce(op, &mut expected[..36], &data[..36]).unwrap();
+            reduce(op, &data[..1], &mut expected[36..]).unwrap();
+            reduce(op, &data[..36], &mut expected[..36]).unwrap();
             assert_same(bytes_of(&contents(&windows[owner])), bytes_of(&expected));
         }
     }
@@ -72,7 +72,7 @@ async fn accumulate_is_right_at_every_length_and_offset(fabric: &Fabric) {
                 (0..len).map(|i| Located::new((round + i % 5) as f32, i as u64)).collect();
             target.get_accumulate(at, Op::Max, &data, &mut old).await.unwrap();
             assert!(old == expected[at..][..len]);
-            reduce(Op::Max, &mut expected[at..][..len], &data).unwrap();
+            reduce(Op::Max, &data, &mut expected[at..][..len]).unwrap();
         }
         let mut read = vec![Located::default(); size];
         target.get_atomic(0, &mut read).await.unwrap();
@@ -244,7 +244,7 @@ async fn byte_window_has_typed_views(fabric: &Fabric) {
     assert_eq!(halves.on(1).unwrap().swap(7, 0).await.unwrap(), -1);
     assert_eq!(contents(&there)[15..25], [0, 0, 0, 255, 255, 255, 255, 255, 255, 0]);
 
-    let bytewise = bytes.on(1).unwrap().accumulate(0, Op::Sum, &[1.0]).await;
+    let bytewise = bytes.on(1).unwrap().accumulate(0, Op::Sum, View::from(&[1.0])).await;
     assert!(matches!(bytewise, Err(Error::WindowType { .. })));
     assert!(matches!(bytes.view::<u64>(4), Err(Error::Misaligned { alignment: 8, .. })));
     assert!(matches!(words.on(1).unwrap().load(2).await, Err(Error::OutOfBounds { .. })));
@@ -257,19 +257,20 @@ async fn counters_hand_out_each_ticket_once(fabric: &Fabric) {
     let (ranks, rounds) = (fabric.ranks::<3>().await, fabric.times(10_000) as u64);
     let counters = try_join_all(ranks.iter().map(|world| world.counters(3))).await.unwrap();
     let has_device = matches!(fabric.links, Links::Rdma | Links::Mixed);
-    assert_eq!(counters[2].uses_device(0).unwrap(), has_device);
+    assert_eq!(counters[2].on(0).unwrap().uses_device(), has_device);
     let work = counters.iter().cloned().zip(0..).map(|(counters, rank)| {
         spawn(async move {
             let (mut tickets, mut swapped, mut wins) = (Vec::new(), Vec::new(), 0);
             for round in 0..rounds {
-                tickets.push(counters.fetch_add(0, 0, 1).await?);
-                wins +=
-                    u64::from(counters.compare_and_swap(0, 1, round, round + 1).await? == round);
+                tickets.push(counters.on(0)?.fetch_add(0, 1).await?);
+                wins += u64::from(
+                    counters.on(0)?.compare_and_swap(1, round, round + 1).await? == round,
+                );
                 if round % 10 == 0 {
-                    swapped.push(counters.swap(0, 2, 1 + 3 * round / 10 + rank).await?);
+                    swapped.push(counters.on(0)?.swap(2, 1 + 3 * round / 10 + rank).await?);
                 }
             }
-            assert!(matches!(counters.load(0, 3).await, Err(Error::OutOfBounds { .. })));
+            assert!(matches!(counters.on(0)?.load(3).await, Err(Error::OutOfBounds { .. })));
             counters.fence().await?;
             Ok::<_, Error>((tickets, swapped, wins))
         })
@@ -280,7 +281,7 @@ async fn counters_hand_out_each_ticket_once(fabric: &Fabric) {
         swapped.extend(result.1);
         wins += result.2;
     }
-    swapped.push(counters[1].load(0, 2).await.unwrap());
+    swapped.push(counters[1].on(0).unwrap().load(2).await.unwrap());
     tickets.sort_unstable();
     swapped.sort_unstable();
     assert!(tickets.into_iter().eq(0..3 * rounds) && swapped.into_iter().eq(0..=3 * rounds / 10));

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use fastrand::Rng;
 use futures::future::try_join_all;
-use telpher::datatype::{Datatype, Op};
+use telpher::datatype::{Datatype, Op, View};
 use telpher::{Error, Window};
 use tokio::try_join;
 
@@ -99,7 +99,10 @@ async fn batches_of_all_ranks_lose_no_increment(fabric: &Fabric) {
 async fn data_is_copied_in_and_may_lie_askew(fabric: &Fabric) {
     let [window, there] = windows::<f32, 2>(&fabric.ranks().await, [0, 12]).await;
     let (mut batch, mut values) = (window.batch().as_if_contended(), [1.5f32; 8]);
-    batch.put(1, (0, &Datatype::from_runs(&[(0, 3)]).unwrap()), &[0u8; 3]).await.unwrap();
+    batch
+        .put(1, (0, &Datatype::from_runs(&[(0, 3)]).unwrap()), View::from(&[0u8; 3]))
+        .await
+        .unwrap();
     for at in 1..=4 {
         batch.accumulate(1, at, Op::Sum, &values).await.unwrap();
         values.fill(1.0);

@@ -1,7 +1,7 @@
 //! Accesses whose target is a layout.
 
 use telpher::Error;
-use telpher::datatype::{Datatype, Error as Invalid, Op, Order, Plain, bytes_of_mut};
+use telpher::datatype::{Datatype, Error as Invalid, Op, Order, Plain, View, bytes_of_mut};
 
 use crate::fabric::Fabric;
 use crate::windows::{contents, windows};
@@ -110,12 +110,12 @@ async fn layout_selects_one_field_of_structs(fabric: &Fabric) {
     }
     let [window, there] = windows::<Particle, 2>(&fabric.ranks().await, [0, 3]).await;
     let masses = numbers().hindexed_block(1, &[8, 24]).unwrap();
-    window.on(1).unwrap().put((1, &masses), &[1.5, 2.5]).await.unwrap();
+    window.on(1).unwrap().put((1, &masses), View::from(&[1.5, 2.5])).await.unwrap();
     assert_eq!(contents(&there), [0.0, 1.5, 2.5].map(|mass| Particle { id: 0, mass }));
 
     let ids = numbers().hindexed_block(1, &[0, 16]).unwrap();
     assert!(matches!(
-        window.on(1).unwrap().put((1, &ids), &[1.5, 2.5]).await,
+        window.on(1).unwrap().put((1, &ids), View::from(&[1.5, 2.5])).await,
         Err(Error::Datatype(_))
     ));
 }
@@ -139,11 +139,11 @@ async fn bad_layouts_fail_at_the_origin(fabric: &Fabric) {
             Invalid::Lengths { .. }
         ));
         assert!(matches!(
-            invalid(target.put((0, &pair), &[1i64; 2]).await),
+            invalid(target.put((0, &pair), View::from(&[1i64; 2])).await),
             Invalid::Mismatch { .. }
         ));
         assert!(matches!(
-            invalid(target.put((0, &integers), &[1i64; 2]).await),
+            invalid(target.put((0, &integers), View::from(&[1i64; 2])).await),
             Invalid::Mismatch { .. }
         ));
         assert_eq!(

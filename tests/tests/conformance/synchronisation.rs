@@ -251,7 +251,7 @@ async fn operations_complete_while_the_target_computes(fabric: &Fabric) {
             let mut batch = window.batch();
             batch.accumulate(1, 0, Op::Sum, &[1u64]).await?;
             batch.finish().await?;
-            Ok::<_, Error>((target.load(57).await?, counters.fetch_add(1, 0, 1).await?))
+            Ok::<_, Error>((target.load(57).await?, counters.on(1)?.fetch_add(0, 1).await?))
         };
         let apart = || Builder::new_current_thread().build().unwrap().block_on(operate);
         let result = std::thread::scope(|scope| scope.spawn(apart).join().unwrap());

@@ -1,7 +1,7 @@
 //! Windows, puts and gets.
 
 use futures::future::{join_all, try_join_all};
-use telpher::datatype::{Datatype, Op, Plain};
+use telpher::datatype::{Datatype, Op, Plain, View, ViewMut};
 use telpher::{Communicator, Error, Window};
 use tokio::{join, try_join};
 
@@ -169,8 +169,14 @@ async fn empty_accesses_succeed_and_bad_ones_fail_at_the_origin(fabric: &Fabric)
                     .all(|r| matches!(r, Err(Error::OutOfBounds { rank, .. }) if *rank == owner))
             );
         }
-        assert!(matches!(target.put(0, &[0.0f64]).await, Err(Error::WindowType { .. })));
-        assert!(matches!(target.get(0, &mut [0u8; 7]).await, Err(Error::WindowType { .. })));
+        assert!(matches!(
+            target.put(0, View::from(&[0.0f64])).await,
+            Err(Error::WindowType { .. })
+        ));
+        assert!(matches!(
+            target.get(0, ViewMut::from(&mut [0u8; 7])).await,
+            Err(Error::WindowType { .. })
+        ));
         assert!(matches!(window.on(3), Err(Error::NoSuchRank { .. })));
         if len > 0 {
             target.put(len - 1, &[1u64]).await.unwrap();

@@ -149,8 +149,8 @@ fn counters_use_the_owners_card_if_it_has_atomics_whatever_the_callers_has() {
         let counters = try_join_all(pair.ranks.iter().map(|rank| rank.counters(1))).await.unwrap();
         for owner in [0, 1] {
             for (caller, counters) in (0..).zip(&counters) {
-                assert_eq!(counters.uses_device(owner).unwrap(), owner == 1);
-                assert_eq!(counters.fetch_add(owner, 0, 5).await.unwrap(), 5 * caller);
+                assert_eq!(counters.on(owner).unwrap().uses_device(), owner == 1);
+                assert_eq!(counters.on(owner).unwrap().fetch_add(0, 5).await.unwrap(), 5 * caller);
             }
         }
         // Two more are the trial of the card's byte order.
@@ -162,10 +162,10 @@ fn counters_use_the_owners_card_if_it_has_atomics_whatever_the_callers_has() {
 fn atomic_on_a_peers_counter_is_one_work_request() {
     Pair::run([Rules::default(); 2], async |pair| {
         let counters = try_join_all(pair.ranks.iter().map(|rank| rank.counters(1))).await.unwrap();
-        assert_eq!(counters[0].fetch_add(1, 0, 7).await.unwrap(), 0);
-        let swap = async { counters[0].compare_and_swap(1, 0, 7, 8).await.map(drop) };
+        assert_eq!(counters[0].on(1).unwrap().fetch_add(0, 7).await.unwrap(), 0);
+        let swap = async { counters[0].on(1).unwrap().compare_and_swap(0, 7, 8).await.map(drop) };
         let counts = pair.count(swap).await;
         assert_eq!((counts.requests, counts.sent_bytes), (1, 0));
-        assert_eq!(counters[1].load(1, 0).await.unwrap(), 8);
+        assert_eq!(counters[1].on(1).unwrap().load(0).await.unwrap(), 8);
     });
 }

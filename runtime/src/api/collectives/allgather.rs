@@ -3,15 +3,16 @@
 
 use telpher_datatype::{Element, ViewMut};
 
+use super::Collective;
 use super::blocks::{Blocks, Cut, digest};
+use super::buffers::{Buffers, elements};
 use super::memory::copy;
 use super::team::{Order, Team};
-use super::values::{Buffers, elements};
-use super::{Collective, Values, ValuesMut};
 #[cfg(doc)]
 use crate::InPlace;
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
+use crate::{Input, ValuesMut};
 
 impl Communicator {
     /// Fills `into` with the `data` of every rank, in rank order.
@@ -34,7 +35,7 @@ impl Communicator {
     /// Not cancel safe, as [`barrier`](Self::barrier).
     pub fn allgather<'a, T: Element>(
         &'a self,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         allgather(self, Buffers::new(data, into), Cut::Equal)
@@ -63,7 +64,7 @@ impl Communicator {
     #[doc(alias = "allgatherv")]
     pub fn allgather_varying<'a, T: Element>(
         &'a self,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
         counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {

@@ -5,16 +5,17 @@
 
 use telpher_datatype::{Element, View, ViewMut};
 
+use super::Collective;
 use super::blocks::{Blocks, Cut};
+use super::buffers::{Buffers, elements};
 use super::memory::{Apart, copy};
 use super::records::Format;
-use super::values::{Buffers, elements};
-use super::{Collective, Values, ValuesMut};
 #[cfg(doc)]
 use crate::InPlace;
 use crate::driver::pause_after_copying;
 use crate::protocol::Kind;
 use crate::{Communicator, Result};
+use crate::{Input, ValuesMut};
 
 /// A record is copied twice in each of log₂ p steps, where a block on its own costs one message.
 const RECORDS: Format = Format { short: 256 };
@@ -41,7 +42,7 @@ impl Communicator {
     /// Not cancel safe, as [`barrier`](Self::barrier).
     pub fn alltoall<'a, T: Element>(
         &'a self,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         alltoall(self, Kind::Alltoall, Buffers::new(data, into), [Cut::Equal; 2])
@@ -72,7 +73,7 @@ impl Communicator {
     #[doc(alias = "alltoallv")]
     pub fn alltoall_varying<'a, T: Element>(
         &'a self,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         data_counts: &'a [usize],
         into: impl ValuesMut<'a, T>,
         into_counts: &'a [usize],

@@ -89,9 +89,11 @@ impl Collective<'_> {
         })?;
         let total: u128 = counts.iter().map(|&count| count as u128).sum();
         self.require(total.checked_mul(unit as u128) == Some(len as u128), || {
-            format!(
-                "the counts add up to {total} values of {unit} bytes, and `{name}` has {len} bytes"
-            )
+            let has = match len.checked_div(unit) {
+                Some(count) if len.is_multiple_of(unit) => count.to_string(),
+                _ => format!("{len} bytes, at {unit} a value"),
+            };
+            format!("the counts add up to {total} values, and `{name}` has {has}")
         })?;
         starts.push(0);
         counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count * unit));

@@ -6,9 +6,9 @@ use telpher_datatype::ViewMut;
 
 use super::Collective;
 use super::blocks::Blocks;
+use super::buffers::elements;
 use super::team::{Order, Team};
 use super::tree::Tree;
-use super::values::elements;
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
 

@@ -124,7 +124,7 @@ impl Combiner<'_> {
 
 #[inline]
 fn apply(kernel: Reduction, into: &mut [u8], other: &[u8]) {
-    kernel.apply(into, other).expect("both are as many whole values");
+    kernel.apply(other, into).expect("both are as many whole values");
 }
 
 /// A partial result that a kernel combines messages into as they arrive, straight from their frames. A user's
@@ -189,7 +189,7 @@ mod tests {
             |factor: u32| [1, 2, 3, 4].map(|i| Located::new(factor * i % 7, factor.into()));
         let (ours, theirs) = (values(2), values(3));
         let mut expected = ours;
-        telpher_datatype::reduce(Op::Max, &mut expected, &theirs).unwrap();
+        telpher_datatype::reduce(Op::Max, &theirs, &mut expected).unwrap();
 
         let kernel = Reduction::of::<Located<u32>>(Op::Max).unwrap();
         for frame in 1..=size_of_val(&ours) {

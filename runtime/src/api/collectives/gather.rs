@@ -2,18 +2,19 @@
 
 use telpher_datatype::Element;
 
+use super::Collective;
 use super::blocks::{Blocks, Cut};
+use super::buffers::{Buffers, elements};
 use super::memory::copy;
 use super::records::Format;
 use super::team::Order;
 use super::tree::Tree;
-use super::values::{Buffers, elements};
-use super::{Collective, Values, ValuesMut};
 #[cfg(doc)]
 use crate::InPlace;
 use crate::driver::pause_after_copying;
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
+use crate::{Input, ValuesMut};
 
 /// A tree copies a block about log₂ p times, and spares the root one message. This is where those meet.
 const RECORDS: Format = Format { short: 2 << 10 };
@@ -41,7 +42,7 @@ impl Communicator {
     pub fn gather<'a, T: Element>(
         &'a self,
         root: usize,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         rooted(self, Kind::Gather, root, Buffers::new(data, into), Cut::Equal)
@@ -71,7 +72,7 @@ impl Communicator {
     pub fn gather_varying<'a, T: Element>(
         &'a self,
         root: usize,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
         counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
@@ -101,7 +102,7 @@ impl Communicator {
     pub fn scatter<'a, T: Element>(
         &'a self,
         root: usize,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         rooted(self, Kind::Scatter, root, Buffers::new(data, into), Cut::Equal)
@@ -131,7 +132,7 @@ impl Communicator {
     pub fn scatter_varying<'a, T: Element>(
         &'a self,
         root: usize,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         counts: &'a [usize],
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {

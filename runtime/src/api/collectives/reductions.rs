@@ -2,16 +2,17 @@
 
 use telpher_datatype::{Plain, Signature, View, fits};
 
+use super::buffers::Buffers;
 use super::combine::Combiner;
 use super::memory::copy;
 use super::reduce::{Partial, SHORT};
 use super::team::Order;
-use super::values::Buffers;
-use super::{Collective, Combine, Values, ValuesMut};
+use super::{Collective, Combine};
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
 #[cfg(doc)]
 use crate::{Error, InPlace};
+use crate::{Input, ValuesMut};
 
 /// Long vectors are reduced a chunk at a time, which bounds the working memory and keeps it cached. A chunk
 /// has this much for each rank, within the bounds below.
@@ -48,7 +49,7 @@ impl Communicator {
     pub fn allreduce<'a, T: Plain>(
         &'a self,
         op: impl Combine<T>,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         reduction(self, Kind::Allreduce, 0, op, Buffers::new(data, into))
@@ -79,7 +80,7 @@ impl Communicator {
         &'a self,
         root: usize,
         op: impl Combine<T>,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         reduction(self, Kind::Reduce, root, op, Buffers::new(data, into))
@@ -113,7 +114,7 @@ impl Communicator {
     pub fn reduce_scatter<'a, T: Plain>(
         &'a self,
         op: impl Combine<T>,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         reduction(self, Kind::ReduceScatter, 0, op, Buffers::new(data, into))
@@ -138,7 +139,7 @@ impl Communicator {
     pub fn scan<'a, T: Plain>(
         &'a self,
         op: impl Combine<T>,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         reduction(self, Kind::Scan, 0, op, Buffers::new(data, into))
@@ -164,7 +165,7 @@ impl Communicator {
     pub fn exclusive_scan<'a, T: Plain>(
         &'a self,
         op: impl Combine<T>,
-        data: impl Values<'a, T>,
+        data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         reduction(self, Kind::ExclusiveScan, 0, op, Buffers::new(data, into))

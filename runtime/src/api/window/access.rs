@@ -23,7 +23,7 @@ impl<'a, T: Plain> Target<'a, T> {
 
     /// The way of a put or get to a part that is not mapped.
     pub(super) fn way(self, span: &Span<'_>) -> Way {
-        let runs = span.site.layout.map_or(0, |layout| layout.runs().count());
+        let runs = span.site.layout.map_or(0, |layout| layout.runs().max_count());
         match self.part.reach {
             Reach::Device(start) if runs <= span.len / OFFLOADED_RUN => Way::Device(start),
             _ => Way::Orders,

@@ -1,17 +1,15 @@
 //! Accumulates and atomics.
 
-use telpher_datatype::{
-    Op, Plain, Reducible, Reduction, Signature, View, ViewMut, bytes_of, bytes_of_mut,
-};
+use telpher_datatype::{Op, Plain, Reducible, Reduction, Signature, View, bytes_of, bytes_of_mut};
 
 use super::scaled::Scaled;
 use super::target::{NO_DATA, nowhere};
 use super::{Place, Target};
 #[cfg(doc)]
 use crate::Error;
-use crate::Result;
 use crate::memory::{Verb, zeroed};
 use crate::protocol::Span;
+use crate::{Result, Values, ValuesMut};
 
 /// The longest value that is atomic as a whole: a complex or located number.
 const LONGEST_VALUE: usize = 16;
@@ -50,7 +48,7 @@ impl<T: Reducible> Target<'_, T> {
         self,
         at: impl Place,
         op: Op,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
@@ -85,7 +83,7 @@ impl<T: Reducible> Target<'_, T> {
         self,
         at: impl Place,
         scale: T,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let scaled = Scaled::new(data.into(), scale);
         async move {
@@ -118,8 +116,8 @@ impl<T: Reducible> Target<'_, T> {
         self,
         at: impl Place,
         op: Op,
-        data: impl Into<View<'b>>,
-        old: impl Into<ViewMut<'b>>,
+        data: impl Values<'b, T>,
+        old: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let (data, old) = (data.into(), old.into());
         async move {
@@ -144,7 +142,7 @@ impl<T: Reducible> Target<'_, T> {
     pub fn get_atomic<'b>(
         self,
         at: impl Place,
-        into: impl Into<ViewMut<'b>>,
+        into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let into = into.into();
         async move {

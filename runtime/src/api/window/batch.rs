@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{fmt, io, mem};
 
-use telpher_datatype::{Op, Plain, Reducible, Signature, View, bytes_of_mut};
+use telpher_datatype::{Op, Plain, Reducible, Signature, bytes_of_mut};
 
 use super::eager::Eager;
 use super::lots::Lots;
@@ -15,7 +15,7 @@ use super::{Place, Window};
 use crate::Target;
 use crate::driver::pause_after_copying;
 use crate::memory::{Verb, zeroed};
-use crate::{Error, Result};
+use crate::{Error, Result, Values};
 
 /// Small puts, gets and accumulates that travel together, from [`Window::batch`].
 ///
@@ -32,7 +32,7 @@ use crate::{Error, Result};
 /// let table = world.window::<u64>(100).await?;
 /// let mut batch = table.batch();
 /// for bin in [3, 41, 3] {
-///     batch.accumulate(0, bin, Op::Sum, &[1u64]).await?;
+///     batch.accumulate(0, bin, Op::Sum, &[1]).await?;
 /// }
 /// let ticket = batch.get(0, 3, 2).await?;
 ///
@@ -111,7 +111,7 @@ impl<T: Plain> Batch<T> {
         &mut self,
         rank: usize,
         at: impl Place,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         Eager::new(
             (self, at, data.into(), 0),
@@ -212,7 +212,7 @@ impl<T: Reducible> Batch<T> {
         rank: usize,
         at: impl Place,
         op: Op,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         Eager::new(
             (self, at, data.into(), 0),
@@ -238,7 +238,7 @@ impl<T: Reducible> Batch<T> {
         rank: usize,
         at: impl Place,
         scale: T,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let scaled = Scaled::new(data.into(), scale);
         async move {

@@ -19,21 +19,25 @@ use crate::{Communicator, Result};
 /// against a CPU's, so the owner and the ranks on its machine go through that device too, which is
 /// slower for them than a [`Window`]. A part whose owner has no such device is an ordinary one.
 ///
-/// Order, errors and cancel safety are those of [`Target::fetch_and_op`].
-///
 /// ```
 /// # #[tokio::main] async fn main() -> telpher::Result<()> {
 /// # let world = telpher::in_process(1)?.remove(0);
 /// let tickets = world.counters(1).await?;
-/// let (rank, at) = (0, 0);
-/// assert_eq!(tickets.fetch_add(rank, at, 1).await?, 0);
-/// assert_eq!(tickets.compare_and_swap(rank, at, 1, 10).await?, 1);
-/// assert_eq!(tickets.swap(rank, at, 20).await?, 10);
-/// assert_eq!(tickets.load(rank, at).await?, 20);
+/// let first = tickets.on(0)?;
+/// assert_eq!(first.fetch_add(0, 1).await?, 0);
+/// assert_eq!(first.compare_and_swap(0, 1, 10).await?, 1);
+/// assert_eq!(first.swap(0, 20).await?, 10);
+/// assert_eq!(first.load(0).await?, 20);
 /// # Ok(()) }
 /// ```
 #[derive(Clone, Debug)]
 pub struct Counters(Window<u64>);
+
+/// One rank's part of [`Counters`], from [`Counters::on`].
+///
+/// Order, errors and cancel safety are those of [`Target::fetch_and_op`].
+#[derive(Clone, Copy, Debug)]
+pub struct CountersTarget<'a>(Target<'a, u64>);
 
 impl Communicator {
     /// Makes [`Counters`] together with every other rank. This rank's part has `len` zeroed words.
@@ -49,84 +53,80 @@ impl Communicator {
 }
 
 impl Counters {
-    /// Whether `rank`'s device does the atomics on its part.
+    /// The part that `rank` holds, which may be this rank.
     ///
     /// # Errors
     /// [`Error::NoSuchRank`] if there is no such rank.
-    pub fn uses_device(&self, rank: usize) -> Result<bool> {
-        Ok(self.0.on(rank)?.part.is_counted_by_device)
+    pub fn on(&self, rank: usize) -> Result<CountersTarget<'_>> {
+        self.0.on(rank).map(CountersTarget)
     }
 
-    /// Adds `value` to word `at` of `rank`'s part, wrapping, and returns the old value.
+    /// As [`Window::fence`].
     ///
     /// # Errors
-    /// [`Error::NoSuchRank`], or as [`Target::fetch_add`].
-    pub async fn fetch_add(&self, rank: usize, at: usize, value: u64) -> Result<u64> {
-        match self.0.on(rank)? {
-            target if target.part.is_counted_by_device => {
-                in_turn(target, at, Atomic::Add(value)).await
-            }
-            target => target.fetch_add(at, value).await,
-        }
+    /// As [`Window::fence`], whose cancel safety it shares.
+    pub async fn fence(&self) -> Result<()> {
+        self.0.fence().await
+    }
+}
+
+impl CountersTarget<'_> {
+    /// Whether its owner's device does the atomics.
+    pub fn uses_device(self) -> bool {
+        self.0.part.is_counted_by_device
     }
 
-    /// Returns word `at` of `rank`'s part, and replaces it with `new` if it is `expected`.
+    /// Adds `value` to word `at`, wrapping, and returns the old value.
     ///
     /// # Errors
-    /// As [`fetch_add`](Self::fetch_add).
-    pub async fn compare_and_swap(
-        &self,
-        rank: usize,
-        at: usize,
-        expected: u64,
-        new: u64,
-    ) -> Result<u64> {
-        match self.0.on(rank)? {
-            target if target.part.is_counted_by_device => {
-                in_turn(target, at, Atomic::CompareAndSwap { expected, new }).await
-            }
-            target => target.compare_and_swap(at, expected, new).await,
+    /// As [`Target::fetch_add`].
+    pub async fn fetch_add(self, at: usize, value: u64) -> Result<u64> {
+        if !self.uses_device() {
+            return self.0.fetch_add(at, value).await;
         }
+        self.in_turn(at, Atomic::Add(value)).await
     }
 
-    /// Replaces word `at` of `rank`'s part with `new`, and returns the old value. A device has no
-    /// such atomic, so there it takes two round trips, or more while others change the word.
+    /// Returns word `at`, and replaces it with `new` if it is `expected`.
     ///
     /// # Errors
     /// As [`fetch_add`](Self::fetch_add).
-    pub async fn swap(&self, rank: usize, at: usize, new: u64) -> Result<u64> {
-        let target = self.0.on(rank)?;
-        if !target.part.is_counted_by_device {
-            return target.swap(at, new).await;
+    pub async fn compare_and_swap(self, at: usize, expected: u64, new: u64) -> Result<u64> {
+        if !self.uses_device() {
+            return self.0.compare_and_swap(at, expected, new).await;
         }
-        let (_turn, mut expected) = (target.part.turn.take().await, 0);
+        self.in_turn(at, Atomic::CompareAndSwap { expected, new }).await
+    }
+
+    /// Replaces word `at` with `new`, and returns the old value. A device has no such atomic, so there it
+    /// takes two round trips, or more while others change the word.
+    ///
+    /// # Errors
+    /// As [`fetch_add`](Self::fetch_add).
+    pub async fn swap(self, at: usize, new: u64) -> Result<u64> {
+        if !self.uses_device() {
+            return self.0.swap(at, new).await;
+        }
+        let (_turn, mut expected) = (self.0.part.turn.take().await, 0);
         loop {
-            match count(target, at, Atomic::CompareAndSwap { expected, new }, ()).await? {
+            match count(self.0, at, Atomic::CompareAndSwap { expected, new }, ()).await? {
                 old if old == expected => return Ok(old),
                 old => expected = old,
             }
         }
     }
 
-    /// Word `at` of `rank`'s part.
+    /// Word `at`.
     ///
     /// # Errors
     /// As [`fetch_add`](Self::fetch_add).
-    pub async fn load(&self, rank: usize, at: usize) -> Result<u64> {
-        self.fetch_add(rank, at, 0).await
+    pub async fn load(self, at: usize) -> Result<u64> {
+        self.fetch_add(at, 0).await
     }
 
-    /// As [`Window::fence`].
-    ///
-    /// # Errors
-    /// As [`Window::fence`].
-    pub async fn fence(&self) -> Result<()> {
-        self.0.fence().await
+    async fn in_turn(self, at: usize, atomic: Atomic) -> Result<u64> {
+        count(self.0, at, atomic, self.0.part.turn.take().await).await
     }
-}
-
-async fn in_turn(target: Target<'_, u64>, at: usize, atomic: Atomic) -> Result<u64> {
-    count(target, at, atomic, target.part.turn.take().await).await
 }
 
 /// Has the owner's device do `atomic`. `turn` is dropped once that is on its way.

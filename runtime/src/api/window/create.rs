@@ -12,8 +12,8 @@ use crate::api::Communicator;
 use crate::api::collectives::Collective;
 use crate::api::shared::Shared;
 use crate::memory::{Exposed, Pages, Rights};
-use crate::protocol::{Kind, WindowId};
-use crate::transport::Remote;
+use crate::protocol::{Kind, Reach, WindowId};
+use crate::transport::{PeerId, Remote};
 use crate::{Error, Result};
 
 /// Pinning more than this takes over 100 µs, and is done off the runtime's threads.
@@ -58,6 +58,20 @@ impl Card {
         let remote = Remote { key: bytes.get_u32_le(), address: bytes.get_u64_le() };
         let remote = has_remote.then_some(remote);
         exists.then_some(Self { id, len, element, is_counters, is_counted_by_device, remote })
+    }
+
+    fn part(self, rank: usize, peer: PeerId, reach: Reach) -> Part {
+        let Self { id, len, is_counted_by_device, .. } = self;
+        Part {
+            rank,
+            peer,
+            id,
+            len,
+            reach,
+            is_counted_by_device,
+            is_writable: true,
+            turn: Turn::default(),
+        }
     }
 }
 
@@ -126,20 +140,11 @@ impl Parts {
             let is_counted_by_device = is_counters && core.count_by_device(id);
             Ok::<_, Error>((id, is_counted_by_device, core.reach_mapped(*me, id, memory)))
         })?;
-        let (rank, peer, turn) = (self.world.rank(), *me, Turn::default());
-        self.parts[rank] = Some(Part {
-            rank,
-            peer,
-            id,
-            len,
-            reach,
-            is_counted_by_device,
-            is_writable: true,
-            turn,
-        });
+        let (rank, element) = (self.world.rank(), Signature::of::<T>());
+        let card = Card { id, len, element, is_counters, is_counted_by_device, remote: None };
+        self.parts[rank] = Some(card.part(rank, *me, reach));
         endpoint.appoint_deputy().inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;
-        let element = Signature::of::<T>();
-        Ok(Card { id, len, element, is_counters, is_counted_by_device, remote: None })
+        Ok(card)
     }
 
     /// Swaps cards with every other rank. `refusal` gets the first that is no good.
@@ -175,22 +180,13 @@ impl Parts {
             } else if own.is_some_and(|own| own.element != card.element) {
                 refuse("names another element type");
             }
-            let Card { id, len, is_counted_by_device, .. } = card;
-            let (peer, turn) = (self.world.member(rank)?.peer, Turn::default());
+            let peer = self.world.member(rank)?.peer;
             let reach = endpoint.with(|core| {
-                let remote = card.remote.filter(|_| !is_counted_by_device || core.counts_at(peer));
-                core.reach(peer, id, remote, len)
+                let remote =
+                    card.remote.filter(|_| !card.is_counted_by_device || core.counts_at(peer));
+                core.reach(peer, card.id, remote, card.len)
             });
-            self.parts[rank] = Some(Part {
-                rank,
-                peer,
-                id,
-                len,
-                reach,
-                is_counted_by_device,
-                is_writable: true,
-                turn,
-            });
+            self.parts[rank] = Some(card.part(rank, peer, reach));
         }
         Ok(())
     }

@@ -33,7 +33,7 @@ impl<T: Plain> Window<T> {
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
     /// # let world = telpher::in_process(1)?.remove(0);
     /// let window = world.window::<u64>(1).await?;
-    /// window.on((world.rank() + 1) % world.size())?.put(0, &[7u64]).await?;
+    /// window.on((world.rank() + 1) % world.size())?.put(0, &[7]).await?;
     /// window.fence().await?;
     ///
     /// let mut from_the_left = [0u64];

@@ -21,10 +21,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use telpher_datatype::{Plain, View, ViewMut};
+use telpher_datatype::Plain;
 
 pub use self::batch::{Batch, Fetched, Ticket};
-pub use self::counters::Counters;
+pub use self::counters::{Counters, CountersTarget};
 pub(super) use self::fence::Flush;
 pub use self::lock::WindowGuard;
 pub use self::place::Place;
@@ -37,7 +37,7 @@ use super::{Communicator, TagPattern};
 use crate::memory::Exposed;
 use crate::protocol::{Reach, WindowId};
 use crate::transport::PeerId;
-use crate::{Error, Result, Status};
+use crate::{Error, Result, Status, Values, ValuesMut};
 
 /// Memory on every rank that the others write and read without its owner taking part, from
 /// [`Communicator::window`].
@@ -136,7 +136,7 @@ impl<T: Plain> Window<T> {
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
     /// # let world = telpher::in_process(1)?.remove(0);
     /// let window = world.window::<u32>(4).await?;
-    /// window.write(1, &[5u32, 6])?;
+    /// window.write(1, &[5, 6])?;
     /// let mut values = [0u32; 4];
     /// window.read(0, &mut values)?;
     /// assert_eq!(values, [0, 5, 6, 0]);
@@ -146,7 +146,7 @@ impl<T: Plain> Window<T> {
     /// # Errors
     /// As [`Target::get`], but it still works after the rank has closed.
     #[inline]
-    pub fn read<'a>(&self, at: impl Place, into: impl Into<ViewMut<'a>>) -> Result<()> {
+    pub fn read<'a>(&self, at: impl Place, into: impl ValuesMut<'a, T>) -> Result<()> {
         let ((target, memory), mut into) = (self.local(), into.into());
         let span = target.get_span(&at, &into)?;
         mapped::perform(memory, &span, 0..span.len, &NO_DATA, &mut into)
@@ -157,7 +157,7 @@ impl<T: Plain> Window<T> {
     /// # Errors
     /// As [`Target::put`], but it still works after the rank has closed.
     #[inline]
-    pub fn write<'a>(&self, at: impl Place, data: impl Into<View<'a>>) -> Result<()> {
+    pub fn write<'a>(&self, at: impl Place, data: impl Values<'a, T>) -> Result<()> {
         let ((target, memory), data) = (self.local(), data.into());
         let span = target.put_span(&at, &data)?;
         mapped::perform(memory, &span, 0..span.len, &data, &mut nowhere())
@@ -217,7 +217,7 @@ impl Window<u8> {
     /// let (count, values) = (bytes.view::<u64>(0)?, bytes.view::<f32>(8)?);
     ///
     /// let free = count.on(0)?.fetch_add(0, 1).await?;
-    /// values.on(0)?.put(free as usize, &[0.5f32]).await?;
+    /// values.on(0)?.put(free as usize, &[0.5]).await?;
     /// # Ok(()) }
     /// ```
     ///

@@ -21,7 +21,7 @@ use crate::{Error, Result};
 ///
 /// let matrix = world.window::<u32>(3 * 3).await?;
 /// let column = Datatype::of::<u32>().vector(3, 1, 3)?;
-/// matrix.on(0)?.put((1, &column), &[1u32, 2, 3]).await?;
+/// matrix.on(0)?.put((1, &column), &[1, 2, 3]).await?;
 ///
 /// let mut last_row = [0u32; 3];
 /// matrix.on(0)?.get(6, &mut last_row).await?;
@@ -152,7 +152,7 @@ impl<T: Plain> Target<'_, T> {
         }
         // The origin may be past the end, though no byte of the layout is.
         let origin = self.base + at * size_of::<T>();
-        Ok(match runs.count() {
+        Ok(match runs.max_count() {
             1 => Site { at: origin.wrapping_add_signed(layout.true_lower_bound()), layout: None },
             _ => Site { at: origin, layout: Some(layout) },
         })

@@ -47,10 +47,10 @@ impl RegionHandle {
 /// let mut handle = [telpher::RegionHandle::default()];
 /// b.recv(0, &mut handle).await?;
 /// let remote = b.region::<u32>(handle[0]).await?;
-/// remote.target().put(1, &[7u32, 8]).await?;
+/// remote.target().put(1, &[7, 8]).await?;
 ///
 /// assert_eq!(region.revoke().await, [0, 7, 8, 0]);
-/// assert!(remote.target().put(0, &[9u32]).await.is_err());
+/// assert!(remote.target().put(0, &[9]).await.is_err());
 /// # Ok(()) }
 /// ```
 #[must_use = "dropping the region revokes it"]

@@ -30,7 +30,7 @@ impl<T: Reducible> Source for Scaled<'_, T> {
         self.data.pack(offset, out);
         let factors = [self.scale; FACTORS];
         for values in out.chunks_mut(size_of_val(&factors)) {
-            let scaled = self.product.apply(values, &bytes_of(&factors)[..values.len()]);
+            let scaled = self.product.apply(&bytes_of(&factors)[..values.len()], values);
             scaled.expect("an accumulate is cut between values");
         }
     }

@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
-use telpher_datatype::{Op, Plain, Reducible, View, ViewMut, bytes_of};
+use telpher_datatype::{Op, Plain, Reducible, bytes_of};
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::{Batch, Fetched, Place, Window};
 #[cfg(doc)]
 use crate::Target;
-use crate::{Error, Result};
+use crate::{Error, Result, Values, ValuesMut};
 
 /// The longest that operations are held back while more keep coming: a few round trips.
 const DELAY: Duration = Duration::from_micros(50);
@@ -21,9 +21,9 @@ const DELAY: Duration = Duration::from_micros(50);
 /// are cheap.
 ///
 /// Each operation means what it does on a [`Target`], and completes once it has taken effect. Those of
-/// one batch on one part keep their order, but have none with those outside it. Each is held back until the other tasks that are ready have had a turn, and then only while operations keep
-/// coming, for 50 µs at most. So a lone one never waits for company. Those on a mapped part are done at
-/// once.
+/// one batch on one part keep their order, but have none with those outside it. Each is held back until
+/// the other tasks that are ready have had a turn, and then only while operations keep coming, for 50 µs at
+/// most. So a lone one never waits for company. Those on a mapped part are done at once.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -34,7 +34,7 @@ const DELAY: Duration = Duration::from_micros(50);
 /// let batch = table.shared_batch();
 /// let requests = (0..100).map(|number| {
 ///     let batch = batch.clone();
-///     tokio::spawn(async move { batch.accumulate(1, number % 8, Op::Sum, &[1u64]).await })
+///     tokio::spawn(async move { batch.accumulate(1, number % 8, Op::Sum, &[1]).await })
 /// });
 /// for request in requests.collect::<Vec<_>>() {
 ///     request.await.expect("it does not panic")?;
@@ -80,7 +80,7 @@ impl<T: Plain> SharedBatch<T> {
         &self,
         rank: usize,
         at: impl Place,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
@@ -103,7 +103,7 @@ impl<T: Plain> SharedBatch<T> {
         &self,
         rank: usize,
         at: impl Place,
-        into: impl Into<ViewMut<'b>>,
+        into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let mut into = into.into();
         async move {
@@ -147,7 +147,7 @@ impl<T: Reducible> SharedBatch<T> {
         rank: usize,
         at: impl Place,
         op: Op,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
@@ -171,7 +171,7 @@ impl<T: Reducible> SharedBatch<T> {
         rank: usize,
         at: impl Place,
         scale: T,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {

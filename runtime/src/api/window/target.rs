@@ -15,7 +15,7 @@ use crate::protocol::{Context, Label, Parcel, Pattern, Way};
 use crate::transport::PeerId;
 #[cfg(doc)]
 use crate::{Error, Window};
-use crate::{Result, Status};
+use crate::{Result, Status, Values, ValuesMut};
 
 /// The data of an access that sends none.
 pub(super) const NO_DATA: &[u8] = &[];
@@ -73,7 +73,7 @@ impl<'a, T: Plain> Target<'a, T> {
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
     /// # let world = telpher::in_process(1)?.remove(0);
     /// let window = world.window::<u32>(8).await?;
-    /// window.on(0)?.put(2, &[7u32, 8]).await?;
+    /// window.on(0)?.put(2, &[7, 8]).await?;
     ///
     /// let mut values = [0u32; 3];
     /// window.on(0)?.get(1, &mut values).await?;
@@ -94,7 +94,7 @@ impl<'a, T: Plain> Target<'a, T> {
     pub fn put<'b>(
         self,
         at: impl Place,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();
         async move {
@@ -116,7 +116,7 @@ impl<'a, T: Plain> Target<'a, T> {
     pub fn get<'b>(
         self,
         at: impl Place,
-        into: impl Into<ViewMut<'b>>,
+        into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let mut into = into.into();
         async move {
@@ -151,7 +151,7 @@ impl<'a, T: Plain> Target<'a, T> {
     pub fn put_notify<'b>(
         self,
         at: impl Place,
-        data: impl Into<View<'b>>,
+        data: impl Values<'b, T>,
         tag: u64,
     ) -> impl Future<Output = Result<()>> + Send {
         let data = data.into();

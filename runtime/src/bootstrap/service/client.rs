@@ -48,10 +48,10 @@ pub async fn connect(address: impl ToSocketAddrs) -> Result<Peer> {
 }
 
 impl Config {
-    /// As [`connect`](crate::connect), with these settings.
+    /// As [`connect`](crate::connect), with these settings. [`listen`](Self::listen) has an example.
     ///
     /// # Errors
-    /// As [`connect`](crate::connect).
+    /// As [`connect`](crate::connect), whose cancel safety it shares.
     pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
         let settings = self.resolve()?;
         let unresolved = |cause| Error::system("resolve the listener's `host:port`", cause);

@@ -36,8 +36,18 @@ pub async fn listen(address: impl ToSocketAddrs) -> Result<Listener> {
 impl Config {
     /// As [`listen`](crate::listen), with these settings.
     ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let config = telpher::Config::new().key("a long random secret");
+    /// let listener = config.listen("127.0.0.1:0").await?;
+    ///
+    /// assert!(config.connect(listener.address()).await.is_ok());
+    /// assert!(telpher::connect(listener.address()).await.is_err());
+    /// # Ok(()) }
+    /// ```
+    ///
     /// # Errors
-    /// As [`listen`](crate::listen).
+    /// As [`listen`](crate::listen), whose cancel safety it shares.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         let settings = self.resolve()?;
         let unresolved = |cause| Error::system("resolve the address to listen at", cause);

@@ -1,0 +1,68 @@
+//! Serde values as messages.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::inbox::Inbox;
+use super::{Peer, TagPattern};
+use crate::{Error, Result, Status};
+
+/// How deeply a value may nest. Each level takes stack, and this many fit a thread of tokio's.
+const DEEPEST: usize = 128;
+
+impl Peer {
+    /// Sends `value` as MessagePack, with the names of its fields. It is serialised by this call.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let ranks = telpher::in_process(2)?;
+    /// # let (a, b) = (ranks[0].peer(1)?, ranks[1].peer(0)?);
+    /// a.send_value(0, &("pi", Some(3.14))).await?;
+    /// let ((name, value), _) = b.recv_value::<(String, Option<f64>)>(0).await?;
+    /// assert_eq!((&*name, value), ("pi", Some(3.14)));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`send`](Self::send), and [`Error::Serde`] if the value cannot be serialised.
+    ///
+    /// # Cancel safety
+    /// If the future is dropped, the message arrives whole or not at all.
+    pub fn send_value<V: Serialize + ?Sized>(
+        &self,
+        tag: u64,
+        value: &V,
+    ) -> impl Future<Output = Result<()>> + Send + use<'_, V> {
+        let failed = |cause: rmp_serde::encode::Error| Error::Serde {
+            message: None,
+            cause: cause.to_string(),
+        };
+        let bytes = rmp_serde::to_vec_named(value).map_err(failed);
+        async move { self.send_owned(tag, bytes?).await.0 }
+    }
+
+    /// Receives a value that was sent with [`send_value`](Self::send_value), which has an example. It may
+    /// nest 128 deep.
+    ///
+    /// # Errors
+    /// As [`recv_vec`](Self::recv_vec), and [`Error::Serde`] if the message holds no `V`.
+    ///
+    /// # Cancel safety
+    /// Dropping the future loses no message.
+    pub fn recv_value<V: DeserializeOwned>(
+        &self,
+        tag: impl TagPattern,
+    ) -> impl Future<Output = Result<(V, Status)>> + Send {
+        self.inbox(tag).recv_value()
+    }
+}
+
+impl Inbox<'_> {
+    pub async fn recv_value<V: DeserializeOwned>(self) -> Result<(V, Status)> {
+        let (bytes, status) = self.recv_vec::<u8>().await?;
+        let mut reader = rmp_serde::Deserializer::from_read_ref(&bytes);
+        reader.set_max_depth(DEEPEST);
+        let failed = |cause| Error::Serde { message: Some(status), cause: format!("{cause}") };
+        Ok((V::deserialize(&mut reader).map_err(failed)?, status))
+    }
+}
