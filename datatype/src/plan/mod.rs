@@ -49,6 +49,13 @@ impl Plan {
         if *overlaps { Err(Error::Overlap) } else { Ok(()) }
     }
 
+    /// As [`check_disjoint`](Self::check_disjoint), but passes a plan if that would take over a millisecond.
+    #[inline]
+    pub fn check_disjoint_briefly(&self) -> Result<(), Error> {
+        let (size, width) = (self.root.body.size, self.root.body.facts().width());
+        if width <= 256 << 10 || size > width { self.check_disjoint() } else { Ok(()) }
+    }
+
     /// Remembers what `admit` says of this plan over elements of type `element`.
     pub fn clearance(
         &self,

@@ -11,7 +11,9 @@ use crate::{Datatype, Error, Plain, Reduction};
 /// that they hold decides an address or a length. So a race gives old bytes, new bytes or a mixture. Nothing here is
 /// atomic: reductions that may meet need a lock.
 ///
-/// A layout's `origin` is in bytes. Each method fails, and touches nothing, as making and using a view would.
+/// A layout's `origin` is in bytes. Each method fails, and touches nothing, as making and using a view would. But
+/// a layout may come from a stranger, so a wide and tangled one is not searched for overlap. A byte that it names twice is
+/// written twice.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedBytes<'a> {
     bytes: *mut [u8],
@@ -103,9 +105,9 @@ impl SharedBytes<'_> {
     fn view_mut(&self, layout: &Datatype, origin: usize) -> Result<ViewMut<'_>, Error> {
         let (selection, clearance) =
             Selection::checked(layout, self.bytes.cast::<u8>(), self.bytes.len(), origin)?;
-        layout.plan().check_disjoint()?;
+        layout.plan().check_disjoint_briefly()?;
         // SAFETY: the selection is within the bytes. The view only unpacks or reduces, which for bytes makes no reference
-        // to them, so they need not be its alone.
+        // to them, so they need not be its alone, and it may name one twice.
         Ok(unsafe { ViewMut::new::<u8>(selection, clearance) })
     }
 }
@@ -128,6 +130,7 @@ impl Datatype {
     ///
     /// # Errors
     /// As those, and [`Error::Overflow`] if there can be no such buffer.
+    #[doc(hidden)]
     pub fn check_view<T: Plain>(
         &self,
         len: usize,

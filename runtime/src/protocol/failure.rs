@@ -151,7 +151,9 @@ impl Core {
     fn on_silence(&mut self, peer: PeerId, error: &Error) {
         if !std::mem::replace(&mut self.links[peer.index()].is_silent, true) {
             self.fail_waiting(|pattern| pattern.source == Some(peer), error);
-            self.end_wildcards();
+            if !self.is_listener() {
+                self.end_wildcards();
+            }
         }
     }
 
@@ -177,19 +179,25 @@ impl Core {
         }
         tracing::debug!(target: "telpher", peer = self.number_of(peer), %error, "link ended");
         self.refuse(peer, error);
-        self.unlatch_and_unlock(peer);
-        self.release_all_held_by(peer);
-
-        if !matches!(error, Error::PeerClosed { .. }) {
-            self.report_loss(peer, error);
+        if self.is_listener() {
+            // Its parts are regions, each with one user and no latch, and its wildcards outlive any peer.
+            self.end_turn();
+        } else {
+            self.unlatch_and_unlock(peer);
+            self.release_all_held_by(peer);
+            if !matches!(error, Error::PeerClosed { .. }) {
+                self.report_loss(peer, error);
+            }
         }
         self.on_silence(peer, error);
-        let is_bereft = |receive: &receive::Receive| {
-            matches!(receive.stage, receive::Stage::Matched(slot)
-                if self.messages[slot].envelope.source == peer)
-        };
-        for key in self.receives.select(is_bereft) {
-            self.rouse(Job::Receive(key));
+        if self.links[peer.index()].messages > 0 {
+            let is_bereft = |receive: &receive::Receive| {
+                matches!(receive.stage, receive::Stage::Matched(slot)
+                    if self.messages[slot].envelope.source == peer)
+            };
+            for key in self.receives.select(is_bereft) {
+                self.rouse(Job::Receive(key));
+            }
         }
         self.mend_ring();
     }

@@ -191,8 +191,8 @@ impl Offer {
         1 + u8::from(self.heap)
     }
 
-    fn decode(flags: u8, address: u64, key: u64) -> Option<Self> {
-        (flags != 0).then_some(Self { at: Remote { address, key: key as u32 }, heap: flags == 2 })
+    fn decode(flags: u8, address: u64, key: u64) -> Self {
+        Self { at: Remote { address, key: key as u32 }, heap: flags == 2 }
     }
 }
 
@@ -309,11 +309,10 @@ impl Control {
                 label: Label::decode(header),
                 send: Key::from_bits(word(0)),
                 len: size(word(1))?,
-                offer: if flags == 0 { None } else { Offer::decode(flags, word(2), word(3)) },
+                offer: (flags != 0).then(|| Offer::decode(flags, word(2), word(3))),
             },
             (OFFER, 1 | 2, 0) => {
-                let offer = Offer::decode(flags, third, field.into()).ok_or(MALFORMED)?;
-                Self::Offer { send: key, offer }
+                Self::Offer { send: key, offer: Offer::decode(flags, third, field.into()) }
             }
             (GRANT, 0, 0) => Self::Grant { send: key, resume: None, end: size(third)? },
             (GRANT, 0, 1) => {

@@ -126,6 +126,7 @@ impl Core {
             }
             Command::Define { slot, is_last } => {
                 self.links[peer.index()].inbound().layouts.define(slot, body, is_last)?;
+                self.end_turn();
             }
             Command::Lock { lock, is_exclusive } => {
                 self.on_lock(peer, window, lock, is_exclusive)?

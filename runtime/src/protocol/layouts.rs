@@ -3,6 +3,8 @@
 //! The origin alone decides what goes in which slot, and says so in the same stream as the accesses
 //! that use it. So the two sides always agree, and there are no misses.
 
+use std::cell::OnceCell;
+
 use telpher_datatype::Datatype;
 
 use super::Core;
@@ -71,14 +73,22 @@ impl Core {
 /// The target's side.
 #[derive(Default)]
 pub(super) struct HeldLayouts {
-    slots: Vec<Option<Datatype>>,
+    slots: Vec<Option<Held>>,
     /// The parts so far of a wire form.
     partial: Vec<u8>,
 }
 
+/// A layout can take fifty times the memory of its wire form. So it is kept only once it has been used, which a
+/// peer that has been given no part cannot do.
+struct Held {
+    wire: Vec<u8>,
+    layout: OnceCell<Option<Datatype>>,
+}
+
 impl HeldLayouts {
     pub fn get(&self, Slot(slot): Slot) -> Option<&Datatype> {
-        self.slots.get(usize::from(slot))?.as_ref()
+        let Held { wire, layout } = self.slots.get(usize::from(slot))?.as_ref()?;
+        layout.get_or_init(|| Datatype::decode(wire).ok()).as_ref()
     }
 
     pub fn define(&mut self, slot: Slot, part: &[u8], is_last: bool) -> Result<(), Violation> {
@@ -89,9 +99,10 @@ impl HeldLayouts {
         }
         self.partial.extend_from_slice(part);
         if is_last {
-            let layout = Datatype::decode(&std::mem::take(&mut self.partial)).map_err(|_| BAD)?;
-            self.slots.resize(self.slots.len().max(slot + 1), None);
-            self.slots[slot] = Some(layout);
+            let wire = std::mem::take(&mut self.partial);
+            Datatype::decode(&wire).map_err(|_| BAD)?;
+            self.slots.resize_with(self.slots.len().max(slot + 1), || None);
+            self.slots[slot] = Some(Held { wire, layout: OnceCell::new() });
         }
         Ok(())
     }

@@ -76,6 +76,7 @@ pub(super) struct Link {
     /// The transport has refused something, and owes an `Event::Room`.
     pub full: bool,
     pub scheduled: bool,
+    pub messages_went_last: bool,
     pub warned_of_limit: bool,
 
     /// The transports on which it could not be made, and why.
@@ -144,6 +145,7 @@ impl Link {
             buffered: 0,
             full: false,
             scheduled: false,
+            messages_went_last: false,
             warned_of_limit: false,
             setbacks: Vec::new(),
             strays: 0,
@@ -390,9 +392,7 @@ impl Core {
         // A pass that runs out of fuel is followed by another, which the order below survives.
         let finished = self.flush_lane(peer, Lane::Internal)
             && self.flush_lane(peer, Lane::Notifications)
-            && self.flush_lane(peer, Lane::User)
-            && self.flush_answers(peer)
-            && self.flush_orders(peer);
+            && self.flush_bulk(peer);
         if self.links[peer.index()].full {
             return;
         }
@@ -403,5 +403,23 @@ impl Core {
         if !finished || !self.links[peer.index()].stalled.is_empty() {
             self.schedule(peer);
         }
+    }
+
+    /// Sends messages and one-sided traffic. Either can fill the link for good, so the one that was the last to
+    /// get room goes second. Returns `false` if room or fuel ran out.
+    fn flush_bulk(&mut self, peer: PeerId) -> bool {
+        let went_last = self.links[peer.index()].messages_went_last;
+        [!went_last, went_last].into_iter().all(|is_messages| {
+            let fuel = self.fuel;
+            let has_finished = if is_messages {
+                self.flush_lane(peer, Lane::User)
+            } else {
+                self.flush_answers(peer) && self.flush_orders(peer)
+            };
+            if self.fuel < fuel {
+                self.links[peer.index()].messages_went_last = is_messages;
+            }
+            has_finished
+        })
     }
 }

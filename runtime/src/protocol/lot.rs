@@ -130,10 +130,10 @@ impl Core {
     /// Sends or applies the open buffer, if there is one.
     pub fn send_lot(&mut self, key: Key, insists: bool) -> Option<Pause> {
         let lot = &self.lots[key];
-        // It goes back to applying its buffers itself once the owner has caught up.
         if lot.open.is_none() {
             return None;
         } else if lot.is_mapped && lot.awaited > 0 {
+            // It goes back to applying its buffers itself once the owner has caught up.
             return Some(Pause::Room);
         }
         let pause = (!self.seal(key, insists)).then_some(Pause::Latch);

@@ -2,7 +2,8 @@
 //!
 //! [`Core`] is one state machine for each endpoint, and each file adds one step of the protocol to
 //! it. It has no clock or thread, does no I/O but through the transport trait, and runs none of the
-//! user's code. Whatever must happen outside it, such as a wake-up, it leaves for its caller.
+//! user's code. Whatever must happen outside it, such as a wake-up, it leaves for its caller. Its one
+//! wait is for another thread to [leave a latch](Core::leave_latches).
 
 #![forbid(unsafe_code)]
 
@@ -42,6 +43,7 @@ mod regions;
 mod rendezvous;
 mod report;
 mod roll;
+mod routes;
 mod scratch;
 mod send;
 mod stamp;
@@ -180,7 +182,7 @@ pub(crate) struct Core {
     full_links: usize,
     refused: bool,
 
-    /// Whether any of the fields below has ever been set.
+    /// Whether any peer, or this side, has closed or gone.
     has_had_trouble: bool,
     /// What operations fail with, once this endpoint has begun to close.
     closing: Option<Error>,

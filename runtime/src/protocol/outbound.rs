@@ -2,7 +2,7 @@
 //!
 //! Everything one-sided that goes by frames is an *order*. The target does a link's orders in turn
 //! and answers each, so an answer needs no name. Orders have a budget of their own, which bounds what
-//! the target holds, and never wait behind messages.
+//! the target holds, and take turns with messages on a full link.
 
 use std::collections::{BTreeSet, VecDeque};
 
@@ -90,6 +90,11 @@ impl Outbound {
         self.has_loose_writes || self.is_backed_up() || !self.unanswered.is_empty()
     }
 
+    #[cfg(test)]
+    pub fn unfinished(&self) -> usize {
+        self.queue.len() + self.unanswered.len()
+    }
+
     pub fn mapping_of(&self, window: WindowId) -> Option<&Exposed> {
         self.mapped.iter().find(|(id, _)| *id == window).map(|(_, memory)| memory)
     }
@@ -161,7 +166,7 @@ impl Core {
         is_sent
     }
 
-    /// Sends the orders that wait. Returns `false` if fuel ran out.
+    /// Sends the orders that wait. Returns `false` if room or fuel ran out.
     pub(super) fn flush_orders(&mut self, peer: PeerId) -> bool {
         while self.has_fuel() {
             let link = &mut self.links[peer.index()];
@@ -174,7 +179,7 @@ impl Core {
             let fill = &mut |out: &mut [u8]| out.copy_from_slice(body);
             if !self.send_order(peer, window, command, ticket, body.len(), fill) {
                 self.links[peer.index()].outbound().queue.push_front(queued);
-                return true;
+                return !self.links[peer.index()].full;
             }
             self.on_dequeued(peer, queued);
         }

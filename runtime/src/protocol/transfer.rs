@@ -145,6 +145,7 @@ impl Core {
     }
 
     /// Whether this rank can read the ordinary memory of `peer`, as far as is known.
+    #[cfg(feature = "test-hooks")]
     pub fn can_read_heap(&mut self, peer: PeerId) -> bool {
         self.links.get(peer).is_some_and(|link| link.is_made() && !link.has_ended())
             && self.transport(peer).direct().is_some_and(|direct| direct.reads_heap(peer))

@@ -129,6 +129,9 @@ impl Waiters {
         self.stirred |= self.is_current(owner);
         let slot = &mut self.slots[owner.waiter.0 as usize];
         if let Some(news) = &mut slot.news {
+            if news.len() == news.capacity() {
+                make_room(news);
+            }
             news.push_back(owner.member);
         }
         if let Some(waker) = slot.waker.take() {
@@ -140,5 +143,28 @@ impl Waiters {
     #[cfg(any(test, feature = "test-hooks"))]
     pub(super) fn len(&self) -> usize {
         self.slots.len()
+    }
+}
+
+/// Drops repeats, of which a peer can cause any number while the set is not polled.
+#[cold]
+fn make_room(news: &mut VecDeque<u32>) {
+    let mut seen = foldhash::HashSet::default();
+    news.retain(|&member| seen.insert(member));
+    news.reserve(news.len());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeated_news_takes_bounded_memory_and_keeps_its_order() {
+        let mut waiters = Waiters::default();
+        let waiter = waiters.add_set();
+        (0..100_000).for_each(|turn| waiters.notify(Owner { waiter, member: 9 - turn % 10 }));
+        let news: Vec<_> = std::iter::from_fn(|| waiters.next_news(waiter)).collect();
+        assert!(news.len() <= 64, "{}", news.len());
+        assert!(news[..10].iter().copied().eq((0..10).rev()));
     }
 }

@@ -46,8 +46,7 @@ impl Core {
         self.fuel -= FRAME_FUEL + frame_len.cast_signed();
     }
 
-    /// Takes no more events in this turn. It follows those that go through every record, and that a peer can
-    /// send without credit.
+    /// Takes no more events in this turn. Call it after one that takes long, and costs the peer no credit.
     pub(super) fn end_turn(&mut self) {
         self.should_give_way = true;
     }

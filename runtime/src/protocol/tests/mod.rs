@@ -6,6 +6,8 @@
 mod actor;
 #[cfg(test)]
 mod connections;
+#[cfg(test)]
+mod fairness;
 pub(crate) mod hostile;
 #[cfg(test)]
 mod links;
