@@ -11,8 +11,9 @@ use crate::protocol::{
 };
 use crate::{Error, Result, Status};
 
-/// What a wait of half a microsecond counts as against the task's budget, in bytes copied.
-const LISTENING: usize = 1536;
+/// What a wait of up to half a microsecond counts as against the task's budget, in bytes copied. A loop of
+/// receives then yields within 0.7 ms.
+const LISTENING: usize = 256;
 
 /// A receive into memory that stays with the future.
 pub(super) struct Receive<D> {

@@ -19,6 +19,14 @@ const LOOKS_PER_READING: u32 = 4;
 /// How long a poll goes on looking after that first reading. Its siblings in a `join!` wait.
 const INLINE_SPIN: Duration = Duration::from_nanos(700);
 
+/// The same once they have had a turn, on the multi-thread scheduler. Each yield there wakes another worker,
+/// which takes about this long.
+const WORKER_SPIN: Duration = Duration::from_micros(10);
+
+/// An answer that takes longer than this may need this very core: for a worker or a peer that has been moved
+/// here, or for the kernel's thread of a software device. Offering it halves the latency of soft-RoCE.
+const OVERDUE: Duration = Duration::from_micros(10);
+
 /// What a future does to the core. Its methods are called with the lock held.
 pub(crate) trait Operation: Sink {
     type Output;
@@ -308,12 +316,15 @@ impl<'a, O: Operation> Driven<'a, O> {
             let may_spin = may_poll && can_spin;
             if engine.core.drain(&mut self.operation)
                 || engine.core.has_work()
-                || may_spin && self.spin(&mut engine.core)
+                || may_spin && self.spin(engine)
             {
                 continue;
             }
-            if may_spin && self.has_time_left(engine.pace.spin) {
-                return Turn::Yield;
+            if may_spin
+                && let Some(waited) = self.waited().filter(|&waited| waited < engine.pace.spin)
+            {
+                let offers = waited >= OVERDUE && engine.pace.allows_offer(0);
+                return if offers { Turn::Offer } else { Turn::Yield };
             } else if may_poll && !can_spin {
                 let offers = if let Wait::Offers(offers) = self.wait { offers } else { 0 };
                 if engine.pace.allows_offer(offers) {
@@ -332,10 +343,12 @@ impl<'a, O: Operation> Driven<'a, O> {
         }
     }
 
-    /// Looks for events for about a microsecond. There is no `spin_loop` hint between looks: it adds
-    /// 10 to 35 ns to each message.
+    /// Looks for events for a short while. There is no `spin_loop` hint between looks: it adds 10 to 35 ns to
+    /// each message.
     #[inline]
-    fn spin(&mut self, core: &mut Core) -> bool {
+    fn spin(&mut self, Engine { core, has_workers, .. }: &mut Engine) -> bool {
+        let has_yielded = matches!(self.wait, Wait::Since(_));
+        let limit = if has_yielded && *has_workers { WORKER_SPIN } else { INLINE_SPIN };
         let mut since = None;
         loop {
             for _ in 0..LOOKS_PER_READING {
@@ -347,19 +360,20 @@ impl<'a, O: Operation> Driven<'a, O> {
                 }
             }
             let now = Instant::now();
-            if now - *since.get_or_insert(now) >= INLINE_SPIN {
+            if now - *since.get_or_insert(now) >= limit {
                 return false;
             }
         }
     }
 
-    fn has_time_left(&mut self, spin: Duration) -> bool {
+    /// How long it has spun across yields, unless it has given that up.
+    fn waited(&mut self) -> Option<Duration> {
         match self.wait {
             Wait::Fresh => self.wait = Wait::Since(Instant::now()),
-            Wait::Since(since) if since.elapsed() < spin => {}
-            Wait::Since(_) | Wait::Offers(_) | Wait::Over => return false,
+            Wait::Since(since) => return Some(since.elapsed()),
+            Wait::Offers(_) | Wait::Over => return None,
         }
-        true
+        Some(Duration::ZERO)
     }
 }
 

@@ -6,6 +6,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use telpher_shm::Origin;
+use tokio::runtime::RuntimeFlavor;
 use tokio::sync::SetOnce;
 
 use super::pace::Pace;
@@ -30,6 +31,8 @@ pub(crate) struct Endpoint {
 pub(super) struct Engine {
     pub core: Core,
     pub pace: Pace,
+    /// Its runtime is the multi-thread one.
+    pub has_workers: bool,
     pub poller: Option<WaiterId>,
     pub attendance: Attendance,
     pub has_deputy: bool,
@@ -125,6 +128,7 @@ impl Endpoint {
         let engine = Engine {
             core,
             pace,
+            has_workers: runtime.runtime_flavor() == RuntimeFlavor::MultiThread,
             poller: None,
             attendance: Attendance::default(),
             has_deputy: false,

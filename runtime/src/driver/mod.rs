@@ -3,7 +3,8 @@
 //! The future that waits drives the transports itself, so a hot path has no hand-over between tasks
 //! or threads. It looks for about a microsecond inside its poll, then across yields for the
 //! endpoint's spin time, and then parks. One future at a time does so, the *poller*. The others park
-//! at once, and the poller wakes them. Where ranks outnumber cores, it offers its core between looks.
+//! at once, and the poller wakes them. Where ranks outnumber cores, or an answer is overdue, it offers its
+//! core between looks.
 //!
 //! When there is no poller, the endpoint's own task takes over. It sleeps in one of two ways:
 //!
@@ -38,7 +39,7 @@ pub(crate) use pace::Pace;
 const COPIED_PER_UNIT: usize = 8 << 10;
 
 /// Has the task polled again after its runtime has run others and looked for I/O. Waking it directly
-/// would also wake an idle worker thread.
+/// would let it run again before them.
 fn yield_now(cx: &mut Context<'_>) {
     if pin!(tokio::task::yield_now()).poll(cx).is_ready() {
         cx.waker().wake_by_ref();

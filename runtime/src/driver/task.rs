@@ -180,12 +180,16 @@ impl Future for Task {
         let this = self.get_mut();
         let has_more = this.service(cx);
         let endpoint = this.endpoint.clone();
-        // Whoever has the lock is making progress, and a spinning future would give way for nothing.
-        let Some(mut engine) = endpoint.try_lock() else {
-            yield_now(cx);
-            return Poll::Pending;
-        };
         let has_ticked = this.has_timer_fired(cx);
+        let mut engine = match endpoint.try_lock() {
+            Some(engine) => engine,
+            // Whoever has the lock is attending. Trying again at once may keep that very thread off its core.
+            None if has_ticked && !has_more => {
+                this.set_timer(cx, STANDBY);
+                return Poll::Pending;
+            }
+            None => endpoint.lock(),
+        };
         engine.core.refuel();
         this.keep_time(&mut engine, cx);
         let was_armed = std::mem::take(&mut this.is_armed);
