@@ -57,6 +57,14 @@ impl Geometry {
         chosen
     }
 
+    /// Which slot the frame with this number takes. Each lap takes every slot once, in an order that no processor
+    /// can guess. In a row, the consumer's would fetch the lines that the producer is about to write, which makes
+    /// a stream a fifth slower.
+    #[inline]
+    pub fn place(self, number: u32) -> u32 {
+        number.wrapping_mul(number.wrapping_mul(22).wrapping_add(1)) & (self.slots - 1)
+    }
+
     #[inline]
     pub fn slots(self) -> u32 {
         self.slots

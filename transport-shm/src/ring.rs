@@ -22,8 +22,10 @@ pub type Header = [u64; 3];
 /// The longest body that travels in the slot itself.
 const INLINE: usize = 32;
 
-/// How far ahead a producer claims slots: past the one that a waiting consumer would take back.
-const SLOTS_AHEAD: u32 = 3;
+/// How far ahead a consumer fetches slots, and a producer claims them: past those that a consumer which has
+/// caught up would take back.
+const FETCHED_AHEAD: u32 = 2;
+const CLAIMED_AHEAD: u32 = 6;
 
 /// Claiming its lines ahead saves a tenth of the latency of a body up to this length. A longer one
 /// takes long to claim, and on some processors [gains nothing](long_copies_gain_by_claims).
@@ -208,7 +210,7 @@ impl Producer {
         }
         slot.stamp.store(u64::from(mark(self.next.frames)) << 32 | len as u64, Release);
         self.next = end;
-        self.lane.claim_slot(end.frames.wrapping_add(SLOTS_AHEAD));
+        self.lane.claim_slot(end.frames.wrapping_add(CLAIMED_AHEAD));
     }
 
     /// Prepares, while there is time, for a next body of `len` bytes.
@@ -310,6 +312,7 @@ impl Consumer {
     pub fn receive<R>(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> R) -> R {
         let slot = self.lane.slot(self.next.frames);
         let header = array::from_fn(|i| slot.header[i].load(Relaxed));
+        self.lane.fetch_slot(self.next.frames.wrapping_add(FETCHED_AHEAD));
         let offset;
         (offset, self.next) = self.next.advance(len, self.lane.geometry());
         if len <= INLINE {

@@ -66,7 +66,7 @@ impl Lane {
     /// The slot for the frame with this number.
     #[inline]
     pub fn slot(&self, number: u32) -> &Slot {
-        let index = number & (self.geometry.slots() - 1);
+        let index = self.geometry.place(number);
         // SAFETY: The index is below the number of slots, whose atomics allow any bits.
         unsafe { &*self.start.add((STATUS_BYTES + index * LINE) as usize).cast() }
     }
@@ -87,6 +87,17 @@ impl Lane {
     #[inline]
     pub fn claim_slot(&self, number: u32) {
         claim_line(std::ptr::from_ref(self.slot(number)).cast());
+    }
+
+    /// Hints that this end will soon read the slot for the frame with this number.
+    #[inline]
+    pub fn fetch_slot(&self, _number: u32) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: Every x86-64 processor has it, and it has no effect that a program can see.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(self.slot(_number)).cast());
+        }
     }
 
     /// Hints that this end will soon write this range of the bulk area.

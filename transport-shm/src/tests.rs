@@ -213,3 +213,17 @@ fn a_handler_that_breaks_off_hears_every_peer_in_turn() {
     order.chunks_mut(3).for_each(<[u32]>::sort);
     assert_eq!(order, [1, 2, 3, 1, 2, 3]);
 }
+
+#[test]
+fn every_lap_takes_each_slot_once_even_across_the_wrap() {
+    for slots in (1..=16).map(|bits| 1u32 << bits) {
+        let geometry = Geometry::new(slots, 4 * LINE).unwrap();
+        let numbers = (0..slots).map(|turn| turn.wrapping_sub(slots / 3));
+        assert!(
+            numbers.clone().all(|n| geometry.place(n) == geometry.place(n.wrapping_add(slots)))
+        );
+        let mut places: Vec<_> = numbers.map(|number| geometry.place(number)).collect();
+        places.sort_unstable();
+        assert!(places.into_iter().eq(0..slots));
+    }
+}

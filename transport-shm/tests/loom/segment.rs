@@ -44,7 +44,7 @@ impl Lane {
     }
 
     pub fn slot(&self, number: u32) -> &Slot {
-        &self.0.slots[number as usize % self.0.slots.len()]
+        &self.0.slots[self.geometry().place(number) as usize]
     }
 
     pub fn read_bulk<R>(&self, offset: u32, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {
@@ -58,6 +58,8 @@ impl Lane {
         self.lines(&range).iter().for_each(|line| line.with_mut(|_| ()));
         write(&mut self.0.bulk.lock().unwrap()[range]);
     }
+
+    pub fn fetch_slot(&self, _number: u32) {}
 
     pub fn claim_slot(&self, _number: u32) {}
 
