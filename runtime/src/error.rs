@@ -255,8 +255,8 @@ pub enum Error {
     /// A rank left a collective or a halo exchange midway, or dropped its communicator or plan. No later
     /// one there can succeed.
     #[error(
-        "rank {rank} has left this communicator's collectives, or this plan's exchanges, for good: one failed \
-         or was dropped there midway, or it dropped the communicator or plan (see that rank's own error)"
+        "rank {rank} failed in a collective or halo exchange, or dropped one midway, or dropped the \
+         communicator or plan, so no later one can succeed (that rank's own error says which)"
     )]
     #[non_exhaustive]
     CollectiveAbandoned {

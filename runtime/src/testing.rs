@@ -9,6 +9,8 @@ pub use telpher_rdma::{Counts, Hooks, Rules};
 use crate::bootstrap::site::Surroundings;
 use crate::bootstrap::{local, mesh};
 pub use crate::protocol::Audit;
+use crate::transport::PeerId;
+use crate::transport::delayed::Delayed;
 use crate::{Communicator, Config, Result, TransportKind};
 
 /// Connects one rank for each of `configs`, within this process but over the real transports.
@@ -34,6 +36,16 @@ pub async fn start(ranks: impl IntoIterator<Item = Rank>) -> Vec<Result<Communic
         mesh::connect_in(surroundings, &mut meeting, config.resolve()?).await
     });
     join_all(ranks).await
+}
+
+/// In-process ranks, each of which hears late from the next one on the ring.
+///
+/// # Errors
+/// As [`in_process`](crate::in_process).
+pub fn in_process_with_delays(config: &Config, ranks: usize) -> Result<Vec<Communicator>> {
+    config.in_process_over(ranks, |me, queues| {
+        Box::new(Delayed::new(queues, PeerId((me.0 + 1) % ranks as u32)))
+    })
 }
 
 /// A rank to be started, and what it is to believe of its machine.

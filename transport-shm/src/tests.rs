@@ -151,7 +151,8 @@ fn a_bad_stamp_ends_the_link_after_the_good_frames() {
         let (mut a, mut b) = (Node::new(0), Node::new(1));
         let rings = a.join(&mut b, tiny());
         assert!(a.send(1));
-        rustix::io::pwrite(&rings, &stamp.to_ne_bytes(), (STATUS_BYTES + LINE).into()).unwrap();
+        let second = STATUS_BYTES + tiny().place(1) * LINE;
+        rustix::io::pwrite(&rings, &stamp.to_ne_bytes(), second.into()).unwrap();
         assert_eq!(b.events(), ["0 Frame([1, 2, 3], [])".to_owned(), format!("0 {CORRUPT}")]);
         assert!(!b.send(0));
     }

@@ -79,7 +79,9 @@ fn output_is_kept_for_a_slow_reader() {
 fn ranks_inherit_nothing_of_the_launchers_own() {
     let look = "ls /proc/self/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n";
     let [alone, launched] = ["", "\"$0\" run -n 1"].map(|launcher| {
-        shell(&format!("ulimit -Sn 50; {launcher} sh -c \"{look}\"")).finish().exits(0).out
+        // A shell ignores these in what it starts in the background, which this test may be.
+        let start = format!("env --default-signal=INT,QUIT {launcher}");
+        shell(&format!("ulimit -Sn 50; {start} sh -c \"{look}\"")).finish().exits(0).out
     });
     assert_eq!(launched, alone);
 }

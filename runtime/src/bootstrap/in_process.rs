@@ -5,9 +5,9 @@
 use telpher_shm::Arena;
 
 use crate::driver::Pace;
-use crate::transport::PeerId;
 use crate::transport::directory::Directory;
 use crate::transport::in_process::InProcess;
+use crate::transport::{PeerId, Transport};
 use crate::{Communicator, Config, Error, Result};
 
 /// Each rank takes some bytes for every other, and a link some hundreds. If all pairs talk, this many
@@ -47,6 +47,15 @@ impl Config {
     /// # Errors
     /// As [`in_process`](crate::in_process).
     pub fn in_process(&self, ranks: usize) -> Result<Vec<Communicator>> {
+        self.in_process_over(ranks, |_, transport| Box::new(transport))
+    }
+
+    /// `wrap` makes each rank's transport of its queues.
+    pub(crate) fn in_process_over(
+        &self,
+        ranks: usize,
+        wrap: impl Fn(PeerId, InProcess) -> Box<dyn Transport>,
+    ) -> Result<Vec<Communicator>> {
         let settings = self.resolve()?;
         let count = u32::try_from(ranks).ok().filter(|count| (1..=MOST_RANKS).contains(count));
         let count = count.ok_or_else(|| Error::Startup {
@@ -55,7 +64,7 @@ impl Config {
         let hosts = vec![0; ranks];
         let start = |(me, transport): (u32, InProcess)| {
             let (transports, directory) =
-                (vec![Box::new(transport) as _], Directory::local(PeerId(me), count));
+                (vec![wrap(PeerId(me), transport)], Directory::local(PeerId(me), count));
             Communicator::start(
                 transports,
                 directory,

@@ -81,6 +81,7 @@ impl Core {
         };
         self.transports.iter_mut().for_each(|transport| transport.leave_word(true));
         self.peers().for_each(|peer| self.say_last_word(peer));
+        self.tell_of_slow_close();
         self.submit();
         self.peers().for_each(|peer| self.end_if_drained(peer, &reason));
         self.ended_links == self.links.len() && self.lent.is_empty()

@@ -17,6 +17,7 @@ use std::time::Duration;
 
 use super::Core;
 use super::frame::{Data, Violation};
+use super::link::Phase;
 use crate::Error;
 use crate::transport::PeerId;
 
@@ -156,6 +157,27 @@ impl Core {
         self.roll.news.push(peer);
         self.roll.relays.retain(|relay| !self.links[relay.index()].has_ended());
         (0..self.roll.relays.len()).for_each(|index| self.schedule(self.roll.relays[index]));
+    }
+
+    /// Starts a rumour of its own close, if this rank cannot yet state that to some peer. It takes no more calls,
+    /// and those who make them would otherwise take it for lost.
+    pub(super) fn tell_of_slow_close(&mut self) {
+        if !self.is_job() || self.roll.fate(self.me).is_some() {
+            return;
+        }
+        let is_held_up =
+            |&peer: &PeerId| peer != self.me && self.links[peer.index()].phase == Phase::Open;
+        let held_up: Vec<_> = self.peers().filter(is_held_up).collect();
+        if held_up.is_empty() {
+            return;
+        }
+        let told = self.roll.news.len();
+        self.roll.fates[self.me.index()] = Some(Fate::PresumedClosed);
+        self.roll.news.push(self.me);
+        for peer in held_up {
+            self.links[peer.index()].told.get_or_insert(told);
+            self.schedule(peer);
+        }
     }
 
     /// Sends a relay what it has not been told. Returns `false` if there is no room.

@@ -55,19 +55,28 @@ async fn every_rank_reaches_every_part_at_every_length(fabric: &Fabric) {
 }
 
 async fn put_is_visible_to_a_third_rank_once_it_completes(fabric: &Fabric) {
-    check_visibility(fabric, 49).await;
+    check_visibility(fabric, fabric.ranks().await, 49).await;
 }
 
 /// Where the data takes a slower link than the word that it has been put.
 #[test]
 fn put_is_visible_when_every_third_is_long_and_strided() {
     let fabric = Fabric::of_ranks(Links::ShmAndTcp, Variant::Threads);
-    fabric.run(async |fabric| check_visibility(fabric, 3).await);
+    fabric.run(async |fabric| check_visibility(fabric, fabric.ranks().await, 3).await);
+}
+
+/// The owner hears late from the writer, and at once from the reader.
+#[test]
+fn put_is_visible_when_its_link_is_delayed() {
+    Fabric::of_ranks(Links::InProcess, Variant::Default).run(async |fabric| {
+        let ranks = telpher::testing::in_process_with_delays(&fabric.config(), 3).unwrap();
+        check_visibility(fabric, ranks.try_into().unwrap(), 3).await;
+    });
 }
 
 /// One put in each `period` is strided.
-async fn check_visibility(fabric: &Fabric, period: usize) {
-    let (ranks, longest) = (fabric.ranks().await, fabric.long() / 16);
+async fn check_visibility(fabric: &Fabric, ranks: [Communicator; 3], period: usize) {
+    let longest = fabric.long() / 16;
     let every_other = Datatype::of::<usize>().vector(longest, 1, 2).unwrap();
     for (writer, reader, owner) in [(0, 1, 2), (2, 0, 1)] {
         let windows =

@@ -11,7 +11,7 @@ mod geometry;
 #[path = "../../src/ring.rs"]
 mod ring;
 mod segment;
-#[path = "../../src/switchboard.rs"]
+#[path = "../../src/switchboard/mod.rs"]
 mod switchboard;
 
 use std::cell::{Cell, RefCell};
