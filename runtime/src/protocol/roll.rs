@@ -171,11 +171,11 @@ impl Core {
         if held_up.is_empty() {
             return;
         }
-        let told = self.roll.news.len();
         self.roll.fates[self.me.index()] = Some(Fate::PresumedClosed);
         self.roll.news.push(self.me);
         for peer in held_up {
-            self.links[peer.index()].told.get_or_insert(told);
+            // With all the news, since that peer's search for a successor may stop here.
+            self.links[peer.index()].told.get_or_insert(0);
             self.schedule(peer);
         }
     }

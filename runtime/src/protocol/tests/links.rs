@@ -388,6 +388,13 @@ fn rank_that_closes_while_it_greets_spreads_no_false_rumour() {
 }
 
 #[test]
+fn rank_that_is_slow_to_close_is_not_taken_for_lost_and_passes_on_what_it_knows() {
+    for seed in [31503, 42945, 53980, 74003] {
+        Job::new(seed, false).run(1 + seed as usize % (RANKS - 1), false);
+    }
+}
+
+#[test]
 fn rank_is_not_alone_while_its_send_to_itself_is_about_to_leave() {
     Job::new(47609, false).run(RANKS - 1, true);
 }
