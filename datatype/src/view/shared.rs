@@ -12,8 +12,8 @@ use crate::{Datatype, Error, Plain, Reduction};
 /// atomic: reductions that may meet need a lock.
 ///
 /// A layout's `origin` is in bytes. Each method fails, and touches nothing, as making and using a view would. But
-/// a layout may come from a stranger, so a wide and tangled one is not searched for overlap. A byte that it names twice is
-/// written twice.
+/// a layout may come from a stranger, so a wide and tangled one is not searched for overlap. A byte that it names twice gets
+/// an unspecified value.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedBytes<'a> {
     bytes: *mut [u8],

@@ -204,6 +204,9 @@ impl<'a, O: Operation> Driven<'a, O> {
             } else if let Some(absence) = offer_core() {
                 self.endpoint.lock().pace.abstain(absence);
                 break;
+            } else if let Wait::Since(_) = self.wait {
+                // It has been spinning too.
+                break;
             }
         }
         yield_now(cx);
@@ -292,6 +295,9 @@ impl<'a, O: Operation> Driven<'a, O> {
     fn drive(&mut self, engine: &mut Engine, waiter: WaiterId) -> Turn<O::Output> {
         let can_spin = !engine.pace.spin.is_zero();
         let can_poll = can_spin || engine.pace.shares_core;
+        // Once in a poll, or events for others could make it last for many times that.
+        let has_yielded = matches!(self.wait, Wait::Since(_));
+        let mut long_spin = (has_yielded && engine.has_workers).then_some(WORKER_SPIN);
         loop {
             let had_news = engine.core.waiters.take_stirred();
             if let Some(output) = self.operation.step(&mut engine.core) {
@@ -316,7 +322,7 @@ impl<'a, O: Operation> Driven<'a, O> {
             let may_spin = may_poll && can_spin;
             if engine.core.drain(&mut self.operation)
                 || engine.core.has_work()
-                || may_spin && self.spin(engine)
+                || may_spin && self.spin(&mut engine.core, long_spin.take().unwrap_or(INLINE_SPIN))
             {
                 continue;
             }
@@ -346,9 +352,7 @@ impl<'a, O: Operation> Driven<'a, O> {
     /// Looks for events for a short while. There is no `spin_loop` hint between looks: it adds 10 to 35 ns to
     /// each message.
     #[inline]
-    fn spin(&mut self, Engine { core, has_workers, .. }: &mut Engine) -> bool {
-        let has_yielded = matches!(self.wait, Wait::Since(_));
-        let limit = if has_yielded && *has_workers { WORKER_SPIN } else { INLINE_SPIN };
+    fn spin(&mut self, core: &mut Core, limit: Duration) -> bool {
         let mut since = None;
         loop {
             for _ in 0..LOOKS_PER_READING {

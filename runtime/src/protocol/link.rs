@@ -409,7 +409,7 @@ impl Core {
     /// get room goes second. Returns `false` if room or fuel ran out.
     fn flush_bulk(&mut self, peer: PeerId) -> bool {
         let went_last = self.links[peer.index()].messages_went_last;
-        [!went_last, went_last].into_iter().all(|is_messages| {
+        let have_finished = [!went_last, went_last].map(|is_messages| {
             let fuel = self.fuel;
             let has_finished = if is_messages {
                 self.flush_lane(peer, Lane::User)
@@ -420,6 +420,7 @@ impl Core {
                 self.links[peer.index()].messages_went_last = is_messages;
             }
             has_finished
-        })
+        });
+        have_finished == [true; 2]
     }
 }

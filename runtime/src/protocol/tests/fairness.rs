@@ -11,16 +11,17 @@ use crate::transport::PeerId;
 
 const FLOOD: usize = 500;
 
+fn send(core: &mut Core) {
+    let label = Label { context: Context::WORLD, tag: 0, signature: Signature::BYTES };
+    let parcel = Parcel { peer: PeerId(1), label, len: 0, synchronous: false, replayable: true };
+    let owner = core.waiters.add().into();
+    core.post_send(parcel, &&[0u8; 0][..], owner);
+}
+
 /// Has rank 0 queue so many of each, and says how many of each rank 1 has had after `frames`.
 fn arrivals(messages: usize, orders: usize, frames: usize) -> (u64, usize) {
     let network = Network::new(2, 8);
     let mut cores = network.cores(Capability::Frames, &Settings::default());
-    let label = Label { context: Context::WORLD, tag: 0, signature: Signature::BYTES };
-    let parcel = Parcel { peer: PeerId(1), label, len: 0, synchronous: false, replayable: true };
-    let send = |core: &mut Core| {
-        let owner = core.waiters.add().into();
-        core.post_send(parcel, &&[0u8; 0][..], owner);
-    };
     let order = |core: &mut Core| core.command(PeerId(1), Command::Flush, &[]);
     // The flood comes first, and fills the link.
     let mut kinds = [(messages, &send as &dyn Fn(&mut Core)), (orders, &order)];
@@ -48,4 +49,17 @@ fn order_does_not_wait_for_a_flood_of_messages() {
 fn message_does_not_wait_for_a_flood_of_orders() {
     let (messages, orders) = arrivals(1, FLOOD, 50);
     assert_eq!((messages, orders < FLOOD), (1, true));
+}
+
+#[test]
+fn message_leaves_in_a_turn_whose_fuel_has_gone_to_other_work() {
+    let network = Network::new(2, 8);
+    let mut cores = network.cores(Capability::Frames, &Settings::default());
+    for sent in 1..=3 {
+        turn(&mut cores[0], |core| {
+            send(core);
+            core.burn(1 << 20);
+        });
+        assert_eq!(cores[0].stats(PeerId(1)).messages_sent, sent);
+    }
 }
