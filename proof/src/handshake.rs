@@ -67,7 +67,7 @@ pub enum Refusal {
     },
     /// It has another [`Terms::key`].
     #[error(
-        "it does not hold the same key (TELPHER_KEY differs, or it belongs to another job or service)"
+        "it does not hold the same key (TELPHER_KEY or `Config::key` differs, or it belongs to another job)"
     )]
     Key,
 }

@@ -30,7 +30,7 @@ use crate::Buffer;
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not lend values of `{T}`",
-    note = "pass `&values`, `&[value]` or a `View`"
+    note = "pass a reference to a slice or array of `{T}`, or a `View`, whose type is checked at run time"
 )]
 pub trait Values<'a, T>: Into<View<'a>> + sealed::Of<T> {}
 
@@ -38,7 +38,7 @@ pub trait Values<'a, T>: Into<View<'a>> + sealed::Of<T> {}
 /// `ndarray` array, or a [`ViewMut`].
 #[diagnostic::on_unimplemented(
     message = "`{Self}` does not lend room for values of `{T}`",
-    note = "pass `&mut values` or a `ViewMut`"
+    note = "pass `&mut` a slice or array of `{T}`, or a `ViewMut`, whose type is checked at run time"
 )]
 pub trait ValuesMut<'a, T>: Into<ViewMut<'a>> + sealed::OfMut<T> {}
 

@@ -187,7 +187,8 @@ fn number(
     let expected = || format!("a number from {} to {}", range.start(), range.end());
     let text = environment.get(name).ok_or_else(|| Error::Startup {
         cause: format!(
-            "this process seems to be one of a job, but {name} is not set (set it to {})",
+            "other variables make this process one of a job, but {name} is not set (set it to {}, or \
+             unset the rank, size and address)",
             expected()
         ),
     })?;
