@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use crate::vendor::Vendor;
+
 /// A cache line: the size of a slot, and the alignment of a body in the bulk area.
 pub(crate) const LINE: u32 = 64;
 
@@ -15,6 +17,9 @@ const LEAST_BULK: u32 = 4 * LINE;
 /// More than a core's own cache holds. A line that has left the caches of both ends is quick to write again,
 /// so on Zen 4 a long message takes a third of the time that it does through 256 KiB.
 const MOST_BULK: u32 = 2 << 20;
+/// Intel's shared cache is slow, so there a ring had better stay in the cores' own. On Ice Lake a long message takes
+/// 12% less than through [`MOST_BULK`], and a strided one up to 30% less.
+const CACHED_BULK: u32 = 256 << 10;
 /// The bulk area of a ring that has been made shallow, for each slot.
 const BULK_PER_SLOT: u32 = 1 << 10;
 /// The bulk areas that an endpoint sends through stay within this if they can.
@@ -39,10 +44,11 @@ impl Geometry {
     }
 
     /// Rings for `depth` frames to one of `peers`, shrunk if a link's two exceed `budget` bytes.
-    pub fn choose(depth: Option<usize>, peers: u32, budget: u64) -> Self {
+    pub fn choose(depth: Option<usize>, peers: u32, budget: u64, vendor: Vendor) -> Self {
         let clamp = |depth: usize| depth.clamp(FEWEST_SLOTS as usize, MOST_SLOTS as usize) as u32;
         let slots = depth.map_or(SLOTS, clamp).next_power_of_two();
-        let share = 1 << (ALL_BULK / peers.max(1)).clamp(CROWDED_BULK, MOST_BULK).ilog2();
+        let most = if vendor == Vendor::Intel { CACHED_BULK } else { MOST_BULK };
+        let share = 1 << (ALL_BULK / peers.max(1)).clamp(CROWDED_BULK, most).ilog2();
         let wanted = if slots < SLOTS { slots * BULK_PER_SLOT } else { MOST_BULK };
         let mut chosen = Self { slots, bulk: wanted.min(share) };
         while chosen.link_bytes() as u64 > budget {

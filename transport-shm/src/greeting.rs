@@ -88,9 +88,10 @@ fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::vendor::Vendor;
 
     fn greeting() -> Greeting {
-        let geometry = Geometry::choose(None, 2, u64::MAX);
+        let geometry = Geometry::choose(None, 2, u64::MAX, Vendor::Other);
         Greeting { key: [7; 16], from: 1, to: 2, geometry, first: 3, cookie: [4, 5] }
     }
 

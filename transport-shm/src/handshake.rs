@@ -23,6 +23,7 @@ use crate::peer_arena::PeerArena;
 use crate::segment::{Board, Lane};
 use crate::socket::{Name, Socket};
 use crate::switchboard::Channel;
+use crate::vendor::VENDOR;
 use crate::{Arena, Options};
 
 /// Why a step has not been taken.
@@ -85,7 +86,7 @@ impl fmt::Debug for Host {
 
 impl Host {
     pub fn new(options: Options, arena: &Arena) -> io::Result<Self> {
-        let geometry = Geometry::choose(options.depth, options.peers, limits::file_size());
+        let geometry = Geometry::choose(options.depth, options.peers, limits::file_size(), *VENDOR);
         limits::check_file_size(geometry.link_bytes() as u64)?;
         let board = Memfd::create("telpher-board", Board::BYTES as u64)?;
         let cookie = Box::new(u64::from_ne_bytes(random()?));

@@ -12,6 +12,7 @@ use rustix::process::{Resource, getrlimit};
 
 use crate::geometry::Geometry;
 use crate::heap::{Denial, Heap};
+use crate::vendor::VENDOR;
 
 /// What this process can do with shared memory, given its limits.
 #[derive(Clone, Copy, Debug)]
@@ -36,7 +37,7 @@ pub struct Limits {
 impl Limits {
     /// Asks the system.
     pub fn of_this_process() -> Self {
-        let (geometry, cookie) = (Geometry::choose(None, 2, file_size()), 1_u64);
+        let (geometry, cookie) = (Geometry::choose(None, 2, file_size(), *VENDOR), 1_u64);
         let heap = Heap::try_out(std::process::id() as i32, [&raw const cookie as u64, cookie]);
         Self {
             depth: geometry.slots() as usize,

@@ -12,6 +12,7 @@ use crate::memfd::Memfd;
 use crate::ring::{Consumer, Producer};
 use crate::segment::{Board, Lane};
 use crate::switchboard::{Channel, Doorbell, Switchboard};
+use crate::vendor::Vendor;
 
 struct Mute;
 
@@ -65,7 +66,7 @@ impl Node {
 }
 
 fn tiny() -> Geometry {
-    Geometry::choose(Some(4), 2, u64::MAX)
+    Geometry::choose(Some(4), 2, u64::MAX, Vendor::Other)
 }
 
 proptest! {
@@ -130,16 +131,23 @@ proptest! {
         peers in 0..300_u32,
         budget in 2048..1_u64 << 20,
     ) {
-        let chosen = Geometry::choose(depth.map(usize::from), peers, budget);
-        prop_assert_eq!(Geometry::new(chosen.slots(), chosen.bulk()), Some(chosen));
-        prop_assert!(chosen.link_bytes() as u64 <= budget && chosen.max_body() >= 64);
+        for vendor in [Vendor::Amd, Vendor::Intel] {
+            let chosen = Geometry::choose(depth.map(usize::from), peers, budget, vendor);
+            prop_assert_eq!(Geometry::new(chosen.slots(), chosen.bulk()), Some(chosen));
+            prop_assert!(chosen.link_bytes() as u64 <= budget && chosen.max_body() >= 64);
+        }
     }
 }
 
 #[test]
-fn links_are_smaller_among_many_peers() {
-    let kib = |peers| Geometry::choose(None, peers, u64::MAX).link_bytes().div_ceil(1024);
-    assert_eq!([2, 8, 9, 64, 128, 129, u32::MAX].map(kib), [4129, 4129, 2081, 545, 289, 161, 161]);
+fn links_are_smaller_among_many_peers_and_on_intel() {
+    let kib = |vendor| {
+        [2, 8, 9, 64, 128, 129, u32::MAX].map(|peers| {
+            Geometry::choose(None, peers, u64::MAX, vendor).link_bytes().div_ceil(1024)
+        })
+    };
+    assert_eq!(kib(Vendor::Amd), [4129, 4129, 2081, 545, 289, 161, 161]);
+    assert_eq!(kib(Vendor::Intel), [545, 545, 545, 545, 289, 161, 161]);
 }
 
 const CORRUPT: &str = r#"Lost("the shared ring is corrupt")"#;

@@ -1,4 +1,4 @@
-//! The maker of this processor, which decides the fastest way to fill a ring.
+//! The maker of this processor, which decides the best size of a ring and the fastest way to fill it.
 
 #![forbid(unsafe_code)]
 

@@ -13,6 +13,8 @@ mod ring;
 mod segment;
 #[path = "../../src/switchboard/mod.rs"]
 mod switchboard;
+#[path = "../../src/vendor.rs"]
+mod vendor;
 
 use std::cell::{Cell, RefCell};
 use std::ops::ControlFlow::Continue;
