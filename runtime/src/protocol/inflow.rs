@@ -8,8 +8,8 @@ use std::mem;
 use super::data::Destination;
 use super::scratch::Scratch;
 
-/// How far ahead of its destination a transfer asks, which bounds its stash. It is twice what a
-/// shared-memory ring holds, so that the sender never waits for a grant.
+/// How far ahead of its destination a transfer asks, which bounds its stash. It is 16 of the longest
+/// shared-memory frames, so that the next grant reaches the sender before it has used up the last.
 pub(super) const LOOKAHEAD: usize = 512 << 10;
 
 /// How many transfers at once may ask that far, which makes 32 MiB of stashes.

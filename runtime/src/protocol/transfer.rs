@@ -7,7 +7,7 @@
 //! | a pool buffer | `Offload` | reads by the device, straight into a pool buffer if there is one |
 //! | on its heap | `Direct` | segments while they come, then one copy by the kernel |
 //!
-//! Two processes that copy through a ring at once are twice as fast as the kernel's one copy, so
+//! Two processes that copy through a ring at once are up to twice as fast as the kernel's one copy, so
 //! that is kept for a sender that is busy or has no core. A copy that fails falls back on segments.
 
 use foldhash::HashMap;

@@ -16,7 +16,7 @@ use crate::config::Settings;
 
 const MAX_BODY: usize = 32 << 10;
 
-/// What one batch holds: as much as a shared-memory ring, so that programs meet back-pressure at
+/// What one batch holds: as much as a modest shared-memory ring, so that programs meet back-pressure at
 /// about the same point.
 const BATCH_FRAMES: usize = 1024;
 const BATCH_BYTES: usize = 256 << 10;
