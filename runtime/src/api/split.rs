@@ -119,8 +119,9 @@ impl Collective<'_> {
 
         shared.endpoint.with(|core| core.open_scope(context, group.clone()));
         let communicator = Communicator::new(shared.clone(), group, rank, &hosts);
-        // Nobody sends until everybody can receive.
-        self.barrier().await?;
+        // Nobody sends until everybody can receive. A rank that cannot yet would miss the news that this one has
+        // dropped the communicator, so the news that fails its barrier goes first.
+        self.barrier_or_give_up().await?;
         Ok(communicator)
     }
 }

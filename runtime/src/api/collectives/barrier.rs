@@ -64,6 +64,22 @@ impl Collective<'_> {
         }
     }
 
+    /// A barrier that, unless it is passed, breaks the collective before anything else of the caller's is dropped.
+    pub(in crate::api) async fn barrier_or_give_up(&self) -> Result<()> {
+        struct Unpassed<'a>(&'a Collective<'a>);
+
+        impl Drop for Unpassed<'_> {
+            fn drop(&mut self) {
+                self.0.give_up();
+            }
+        }
+
+        let unpassed = Unpassed(self);
+        self.barrier().await.map_err(|error| self.fail(error))?;
+        std::mem::forget(unpassed);
+        Ok(())
+    }
+
     #[inline]
     async fn disseminate(&self, team: Team<'_>) -> Result<()> {
         for (to, from) in team.dissemination() {

@@ -138,7 +138,7 @@ impl<'a> Collective<'a> {
     }
 
     #[cold]
-    fn give_up(&mut self) {
+    fn give_up(&self) {
         let (world, stamp) = (self.world, self.stamp);
         let abandoned = || Box::new(Error::CollectiveAbandoned { rank: world.shared.me.index() });
         let error = self.state.broken.get_or_init(abandoned);
