@@ -169,7 +169,10 @@ impl Core {
             Control::Break { .. } if !self.is_job() => {
                 return Err(Violation("news of a collective"));
             }
-            Control::Break { context, stamp, fault } => self.on_break(context, stamp, fault),
+            Control::Break { context, stamp, fault } => {
+                self.release_unmade(peer, context, stamp);
+                self.on_break(context, stamp, fault);
+            }
             Control::Closing { is_silent } => self.on_closing(peer, is_silent),
             Control::Goodbye => self.end_link(peer, &self.closed_error(peer)),
         }

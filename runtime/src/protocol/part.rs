@@ -1,4 +1,9 @@
 //! This rank's parts of windows, with its [regions](super::regions), and how it reaches other ranks'.
+//!
+//! A window's part is freed when its last holder lets go. At first only its owner holds it. The other ranks become
+//! holders as the owner enters the barrier that ends the window's making, since none can have the window before.
+//! Each lets go with an order that names the part. One that fails in the making may never learn that name, so its
+//! report of the failure serves too.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -9,7 +14,8 @@ use super::envelope::Context;
 use super::frame::{Command, Control};
 use super::locks::LockQueue;
 use super::outbound::Asker;
-use super::{Core, Garbage, Group};
+use super::{Core, Garbage, Group, Stamp};
+use crate::Result;
 use crate::memory::{Exposed, Latch, Loan, Pages};
 use crate::transport::{PeerId, Remote};
 
@@ -29,6 +35,8 @@ pub(super) struct Part {
     pub backing: Backing,
     /// The ranks, this one too, that may still touch it.
     holders: HashSet<PeerId>,
+    /// The collective that makes its window, from the start of its barrier until that is passed.
+    making: Option<(Context, Stamp)>,
     pub locks: LockQueue,
     /// If its atomics are the device's: the transport, and the part's address there.
     pub device: Option<(usize, Remote)>,
@@ -72,22 +80,46 @@ pub(crate) enum Reach {
 }
 
 impl Core {
-    /// Exposes `memory`, which lies in `pages`, to a group. It is freed when the last member lets go.
+    /// Makes a part of `memory`, which lies in `pages`, for a window of `group`. Only this rank holds it so far.
     pub fn expose(&mut self, pages: Pages, memory: Exposed, group: Arc<Group>) -> WindowId {
-        self.add_part(Backing::Window { pages, memory }, group)
+        self.add_part(Backing::Window { pages, memory }, group, self.me)
     }
 
-    pub(super) fn add_part(&mut self, backing: Backing, group: Arc<Group>) -> WindowId {
-        let members = group.members().map(|member| member.peer);
+    /// Makes every member a holder of a part, unless the collective that is making its window has failed.
+    pub fn share(&mut self, window: WindowId, context: Context, stamp: Stamp) -> Result<()> {
+        // A member that has reported its failure will not do so again.
+        self.check_collective(context, stamp)?;
+        let Some(scope) = self.scopes.get(&Context::notifications(window)) else { return Ok(()) };
+        let members = scope.group.members().map(|member| member.peer);
         let holders = members.filter(|&peer| !self.has_gone(peer)).collect();
+        if let Some(part) = self.parts.get_mut(&window) {
+            (part.holders, part.making) = (holders, Some((context, stamp)));
+        }
+        Ok(())
+    }
+
+    /// Notes that every holder of a part knows its name. Serial numbers wrap, so its stamp must not be kept.
+    pub fn finish_making(&mut self, window: WindowId) {
+        if let Some(part) = self.parts.get_mut(&window) {
+            part.making = None;
+        }
+    }
+
+    pub(super) fn add_part(
+        &mut self,
+        backing: Backing,
+        group: Arc<Group>,
+        holder: PeerId,
+    ) -> WindowId {
+        let holders = (!self.has_gone(holder)).then_some(holder).into_iter().collect();
         let id = loop {
             self.next_window = self.next_window.wrapping_add(1) % WindowId::LIMIT;
             if !self.parts.contains_key(&WindowId(self.next_window)) {
                 break WindowId(self.next_window);
             }
         };
-        let locks = LockQueue::default();
-        self.parts.insert(id, Part { backing, holders, locks, device: None, counting: 0 });
+        let (making, locks) = (None, LockQueue::default());
+        self.parts.insert(id, Part { backing, holders, making, locks, device: None, counting: 0 });
         self.open_scope(Context::notifications(id), group);
         id
     }
@@ -170,6 +202,14 @@ impl Core {
             part.holders.remove(&peer);
             self.unlock_all(peer, window);
             self.free_if_unused(window);
+        }
+    }
+
+    /// Lets go for a `peer` that has failed in a collective, if that was making a window.
+    pub(super) fn release_unmade(&mut self, peer: PeerId, context: Context, stamp: Stamp) {
+        let unmade = self.parts.iter().find(|(_, part)| part.making == Some((context, stamp)));
+        if let Some((&window, _)) = unmade {
+            self.on_release(peer, window);
         }
     }
 

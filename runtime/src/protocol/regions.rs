@@ -17,7 +17,7 @@ impl Core {
     pub fn expose_region(&mut self, peer: PeerId, loan: Loan) -> WindowId {
         let group = Group::new([Member { peer, context: Context::WORLD }].into());
         self.engage(peer);
-        self.add_part(Backing::Region(loan), Arc::new(group))
+        self.add_part(Backing::Region(loan), Arc::new(group), peer)
     }
 
     pub fn revoke(&mut self, peer: PeerId, region: WindowId) -> Owned {

@@ -6,15 +6,19 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use telpher::Any;
+use futures::future::try_join_all;
+use telpher::{Any, Communicator, Error};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, drop_after, ends, poll_counts, poll_once, post, spawn};
+use crate::fabric::{Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, spawn};
 use crate::messages::{Receiving, Sending};
 use crate::payload::{SENTINEL, assert_same, assert_untouched, pattern};
 
 conformance!(
     put_or_get_dropped_at_any_step_leaves_the_link_usable,
+    window_dropped_at_any_step_of_its_making_frees_every_part,
+    window_that_a_rank_never_joins_frees_every_part,
+    dup_dropped_at_any_step_leaves_nobody_waiting,
     forgotten_futures_never_touch_their_buffers_again;
     pairs:
     send_dropped_at_any_step_arrives_whole_or_not_at_all,
@@ -142,6 +146,83 @@ async fn put_or_get_dropped_at_any_step_leaves_the_link_usable(fabric: &Fabric) 
         // The window goes while a dropped get may still be under way.
         drop_after(1, target.get(0, &mut vec![0u8; len])).await;
         drop((here, there));
+    }
+}
+
+async fn dups(ranks: &[Communicator; 3]) -> [Communicator; 3] {
+    try_join_all(ranks.iter().map(Communicator::dup)).await.unwrap().try_into().unwrap()
+}
+
+async fn no_part_is_left(ranks: &[Communicator; 3]) {
+    let check =
+        |records| if records == [0; 3] { Ok(()) } else { Err(format!("records: {records:?}")) };
+    eventually(|| check(ranks.each_ref().map(|rank| rank.audit().records))).await;
+}
+
+async fn window_dropped_at_any_step_of_its_making_frees_every_part(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    for (quitter, delays) in [(0, [0, 0]), (1, [0, 2]), (2, [2, 2]), (0, [3, 1])] {
+        for polls in poll_counts() {
+            let dups = dups(&ranks).await;
+            let make = async |offset: usize, delay: usize| {
+                drop_after(delay, std::future::pending::<()>()).await;
+                dups[(quitter + offset) % 3].window::<u64>(3).await
+            };
+            // A rank that never polls has not given up, so its next collective would be this one.
+            let quit = drop_after(1 + polls, make(0, 0));
+            let (quit, first, second) = join!(quit, make(1, delays[0]), make(2, delays[1]));
+            let has_finished = quit.map(Result::unwrap).is_some();
+            // Whoever has a window reaches every part, that of a rank that gave up too.
+            for (at, window) in [first, second].into_iter().flatten().enumerate() {
+                fabric.settle().await;
+                for target in (0..3).map(|rank| window.on(rank).unwrap()) {
+                    target.fetch_add(at, 7).await.unwrap();
+                    assert_eq!(target.fetch_add(at, 0).await.unwrap(), 7);
+                }
+            }
+            no_part_is_left(&ranks).await;
+            if has_finished {
+                break;
+            }
+        }
+    }
+}
+
+async fn window_that_a_rank_never_joins_frees_every_part(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    for case in ["stays away", "leaves", "broadcasts"] {
+        let [zero, one, two] = dups(&ranks).await;
+        let two = (case != "leaves").then_some(two);
+        if let Some(two) = two.as_ref().filter(|_| case == "broadcasts") {
+            // A root only sends, so it never learns that the others disagree.
+            two.broadcast(2, &mut [0u8]).await.unwrap();
+        }
+        let (made, other) = join!(drop_after(8, zero.window::<u8>(8)), one.window::<u8>(8));
+        assert!(made.is_none_or(|made| made.is_err()) && other.is_err(), "{case}");
+        no_part_is_left(&ranks).await;
+    }
+}
+
+async fn dup_dropped_at_any_step_leaves_nobody_waiting(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    for delay in 0..3 {
+        for polls in poll_counts() {
+            let [zero, one, two] = dups(&ranks).await;
+            let stay = |parent: Communicator| {
+                spawn(async move {
+                    drop_after(delay, std::future::pending::<()>()).await;
+                    parent.dup().await?.barrier().await
+                })
+            };
+            let quit = async { drop_after(1 + polls, zero.dup()).await.is_some() };
+            let (has_finished, first, second) = join!(quit, stay(one), stay(two));
+            for result in [first, second] {
+                assert!(matches!(result, Err(Error::CollectiveAbandoned { .. })), "{result:?}");
+            }
+            if has_finished {
+                break;
+            }
+        }
     }
 }
 

@@ -92,7 +92,8 @@ impl Communicator {
     /// cannot or names another type. Otherwise as [`barrier`](Self::barrier).
     ///
     /// # Cancel safety
-    /// Not cancel safe, as [`barrier`](Self::barrier).
+    /// Not cancel safe, as [`barrier`](Self::barrier). Dropping it frees this rank's part, once any rank that got
+    /// the window has dropped that.
     pub async fn window<T: Plain>(&self, len: usize) -> Result<Window<T>> {
         create(self, len, Rights::ReadWrite).await
     }
@@ -112,10 +113,26 @@ pub(super) async fn create<T: Plain>(
 
     // A rank without memory still takes part, so that all fail alike and stay in step.
     let mut refusal = None;
-    let exchanged = parts.exchange(&collective, card.as_ref().ok(), &mut refusal).await;
-    collective.finish(exchanged)?;
+    let own = card.as_ref().ok();
+    let exchanged = parts.exchange(&collective, own, &mut refusal).await;
+    let made = match exchanged {
+        Ok(()) => share(&collective, own).await,
+        failed => failed,
+    };
+    collective.finish(made)?;
     card?;
     refusal.map_or_else(|| Ok(Window::new(Arc::new(parts), 0)), Err)
+}
+
+/// Lets the other ranks hold this one's part. None has the window before all have done so, and by then each has
+/// every card.
+async fn share(collective: &Collective<'_>, own: Option<&Card>) -> Result<()> {
+    let Communicator { shared, context, .. } = collective.world;
+    let Some(&Card { id, .. }) = own else { return collective.barrier().await };
+    shared.endpoint.with(|core| core.share(id, *context, collective.stamp))?;
+    collective.barrier().await?;
+    shared.endpoint.with(|core| core.finish_making(id));
+    Ok(())
 }
 
 async fn allocate(shared: &Shared, len: usize, size: usize, rights: Rights) -> Result<Pages> {

@@ -14,7 +14,7 @@ use super::actor::turn;
 use crate::TransportKind;
 use crate::config::Settings;
 use crate::memory::{Exposed, Pages};
-use crate::protocol::{Core, LISTENER, Session, WindowId};
+use crate::protocol::{Context, Core, LISTENER, Session, Stamp, WindowId};
 use crate::transport::directory::{Column, Directory};
 use crate::transport::in_process::InProcess;
 use crate::transport::{
@@ -96,7 +96,10 @@ pub fn pages(len: usize, is_window: bool) -> Pages {
 pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
     let pages = pages(Exposed::footprint(len), true);
     let memory = Exposed::new(pages.block.mapping().clone(), len);
-    (core.expose(pages, memory.clone(), core.world()), memory)
+    let id = core.expose(pages, memory.clone(), core.world());
+    core.share(id, Context::WORLD, Stamp::default()).unwrap();
+    core.finish_making(id);
+    (id, memory)
 }
 
 impl Network {

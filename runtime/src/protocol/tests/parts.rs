@@ -1,0 +1,86 @@
+//! Which reports of a failed collective release a part, and which must not.
+
+use super::actor::turn;
+use super::network::{Capability, Network, pages};
+use crate::config::Settings;
+use crate::memory::Exposed;
+use crate::protocol::{Context, Core, Group, Kind, Member, Stamp, WindowId};
+use crate::transport::PeerId;
+use crate::{Error, Result};
+
+const MAKING: u64 = 5;
+const PEER: PeerId = PeerId(1);
+
+/// Rank 0 with a part of a window that is being made, and rank 1 to give up.
+struct Pair {
+    network: Network,
+    cores: Vec<Core>,
+    window: WindowId,
+}
+
+impl Pair {
+    fn new() -> Self {
+        let network = Network::new(2, 8);
+        let mut cores = network.cores(Capability::Frames, &Settings::default());
+        let (pages, group) = (pages(Exposed::footprint(8), true), cores[0].world());
+        let memory = Exposed::new(pages.block.mapping().clone(), 8);
+        let window = cores[0].expose(pages, memory, group);
+        Self { network, cores, window }
+    }
+
+    fn share(&mut self) -> Result<()> {
+        self.cores[0].share(self.window, Context::WORLD, Stamp::new(MAKING, Kind::Window.into()))
+    }
+
+    fn shared() -> Self {
+        let mut pair = Self::new();
+        pair.share().unwrap();
+        pair
+    }
+
+    fn give_up(&mut self, context: Context, serial: u64) {
+        let stamp = Stamp::new(serial, Kind::Window.into());
+        let cause = Error::CollectiveAbandoned { rank: 1 };
+        turn(&mut self.cores[1], |core| core.break_collectives(context, stamp, &cause));
+        assert!(self.network.lock().deliver(1, 0));
+        turn(&mut self.cores[0], |core| core.drain(&mut ()));
+    }
+
+    fn is_held(&self) -> bool {
+        self.cores[0].parts[&self.window].admits(PEER)
+    }
+}
+
+#[test]
+fn failure_releases_a_part_unless_it_came_after_the_making() {
+    for (serial, is_held) in [(MAKING, false), (MAKING + 1, true)] {
+        let mut pair = Pair::shared();
+        pair.give_up(Context::WORLD, serial);
+        assert_eq!(pair.is_held(), is_held, "collective {serial}");
+    }
+}
+
+#[test]
+fn failure_in_another_communicator_releases_nothing() {
+    let mut pair = Pair::shared();
+    let context = pair.cores[0].choose_context();
+    let members = pair.cores[1].world().members().map(|m| Member { context, ..m }).collect();
+    pair.cores[1].open_scope(context, Group::new(members).into());
+    pair.give_up(context, MAKING);
+    assert!(pair.is_held());
+}
+
+#[test]
+fn finished_window_is_not_released_when_serial_numbers_come_round() {
+    let mut pair = Pair::shared();
+    pair.cores[0].finish_making(pair.window);
+    pair.give_up(Context::WORLD, MAKING + (1 << 24));
+    assert!(pair.is_held());
+}
+
+#[test]
+fn part_is_not_shared_with_a_rank_that_has_given_up() {
+    let mut pair = Pair::new();
+    pair.give_up(Context::WORLD, MAKING);
+    assert!(matches!(pair.share(), Err(Error::CollectiveAbandoned { rank: 1 })) && !pair.is_held());
+}
