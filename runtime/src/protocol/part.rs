@@ -1,9 +1,7 @@
 //! This rank's parts of windows, with its [regions](super::regions), and how it reaches other ranks'.
 //!
-//! A window's part is freed when its last holder lets go. At first only its owner holds it. The other ranks become
-//! holders as the owner enters the barrier that ends the window's making, since none can have the window before.
-//! Each lets go with an order that names the part. One that fails in the making may never learn that name, so its
-//! report of the failure serves too.
+//! A window's part is freed when its last holder lets go, with an order that names the part. A rank that fails in
+//! the window's making may never learn that name. So the making ends with a barrier, and has three [`Phase`]s.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
@@ -35,13 +33,23 @@ pub(super) struct Part {
     pub backing: Backing,
     /// The ranks, this one too, that may still touch it.
     holders: HashSet<PeerId>,
-    /// The collective that makes its window, from the start of its barrier until that is passed.
-    making: Option<(Context, Stamp)>,
+    phase: Phase,
     pub locks: LockQueue,
     /// If its atomics are the device's: the transport, and the part's address there.
     pub device: Option<(usize, Remote)>,
     /// The atomics that this rank's device has yet to finish on it.
     pub counting: usize,
+}
+
+/// Where a part's owner is in the making of its window.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// Before the barrier. No rank can have the window, so only the owner's hold counts.
+    Unshared,
+    /// In the barrier of this collective, or failed there. A rank's report that it has failed in it lets go too.
+    Sharing(Context, Stamp),
+    /// Every holder knows the part's name. Serial numbers wrap, so the stamp must not be kept.
+    Made,
 }
 
 pub(super) enum Backing {
@@ -66,6 +74,14 @@ impl Part {
         if let Backing::Window { pages, .. } = self.backing { Some(pages) } else { None }
     }
 
+    fn is_unused(&self, owner: PeerId) -> bool {
+        let is_held = match self.phase {
+            Phase::Unshared => self.admits(owner),
+            Phase::Sharing(..) | Phase::Made => !self.holders.is_empty(),
+        };
+        !is_held && self.counting == 0
+    }
+
     pub fn admits(&self, peer: PeerId) -> bool {
         self.holders.contains(&peer)
     }
@@ -80,28 +96,27 @@ pub(crate) enum Reach {
 }
 
 impl Core {
-    /// Makes a part of `memory`, which lies in `pages`, for a window of `group`. Only this rank holds it so far.
+    /// Exposes `memory`, which lies in `pages`, to a group that is making a window.
     pub fn expose(&mut self, pages: Pages, memory: Exposed, group: Arc<Group>) -> WindowId {
-        self.add_part(Backing::Window { pages, memory }, group, self.me)
+        self.add_part(Backing::Window { pages, memory }, group, Phase::Unshared)
     }
 
-    /// Makes every member a holder of a part, unless the collective that is making its window has failed.
+    /// Notes that this rank enters the barrier of the collective that is making a window, unless that has failed.
     pub fn share(&mut self, window: WindowId, context: Context, stamp: Stamp) -> Result<()> {
         // A member that has reported its failure will not do so again.
         self.check_collective(context, stamp)?;
-        let Some(scope) = self.scopes.get(&Context::notifications(window)) else { return Ok(()) };
-        let members = scope.group.members().map(|member| member.peer);
-        let holders = members.filter(|&peer| !self.has_gone(peer)).collect();
-        if let Some(part) = self.parts.get_mut(&window) {
-            (part.holders, part.making) = (holders, Some((context, stamp)));
-        }
+        self.advance(window, Phase::Sharing(context, stamp));
         Ok(())
     }
 
-    /// Notes that every holder of a part knows its name. Serial numbers wrap, so its stamp must not be kept.
+    /// Notes that this rank has passed that barrier.
     pub fn finish_making(&mut self, window: WindowId) {
+        self.advance(window, Phase::Made);
+    }
+
+    fn advance(&mut self, window: WindowId, phase: Phase) {
         if let Some(part) = self.parts.get_mut(&window) {
-            part.making = None;
+            part.phase = phase;
         }
     }
 
@@ -109,17 +124,18 @@ impl Core {
         &mut self,
         backing: Backing,
         group: Arc<Group>,
-        holder: PeerId,
+        phase: Phase,
     ) -> WindowId {
-        let holders = (!self.has_gone(holder)).then_some(holder).into_iter().collect();
+        let members = group.members().map(|member| member.peer);
+        let holders = members.filter(|&peer| !self.has_gone(peer)).collect();
         let id = loop {
             self.next_window = self.next_window.wrapping_add(1) % WindowId::LIMIT;
             if !self.parts.contains_key(&WindowId(self.next_window)) {
                 break WindowId(self.next_window);
             }
         };
-        let (making, locks) = (None, LockQueue::default());
-        self.parts.insert(id, Part { backing, holders, making, locks, device: None, counting: 0 });
+        let locks = LockQueue::default();
+        self.parts.insert(id, Part { backing, holders, phase, locks, device: None, counting: 0 });
         self.open_scope(Context::notifications(id), group);
         id
     }
@@ -207,15 +223,19 @@ impl Core {
 
     /// Lets go for a `peer` that has failed in a collective, if that was making a window.
     pub(super) fn release_unmade(&mut self, peer: PeerId, context: Context, stamp: Stamp) {
-        let unmade = self.parts.iter().find(|(_, part)| part.making == Some((context, stamp)));
+        let unmade =
+            self.parts.iter().find(|(_, part)| part.phase == Phase::Sharing(context, stamp));
         if let Some((&window, _)) = unmade {
             self.on_release(peer, window);
         }
     }
 
     pub(super) fn free_if_unused(&mut self, window: WindowId) {
-        let is_unused = |part: &Part| part.holders.is_empty() && part.counting == 0;
-        if self.parts.get(&window).is_some_and(|part| part.window().is_some() && is_unused(part)) {
+        if self
+            .parts
+            .get(&window)
+            .is_some_and(|part| part.window().is_some() && part.is_unused(self.me))
+        {
             self.withdraw(window);
         }
     }

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::envelope::{Context, Lane};
-use super::part::Backing;
+use super::part::{Backing, Phase};
 use super::{Core, Group, Member, WindowId};
 use crate::memory::{Loan, Owned};
 use crate::transport::PeerId;
@@ -17,7 +17,7 @@ impl Core {
     pub fn expose_region(&mut self, peer: PeerId, loan: Loan) -> WindowId {
         let group = Group::new([Member { peer, context: Context::WORLD }].into());
         self.engage(peer);
-        self.add_part(Backing::Region(loan), Arc::new(group), peer)
+        self.add_part(Backing::Region(loan), Arc::new(group), Phase::Made)
     }
 
     pub fn revoke(&mut self, peer: PeerId, region: WindowId) -> Owned {

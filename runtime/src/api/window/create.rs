@@ -92,7 +92,7 @@ impl Communicator {
     /// cannot or names another type. Otherwise as [`barrier`](Self::barrier).
     ///
     /// # Cancel safety
-    /// Not cancel safe, as [`barrier`](Self::barrier). Dropping it frees this rank's part, once any rank that got
+    /// Not cancel safe, as [`barrier`](Self::barrier). Dropping it frees this rank's part, once every rank that got
     /// the window has dropped that.
     pub async fn window<T: Plain>(&self, len: usize) -> Result<Window<T>> {
         create(self, len, Rights::ReadWrite).await
@@ -124,8 +124,8 @@ pub(super) async fn create<T: Plain>(
     refusal.map_or_else(|| Ok(Window::new(Arc::new(parts), 0)), Err)
 }
 
-/// Lets the other ranks hold this one's part. None has the window before all have done so, and by then each has
-/// every card.
+/// Commits this rank to keeping its part for the others. None has the window before all have done so, and by then
+/// each has every card.
 async fn share(collective: &Collective<'_>, own: Option<&Card>) -> Result<()> {
     let Communicator { shared, context, .. } = collective.world;
     let Some(&Card { id, .. }) = own else { return collective.barrier().await };

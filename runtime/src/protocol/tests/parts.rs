@@ -1,4 +1,4 @@
-//! Which reports of a failed collective release a part, and which must not.
+//! What releases a part whose window is being made, and what must not.
 
 use super::actor::turn;
 use super::network::{Capability, Network, pages};
@@ -42,6 +42,10 @@ impl Pair {
         let stamp = Stamp::new(serial, Kind::Window.into());
         let cause = Error::CollectiveAbandoned { rank: 1 };
         turn(&mut self.cores[1], |core| core.break_collectives(context, stamp, &cause));
+        self.deliver();
+    }
+
+    fn deliver(&mut self) {
         assert!(self.network.lock().deliver(1, 0));
         turn(&mut self.cores[0], |core| core.drain(&mut ()));
     }
@@ -82,5 +86,22 @@ fn finished_window_is_not_released_when_serial_numbers_come_round() {
 fn part_is_not_shared_with_a_rank_that_has_given_up() {
     let mut pair = Pair::new();
     pair.give_up(Context::WORLD, MAKING);
-    assert!(matches!(pair.share(), Err(Error::CollectiveAbandoned { rank: 1 })) && !pair.is_held());
+    assert!(matches!(pair.share(), Err(Error::CollectiveAbandoned { rank: 1 })));
+}
+
+#[test]
+fn release_that_comes_before_the_sharing_counts() {
+    let mut pair = Pair::new();
+    turn(&mut pair.cores[1], |core| core.release(PeerId(0), pair.window));
+    pair.deliver();
+    pair.share().unwrap();
+    assert!(!pair.is_held());
+}
+
+#[test]
+fn owner_alone_frees_a_part_until_it_is_shared() {
+    for (mut pair, is_kept) in [(Pair::new(), false), (Pair::shared(), true)] {
+        turn(&mut pair.cores[0], |core| core.on_release(PeerId(0), pair.window));
+        assert_eq!(pair.cores[0].parts.contains_key(&pair.window), is_kept);
+    }
 }
