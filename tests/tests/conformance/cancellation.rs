@@ -6,10 +6,10 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use futures::future::try_join_all;
 use telpher::{Any, Communicator, Error};
 use tokio::{join, try_join};
 
+use crate::collectives::duplicates;
 use crate::fabric::{Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, spawn};
 use crate::messages::{Receiving, Sending};
 use crate::payload::{SENTINEL, assert_same, assert_untouched, pattern};
@@ -149,10 +149,6 @@ async fn put_or_get_dropped_at_any_step_leaves_the_link_usable(fabric: &Fabric) 
     }
 }
 
-async fn dups(ranks: &[Communicator; 3]) -> [Communicator; 3] {
-    try_join_all(ranks.iter().map(Communicator::dup)).await.unwrap().try_into().unwrap()
-}
-
 async fn no_part_is_left(ranks: &[Communicator; 3]) {
     let check =
         |records| if records == [0; 3] { Ok(()) } else { Err(format!("records: {records:?}")) };
@@ -163,7 +159,7 @@ async fn window_dropped_at_any_step_of_its_making_frees_every_part(fabric: &Fabr
     let ranks = fabric.ranks().await;
     for (quitter, delays) in [(0, [0, 0]), (1, [0, 2]), (2, [2, 2]), (0, [3, 1])] {
         for polls in poll_counts() {
-            let dups = dups(&ranks).await;
+            let dups = duplicates(&ranks).await;
             let make = async |offset: usize, delay: usize| {
                 drop_after(delay, std::future::pending::<()>()).await;
                 dups[(quitter + offset) % 3].window::<u64>(3).await
@@ -191,7 +187,7 @@ async fn window_dropped_at_any_step_of_its_making_frees_every_part(fabric: &Fabr
 async fn window_that_a_rank_never_joins_frees_every_part(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
     for case in ["stays away", "leaves", "broadcasts"] {
-        let [zero, one, two] = dups(&ranks).await;
+        let [zero, one, two] = duplicates(&ranks).await.try_into().unwrap();
         let two = (case != "leaves").then_some(two);
         if let Some(two) = two.as_ref().filter(|_| case == "broadcasts") {
             // A root only sends, so it never learns that the others disagree.
@@ -204,10 +200,10 @@ async fn window_that_a_rank_never_joins_frees_every_part(fabric: &Fabric) {
 }
 
 async fn dup_dropped_at_any_step_leaves_nobody_waiting(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
+    let ranks = fabric.ranks::<3>().await;
     for delay in 0..3 {
         for polls in poll_counts() {
-            let [zero, one, two] = dups(&ranks).await;
+            let [zero, one, two] = duplicates(&ranks).await.try_into().unwrap();
             let stay = |parent: Communicator| {
                 spawn(async move {
                     drop_after(delay, std::future::pending::<()>()).await;

@@ -104,7 +104,7 @@ async fn ranks_in_different_collectives_get_an_error(fabric: &Fabric) {
     assert!(error.ends_with("rank 0 is in `barrier`, while this rank is in `window`"), "{error}");
 }
 
-async fn duplicates(job: &[Communicator]) -> Vec<Communicator> {
+pub async fn duplicates(job: &[Communicator]) -> Vec<Communicator> {
     try_join_all(job.iter().map(Communicator::dup)).await.unwrap()
 }
 

@@ -13,6 +13,8 @@ pub(crate) mod hostile;
 mod links;
 mod network;
 #[cfg(test)]
+mod pair;
+#[cfg(test)]
 mod parts;
 #[cfg(test)]
 mod race;

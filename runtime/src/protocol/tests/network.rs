@@ -92,11 +92,16 @@ pub fn pages(len: usize, is_window: bool) -> Pages {
     }
 }
 
-/// Gives a rank a part of `len` bytes.
-pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
+/// Gives a rank a part of `len` bytes, whose window is still being made.
+pub fn expose_unshared(core: &mut Core, len: usize) -> (WindowId, Exposed) {
     let pages = pages(Exposed::footprint(len), true);
     let memory = Exposed::new(pages.block.mapping().clone(), len);
-    let id = core.expose(pages, memory.clone(), core.world());
+    (core.expose(pages, memory.clone(), core.world()), memory)
+}
+
+/// Gives a rank a part of `len` bytes.
+pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
+    let (id, memory) = expose_unshared(core, len);
     core.share(id, Context::WORLD, Stamp::default()).unwrap();
     core.finish_making(id);
     (id, memory)

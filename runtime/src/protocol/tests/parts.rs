@@ -1,39 +1,21 @@
 //! What releases a part whose window is being made, and what must not.
 
 use super::actor::turn;
-use super::network::{Capability, Network, pages};
-use crate::config::Settings;
-use crate::memory::Exposed;
-use crate::protocol::{Context, Core, Group, Kind, Member, Stamp, WindowId};
+use super::pair::Pair;
+use crate::protocol::{Context, Group, Kind, Member, Stamp};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
 const MAKING: u64 = 5;
 const PEER: PeerId = PeerId(1);
 
-/// Rank 0 with a part of a window that is being made, and rank 1 to give up.
-struct Pair {
-    network: Network,
-    cores: Vec<Core>,
-    window: WindowId,
-}
-
 impl Pair {
-    fn new() -> Self {
-        let network = Network::new(2, 8);
-        let mut cores = network.cores(Capability::Frames, &Settings::default());
-        let (pages, group) = (pages(Exposed::footprint(8), true), cores[0].world());
-        let memory = Exposed::new(pages.block.mapping().clone(), 8);
-        let window = cores[0].expose(pages, memory, group);
-        Self { network, cores, window }
-    }
-
     fn share(&mut self) -> Result<()> {
         self.cores[0].share(self.window, Context::WORLD, Stamp::new(MAKING, Kind::Window.into()))
     }
 
     fn shared() -> Self {
-        let mut pair = Self::new();
+        let mut pair = Self::unshared();
         pair.share().unwrap();
         pair
     }
@@ -43,11 +25,6 @@ impl Pair {
         let cause = Error::CollectiveAbandoned { rank: 1 };
         turn(&mut self.cores[1], |core| core.break_collectives(context, stamp, &cause));
         self.deliver();
-    }
-
-    fn deliver(&mut self) {
-        assert!(self.network.lock().deliver(1, 0));
-        turn(&mut self.cores[0], |core| core.drain(&mut ()));
     }
 
     fn is_held(&self) -> bool {
@@ -84,14 +61,14 @@ fn finished_window_is_not_released_when_serial_numbers_come_round() {
 
 #[test]
 fn part_is_not_shared_with_a_rank_that_has_given_up() {
-    let mut pair = Pair::new();
+    let mut pair = Pair::unshared();
     pair.give_up(Context::WORLD, MAKING);
     assert!(matches!(pair.share(), Err(Error::CollectiveAbandoned { rank: 1 })));
 }
 
 #[test]
 fn release_that_comes_before_the_sharing_counts() {
-    let mut pair = Pair::new();
+    let mut pair = Pair::unshared();
     turn(&mut pair.cores[1], |core| core.release(PeerId(0), pair.window));
     pair.deliver();
     pair.share().unwrap();
@@ -100,7 +77,7 @@ fn release_that_comes_before_the_sharing_counts() {
 
 #[test]
 fn owner_alone_frees_a_part_until_it_is_shared() {
-    for (mut pair, is_kept) in [(Pair::new(), false), (Pair::shared(), true)] {
+    for (mut pair, is_kept) in [(Pair::unshared(), false), (Pair::shared(), true)] {
         turn(&mut pair.cores[0], |core| core.on_release(PeerId(0), pair.window));
         assert_eq!(pair.cores[0].parts.contains_key(&pair.window), is_kept);
     }

@@ -2,40 +2,20 @@
 
 use telpher_datatype::{Datatype, Op, Reduction};
 
-use super::actor::turn;
 use super::for_each_seed;
-use super::network::{Capability, Network, expose};
-use crate::config::Settings;
+use super::pair::{LEN, Pair};
 use crate::memory::Verb;
 use crate::protocol::bundle::Summary;
 use crate::protocol::frame::{Command, Data};
 use crate::protocol::layouts::Slot;
-use crate::protocol::{Core, WindowId};
 use crate::transport::PeerId;
 
-const LEN: usize = 64;
-
-/// Rank 0 with a part, and rank 1 to send it frames.
-struct Pair {
-    network: Network,
-    cores: Vec<Core>,
-    window: WindowId,
-}
-
 impl Pair {
-    fn new() -> Self {
-        let network = Network::new(2, 8);
-        let mut cores = network.cores(Capability::Frames, &Settings::default());
-        let (window, _) = expose(&mut cores[0], LEN);
-        Self { network, cores, window }
-    }
-
     /// Returns whether the link has survived.
     fn send(&mut self, frame: Data, body: &[u8]) -> bool {
         let fill = &mut |out: &mut [u8]| out.copy_from_slice(body);
         assert!(self.cores[1].transmit(PeerId(0), frame.encode(), body.len(), fill));
-        self.network.lock().deliver(1, 0);
-        turn(&mut self.cores[0], |core| core.drain(&mut ()));
+        self.deliver();
         let latch = self.cores[0].parts[&self.window].latch().unwrap();
         assert!(latch.try_take(PeerId(7)) && !latch.release(PeerId(7)), "the latch has changed");
         self.cores[0].refusal(PeerId(1)).is_ok()
