@@ -113,13 +113,8 @@ pub(super) async fn create<T: Plain>(
 
     // A rank without memory still takes part, so that all fail alike and stay in step.
     let mut refusal = None;
-    let own = card.as_ref().ok();
-    let exchanged = parts.exchange(&collective, own, &mut refusal).await;
-    let made = match exchanged {
-        Ok(()) => share(&collective, own).await,
-        failed => failed,
-    };
-    collective.finish(made)?;
+    let exchanged = parts.exchange(&collective, card.as_ref().ok(), &mut refusal).await;
+    collective.finish(exchanged)?;
     card?;
     refusal.map_or_else(|| Ok(Window::new(Arc::new(parts), 0)), Err)
 }
@@ -164,7 +159,7 @@ impl Parts {
         Ok(card)
     }
 
-    /// Swaps cards with every other rank. `refusal` gets the first that is no good.
+    /// Swaps cards with every other rank, and then [`share`]s. `refusal` gets the first that is no good.
     async fn exchange(
         &mut self,
         collective: &Collective<'_>,
@@ -205,7 +200,7 @@ impl Parts {
             });
             self.parts[rank] = Some(card.part(rank, peer, reach));
         }
-        Ok(())
+        share(collective, own).await
     }
 }
 
