@@ -55,6 +55,32 @@ async fn token_goes_round_two_hundred_ranks() {
     assert_eq!(*tokens[0].as_ref().unwrap(), (0..200).sum());
 }
 
+#[tokio::test]
+async fn member_without_a_link_hears_of_a_communicator_dropped_long_ago() {
+    let ranks = telpher::in_process(8).unwrap();
+    let pair = async || {
+        let color = |world: &Communicator| usize::from([2, 5].contains(&world.rank()));
+        let splits = ranks.iter().map(|world| world.split(color(world), 0));
+        let mut all = try_join_all(splits).await.unwrap();
+        (all.swap_remove(5), all.swap_remove(2))
+    };
+    let kept = pair().await;
+    let dropped = [pair().await.0, pair().await.0, pair().await.0, pair().await.0];
+    for _ in 0..300 {
+        try_join_all(ranks.iter().map(Communicator::dup)).await.unwrap();
+    }
+    assert!(ranks[5].peer(2).unwrap().transport().is_none(), "the two have a link");
+
+    // The first receives while the link is made. Then come a receive, a short send and a long one.
+    for (world, (root, len)) in dropped.iter().zip([(0, 1), (0, 1), (1, 1), (1, 1 << 20)]) {
+        let result =
+            timeout(Duration::from_secs(60), world.broadcast(root, &mut vec![0u8; len])).await;
+        let result = result.expect("nothing ended the wait");
+        assert!(matches!(result, Err(Error::CollectiveAbandoned { rank: 2, .. })), "{result:?}");
+    }
+    tokio::try_join!(kept.0.barrier(), kept.1.barrier()).unwrap();
+}
+
 #[test]
 fn no_ranks_or_no_runtime_is_an_error() {
     assert!(matches!(telpher::in_process(2), Err(Error::Startup { .. })));

@@ -317,7 +317,8 @@ impl Operation for Travel<'_> {
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
         let advanced = self.advance(core);
-        match self.collective.check(core).and(advanced) {
+        let is_partner = |rank| self.transfers.iter().any(|transfer| transfer.rank == rank);
+        match self.collective.check(core, is_partner).and(advanced) {
             Ok(()) => (self.pending == 0).then_some(Ok(())),
             Err(error) => {
                 self.cancel(core);

@@ -6,6 +6,7 @@ use telpher_datatype::ViewMut;
 
 use super::Communicator;
 use super::collectives::{Blocks, Collective};
+use super::shared::Shared;
 use crate::Result;
 use crate::protocol::{Context, Core, Group, Kind, Member, Terms};
 
@@ -91,6 +92,18 @@ impl Communicator {
     }
 }
 
+/// The context of a communicator that is being made.
+struct Choice<'a> {
+    shared: &'a Shared,
+    context: Context,
+}
+
+impl Drop for Choice<'_> {
+    fn drop(&mut self) {
+        self.shared.endpoint.tidy(|core| core.end_choice(self.context));
+    }
+}
+
 impl Collective<'_> {
     /// A communicator of the same ranks.
     pub(super) async fn dup(&self) -> Result<Communicator> {
@@ -100,7 +113,8 @@ impl Collective<'_> {
     async fn split(&self, color: usize, key: usize, host: u32) -> Result<Communicator> {
         let Communicator { shared, membership, .. } = self.world;
         let (me, size) = (self.world.rank(), self.world.size());
-        let context = shared.endpoint.with(Core::choose_context);
+        let choice = Choice { shared, context: shared.endpoint.with(Core::choose_context) };
+        let context = choice.context;
         let mut wishes = vec![[0; 4]; size];
         wishes[me] = [color as u64, key as u64, context.0.into(), host.into()];
         let blocks = Blocks::equal(size, size_of_val(&wishes[me]));

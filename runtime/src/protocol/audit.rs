@@ -39,7 +39,7 @@ impl Core {
         let operations =
             self.sends.len() + self.receives.len() + self.accesses.len() + self.lots.len();
         let memory = self.buffers.len() + self.lent.len() + self.parts.len();
-        let memory = memory + self.scratch.wide_inflows;
+        let memory = memory + self.scratch.wide_inflows + self.choices.len();
         let stalled: usize =
             links().map(|link| link.stalled.len() + link.announced + link.watchers.len()).sum();
         let orders = links().map(|link| {

@@ -5,13 +5,12 @@
 //! hear from that one.
 
 use std::collections::hash_map::Entry;
-use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::envelope::{Context, Envelope, Lane};
-use super::frame::Control;
-use super::{Core, Group, Stamp};
+use super::untold::OwnBreak;
+use super::{Core, Scope, Stamp};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -53,26 +52,6 @@ impl Fault {
     }
 }
 
-/// The dropped communicators whose members are still told of that when they first connect. Each keeps
-/// its group, so a program that makes them in a loop needs a bound.
-const REMEMBERED: usize = 256;
-
-/// A break by this rank that some members have not heard of.
-pub(super) struct OwnBreak {
-    group: Arc<Group>,
-    context: Context,
-    stamp: Stamp,
-    fault: Fault,
-}
-
-impl OwnBreak {
-    fn word_for(&self, peer: PeerId) -> Option<Control> {
-        let Self { stamp, fault, .. } = *self;
-        let context = self.group.member(self.group.rank_of(peer)?).context;
-        Some(Control::Break { context, stamp, fault })
-    }
-}
-
 /// How a communicator's collectives stand at this rank.
 #[derive(Default)]
 pub(super) struct Course {
@@ -82,11 +61,14 @@ pub(super) struct Course {
     ahead: HashMap<u32, (Stamp, PeerId)>,
     /// The first that cannot finish, and why. Nor can any after it.
     broken: Option<(Stamp, Fault)>,
+    /// The ranks of members that have dropped the communicator, at a time unknown, without ever having had a
+    /// link to this rank. Only a collective that has a message to or from one is known to be unable to finish.
+    deserters: Vec<usize>,
 }
 
 impl Course {
     pub fn is_broken(&self) -> bool {
-        self.broken.is_some()
+        self.broken.is_some() || !self.deserters.is_empty()
     }
 
     /// What keeps the collective with `stamp` from finishing.
@@ -109,15 +91,29 @@ impl Core {
         }
     }
 
-    /// Why the collective with `stamp` cannot finish, if that is so.
+    /// Why the collective with `stamp` cannot finish, if that is so. `is_partner` says which ranks its present step
+    /// sends to or receives from.
     #[inline]
-    pub fn check_collective(&self, context: Context, stamp: Stamp) -> Result<()> {
-        if self.broken_scopes == 0 { Ok(()) } else { self.find_break(context, stamp) }
+    pub fn check_collective(
+        &self,
+        context: Context,
+        stamp: Stamp,
+        is_partner: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        if self.broken_scopes == 0 { Ok(()) } else { self.find_break(context, stamp, is_partner) }
     }
 
     #[cold]
-    fn find_break(&self, context: Context, stamp: Stamp) -> Result<()> {
-        let fault = self.scopes.get(&context).and_then(|scope| scope.course.fault(stamp));
+    fn find_break(
+        &self,
+        context: Context,
+        stamp: Stamp,
+        is_partner: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        let Some(Scope { course, group, .. }) = self.scopes.get(&context) else { return Ok(()) };
+        let deserter = course.deserters.iter().find(|&&rank| is_partner(rank));
+        let fault =
+            course.fault(stamp).or(deserter.map(|&rank| Fault::Left(group.member(rank).peer)));
         fault.map_or(Ok(()), |fault| Err(fault.error(self.me, stamp)))
     }
 
@@ -171,21 +167,8 @@ impl Core {
                 untold -= 1;
             }
         }
-        // An earlier break of the same communicator says all that this one would.
-        if untold > 0 && self.own_breaks.iter().all(|earlier| earlier.context != context) {
-            self.own_breaks.push_back(own);
-            let is_dropped = |own: &OwnBreak| !self.scopes.contains_key(&own.context);
-            if self.own_breaks.iter().filter(|own| is_dropped(own)).count() > REMEMBERED {
-                self.own_breaks.iter().position(is_dropped).map(|old| self.own_breaks.remove(old));
-            }
-        }
-    }
-
-    /// Tells a peer whose link has just come up of the breaks that it has missed.
-    pub(super) fn tell_of_breaks(&mut self, peer: PeerId) {
-        if self.closing.is_none() {
-            let words = self.own_breaks.iter().filter_map(|own| own.word_for(peer));
-            self.links[peer.index()].control.extend(words);
+        if untold > 0 {
+            self.tell_later(own);
         }
     }
 
@@ -198,11 +181,25 @@ impl Core {
         if course.fault(first).is_some() {
             return;
         }
-        self.broken_scopes += usize::from(course.broken.replace((first, fault)).is_none());
-        if course.current.precedes(first) {
-            return;
+        self.broken_scopes += usize::from(!course.is_broken());
+        course.broken = Some((first, fault));
+        if !course.current.precedes(first) {
+            self.rouse_collective(context);
         }
-        // Whoever is in a collective checks it again.
+    }
+
+    pub(super) fn on_desertion(&mut self, context: Context, rank: usize) {
+        if let Some(Scope { course, .. }) = self.scopes.get_mut(&context)
+            && !course.deserters.contains(&rank)
+        {
+            self.broken_scopes += usize::from(!course.is_broken());
+            course.deserters.push(rank);
+            self.rouse_collective(context);
+        }
+    }
+
+    /// Has whoever is in a collective check it again.
+    fn rouse_collective(&mut self, context: Context) {
         for key in self.sends.select(|send| send.parcel.label.context.lane() == Lane::Internal) {
             self.sends[key].owner.inspect(|&owner| self.waiters.notify(owner));
         }

@@ -10,9 +10,12 @@ pub(crate) struct Context(pub u32);
 impl Context {
     pub const WORLD: Self = Self(0);
 
+    /// From one communicator's to the next. The bits below it are the lane.
+    pub(super) const STEP: u32 = 4;
+
     /// The context of the next communicator.
     pub(super) fn next(self) -> Self {
-        Self(self.0.wrapping_add(4))
+        Self(self.0.wrapping_add(Self::STEP))
     }
 
     /// The context under which this one's [`Scope`](super::Scope) is kept.

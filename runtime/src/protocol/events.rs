@@ -166,13 +166,14 @@ impl Core {
             }
             Control::Granted { lock } => self.on_confirmed(peer, lock),
             Control::Unlatched => self.on_unlatched(),
-            Control::Break { .. } if !self.is_job() => {
+            Control::Break { .. } | Control::Dropped(_) if !self.is_job() => {
                 return Err(Violation("news of a collective"));
             }
             Control::Break { context, stamp, fault } => {
                 self.release_unmade(peer, context, stamp);
                 self.on_break(context, stamp, fault);
             }
+            Control::Dropped(run) => self.on_dropped(peer, run),
             Control::Closing { is_silent } => self.on_closing(peer, is_silent),
             Control::Goodbye => self.end_link(peer, &self.closed_error(peer)),
         }

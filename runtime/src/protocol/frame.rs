@@ -12,6 +12,7 @@ use super::credit::Credit;
 use super::envelope::{Context, Lane};
 use super::layouts::Slot;
 use super::table::Key;
+use super::untold::Run;
 use super::{Fault, Stamp, WindowId};
 use crate::transport::{Header, PeerId, Remote};
 
@@ -33,6 +34,7 @@ const GOODBYE: u8 = 15;
 const HELLO: u8 = 16;
 const NEWS: u8 = 17;
 const REFUSAL: u8 = 18;
+const DROPPED: u8 = 19;
 
 /// What a sender says of a message, apart from its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,6 +143,8 @@ pub(super) enum Control {
         stamp: Stamp,
         fault: Fault,
     },
+    /// The sender has no communicator in these contexts of its own, and sent this side nothing in their collectives.
+    Dropped(Run),
     /// The sender takes no more messages, but still has some to deliver.
     Closing {
         /// All of those have been announced.
@@ -289,6 +293,9 @@ impl Control {
                 };
                 [first_word(BREAK, kind, context.0), stamp.0, rank.0.into()]
             }
+            Self::Dropped(Run { first, last }) => {
+                [first_word(DROPPED, 0, first.0), last.0.into(), 0]
+            }
             Self::Closing { is_silent } => [first_word(CLOSING, is_silent.into(), 0), 0, 0],
             Self::Goodbye => [GOODBYE.into(), 0, 0],
         };
@@ -339,6 +346,9 @@ impl Control {
                     ]),
                 };
                 Self::Break { context: Context(field), stamp: Stamp(second), fault }
+            }
+            (DROPPED, 0, 0) => {
+                Self::Dropped(Run { first: Context(field), last: Context(second as u32) })
             }
             (CLOSING, 0 | 1, 0) => Self::Closing { is_silent: flags == 1 },
             (GOODBYE, 0, 0) => Self::Goodbye,
@@ -427,6 +437,7 @@ mod tests {
             Control::Credit { lane: Lane::Internal, credit: Credit { messages: at, bytes: end } },
             Control::Granted { lock },
             Control::Unlatched,
+            Control::Dropped(Run { first: context, last: Context(4) }),
             Control::Closing { is_silent: true },
             Control::Goodbye,
         ];
@@ -445,7 +456,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_means_the_same_when_encoded_again(
-            (kind, flags) in (0..20u8, 0..9u8),
+            (kind, flags) in (0..21u8, 0..9u8),
             (field, second, third) in any::<(u32, u64, u64)>(),
             body in (0..6usize).prop_flat_map(|words| vec(any::<u8>(), 8 * words..=8 * words + 1)),
         ) {

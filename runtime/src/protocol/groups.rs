@@ -9,6 +9,7 @@ use std::sync::Arc;
 use super::Core;
 use super::collectives::Course;
 use super::envelope::{Context, Lane};
+use super::untold::Run;
 use crate::transport::PeerId;
 
 /// A rank of a communicator.
@@ -87,24 +88,43 @@ impl Scope {
     }
 }
 
+/// The context of a communicator that is being made.
+pub(super) struct Choice {
+    pub context: Context,
+    /// What other ranks have dropped since it was chosen, which may include that communicator.
+    pub dropped: Vec<(PeerId, Run)>,
+}
+
 impl Core {
     pub fn world(&self) -> Arc<Group> {
         self.scopes[&Context::WORLD].group.clone()
     }
 
     /// A context for a new communicator. Numbers come round again only after 2^30 of them.
+    /// It counts as in use until [`end_choice`](Self::end_choice), since other members may open theirs first.
     pub fn choose_context(&mut self) -> Context {
         loop {
             self.last_context = self.last_context.next();
             if !self.scopes.contains_key(&self.last_context) {
+                self.choices.push(Choice { context: self.last_context, dropped: Vec::new() });
                 return self.last_context;
             }
         }
     }
 
+    /// Notes that the scope of a chosen context has been opened, or never will be.
+    pub fn end_choice(&mut self, context: Context) {
+        self.choices.retain(|choice| choice.context != context);
+    }
+
     /// Starts to receive in `context`. No member may send in it before this.
     pub fn open_scope(&mut self, context: Context, group: Arc<Group>) {
         self.scopes.insert(context, Scope::new(group));
+        if let Some(choice) = self.choices.iter_mut().find(|choice| choice.context == context) {
+            for (peer, run) in std::mem::take(&mut choice.dropped) {
+                self.note_desertion(context, peer, run);
+            }
+        }
     }
 
     /// Declines what has come in a context that nothing will receive in, and whatever comes later.

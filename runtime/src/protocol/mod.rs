@@ -51,6 +51,7 @@ mod table;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod tests;
 mod transfer;
+mod untold;
 mod waiters;
 mod work;
 
@@ -67,7 +68,7 @@ use self::arrival::Message;
 #[cfg(feature = "test-hooks")]
 pub use self::audit::Audit;
 use self::bundle::Bundle;
-use self::collectives::{Fault, OwnBreak};
+use self::collectives::Fault;
 use self::connections::Connections;
 pub(crate) use self::connections::{LISTENER, Session};
 pub(crate) use self::credit::Credit;
@@ -76,7 +77,7 @@ use self::dial::Dial;
 use self::effects::{Alarms, Garbage, Notice};
 pub(crate) use self::envelope::{Context, Envelope, Pattern};
 pub(crate) use self::frame::Label;
-use self::groups::Scope;
+use self::groups::{Choice, Scope};
 pub(crate) use self::groups::{Group, Member};
 use self::link::Link;
 use self::links::Links;
@@ -96,6 +97,7 @@ pub(crate) use self::stamp::{Kind, Stamp, Terms};
 pub(crate) use self::table::Key;
 use self::table::Table;
 use self::transfer::Transfers;
+use self::untold::Untold;
 use self::waiters::Waiters;
 pub(crate) use self::waiters::{Owner, WaiterId};
 use self::work::Job;
@@ -151,9 +153,10 @@ pub(crate) struct Core {
     /// By the context of a communicator's messages, or of a part's notifications.
     scopes: HashMap<Context, Scope>,
     last_context: Context,
-    /// Those whose collectives are broken.
+    choices: Vec<Choice>,
+    /// The scopes whose collectives are broken, or that have a deserter.
     broken_scopes: usize,
-    own_breaks: VecDeque<OwnBreak>,
+    untold: Untold,
 
     parts: HashMap<WindowId, Part>,
     next_window: u32,
@@ -276,8 +279,9 @@ impl Core {
             next_order: 0,
             scopes: HashMap::default(),
             last_context: Context(first_serial << 2),
+            choices: Vec::new(),
             broken_scopes: 0,
-            own_breaks: VecDeque::new(),
+            untold: Untold::default(),
             parts: HashMap::default(),
             next_window: first_serial,
             awaiting_latches: Vec::new(),

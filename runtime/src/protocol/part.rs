@@ -104,7 +104,7 @@ impl Core {
     /// Notes that this rank enters the barrier of the collective that is making a window, unless that has failed.
     pub fn share(&mut self, window: WindowId, context: Context, stamp: Stamp) -> Result<()> {
         // A member that has reported its failure will not do so again.
-        self.check_collective(context, stamp)?;
+        self.check_collective(context, stamp, |_| false)?;
         self.advance(window, Phase::Sharing(context, stamp));
         Ok(())
     }

@@ -60,10 +60,11 @@ impl Collective<'_> {
                 &mut reply,
                 #[inline(always)]
                 |core| {
-                    has_left = self.check(core).is_ok()
+                    let is_partner = move |rank| rank == to || rank == from;
+                    has_left = self.check(core, is_partner).is_ok()
                         && core.try_send(&self.parcel(to, ours.len()), &ours);
                     self.enter(core);
-                    has_left && self.check(core).is_ok()
+                    has_left && self.check(core, is_partner).is_ok()
                 },
             );
         }
@@ -132,10 +133,15 @@ impl Collective<'_> {
         core.enter_collective(self.world.context, self.stamp);
     }
 
-    /// Fails if it has become clear that the collective cannot finish.
+    /// Fails if it has become clear that the collective cannot finish. `is_partner` says which ranks this step
+    /// sends to or receives from.
     #[inline]
-    pub(in crate::api) fn check(&self, core: &Core) -> Result<()> {
-        core.check_collective(self.world.context, self.stamp)
+    pub(in crate::api) fn check(
+        &self,
+        core: &Core,
+        is_partner: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        core.check_collective(self.world.context, self.stamp, is_partner)
     }
 
     #[cold]
@@ -189,10 +195,13 @@ enum Stage {
 }
 
 impl Half {
+    /// The rank of a half that has no message.
+    const NOBODY: usize = usize::MAX;
+
     #[inline]
     fn new(leg: Leg) -> Self {
         let stage = if leg.is_some() { Stage::New } else { Stage::Done };
-        let (rank, span) = leg.unwrap_or_default();
+        let (rank, span) = leg.unwrap_or((Self::NOBODY, Span::default()));
         Self { rank, span, stage }
     }
 }
@@ -201,6 +210,11 @@ impl<M: Load + Store> Exchange<'_, M> {
     #[inline]
     fn parcel(&self) -> Parcel {
         self.collective.parcel(self.send.rank, self.send.span.len())
+    }
+
+    #[inline]
+    fn check(&self, core: &Core) -> Result<()> {
+        self.collective.check(core, |rank| rank == self.send.rank || rank == self.receive.rank)
     }
 
     #[inline]
@@ -299,7 +313,7 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
     #[inline]
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
         self.collective.enter(core);
-        if let Err(error) = self.collective.check(core) {
+        if let Err(error) = self.check(core) {
             return Some(Err(error));
         }
         if self.send.stage == Stage::New && core.try_send(&self.parcel(), self) {
@@ -334,7 +348,7 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
         let advanced = self.advance(core);
         // What broke the collective says more than what then became of a message.
-        let result = self.collective.check(core).and(advanced);
+        let result = self.check(core).and(advanced);
         if result.is_err() {
             self.cancel(core);
         }

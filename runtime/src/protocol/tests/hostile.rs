@@ -31,7 +31,7 @@ impl Input<'_> {
     }
 
     fn frame(&mut self) -> ([u64; 3], Vec<u8>) {
-        let (kind, flags, field) = (self.byte() % 20, self.byte() % 8, self.word());
+        let (kind, flags, field) = (self.byte() % 21, self.byte() % 8, self.word());
         let header =
             [u64::from(kind) | u64::from(flags) << 8 | field << 32, self.word(), self.word()];
         let (shape, mut body) = (self.byte(), Vec::new());

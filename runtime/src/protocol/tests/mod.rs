@@ -21,6 +21,8 @@ mod race;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
+mod untold;
+#[cfg(test)]
 mod updates;
 #[cfg(test)]
 mod violations;

@@ -37,4 +37,11 @@ impl Pair {
         assert!(self.network.lock().deliver(1, 0));
         turn(&mut self.cores[0], |core| core.drain(&mut ()));
     }
+
+    /// Has rank 0 take every frame that rank 1 has sent.
+    pub fn deliver_all(&mut self) {
+        while self.network.lock().deliver(1, 0) {
+            turn(&mut self.cores[0], |core| core.drain(&mut ()));
+        }
+    }
 }
