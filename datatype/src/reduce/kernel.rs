@@ -9,6 +9,7 @@ use crate::{Isa, Op, Operand, Primitive};
 
 /// From this many bytes on, it pays to do a few elements first so that no store straddles two cache lines.
 const ALIGN_FROM: usize = 2048;
+const LINE: usize = 64;
 /// Rows of up to this many elements do not repay starting a vector loop. They are done a column at a time.
 const SHORT_ROW: usize = 6;
 /// How many short rows are done together. They must stay in the L1 cache from the first column to the last.
@@ -35,15 +36,36 @@ pub(super) type Combine = unsafe fn(Isa, &Rows<'_>);
 /// written, and are apart from those of `from`, which can be read.
 #[inline(always)]
 pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T, T) -> T) {
-    if let Rows { into, from, places: Places::Strided { count: 1, .. }, len } = *rows
-        && len == size_of::<T>()
-    {
+    if let Rows { into, from, places: Places::Strided { count: 1, .. }, len } = *rows {
         let (into, from) = (into.cast::<T>(), from.cast::<T>());
-        // SAFETY: this is the one element.
-        return unsafe { into.write_unaligned(op(into.read_unaligned(), from.read_unaligned())) };
+        if len == size_of::<T>() {
+            // SAFETY: this is the one element.
+            return unsafe {
+                into.write_unaligned(op(into.read_unaligned(), from.read_unaligned()))
+            };
+        } else if len > SHORT_ROW * size_of::<T>() {
+            // SAFETY: this is the one row.
+            return unsafe { combine_row(isa, into, from, len / size_of::<T>().max(1), op) };
+        }
     }
     // SAFETY: the caller's promise.
     unsafe { combine_many(isa, rows, op) }
+}
+
+/// Apart from [`combine_many`], whose registers and stack take a twentieth as long to set up as 8 KiB take to add.
+///
+/// # Safety
+/// As for [`combine`], with one row of `count` elements.
+#[inline(never)]
+unsafe fn combine_row<T: Copy>(
+    isa: Isa,
+    into: *mut T,
+    from: *const T,
+    count: usize,
+    mut op: impl FnMut(T, T) -> T,
+) {
+    // SAFETY: the caller's promise.
+    unsafe { Row { into: into.cast(), from: from.cast(), count, op: &mut op }.combine(isa) }
 }
 
 /// Out of line, so that an atomic on one element sets up no stack frame.
@@ -56,15 +78,9 @@ unsafe fn combine_many<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T,
     let count = len / size.max(1);
     if count > SHORT_ROW {
         return places.for_each(|offset| {
+            let into = into.wrapping_offset(offset).cast();
             // SAFETY: this is one row.
-            unsafe {
-                isa.run(Row {
-                    into: into.wrapping_offset(offset).cast(),
-                    from: from.cast(),
-                    count,
-                    op: &mut op,
-                })
-            }
+            unsafe { Row { into, from: from.cast(), count, op: &mut op }.combine(isa) }
             from = from.wrapping_add(len);
         });
     }
@@ -100,24 +116,43 @@ struct Row<'a, T, F> {
     op: &'a mut F,
 }
 
+impl<T: Copy, F: FnMut(T, T) -> T> Row<'_, T, F> {
+    /// Does the row, and before the rest of a long one the elements up to its first whole cache line.
+    ///
+    /// # Safety
+    /// As for [`combine`].
+    #[inline(always)]
+    unsafe fn combine(self, isa: Isa) {
+        let Self { into, from, count, op } = self;
+        let misaligned = into.addr().wrapping_neg() % LINE / size_of::<T>().max(1);
+        if misaligned == 0 || count * size_of::<T>() < ALIGN_FROM {
+            // SAFETY: the caller's promise.
+            return unsafe { isa.run(Row { into, from, count, op }) };
+        }
+        // SAFETY: these are the two parts of the row, which is longer than a line.
+        unsafe {
+            isa.run(Row { into, from, count: misaligned, op });
+            isa.run(Row {
+                into: into.add(misaligned),
+                from: from.add(misaligned),
+                count: count - misaligned,
+                op,
+            });
+        }
+    }
+}
+
 impl<T: Copy, F: FnMut(T, T) -> T> Kernel for Row<'_, T, F> {
     #[inline(always)]
     unsafe fn run<const WIDTH: usize>(self) {
         let Self { into, from, count, op } = self;
-        let misaligned = into.addr().wrapping_neg() % WIDTH.max(1) / size_of::<T>();
-        let is_long = count * size_of::<T>() >= ALIGN_FROM;
-        let mut next = 0..if misaligned > 0 && is_long { misaligned } else { count };
-        // At most twice round, so that there is one copy of the inner loop.
-        while !next.is_empty() {
-            for i in next.clone() {
-                // SAFETY: `combine`'s caller has vouched for the row. No reference is made, since it may be shared.
-                unsafe { (*into.add(i)).0 = op((*into.add(i)).0, (*from.add(i)).0) }
-                if WIDTH == 0 {
-                    // Keeps the loop scalar, so that it is an independent reference for the others.
-                    std::hint::black_box(());
-                }
+        for i in 0..count {
+            // SAFETY: `combine`'s caller has vouched for the row. No reference is made, since it may be shared.
+            unsafe { (*into.add(i)).0 = op((*into.add(i)).0, (*from.add(i)).0) }
+            if WIDTH == 0 {
+                // Keeps the loop scalar, so that it is an independent reference for the others.
+                std::hint::black_box(());
             }
-            next = next.end..count;
         }
     }
 }
