@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use futures::future::join_all;
+use futures::future::{BoxFuture, join_all};
 #[cfg(feature = "rdma")]
 pub use telpher_rdma::{Counts, Hooks, Rules};
 
@@ -25,7 +25,10 @@ pub async fn connect(configs: &[Config]) -> Result<Vec<Communicator>> {
 
 /// As [`connect`], with every rank's result.
 pub async fn start(ranks: impl IntoIterator<Item = Rank>) -> Vec<Result<Communicator>> {
-    let ranks = Vec::from_iter(ranks);
+    start_all(Vec::from_iter(ranks)).await
+}
+
+fn start_all(ranks: Vec<Rank>) -> BoxFuture<'static, Vec<Result<Communicator>>> {
     let ranks = local::meetings(ranks.len() as u32).into_iter().zip(ranks);
     let ranks = ranks.map(async |(mut meeting, Rank { config, surroundings })| {
         #[cfg(feature = "rdma")]
@@ -35,7 +38,7 @@ pub async fn start(ranks: impl IntoIterator<Item = Rank>) -> Vec<Result<Communic
         };
         mesh::connect_in(surroundings, &mut meeting, config.resolve()?).await
     });
-    join_all(ranks).await
+    Box::pin(join_all(ranks))
 }
 
 /// In-process ranks, each of which hears late from the next one on the ring.

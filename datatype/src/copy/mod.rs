@@ -47,7 +47,22 @@ pub(crate) unsafe fn copy<const PACK: bool>(
     len: usize,
     isa: Isa,
 ) {
-    plan.walk(skip, len, &mut Copier::<PACK> { origin, packed, isa });
+    if PACK {
+        pack(plan, skip, len, &mut Copier { origin, packed, isa });
+    } else {
+        unpack(plan, skip, len, &mut Copier { origin, packed, isa });
+    }
+}
+
+// Neither is generic, so the kernels are compiled here and not in each crate that uses a view.
+#[inline(never)]
+fn pack(plan: &Part, skip: usize, len: usize, copier: &mut Copier<true>) {
+    plan.walk(skip, len, copier);
+}
+
+#[inline(never)]
+fn unpack(plan: &Part, skip: usize, len: usize, copier: &mut Copier<false>) {
+    plan.walk(skip, len, copier);
 }
 
 /// A place in the layout, and the place in the packed data that goes with it.

@@ -43,17 +43,18 @@ impl Clearance {
 
 impl Schema {
     pub fn of<T: Element>() -> &'static Self {
-        // A `static` in a generic function is shared by all its instances, hence the map.
+        Self::find(TypeId::of::<T>(), || Self::new(type_name::<T>(), size_of::<T>(), T::describe()))
+    }
+
+    fn find(element: TypeId, make: fn() -> Self) -> &'static Self {
         static SCHEMAS: RwLock<BTreeMap<TypeId, &'static Schema>> = RwLock::new(BTreeMap::new());
-        if let Some(schema) =
-            SCHEMAS.read().unwrap_or_else(PoisonError::into_inner).get(&TypeId::of::<T>())
-        {
+        if let Some(schema) = SCHEMAS.read().unwrap_or_else(PoisonError::into_inner).get(&element) {
             return schema;
         }
         // Outside the lock, since describing a struct looks up its fields.
-        let schema = Self::new(type_name::<T>(), size_of::<T>(), T::describe());
+        let schema = make();
         let mut schemas = SCHEMAS.write().unwrap_or_else(PoisonError::into_inner);
-        schemas.entry(TypeId::of::<T>()).or_insert_with(|| Box::leak(Box::new(schema)))
+        schemas.entry(element).or_insert_with(|| Box::leak(Box::new(schema)))
     }
 
     fn new(name: &'static str, size: usize, one: Result<Datatype, Error>) -> Self {

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use telpher_datatype::{Plain, ViewMut};
 
-use super::inbox::collect;
 use super::receiving::{Fitted, Receive};
 use super::shared::Shared;
 use crate::driver::Driven;
-use crate::protocol::{Destination, WaiterId};
+use crate::protocol::{AnyDestination, Destination, WaiterId};
 use crate::{Result, Status};
 
 /// A message that only its holder can receive, from [`Peer::claim`](crate::Peer::claim) or
@@ -74,8 +73,9 @@ impl Claim {
     /// # Cancel safety
     /// Dropping the future drops the claim, and loses no message.
     pub async fn recv_vec<T: Plain>(mut self) -> Result<(Vec<T>, Status)> {
-        let into = Fitted::new(self.shared.recv_vec_limit);
-        collect(self.resume(into)).await
+        let mut into = Fitted::new(self.shared.recv_vec_limit);
+        let status = self.resume::<AnyDestination<'_>>(&mut into).await?;
+        Ok((into.values, status))
     }
 
     fn resume<D: Destination>(&mut self, into: D) -> Driven<'_, Receive<D>> {

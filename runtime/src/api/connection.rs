@@ -7,7 +7,7 @@ use super::Peer;
 use super::membership::Membership;
 use super::shared::Shared;
 use crate::config::Settings;
-use crate::driver::Endpoint;
+use crate::driver::{Endpoint, Outline};
 use crate::protocol::{Context, Core, LISTENER};
 use crate::transport::PeerId;
 use crate::{Error, Result};
@@ -83,14 +83,18 @@ impl Peer {
         match self.tie {
             Tie::Member { .. } => Err(Error::NotAConnection),
             Tie::Listener => self.shared.endpoint.close().await,
-            Tie::Client { .. } => {
-                let hang_up = |core: &mut Core| {
-                    core.hang_up(self.id);
-                    core.step_hang_up(self.id)
-                };
-                self.shared.endpoint.until(self.id, hang_up).await
-            }
+            Tie::Client { .. } => self.hang_up().await,
         }
+    }
+
+    #[inline(never)]
+    fn hang_up(&self) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        Outline::new(move || {
+            self.shared.endpoint.until(self.id, |core| {
+                core.hang_up(self.id);
+                core.step_hang_up(self.id)
+            })
+        })
     }
 
     /// Waits until nothing more can be sent to the peer, and says why: [`Error::PeerClosed`],
@@ -100,11 +104,17 @@ impl Peer {
     /// # Cancel safety
     /// It changes nothing.
     pub async fn closed(&self) -> Error {
-        let refusal = |core: &mut Core| {
-            core.engage(self.id);
-            core.refusal(self.id).err()
-        };
-        self.shared.endpoint.until(self.id, refusal).await
+        self.refusal().await
+    }
+
+    #[inline(never)]
+    fn refusal(&self) -> Outline<impl Sized, impl Future<Output = Error>> {
+        Outline::new(move || {
+            self.shared.endpoint.until(self.id, |core| {
+                core.engage(self.id);
+                core.refusal(self.id).err()
+            })
+        })
     }
 
     /// A count of everything that this side holds.

@@ -9,7 +9,7 @@ use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
 
 use super::Communicator;
 use super::collectives::{Blocks, Collective, copy, digest};
-use crate::driver::{Driven, Operation};
+use crate::driver::{Boxed, Driven, Operation, outline_operations};
 use crate::memory::Owned;
 use crate::protocol::{Core, Key, Kind, Owner, Role, Sink, WaiterId};
 use crate::{Error, Result};
@@ -98,34 +98,37 @@ impl Communicator {
 
 impl Collective<'_> {
     /// The inner error is one that all ranks have come to together.
-    pub(super) async fn plan_halo(
+    pub(super) fn plan_halo(
         &self,
         sends: Vec<(usize, Datatype)>,
         receives: Vec<(usize, Datatype)>,
-    ) -> Result<Result<HaloPlan>> {
-        if let Some(error) = self.find_misfit(&sends, &receives).await? {
-            return Ok(Err(error));
-        }
-        let me = self.world.rank();
-        let (own, sends): (Vec<_>, Vec<_>) = sends.into_iter().partition(|(rank, _)| *rank == me);
-        let mut own = own.into_iter().map(|(_, layout)| layout);
-        let mut transfers = Vec::new();
-        for (rank, layout) in receives {
-            let sent = if rank == me { own.next() } else { None };
-            let buffer = Some(self.buffer(rank, layout.size())?);
-            transfers.push(Transfer { rank, sent, received: Some(layout), buffer, key: None });
-        }
-        for (rank, layout) in sends {
-            let buffer = Some(self.buffer(rank, layout.size())?);
-            transfers.push(Transfer {
-                rank,
-                sent: Some(layout),
-                received: None,
-                buffer,
-                key: None,
-            });
-        }
-        Ok(Ok(HaloPlan { communicator: self.dup().await?, transfers }))
+    ) -> Boxed<'_, Result<Result<HaloPlan>>> {
+        Box::pin(async move {
+            if let Some(error) = self.find_misfit(&sends, &receives).await? {
+                return Ok(Err(error));
+            }
+            let me = self.world.rank();
+            let (own, sends): (Vec<_>, Vec<_>) =
+                sends.into_iter().partition(|(rank, _)| *rank == me);
+            let mut own = own.into_iter().map(|(_, layout)| layout);
+            let mut transfers = Vec::new();
+            for (rank, layout) in receives {
+                let sent = if rank == me { own.next() } else { None };
+                let buffer = Some(self.buffer(rank, layout.size())?);
+                transfers.push(Transfer { rank, sent, received: Some(layout), buffer, key: None });
+            }
+            for (rank, layout) in sends {
+                let buffer = Some(self.buffer(rank, layout.size())?);
+                transfers.push(Transfer {
+                    rank,
+                    sent: Some(layout),
+                    received: None,
+                    buffer,
+                    key: None,
+                });
+            }
+            Ok(Ok(HaloPlan { communicator: self.dup().await?, transfers }))
+        })
     }
 
     /// Has each rank compare what every other means to send it with what it means to receive.
@@ -199,13 +202,18 @@ impl HaloPlan {
     /// [`Error::CollectiveAbandoned`], or its own error, if an earlier exchange was dropped or failed.
     /// [`Error::CollectiveBusy`] if one was forgotten.
     pub fn start<T: Element>(&mut self, array: &[T]) -> Result<Halo<'_>> {
-        let Self { communicator, transfers } = self;
-        for Transfer { sent, received, buffer, .. } in transfers.iter_mut() {
+        for Transfer { sent, received, buffer, .. } in &mut self.transfers {
             received.as_ref().map(|layout| layout.view(array)).transpose()?;
             if let (Some(layout), Some(buffer)) = (sent, buffer) {
                 layout.view(array)?.pack(0, buffer.bytes_mut());
             }
         }
+        self.post()
+    }
+
+    /// Starts the sends, whose buffers are packed, and the receives.
+    fn post(&mut self) -> Result<Halo<'_>> {
+        let Self { communicator, transfers } = self;
         let collective = Collective::start(communicator, Kind::Halo)?;
         let endpoint = &communicator.shared.endpoint;
         let travel = endpoint.with(|core| Travel::post(core, collective, transfers));
@@ -308,6 +316,8 @@ impl<'a> Travel<'a> {
 }
 
 impl Sink for Travel<'_> {}
+
+outline_operations!(Travel<'_>);
 
 impl Operation for Travel<'_> {
     type Output = Result<()>;

@@ -9,7 +9,7 @@ use super::receiving::{Fitted, Probe, Receive, ReceiveOwned};
 use super::shared::Shared;
 use crate::driver::Driven;
 use crate::memory::Owned;
-use crate::protocol::{Key, Pattern};
+use crate::protocol::{AnyDestination, Key, Pattern};
 use crate::{OwnedBufferMut, Result, Status};
 
 #[derive(Clone, Copy)]
@@ -25,8 +25,10 @@ impl<'a> Inbox<'a> {
     }
 
     pub async fn recv_vec<T: Plain>(self) -> Result<(Vec<T>, Status)> {
-        let receive = Receive::new(self.pattern, Fitted::new(self.shared.recv_vec_limit));
-        collect(Driven::new(&self.shared.endpoint, receive)).await
+        let mut into = Fitted::new(self.shared.recv_vec_limit);
+        let receive = Receive::<AnyDestination<'_>>::new(self.pattern, &mut into);
+        let status = Driven::new(&self.shared.endpoint, receive).await?;
+        Ok((into.values, status))
     }
 
     pub async fn recv_owned<B: OwnedBufferMut>(self, buffer: B) -> (Result<Status>, B) {
@@ -51,12 +53,4 @@ impl<'a> Inbox<'a> {
         let receive = Receive { key: probe.operation.key, ..Receive::new(self.pattern, ()) };
         Ok(Claim::new(self.shared.clone(), status, receive, probe.suspend()))
     }
-}
-
-/// Finishes a receive into a new vector.
-pub(super) async fn collect<T: Plain>(
-    mut receive: Driven<'_, Receive<Fitted<T>>>,
-) -> Result<(Vec<T>, Status)> {
-    let status = (&mut receive).await?;
-    Ok((std::mem::take(&mut receive.operation.into.values), status))
 }

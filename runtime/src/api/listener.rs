@@ -13,7 +13,7 @@ use crate::Error;
 use crate::Result;
 use crate::bootstrap::service::Reception;
 use crate::config::Settings;
-use crate::driver::Endpoint;
+use crate::driver::{Endpoint, Outline};
 use crate::protocol::{Context, Core, LISTENER};
 use crate::transport::PeerId;
 
@@ -91,8 +91,13 @@ impl Listener {
     /// # Cancel safety
     /// Dropping the future loses no connection.
     pub async fn accept(&self) -> Result<Peer> {
-        let (id, number) = self.shared.endpoint.until(LISTENER, Core::accept).await?;
+        let (id, number) = self.next_client().await?;
         Ok(self.held(id, number))
+    }
+
+    #[inline(never)]
+    fn next_client(&self) -> Outline<impl Sized, impl Future<Output = Result<(PeerId, u32)>>> {
+        Outline::new(move || self.shared.endpoint.until(LISTENER, Core::accept))
     }
 
     /// The client with `number`, which is the [source](crate::Status::source) of its messages.

@@ -13,7 +13,7 @@ use telpher_datatype::Pack;
 
 use super::sending::Send;
 use super::shared::Shared;
-use crate::driver::{Driven, Operation};
+use crate::driver::{Driven, Operation, outline_operations};
 use crate::protocol::{Core, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result};
 
@@ -73,6 +73,8 @@ struct SendPacked {
 }
 
 impl Sink for SendPacked {}
+
+outline_operations!(SendPacked);
 
 impl Operation for SendPacked {
     /// `None` says that `wanted` has changed.

@@ -161,7 +161,7 @@ impl Peer {
         tag: u64,
         data: impl Into<View<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        sending::send_buffered(&self.shared.endpoint, self.sending(tag, data.into()))
+        sending::send_buffered(&self.shared.endpoint, self.sending(tag, data.into())).into_future()
     }
 
     /// Sends a `Vec`, a [`Buffer`] or [`Bytes`](bytes::Bytes), and gives it back with the result.

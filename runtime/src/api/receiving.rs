@@ -2,18 +2,21 @@
 
 use std::io;
 
-use telpher_datatype::{Plain, Signature, bytes_of_mut, fits, zeroed_vec};
+use telpher_datatype::{Plain, Signature, ViewMut, bytes_of_mut, fits, zeroed_vec};
 
-use crate::driver::{Endpoint, Operation, may_go_on};
+use crate::driver::{Endpoint, Operation, may_go_on, outline_operations};
 use crate::memory::Owned;
 use crate::protocol::{
-    Appetite, Core, Destination, Envelope, Key, Pattern, Role, Sink, WaiterId, check_fit,
+    AnyDestination, Appetite, Core, Destination, Envelope, Key, Pattern, Role, Sink, WaiterId,
+    check_fit,
 };
 use crate::{Error, Result, Status};
 
 /// What a wait of up to half a microsecond counts as against the task's budget, in bytes copied. A loop of
 /// receives then yields within 0.7 ms.
 const LISTENING: usize = 256;
+
+outline_operations!(Receive<ViewMut<'_>>, Receive<AnyDestination<'_>>, ReceiveOwned, Probe);
 
 /// A receive into memory that stays with the future.
 pub(super) struct Receive<D> {

@@ -13,7 +13,7 @@ use super::shared::Shared;
 use super::{Peer, TagPattern};
 #[cfg(doc)]
 use crate::Communicator;
-use crate::driver::{Driven, Operation};
+use crate::driver::{Driven, Operation, outline_operations};
 use crate::protocol::{
     self, Appetite, Core, Destination, Key, Owner, Pattern, Role, Sink, WaiterId,
 };
@@ -377,6 +377,8 @@ impl Sink for Members<'_> {
         if self.is_satisfied() { Appetite::Step } else { Appetite::More }
     }
 }
+
+outline_operations!(Members<'_>);
 
 impl Operation for Members<'_> {
     type Output = ();

@@ -7,7 +7,7 @@ use super::window::Flush;
 use super::{Communicator, Peer};
 #[cfg(doc)]
 use crate::Error;
-use crate::driver::Driven;
+use crate::driver::{Driven, Outline};
 use crate::protocol::Key;
 use crate::transport::PeerId;
 use crate::{PeerStats, Result, Route, TransportKind};
@@ -67,10 +67,16 @@ impl Peer {
 
 impl Shared {
     /// Waits until the link to `peer` has been made.
-    pub(super) fn link(&self, peer: PeerId) -> impl Future<Output = Result<Route>> + Send {
-        self.endpoint.until(peer, move |core| {
-            core.engage(peer);
-            core.step_link(peer)
+    #[inline(never)]
+    pub(super) fn link(
+        &self,
+        peer: PeerId,
+    ) -> Outline<impl Sized, impl Future<Output = Result<Route>>> {
+        Outline::new(move || {
+            self.endpoint.until(peer, move |core| {
+                core.engage(peer);
+                core.step_link(peer)
+            })
         })
     }
 }

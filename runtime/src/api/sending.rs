@@ -3,16 +3,25 @@
 use std::future::poll_fn;
 use std::io;
 
-use telpher_datatype::View;
+use telpher_datatype::{View, ViewMut};
 
 use super::receiving::Receive;
-use crate::driver::{Driven, Endpoint, Operation, may_go_on, pause_after_copying};
+use crate::driver::{
+    Driven, Endpoint, Operation, Outline, may_go_on, outline_operations, pause_after_copying,
+};
 use crate::memory::Owned;
 use crate::protocol::{Appetite, Core, Destination, Envelope, Key, Parcel, Sink, Source, WaiterId};
 use crate::{Error, Result, Status};
 
 /// How much of a buffered send is copied between looks at the task's budget.
 const COPY_PIECE: usize = 512 << 10;
+
+outline_operations!(
+    Send<View<'_>>,
+    SendOwned,
+    SendBuffered<'_>,
+    SendReceive<View<'_>, ViewMut<'_>>,
+);
 
 /// A send of borrowed bytes.
 pub(super) struct Send<S> {
@@ -148,7 +157,15 @@ impl Operation for SendBuffered<'_> {
     }
 }
 
-pub(super) async fn send_buffered(endpoint: &Endpoint, send: Send<View<'_>>) -> Result<()> {
+#[inline(never)]
+pub(super) fn send_buffered(
+    endpoint: &Endpoint,
+    send: Send<View<'_>>,
+) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || send_or_copy(endpoint, send))
+}
+
+async fn send_or_copy(endpoint: &Endpoint, send: Send<View<'_>>) -> Result<()> {
     let mut driven = Driven::new(endpoint, SendBuffered { send, stage: Buffering::Unpaid });
     loop {
         if let Some(result) = poll_fn(|cx| driven.poll_output(cx)).await {

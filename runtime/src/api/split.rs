@@ -8,6 +8,7 @@ use super::Communicator;
 use super::collectives::{Blocks, Collective};
 use super::shared::Shared;
 use crate::Result;
+use crate::driver::Boxed;
 use crate::protocol::{Context, Core, Group, Kind, Member, Terms};
 
 impl Communicator {
@@ -85,10 +86,12 @@ impl Communicator {
         self.derive(Kind::Dup.into(), 0, 0, host).await
     }
 
-    async fn derive(&self, terms: Terms, color: usize, key: usize, host: u32) -> Result<Self> {
-        let collective = Collective::start(self, terms)?;
-        let result = collective.split(color, key, host).await;
-        collective.finish(result)
+    fn derive(&self, terms: Terms, color: usize, key: usize, host: u32) -> Boxed<'_, Result<Self>> {
+        Box::pin(async move {
+            let collective = Collective::start(self, terms)?;
+            let result = collective.split(color, key, host).await;
+            collective.finish(result)
+        })
     }
 }
 
@@ -106,8 +109,8 @@ impl Drop for Choice<'_> {
 
 impl Collective<'_> {
     /// A communicator of the same ranks.
-    pub(super) async fn dup(&self) -> Result<Communicator> {
-        self.split(0, 0, self.world.membership.host).await
+    pub(super) fn dup(&self) -> Boxed<'_, Result<Communicator>> {
+        Box::pin(self.split(0, 0, self.world.membership.host))
     }
 
     async fn split(&self, color: usize, key: usize, host: u32) -> Result<Communicator> {

@@ -5,6 +5,8 @@
 use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 
+use futures::future::BoxFuture;
+
 use super::door::Address;
 use super::guest::{Guest, Invitation, Paused};
 use super::{by_address, local, mesh, pmi};
@@ -86,6 +88,28 @@ impl Config {
     /// # Errors
     /// As for [`init`], whose cancel safety it shares.
     pub async fn init(&self) -> Result<Communicator> {
+        self.start(None).await
+    }
+
+    /// [`launch`], with these settings.
+    ///
+    /// # Errors
+    /// As for [`launch`], whose cancel safety it shares.
+    pub async fn launch(&self, ranks: usize) -> Result<Communicator> {
+        self.start(Some(ranks)).await
+    }
+
+    /// Launches so many `ranks`, or joins if there is no number or this process is a rank already.
+    fn start(&self, ranks: Option<usize>) -> BoxFuture<'_, Result<Communicator>> {
+        Box::pin(async move {
+            match ranks {
+                Some(ranks) if !Launcher::started_this_process() => self.run_ranks(ranks).await,
+                _ => self.join().await,
+            }
+        })
+    }
+
+    async fn join(&self) -> Result<Communicator> {
         let settings = self.resolve()?;
         let environment = Environment::of_this_process();
         let Some(place @ Place { way: Some(way), .. }) = &Place::read(&environment)? else {
@@ -107,14 +131,8 @@ impl Config {
         Ok(world)
     }
 
-    /// [`launch`], with these settings.
-    ///
-    /// # Errors
-    /// As for [`launch`], whose cancel safety it shares.
-    pub async fn launch(&self, ranks: usize) -> Result<Communicator> {
-        if Launcher::started_this_process() {
-            return self.init().await;
-        }
+    /// Becomes the launcher, and returns only an error.
+    async fn run_ranks(&self, ranks: usize) -> Result<Communicator> {
         self.resolve_in(&Environment::of_this_process())?;
         let _ = std::io::stdout().flush();
         let status = Launcher::this_program()?.ranks(ranks).run().await?;

@@ -8,7 +8,7 @@ use tokio::task::coop;
 
 use super::endpoint::{Endpoint, Engine};
 use super::pace::offer_core;
-use super::{COPIED_PER_UNIT, charge_for_copying, yield_now};
+use super::{COPIED_PER_UNIT, SlowPath, charge_for_copying, yield_now};
 use crate::protocol::{self, Core, Sink, WaiterId};
 use crate::transport::PeerId;
 
@@ -156,6 +156,17 @@ impl Endpoint {
         charge_for_copying(copied);
         is_in_vain
     }
+
+    /// Ends the operation that is posted for `waiter`.
+    fn cancel(&self, waiter: WaiterId, cancel: &mut dyn FnMut(&mut Core)) {
+        let mut engine = self.lock();
+        engine.core.refuel();
+        let _waker = engine.core.waiters.enter(waiter);
+        cancel(&mut engine.core);
+        engine.core.waiters.remove(waiter);
+        engine.poller.take_if(|poller| *poller == waiter);
+        self.unlock(engine);
+    }
 }
 
 impl<'a, O: Operation> Driven<'a, O> {
@@ -181,23 +192,22 @@ impl<'a, O: Operation> Driven<'a, O> {
     #[inline]
     pub fn cancel(&mut self) {
         if let Some(waiter) = self.suspend().filter(|_| !self.endpoint.origin.is_left_behind()) {
-            self.cancel_posted(waiter);
+            self.endpoint.cancel(waiter, &mut |core| self.operation.cancel(core));
         }
     }
 
-    fn cancel_posted(&mut self, waiter: WaiterId) {
-        let mut engine = self.endpoint.lock();
-        engine.core.refuel();
-        let _waker = engine.core.waiters.enter(waiter);
-        self.operation.cancel(&mut engine.core);
-        engine.core.waiters.remove(waiter);
-        engine.poller.take_if(|poller| *poller == waiter);
-        self.endpoint.unlock(engine);
+    /// Polls for the operation's next output.
+    #[inline(always)]
+    pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output>
+    where
+        O: SlowPath,
+    {
+        O::poll(self, cx)
     }
 
-    /// Polls for the operation's next output.
-    #[inline(never)]
-    pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
+    /// The body of every [`SlowPath`].
+    #[inline(always)]
+    pub fn take_turns(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
         for _ in 0..O::OFFERS_PER_POLL {
             if let Some(poll) = self.take_turn(cx) {
                 return poll;
@@ -381,10 +391,11 @@ impl<'a, O: Operation> Driven<'a, O> {
     }
 }
 
-impl<O: Operation> Future for Driven<'_, O> {
+impl<O: SlowPath> Future for Driven<'_, O> {
     type Output = O::Output;
 
-    #[inline(always)]
+    // A debug build has one copy for each operation, and not one for each `await`.
+    #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
         let this = self.get_mut();
         if let State::New = this.state

@@ -11,7 +11,7 @@ use tokio::sync::SetOnce;
 
 use super::pace::Pace;
 use super::task::{Task, run};
-use super::watchdog;
+use super::{Boxed, watchdog};
 use crate::protocol::{Core, LINGER, TICK, WaiterId};
 use crate::warning::warn;
 use crate::{Error, Result};
@@ -202,9 +202,11 @@ impl Endpoint {
     }
 
     /// Closes, and waits until every link has ended and everything has been freed.
-    pub async fn close(&self) -> Result<()> {
-        self.begin_close(None);
-        self.closed.wait().await.clone()
+    pub fn close(&self) -> Boxed<'_, Result<()>> {
+        Box::pin(async {
+            self.begin_close(None);
+            self.closed.wait().await.clone()
+        })
     }
 
     /// Closes an endpoint that has no handles left. In a panic, peers are to take it for dead.

@@ -20,6 +20,7 @@
 mod deputy;
 mod driven;
 mod endpoint;
+mod outline;
 mod pace;
 mod task;
 mod until;
@@ -33,6 +34,7 @@ use tokio::task::coop;
 
 pub(crate) use driven::{Driven, Operation};
 pub(crate) use endpoint::Endpoint;
+pub(crate) use outline::{Boxed, Outline, SlowPath, outline_operations};
 pub(crate) use pace::Pace;
 
 /// The bytes that count as one of the 128 units of a task's budget.

@@ -1,6 +1,6 @@
 //! Waiting for a link to reach some state.
 
-use super::{Driven, Endpoint, Operation};
+use super::{Driven, Endpoint, Operation, SlowPath};
 use crate::protocol::{Core, Sink, WaiterId};
 use crate::transport::PeerId;
 
@@ -22,6 +22,8 @@ impl Endpoint {
 }
 
 impl<F> Sink for Until<F> {}
+
+impl<T, F: FnMut(&mut Core) -> Option<T>> SlowPath for Until<F> {}
 
 impl<T, F: FnMut(&mut Core) -> Option<T>> Operation for Until<F> {
     type Output = T;

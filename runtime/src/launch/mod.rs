@@ -22,6 +22,7 @@ use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+use futures::future::BoxFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use self::keeper::{Keeper, Keepers, Surroundings};
@@ -158,6 +159,14 @@ impl Launcher {
     /// # Cancel safety
     /// Dropping the future kills the ranks.
     pub async fn run(&self) -> Result<u8> {
+        self.run_boxed().await
+    }
+
+    fn run_boxed(&self) -> BoxFuture<'_, Result<u8>> {
+        Box::pin(self.run_job())
+    }
+
+    async fn run_job(&self) -> Result<u8> {
         self.check()?;
         let signals = Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
         let (host, invitation) = Host::for_launcher(self.ranks as u32)?;

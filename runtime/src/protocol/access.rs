@@ -371,7 +371,7 @@ impl Core {
         key: Key,
         offset: Option<usize>,
         bytes: &[u8],
-        sink: &mut impl Sink,
+        sink: &mut dyn Sink,
     ) {
         let Some(Access { inflow: Some(inflow), owner, .. }) =
             self.accesses.get_mut(key).filter(|access| access.peer == peer)

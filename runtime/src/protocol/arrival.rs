@@ -47,7 +47,7 @@ impl Core {
         source: PeerId,
         label: Label,
         payload: &[u8],
-        sink: &mut impl Sink,
+        sink: &mut (impl Sink + ?Sized),
     ) -> Result<(), Violation> {
         let Some((envelope, status)) =
             self.admit(source, label, payload.len(), Credit::eager(payload.len()))?
@@ -75,7 +75,7 @@ impl Core {
         envelope: Envelope,
         status: Status,
         payload: &[u8],
-        sink: &mut impl Sink,
+        sink: &mut (impl Sink + ?Sized),
     ) {
         let receive = self.posted.take(envelope).map(|slot| self.receives.key_at(slot));
         if let Some(key) = receive

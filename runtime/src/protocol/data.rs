@@ -35,6 +35,12 @@ pub(crate) trait Destination {
     fn as_bytes_mut(&mut self) -> Option<&mut [u8]>;
 }
 
+/// Any source, in a future. The slow paths that take one are compiled once.
+pub(crate) type AnySource<'a> = &'a (dyn Source + Sync);
+
+/// The same for a destination.
+pub(crate) type AnyDestination<'a> = &'a mut (dyn Destination + Send + Sync);
+
 /// The destinations of the future that is being polled, so that its data skips the scratch pool.
 pub(crate) trait Sink {
     /// Takes a short message for a receive that has not been posted, if that receive accepts it.
@@ -80,6 +86,34 @@ pub(crate) fn check_fit(
         Err(Error::TypeMismatch { message: *message, expected: expected() })
     } else {
         Ok(())
+    }
+}
+
+impl<S: Source + ?Sized> Source for &S {
+    fn ready(&self, offset: usize) -> usize {
+        S::ready(self, offset)
+    }
+
+    fn pack(&self, offset: usize, out: &mut [u8]) {
+        S::pack(self, offset, out);
+    }
+
+    fn as_bytes(&self) -> Option<&[u8]> {
+        S::as_bytes(self)
+    }
+}
+
+impl<D: Destination + ?Sized> Destination for &mut D {
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        D::prepare(self, message)
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        D::unpack(self, offset, bytes);
+    }
+
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        D::as_bytes_mut(self)
     }
 }
 

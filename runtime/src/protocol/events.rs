@@ -87,7 +87,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn on_other_event(&mut self, transport: usize, event: Event<'_>, sink: &mut impl Sink) {
+    fn on_other_event(&mut self, transport: usize, event: Event<'_>, sink: &mut dyn Sink) {
         let is_up = |core: &Self, peer| core.is_up(peer, transport);
         match event {
             Event::Frame { peer, header, body } if is_up(self, peer) => {
@@ -124,7 +124,7 @@ impl Core {
         peer: PeerId,
         header: Header,
         body: &[u8],
-        sink: &mut impl Sink,
+        sink: &mut dyn Sink,
     ) -> Result<(), Violation> {
         let data = match Frame::decode(header, body)? {
             Frame::Data(data) => data,

@@ -72,7 +72,9 @@ use self::collectives::Fault;
 use self::connections::Connections;
 pub(crate) use self::connections::{LISTENER, Session};
 pub(crate) use self::credit::Credit;
-pub(crate) use self::data::{Appetite, Destination, Sink, Source, check_fit};
+pub(crate) use self::data::{
+    AnyDestination, AnySource, Appetite, Destination, Sink, Source, check_fit,
+};
 use self::dial::Dial;
 use self::effects::{Alarms, Garbage, Notice};
 pub(crate) use self::envelope::{Context, Envelope, Pattern};

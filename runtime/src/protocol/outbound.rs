@@ -213,7 +213,7 @@ impl Core {
         peer: PeerId,
         done: u32,
         bytes: &[u8],
-        sink: &mut impl Sink,
+        sink: &mut dyn Sink,
     ) -> Result<(), Violation> {
         let oldest = self.links[peer.index()].outbound().unanswered.front_mut().ok_or(UNASKED)?;
         oldest.fetched = oldest.fetched.checked_sub(bytes.len()).ok_or(UNASKED)?;

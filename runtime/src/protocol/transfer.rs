@@ -238,7 +238,7 @@ impl Core {
         send: Key,
         offset: usize,
         bytes: &[u8],
-        sink: &mut impl Sink,
+        sink: &mut dyn Sink,
     ) {
         let Some(transfer) = self.transfers.get_mut(&(peer, send)) else { return };
         let key = self.messages[transfer.message].receive;

@@ -10,6 +10,7 @@ use super::memory::copy;
 use super::team::{Order, Team};
 #[cfg(doc)]
 use crate::InPlace;
+use crate::driver::Outline;
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
 use crate::{Input, ValuesMut};
@@ -38,7 +39,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        allgather(self, Buffers::new(data, into), Cut::Equal)
+        allgather(self, Buffers::new(data, into), Cut::Equal).into_future()
     }
 
     /// As [`allgather`](Self::allgather), where rank `r` has `counts[r]` values. They add up to `into`.
@@ -68,31 +69,38 @@ impl Communicator {
         into: impl ValuesMut<'a, T>,
         counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
-        allgather(self, Buffers::new(data, into), Cut::counts::<T>(counts))
+        allgather(self, Buffers::new(data, into), Cut::counts::<T>(counts)).into_future()
     }
 }
 
-async fn allgather(world: &Communicator, mut buffers: Buffers<'_>, cut: Cut<'_>) -> Result<()> {
-    let terms = match cut {
-        Cut::Equal => Terms { len: buffers.into.len(), ..Kind::Allgather.into() },
-        Cut::Counts(counts, unit) => {
-            let len = digest(counts.iter().map(|count| count.wrapping_mul(unit)));
-            Terms { len, ..Kind::AllgatherVarying.into() }
-        }
-    };
-    let collective = Collective::start(world, terms)?.of(elements(&buffers.into.as_view()));
-    let result = async {
-        let starts = &mut Vec::new();
-        let blocks = collective.cut(("into", buffers.into.len()), cut, starts)?;
-        if let Some(data) = &buffers.data {
-            let own = blocks.get(world.rank());
-            collective.check_own(&buffers, data.len(), own.len())?;
-            copy(data, 0..data.len(), &mut buffers.into, own.start).await;
-        }
-        collective.allgather(&mut buffers.into, blocks).await
-    };
-    let result = result.await;
-    collective.finish(result)
+#[inline(never)]
+fn allgather(
+    world: &Communicator,
+    mut buffers: Buffers<'_>,
+    cut: Cut<'_>,
+) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || async move {
+        let terms = match cut {
+            Cut::Equal => Terms { len: buffers.into.len(), ..Kind::Allgather.into() },
+            Cut::Counts(counts, unit) => {
+                let len = digest(counts.iter().map(|count| count.wrapping_mul(unit)));
+                Terms { len, ..Kind::AllgatherVarying.into() }
+            }
+        };
+        let collective = Collective::start(world, terms)?.of(elements(&buffers.into.as_view()));
+        let result = async {
+            let starts = &mut Vec::new();
+            let blocks = collective.cut(("into", buffers.into.len()), cut, starts)?;
+            if let Some(data) = &buffers.data {
+                let own = blocks.get(world.rank());
+                collective.check_own(&buffers, data.len(), own.len())?;
+                copy(data, 0..data.len(), &mut buffers.into, own.start).await;
+            }
+            collective.allgather(&mut buffers.into, blocks).await
+        };
+        let result = result.await;
+        collective.finish(result)
+    })
 }
 
 impl Collective<'_> {

@@ -12,7 +12,7 @@ use super::memory::{Apart, copy};
 use super::records::Format;
 #[cfg(doc)]
 use crate::InPlace;
-use crate::driver::pause_after_copying;
+use crate::driver::{Outline, pause_after_copying};
 use crate::protocol::Kind;
 use crate::{Communicator, Result};
 use crate::{Input, ValuesMut};
@@ -45,7 +45,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        alltoall(self, Kind::Alltoall, Buffers::new(data, into), [Cut::Equal; 2])
+        alltoall(self, Kind::Alltoall, Buffers::new(data, into), [Cut::Equal; 2]).into_future()
     }
 
     /// As [`alltoall`](Self::alltoall), where `data_counts[r]` values go to rank `r`, and `into_counts[r]` come
@@ -79,36 +79,39 @@ impl Communicator {
         into_counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
         let cuts = [data_counts, into_counts].map(Cut::counts::<T>);
-        alltoall(self, Kind::AlltoallVarying, Buffers::new(data, into), cuts)
+        alltoall(self, Kind::AlltoallVarying, Buffers::new(data, into), cuts).into_future()
     }
 }
 
-async fn alltoall(
+#[inline(never)]
+fn alltoall(
     world: &Communicator,
     kind: Kind,
     mut buffers: Buffers<'_>,
     [data_cut, into_cut]: [Cut<'_>; 2],
-) -> Result<()> {
-    let data = buffers.input();
-    let (len, elements) =
-        (data.len(), elements(&if data.is_empty() { buffers.into.as_view() } else { data }));
-    let collective = Collective::start(world, kind)?.of(elements);
-    let result = async {
-        let (data_starts, into_starts) = (&mut Vec::new(), &mut Vec::new());
-        let sent = collective.cut(("data", len), data_cut, data_starts)?;
-        let received = collective.cut(("into", buffers.into.len()), into_cut, into_starts)?;
-        collective.check_own(
-            &buffers,
-            sent.get(world.rank()).len(),
-            received.get(world.rank()).len(),
-        )?;
-        let mut original = collective.scratch(if buffers.data.is_some() { 0 } else { len })?;
-        copy(&buffers.into, 0..original.len(), &mut original[..], 0).await;
-        let data = buffers.data.take().unwrap_or_else(|| original[..].into());
-        collective.alltoall((&data, sent), (&mut buffers.into, received)).await
-    };
-    let result = result.await;
-    collective.finish(result)
+) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || async move {
+        let data = buffers.input();
+        let (len, elements) =
+            (data.len(), elements(&if data.is_empty() { buffers.into.as_view() } else { data }));
+        let collective = Collective::start(world, kind)?.of(elements);
+        let result = async {
+            let (data_starts, into_starts) = (&mut Vec::new(), &mut Vec::new());
+            let sent = collective.cut(("data", len), data_cut, data_starts)?;
+            let received = collective.cut(("into", buffers.into.len()), into_cut, into_starts)?;
+            collective.check_own(
+                &buffers,
+                sent.get(world.rank()).len(),
+                received.get(world.rank()).len(),
+            )?;
+            let mut original = collective.scratch(if buffers.data.is_some() { 0 } else { len })?;
+            copy(&buffers.into, 0..original.len(), &mut original[..], 0).await;
+            let data = buffers.data.take().unwrap_or_else(|| original[..].into());
+            collective.alltoall((&data, sent), (&mut buffers.into, received)).await
+        };
+        let result = result.await;
+        collective.finish(result)
+    })
 }
 
 impl Collective<'_> {

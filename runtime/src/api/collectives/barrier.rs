@@ -6,6 +6,7 @@ use super::team::{Order, Team};
 use super::tree::Tree;
 #[cfg(doc)]
 use crate::Error;
+use crate::driver::Outline;
 use crate::protocol::Kind;
 use crate::{Communicator, Result};
 
@@ -32,8 +33,16 @@ impl Communicator {
     /// Not cancel safe. Once a collective is dropped midway, the communicator's collectives fail on every
     /// rank with [`Error::CollectiveAbandoned`]. Its messages and windows go on working, as do other
     /// communicators.
-    pub async fn barrier(&self) -> Result<()> {
-        let collective = Collective::start(self, Kind::Barrier)?;
+    #[inline]
+    pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send {
+        barrier(self).into_future()
+    }
+}
+
+#[inline(never)]
+fn barrier(world: &Communicator) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || async move {
+        let collective = Collective::start(world, Kind::Barrier)?;
         let team = collective.everyone();
         if collective.hosts(Order::Any).is_some() || collective.is_crowded(team) {
             let result = collective.barrier().await;
@@ -50,7 +59,7 @@ impl Communicator {
             }
         }
         collective.finish(Ok(()))
-    }
+    })
 }
 
 impl Collective<'_> {
@@ -59,7 +68,7 @@ impl Collective<'_> {
         let team = self.everyone();
         match self.hosts(Order::Any) {
             Some(hosts) => Box::pin(self.barrier_by_host(hosts.local(), hosts.leaders())).await,
-            None if self.is_crowded(team) => Box::pin(self.funnel(team, None, &mut [])).await,
+            None if self.is_crowded(team) => self.funnel(team, None, &mut []).await,
             None => self.disseminate(team).await,
         }
     }

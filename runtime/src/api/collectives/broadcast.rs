@@ -9,6 +9,7 @@ use super::blocks::Blocks;
 use super::buffers::elements;
 use super::team::{Order, Team};
 use super::tree::Tree;
+use crate::driver::Outline;
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
 
@@ -40,14 +41,22 @@ impl Communicator {
         root: usize,
         values: impl Into<ViewMut<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let mut values = values.into();
-        async move {
-            let terms = Terms { root, len: values.len(), ..Kind::Broadcast.into() };
-            let collective = Collective::start(self, terms)?.of(elements(&values.as_view()));
-            let result = collective.broadcast(root, &mut values).await;
-            collective.finish(result)
-        }
+        broadcast(self, root, values.into()).into_future()
     }
+}
+
+#[inline(never)]
+fn broadcast(
+    world: &Communicator,
+    root: usize,
+    mut values: ViewMut<'_>,
+) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || async move {
+        let terms = Terms { root, len: values.len(), ..Kind::Broadcast.into() };
+        let collective = Collective::start(world, terms)?.of(elements(&values.as_view()));
+        let result = collective.broadcast(root, &mut values).await;
+        collective.finish(result)
+    })
 }
 
 impl Collective<'_> {

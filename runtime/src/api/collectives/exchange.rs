@@ -6,7 +6,7 @@ use telpher_datatype::Signature;
 
 use super::Collective;
 use super::memory::{Apart, Load, Span, Store};
-use crate::driver::{Driven, Operation, may_go_on};
+use crate::driver::{Driven, Operation, SlowPath, may_go_on};
 use crate::protocol::{
     Appetite, Core, Destination, Envelope, Key, Label, Parcel, Pattern, Role, Sink, Source,
     WaiterId,
@@ -304,6 +304,8 @@ impl<M: Store> Sink for Exchange<'_, M> {
         Appetite::Step
     }
 }
+
+impl<M: Load + Store> SlowPath for Exchange<'_, M> {}
 
 impl<M: Load + Store> Operation for Exchange<'_, M> {
     type Output = Result<()>;

@@ -10,6 +10,7 @@ use super::combine::Combiner;
 use super::combine::sealed::Side;
 use super::team::Team;
 use crate::Result;
+use crate::driver::Boxed;
 
 /// How many ranks each level of the tree joins. A parent takes in that many while one switch of processes
 /// would pass.
@@ -27,49 +28,52 @@ impl Collective<'_> {
 
     /// Combines `values`, and gives everyone the result. It has the bits that doubling gives, since it adds
     /// up the same pairs, and then the same pairs of those.
-    pub(super) async fn funnel(
-        &self,
-        team: Team<'_>,
-        how: Option<&Combiner<'_>>,
-        values: &mut [u8],
-    ) -> Result<()> {
-        let (tree, len) = (Funnel::new(team), values.len());
-        // The results so far that are not yet in `values`, and how many leaves each of them all stands for.
-        let mut stack = self.scratch(len * DEPTH)?;
-        let mut weights = ArrayVec::<usize, { DEPTH + 1 }>::from_iter([tree.weight(team.me, 1)]);
-        let mut gap = 1;
-        while tree.leads(gap) {
-            for child in tree.children(gap) {
-                let top = (weights.len() - 1) * len;
-                self.receive(team.rank(child), &mut stack[top..top + len], 0..len).await?;
-                weights.push(tree.weight(child, gap));
-                while let [ref below @ .., lower, higher] = weights[..]
-                    && lower == higher
-                {
-                    let (rest, top) = stack.split_at_mut(below.len() * len);
-                    let start = rest.len().saturating_sub(len);
-                    let into = if below.is_empty() { &mut *values } else { &mut rest[start..] };
-                    if let Some(how) = how {
-                        how.combine(into, &top[..len], Side::Higher).await;
+    pub(super) fn funnel<'a>(
+        &'a self,
+        team: Team<'a>,
+        how: Option<&'a Combiner<'_>>,
+        values: &'a mut [u8],
+    ) -> Boxed<'a, Result<()>> {
+        Box::pin(async move {
+            let (tree, len) = (Funnel::new(team), values.len());
+            // The results so far that are not yet in `values`, and how many leaves each of them all stands for.
+            let mut stack = self.scratch(len * DEPTH)?;
+            let mut weights =
+                ArrayVec::<usize, { DEPTH + 1 }>::from_iter([tree.weight(team.me, 1)]);
+            let mut gap = 1;
+            while tree.leads(gap) {
+                for child in tree.children(gap) {
+                    let top = (weights.len() - 1) * len;
+                    self.receive(team.rank(child), &mut stack[top..top + len], 0..len).await?;
+                    weights.push(tree.weight(child, gap));
+                    while let [ref below @ .., lower, higher] = weights[..]
+                        && lower == higher
+                    {
+                        let (rest, top) = stack.split_at_mut(below.len() * len);
+                        let start = rest.len().saturating_sub(len);
+                        let into = if below.is_empty() { &mut *values } else { &mut rest[start..] };
+                        if let Some(how) = how {
+                            how.combine(into, &top[..len], Side::Higher).await;
+                        }
+                        weights.truncate(below.len());
+                        weights.push(lower + higher);
                     }
-                    weights.truncate(below.len());
-                    weights.push(lower + higher);
+                }
+                gap *= WIDTH;
+            }
+            if team.me != 0 {
+                let parent = team.rank(tree.parent(gap));
+                self.swap((parent, values), (parent, &mut stack[..len])).await?;
+                values.copy_from_slice(&stack[..len]);
+            }
+            while gap > 1 {
+                gap /= WIDTH;
+                for child in tree.children(gap) {
+                    self.send(team.rank(child), &*values, 0..len).await?;
                 }
             }
-            gap *= WIDTH;
-        }
-        if team.me != 0 {
-            let parent = team.rank(tree.parent(gap));
-            self.swap((parent, values), (parent, &mut stack[..len])).await?;
-            values.copy_from_slice(&stack[..len]);
-        }
-        while gap > 1 {
-            gap /= WIDTH;
-            for child in tree.children(gap) {
-                self.send(team.rank(child), &*values, 0..len).await?;
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }
 

@@ -11,7 +11,7 @@ use super::team::Order;
 use super::tree::Tree;
 #[cfg(doc)]
 use crate::InPlace;
-use crate::driver::pause_after_copying;
+use crate::driver::{Outline, pause_after_copying};
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
 use crate::{Input, ValuesMut};
@@ -45,7 +45,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::Gather, root, Buffers::new(data, into), Cut::Equal)
+        rooted(self, Kind::Gather, root, Buffers::new(data, into), Cut::Equal).into_future()
     }
 
     /// As [`gather`](Self::gather), where rank `r` has `counts[r]` values. They add up to `into`. Only the
@@ -77,6 +77,7 @@ impl Communicator {
         counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
         rooted(self, Kind::GatherVarying, root, Buffers::new(data, into), Cut::counts::<T>(counts))
+            .into_future()
     }
 
     /// Cuts the `data` of the rank `root` into equal blocks, and fills each rank's `into` with its own.
@@ -105,7 +106,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::Scatter, root, Buffers::new(data, into), Cut::Equal)
+        rooted(self, Kind::Scatter, root, Buffers::new(data, into), Cut::Equal).into_future()
     }
 
     /// As [`scatter`](Self::scatter), where rank `r` gets `counts[r]` values. They add up to `data`. Only the
@@ -137,37 +138,41 @@ impl Communicator {
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         rooted(self, Kind::ScatterVarying, root, Buffers::new(data, into), Cut::counts::<T>(counts))
+            .into_future()
     }
 }
 
-async fn rooted(
+#[inline(never)]
+fn rooted(
     world: &Communicator,
     kind: Kind,
     root: usize,
     mut buffers: Buffers<'_>,
     cut: Cut<'_>,
-) -> Result<()> {
-    let (gathers, is_root) =
-        (matches!(kind, Kind::Gather | Kind::GatherVarying), world.rank() == root);
-    // The buffer that other ranks' bytes come from or go to.
-    let (name, used) = match gathers == is_root {
-        true => ("into", buffers.into.as_view()),
-        false => ("data", buffers.input()),
-    };
-    let (len, elements) = (used.len(), elements(&used));
-    let collective = Collective::start(world, Terms { root, ..kind.into() })?.of(elements);
-    let result = async {
-        world.member(root)?;
-        let starts = &mut Vec::new();
-        let blocks = is_root.then(|| collective.cut((name, len), cut, starts)).transpose()?;
-        if gathers {
-            collective.gather(root, &mut buffers, blocks).await
-        } else {
-            collective.scatter(root, &mut buffers, blocks).await
-        }
-    };
-    let result = result.await;
-    collective.finish(result)
+) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || async move {
+        let (gathers, is_root) =
+            (matches!(kind, Kind::Gather | Kind::GatherVarying), world.rank() == root);
+        // The buffer that other ranks' bytes come from or go to.
+        let (name, used) = match gathers == is_root {
+            true => ("into", buffers.into.as_view()),
+            false => ("data", buffers.input()),
+        };
+        let (len, elements) = (used.len(), elements(&used));
+        let collective = Collective::start(world, Terms { root, ..kind.into() })?.of(elements);
+        let result = async {
+            world.member(root)?;
+            let starts = &mut Vec::new();
+            let blocks = is_root.then(|| collective.cut((name, len), cut, starts)).transpose()?;
+            if gathers {
+                collective.gather(root, &mut buffers, blocks).await
+            } else {
+                collective.scatter(root, &mut buffers, blocks).await
+            }
+        };
+        let result = result.await;
+        collective.finish(result)
+    })
 }
 
 impl Collective<'_> {

@@ -121,7 +121,7 @@ impl Collective<'_> {
         values: &mut [u8],
     ) -> Result<()> {
         if self.is_crowded(team) {
-            return Box::pin(self.funnel(team, Some(how), values)).await;
+            return self.funnel(team, Some(how), values).await;
         }
         let (steps, all) = (team.size.ilog2(), 0..values.len());
         let pairs = team.size - (1 << steps);

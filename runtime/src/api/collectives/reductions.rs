@@ -8,6 +8,7 @@ use super::memory::copy;
 use super::reduce::{Partial, SHORT};
 use super::team::Order;
 use super::{Collective, Combine};
+use crate::driver::Boxed;
 use crate::protocol::{Kind, Terms};
 use crate::{Communicator, Result};
 #[cfg(doc)]
@@ -187,7 +188,8 @@ async fn reduction<T: Plain>(
     let fail = |error| collective.fail(error);
     let how = Combiner { unit: size_of::<T>().max(1), kernel: op.kernel().map_err(fail)?, fold };
     collective.check_values::<T>(terms, &buffers).map_err(fail)?;
-    // The commonest case is kept apart from the others' large futures.
+    // The commonest case is kept apart from the others' large futures. It alone is compiled in users' crates,
+    // since an `Outline` adds a tenth to its time.
     if kind == Kind::Allreduce
         && len <= SHORT
         && collective.hosts(Order::Any).is_none()
@@ -200,7 +202,7 @@ async fn reduction<T: Plain>(
             .await
             .map_err(fail)?;
     } else {
-        Box::pin(collective.reduce_in_chunks(terms, &how, &mut buffers)).await.map_err(fail)?;
+        collective.reduce_in_chunks(terms, &how, &mut buffers).await.map_err(fail)?;
     }
     collective.finish(Ok(()))
 }
@@ -247,52 +249,55 @@ impl Collective<'_> {
         })
     }
 
-    async fn reduce_in_chunks(
-        &self,
+    fn reduce_in_chunks<'a>(
+        &'a self,
         terms: Terms,
-        how: &Combiner<'_>,
-        Buffers { data, into }: &mut Buffers<'_>,
-    ) -> Result<()> {
-        let Terms { kind, root, len, .. } = terms;
-        let (me, size, has_result) = (self.world.rank(), self.world.size(), self.has_result(terms));
-        let chunk = match kind {
-            Kind::ReduceScatter => len.max(1),
-            Kind::Scan | Kind::ExclusiveScan => super::broadcast::LINK,
-            _ => (size * CHUNK_PER_RANK).clamp(LEAST_CHUNK, MOST_CHUNK),
-        };
-        let chunk = chunk.next_multiple_of(how.unit);
-        let is_direct = has_result && into.len() == len && into.as_bytes_mut().is_some();
-        let mut stage = self.scratch(if is_direct { 0 } else { chunk.min(len) })?;
-
-        for start in (0..len.max(1)).step_by(chunk) {
-            let run = start..len.min(start + chunk);
-            let input = data.as_ref().and_then(View::as_bytes).map(|bytes| &bytes[run.clone()]);
-            if data.is_none() && !is_direct {
-                copy(&*into, run.clone(), &mut stage[..], 0).await;
-            }
-            let values = match into.as_bytes_mut().filter(|_| is_direct) {
-                Some(bytes) => &mut bytes[run.clone()],
-                None => &mut stage[..run.len()],
+        how: &'a Combiner<'_>,
+        Buffers { data, into }: &'a mut Buffers<'_>,
+    ) -> Boxed<'a, Result<()>> {
+        Box::pin(async move {
+            let Terms { kind, root, len, .. } = terms;
+            let (me, size, has_result) =
+                (self.world.rank(), self.world.size(), self.has_result(terms));
+            let chunk = match kind {
+                Kind::ReduceScatter => len.max(1),
+                Kind::Scan | Kind::ExclusiveScan => super::broadcast::LINK,
+                _ => (size * CHUNK_PER_RANK).clamp(LEAST_CHUNK, MOST_CHUNK),
             };
-            if let (Some(data), None) = (&*data, input) {
-                copy(data, run.clone(), &mut *values, 0).await;
-            }
+            let chunk = chunk.next_multiple_of(how.unit);
+            let is_direct = has_result && into.len() == len && into.as_bytes_mut().is_some();
+            let mut stage = self.scratch(if is_direct { 0 } else { chunk.min(len) })?;
 
-            let (partial, mut result) = (Partial { input, values }, 0..run.len());
-            match kind {
-                Kind::Allreduce => self.allreduce(how, partial).await?,
-                Kind::Reduce => self.reduce(root, how, partial).await?,
-                Kind::ReduceScatter => {
-                    result = me * (len / size)..(me + 1) * (len / size);
-                    self.reduce_scatter(how, partial).await?;
+            for start in (0..len.max(1)).step_by(chunk) {
+                let run = start..len.min(start + chunk);
+                let input = data.as_ref().and_then(View::as_bytes).map(|bytes| &bytes[run.clone()]);
+                if data.is_none() && !is_direct {
+                    copy(&*into, run.clone(), &mut stage[..], 0).await;
                 }
-                _ => self.scan(kind, len, how, partial).await?,
+                let values = match into.as_bytes_mut().filter(|_| is_direct) {
+                    Some(bytes) => &mut bytes[run.clone()],
+                    None => &mut stage[..run.len()],
+                };
+                if let (Some(data), None) = (&*data, input) {
+                    copy(data, run.clone(), &mut *values, 0).await;
+                }
+
+                let (partial, mut result) = (Partial { input, values }, 0..run.len());
+                match kind {
+                    Kind::Allreduce => self.allreduce(how, partial).await?,
+                    Kind::Reduce => self.reduce(root, how, partial).await?,
+                    Kind::ReduceScatter => {
+                        result = me * (len / size)..(me + 1) * (len / size);
+                        self.reduce_scatter(how, partial).await?;
+                    }
+                    _ => self.scan(kind, len, how, partial).await?,
+                }
+                if has_result && !is_direct {
+                    let at = if data.is_some() { start } else { start + result.start };
+                    copy(&stage[..], result, &mut *into, at).await;
+                }
             }
-            if has_result && !is_direct {
-                let at = if data.is_some() { start } else { start + result.start };
-                copy(&stage[..], result, &mut *into, at).await;
-            }
-        }
-        Ok(())
+            Ok(())
+        })
     }
 }

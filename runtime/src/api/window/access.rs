@@ -5,8 +5,10 @@ use telpher_datatype::Plain;
 use super::Target;
 use super::mapped::{Mapped, publish};
 use crate::Result;
-use crate::driver::{Driven, Operation};
-use crate::protocol::{Core, Destination, Key, Reach, Sink, Source, Span, Stage, WaiterId, Way};
+use crate::driver::{Driven, Operation, Outline, outline_operations};
+use crate::protocol::{
+    AnyDestination, AnySource, Core, Destination, Key, Reach, Sink, Span, Stage, WaiterId, Way,
+};
 
 /// From this mean length on, each run of a target's layout gets a work request of its own, and the
 /// target's CPU has no part. Shorter runs are packed into frames. It is where the two ways cross on
@@ -39,49 +41,63 @@ impl<'a, T: Plain> Target<'a, T> {
         mapped.try_now(span, data, fetched).then(|| publish(span))
     }
 
+    /// The same part, for what does not depend on the type of its values.
+    #[inline(always)]
+    pub(super) fn untyped(self) -> Target<'a, u8> {
+        Target::new(self.shared, self.part, self.base)
+    }
+}
+
+impl<'a> Target<'a, u8> {
     /// Does a put or get.
-    pub(super) async fn transfer(
+    #[inline(never)]
+    pub(super) fn transfer(
         self,
-        span: Span<'_>,
-        from: impl Source,
-        mut into: impl Destination,
-    ) -> Result<()> {
-        match self.mapped() {
-            Some(mapped) => mapped.copy(&span, &from, &mut into).await,
-            None => self.start(span, self.way(&span), 0, from, into).finish().await,
-        }
+        span: &Span<'_>,
+        from: AnySource<'_>,
+        into: AnyDestination<'_>,
+    ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        Outline::new(move || async move {
+            match self.mapped() {
+                Some(mapped) => mapped.copy(span, from, into).await,
+                None => self.start(span, self.way(span), 0, from, into).finish().await,
+            }
+        })
     }
 
     /// Does an accumulate or atomic, in its turn.
-    pub(super) async fn update(
+    #[inline(never)]
+    pub(super) fn update(
         self,
-        span: Span<'_>,
-        from: impl Source,
-        mut into: impl Destination,
-    ) -> Result<()> {
-        let turn = self.part.turn.take().await;
-        let Some(mapped) = self.mapped() else {
-            let mut access = self.start(span, Way::Orders, 0, from, into);
-            access.issue().await?;
-            drop(turn);
-            return access.finish().await;
-        };
-        // The turn lasts until the owner has answered, since the next may not go by way of it.
-        let done = mapped.try_long(&span, &from, &mut into, true).await?;
-        if done < span.len {
-            self.start(span, Way::Orders, done, from, into).finish().await?;
-        }
-        Ok(())
+        span: &Span<'_>,
+        from: AnySource<'_>,
+        into: AnyDestination<'_>,
+    ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        Outline::new(move || async move {
+            let turn = self.part.turn.take().await;
+            let Some(mapped) = self.mapped() else {
+                let mut access = self.start(span, Way::Orders, 0, from, into);
+                access.issue().await?;
+                drop(turn);
+                return access.finish().await;
+            };
+            // The turn lasts until the owner has answered, since the next may not go by way of it.
+            let done = mapped.try_long(span, from, into, true).await?;
+            if done < span.len {
+                self.start(span, Way::Orders, done, from, into).finish().await?;
+            }
+            Ok(())
+        })
     }
 
-    pub(super) fn start<'s, S: Source, D: Destination>(
+    pub(super) fn start<'s>(
         self,
-        span: Span<'s>,
+        span: &'s Span<'s>,
         way: Way,
         done: usize,
-        from: S,
-        into: D,
-    ) -> Travel<'a, 's, S, D> {
+        from: AnySource<'s>,
+        into: AnyDestination<'s>,
+    ) -> Travel<'a, 's> {
         let (key, pauses, has_ended) = (Key::UNSET, false, false);
         let access = Access { span, way, done, from, into, key, pauses, has_ended };
         Travel(Driven::new(&self.shared.endpoint, access))
@@ -89,9 +105,9 @@ impl<'a, T: Plain> Target<'a, T> {
 }
 
 /// An access that goes through the core.
-pub(super) struct Travel<'a, 's, S: Source, D: Destination>(Driven<'a, Access<'s, S, D>>);
+pub(super) struct Travel<'a, 's>(Driven<'a, Access<'s>>);
 
-impl<S: Source, D: Destination> Travel<'_, '_, S, D> {
+impl Travel<'_, '_> {
     /// Waits until all of it is on its way.
     pub async fn issue(&mut self) -> Result<()> {
         self.0.operation.pauses = true;
@@ -104,25 +120,27 @@ impl<S: Source, D: Destination> Travel<'_, '_, S, D> {
     }
 }
 
-struct Access<'s, S, D> {
-    span: Span<'s>,
+struct Access<'s> {
+    span: &'s Span<'s>,
     way: Way,
     done: usize,
-    from: S,
-    into: D,
+    from: AnySource<'s>,
+    into: AnyDestination<'s>,
     key: Key,
     /// It gives an output once it has been issued, and goes on.
     pauses: bool,
     has_ended: bool,
 }
 
-impl<S, D: Destination> Sink for Access<'_, S, D> {
+outline_operations!(Access<'_>);
+
+impl Sink for Access<'_> {
     fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
-        Some(&mut self.into)
+        Some(self.into)
     }
 }
 
-impl<S: Source, D: Destination> Operation for Access<'_, S, D> {
+impl Operation for Access<'_> {
     type Output = Result<()>;
 
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
@@ -131,11 +149,11 @@ impl<S: Source, D: Destination> Operation for Access<'_, S, D> {
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_access(&self.span, self.done, waiter.into());
+        self.key = core.post_access(self.span, self.done, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        match core.step_access(self.key, &self.span, self.way, &self.from, &mut self.into) {
+        match core.step_access(self.key, self.span, self.way, &self.from, self.into) {
             Stage::Issuing => None,
             Stage::Issued => self.pauses.then_some(Ok(())),
             Stage::Done(result) => {
@@ -150,6 +168,6 @@ impl<S: Source, D: Destination> Operation for Access<'_, S, D> {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_access(self.key, &self.span, self.way);
+        core.cancel_access(self.key, self.span, self.way);
     }
 }

@@ -50,15 +50,18 @@ impl<T: Reducible> Target<'_, T> {
         op: Op,
         data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let data = data.into();
+        let (target, data) = (self.by_fields(), data.into());
         async move {
             if let (Some(span), Some(bytes)) =
-                (self.plain_accumulation(&at, op, &data), data.as_bytes())
-                && self.try_now(&span, bytes, &mut []).is_some()
+                (target.plain_accumulation(&at, op, &data), data.as_bytes())
+                && target.try_now(&span, bytes, &mut []).is_some()
             {
                 return Ok(());
             }
-            self.update(self.accumulation(&at, op, &data)?, data, nowhere()).await
+            target
+                .untyped()
+                .update(&target.accumulation(&at, op, &data)?, &data, &mut nowhere())
+                .await
         }
     }
 
@@ -88,7 +91,8 @@ impl<T: Reducible> Target<'_, T> {
         let scaled = Scaled::new(data.into(), scale);
         async move {
             let scaled = scaled?;
-            self.update(self.accumulation(&at, Op::Sum, &scaled.data)?, scaled, nowhere()).await
+            let span = self.accumulation(&at, Op::Sum, &scaled.data)?;
+            self.untyped().update(&span, &scaled, &mut nowhere()).await
         }
     }
 
@@ -119,7 +123,7 @@ impl<T: Reducible> Target<'_, T> {
         data: impl Values<'b, T>,
         old: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let (data, old) = (data.into(), old.into());
+        let (data, mut old) = (data.into(), old.into());
         async move {
             if old.len() != data.len() {
                 let (into, from) = (old.len(), data.len());
@@ -127,7 +131,8 @@ impl<T: Reducible> Target<'_, T> {
             }
             let verb = Verb::GetAccumulate(Reduction::of::<T>(op)?);
             self.atomic_span(&at, verb, old.signature(), old.len())?;
-            self.update(self.atomic_span(&at, verb, data.signature(), data.len())?, data, old).await
+            let span = self.atomic_span(&at, verb, data.signature(), data.len())?;
+            self.untyped().update(&span, &data, &mut old).await
         }
     }
 
@@ -144,10 +149,10 @@ impl<T: Reducible> Target<'_, T> {
         at: impl Place,
         into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let into = into.into();
+        let mut into = into.into();
         async move {
             let span = self.atomic_span(&at, Verb::GetAtomic, into.signature(), into.len())?;
-            self.update(span, NO_DATA, into).await
+            self.untyped().update(&span, &NO_DATA, &mut into).await
         }
     }
 
@@ -304,11 +309,9 @@ impl<T: Plain> Target<'_, T> {
     };
 
     /// An atomic on one value. The verb is made in the future, where the compiler can see which it is.
+    ///
+    /// It is no `async fn`, whose state would be copied on its way out.
     #[inline(always)]
-    #[expect(
-        clippy::manual_async_fn,
-        reason = "the state of an `async fn` is copied on its way out"
-    )]
     fn fetch<const N: usize>(
         self,
         at: usize,
@@ -316,20 +319,24 @@ impl<T: Plain> Target<'_, T> {
         operands: [T; N],
         grain: usize,
     ) -> impl Future<Output = Result<T>> + Send {
+        let target = self.by_fields();
         async move {
             let (found, len) = (Signature::of::<T>(), size_of::<T>());
             {
                 let mut old = [zeroed()];
                 if let Ok(verb) = verb()
-                    && let Some(span) = self.plain_span(&at, verb, found, len, grain)
-                    && self.try_now(&span, bytes_of(&operands), bytes_of_mut(&mut old)).is_some()
+                    && let Some(span) = target.plain_span(&at, verb, found, len, grain)
+                    && target.try_now(&span, bytes_of(&operands), bytes_of_mut(&mut old)).is_some()
                 {
                     return Ok(old[0]);
                 }
             }
             let (verb, mut old) = (verb()?, [zeroed()]);
-            let span = self.span(&at, verb, found, len, grain)?;
-            self.update(span, bytes_of(&operands), bytes_of_mut(&mut old)).await?;
+            let span = target.span(&at, verb, found, len, grain)?;
+            target
+                .untyped()
+                .update(&span, &bytes_of(&operands), &mut bytes_of_mut(&mut old))
+                .await?;
             Ok(old[0])
         }
     }

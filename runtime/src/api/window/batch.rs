@@ -123,7 +123,7 @@ impl<T: Plain> Batch<T> {
             },
             move |(batch, at, data, done)| async move {
                 let target = batch.window.on(rank)?;
-                batch.lots.write(target, target.put_span(&at, &data)?, done, &data).await
+                batch.lots.write(target.untyped(), target.put_span(&at, &data)?, done, &data).await
             },
         )
     }
@@ -157,7 +157,7 @@ impl<T: Plain> Batch<T> {
             let key = self.lots.open(target);
             let start = target.shared.endpoint.with(|core| core.reserve_results(key, len));
             let start = start.ok_or_else(no_memory)?;
-            self.lots.add(target, &span, 0, &NO_DATA).await?;
+            self.lots.add(target.untyped(), &span, 0, &NO_DATA).await?;
             self.awaited.push(Awaited { rank, start, values: values.clone() });
         }
         Ok(Ticket { batch: self.fetched.batch, values })
@@ -224,7 +224,10 @@ impl<T: Reducible> Batch<T> {
             },
             move |(batch, at, data, done)| async move {
                 let target = batch.window.on(rank)?;
-                batch.lots.write(target, target.accumulation(&at, op, &data)?, done, &data).await
+                batch
+                    .lots
+                    .write(target.untyped(), target.accumulation(&at, op, &data)?, done, &data)
+                    .await
             },
         )
     }
@@ -244,7 +247,7 @@ impl<T: Reducible> Batch<T> {
         async move {
             let (target, scaled) = (self.window.on(rank)?, scaled?);
             let span = target.accumulation(&at, Op::Sum, &scaled.data)?;
-            self.lots.write(target, span, 0, &scaled).await
+            self.lots.write(target.untyped(), span, 0, &scaled).await
         }
     }
 }

@@ -139,8 +139,8 @@ async fn count(
     let span = target.span(&at, Verb::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
     let start = if let Reach::Device(start) = target.part.reach { Some(start) } else { None };
     let mut old = [0];
-    let mut access =
-        target.start(span, Way::Atomic(atomic, start), 0, NO_DATA, bytes_of_mut(&mut old));
+    let into = &mut bytes_of_mut(&mut old);
+    let mut access = target.untyped().start(&span, Way::Atomic(atomic, start), 0, &NO_DATA, into);
     access.issue().await?;
     drop(turn);
     access.finish().await?;

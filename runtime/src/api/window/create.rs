@@ -11,6 +11,7 @@ use super::{Part, Parts, Window};
 use crate::api::Communicator;
 use crate::api::collectives::Collective;
 use crate::api::shared::Shared;
+use crate::driver::Boxed;
 use crate::memory::{Exposed, Pages, Rights};
 use crate::protocol::{Kind, Reach, WindowId};
 use crate::transport::{PeerId, Remote};
@@ -104,19 +105,32 @@ pub(super) async fn create<T: Plain>(
     len: usize,
     rights: Rights,
 ) -> Result<Window<T>> {
-    let collective = Collective::start(world, Kind::Window)?;
-    let (serial, is_lent) = (collective.serial(), false);
-    let mut parts = Parts { world: world.clone(), parts: Vec::new(), serial, is_lent };
-    parts.parts.resize_with(world.size(), || None);
-    let pages = allocate(&world.shared, len, size_of::<T>(), rights).await;
-    let card = pages.and_then(|pages| parts.expose::<T>(pages, len * size_of::<T>(), rights));
+    let parts = create_parts(world, len, (size_of::<T>(), Signature::of::<T>()), rights).await?;
+    Ok(Window::new(Arc::new(parts), 0))
+}
 
-    // A rank without memory still takes part, so that all fail alike and stay in step.
-    let mut refusal = None;
-    let exchanged = parts.exchange(&collective, card.as_ref().ok(), &mut refusal).await;
-    collective.finish(exchanged)?;
-    card?;
-    refusal.map_or_else(|| Ok(Window::new(Arc::new(parts), 0)), Err)
+/// This rank's part has `len` values of `size` bytes.
+fn create_parts(
+    world: &Communicator,
+    len: usize,
+    (size, element): (usize, Signature),
+    rights: Rights,
+) -> Boxed<'_, Result<Parts>> {
+    Box::pin(async move {
+        let collective = Collective::start(world, Kind::Window)?;
+        let (serial, is_lent) = (collective.serial(), false);
+        let mut parts = Parts { world: world.clone(), parts: Vec::new(), serial, is_lent };
+        parts.parts.resize_with(world.size(), || None);
+        let pages = allocate(&world.shared, len, size, rights).await;
+        let card = pages.and_then(|pages| parts.expose(pages, len * size, element, rights));
+
+        // A rank without memory still takes part, so that all fail alike and stay in step.
+        let mut refusal = None;
+        let exchanged = parts.exchange(&collective, card.as_ref().ok(), &mut refusal).await;
+        collective.finish(exchanged)?;
+        card?;
+        refusal.map_or(Ok(parts), Err)
+    })
 }
 
 /// Commits this rank to keeping its part for the others. None has the window before all have done so, and by then
@@ -142,7 +156,13 @@ async fn allocate(shared: &Shared, len: usize, size: usize, rights: Rights) -> R
 }
 
 impl Parts {
-    fn expose<T: Plain>(&mut self, pages: Pages, len: usize, rights: Rights) -> Result<Card> {
+    fn expose(
+        &mut self,
+        pages: Pages,
+        len: usize,
+        element: Signature,
+        rights: Rights,
+    ) -> Result<Card> {
         let Shared { endpoint, me, .. } = &*self.world.shared;
         let memory = Exposed::new(pages.block.mapping().clone(), len);
         let is_counters = rights == Rights::Atomic;
@@ -152,7 +172,7 @@ impl Parts {
             let is_counted_by_device = is_counters && core.count_by_device(id);
             Ok::<_, Error>((id, is_counted_by_device, core.reach_mapped(*me, id, memory)))
         })?;
-        let (rank, element) = (self.world.rank(), Signature::of::<T>());
+        let rank = self.world.rank();
         let card = Card { id, len, element, is_counters, is_counted_by_device, remote: None };
         self.parts[rank] = Some(card.part(rank, *me, reach));
         endpoint.appoint_deputy().inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;

@@ -5,10 +5,10 @@ use std::sync::atomic::{Ordering, fence};
 
 use telpher_datatype::Plain;
 
-use super::Window;
+use super::{Parts, Window};
 use crate::api::Communicator;
 use crate::api::collectives::Collective;
-use crate::driver::{Driven, Operation};
+use crate::driver::{Driven, Operation, Outline, outline_operations};
 use crate::protocol::{Core, Key, Kind, Sink, WaiterId};
 use crate::transport::PeerId;
 use crate::{Error, Result};
@@ -50,7 +50,7 @@ impl<T: Plain> Window<T> {
     /// Not cancel safe, as [`Communicator::barrier`].
     pub async fn fence(&self) -> Result<()> {
         let collective = Collective::start(&self.parts.world, Kind::Fence)?;
-        let result = self.settle(&collective, Purpose::Fence, true).await;
+        let result = self.parts.settle(&collective, Purpose::Fence, true).await;
         collective.finish(result.map(drop))
     }
 
@@ -80,7 +80,7 @@ impl<T: Plain> Window<T> {
         let world = self.parts.world.clone();
         let collective = Collective::start(&world, Kind::Lend)?;
         let is_alone = self.set_lent(true);
-        let outcome = match self.settle(&collective, Purpose::Lend, is_alone).await {
+        let outcome = match self.parts.settle(&collective, Purpose::Lend, is_alone).await {
             Ok(Some(rank)) => Ok(Err(Error::WindowInUse { rank })),
             Ok(None) => {
                 #[allow(unsafe_code)]
@@ -88,7 +88,7 @@ impl<T: Plain> Window<T> {
                 // left that can be polled, and it starts none until it has met this one again, below.
                 // What they had started has been done, and `base` is aligned.
                 let output = work(unsafe { self.local().1.as_mut_slice(self.base) });
-                self.settle(&collective, Purpose::Return, true).await.map(|_| Ok(output))
+                self.parts.settle(&collective, Purpose::Return, true).await.map(|_| Ok(output))
             }
             Err(error) => Err(error),
         };
@@ -101,18 +101,22 @@ impl<T: Plain> Window<T> {
     fn set_lent(&mut self, is_lent: bool) -> bool {
         Arc::get_mut(&mut self.parts).map(|parts| parts.is_lent = is_lent).is_some()
     }
+}
 
+impl Parts {
     /// Completes what this rank has started, and meets the others. Returns the lowest rank that was
     /// not ready, if any.
-    async fn settle(
+    #[inline(never)]
+    fn settle(
         &self,
         collective: &Collective<'_>,
         purpose: Purpose,
         is_ready: bool,
-    ) -> Result<Option<usize>> {
-        flush(&self.parts.world).await?;
-        let subject = self.parts.serial << 2 | purpose as u64;
-        collective.agree(subject, is_ready).await
+    ) -> Outline<impl Sized, impl Future<Output = Result<Option<usize>>>> {
+        Outline::new(move || async move {
+            flush(&self.world).await?;
+            collective.agree(self.serial << 2 | purpose as u64, is_ready).await
+        })
     }
 }
 
@@ -133,6 +137,8 @@ pub(in crate::api) struct Flush {
 }
 
 impl Sink for Flush {}
+
+outline_operations!(Flush);
 
 impl Operation for Flush {
     type Output = Result<()>;

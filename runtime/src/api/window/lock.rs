@@ -8,7 +8,7 @@ use super::Target;
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
-use crate::driver::{Driven, Endpoint, Operation};
+use crate::driver::{Driven, Endpoint, Operation, outline_operations};
 use crate::protocol::{Core, Key, Sink, WaiterId, WindowId};
 use crate::transport::PeerId;
 
@@ -76,6 +76,8 @@ struct Request {
 }
 
 impl Sink for Request {}
+
+outline_operations!(Request);
 
 impl Operation for Request {
     type Output = Result<()>;

@@ -7,8 +7,10 @@ use super::mapped::{Mapped, Patience};
 use super::target::nowhere;
 use super::{Part, Target};
 use crate::Result;
-use crate::driver::{Driven, Endpoint, Operation, charge_for_copying, may_go_on};
-use crate::protocol::{Core, Key, Pause, Sink, Source, Span, WaiterId};
+use crate::driver::{
+    Driven, Endpoint, Operation, Outline, charge_for_copying, may_go_on, outline_operations,
+};
+use crate::protocol::{AnySource, Core, Key, Pause, Sink, Span, WaiterId};
 
 /// By rank. A mapped part has none until an accumulate has found its latch taken.
 #[derive(Default)]
@@ -54,46 +56,53 @@ impl Lots {
 
     /// Does or adds the rest of a put or accumulate. On a mapped part accumulates are done directly for as
     /// long as nobody else wants the latch, and from then on buffers take it once for many.
-    pub async fn write<T: Plain>(
+    #[inline(never)]
+    pub fn write(
         &mut self,
-        target: Target<'_, T>,
+        target: Target<'_, u8>,
         span: Span<'_>,
         mut done: usize,
-        from: &impl Source,
-    ) -> Result<()> {
-        if let Some(mapped) = self.bypass(target) {
-            if !span.verb.is_atomic() {
-                return mapped.copy(&span, from, &mut nowhere()).await;
+        from: AnySource<'_>,
+    ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        Outline::new(move || async move {
+            if let Some(mapped) = self.bypass(target) {
+                if !span.verb.is_atomic() {
+                    return mapped.copy(&span, from, &mut nowhere()).await;
+                }
+                done = mapped.try_long(&span, from, &mut nowhere(), false).await?;
+                if done == span.len {
+                    return Ok(());
+                }
             }
-            done = mapped.try_long(&span, from, &mut nowhere(), false).await?;
-            if done == span.len {
-                return Ok(());
-            }
-        }
-        self.add(target, &span, done, from).await
+            self.add(target, &span, done, from).await
+        })
     }
 
-    pub async fn add<T: Plain>(
+    #[inline(never)]
+    pub fn add(
         &mut self,
-        target: Target<'_, T>,
+        target: Target<'_, u8>,
         span: &Span<'_>,
         mut done: usize,
-        from: &impl Source,
-    ) -> Result<()> {
-        coop::consume_budget().await;
-        let (endpoint, key, mut patience) =
-            (&target.shared.endpoint, self.open(target), Patience::default());
-        loop {
-            let (before, insists) = (done, patience.is_over());
-            let pause = endpoint.with(|core| core.fill_lot(key, span, &mut done, from, insists))?;
-            charge_for_copying(done - before);
-            let Some(pause) = pause else { return Ok(()) };
-            if done > before {
-                patience = Patience::default();
-            }
-            sit_out(pause, endpoint, key, &mut patience).await;
+        from: AnySource<'_>,
+    ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        Outline::new(move || async move {
             coop::consume_budget().await;
-        }
+            let (endpoint, key, mut patience) =
+                (&target.shared.endpoint, self.open(target), Patience::default());
+            loop {
+                let (before, insists) = (done, patience.is_over());
+                let pause =
+                    endpoint.with(|core| core.fill_lot(key, span, &mut done, &from, insists))?;
+                charge_for_copying(done - before);
+                let Some(pause) = pause else { return Ok(()) };
+                if done > before {
+                    patience = Patience::default();
+                }
+                sit_out(pause, endpoint, key, &mut patience).await;
+                coop::consume_budget().await;
+            }
+        })
     }
 
     /// Sends the buffers that are partly full.
@@ -107,17 +116,23 @@ impl Lots {
     }
 
     /// Sends the rest and waits for all of it. Returns what has been fetched from each rank.
-    pub async fn finish(&mut self, endpoint: &Endpoint) -> Result<Vec<Vec<u8>>> {
-        self.send(endpoint).await;
-        for &key in self.0.iter().flatten() {
-            Driven::new(endpoint, Wait { key, is_over: Core::is_lot_settled }).await;
-        }
-        let finish = |key: Option<Key>| match key {
-            Some(key) => endpoint.with(|core| core.finish_lot(key)),
-            None => Ok(Vec::new()),
-        };
-        // Every lot ends, whichever fail.
-        self.0.drain(..).map(finish).collect::<Vec<_>>().into_iter().collect()
+    #[inline(never)]
+    pub fn finish(
+        &mut self,
+        endpoint: &Endpoint,
+    ) -> Outline<impl Sized, impl Future<Output = Result<Vec<Vec<u8>>>>> {
+        Outline::new(move || async move {
+            self.send(endpoint).await;
+            for &key in self.0.iter().flatten() {
+                Driven::new(endpoint, Wait { key, is_over: Core::is_lot_settled }).await;
+            }
+            let finish = |key: Option<Key>| match key {
+                Some(key) => endpoint.with(|core| core.finish_lot(key)),
+                None => Ok(Vec::new()),
+            };
+            // Every lot ends, whichever fail.
+            self.0.drain(..).map(finish).collect::<Vec<_>>().into_iter().collect()
+        })
     }
 
     pub fn abandon(&mut self, endpoint: &Endpoint) {
@@ -147,6 +162,8 @@ struct Wait {
 }
 
 impl Sink for Wait {}
+
+outline_operations!(Wait);
 
 impl Operation for Wait {
     type Output = ();

@@ -12,7 +12,7 @@ use crate::Result;
 use crate::api::shared::Shared;
 use crate::driver::{charge_for_copying, may_go_on};
 use crate::memory::{Exposed, Latch, Verb};
-use crate::protocol::{Destination, Source, Span};
+use crate::protocol::{AnyDestination, AnySource, Destination, Source, Span};
 use crate::transport::PeerId;
 
 /// How much is copied between looks at the task's budget.
@@ -36,12 +36,11 @@ pub(super) struct Mapped<'a> {
 
 impl<'a> Mapped<'a> {
     /// Does a put or get, and yields whenever the task has had its share.
-    #[inline]
     pub fn copy(
         self,
         span: &Span<'_>,
-        from: &impl Source,
-        into: &mut impl Destination,
+        from: AnySource<'_>,
+        mut into: AnyDestination<'_>,
     ) -> impl Future<Output = Result<()>> {
         let mut done = 0;
         poll_fn(move |cx| {
@@ -50,7 +49,7 @@ impl<'a> Mapped<'a> {
                 let piece = done..span.len.min(done + COPIED_PIECE);
                 done = piece.end;
                 self.check_open(span)?;
-                perform(self.memory, span, piece.clone(), from, into)?;
+                perform(self.memory, span, piece.clone(), &from, &mut into)?;
                 charge_for_copying(piece.len());
                 if done == span.len {
                     publish(span);
@@ -80,8 +79,8 @@ impl<'a> Mapped<'a> {
     pub async fn try_long(
         self,
         span: &Span<'_>,
-        from: &impl Source,
-        into: &mut impl Destination,
+        from: AnySource<'_>,
+        mut into: AnyDestination<'_>,
         is_patient: bool,
     ) -> Result<usize> {
         self.check_open(span)?;
@@ -92,7 +91,7 @@ impl<'a> Mapped<'a> {
             self.check_open(span)?;
             let take = if is_patient { Latch::take_soon } else { Latch::try_take };
             if self.latch(span.peer, take) {
-                let result = perform(self.memory, span, piece.clone(), from, into);
+                let result = perform(self.memory, span, piece.clone(), &from, &mut into);
                 self.unlatch(span.peer);
                 result?;
                 (done, patience) = (piece.end, Patience::default());

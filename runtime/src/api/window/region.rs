@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use telpher_datatype::{Plain, Signature};
+use telpher_datatype::{Plain, Signature, ViewMut};
 
 use super::turn::Turn;
 use super::{Part, Target, nowhere};
@@ -150,7 +150,8 @@ impl<B: OwnedBuffer> Region<B> {
     pub fn notified(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
         let context = Context::notifications(WindowId(self.handle.id));
         let (peer, tag) = (&self.peer, tag.tag());
-        let receive = Receive::new(Pattern { context, source: Some(peer.id), tag }, nowhere());
+        let receive =
+            Receive::new(Pattern { context, source: Some(peer.id), tag }, ViewMut::from(nowhere()));
         async move {
             let status = Driven::new(&peer.shared.endpoint, receive).await?;
             Ok(Status::new(peer.rank(), status.tag(), 0, status.signature()))

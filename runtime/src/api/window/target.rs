@@ -51,6 +51,13 @@ impl<'a, T: Plain> Target<'a, T> {
         Self { shared, part, base, element: PhantomData }
     }
 
+    /// A copy for a future to hold. If that is moved in whole, the compiler may copy the future's unused state
+    /// along with it, which doubles the time of a short access.
+    #[inline(always)]
+    pub(super) fn by_fields(self) -> Self {
+        Self::new(self.shared, self.part, self.base)
+    }
+
     /// The rank that holds this part.
     pub fn rank(self) -> usize {
         self.part.rank
@@ -96,12 +103,12 @@ impl<'a, T: Plain> Target<'a, T> {
         at: impl Place,
         data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let data = data.into();
+        let (target, data) = (self.by_fields(), data.into());
         async move {
-            if self.try_put(&at, &data).is_some() {
+            if target.try_put(&at, &data).is_some() {
                 return Ok(());
             }
-            self.transfer(self.put_span(&at, &data)?, data, nowhere()).await
+            target.untyped().transfer(&target.put_span(&at, &data)?, &data, &mut nowhere()).await
         }
     }
 
@@ -118,12 +125,12 @@ impl<'a, T: Plain> Target<'a, T> {
         at: impl Place,
         into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let mut into = into.into();
+        let (target, mut into) = (self.by_fields(), into.into());
         async move {
-            if self.try_get(&at, &mut into).is_some() {
+            if target.try_get(&at, &mut into).is_some() {
                 return Ok(());
             }
-            self.transfer(self.get_span(&at, &into)?, NO_DATA, into).await
+            target.untyped().transfer(&target.get_span(&at, &into)?, &NO_DATA, &mut into).await
         }
     }
 
@@ -158,11 +165,12 @@ impl<'a, T: Plain> Target<'a, T> {
         async move {
             let span = self.put_span(&at, &data)?;
             let way @ Way::Device(_) = self.way(&span) else {
-                self.transfer(span, data, nowhere()).await?;
+                self.untyped().transfer(&span, &data, &mut nowhere()).await?;
                 return self.notify(tag).await;
             };
             // A frame does not overtake the device's writes, which saves a round trip.
-            let mut put = self.start(span, way, 0, data, nowhere());
+            let into = &mut nowhere();
+            let mut put = self.untyped().start(&span, way, 0, &data, into);
             put.issue().await?;
             self.notify(tag).await?;
             put.finish().await
@@ -185,7 +193,7 @@ impl<'a, T: Plain> Target<'a, T> {
         let context = Context::notifications(self.part.id);
         let (peer, label) = (self.part.peer, Label { context, tag, signature: Signature::BYTES });
         let parcel = Parcel { peer, label, len: 0, synchronous: false, replayable: true };
-        Driven::new(&self.shared.endpoint, Sending::new(parcel, NO_DATA)).await
+        Driven::new(&self.shared.endpoint, Sending::new(parcel, View::from(NO_DATA))).await
     }
 
     /// Waits for a notification to this part, which is this rank's.
@@ -195,7 +203,7 @@ impl<'a, T: Plain> Target<'a, T> {
         tag: Option<u64>,
     ) -> Result<Status> {
         let pattern = Pattern { context: Context::notifications(self.part.id), source, tag };
-        Driven::new(&self.shared.endpoint, Receive::new(pattern, nowhere())).await
+        Driven::new(&self.shared.endpoint, Receive::new(pattern, ViewMut::from(nowhere()))).await
     }
 }
 

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
+use futures::future::BoxFuture;
 use telpher_proof::Refusal;
 use telpher_shm::Arena;
 use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
@@ -54,12 +55,22 @@ impl Config {
     /// As [`connect`](crate::connect), whose cancel safety it shares.
     pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
         let settings = self.resolve()?;
-        let unresolved = |cause| Error::system("resolve the listener's `host:port`", cause);
+        let addresses = lookup_host(address).await.map_err(unresolved)?.collect();
+        call_in_turn(addresses, &settings).await
+    }
+}
+
+fn unresolved(cause: io::Error) -> Error {
+    Error::system("resolve the listener's `host:port`", cause)
+}
+
+/// Connects to the first of `addresses` that answers.
+fn call_in_turn(addresses: Vec<SocketAddr>, settings: &Settings) -> BoxFuture<'_, Result<Peer>> {
+    Box::pin(async move {
         let mut failure = unresolved(ErrorKind::NotFound.into());
-        let addresses: Vec<_> = lookup_host(address).await.map_err(unresolved)?.collect();
         for address in addresses {
             let span = tracing::debug_span!(target: "telpher", "connect", %address);
-            let call = timeout(settings.connect_timeout, Box::pin(call(address, &settings)));
+            let call = timeout(settings.connect_timeout, call(address, settings));
             let error = match call.instrument(span).await {
                 Ok(Ok(peer)) => return Ok(peer),
                 Ok(Err(error)) => error,
@@ -81,7 +92,7 @@ impl Config {
             }
         }
         Err(failure)
-    }
+    })
 }
 
 async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Peer> {

@@ -1,6 +1,6 @@
 //! Starting a listener.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use telpher_proof::nonce;
@@ -50,28 +50,32 @@ impl Config {
     /// As [`listen`](crate::listen), whose cancel safety it shares.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         let settings = self.resolve()?;
-        let unresolved = |cause| Error::system("resolve the address to listen at", cause);
-        let mut failure = unresolved(ErrorKind::NotFound.into());
-        for address in lookup_host(address).await.map_err(unresolved)? {
-            if !is_loopback(address) && settings.key.is_none() && !settings.is_keyless {
-                let expected = format!(
-                    "anyone who can reach {address} could connect, so set a key, or else {}=yes",
-                    variables::KEYLESS.name
-                );
-                return Err(Error::Setting {
-                    name: variables::KEY,
-                    value: String::new(),
-                    expected,
-                });
-            }
-            let bound = Door::bind(address).and_then(TcpListener::from_std);
-            match bound.and_then(|socket| Ok((socket.local_addr()?, socket))) {
-                Ok((address, socket)) => return start(socket, address, &settings),
-                Err(cause) => failure = Error::system(format!("listen at {address}"), cause),
-            }
-        }
-        Err(failure)
+        listen_at_first(lookup_host(address).await.map_err(unresolved)?.collect(), &settings)
     }
+}
+
+fn unresolved(cause: io::Error) -> Error {
+    Error::system("resolve the address to listen at", cause)
+}
+
+/// Listens at the first of `addresses` that can be bound.
+fn listen_at_first(addresses: Vec<SocketAddr>, settings: &Settings) -> Result<Listener> {
+    let mut failure = unresolved(ErrorKind::NotFound.into());
+    for address in addresses {
+        if !is_loopback(address) && settings.key.is_none() && !settings.is_keyless {
+            let expected = format!(
+                "anyone who can reach {address} could connect, so set a key, or else {}=yes",
+                variables::KEYLESS.name
+            );
+            return Err(Error::Setting { name: variables::KEY, value: String::new(), expected });
+        }
+        let bound = Door::bind(address).and_then(TcpListener::from_std);
+        match bound.and_then(|socket| Ok((socket.local_addr()?, socket))) {
+            Ok((address, socket)) => return start(socket, address, settings),
+            Err(cause) => failure = Error::system(format!("listen at {address}"), cause),
+        }
+    }
+    Err(failure)
 }
 
 fn is_loopback(address: SocketAddr) -> bool {
