@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use telpher::{Any, Buffer, Claim, Communicator, Error, Peer, Requests, Window};
+use telpher::datatype::Op;
+use telpher::{Any, Buffer, Claim, Communicator, Error, Peer, Requests, Stencil, Window};
 use tokio::time::{Instant, sleep, timeout};
 
 #[tokio::test(start_paused = true)]
@@ -98,3 +99,23 @@ const _: () = {
     handle::<(Communicator, Peer, Window<f64>, Error)>();
     movable::<(Claim, Buffer<f64>, Requests<'_>)>();
 };
+
+/// A future behind a trait object has only the auto traits that the object names.
+#[tokio::test]
+async fn futures_can_be_shared_between_threads() {
+    fn shareable<F: Future + Send + Sync>(future: F) -> F {
+        future
+    }
+    let world = telpher::in_process(1).unwrap().remove(0);
+    let (me, mut sum) = (world.peer(0).unwrap(), [0]);
+    shareable(me.send_buffered(0, &[7u8])).await.unwrap();
+    assert_eq!(shareable(me.recv_vec::<u8>(0)).await.unwrap().0, [7]);
+    shareable(world.allreduce(Op::Sum, &[3], &mut sum)).await.unwrap();
+    let grid = shareable(world.grid([1], [true])).await.unwrap();
+    shareable(grid.ghost_plan::<u8>([1], 1, Stencil::Star)).await.unwrap();
+    let window = shareable(world.window::<i32>(1)).await.unwrap();
+    shareable(window.on(0).unwrap().put(0, &sum)).await.unwrap();
+    assert_eq!(shareable(window.on(0).unwrap().load(0)).await.unwrap(), 3);
+    shareable(world.barrier()).await.unwrap();
+    shareable(world.close()).await.unwrap();
+}

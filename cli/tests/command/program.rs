@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use futures::future::LocalBoxFuture;
 use rustix::process::{Signal, getpid, kill_process};
 
 use crate::process::{TELPHER, command};
@@ -18,9 +19,13 @@ pub struct Program(Vec<String>);
 impl Program {
     /// In the test this names a program. In that program it runs `main`, and exits.
     pub fn new(main: impl AsyncFnOnce() -> anyhow::Result<()>) -> Self {
+        Self::erased(Box::pin(async { main().await }))
+    }
+
+    fn erased(main: LocalBoxFuture<'_, anyhow::Result<()>>) -> Self {
         if std::env::var_os(IS_PROGRAM).is_some() {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-            let result = runtime.unwrap().block_on(main());
+            let result = runtime.unwrap().block_on(main);
             std::process::exit(result.map_err(|error| eprintln!("{error:#}")).is_err().into());
         }
         let binary = std::env::current_exe().unwrap().display().to_string();

@@ -3,10 +3,11 @@
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Located, Op, Plain, Reducible, View, bytes_of, bytes_of_mut, reduce};
 use telpher::{Communicator, Error, Window};
+use telpher_harness::fabric::{Fabric, Links, poll_once, spawn};
+use telpher_harness::one_sided;
+use telpher_harness::payload::{assert_same, pattern};
 use tokio::try_join;
 
-use crate::fabric::{Fabric, Links, poll_once, spawn};
-use crate::payload::{assert_same, pattern};
 use crate::windows::{contents, windows};
 
 one_sided!(

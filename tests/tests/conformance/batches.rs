@@ -6,10 +6,11 @@ use fastrand::Rng;
 use futures::future::try_join_all;
 use telpher::datatype::{Datatype, Op, View};
 use telpher::{Error, Window};
+use telpher_harness::fabric::{Fabric, Links, eventually, poll_once, spawn};
+use telpher_harness::one_sided;
+use telpher_harness::warnings;
 use tokio::try_join;
 
-use crate::fabric::{Fabric, Links, eventually, poll_once, spawn};
-use crate::warnings;
 use crate::windows::{contents, windows};
 
 one_sided!(

@@ -7,12 +7,15 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use telpher::{Any, Communicator, Error};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{
+    Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, spawn,
+};
+use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern};
 use tokio::{join, try_join};
 
 use crate::collectives::duplicates;
-use crate::fabric::{Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, spawn};
 use crate::messages::{Receiving, Sending};
-use crate::payload::{SENTINEL, assert_same, assert_untouched, pattern};
 
 conformance!(
     put_or_get_dropped_at_any_step_leaves_the_link_usable,

@@ -6,10 +6,9 @@ use futures::future::try_join_all;
 use telpher::TransportKind::{Rdma, Shm, Tcp};
 use telpher::testing::{Rank, start};
 use telpher::{Communicator, Config, Error, Route};
+use telpher_harness::fabric::{Fabric, Links, Variant};
+use telpher_harness::warnings;
 use tokio::try_join;
-
-use crate::fabric::{Fabric, Links, Variant};
-use crate::warnings;
 
 const UNUSED: &str = "an RDMA device goes unused";
 

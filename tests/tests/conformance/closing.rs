@@ -3,11 +3,11 @@
 use std::pin::pin;
 
 use telpher::{Any, Communicator, Error, Result};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, ends, eventually, poll_once, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::warnings;
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, ends, eventually, poll_once, post, spawn};
-use crate::payload::{assert_same, pattern};
-use crate::warnings;
 
 conformance!(
     completed_sends_arrive_before_the_close_does,

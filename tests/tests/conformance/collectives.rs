@@ -8,10 +8,11 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all, try_join_all};
 use telpher::datatype::{Located, Op, View};
 use telpher::{Communicator, Error, InPlace, Result};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, Links, Variant, poll_once, post, spawn};
 use tokio::{join, try_join};
 
 use crate::closing::kill;
-use crate::fabric::{Fabric, Links, Variant, poll_once, post, spawn};
 use crate::reference::{HOSTS, place};
 
 conformance!(
@@ -315,7 +316,7 @@ async fn sums_have_the_same_bits_on_every_rank_whatever_the_timing(fabric: &Fabr
 
 #[test]
 fn sums_have_the_same_bits_whether_or_not_ranks_share_cores() {
-    crate::fabric::alone(async {
+    telpher_harness::fabric::alone(async {
         for size in (3..=40).chain([63, 64, 255, 300, 600]) {
             let mut results = Vec::new();
             for is_crowded in [false, true] {
@@ -337,7 +338,7 @@ fn sums_have_the_same_bits_whether_or_not_ranks_share_cores() {
 
 #[test]
 fn rank_with_an_empty_block_hides_no_disagreement_about_those_that_it_passes_on() {
-    crate::fabric::alone(async {
+    telpher_harness::fabric::alone(async {
         let (job, counts) = (telpher::in_process(4).unwrap(), [1, 0, 0, 1]);
         let (mut into, mut none) = ([0f32; 2], [[0u32; 0]; 3]);
         let [one, two, three] = &mut none;

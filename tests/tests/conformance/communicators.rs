@@ -5,9 +5,10 @@ use std::pin::pin;
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::Op;
 use telpher::{Any, Communicator, Error, InPlace};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, eventually, post, spawn};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, eventually, post, spawn};
 use crate::reference;
 
 conformance!(

@@ -3,9 +3,9 @@
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::Datatype;
 use telpher::{Any, Communicator, Error, HaloPlan, Stencil};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, spawn};
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, spawn};
 
 conformance!(
     ghost_cells_get_their_neighbours_values_as_they_were_at_the_start,

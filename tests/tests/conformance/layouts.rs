@@ -3,9 +3,9 @@
 use ndarray::{Array3, s};
 use telpher::datatype::{Datatype, Distribution, Element, Error as LayoutError, Order};
 use telpher::{Error, Peer};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, post};
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, post};
 
 conformance!(
     pairs:

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use telpher::Error;
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, ends, eventually, poll_once, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::warnings;
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, ends, eventually, poll_once, post, spawn};
-use crate::payload::{assert_same, pattern};
-use crate::warnings;
 
 conformance!(
     past_the_byte_budget_only_headers_are_sent,

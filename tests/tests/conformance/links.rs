@@ -4,11 +4,12 @@ use std::pin::pin;
 
 use futures::future::{join_all, try_join_all};
 use telpher::{Any, Communicator, Error};
+use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
+use telpher_harness::one_sided;
+use telpher_harness::payload::{assert_same, pattern};
 use tokio::{join, try_join};
 
 use crate::closing::kill;
-use crate::fabric::{Fabric, poll_once, post, spawn};
-use crate::payload::{assert_same, pattern};
 
 one_sided!(
     pair_that_never_talks_has_no_link,
@@ -38,7 +39,7 @@ async fn pair_that_never_talks_has_no_link(fabric: &Fabric) {
     // A probe is a use too, since it must fail if its peer dies.
     assert!(ranks[5].peer(2).unwrap().try_probe(0).unwrap().is_none());
     let is_made = || (linked(&ranks[2]).len(), linked(&ranks[5]).len()) == (3, 3);
-    crate::fabric::eventually(|| is_made().then_some(()).ok_or("no link".into())).await;
+    telpher_harness::fabric::eventually(|| is_made().then_some(()).ok_or("no link".into())).await;
     assert_eq!([0, 1, 3, 4].map(|rank| linked(&ranks[rank]).len()), [3, 2, 3, 2]);
 }
 
@@ -113,7 +114,7 @@ async fn receive_from_any_rank_hears_of_a_death_without_a_link(fabric: &Fabric) 
     // The victim's neighbours go first, so the ring must have mended for anyone to see it die.
     try_join!(ranks[2].close(), ranks[4].close()).unwrap();
     let is_watched = || ranks[1].peer(3).unwrap().transport().map(drop).ok_or("no link".into());
-    crate::fabric::eventually(is_watched).await;
+    telpher_harness::fabric::eventually(is_watched).await;
     let victim = ranks.remove(3);
 
     let mut waiting = pin!(ranks[0].recv_vec::<u8>(Any));

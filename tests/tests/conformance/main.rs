@@ -3,9 +3,6 @@
 //! A test's path is its subject, its fabric and its behaviour: `order::shm_tiny::…`. After each, the
 //! harness checks that descriptors, credits, records and buffers have all come back.
 
-#[macro_use]
-mod variants;
-
 mod atomics;
 mod batches;
 mod cancellation;
@@ -13,8 +10,6 @@ mod choice;
 mod closing;
 mod collectives;
 mod communicators;
-#[allow(dead_code, reason = "the tests of services use the rest")]
-mod fabric;
 mod halos;
 mod layouts;
 mod limits;
@@ -23,12 +18,9 @@ mod matching;
 mod messages;
 mod order;
 mod packers;
-mod payload;
 mod places;
 mod progress;
 mod reference;
 mod requests;
 mod synchronisation;
-#[allow(dead_code, reason = "the tests of services use the rest")]
-mod warnings;
 mod windows;

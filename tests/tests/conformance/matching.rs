@@ -5,10 +5,10 @@ use std::pin::pin;
 use futures::StreamExt;
 use futures::future::join_all;
 use telpher::{Any, Error};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, ends, poll_once, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, ends, poll_once, post, spawn};
-use crate::payload::{assert_same, pattern};
 
 conformance!(
     any_source_gets_each_senders_messages_once_and_in_order,

@@ -3,10 +3,10 @@
 use std::pin::pin;
 
 use telpher::{Any, Communicator, Error, Peer, Status};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, eventually, poll_once, post};
+use telpher_harness::payload::{Guarded, assert_same, pattern};
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, eventually, poll_once, post};
-use crate::payload::{Guarded, assert_same, pattern};
 
 conformance!(
     every_send_reaches_the_sender_itself,
@@ -251,7 +251,7 @@ async fn owned_buffers_move_without_being_polled(fabric: &Fabric) {
     post(receive.as_mut()).await;
     let packer = crate::packers::Recorded::new(data.clone(), true);
     let (packed, len) = (packer.packed(), data.len());
-    let send = crate::fabric::spawn(async move { a.send_packed(0, packer).await });
+    let send = telpher_harness::fabric::spawn(async move { a.send_packed(0, packer).await });
     eventually(|| if packed() >= len { Ok(()) } else { Err(format!("{} packed", packed())) }).await;
     assert_same(&receive.await.1, &data);
     send.await.unwrap();

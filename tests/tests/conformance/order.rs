@@ -5,10 +5,10 @@ use std::pin::pin;
 use futures::StreamExt;
 use telpher::datatype::{Datatype, View};
 use telpher::{Any, Communicator, Peer};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, Links, Variant, post, spawn};
+use telpher_harness::payload::pattern;
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, Links, Variant, post, spawn};
-use crate::payload::pattern;
 
 conformance!(
     kth_posted_receive_gets_the_kth_send,

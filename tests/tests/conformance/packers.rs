@@ -9,10 +9,10 @@ use std::task::{Context, Poll};
 use futures::StreamExt;
 use telpher::Error;
 use telpher::datatype::{Pack, StreamPacker};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, eventually, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, eventually, post, spawn};
-use crate::payload::{assert_same, pattern};
 
 conformance!(
     pairs:

@@ -2,8 +2,9 @@
 
 use telpher::Error;
 use telpher::datatype::{Datatype, Error as Invalid, Op, Order, Plain, View, bytes_of_mut};
+use telpher_harness::fabric::Fabric;
+use telpher_harness::one_sided;
 
-use crate::fabric::Fabric;
 use crate::windows::{contents, windows};
 
 one_sided!(

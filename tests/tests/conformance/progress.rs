@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::future::{join_all, poll_fn};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, spawn};
+use telpher_harness::payload::pattern;
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, spawn};
-use crate::payload::pattern;
 
 conformance!(
     long_transfer_yields_between_segments,

@@ -5,8 +5,8 @@ use std::ops::Range;
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Datatype, Op, View, ViewMut};
 use telpher::{Communicator, InPlace};
-
-use crate::fabric::{Fabric, Links, Variant, spawn};
+use telpher_harness::fabric::{Fabric, Links, Variant, spawn};
+use telpher_harness::one_sided;
 
 one_sided!(every_collective_agrees_with_the_reference);
 

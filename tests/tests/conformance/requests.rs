@@ -4,10 +4,10 @@ use std::pin::{Pin, pin};
 
 use futures::StreamExt;
 use telpher::Error;
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, poll_once, post};
+use telpher_harness::payload::{assert_same, pattern};
 use tokio::try_join;
-
-use crate::fabric::{Fabric, poll_once, post};
-use crate::payload::{assert_same, pattern};
 
 conformance!(
     pairs:

@@ -5,10 +5,12 @@ use std::pin::pin;
 use futures::future::try_join_all;
 use telpher::datatype::{Datatype, Op};
 use telpher::{Any, Error, Window};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
+use telpher_harness::one_sided;
 use tokio::runtime::Builder;
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, poll_once, post, spawn};
 use crate::windows::{contents, windows};
 
 one_sided!(

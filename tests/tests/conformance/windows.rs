@@ -3,10 +3,10 @@
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Datatype, Op, Plain, View, ViewMut};
 use telpher::{Communicator, Error, Window};
+use telpher_harness::fabric::{Fabric, Links, Variant, eventually, spawn};
+use telpher_harness::one_sided;
+use telpher_harness::payload::{Guarded, assert_same, pattern};
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, Links, Variant, eventually, spawn};
-use crate::payload::{Guarded, assert_same, pattern};
 
 one_sided!(
     every_rank_reaches_every_part_at_every_length,

@@ -5,8 +5,11 @@ use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, fs, process, thread};
 
-use rustix::process::{Pid, Resource, Rlimit, Signal, getrlimit, kill_process, setrlimit};
+use rustix::process::{Pid, Resource, Rlimit, Signal, geteuid, getrlimit, kill_process, setrlimit};
 use telpher::{Config, Listener, Peer, TransportKind};
+use telpher_harness::block_on;
+
+use crate::loopback::set_loopback;
 
 /// `server`, or a client's listener and its case.
 const ROLE: &str = "TELPHER_TEST_ROLE";
@@ -25,14 +28,26 @@ fn this_test(wrapper: &[&str], role: &str) -> Child {
     command.stdout(Stdio::null()).spawn().unwrap()
 }
 
-/// Runs `server` in a new process, under `wrapper`, and `client` in each that it [starts](Client::start).
+#[derive(Clone, Copy, PartialEq)]
+pub enum Network {
+    Shared,
+    /// A namespace with nothing but a loopback interface.
+    Own,
+}
+
+/// Runs `server` in a new process, and `client` in each that it [starts](Client::start).
 pub fn play(
-    wrapper: &[&str],
+    network: Network,
     config: Config,
     server: impl AsyncFnOnce(Listener),
     client: impl AsyncFnOnce(&dyn Fn() -> Connecting, &str),
 ) {
     let Ok(role) = env::var(ROLE) else {
+        let wrapper: &[&str] = match network {
+            Network::Shared => &[],
+            Network::Own if geteuid().is_root() => &["unshare", "--net"],
+            Network::Own => &["unshare", "--map-root-user", "--net"],
+        };
         return assert_eq!(this_test(wrapper, "server").wait().unwrap().code(), Some(FINISHED));
     };
     // A timer could not interrupt a spin.
@@ -43,10 +58,12 @@ pub fn play(
     });
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     match role.split_once(' ') {
         None => {
-            runtime.block_on(async { server(config.listen("127.0.0.1:0").await.unwrap()).await })
+            if network == Network::Own {
+                set_loopback(true);
+            }
+            block_on(async { server(config.listen("127.0.0.1:0").await.unwrap()).await })
         }
         Some((address, case)) => {
             let address: SocketAddr = address.parse().unwrap();
@@ -54,7 +71,7 @@ pub fn play(
                 let config = config.clone();
                 Box::pin(async move { config.connect(address).await.unwrap() })
             };
-            runtime.block_on(client(&connect, case));
+            block_on(client(&connect, case));
         }
     }
     process::exit(FINISHED);

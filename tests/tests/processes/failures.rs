@@ -1,14 +1,14 @@
 //! Clients that are killed, paused or busy, and links that fall silent.
 
 use std::pin::pin;
-use std::process::Command;
 use std::time::{Duration, Instant};
 
-use rustix::process::{Signal, geteuid};
+use rustix::process::Signal;
 use telpher::{Config, Error, Listener, Peer, RegionHandle, TransportKind};
 use tokio::time::{sleep, timeout};
 
-use crate::cast::{Client, play};
+use crate::cast::{Client, Network, play};
+use crate::loopback::set_loopback;
 
 on_every_transport!(
     killed_client_fails_whatever_needs_it_within_a_second,
@@ -67,7 +67,7 @@ fn killed_client_fails_whatever_needs_it_within_a_second(kind: TransportKind) {
         // Any time-out would hold up all of them. A busy machine may hold up one.
         assert!(delays[delays.len() - 2] < Duration::from_secs(1));
     };
-    play(&[], Config::new().transport(kind), server, async |connect, case| {
+    play(Network::Shared, Config::new().transport(kind), server, async |connect, case| {
         let server = connect().await;
         while case == "bystander" && server.sendrecv(0, &[1u8], 0, &mut [0u8]).await.is_ok() {}
         let (data, region) = (vec![0u8; LONG], server.expose_mut(vec![0u8]));
@@ -96,7 +96,7 @@ fn client_that_is_paused_or_computing_is_not_dead(kind: TransportKind) {
         process.finish().await;
     };
     let config = Config::new().transport(kind).link_timeout(LINK_TIMEOUT);
-    play(&[], config, server, async |connect, _| {
+    play(Network::Shared, config, server, async |connect, _| {
         let server = connect().await;
         let region = server.expose_mut(vec![41u64]);
         server.send(2, &[region.handle()]).await.unwrap();
@@ -118,7 +118,7 @@ fn client_that_closes_and_exits_at_once_loses_no_tail(kind: TransportKind) {
         assert!(matches!(peer.probe(0).await, Err(Error::PeerClosed { .. })));
         process.finish().await;
     };
-    play(&[], Config::new().transport(kind), server, async |connect, _| {
+    play(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
         let server = connect().await;
         server.probe(1).await.unwrap();
         for number in 0..1000 {
@@ -131,9 +131,6 @@ fn client_that_closes_and_exits_at_once_loses_no_tail(kind: TransportKind) {
 /// The RDMA transport's own tests do the same to a cable.
 #[test]
 fn silent_tcp_link_fails_both_sides_though_they_only_receive() {
-    let user = if geteuid().is_root() { "--net" } else { "--map-root-user" };
-    let own_network =
-        ["unshare", user, "--net", "sh", "-c", r#"ip link set lo up && exec "$0" "$@""#];
     let assert_lost = async |peer: Peer| {
         // The default would be thirty seconds.
         let result = timeout(10 * LINK_TIMEOUT, peer.recv(0, &mut [0u8])).await;
@@ -142,12 +139,12 @@ fn silent_tcp_link_fails_both_sides_though_they_only_receive() {
     let server = async |listener: Listener| {
         let (process, peer) = (Client::start(&listener, "waits"), listener.accept().await.unwrap());
         peer.probe(1).await.unwrap();
-        assert!(Command::new("ip").args(["link", "set", "lo", "down"]).status().unwrap().success());
+        set_loopback(false);
         assert_lost(peer).await;
         process.finish().await;
     };
     let config = Config::new().transport(TransportKind::Tcp).link_timeout(LINK_TIMEOUT);
-    play(&own_network, config, server, async |connect, _| {
+    play(Network::Own, config, server, async |connect, _| {
         let server = connect().await;
         server.send(1, "").await.unwrap();
         assert_lost(server).await;

@@ -6,7 +6,7 @@ use rustix::time::{ClockId, clock_gettime};
 use telpher::{Any, Config, TransportKind};
 use tokio::time::sleep;
 
-use crate::cast::{Client, descriptors, play, resident, times, until};
+use crate::cast::{Client, Network, descriptors, play, resident, times, until};
 
 on_every_transport!(
     flood_of_short_messages_stays_within_the_budget_and_arrives_in_order,
@@ -54,7 +54,7 @@ fn flood(kind: TransportKind, count: usize, words: usize, limit: usize) {
             client.finish().await;
         }
     };
-    play(&[], config, server, async |connect, _| {
+    play(Network::Shared, config, server, async |connect, _| {
         let (server, long) = (connect().await, vec![0u64; words]);
         let mut unawaited = server.requests();
         for number in 0..count as u64 {
@@ -108,7 +108,7 @@ fn connections_that_come_and_go_leave_descriptors_and_memory_flat(kind: Transpor
         client.finish().await;
         until(|| listener.audit().connections == 0 && descriptors() == before).await;
     };
-    play(&[], Config::new().transport(kind), server, async |connect, _| {
+    play(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
         assert_flat("client", kind, async |number| {
             let server = connect().await;
             server.sendrecv(0, &[number], 0, &mut [0u8; 0]).await.unwrap();
@@ -139,7 +139,7 @@ fn server_with_idle_peers_uses_no_processor(kind: TransportKind) {
         listener.close().await.unwrap();
         clients.finish().await;
     };
-    play(&[], Config::new().transport(kind), server, async |connect, _| {
+    play(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
         let mut servers = Vec::new();
         for _ in 0..count {
             servers.push(connect().await);

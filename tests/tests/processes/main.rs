@@ -26,3 +26,4 @@ macro_rules! on_every_transport {
 mod cast;
 mod failures;
 mod load;
+mod loopback;

@@ -7,9 +7,9 @@ use futures::future::join_all;
 use futures::{FutureExt, TryFutureExt};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use telpher::{Error, Peer};
+use telpher_harness::payload::{assert_same, pattern};
 use tokio::time::{sleep, timeout};
 
-use crate::payload::{assert_same, pattern};
 use crate::{job, join, over_rdma};
 
 /// The bytes that this process has pinned.

@@ -1,12 +1,7 @@
 //! What only RDMA can get wrong, through the public API and with ranks as processes.
 
-#[path = "../shm/fork.rs"]
-mod fork;
 mod links;
 mod memory;
-#[allow(dead_code, reason = "the conformance suite uses the rest")]
-#[path = "../conformance/payload.rs"]
-mod payload;
 mod work_requests;
 
 use std::time::Duration;
@@ -14,6 +9,7 @@ use std::{env, process, thread};
 
 use telpher::testing::{Hooks, Rules};
 use telpher::{Communicator, Config, Launcher, TransportKind};
+use telpher_harness::block_on;
 
 /// For one rank, on a strict card and without the liveness probe.
 fn over_rdma() -> Config {
@@ -31,7 +27,6 @@ async fn join(config: Config) -> Communicator {
 /// must succeed, except that the rank `victim` must be killed.
 fn job(ranks: usize, victim: Option<usize>, main: impl AsyncFnOnce(usize)) {
     const FINISHED: i32 = 42;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     if let Ok(rank) = env::var("TELPHER_RANK") {
         // A timer could not interrupt a spin.
         thread::spawn(|| {
@@ -39,7 +34,7 @@ fn job(ranks: usize, victim: Option<usize>, main: impl AsyncFnOnce(usize)) {
             eprintln!("the rank is stuck");
             process::abort();
         });
-        runtime.block_on(main(rank.parse().unwrap()));
+        block_on(main(rank.parse().unwrap()));
         process::exit(FINISHED);
     }
     // The shell hides the victim's death from the launcher, which would end the others.
@@ -50,6 +45,6 @@ fn job(ranks: usize, victim: Option<usize>, main: impl AsyncFnOnce(usize)) {
     let (program, test) = (env::current_exe().unwrap(), thread::current());
     let arguments =
         ["-c", &script, program.to_str().unwrap(), "--exact", test.name().unwrap(), "--nocapture"];
-    let status = runtime.block_on(Launcher::new("sh").args(arguments).ranks(ranks).run());
+    let status = block_on(Launcher::new("sh").args(arguments).ranks(ranks).run());
     assert_eq!(status.unwrap(), 0);
 }

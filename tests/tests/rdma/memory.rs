@@ -4,9 +4,9 @@ use std::process::Command;
 
 use rustix::process::{Resource, Rlimit, setrlimit};
 use telpher::{Error, TransportKind};
+use telpher_harness::fork::outlive_a_child_that_drops_everything;
+use telpher_harness::payload::{assert_same, pattern};
 
-use crate::fork::outlive_a_child_that_drops_everything;
-use crate::payload::{assert_same, pattern};
 use crate::{job, join, over_rdma};
 
 fn limit_locked_memory(bytes: u64) {

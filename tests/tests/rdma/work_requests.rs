@@ -4,9 +4,9 @@ use futures::future::try_join_all;
 use telpher::datatype::Datatype;
 use telpher::testing::{Counts, Hooks, Rules, connect};
 use telpher::{Communicator, Window};
+use telpher_harness::payload::{assert_same, pattern};
 use tokio::try_join;
 
-use crate::payload::{assert_same, pattern};
 use crate::{job, over_rdma};
 
 /// The shortest runs of a target's layout that get a work request each.

@@ -10,11 +10,11 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
+use telpher_harness::fabric::{Fabric, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::service;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::{join, try_join};
-
-use crate::fabric::{Fabric, post, spawn};
-use crate::payload::{assert_same, pattern};
 
 service!(
     hyper_serves_http_over_it,

@@ -6,10 +6,11 @@ use std::pin::pin;
 
 use futures::future::join_all;
 use telpher::{Any, Error};
+use telpher_harness::fabric::{Fabric, drop_after, poll_counts, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::service;
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, drop_after, poll_counts, post, spawn};
-use crate::payload::{assert_same, pattern};
 use crate::{accepted, assert_comes_to_rest, assert_works};
 
 service!(

@@ -4,11 +4,12 @@ use std::pin::pin;
 use std::task::Poll;
 
 use telpher::{Any, Error, Peer, Result};
+use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::service;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, poll_once, post, spawn};
-use crate::payload::{assert_same, pattern};
 use crate::{accepted, assert_comes_to_rest, assert_works, remote};
 
 service!(

@@ -5,11 +5,12 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use telpher::{Config, Error, TransportKind, connect, listen};
+use telpher_harness::fabric::{Fabric, Links, Variant, eventually};
+use telpher_harness::warnings;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
-use crate::fabric::{Fabric, Links, Variant, eventually};
-use crate::{assert_works, warnings};
+use crate::assert_works;
 
 const ANYWHERE: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 

@@ -3,11 +3,11 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, eventually, post};
+use telpher_harness::payload::pattern;
+use telpher_harness::warnings;
 use tokio::try_join;
-
-use crate::fabric::{Fabric, eventually, post};
-use crate::payload::pattern;
-use crate::warnings;
 
 conformance!(
     pairs:
@@ -18,7 +18,7 @@ conformance!(
 
 mod of_connections {
     use super::connection_is_traced_from_start_to_end;
-    service!(connection_is_traced_from_start_to_end);
+    telpher_harness::service!(connection_is_traced_from_start_to_end);
 }
 
 async fn stats_count_messages_paths_queues_and_stalls(fabric: &Fabric) {

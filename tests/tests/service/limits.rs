@@ -3,10 +3,11 @@
 use std::io::ErrorKind;
 
 use telpher::{Any, Error};
+use telpher_harness::fabric::{Fabric, eventually};
+use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::service;
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, eventually};
-use crate::payload::{assert_same, pattern};
 use crate::{accepted, assert_comes_to_rest, assert_works, remote};
 
 service!(

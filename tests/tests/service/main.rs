@@ -2,34 +2,20 @@
 //!
 //! What a connection has in common with a pair of ranks is in the conformance suite.
 
-#[macro_use]
-#[allow(unused_macros, reason = "the conformance suite uses the rest")]
-#[path = "../conformance/variants.rs"]
-mod variants;
-
 mod byte_streams;
 mod clients;
 mod endings;
-#[allow(dead_code, reason = "the conformance suite uses the rest")]
-#[path = "../conformance/fabric.rs"]
-mod fabric;
 mod handshakes;
 mod insight;
 mod limits;
-#[allow(dead_code, reason = "the conformance suite uses the rest")]
-#[path = "../conformance/payload.rs"]
-mod payload;
 mod regions;
 mod streams;
-#[path = "../conformance/warnings.rs"]
-mod warnings;
 
 use telpher::{Listener, Peer, RemoteRegion};
-
-use crate::fabric::{eventually, is_idle};
+use telpher_harness::fabric::{Fabric, eventually, is_idle};
 
 /// A client that has been accepted: the listener's handle on it, and its handle on the listener.
-async fn accepted(fabric: &fabric::Fabric, listener: &Listener) -> (Peer, Peer) {
+async fn accepted(fabric: &Fabric, listener: &Listener) -> (Peer, Peer) {
     let server = fabric.client(listener).await;
     (listener.accept().await.unwrap(), server)
 }

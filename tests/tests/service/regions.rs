@@ -5,10 +5,11 @@ use std::pin::pin;
 use bytes::Bytes;
 use telpher::datatype::{Datatype, Op};
 use telpher::{Error, Peer, RegionHandle};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, drop_after, poll_counts, poll_once, post, spawn};
+use telpher_harness::payload::{Guarded, SENTINEL, assert_same, assert_untouched, pattern};
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, drop_after, poll_counts, poll_once, post, spawn};
-use crate::payload::{Guarded, SENTINEL, assert_same, assert_untouched, pattern};
 use crate::{accepted, assert_works, remote};
 
 conformance!(
@@ -24,7 +25,7 @@ conformance!(
 
 mod of_a_listener {
     use super::handle_is_of_no_use_to_another_client;
-    service!(handle_is_of_no_use_to_another_client);
+    telpher_harness::service!(handle_is_of_no_use_to_another_client);
 }
 
 const MARK: usize = 0;

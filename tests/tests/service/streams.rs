@@ -7,10 +7,11 @@ use bytes::Bytes;
 use futures::{SinkExt, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use telpher::{Any, Error};
+use telpher_harness::fabric::{Fabric, drop_after, post, spawn};
+use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::service;
 use tokio::{join, try_join};
 
-use crate::fabric::{Fabric, drop_after, post, spawn};
-use crate::payload::{assert_same, pattern};
 use crate::{accepted, assert_works};
 
 service!(

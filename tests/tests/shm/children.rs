@@ -2,7 +2,8 @@
 
 use std::process::Command;
 
-use crate::fork::outlive_a_child_that_drops_everything;
+use telpher_harness::fork::outlive_a_child_that_drops_everything;
+
 use crate::job::{run, try_join};
 
 #[test]

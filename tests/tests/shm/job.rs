@@ -9,6 +9,7 @@ use rustix::process::{
     set_ptracer, setrlimit,
 };
 use telpher::{Communicator, Config, Launcher, TransportChoice};
+use telpher_harness::block_on;
 
 /// Set for the process that stands between the test and its ranks.
 const INSIDE: &str = "TELPHER_TEST_INSIDE";
@@ -21,10 +22,6 @@ fn command_line(wrapper: &[&str]) -> Vec<String> {
     let (program, test) = (env::current_exe().unwrap(), thread::current());
     let own = [program.to_str().unwrap(), "--exact", test.name().unwrap(), "--nocapture"];
     wrapper.iter().chain(&own).map(|word| word.to_string()).collect()
-}
-
-pub fn block_on<T>(future: impl Future<Output = T>) -> T {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future)
 }
 
 /// Runs `body` in a process of its own, under `wrapper`. Only the test gets its standard error.

@@ -8,8 +8,9 @@ use std::{process, thread};
 
 use rustix::process::{WaitId, WaitIdOptions, waitid};
 use telpher::Launcher;
+use telpher_harness::block_on;
 
-use crate::job::{apart, block_on, deny_call, forbid_closing_from, unshare};
+use crate::job::{apart, deny_call, forbid_closing_from, unshare};
 
 fn script(script: &str) -> Launcher {
     Launcher::new("sh").args(["-c", script]).ranks(2)

@@ -1,7 +1,6 @@
 //! Shared memory between real, unprivileged processes, confined as they are in containers.
 
 mod children;
-mod fork;
 mod job;
 mod launcher;
 mod traffic;
@@ -10,8 +9,9 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use futures::future::join_all;
-use job::{apart, become_ordinary, block_on, deny_single_copy, limit, run, try_join, unshare};
+use job::{apart, become_ordinary, deny_single_copy, limit, run, try_join, unshare};
 use rustix::process::{self, DumpableBehavior, Resource, Signal};
+use telpher_harness::block_on;
 use traffic::{exchange_with_busy_senders, use_every_path};
 
 /// Checks that data gets through, by a single copy exactly if this rank `reads_peer`.

@@ -1,10 +1,12 @@
-//! The harness: ranks or connections in this process, over a real transport, with a deadline and a final audit.
+//! Ranks or connections in this process, over a real transport, with a deadline and a final audit.
 
+use std::mem::take;
 use std::pin::{Pin, pin};
 use std::sync::{Mutex, PoisonError, mpsc};
 use std::task::Poll;
 use std::time::Duration;
 
+use futures::future::LocalBoxFuture;
 use telpher::testing::Audit;
 use telpher::{Communicator, Config, Listener, Peer, TransportChoice, TransportKind};
 use tokio::runtime::Builder;
@@ -18,10 +20,8 @@ pub enum Links {
     Tcp,
     /// The last rank is reached by TCP, and the others by shared memory.
     ShmAndTcp,
-    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     Rdma,
     /// The last rank is reached by RDMA, and the others by shared memory.
-    #[cfg_attr(not(feature = "rdma"), allow(dead_code))]
     Mixed,
 }
 
@@ -35,8 +35,9 @@ pub enum Variant {
     Tiny,
 }
 
-/// Ranks spin, and descriptors and locked memory are counted for the whole process.
-static ALONE: Mutex<()> = Mutex::new(());
+/// Descriptors, warnings and locked memory are counted for the whole process. nextest gives each test its
+/// own, and `cargo test` does not.
+static PROCESS: Mutex<()> = Mutex::new(());
 
 pub struct Fabric {
     pub links: Links,
@@ -58,29 +59,34 @@ impl Fabric {
     }
 
     pub fn run(self, test: impl AsyncFnOnce(&Self)) {
-        let _alone = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
-        let (variant, fabric) = (self.variant, self);
+        self.run_and_audit(Box::pin(test(&self)));
+    }
+
+    fn run_and_audit(&self, test: LocalBoxFuture<'_, ()>) {
+        let _process = PROCESS.lock().unwrap_or_else(PoisonError::into_inner);
         let under_valgrind = std::env::var_os("TELPHER_TEST_VALGRIND").map(|_| 1200);
-        let seconds = under_valgrind.unwrap_or(if fabric.is_emulated() { 300 } else { 120 });
+        let seconds = under_valgrind.unwrap_or(if self.is_emulated() { 300 } else { 120 });
         let _watchdog = watchdog(Duration::from_secs(seconds));
         warnings::start();
 
-        let mut runtime = match variant {
+        let mut runtime = match self.variant {
             Variant::Default => Builder::new_current_thread(),
             Variant::Threads | Variant::Tiny => Builder::new_multi_thread(),
         };
         runtime.worker_threads(2).enable_all().build().unwrap().block_on(async {
-            if fabric.is_emulated() {
+            if self.is_emulated() {
                 // The verbs libraries keep a few descriptors from their first use on.
-                close(&fabric.connect(2, fabric.config()).await).await;
+                close(&self.connect(2, self.config()).await).await;
             }
             let before = descriptors();
-            test(&fabric).await;
-            for job in fabric.audited.into_inner().unwrap() {
+            test.await;
+            let jobs = take(&mut *self.audited.lock().unwrap());
+            for job in jobs {
                 eventually(|| check_idle(&job)).await;
                 close(&job).await;
             }
-            for (client, server) in fabric.connections.into_inner().unwrap() {
+            let connections = take(&mut *self.connections.lock().unwrap());
+            for (client, server) in connections {
                 eventually(|| check_connection(&client, &server)).await;
                 tokio::try_join!(client.close(), server.close()).unwrap();
             }
