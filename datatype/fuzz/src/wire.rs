@@ -1,4 +1,4 @@
-//! `cargo +nightly fuzz run wire`, from the `datatype` directory.
+//! `cargo fuzz run --sanitizer none wire`, from the `datatype` directory.
 #![no_main]
 
 mod check;

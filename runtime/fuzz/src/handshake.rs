@@ -1,4 +1,4 @@
-//! `cargo +nightly fuzz run handshake`, from the `runtime` directory.
+//! `cargo fuzz run --sanitizer none handshake`, from the `runtime` directory.
 #![no_main]
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| telpher::testing::fuzz_handshake(bytes));
