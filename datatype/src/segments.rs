@@ -7,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use futures::stream::FusedStream;
 use futures::{Sink, Stream};
 
-use crate::{Pack, Reducer, ViewMut};
+use crate::{Pack, Reducer, ViewMut, zeroed_vec};
 
 /// A piece of a packed message. It knows its place, so segments can be unpacked in any order.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,7 +66,11 @@ impl<P: Pack> Segments<P> {
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Segment>> {
         let Segment { offset, bytes } = &mut self.next;
         if bytes.is_empty() {
-            *bytes = vec![0; self.size.min(self.end - *offset)];
+            let len = self.size.min(self.end - *offset);
+            *bytes = zeroed_vec(len).ok_or_else(|| {
+                let cause = format!("there is no memory for a segment of {len} bytes");
+                io::Error::new(io::ErrorKind::OutOfMemory, cause)
+            })?;
         }
         while self.filled < bytes.len() {
             let out = &mut bytes[self.filled..];

@@ -251,18 +251,20 @@ impl Datatype {
         }
     }
 
-    /// The elements in the first `len` packed bytes, or `None` if that is not a whole number of them.
-    pub(crate) fn prefix(&self, mut len: usize) -> Option<Sequence> {
+    /// The primitives in the first `len` packed bytes, or `None` if that ends inside one, or inside an `element`.
+    pub(crate) fn prefix(&self, mut len: usize, element: &Self) -> Option<Sequence> {
         let mut sequence = Sequence::EMPTY;
         if len == self.size() {
             return Some(self.0.sequence);
+        } else if len > 0 && Arc::ptr_eq(&self.0, &element.0) {
+            return None;
         }
         for (count, of) in self.0.shape.contents().filter(|(_, of)| of.size() > 0) {
             let whole = count.min(len / of.size());
             sequence = sequence.then(of.0.sequence.times(whole));
             len -= whole * of.size();
             if whole < count {
-                return Some(sequence.then(of.prefix(len)?));
+                return Some(sequence.then(of.prefix(len, element)?));
             }
         }
         (len == 0).then_some(sequence)

@@ -26,6 +26,8 @@ pub struct ViewMut<'a> {
     schema: fn() -> &'static Schema,
     /// If there are `bool`s, the selection is not marked dense, and [`unpack`](Self::unpack) repairs them.
     clearance: Clearance,
+    /// The size of an element if the view is a slice of plain ones, and otherwise 0.
+    unit: u32,
     buffer: PhantomData<&'a mut [u8]>,
 }
 
@@ -83,7 +85,9 @@ impl ViewMut<'_> {
             selection.base = selection.base.wrapping_offset(layout.plan().root.at.wrapping_neg());
             selection.dense = false;
         }
-        Self { selection, schema: Schema::of::<T>, clearance, buffer: PhantomData }
+        let unit = u32::try_from(size_of::<T>()).ok().filter(|_| selection.layout.is_none());
+        let (schema, unit) = (Schema::of::<T>, unit.unwrap_or(0));
+        Self { selection, schema, clearance, unit, buffer: PhantomData }
     }
 
     /// The packed length in bytes.
@@ -104,31 +108,31 @@ impl ViewMut<'_> {
         self.selection.signature
     }
 
-    /// Whether the types allow this view to receive a message of `len` bytes with the signature `sent`. They do if
+    /// Whether the types allow this view to receive a message of `len` bytes with the signature `sent`.
     ///
-    /// - the message is empty, or either side is all `u8`;
-    /// - `sent` is the view's own signature, whatever `len` is; or
-    /// - the view's first `len` bytes are whole primitives with that signature, though they end inside a struct.
-    ///
-    /// So `true` does not say that the message fits, nor that it is a whole number of elements.
+    /// The message must not end inside a primitive, nor inside an element of the buffer that the view selects whole.
+    /// Its signature must be that of the view or of the view's first `len` bytes, unless either side is all `u8`.
+    /// The caller checks that it is not too long.
     ///
     /// ```
     /// use telpher_datatype::{Signature, ViewMut};
     ///
     /// let mut values = [0.0_f64; 4];
     /// let into = ViewMut::from(&mut values);
-    /// assert!(into.accepts(Signature::of::<f64>(), 16) && into.accepts(Signature::BYTES, 5));
-    /// assert!(!into.accepts(Signature::of::<i32>(), 16));
+    /// assert!(into.accepts(Signature::of::<f64>(), 16) && into.accepts(Signature::BYTES, 8));
+    /// assert!(!into.accepts(Signature::of::<i32>(), 16) && !into.accepts(Signature::BYTES, 5));
     /// ```
     #[inline]
     pub fn accepts(&self, sent: Signature, len: usize) -> bool {
-        sent.agrees(self.signature()) || len == 0 || self.begins_with(sent, len)
+        let is_whole = len == self.len() || len.is_multiple_of(self.unit as usize);
+        is_whole && sent.agrees(self.signature()) || len == 0 || self.begins_with(sent, len)
     }
 
     #[cold]
     fn begins_with(&self, sent: Signature, len: usize) -> bool {
-        let layout = self.selection.layout.as_ref().unwrap_or_else(|| &(self.schema)().slice);
-        layout.prefix(len).is_some_and(|prefix| sent == prefix.signature())
+        let Schema { one, slice, .. } = (self.schema)();
+        let prefix = self.selection.layout.as_ref().unwrap_or(slice).prefix(len, one);
+        prefix.is_some_and(|prefix| sent.agrees(self.signature()) || sent == prefix.signature())
     }
 
     /// The memory itself, if it is dense and may hold any bytes.

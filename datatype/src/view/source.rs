@@ -115,7 +115,8 @@ impl<'a> View<'a> {
         bytes
     }
 
-    /// The packed bytes as a stream of segments of `size` bytes (1 if that is 0), and a shorter last one. It never fails.
+    /// The packed bytes as a stream of segments of `size` bytes (1 if that is 0), and a shorter last one. It fails
+    /// only if there is no memory for a segment.
     pub fn segments(self, size: usize) -> Segments<Self> {
         Segments::new(self, size)
     }

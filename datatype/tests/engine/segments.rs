@@ -168,7 +168,7 @@ fn a_struct_that_padding_splits_is_not_one_element_of_a_sum() {
 fn a_short_message_changes_just_its_bytes_and_half_an_element_is_never_applied() {
     let mut bytes = vec![0_u8; 40_000];
     let mut into = triples(1000).view_mut(&mut bytes).unwrap();
-    assert!(into.accepts(Signature::BYTES, 20));
+    assert!(into.accepts(Signature::BYTES, 16) && !into.accepts(Signature::BYTES, 20));
     into.unpack(0, &[9; 20]);
     assert!(bytes[..20] == [9; 20] && bytes[20..].iter().all(|byte| *byte == 0));
 

@@ -46,11 +46,15 @@ fn a_struct_has_one_signature_however_many_there_are_and_wherever_they_lie() {
 }
 
 #[test]
-fn a_message_may_end_in_the_middle_of_a_struct() {
-    let mut pairs = [Pair::default(); 4];
-    let into = ViewMut::from(&mut pairs);
+fn a_message_may_end_in_the_middle_of_a_layout_but_not_of_an_element() {
+    let (mut pairs, mut bytes) = ([Pair::default(); 4], [0u8; 32]);
     let one_and_a_half =
         Datatype::structure(&[(1, 0, &Datatype::of::<Pair>()), (1, 8, &i32s())]).unwrap();
+    let into = ViewMut::from(&mut pairs);
+    assert!(!into.accepts(one_and_a_half.signature(), 12) && !into.accepts(Signature::BYTES, 12));
+    assert!(!into.accepts(Signature::of::<i32>(), 4) && into.accepts(Signature::of::<Pair>(), 8));
+
+    let into = Datatype::of::<Pair>().contiguous(4).unwrap().view_mut(&mut bytes).unwrap();
     assert!(
         into.accepts(one_and_a_half.signature(), 12) && into.accepts(Signature::of::<i32>(), 4)
     );
@@ -81,8 +85,8 @@ struct Named([u8; 8], i32);
 
 #[test]
 fn bytes_at_the_start_of_a_struct_match_only_bytes() {
-    let mut named = [Named::default(); 2];
-    let into = ViewMut::from(&mut named);
+    let mut bytes = [0u8; 24];
+    let into = Datatype::of::<Named>().contiguous(2).unwrap().view_mut(&mut bytes).unwrap();
     assert!(into.accepts(Signature::BYTES, 8) && into.accepts(Signature::of::<Named>(), 12));
     assert!(!into.accepts(Signature::of::<f64>(), 8) && !into.accepts(Signature::of::<Pair>(), 8));
 }
