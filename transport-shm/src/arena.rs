@@ -9,7 +9,7 @@
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::mapping::{Mapping, Owner};
 use crate::memfd::Memfd;
@@ -33,6 +33,8 @@ struct Shared {
     file: OnceLock<Option<(Memfd, Origin)>>,
     /// The end of the last block.
     used: AtomicU64,
+    /// Held while the table of [`grant`]s changes.
+    granting: Mutex<()>,
 }
 
 impl Arena {
@@ -75,7 +77,8 @@ impl Arena {
     fn reserve(&self, len: usize) -> Option<(&Memfd, u64)> {
         let file = self.file()?;
         let span = len.checked_next_multiple_of(rustix::param::page_size())? as u64;
-        let grow = |used: u64| used.checked_add(span).filter(|&end| end <= file.len());
+        let grow =
+            |used: u64| used.checked_add(span).filter(|&end| end <= grant::table_start(file));
         Some((file, self.0.used.fetch_update(Relaxed, Relaxed, grow).ok()?))
     }
 
@@ -99,7 +102,10 @@ impl Arena {
     /// As [`offset_of`](Self::offset_of), and lets peers map a block that has lent no slice.
     pub(crate) fn expose(&self, block: &Block) -> Option<u64> {
         let (offset, place) = (self.offset_of(block)?, block.place.as_ref()?);
-        if block.pages.rule_out_slices() && !place.is_granted.swap(true, Relaxed) {
+        // An empty block shares its offset with the next.
+        let may_be_mapped = place.len > 0 && block.pages.rule_out_slices();
+        if may_be_mapped && !place.is_granted.swap(true, Relaxed) {
+            let _granting = self.0.granting.lock();
             grant::give(self.file()?, offset, place.len);
         }
         Some(offset)
@@ -121,7 +127,8 @@ impl Drop for Place {
         if *self.is_granted.get_mut()
             && let Some(file) = self.arena.file()
         {
-            grant::withdraw(file, self.offset, self.len);
+            let _granting = self.arena.0.granting.lock();
+            grant::withdraw(file, self.offset);
         }
     }
 }
@@ -229,6 +236,32 @@ mod tests {
     }
 
     #[test]
+    fn grants_take_no_memory_once_their_blocks_have_gone() {
+        let arena = Arena::new();
+        let file = arena.share().unwrap();
+        let mut blocks: Vec<_> = (0..3000).map(|_| arena.allocate(1).unwrap()).collect();
+        let offsets: Vec<_> = blocks.iter().map(|block| arena.expose(block).unwrap()).collect();
+        let last = blocks.pop();
+        drop(blocks);
+        assert!(grant::check(file, offsets[2998], 1).is_err());
+        grant::check(file, offsets[2999], 1).unwrap();
+        drop(last);
+        assert_eq!(resident(file), 0);
+    }
+
+    /// The kernel keeps a file's locks in a list, which each new one has to search.
+    #[test]
+    fn grants_are_no_locks() {
+        let arena = Arena::new();
+        let file =
+            std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(arena.share().unwrap()));
+        let block = arena.allocate(1).unwrap();
+        arena.expose(&block).unwrap();
+        let state = std::fs::read_to_string(format!("/proc/self/fdinfo/{file}")).unwrap();
+        assert!(!state.contains("lock:"), "{state}");
+    }
+
+    #[test]
     fn an_abandoned_block_stays_readable_for_peers() {
         let arena = Arena::new();
         let file = arena.share().unwrap();
@@ -247,7 +280,7 @@ mod tests {
         let arena = Arena::new();
         let offset = |len| arena.offset_of(&arena.allocate(len).unwrap());
         assert_eq!(offset(1), None);
-        arena.share_at_most(3 << 16).unwrap();
+        arena.share_at_most((3 << 16) + rustix::param::page_size() as u64).unwrap();
         assert_eq!([2 << 16, 2 << 16, 1 << 16].map(offset), [Some(0), None, Some(2 << 16)]);
     }
 

@@ -1,49 +1,60 @@
-//! The ranges of an arena that peers may map, and so write to.
+//! The blocks of an arena that peers may map, and so write to.
 //!
-//! A block that can be lent as a slice must never be among them. The kernel keeps the list, as
-//! advisory locks on the arena's file: they take no room in it, and last as long as it does. The
-//! owner's locks belong to the open file, which its peers share. Asking about the other kind of
-//! lock, a process's, reports them all the same.
+//! A block that can be lent as a slice must never be among them. The list is a table at the end of the
+//! arena's file, with one word for each page before it: the length of the block that starts there, if that
+//! may be mapped. The file is sparse, so only the parts of the table that are in use take memory.
 
-#![allow(unsafe_code)]
+#![forbid(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd};
+
+use rustix::fs::{FallocateFlags, fallocate};
+use rustix::io::{pread, pwrite};
+use rustix::param::page_size;
 
 use crate::memfd::Memfd;
 
-/// Lets peers map a range. If the kernel refuses, they reach it through frames.
+const ENTRY: u64 = size_of::<u64>() as u64;
+
+/// Where the blocks must end, and the table begins.
+pub(crate) fn table_start(file: &Memfd) -> u64 {
+    let page = page_size() as u64;
+    let pages = file.len() / page;
+    (pages - pages.div_ceil(page / ENTRY + 1)) * page
+}
+
+fn entry_of(file: &Memfd, offset: u64) -> u64 {
+    table_start(file) + offset / page_size() as u64 * ENTRY
+}
+
+/// Lets peers map a block. If the kernel refuses, they reach it through frames.
 pub(crate) fn give(file: &Memfd, offset: u64, len: usize) {
-    lock(file, libc::F_OFD_SETLK, libc::F_RDLCK, offset, len);
+    _ = pwrite(file, &(len as u64).to_ne_bytes(), entry_of(file, offset));
 }
 
-/// Forgets a range, so that the list does not grow for ever. Mappings of it stay.
-pub(crate) fn withdraw(file: &Memfd, offset: u64, len: usize) {
-    lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, offset, len);
+/// Forgets a block, and frees the table's page if that was its last. Mappings of the block stay.
+///
+/// It must not run at the same time as [`give`] on the same file.
+pub(crate) fn withdraw(file: &Memfd, offset: u64) {
+    give(file, offset, 0);
+    let mut page = vec![0; page_size()];
+    let (len, entry) = (page.len() as u64, entry_of(file, offset));
+    let start = entry - entry % len;
+    if pread(file, &mut page[..], start).is_ok() && page.iter().all(|&byte| byte == 0) {
+        _ = fallocate(file, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, start, len);
+    }
 }
 
-/// Fails unless the whole range may be mapped.
+/// Fails unless a block that may be mapped starts at `offset`, and has `len` bytes or more.
 pub(crate) fn check(file: &Memfd, offset: u64, len: usize) -> io::Result<()> {
     file.check_range(offset, len)?;
-    let covers = |found: libc::flock| {
-        i32::from(found.l_type) == libc::F_RDLCK
-            && (found.l_start + found.l_len) as u64 >= offset + len as u64
-    };
-    if len == 0 || lock(file, libc::F_GETLK, libc::F_WRLCK, offset, 1).is_some_and(covers) {
+    let mut entry = [0; ENTRY as usize];
+    if offset < table_start(file) && offset.is_multiple_of(page_size() as u64) {
+        pread(file, &mut entry, entry_of(file, offset))?;
+    }
+    if u64::from_ne_bytes(entry) >= len as u64 {
         return Ok(());
     }
     let message = format!("{len} bytes at {offset} have not been exposed for mapping");
     Err(io::Error::new(io::ErrorKind::InvalidInput, message))
-}
-
-fn lock(file: &Memfd, command: i32, kind: i32, offset: u64, len: usize) -> Option<libc::flock> {
-    // SAFETY: It holds only numbers.
-    let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-    (lock.l_type, lock.l_whence) = (kind as _, libc::SEEK_SET as _);
-    (lock.l_start, lock.l_len) = (offset.try_into().ok()?, len.try_into().ok()?);
-    // A length of zero would mean the rest of the file.
-    // SAFETY: Each of the commands takes a `flock`.
-    let is_done =
-        len != 0 && unsafe { libc::fcntl(file.as_fd().as_raw_fd(), command, &mut lock) } == 0;
-    is_done.then_some(lock)
 }
