@@ -110,7 +110,7 @@ impl Dial {
             Ok(None) if age < TURN.min(options.connect_timeout) => Ok(Step::Wait),
             // The peer's kernel has answered, so the peer itself may only be busy or paused.
             Ok(None) if greeting.has_spoken => {
-                if kernel::silence(greeting.socket.as_fd()) >= options.link_timeout {
+                if kernel::Info::of(greeting.socket.as_fd()).silence() >= options.link_timeout {
                     Err(Broken::Silent.into())
                 } else if stalled >= options.connect_timeout {
                     Err(Failure::Slow(options.connect_timeout))

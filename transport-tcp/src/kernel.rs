@@ -17,21 +17,55 @@ pub(crate) fn is_acknowledged(socket: BorrowedFd<'_>) -> bool {
     bytes == 0
 }
 
-/// How long nothing has come from a peer that has been asked for an answer again and again.
-///
-/// The kernel of a peer that does not read still answers each probe of its window.
-pub(crate) fn silence(socket: BorrowedFd<'_>) -> Duration {
-    let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
-    // SAFETY: the struct holds only integers, and the kernel writes at most `len` bytes of it.
-    let info = unsafe {
-        let mut info: libc::tcp_info = std::mem::zeroed();
-        let value = (&raw mut info).cast();
-        libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, value, &mut len);
-        info
-    };
-    let millis = info.tcpi_last_ack_recv.min(info.tcpi_last_data_recv);
-    let is_asked = info.tcpi_retransmits.max(info.tcpi_probes) >= 2;
-    Duration::from_millis(if is_asked { millis.into() } else { 0 })
+/// The start of Linux's `tcp_info`, which has had all these fields since 5.4.
+#[repr(C)]
+pub(crate) struct Info {
+    _state: [u8; 2],
+    retransmits: u8,
+    probes: u8,
+    _options: [u32; 12],
+    last_data_received: u32,
+    last_ack_received: u32,
+    _rates: [u32; 15],
+    pub bytes_acknowledged: u64,
+    _counts: [u32; 25],
+    peers_window: u32,
+}
+
+const _: () = assert!(std::mem::offset_of!(Info, bytes_acknowledged) == 120);
+const _: () = assert!(std::mem::offset_of!(Info, peers_window) == 228);
+
+impl Info {
+    pub fn of(socket: BorrowedFd<'_>) -> Self {
+        let mut len = size_of::<Self>() as libc::socklen_t;
+        // SAFETY: the struct holds only integers, and the kernel writes at most `len` bytes of it.
+        unsafe {
+            let mut info: Self = std::mem::zeroed();
+            let value = (&raw mut info).cast();
+            libc::getsockopt(
+                socket.as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                value,
+                &mut len,
+            );
+            info
+        }
+    }
+
+    /// How long nothing has come from a peer that has been asked for an answer again and again.
+    ///
+    /// The kernel of a peer that does not read still answers each probe of its window.
+    pub fn silence(&self) -> Duration {
+        let millis = self.last_ack_received.min(self.last_data_received);
+        let is_asked = self.retransmits.max(self.probes) >= 2;
+        Duration::from_millis(if is_asked { millis.into() } else { 0 })
+    }
+
+    /// Whether bytes that the peer has room for are being sent again. One that has no room may drop them.
+    pub fn is_retransmitting(&self) -> bool {
+        self.retransmits > 0 && self.peers_window > 0
+    }
 }
 
 /// Has the kernel repeat itself at least this often, if it can. Otherwise it backs off to 2 minutes.

@@ -3,6 +3,8 @@
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::{Duration, Instant};
 
+use rustix::net::sockopt;
+
 use crate::kernel;
 use crate::socket::{self, Broken};
 
@@ -24,6 +26,8 @@ pub(crate) struct Link {
     pub is_unsettled: bool,
     /// When someone first waited for it to drain.
     pub draining_since: Option<Instant>,
+    /// How much the peer had acknowledged when retransmissions were first seen, and when that was.
+    stuck: Option<(u64, Instant)>,
 }
 
 impl Link {
@@ -38,6 +42,7 @@ impl Link {
             is_queued: false,
             is_unsettled: false,
             draining_since: None,
+            stuck: None,
         }
     }
 
@@ -101,10 +106,20 @@ impl Link {
         self.unsent.is_empty() && !self.is_broken() && kernel::is_acknowledged(self.socket.as_fd())
     }
 
-    /// Fails it if the peer's machine has left it unanswered for this long.
-    pub fn check_silence(&mut self, limit: Duration) {
-        if kernel::silence(self.socket.as_fd()) >= limit {
+    /// Fails it if, for this long, the peer's machine has not answered, or has acknowledged nothing of what it
+    /// has room for. It is called several times within `limit`.
+    pub fn check_progress(&mut self, limit: Duration) {
+        let info = kernel::Info::of(self.socket.as_fd());
+        let acknowledged = info.is_retransmitting().then_some(info.bytes_acknowledged);
+        self.stuck.take_if(|(bytes, _)| Some(*bytes) != acknowledged);
+        self.stuck = self.stuck.or(acknowledged.map(|bytes| (bytes, Instant::now())));
+        if info.silence() >= limit {
             self.fail(Broken::Silent);
+        } else if self.stuck.is_some_and(|(_, since)| since.elapsed() >= limit + limit / 4) {
+            // The extra quarter lets a silent machine be reported as that.
+            // The end of the stream would wait behind those bytes, and a reset does not.
+            _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
+            self.fail(Broken::Unacknowledged);
         }
     }
 }

@@ -92,6 +92,11 @@ pub(crate) enum Broken {
     HungUp,
     #[error("its machine does not answer")]
     Silent,
+    #[error(
+        "its machine answers, but what is sent to it does not arrive (is the MTU of some switch or \
+         tunnel on the way below that of the hosts?)"
+    )]
+    Unacknowledged,
     #[error("this process has run out of descriptors (raise the limit with `ulimit -n`)")]
     Descriptors,
     #[error("{}", io::Error::from(*.0))]

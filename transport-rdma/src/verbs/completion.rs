@@ -182,7 +182,10 @@ impl fmt::Display for Status {
         // SAFETY: the library has a static string for every value.
         let name = unsafe { string(sys::ibv_wc_status_str(self.0)) };
         match self.0 {
-            status::IBV_WC_RETRY_EXC_ERR => write!(f, "the peer does not answer: {name}"),
+            status::IBV_WC_RETRY_EXC_ERR => write!(
+                f,
+                "the peer does not answer: {name} (if its machine is up, check the MTU on the way)"
+            ),
             status::IBV_WC_REM_ACCESS_ERR => write!(f, "the peer's memory is not exposed: {name}"),
             _ => write!(f, "a work request failed: {name}"),
         }

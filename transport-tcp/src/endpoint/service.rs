@@ -78,7 +78,7 @@ impl Endpoint {
                 link.is_unsettled = false;
                 return false;
             }
-            link.check_silence(self.options.link_timeout);
+            link.check_progress(self.options.link_timeout);
             self.notice_breakage(peer);
             true
         });

@@ -111,3 +111,29 @@ fn peer_that_reads_nothing_for_long_is_not_silent() {
     assert_eq!(next(nodes, 0), Seen::Room(1));
     exchange(nodes);
 }
+
+/// As where a switch's MTU is below the hosts'. The peer's short frames show that its machine is up.
+#[test]
+fn link_that_loses_long_packets_ends_on_both_sides() {
+    use libc::{BPF_JGT, BPF_JMP, BPF_K, BPF_LD, BPF_LEN, BPF_RET, BPF_W};
+
+    let nodes = &mut [Node::open(impatient(0))];
+    let mut peer = plain_peer(nodes, 1);
+    let step = |code, skip, value| socket2::SockFilter::new(code as u16, 0, skip, value);
+    let drop_long = [
+        step(BPF_LD | BPF_W | BPF_LEN, 0, 0),
+        step(BPF_JMP | BPF_JGT | BPF_K, 1, 1500),
+        step(BPF_RET | BPF_K, 0, 0),
+        step(BPF_RET | BPF_K, 0, u32::MAX),
+    ];
+    socket2::SockRef::from(&peer).attach_filter(&drop_long).unwrap();
+    assert!(nodes[0].send(1, [0; 3], &[0; 8000]));
+
+    let start = Instant::now();
+    while peer.write_all(&encode([0; 3], &[0; 8])).is_ok() {
+        assert!(start.elapsed() < 4 * TIMEOUT, "the link has not ended");
+        idle(nodes, TIMEOUT / 10);
+    }
+    let Some(Seen::Lost(1, cause)) = nodes[0].seen.back() else { panic!("{:?}", nodes[0].seen) };
+    assert!(cause.contains("MTU"), "{cause}");
+}
