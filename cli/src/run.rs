@@ -24,6 +24,9 @@ pub struct Run {
     /// Leave the other ranks running when one fails
     #[arg(long)]
     keep_going: bool,
+    /// How long ranks have to end before they are killed [default: 30s after a signal, 2s after a failure]
+    #[arg(long, value_name = "TIME")]
+    grace: Option<String>,
     /// The program, and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -34,6 +37,9 @@ impl Run {
         let mut launcher = Launcher::new(&self.command[0]).args(&self.command[1..]);
         if let Some(transport) = self.transport {
             launcher = launcher.env("TELPHER_TRANSPORT", transport.to_string());
+        }
+        if let Some(grace) = self.grace {
+            launcher = launcher.env("TELPHER_GRACE", grace);
         }
         let launcher = launcher.ranks(self.ranks).bind(self.bind).keep_going(self.keep_going);
         launcher.run().await.map(ExitCode::from).or_else(|error| {

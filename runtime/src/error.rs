@@ -48,9 +48,9 @@ pub enum Error {
         limit: usize,
     },
 
-    /// A message holds other elements than its receive expects. The message is consumed, the
-    /// buffer is untouched, and the sender completes.
-    #[error("{message} holds {}, and cannot be received as {expected}", message.signature())]
+    /// A message holds other elements than its receive expects, or ends inside one of the buffer's values. The
+    /// message is consumed, the buffer is untouched, and the sender completes.
+    #[error("{message} {}", mismatch(message.signature(), *expected))]
     #[non_exhaustive]
     TypeMismatch {
         /// The message.
@@ -248,10 +248,6 @@ pub enum Error {
     #[error("the ticket does not come from the batch that fetched these values")]
     ForeignTicket,
 
-    /// A collective was started while another was running on the same communicator.
-    #[error("another collective is running on this communicator: await one before the next")]
-    CollectiveBusy,
-
     /// A rank left a collective or a halo exchange midway, or dropped its communicator or plan. No later
     /// one there can succeed.
     #[error(
@@ -363,6 +359,14 @@ impl From<Error> for io::Error {
 /// What a message calls a peer.
 pub(crate) fn name(rank: usize, address: Option<SocketAddr>) -> String {
     address.map_or_else(|| format!("rank {rank}"), |address| format!("peer {rank} at {address}"))
+}
+
+fn mismatch(sent: Signature, expected: Signature) -> String {
+    if sent.agrees(expected) {
+        format!("ends inside one of the values ({expected}) that it was to be received as")
+    } else {
+        format!("holds {sent}, and cannot be received as {expected}")
+    }
 }
 
 fn remedy(cause: &io::Error) -> &'static str {

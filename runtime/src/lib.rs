@@ -40,7 +40,9 @@
 
 mod api;
 mod bootstrap;
+mod clock;
 mod config;
+mod descriptors;
 mod driver;
 mod error;
 mod launch;

@@ -2,18 +2,23 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 
-/// The most addresses that a rank listens at. Every rank keeps every other's.
-const MOST_ADDRESSES: usize = 8;
+/// The most addresses that a rank listens at for its links. Every rank keeps every other's.
+pub(crate) const MOST_ADDRESSES: usize = 8;
 
 /// The networks that the user has named, the best first. With none, all are candidates.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Network(Vec<Selector>);
+pub(crate) struct Network {
+    selectors: Vec<Selector>,
+    /// Addresses, of any machine, between which ranks of the job have met.
+    pub proven: BTreeSet<IpAddr>,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 enum Selector {
@@ -40,7 +45,8 @@ struct Local {
 impl Network {
     /// Reads interfaces, subnets and addresses, with commas between them.
     pub fn parse(text: &str) -> Option<Self> {
-        text.split(',').map(|item| Selector::parse(item.trim())).collect::<Option<_>>().map(Self)
+        let selectors = text.split(',').map(|item| Selector::parse(item.trim()));
+        Some(Self { selectors: selectors.collect::<Option<_>>()?, ..Self::default() })
     }
 
     /// The addresses for TCP to listen at, the best first, or why there are none.
@@ -48,15 +54,20 @@ impl Network {
         self.listening_among(&locals()?, reach)
     }
 
+    /// The addresses to try before all others. A network that the user has named decides by itself.
+    pub fn preferred(&self) -> BTreeSet<IpAddr> {
+        if self.selectors.is_empty() { self.proven.clone() } else { BTreeSet::new() }
+    }
+
     /// The local addresses that are named, the best first. There are none if no network is named.
     #[cfg(feature = "rdma")]
     pub fn named(&self) -> Result<Vec<IpNet>, String> {
-        if self.0.is_empty() { Ok(vec![]) } else { self.named_among(&locals()?) }
+        if self.selectors.is_empty() { Ok(vec![]) } else { self.named_among(&locals()?) }
     }
 
     fn named_among(&self, locals: &[Local]) -> Result<Vec<IpNet>, String> {
         let mut named = Vec::new();
-        for selector in &self.0 {
+        for selector in &self.selectors {
             for local in locals.iter().filter(|local| selector.matches(local)) {
                 named.extend(Some(local.address).filter(|address| !named.contains(address)));
             }
@@ -78,12 +89,17 @@ impl Network {
                 let first = named.into_iter().chain(all()).find(is_loopback);
                 vec![first.ok_or("the loopback interface is down")?]
             }
-            Reach::Network if self.0.is_empty() => all().filter(|a| !is_loopback(a)).collect(),
+            Reach::Network if self.selectors.is_empty() => {
+                all().filter(|a| !is_loopback(a)).collect()
+            }
             Reach::Network => self.named_among(locals)?,
         };
         // Such an address means nothing without an interface, which only its owner can name.
         addresses.retain(|a| !matches!(a.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
-        addresses.truncate(MOST_ADDRESSES);
+        if self.selectors.is_empty() {
+            let is_near = |own: &IpNet| self.proven.iter().any(|proven| own.contains(proven));
+            addresses.sort_by_cached_key(|own| (!self.proven.contains(&own.addr()), !is_near(own)));
+        }
         if addresses.is_empty() {
             return Err(format!(
                 "there is no address that other machines could reach (TELPHER_NETWORK is `{self}`, \
@@ -95,16 +111,18 @@ impl Network {
     }
 }
 
-/// Puts a peer's addresses in the order in which to try them: those on a subnet of `ours` first.
+/// Puts a peer's addresses in the order in which to try them: those that are `proven` to work first, and then
+/// those on a subnet of `ours`.
 ///
 /// One that this machine has too, such as that of a container bridge, would lead back here. So it is
 /// left out, unless all are like that and the peer is on this machine.
-pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet]) {
+pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet], proven: &BTreeSet<IpAddr>) {
     let is_ours = |address: &SocketAddr| ours.iter().any(|own| own.addr() == address.ip());
     if !theirs.iter().all(is_ours) {
         theirs.retain(|address| !is_ours(address));
     }
-    theirs.sort_by_key(|address| !ours.iter().any(|own| own.contains(&address.ip())));
+    let is_near = |ip: &IpAddr| ours.iter().any(|own| own.contains(ip));
+    theirs.sort_by_key(|address| (!proven.contains(&address.ip()), !is_near(&address.ip())));
 }
 
 /// IPv4 comes first, since it is what clusters route, and link-local addresses come last.
@@ -154,7 +172,7 @@ impl Selector {
 
 impl fmt::Display for Network {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let each = self.0.iter().map(|selector| match selector {
+        let each = self.selectors.iter().map(|selector| match selector {
             Selector::Interface(name) => name.clone(),
             Selector::Subnet(one) if *one == IpNet::from(one.addr()) => one.addr().to_string(),
             Selector::Subnet(subnet) => subnet.to_string(),
@@ -229,10 +247,11 @@ mod tests {
         let ours = ["172.17.0.1/16", "10.1.2.3/16"].map(|own| own.parse().unwrap());
         let ordered = |theirs: &str| {
             let mut theirs = theirs.split(' ').map(|address| address.parse().unwrap()).collect();
-            order(&mut theirs, &ours);
+            order(&mut theirs, &ours, &BTreeSet::from([[192, 0, 2, 9].into()]));
             format!("{theirs:?}")
         };
         assert_eq!(ordered("192.0.2.8:1 172.17.0.1:2 10.1.0.8:3"), "[10.1.0.8:3, 192.0.2.8:1]");
+        assert_eq!(ordered("10.1.0.8:3 192.0.2.9:1"), "[192.0.2.9:1, 10.1.0.8:3]");
         assert_eq!(ordered("172.17.0.1:1 10.1.2.3:2"), "[172.17.0.1:1, 10.1.2.3:2]");
     }
 }

@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use telpher_datatype::Signature;
+use telpher_datatype::{Datatype, Element, Signature};
 
 /// Where a message came from, its tag and its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,7 +17,7 @@ pub struct Status {
 
 impl Status {
     #[inline]
-    pub(crate) fn new(source: usize, tag: u64, len: usize, signature: Signature) -> Self {
+    pub(crate) const fn new(source: usize, tag: u64, len: usize, signature: Signature) -> Self {
         Self { source: source as u32, signature, tag, len }
     }
 
@@ -46,10 +46,10 @@ impl Status {
         self.len == 0
     }
 
-    /// How many whole values of `T` it holds.
+    /// How many whole values of `T` it holds. A struct travels without its padding and skipped fields.
     #[inline]
-    pub fn count<T>(&self) -> usize {
-        self.len.checked_div(size_of::<T>()).unwrap_or(0)
+    pub fn count<T: Element>(&self) -> usize {
+        self.len.checked_div(packed_size::<T>()).unwrap_or(0)
     }
 
     /// The type of its elements.
@@ -57,6 +57,12 @@ impl Status {
     pub fn signature(&self) -> Signature {
         self.signature
     }
+}
+
+/// The bytes of a `T` that travel.
+#[inline]
+pub(crate) fn packed_size<T: Element>() -> usize {
+    if T::PLAIN { size_of::<T>() } else { Datatype::of::<T>().size() }
 }
 
 impl fmt::Display for Status {

@@ -48,6 +48,11 @@ impl Throttle {
             more => format!("{warning} (and {more} more since the last such warning)"),
         })
     }
+
+    /// How many have been held back since the last.
+    pub fn take_unreported(&mut self) -> u64 {
+        std::mem::take(&mut self.unreported)
+    }
 }
 
 #[cfg(test)]

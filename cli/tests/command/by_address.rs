@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::joining::{THREE, greet, greeted};
 use crate::process::{DEADLINE, Running, Start, eventually, listens_beyond_loopback, telpher};
-use crate::program::{Program, WithVariables, announce};
+use crate::program::{Program, WithCase, WithVariables, announce};
 
 const KEY: &str = "TELPHER_KEY=open-sesame";
 
@@ -288,4 +288,92 @@ fn batch_script_is_one_process_and_can_start_a_job() {
     }
     let task = format!("{script} SLURM_STEP_NUM_TASKS=8 PMI_FD=0 PMI_RANK=0 PMI_SIZE=8 {init}");
     assert_eq!(greeted([program.job(3, &[]).variables(&task).start()]), THREE);
+}
+
+#[test]
+fn job_does_not_take_the_ranks_of_another_at_the_same_address() {
+    let program = Program::new(async || greet(telpher::init().await?).await);
+    let venue = Venue::new();
+    for (place, name) in [
+        ("OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=3", "PMIX_NAMESPACE"),
+        ("SLURM_PROCID=# SLURM_JOB_ID=1 SLURM_STEP_NUM_TASKS=3", "SLURM_STEP_ID"),
+        ("SLURM_PROCID=# SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3", "SLURM_JOB_ID"),
+        ("RANK=# WORLD_SIZE=3", "TORCHELASTIC_RUN_ID"),
+        ("RANK=# WORLD_SIZE=3 TORCHELASTIC_RUN_ID=none", "MASTER_PORT"),
+        // A wrapper has passed the launcher's numbers on.
+        (
+            "TELPHER_RANK=# TELPHER_SIZE=3 OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=3",
+            "PMIX_NAMESPACE",
+        ),
+        ("TELPHER_RANK=# TELPHER_SIZE=3", "TELPHER_JOB"),
+    ] {
+        let start = |job: u32, rank: &str| {
+            let meeting = format!("TELPHER_MEETING={} {KEY} {name}={job}", venue.address);
+            program.alone().variables(&place.replace('#', rank)).variables(&meeting).start()
+        };
+        let early = ["0", "2"].map(|rank| start(7, rank));
+        start(8, "1").finish().exits(1).says("another job");
+        assert_eq!(greeted(early.into_iter().chain([start(7, "1")])), THREE, "{name}");
+    }
+}
+
+#[test]
+fn torchrun_jobs_do_not_need_each_others_ports() {
+    let program = Program::new(async || greet(telpher::init().await?).await);
+    let beside = |venue: &Venue| {
+        let port = venue.address.port().checked_add(100)?;
+        TcpListener::bind((venue.address.ip(), port)).ok()
+    };
+    let (venue, other_store) = std::iter::repeat_with(Venue::new)
+        .find_map(|venue| beside(&venue).map(|store| (venue, store)))
+        .unwrap();
+    let torchrun = "RANK=# WORLD_SIZE=3 TORCHELASTIC_USE_AGENT_STORE=True MASTER_ADDR=127.0.0.2";
+    // Two jobs with one master port would have the same first choice of port.
+    let ports = [venue.address.port(), other_store.local_addr().unwrap().port()];
+    let jobs = [(ports[0], "a"), (ports[0], "b"), (ports[1], "a")].map(|(port, id)| {
+        let job = format!("MASTER_PORT={port} TORCHELASTIC_RUN_ID={id} TELPHER_KEY={id}");
+        start_three(&program, &format!("{torchrun} {job}"))
+    });
+    for job in jobs {
+        assert_eq!(greeted(job), THREE);
+    }
+}
+
+#[test]
+fn rank_of_an_unknown_launcher_is_not_taken_for_a_lone_process() {
+    let program = Program::new(async || greet(telpher::launch(2).await?).await);
+    for variables in ["PMIX_RANK=0 PMIX_NAMESPACE=prterun-a-1@1", "PMI_RANK=1", "ALPS_APP_PE=0"] {
+        program.alone().variables(variables).finish().exits(1).says("TELPHER_SIZE");
+    }
+    let place = "PMIX_RANK=# PMIX_NAMESPACE=prterun-a-1@1 TELPHER_SIZE=3";
+    let venue = Venue::new();
+    assert_eq!(greeted(start_three(&program, &format!("{place} {}", venue.master()))), THREE);
+}
+
+#[test]
+fn pmi_variables_of_a_slurm_shell_are_not_those_of_its_programs() {
+    let program = Program::new(async || greet(telpher::launch(3).await?).await);
+    let shell = "SLURM_JOB_ID=7 PMI_RANK=0 PMI_SIZE=1 PMI_FD=99 PMI_JOBID=7.4294967290";
+    let own = "SLURM_PROCID=0 SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=1";
+    assert_eq!(greeted([program.alone().variables(shell).variables(own).start()]), THREE);
+    let (task, venue) = ("SLURM_PROCID=# SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3", Venue::new());
+    let ranks = start_three(&program, &format!("{shell} {task} {}", venue.master()));
+    assert_eq!(greeted(ranks), THREE);
+}
+
+#[test]
+fn rank_with_paused_time_waits_for_a_late_one() {
+    let program = Program::new(async || {
+        if crate::program::rank() == crate::program::case().parse::<usize>()? {
+            std::thread::sleep(std::time::Duration::from_millis(200));
+        }
+        tokio::time::pause();
+        greet(telpher::init().await?).await
+    });
+    for late in [0, 2] {
+        let venue = Venue::new();
+        let ranks = [0, 1, 2].map(|rank| venue.rank(&program, rank).case(late).start());
+        assert_eq!(greeted(ranks), THREE);
+        assert_eq!(greeted([program.job(3, &[]).case(late).start()]), THREE);
+    }
 }

@@ -17,6 +17,7 @@ fn start_unruly_job() -> (Running, Vec<Pid>) {
          sh -c 'echo pid $$; exec sleep 1000'
          exit 0",
     )
+    .env("TELPHER_GRACE", "2s")
     .start();
     let pids = job.pids(9);
     assert!(pids.iter().copied().all(is_alive));
@@ -132,4 +133,19 @@ fn program_that_cannot_be_run_is_reported_once() {
         let done = telpher(&["run", "-n", "4", program]).finish().exits(status);
         assert_eq!(done.says(&format!("cannot run `{program}`")).err.lines().count(), 1);
     }
+}
+
+#[test]
+fn ranks_that_are_told_to_stop_have_time_to_save_their_state() {
+    let saves = "trap 'sleep 5; echo saved; exit' TERM; sleep 1000 & echo pid $$; wait";
+    let hasty = ["run", "-n", "2", "--grace", "0.5", "--", "sh", "-c", saves];
+    let jobs = [(script(2, saves).start(), "saved\nsaved\n"), (telpher(&hasty).start(), "")];
+    for (job, _) in &jobs {
+        job.pids(2);
+        job.signal(Signal::TERM);
+    }
+    for (job, out) in jobs {
+        assert_eq!(job.finish().exits(143).out, out);
+    }
+    telpher(&["run", "-n", "1", "--grace", "soon", "true"]).finish().exits(1).says("such as");
 }

@@ -17,10 +17,11 @@ pub const TELPHER: &str = env!("CARGO_BIN_EXE_telpher");
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
 /// How the names of settings begin, and those by which a launcher gives a place in a job.
-const JOB_VARIABLES: [&str; 9] = [
+const JOB_VARIABLES: [&str; 10] = [
     "TELPHER_",
     "SLURM_",
     "PMI_",
+    "PMIX_",
     "OMPI_",
     "TORCH",
     "MASTER_",

@@ -1,7 +1,7 @@
 //! A stream of bytes over a peer's messages.
 //!
 //! Bytes go as eager messages, so a write completes without a reader until the peer's budget is used up, as
-//! with a socket's buffer. An empty message is the end.
+//! with a socket's buffer. An empty message is the end, and [another](StreamEnd) says that the stream is gone.
 
 use std::ops::Range;
 use std::pin::Pin;
@@ -14,8 +14,8 @@ use tokio::task::coop;
 
 use super::Peer;
 use crate::driver::charge_for_copying;
-use crate::protocol::{Core, Key, Parcel};
-use crate::{Error, Result};
+use crate::protocol::{Core, Envelope, Key, Parcel, StreamEnd};
+use crate::{Error, Result, Status};
 
 /// The bounds on the length of a message. A reader keeps room for the longest.
 const SHORTEST: usize = 64;
@@ -23,13 +23,12 @@ const LONGEST: usize = 32 << 10;
 
 /// Tokio's `AsyncRead` and `AsyncWrite` over a peer, from [`Peer::byte_stream`].
 ///
-/// Reading ends when the other side shuts its stream down, drops it or closes. If it is lost, reading fails
-/// with `ConnectionReset`. An I/O error holds the [`Error`].
+/// Reading ends when the other side shuts its stream down, drops it or closes. If it is lost, or drops the stream
+/// in a panic, reading fails with `ConnectionReset`. That I/O error holds the [`Error`].
 ///
 /// As with a socket, what has been written is delivered without a flush, even if the stream is dropped or the
-/// connection [closed](Peer::close). But a connection whose last handle is dropped waits only 5 seconds for a
-/// reader that is behind, so shut the stream down first. A dropped stream reads no more, so the other side's
-/// writes come to wait.
+/// connection [closed](Peer::close). Dropping a stream discards what it has not read, and the other side's
+/// writes then fail with `BrokenPipe`.
 ///
 /// # Cancel safety
 /// As with a socket, a `read` or `write` that is dropped has moved no bytes.
@@ -40,20 +39,24 @@ pub struct ByteStream {
     backlog: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
     is_shut: bool,
     reading: Reading,
+    /// The other side's stream has been dropped, and all that it sent has been received.
+    has_read_last: bool,
 }
 
-type Receiving = Pin<Box<dyn Future<Output = (Result<usize>, Vec<u8>)> + Send + Sync>>;
+type Receiving = Pin<Box<dyn Future<Output = (Result<Status>, Vec<u8>)> + Send + Sync>>;
 
 enum Reading {
     /// The last message, and what has not been read of it.
     Holding(Vec<u8>, Range<usize>),
     Receiving(Receiving),
     Ended,
+    Reset,
 }
 
 impl Peer {
     /// A byte stream to the peer, for protocols that are written for a socket. The peer makes one with the
-    /// same `tag`, which nothing else between the two may use. Each tag is a stream of its own.
+    /// same `tag`, which nothing else between the two may use. Each tag is a stream of its own. Once a
+    /// stream has been dropped its tag can be used again, and the two sides' streams pair up in order.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> std::io::Result<()> {
@@ -72,7 +75,11 @@ impl Peer {
     /// ```
     pub fn byte_stream(&self, tag: u64) -> ByteStream {
         let reading = Reading::Holding(Vec::new(), 0..0);
-        ByteStream { peer: self.clone(), tag, backlog: None, is_shut: false, reading }
+        let (peer, backlog) = (self.clone(), None);
+        let stream =
+            ByteStream { peer, tag, backlog, is_shut: false, reading, has_read_last: false };
+        self.shared.endpoint.with(|core| core.open_stream(stream.envelope()));
+        stream
     }
 }
 
@@ -82,12 +89,21 @@ impl ByteStream {
         &self.peer
     }
 
+    /// Of the messages that it reads.
+    fn envelope(&self) -> Envelope {
+        Envelope { context: self.peer.context, source: self.peer.id, tag: self.tag }
+    }
+
     fn parcel(&self, bytes: &[u8]) -> Parcel {
         self.peer.parcel(self.tag, Signature::BYTES, bytes.len())
     }
 
     /// Sends as much as needs no waiting, or else hands one piece to the core. Returns how much it took.
-    fn send(&self, core: &mut Core, bytes: &[u8]) -> Result<(usize, Option<Key>)> {
+    fn send(&self, core: &mut Core, bytes: &[u8]) -> io::Result<(usize, Option<Key>)> {
+        if core.is_stream_broken(self.envelope()) {
+            let cause = "the other side has dropped its byte stream";
+            return Err(io::Error::new(io::ErrorKind::BrokenPipe, cause));
+        }
         let longest = core.eager_limit(self.peer.id).clamp(SHORTEST, LONGEST);
         let leaves = |piece: &&[u8]| core.has_fuel() && core.try_send(&self.parcel(piece), piece);
         match bytes.chunks(longest).take_while(leaves).map(<[u8]>::len).sum() {
@@ -99,11 +115,12 @@ impl ByteStream {
         }
     }
 
-    fn send_end(&self, core: &mut Core) -> Result<Option<Key>> {
-        if core.try_send(&self.parcel(&[]), &&[][..]) {
+    fn send_end(&self, core: &mut Core, signature: Signature) -> Result<Option<Key>> {
+        let parcel = self.peer.parcel(self.tag, signature, 0);
+        if core.try_send(&parcel, &&[][..]) {
             return Ok(None);
         }
-        match core.consign(self.parcel(&[]), &[]) {
+        match core.consign(parcel, &[]) {
             // A peer that has closed has no use for it.
             Err(Error::PeerClosed { .. }) => Ok(None),
             result => result.map(Some),
@@ -125,7 +142,18 @@ impl ByteStream {
     fn receive(&self, mut room: Vec<u8>) -> Receiving {
         let (peer, tag) = (self.peer.clone(), self.tag);
         room.resize(LONGEST, 0);
-        Box::pin(async move { (peer.recv(tag, &mut room).await.map(|status| status.len()), room) })
+        Box::pin(async move { (peer.recv(tag, &mut room).await, room) })
+    }
+
+    /// What follows a message that has been received into `room`.
+    fn after(&mut self, status: Status, room: Vec<u8>) -> Reading {
+        let end = StreamEnd::of(status.signature());
+        self.has_read_last = end.is_some();
+        match end {
+            Some(StreamEnd::Panicked) => Reading::Reset,
+            _ if status.is_empty() => Reading::Ended,
+            _ => Reading::Holding(room, 0..status.len()),
+        }
     }
 }
 
@@ -148,14 +176,19 @@ impl AsyncRead for ByteStream {
                     break;
                 }
                 Reading::Receiving(receiving) => match ready!(receiving.as_mut().poll(cx)) {
-                    (Ok(0) | Err(Error::PeerClosed { .. }), _) => self.reading = Reading::Ended,
-                    (Ok(len), message) => self.reading = Reading::Holding(message, 0..len),
+                    (Err(Error::PeerClosed { .. }), _) => self.reading = Reading::Ended,
+                    (Ok(status), room) => self.reading = self.after(status, room),
                     (Err(error), room) => {
                         self.reading = Reading::Holding(room, 0..0);
                         return Poll::Ready(Err(error.into()));
                     }
                 },
                 Reading::Ended => break,
+                Reading::Reset => {
+                    let (rank, address) = (self.peer.world_rank(), self.peer.address());
+                    let cause = "it dropped its byte stream in a panic".into();
+                    return Poll::Ready(Err(Error::PeerLost { rank, address, cause }.into()));
+                }
             }
         }
         Poll::Ready(Ok(()))
@@ -182,8 +215,10 @@ impl AsyncWrite for ByteStream {
             if sent > 0 || bytes.is_empty() {
                 return Poll::Ready(Ok(sent));
             }
-            let id = self.peer.id;
-            self.wait_until(move |core| core.may_consign(id));
+            let envelope = self.envelope();
+            self.wait_until(move |core| {
+                core.may_consign(envelope.source) || core.is_stream_broken(envelope)
+            });
         }
     }
 
@@ -197,7 +232,8 @@ impl AsyncWrite for ByteStream {
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.as_mut().poll_flush(cx))?;
         if !mem::replace(&mut self.is_shut, true)
-            && let Some(key) = self.peer.shared.endpoint.with(|core| self.send_end(core))?
+            && let Some(key) =
+                self.peer.shared.endpoint.with(|core| self.send_end(core, Signature::BYTES))?
         {
             self.wait_until(move |core| !core.is_sending(key));
         }
@@ -207,9 +243,15 @@ impl AsyncWrite for ByteStream {
 
 impl Drop for ByteStream {
     fn drop(&mut self) {
-        if !self.is_shut {
-            self.peer.shared.endpoint.tidy(|core| _ = self.send_end(core));
-        }
+        // Its receive may hold a message, which goes back first.
+        self.reading = Reading::Ended;
+        let endpoint = &self.peer.shared.endpoint;
+        endpoint.note_drop();
+        let end = if endpoint.is_unwinding() { StreamEnd::Panicked } else { StreamEnd::Dropped };
+        endpoint.tidy(|core| {
+            core.close_stream(self.envelope(), self.has_read_last);
+            _ = self.send_end(core, end.signature());
+        });
     }
 }
 

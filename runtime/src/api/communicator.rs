@@ -15,8 +15,8 @@ use crate::config::Settings;
 use crate::driver::Pace;
 use crate::memory::{Pool, Rights};
 use crate::protocol::{Context, Core, Member};
-use crate::transport::Transport;
 use crate::transport::directory::Directory;
+use crate::transport::{PeerId, Transport};
 use crate::{Buffer, Error, Result};
 
 /// The ranks of a job, or some of them, as one of them sees them.
@@ -35,8 +35,8 @@ use crate::{Buffer, Error, Result};
 /// | swap ghost cells in every step | [`halo_plan`](Self::halo_plan) |
 /// | expose memory | [`window`](Self::window), [`counters`](Self::counters) |
 ///
-/// All but the first row are *collectives*: every rank of the communicator calls them, in the same order, one
-/// at a time.
+/// All but the first row are *collectives*: every rank of the communicator calls them, and they pair up in
+/// the order in which their futures are first polled. Several may be under way at once.
 ///
 /// # Receiving from any rank
 /// ```
@@ -49,8 +49,8 @@ use crate::{Buffer, Error, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// When a rank dies, the receives and probes from any rank that are waiting fail with [`Error::PeerLost`], or
-/// if there are none, the next one that would wait. Later ones wait for the other ranks, until
+/// When a rank dies, the receives and probes from any rank that are waiting fail with [`Error::PeerLost`], as do
+/// any that would wait until one has returned that error. Later ones wait for the other ranks, until
 /// [`Error::NoPeers`].
 #[derive(Clone)]
 pub struct Communicator {
@@ -88,6 +88,16 @@ impl Communicator {
         self.shared.endpoint.set_pace(pace);
     }
 
+    /// Has errors that tell of a lost rank mention this.
+    pub(crate) fn note_shortage(&self, shortage: Option<String>) {
+        self.shared.endpoint.with(|core| core.shortage = shortage);
+    }
+
+    /// Has `tell` called with the first few ranks that this one sees leave.
+    pub(crate) fn report_departures(&self, tell: fn(PeerId)) {
+        _ = self.shared.endpoint.on_departure.set(tell);
+    }
+
     /// Has collectives take it that every rank shares its core.
     pub(crate) fn note_crowding(&self) {
         _ = self.shared.is_crowded.set(());
@@ -120,14 +130,13 @@ impl Communicator {
     /// [`Error::NoSuchRank`] unless `rank` is below [`size`](Self::size).
     pub fn peer(&self, rank: usize) -> Result<Peer> {
         let Member { peer: id, context: theirs } = self.member(rank)?;
-        let Self { shared, context, membership } = self.clone();
         Ok(Peer {
-            shared,
-            context,
+            shared: self.shared.clone(),
+            context: self.context,
             theirs,
             id,
             rank: rank as u32,
-            tie: Tie::Member { of: membership },
+            tie: Tie::Member { of: self.membership.clone() },
         })
     }
 
@@ -217,6 +226,12 @@ impl Communicator {
 
     pub(super) fn world_rank_of(&self, rank: usize) -> usize {
         self.membership.group.member(rank).peer.index()
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.shared.endpoint.note_drop();
     }
 }
 

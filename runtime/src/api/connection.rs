@@ -29,11 +29,19 @@ pub(super) enum Tie {
 pub(crate) struct Hold {
     pub endpoint: Arc<Endpoint>,
     pub peer: PeerId,
+    /// Otherwise it is the handshake's, which may outlive the user's.
+    pub is_users: bool,
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.endpoint.tidy(|core| core.let_go(self.peer));
+        let has_failed = self.endpoint.is_unwinding();
+        self.endpoint.tidy(|core| {
+            if self.is_users {
+                core.note_drop(self.peer, has_failed);
+            }
+            core.let_go(self.peer);
+        });
     }
 }
 
@@ -55,9 +63,9 @@ impl Peer {
     /// Delivers every send that has completed, and then ends the connection.
     ///
     /// Operations that have not completed fail with [`Error::Closed`], as do later ones, on every handle of
-    /// the connection. Its messages that have not been received are dropped. Dropping the last handle does
-    /// the same, for at most 5 seconds. This waits for as long as a live peer takes, so put it under a
-    /// time-out if the peer may never read.
+    /// the connection. Its messages that have not been received are dropped. This waits for as long as a live
+    /// peer takes. Dropping the last handle does the same, but gives up with a warning once the peer has taken
+    /// nothing for the [link time-out](crate::Config::link_timeout).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {

@@ -12,6 +12,9 @@ use crate::Error;
 use crate::Result;
 use crate::protocol::{Kind, Terms};
 
+/// Enough for a box stencil on ten axes.
+const MOST_NEIGHBOURS: usize = 1 << 16;
+
 /// A communicator whose ranks form a grid of `D` axes, from [`Communicator::grid`].
 ///
 /// Ranks count through the positions with the last axis fastest, as the indices of a C array do. It
@@ -125,7 +128,8 @@ impl<const D: usize> Grid<D> {
     /// ```
     ///
     /// # Errors
-    /// As [`Communicator::halo_plan`], with [`Error::Arguments`] if the interior is thinner than `width`.
+    /// As [`Communicator::halo_plan`], with [`Error::Arguments`] if the interior is thinner than `width`, or a
+    /// rank has more than 65,536 neighbours.
     ///
     /// # Cancel safety
     /// Not cancel safe, as [`Communicator::barrier`].
@@ -154,7 +158,11 @@ impl<const D: usize> Grid<D> {
                 Datatype::of::<T>().subarray(&whole, &shape, &origin, Order::C)
             };
             let (mut sends, mut receives) = (Vec::new(), Vec::new());
-            for towards in stencil.offsets() {
+            let offsets = self.offsets(stencil);
+            collective.require(offsets.is_some(), || {
+                format!("a box stencil on {D} axes gives a rank over {MOST_NEIGHBOURS} neighbours")
+            })?;
+            for towards in offsets.into_iter().flatten() {
                 let from = towards.map(|step| -step);
                 if let Some(rank) = self.rank_beside(towards) {
                     sends.push((rank, layer(towards, false)?));
@@ -167,6 +175,23 @@ impl<const D: usize> Grid<D> {
         };
         let result = result.await;
         collective.finish(result)?
+    }
+
+    /// The directions of `stencil` along the axes that have neighbours, unless there are too many. Every rank has
+    /// the same list.
+    fn offsets(&self, stencil: Stencil) -> Option<Vec<[isize; D]>> {
+        let mut offsets = vec![[0; D]];
+        for axis in (0..D).filter(|&axis| self.periodic[axis] || self.shape[axis] > 1) {
+            let bases = if stencil == Stencil::Box { offsets.len() } else { 1 };
+            if offsets.len() + 2 * bases > 1 + MOST_NEIGHBOURS {
+                return None;
+            }
+            for (base, step) in (0..bases).flat_map(|base| [(base, -1), (base, 1)]) {
+                let base = offsets[base];
+                offsets.push_mut(base)[axis] = step;
+            }
+        }
+        Some(offsets.split_off(1))
     }
 
     fn rank_beside(&self, offset: [isize; D]) -> Option<usize> {
@@ -186,17 +211,6 @@ impl<const D: usize> Deref for Grid<D> {
 
     fn deref(&self) -> &Communicator {
         &self.communicator
-    }
-}
-
-impl Stencil {
-    fn offsets<const D: usize>(self) -> impl Iterator<Item = [isize; D]> {
-        let all =
-            (0..3usize.pow(D as u32)).map(|i| position([3; D], i).map(|step| step as isize - 1));
-        all.filter(move |offset| match offset.iter().filter(|&&step| step != 0).count() {
-            0 => false,
-            axes => axes == 1 || self == Self::Box,
-        })
     }
 }
 

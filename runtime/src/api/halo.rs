@@ -11,7 +11,7 @@ use super::Communicator;
 use super::collectives::{Blocks, Collective, copy, digest};
 use crate::driver::{Boxed, Driven, Operation, outline_operations};
 use crate::memory::Owned;
-use crate::protocol::{Core, Key, Kind, Owner, Role, Sink, WaiterId};
+use crate::protocol::{Core, Key, Kind, Owner, Role, Sink, Stamp, WaiterId};
 use crate::{Error, Result};
 
 /// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help.
@@ -199,8 +199,7 @@ impl HaloPlan {
     ///
     /// # Errors
     /// [`Error::Datatype`] if a layout does not fit `array`, and then nothing has started.
-    /// [`Error::CollectiveAbandoned`], or its own error, if an earlier exchange was dropped or failed.
-    /// [`Error::CollectiveBusy`] if one was forgotten.
+    /// [`Error::CollectiveAbandoned`], or its own error, if an earlier exchange was dropped, was forgotten or failed.
     pub fn start<T: Element>(&mut self, array: &[T]) -> Result<Halo<'_>> {
         for Transfer { sent, received, buffer, .. } in &mut self.transfers {
             received.as_ref().map(|layout| layout.view(array)).transpose()?;
@@ -214,7 +213,13 @@ impl HaloPlan {
     /// Starts the sends, whose buffers are packed, and the receives.
     fn post(&mut self) -> Result<Halo<'_>> {
         let Self { communicator, transfers } = self;
-        let collective = Collective::start(communicator, Kind::Halo)?;
+        let mut collective = Collective::start(communicator, Kind::Halo)?;
+        if !collective.is_alone {
+            // The last was forgotten, and still has the buffers. Neighbours may be waiting in that one.
+            collective.stamp = Stamp::numbered(collective.serial() - 1);
+            let rank = communicator.shared.me.index();
+            return collective.finish(Err(Error::CollectiveAbandoned { rank }));
+        }
         let endpoint = &communicator.shared.endpoint;
         let travel = endpoint.with(|core| Travel::post(core, collective, transfers));
         let waiter = travel.waiter;

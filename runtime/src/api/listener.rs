@@ -143,12 +143,18 @@ impl Listener {
     }
 
     fn held(&self, peer: PeerId, number: u32) -> Peer {
-        let _hold = Arc::new(Hold { endpoint: self.shared.endpoint.clone(), peer });
+        let _hold = Arc::new(Hold { endpoint: self.shared.endpoint.clone(), peer, is_users: true });
         Peer::connected(self.shared.clone(), peer, number, Tie::Client { _hold })
     }
 
     fn rank(&self) -> usize {
         LISTENER.index()
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        self.shared.endpoint.note_drop();
     }
 }
 

@@ -227,8 +227,8 @@ impl Peer {
     ///
     /// # Errors
     /// [`Error::Truncated`] if the message is longer than `into`, and [`Error::TypeMismatch`] if it
-    /// holds other elements. [`Error::PeerLost`] or [`Error::PeerClosed`] if the peer has gone and
-    /// has left no such message.
+    /// holds other elements, or ends inside one of the values of `into`. [`Error::PeerLost`] or
+    /// [`Error::PeerClosed`] if the peer has gone and has left no such message.
     ///
     /// # Cancel safety
     /// Dropping the future loses no message: a later receive gets it. `into` may be partly written.
@@ -301,7 +301,8 @@ impl Peer {
     /// As [`send`](Self::send) and [`recv`](Self::recv).
     ///
     /// # Cancel safety
-    /// Not safe to retry: when the future is dropped, either half may already have completed.
+    /// Dropping the future loses no message: one that it had received goes back to the queue. Its own message arrives
+    /// whole or not at all, so a retry may send it twice.
     #[inline]
     pub fn sendrecv<'a>(
         &'a self,
@@ -381,7 +382,7 @@ impl Peer {
 
     #[inline]
     pub(super) fn parcel(&self, tag: u64, signature: Signature, len: usize) -> Parcel {
-        let label = Label { context: self.theirs, tag, signature };
+        let label = Label { context: self.theirs, tag, signature, total: 0 };
         Parcel { peer: self.id, label, len, synchronous: false, replayable: true }
     }
 
@@ -398,6 +399,13 @@ impl Peer {
     #[inline]
     pub(super) fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
         Inbox { shared: &self.shared, pattern: self.pattern(tag) }
+    }
+}
+
+impl Drop for Peer {
+    #[inline]
+    fn drop(&mut self) {
+        self.shared.endpoint.note_drop();
     }
 }
 

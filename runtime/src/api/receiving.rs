@@ -7,8 +7,8 @@ use telpher_datatype::{Plain, Signature, ViewMut, bytes_of_mut, fits, zeroed_vec
 use crate::driver::{Endpoint, Operation, may_go_on, outline_operations};
 use crate::memory::Owned;
 use crate::protocol::{
-    AnyDestination, Appetite, Core, Destination, Envelope, Key, Pattern, Role, Sink, WaiterId,
-    check_fit,
+    AnyDestination, Appetite, Core, Destination, Envelope, Key, Pattern, Receipt, Role, Sink,
+    WaiterId, check_fit,
 };
 use crate::{Error, Result, Status};
 
@@ -54,8 +54,8 @@ impl<D: Destination> Sink for Receive<D> {
     }
 
     #[inline]
-    fn received(&mut self, _member: u32, status: Status) -> Appetite {
-        self.received = Some(status);
+    fn received(&mut self, _member: u32, receipt: Receipt) -> Appetite {
+        self.received = Some(receipt.status);
         Appetite::Step
     }
 }

@@ -1,13 +1,14 @@
 //! Many sends and receives under one future.
 
 use std::collections::VecDeque;
+use std::num::NonZero;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::{fmt, mem, ptr};
 
 use futures::Stream;
 use slab::Slab;
-use telpher_datatype::{View, ViewMut};
+use telpher_datatype::{Signature, View, ViewMut};
 
 use super::shared::Shared;
 use super::{Peer, TagPattern};
@@ -15,7 +16,7 @@ use super::{Peer, TagPattern};
 use crate::Communicator;
 use crate::driver::{Driven, Operation, outline_operations};
 use crate::protocol::{
-    self, Appetite, Core, Destination, Key, Owner, Pattern, Role, Sink, WaiterId,
+    self, Appetite, Core, Destination, Key, Owner, Pattern, Receipt, Role, Sink, WaiterId,
 };
 use crate::{Error, Result, Status};
 
@@ -63,13 +64,13 @@ use crate::{Error, Result, Status};
 /// Long messages move only while the set is being polled.
 ///
 /// # Cancel safety
-/// Dropping the set drops the members that have not completed. `next()` and `(&mut requests).await`
+/// Dropping the set drops the members that have not completed, and returns to the queue the messages that it has
+/// received and not reported. Awaiting it reports them only if it gives `Ok`. `next()` and `(&mut requests).await`
 /// can be dropped and tried again, and the stream still reports what completed meanwhile.
 #[must_use = "dropping the set cancels its members"]
 pub struct Requests<'a> {
     shared: &'a Shared,
-    /// The one in which this side receives, and its rank there.
-    context: protocol::Context,
+    /// This side's rank in its context.
     rank: usize,
     driven: Driven<'a, Members<'a>>,
     added: usize,
@@ -91,15 +92,30 @@ pub(super) struct Ledger<'a> {
     /// By the number that the core knows them by. A `Slab` of them could not change its lifetime.
     members: Vec<Option<Member<'a>>>,
     numbers: Slab<()>,
-    /// Those that have completed and have not been reported.
-    /// One without a status has the next of `errors`, which are large and rare.
-    completed: VecDeque<(usize, Option<Status>)>,
-    errors: VecDeque<Error>,
+    /// Those that have completed and have not been reported. Errors are large and rare, so they are kept apart.
+    successes: VecDeque<Success>,
+    failures: VecDeque<Failure>,
+}
+
+struct Success {
+    index: usize,
+    status: Status,
+    /// The number of a receive, which stays a member so that its message can be put back.
+    receive: Option<u32>,
+}
+
+struct Failure {
+    index: usize,
+    error: Error,
+    /// How many members had succeeded before it.
+    successes: usize,
 }
 
 struct Member<'a> {
     index: usize,
     key: Key,
+    /// Of its message, once it has received one.
+    order: Option<NonZero<u64>>,
     data: Data<'a>,
 }
 
@@ -109,8 +125,13 @@ enum Data<'a> {
 }
 
 struct Members<'a> {
+    /// The one in which this side receives.
+    context: protocol::Context,
     waiter: WaiterId,
     ledger: Ledger<'a>,
+    /// How many have not completed, and how many successes have been reported.
+    pending: usize,
+    reported: usize,
     /// Whether the caller waits for all members, and not for the next.
     wants_all: bool,
 }
@@ -120,8 +141,9 @@ impl<'a> Requests<'a> {
         let Shared { endpoint, spare_ledgers, .. } = shared;
         let waiter = endpoint.with(|core| core.waiters.add_set());
         let ledger = spare_ledgers.take().recycle();
-        let members = Members { waiter, ledger, wants_all: false };
-        Self { shared, context, rank, driven: Driven::resume(endpoint, members, waiter), added: 0 }
+        let members =
+            Members { context, waiter, ledger, pending: 0, reported: 0, wants_all: false };
+        Self { shared, rank, driven: Driven::resume(endpoint, members, waiter), added: 0 }
     }
 
     /// Posts a [`Peer::send`], and returns its index.
@@ -135,9 +157,11 @@ impl<'a> Requests<'a> {
                 move |core| core.try_send(&parcel, &bytes),
             )
         {
-            self.driven
-                .operation
-                .succeed(index, Status::new(self.rank, tag, parcel.len, parcel.label.signature));
+            self.driven.operation.succeed(
+                index,
+                Status::new(self.rank, tag, parcel.len, parcel.label.signature),
+                None,
+            );
         } else {
             self.post_send(index, to, tag, view);
         }
@@ -150,15 +174,15 @@ impl<'a> Requests<'a> {
         let status = Status::new(self.rank, tag, parcel.len, parcel.label.signature);
         let (is_ours, members) = (self.has(to), &mut self.driven.operation);
         if !is_ours {
-            return members.complete(index, Err(Error::ForeignPeer));
+            return members.fail(index, Error::ForeignPeer);
         }
         self.shared.endpoint.with(|core| {
             if core.try_send(&parcel, &view) {
-                return members.succeed(index, status);
+                return members.succeed(index, status, None);
             }
             let owner = members.next_owner();
             let key = core.post_send(parcel, &view, owner);
-            members.insert(|| Member { index, key, data: Data::Send(view, status) });
+            members.insert(|| Member { index, key, order: None, data: Data::Send(view, status) });
         });
     }
 
@@ -174,7 +198,7 @@ impl<'a> Requests<'a> {
             return self.receive(from.pattern(tag), into);
         }
         let index = self.next_index();
-        self.driven.operation.complete(index, Err(Error::ForeignPeer));
+        self.driven.operation.fail(index, Error::ForeignPeer);
         index
     }
 
@@ -194,14 +218,15 @@ impl<'a> Requests<'a> {
     /// # Ok(()) }
     /// ```
     pub fn recv_any(&mut self, tag: impl TagPattern, into: impl Into<ViewMut<'a>>) -> usize {
-        let pattern = Pattern { context: self.context, source: None, tag: tag.tag() };
+        let pattern =
+            Pattern { context: self.driven.operation.context, source: None, tag: tag.tag() };
         self.receive(pattern, into)
     }
 
     /// The number of members that the stream has yet to report.
     pub fn len(&self) -> usize {
-        let ledger = &self.driven.operation.ledger;
-        ledger.numbers.len() + ledger.completed.len()
+        let Members { ledger, pending, .. } = &self.driven.operation;
+        pending + ledger.successes.len() + ledger.failures.len()
     }
 
     /// Whether every member has been reported.
@@ -211,7 +236,7 @@ impl<'a> Requests<'a> {
 
     #[inline(always)]
     fn has(&self, peer: &Peer) -> bool {
-        ptr::eq(self.shared, &*peer.shared) && self.context == peer.context
+        ptr::eq(self.shared, &*peer.shared) && self.driven.operation.context == peer.context
     }
 
     /// The view is made last, and in its place. Moving one that has just been made stalls the processor for
@@ -220,8 +245,12 @@ impl<'a> Requests<'a> {
     fn receive(&mut self, pattern: Pattern, into: impl Into<ViewMut<'a>>) -> usize {
         let (index, members) = (self.next_index(), &mut self.driven.operation);
         let owner = members.next_owner();
-        let member =
-            members.insert(|| Member { index, key: Key::UNSET, data: Data::Receive(into.into()) });
+        let member = members.insert(|| Member {
+            index,
+            key: Key::UNSET,
+            order: None,
+            data: Data::Receive(into.into()),
+        });
         self.shared.endpoint.with(
             #[inline(always)]
             move |core| member.key = core.post_receive(pattern, Role::Receive, None, owner),
@@ -250,14 +279,15 @@ impl Future for Requests<'_> {
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.poll_until(cx, true));
-        let members = &mut self.driven.operation;
-        if members.ledger.errors.is_empty() {
-            members.ledger.completed.clear();
-            return Poll::Ready(Ok(()));
+        let Members { ledger, reported, .. } = &mut self.driven.operation;
+        if let Some(failure) = ledger.failures.pop_front() {
+            return Poll::Ready(Err(failure.error));
         }
-        let position = members.ledger.completed.iter().position(|(_, status)| status.is_none());
-        position.and_then(|position| members.ledger.completed.remove(position));
-        Poll::Ready(members.ledger.errors.pop_front().map_or(Ok(()), Err))
+        *reported += ledger.successes.len();
+        ledger.successes.clear();
+        ledger.members.clear();
+        ledger.numbers.clear();
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -266,11 +296,7 @@ impl Stream for Requests<'_> {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Completion>> {
         ready!(self.poll_until(cx, false));
-        let Ledger { completed, errors, .. } = &mut self.driven.operation.ledger;
-        Poll::Ready(completed.pop_front().map(|(index, status)| {
-            let result = status.ok_or_else(|| errors.pop_front().expect("a failure has its error"));
-            Completion { index, result }
-        }))
+        Poll::Ready(self.driven.operation.report())
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
@@ -282,7 +308,7 @@ impl Drop for Requests<'_> {
     fn drop(&mut self) {
         self.driven.cancel();
         let ledger = mem::take(&mut self.driven.operation.ledger);
-        if ledger.members.capacity().max(ledger.completed.capacity()) <= Ledger::KEPT {
+        if ledger.members.capacity().max(ledger.successes.capacity()) <= Ledger::KEPT {
             self.shared.spare_ledgers.give(ledger.recycle());
         }
     }
@@ -303,10 +329,15 @@ impl Ledger<'_> {
     fn recycle<'b>(mut self) -> Ledger<'b> {
         self.members.clear();
         self.numbers.clear();
-        self.completed.clear();
-        self.errors.clear();
+        self.successes.clear();
+        self.failures.clear();
         let members = self.members.into_iter().map(|_| None).collect();
-        Ledger { members, numbers: self.numbers, completed: self.completed, errors: self.errors }
+        Ledger {
+            members,
+            numbers: self.numbers,
+            successes: self.successes,
+            failures: self.failures,
+        }
     }
 }
 
@@ -326,39 +357,58 @@ impl<'a> Members<'a> {
         }
         let member = members[number].get_or_insert_with(make);
         numbers.insert(());
+        self.pending += 1;
         member
     }
 
-    /// Returns the member's index.
     #[inline]
-    fn remove(&mut self, number: usize) -> usize {
-        let place = &mut self.ledger.members[number];
-        let index = place.as_ref().expect("a member is removed once").index;
-        place.take();
-        self.ledger.numbers.remove(number);
-        index
+    fn remove(&mut self, number: u32) {
+        self.ledger.members[number as usize] = None;
+        self.ledger.numbers.remove(number as usize);
     }
 
     #[inline(always)]
-    fn succeed(&mut self, index: usize, status: Status) {
+    fn succeed(&mut self, index: usize, status: Status, receive: Option<u32>) {
         // Written in its place: a copy of what has just been made stalls the processor.
-        *self.ledger.completed.push_back_mut((0, None)) = (index, Some(status));
+        *self.ledger.successes.push_back_mut(Success::BLANK) = Success { index, status, receive };
     }
 
-    fn complete(&mut self, index: usize, result: Result<Status>) {
-        let status = result.map_err(|error| self.ledger.errors.push_back(error)).ok();
-        self.ledger.completed.push_back((index, status));
+    #[inline(always)]
+    fn complete_receive(&mut self, number: u32, Receipt { status, order }: Receipt) {
+        let member = self.ledger.members[number as usize].as_mut().expect("it is a member");
+        member.order = NonZero::new(order);
+        let index = member.index;
+        self.pending -= 1;
+        self.succeed(index, status, Some(number));
+    }
+
+    fn fail(&mut self, index: usize, error: Error) {
+        let successes = self.reported + self.ledger.successes.len();
+        self.ledger.failures.push_back(Failure { index, error, successes });
+    }
+
+    /// The oldest completion that has not been reported.
+    fn report(&mut self) -> Option<Completion> {
+        let is_next = |failure: &mut Failure| failure.successes <= self.reported;
+        if let Some(Failure { index, error, .. }) = self.ledger.failures.pop_front_if(is_next) {
+            return Some(Completion { index, result: Err(error) });
+        }
+        let Success { index, status, receive } = self.ledger.successes.pop_front()?;
+        receive.inspect(|&number| self.remove(number));
+        self.reported += 1;
+        Some(Completion { index, result: Ok(status) })
     }
 
     #[inline]
     fn is_satisfied(&self) -> bool {
-        let has_answer = if self.wants_all {
-            !self.ledger.errors.is_empty()
-        } else {
-            !self.ledger.completed.is_empty()
-        };
-        has_answer || self.ledger.numbers.is_empty()
+        let Ledger { successes, failures, .. } = &self.ledger;
+        self.pending == 0 || !failures.is_empty() || !self.wants_all && !successes.is_empty()
     }
+}
+
+impl Success {
+    const BLANK: Self =
+        Self { index: 0, status: Status::new(0, 0, 0, Signature::BYTES), receive: None };
 }
 
 impl Sink for Members<'_> {
@@ -371,9 +421,8 @@ impl Sink for Members<'_> {
     }
 
     #[inline(always)]
-    fn received(&mut self, member: u32, status: Status) -> Appetite {
-        let index = self.remove(member as usize);
-        self.succeed(index, status);
+    fn received(&mut self, member: u32, receipt: Receipt) -> Appetite {
+        self.complete_receive(member, receipt);
         if self.is_satisfied() { Appetite::Step } else { Appetite::More }
     }
 }
@@ -386,22 +435,35 @@ impl Operation for Members<'_> {
     /// Members are posted as they are added.
     fn post(&mut self, _core: &mut Core, _waiter: WaiterId) {}
 
-    /// It stops at the first completion that the caller will hear of, so that dropping a stream loses
-    /// no message.
+    /// It stops at the first completion that the caller will hear of. So a message that fails its receive is
+    /// reported by the poll that consumes it.
     #[inline]
     fn step(&mut self, core: &mut Core) -> Option<()> {
         while !self.is_satisfied() {
-            let number = core.waiters.next_news(self.waiter)? as usize;
-            let Some(member) = &mut self.ledger.members[number] else { continue };
-            let result = match &mut member.data {
+            let number = core.waiters.next_news(self.waiter)?;
+            let member = self.ledger.members.get_mut(number as usize).and_then(Option::as_mut);
+            let Some(Member { index, key, order: None, data }) = member else { continue };
+            let (index, key) = (*index, *key);
+            let (result, receipt) = match data {
                 Data::Send(view, status) => {
-                    core.step_send(member.key, view).map(|r| r.map(|()| *status))
+                    (core.step_send(key, view).map(|r| r.map(|()| *status)), None)
                 }
-                Data::Receive(into) => core.step_receive(member.key, into),
+                Data::Receive(into) => {
+                    let receipt = core.receipt(key);
+                    (core.step_receive(key, into), receipt)
+                }
             };
-            if let Some(result) = result {
-                let index = self.remove(number);
-                self.complete(index, result);
+            match (result, receipt) {
+                (None, _) => {}
+                (Some(Ok(_)), Some(receipt)) => self.complete_receive(number, receipt),
+                (Some(result), _) => {
+                    self.remove(number);
+                    self.pending -= 1;
+                    match result {
+                        Ok(status) => self.succeed(index, status, None),
+                        Err(error) => self.fail(index, error),
+                    }
+                }
             }
             if !core.has_fuel() && !self.is_satisfied() {
                 return None;
@@ -419,12 +481,27 @@ impl Operation for Members<'_> {
         if self.ledger.numbers.is_empty() {
             return;
         }
-        self.ledger.members.sort_unstable_by_key(|member| member.as_ref().map(|m| m.index));
-        for member in self.ledger.members.iter().rev().flatten() {
+        let Ledger { members, successes, .. } = &self.ledger;
+        let mut pending: Vec<_> = members.iter().flatten().filter(|m| m.order.is_none()).collect();
+        pending.sort_unstable_by_key(|member| member.index);
+        for member in pending.into_iter().rev() {
             match member.data {
                 Data::Send(..) => core.cancel_send(member.key),
                 Data::Receive(_) => core.cancel_receive(member.key),
             }
+        }
+        let unreported = successes.iter().filter_map(|&Success { status, receive, .. }| {
+            let Member { order, data: Data::Receive(into), .. } =
+                members[receive? as usize].as_ref()?
+            else {
+                return None;
+            };
+            Some((Receipt { status, order: order.as_ref()?.get() }, into))
+        });
+        let mut unreported: Vec<_> = unreported.collect();
+        unreported.sort_unstable_by_key(|(receipt, _)| receipt.order);
+        for (receipt, into) in unreported.into_iter().rev() {
+            core.put_back(self.context, receipt, Ok(&into.as_view()));
         }
     }
 }

@@ -10,18 +10,15 @@ use crate::driver::{
     Driven, Endpoint, Operation, Outline, may_go_on, outline_operations, pause_after_copying,
 };
 use crate::memory::Owned;
-use crate::protocol::{Appetite, Core, Destination, Envelope, Key, Parcel, Sink, Source, WaiterId};
+use crate::protocol::{
+    Appetite, Core, Destination, Envelope, Key, Parcel, Receipt, Sink, Source, WaiterId,
+};
 use crate::{Error, Result, Status};
 
 /// How much of a buffered send is copied between looks at the task's budget.
 const COPY_PIECE: usize = 512 << 10;
 
-outline_operations!(
-    Send<View<'_>>,
-    SendOwned,
-    SendBuffered<'_>,
-    SendReceive<View<'_>, ViewMut<'_>>,
-);
+outline_operations!(Send<View<'_>>, SendOwned, SendBuffered<'_>, SendReceive<'_>,);
 
 /// A send of borrowed bytes.
 pub(super) struct Send<S> {
@@ -185,21 +182,23 @@ async fn send_or_copy(endpoint: &Endpoint, send: Send<View<'_>>) -> Result<()> {
 }
 
 /// A send and a receive under one future, so that the receive takes its data without a stop-over.
-pub(super) struct SendReceive<S, D> {
-    send: Send<S>,
-    receive: Receive<D>,
+pub(super) struct SendReceive<'a> {
+    send: Send<View<'a>>,
+    receive: Receive<ViewMut<'a>>,
     sent: Option<Result<()>>,
     received: Option<Result<Status>>,
+    /// Of the message that has been received, while the send goes on.
+    receipt: Option<Receipt>,
 }
 
-impl<S, D> SendReceive<S, D> {
+impl<'a> SendReceive<'a> {
     #[inline]
-    pub fn new(send: Send<S>, receive: Receive<D>) -> Self {
-        Self { send, receive, sent: None, received: None }
+    pub fn new(send: Send<View<'a>>, receive: Receive<ViewMut<'a>>) -> Self {
+        Self { send, receive, sent: None, received: None, receipt: None }
     }
 }
 
-impl<S, D: Destination> Sink for SendReceive<S, D> {
+impl Sink for SendReceive<'_> {
     #[inline]
     fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
         self.receive.intercept(envelope, status, payload)
@@ -211,12 +210,13 @@ impl<S, D: Destination> Sink for SendReceive<S, D> {
     }
 
     #[inline]
-    fn received(&mut self, member: u32, status: Status) -> Appetite {
-        self.receive.received(member, status)
+    fn received(&mut self, member: u32, receipt: Receipt) -> Appetite {
+        (self.received, self.receipt) = (Some(Ok(receipt.status)), Some(receipt));
+        self.receive.received(member, receipt)
     }
 }
 
-impl<S: Source, D: Destination> Operation for SendReceive<S, D> {
+impl Operation for SendReceive<'_> {
     type Output = Result<Status>;
 
     #[inline]
@@ -255,6 +255,7 @@ impl<S: Source, D: Destination> Operation for SendReceive<S, D> {
         }
         // A receive that fails lets the send finish, since the peer is waiting for it.
         if self.received.is_none() {
+            self.receipt = core.receipt(self.receive.key);
             self.received = self.receive.step(core);
         }
         self.received.take_if(|_| self.sent.is_some())
@@ -264,8 +265,13 @@ impl<S: Source, D: Destination> Operation for SendReceive<S, D> {
         if self.sent.is_none() {
             self.send.cancel(core);
         }
-        if self.received.is_none() {
-            self.receive.cancel(core);
+        match (self.received.take(), self.receipt) {
+            (None, _) => self.receive.cancel(core),
+            (Some(result), Some(receipt)) => {
+                let (context, into) = (self.receive.pattern.context, self.receive.into.as_view());
+                core.put_back(context, receipt, result.map(|_| &into as &dyn Source));
+            }
+            (Some(_), None) => {}
         }
     }
 }

@@ -15,8 +15,6 @@ use crate::transport::PeerId;
 /// Dropping it closes the rank.
 pub(super) struct Shared {
     pub endpoint: Arc<Endpoint>,
-    /// The one that the rank was started on.
-    pub runtime: tokio::runtime::Handle,
     pub me: PeerId,
     pub pool: Arc<Pool>,
     pub recv_vec_limit: usize,
@@ -29,11 +27,11 @@ pub(super) struct Shared {
 
 impl Shared {
     /// Starts the task that drives `core`.
-    pub fn start(core: Core, pool: Pool, settings: &Settings, pace: Pace) -> Result<Arc<Self>> {
+    pub fn start(mut core: Core, pool: Pool, settings: &Settings, pace: Pace) -> Result<Arc<Self>> {
+        core.scatter_window_ids(u128::from_le_bytes(telpher_proof::nonce()) as u32);
         Ok(Arc::new(Self {
             me: core.me(),
             endpoint: Endpoint::start(core, pace, settings.hang_report)?,
-            runtime: tokio::runtime::Handle::current(),
             pool: Arc::new(pool),
             recv_vec_limit: settings.recv_vec_limit,
             is_crowded: OnceLock::new(),

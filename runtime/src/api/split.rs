@@ -14,7 +14,7 @@ use crate::protocol::{Context, Core, Group, Kind, Member, Terms};
 impl Communicator {
     /// Another communicator of the same ranks, whose messages and collectives never meet this one's.
     ///
-    /// Give one to each library, and to each task that runs collectives while another does. It is a
+    /// Give one to each library, and to each task whose collectives have no fixed order with another's. It is a
     /// collective. Dropping the last handle on the result frees it.
     ///
     /// ```

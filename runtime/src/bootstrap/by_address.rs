@@ -7,42 +7,63 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::ops::RangeInclusive;
 
 use super::door::{self, Address, Door};
 use super::guest::{Guest, Invitation};
-use super::rank_0;
+use super::{rank_0, wire};
 use crate::config::Settings;
 use crate::config::place::{HostAndPort, Place};
 use crate::{Error, Result};
 
-/// Takes this rank's seat at `address`.
+/// The ports at which ranks meet if the one that they are given is taken. Linux gives out none above 60,999 by itself,
+/// and people choose lower ones.
+const SPARE_PORTS: RangeInclusive<u16> = 61_000..=65_535;
+
+/// How many of those a job may use. Rank 0 listens at the first that is free, and the others call them all.
+const CHOICES: u16 = 8;
+
+/// Takes this rank's seat at `address`, or at a spare port of that host if its own `is_taken`.
 pub(super) async fn meet(
     place: &Place,
-    address: &HostAndPort,
+    (address, is_taken): (&HostAndPort, bool),
     settings: &Settings,
 ) -> Result<Guest> {
     let loopback = find_loopback(address, settings).await;
-    let called = match (settings.key, loopback) {
-        (Some(_), _) => Address::Network(address.clone()),
-        (None, Some(loopback)) => Address::Local(socket_name(loopback)),
+    let ports = if is_taken { spare_ports(address.port) } else { vec![address.port] };
+    let choices: Vec<_> =
+        ports.into_iter().map(|port| HostAndPort { port, ..address.clone() }).collect();
+    let call = |choice: &HostAndPort| match (settings.key, loopback) {
+        (Some(_), _) => Ok(Address::Network(choice.clone())),
+        (None, Some(at)) => Ok(Address::Local(socket_name(SocketAddr::new(at.ip(), choice.port)))),
         (None, None) => {
             let cause = format!(
                 "the meeting at {address} is not on loopback, so it needs a key: set TELPHER_KEY to \
                  the same secret on every rank (`openssl rand -hex 16` makes one)"
             );
-            return Err(Error::Startup { cause });
+            Err(Error::Startup { cause })
         }
     };
-    take_seat(place, called, settings, || {
-        // Behind both doors, a rank that has a key when it should not, or the reverse, is told so.
-        let doors = match loopback {
+    // Behind both doors, a rank that has a key when it should not, or the reverse, is told so.
+    let open =
+        |choice: &HostAndPort| match loopback.map(|at| SocketAddr::new(at.ip(), choice.port)) {
             Some(at) => Door::network(at)
                 .and_then(|(door, _)| Ok(vec![door, Door::local(&socket_name(at))?])),
-            None => listen(address).map(|door| vec![door]),
+            None => listen(choice).map(|door| vec![door]),
         };
-        doors.map_err(|cause| cannot_listen(address, &cause))
+    take_seat(place, choices.iter().map(call).collect::<Result<_>>()?, settings, || {
+        let doors = choices[1..]
+            .iter()
+            .fold(open(&choices[0]), |doors, next| doors.or_else(|_| open(next)));
+        doors.map_err(|cause| cannot_listen(&choices[0], &cause))
     })
     .await
+}
+
+/// Jobs whose own ports are close together have none in common.
+fn spare_ports(port: u16) -> Vec<u16> {
+    let stride = SPARE_PORTS.len() as u16 / CHOICES;
+    (0..CHOICES).map(|choice| SPARE_PORTS.start() + port % stride + choice * stride).collect()
 }
 
 /// As [`meet`], in a job that is known to be on one machine, whatever host the address names.
@@ -51,22 +72,23 @@ pub(super) async fn meet_here(
     address: &HostAndPort,
     settings: &Settings,
 ) -> Result<Guest> {
-    let name = socket_name(address.port);
+    let name = socket_name(format_args!("{}-{:08x}", address.port, wire::host_name(&place.job)));
     let door = || Ok(vec![Door::local(&name).map_err(|cause| cannot_listen(address, &cause))?]);
-    take_seat(place, Address::Local(name.clone()), settings, door).await
+    take_seat(place, vec![Address::Local(name.clone())], settings, door).await
 }
 
 async fn take_seat(
-    &Place { rank, ranks, .. }: &Place,
-    address: Address,
+    place @ &Place { rank, ranks, .. }: &Place,
+    addresses: Vec<Address>,
     &Settings { key, start_timeout: patience, .. }: &Settings,
     doors: impl FnOnce() -> Result<Vec<Door>>,
 ) -> Result<Guest> {
     if rank != 0 {
-        return Invitation { rank, ranks, key, address, host: "rank 0", patience }.accept().await;
+        let (job, host) = (place.job.clone(), "rank 0");
+        return Invitation { rank, ranks, key, job, addresses, host, patience }.accept().await;
     }
     let doors = doors()?;
-    let (host, guest) = rank_0::host(ranks, key, patience)?;
+    let (host, guest) = rank_0::host(place, key, patience)?;
     doors.into_iter().for_each(|door| host.open(door));
     Ok(guest)
 }
@@ -79,7 +101,7 @@ async fn find_loopback(address: &HostAndPort, settings: &Settings) -> Option<Soc
     if settings.key.is_some() && address.ip().is_none() {
         return None;
     }
-    let found = tokio::time::timeout(settings.start_timeout, door::resolve(address)).await;
+    let found = crate::clock::timeout(settings.start_timeout, door::resolve(address)).await;
     found.ok()?.ok()?.into_iter().filter(|found| found.ip().is_loopback()).min()
 }
 

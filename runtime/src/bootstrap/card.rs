@@ -3,9 +3,11 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv6Addr};
 use std::time::Duration;
 
 use bytes::{Buf, BufMut};
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use super::site::Site;
@@ -22,6 +24,10 @@ pub(super) struct Card {
     pub site: Site,
     /// Whether shared memory will do decides what else is opened, so it comes first.
     pub shm: Opened,
+    /// The two ends of its line to the meeting, if that crosses a network.
+    pub met_at: Vec<IpAddr>,
+    /// Its limit on open files.
+    pub descriptors: u64,
     /// The cores that it may run on.
     cores: Vec<u16>,
     /// How many of them it can keep busy, which a container's quota may make fewer.
@@ -29,12 +35,14 @@ pub(super) struct Card {
 }
 
 impl Card {
-    pub fn of_this_rank(settings: &Settings, site: Site, shm: Opened) -> Self {
+    pub fn of_this_rank(settings: &Settings, site: Site, shm: Opened, met_at: Vec<IpAddr>) -> Self {
         let allowed = sched_getaffinity(None).unwrap_or_else(|_| CpuSet::new());
         Self {
             transport: settings.transport,
             site,
             shm,
+            met_at,
+            descriptors: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
             cores: (0..CpuSet::MAX_CPU).filter(|&i| allowed.is_set(i)).map(|i| i as u16).collect(),
             parallelism: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
         }
@@ -63,6 +71,12 @@ impl Card {
         put_bytes(&mut out, &self.site.machine);
         put_bytes(&mut out, &self.site.namespace);
         self.shm.encode(&mut out);
+        let octets = |ip: &IpAddr| match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        };
+        put_bytes(&mut out, &self.met_at.iter().flat_map(octets).collect::<Vec<_>>());
+        out.put_u64_le(self.descriptors);
         self.cores.iter().for_each(|&core| out.put_u16_le(core));
         out
     }
@@ -75,8 +89,11 @@ impl Card {
         let parallelism = bytes.try_get_u32_le().ok()?;
         let site = Site { machine: get_bytes(bytes)?.into(), namespace: get_bytes(bytes)?.into() };
         let shm = Opened::decode(bytes)?;
+        let octets = get_bytes(bytes)?.as_chunks::<16>().0;
+        let met_at = octets.iter().map(|&ip| Ipv6Addr::from(ip).to_canonical()).collect();
+        let descriptors = bytes.try_get_u64_le().ok()?;
         let cores = std::iter::from_fn(|| bytes.try_get_u16_le().ok()).collect();
-        Some(Self { transport, site, shm, cores, parallelism })
+        Some(Self { transport, site, shm, met_at, descriptors, cores, parallelism })
     }
 }
 
@@ -155,7 +172,8 @@ mod tests {
     fn card(machine: &str, cores: &[u16], parallelism: u32) -> Card {
         let site = Site { machine: machine.into(), namespace: "net".into() };
         let (transport, shm) = (Some(TransportKind::Rdma), Opened(Err("unwanted".to_owned())));
-        Card { transport, site, shm, cores: cores.to_vec(), parallelism }
+        let met_at = vec![[192, 0, 2, 1].into(), Ipv6Addr::LOCALHOST.into()];
+        Card { transport, site, shm, met_at, descriptors: 1024, cores: cores.to_vec(), parallelism }
     }
 
     #[test]

@@ -11,11 +11,11 @@ use std::os::unix;
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, sockopt};
+use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, getsockname, sockopt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream, lookup_host};
-use tokio::time::timeout;
 
+use crate::clock::timeout;
 use crate::config::place::HostAndPort;
 
 /// How long one attempt to connect may go unanswered. The kernel would try for two minutes, ever
@@ -34,6 +34,13 @@ pub(super) fn adopt(socket: OwnedFd) -> io::Result<Line> {
         AddressFamily::UNIX => Box::new(UnixStream::from_std(socket.into())?),
         _ => Box::new(TcpStream::from_std(socket.into())?),
     })
+}
+
+/// The addresses of the two ends of a line that crosses a network.
+pub(super) fn ends(line: &Line) -> Vec<IpAddr> {
+    let ends = [getsockname(line).ok(), getpeername(line).ok().flatten()];
+    let ips = ends.into_iter().filter_map(|end| Some(SocketAddr::try_from(end?).ok()?.ip()));
+    ips.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_loopback()).collect()
 }
 
 /// The other end of a line, as far as the kernel can tell.

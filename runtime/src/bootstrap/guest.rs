@@ -3,17 +3,22 @@
 #![forbid(unsafe_code)]
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use telpher_proof::{Handshake, Key};
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use rustix::net::{SendFlags, send};
+use rustix::time::{ClockId, clock_gettime};
+use telpher_proof::{Handshake, Key, Refusal};
 use tokio::io::AsyncWriteExt;
-use tokio::time::{sleep, timeout};
 
 use super::Meeting;
 use super::door::{self, Address, Line};
 use super::wire::{self, Answer, Request};
+use crate::clock::{sleep, timeout};
 use crate::transport::{Identity, PeerId};
 use crate::{Error, Result};
 
@@ -33,7 +38,9 @@ pub(super) struct Invitation {
     pub rank: u32,
     pub ranks: u32,
     pub key: Option<Key>,
-    pub address: Address,
+    pub job: String,
+    /// The host is at one of these. If there are several, the others may be anybody's.
+    pub addresses: Vec<Address>,
     /// "the launcher" or "rank 0".
     pub host: &'static str,
     pub patience: Duration,
@@ -44,7 +51,7 @@ impl Invitation {
     pub async fn accept(&self) -> Result<Guest> {
         self.call_until(|_| false).await.unwrap_or_else(|cause| {
             let late = super::name_the_missing([0], self.patience);
-            let cause = format!("{late}: nothing answers {}: {cause}", self.address);
+            let cause = format!("{late}: nothing answers {}: {cause}", self.addresses[0]);
             Err(Error::Startup { cause })
         })
     }
@@ -64,9 +71,14 @@ impl Invitation {
         let calls = async {
             let mut pause = REDIAL[0];
             loop {
-                match self.call().await {
-                    Err(error) if !is_final(&error) => failure = error,
-                    outcome => return outcome,
+                // All at once, since a stranger may never answer.
+                let calls = self.addresses.iter().map(|address| self.call(address));
+                let mut calls: FuturesUnordered<_> = calls.collect();
+                while let Some(outcome) = calls.next().await {
+                    match outcome {
+                        Err(error) if !is_final(&error) => failure = error,
+                        outcome => return outcome,
+                    }
                 }
                 sleep(pause).await;
                 pause = REDIAL[1].min(2 * pause);
@@ -76,20 +88,32 @@ impl Invitation {
     }
 
     /// The inner error is a refusal, which another call would only repeat.
-    async fn call(&self) -> io::Result<Result<Guest>> {
+    async fn call(&self, address: &Address) -> io::Result<Result<Guest>> {
         let &Self { rank, ranks, key, host, patience, .. } = self;
-        let (mut line, party) = self.address.dial().await?;
+        let (mut line, party) = address.dial().await?;
         let refusal = |why: &dyn std::fmt::Display| {
-            Ok(Err(Error::Startup { cause: format!("cannot meet {host} {}: {why}", self.address) }))
+            Ok(Err(Error::Startup { cause: format!("cannot meet {host} {address}: {why}") }))
         };
         if !party.is_trusted(key.is_some()) {
             return refusal(&format_args!("its socket belongs to {party}"));
         }
-        let handshake = Handshake::dial(wire::terms(key, rank), wire::HOST);
-        if let Err(why) = wire::shake(&mut line, handshake).await? {
-            return refusal(&why);
+        let handshake = Handshake::dial(wire::terms(key, rank), wire::host_name(&self.job));
+        let shake = wire::shake(&mut line, handshake);
+        let is_a_guess = self.addresses.len() > 1;
+        match if is_a_guess { timeout(SLACK, shake).await?? } else { shake.await? } {
+            Ok(_) => {}
+            Err(why @ (Refusal::Stranger | Refusal::Purpose | Refusal::Name { .. }))
+                if is_a_guess =>
+            {
+                return Err(io::Error::other(why));
+            }
+            Err(Refusal::Name { .. }) => return refusal(&another_job(&self.job)),
+            Err(why) => return refusal(&why),
         }
-        line.write_u32_le(ranks).await?;
+        line.write_all(
+            &[&ranks.to_le_bytes()[..], &wire::encode_string(self.job.as_bytes())].concat(),
+        )
+        .await?;
         let salt = match wire::read_answer(&mut line, 1).await? {
             Ok(welcome) => welcome.concat(),
             Err(why) => return refusal(&why),
@@ -97,6 +121,12 @@ impl Invitation {
         let identity = Identity { me: PeerId(rank), ranks, key: wire::job_key(key, &salt).into() };
         Ok(Ok(Guest { line, identity, host, patience }))
     }
+}
+
+/// Why the host of the job called `ours`, or one of its guests, has nothing to do with the other side.
+pub(super) fn another_job(ours: &str) -> String {
+    let ours = if ours.is_empty() { "no name" } else { ours };
+    format!("it belongs to another job (this one has {ours}; give each job a port of its own)")
 }
 
 /// A rank that has taken its seat. Dropping it leaves the meeting for good.
@@ -130,20 +160,22 @@ impl Guest {
         if !matches!(error, Error::PeerLost { .. }) {
             return error;
         }
-        match self.ask(Request { patience: DEPARTURE, card: None }, 0).await {
+        match self.ask(DEPARTURE, None).await {
             Ok(Ok(_)) => error,
             Ok(Err(cause)) => Error::Startup { cause },
             Err(lost) => lost,
         }
     }
 
-    async fn ask(&mut self, request: Request, cards: u32) -> Result<Answer> {
-        let answer = timeout(request.patience + SLACK, async {
+    async fn ask(&mut self, patience: Duration, card: Option<Vec<u8>>) -> Result<Answer> {
+        let cards = if card.is_some() { self.identity.ranks } else { 0 };
+        let request = Request::Question { patience, card };
+        let answer = timeout(patience + SLACK, async {
             // A host that has hung up may have said why.
             let _ = self.line.write_all(&request.encode()).await;
             wire::read_answer(&mut self.line, cards).await
         });
-        answer.await.map_err(io::Error::from).flatten().map_err(|cause| {
+        answer.await.flatten().map_err(|cause| {
             let cause = match cause.kind() {
                 io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
                     format!("{} left before all had joined", self.host)
@@ -156,6 +188,12 @@ impl Guest {
 }
 
 impl Paused {
+    /// Tells the launcher that `rank` has just been seen to leave. A rank says so little that there is room.
+    pub fn tell_of_departure(&self, rank: u32) {
+        let at = clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default();
+        _ = send(&self.line, &Request::Departure { rank, at }.encode(), SendFlags::NOSIGNAL);
+    }
+
     pub fn resume(self, patience: Duration) -> Result<Guest> {
         let line = door::adopt(self.line);
         let line = line.map_err(|cause| Error::system("return to this rank's seat", cause))?;
@@ -170,7 +208,10 @@ impl Meeting for Guest {
     }
 
     async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let request = Request { patience: self.patience, card: Some(card) };
-        self.ask(request, self.identity.ranks).await?.map_err(|cause| Error::Startup { cause })
+        self.ask(self.patience, Some(card)).await?.map_err(|cause| Error::Startup { cause })
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
+        door::ends(&self.line)
     }
 }

@@ -4,20 +4,22 @@
 
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
+use std::sync::PoisonError;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::{FuturesUnordered, SelectAll};
-use telpher_proof::{Handshake, Key, nonce};
+use telpher_proof::{Handshake, Key, Refusal, nonce};
 use tokio::io::AsyncReadExt;
 use tokio::select;
 use tokio::sync::{Mutex, mpsc, watch};
-use tokio::time::{sleep, timeout};
 
 use super::door::{Door, Line, Party};
+use super::guest::another_job;
 use super::local::{Seat, Table};
 use super::wire::{self, Request};
+use crate::clock::{sleep, timeout};
 use crate::config::variables;
 use crate::warning::warn;
 use crate::{Error, Result};
@@ -38,10 +40,19 @@ const MOST_WARNINGS: usize = 8;
 /// In `Host::answered`, a rank that is owed nothing.
 const ABSENT: u64 = u64::MAX;
 
+/// That `witness` saw `rank` leave the job or a collective, and when.
+#[derive(Clone, Copy)]
+pub(crate) struct Departure {
+    pub witness: u32,
+    pub rank: u32,
+    pub at: Duration,
+}
+
 /// Holds the meeting of one job's ranks.
 pub(crate) struct Host {
     /// What a caller must prove. Without one, only this user on this machine is let in.
     key: Option<Key>,
+    job: String,
     salt: [u8; 16],
     pub(super) table: Table,
     /// Whether this is rank 0, and not a launcher that outlives the ranks.
@@ -49,6 +60,7 @@ pub(crate) struct Host {
     /// For each rank, how many exchanges it has been sent the cards of.
     answered: watch::Sender<Vec<u64>>,
     refusals: AtomicUsize,
+    departures: std::sync::Mutex<Vec<Departure>>,
     to_open: mpsc::UnboundedSender<Door>,
     opened: Mutex<mpsc::UnboundedReceiver<Door>>,
 }
@@ -60,21 +72,23 @@ impl Host {
         let (name, passphrase) = (super::hex(nonce()), super::hex(nonce()));
         let name = format!("telpher-job-{name}");
         let key = Key::from_passphrase(passphrase.as_bytes());
-        let host = Self { is_a_rank: false, ..Self::for_rank_0(ranks, Some(key)) };
+        let host = Self { is_a_rank: false, ..Self::for_rank_0(ranks, Some(key), String::new()) };
         host.open(Door::local(&name).map_err(|e| Error::system("open the launcher's socket", e))?);
         let size = (variables::SIZE, ranks.to_string());
-        Ok((host, [size, (variables::LAUNCHER, name), (variables::KEY, passphrase)]))
+        Ok((host, [size, (variables::LAUNCHER, name), (variables::LAUNCHER_KEY, passphrase)]))
     }
 
-    pub(super) fn for_rank_0(ranks: u32, key: Option<Key>) -> Self {
+    pub(super) fn for_rank_0(ranks: u32, key: Option<Key>, job: String) -> Self {
         let (to_open, opened) = mpsc::unbounded_channel();
         Self {
             key,
+            job,
             salt: nonce(),
             table: Table::new(ranks),
             is_a_rank: true,
             answered: watch::Sender::new(vec![ABSENT; ranks as usize]),
             refusals: AtomicUsize::new(0),
+            departures: Default::default(),
             to_open,
             opened: Mutex::new(opened),
         }
@@ -92,6 +106,11 @@ impl Host {
     /// Tells those who wait for `rank` that it will not come, and how it ended.
     pub fn dismiss(&self, rank: u32, how: &str) {
         self.table.leave(rank, how);
+    }
+
+    /// What the ranks have told their launcher so far.
+    pub fn departures(&self) -> Vec<Departure> {
+        self.departures.lock().unwrap_or_else(PoisonError::into_inner).clone()
     }
 
     /// Answers the ranks for as long as it is polled.
@@ -148,16 +167,21 @@ impl Host {
     async fn admit(&self, line: &mut Line, party: Party) -> io::Result<Result<Seat, String>> {
         // One that is not trusted fails to prove a key that nobody has, and so learns why.
         let key = if party.is_trusted(self.key.is_some()) { self.key } else { Some(Key::random()) };
-        let rank = match wire::shake(line, Handshake::answer(wire::terms(key, wire::HOST))).await? {
+        let handshake = Handshake::answer(wire::terms(key, wire::host_name(&self.job)));
+        let rank = match wire::shake(line, handshake).await? {
             Ok(rank) => rank,
+            Err(Refusal::Name { .. }) => return Ok(Err(another_job(&self.job))),
             Err(refusal) => return Ok(Err(refusal.to_string())),
         };
         let (size, ranks) = (line.read_u32_le().await?, self.table.ranks);
+        let job = String::from_utf8_lossy(&wire::read_string(line).await?).into_owned();
         if self.is_a_rank && self.table.has_failed() {
             // The caller may belong to the next job at this address, and will call again.
             return Err(ErrorKind::ConnectionAborted.into());
         }
-        let seat = if size == ranks {
+        let seat = if job != self.job {
+            Err(another_job(&job))
+        } else if size == ranks {
             self.table.seat(rank)
         } else {
             Err(format!("rank {rank} was told of {size} ranks, but the job has {ranks}"))
@@ -185,9 +209,18 @@ impl Host {
     async fn answer(&self, line: &mut Line, seat: &mut Seat) -> io::Result<String> {
         let (rank, mut exchanges) = (seat.rank, 0);
         loop {
-            let Request { patience, card } = select! {
+            let request = select! {
                 request = Request::read(line) => request?,
-                cause = self.table.failure() => return Ok(cause),
+                cause = self.table.failure(), if self.is_a_rank => return Ok(cause),
+            };
+            let (patience, card) = match request {
+                Request::Question { patience, card } => (patience, card),
+                Request::Departure { rank: gone, at } => {
+                    let mut departures =
+                        self.departures.lock().unwrap_or_else(PoisonError::into_inner);
+                    departures.push(Departure { witness: rank, rank: gone, at });
+                    continue;
+                }
             };
             exchanges += u64::from(card.is_some());
             let answer = async {

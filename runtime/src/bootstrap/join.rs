@@ -6,13 +6,16 @@ use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 
 use futures::future::BoxFuture;
+use telpher_proof::Key;
 
 use super::door::Address;
 use super::guest::{Guest, Invitation, Paused};
 use super::{by_address, local, mesh, pmi};
 use crate::config::Settings;
 use crate::config::place::{Place, Way};
-use crate::config::variables::{Environment, KEY, LAUNCHER, MEETING};
+use crate::config::variables::{Environment, LAUNCHER, LAUNCHER_KEY, MEETING};
+use crate::descriptors;
+use crate::transport::PeerId;
 use crate::{Communicator, Config, Error, Launcher, Result};
 
 /// Joins the job that a launcher started this process in. Alone, it gives a world of one.
@@ -116,7 +119,10 @@ impl Config {
             return mesh::connect(&mut local::meetings(1)[0], settings).await;
         };
         let mut guest = match Seat::InUse.swap() {
-            Seat::Untaken => take_seat(place, way, &environment, &settings).await?,
+            Seat::Untaken => {
+                descriptors::make_room_for(descriptors::for_job(place.ranks));
+                take_seat(place, way, &environment, &settings).await?
+            }
             Seat::Kept(guest) => guest.resume(settings.start_timeout)?,
             Seat::InUse => {
                 let cause = "an earlier `init` in this process has failed, or is still running";
@@ -128,6 +134,9 @@ impl Config {
             Err(error) => return Err(guest.explain(error).await),
         };
         Seat::Kept(guest.pause()?).swap();
+        if matches!(way, Way::Launcher(_)) {
+            world.report_departures(Seat::tell_of_departure);
+        }
         Ok(world)
     }
 
@@ -150,12 +159,14 @@ async fn take_seat(
         Way::Launcher(socket) => meet_launcher(place, socket, environment, settings).await,
         &Way::Pmi(descriptor) => pmi::meet(place, descriptor, settings).await,
         // Ranks of one machine that are given both may be in network namespaces of their own.
-        Way::Address { address, is_one_machine: true }
+        Way::Address { address, is_one_machine: true, .. }
             if !(environment.has(MEETING) && settings.key.is_some()) =>
         {
             by_address::meet_here(place, address, settings).await
         }
-        Way::Address { address, .. } => by_address::meet(place, address, settings).await,
+        Way::Address { address, is_taken, .. } => {
+            by_address::meet(place, (address, *is_taken), settings).await
+        }
     }
 }
 
@@ -165,12 +176,14 @@ async fn meet_launcher(
     environment: &Environment,
     settings: &Settings,
 ) -> Result<Guest> {
-    let cause = format!("{KEY} does not hold the key that the launcher put there");
+    let cause = format!("{LAUNCHER_KEY} does not hold the key that the launcher put there");
+    let passphrase = environment.get(LAUNCHER_KEY).ok_or(Error::Startup { cause })?;
     let invitation = Invitation {
         rank,
         ranks,
-        key: Some(environment.key()?.ok_or(Error::Startup { cause })?),
-        address: Address::Local(socket.into()),
+        key: Some(Key::from_passphrase(passphrase.as_bytes())),
+        job: String::new(),
+        addresses: vec![Address::Local(socket.into())],
         host: "the launcher",
         patience: settings.start_timeout,
     };
@@ -190,10 +203,17 @@ enum Seat {
     Kept(Paused),
 }
 
+static SEAT: Mutex<Seat> = Mutex::new(Seat::Untaken);
+
 impl Seat {
     /// Makes this the process's seat, and returns the one that it had.
     fn swap(self) -> Self {
-        static SEAT: Mutex<Seat> = Mutex::new(Seat::Untaken);
         std::mem::replace(&mut SEAT.lock().unwrap_or_else(PoisonError::into_inner), self)
+    }
+
+    fn tell_of_departure(peer: PeerId) {
+        if let Self::Kept(guest) = &*SEAT.lock().unwrap_or_else(PoisonError::into_inner) {
+            guest.tell_of_departure(peer.0);
+        }
     }
 }

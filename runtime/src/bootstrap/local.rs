@@ -141,7 +141,7 @@ impl Seat {
             state.deal()
         });
         let is_over = |state: &State| state.round > round || state.failure.is_some();
-        drop(tokio::time::timeout(patience, changes.wait_for(is_over)).await);
+        drop(crate::clock::timeout(patience, changes.wait_for(is_over)).await);
 
         self.table.state.send_if_modified(|state| {
             !is_over(state)

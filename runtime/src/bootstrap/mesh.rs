@@ -3,7 +3,7 @@
 //! It takes three exchanges, whatever the size of the job:
 //!
 //! 1. Cards, which say where each rank runs and whether it has shared memory.
-//! 2. Addresses on the network transports. A rank opens RDMA only if some peer cannot share memory with
+//! 2. The lowest rank of each one's host, and addresses on the network transports. A rank opens RDMA only if some peer cannot share memory with
 //!    it, and TCP on loopback if all are on its host.
 //! 3. Reports. Each rank has linked to the next, which proves the transports, and all fail if one has.
 //!
@@ -13,9 +13,10 @@
 
 use std::time::Duration;
 
-use foldhash::HashMap;
+use bytes::Buf;
 
 use super::Meeting;
+use super::beacon::Beacon;
 use super::card::{Card, Opened, Report};
 use super::opening::{Opening, unreachable};
 use super::site::Surroundings;
@@ -24,7 +25,7 @@ use crate::driver::Pace;
 use crate::transport::PeerId;
 use crate::transport::open::KINDS;
 use crate::warning::{unused_device, warn};
-use crate::{Communicator, Error, Result, TransportKind};
+use crate::{Communicator, Error, Result, TransportKind, clock, descriptors};
 
 /// The most that a slow network lengthens the spin to.
 const LONGEST_SPIN: Duration = Duration::from_millis(1);
@@ -43,18 +44,29 @@ pub(crate) async fn connect_in(
     let me = identity.me;
     let mut opening = Opening::new(identity, &settings, &surroundings);
     let shm = opening.open(TransportKind::Shm, true);
-    let card = Card::of_this_rank(&settings, surroundings.site.clone(), shm);
+    let card = Card::of_this_rank(&settings, surroundings.site.clone(), shm, meeting.addresses());
+    let beacon = (identity.ranks > 1).then(|| Beacon::new(identity)).transpose()?;
     opening.cards = decode_all(&meeting.exchange(card.encode()).await?, Card::decode)?;
     let named = named_transport(&opening.cards)?;
+    let host = find_host(&mut opening.cards, me.index(), |rank| {
+        beacon.as_ref().is_some_and(|beacon| beacon.reaches(rank))
+    });
+    opening.settings.network.proven = opening.cards.iter().flat_map(|c| c.met_at.clone()).collect();
 
     let needs_rdma = opening.others().any(|card| !opening.shares_memory_with(card));
-    let mut addresses = Vec::new();
+    let mut addresses = host.to_le_bytes().to_vec();
     for &kind in &KINDS[1..] {
         opening.open(kind, needs_rdma || kind != TransportKind::Rdma).encode(&mut addresses);
     }
-    let decode = |mut bytes: &[u8]| KINDS[1..].iter().map(|_| Opened::decode(&mut bytes)).collect();
-    let addresses = meeting.exchange(addresses).await?;
-    let directory = opening.directory(&decode_all(&addresses, decode)?)?;
+    let decode = |mut bytes: &[u8]| {
+        let host = bytes.try_get_u32_le().ok()?;
+        Some((host, KINDS[1..].iter().map(|_| Opened::decode(&mut bytes)).collect::<Option<_>>()?))
+    };
+    let addresses = decode_all(&meeting.exchange(addresses).await?, decode)?;
+    drop(beacon);
+    let (hosts, addresses): (Vec<u32>, Vec<_>) = addresses.into_iter().unzip();
+    let directory = opening.directory(&addresses)?;
+    drop(addresses);
 
     let mut report = opening.survey(&directory);
     let Opening { transports, cards, arena, .. } = opening;
@@ -66,8 +78,11 @@ pub(crate) async fn connect_in(
         _ => Pace::SHARING,
     };
     let spans_machines = cards.iter().any(|other| other.site.machine != card.site.machine);
-    let world = Communicator::start(transports, directory, &hosts(&cards), arena, &settings, pace);
-    drop(cards);
+    let world = Communicator::start(transports, directory, &hosts, arena, &settings, pace);
+    if let Ok(world) = &world {
+        world.note_shortage(shortage(&cards));
+    }
+    drop((cards, hosts));
 
     let next = PeerId((me.0 + 1) % identity.ranks);
     match &world {
@@ -112,7 +127,7 @@ pub(crate) async fn connect_in(
 
 /// Waits for the link to `peer`. Returns its round trip if it crosses a network, or why it failed.
 async fn try_link(world: &Communicator, peer: PeerId, limit: Duration) -> Result<Duration, String> {
-    match tokio::time::timeout(limit, world.network_round_trip(peer)).await {
+    match clock::timeout(limit, world.network_round_trip(peer)).await {
         Ok(Ok(round_trip)) => Ok(round_trip),
         Ok(Err(Error::PeerLost { cause, .. })) => Err(cause),
         Ok(Err(error)) => Err(error.to_string()),
@@ -143,11 +158,27 @@ fn named_transport(cards: &[Card]) -> Result<Option<TransportKind>> {
     Err(Error::Transport { transport, cause })
 }
 
-/// For each rank, the lowest rank of its host.
-fn hosts(cards: &[Card]) -> Vec<u32> {
-    let mut first = HashMap::default();
-    let sites = (0..).zip(cards.iter().map(|card| &card.site));
-    sites.map(|(rank, site)| *first.entry(site).or_insert(rank)).collect()
+/// The lowest rank on the host of `me`. Ranks that only look as if they were there get another site.
+fn find_host(cards: &mut [Card], me: usize, reaches: impl Fn(usize) -> bool) -> u32 {
+    let site = cards[me].site.clone();
+    for (rank, card) in cards.iter_mut().enumerate() {
+        if rank != me && card.site == site && !reaches(rank) {
+            card.site.machine.extend(b" (a copy)");
+        }
+    }
+    cards.iter().position(|card| card.site == site).unwrap_or(me) as u32
+}
+
+/// What to add to errors, if some rank may have too few descriptors for a link to every other.
+fn shortage(cards: &[Card]) -> Option<String> {
+    let (limit, rank) = cards.iter().map(|card| card.descriptors).zip(0..).min()?;
+    let (rank, needed): (u32, _) = (rank, descriptors::for_job(cards.len() as u32));
+    (limit < needed).then(|| {
+        format!(
+            "rank {rank} may have only {limit} files open, and links to all ranks can take {needed}: \
+             raise the hard limit of `ulimit -n`"
+        )
+    })
 }
 
 #[cfg(test)]
@@ -159,9 +190,11 @@ mod tests {
     fn ranks_have_one_host_only_under_one_kernel_and_in_one_network_namespace() {
         let card = |(machine, namespace): (&str, &str)| {
             let site = Site { machine: machine.into(), namespace: namespace.into() };
-            Card::of_this_rank(&Settings::default(), site, Opened(Ok(Vec::new())))
+            Card::of_this_rank(&Settings::default(), site, Opened(Ok(Vec::new())), Vec::new())
         };
-        let sites = [("a", "1"), ("b", "1"), ("a", "2"), ("b", "1"), ("a", "1")];
-        assert_eq!(hosts(&sites.map(card)), [0, 1, 2, 1, 0]);
+        let sites = [("a", "1"), ("b", "1"), ("a", "2"), ("b", "1"), ("a", "1"), ("a", "1")];
+        // The last is on a copy of the first's machine.
+        let host = |me| find_host(&mut sites.map(card), me, |rank| (rank == 5) == (me == 5));
+        assert_eq!([0, 1, 2, 3, 4, 5].map(host), [0, 1, 2, 1, 0, 5]);
     }
 }

@@ -3,6 +3,7 @@
 //! Every rank is a [`guest`] at one meeting, whose [`host`] is Telpher's launcher or else
 //! [`rank_0`]. Launchers differ only in how the guests learn where that is, and its key.
 
+mod beacon;
 mod by_address;
 mod card;
 mod door;
@@ -24,6 +25,7 @@ mod tests;
 mod wire;
 
 use std::fmt::Write;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -40,6 +42,11 @@ pub(crate) trait Meeting: Send {
     ///
     /// It fails, naming the rank, if one leaves without taking part or does not come in time.
     async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+
+    /// This rank's address and the host's, if the two have met across a network.
+    fn addresses(&self) -> Vec<IpAddr> {
+        Vec::new()
+    }
 }
 
 /// The cause of a time-out. `missing` is in order, and not empty.

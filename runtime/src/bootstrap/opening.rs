@@ -17,7 +17,7 @@ use crate::{Error, Result, TransportKind};
 /// A rank's transports, while it opens them.
 pub(super) struct Opening<'a> {
     identity: Identity,
-    settings: &'a Settings,
+    pub settings: Settings,
     surroundings: &'a Surroundings,
     /// Empty until the first exchange.
     pub cards: Vec<Card>,
@@ -28,13 +28,13 @@ pub(super) struct Opening<'a> {
 }
 
 impl<'a> Opening<'a> {
-    pub fn new(identity: Identity, settings: &'a Settings, surroundings: &'a Surroundings) -> Self {
+    pub fn new(identity: Identity, settings: &Settings, surroundings: &'a Surroundings) -> Self {
         let me = identity.me.0;
         let to_itself = InProcess::mesh(me..me + 1, settings).map(|own| Box::new(own) as Box<_>);
         let (cards, arena, outcomes) = (Vec::new(), Arena::new(), Vec::new());
         Self {
             identity,
-            settings,
+            settings: settings.clone(),
             surroundings,
             cards,
             arena,
@@ -90,7 +90,7 @@ impl<'a> Opening<'a> {
     fn open_transport(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {
         let is_local = self.others().all(|card| card.site == self.own().site);
         let peers = Peers::Ranks(if is_local { Reach::Loopback } else { Reach::Network });
-        open(kind, self.identity, peers, self.settings, &self.arena)
+        open(kind, self.identity, peers, &self.settings, &self.arena)
     }
 
     /// Lists every rank, given their addresses on the network transports. It fails, on all ranks alike,

@@ -10,19 +10,24 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use telpher_proof::Key;
 
 use super::door;
 use super::guest::Guest;
 use super::host::{Host, MOST_HANDSHAKES};
+use crate::config::place::Place;
+use crate::descriptors::make_room_for;
 use crate::transport::{Identity, PeerId};
 use crate::{Error, Result};
 
 /// Starts a meeting that has no door yet, and takes rank 0's seat at it.
-pub(super) fn host(ranks: u32, key: Option<Key>, patience: Duration) -> Result<(Arc<Host>, Guest)> {
+pub(super) fn host(
+    &Place { ranks, ref job, .. }: &Place,
+    key: Option<Key>,
+    patience: Duration,
+) -> Result<(Arc<Host>, Guest)> {
     make_room_for(u64::from(ranks) + MOST_HANDSHAKES as u64);
-    let host = Arc::new(Host::for_rank_0(ranks, key));
+    let host = Arc::new(Host::for_rank_0(ranks, key, job.clone()));
     let line = start(host.clone()).map_err(|cause| Error::system("host the meeting", cause))?;
     let identity = Identity { me: PeerId(0), ranks, key: host.job_key().into() };
     Ok((host, Guest { line, identity, host: "the meeting's thread", patience }))
@@ -45,13 +50,4 @@ fn start(host: Arc<Host>) -> io::Result<door::Line> {
     };
     std::thread::Builder::new().name("telpher-meeting".into()).spawn(serve)?;
     door::adopt(ours.into())
-}
-
-/// The usual soft limit is 1,024. A job that would take half of it gets that much more.
-fn make_room_for(descriptors: u64) {
-    let limit = getrlimit(Resource::Nofile);
-    if let Some(current) = limit.current.filter(|&current| descriptors > current / 2) {
-        let current = Some((current + descriptors).min(limit.maximum.unwrap_or(u64::MAX)));
-        let _ = setrlimit(Resource::Nofile, Rlimit { current, ..limit });
-    }
 }

@@ -22,7 +22,7 @@ impl Surroundings {
     }
 }
 
-/// The facts from which ranks tell what they can share.
+/// The facts from which ranks tell what they cannot share. What they can is [proved](super::beacon).
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Site {
     /// The same for all ranks under one kernel.

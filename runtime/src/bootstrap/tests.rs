@@ -11,7 +11,7 @@ use super::door::{Address, Door, Party};
 use super::guest::Invitation;
 use super::host::{Host, MOST_HANDSHAKES};
 use super::{Meeting, hex, rank_0, wire};
-use crate::config::place::HostAndPort;
+use crate::config::place::{HostAndPort, Place};
 
 const PATIENCE: Duration = Duration::from_secs(20);
 
@@ -29,8 +29,8 @@ fn open(host: &Host) -> [Address; 2] {
 }
 
 fn invitation(address: &Address, rank: u32, ranks: u32) -> Invitation {
-    let address = address.clone();
-    Invitation { rank, ranks, key: key(), address, host: "rank 0", patience: PATIENCE }
+    let (job, addresses) = (String::new(), vec![address.clone()]);
+    Invitation { rank, ranks, key: key(), job, addresses, host: "rank 0", patience: PATIENCE }
 }
 
 async fn refusal(invitation: Invitation) -> String {
@@ -39,7 +39,7 @@ async fn refusal(invitation: Invitation) -> String {
 
 /// Runs `guests` at a meeting of `ranks`.
 async fn serving(ranks: u32, key: Option<Key>, guests: impl AsyncFnOnce(&[Address; 2])) {
-    let host = Host::for_rank_0(ranks, key);
+    let host = Host::for_rank_0(ranks, key, String::new());
     let addresses = open(&host);
     tokio::select! {
         never = host.serve() => match never {},
@@ -89,14 +89,17 @@ async fn wrong_callers_are_refused_and_the_job_goes_on() {
                     "rank 0 was told of 3 ranks, but the job has 2",
                 ),
                 (Invitation { rank: 2, ..right() }, "has no rank 2"),
+                (Invitation { job: "other".into(), ..right() }, "belongs to another job"),
             ] {
                 let refusal = refusal(wrong).await;
                 assert!(refusal.contains(expected), "{refusal}");
             }
 
             let (ours, theirs) = (wire::VERSION + 1, wire::VERSION);
-            let newer =
-                Handshake::dial(Terms { version: ours, ..wire::terms(key(), 0) }, wire::HOST);
+            let newer = Handshake::dial(
+                Terms { version: ours, ..wire::terms(key(), 0) },
+                wire::host_name(""),
+            );
             let outcome = wire::shake(&mut address.dial().await.unwrap().0, newer).await;
             assert_eq!(outcome.unwrap(), Err(Refusal::Version { ours, theirs }));
 
@@ -166,7 +169,8 @@ async fn seat_is_given_out_once() {
 
 #[tokio::test]
 async fn rank_learns_why_the_meeting_failed_after_its_host_has_gone() {
-    let (host, mut rank_0) = rank_0::host(3, key(), PATIENCE).unwrap();
+    let place = Place { rank: 0, ranks: 3, way: None, job: String::new() };
+    let (host, mut rank_0) = rank_0::host(&place, key(), PATIENCE).unwrap();
     let [_, network] = open(&host);
     let mut slow = invitation(&network, 1, 3).accept().await.unwrap();
     drop(invitation(&network, 2, 3).accept().await.unwrap());

@@ -1,8 +1,8 @@
 //! What a guest and its host say to each other.
 //!
-//! After both have proved the key, the guest gives the job's size, and then sends any number of
-//! [`Request`]s. Each of these gets an [`Answer`], and the first holds the job's salt. When the
-//! meeting fails, the host answers the next request without waiting for it, and hangs up.
+//! After both have proved the key, the guest gives the job's size and name, and gets an [`Answer`] that holds
+//! the job's salt. It then sends any number of [`Request`]s. When the meeting fails, rank 0 answers the next of those
+//! without waiting for it, and hangs up.
 //!
 //! Numbers are little-endian, and a string of bytes has its length in front.
 
@@ -17,7 +17,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, B
 use super::door::Line;
 
 /// The version of this conversation, and of the cards.
-pub(super) const VERSION: u16 = 3;
+pub(super) const VERSION: u16 = 4;
 
 /// A card holds a few addresses, or something for each of a few thousand ranks.
 const LONGEST_CARD: usize = 1 << 20;
@@ -27,8 +27,11 @@ pub(super) type Answer = Result<Vec<Vec<u8>>, String>;
 
 const REFUSAL: u32 = u32::MAX;
 
-/// The host's name in a handshake.
-pub(super) const HOST: u32 = u32::MAX;
+/// The host's name in a handshake. It depends on the job's, so that a guest knows another job's host from one of its
+/// own that has another key. The job's whole name is compared afterwards.
+pub(super) fn host_name(job: &str) -> u32 {
+    u128::from_le_bytes(terms(None, 0).key.prove(&[job.as_bytes()])) as u32
+}
 
 /// Without a key, both sides prove one that everybody knows, and rely on being the same user.
 pub(super) fn terms(key: Option<Key>, me: u32) -> Terms {
@@ -38,7 +41,7 @@ pub(super) fn terms(key: Option<Key>, me: u32) -> Terms {
 /// The key of one job's links. Two jobs that are given the same key get different ones, and a job
 /// that is given none has a salt that only its ranks have seen.
 pub(super) fn job_key(key: Option<Key>, salt: &[u8]) -> Key {
-    terms(key, HOST).key.derive(salt)
+    terms(key, 0).key.derive(salt)
 }
 
 /// Runs a handshake to its end, and returns the other side's name.
@@ -57,27 +60,30 @@ pub(super) async fn shake(
     }
 }
 
-/// Asks for an exchange or, without a card, for the cause of a failure that is expected.
-pub(super) struct Request {
-    pub patience: Duration,
-    pub card: Option<Vec<u8>>,
+pub(super) enum Request {
+    /// Asks for an exchange or, without a card, for the cause of a failure that is expected.
+    Question { patience: Duration, card: Option<Vec<u8>> },
+    /// Tells the launcher that the guest saw `rank` leave, at this time of the monotonic clock. It gets no answer.
+    Departure { rank: u32, at: Duration },
 }
 
 impl Request {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = (self.patience.as_millis() as u64).to_le_bytes().to_vec();
-        bytes.push(self.card.is_some().into());
-        if let Some(card) = &self.card {
-            bytes.extend((card.len() as u32).to_le_bytes());
-            bytes.extend(card);
-        }
-        bytes
+        let (time, kind, rest) = match self {
+            Self::Question { patience, card: None } => (patience, 0, Vec::new()),
+            Self::Question { patience, card: Some(card) } => (patience, 1, encode_string(card)),
+            Self::Departure { rank, at } => (at, 2, rank.to_le_bytes().into()),
+        };
+        [&(time.as_nanos() as u64).to_le_bytes()[..], &[kind], &rest].concat()
     }
 
     pub async fn read(from: &mut Line) -> io::Result<Self> {
-        let patience = Duration::from_millis(from.read_u64_le().await?);
-        let card = if from.read_u8().await? == 0 { None } else { Some(read_string(from).await?) };
-        Ok(Self { patience, card })
+        let time = Duration::from_nanos(from.read_u64_le().await?);
+        Ok(match from.read_u8().await? {
+            0 => Self::Question { patience: time, card: None },
+            2 => Self::Departure { rank: from.read_u32_le().await?, at: time },
+            _ => Self::Question { patience: time, card: Some(read_string(from).await?) },
+        })
     }
 }
 
@@ -116,7 +122,11 @@ pub(super) async fn read_answer(from: &mut Line, count: u32) -> io::Result<Answe
     }
 }
 
-async fn read_string(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
+pub(super) fn encode_string(string: &[u8]) -> Vec<u8> {
+    [&(string.len() as u32).to_le_bytes(), string].concat()
+}
+
+pub(super) async fn read_string(from: &mut (impl AsyncRead + Unpin)) -> io::Result<Vec<u8>> {
     let len = from.read_u32_le().await? as usize;
     if len > LONGEST_CARD {
         return Err(io::ErrorKind::InvalidData.into());

@@ -120,7 +120,8 @@ impl Config {
     /// How long a peer's machine may leave a link unanswered, from 2 seconds to 12 hours. The
     /// default is 30 seconds.
     ///
-    /// Its kernel or RDMA device answers for a peer that is computing or paused.
+    /// Its kernel or RDMA device answers for a peer that is computing or paused. It is also how long a connection
+    /// that has been dropped waits for a peer that takes nothing.
     pub fn link_timeout(self, timeout: Duration) -> Self {
         Self { link_timeout: Some(timeout), ..self }
     }
@@ -139,7 +140,8 @@ impl Config {
 
     /// The connections that a listener has at once, from 1 to 2²⁰. The default is 16,384.
     ///
-    /// One that has ended counts until its handles have been dropped and its messages received.
+    /// One that has ended counts until its handles have been dropped. If nobody has accepted it, its messages are kept
+    /// until they are received, or until a new client needs its place.
     pub fn max_connections(self, connections: usize) -> Self {
         Self { max_connections: Some(connections), ..self }
     }
@@ -157,8 +159,8 @@ impl Config {
         Self { hang_report: Some(after), ..self }
     }
 
-    /// Lets a listener that has no [key](Self::key) take connections off loopback, from anyone who can
-    /// reach it. By default that is an error.
+    /// Lets a listener that has no [key](Self::key) take connections from anyone who can reach it. By default it
+    /// must be on loopback, and takes only those of its own user.
     pub fn keyless(self, keyless: bool) -> Self {
         Self { keyless: Some(keyless), ..self }
     }
@@ -168,8 +170,8 @@ impl Config {
     /// machine.
     ///
     /// It can be any text, but should be long and random: whoever records a handshake can try
-    /// guesses against it. Spaces around it do not count, and an empty one is none. Telpher's own
-    /// [`Launcher`](crate::Launcher) makes a key for each job, which beats this one.
+    /// guesses against it. Spaces around it do not count, and an empty one is none. The ranks of
+    /// Telpher's own [`Launcher`](crate::Launcher) prove a key that it makes, and use this one only for connections.
     pub fn key(self, secret: &str) -> Self {
         let secret = Some(secret.trim()).filter(|secret| !secret.is_empty());
         Self { key: secret.map(|secret| Key::from_passphrase(secret.as_bytes())), ..self }
@@ -293,7 +295,7 @@ pub(crate) struct Settings {
     pub max_handshakes: usize,
     /// How long an operation waits before it is reported.
     pub hang_report: Option<Duration>,
-    /// A listener needs no key off loopback.
+    /// A listener that has no key lets anyone in.
     pub is_keyless: bool,
     /// What a rank proves at a meeting. The key of the job's links is derived from it.
     pub key: Option<Key>,

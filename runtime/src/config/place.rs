@@ -9,15 +9,25 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::ops::RangeInclusive;
 use std::os::fd::RawFd;
 
-use super::variables::{Environment, LAUNCHER, MEETING, RANK, SIZE};
+use super::variables::{Environment, JOB, LAUNCHER, MEETING, RANK, SIZE};
 use crate::{Error, Result};
 
 /// The meeting keeps a few words for each rank, so a mistyped size must not be believed.
 const MOST_RANKS: u32 = 1 << 20;
 
-/// How far from `MASTER_PORT` ranks meet when torchrun's own store is listening on that. The next
-/// few ports are where people put their other jobs.
-const BESIDE_THE_STORE: u16 = 100;
+/// Variables in which other launchers give a rank, and nothing that Telpher can read gives the size.
+const LONE_RANKS: [&str; 10] = [
+    "PMIX_RANK",
+    "PMI_RANK",
+    "OMPI_COMM_WORLD_RANK",
+    "MV2_COMM_WORLD_RANK",
+    "MPIRUN_RANK",
+    "ALPS_APP_PE",
+    "PALS_RANKID",
+    "FLUX_TASK_RANK",
+    "JSM_NAMESPACE_RANK",
+    "MP_CHILD",
+];
 
 /// Slurm numbers its own steps, such as the shell of `salloc`, from here up.
 const SLURMS_OWN_STEPS: u32 = 0xffff_fff0;
@@ -29,6 +39,8 @@ pub(crate) struct Place {
     pub ranks: u32,
     /// `None` if there are no others.
     pub way: Option<Way>,
+    /// What tells the job from others that are given the same address. It is empty if nothing does.
+    pub job: String,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -42,6 +54,8 @@ pub(crate) enum Way {
         address: HostAndPort,
         /// Whether the launcher says that all ranks are on this machine.
         is_one_machine: bool,
+        /// Whether the port is taken, by torchrun's own store.
+        is_taken: bool,
     },
 }
 
@@ -60,28 +74,52 @@ struct Names {
     size: &'static str,
     /// The number of ranks on this machine.
     local_size: Option<&'static str>,
+    /// Those that name the job, as far as they are set.
+    job: &'static [&'static str],
 }
 
-const TELPHER: Names = Names { rank: RANK, size: SIZE, local_size: None };
-const TORCH: Names =
-    Names { rank: "RANK", size: "WORLD_SIZE", local_size: Some("LOCAL_WORLD_SIZE") };
+const TELPHER: Names = Names { rank: RANK, size: SIZE, local_size: None, job: &[] };
+const POD: Names =
+    Names { rank: "RANK", size: "WORLD_SIZE", local_size: Some("LOCAL_WORLD_SIZE"), job: &[] };
+const TORCHRUN: Names = Names { job: &["TORCHELASTIC_RUN_ID", "MASTER_PORT"], ..POD };
 const OPEN_MPI: Names = Names {
     rank: "OMPI_COMM_WORLD_RANK",
     size: "OMPI_COMM_WORLD_SIZE",
     local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
+    job: &["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
 };
-const PMI: Names = Names { rank: "PMI_RANK", size: "PMI_SIZE", local_size: None };
-const SLURM: Names = Names { rank: "SLURM_PROCID", size: "SLURM_NTASKS", local_size: None };
+const PMI: Names = Names {
+    rank: "PMI_RANK",
+    size: "PMI_SIZE",
+    local_size: None,
+    job: &["PMI_JOBID", "PMI_KVSNAME", "PALS_APID", "FLUX_JOB_ID"],
+};
+const SLURM: Names = Names {
+    rank: "SLURM_PROCID",
+    size: "SLURM_NTASKS",
+    local_size: None,
+    job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
+};
 const SLURM_STEP: Names = Names { size: "SLURM_STEP_NUM_TASKS", ..SLURM };
+
+/// A launcher that gives only a rank, which the user must complete with `TELPHER_SIZE`.
+fn lone(rank: &'static str) -> Names {
+    Names { rank, job: &["PMIX_NAMESPACE", "ALPS_APP_ID", "PALS_APID", "FLUX_JOB_ID"], ..TELPHER }
+}
 
 impl Place {
     /// `None` for a process that no launcher has started.
     pub fn read(environment: &Environment) -> Result<Option<Self>> {
-        let Some(names) = innermost(environment) else {
+        let launchers = launchers(environment);
+        let Some(&names) = launchers.first() else {
             return half_a_place(environment)
                 .map_or(Ok(None), |cause| Err(Error::Startup { cause }));
         };
+        if names.size == SIZE && names.rank != RANK && !environment.has(SIZE) {
+            return Err(Error::Startup { cause: unknown_launcher(names.rank) });
+        }
         let ranks = number(environment, names.size, 1..=MOST_RANKS)?;
+        let job = job_name(environment, &launchers, ranks);
         let rank = match environment.get(names.rank) {
             None if ranks == 1 => 0,
             _ => number(environment, names.rank, 0..=ranks - 1)?,
@@ -89,34 +127,79 @@ impl Place {
         let way = if let Some(socket) = environment.get(LAUNCHER) {
             Way::Launcher(socket.into())
         } else if ranks == 1 {
-            return Ok(Some(Self { rank, ranks, way: None }));
+            return Ok(Some(Self { rank, ranks, way: None, job }));
         } else if names.rank == PMI.rank && environment.has("PMI_FD") {
             Way::Pmi(number(environment, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
         } else {
             let address = HostAndPort::read(environment)?;
             let address = address.ok_or_else(|| nowhere_to_meet(names, rank, ranks))?;
-            Way::Address { address, is_one_machine: is_one_machine(environment, names) }
+            let is_taken = !environment.has(MEETING)
+                && environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True");
+            Way::Address { address, is_one_machine: is_one_machine(environment, names), is_taken }
         };
-        Ok(Some(Self { rank, ranks, way: Some(way) }))
+        Ok(Some(Self { rank, ranks, way: Some(way), job }))
     }
 }
 
-/// The launcher whose word counts.
-fn innermost(environment: &Environment) -> Option<Names> {
+/// The launchers that have left their variables, the innermost first. Its word counts.
+fn launchers(environment: &Environment) -> Vec<Names> {
     let has = |name| environment.has(name);
     let gives = |names: Names| has(names.rank) && has(names.size);
+    let has_pmi = gives(PMI) && !is_pmi_left_over(environment);
+    let is_slurms = |namespace: &str| namespace.starts_with("slurm.");
+    let lone_rank = LONE_RANKS.into_iter().find(|&name| match name {
+        "PMIX_RANK" if environment.get("PMIX_NAMESPACE").is_some_and(is_slurms) => false,
+        "PMI_RANK" if gives(PMI) => false,
+        "OMPI_COMM_WORLD_RANK" if gives(OPEN_MPI) => false,
+        name => has(name),
+    });
+    let is_alone_in_pod = environment.get(POD.size) == Some("1");
     let candidates = [
-        (TELPHER, has(LAUNCHER) || has(RANK) || has(SIZE)),
-        (TORCH, gives(TORCH) && has("TORCHELASTIC_RUN_ID")),
+        (TELPHER, has(LAUNCHER) || has(RANK) || has(SIZE) && lone_rank.is_none()),
+        (TORCHRUN, gives(TORCHRUN) && has("TORCHELASTIC_RUN_ID")),
         (OPEN_MPI, gives(OPEN_MPI)),
-        (PMI, gives(PMI) && has("PMI_FD")),
+        (PMI, has_pmi && has("PMI_FD")),
         // A pod has these, and so may whatever is started in it.
-        (TORCH, gives(TORCH)),
-        (PMI, gives(PMI)),
+        (POD, gives(POD) && !is_alone_in_pod),
+        (PMI, has_pmi),
+        (lone(lone_rank.unwrap_or(RANK)), lone_rank.is_some()),
         (SLURM_STEP, gives(SLURM_STEP) && is_slurm_task(environment)),
         (SLURM, gives(SLURM) && is_slurm_task(environment)),
+        (POD, gives(POD)),
     ];
-    candidates.into_iter().find_map(|(names, applies)| applies.then_some(names))
+    candidates.into_iter().filter_map(|(names, applies)| applies.then_some(names)).collect()
+}
+
+/// The user's name for the job, and that of the innermost launcher that has one. An outer launcher counts only if
+/// it has started as many processes, as where a wrapper passes its numbers on.
+fn job_name(environment: &Environment, launchers: &[Names], ranks: u32) -> String {
+    let has_as_many =
+        |names: &&Names| environment.get(names.size).is_some_and(|size| size.parse() == Ok(ranks));
+    let named = launchers.iter().filter(has_as_many).find(|names| !names.job.is_empty());
+    let variables = [JOB].iter().chain(named.map_or(&[][..], |names| names.job));
+    let assignment = |name: &&str| Some(format!("{name}={:?}", environment.get(name)?));
+    variables.filter_map(assignment).collect::<Vec<_>>().join(" ")
+}
+
+/// Whether the PMI variables are Slurm's, and either are those of another step or say no more than that this is
+/// one process. A shell in an allocation has them, and `srun` passes them on unless it sets its own.
+fn is_pmi_left_over(environment: &Environment) -> bool {
+    let (job, step) = (environment.get("SLURM_JOB_ID"), environment.get("SLURM_STEP_ID"));
+    let tasks = environment.get(SLURM_STEP.size).filter(|&tasks| tasks != "1");
+    let is_of_another_step = tasks.is_some()
+        && environment.get("PMI_JOBID").zip(job.zip(step)).is_some_and(|(id, (job, step))| {
+            id.strip_prefix(job).and_then(|id| id.strip_prefix('.')).is_some_and(|id| id != step)
+        });
+    let is_mpiexecs = environment.has("MPI_LOCALNRANKS");
+    let is_under_slurm = job.is_some() || environment.has(SLURM.rank);
+    is_under_slurm && !is_mpiexecs && (environment.get(PMI.size) == Some("1") || is_of_another_step)
+}
+
+fn unknown_launcher(rank: &str) -> String {
+    format!(
+        "{rank} shows that a launcher has started this process, but not how many others (set {SIZE} \
+         and {MEETING}, or use `mpirun`, `mpiexec` or `srun`; to run alone, set {RANK}=0 and {SIZE}=1)"
+    )
 }
 
 /// Whether `srun` has started this process as a task. A batch script and an interactive shell have
@@ -139,7 +222,8 @@ fn is_one_machine(environment: &Environment, names: Names) -> bool {
 
 /// What is missing, if this process seems to be one of several but has not been told which.
 fn half_a_place(environment: &Environment) -> Option<String> {
-    if environment.has("PMI_PORT") || environment.has("PMI_FD") {
+    let offers_pmi = environment.has("PMI_PORT") || environment.has("PMI_FD");
+    if offers_pmi && !is_pmi_left_over(environment) {
         return Some(
             "the launcher offers PMI, but has not set PMI_FD, PMI_RANK and PMI_SIZE (start \
              `mpiexec` without `-pmi-port`)"
@@ -151,10 +235,10 @@ fn half_a_place(environment: &Environment) -> Option<String> {
         return None;
     }
     let has_address = environment.has("MASTER_ADDR");
-    let (given, missing) = match (environment.get(TORCH.rank), environment.get(TORCH.size)) {
+    let (given, missing) = match (environment.get(POD.rank), environment.get(POD.size)) {
         _ if environment.has(MEETING) => (MEETING.into(), format!("{RANK} and {SIZE}")),
-        (Some(_), None) if has_address => ("RANK".to_owned(), TORCH.size.into()),
-        (None, Some(size)) if has_address && size != "1" => (TORCH.size.into(), "RANK".into()),
+        (Some(_), None) if has_address => ("RANK".to_owned(), POD.size.into()),
+        (None, Some(size)) if has_address && size != "1" => (POD.size.into(), "RANK".into()),
         _ => return None,
     };
     Some(format!(
@@ -211,10 +295,7 @@ impl HostAndPort {
             return Self::parse(text).map(Some).ok_or_else(|| refuse(MEETING, text, expected));
         }
         let Some(host) = environment.get("MASTER_ADDR") else { return Ok(None) };
-        let mut port = number(environment, "MASTER_PORT", 1..=u16::MAX.into())? as u16;
-        if environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True") {
-            port = port.checked_add(BESIDE_THE_STORE).unwrap_or_else(|| port - BESIDE_THE_STORE);
-        }
+        let port = number(environment, "MASTER_PORT", 1..=u16::MAX.into())? as u16;
         let expected = "a host's name or IP address, without a port";
         Self::new(host, port).map(Some).ok_or_else(|| refuse("MASTER_ADDR", host, expected))
     }
@@ -259,10 +340,11 @@ mod tests {
         let variables = assignments.split(' ').filter_map(|variable| variable.split_once('='));
         match Place::read(&variables.collect()) {
             Ok(None) => "not launched".into(),
-            Ok(Some(Place { rank, ranks, way })) => match way {
-                Some(Way::Address { address, is_one_machine }) => {
+            Ok(Some(Place { rank, ranks, way, .. })) => match way {
+                Some(Way::Address { address, is_one_machine, is_taken }) => {
                     let remark = if is_one_machine { ", one machine" } else { "" };
-                    format!("{rank}/{ranks} {address}{remark}")
+                    let beside = if is_taken { "beside " } else { "" };
+                    format!("{rank}/{ranks} {beside}{address}{remark}")
                 }
                 Some(way) => format!("{rank}/{ranks} {way:?}"),
                 None => format!("{rank}/{ranks} alone"),
@@ -348,8 +430,23 @@ mod tests {
     fn port_of_torchruns_store_is_left_to_it() {
         let torchrun = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=::1 TORCHELASTIC_USE_AGENT_STORE";
         assert_eq!(read(&format!("{torchrun}=False MASTER_PORT=29500")), "0/2 [::1]:29500");
-        assert_eq!(read(&format!("{torchrun}=True MASTER_PORT=29500")), "0/2 [::1]:29600");
-        assert_eq!(read(&format!("{torchrun}=True MASTER_PORT=65500")), "0/2 [::1]:65400");
+        assert_eq!(read(&format!("{torchrun}=True MASTER_PORT=29500")), "0/2 beside [::1]:29500");
+    }
+
+    #[test]
+    fn variables_that_an_outer_launcher_has_left_do_not_hide_an_inner_one() {
+        let pmi = "PMI_FD=9 PMI_RANK=1 PMI_SIZE=2 PMI_JOBID";
+        for (left, expected) in [
+            ("RANK=0 WORLD_SIZE=1", "5/6 head:29500"),
+            ("PMI_FD=9 PMI_RANK=0 PMI_SIZE=1", "5/6 head:29500"),
+            (&format!("{pmi}=7.3"), "5/6 head:29500"),
+            (&format!("{pmi}=7.0"), "1/2 Pmi(9)"),
+            (&format!("{pmi}=7.3 MPI_LOCALNRANKS=2"), "1/2 Pmi(9)"),
+            ("PMIX_RANK=5 PMIX_NAMESPACE=slurm.pmix.7.0", "5/6 head:29500"),
+            ("PMIX_RANK=2 PMIX_NAMESPACE=prterun-a-1@1 TELPHER_SIZE=3", "2/3 head:29500"),
+        ] {
+            assert_eq!(read(&format!("{MASTER} {STEP} SLURM_PROCID=5 {left}")), expected, "{left}");
+        }
     }
 
     #[test]

@@ -18,6 +18,8 @@ pub(crate) const RANK: &str = "TELPHER_RANK";
 pub(crate) const SIZE: &str = "TELPHER_SIZE";
 pub(crate) const LAUNCHER: &str = "TELPHER_LAUNCHER";
 pub(crate) const MEETING: &str = "TELPHER_MEETING";
+pub(crate) const JOB: &str = "TELPHER_JOB";
+pub(crate) const LAUNCHER_KEY: &str = "TELPHER_LAUNCHER_KEY";
 pub(crate) const KEY: &str = "TELPHER_KEY";
 
 pub(super) const TRANSPORT: Variable<TransportChoice> = Variable {
@@ -94,12 +96,23 @@ pub(crate) const KEYLESS: Variable<bool> = Variable {
     show: |&is_on| if is_on { "yes" } else { "no" }.into(),
 };
 
+/// It is the launcher's, and no rank's.
+pub(crate) const GRACE: Variable<Duration> = Variable {
+    name: "TELPHER_GRACE",
+    expected: "it must be a time of at most 30 days, such as 0, 90 or 5 min",
+    allows: |time| *time <= Duration::from_hours(30 * 24),
+    ..START_TIMEOUT
+};
+
 const KNOWN: &[&str] = &[
     RANK,
     SIZE,
     LAUNCHER,
+    LAUNCHER_KEY,
     MEETING,
+    JOB,
     KEY,
+    GRACE.name,
     TRANSPORT.name,
     EAGER_LIMIT.name,
     UNEXPECTED_BYTES.name,
@@ -193,7 +206,11 @@ fn parse_time(text: &str) -> Option<Duration> {
 /// The variables of a process. One that is empty counts as not set.
 ///
 /// It is not `Debug`, since it holds the key.
-pub(crate) struct Environment(BTreeMap<String, String>);
+pub(crate) struct Environment {
+    texts: BTreeMap<String, String>,
+    /// The key, if it is not text. Two such keys may look alike as text.
+    raw_key: Option<Key>,
+}
 
 impl Environment {
     pub fn of_this_process() -> Self {
@@ -201,7 +218,7 @@ impl Environment {
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+        self.texts.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }
 
     pub fn has(&self, name: &str) -> bool {
@@ -216,12 +233,13 @@ impl Environment {
                 value: text.into(),
                 expected: "it must be a secret of your own, or not be set".into(),
             }),
-            secret => Ok(secret.map(|secret| Key::from_passphrase(secret.as_bytes()))),
+            secret => Ok(self.raw_key.or(secret.map(|text| Key::from_passphrase(text.as_bytes())))),
         }
     }
 
     pub(super) fn unknown_names(&self) -> impl Iterator<Item = &str> {
-        let names = self.0.keys().map(String::as_str).filter(|name| name.starts_with("TELPHER_"));
+        let names =
+            self.texts.keys().map(String::as_str).filter(|name| name.starts_with("TELPHER_"));
         names.filter(|name| !KNOWN.contains(name) && !name.starts_with("TELPHER_TEST_"))
     }
 
@@ -260,7 +278,15 @@ pub(super) fn advice(unknown: &str) -> String {
 impl<N: AsRef<OsStr>, V: AsRef<OsStr>> FromIterator<(N, V)> for Environment {
     fn from_iter<I: IntoIterator<Item = (N, V)>>(variables: I) -> Self {
         let text = |text: &OsStr| text.to_string_lossy().into_owned();
-        let texts = |(name, value): (N, V)| (text(name.as_ref()), text(value.as_ref()));
-        Self(variables.into_iter().map(texts).collect())
+        let (mut texts, mut raw_key) = (BTreeMap::new(), None);
+        for (name, value) in variables {
+            let (name, value) = (name.as_ref(), value.as_ref());
+            if name == KEY {
+                let bytes = value.as_encoded_bytes().trim_ascii();
+                raw_key = value.to_str().is_none().then(|| Key::from_passphrase(bytes));
+            }
+            texts.insert(text(name), text(value));
+        }
+        Self { texts, raw_key }
     }
 }

@@ -9,52 +9,19 @@
 //! Off duty it sleeps on the transports' listeners alone, and costs traffic nothing. It ends once nobody
 //! is left who could call.
 
-use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
-use tokio::runtime::{Builder, Handle};
-use tokio::sync::oneshot;
 use tokio::time::{Instant, Sleep as Timer};
 
 use super::endpoint::{Endpoint, Engine, Sleep};
+use super::service_thread::ServiceThread;
 use super::task::{STANDBY, run, watch_transports};
 use super::yield_now;
+use crate::Result;
 use crate::protocol::Core;
 use crate::transport::watch::Watch;
-use crate::{Error, Result};
-
-/// The one thread of this process on which deputies run. It ends with the last of them.
-struct ServiceThread {
-    runtime: Handle,
-    _stop: oneshot::Sender<()>,
-}
-
-impl ServiceThread {
-    fn get() -> io::Result<Arc<Self>> {
-        static RUNNING: Mutex<Weak<ServiceThread>> = Mutex::new(Weak::new());
-        let mut running = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(thread) = running.upgrade() {
-            return Ok(thread);
-        }
-        // The runtime is made there, since one that fails to move could not be dropped here.
-        let ((stop, stopped), (ready, started)) = (oneshot::channel(), std::sync::mpsc::channel());
-        std::thread::Builder::new().name("telpher".into()).spawn(move || {
-            match Builder::new_current_thread().enable_all().build() {
-                Ok(runtime) => {
-                    _ = ready.send(Ok(runtime.handle().clone()));
-                    _ = runtime.block_on(stopped);
-                }
-                Err(error) => _ = ready.send(Err(error)),
-            }
-        })?;
-        let runtime = started.recv().map_err(io::Error::other)??;
-        let thread = Arc::new(Self { runtime, _stop: stop });
-        *running = Arc::downgrade(&thread);
-        Ok(thread)
-    }
-}
 
 struct Deputy {
     endpoint: Arc<Endpoint>,
@@ -85,8 +52,7 @@ impl Endpoint {
         if !needs_one(&self.lock()) {
             return Ok(());
         }
-        let thread =
-            ServiceThread::get().map_err(|e| Error::system("start the service thread", e))?;
+        let thread = ServiceThread::get()?;
         let runtime = thread.runtime.clone();
         let _context = runtime.enter();
         let mut engine = self.lock();

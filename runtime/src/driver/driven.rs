@@ -270,7 +270,7 @@ impl<'a, O: Operation> Driven<'a, O> {
             Turn::Done(output) => return Some(Poll::Ready(output)),
             Turn::Yield => yield_now(cx),
             Turn::Offer => return None,
-            Turn::Park => {}
+            Turn::Park => self.endpoint.keep_running(),
         }
         Some(Poll::Pending)
     }

@@ -1,19 +1,20 @@
 //! One rank's state, under one lock.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use telpher_shm::Origin;
-use tokio::runtime::RuntimeFlavor;
 use tokio::sync::SetOnce;
 
+use super::home::Home;
 use super::pace::Pace;
 use super::task::{Task, run};
-use super::{Boxed, watchdog};
-use crate::protocol::{Core, LINGER, TICK, WaiterId};
-use crate::warning::warn;
+use super::{Boxed, exit, watchdog};
+use crate::protocol::{Core, Notice, TICK, WaiterId};
+use crate::transport::PeerId;
+use crate::warning::{Throttle, warn};
 use crate::{Error, Result};
 
 /// Makes the system calls of [`Endpoint::look`] a small part of its cost.
@@ -25,7 +26,14 @@ pub(crate) struct Endpoint {
     contended: AtomicBool,
     /// The result of closing, once everything has been freed.
     pub(super) closed: SetOnce<Result<()>>,
+    /// The futures that wait for that, and will report it.
+    closers: AtomicUsize,
     pub(super) origin: Origin,
+    pub(super) home: Home,
+    pub(super) this: Weak<Self>,
+    losses: Mutex<Throttle>,
+    /// Called with the first few ranks that this one sees leave, before any future hears of that.
+    pub on_departure: OnceLock<fn(PeerId)>,
 }
 
 pub(super) struct Engine {
@@ -42,9 +50,12 @@ pub(super) struct Engine {
     pub has_spun: bool,
     pub task: Sleep,
     looks: u32,
-    next_tick: Option<tokio::time::Instant>,
-    /// When to give up closing, if nobody waits for it.
-    pub deadline: Option<Instant>,
+    next_tick: Option<Instant>,
+    /// Its peers are all in this process, so it keeps to tokio's clock, which a simulation may have paused.
+    pub is_in_process: bool,
+    /// Its task is now the one on the service thread.
+    pub has_moved: bool,
+    has_finished: bool,
 }
 
 /// Whether anyone has looked for events since the task, and since the deputy, last asked.
@@ -92,12 +103,18 @@ impl Engine {
     }
 
     /// Gives the core a tick if one is due. Returns when the next is, if it needs another.
-    pub fn tick_if_due(&mut self) -> Option<tokio::time::Instant> {
-        if self.next_tick.take_if(|due| *due <= tokio::time::Instant::now()).is_some() {
+    pub fn tick_if_due(&mut self) -> Option<Instant> {
+        if self.next_tick.is_none() && !self.core.needs_ticks() {
+            return None;
+        }
+        let now =
+            if self.is_in_process { tokio::time::Instant::now().into() } else { Instant::now() };
+        if self.next_tick.take_if(|due| *due <= now).is_some() {
             self.core.tick();
         }
-        let next = || self.next_tick.unwrap_or_else(|| tokio::time::Instant::now() + TICK);
-        self.next_tick = self.core.needs_ticks().then(next);
+        // Another runtime's clock may have set the last.
+        let next = self.next_tick.map_or(now + TICK, |due| due.min(now + TICK));
+        self.next_tick = self.core.needs_ticks().then_some(next);
         self.next_tick
     }
 
@@ -123,12 +140,12 @@ impl Engine {
 impl Endpoint {
     /// Starts the endpoint's task on the current runtime.
     pub fn start(core: Core, pace: Pace, hang_report: Option<Duration>) -> Result<Arc<Self>> {
-        let runtime = tokio::runtime::Handle::try_current()
-            .map_err(|cause| Error::Startup { cause: cause.to_string() })?;
+        let home = Home::current()?;
+        let is_in_process = core.transports.iter().all(|it| it.descriptor().is_none());
         let engine = Engine {
             core,
             pace,
-            has_workers: runtime.runtime_flavor() == RuntimeFlavor::MultiThread,
+            has_workers: home.has_workers,
             poller: None,
             attendance: Attendance::default(),
             has_deputy: false,
@@ -137,17 +154,28 @@ impl Endpoint {
             task: Sleep::Awake,
             looks: 0,
             next_tick: None,
-            deadline: None,
+            is_in_process,
+            has_moved: false,
+            has_finished: false,
         };
-        let endpoint = Arc::new(Self {
+        let endpoint = Arc::new_cyclic(|this| Self {
             engine: Mutex::new(engine),
             contended: AtomicBool::new(false),
             closed: SetOnce::new(),
+            closers: AtomicUsize::new(0),
             origin: Origin::here(),
+            home,
+            this: this.clone(),
+            losses: Mutex::default(),
+            on_departure: OnceLock::new(),
         });
-        runtime.spawn(Task::new(endpoint.clone())?);
+        Task::start(endpoint.clone())?;
+        if !is_in_process {
+            exit::register(&endpoint);
+        }
         if let Some(patience) = hang_report {
-            runtime.spawn(watchdog::watch(endpoint.clone(), patience));
+            let this = endpoint.this.clone();
+            endpoint.spawn_helper(move || Box::pin(watchdog::watch(this.upgrade(), patience)));
         }
         Ok(endpoint)
     }
@@ -203,23 +231,62 @@ impl Endpoint {
 
     /// Closes, and waits until every link has ended and everything has been freed.
     pub fn close(&self) -> Boxed<'_, Result<()>> {
+        struct Closer<'a>(&'a AtomicUsize);
+
+        impl Drop for Closer<'_> {
+            fn drop(&mut self) {
+                self.0.fetch_sub(1, Ordering::Relaxed);
+            }
+        }
+
         Box::pin(async {
-            self.begin_close(None);
+            self.closers.fetch_add(1, Ordering::Relaxed);
+            let _closer = Closer(&self.closers);
+            self.begin_close(true);
             self.closed.wait().await.clone()
         })
     }
 
-    /// Closes an endpoint that has no handles left. In a panic, peers are to take it for dead.
+    /// Closes an endpoint that has no handles left. After a panic, or a failure for want of descriptors, peers are
+    /// to take it for dead.
     pub fn let_go(&self) {
-        if self.origin.is_left_behind() {
+        if self.origin.is_left_behind() || self.closed.initialized() {
             return;
-        } else if std::thread::panicking() {
-            self.with(|core| core.abort(&Error::Closed));
         }
-        self.begin_close(Some(Instant::now() + LINGER));
+        let is_unwinding = self.is_unwinding();
+        self.with(|core| {
+            if is_unwinding || core.may_have_run_out() {
+                core.abort(&Error::Closed);
+            }
+        });
+        self.begin_close(false);
     }
 
-    fn begin_close(&self, deadline: Option<Instant>) {
+    /// Ends whatever has not closed, frees everything, and warns of what is lost unless a future will report that.
+    /// Returns the result of closing, the first time.
+    pub(super) fn finish(&self) -> Option<Result<()>> {
+        let mut engine = self.lock();
+        if std::mem::replace(&mut engine.has_finished, true) {
+            return None;
+        }
+        engine.core.refuel();
+        engine.core.abort(&Error::RuntimeShutDown);
+        let result = engine.core.finish_close();
+        engine.wake_task();
+        self.unlock(engine);
+        if let (Err(error), 0) = (&result, self.closers.load(Ordering::Relaxed)) {
+            warn(format_args!("{error}"));
+        }
+        let unreported =
+            self.losses.lock().unwrap_or_else(PoisonError::into_inner).take_unreported();
+        if unreported > 0 {
+            warn(format_args!("messages were lost with {unreported} more client(s)"));
+        }
+        Some(result)
+    }
+
+    fn begin_close(&self, is_awaited: bool) {
+        self.keep_running();
         let mut engine = self.lock();
         if engine.core.expects_calls() {
             // This rank may be the only one that can tell the others how its neighbours have ended.
@@ -232,7 +299,9 @@ impl Endpoint {
         // Here and now, since the process may exit before the task is next polled.
         engine.core.work();
         engine.core.advance_close();
-        engine.deadline = deadline;
+        if !is_awaited {
+            engine.core.linger_all();
+        }
         engine.wake_task();
         self.unlock(engine);
     }
@@ -293,13 +362,34 @@ impl Endpoint {
             let effects = engine.core.take_effects();
             let has_more = engine.core.has_effects();
             drop(engine);
-            effects.wakers.into_iter().for_each(Waker::wake);
+            for notice in &effects.notices {
+                if let (&Notice::Departure(peer), Some(tell)) = (notice, self.on_departure.get()) {
+                    tell(peer);
+                }
+            }
+            if !exit::is_exiting() {
+                effects.wakers.into_iter().for_each(Waker::wake);
+            }
             effects.garbage.into_iter().for_each(|garbage| garbage.free());
-            effects.notices.iter().for_each(|notice| warn(format_args!("{notice}")));
+            effects.notices.into_iter().for_each(|notice| self.give(notice));
             if !has_more {
                 return;
             }
             engine = self.lock();
+        }
+    }
+
+    fn give(&self, notice: Notice) {
+        match notice {
+            Notice::Warning(warning) => warn(format_args!("{warning}")),
+            Notice::Loss(loss) => {
+                let mut losses = self.losses.lock().unwrap_or_else(PoisonError::into_inner);
+                let warning = losses.admit(loss, Instant::now());
+                drop(losses);
+                warning.inspect(|warning| warn(format_args!("{warning}")));
+            }
+            Notice::Event(emit) => emit(),
+            Notice::Departure(_) => {}
         }
     }
 }

@@ -13,15 +13,18 @@
 //!   it notice that they have stopped, which they may do without being dropped.
 //!
 //! When the program keeps the runtime itself from running, a *deputy* on another thread serves the
-//! rank's windows and makes its links.
+//! rank's windows and makes its links. When the rank is used from another runtime, its task [moves](home).
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod deputy;
 mod driven;
 mod endpoint;
+mod exit;
+mod home;
 mod outline;
 mod pace;
+mod service_thread;
 mod task;
 mod until;
 mod watchdog;

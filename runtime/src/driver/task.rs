@@ -6,11 +6,11 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use super::endpoint::{Endpoint, Engine, Sleep};
-use super::yield_now;
-use crate::protocol::{Core, LINGER};
+use super::service_thread::ServiceThread;
+use super::{Boxed, yield_now};
+use crate::protocol::Core;
 use crate::transport::watch::{Watch, Which};
-use crate::warning::warn;
-use crate::{Error, Result};
+use crate::{Result, clock};
 
 /// How often the task looks in while futures do the polling. It is tokio's finest.
 pub(super) const STANDBY: Duration = Duration::from_millis(1);
@@ -20,11 +20,13 @@ pub(super) struct Task {
     descriptors: Vec<(usize, Watch)>,
     timer: Option<Pin<Box<tokio::time::Sleep>>>,
     is_timer_set: bool,
-    /// Runs only while the core needs ticks.
-    clock: Option<Pin<Box<tokio::time::Sleep>>>,
+    /// Runs only while the core needs ticks, until the next.
+    clock: Option<(Instant, Boxed<'static, ()>)>,
     is_armed: bool,
     /// When it last had something to do, while it spins.
     idle_since: Option<Instant>,
+    /// Set for the one that has [taken over](super::home).
+    thread: Option<Arc<ServiceThread>>,
 }
 
 enum Next {
@@ -35,7 +37,35 @@ enum Next {
 }
 
 impl Task {
-    pub fn new(endpoint: Arc<Endpoint>) -> Result<Self> {
+    /// Starts the endpoint's first task, on the current runtime.
+    pub fn start(endpoint: Arc<Endpoint>) -> Result<()> {
+        let mut task = Self::new(endpoint, None)?;
+        tokio::spawn(async move {
+            (&mut task).await;
+            // If another has taken over, this one stays only to notice that its runtime shuts down.
+            if task.endpoint.lock().has_moved {
+                task.descriptors.clear();
+                task.endpoint.closed.wait().await;
+            }
+        });
+        Ok(())
+    }
+
+    /// Replaces that with one on `thread`, whose runtime is the current one.
+    pub fn take_over(endpoint: Arc<Endpoint>, thread: Arc<ServiceThread>) -> Result<()> {
+        let mut task = Self::new(endpoint.clone(), Some(thread))?;
+        task.is_armed = true;
+        let mut engine = endpoint.lock();
+        engine.has_moved = true;
+        engine.wake_task();
+        let old_alarm = engine.core.alarms.ticks.take();
+        endpoint.unlock(engine);
+        drop(old_alarm);
+        tokio::spawn(task);
+        Ok(())
+    }
+
+    fn new(endpoint: Arc<Endpoint>, thread: Option<Arc<ServiceThread>>) -> Result<Self> {
         let descriptors = watch_transports(&endpoint.lock().core, |t| t.descriptor())?;
         Ok(Self {
             endpoint,
@@ -45,6 +75,7 @@ impl Task {
             clock: None,
             is_armed: false,
             idle_since: None,
+            thread,
         })
     }
 
@@ -64,8 +95,8 @@ impl Task {
         has_fired
     }
 
-    fn set_timer(&mut self, cx: &mut Context<'_>, after: Duration) {
-        let deadline = tokio::time::Instant::now() + after;
+    fn set_timer(&mut self, cx: &mut Context<'_>) {
+        let deadline = tokio::time::Instant::now() + STANDBY;
         let timer = self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
         timer.as_mut().reset(deadline);
         self.is_timer_set = true;
@@ -81,9 +112,13 @@ impl Task {
             engine.core.alarms.ticks.get_or_insert_with(|| cx.waker().clone());
             return;
         };
-        let clock = self.clock.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(next)));
-        clock.as_mut().reset(next);
+        self.clock.take_if(|(due, _)| *due != next);
+        let (_, clock) = self.clock.get_or_insert_with(|| match engine.is_in_process {
+            true => (next, Box::pin(tokio::time::sleep_until(next.into()))),
+            false => (next, Box::pin(clock::sleep_until(next))),
+        });
         if clock.as_mut().poll(cx).is_ready() {
+            self.clock = None;
             yield_now(cx);
         }
     }
@@ -128,25 +163,6 @@ impl Task {
         self.is_armed = true;
         if run(&mut engine.core) { Next::Yield } else { Next::Sleep }
     }
-
-    /// Blocks until an endpoint whose runtime is going has closed, or its time is up.
-    fn linger(&self) {
-        let deadline = self.endpoint.lock().deadline.unwrap_or_else(|| Instant::now() + LINGER);
-        loop {
-            let (is_busy, is_closed) = self.endpoint.with(|core| {
-                core.close(&Error::RuntimeShutDown);
-                core.service_all();
-                (run(core), core.advance_close())
-            });
-            // Ranks in this process share the runtime, so there is nobody to wait for.
-            if is_closed || self.descriptors.is_empty() || Instant::now() >= deadline {
-                return;
-            }
-            if !is_busy {
-                std::thread::sleep(STANDBY);
-            }
-        }
-    }
 }
 
 /// Watches the transports' descriptors on the current runtime. Each comes with its transport's index.
@@ -185,21 +201,23 @@ impl Future for Task {
             Some(engine) => engine,
             // Whoever has the lock is attending. Trying again at once may keep that very thread off its core.
             None if has_ticked && !has_more => {
-                this.set_timer(cx, STANDBY);
+                this.set_timer(cx);
                 return Poll::Pending;
             }
             None => endpoint.lock(),
         };
+        if engine.has_moved && this.thread.is_none() {
+            // It may have taken events that the other is waiting for.
+            engine.wake_task();
+            endpoint.unlock(engine);
+            return Poll::Ready(());
+        }
         engine.core.refuel();
         this.keep_time(&mut engine, cx);
         let was_armed = std::mem::take(&mut this.is_armed);
-        let mut next = this.decide(&mut engine, cx, has_ticked);
+        let next = this.decide(&mut engine, cx, has_ticked);
         if was_armed && !this.is_armed {
             engine.core.disarm();
-        }
-        let time_left = engine.deadline.map(|end| end.saturating_duration_since(Instant::now()));
-        if time_left == Some(Duration::ZERO) {
-            next = Next::Finish;
         }
         engine.task = match next {
             Next::Standby => Sleep::Standby(cx.waker().clone()),
@@ -208,13 +226,12 @@ impl Future for Task {
         };
         endpoint.unlock(engine);
 
-        match (next, time_left) {
-            (Next::Finish, _) => return Poll::Ready(()),
-            (Next::Yield, _) => yield_now(cx),
+        match next {
+            Next::Finish => return Poll::Ready(()),
+            Next::Yield => yield_now(cx),
             _ if has_more => yield_now(cx),
-            (Next::Standby, _) if !this.is_timer_set => this.set_timer(cx, STANDBY),
-            (Next::Sleep, Some(time_left)) => this.set_timer(cx, time_left),
-            (Next::Standby | Next::Sleep, _) => {}
+            Next::Standby if !this.is_timer_set => this.set_timer(cx),
+            Next::Standby | Next::Sleep => {}
         }
         Poll::Pending
     }
@@ -227,19 +244,15 @@ impl Drop for Task {
             // A forked child shares its parent's epoll set, and the lock's holder may not exist here.
             return std::mem::forget(std::mem::take(&mut self.descriptors));
         }
-        if !std::thread::panicking() {
-            self.linger();
+        let endpoint = &self.endpoint;
+        let is_closing = endpoint.lock().core.is_closing();
+        if !std::thread::panicking() && (is_closing || !endpoint.is_unwinding()) {
+            endpoint.close_with_runtime();
         }
         self.descriptors.clear();
-        let was_awaited = self.endpoint.lock().deadline.is_none();
-        let result = self.endpoint.with(|core| {
-            core.abort(&Error::RuntimeShutDown);
-            core.finish_close()
-        });
-        if let (Err(error), false) = (&result, was_awaited) {
-            warn(format_args!("{error}"));
+        if let Some(result) = endpoint.finish() {
+            // Nothing else sets it.
+            let _ = endpoint.closed.set(result);
         }
-        // Nothing else sets it.
-        let _ = self.endpoint.closed.set(result);
     }
 }

@@ -13,7 +13,8 @@ use crate::warning::warn;
 const LOOKS: u32 = 4;
 
 /// Warns, once for each operation that has waited for `patience`, until the endpoint has closed.
-pub(super) async fn watch(endpoint: Arc<Endpoint>, patience: Duration) {
+pub(super) async fn watch(endpoint: Option<Arc<Endpoint>>, patience: Duration) {
+    let Some(endpoint) = endpoint else { return };
     let mut ages: HashMap<Unfinished, u32> = HashMap::default();
     while tokio::time::timeout(patience / LOOKS, endpoint.closed.wait()).await.is_err() {
         let unfinished = endpoint.with(|core| core.unfinished());

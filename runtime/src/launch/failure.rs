@@ -5,6 +5,9 @@
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::Duration;
+
+use crate::bootstrap::host::Departure;
 
 /// A rank whose process has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,7 +37,7 @@ impl Exit {
     ///
     /// A dying rank's sockets close before its parent is told, so a peer can notice, fail and be
     /// reported first. Such a peer returns an error, panics or aborts; it is not killed.
-    pub fn or_its_cause(self, later: Self) -> Self {
+    fn or_its_cause(self, later: Self) -> Self {
         let suspicion = |exit: Self| match i32::from(exit.code()) {
             1 | 101 => 0,
             code if [libc::SIGABRT, libc::SIGPIPE].contains(&(code - 128)) => 1,
@@ -43,6 +46,22 @@ impl Exit {
         };
         if suspicion(later) > suspicion(self) { later } else { self }
     }
+}
+
+/// Which of `failures`, in the order of their reports, brought on the others. There is at least one.
+///
+/// A rank that fails tells its peers before its process ends, so they may end first. So from the likeliest by its
+/// status, this follows what each rank says that it saw leave before it was itself seen to.
+pub(super) fn blame(failures: &[Exit], departures: &[Departure]) -> Exit {
+    let likeliest = failures[1..].iter().copied().fold(failures[0], Exit::or_its_cause);
+    let cause = |&(exit, before): &(Exit, Duration)| {
+        let seen = departures.iter().filter(|seen| seen.witness == exit.rank && seen.at < before);
+        let failed = seen
+            .filter_map(|seen| Some((*failures.iter().find(|it| it.rank == seen.rank)?, seen.at)));
+        failed.min_by_key(|&(_, at)| at)
+    };
+    let chain = std::iter::successors(Some((likeliest, Duration::MAX)), cause);
+    chain.last().map_or(likeliest, |(exit, _)| exit)
 }
 
 impl fmt::Display for Exit {
@@ -72,5 +91,16 @@ mod tests {
             }
         }
         assert_eq!(exited(3).or_its_cause(exited(4)), exited(3));
+    }
+
+    #[test]
+    fn rank_that_was_seen_to_leave_first_is_blamed() {
+        let failures = [2, 0, 1].map(|rank| Exit { rank, ..exited(1) });
+        let saw = |(witness, rank, at)| Departure { witness, rank, at: Duration::from_secs(at) };
+        let blamed =
+            |seen: &[_]| blame(&failures, &Vec::from_iter(seen.iter().copied().map(saw))).rank;
+        assert_eq!(blamed(&[]), 2);
+        assert_eq!(blamed(&[(2, 3, 1), (2, 0, 3), (0, 1, 2)]), 1, "rank 3 has not failed");
+        assert_eq!(blamed(&[(2, 1, 1), (1, 2, 2), (1, 0, 3)]), 1, "it saw the others only later");
     }
 }

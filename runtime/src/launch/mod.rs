@@ -18,9 +18,11 @@ mod signals;
 mod supervisor;
 
 use std::ffi::{OsStr, OsString};
+use std::fmt;
 use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use futures::future::BoxFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -28,7 +30,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use self::keeper::{Keeper, Keepers, Surroundings};
 use self::output::Output;
 use self::signals::Signals;
-use self::supervisor::Ending;
+use self::supervisor::{Ending, Policy};
 use crate::bootstrap::host::Host;
 use crate::config::place::Place;
 use crate::config::variables::{self, Environment};
@@ -41,8 +43,8 @@ use crate::{Config, Error, Result};
 ///
 /// - Each rank has `TELPHER_RANK` and `TELPHER_SIZE` set. It need not be a Telpher program.
 /// - Rank 0 gets standard input. The ranks' output is merged a line at a time.
-/// - When a rank fails or the launcher is told to stop, the ranks get a signal, and two seconds
-///   later are killed.
+/// - When a rank fails or the launcher is told to stop, the ranks get a signal, and are killed
+///   after a [grace period](Self::grace).
 /// - No rank outlives the launcher, however that ends, and nor does anything that a rank started.
 ///
 /// ```
@@ -53,7 +55,7 @@ use crate::{Config, Error, Result};
 /// # Ok(())
 /// # }
 /// ```
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[must_use]
 pub struct Launcher {
     program: OsString,
@@ -142,6 +144,14 @@ impl Launcher {
         Self { keep_going, ..self }
     }
 
+    /// How long ranks have between the signal that asks them to end and the one that kills them.
+    ///
+    /// By default it is `TELPHER_GRACE`, or else 30 seconds after a signal to the launcher and 2 seconds after a rank
+    /// has failed. A second Ctrl-C cuts it short.
+    pub fn grace(self, grace: Duration) -> Self {
+        self.env(variables::GRACE.name, grace.as_secs_f64().to_string())
+    }
+
     /// Runs the job, and returns the status that this process should exit with.
     ///
     /// That is 0 if every rank's was. Otherwise it is the status of the rank that failed first,
@@ -159,30 +169,30 @@ impl Launcher {
     /// # Cancel safety
     /// Dropping the future kills the ranks.
     pub async fn run(&self) -> Result<u8> {
-        self.run_boxed().await
+        self.run_job().await
     }
 
-    fn run_boxed(&self) -> BoxFuture<'_, Result<u8>> {
-        Box::pin(self.run_job())
-    }
+    fn run_job(&self) -> BoxFuture<'_, Result<u8>> {
+        Box::pin(async {
+            let policy = self.check()?;
+            let signals =
+                Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
+            let (host, invitation) = Host::for_launcher(self.ranks as u32)?;
+            let mut output = Output::new(self.ranks);
+            let keepers = self.start_ranks(&invitation, &mut output)?;
+            let relays =
+                output.relay().map_err(|cause| Error::system("relay the output", cause))?;
 
-    async fn run_job(&self) -> Result<u8> {
-        self.check()?;
-        let signals = Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
-        let (host, invitation) = Host::for_launcher(self.ranks as u32)?;
-        let mut output = Output::new(self.ranks);
-        let keepers = self.start_ranks(&invitation, &mut output)?;
-        let relays = output.relay().map_err(|cause| Error::system("relay the output", cause))?;
-
-        let ending = supervisor::supervise(keepers, host, relays, signals, self.keep_going).await?;
-        if let (Ending::Failed(failure), false) = (&ending, self.keep_going) {
-            let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
-        }
-        Ok(ending.status())
+            let ending = supervisor::supervise(keepers, host, relays, signals, policy).await?;
+            if let (Ending::Failed(failure), false) = (&ending, self.keep_going) {
+                let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
+            }
+            Ok(ending.status())
+        })
     }
 
     /// Finds a bad setting once, instead of once in every rank.
-    fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<Policy> {
         if !(1..=Self::MAX_RANKS).contains(&self.ranks) {
             return Err(Error::Setting {
                 name: "the number of ranks",
@@ -191,7 +201,9 @@ impl Launcher {
             });
         }
         let environment = std::env::vars_os().chain(self.variables.iter().cloned()).collect();
-        Config::new().resolve_in(&environment).map(drop)
+        Config::new().resolve_in(&environment)?;
+        let grace = variables::GRACE.choose(None, &environment)?;
+        Ok(Policy { keeps_going: self.keep_going, grace })
     }
 
     fn start_ranks(&self, invitation: &[(&str, String)], output: &mut Output) -> Result<Keepers> {
@@ -219,5 +231,20 @@ impl Launcher {
             keepers.push(start(rank).map_err(failed)?);
         }
         Ok(keepers)
+    }
+}
+
+/// It leaves out the variables' values, which may be secrets.
+impl fmt::Debug for Launcher {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { program, args, variables, ranks, bind, keep_going, .. } = self;
+        f.debug_struct("Launcher")
+            .field("program", program)
+            .field("args", args)
+            .field("variables", &variables.iter().map(|(name, _)| name).collect::<Vec<_>>())
+            .field("ranks", ranks)
+            .field("bind", bind)
+            .field("keep_going", keep_going)
+            .finish_non_exhaustive()
     }
 }

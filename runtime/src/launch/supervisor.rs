@@ -9,24 +9,35 @@ use std::time::{Duration, Instant};
 use futures::stream::{self, Stream, StreamExt};
 use rustix::process::Signal;
 use tokio::select;
-use tokio::time::sleep;
 
-use super::failure::Exit;
+use super::failure::{Exit, blame};
 use super::keeper::{Keeper, Keepers};
 use super::signals::{Caught, Signals};
 use crate::bootstrap::host::Host;
+use crate::clock::{sleep, sleep_until};
 use crate::warning::warn;
 use crate::{Error, Result};
 
 /// After a rank fails, the time in which the others can say what they saw, and in which a failure
 /// that came first but was reported late still counts. A few time slices of a crowded machine.
 const AFTERMATH: Duration = Duration::from_millis(150);
+/// The same, while a rank that had been seen to leave is still running. It may have much memory to free.
+const LONG_AFTERMATH: Duration = Duration::from_secs(2);
 /// After the last rank succeeds, the time for a `tee` or the like that it left behind to finish.
 const LINGER: Duration = Duration::from_millis(500);
-/// The time between the signal that asks the ranks to end and the one that kills them.
+/// The time between the signal that asks the ranks to end and the one that kills them: after a signal from
+/// outside, when they may have state to save, and otherwise.
+const LONG_GRACE: Duration = Duration::from_secs(30);
 const GRACE: Duration = Duration::from_secs(2);
 /// How long a killed process may take to go. It has its memory to give back.
 const DYING: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy)]
+pub(super) struct Policy {
+    pub keeps_going: bool,
+    /// In place of both defaults.
+    pub grace: Option<Duration>,
+}
 
 /// Why a job ended.
 pub(super) enum Ending {
@@ -51,21 +62,27 @@ pub(super) async fn supervise(
     host: Host,
     output: impl Future<Output = io::Result<()>>,
     signals: Signals,
-    keeps_going: bool,
+    policy: Policy,
 ) -> Result<Ending> {
     let mut job = Job {
         keepers: &keepers,
         host: &host,
         signals: &signals,
+        has_exited: vec![false; keepers.len()],
         reports: stream::select_all(
             (0..).zip(keepers.iter()).map(|(rank, keeper)| reports(rank, keeper)),
         ),
     };
-    let ending = select! {
-        ending = job.run(keeps_going) => ending,
-        never = host.serve() => match never {},
+    let whole_job = async {
+        let ending = job.run(policy.keeps_going).await;
+        let is_empty = job.end(&ending, policy.grace).await;
+        (ending, is_empty)
     };
-    let is_empty = job.end(&ending).await;
+    let (ending, is_empty) = select! {
+        biased;
+        never = host.serve() => match never {},
+        end = whole_job => end,
+    };
 
     // Someone who is reading the output of a job that ran its course may take their time.
     let hurry = !is_empty || matches!(ending, Ending::Stopped(_));
@@ -98,6 +115,7 @@ struct Job<'a, R> {
     keepers: &'a [Keeper],
     host: &'a Host,
     signals: &'a Signals,
+    has_exited: Vec<bool>,
     reports: R,
 }
 
@@ -112,15 +130,17 @@ enum Event {
 impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
     /// Waits until there is a reason to end the job.
     async fn run(&mut self, keeps_going: bool) -> Ending {
-        let mut first = None;
+        let (mut failures, mut first) = (Vec::new(), None);
         for _ in self.keepers {
             match self.next(std::future::pending()).await {
                 Event::Exit(exit) if exit.status.success() => {}
                 Event::Exit(exit) if keeps_going => {
                     let _ = io::stderr().write_all(format!("telpher: {exit}\n").as_bytes());
-                    let (failure, since) = first.get_or_insert((exit, Instant::now()));
-                    if since.elapsed() < AFTERMATH {
-                        *failure = failure.or_its_cause(exit);
+                    let waited = first.get_or_insert_with(Instant::now).elapsed();
+                    if waited < AFTERMATH
+                        || waited < LONG_AFTERMATH && self.suspects(&failures, |r| r == exit.rank)
+                    {
+                        failures.push(exit);
                     }
                 }
                 Event::Exit(exit) => return self.aftermath(exit).await,
@@ -130,34 +150,54 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
         }
         match self.next(sleep(LINGER)).await {
             Event::Stop(caught) => Ending::Stopped(caught),
-            _ => first.map_or(Ending::Succeeded, |(failure, _)| Ending::Failed(failure)),
+            _ if failures.is_empty() => Ending::Succeeded,
+            _ => Ending::Failed(blame(&failures, &self.host.departures())),
         }
     }
 
-    async fn aftermath(&mut self, mut failure: Exit) -> Ending {
-        let mut time = pin!(sleep(AFTERMATH));
+    async fn aftermath(&mut self, first: Exit) -> Ending {
+        let (mut failures, start) = (vec![first], Instant::now());
         loop {
-            match self.next(&mut time).await {
+            let is_late = start.elapsed() >= AFTERMATH;
+            if is_late
+                && !self
+                    .suspects(&failures, |rank| self.has_exited.get(rank as usize) == Some(&false))
+            {
+                break;
+            }
+            match self
+                .next(sleep_until(start + if is_late { LONG_AFTERMATH } else { AFTERMATH }))
+                .await
+            {
                 Event::Exit(exit) if exit.status.success() => {}
-                Event::Exit(exit) => failure = failure.or_its_cause(exit),
+                Event::Exit(exit) => failures.push(exit),
                 // The rank got the same signal as we did, a moment sooner.
                 Event::Stop(caught) => return Ending::Stopped(caught),
-                Event::Empty | Event::TimeUp => return Ending::Failed(failure),
+                Event::TimeUp if !is_late => {}
+                Event::Empty | Event::TimeUp => break,
             }
         }
+        Ending::Failed(blame(&failures, &self.host.departures()))
+    }
+
+    /// Whether the rank that is to blame so far saw such a rank leave.
+    fn suspects(&self, failures: &[Exit], is_such: impl Fn(u32) -> bool) -> bool {
+        let departures = self.host.departures();
+        let blamed = blame(failures, &departures).rank;
+        departures.iter().any(|seen| seen.witness == blamed && is_such(seen.rank))
     }
 
     /// Ends whatever still runs, and returns whether it has gone.
-    async fn end(&mut self, ending: &Ending) -> bool {
-        let request = match ending {
-            Ending::Stopped(caught) => (!caught.typed).then_some(caught.signal),
-            _ => Some(Signal::TERM),
+    async fn end(&mut self, ending: &Ending, grace: Option<Duration>) -> bool {
+        let (request, usual_grace) = match ending {
+            Ending::Stopped(caught) => ((!caught.typed).then_some(caught.signal), LONG_GRACE),
+            _ => (Some(Signal::TERM), GRACE),
         };
         // A stopped process would not act on the request.
         for signal in request.into_iter().chain([Signal::CONT]) {
             self.keepers.iter().for_each(|keeper| keeper.signal(signal));
         }
-        if self.empties_within(GRACE).await {
+        if self.empties_within(grace.unwrap_or(usual_grace)).await {
             return true;
         }
         self.keepers.iter().for_each(Keeper::kill);
@@ -188,6 +228,7 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
             () = time => Event::TimeUp,
         };
         if let Event::Exit(exit) = event {
+            self.has_exited[exit.rank as usize] = true;
             self.host.dismiss(exit.rank, &exit.how());
         }
         event

@@ -38,6 +38,7 @@ pub(crate) trait Accessible {
     ) -> Result<(), Error> {
         if verb.fetches() > 0 {
             self.read(site, offset, fetched)?;
+            telpher_shm::finish_loads();
         }
         match verb {
             Verb::Put => self.write(site, offset, data),

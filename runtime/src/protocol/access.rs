@@ -6,7 +6,6 @@ use super::bundle::Single;
 use super::data::{Destination, Sink, Source};
 use super::frame::Command;
 use super::inflow::Inflow;
-use super::link::unqueue;
 use super::outbound::{Asker, Order};
 use super::table::Key;
 use super::waiters::Owner;
@@ -348,7 +347,7 @@ impl Core {
         let mut access = self.accesses.remove(key);
         access.inflow.iter_mut().for_each(|inflow| inflow.restart(&mut self.scratch));
         if access.stalled {
-            unqueue(&mut self.links[access.peer.index()].stalled, &Job::Access(key));
+            self.links[access.peer.index()].stalled.withdraw(Job::Access(key));
         }
         if access.is_queued {
             self.withdraw_order(access.peer, key);

@@ -2,15 +2,16 @@
 
 use super::credit::Credit;
 use super::data::{Appetite, Sink};
-use super::envelope::{Context, Envelope, Lane};
+use super::effects::log;
+use super::envelope::{Context, Envelope, Lane, Pattern};
 use super::frame::{Control, Label, Offer, Violation};
 use super::receive::Stage;
 use super::scratch::Payload;
 use super::table::Key;
 use super::transfer::Transfer;
-use super::{Core, Job};
-use crate::Status;
+use super::{Core, Job, Receipt};
 use crate::transport::PeerId;
+use crate::{Error, Status};
 
 const OVERDRAWN: Violation = Violation("a message that it had no credit for");
 const INTRUDING: Violation = Violation("a message for a communicator that it is no member of");
@@ -29,13 +30,15 @@ pub(super) enum Body {
     Eager(Payload),
     /// The sender's name for it, under which its transfer is kept.
     Announced(Key),
+    /// It had been consumed, and has been [put back](Core::put_back). Its sender has long had its credit.
+    Returned(Result<Vec<u8>, Box<Error>>),
 }
 
 impl Message {
     fn cost(&self) -> Credit {
         match self.body {
             Body::Eager(_) => Credit::eager(self.status.len()),
-            Body::Announced(_) => Credit::HEADER,
+            Body::Announced(_) | Body::Returned(_) => Credit::HEADER,
         }
     }
 }
@@ -52,6 +55,7 @@ impl Core {
         let Some((envelope, status)) =
             self.admit(source, label, payload.len(), Credit::eager(payload.len()))?
         else {
+            self.return_credit(source, label.context.lane());
             return Ok(());
         };
         if self.is_nothing_queued() && sink.intercept(envelope, status, payload) {
@@ -77,25 +81,19 @@ impl Core {
         payload: &[u8],
         sink: &mut (impl Sink + ?Sized),
     ) {
+        self.rematch_displaced();
         let receive = self.posted.take(envelope).map(|slot| self.receives.key_at(slot));
         if let Some(key) = receive
             && let receive = &mut self.receives[key]
             && self.waiters.is_current(receive.owner)
             && let Some(into) = sink.destination(receive.owner.member)
+            && into.prepare(&status).is_ok()
         {
-            // The poll that is running returns this result, so the message cannot be lost.
-            let owner = receive.owner;
-            match into.prepare(&status) {
-                Ok(()) => {
-                    into.unpack(0, payload);
-                    self.receives.discard(key);
-                    self.waiters.stir(sink.received(owner.member, status) == Appetite::Step);
-                }
-                Err(error) => {
-                    receive.stage = Stage::Failed(Box::new(error));
-                    self.waiters.notify(owner);
-                }
-            }
+            let member = receive.owner.member;
+            into.unpack(0, payload);
+            self.receives.discard(key);
+            let receipt = Receipt { status, order: self.next_order() };
+            self.waiters.stir(sink.received(member, receipt) == Appetite::Step);
         } else {
             let body = Body::Eager(Payload::copy(payload, &mut self.scratch));
             let slot = self.keep(envelope, status, body);
@@ -117,39 +115,55 @@ impl Core {
         if let Some((envelope, status)) = self.admit(source, label, len, Credit::HEADER)? {
             let link = &mut self.links[source.index()];
             link.stats.rendezvous_received += 1;
-            tracing::trace!(target: "telpher", peer = link.number, tag = label.tag, len, "announcement received");
+            log!(self, TRACE, peer = link.number, tag = label.tag, len = len; "announcement received");
+            self.rematch_displaced();
             let slot = self.keep(envelope, status, Body::Announced(send));
             self.transfers.insert((source, send), Transfer::new(slot, len, offer));
             self.rematch(slot);
-            self.return_credit(source, label.context.lane());
+        } else if self.takes_messages_from(source) && label.context.lane() == Lane::User {
+            // It is of a stream that has been dropped.
+            self.queue_control(source, Control::Ack { send });
         }
+        self.return_credit(source, label.context.lane());
         Ok(())
     }
 
-    /// Takes the sender's credit for a message. An endpoint or a link that is closing drops the message.
+    #[inline(always)]
+    fn takes_messages_from(&self, source: PeerId) -> bool {
+        self.closing.is_none() && !self.links[source.index()].is_hung_up
+    }
+
+    /// Takes the sender's credit for a message. It is dropped if the endpoint or the link is closing, if it is of a
+    /// collective that this rank disagrees about, or if it is of a stream that has been dropped.
     #[inline(always)]
     fn admit(
         &mut self,
         source: PeerId,
-        Label { context, tag, signature }: Label,
+        label: Label,
         len: usize,
         cost: Credit,
     ) -> Result<Option<(Envelope, Status)>, Violation> {
-        let link = &mut self.links[source.index()];
+        let (Label { context, tag, signature, .. }, link) =
+            (label, &mut self.links[source.index()]);
         if !link.lane(context.lane()).ledger.spend(cost) {
             return Err(OVERDRAWN);
         }
         link.count_received(len);
-        let is_open = self.closing.is_none() && !link.is_hung_up;
+        let has_streams = link.streams.is_some();
         let rank = match context {
             Context::WORLD => link.number as usize,
             _ => self.rank_in(context, source).ok_or(INTRUDING)?,
         };
-        let status = Status::new(rank, tag, len, signature);
-        Ok(is_open.then_some((Envelope { context, source, tag }, status)))
+        let envelope = Envelope { context, source, tag };
+        let is_wanted = self.takes_messages_from(source)
+            && match context.lane() {
+                Lane::Internal => self.vet(context, source, label.stamp()),
+                _ => !has_streams || self.screen_for_streams(envelope, signature),
+            };
+        Ok(is_wanted.then_some((envelope, Status::new(rank, tag, len, signature))))
     }
 
-    fn keep(&mut self, envelope: Envelope, status: Status, body: Body) -> usize {
+    pub(super) fn keep(&mut self, envelope: Envelope, status: Status, body: Body) -> usize {
         let order = self.next_order();
         self.links[envelope.source.index()].messages += 1;
         self.messages.insert(Message { envelope, status, order, receive: None, body })
@@ -162,30 +176,41 @@ impl Core {
     }
 
     fn place(&mut self, slot: usize, receive: Option<Key>) {
-        let message = &mut self.messages[slot];
-        message.receive = receive;
         if let Some(key) = receive {
-            self.receives[key].stage = Stage::Matched(slot);
-            return self.rouse(Job::Receive(key));
+            return self.hand_to(key, slot);
         }
-        let Message { envelope, status, order, .. } = *message;
-        self.links[envelope.source.index()]
-            .lane(envelope.context.lane())
-            .ledger
-            .hold(message.cost());
-        self.unexpected.insert(envelope, slot, order);
-        if envelope.context != Context::WORLD {
-            if !self.scopes.contains_key(&envelope.context.scope()) {
-                return self.decline(slot);
-            } else if envelope.context.lane() == Lane::Internal {
-                return self.vet(envelope);
-            }
+        self.queue_message(slot);
+        let Message { envelope, status, .. } = self.messages[slot];
+        if envelope.context != Context::WORLD
+            && !self.scopes.contains_key(&envelope.context.scope())
+        {
+            return self.decline(slot);
         }
         while let Some(probe) = self.probes.take(envelope) {
             let key = self.receives.key_at(probe);
             self.receives[key].stage = Stage::Done(status);
             self.waiters.notify(self.receives[key].owner);
         }
+    }
+
+    /// Matches a receive and a message, neither of which is in a queue.
+    #[inline]
+    pub(super) fn hand_to(&mut self, key: Key, slot: usize) {
+        self.messages[slot].receive = Some(key);
+        self.receives[key].stage = Stage::Matched(slot);
+        self.note_match(key, slot);
+        self.rouse(Job::Receive(key));
+    }
+
+    /// Puts a message in its place in the unexpected queue, where it takes up credit.
+    #[inline]
+    pub(super) fn queue_message(&mut self, slot: usize) {
+        let message = &mut self.messages[slot];
+        let Message { envelope, order, .. } = *message;
+        message.receive = None;
+        let lane = self.links[envelope.source.index()].lane(envelope.context.lane());
+        lane.ledger.hold(message.cost());
+        self.unexpected.insert(envelope, slot, order);
     }
 
     /// Takes a message out of the unexpected queue, which frees its credit.
@@ -217,6 +242,7 @@ impl Core {
                 payload.recycle(&mut self.scratch);
                 None
             }
+            Body::Returned(_) => None,
             Body::Announced(send) => {
                 if let Some(mut transfer) = self.transfers.remove(&(message.envelope.source, send))
                 {
@@ -236,7 +262,15 @@ impl Core {
 
     /// Frees the unexpected messages of a link that is closing, which is answer enough for their sender.
     pub(super) fn drop_messages_from(&mut self, peer: PeerId) {
-        if self.links[peer.index()].messages > 0 {
+        let sent_by_it = Pattern { context: Context::WORLD, source: Some(peer), tag: None };
+        while self.links[peer.index()].messages > 0
+            && let Some(slot) = self.first_unexpected(sent_by_it)
+        {
+            self.unqueue_message(slot);
+            self.free_message(slot);
+        }
+        // Looking for notifications takes time in proportion to all messages.
+        if self.links[peer.index()].lane(Lane::Notifications).ledger.held().messages > 0 {
             for slot in self.unmatched(|envelope| envelope.source == peer) {
                 self.unqueue_message(slot);
                 self.free_message(slot);
@@ -261,13 +295,11 @@ impl Core {
     /// Forgets an announced message whose send has been dropped.
     pub(super) fn on_cancel(&mut self, peer: PeerId, send: Key, needs_ack: bool) {
         if let Some(slot) = self.transfers.get_mut(&(peer, send)).map(|transfer| transfer.message) {
-            let receive = self.messages[slot].receive;
-            if receive.is_none() {
+            if let Some(receive) = self.messages[slot].receive {
+                self.seek_again(receive, slot);
+            } else {
                 self.unqueue_message(slot);
-            }
-            self.free_message(slot);
-            if let Some(receive) = receive {
-                self.seek_again(receive, peer);
+                self.free_message(slot);
             }
         }
         if needs_ack {

@@ -22,6 +22,9 @@ impl Core {
             return;
         }
         self.seal_all_lots();
+        if self.is_job() {
+            self.break_all_collectives();
+        }
         (self.closing, self.has_had_trouble) = (Some(reason.clone()), true);
         for key in self.sends.select(|send| send.owner.is_some()) {
             self.fail_send(key, reason.clone());

@@ -12,14 +12,21 @@ use std::os::fd::OwnedFd;
 
 use foldhash::HashMap;
 
+use super::effects::Notice;
+use super::linger::Linger;
 use super::link::{Link, Phase};
 use super::{Core, Credit};
 use crate::transport::PeerId;
-use crate::{Error, Result, TransportKind};
+use crate::{Error, Result, TransportKind, error};
 
 /// How many connections that have ended with nothing to receive are kept for `accept`. A server that
 /// only receives from any peer never asks for them.
 const SPENT_BACKLOG: usize = 128;
+
+/// The memory that the messages of departed clients may take before the oldest are dropped, and what a message
+/// takes besides its payload.
+const DEPARTED_BYTES: usize = 1 << 30;
+const MESSAGE_BYTES: usize = 160;
 
 /// The listener's id, on both sides.
 pub(crate) const LISTENER: PeerId = PeerId(0);
@@ -34,6 +41,9 @@ pub(super) struct Connections {
     queue: BTreeMap<u64, PeerId>,
     /// The places of those among them that are of no more use.
     spent: BTreeSet<u64>,
+    /// The places of those that have ended and left messages, with the memory that those take.
+    departed: BTreeMap<u64, usize>,
+    departed_bytes: usize,
 }
 
 /// What the two sides have settled before their link is made.
@@ -51,10 +61,12 @@ pub(super) struct Connection {
     /// The client has chosen its transport, and will try no other.
     is_settled: bool,
     handles: usize,
+    /// The user's latest handle was dropped in a panic, so the peer is to take this side for dead.
+    has_failed: bool,
     /// Its place in the queue, until it is accepted.
     place: Option<u64>,
-    /// The ticks that it has left to deliver in, once it has no handle.
-    pub linger: Option<u32>,
+    /// Set once it closes with nobody waiting for it.
+    pub linger: Option<Linger>,
     /// How many of its buffered sends were lost, and why the first was.
     pub undelivered: Option<(usize, Error)>,
 }
@@ -62,6 +74,12 @@ pub(super) struct Connection {
 impl Connections {
     pub fn new(is_accepting: bool) -> Self {
         Self { is_accepting, ..Self::default() }
+    }
+
+    fn note_departed(&mut self, place: u64, bytes: Option<usize>) {
+        self.departed_bytes -= self.departed.remove(&place).unwrap_or(0);
+        self.departed_bytes += bytes.unwrap_or(0);
+        self.departed.extend(bytes.map(|bytes| (place, bytes)));
     }
 }
 
@@ -91,6 +109,7 @@ impl Core {
             session,
             is_settled: false,
             handles: 1,
+            has_failed: false,
             place: None,
             linger: None,
             undelivered: None,
@@ -110,7 +129,9 @@ impl Core {
     /// one handle. There is none if the listener is full, or takes no more.
     pub fn invite(&mut self, session: Session, ticket: [u8; 16]) -> Option<PeerId> {
         let (unused, limit) = (self.links.len(), self.links.ranks());
-        while unused == limit && self.connections().vacant.is_empty() && self.drop_spent() {}
+        let is_full = |core: &mut Self| unused == limit && core.connections().vacant.is_empty();
+        while is_full(self) && (self.drop_spent() || self.drop_departed()) {}
+        while self.connections().departed_bytes > DEPARTED_BYTES && self.drop_departed() {}
         let is_open = self.closing.is_none();
         let connections = self.connections.as_mut().filter(|c| c.is_accepting && is_open)?;
         let fresh = (unused < limit).then_some(PeerId(unused as u32));
@@ -178,10 +199,11 @@ impl Core {
     }
 
     /// Turns away later callers, and closes the connections that only the queue has.
-    pub fn stop_accepting(&mut self) {
+    pub fn stop_accepting(&mut self, has_failed: bool) {
         self.connections().is_accepting = false;
         while let Some((_, &peer)) = self.connections().queue.first_key_value() {
             self.dequeue(peer);
+            self.note_drop(peer, has_failed);
             self.close_if_unheld(peer);
         }
     }
@@ -190,17 +212,27 @@ impl Core {
         if let Some(place) = self.connection(peer).and_then(|connection| connection.place.take()) {
             self.connections().queue.remove(&place);
             self.connections().spent.remove(&place);
+            self.connections().note_departed(place, None);
         }
+    }
+
+    pub(super) fn find_connection(&self, number: usize) -> Option<PeerId> {
+        let peer = self.connections.as_ref()?.by_number.get(&u32::try_from(number).ok()?)?;
+        self.links[peer.index()].is_made().then_some(*peer)
     }
 
     /// Another handle on the connection with `number`.
     pub fn hold(&mut self, number: usize) -> Result<PeerId> {
-        let known = u32::try_from(number).ok().and_then(|n| self.connections().by_number.get(&n));
-        let peer = known.copied().filter(|peer| self.links[peer.index()].is_made());
+        let peer = self.find_connection(number);
         let closed = Error::PeerClosed { rank: number, address: None };
         let peer = peer.ok_or_else(|| self.closing.clone().unwrap_or(closed))?;
         self.connection(peer).into_iter().for_each(|connection| connection.handles += 1);
         Ok(peer)
+    }
+
+    /// Notes whether one of the user's handles is being dropped in a panic.
+    pub fn note_drop(&mut self, peer: PeerId, has_failed: bool) {
+        self.connection(peer).into_iter().for_each(|connection| connection.has_failed = has_failed);
     }
 
     /// Gives up a handle. The last one closes a connection that has been accepted.
@@ -210,9 +242,15 @@ impl Core {
     }
 
     fn close_if_unheld(&mut self, peer: PeerId) {
-        if self.connection(peer).is_some_and(|c| c.handles == 0 && c.place.is_none()) {
+        let unheld = self.connection(peer).filter(|c| c.handles == 0 && c.place.is_none());
+        if let Some(&mut Connection { has_failed, .. }) = unheld {
+            if has_failed && !self.links[peer.index()].is_hung_up {
+                self.end_link(peer, &Error::Closed);
+            }
             self.hang_up(peer);
-            self.linger(peer);
+            if self.closing.is_none() {
+                self.linger(peer);
+            }
         }
         self.vacate(peer);
     }
@@ -221,12 +259,26 @@ impl Core {
     #[cold]
     pub(super) fn vacate(&mut self, peer: PeerId) {
         let link = &mut self.links[peer.index()];
-        let is_over = link.phase == Phase::Disconnected && link.messages == 0;
-        let Some(connection) = link.connection.as_ref().filter(|c| is_over && c.handles == 0)
+        let is_over = link.phase == Phase::Disconnected;
+        let Some(connection) = link.connection.as_mut().filter(|c| is_over && c.handles == 0)
         else {
             return;
         };
-        if let Some(place) = connection.place {
+        let (place, messages) = (connection.place, link.messages);
+        if let Some(lost) = connection.undelivered.take_if(|_| place.is_none()) {
+            let to = error::name(link.number as usize, Some(connection.session.address));
+            self.notices.push(Notice::Loss(format!("for {to}, {}", Error::undelivered(lost))));
+        }
+        if let Some(place) = place {
+            let payloads: usize = link.lanes.iter().map(|lane| lane.ledger.held().bytes).sum();
+            let bytes = (messages > 0).then_some(payloads + messages * MESSAGE_BYTES);
+            self.connections().note_departed(place, bytes);
+        }
+        let link = &mut self.links[peer.index()];
+        if messages > 0 {
+            return;
+        }
+        if let Some(place) = place {
             self.connections().spent.insert(place);
             if self.connections().spent.len() > SPENT_BACKLOG {
                 self.drop_spent();
@@ -251,6 +303,24 @@ impl Core {
         true
     }
 
+    /// Drops the messages of the earliest client that has gone without being accepted. Returns whether there was one.
+    fn drop_departed(&mut self) -> bool {
+        let Some((&place, _)) = self.connections().departed.first_key_value() else { return false };
+        self.connections().note_departed(place, None);
+        let peer = self.connections().queue[&place];
+        if self.connection(peer).is_some_and(|connection| connection.handles == 0) {
+            self.notices.push(Notice::Loss(format!(
+                "dropped {} message(s) from {}, which has gone, to make room for new clients: they \
+                 had not been received (receive every tag, or raise TELPHER_MAX_CONNECTIONS)",
+                self.links[peer.index()].messages,
+                self.name_some(&[peer])
+            )));
+            self.dequeue(peer);
+            self.close_if_unheld(peer);
+        }
+        true
+    }
+
     /// Where the other side of a connection is.
     pub fn address_of(&self, peer: PeerId) -> Option<SocketAddr> {
         Some(self.links.get(peer)?.connection.as_ref()?.session.address)
@@ -267,8 +337,15 @@ impl Core {
     }
 
     #[cold]
-    pub(super) fn lost_error(&self, peer: PeerId, cause: String) -> Error {
+    pub(super) fn lost_error(&self, peer: PeerId, mut cause: String) -> Error {
+        cause.extend(self.shortage.iter().flat_map(|shortage| [" (", shortage, ")"]));
         Error::PeerLost { rank: self.number_of(peer), address: self.address_of(peer), cause }
+    }
+
+    /// Whether a rank has been lost, or could not be reached, in a job that is short of descriptors.
+    pub fn may_have_run_out(&self) -> bool {
+        let is_lost = |peer| matches!(self.refusal(peer), Err(Error::PeerLost { .. }));
+        self.shortage.is_some() && (self.roll.has_losses() || self.peers().any(is_lost))
     }
 
     /// The connections that take up an id.

@@ -71,7 +71,7 @@ impl Core {
         let (index, start) = part.device.filter(|_| is_word).ok_or(OUTSIDE)?;
         let atomic = Atomic::parse(body).ok_or(Violation("a malformed atomic"))?;
         if let Some(offload) = self.transports[index].offload() {
-            offload.own_atomic(start.at(at), atomic, Token([peer.0.into(), window.0.into()]));
+            offload.own_atomic(start.at(at), atomic, Token([peer.0.into(), window.0]));
             part.counting += 1;
             self.unsubmitted |= 1 << index;
         }
@@ -79,7 +79,7 @@ impl Core {
     }
 
     pub(super) fn on_counted(&mut self, Token([peer, window]): Token, old: Result<u64, String>) {
-        let (peer, window) = (PeerId(peer as u32), WindowId(window as u32));
+        let (peer, window) = (PeerId(peer as u32), WindowId(window));
         if let Some(part) = self.parts.get_mut(&window) {
             part.counting -= 1;
             self.free_if_unused(window);

@@ -5,7 +5,7 @@
 
 use telpher_datatype::{Signature, View, ViewMut};
 
-use super::Envelope;
+use super::{Envelope, Label, Receipt, StreamEnd};
 use crate::memory::Owned;
 use crate::{Error, Result, Status};
 
@@ -49,6 +49,12 @@ pub(crate) trait Sink {
         false
     }
 
+    /// Whether it may be offered a message with `label` that the core has not looked at.
+    #[inline(always)]
+    fn may_intercept(&self, label: Label) -> bool {
+        StreamEnd::of(label.signature).is_none()
+    }
+
     #[inline]
     fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
         None
@@ -57,7 +63,7 @@ pub(crate) trait Sink {
     /// Takes the result of a receive whose destination has been filled, in place of a later step.
     /// It is called only for a member that has given a destination.
     #[inline]
-    fn received(&mut self, _member: u32, _status: Status) -> Appetite {
+    fn received(&mut self, _member: u32, _receipt: Receipt) -> Appetite {
         unreachable!("a sink that has destinations takes their results")
     }
 }

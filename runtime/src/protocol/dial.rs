@@ -13,7 +13,9 @@
 //! Until then a connection that ends is only an attempt that has failed. So no message leaves before
 //! the other side knows of the link, and news of a peer that this side has not greeted can be believed.
 
-use super::effects::Notice;
+use tracing::field::display;
+
+use super::effects::{Warning, log};
 use super::frame::{Control, Frame, Violation};
 use super::link::{Link, Phase};
 use super::roll::Fate;
@@ -97,7 +99,7 @@ impl Core {
     pub(super) fn on_dial_event(&mut self, transport: usize, event: Event<'_>) {
         self.burn(0);
         match event {
-            Event::Warning(warning) => self.notices.push(Notice::Transport(warning)),
+            Event::Warning(warning) => self.warn(Warning::Transport(warning)),
             Event::Connected(peer) => {
                 match self.dial(peer) {
                     Some(dial) => {
@@ -114,7 +116,7 @@ impl Core {
                 if dial.chosen.take_if(|chosen| *chosen == transport).is_some() {
                     dial.allowance = None;
                 }
-                tracing::debug!(target: "telpher", peer = self.links[peer.index()].number, cause, "attempt failed");
+                log!(self, DEBUG, peer = self.number_of(peer), cause = cause.clone(); "attempt failed");
                 let setbacks = &mut self.links[peer.index()].setbacks;
                 setbacks.retain(|(other, _)| *other != transport);
                 setbacks.push((transport, cause.clone()));
@@ -219,14 +221,13 @@ impl Core {
         self.schedule(peer);
         self.on_connected(peer);
         if peer != self.me {
-            let (peer, route) = (self.number_of(peer), || self.route(peer));
-            tracing::debug!(target: "telpher", peer, route = route().map(display), "link made");
+            log!(self, DEBUG, peer = self.number_of(peer), route = self.route(peer).map(display); "link made");
         }
         if self.warns_of_fallback
             && let Some(why) = self.why_rdma_failed(peer)
         {
             self.warns_of_fallback = false;
-            self.notices.push(Notice::UnusedDevice(why));
+            self.warn(Warning::UnusedDevice(why));
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::fmt;
 use std::task::Waker;
+use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
 use super::{Core, Credit};
 use crate::Error;
 use crate::memory::{Exposed, Owned, Pages};
-use crate::transport::Transport;
+use crate::transport::{PeerId, Transport};
 use crate::warning::unused_device;
 
 /// Something that may take system calls to free.
@@ -33,8 +34,33 @@ impl Garbage {
     }
 }
 
-/// A warning for the user. Each is given once.
+/// Has a `tracing` event emitted once the lock is released, since a subscriber may use the rank.
+macro_rules! log {
+    ($core:ident, $level:ident, $($field:ident = $value:expr),*; $message:literal) => {
+        if tracing::Level::$level <= tracing::level_filters::LevelFilter::current() {
+            let ($($field,)*) = ($($value,)*);
+            $core.notices.push($crate::protocol::Notice::Event(Box::new(move || {
+                tracing::event!(target: "telpher", tracing::Level::$level, $($field,)* $message);
+            })));
+        }
+    };
+}
+
+pub(super) use log;
+
+/// Something to be told.
 pub(crate) enum Notice {
+    /// To the user.
+    Warning(Warning),
+    /// To the user too, of messages that are lost with a client. A busy server may have many.
+    Loss(String),
+    /// To the subscriber.
+    Event(Box<dyn FnOnce() + Send>),
+    /// To the launcher: this rank has seen that one leave.
+    Departure(PeerId),
+}
+
+pub(crate) enum Warning {
     /// Each names the peer.
     MessageLimit(String),
     NotificationLimit(String),
@@ -42,9 +68,12 @@ pub(crate) enum Notice {
     LostBatch(Error),
     UnusedDevice(String),
     Transport(String),
+    /// These name the peers.
+    SlowClose(String),
+    GaveUp(String, Duration),
 }
 
-impl fmt::Display for Notice {
+impl fmt::Display for Warning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::MessageLimit(peer) => write!(
@@ -68,6 +97,15 @@ impl fmt::Display for Notice {
             }
             Self::UnusedDevice(why) => f.write_str(&unused_device(why)),
             Self::Transport(warning) => f.write_str(warning),
+            Self::SlowClose(peers) => {
+                write!(f, "closing is waiting for {peers} to take what has been sent")
+            }
+            Self::GaveUp(peer, time) => write!(
+                f,
+                "gave up on {peer}, which has taken nothing for {}: what was sent to it may be lost \
+                 (await `close` to wait longer, or raise TELPHER_LINK_TIMEOUT)",
+                humantime::format_duration(*time)
+            ),
         }
     }
 }
@@ -89,6 +127,10 @@ pub(crate) struct Effects {
 }
 
 impl Core {
+    pub(super) fn warn(&mut self, warning: Warning) {
+        self.notices.push(Notice::Warning(warning));
+    }
+
     pub(super) fn discard(&mut self, buffer: Option<Owned>) {
         self.garbage.extend(buffer.map(Garbage::Buffer));
     }

@@ -32,7 +32,7 @@ impl Context {
 
     /// The context of the notifications to a part.
     pub fn notifications(part: WindowId) -> Self {
-        Self(part.0 << 2 | 2)
+        Self((part.0 << 2 | 2) as u32)
     }
 
     #[inline]

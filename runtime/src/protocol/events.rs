@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use super::data::Sink;
 use super::frame::{Control, Data, Frame, Label, Violation};
 use super::table::Key;
-use super::{Core, Reading};
+use super::{Core, Reading, Stamp};
 use crate::Error;
 use crate::transport::{Event, Handler, Header, PeerId, Transport};
 
@@ -153,6 +153,7 @@ impl Core {
             Control::Grant { send, resume, end } => self.on_grant(peer, send, resume, end)?,
             Control::Ack { send } => self.on_ack(peer, send, Ok(())),
             Control::Decline { send } => {
+                self.note_departure(peer);
                 self.on_ack(
                     peer,
                     send,
@@ -169,9 +170,9 @@ impl Core {
             Control::Break { .. } | Control::Dropped(_) if !self.is_job() => {
                 return Err(Violation("news of a collective"));
             }
-            Control::Break { context, stamp, fault } => {
-                self.release_unmade(peer, context, stamp);
-                self.on_break(context, stamp, fault);
+            Control::Break { context, tag, fault } => {
+                self.release_unmade(peer, context, Stamp::of_tag(tag));
+                self.on_told_of_break(context, Stamp::of_tag(tag), fault);
             }
             Control::Dropped(run) => self.on_dropped(peer, run),
             Control::Closing { is_silent } => self.on_closing(peer, is_silent),

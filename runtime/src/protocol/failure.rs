@@ -2,10 +2,13 @@
 
 use std::sync::atomic::Ordering;
 
+use tracing::field::display;
+
+use super::effects::{Notice, log};
 use super::envelope::{Context, Lane, Pattern};
 use super::link::Phase;
 use super::roll::Fate;
-use super::{Core, Job, Scope, receive, send};
+use super::{Core, Job, Key, Scope, receive, send};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -48,8 +51,8 @@ impl Core {
             return Some(reason.clone());
         }
         let Some(peer) = pattern.source else {
-            return match self.scopes.get_mut(&pattern.context)?.unreported_losses.pop_front() {
-                Some(peer) => self.refusal(peer).err(),
+            return match self.scopes.get(&pattern.context)?.unreported_losses.front() {
+                Some(&peer) => self.refusal(peer).err(),
                 None => self.is_alone(pattern.context).then_some(Error::NoPeers),
             };
         };
@@ -78,24 +81,41 @@ impl Core {
         self.awaits_itself = false;
         for scope in self.scopes.keys().copied().collect::<Vec<_>>() {
             if self.is_alone(scope) {
-                self.fail_wildcards(scope, &Error::NoPeers);
+                self.fail_waiting(|p| p.context == scope && p.source.is_none(), &Error::NoPeers);
             }
         }
     }
 
     /// Nobody can tell whether a wildcard receive needed a dead peer. So in each of that peer's scopes,
-    /// those that are waiting fail, or else the next one that would wait.
+    /// those that are waiting fail, as do any that would wait, until one of them has told its caller.
     fn report_loss(&mut self, peer: PeerId, error: &Error) {
         let shared = self.scopes.iter().filter(|(_, scope)| scope.group.rank_of(peer).is_some());
         for context in shared.map(|(&context, _)| context).collect::<Vec<_>>() {
-            if !self.fail_wildcards(context, error) {
-                self.scopes.entry(context).and_modify(|s| s.unreported_losses.push_back(peer));
-            }
+            self.scopes.entry(context).and_modify(|s| s.unreported_losses.push_back(peer));
+        }
+        let is_shared = |context| {
+            self.scopes.get(&context).is_some_and(|scope| scope.group.rank_of(peer).is_some())
+        };
+        let keys = self.waiting(|pattern| pattern.source.is_none() && is_shared(pattern.context));
+        keys.into_iter().for_each(|key| self.fail_receive(key, error.clone()));
+    }
+
+    /// Notes that a receive or probe with `pattern` gives its caller `error`.
+    #[cold]
+    pub(super) fn note_report(&mut self, pattern: Pattern, error: &Error) {
+        if let (None, &Error::PeerLost { rank, .. }) = (pattern.source, error)
+            && let Some(scope) = self.scopes.get_mut(&pattern.context)
+        {
+            scope.unreported_losses.retain(|peer| peer.index() != rank);
         }
     }
 
-    fn fail_wildcards(&mut self, scope: Context, error: &Error) -> bool {
-        self.fail_waiting(|pattern| pattern.context == scope && pattern.source.is_none(), error)
+    /// Has the launcher told that `peer` has left, so that it does not blame this rank for what follows.
+    pub(super) fn note_departure(&mut self, peer: PeerId) {
+        let is_of_use = self.is_job() && self.closing.is_none() && peer != self.me;
+        if is_of_use && !self.departures.contains(&peer) && self.departures.try_push(peer).is_ok() {
+            self.notices.push(Notice::Departure(peer));
+        }
     }
 
     /// Refuses new sends and accesses to `peer`, and fails the accesses that are under way.
@@ -116,7 +136,8 @@ impl Core {
     /// Fails every send to a peer that will read no more, of frames or of this side's memory.
     fn abandon_sends(&mut self, peer: PeerId, error: &Error) {
         let link = &mut self.links[peer.index()];
-        let queued: Vec<_> = link.lanes.iter().flat_map(|lane| &lane.queue).copied().collect();
+        let queued: Vec<_> =
+            link.lanes.iter().flat_map(|lane| lane.queue.iter()).copied().collect();
         for key in queued {
             self.fail_send(key, error.clone());
         }
@@ -130,6 +151,7 @@ impl Core {
 
     pub(super) fn on_closing(&mut self, peer: PeerId, is_silent: bool) {
         self.end_turn();
+        self.note_departure(peer);
         let error = self.closed_error(peer);
         self.abandon_sends(peer, &error);
         if is_silent {
@@ -149,7 +171,9 @@ impl Core {
 
     /// Fails what waits for a new message from a peer that will start no more.
     fn on_silence(&mut self, peer: PeerId, error: &Error) {
-        if !std::mem::replace(&mut self.links[peer.index()].is_silent, true) {
+        let link = &mut self.links[peer.index()];
+        link.streams.iter_mut().for_each(|streams| streams.forget_dropped());
+        if !std::mem::replace(&mut link.is_silent, true) {
             self.fail_waiting(|pattern| pattern.source == Some(peer), error);
             if !self.is_listener() {
                 self.end_wildcards();
@@ -177,7 +201,7 @@ impl Core {
             // Other ranks' orders may wait for a latch or a lock, and their closing for those.
             return self.unlatch_and_unlock(peer);
         }
-        tracing::debug!(target: "telpher", peer = self.number_of(peer), %error, "link ended");
+        log!(self, DEBUG, peer = self.number_of(peer), error = display(error.clone()); "link ended");
         self.refuse(peer, error);
         if self.is_listener() {
             // Its parts are regions, each with one user and no latch, and its wildcards outlive any peer.
@@ -187,6 +211,7 @@ impl Core {
             self.release_all_held_by(peer);
             if !matches!(error, Error::PeerClosed { .. }) {
                 self.report_loss(peer, error);
+                self.break_collectives_of(peer);
             }
         }
         self.on_silence(peer, error);
@@ -202,13 +227,12 @@ impl Core {
         self.mend_ring();
     }
 
-    /// Fails the receives and probes that wait with such a pattern. Returns whether there were any.
-    fn fail_waiting(&mut self, doomed: impl Fn(Pattern) -> bool, error: &Error) -> bool {
-        let is_waiting = |stage: &_| matches!(stage, receive::Stage::Waiting);
-        let keys = self.receives.select(|r| is_waiting(&r.stage) && doomed(r.pattern));
-        for &key in &keys {
-            self.fail_receive(key, error.clone());
-        }
-        !keys.is_empty()
+    /// Fails the receives and probes that wait with such a pattern.
+    fn fail_waiting(&mut self, doomed: impl Fn(Pattern) -> bool, error: &Error) {
+        self.waiting(doomed).into_iter().for_each(|key| self.fail_receive(key, error.clone()));
+    }
+
+    fn waiting(&self, is_wanted: impl Fn(Pattern) -> bool) -> Vec<Key> {
+        self.receives.select(|r| matches!(r.stage, receive::Stage::Waiting) && is_wanted(r.pattern))
     }
 }

@@ -1,8 +1,8 @@
 //! The frames that endpoints exchange, and their encoding.
 //!
-//! A header is three words. The first holds the kind in bits 0 to 7, flags in bits 8 to 31 and one
-//! 32-bit field above them. Six kinds are [`Data`], whose body has any length. The rest are [`Control`] frames,
-//! whose body is up to four more little-endian words, so that they fit one cache line.
+//! A header is three words. The first holds the kind in bits 0 to 7, flags in bits 8 to 15 and one
+//! 32-bit field at the top. Six kinds are [`Data`], whose body has any length. The rest are [`Control`] frames,
+//! whose body is a few more little-endian words. All but a `Break` have at most four, and so fit one cache line.
 
 use arrayvec::ArrayVec;
 use telpher_datatype::Signature;
@@ -42,6 +42,8 @@ pub(crate) struct Label {
     pub context: Context,
     pub tag: u64,
     pub signature: Signature,
+    /// For a message of a collective, the length in its [`Stamp`], of 48 bits. Otherwise 0.
+    pub total: u64,
 }
 
 /// A sender's leave to read a message straight from its memory.
@@ -137,10 +139,10 @@ pub(super) enum Control {
     },
     /// The sender has released a latch that the receiver had reserved.
     Unlatched,
-    /// The collective that has `stamp` cannot finish, nor can any after it.
+    /// The collective that has `tag` cannot finish, nor can any after it.
     Break {
         context: Context,
-        stamp: Stamp,
+        tag: u64,
         fault: Fault,
     },
     /// The sender has no communicator in these contexts of its own, and sent this side nothing in their collectives.
@@ -179,14 +181,22 @@ impl Label {
     }
 
     #[inline]
+    pub fn stamp(self) -> Stamp {
+        Stamp { tag: self.tag, len: self.total, elements: self.signature }
+    }
+
+    /// The total's low 16 bits are above the flags, and the rest above the signature.
+    #[inline]
     fn encode(self, kind: u8, flags: u8) -> Header {
-        [first_word(kind, flags, self.context.0), self.tag, self.signature.to_bits().into()]
+        let first = first_word(kind, flags, self.context.0) | (self.total & 0xffff) << 16;
+        [first, self.tag, self.total >> 16 << 32 | u64::from(self.signature.to_bits())]
     }
 
     #[inline]
-    fn decode([first, tag, signature]: Header) -> Self {
-        let signature = Signature::from_bits(signature as u32);
-        Self { context: Context((first >> 32) as u32), tag, signature }
+    fn decode([first, tag, third]: Header) -> Self {
+        let signature = Signature::from_bits(third as u32);
+        let total = third >> 32 << 16 | first >> 16 & 0xffff;
+        Self { context: Context((first >> 32) as u32), tag, signature, total }
     }
 }
 
@@ -208,7 +218,8 @@ impl Data {
             Self::Segment { send, offset } => [SEGMENT.into(), send.to_bits(), offset as u64],
             Self::Order { window, command } => {
                 let (kind, operand, flag) = command.encode();
-                [first_word(ORDER, kind, window.0), operand, flag.into()]
+                let third = window.0 >> 32 << 32 | u64::from(flag);
+                [first_word(ORDER, kind, window.0 as u32), operand, third]
             }
             Self::Answer { done } => [first_word(ANSWER, 0, done), 0, 0],
             Self::Refusal => [REFUSAL.into(), 0, 0],
@@ -253,7 +264,7 @@ impl Command {
 }
 
 impl Control {
-    pub fn encode(self) -> (Header, ArrayVec<u64, 4>) {
+    pub fn encode(self) -> (Header, ArrayVec<u64, 6>) {
         let mut body = ArrayVec::new();
         let header = match self {
             Self::Hello { allowance } => {
@@ -281,17 +292,20 @@ impl Control {
             }
             Self::Granted { lock } => [GRANTED.into(), lock.to_bits(), 0],
             Self::Unlatched => [UNLATCHED.into(), 0, 0],
-            Self::Break { context, stamp, fault } => {
+            Self::Break { context, tag, fault } => {
                 let (kind, rank) = match fault {
                     Fault::Left(rank) => (0, rank),
                     Fault::Closed(rank) => (1, rank),
                     Fault::Lost(rank) => (2, rank),
-                    Fault::Disagreed([(rank, its), (other, theirs)]) => {
-                        body.extend([its.0, other.0.into(), theirs.0]);
-                        (3, rank)
+                    Fault::Disagreed(parties) => {
+                        for (rank, Stamp { tag, len, elements }) in parties {
+                            let who = u64::from(rank.0) << 32 | u64::from(elements.to_bits());
+                            body.extend([who, tag, len]);
+                        }
+                        (3, PeerId(0))
                     }
                 };
-                [first_word(BREAK, kind, context.0), stamp.0, rank.0.into()]
+                [first_word(BREAK, kind, context.0), tag, rank.0.into()]
             }
             Self::Dropped(Run { first, last }) => {
                 [first_word(DROPPED, 0, first.0), last.0.into(), 0]
@@ -334,18 +348,19 @@ impl Control {
             },
             (GRANTED, 0, 0) => Self::Granted { lock: key },
             (UNLATCHED, 0, 0) => Self::Unlatched,
-            (BREAK, 0..3, 0) | (BREAK, 3, 3) => {
+            (BREAK, 0..3, 0) | (BREAK, 3, 6) => {
                 let rank = PeerId(third as u32);
                 let fault = match flags {
                     0 => Fault::Left(rank),
                     1 => Fault::Closed(rank),
                     2 => Fault::Lost(rank),
-                    _ => Fault::Disagreed([
-                        (rank, Stamp(word(0))),
-                        (PeerId(word(1) as u32), Stamp(word(2))),
-                    ]),
+                    _ => Fault::Disagreed([0, 3].map(|at| {
+                        let elements = Signature::from_bits(word(at) as u32);
+                        let stamp = Stamp { tag: word(at + 1), len: word(at + 2), elements };
+                        (PeerId((word(at) >> 32) as u32), stamp)
+                    })),
                 };
-                Self::Break { context: Context(field), stamp: Stamp(second), fault }
+                Self::Break { context: Context(field), tag: second, fault }
             }
             (DROPPED, 0, 0) => {
                 Self::Dropped(Run { first: Context(field), last: Context(second as u32) })
@@ -366,8 +381,8 @@ impl Frame {
             EAGER => Data::Eager(Label::decode(header)),
             SEGMENT => Data::Segment { send: key, offset: size(third)? },
             ORDER => Data::Order {
-                window: WindowId((first >> 32) as u32),
-                command: Command::decode((first >> 8) as u8, second, third != 0)?,
+                window: WindowId(third >> 32 << 32 | first >> 32),
+                command: Command::decode((first >> 8) as u8, second, third as u32 != 0)?,
             },
             ANSWER => Data::Answer { done: (first >> 32) as u32 },
             REFUSAL => Data::Refusal,
@@ -402,8 +417,9 @@ mod tests {
     #[test]
     fn every_kind_survives_its_encoding() {
         let (send, lock) = (Key::from_bits(u64::MAX - 1), Key::from_bits(1 << 40 | 2));
-        let (context, window) = (Context(u32::MAX), WindowId(u32::MAX - 3));
-        let label = Label { context, tag: u64::MAX, signature: Signature::of::<f64>() };
+        let (context, window) = (Context(u32::MAX), WindowId(u64::MAX - (1 << 40)));
+        let (signature, total) = (Signature::of::<f64>(), 0xfedc_ba98_7654);
+        let label = Label { context, tag: u64::MAX, signature, total };
         let offer = |heap| Offer { at: Remote { address: u64::MAX - 4, key: u32::MAX }, heap };
         let (at, offset, end) = (5 << 32, 6 << 32, 7 << 32);
         let data = [
@@ -441,10 +457,10 @@ mod tests {
             Control::Closing { is_silent: true },
             Control::Goodbye,
         ];
-        let (rank, stamp) = (PeerId(9), Stamp(8));
-        let disagreed = Fault::Disagreed([(rank, Stamp(7)), (PeerId(6), Stamp(u64::MAX))]);
+        let rank = PeerId(9);
+        let disagreed = Fault::Disagreed([(rank, Stamp::of_tag(7)), (PeerId(6), label.stamp())]);
         let breaks = [Fault::Left(rank), Fault::Closed(rank), Fault::Lost(rank), disagreed]
-            .map(|fault| Control::Break { context, stamp, fault });
+            .map(|fault| Control::Break { context, tag: 8, fault });
         let control = control.into_iter().chain(breaks).map(Frame::Control);
         for frame in control.chain(data.map(Frame::Data)) {
             assert_eq!(round_trip(frame), Ok(frame));
@@ -458,7 +474,7 @@ mod tests {
         fn whatever_decodes_means_the_same_when_encoded_again(
             (kind, flags) in (0..21u8, 0..9u8),
             (field, second, third) in any::<(u32, u64, u64)>(),
-            body in (0..6usize).prop_flat_map(|words| vec(any::<u8>(), 8 * words..=8 * words + 1)),
+            body in (0..8usize).prop_flat_map(|words| vec(any::<u8>(), 8 * words..=8 * words + 1)),
         ) {
             if let Ok(frame) = Frame::decode([first_word(kind, flags, field), second, third], &body) {
                 prop_assert_eq!(round_trip(frame), Ok(frame));

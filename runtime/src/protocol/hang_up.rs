@@ -2,9 +2,8 @@
 //!
 //! The link takes the steps that all take when an endpoint [closes](super::close).
 
+use super::Core;
 use super::link::Phase;
-use super::roll::TICK;
-use super::{Core, LINGER};
 use crate::transport::PeerId;
 use crate::{Error, Result};
 
@@ -35,33 +34,6 @@ impl Core {
         let link = &mut self.links[peer.index()];
         (link.is_hung_up, link.is_silent) = (true, true);
         self.schedule(peer);
-    }
-
-    /// Gives a connection that nobody waits for a bounded time in which to close.
-    pub(super) fn linger(&mut self, peer: PeerId) {
-        if self.hanging_up.contains(&peer)
-            && let Some(connection) = self.connection(peer)
-        {
-            connection.linger.get_or_insert(LINGER.div_duration_f32(TICK) as u32);
-            self.waiters.due.extend(self.alarms.ticks.take());
-        }
-    }
-
-    pub(super) fn is_lingering(&self) -> bool {
-        let mut connections = self.hanging_up.iter().map(|p| &self.links[p.index()].connection);
-        connections.any(|connection| connection.as_ref().is_some_and(|c| c.linger.is_some()))
-    }
-
-    pub(super) fn tick_lingering(&mut self) {
-        for peer in self.hanging_up.clone() {
-            let Some(ticks) = self.connection(peer).and_then(|c| c.linger.as_mut()) else {
-                continue;
-            };
-            *ticks = ticks.saturating_sub(1);
-            if *ticks == 0 {
-                self.end_link(peer, &Error::Closed);
-            }
-        }
     }
 
     /// Takes the link as far towards its end as it can go.

@@ -1,6 +1,6 @@
 //! What an endpoint knows of one peer, and the frames that wait to go to it.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -8,9 +8,11 @@ use super::connections::Connection;
 use super::credit::{Credit, Ledger};
 use super::data::Source;
 use super::envelope::Lane;
+use super::fifo::{Fifo, Item};
 use super::frame::{Control, Violation};
 use super::inbound::Inbound;
 use super::outbound::Outbound;
+use super::streams::Streams;
 use super::table::Key;
 use super::{Core, Job, WaiterId};
 use crate::transport::{Fill, Header, PeerId, Transport};
@@ -52,7 +54,7 @@ pub(super) struct Link {
     /// The peer's messages that have a record here.
     pub messages: usize,
     /// The futures that wait for the link to be made, or to end.
-    pub watchers: Vec<WaiterId>,
+    pub watchers: BTreeSet<WaiterId>,
     /// `None` in a job.
     pub connection: Option<Box<Connection>>,
     /// Cleared along with `refusal`, for accesses that go straight to mapped memory.
@@ -67,12 +69,15 @@ pub(super) struct Link {
     pub outbound: Option<Box<Outbound>>,
     pub inbound: Option<Box<Inbound>>,
     /// Jobs that found no room.
-    pub stalled: VecDeque<Job>,
+    pub stalled: Fifo<Job>,
+    pub streams: Option<Box<Streams>>,
 
     /// Sends that have been announced and not acknowledged.
     pub announced: usize,
     /// Buffered sends that have not been delivered.
     pub buffered: usize,
+    /// Counts the frames that the transport has taken. While it grows, the peer is not stuck.
+    pub frames_sent: u64,
     /// The transport has refused something, and owes an `Event::Room`.
     pub full: bool,
     pub scheduled: bool,
@@ -91,8 +96,15 @@ pub(super) struct LaneState {
     /// What this side may still send.
     pub credit: Credit,
     /// Sends that wait for credit or room, in the order of posting.
-    pub queue: VecDeque<Key>,
+    pub queue: Fifo<Key>,
     pub ledger: Ledger,
+}
+
+/// Only sends are queued by their key alone.
+impl Item for Key {
+    fn job(&self) -> Option<Job> {
+        Some(Job::Send(*self))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -114,7 +126,7 @@ impl Link {
     pub fn new(number: u32, eager_limit: usize, allowance: Credit) -> Self {
         let lane = |limit| LaneState {
             credit: Credit { messages: 0, ..limit },
-            queue: VecDeque::new(),
+            queue: Fifo::default(),
             ledger: Ledger::new(limit),
         };
         Self {
@@ -131,7 +143,7 @@ impl Link {
             phase: Phase::Open,
             stats: PeerStats::default(),
             messages: 0,
-            watchers: Vec::new(),
+            watchers: BTreeSet::new(),
             connection: None,
             open_flag: None,
             control: VecDeque::new(),
@@ -140,9 +152,11 @@ impl Link {
             reads_ended: 0,
             outbound: None,
             inbound: None,
-            stalled: VecDeque::new(),
+            stalled: Fifo::default(),
+            streams: None,
             announced: 0,
             buffered: 0,
+            frames_sent: 0,
             full: false,
             scheduled: false,
             messages_went_last: false,
@@ -211,15 +225,6 @@ impl Link {
     }
 }
 
-/// Removes an item that is most likely the oldest or among the newest.
-pub(super) fn unqueue<T: PartialEq>(queue: &mut VecDeque<T>, item: &T) {
-    if queue.front() == Some(item) {
-        queue.pop_front();
-    } else if let Some(position) = queue.iter().rposition(|queued| queued == item) {
-        queue.remove(position);
-    }
-}
-
 impl Core {
     /// The transport that reaches `peer`. Event handlers cannot have it: they queue frames instead.
     #[inline]
@@ -237,6 +242,7 @@ impl Core {
         let link = &mut self.links[peer.index()];
         let accepted = call(&mut *self.transports[link.transport]);
         if accepted {
+            link.frames_sent += 1;
             self.unsubmitted |= 1 << link.transport;
         } else {
             self.full_links += usize::from(!link.full);
@@ -332,11 +338,11 @@ impl Core {
     /// delivered a buffered one, or ends.
     /// A listener's link to itself tells of new connections.
     pub fn watch(&mut self, peer: PeerId, waiter: WaiterId) {
-        self.links[peer.index()].watchers.push(waiter);
+        self.links[peer.index()].watchers.insert(waiter);
     }
 
     pub fn unwatch(&mut self, peer: PeerId, waiter: WaiterId) {
-        self.links[peer.index()].watchers.retain(|&other| other != waiter);
+        self.links[peer.index()].watchers.remove(&waiter);
     }
 
     pub(super) fn notify_watchers(&mut self, peer: PeerId) {

@@ -31,6 +31,9 @@ impl Core {
         if !is_first || self.has_work() || self.full_links > 0 || !self.is_near(peer) {
             return false;
         }
+        if self.links[peer.index()].streams.as_ref().is_some_and(|streams| streams.discards_any()) {
+            return false;
+        }
         self.listens = self.listens.wrapping_add(1);
         if self.listens.is_multiple_of(LISTENS_PER_DRAIN) && self.drain_aside(sink) {
             return false;
@@ -52,7 +55,9 @@ impl Core {
             let envelope = Envelope { context: label.context, source: peer, tag: label.tag };
             len = body.len();
             let status = Status::new(rank, label.tag, len, label.signature);
-            ledger.covers(Credit::eager(len)) && sink.intercept(envelope, status, body)
+            ledger.covers(Credit::eager(len))
+                && sink.may_intercept(label)
+                && sink.intercept(envelope, status, body)
         });
         if heard == Some(true) {
             ledger.spend(Credit::eager(len));

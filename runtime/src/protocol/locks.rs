@@ -1,6 +1,8 @@
 //! The advisory locks of a part, which its owner grants in the order of asking.
 
-use std::collections::VecDeque;
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashSet};
 
 use super::bundle::OUTSIDE;
 use super::frame::{Command, Control, Violation};
@@ -13,11 +15,14 @@ use crate::transport::PeerId;
 /// The most requests for the lock of one region. More are refused, since its peer need not be trusted.
 const REGION_LOCKS: usize = 1 << 12;
 
-/// The requests that have been granted, and then those that wait.
 #[derive(Default)]
 pub(super) struct LockQueue {
-    requests: VecDeque<Request>,
-    granted: usize,
+    holders: HashSet<(PeerId, Key)>,
+    /// Whether the one holder has it to itself.
+    is_exclusive: bool,
+    /// By their place in the order of asking.
+    waiting: BTreeMap<u64, Request>,
+    places: HashMap<(PeerId, Key), u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -28,10 +33,30 @@ struct Request {
 }
 
 impl LockQueue {
+    fn len(&self) -> usize {
+        self.holders.len() + self.waiting.len()
+    }
+
+    fn push(&mut self, request: Request) {
+        let place = self.waiting.last_key_value().map_or(0, |(last, _)| last + 1);
+        self.waiting.insert(place, request);
+        self.places.insert((request.peer, request.lock), place);
+    }
+
+    /// Ends a lock, or the request for it.
+    fn remove(&mut self, name: (PeerId, Key)) {
+        self.holders.remove(&name);
+        self.places.remove(&name).and_then(|place| self.waiting.remove(&place));
+    }
+
     fn grant_next(&mut self) -> Option<Request> {
-        let next = *self.requests.get(self.granted)?;
-        let can_share = !next.is_exclusive && !self.requests[0].is_exclusive;
-        (self.granted == 0 || can_share).then(|| self.granted += 1).map(|()| next)
+        let next = self.waiting.first_entry()?;
+        let can_share = !next.get().is_exclusive && !self.is_exclusive;
+        let next = (self.holders.is_empty() || can_share).then(|| next.remove())?;
+        self.places.remove(&(next.peer, next.lock));
+        self.holders.insert((next.peer, next.lock));
+        self.is_exclusive = next.is_exclusive;
+        Some(next)
     }
 }
 
@@ -73,22 +98,18 @@ impl Core {
         is_exclusive: bool,
     ) -> Result<(), Violation> {
         let part = self.parts.get_mut(&window).filter(|part| part.admits(peer)).ok_or(OUTSIDE)?;
-        if part.locks.requests.len() == REGION_LOCKS && part.window().is_none() {
+        if part.locks.len() == REGION_LOCKS && part.window().is_none() {
             return Err(OUTSIDE);
         }
-        part.locks.requests.push_back(Request { peer, lock, is_exclusive });
+        part.locks.push(Request { peer, lock, is_exclusive });
         self.grant_locks(window);
         Ok(())
     }
 
     pub(super) fn on_unlock(&mut self, peer: PeerId, window: WindowId, lock: Key) {
         let Some(part) = self.parts.get_mut(&window) else { return };
-        let LockQueue { requests, granted } = &mut part.locks;
-        if let Some(position) = requests.iter().position(|r| (r.peer, r.lock) == (peer, lock)) {
-            requests.remove(position);
-            *granted -= usize::from(position < *granted);
-            self.grant_locks(window);
-        }
+        part.locks.remove((peer, lock));
+        self.grant_locks(window);
     }
 
     pub(super) fn unlock_everywhere(&mut self, peer: PeerId) {
@@ -101,17 +122,17 @@ impl Core {
     /// Ends all that `peer` holds or has asked for.
     pub(super) fn unlock_all(&mut self, peer: PeerId, window: WindowId) {
         let Some(part) = self.parts.get_mut(&window) else { return };
-        let LockQueue { requests, granted } = &mut part.locks;
-        *granted -= requests.range(..*granted).filter(|request| request.peer == peer).count();
-        requests.retain(|request| request.peer != peer);
+        let LockQueue { holders, waiting, places, .. } = &mut part.locks;
+        holders.retain(|(holder, _)| *holder != peer);
+        waiting.retain(|_, request| request.peer != peer);
+        places.retain(|(asker, _), _| *asker != peer);
         self.grant_locks(window);
     }
 
     /// Lets go of those that wait for the lock of a region that is being revoked. Their accesses will fail.
     pub(super) fn grant_all_locks(&mut self, region: WindowId) {
         let locks = self.parts.get_mut(&region).map(|part| std::mem::take(&mut part.locks));
-        let LockQueue { requests, granted } = locks.unwrap_or_default();
-        for &Request { peer, lock, .. } in requests.range(granted..) {
+        for Request { peer, lock, .. } in locks.unwrap_or_default().waiting.into_values() {
             self.queue_control(peer, Control::Granted { lock });
         }
     }

@@ -7,7 +7,7 @@
 use super::access::Span;
 use super::bundle::Bundle;
 use super::data::Source;
-use super::effects::Notice;
+use super::effects::Warning;
 use super::frame::Command;
 use super::layouts::HeldLayouts;
 use super::link::RESUMED_PER_PASS;
@@ -310,7 +310,7 @@ impl Core {
     pub(super) fn report_lost_batch(&mut self, error: &Error) {
         self.undelivered.get_or_insert((0, error.clone())).0 += 1;
         if !self.is_closing() && !std::mem::replace(&mut self.warned_of_batch, true) {
-            self.notices.push(Notice::LostBatch(error.clone()));
+            self.warn(Warning::LostBatch(error.clone()));
         }
     }
 

@@ -4,7 +4,7 @@
 //! pattern, and a message that arrives takes the oldest of up to four queue heads. A message waits
 //! in the queues of all four of its patterns, and a receive takes the head of its own.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::envelope::{Context, Envelope, Pattern, SHAPES, Shape};
 use super::queues::Queues;
@@ -19,6 +19,8 @@ pub(super) struct Posted {
     queued: usize,
     /// The latest place in the order that any receive has had.
     newest: u64,
+    /// The slots of receives and probes that are to be [matched again](super::rematch), by their order.
+    displaced: BTreeMap<u64, usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -39,7 +41,25 @@ impl Entry {
 impl Posted {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.queued == 0 && self.line.is_empty()
+        self.queued == 0 && self.line.is_empty() && !self.has_displaced()
+    }
+
+    #[inline]
+    pub fn has_displaced(&self) -> bool {
+        !self.displaced.is_empty()
+    }
+
+    pub fn displace(&mut self, order: u64, slot: usize) {
+        self.displaced.insert(order, slot);
+    }
+
+    pub fn remove_displaced(&mut self, order: u64) {
+        self.displaced.remove(&order);
+    }
+
+    /// Removes the oldest displaced receive, unless it is later than `order`.
+    pub fn next_displaced(&mut self, order: u64) -> Option<usize> {
+        self.displaced.first_entry().filter(|oldest| *oldest.key() <= order).map(|it| it.remove())
     }
 
     #[inline(always)]
@@ -160,6 +180,12 @@ impl Unexpected {
         self.queues[shape].first(pattern).map(|(_, slot)| slot)
     }
 
+    /// The messages with `envelope`, the oldest first.
+    pub fn slots(&self, envelope: Envelope) -> impl Iterator<Item = usize> {
+        let first = self.queues[0].first(envelope.pattern(0));
+        first.into_iter().flat_map(|(_, first)| self.queues[0].ring(first))
+    }
+
     fn kept(&mut self) -> impl Iterator<Item = (usize, &mut Queues)> {
         let wildcards = self.wildcards;
         self.queues.iter_mut().enumerate().filter(move |&(shape, _)| shape == 0 || wildcards[shape])
@@ -168,8 +194,6 @@ impl Unexpected {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use proptest::collection::vec;
     use proptest::prelude::*;
 

@@ -23,12 +23,14 @@ mod effects;
 mod envelope;
 mod events;
 mod failure;
+mod fifo;
 mod frame;
 mod groups;
 mod hang_up;
 mod inbound;
 mod inflow;
 mod layouts;
+mod linger;
 mod link;
 mod links;
 mod listen;
@@ -40,6 +42,7 @@ mod part;
 mod queues;
 mod receive;
 mod regions;
+mod rematch;
 mod rendezvous;
 mod report;
 mod roll;
@@ -47,6 +50,7 @@ mod routes;
 mod scratch;
 mod send;
 mod stamp;
+mod streams;
 mod table;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod tests;
@@ -59,6 +63,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use arrayvec::ArrayVec;
 use foldhash::HashMap;
 use slab::Slab;
 
@@ -76,7 +81,8 @@ pub(crate) use self::data::{
     AnyDestination, AnySource, Appetite, Destination, Sink, Source, check_fit,
 };
 use self::dial::Dial;
-use self::effects::{Alarms, Garbage, Notice};
+pub(crate) use self::effects::Notice;
+use self::effects::{Alarms, Garbage, Warning};
 pub(crate) use self::envelope::{Context, Envelope, Pattern};
 pub(crate) use self::frame::Label;
 use self::groups::{Choice, Scope};
@@ -90,12 +96,15 @@ use self::part::Part;
 pub(crate) use self::part::{Reach, WindowId};
 use self::receive::Receive;
 pub(crate) use self::receive::Role;
+use self::rematch::Holders;
+pub(crate) use self::rematch::Receipt;
 pub(crate) use self::report::Unfinished;
 use self::roll::Roll;
 pub(crate) use self::roll::TICK;
 use self::scratch::Scratch;
 pub(crate) use self::send::Parcel;
 pub(crate) use self::stamp::{Kind, Stamp, Terms};
+pub(crate) use self::streams::StreamEnd;
 pub(crate) use self::table::Key;
 use self::table::Table;
 use self::transfer::Transfers;
@@ -109,8 +118,8 @@ use crate::memory::{Owned, Shape};
 use crate::transport::directory::Directory;
 use crate::transport::{PeerId, Transport};
 
-/// How long an endpoint or a connection that was dropped without `close` goes on delivering.
-pub(crate) const LINGER: Duration = Duration::from_secs(5);
+/// How many departures a rank tells its launcher of. The one that is to blame for a failure is among the first.
+const TOLD_DEPARTURES: usize = 32;
 
 pub(crate) struct Core {
     me: PeerId,
@@ -130,6 +139,9 @@ pub(crate) struct Core {
     pub alarms: Alarms,
     /// The next link that RDMA fails to make gives a warning.
     pub warns_of_fallback: bool,
+    /// Which rank has too few descriptors for a link to every other, if any has. Losses mention it.
+    pub shortage: Option<String>,
+    departures: ArrayVec<PeerId, TOLD_DEPARTURES>,
 
     sends: Table<send::Send>,
     receives: Table<Receive>,
@@ -149,6 +161,7 @@ pub(crate) struct Core {
     posted: Posted,
     probes: Posted,
     unexpected: Unexpected,
+    holders: Option<Holders>,
     /// Numbers both arrivals and postings.
     next_order: u64,
 
@@ -161,7 +174,7 @@ pub(crate) struct Core {
     untold: Untold,
 
     parts: HashMap<WindowId, Part>,
-    next_window: u32,
+    next_window: u64,
     /// The links whose next order has found a latch taken.
     awaiting_latches: Vec<PeerId>,
     queued_orders: usize,
@@ -191,6 +204,8 @@ pub(crate) struct Core {
     has_had_trouble: bool,
     /// What operations fail with, once this endpoint has begun to close.
     closing: Option<Error>,
+    /// How long it has been closing, up to the warning about that.
+    closing_ticks: u32,
     ended_links: usize,
     /// Receives from any rank wait only for what this rank has sent to itself.
     awaits_itself: bool,
@@ -206,6 +221,7 @@ struct Limits {
     buffered_bytes: usize,
     /// What each peer may have waiting here.
     allowance: Credit,
+    link_timeout: Duration,
 }
 
 impl Core {
@@ -252,7 +268,12 @@ impl Core {
         let first_serial = if settings.near_wrap { u32::MAX - 10 } else { 0 };
         let mut core = Self {
             me,
-            limits: Limits { eager, buffered_bytes, allowance },
+            limits: Limits {
+                eager,
+                buffered_bytes,
+                allowance,
+                link_timeout: settings.link_timeout,
+            },
             links: Links::new(ranks),
             transports,
             waiters: Waiters::default(),
@@ -264,6 +285,8 @@ impl Core {
             hanging_up: Vec::new(),
             alarms: Alarms::default(),
             warns_of_fallback: false,
+            shortage: None,
+            departures: ArrayVec::new(),
             sends: Table::new(first_serial),
             receives: Table::new(first_serial),
             accesses: Table::new(first_serial),
@@ -278,6 +301,7 @@ impl Core {
             posted: Posted::default(),
             probes: Posted::default(),
             unexpected: Unexpected::default(),
+            holders: None,
             next_order: 0,
             scopes: HashMap::default(),
             last_context: Context(first_serial << 2),
@@ -285,7 +309,7 @@ impl Core {
             broken_scopes: 0,
             untold: Untold::default(),
             parts: HashMap::default(),
-            next_window: first_serial,
+            next_window: first_serial.into(),
             awaiting_latches: Vec::new(),
             queued_orders: 0,
             lots: Table::new(first_serial),
@@ -305,6 +329,7 @@ impl Core {
             refused: false,
             has_had_trouble: false,
             closing: None,
+            closing_ticks: 0,
             ended_links: 0,
             awaits_itself: false,
             undelivered: None,

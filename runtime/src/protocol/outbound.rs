@@ -6,11 +6,14 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use foldhash::HashMap;
+
 use super::data::Sink;
+use super::fifo::{Fifo, Item};
 use super::frame::{Command, Data, Violation};
 use super::layouts::SentLayouts;
 use super::table::Key;
-use super::{Core, WindowId};
+use super::{Core, Job, WindowId};
 use crate::Error;
 use crate::memory::Exposed;
 use crate::transport::{Fill, PeerId};
@@ -27,7 +30,7 @@ const UNASKED: Violation = Violation("an answer to nothing that was asked");
 #[derive(Default)]
 pub(super) struct Outbound {
     /// Orders that found no room or no budget.
-    queue: VecDeque<Queued>,
+    queue: Fifo<Queued>,
     unanswered: VecDeque<Ticket>,
     spent: usize,
     /// The bytes that batches hold for this link, open or queued.
@@ -41,7 +44,7 @@ pub(super) struct Outbound {
     pub has_loose_writes: bool,
     pub layouts: SentLayouts,
     /// The target's parts that this rank has mapped.
-    pub mapped: Vec<(WindowId, Exposed)>,
+    pub mapped: HashMap<WindowId, Exposed>,
 }
 
 /// What is remembered of an order until it is answered.
@@ -70,6 +73,12 @@ struct Queued {
     after_reads: u64,
 }
 
+impl Item for Queued {
+    fn job(&self) -> Option<Job> {
+        if let Asker::Access(key) = self.ticket.asker { Some(Job::Access(key)) } else { None }
+    }
+}
+
 /// An order, less its body.
 #[derive(Clone, Copy)]
 pub(super) struct Order {
@@ -96,7 +105,7 @@ impl Outbound {
     }
 
     pub fn mapping_of(&self, window: WindowId) -> Option<&Exposed> {
-        self.mapped.iter().find(|(id, _)| *id == window).map(|(_, memory)| memory)
+        self.mapped.get(&window)
     }
 
     #[cfg(any(test, feature = "test-hooks"))]
@@ -170,9 +179,9 @@ impl Core {
     pub(super) fn flush_orders(&mut self, peer: PeerId) -> bool {
         while self.has_fuel() {
             let link = &mut self.links[peer.index()];
-            let is_due = |queued: &mut Queued| queued.after_reads <= link.reads_ended;
-            let Some(queued) = link.outbound.as_mut().and_then(|o| o.queue.pop_front_if(is_due))
-            else {
+            let is_due = |queued: &Queued| queued.after_reads <= link.reads_ended;
+            let outbound = link.outbound.as_mut().filter(|o| o.queue.front().is_some_and(is_due));
+            let Some(queued) = outbound.and_then(|outbound| outbound.queue.pop_front()) else {
                 return true;
             };
             let Queued { window, command, ticket, ref body, .. } = queued;
@@ -198,13 +207,9 @@ impl Core {
 
     /// Withdraws the queued order of an access that has gone.
     pub(super) fn withdraw_order(&mut self, peer: PeerId, access: Key) {
-        let queue = &mut self.links[peer.index()].outbound().queue;
-        let position =
-            queue.iter().rposition(|queued| queued.ticket.asker == Asker::Access(access));
-        if let Some(queued) = position.and_then(|position| queue.remove(position)) {
-            self.on_dequeued(peer, queued);
-            self.schedule(peer);
-        }
+        self.links[peer.index()].outbound().queue.withdraw(Job::Access(access));
+        self.queued_orders -= 1;
+        self.schedule(peer);
     }
 
     /// Takes bytes of the oldest order's answer, after which `done` orders are complete.
@@ -258,7 +263,7 @@ impl Core {
     /// will.
     pub(super) fn abandon_orders(&mut self, peer: PeerId, error: &Error) {
         let Some(outbound) = self.links[peer.index()].outbound.as_mut() else { return };
-        let queue = std::mem::take(&mut outbound.queue);
+        let queue: Vec<_> = std::iter::from_fn(|| outbound.queue.pop_front()).collect();
         let unanswered = std::mem::take(&mut outbound.unanswered);
         (outbound.spent, outbound.unapplied, outbound.has_loose_writes) = (0, 0, false);
         outbound.layouts = SentLayouts::default();

@@ -17,16 +17,13 @@ use crate::Result;
 use crate::memory::{Exposed, Latch, Loan, Pages};
 use crate::transport::{PeerId, Remote};
 
-/// An endpoint's name for one of its parts.
+/// An endpoint's name for one of its parts. None is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct WindowId(pub u32);
+pub(crate) struct WindowId(pub u64);
 
 impl WindowId {
     /// In orders that are about no window.
-    pub(super) const NONE: Self = Self(u32::MAX);
-
-    /// Ids are below this, so that each has a context for its notifications.
-    pub const LIMIT: u32 = 1 << 30;
+    pub const NONE: Self = Self(u64::MAX);
 }
 
 pub(super) struct Part {
@@ -120,6 +117,11 @@ impl Core {
         }
     }
 
+    /// Has ids start at a place that follows from `random`, so that another endpoint's mean nothing here.
+    pub fn scatter_window_ids(&mut self, random: u32) {
+        self.next_window += u64::from(random) << 30;
+    }
+
     pub(super) fn add_part(
         &mut self,
         backing: Backing,
@@ -129,8 +131,9 @@ impl Core {
         let members = group.members().map(|member| member.peer);
         let holders = members.filter(|&peer| !self.has_gone(peer)).collect();
         let id = loop {
-            self.next_window = self.next_window.wrapping_add(1) % WindowId::LIMIT;
-            if !self.parts.contains_key(&WindowId(self.next_window)) {
+            self.next_window += 1;
+            // Contexts have fewer bits, and come round again.
+            if !self.scopes.contains_key(&Context::notifications(WindowId(self.next_window))) {
                 break WindowId(self.next_window);
             }
         };
@@ -183,7 +186,7 @@ impl Core {
         let link = &mut self.links[peer.index()];
         let is_open = link.refusal.is_none();
         if is_open {
-            link.outbound().mapped.push((window, memory.clone()));
+            link.outbound().mapped.insert(window, memory.clone());
         }
         let flag = link.open_flag.get_or_insert_with(|| Arc::new(AtomicBool::new(is_open)));
         Reach::Mapped(memory, flag.clone())
@@ -198,7 +201,7 @@ impl Core {
     /// accesses. Once the link has ended, that peer frees whatever they seem to hold.
     pub(super) fn leave_latches(&mut self, peer: PeerId) {
         let Some(outbound) = &mut self.links[peer.index()].outbound else { return };
-        for (_, memory) in outbound.mapped.drain(..) {
+        for (_, memory) in outbound.mapped.drain() {
             memory.latch().inspect(|latch| latch.outwait(self.me));
             self.garbage.push(Garbage::Mapping(memory));
         }
@@ -207,8 +210,7 @@ impl Core {
     /// Tells `peer` that this rank has finished with a part of that peer's.
     pub fn release(&mut self, peer: PeerId, window: WindowId) {
         if let Some(outbound) = &mut self.links[peer.index()].outbound {
-            let mapped = outbound.mapped.extract_if(.., |(id, _)| *id == window);
-            self.garbage.extend(mapped.map(|(_, memory)| Garbage::Mapping(memory)));
+            self.garbage.extend(outbound.mapped.remove(&window).map(Garbage::Mapping));
         }
         self.tell(peer, window, Command::Release, Asker::Nobody);
     }

@@ -18,7 +18,7 @@ pub(super) struct Queues {
     nodes: Vec<Node>,
     /// Seeded, since peers choose tags.
     hasher: RandomState,
-    /// The member that last came back to its place, since the next often goes right after it.
+    /// The member that last came back to its place, since the next often goes right after or before it.
     returned: Option<u32>,
 }
 
@@ -62,7 +62,10 @@ impl Queues {
                 let mut after = *first;
                 if node(node(after).before).order > order {
                     // It is coming back to its place, which is near the front, since it had been matched.
-                    let is_nearer = |&s: &u32| node(s).pattern == pattern && node(s).order < order;
+                    let is_nearer = |&s: &u32| {
+                        node(s).pattern == pattern
+                            && node(s).order.min(node(node(s).before).order) < order
+                    };
                     after = returned.replace(new).filter(is_nearer).unwrap_or(after);
                     while node(after).order < order {
                         after = node(after).after;
@@ -90,13 +93,16 @@ impl Queues {
         }
     }
 
+    /// The slots of the queue that starts with `first`.
+    pub fn ring(&self, first: usize) -> impl Iterator<Item = usize> {
+        let next =
+            move |&slot: &usize| Some(self.nodes[slot].after as usize).filter(|&s| s != first);
+        std::iter::successors(Some(first), next)
+    }
+
     /// Every member's order number and slot, in no particular order.
     pub fn members(&self) -> impl Iterator<Item = (u64, usize)> {
-        let slots = self.firsts.iter().flat_map(move |&first| {
-            let next =
-                move |&slot: &u32| Some(self.nodes[slot as usize].after).filter(|&s| s != first);
-            std::iter::successors(Some(first), next)
-        });
-        slots.map(|slot| (self.nodes[slot as usize].order, slot as usize))
+        let slots = self.firsts.iter().flat_map(|&first| self.ring(first as usize));
+        slots.map(|slot| (self.nodes[slot].order, slot))
     }
 }

@@ -1,10 +1,10 @@
 //! Receives and probes, from posting to their result.
 
-use super::arrival::Body;
+use super::arrival::{Body, Message};
 use super::data::Destination;
+use super::effects::log;
 use super::envelope::Pattern;
 use super::frame::Control;
-use super::link::unqueue;
 use super::table::Key;
 use super::waiters::Owner;
 use super::{Core, Job};
@@ -39,6 +39,8 @@ pub(super) enum Stage {
     Waiting,
     /// It holds the message in this slot.
     Matched(usize),
+    /// It is to be [matched again](super::rematch).
+    Displaced,
     Done(Status),
     Failed(Box<Error>),
 }
@@ -47,7 +49,7 @@ impl Stage {
     /// Whether it has no result yet.
     #[inline]
     pub fn is_open(&self) -> bool {
-        matches!(self, Self::Waiting | Self::Matched(_))
+        matches!(self, Self::Waiting | Self::Matched(_) | Self::Displaced)
     }
 }
 
@@ -61,6 +63,7 @@ impl Core {
         owner: Owner,
     ) -> Key {
         pattern.source.inspect(|&peer| self.engage(peer));
+        self.rematch_displaced();
         let order = self.next_order();
         let buffer = buffer.map(|buffer| self.buffers.insert(Some(buffer)));
         let key = self.receives.insert_with(|| Receive {
@@ -81,15 +84,14 @@ impl Core {
     }
 
     /// Finds a message for a receive that is in no queue, or else posts it in its place.
-    fn seek(&mut self, key: Key) {
+    pub(super) fn seek(&mut self, key: Key) {
         let Receive { pattern, order, role, .. } = self.receives[key];
         let stage = if let Some(slot) = self.first_unexpected(pattern) {
             if role == Role::Probe {
                 Stage::Done(self.messages[slot].status)
             } else {
                 self.unqueue_message(slot);
-                self.messages[slot].receive = Some(key);
-                Stage::Matched(slot)
+                return self.hand_to(key, slot);
             }
         } else if let Some(error) = self.why_none_can_come(pattern) {
             Stage::Failed(Box::new(error))
@@ -102,46 +104,58 @@ impl Core {
     }
 
     #[inline]
-    fn first_unexpected(&mut self, pattern: Pattern) -> Option<usize> {
+    pub(super) fn first_unexpected(&mut self, pattern: Pattern) -> Option<usize> {
         self.unexpected.first(pattern, |slot| self.messages[slot].envelope)
     }
 
-    /// Goes on with a receive whose message from `peer` was withdrawn.
-    pub(super) fn seek_again(&mut self, key: Key, peer: PeerId) {
-        self.unstall_receive(key, peer);
-        let (rank, receive) = (self.number_of(peer), &mut self.receives[key]);
+    /// Frees a message that will never arrive whole, and goes on with the receive that held it.
+    pub(super) fn seek_again(&mut self, key: Key, slot: usize) {
+        let Message { envelope, order, .. } = self.messages[slot];
+        let rank = self.number_of(envelope.source);
+        self.unstall_receive(key, envelope.source);
+        self.free_message(slot);
+        let receive = &mut self.receives[key];
         if receive.role != Role::Claim {
-            receive.stage = Stage::Waiting;
-            return self.seek(key);
+            return self.replace_withdrawn(key, envelope, order);
         }
         receive.stage = Stage::Failed(Box::new(Error::Withdrawn { rank }));
         self.waiters.notify(receive.owner);
     }
 
-    fn unstall_receive(&mut self, key: Key, peer: PeerId) {
+    pub(super) fn unstall_receive(&mut self, key: Key, peer: PeerId) {
         if std::mem::take(&mut self.receives[key].stalled) {
-            unqueue(&mut self.links[peer.index()].stalled, &Job::Receive(key));
+            self.links[peer.index()].stalled.withdraw(Job::Receive(key));
         }
     }
 
     /// The oldest message that `pattern` accepts and no receive has matched.
     pub fn peek(&mut self, pattern: Pattern) -> Result<Option<Status>> {
         pattern.source.inspect(|&peer| self.engage(peer));
-        match self.first_unexpected(pattern) {
-            Some(slot) => Ok(Some(self.messages[slot].status)),
-            None => self.why_none_can_come(pattern).map_or(Ok(None), Err),
+        self.rematch_displaced();
+        if let Some(slot) = self.first_unexpected(pattern) {
+            return Ok(Some(self.messages[slot].status));
         }
+        let error = self.why_none_can_come(pattern);
+        error.inspect(|error| self.note_report(pattern, error)).map_or(Ok(None), Err)
     }
 
     /// The result of a probe. Its record is gone once this returns one.
     #[inline]
     pub fn step_probe(&mut self, key: Key) -> Option<Result<Status>> {
-        if self.receives[key].stage.is_open() {
-            return None;
+        match self.receives[key] {
+            Receive { stage: Stage::Waiting | Stage::Matched(_), .. } => return None,
+            Receive { stage: Stage::Displaced, order, .. } => {
+                self.rematch_displaced_up_to(order);
+                return None;
+            }
+            _ => {}
         }
-        match self.receives.remove(key).stage {
-            Stage::Done(status) => Some(Ok(status)),
-            Stage::Failed(error) => Some(Err(*error)),
+        match self.receives.remove(key) {
+            Receive { stage: Stage::Done(status), .. } => Some(Ok(status)),
+            Receive { stage: Stage::Failed(error), pattern, .. } => {
+                self.note_report(pattern, &error);
+                Some(Err(*error))
+            }
             _ => unreachable!("the stage was just seen"),
         }
     }
@@ -174,25 +188,23 @@ impl Core {
         let result = match &message.body {
             Body::Eager(payload) => into.prepare(&status).map(|()| into.unpack(0, payload.bytes())),
             &Body::Announced(send) => self.pull(key, source, send, into)?,
+            Body::Returned(Ok(bytes)) => into.prepare(&status).map(|()| into.unpack(0, bytes)),
+            Body::Returned(Err(error)) => Err(Error::clone(error)),
         };
         if result.is_err() && self.outlives_sender(key, &result) {
-            self.free_message(slot);
-            self.seek_again(key, source);
+            self.seek_again(key, slot);
             return None;
         }
         if let Some(send) = self.free_message(slot) {
-            tracing::trace!(target: "telpher", peer = self.number_of(source), tag = status.tag(), "rendezvous received");
+            log!(self, TRACE, peer = self.number_of(source), tag = status.tag(); "rendezvous received");
             self.queue_after_reads(source, Control::Ack { send });
         } else {
             self.burn(status.len());
         }
         self.unstall_receive(key, source);
         let pattern = self.receives.remove(key).pattern;
-        if pattern.source.is_none()
-            && matches!(result, Err(Error::PeerLost { .. }))
-            && let Some(scope) = self.scopes.get_mut(&pattern.context)
-        {
-            scope.unreported_losses.retain(|&peer| peer != source);
+        if let Err(error) = &result {
+            self.note_report(pattern, error);
         }
         Some(result.map(|()| status))
     }
@@ -232,12 +244,18 @@ impl Core {
             self.free_message(slot);
             return;
         }
+        self.restart_transfer(slot);
+        self.give_back(slot);
+    }
+
+    /// Has a long message start again from its first byte, for another receive.
+    pub(super) fn restart_transfer(&mut self, slot: usize) {
+        let message = &self.messages[slot];
         if let Body::Announced(send) = message.body
             && let Some(transfer) = self.transfers.get_mut(&(message.envelope.source, send))
         {
             transfer.restart(&mut self.scratch);
         }
-        self.rematch(slot);
     }
 
     /// Fails a receive that is waiting. One that has a message drops it.
@@ -251,8 +269,9 @@ impl Core {
 
     /// Takes a receive out of whatever queue it is in. Returns the message that it holds.
     fn leave_queue(&mut self, key: Key) -> Option<usize> {
-        let Receive { pattern, role, .. } = self.receives[key];
+        let Receive { pattern, role, order, .. } = self.receives[key];
         match self.receives[key].stage {
+            Stage::Displaced => self.posted.remove_displaced(order),
             Stage::Waiting if role == Role::Probe => self.probes.remove(pattern, key.slot()),
             Stage::Waiting => self.posted.remove(pattern, key.slot()),
             Stage::Matched(slot) => {

@@ -12,6 +12,7 @@
 //! instead. The receiver's side is in `transfer`.
 
 use super::data::Source;
+use super::effects::log;
 use super::frame::{Control, Data, Offer, Violation};
 use super::send::{Parcel, Stage};
 use super::table::Key;
@@ -36,7 +37,7 @@ impl Core {
         link.announced += 1;
         link.stats.rendezvous_sent += 1;
         let is_offered = offer.is_some();
-        tracing::trace!(target: "telpher", peer = link.number, tag = label.tag, len, is_offered, "announced");
+        log!(self, TRACE, peer = link.number, tag = label.tag, len = len, is_offered = is_offered; "announced");
         // Behind other long messages there is no round trip to hide.
         if link.announced == 1 && replayable && offer.is_none_or(|offer| offer.heap) {
             send.granted = len.min(HEAD_START);
@@ -135,7 +136,7 @@ impl Core {
             && matches!(send.stage, Stage::Announced | Stage::Withdrawing(_))
         {
             let (peer, tag) = (self.links[peer.index()].number, send.parcel.label.tag);
-            tracing::trace!(target: "telpher", peer, tag, "acknowledged");
+            log!(self, TRACE, peer = peer, tag = tag; "acknowledged");
             self.finish_send(key, result);
         }
     }

@@ -130,7 +130,7 @@ impl Core {
                 _ if what == ACCESS => String::new(),
                 Lane::User if context == Context::WORLD => tagged,
                 Lane::User => format!("{tagged}, on a communicator other than the world"),
-                Lane::Internal => format!(" in `{}`", Stamp(tag.unwrap_or(0)).name()),
+                Lane::Internal => format!(" in `{}`", Stamp::of_tag(tag.unwrap_or(0)).name()),
                 Lane::Notifications => format!("{tagged}, as the notification of a put"),
             };
             let times = if count > 1 { format!(" ({count} times)") } else { String::new() };

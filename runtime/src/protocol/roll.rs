@@ -72,6 +72,10 @@ impl Roll {
         }
     }
 
+    pub fn has_losses(&self) -> bool {
+        self.fates.contains(&Some(Fate::Lost))
+    }
+
     #[inline]
     pub fn fate(&self, peer: PeerId) -> Option<Fate> {
         self.fates.get(peer.index()).copied().flatten()
@@ -153,6 +157,7 @@ impl Core {
         if self.roll.fate(peer) >= Some(fate) || peer == self.me || !self.is_job() {
             return;
         }
+        self.note_departure(peer);
         self.roll.fates[peer.index()] = Some(fate);
         self.roll.news.push(peer);
         self.roll.relays.retain(|relay| !self.links[relay.index()].has_ended());
@@ -218,18 +223,27 @@ impl Core {
         for &[rank @ .., fate] in items {
             let peer = PeerId(u32::from_le_bytes(rank));
             let fate = *Fate::ALL.get(usize::from(fate)).ok_or(BAD)?;
-            let known = *self.roll.fates.get(peer.index()).ok_or(BAD)?;
-            if known < Some(fate) && peer != self.me {
-                self.record_fate(peer, fate);
-                self.act_on_news(peer, fate);
-            }
+            self.roll.fates.get(peer.index()).ok_or(BAD)?;
+            self.hear(peer, fate);
         }
         self.mend_ring();
         self.end_wildcards();
         Ok(())
     }
 
-    fn act_on_news(&mut self, peer: PeerId, fate: Fate) {
+    /// Takes a member's word that `peer` is lost, as if that had come as news.
+    pub(super) fn hear_of_loss(&mut self, peer: PeerId) {
+        if peer.index() < self.roll.fates.len() {
+            self.hear(peer, Fate::Lost);
+            self.mend_ring();
+        }
+    }
+
+    fn hear(&mut self, peer: PeerId, fate: Fate) {
+        if self.roll.fate(peer) >= Some(fate) || peer == self.me {
+            return;
+        }
+        self.record_fate(peer, fate);
         self.has_had_trouble = true;
         match self.links.get(peer) {
             // The link will tell, after the messages that are on it.
@@ -258,13 +272,16 @@ impl Core {
 
     /// Whether [`tick`](Self::tick) is to be called.
     pub fn needs_ticks(&self) -> bool {
-        self.dials.values().any(|dial| dial.missed_for.is_some()) || self.is_lingering()
+        self.dials.values().any(|dial| dial.missed_for.is_some())
+            || self.is_timing_close()
+            || self.posted.has_displaced()
     }
 
-    /// Gives up the missing peers of which no news has come in time, and the connections whose time
-    /// to close is up.
+    /// Gives up the missing peers of which no news has come in time, and the connections that are
+    /// stuck in closing.
     pub fn tick(&mut self) {
-        self.tick_lingering();
+        self.rematch_displaced();
+        self.tick_close();
         let mut overdue = Vec::new();
         for (&peer, dial) in &mut self.dials {
             let Some(ticks) = &mut dial.missed_for else { continue };

@@ -8,11 +8,11 @@ use super::credit::Credit;
 use super::data::Source;
 use super::envelope::Lane;
 use super::frame::{Control, Data, Label};
-use super::link::{LaneState, Link, unqueue};
+use super::link::{LaneState, Link};
 use super::scratch::Payload;
 use super::table::Key;
 use super::waiters::Owner;
-use super::{Core, Job, LISTENER, Notice};
+use super::{Core, Job, LISTENER, Warning};
 use crate::memory::Owned;
 use crate::transport::PeerId;
 use crate::{Error, Result, error};
@@ -161,7 +161,7 @@ impl Core {
         let link = &mut self.links[peer.index()];
         for (lane, credit) in link.lanes.iter_mut().zip(Credit::by_lane(allowance)) {
             lane.credit = credit;
-            for &key in &lane.queue {
+            for &key in lane.queue.iter() {
                 let send = &mut self.sends[key];
                 let cost = Credit::eager(send.parcel.len.min(link.max_body)).bytes;
                 let fits = send.parcel.len <= link.max_body && cost <= lane.credit.bytes;
@@ -186,9 +186,9 @@ impl Core {
             if link.lane(lane).credit.messages == 0 {
                 if !std::mem::replace(&mut link.warned_of_limit, true) {
                     let peer = error::name(self.number_of(peer), self.address_of(peer));
-                    self.notices.push(match lane {
-                        Lane::Notifications => Notice::NotificationLimit(peer),
-                        Lane::User | Lane::Internal => Notice::MessageLimit(peer),
+                    self.warn(match lane {
+                        Lane::Notifications => Warning::NotificationLimit(peer),
+                        Lane::User | Lane::Internal => Warning::MessageLimit(peer),
                     });
                 }
                 return true;
@@ -264,7 +264,7 @@ impl Core {
         }
         if charge > self.limits.buffered_bytes.saturating_sub(self.buffered_bytes) {
             if !std::mem::replace(&mut self.warned_of_budget, true) {
-                self.notices.push(Notice::BufferedBudget(self.limits.buffered_bytes));
+                self.warn(Warning::BufferedBudget(self.limits.buffered_bytes));
             }
             return false;
         }
@@ -328,7 +328,7 @@ impl Core {
         match send.stage {
             Stage::Queued => {
                 let lane = self.links[peer.index()].lane(label.context.lane());
-                unqueue(&mut lane.queue, &key);
+                lane.queue.withdraw(Job::Send(key));
                 if let Some(copy) = send.copy.take() {
                     lane.credit.add(Credit { messages: 0, ..Credit::eager(len) });
                     copy.recycle(&mut self.scratch);
@@ -364,7 +364,7 @@ impl Core {
             _ => result.map_err(Box::new),
         };
         if std::mem::take(&mut send.stalled) {
-            unqueue(&mut link.stalled, &Job::Send(key));
+            link.stalled.withdraw(Job::Send(key));
         }
         let charge = std::mem::take(&mut send.charge);
         self.buffered_bytes -= charge;

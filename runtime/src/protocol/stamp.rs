@@ -1,18 +1,19 @@
-//! The tag of a collective's messages, which says what their sender takes it to be.
+//! What a collective's messages say of it, so that ranks which disagree notice.
 //!
-//! From the top, a stamp has 24 bits of serial number, 5 of kind, 4 of reduction, and remainders of the
-//! root and the length in 15 and 16. Between two ranks, the messages of one collective match in order.
+//! From the top, their tag has 35 bits of serial number, 5 of kind, 4 of reduction and 20 of root. The length and
+//! the elements travel beside it. Between two ranks, the messages of one collective match in order.
 
-use telpher_datatype::Op;
+use telpher_datatype::{Op, Signature};
 
-const SERIAL_SHIFT: u32 = 40;
-const KIND_SHIFT: u32 = 35;
-const OP_SHIFT: u32 = 31;
-const ROOT_SHIFT: u32 = 16;
+const SERIAL_SHIFT: u32 = 29;
+const KIND_SHIFT: u32 = 24;
+const OP_SHIFT: u32 = 20;
 
-/// The largest primes that fit, so that no power of two is lost in a remainder.
-const ROOTS: usize = 32_749;
-const LENGTHS: usize = 65_521;
+/// No job has a higher rank.
+const LAST_ROOT: usize = (1 << OP_SHIFT) - 1;
+
+/// A frame has 48 bits for the length.
+const LONGEST: u64 = (1 << 48) - 1;
 
 macro_rules! kinds {
     ($($kind:ident $name:literal),* $(,)?) => {
@@ -20,7 +21,7 @@ macro_rules! kinds {
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
         pub(crate) enum Kind { $($kind),* }
 
-        const NAMES: &[&str] = &[$($name),*];
+        const KINDS: &[(Kind, &str)] = &[$((Kind::$kind, $name)),*];
     };
 }
 
@@ -69,55 +70,112 @@ impl From<Kind> for Terms {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Stamp(pub u64);
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Stamp {
+    pub tag: u64,
+    pub len: u64,
+    pub elements: Signature,
+}
 
 impl Stamp {
     #[inline]
     pub fn new(serial: u64, Terms { kind, op, root, len }: Terms) -> Self {
         let op = op.map_or(0, |op| op as u64 % 15 + 1);
-        let (root, len) = ((root % ROOTS) as u64, (len % LENGTHS) as u64);
-        let terms = (kind as u64) << KIND_SHIFT | op << OP_SHIFT | root << ROOT_SHIFT | len;
-        Self(serial << SERIAL_SHIFT | terms)
+        let terms = (kind as u64) << KIND_SHIFT | op << OP_SHIFT | root.min(LAST_ROOT) as u64;
+        Self { len: LONGEST.min(len as u64), ..Self::of_tag(serial << SERIAL_SHIFT | terms) }
     }
 
     #[inline]
-    pub(super) fn serial(self) -> u32 {
-        (self.0 >> SERIAL_SHIFT) as u32
+    pub(super) fn of_tag(tag: u64) -> Self {
+        Self { tag, len: 0, elements: Signature::BYTES }
     }
 
-    /// Whether it is of an earlier collective. Serial numbers wrap, but credits keep a rank from getting
-    /// anywhere near 2^23 collectives ahead of another.
+    /// One that says nothing but its place in the order.
+    pub fn numbered(serial: u64) -> Self {
+        Self::new(serial, Kind::Barrier.into())
+    }
+
+    #[inline]
+    pub(super) fn serial(self) -> u64 {
+        self.tag >> SERIAL_SHIFT
+    }
+
+    /// How many collectives it comes after `other`. Serial numbers wrap, but credits keep a rank from getting
+    /// anywhere near 2^34 collectives ahead of another.
+    #[inline]
+    pub(super) fn since(self, other: Self) -> i64 {
+        (self.serial().wrapping_sub(other.serial()) << SERIAL_SHIFT).cast_signed() >> SERIAL_SHIFT
+    }
+
+    /// Whether it is of an earlier collective.
     #[inline]
     pub(super) fn precedes(self, other: Self) -> bool {
-        (self.serial().wrapping_sub(other.serial()) << 8).cast_signed() < 0
+        self.since(other) < 0
+    }
+
+    /// Whether two ranks ask for the same. Where data is only moved, its elements are compared block by block,
+    /// since bytes may then stand for any type.
+    #[inline]
+    pub fn agrees(self, other: Self) -> bool {
+        use Kind::{Allreduce, ExclusiveScan, Reduce, ReduceScatter, Scan};
+        let combines = || {
+            matches!(self.kind(), Some(Reduce | Allreduce | ReduceScatter | Scan | ExclusiveScan))
+        };
+        (self.tag, self.len) == (other.tag, other.len)
+            && (self.elements == other.elements || !combines())
     }
 
     /// What the rank that sent `theirs` has done, given that it disagrees with the one that has this stamp.
     pub(super) fn complaint(self, theirs: Self) -> String {
-        let differs_from = |shift| (self.0 ^ theirs.0) >> shift != 0;
+        let differs_from = |shift| (self.tag ^ theirs.tag) >> shift != 0;
         let (ours, named) = (self.name(), theirs.name());
-        if self == theirs {
-            format!("gives `{named}` other lengths or elements")
-        } else if differs_from(SERIAL_SHIFT) {
+        if differs_from(SERIAL_SHIFT) {
             format!("disagreed with this rank about an earlier `{named}`")
         } else if differs_from(KIND_SHIFT) {
             format!("is in `{named}`, while this rank is in `{ours}`")
-        } else if differs_from(OP_SHIFT) {
-            format!("gives `{named}` another reduction")
-        } else if differs_from(ROOT_SHIFT) {
-            format!("gives `{named}` another root")
         } else {
-            format!("gives `{named}` another length")
+            let difference = self.difference(theirs);
+            format!(
+                "gives `{named}` {}",
+                difference.as_deref().unwrap_or("other lengths or elements")
+            )
         }
     }
 
+    /// The argument in which `theirs` differs, if it is of the same call.
+    pub(super) fn difference(self, theirs: Self) -> Option<String> {
+        let data = |stamp: Self| match stamp.elements {
+            Signature::BYTES => format!("{} bytes", stamp.len),
+            elements => format!("{} bytes of {elements}", stamp.len),
+        };
+        let differs_from = |shift| (self.tag ^ theirs.tag) >> shift != 0;
+        Some(match self.kind() {
+            _ if self == theirs || differs_from(KIND_SHIFT) => return None,
+            _ if differs_from(OP_SHIFT) => "another reduction".into(),
+            _ if differs_from(0) => "another root".into(),
+            _ if self.len == theirs.len => {
+                format!("other elements ({}, against {})", theirs.elements, self.elements)
+            }
+            Some(Kind::AllgatherVarying) => "other counts".into(),
+            Some(Kind::Grid) => "another shape".into(),
+            _ => format!("another length ({}, against {})", data(theirs), data(self)),
+        })
+    }
+
+    fn kind_and_name(self) -> Option<(Kind, &'static str)> {
+        KINDS.get((self.tag >> KIND_SHIFT) as usize % 32).copied()
+    }
+
+    fn kind(self) -> Option<Kind> {
+        self.kind_and_name().map(|(kind, _)| kind)
+    }
+
     pub fn name(self) -> &'static str {
-        NAMES.get((self.0 >> KIND_SHIFT) as usize % 32).unwrap_or(&"an unknown collective")
+        self.kind_and_name().map_or("an unknown collective", |(_, name)| name)
     }
 }
 
-const _: () = assert!(NAMES.len() <= 32);
+const _: () = assert!(KINDS.len() <= 32);
 
 #[cfg(test)]
 mod tests {
@@ -126,7 +184,7 @@ mod tests {
     #[test]
     fn order_of_stamps_survives_the_wrap_of_their_serial_numbers() {
         let stamp = |serial, kind: Kind| Stamp::new(serial, kind.into());
-        for serial in [0, (1 << 23) - 1, (1 << 24) - 1, u64::from(u32::MAX)] {
+        for serial in [0, (1 << 34) - 1, (1 << 35) - 1, u64::MAX - 1] {
             let (early, late) = (stamp(serial, Kind::Halo), stamp(serial + 1, Kind::Barrier));
             assert!(early.precedes(late) && !late.precedes(early));
             assert!(!stamp(serial, Kind::Barrier).precedes(early));
@@ -140,6 +198,10 @@ mod tests {
         assert_eq!(about(Kind::Scan.into()), "is in `scan`, while this rank is in `reduce`");
         assert_eq!(about(Terms { op: None, ..terms }), "gives `reduce` another reduction");
         assert_eq!(about(Terms { root: 0, len: 0, ..terms }), "gives `reduce` another root");
-        assert_eq!(about(Terms { len: 8 + (1 << 32), ..terms }), "gives `reduce` another length");
+        assert_eq!(about(Terms { root: 1 + 32_749, ..terms }), "gives `reduce` another root");
+        assert_eq!(
+            about(Terms { len: 8 + (1 << 32), ..terms }),
+            "gives `reduce` another length (4294967304 bytes, against 8 bytes)"
+        );
     }
 }

@@ -72,6 +72,16 @@ impl<T> Table<T> {
         self.vacant.push(key.slot);
     }
 
+    pub fn get(&self, key: Key) -> Option<&T> {
+        let (serial, record) = self.slots.get(key.slot())?;
+        record.as_ref().filter(|_| *serial == key.serial)
+    }
+
+    /// The most records that it has had at once.
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
     #[inline]
     pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
         let (serial, record) = self.slots.get_mut(key.slot())?;

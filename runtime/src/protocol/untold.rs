@@ -32,7 +32,7 @@ impl OwnBreak {
     pub fn word_for(&self, peer: PeerId) -> Option<Control> {
         let Self { stamp, fault, .. } = *self;
         let context = self.group.member(self.group.rank_of(peer)?).context;
-        Some(Control::Break { context, stamp, fault })
+        Some(Control::Break { context, tag: stamp.tag, fault })
     }
 }
 
@@ -77,8 +77,11 @@ impl Core {
     /// Keeps a break for the members that have no link.
     pub(super) fn tell_later(&mut self, own: OwnBreak) {
         let Untold { breaks, has_forgotten } = &mut self.untold;
-        // An earlier break of the same communicator says all that this one would.
-        if breaks.iter().any(|earlier| earlier.context == own.context) {
+        // The break of a communicator's earliest collective says all that the others would.
+        if let Some(known) = breaks.iter_mut().find(|known| known.context == own.context) {
+            if own.stamp.precedes(known.stamp) {
+                *known = own;
+            }
             return;
         }
         breaks.push_back(own);

@@ -6,7 +6,7 @@ use std::task::Waker;
 use slab::Slab;
 
 /// Names one future, which may wait on any number of operations.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct WaiterId(u32);
 
 /// The future that an operation belongs to, and its number among that future's operations.

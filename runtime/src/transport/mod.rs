@@ -51,7 +51,7 @@ impl fmt::Display for TransportKind {
 }
 
 /// The version of everything that crosses a link. Handshakes refuse any other.
-pub(crate) const WIRE_VERSION: u16 = 5;
+pub(crate) const WIRE_VERSION: u16 = 6;
 
 /// An endpoint's index for one of its peers. In a job it is the peer's rank in the world.
 ///

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::net::SocketAddr;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -16,7 +18,7 @@ use super::{
     Event, Fill, Handler, Header, Identity, PeerId, Transport, TransportKind, WIRE_VERSION,
 };
 use crate::config::Settings;
-use crate::network::{self, Reach};
+use crate::network::{self, MOST_ADDRESSES, Reach};
 use crate::warning::Throttle;
 use crate::{Config, Error, Result};
 
@@ -24,6 +26,7 @@ pub(crate) struct Tcp {
     endpoint: Endpoint,
     /// Where it listens.
     own: Vec<IpNet>,
+    proven: BTreeSet<IpAddr>,
     refusals: Refusals,
     /// A forked child that drops its handles tries to close the rank, and must not reach the sockets.
     origin: Origin,
@@ -44,14 +47,20 @@ impl Tcp {
             peers: identity.ranks,
             key: identity.key.into(),
             version: WIRE_VERSION,
-            addresses: own.iter().map(IpNet::addr).collect(),
+            addresses: own.iter().take(MOST_ADDRESSES).map(IpNet::addr).collect(),
             depth: settings.queue_depth,
             link_timeout: settings.link_timeout,
             connect_timeout: settings.start_timeout,
         };
         let endpoint = Endpoint::open(options).map_err(|cause| unusable(cause.to_string()))?;
         let refusals = Refusals { of_rank: reach.map(|_| Throttle::default()) };
-        Ok(Self { endpoint, own, refusals, origin: Origin::here() })
+        Ok(Self {
+            endpoint,
+            own,
+            proven: settings.network.preferred(),
+            refusals,
+            origin: Origin::here(),
+        })
     }
 
     /// The endpoint, unless it is a parent's.
@@ -119,7 +128,7 @@ impl Transport for Tcp {
     fn connect(&mut self, peer: PeerId, address: &[u8]) {
         let address = String::from_utf8_lossy(address);
         let mut theirs = address.split(' ').filter_map(|address| address.parse().ok()).collect();
-        network::order(&mut theirs, &self.own);
+        network::order(&mut theirs, &self.own, &self.proven);
         if let Some(own) = self.own() {
             own.connect(peer.0, &theirs);
         }

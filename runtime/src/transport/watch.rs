@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::task::{Context, Poll};
 
@@ -40,5 +41,21 @@ impl Watch {
             ready.clear_ready();
         }
         false
+    }
+}
+
+/// A descriptor that the current runtime watches, while it is borrowed.
+pub(crate) struct Readable<'a>(AsyncFd<BorrowedFd<'a>>);
+
+impl<'a> Readable<'a> {
+    pub fn new(descriptor: BorrowedFd<'a>) -> io::Result<Self> {
+        // SAFETY: the descriptor stays open and the same for as long as it is borrowed, and this is never forgotten.
+        Ok(Self(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?))
+    }
+
+    /// Makes a call that does not block, whenever the descriptor is readable, until it has another result than
+    /// `WouldBlock`.
+    pub async fn when_ready<T>(&self, mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        self.0.async_io(Interest::READABLE, |_| call()).await
     }
 }

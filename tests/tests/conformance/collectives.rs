@@ -17,7 +17,7 @@ use crate::reference::{HOSTS, place};
 
 conformance!(
     no_rank_leaves_a_barrier_before_all_have_entered,
-    second_collective_at_once_is_refused_and_harms_nothing,
+    collective_that_is_never_polled_takes_no_place_in_the_order,
     dropped_collective_fails_later_ones_on_every_rank,
     death_fails_a_barrier_on_ranks_that_never_hear_from_the_dead_one,
     ranks_in_different_collectives_get_an_error,
@@ -60,14 +60,8 @@ async fn no_rank_leaves_a_barrier_before_all_have_entered(fabric: &Fabric) {
     }
 }
 
-async fn second_collective_at_once_is_refused_and_harms_nothing(fabric: &Fabric) {
+async fn collective_that_is_never_polled_takes_no_place_in_the_order(fabric: &Fabric) {
     let [zero, one] = fabric.ranks().await;
-    let mut first = pin!(zero.barrier());
-    post(first.as_mut()).await;
-    assert!(matches!(zero.clone().barrier().await, Err(Error::CollectiveBusy)));
-    assert!(matches!(zero.window::<u8>(1).await, Err(Error::CollectiveBusy)));
-    try_join!(first, one.barrier()).unwrap();
-
     drop(zero.barrier());
     try_join!(zero.barrier(), one.barrier()).unwrap();
 }
@@ -147,11 +141,10 @@ async fn ranks_that_disagree_get_an_error_that_says_on_what(fabric: &Fabric) {
         world.scan(Op::Sum, InPlace, &mut vec![1; 1 + odd]).await
     });
     disagree!("`broadcast` another root", |world, odd| { world.broadcast(odd, &mut [0]).await });
-    disagree!("`allgather_varying` another length", |world, odd| {
+    disagree!("`allgather_varying` other counts", |world, odd| {
         world.allgather_varying(InPlace, &mut [0; 4], &[1 + odd, 2 - odd, 1]).await
     });
-    // Either side may be the first to see the other's elements.
-    disagree!("32 in `allreduce`, where this rank has", |world, odd| {
+    disagree!("`allreduce` other elements (u32, against f32)", |world, odd| {
         match odd {
             0 => world.allreduce(Op::Sum, InPlace, &mut [1f32]).await,
             _ => world.allreduce(Op::Sum, InPlace, &mut [1u32]).await,

@@ -130,7 +130,10 @@ async fn dropped_exchange_or_plan_fails_the_neighbours(fabric: &Fabric) {
         let job: [_; 2] = fabric.unaudited().await;
         let [mut ours, mut theirs] = plans(&job, len).await;
         std::mem::forget(theirs.start(cells).unwrap());
-        assert!(matches!(theirs.start(cells), Err(Error::CollectiveBusy)));
+        assert_abandoned(theirs.start(cells).map(drop));
+        assert_abandoned(ours.exchange(cells).await.and(ours.exchange(cells).await));
+
+        let [mut ours, _theirs] = plans(&job, len).await;
         job[1].crash();
         let result = ours.exchange(cells).await.and(ours.exchange(cells).await);
         assert!(matches!(result, Err(Error::PeerLost { rank: 1, .. })), "{result:?}");

@@ -114,7 +114,7 @@ async fn empty_layouts_travel_as_messages_that_match(fabric: &Fabric) {
             let three = layout.contiguous(3).unwrap();
             a.send(5, three.view(&[0i32; 0]).unwrap()).await.unwrap();
             let status = b.recv(5, three.view_mut(&mut [0i32; 0]).unwrap()).await.unwrap();
-            assert_eq!((status.len(), status.count::<i32>(), status.count::<()>()), (0, 0, 0));
+            assert_eq!((status.len(), status.count::<i32>(), status.count::<[u8; 0]>()), (0, 0, 0));
         }
     }
 }

@@ -9,6 +9,7 @@ use telpher_harness::payload::{Guarded, assert_same, pattern};
 use tokio::{join, try_join};
 
 one_sided!(
+    region_of_another_job_with_the_same_ranks_is_refused,
     every_rank_reaches_every_part_at_every_length,
     put_is_visible_to_a_third_rank_once_it_completes,
     strided_data_goes_in_and_comes_out,
@@ -237,4 +238,14 @@ async fn many_accesses_at_once_all_complete(fabric: &Fabric) {
         })
     });
     join_all(tasks).await;
+}
+
+async fn region_of_another_job_with_the_same_ranks_is_refused(fabric: &Fabric) {
+    let (old, new): ([_; 2], [_; 2]) = (fabric.ranks().await, fabric.ranks().await);
+    let regions = [&old, &new].map(|job| job[0].peer(1).unwrap().expose(vec![7u8]));
+    let get =
+        async |handle| new[1].peer(0)?.region::<u8>(handle).await?.target().get(0, &mut [0]).await;
+    let result = get(regions[0].handle()).await;
+    assert!(matches!(result, Err(Error::Region { .. })), "{result:?}");
+    get(regions[1].handle()).await.unwrap();
 }

@@ -10,7 +10,8 @@ use hyper::body::Incoming;
 use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
-use telpher_harness::fabric::{Fabric, post, spawn};
+use telpher::Error;
+use telpher_harness::fabric::{Fabric, eventually, post, spawn};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::service;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -22,6 +23,10 @@ service!(
     writer_waits_for_a_reader_that_is_behind,
     dropped_stream_ends_after_what_was_written,
     lost_peer_is_a_reset,
+    panic_of_the_writer_is_no_clean_end,
+    panic_with_the_last_handle_is_no_clean_close,
+    dropped_stream_breaks_the_pipe_and_leaves_its_tag_clean,
+    streams_of_one_tag_pair_up_in_order,
 );
 
 async fn hyper_serves_http_over_it(fabric: &Fabric) {
@@ -116,4 +121,78 @@ async fn lost_peer_is_a_reset(fabric: &Fabric) {
     assert_eq!(error.kind(), ErrorKind::ConnectionReset);
     assert!(matches!(error.downcast(), Ok(telpher::Error::PeerLost { rank: 1, .. })));
     assert_eq!(stream.write(b"x").await.unwrap_err().kind(), ErrorKind::ConnectionReset);
+}
+
+async fn panic_of_the_writer_is_no_clean_end(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let mut writer = a.byte_stream(0);
+    let task = tokio::spawn(async move {
+        writer.write_all(b"half of it").await.unwrap();
+        std::panic::resume_unwind(Box::new(()));
+    });
+    let (mut reader, mut read) = (b.byte_stream(0), Vec::new());
+    for _ in 0..2 {
+        let error = reader.read_to_end(&mut read).await.unwrap_err();
+        assert_eq!((error.kind(), &read[..]), (ErrorKind::ConnectionReset, &b"half of it"[..]));
+    }
+    task.await.unwrap_err();
+}
+
+async fn panic_with_the_last_handle_is_no_clean_close(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config()).await;
+    for is_server in [true, false] {
+        let (client, server) = crate::accepted(fabric, &listener).await;
+        let (failing, other) = if is_server { (client, server) } else { (server, client) };
+        let task = tokio::spawn(async move {
+            let _last = failing;
+            std::panic::resume_unwind(Box::new(()));
+        });
+        task.await.unwrap_err();
+        let end = other.closed().await;
+        assert!(matches!(end, Error::PeerLost { .. }), "{end}");
+    }
+}
+
+async fn dropped_stream_breaks_the_pipe_and_leaves_its_tag_clean(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (mut writer, mut reader) = (a.byte_stream(0), b.byte_stream(0));
+    let old = vec![1; fabric.times(64 << 20).max(16 << 20)];
+    let (written, ()) = join!(writer.write_all(&old), async {
+        reader.read_exact(&mut [0; 10]).await.unwrap();
+        fabric.settle().await;
+        drop(reader);
+    });
+    assert_eq!(written.unwrap_err().kind(), ErrorKind::BrokenPipe);
+    a.send(1, "other tags go on").await.unwrap();
+    b.recv_vec::<u8>(1).await.unwrap();
+    eventually(|| {
+        Some(b.audit()).filter(|a| a.messages > 0).map_or(Ok(()), |a| Err(format!("{a:?}")))
+    })
+    .await;
+
+    let (mut reader, mut read) = (b.byte_stream(0), Vec::new());
+    drop(writer);
+    a.byte_stream(0).write_all(b"new").await.unwrap();
+    reader.read_to_end(&mut read).await.unwrap();
+    assert_eq!(read, b"new");
+}
+
+async fn streams_of_one_tag_pair_up_in_order(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    for (index, text) in ["first", "second", "third", "fourth"].into_iter().enumerate() {
+        let mut writer = a.byte_stream(0);
+        writer.write_all(text.as_bytes()).await.unwrap();
+        if index % 2 == 0 {
+            writer.shutdown().await.unwrap();
+        }
+    }
+    crate::assert_works((&a, &b)).await;
+    for expected in [None, Some("second"), Some("third"), None] {
+        let (mut reader, mut text) = (b.byte_stream(0), String::new());
+        assert_eq!(reader.write(b"reply").await.unwrap_err().kind(), ErrorKind::BrokenPipe);
+        if let Some(expected) = expected {
+            reader.read_to_string(&mut text).await.unwrap();
+            assert_eq!(text, expected);
+        }
+    }
 }

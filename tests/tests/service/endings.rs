@@ -186,7 +186,8 @@ async fn sides_that_close_on_each_others_buffered_sends_report_them(fabric: &Fab
 }
 
 async fn dropped_connection_that_is_never_read_ends_in_time(fabric: &Fabric) {
-    let listener = fabric.listen(fabric.config()).await;
+    let config = fabric.config().link_timeout(std::time::Duration::from_secs(2));
+    let listener = fabric.listen(config).await;
     let (client, _server) = accepted(fabric, &listener).await;
     client.send_buffered(0, &pattern(0, fabric.long())).await.unwrap();
     drop(client);

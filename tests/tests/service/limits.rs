@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use telpher::{Any, Error};
 use telpher_harness::fabric::{Fabric, eventually};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::service;
+use telpher_harness::{service, warnings};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_comes_to_rest, assert_works, remote};
@@ -13,6 +13,9 @@ use crate::{accepted, assert_comes_to_rest, assert_works, remote};
 service!(
     full_listener_refuses_a_client_until_another_has_gone,
     clients_that_nobody_accepts_do_not_fill_the_listener,
+    departed_clients_whose_messages_nobody_wants_make_way,
+    dropped_set_returns_the_message_of_a_client_that_has_been_forgotten,
+    connection_that_gives_up_on_a_stuck_peer_says_so,
     client_past_its_budget_holds_up_neither_its_own_accesses_nor_others,
     malformed_frame_closes_that_connection_alone,
     client_that_ignores_its_credit_is_cut_off,
@@ -128,4 +131,62 @@ async fn absurd_length_is_an_error_for_one_receive(fabric: &Fabric) {
     assert!(server.send_frame([ANNOUNCE, 0, signature.into()], &words([0, 1 << 60])));
     let error = listener.recv_vec::<u8>(Any).await.unwrap_err();
     assert!(matches!(error, Error::TooLong { message, .. } if message.source() == 1), "{error}");
+}
+
+async fn departed_clients_whose_messages_nobody_wants_make_way(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config().max_connections(4)).await;
+    for number in 0..12u8 {
+        let server = fabric.client(&listener).await;
+        server.send(7, &[number]).await.unwrap();
+        server.close().await.unwrap();
+        let client = || listener.peer(usize::from(number) + 1);
+        eventually(|| client().map(drop).map_err(|error| error.to_string())).await;
+        client().unwrap().closed().await;
+    }
+    assert!(warnings::count("had not been received") > 0);
+    for number in 8..12 {
+        assert_eq!(listener.recv_vec::<u8>(7).await.unwrap().0, [number]);
+    }
+}
+
+async fn dropped_set_returns_the_message_of_a_client_that_has_been_forgotten(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config().max_connections(1)).await;
+    let (mut first, mut second) = ([0u8], [0u8]);
+    let mut requests = listener.requests();
+    requests.recv_any(0, &mut first);
+    requests.recv_any(1, &mut second);
+    let clients = async {
+        let server = fabric.client(&listener).await;
+        server.send_sync(0, &[7u8]).await.unwrap();
+        server.close().await.unwrap();
+        listener.peer(1).unwrap().closed().await;
+        let successor = fabric.client(&listener).await;
+        (listener.accept().await.unwrap(), successor)
+    };
+    let (successor, _server) = tokio::select! {
+        result = &mut requests => panic!("{result:?}"),
+        successor = clients => successor,
+    };
+    drop(requests);
+    assert_eq!(successor.try_probe(0).unwrap(), None);
+    let (message, status) = listener.recv_vec::<u8>(0).await.unwrap();
+    assert_eq!((message, status.source()), (vec![7], 1));
+}
+
+async fn connection_that_gives_up_on_a_stuck_peer_says_so(fabric: &Fabric) {
+    let config = fabric.config().link_timeout(std::time::Duration::from_secs(2));
+    let listener = fabric.listen(config.clone()).await;
+    let mut stuck = Vec::new();
+    for is_server in [true, false] {
+        let server = fabric.client_with(&listener, config.clone()).await;
+        let client = listener.accept().await.unwrap();
+        let (sender, receiver) = if is_server { (client, server) } else { (server, client) };
+        sender.send_buffered(0, &pattern(0, 100_000)).await.unwrap();
+        stuck.push(receiver);
+    }
+    let given_up = || warnings::count("gave up on peer");
+    eventually(|| if given_up() == 2 { Ok(()) } else { Err(format!("{}", given_up())) }).await;
+    for receiver in stuck {
+        receiver.recv_vec::<u8>(0).await.unwrap_err();
+    }
 }

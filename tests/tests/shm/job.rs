@@ -5,8 +5,8 @@ use std::{env, io, thread};
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use rustix::process::{
-    DumpableBehavior, PTracer, Resource, Rlimit, geteuid, getrlimit, set_dumpable_behavior,
-    set_ptracer, setrlimit,
+    DumpableBehavior, PTracer, Resource, Rlimit, geteuid, set_dumpable_behavior, set_ptracer,
+    setrlimit,
 };
 use telpher::{Communicator, Config, Launcher, TransportChoice};
 use telpher_harness::block_on;
@@ -84,7 +84,7 @@ pub fn become_ordinary() {
 }
 
 pub fn limit(resource: Resource, value: u64) {
-    setrlimit(resource, Rlimit { current: Some(value), ..getrlimit(resource) }).unwrap();
+    setrlimit(resource, Rlimit { current: Some(value), maximum: Some(value) }).unwrap();
 }
 
 /// Has `process_vm_readv` fail with `errno` on this thread, and on those that it starts.

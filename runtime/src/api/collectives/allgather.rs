@@ -39,7 +39,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        allgather(self, Buffers::new(data, into), Cut::Equal).into_future()
+        allgather(self, Buffers::new(data, into), Cut::equal::<T>()).into_future()
     }
 
     /// As [`allgather`](Self::allgather), where rank `r` has `counts[r]` values. They add up to `into`.
@@ -81,7 +81,7 @@ fn allgather(
 ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
     Outline::new(move || async move {
         let terms = match cut {
-            Cut::Equal => Terms { len: buffers.into.len(), ..Kind::Allgather.into() },
+            Cut::Equal(_) => Terms { len: buffers.into.len(), ..Kind::Allgather.into() },
             Cut::Counts(counts, unit) => {
                 let len = digest(counts.iter().map(|count| count.wrapping_mul(unit)));
                 Terms { len, ..Kind::AllgatherVarying.into() }

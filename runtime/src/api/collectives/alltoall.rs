@@ -45,7 +45,8 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        alltoall(self, Kind::Alltoall, Buffers::new(data, into), [Cut::Equal; 2]).into_future()
+        alltoall(self, Kind::Alltoall, Buffers::new(data, into), [Cut::equal::<T>(); 2])
+            .into_future()
     }
 
     /// As [`alltoall`](Self::alltoall), where `data_counts[r]` values go to rank `r`, and `into_counts[r]` come
@@ -124,7 +125,7 @@ impl Collective<'_> {
         let (mut held, mut staying, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
         for distance in 1..team.size {
             let block = sent.get(team.after(distance));
-            RECORDS.write(&mut held, distance, (data, self.signature), block.clone());
+            RECORDS.write(&mut held, distance, (data, self.stamp.elements), block.clone());
             pause_after_copying(block.len().min(RECORDS.short)).await;
         }
         for step in team.doublings() {

@@ -21,16 +21,14 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// These hold for every collective.
-    /// - [`Error::CollectiveBusy`] if this rank is in another one on this communicator. That does no harm,
-    ///   but after any other error the communicator's collectives fail on every rank.
-    /// - [`Error::PeerLost`] or [`Error::PeerClosed`] if a rank has gone.
+    /// These hold for every collective. After any of them, the communicator's later collectives fail on every rank.
+    /// - [`Error::PeerLost`] if a member has died, and [`Error::PeerClosed`] if one has closed without taking part.
     /// - [`Error::Collective`] if ranks disagree on the operation, root, length or type.
     /// - [`Error::Arguments`] or [`Error::NoSuchRank`] if this rank's own arguments do not fit.
     /// - [`Error::CollectiveAbandoned`] if another rank has given up.
     ///
     /// # Cancel safety
-    /// Not cancel safe. Once a collective is dropped midway, the communicator's collectives fail on every
+    /// Not cancel safe. Once a collective is dropped midway, the communicator's later ones fail on every
     /// rank with [`Error::CollectiveAbandoned`]. Its messages and windows go on working, as do other
     /// communicators.
     #[inline]

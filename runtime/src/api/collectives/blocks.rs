@@ -2,12 +2,13 @@
 
 use std::ops::Range;
 
-use telpher_datatype::{Datatype, Element};
+use telpher_datatype::Element;
 
 use super::Collective;
 use super::memory::Span;
 use super::team::Team;
 use crate::Result;
+use crate::status::packed_size;
 
 /// Blocks that follow each other, in packed bytes.
 #[derive(Clone, Copy)]
@@ -58,14 +59,19 @@ impl Blocks<'_> {
 /// How the arguments of a collective say that a buffer is cut.
 #[derive(Clone, Copy)]
 pub(super) enum Cut<'a> {
-    Equal,
+    /// Into equal numbers of values, of so many packed bytes each.
+    Equal(usize),
     /// So many values for each rank, of so many packed bytes each.
     Counts(&'a [usize], usize),
 }
 
 impl<'a> Cut<'a> {
     pub fn counts<T: Element>(counts: &'a [usize]) -> Self {
-        Self::Counts(counts, Datatype::of::<T>().size())
+        Self::Counts(counts, packed_size::<T>())
+    }
+
+    pub fn equal<T: Element>() -> Self {
+        Self::Equal(packed_size::<T>())
     }
 }
 
@@ -78,11 +84,14 @@ impl Collective<'_> {
         starts: &'a mut Vec<usize>,
     ) -> Result<Blocks<'a>> {
         let size = self.world.size();
-        let Cut::Counts(counts, unit) = cut else {
-            self.require(len.is_multiple_of(size), || {
-                format!("the {len} bytes of `{name}` do not divide among {size} ranks")
-            })?;
-            return Ok(Blocks::equal(size, len / size));
+        let (counts, unit) = match cut {
+            Cut::Counts(counts, unit) => (counts, unit),
+            Cut::Equal(unit) => {
+                self.require(len.is_multiple_of(size.saturating_mul(unit.max(1))), || {
+                    format!("the {len} bytes of `{name}` do not divide among {size} ranks, in values of {unit}")
+                })?;
+                return Ok(Blocks::equal(size, len / size));
+            }
         };
         self.require(counts.len() == size, || {
             format!("there are {} counts for `{name}`, and {size} ranks", counts.len())
@@ -101,9 +110,15 @@ impl Collective<'_> {
     }
 }
 
-/// A number that depends on each of `values` and on their order, and is the same on every rank.
+/// A hash of `values` and their order, of the 48 bits that a [`Stamp`](crate::protocol::Stamp) has for a length. It is
+/// the same on every rank, whatever compiler built that.
 pub(in crate::api) fn digest(values: impl IntoIterator<Item = usize>) -> usize {
-    values
-        .into_iter()
-        .fold(1, |digest: usize, value| digest.wrapping_mul(1_000_003).wrapping_add(value))
+    // SplitMix64's step, in which every bit of the input affects every bit of the output.
+    let mix = |state: u64, value: usize| {
+        let state = (state ^ value as u64).wrapping_add(0x9e37_79b9_7f4a_7c15);
+        let state = (state ^ state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let state = (state ^ state >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        state ^ state >> 31
+    };
+    (values.into_iter().fold(0, mix) >> 16) as usize
 }

@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use telpher_datatype::Signature;
-
 use super::Collective;
 use super::memory::{Apart, Load, Span, Store};
 use crate::driver::{Driven, Operation, SlowPath, may_go_on};
 use crate::protocol::{
-    Appetite, Core, Destination, Envelope, Key, Label, Parcel, Pattern, Role, Sink, Source,
-    WaiterId,
+    Appetite, Core, Destination, Envelope, Key, Label, Parcel, Pattern, Receipt, Role, Sink,
+    Source, Stamp, WaiterId,
 };
 use crate::{Result, Status};
 
@@ -50,8 +48,8 @@ impl Collective<'_> {
         (to, ours): (usize, &[u8]),
         (from, theirs): (usize, &mut [u8]),
     ) -> Option<impl Future<Output = Result<()>>> {
-        let (pattern, signature) = (self.pattern(from), self.signature);
-        let mut reply = Reply { pattern, signature, into: theirs, has_come: false };
+        let pattern = self.pattern(from);
+        let mut reply = Reply { pattern, stamp: &self.stamp, into: theirs, has_come: false };
         let mut has_left = false;
         if may_go_on(ours.len()) {
             let source = (self.world.membership.group.member(from).peer, pattern.context);
@@ -115,8 +113,8 @@ impl Collective<'_> {
     #[inline]
     pub(in crate::api) fn parcel(&self, rank: usize, len: usize) -> Parcel {
         let member = self.world.membership.group.member(rank);
-        let (context, signature) = (member.context.internal(), self.signature);
-        let label = Label { context, tag: self.stamp.0, signature };
+        let Stamp { tag, len: total, elements: signature } = self.stamp;
+        let label = Label { context: member.context.internal(), tag, signature, total };
         Parcel { peer: member.peer, label, len, synchronous: false, replayable: true }
     }
 
@@ -124,13 +122,13 @@ impl Collective<'_> {
     #[inline]
     pub(in crate::api) fn pattern(&self, rank: usize) -> Pattern {
         let source = Some(self.world.membership.group.member(rank).peer);
-        Pattern { context: self.world.context.internal(), source, tag: Some(self.stamp.0) }
+        Pattern { context: self.world.context.internal(), source, tag: Some(self.stamp.tag) }
     }
 
     /// Tells the core which collective this rank is in, before any of its messages is posted.
     #[inline]
     pub(in crate::api) fn enter(&self, core: &mut Core) {
-        core.enter_collective(self.world.context, self.stamp);
+        core.enter_collective(self.world.context, self.stamp, self.is_alone);
     }
 
     /// Fails if it has become clear that the collective cannot finish. `is_partner` says which ranks this step
@@ -143,29 +141,28 @@ impl Collective<'_> {
     ) -> Result<()> {
         core.check_collective(self.world.context, self.stamp, is_partner)
     }
-
-    #[cold]
-    pub(super) fn wrong_elements(&self, rank: usize, theirs: Signature) -> crate::Error {
-        let (name, ours) = (self.stamp.name(), self.signature);
-        self.disagreement(rank, format!("has {theirs} in `{name}`, where this rank has {ours}"))
-    }
 }
 
 /// Takes the other rank's half of a swap, if it comes at once and is as it should be.
 struct Reply<'a> {
     pattern: Pattern,
-    signature: Signature,
+    stamp: &'a Stamp,
     into: &'a mut [u8],
     has_come: bool,
 }
 
 impl Sink for Reply<'_> {
     #[inline(always)]
+    fn may_intercept(&self, label: Label) -> bool {
+        label.stamp() == *self.stamp
+    }
+
+    #[inline(always)]
     fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
         let is_taken = !self.has_come
             && self.pattern.accepts(envelope)
             && payload.len() == self.into.len()
-            && status.signature().agrees(self.signature);
+            && status.signature().agrees(self.stamp.elements);
         if is_taken {
             self.into.copy_from_slice(payload);
             self.has_come = true;
@@ -260,7 +257,7 @@ impl<M: Store> Destination for Exchange<'_, M> {
     #[inline]
     fn prepare(&mut self, message: &Status) -> Result<()> {
         let Half { rank, ref span, .. } = self.receive;
-        if !message.signature().agrees(self.collective.signature) {
+        if !message.signature().agrees(self.collective.stamp.elements) {
             Err(self.collective.wrong_elements(rank, message.signature()))
         } else if message.len() == span.len() || span.is_limit && message.len() < span.len() {
             Ok(())
@@ -299,7 +296,7 @@ impl<M: Store> Sink for Exchange<'_, M> {
     }
 
     #[inline]
-    fn received(&mut self, _member: u32, _status: Status) -> Appetite {
+    fn received(&mut self, _member: u32, _receipt: Receipt) -> Appetite {
         self.receive.stage = Stage::Done;
         Appetite::Step
     }

@@ -45,7 +45,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::Gather, root, Buffers::new(data, into), Cut::Equal).into_future()
+        rooted(self, Kind::Gather, root, Buffers::new(data, into), Cut::equal::<T>()).into_future()
     }
 
     /// As [`gather`](Self::gather), where rank `r` has `counts[r]` values. They add up to `into`. Only the
@@ -106,7 +106,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::Scatter, root, Buffers::new(data, into), Cut::Equal).into_future()
+        rooted(self, Kind::Scatter, root, Buffers::new(data, into), Cut::equal::<T>()).into_future()
     }
 
     /// As [`scatter`](Self::scatter), where rank `r` gets `counts[r]` values. They add up to `data`. Only the
@@ -198,7 +198,7 @@ impl Collective<'_> {
         let (None, Some(blocks)) = (tree.parent, blocks) else {
             let (data, parent) = (buffers.input(), tree.parent.unwrap_or(root));
             let block = 0..data.len();
-            RECORDS.write(&mut records, team.me, (&data, self.signature), block.clone());
+            RECORDS.write(&mut records, team.me, (&data, self.stamp.elements), block.clone());
             self.send(parent, &records[..], 0..records.len()).await?;
             if RECORDS.is_long(&block) {
                 self.send(root, &data, block).await?;
@@ -234,7 +234,7 @@ impl Collective<'_> {
             let data = buffers.input();
             for place in (0..team.size).filter(|&place| place != team.me) {
                 let block = blocks.get(team.rank(place));
-                RECORDS.write(&mut records, place, (&data, self.signature), block.clone());
+                RECORDS.write(&mut records, place, (&data, self.stamp.elements), block.clone());
                 pause_after_copying(block.len().min(RECORDS.short)).await;
             }
         }

@@ -1,6 +1,6 @@
 //! Collectives, built on sends and receives in their communicator's internal context.
 //!
-//! This file has what they all share: their turn, their stamp, and what a failure does to later ones.
+//! This file has what they all share: their place in the order, their stamp, and what a failure does to later ones.
 //! The algorithms run on a [`Team`](team::Team), so that those for several hosts are made of those for one.
 
 mod allgather;
@@ -32,59 +32,59 @@ pub use self::combine::Combine;
 pub(super) use self::memory::copy;
 pub(super) use self::team::Hosts;
 use super::Communicator;
-use crate::protocol::{Kind, Stamp, Terms};
+use crate::protocol::{Stamp, Terms};
+use crate::transport::PeerId;
 use crate::{Error, Result};
 
-/// A communicator's collectives, of which one runs at a time.
+/// A communicator's collectives.
 #[derive(Default)]
 pub(super) struct Collectives {
-    /// Twice the number of those that have ended, and one more while another is running.
-    turns: AtomicU64,
-    /// Why an earlier one did not finish. The ranks no longer agree on where they are.
+    started: AtomicU64,
+    ended: AtomicU64,
+    /// Why one did not finish. The ranks no longer agree on where they are.
     broken: OnceLock<Box<Error>>,
+    /// What this rank and another have for a block that does not fit, once one has been found.
+    misfit: OnceLock<Box<(Stamp, (PeerId, Stamp))>>,
 }
 
 impl Collectives {
     /// A stamp of the next one, unless the other ranks have been told that there will be none.
     pub fn next(&mut self) -> Option<Stamp> {
-        let started = self.turns.get_mut().div_ceil(2);
-        self.broken.get().is_none().then(|| Stamp::new(started + 1, Kind::Barrier.into()))
+        self.broken.get().is_none().then(|| Stamp::numbered(*self.started.get_mut() + 1))
     }
 }
 
-/// A collective that is running. Dropping it unfinished breaks the communicator's collectives, here
+/// A collective that is under way. Dropping it unfinished breaks the communicator's later collectives, here
 /// and on every other rank.
 pub(super) struct Collective<'a> {
     pub world: &'a Communicator,
     pub stamp: Stamp,
-    /// Of the elements that it moves.
-    signature: Signature,
     state: &'a Collectives,
     serial: u64,
+    /// All earlier ones had ended when it started.
+    pub is_alone: bool,
     has_succeeded: bool,
 }
 
 impl<'a> Collective<'a> {
+    /// Takes the next place in the order. A public future calls it in its first poll.
     #[inline]
     pub fn start(world: &'a Communicator, terms: impl Into<Terms>) -> Result<Self> {
         let state = &world.membership.collectives;
-        let turns = state.turns.fetch_or(1, Ordering::Acquire);
-        if turns & 1 != 0 {
-            return Err(Error::CollectiveBusy);
-        }
         if let Some(error) = state.broken.get() {
-            state.turns.store(turns, Ordering::Release);
             return Err(Error::clone(error));
         }
-        let (serial, signature) = (turns / 2 + 1, Signature::BYTES);
-        let stamp = Stamp::new(serial, terms.into());
-        Ok(Self { world, stamp, signature, state, serial, has_succeeded: false })
+        // In this order, since one that starts later may end sooner.
+        let ended = state.ended.load(Ordering::Acquire);
+        let serial = state.started.fetch_add(1, Ordering::Relaxed) + 1;
+        let (stamp, is_alone) = (Stamp::new(serial, terms.into()), serial == ended + 1);
+        Ok(Self { world, stamp, state, serial, is_alone, has_succeeded: false })
     }
 
     /// Has the ranks check that they move the same elements.
     #[inline]
-    fn of(mut self, signature: Signature) -> Self {
-        self.signature = signature;
+    fn of(mut self, elements: Signature) -> Self {
+        self.stamp.elements = elements;
         self
     }
 
@@ -121,11 +121,27 @@ impl<'a> Collective<'a> {
         Error::Collective { rank: self.world.world_rank_of(rank), cause: cause.into() }
     }
 
+    #[cold]
     fn wrong_length(&self, rank: usize, theirs: usize, ours: usize) -> Error {
+        let with_len = |len| Stamp { len: len as u64, elements: Signature::BYTES, ..self.stamp };
+        self.note_misfit(with_len(ours), rank, with_len(theirs));
         let name = self.stamp.name();
         let cause =
             format!("has a block of {theirs} bytes in `{name}`, where this rank has {ours}");
         self.disagreement(rank, cause)
+    }
+
+    #[cold]
+    fn wrong_elements(&self, rank: usize, theirs: Signature) -> Error {
+        self.note_misfit(self.stamp, rank, Stamp { elements: theirs, ..self.stamp });
+        let (name, ours) = (self.stamp.name(), self.stamp.elements);
+        self.disagreement(rank, format!("has {theirs} in `{name}`, where this rank has {ours}"))
+    }
+
+    /// Keeps the two sides of a disagreement, to tell the other ranks.
+    fn note_misfit(&self, ours: Stamp, rank: usize, theirs: Stamp) {
+        let peer = self.world.membership.group.member(rank).peer;
+        _ = self.state.misfit.set(Box::new((ours, (peer, theirs))));
     }
 
     /// Fails unless this rank's own arguments are as they must be.
@@ -142,7 +158,20 @@ impl<'a> Collective<'a> {
         let (world, stamp) = (self.world, self.stamp);
         let abandoned = || Box::new(Error::CollectiveAbandoned { rank: world.shared.me.index() });
         let error = self.state.broken.get_or_init(abandoned);
-        world.shared.endpoint.tidy(|core| core.break_collectives(world.context, stamp, error));
+        world.shared.endpoint.tidy(|core| {
+            if let Some(&(ours, theirs)) = self.state.misfit.get().map(Box::as_ref) {
+                core.note_misfit(world.context, ours, theirs);
+            }
+            core.break_collectives(world.context, stamp, error);
+        });
+    }
+
+    #[inline(never)]
+    fn leave(&self) {
+        self.world
+            .shared
+            .endpoint
+            .tidy(|core| core.leave_collective(self.world.context, self.stamp));
     }
 }
 
@@ -152,6 +181,9 @@ impl Drop for Collective<'_> {
         if !self.has_succeeded {
             self.give_up();
         }
-        self.state.turns.store(2 * self.serial, Ordering::Release);
+        if !self.is_alone {
+            self.leave();
+        }
+        self.state.ended.fetch_add(1, Ordering::Release);
     }
 }

@@ -110,7 +110,7 @@ impl Collective<'_> {
     ) -> Result<()> {
         if record.len != place.len() {
             return Err(self.wrong_length(rank, record.len, place.len()));
-        } else if !record.elements.agrees(self.signature) {
+        } else if !record.elements.agrees(self.stamp.elements) {
             return Err(self.wrong_elements(rank, record.elements));
         }
         record.block.inspect(|block| into.unpack(place.start, block));

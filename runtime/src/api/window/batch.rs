@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 use std::{fmt, io, mem};
 
-use telpher_datatype::{Op, Plain, Reducible, Signature, bytes_of_mut};
+use telpher_datatype::{Op, Plain, Reducible, Signature, bytes_of_mut, zeroed_vec};
 
 use super::eager::Eager;
 use super::lots::Lots;
@@ -146,6 +146,10 @@ impl<T: Plain> Batch<T> {
         let all = &mut self.fetched.values;
         all.try_reserve(count).map_err(|_| no_memory())?;
         let values = all.len()..all.len() + count;
+        if size_of::<T>() == 0 {
+            // Any number of those is made at once.
+            *all = zeroed_vec(values.end).ok_or_else(no_memory)?;
+        }
         while all.len() < values.end {
             let more = (values.end - all.len()).min(Self::PIECE);
             all.resize(all.len() + more, zeroed());
@@ -158,7 +162,7 @@ impl<T: Plain> Batch<T> {
             let start = target.shared.endpoint.with(|core| core.reserve_results(key, len));
             let start = start.ok_or_else(no_memory)?;
             self.lots.add(target.untyped(), &span, 0, &NO_DATA).await?;
-            self.awaited.push(Awaited { rank, start, values: values.clone() });
+            self.awaited.extend((len > 0).then(|| Awaited { rank, start, values: values.clone() }));
         }
         Ok(Ticket { batch: self.fetched.batch, values })
     }

@@ -20,19 +20,22 @@ use crate::{Error, Result};
 /// Pinning more than this takes over 100 µs, and is done off the runtime's threads.
 const PINNED_IN_PLACE: usize = 1 << 20;
 
+/// The size and the signature of a window's values.
+type Element = (usize, Signature);
+
 /// What a rank tells another of its part.
 #[derive(Clone, Copy)]
 struct Card {
     id: WindowId,
     len: usize,
-    element: Signature,
+    element: Element,
     is_counters: bool,
     is_counted_by_device: bool,
     remote: Option<Remote>,
 }
 
 impl Card {
-    const BYTES: usize = 32;
+    const BYTES: usize = 44;
 
     /// A rank that has no part sends zeros.
     fn encode(&self) -> [u8; Self::BYTES] {
@@ -41,9 +44,10 @@ impl Card {
         let mut bytes = [0; Self::BYTES];
         let mut out = &mut bytes[..];
         out.put_slice(&flags.map(u8::from));
-        out.put_u32_le(self.id.0);
+        out.put_u64_le(self.id.0);
         out.put_u64_le(self.len as u64);
-        out.put_u32_le(self.element.to_bits());
+        out.put_u64_le(self.element.0 as u64);
+        out.put_u32_le(self.element.1.to_bits());
         out.put_u32_le(remote.key);
         out.put_u64_le(remote.address);
         bytes
@@ -53,9 +57,9 @@ impl Card {
         let mut bytes = &bytes[..];
         let [exists, has_remote, is_counters, is_counted_by_device] =
             [(); 4].map(|()| bytes.get_u8() != 0);
-        let id = WindowId(bytes.get_u32_le());
+        let id = WindowId(bytes.get_u64_le());
         let len = isize::try_from(bytes.get_u64_le()).ok()?.cast_unsigned();
-        let element = Signature::from_bits(bytes.get_u32_le());
+        let element = (bytes.get_u64_le() as usize, Signature::from_bits(bytes.get_u32_le()));
         let remote = Remote { key: bytes.get_u32_le(), address: bytes.get_u64_le() };
         let remote = has_remote.then_some(remote);
         exists.then_some(Self { id, len, element, is_counters, is_counted_by_device, remote })
@@ -113,7 +117,7 @@ pub(super) async fn create<T: Plain>(
 fn create_parts(
     world: &Communicator,
     len: usize,
-    (size, element): (usize, Signature),
+    element @ (size, _): Element,
     rights: Rights,
 ) -> Boxed<'_, Result<Parts>> {
     Box::pin(async move {
@@ -160,7 +164,7 @@ impl Parts {
         &mut self,
         pages: Pages,
         len: usize,
-        element: Signature,
+        element: Element,
         rights: Rights,
     ) -> Result<Card> {
         let Shared { endpoint, me, .. } = &*self.world.shared;

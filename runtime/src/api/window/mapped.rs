@@ -2,7 +2,7 @@
 
 use std::future::poll_fn;
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering, fence};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Poll, ready};
 use std::time::{Duration, Instant};
 
@@ -143,7 +143,7 @@ fn announce_unlatched(shared: &Shared, owner: PeerId) {
 #[inline(always)]
 pub(super) fn publish(span: &Span<'_>) {
     if matches!(span.verb, Verb::Put) {
-        fence(Ordering::SeqCst);
+        telpher_shm::finish_stores();
     }
 }
 

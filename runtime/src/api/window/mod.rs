@@ -160,7 +160,9 @@ impl<T: Plain> Window<T> {
     pub fn write<'a>(&self, at: impl Place, data: impl Values<'a, T>) -> Result<()> {
         let ((target, memory), data) = (self.local(), data.into());
         let span = target.put_span(&at, &data)?;
-        mapped::perform(memory, &span, 0..span.len, &data, &mut nowhere())
+        mapped::perform(memory, &span, 0..span.len, &data, &mut nowhere())?;
+        mapped::publish(&span);
+        Ok(())
     }
 
     /// Waits for a [`put_notify`](Target::put_notify) with `tag` from any rank. Its data is then in

@@ -22,14 +22,14 @@ use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern
 pub struct RegionHandle {
     mark: u64,
     len: u64,
-    id: u32,
+    id: u64,
+    flags: u32,
     element: u32,
-    flags: u64,
 }
 
 impl RegionHandle {
-    const IS_REGION: u64 = 1;
-    const IS_WRITABLE: u64 = 2;
+    const IS_REGION: u32 = 1;
+    const IS_WRITABLE: u32 = 2;
 }
 
 /// A buffer that one peer may reach, from [`Peer::expose`] or [`Peer::expose_mut`].
@@ -94,7 +94,7 @@ impl Peer {
         }
         let flags =
             RegionHandle::IS_REGION | if is_writable { RegionHandle::IS_WRITABLE } else { 0 };
-        let handle = RegionHandle { mark, len, id, element, flags };
+        let handle = RegionHandle { mark, len, id, flags, element };
         Region { peer: self.clone(), handle, is_revoked: false, buffer: PhantomData }
     }
 
@@ -113,8 +113,9 @@ impl Peer {
         let refuse = |cause| Error::Region { rank: self.world_rank(), cause };
         let mark = self.shared.endpoint.with(|core| core.region_mark(self.id, self.shared.me));
         let is_ours = handle.mark == mark && handle.flags & RegionHandle::IS_REGION != 0;
-        let len =
-            isize::try_from(handle.len).ok().filter(|_| is_ours && handle.id < WindowId::LIMIT);
+        let len = isize::try_from(handle.len)
+            .ok()
+            .filter(|_| is_ours && WindowId(handle.id) != WindowId::NONE);
         let len =
             len.ok_or(refuse("its handle was given to another peer or connection, or is forged"))?;
         if !Signature::from_bits(handle.element).agrees(Signature::of::<T>()) {

@@ -128,7 +128,8 @@ impl<T: Plain> SharedBatch<T> {
         // Unconstrained, so that the first poll fixes the order.
         let mut open = tokio::task::coop::unconstrained(self.0.open[rank].lock()).await;
         let round = open.get_or_insert_with(|| {
-            let task = self.0.window.parts.world.shared.runtime.spawn(self.0.clone().send(rank));
+            let runtime = self.0.window.parts.world.shared.endpoint.runtime();
+            let task = runtime.spawn(self.0.clone().send(rank));
             let outcome = task.map(|ended| ended.unwrap_or(Err(Error::RuntimeShutDown)));
             Round { batch: self.0.window.batch(), joined: 0, outcome: outcome.boxed().shared() }
         });

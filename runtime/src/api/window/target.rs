@@ -191,7 +191,8 @@ impl<'a, T: Plain> Target<'a, T> {
 
     async fn notify(self, tag: u64) -> Result<()> {
         let context = Context::notifications(self.part.id);
-        let (peer, label) = (self.part.peer, Label { context, tag, signature: Signature::BYTES });
+        let (peer, label) =
+            (self.part.peer, Label { context, tag, signature: Signature::BYTES, total: 0 });
         let parcel = Parcel { peer, label, len: 0, synchronous: false, replayable: true };
         Driven::new(&self.shared.endpoint, Sending::new(parcel, View::from(NO_DATA))).await
     }

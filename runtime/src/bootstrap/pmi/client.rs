@@ -6,13 +6,13 @@
 
 use std::fmt::Display;
 use std::io;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::bootstrap::door::Line;
 use crate::bootstrap::name_the_missing;
+use crate::clock::{timeout, timeout_at};
 use crate::{Error, Result};
 
 /// Launchers keep their lines to a kibibyte or two.

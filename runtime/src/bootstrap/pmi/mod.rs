@@ -49,7 +49,7 @@ async fn invite(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<
     let secret = super::hex(nonce());
     let (key, socket) = key_and_socket(&secret, settings);
     let door = Door::local(&socket).map_err(|cause| Error::system("open the meeting", cause))?;
-    let (host, guest) = rank_0::host(place.ranks, Some(key), settings.start_timeout)?;
+    let (host, guest) = rank_0::host(place, Some(key), settings.start_timeout)?;
     host.open(door);
     pmi.put(SECRET, &secret).await?;
     pmi.barrier().await?;
@@ -87,7 +87,8 @@ async fn answer(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<
         rank: place.rank,
         ranks: place.ranks,
         key: Some(key),
-        address,
+        job: place.job.clone(),
+        addresses: vec![address],
         host: "rank 0",
         patience: settings.start_timeout,
     };
@@ -100,13 +101,14 @@ async fn answer(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<
     }
     let addresses: Result<_, _> = pmi.get(ADDRESSES).await?.split(',').map(str::parse).collect();
     let mut addresses = addresses.map_err(|_| client::failure("garbled rank 0's addresses"))?;
-    network::order(&mut addresses, &settings.network.listening(Reach::Network).unwrap_or_default());
+    let ours = settings.network.listening(Reach::Network).unwrap_or_default();
+    network::order(&mut addresses, &ours, &settings.network.preferred());
     let far = invitation(Address::AnyOf(addresses));
     far.accept_if_open().await.map_err(|cause| Error::Startup {
         cause: format!(
             "rank {} cannot reach rank 0 {}: {cause} (TELPHER_NETWORK names the network that the \
              ranks share)",
-            place.rank, far.address
+            place.rank, far.addresses[0]
         ),
     })?
 }

@@ -7,12 +7,12 @@ use futures::future::BoxFuture;
 use telpher_proof::Refusal;
 use telpher_shm::Arena;
 use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
-use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::talk::{self, Choice, Offer, Secrets};
-use super::to_itself;
+use super::{same_user, to_itself};
 use crate::bootstrap::{door, wire};
+use crate::clock::timeout;
 use crate::config::Settings;
 use crate::protocol::{Core, LISTENER, Session};
 use crate::transport::directory::{Column, Directory, Listing};
@@ -38,7 +38,7 @@ use crate::{Config, Error, Peer, Result, TransportKind};
 /// It tries once. To reconnect, call it again: the new connection shares nothing with the old.
 ///
 /// # Errors
-/// [`Error::Connect`] if nobody listens, the key or version differs, the listener is full, the two have no
+/// [`Error::Connect`] if nobody listens, the key, user or version differs, the listener is full, the two have no
 /// transport in common, or [the time](Config::connect_timeout) runs out. [`Error::System`] if the address
 /// cannot be resolved, and [`Error::Setting`] for a bad `TELPHER_*` variable.
 ///
@@ -98,8 +98,16 @@ fn call_in_turn(addresses: Vec<SocketAddr>, settings: &Settings) -> BoxFuture<'_
 async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Peer> {
     let mut socket = door::connect(address).await?;
     wire::shake(&mut socket, talk::dial(settings.key)).await?.map_err(refused)?;
-    let (me, salt, ways) = match talk::hear(&mut socket, Offer::decode).await? {
+    let mut offer = talk::hear(&mut socket, Offer::decode).await?;
+    if let Offer::Challenge { socket: name, challenge } = offer {
+        same_user::respond(&mut socket, name, challenge).await?;
+        offer = talk::hear(&mut socket, Offer::decode).await?;
+    }
+    let (me, salt, ways) = match offer {
         Offer::Welcome { id, salt, ways } => (id, salt, ways),
+        Offer::Challenge { .. } | Offer::Refused => {
+            return Err(io::Error::new(ErrorKind::PermissionDenied, same_user::REFUSAL));
+        }
         Offer::Full(limit) => {
             let cause =
                 format!("it has {limit} connections (its limit is TELPHER_MAX_CONNECTIONS)");

@@ -1,16 +1,18 @@
 //! Starting a listener.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 
 use telpher_proof::nonce;
 use telpher_shm::Arena;
-use tokio::net::{TcpListener, ToSocketAddrs, lookup_host};
+use tokio::net::{ToSocketAddrs, lookup_host};
 
+use super::same_user::Guard;
 use super::{Reception, to_itself};
 use crate::bootstrap::door::Door;
 use crate::bootstrap::site::Surroundings;
 use crate::config::{Settings, variables};
+use crate::descriptors::make_room_for;
 use crate::protocol::{Core, LISTENER};
 use crate::transport::Identity;
 use crate::transport::directory::{Column, Directory};
@@ -20,7 +22,8 @@ use crate::{Config, Error, Listener, Result, TransportKind};
 
 /// Takes connections at a TCP address, such as `"0.0.0.0:4000"`. No launcher is needed.
 ///
-/// Off loopback it needs a [key](Config::key), or the [choice](Config::keyless) to go without. See
+/// Without a [key](Config::key) it must be on loopback and serves only its own user, unless it is told to
+/// [let anyone in](Config::keyless). It raises the soft limit on open files to fit its clients. See
 /// [`Listener`] for an example, and [`connect`](crate::connect) for the client's side.
 ///
 /// # Errors
@@ -69,8 +72,7 @@ fn listen_at_first(addresses: Vec<SocketAddr>, settings: &Settings) -> Result<Li
             );
             return Err(Error::Setting { name: variables::KEY, value: String::new(), expected });
         }
-        let bound = Door::bind(address).and_then(TcpListener::from_std);
-        match bound.and_then(|socket| Ok((socket.local_addr()?, socket))) {
+        match Door::bind(address).and_then(|socket| Ok((socket.local_addr()?, socket))) {
             Ok((address, socket)) => return start(socket, address, settings),
             Err(cause) => failure = Error::system(format!("listen at {address}"), cause),
         }
@@ -83,6 +85,9 @@ fn is_loopback(address: SocketAddr) -> bool {
 }
 
 fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Result<Listener> {
+    make_room_for((settings.max_connections + settings.max_handshakes) as u64);
+    let guard = (settings.key.is_none() && !settings.is_keyless).then(Guard::new).transpose();
+    let guard = guard.map_err(|cause| Error::system("open a Unix socket", cause))?;
     // Nobody has this key. Each client gets a ticket instead.
     let identity =
         Identity { me: LISTENER, ranks: settings.max_connections as u32 + 1, key: nonce() };
@@ -113,6 +118,6 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
     let directory = Directory { me: LISTENER, ranks: identity.ranks, columns };
     let core = Core::for_connections(transports, directory, settings);
     Listener::start(core, settings, |endpoint| {
-        Reception::open(socket, address, ways, endpoint, settings)
+        Reception::open((socket, guard), address, ways, endpoint, settings)
     })
 }

@@ -8,6 +8,8 @@
 //! Choice                           ->
 //! ```
 //!
+//! A listener that has no key first has the client prove that it is the [same user](same_user).
+//!
 //! If the choice is TCP, the same socket goes on to carry the link. Otherwise it is closed.
 
 #![forbid(unsafe_code)]
@@ -15,6 +17,7 @@
 mod client;
 mod listening;
 mod reception;
+mod same_user;
 pub(crate) mod talk;
 
 pub use client::connect;

@@ -2,24 +2,28 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{Shutdown, shutdown};
 use telpher_proof::nonce;
 use telpher_shm::Origin;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
+use tokio::sync::SetOnce;
 use tokio::task::{AbortHandle, JoinSet};
-use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tracing::Instrument;
 
+use super::same_user::Guard;
 use super::talk::{self, Choice, Offer, Secrets, Ways};
 use crate::api::Hold;
 use crate::bootstrap::wire;
+use crate::clock::{sleep, sleep_until, timeout};
 use crate::config::Settings;
 use crate::driver::Endpoint;
-use crate::protocol::{Core, Session};
+use crate::protocol::Session;
+use crate::transport::watch::Readable;
 use crate::warning::{Throttle, warn};
 use crate::{Error, TransportKind};
 
@@ -33,15 +37,16 @@ const RESPITE: Duration = Duration::from_millis(100);
 pub(crate) struct Reception {
     pub address: SocketAddr,
     desk: Arc<Desk>,
-    task: AbortHandle,
     origin: Origin,
 }
 
 struct Desk {
     socket: TcpListener,
+    guard: Option<Guard>,
     ways: Ways,
     endpoint: Arc<Endpoint>,
     settings: Settings,
+    is_shut: SetOnce<()>,
 }
 
 /// How far a caller has got.
@@ -49,22 +54,25 @@ type Outcome<T> = (SocketAddr, io::Result<T>);
 
 impl Reception {
     pub(super) fn open(
-        socket: TcpListener,
+        (socket, guard): (TcpListener, Option<Guard>),
         address: SocketAddr,
         ways: Ways,
         endpoint: Arc<Endpoint>,
         settings: &Settings,
     ) -> Self {
-        let desk = Arc::new(Desk { socket, ways, endpoint, settings: settings.clone() });
+        let (settings, is_shut) = (settings.clone(), SetOnce::new());
+        let desk = Arc::new(Desk { socket, guard, ways, endpoint, settings, is_shut });
         let span = tracing::debug_span!(target: "telpher", "listener", %address);
-        let task = tokio::spawn(desk.clone().serve().instrument(span)).abort_handle();
-        Self { address, desk, task, origin: Origin::here() }
+        let weak = Arc::downgrade(&desk);
+        desk.endpoint
+            .spawn_helper(move || Box::pin(Desk::run(weak.upgrade()).instrument(span.clone())));
+        Self { address, desk, origin: Origin::here() }
     }
 
     /// Takes no more calls, and ends the handshakes that are under way.
     pub fn shut(&self) {
         if self.origin.is_here() {
-            self.task.abort();
+            _ = self.desk.is_shut.set(());
             // That frees the address now, where closing would wait for the task to have gone.
             _ = shutdown(&self.desk.socket, Shutdown::Read);
         }
@@ -74,12 +82,34 @@ impl Reception {
 impl Drop for Reception {
     fn drop(&mut self) {
         self.shut();
-        self.desk.endpoint.tidy(Core::stop_accepting);
+        let has_failed = self.desk.endpoint.is_unwinding();
+        self.desk.endpoint.tidy(|core| core.stop_accepting(has_failed));
     }
 }
 
 impl Desk {
-    async fn serve(self: Arc<Self>) {
+    async fn run(this: Option<Arc<Self>>) {
+        let Some(this) = this else { return };
+        tokio::select! {
+            biased;
+            _ = this.is_shut.wait() => {}
+            Err(cause) = this.clone().serve() => warn(format_args!("{}", Error::system("listen", cause))),
+        }
+    }
+
+    async fn serve(self: Arc<Self>) -> io::Result<()> {
+        let calls = Readable::new(self.socket.as_fd())?;
+        let accept = || {
+            let (socket, from) = self.socket.accept()?;
+            socket.set_nonblocking(true)?;
+            Ok((TcpStream::from_std(socket)?, from))
+        };
+        let guard = self.guard.as_ref().map(|it| Ok((it, Readable::new(it.socket.as_fd())?)));
+        let guard = guard.transpose().map_err(|error: io::Error| error)?;
+        let answer_user = async || match &guard {
+            Some((guard, calls)) => calls.when_ready(|| guard.answer()).await,
+            None => std::future::pending().await,
+        };
         let (mut proving, mut linking) = (JoinSet::new(), JoinSet::new());
         // Those that are proving, the oldest first, among some that have finished.
         let mut arrivals = VecDeque::<(Instant, SocketAddr, AbortHandle)>::new();
@@ -89,7 +119,13 @@ impl Desk {
             let is_full = proving.len() >= self.settings.max_handshakes;
             let oldest = arrivals.front().map(|&(since, ..)| since + LEAST_PATIENCE);
             let (from, error) = tokio::select! {
-                call = self.socket.accept(), if !is_full => match call {
+                answered = answer_user() => {
+                    if answered.is_err() {
+                        sleep(RESPITE).await;
+                    }
+                    continue;
+                }
+                call = calls.when_ready(accept), if !is_full => match call {
                     Ok((socket, from)) => {
                         let from = SocketAddr::new(from.ip().to_canonical(), from.port());
                         let task = proving.spawn(self.clone().prove(socket, from).in_current_span());
@@ -115,7 +151,7 @@ impl Desk {
                     Ok((from, Err(error))) => (from, error),
                     _ => continue,
                 },
-                () = sleep_until(oldest.unwrap_or_else(Instant::now)), if is_full && oldest.is_some() => {
+                () = async { sleep_until(oldest.unwrap_or_else(Instant::now)).await }, if is_full && oldest.is_some() => {
                     let Some((_, from, task)) = arrivals.pop_front() else { continue };
                     task.abort();
                     // Its place is free only once it has gone.
@@ -138,9 +174,13 @@ impl Desk {
     async fn prove(self: Arc<Self>, mut socket: TcpStream, from: SocketAddr) -> Outcome<TcpStream> {
         let proof = async {
             let proof = wire::shake(&mut socket, talk::answer(self.settings.key)).await?;
-            proof.map_err(|refusal| io::Error::new(ErrorKind::InvalidData, refusal))
+            proof.map_err(|refusal| io::Error::new(ErrorKind::InvalidData, refusal))?;
+            match &self.guard {
+                Some(guard) => guard.challenge(&mut socket).await,
+                None => Ok(()),
+            }
         };
-        (from, self.in_time(proof).await.map(|_| socket))
+        (from, self.in_time(proof).await.map(|()| socket))
     }
 
     async fn link(self: Arc<Self>, socket: TcpStream, from: SocketAddr) -> Outcome<()> {
@@ -158,7 +198,7 @@ impl Desk {
                 "there are {limit} (raise TELPHER_MAX_CONNECTIONS)"
             )));
         };
-        let _hold = Hold { endpoint: self.endpoint.clone(), peer: id };
+        let _hold = Hold { endpoint: self.endpoint.clone(), peer: id, is_users: false };
         talk::say(&mut socket, &Offer::Welcome { id, salt, ways: self.ways.clone() }.encode())
             .await?;
 
@@ -178,7 +218,7 @@ impl Desk {
 }
 
 fn complain(throttle: &mut Throttle, complaint: String) {
-    if let Some(warning) = throttle.admit(complaint, std::time::Instant::now()) {
+    if let Some(warning) = throttle.admit(complaint, Instant::now()) {
         warn(format_args!("{warning}"));
     }
 }

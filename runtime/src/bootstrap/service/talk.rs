@@ -1,6 +1,6 @@
 //! What a client and a listener say to each other once both have proved the key.
 //!
-//! Each says one thing, with its length in front. So has each string in it. Numbers are little-endian.
+//! Each thing that is said has its length in front. So has each string in it. Numbers are little-endian.
 
 use std::io;
 
@@ -60,14 +60,24 @@ pub(crate) enum Offer {
     },
     /// The listener has this many connections, and takes no more.
     Full(u32),
+    /// The client must first [prove its user](super::same_user). Another offer follows.
+    Challenge {
+        socket: [u8; 16],
+        challenge: [u8; 16],
+    },
+    /// It has not.
+    Refused,
 }
 
 impl Offer {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = vec![matches!(self, Self::Full(_)).into()];
+        let mut bytes = Vec::new();
         match self {
-            Self::Full(limit) => bytes.put_u32_le(*limit),
+            Self::Full(limit) => bytes = [&[1][..], &limit.to_le_bytes()].concat(),
+            Self::Challenge { socket, challenge } => bytes = [&[2][..], socket, challenge].concat(),
+            Self::Refused => bytes.put_u8(3),
             Self::Welcome { id, salt, ways } => {
+                bytes.put_u8(0);
                 bytes.put_u32_le(id.0);
                 bytes.put_slice(salt);
                 for way in ways {
@@ -80,10 +90,14 @@ impl Offer {
     }
 
     pub fn decode(mut bytes: &[u8]) -> Option<Self> {
-        let (is_full, number) = (flag(&mut bytes)?, bytes.try_get_u32_le().ok()?);
-        if is_full {
-            return bytes.is_empty().then_some(Self::Full(number));
+        match (bytes.try_get_u8().ok()?, bytes.as_chunks()) {
+            (0, _) => {}
+            (1, _) => return Some(Self::Full(u32::from_le_bytes(bytes.try_into().ok()?))),
+            (2, (&[socket, challenge], [])) => return Some(Self::Challenge { socket, challenge }),
+            (3, ([], [])) => return Some(Self::Refused),
+            _ => return None,
         }
+        let number = bytes.try_get_u32_le().ok()?;
         // The client's tables are as long as its id.
         let id = Some(PeerId(number)).filter(|id| (1..=MOST_CONNECTIONS).contains(&id.index()))?;
         let salt = bytes.split_off(..16)?.try_into().ok()?;
@@ -166,7 +180,9 @@ mod tests {
     #[test]
     fn offer_survives_its_encoding_and_a_cut_one_is_refused() {
         let ways = [Ok(vec![0, 255]), Err("there is no device".to_owned()), Ok(Vec::new())];
-        for offer in [Offer::Full(7), Offer::Welcome { id: PeerId(3), salt: [9; 16], ways }] {
+        let welcome = Offer::Welcome { id: PeerId(3), salt: [9; 16], ways };
+        let challenge = Offer::Challenge { socket: [1; 16], challenge: [2; 16] };
+        for offer in [Offer::Full(7), welcome, challenge, Offer::Refused] {
             let bytes = offer.encode();
             assert!((0..bytes.len()).all(|len| Offer::decode(&bytes[..len]).is_none()));
             assert_eq!(Offer::decode(&bytes), Some(offer));

@@ -7,8 +7,8 @@ use std::task::{Wake, Waker};
 use telpher_datatype::{Signature, View};
 
 use crate::protocol::{
-    Appetite, Context, Core, Destination, Key, Label, Parcel, Pattern, Sink, Span, Stage, WaiterId,
-    Way,
+    Appetite, Context, Core, Destination, Key, Label, Parcel, Pattern, Receipt, Sink, Span, Stage,
+    WaiterId, Way,
 };
 use crate::transport::PeerId;
 use crate::{Error, Result, Status};
@@ -74,7 +74,7 @@ impl Sink for Task {
         }
     }
 
-    fn received(&mut self, _: u32, status: Status) -> Appetite {
+    fn received(&mut self, _: u32, Receipt { status, .. }: Receipt) -> Appetite {
         let Self::Receive(into) = self else { unreachable!("only a receive gets a message") };
         *self = Self::Received(status, std::mem::take(&mut into.0));
         Appetite::Step
@@ -82,7 +82,7 @@ impl Sink for Task {
 }
 
 pub fn parcel(to: usize, tag: u64, len: usize) -> Parcel {
-    let label = Label { context: Context::WORLD, tag, signature: Signature::of::<u8>() };
+    let label = Label { context: Context::WORLD, tag, signature: Signature::of::<u8>(), total: 0 };
     Parcel { peer: PeerId(to as u32), label, len, synchronous: false, replayable: true }
 }
 

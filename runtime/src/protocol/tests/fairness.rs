@@ -12,7 +12,7 @@ use crate::transport::PeerId;
 const FLOOD: usize = 500;
 
 fn send(core: &mut Core) {
-    let label = Label { context: Context::WORLD, tag: 0, signature: Signature::BYTES };
+    let label = Label { context: Context::WORLD, tag: 0, signature: Signature::BYTES, total: 0 };
     let parcel = Parcel { peer: PeerId(1), label, len: 0, synchronous: false, replayable: true };
     let owner = core.waiters.add().into();
     core.post_send(parcel, &&[0u8; 0][..], owner);

@@ -102,7 +102,7 @@ pub fn expose_unshared(core: &mut Core, len: usize) -> (WindowId, Exposed) {
 /// Gives a rank a part of `len` bytes.
 pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
     let (id, memory) = expose_unshared(core, len);
-    core.share(id, Context::WORLD, Stamp::default()).unwrap();
+    core.share(id, Context::WORLD, Stamp::numbered(0)).unwrap();
     core.finish_making(id);
     (id, memory)
 }

@@ -82,3 +82,13 @@ fn owner_alone_frees_a_part_until_it_is_shared() {
         assert_eq!(pair.cores[0].parts.contains_key(&pair.window), is_kept);
     }
 }
+
+#[test]
+fn id_is_not_used_again_when_its_context_is() {
+    let core = &mut super::pair::Pair::new().cores[0];
+    let (first, _) = super::network::expose(core, 8);
+    core.withdraw(first);
+    core.next_window += (1 << 30) - 1;
+    let (second, _) = super::network::expose(core, 8);
+    assert!(Context::notifications(first) == Context::notifications(second) && first != second);
+}

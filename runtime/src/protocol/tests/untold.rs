@@ -30,7 +30,12 @@ fn only_a_dropped_communicator_counts_as_deserted() {
         let context = leaver.choose_context();
         leaver.end_choice(context);
         let group = Arc::new(Group::new([Member { peer: LEAVER, context }].into()));
-        leaver.tell_later(OwnBreak { group, context, stamp: Stamp(0), fault: Fault::Left(LEAVER) });
+        leaver.tell_later(OwnBreak {
+            group,
+            context,
+            stamp: Stamp::numbered(0),
+            fault: Fault::Left(LEAVER),
+        });
     }
     turn(leaver, |core| {
         core.tell_of_breaks(PeerId(0));
@@ -41,7 +46,7 @@ fn only_a_dropped_communicator_counts_as_deserted() {
 
     let fails = |group: &Arc<Group>, partner| {
         pair.cores[0]
-            .check_collective(group.member(0).context, Stamp(0), |rank| rank == partner)
+            .check_collective(group.member(0).context, Stamp::numbered(0), |rank| rank == partner)
             .is_err()
     };
     let groups = [dropped, unopened, being_made, kept];
