@@ -8,6 +8,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 pub(crate) use futures_timer::Delay as Sleep;
+use rustix::time::{ClockId, clock_gettime};
 
 pub(crate) fn sleep(time: Duration) -> Sleep {
     Sleep::new(time)
@@ -28,4 +29,9 @@ pub(crate) async fn timeout<F: Future>(limit: Duration, future: F) -> io::Result
 
 pub(crate) async fn timeout_at<F: Future>(deadline: Instant, future: F) -> io::Result<F::Output> {
     timeout(deadline.saturating_duration_since(Instant::now()), future).await
+}
+
+/// The time on a clock that all processes of this machine share.
+pub(crate) fn monotonic() -> Duration {
+    clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default()
 }

@@ -72,13 +72,15 @@ pub enum Error {
     },
 
     /// A peer has closed, and everything that it sent for this operation has been received.
-    #[error("{} has closed", name(*rank, *address))]
+    #[error("{} has closed{hint}", name(*rank, *address))]
     #[non_exhaustive]
     PeerClosed {
         /// The peer.
         rank: usize,
         /// Where it is, if it is the other side of a connection that is still remembered.
         address: Option<SocketAddr>,
+        #[doc(hidden)]
+        hint: String,
     },
 
     /// A receive from any rank would wait for ever, since every other rank has closed or is lost.
@@ -162,7 +164,7 @@ pub enum Error {
         address: SocketAddr,
         /// Why not, and what to do about it.
         cause: String,
-        /// The system's name for it, such as `ConnectionRefused` or `TimedOut`. A wrong key is
+        /// The system's name for it, such as `ConnectionRefused` or `TimedOut`. A wrong key or user is
         /// `PermissionDenied`, another protocol `InvalidData`, and a full listener `QuotaExceeded`.
         kind: io::ErrorKind,
     },

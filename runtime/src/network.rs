@@ -68,7 +68,9 @@ impl Network {
     fn named_among(&self, locals: &[Local]) -> Result<Vec<IpNet>, String> {
         let mut named = Vec::new();
         for selector in &self.selectors {
-            for local in locals.iter().filter(|local| selector.matches(local)) {
+            let mut matching: Vec<_> = locals.iter().filter(|it| selector.matches(it)).collect();
+            matching.sort_by_key(|local| !self.proven.contains(&local.address.addr()));
+            for local in matching {
                 named.extend(Some(local.address).filter(|address| !named.contains(address)));
             }
         }

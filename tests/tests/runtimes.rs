@@ -30,6 +30,7 @@ macro_rules! on_each {
 }
 
 on_each!(in_process InProcess, shm Shm, tcp Tcp: [
+    sends_that_need_no_wait_are_delivered_from_another_runtime,
     rank_works_on_another_runtime_while_its_own_stands_still,
     subscriber_may_use_the_rank,
 ]);
@@ -37,6 +38,7 @@ on_each!(connection_shm Shm, connection_tcp Tcp: [
     listener_works_on_another_runtime_while_its_own_stands_still,
     paused_client_waits_for_a_slow_listener,
     panic_of_main_is_no_clean_end_while_a_task_has_a_handle,
+    handled_panic_does_not_spoil_a_later_clean_end,
 ]);
 #[cfg(feature = "rdma")]
 on_each!(rdma Rdma: [
@@ -82,6 +84,33 @@ fn rank_works_on_another_runtime_while_its_own_stands_still(fabric: &Fabric) {
         .unwrap();
     drop(own);
     assert!(matches!(block_on(a.send(0, "")), Err(Error::RuntimeShutDown)));
+}
+
+fn sends_that_need_no_wait_are_delivered_from_another_runtime(fabric: &Fabric) {
+    let own = current_thread();
+    let ranks: [_; 4] = own.block_on(fabric.unaudited());
+    block_on(async {
+        ranks[0].peer(1).unwrap().send_buffered(0, &vec![7u8; 1 << 20]).await.unwrap();
+        assert_eq!(ranks[1].recv_vec::<u8>(0).await.unwrap().0.len(), 1 << 20);
+        ranks[0].peer(2).unwrap().send(0, "needs a link").await.unwrap();
+    });
+}
+
+fn handled_panic_does_not_spoil_a_later_clean_end(fabric: &Fabric) {
+    let server = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let listener = server.block_on(fabric.listen(Config::new()));
+    block_on(async {
+        let server = fabric.client(&listener).await;
+        let clone = server.clone();
+        let panic = move || {
+            let _clone = clone;
+            std::panic::resume_unwind(Box::new(()))
+        };
+        thread::spawn(panic).join().unwrap_err();
+        tokio::spawn(async move { server.closed().await });
+    });
+    let end = server.block_on(async { listener.accept().await.unwrap().closed().await });
+    assert!(matches!(end, Error::PeerClosed { .. }), "{end}");
 }
 
 fn listener_works_on_another_runtime_while_its_own_stands_still(fabric: &Fabric) {

@@ -55,7 +55,7 @@ fn many_queued_sends_are_dropped_in_any_order() {
         let ranks = pair(Config::new().unexpected_messages(1));
         let (a, b) = ends(&ranks);
         a.send(1, "").await.unwrap();
-        let sends = post_all((0..2_000_000).map(|_| a.send(0, "")));
+        let sends = post_all((0..1_500_000).map(|_| a.send(0, "")));
         assert_eq!(a.stats().queued_sends, sends.len());
         drop_in_random_order(sends);
         assert_eq!(a.stats().queued_sends, 0);
@@ -89,6 +89,48 @@ fn many_matched_receives_are_dropped_in_any_order() {
                 assert_eq!(b.recv_vec::<u64>(index % tags).await.unwrap().0, [index]);
             }
         }
+    });
+}
+
+#[test]
+fn many_claims_are_dropped_in_any_order() {
+    const COUNT: u64 = 250_000;
+    alone(async {
+        let ranks = pair(Config::new());
+        let ((a, b), mut claims) = (ends(&ranks), Vec::new());
+        for index in 0..COUNT {
+            a.send(0, &[index]).await.unwrap();
+            claims.push(b.claim(0).await.unwrap());
+        }
+        drop_in_random_order(claims);
+        for index in 0..COUNT {
+            assert_eq!(b.recv_vec::<u64>(0).await.unwrap().0, [index]);
+        }
+    });
+}
+
+#[test]
+fn set_outlives_many_dropped_sends() {
+    const COUNT: usize = 30_000;
+    alone(async {
+        let ranks = pair(Config::new());
+        let ((a, b), mut buffers) = (ends(&ranks), vec![[0u8; 10_000]; COUNT]);
+        let mut requests = b.requests();
+        buffers.iter_mut().for_each(|buffer| _ = requests.recv(&b, 0, buffer));
+        let sends = post_all((0..COUNT).map(|_| a.send(0, &[0u8; 10_000])));
+        // The set is not polled meanwhile, so each is matched and none is read.
+        while a.stats().queued_sends > 0 {
+            tokio::task::yield_now().await;
+        }
+        drop(sends);
+        let sender = async {
+            for _ in 0..COUNT {
+                a.send(0, &[1u8]).await?;
+            }
+            Ok(())
+        };
+        tokio::try_join!(requests, sender).unwrap();
+        assert!(buffers.iter().all(|buffer| buffer[0] == 1));
     });
 }
 

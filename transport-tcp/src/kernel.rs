@@ -9,12 +9,12 @@ use std::time::Duration;
 /// Linux has had it since 6.15.
 const TCP_RTO_MAX_MS: c_int = 44;
 
-/// Whether the peer's kernel has acknowledged every byte that was written.
-pub(crate) fn is_acknowledged(socket: BorrowedFd<'_>) -> bool {
+/// How many of the bytes that were written the peer's kernel has not acknowledged.
+pub(crate) fn unacknowledged(socket: BorrowedFd<'_>) -> usize {
     let mut bytes: c_int = 0;
     // SAFETY: on a socket, this request writes one `int`.
     unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
-    bytes == 0
+    bytes as usize
 }
 
 /// The start of Linux's `tcp_info`, which has had all these fields since 5.4.

@@ -103,7 +103,12 @@ impl Link {
 
     /// Whether the peer's kernel has everything, so that not even a reset could lose any of it.
     pub fn is_drained(&self) -> bool {
-        self.unsent.is_empty() && !self.is_broken() && kernel::is_acknowledged(self.socket.as_fd())
+        !self.is_broken() && self.backlog() == 0
+    }
+
+    /// The bytes that the peer's kernel does not have yet.
+    pub fn backlog(&self) -> usize {
+        self.unsent.len() + kernel::unacknowledged(self.socket.as_fd())
     }
 
     /// Fails it if, for this long, the peer's machine has not answered, or has acknowledged nothing of what it

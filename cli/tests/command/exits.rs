@@ -43,19 +43,31 @@ fn completed_sends_arrive_after_a_return_from_main_or_an_exit() {
 }
 
 #[test]
-fn exit_with_a_failure_waits_for_nobody_and_is_no_clean_close() {
+fn exit_with_a_failure_does_not_wait_for_delivery_and_is_no_clean_close() {
     let program = Program::new(async || {
         let world = telpher::init().await?;
         let peer = world.peer(1 - world.rank())?;
         if world.rank() == 0 {
             peer.send_buffered(0, &vec![0u8; 1 << 20]).await?;
-            std::process::exit(3);
+            if case() == "exit" {
+                std::process::exit(1);
+            }
+            anyhow::bail!("failed");
         }
-        println!("end: {}", peer.closed().await);
+        // It neither receives the message nor closes, until the sender has gone.
+        let end = loop {
+            match peer.closed().await {
+                Error::PeerClosed { .. } => tokio::time::sleep(Duration::from_millis(10)).await,
+                end => break end,
+            }
+        };
+        println!("end: {end}");
         Ok(())
     });
-    let finished = program.keep_going(2).finish().exits(3);
-    assert!(finished.out.contains("end: rank 0 is lost"), "{}", finished.out);
+    for job in ["exit", "return"].map(|how| program.keep_going(2).case(how).start()) {
+        let out = job.finish().exits(1).out;
+        assert!(out.contains("end: rank 0 is lost"), "{out}");
+    }
 }
 
 #[test]

@@ -68,3 +68,17 @@ fn listener_without_a_key_serves_only_its_own_user() {
     let open = program.alone().env("TELPHER_KEYLESS", "yes").start();
     stranger(open.after("at ")).exits(0);
 }
+
+#[test]
+fn listener_without_a_key_takes_as_many_clients_as_it_has_descriptors_for() {
+    let program = service();
+    let server = program
+        .under(&["prlimit", "--nofile=40"])
+        .case("listen")
+        .env("TELPHER_TRANSPORT", "tcp")
+        .start();
+    let address = server.after("at ");
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let visit = async |_| telpher::connect(&address).await?.close().await;
+    runtime.block_on(futures::future::try_join_all((0..100).map(visit))).unwrap();
+}

@@ -88,12 +88,12 @@ impl Communicator {
         self.shared.endpoint.set_pace(pace);
     }
 
-    /// Has errors that tell of a lost rank mention this.
-    pub(crate) fn note_shortage(&self, shortage: Option<String>) {
+    /// Has errors that tell of a rank that has gone end with this.
+    pub(crate) fn note_shortage(&self, shortage: String) {
         self.shared.endpoint.with(|core| core.shortage = shortage);
     }
 
-    /// Has `tell` called with the first few ranks that this one sees leave.
+    /// Has `tell` called with each rank that this one sees leave.
     pub(crate) fn report_departures(&self, tell: fn(PeerId)) {
         _ = self.shared.endpoint.on_departure.set(tell);
     }

@@ -9,9 +9,8 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use telpher_proof::Key;
+use telpher_proof::nonce;
 
-use crate::transport::Identity;
 use crate::{Error, Result};
 
 /// A rank keeps its own from before it gives out its card until every rank has tried the others'.
@@ -19,27 +18,26 @@ pub(super) struct Beacon {
     /// It takes datagrams, since connecting to such a socket never waits for its owner.
     _socket: UnixDatagram,
     probe: UnixDatagram,
-    prefix: String,
+    /// It is random, so that nobody can take it first.
+    pub name: [u8; 16],
 }
 
 impl Beacon {
-    pub fn new(Identity { me, key, .. }: Identity) -> Result<Self> {
-        let prefix = super::hex(Key::from(key).prove(&[b"telpher beacon"]));
+    pub fn new() -> Result<Self> {
+        let name = nonce();
         let bind = || {
-            let _socket = UnixDatagram::bind_addr(&address(&prefix, me.index())?)?;
-            io::Result::Ok((_socket, UnixDatagram::unbound()?))
+            let _socket = UnixDatagram::bind_addr(&address(name)?)?;
+            io::Result::Ok(Self { _socket, probe: UnixDatagram::unbound()?, name })
         };
-        let (_socket, probe) =
-            bind().map_err(|cause| Error::system("open a Unix socket", cause))?;
-        Ok(Self { _socket, probe, prefix })
+        bind().map_err(|cause| Error::system("open a Unix socket", cause))
     }
 
-    /// Whether `rank` is on this host.
-    pub fn reaches(&self, rank: usize) -> bool {
-        address(&self.prefix, rank).and_then(|address| self.probe.connect_addr(&address)).is_ok()
+    /// Whether the beacon with `name` is on this host.
+    pub fn reaches(&self, name: [u8; 16]) -> bool {
+        address(name).and_then(|address| self.probe.connect_addr(&address)).is_ok()
     }
 }
 
-fn address(prefix: &str, rank: usize) -> io::Result<SocketAddr> {
-    SocketAddr::from_abstract_name(format!("telpher-rank-{prefix}-{rank}"))
+fn address(name: [u8; 16]) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("telpher-rank-{}", super::hex(name)))
 }

@@ -52,10 +52,14 @@ pub(super) async fn meet(
             None => listen(choice).map(|door| vec![door]),
         };
     take_seat(place, choices.iter().map(call).collect::<Result<_>>()?, settings, || {
+        // A second rank 0 of the same job must fail, and not take the next port.
+        let own = is_taken.then(|| Door::local(&job_socket(place, address))).transpose();
+        let own = own.map_err(|cause| cannot_listen(address, &cause))?;
         let doors = choices[1..]
             .iter()
             .fold(open(&choices[0]), |doors, next| doors.or_else(|_| open(next)));
-        doors.map_err(|cause| cannot_listen(&choices[0], &cause))
+        let doors = doors.map_err(|cause| cannot_listen(&choices[0], &cause))?;
+        Ok(doors.into_iter().chain(own).collect())
     })
     .await
 }
@@ -72,7 +76,7 @@ pub(super) async fn meet_here(
     address: &HostAndPort,
     settings: &Settings,
 ) -> Result<Guest> {
-    let name = socket_name(format_args!("{}-{:08x}", address.port, wire::host_name(&place.job)));
+    let name = job_socket(place, address);
     let door = || Ok(vec![Door::local(&name).map_err(|cause| cannot_listen(address, &cause))?]);
     take_seat(place, vec![Address::Local(name.clone())], settings, door).await
 }
@@ -113,6 +117,10 @@ fn listen(address: &HostAndPort) -> io::Result<Door> {
         Some(Err(error)) if error.kind() != ErrorKind::AddrNotAvailable => Err(error),
         _ => Door::everywhere(address.port),
     }
+}
+
+fn job_socket(place: &Place, address: &HostAndPort) -> String {
+    socket_name(format_args!("{}-{:08x}", address.port, wire::host_name(&place.job)))
 }
 
 fn socket_name(after: impl std::fmt::Display) -> String {

@@ -26,6 +26,8 @@ pub(super) struct Card {
     pub shm: Opened,
     /// The two ends of its line to the meeting, if that crosses a network.
     pub met_at: Vec<IpAddr>,
+    /// The name of its [`beacon`](super::beacon).
+    pub beacon: [u8; 16],
     /// Its limit on open files.
     pub descriptors: u64,
     /// The cores that it may run on.
@@ -42,10 +44,15 @@ impl Card {
             site,
             shm,
             met_at,
+            beacon: [0; 16],
             descriptors: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
             cores: (0..CpuSet::MAX_CPU).filter(|&i| allowed.is_set(i)).map(|i| i as u16).collect(),
             parallelism: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
         }
+    }
+
+    pub fn with_beacon(self, beacon: [u8; 16]) -> Self {
+        Self { beacon, ..self }
     }
 
     pub fn accepts(&self, kind: TransportKind) -> bool {
@@ -76,6 +83,7 @@ impl Card {
             IpAddr::V6(ip) => ip.octets(),
         };
         put_bytes(&mut out, &self.met_at.iter().flat_map(octets).collect::<Vec<_>>());
+        out.put_slice(&self.beacon);
         out.put_u64_le(self.descriptors);
         self.cores.iter().for_each(|&core| out.put_u16_le(core));
         out
@@ -91,9 +99,10 @@ impl Card {
         let shm = Opened::decode(bytes)?;
         let octets = get_bytes(bytes)?.as_chunks::<16>().0;
         let met_at = octets.iter().map(|&ip| Ipv6Addr::from(ip).to_canonical()).collect();
+        let beacon = bytes.split_off(..16)?.try_into().ok()?;
         let descriptors = bytes.try_get_u64_le().ok()?;
         let cores = std::iter::from_fn(|| bytes.try_get_u16_le().ok()).collect();
-        Some(Self { transport, site, shm, met_at, descriptors, cores, parallelism })
+        Some(Self { transport, site, shm, met_at, beacon, descriptors, cores, parallelism })
     }
 }
 
@@ -173,7 +182,16 @@ mod tests {
         let site = Site { machine: machine.into(), namespace: "net".into() };
         let (transport, shm) = (Some(TransportKind::Rdma), Opened(Err("unwanted".to_owned())));
         let met_at = vec![[192, 0, 2, 1].into(), Ipv6Addr::LOCALHOST.into()];
-        Card { transport, site, shm, met_at, descriptors: 1024, cores: cores.to_vec(), parallelism }
+        Card {
+            transport,
+            site,
+            shm,
+            met_at,
+            beacon: [7; 16],
+            descriptors: 1024,
+            cores: cores.to_vec(),
+            parallelism,
+        }
     }
 
     #[test]

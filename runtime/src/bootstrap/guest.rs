@@ -11,14 +11,13 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use rustix::net::{SendFlags, send};
-use rustix::time::{ClockId, clock_gettime};
 use telpher_proof::{Handshake, Key, Refusal};
 use tokio::io::AsyncWriteExt;
 
 use super::Meeting;
 use super::door::{self, Address, Line};
 use super::wire::{self, Answer, Request};
-use crate::clock::{sleep, timeout};
+use crate::clock::{monotonic, sleep, timeout};
 use crate::transport::{Identity, PeerId};
 use crate::{Error, Result};
 
@@ -32,6 +31,10 @@ const DEPARTURE: Duration = Duration::from_secs(2);
 
 /// The pause between calls doubles from the first of these to the second.
 const REDIAL: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(500)];
+
+/// How many departures a rank tells its launcher of in a second. The one that is to blame for a failure is among the
+/// first.
+const TOLD_DEPARTURES: usize = 32;
 
 /// What a rank needs to take its seat.
 pub(super) struct Invitation {
@@ -143,13 +146,15 @@ pub(super) struct Paused {
     line: OwnedFd,
     identity: Identity,
     host: &'static str,
+    /// When it last began to count the departures that it tells of, and that count.
+    told: (Duration, usize),
 }
 
 impl Guest {
     pub fn pause(self) -> Result<Paused> {
         let line = self.line.as_fd().try_clone_to_owned();
         let line = line.map_err(|cause| Error::system("keep this rank's seat", cause))?;
-        Ok(Paused { line, identity: self.identity, host: self.host })
+        Ok(Paused { line, identity: self.identity, host: self.host, told: Default::default() })
     }
 
     /// Finds the cause behind an error in joining.
@@ -189,9 +194,15 @@ impl Guest {
 
 impl Paused {
     /// Tells the launcher that `rank` has just been seen to leave. A rank says so little that there is room.
-    pub fn tell_of_departure(&self, rank: u32) {
-        let at = clock_gettime(ClockId::Monotonic).try_into().unwrap_or_default();
-        _ = send(&self.line, &Request::Departure { rank, at }.encode(), SendFlags::NOSIGNAL);
+    pub fn tell_of_departure(&mut self, rank: u32) {
+        let at = monotonic();
+        if at >= self.told.0 + Duration::from_secs(1) {
+            self.told = (at, 0);
+        }
+        self.told.1 += 1;
+        if self.told.1 <= TOLD_DEPARTURES {
+            _ = send(&self.line, &Request::Departure { rank, at }.encode(), SendFlags::NOSIGNAL);
+        }
     }
 
     pub fn resume(self, patience: Duration) -> Result<Guest> {

@@ -37,6 +37,9 @@ const LAST_WORD: Duration = Duration::from_secs(5);
 /// The refusals that are reported, so that a stranger cannot fill the job's log.
 const MOST_WARNINGS: usize = 8;
 
+/// How long a rank may take to exit over a departure that it has seen. Its own closing may take half of that.
+const RECENT: Duration = Duration::from_secs(10);
+
 /// In `Host::answered`, a rank that is owed nothing.
 const ABSENT: u64 = u64::MAX;
 
@@ -108,9 +111,20 @@ impl Host {
         self.table.leave(rank, how);
     }
 
-    /// What the ranks have told their launcher so far.
-    pub fn departures(&self) -> Vec<Departure> {
-        self.departures.lock().unwrap_or_else(PoisonError::into_inner).clone()
+    /// What the ranks have told their launcher that may bear on a failure at that time.
+    pub fn departures(&self, failed_at: Duration) -> Vec<Departure> {
+        let all = self.departures.lock().unwrap_or_else(PoisonError::into_inner);
+        all.iter().filter(|seen| seen.at + RECENT >= failed_at).copied().collect()
+    }
+
+    fn note_departure(&self, departure: Departure) {
+        let mut all = self.departures.lock().unwrap_or_else(PoisonError::into_inner);
+        if all.len() == all.capacity() && !self.table.has_failed() {
+            all.retain(|old| old.at + RECENT >= departure.at);
+            let left = all.len();
+            all.reserve(left);
+        }
+        all.push(departure);
     }
 
     /// Answers the ranks for as long as it is polled.
@@ -216,9 +230,7 @@ impl Host {
             let (patience, card) = match request {
                 Request::Question { patience, card } => (patience, card),
                 Request::Departure { rank: gone, at } => {
-                    let mut departures =
-                        self.departures.lock().unwrap_or_else(PoisonError::into_inner);
-                    departures.push(Departure { witness: rank, rank: gone, at });
+                    self.note_departure(Departure { witness: rank, rank: gone, at });
                     continue;
                 }
             };

@@ -212,7 +212,7 @@ impl Seat {
     }
 
     fn tell_of_departure(peer: PeerId) {
-        if let Self::Kept(guest) = &*SEAT.lock().unwrap_or_else(PoisonError::into_inner) {
+        if let Self::Kept(guest) = &mut *SEAT.lock().unwrap_or_else(PoisonError::into_inner) {
             guest.tell_of_departure(peer.0);
         }
     }

@@ -44,12 +44,13 @@ pub(crate) async fn connect_in(
     let me = identity.me;
     let mut opening = Opening::new(identity, &settings, &surroundings);
     let shm = opening.open(TransportKind::Shm, true);
+    let beacon = (identity.ranks > 1).then(Beacon::new).transpose()?;
     let card = Card::of_this_rank(&settings, surroundings.site.clone(), shm, meeting.addresses());
-    let beacon = (identity.ranks > 1).then(|| Beacon::new(identity)).transpose()?;
+    let card = card.with_beacon(beacon.as_ref().map_or([0; 16], |beacon| beacon.name));
     opening.cards = decode_all(&meeting.exchange(card.encode()).await?, Card::decode)?;
     let named = named_transport(&opening.cards)?;
-    let host = find_host(&mut opening.cards, me.index(), |rank| {
-        beacon.as_ref().is_some_and(|beacon| beacon.reaches(rank))
+    let host = find_host(&mut opening.cards, me.index(), |name| {
+        beacon.as_ref().is_some_and(|beacon| beacon.reaches(name))
     });
     opening.settings.network.proven = opening.cards.iter().flat_map(|c| c.met_at.clone()).collect();
 
@@ -80,7 +81,7 @@ pub(crate) async fn connect_in(
     let spans_machines = cards.iter().any(|other| other.site.machine != card.site.machine);
     let world = Communicator::start(transports, directory, &hosts, arena, &settings, pace);
     if let Ok(world) = &world {
-        world.note_shortage(shortage(&cards));
+        world.note_shortage(shortage(&cards).unwrap_or_default());
     }
     drop((cards, hosts));
 
@@ -159,10 +160,10 @@ fn named_transport(cards: &[Card]) -> Result<Option<TransportKind>> {
 }
 
 /// The lowest rank on the host of `me`. Ranks that only look as if they were there get another site.
-fn find_host(cards: &mut [Card], me: usize, reaches: impl Fn(usize) -> bool) -> u32 {
+fn find_host(cards: &mut [Card], me: usize, reaches: impl Fn([u8; 16]) -> bool) -> u32 {
     let site = cards[me].site.clone();
     for (rank, card) in cards.iter_mut().enumerate() {
-        if rank != me && card.site == site && !reaches(rank) {
+        if rank != me && card.site == site && !reaches(card.beacon) {
             card.site.machine.extend(b" (a copy)");
         }
     }
@@ -175,8 +176,8 @@ fn shortage(cards: &[Card]) -> Option<String> {
     let (rank, needed): (u32, _) = (rank, descriptors::for_job(cards.len() as u32));
     (limit < needed).then(|| {
         format!(
-            "rank {rank} may have only {limit} files open, and links to all ranks can take {needed}: \
-             raise the hard limit of `ulimit -n`"
+            " (rank {rank} may have only {limit} files open, and links to all ranks can take {needed}: \
+             raise the hard limit of `ulimit -n`)"
         )
     })
 }
@@ -194,7 +195,9 @@ mod tests {
         };
         let sites = [("a", "1"), ("b", "1"), ("a", "2"), ("b", "1"), ("a", "1"), ("a", "1")];
         // The last is on a copy of the first's machine.
-        let host = |me| find_host(&mut sites.map(card), me, |rank| (rank == 5) == (me == 5));
+        let cards = || (0..).zip(sites).map(|(rank, site)| card(site).with_beacon([rank; 16]));
+        let host =
+            |me| find_host(&mut Vec::from_iter(cards()), me, |[rank, ..]| (rank == 5) == (me == 5));
         assert_eq!([0, 1, 2, 3, 4, 5].map(host), [0, 1, 2, 1, 0, 5]);
     }
 }

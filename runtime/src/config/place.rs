@@ -29,6 +29,9 @@ const LONE_RANKS: [&str; 10] = [
     "MP_CHILD",
 ];
 
+const PMI_ON_A_PORT: &str = "the launcher offers PMI, but has not set PMI_FD, PMI_RANK and PMI_SIZE (start \
+                             `mpiexec` without `-pmi-port`)";
+
 /// Slurm numbers its own steps, such as the shell of `salloc`, from here up.
 const SLURMS_OWN_STEPS: u32 = 0xffff_fff0;
 
@@ -127,6 +130,10 @@ impl Place {
         let way = if let Some(socket) = environment.get(LAUNCHER) {
             Way::Launcher(socket.into())
         } else if ranks == 1 {
+            // Such an `mpiexec` sets no size, so this one is an outer launcher's.
+            if names.size != SIZE && environment.has("PMI_PORT") && environment.has("PMI_ID") {
+                return Err(Error::Startup { cause: PMI_ON_A_PORT.into() });
+            }
             return Ok(Some(Self { rank, ranks, way: None, job }));
         } else if names.rank == PMI.rank && environment.has("PMI_FD") {
             Way::Pmi(number(environment, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
@@ -149,13 +156,20 @@ fn launchers(environment: &Environment) -> Vec<Names> {
     let is_slurms = |namespace: &str| namespace.starts_with("slurm.");
     let lone_rank = LONE_RANKS.into_iter().find(|&name| match name {
         "PMIX_RANK" if environment.get("PMIX_NAMESPACE").is_some_and(is_slurms) => false,
+        "PMIX_RANK" | "OMPI_COMM_WORLD_RANK" if gives(OPEN_MPI) => false,
         "PMI_RANK" if gives(PMI) => false,
-        "OMPI_COMM_WORLD_RANK" if gives(OPEN_MPI) => false,
+        // On a Cray, `srun` sets these too.
+        "ALPS_APP_PE" | "PALS_RANKID"
+            if has("SLURM_STEP_ID") && environment.get(name) == environment.get(SLURM.rank) =>
+        {
+            false
+        }
         name => has(name),
     });
+    let completes_lone_rank = lone_rank.is_some() && environment.get(SIZE) != Some("1");
     let is_alone_in_pod = environment.get(POD.size) == Some("1");
     let candidates = [
-        (TELPHER, has(LAUNCHER) || has(RANK) || has(SIZE) && lone_rank.is_none()),
+        (TELPHER, has(LAUNCHER) || has(RANK) || has(SIZE) && !completes_lone_rank),
         (TORCHRUN, gives(TORCHRUN) && has("TORCHELASTIC_RUN_ID")),
         (OPEN_MPI, gives(OPEN_MPI)),
         (PMI, has_pmi && has("PMI_FD")),
@@ -170,13 +184,15 @@ fn launchers(environment: &Environment) -> Vec<Names> {
     candidates.into_iter().filter_map(|(names, applies)| applies.then_some(names)).collect()
 }
 
-/// The user's name for the job, and that of the innermost launcher that has one. An outer launcher counts only if
-/// it has started as many processes, as where a wrapper passes its numbers on.
+/// The user's name for the job, or else that of the innermost launcher that has one. An outer launcher counts only
+/// if it says that it has started as many processes, as where a wrapper passes its numbers on.
 fn job_name(environment: &Environment, launchers: &[Names], ranks: u32) -> String {
-    let has_as_many =
-        |names: &&Names| environment.get(names.size).is_some_and(|size| size.parse() == Ok(ranks));
-    let named = launchers.iter().filter(has_as_many).find(|names| !names.job.is_empty());
-    let variables = [JOB].iter().chain(named.map_or(&[][..], |names| names.job));
+    let has_as_many = |names: &&Names| {
+        names.size != SIZE && environment.get(names.size).is_some_and(|n| n.parse() == Ok(ranks))
+    };
+    let mut ours = launchers[..1].iter().chain(launchers[1..].iter().filter(has_as_many));
+    let named = ours.find(|names| !names.job.is_empty()).map_or(&[][..], |names| names.job);
+    let variables = if environment.has(JOB) { &[JOB] } else { named }.iter();
     let assignment = |name: &&str| Some(format!("{name}={:?}", environment.get(name)?));
     variables.filter_map(assignment).collect::<Vec<_>>().join(" ")
 }
@@ -190,7 +206,7 @@ fn is_pmi_left_over(environment: &Environment) -> bool {
         && environment.get("PMI_JOBID").zip(job.zip(step)).is_some_and(|(id, (job, step))| {
             id.strip_prefix(job).and_then(|id| id.strip_prefix('.')).is_some_and(|id| id != step)
         });
-    let is_mpiexecs = environment.has("MPI_LOCALNRANKS");
+    let is_mpiexecs = environment.has("MPI_LOCALNRANKS") || environment.has("FLUX_TASK_RANK");
     let is_under_slurm = job.is_some() || environment.has(SLURM.rank);
     is_under_slurm && !is_mpiexecs && (environment.get(PMI.size) == Some("1") || is_of_another_step)
 }
@@ -198,7 +214,7 @@ fn is_pmi_left_over(environment: &Environment) -> bool {
 fn unknown_launcher(rank: &str) -> String {
     format!(
         "{rank} shows that a launcher has started this process, but not how many others (set {SIZE} \
-         and {MEETING}, or use `mpirun`, `mpiexec` or `srun`; to run alone, set {RANK}=0 and {SIZE}=1)"
+         and {MEETING}, or use `mpirun`, `mpiexec` or `srun`; to run alone, set {SIZE}=1)"
     )
 }
 
@@ -224,11 +240,7 @@ fn is_one_machine(environment: &Environment, names: Names) -> bool {
 fn half_a_place(environment: &Environment) -> Option<String> {
     let offers_pmi = environment.has("PMI_PORT") || environment.has("PMI_FD");
     if offers_pmi && !is_pmi_left_over(environment) {
-        return Some(
-            "the launcher offers PMI, but has not set PMI_FD, PMI_RANK and PMI_SIZE (start \
-             `mpiexec` without `-pmi-port`)"
-                .into(),
-        );
+        return Some(PMI_ON_A_PORT.into());
     }
     // A batch script sets these for the tasks that it starts, and may run other programs too.
     if environment.has("SLURM_JOB_ID") {
@@ -394,6 +406,11 @@ mod tests {
         for assignments in [
             "TELPHER_SIZE=1",
             "RANK=0 WORLD_SIZE=1",
+            "TELPHER_SIZE=1 PMIX_RANK=2",
+            &format!(
+                "{BATCH} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1 PALS_RANKID=0 PMI_RANK=0 PMI_SIZE=1"
+            ),
+            &format!("{BATCH} FLUX_TASK_RANK=0 PMI_FD=9 PMI_RANK=0 PMI_SIZE=1"),
             "PMI_FD=9 PMI_RANK=0 PMI_SIZE=1",
             &format!("{BATCH} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=1"),
         ] {
@@ -411,6 +428,7 @@ mod tests {
             (&format!("{STEP} SLURM_PROCID=0"), "`srun --mpi=pmi2`"),
             (&format!("{BATCH} SLURM_PROCID=1"), "rank 1 of 8"),
             ("PMI_PORT=head:7 PMI_ID=0", "without `-pmi-port`"),
+            ("PMI_PORT=head:7 PMI_ID=0 RANK=0 WORLD_SIZE=1", "without `-pmi-port`"),
             ("TELPHER_MEETING=head:7", "set TELPHER_RANK and TELPHER_SIZE too"),
             (&format!("{MASTER} RANK=0"), "set WORLD_SIZE too"),
             (&format!("{MASTER} WORLD_SIZE=2"), "set RANK too"),
@@ -447,6 +465,21 @@ mod tests {
         ] {
             assert_eq!(read(&format!("{MASTER} {STEP} SLURM_PROCID=5 {left}")), expected, "{left}");
         }
+    }
+
+    #[test]
+    fn ranks_that_are_numbered_by_hand_may_come_from_several_launchers() {
+        let job = |outer: &str| {
+            let all = format!(
+                "TELPHER_RANK=0 TELPHER_SIZE=4 TELPHER_MEETING=a:7 PMIX_NAMESPACE=x {outer}"
+            );
+            let variables = all.split(' ').filter_map(|variable| variable.split_once('='));
+            Place::read(&variables.collect()).unwrap().unwrap().job
+        };
+        let mpirun = "PMIX_RANK=0 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE";
+        assert_eq!([job("PMIX_RANK=0"), job(&format!("{mpirun}=2"))], ["", ""]);
+        assert_eq!(job(&format!("{mpirun}=4")), r#"PMIX_NAMESPACE="x""#);
+        assert_eq!(job(&format!("{mpirun}=4 TELPHER_JOB=mine")), r#"TELPHER_JOB="mine""#);
     }
 
     #[test]

@@ -255,9 +255,12 @@ impl<'a, O: Operation> Driven<'a, O> {
             }
             turn
         };
-        let copied = engine.core.fuel_spent();
+        let (copied, leaves_work) = (engine.core.fuel_spent(), engine.core.may_need_task());
         self.endpoint.unlock(engine);
         drop(parked);
+        if leaves_work {
+            self.endpoint.keep_running();
+        }
 
         // Without a budget, tokio has already arranged the next poll.
         let Poll::Ready(budget) = budget else { return Some(Poll::Pending) };
@@ -270,7 +273,7 @@ impl<'a, O: Operation> Driven<'a, O> {
             Turn::Done(output) => return Some(Poll::Ready(output)),
             Turn::Yield => yield_now(cx),
             Turn::Offer => return None,
-            Turn::Park => self.endpoint.keep_running(),
+            Turn::Park => {}
         }
         Some(Poll::Pending)
     }

@@ -28,11 +28,13 @@ pub(crate) struct Endpoint {
     pub(super) closed: SetOnce<Result<()>>,
     /// The futures that wait for that, and will report it.
     closers: AtomicUsize,
+    /// Its runtime has shut down, and some thread is seeing it through closing.
+    pub(super) is_left_to_thread: AtomicBool,
     pub(super) origin: Origin,
     pub(super) home: Home,
     pub(super) this: Weak<Self>,
     losses: Mutex<Throttle>,
-    /// Called with the first few ranks that this one sees leave, before any future hears of that.
+    /// Called with each rank that this one sees leave, before any future hears of that.
     pub on_departure: OnceLock<fn(PeerId)>,
 }
 
@@ -163,6 +165,7 @@ impl Endpoint {
             contended: AtomicBool::new(false),
             closed: SetOnce::new(),
             closers: AtomicUsize::new(0),
+            is_left_to_thread: AtomicBool::new(false),
             origin: Origin::here(),
             home,
             this: this.clone(),
@@ -170,9 +173,7 @@ impl Endpoint {
             on_departure: OnceLock::new(),
         });
         Task::start(endpoint.clone())?;
-        if !is_in_process {
-            exit::register(&endpoint);
-        }
+        exit::register(&endpoint);
         if let Some(patience) = hang_report {
             let this = endpoint.this.clone();
             endpoint.spawn_helper(move || Box::pin(watchdog::watch(this.upgrade(), patience)));
@@ -247,27 +248,21 @@ impl Endpoint {
         })
     }
 
-    /// Closes an endpoint that has no handles left. After a panic, or a failure for want of descriptors, peers are
-    /// to take it for dead.
+    /// Closes an endpoint that has no handles left. After a panic, peers are to take it for dead.
     pub fn let_go(&self) {
         if self.origin.is_left_behind() || self.closed.initialized() {
             return;
+        } else if self.is_unwinding() {
+            self.with(|core| core.abort(&Error::Closed));
         }
-        let is_unwinding = self.is_unwinding();
-        self.with(|core| {
-            if is_unwinding || core.may_have_run_out() {
-                core.abort(&Error::Closed);
-            }
-        });
         self.begin_close(false);
     }
 
     /// Ends whatever has not closed, frees everything, and warns of what is lost unless a future will report that.
-    /// Returns the result of closing, the first time.
-    pub(super) fn finish(&self) -> Option<Result<()>> {
+    pub(super) fn finish(&self) {
         let mut engine = self.lock();
         if std::mem::replace(&mut engine.has_finished, true) {
-            return None;
+            return;
         }
         engine.core.refuel();
         engine.core.abort(&Error::RuntimeShutDown);
@@ -282,7 +277,10 @@ impl Endpoint {
         if unreported > 0 {
             warn(format_args!("messages were lost with {unreported} more client(s)"));
         }
-        Some(result)
+        if !exit::is_exiting() {
+            // Nothing else sets it.
+            _ = self.closed.set(result);
+        }
     }
 
     fn begin_close(&self, is_awaited: bool) {

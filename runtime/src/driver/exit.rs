@@ -1,9 +1,12 @@
-//! Closing endpoints when no task can see to that: as their runtime shuts down, or as the process exits.
+//! The process's endpoints, and closing them when no task can see to that: as their runtime shuts down, or as the
+//! process exits.
 
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, Once, OnceLock, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, Weak};
 use std::thread;
+use std::time::{Duration, Instant};
 
 use telpher_shm::Origin;
 
@@ -11,8 +14,14 @@ use super::Endpoint;
 use super::task::{STANDBY, run};
 use crate::Error;
 
-/// The endpoints that have peers outside their own runtime. Some have gone.
-static ENDPOINTS: Mutex<Vec<Weak<Endpoint>>> = Mutex::new(Vec::new());
+/// How long a runtime's shutdown waits for its endpoints. `main` may be about to return an error, which nobody sees
+/// until then. The rest of the wait is left to the process's exit, which knows the status.
+const SHUTDOWN: Duration = Duration::from_secs(5);
+
+/// Endpoints by their addresses.
+type Registry = BTreeMap<usize, Weak<Endpoint>>;
+
+static ENDPOINTS: Mutex<Registry> = Mutex::new(Registry::new());
 
 /// The process that has them. A forked child must leave them alone.
 static OWNER: OnceLock<Origin> = OnceLock::new();
@@ -24,26 +33,32 @@ pub(super) fn is_exiting() -> bool {
     IS_EXITING.load(Ordering::Relaxed)
 }
 
+fn registry() -> Option<MutexGuard<'static, Registry>> {
+    let is_ours = OWNER.get_or_init(Origin::here).is_here();
+    is_ours.then(|| ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
 pub(super) fn register(endpoint: &Arc<Endpoint>) {
     static HANDLER: Once = Once::new();
-    if OWNER.get_or_init(Origin::here).is_here() {
+    if let Some(mut all) = registry() {
         HANDLER.call_once(handler::install);
-        let mut all = ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner);
-        if all.len() == all.capacity() {
-            all.retain(|endpoint| endpoint.strong_count() > 0);
-            let left = all.len();
-            all.reserve(left);
+        all.insert(Arc::as_ptr(endpoint).addr(), Arc::downgrade(endpoint));
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        if let Some(mut all) = registry() {
+            all.remove(&std::ptr::from_mut(self).addr());
         }
-        all.push(Arc::downgrade(endpoint));
     }
 }
 
 fn open_endpoints() -> Vec<Arc<Endpoint>> {
-    if !OWNER.get().is_some_and(|owner| owner.is_here()) {
-        return Vec::new();
-    }
-    let all = ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner).clone();
-    all.iter().filter_map(Weak::upgrade).filter(|it| !it.closed.initialized()).collect()
+    // One of these may be the last, so none is dropped while the registry is locked.
+    let all: Option<Vec<_>> =
+        registry().map(|all| all.values().filter_map(Weak::upgrade).collect());
+    all.into_iter().flatten().filter(|it| !it.closed.initialized()).collect()
 }
 
 impl Endpoint {
@@ -61,40 +76,70 @@ impl Endpoint {
         (!is_closed).then_some(is_busy)
     }
 
-    /// Blocks until an endpoint whose runtime is going has closed.
-    pub(super) fn close_with_runtime(self: &Arc<Self>) {
+    /// The open endpoints that were started on the same runtime.
+    pub(super) fn neighbours(&self) -> Vec<Arc<Self>> {
+        let mut all = open_endpoints();
+        all.retain(|other| other.home.first.id() == self.home.first.id());
+        all
+    }
+
+    /// Closes an endpoint whose runtime is going. Returns `false` if that goes on in the background.
+    pub(super) fn close_with_runtime(self: &Arc<Self>) -> bool {
         let reason = &Error::RuntimeShutDown;
         // Ranks within one process share the runtime, so there is nobody to wait for.
-        if self.advance_close(reason).is_some() && !self.lock().is_in_process {
-            // Its peer may be one of the runtime's other endpoints, or be waiting for one.
-            let mut all = open_endpoints();
-            all.retain(|other| other.home.first.id() == self.home.first.id());
-            close_all(all.into_iter().chain([self.clone()]).collect(), reason);
+        if self.advance_close(reason).is_none() || self.is_in_process() {
+            return true;
+        } else if self.is_left_to_thread.swap(true, Ordering::Relaxed) {
+            return false;
         }
+        // Its peer may be one of the runtime's other endpoints, or be waiting for one.
+        let mut all = self.neighbours();
+        all.retain(|it| !it.is_in_process() && !it.is_left_to_thread.swap(true, Ordering::Relaxed));
+        all.push(self.clone());
+        let left = close_all(all, reason, Some(Instant::now() + SHUTDOWN));
+        let closer = thread::Builder::new().name("telpher-closing".into());
+        !left.is_empty() && closer.spawn(|| close_all(left, &Error::RuntimeShutDown, None)).is_err()
+    }
+
+    fn is_in_process(&self) -> bool {
+        self.lock().is_in_process
     }
 }
 
-fn close_all(mut endpoints: Vec<Arc<Endpoint>>, reason: &Error) {
-    while !endpoints.is_empty() {
+/// Returns those that have not closed by `deadline`.
+fn close_all(
+    mut endpoints: Vec<Arc<Endpoint>>,
+    reason: &Error,
+    deadline: Option<Instant>,
+) -> Vec<Arc<Endpoint>> {
+    while !endpoints.is_empty() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
         let mut is_busy = false;
-        endpoints.retain(|it| it.advance_close(reason).inspect(|busy| is_busy |= busy).is_some());
-        if !is_busy && !endpoints.is_empty() {
+        endpoints.retain(|endpoint| {
+            let has_worked = endpoint.advance_close(reason);
+            is_busy |= has_worked.unwrap_or(true);
+            if has_worked.is_none() {
+                endpoint.finish();
+            }
+            has_worked.is_some()
+        });
+        if !is_busy {
             thread::sleep(STANDBY);
         }
     }
+    endpoints
 }
 
 /// After a success, delivers what has been sent. After a failure, peers are to take this process for dead.
 fn on_exit(status: c_int) {
-    let endpoints = open_endpoints();
-    if status == 0 && !endpoints.is_empty() {
+    let mut endpoints = if status == 0 { open_endpoints() } else { Vec::new() };
+    endpoints.retain(|endpoint| !endpoint.is_in_process());
+    if !endpoints.is_empty() {
         IS_EXITING.store(true, Ordering::Relaxed);
         // This thread's thread-locals have been destroyed, and a subscriber may need its own.
-        let closer = thread::Builder::new().name("telpher-exit".into()).spawn(move || {
-            close_all(endpoints.clone(), &Error::Closed);
-            endpoints.iter().for_each(|endpoint| _ = endpoint.finish());
-        });
-        _ = closer.map(thread::JoinHandle::join);
+        let closer = thread::Builder::new().name("telpher-exit".into());
+        _ = closer
+            .spawn(|| close_all(endpoints, &Error::Closed, None))
+            .map(thread::JoinHandle::join);
     }
 }
 

@@ -1,12 +1,12 @@
 //! The runtime that an endpoint was started on, and moving its tasks away from that.
 //!
 //! A current-thread runtime runs only inside `block_on`. A program that waits on an endpoint from anywhere else may
-//! never go back there. So the endpoint's tasks then move to the service thread, for good. The endpoint still
+//! never go back there. So the tasks of all that runtime's endpoints then move to the service thread, for good. The endpoint still
 //! closes when its first runtime shuts down.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
-use std::thread;
+use std::thread::{self, ThreadId};
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
@@ -27,7 +27,8 @@ pub(super) struct Home {
     /// Where the tasks have moved to, or `None` if they could not.
     second: OnceLock<Option<Handle>>,
     helpers: Mutex<Vec<(Start, AbortHandle)>>,
-    /// A handle was dropped in a panic outside any task, as in that of `main`.
+    thread: ThreadId,
+    /// The last handle that `thread` has dropped outside any task was dropped in a panic, as in that of `main`.
     has_panicked: AtomicBool,
 }
 
@@ -37,7 +38,14 @@ impl Home {
             Handle::try_current().map_err(|cause| Error::Startup { cause: cause.to_string() })?;
         let has_workers = first.runtime_flavor() == RuntimeFlavor::MultiThread;
         let (second, helpers, has_panicked) = Default::default();
-        Ok(Self { first, has_workers, second, helpers, has_panicked })
+        Ok(Self {
+            first,
+            has_workers,
+            second,
+            helpers,
+            thread: thread::current().id(),
+            has_panicked,
+        })
     }
 
     /// A runtime cancels new tasks from the start of its shutdown on.
@@ -50,12 +58,23 @@ impl Endpoint {
     /// Sees to it that the endpoint's tasks run while the caller waits.
     pub(super) fn keep_running(&self) {
         let Home { first, has_workers, second, .. } = &self.home;
-        if !has_workers && !Handle::try_current().is_ok_and(|here| here.id() == first.id()) {
-            let mut failure = None;
-            second.get_or_init(|| self.move_tasks().map_err(|error| failure = Some(error)).ok());
-            if let Some(error) = failure {
-                warn(format_args!("this side works only while its own runtime runs: {error}"));
-            }
+        if !has_workers
+            && second.get().is_none()
+            && !Handle::try_current().is_ok_and(|here| here.id() == first.id())
+        {
+            // Its peers may be on the same runtime.
+            self.neighbours().iter().for_each(|endpoint| endpoint.move_once());
+            self.move_once();
+        }
+    }
+
+    fn move_once(&self) {
+        let mut failure = None;
+        self.home
+            .second
+            .get_or_init(|| self.move_tasks().map_err(|error| failure = Some(error)).ok());
+        if let Some(error) = failure {
+            warn(format_args!("this side works only while its own runtime runs: {error}"));
         }
     }
 
@@ -90,8 +109,12 @@ impl Endpoint {
     /// Call it when one of the user's handles is dropped.
     #[inline]
     pub fn note_drop(&self) {
-        if thread::panicking() && tokio::task::try_id().is_none() {
-            self.home.has_panicked.store(true, Ordering::Relaxed);
+        let Home { thread, has_panicked, .. } = &self.home;
+        if thread::panicking() != has_panicked.load(Ordering::Relaxed)
+            && tokio::task::try_id().is_none()
+            && thread::current().id() == *thread
+        {
+            has_panicked.store(thread::panicking(), Ordering::Relaxed);
         }
     }
 

@@ -246,13 +246,10 @@ impl Drop for Task {
         }
         let endpoint = &self.endpoint;
         let is_closing = endpoint.lock().core.is_closing();
-        if !std::thread::panicking() && (is_closing || !endpoint.is_unwinding()) {
-            endpoint.close_with_runtime();
-        }
+        let has_failed = std::thread::panicking() || !is_closing && endpoint.is_unwinding();
         self.descriptors.clear();
-        if let Some(result) = endpoint.finish() {
-            // Nothing else sets it.
-            let _ = endpoint.closed.set(result);
+        if has_failed || endpoint.close_with_runtime() {
+            endpoint.finish();
         }
     }
 }

@@ -9,6 +9,9 @@ use std::time::Duration;
 
 use crate::bootstrap::host::Departure;
 
+/// The suspicion on a rank that was killed or has crashed, which is no reaction to another's failure.
+const KILLED: u8 = 3;
+
 /// A rank whose process has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Exit {
@@ -38,13 +41,16 @@ impl Exit {
     /// A dying rank's sockets close before its parent is told, so a peer can notice, fail and be
     /// reported first. Such a peer returns an error, panics or aborts; it is not killed.
     fn or_its_cause(self, later: Self) -> Self {
-        let suspicion = |exit: Self| match i32::from(exit.code()) {
+        if later.suspicion() > self.suspicion() { later } else { self }
+    }
+
+    fn suspicion(self) -> u8 {
+        match i32::from(self.code()) {
             1 | 101 => 0,
             code if [libc::SIGABRT, libc::SIGPIPE].contains(&(code - 128)) => 1,
             ..=128 | 255 => 2,
-            _ => 3,
-        };
-        if suspicion(later) > suspicion(self) { later } else { self }
+            _ => KILLED,
+        }
     }
 }
 
@@ -58,7 +64,7 @@ pub(super) fn blame(failures: &[Exit], departures: &[Departure]) -> Exit {
         let seen = departures.iter().filter(|seen| seen.witness == exit.rank && seen.at < before);
         let failed = seen
             .filter_map(|seen| Some((*failures.iter().find(|it| it.rank == seen.rank)?, seen.at)));
-        failed.min_by_key(|&(_, at)| at)
+        failed.min_by_key(|&(_, at)| at).filter(|_| exit.suspicion() < KILLED)
     };
     let chain = std::iter::successors(Some((likeliest, Duration::MAX)), cause);
     chain.last().map_or(likeliest, |(exit, _)| exit)
@@ -102,5 +108,7 @@ mod tests {
         assert_eq!(blamed(&[]), 2);
         assert_eq!(blamed(&[(2, 3, 1), (2, 0, 3), (0, 1, 2)]), 1, "rank 3 has not failed");
         assert_eq!(blamed(&[(2, 1, 1), (1, 2, 2), (1, 0, 3)]), 1, "it saw the others only later");
+        let crashed = killed(libc::SIGSEGV);
+        assert_eq!(blame(&[exited(1), crashed], &[saw((1, 0, 1))]), crashed);
     }
 }

@@ -13,8 +13,8 @@ use tokio::select;
 use super::failure::{Exit, blame};
 use super::keeper::{Keeper, Keepers};
 use super::signals::{Caught, Signals};
-use crate::bootstrap::host::Host;
-use crate::clock::{sleep, sleep_until};
+use crate::bootstrap::host::{Departure, Host};
+use crate::clock::{monotonic, sleep, sleep_until};
 use crate::warning::warn;
 use crate::{Error, Result};
 
@@ -69,6 +69,7 @@ pub(super) async fn supervise(
         host: &host,
         signals: &signals,
         has_exited: vec![false; keepers.len()],
+        failed_at: None,
         reports: stream::select_all(
             (0..).zip(keepers.iter()).map(|(rank, keeper)| reports(rank, keeper)),
         ),
@@ -116,6 +117,8 @@ struct Job<'a, R> {
     host: &'a Host,
     signals: &'a Signals,
     has_exited: Vec<bool>,
+    /// When the first failure was reported.
+    failed_at: Option<Duration>,
     reports: R,
 }
 
@@ -137,7 +140,8 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
                 Event::Exit(exit) if keeps_going => {
                     let _ = io::stderr().write_all(format!("telpher: {exit}\n").as_bytes());
                     let waited = first.get_or_insert_with(Instant::now).elapsed();
-                    if waited < AFTERMATH
+                    if failures.is_empty()
+                        || waited < AFTERMATH
                         || waited < LONG_AFTERMATH && self.suspects(&failures, |r| r == exit.rank)
                     {
                         failures.push(exit);
@@ -151,7 +155,7 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
         match self.next(sleep(LINGER)).await {
             Event::Stop(caught) => Ending::Stopped(caught),
             _ if failures.is_empty() => Ending::Succeeded,
-            _ => Ending::Failed(blame(&failures, &self.host.departures())),
+            _ => Ending::Failed(blame(&failures, &self.departures())),
         }
     }
 
@@ -177,12 +181,16 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
                 Event::Empty | Event::TimeUp => break,
             }
         }
-        Ending::Failed(blame(&failures, &self.host.departures()))
+        Ending::Failed(blame(&failures, &self.departures()))
+    }
+
+    fn departures(&self) -> Vec<Departure> {
+        self.host.departures(self.failed_at.unwrap_or_default())
     }
 
     /// Whether the rank that is to blame so far saw such a rank leave.
     fn suspects(&self, failures: &[Exit], is_such: impl Fn(u32) -> bool) -> bool {
-        let departures = self.host.departures();
+        let departures = self.departures();
         let blamed = blame(failures, &departures).rank;
         departures.iter().any(|seen| seen.witness == blamed && is_such(seen.rank))
     }
@@ -229,6 +237,7 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
         };
         if let Event::Exit(exit) = event {
             self.has_exited[exit.rank as usize] = true;
+            self.failed_at = self.failed_at.or((!exit.status.success()).then(monotonic));
             self.host.dismiss(exit.rank, &exit.how());
         }
         event

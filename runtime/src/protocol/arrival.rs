@@ -296,7 +296,11 @@ impl Core {
     pub(super) fn on_cancel(&mut self, peer: PeerId, send: Key, needs_ack: bool) {
         if let Some(slot) = self.transfers.get_mut(&(peer, send)).map(|transfer| transfer.message) {
             if let Some(receive) = self.messages[slot].receive {
+                // More may follow, and the receives that they displace are best matched again once.
+                let (was_stirred, fuel) = (self.waiters.is_stirred(), self.fuel);
                 self.seek_again(receive, slot);
+                self.waiters.defer_step(was_stirred);
+                self.fuel = fuel;
             } else {
                 self.unqueue_message(slot);
                 self.free_message(slot);

@@ -224,7 +224,7 @@ impl Core {
     /// Another handle on the connection with `number`.
     pub fn hold(&mut self, number: usize) -> Result<PeerId> {
         let peer = self.find_connection(number);
-        let closed = Error::PeerClosed { rank: number, address: None };
+        let closed = Error::PeerClosed { rank: number, address: None, hint: String::new() };
         let peer = peer.ok_or_else(|| self.closing.clone().unwrap_or(closed))?;
         self.connection(peer).into_iter().for_each(|connection| connection.handles += 1);
         Ok(peer)
@@ -273,6 +273,8 @@ impl Core {
             let payloads: usize = link.lanes.iter().map(|lane| lane.ledger.held().bytes).sum();
             let bytes = (messages > 0).then_some(payloads + messages * MESSAGE_BYTES);
             self.connections().note_departed(place, bytes);
+            // A message may have been put back.
+            self.connections().spent.remove(&place);
         }
         let link = &mut self.links[peer.index()];
         if messages > 0 {
@@ -333,19 +335,14 @@ impl Core {
 
     #[cold]
     pub(super) fn closed_error(&self, peer: PeerId) -> Error {
-        Error::PeerClosed { rank: self.number_of(peer), address: self.address_of(peer) }
+        let hint = self.shortage.clone();
+        Error::PeerClosed { rank: self.number_of(peer), address: self.address_of(peer), hint }
     }
 
     #[cold]
-    pub(super) fn lost_error(&self, peer: PeerId, mut cause: String) -> Error {
-        cause.extend(self.shortage.iter().flat_map(|shortage| [" (", shortage, ")"]));
+    pub(super) fn lost_error(&self, peer: PeerId, cause: String) -> Error {
+        let cause = cause + &self.shortage;
         Error::PeerLost { rank: self.number_of(peer), address: self.address_of(peer), cause }
-    }
-
-    /// Whether a rank has been lost, or could not be reached, in a job that is short of descriptors.
-    pub fn may_have_run_out(&self) -> bool {
-        let is_lost = |peer| matches!(self.refusal(peer), Err(Error::PeerLost { .. }));
-        self.shortage.is_some() && (self.roll.has_losses() || self.peers().any(is_lost))
     }
 
     /// The connections that take up an id.

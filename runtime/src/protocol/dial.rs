@@ -21,7 +21,7 @@ use super::link::{Link, Phase};
 use super::roll::Fate;
 use super::{Core, Credit};
 use crate::transport::{Event, PeerId};
-use crate::{Error, Result};
+use crate::{Error, Result, TransportKind};
 
 /// A link that is being made. Transports are named by their index, and in sets by a bit each.
 #[derive(Default)]
@@ -215,6 +215,7 @@ impl Core {
         let link = &mut self.links[peer.index()];
         (link.transport, link.strays) = (transport, link.strays & !(1 << transport));
         self.made_links += 1;
+        self.has_tcp_links |= self.transport_kind(peer) == Some(TransportKind::Tcp);
         self.reprice_queued_sends(peer, allowance);
         self.tell_of_breaks(peer);
         self.consider_relay(peer);

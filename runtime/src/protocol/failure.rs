@@ -112,8 +112,7 @@ impl Core {
 
     /// Has the launcher told that `peer` has left, so that it does not blame this rank for what follows.
     pub(super) fn note_departure(&mut self, peer: PeerId) {
-        let is_of_use = self.is_job() && self.closing.is_none() && peer != self.me;
-        if is_of_use && !self.departures.contains(&peer) && self.departures.try_push(peer).is_ok() {
+        if self.is_job() && self.closing.is_none() && peer != self.me {
             self.notices.push(Notice::Departure(peer));
         }
     }

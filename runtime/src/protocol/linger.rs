@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::Core;
 use super::effects::Warning;
+use super::link::Phase;
 use super::roll::TICK;
 use crate::transport::PeerId;
 use crate::{Error, error};
@@ -20,8 +21,10 @@ const NAMED: usize = 4;
 /// The progress of a connection that closes with nobody waiting for it.
 #[derive(Default)]
 pub(super) struct Linger {
-    /// The frames that had been sent and the buffered sends that were left, at the last tick.
+    /// The segments that had been sent, and the buffered sends that were left, at the last tick.
     progress: (u64, usize),
+    /// The fewest bytes that the transport has had left to deliver, since it was given the last.
+    least_backlog: Option<usize>,
     idle_ticks: u32,
 }
 
@@ -69,11 +72,19 @@ impl Core {
         let limit = self.limits.link_timeout;
         for peer in peers {
             let link = &mut self.links[peer.index()];
-            let progress = (link.frames_sent, link.buffered);
+            let progress = (link.new_segments, link.buffered);
+            let is_leaving = link.is_made() && link.phase == Phase::Leaving;
+            let backlog = is_leaving.then(|| self.transports[link.transport].backlog(peer));
             let Some(linger) = link.connection.as_mut().and_then(|c| c.linger.as_mut()) else {
                 continue;
             };
-            let has_moved = std::mem::replace(&mut linger.progress, progress) != progress;
+            let has_drained =
+                backlog.is_some_and(|now| linger.least_backlog.is_none_or(|least| now < least));
+            if has_drained {
+                linger.least_backlog = backlog;
+            }
+            let has_moved =
+                std::mem::replace(&mut linger.progress, progress) != progress || has_drained;
             linger.idle_ticks = if has_moved { 0 } else { linger.idle_ticks + 1 };
             if linger.idle_ticks * TICK >= limit {
                 self.warn(Warning::GaveUp(self.name_some(&[peer]), limit));

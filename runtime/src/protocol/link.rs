@@ -76,8 +76,8 @@ pub(super) struct Link {
     pub announced: usize,
     /// Buffered sends that have not been delivered.
     pub buffered: usize,
-    /// Counts the frames that the transport has taken. While it grows, the peer is not stuck.
-    pub frames_sent: u64,
+    /// Counts the segments that have left, but for those that were asked for again.
+    pub new_segments: u64,
     /// The transport has refused something, and owes an `Event::Room`.
     pub full: bool,
     pub scheduled: bool,
@@ -156,7 +156,7 @@ impl Link {
             streams: None,
             announced: 0,
             buffered: 0,
-            frames_sent: 0,
+            new_segments: 0,
             full: false,
             scheduled: false,
             messages_went_last: false,
@@ -242,7 +242,6 @@ impl Core {
         let link = &mut self.links[peer.index()];
         let accepted = call(&mut *self.transports[link.transport]);
         if accepted {
-            link.frames_sent += 1;
             self.unsubmitted |= 1 << link.transport;
         } else {
             self.full_links += usize::from(!link.full);

@@ -63,7 +63,6 @@ use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrayvec::ArrayVec;
 use foldhash::HashMap;
 use slab::Slab;
 
@@ -118,9 +117,6 @@ use crate::memory::{Owned, Shape};
 use crate::transport::directory::Directory;
 use crate::transport::{PeerId, Transport};
 
-/// How many departures a rank tells its launcher of. The one that is to blame for a failure is among the first.
-const TOLD_DEPARTURES: usize = 32;
-
 pub(crate) struct Core {
     me: PeerId,
     limits: Limits,
@@ -131,6 +127,7 @@ pub(crate) struct Core {
     directory: Directory,
     dials: HashMap<PeerId, Dial>,
     made_links: usize,
+    has_tcp_links: bool,
     roll: Roll,
     /// `None` in a job.
     connections: Option<Connections>,
@@ -139,9 +136,9 @@ pub(crate) struct Core {
     pub alarms: Alarms,
     /// The next link that RDMA fails to make gives a warning.
     pub warns_of_fallback: bool,
-    /// Which rank has too few descriptors for a link to every other, if any has. Losses mention it.
-    pub shortage: Option<String>,
-    departures: ArrayVec<PeerId, TOLD_DEPARTURES>,
+    /// Which rank has too few descriptors for a link to every other, if any has. Errors about a rank that has
+    /// gone end with this.
+    pub shortage: String,
 
     sends: Table<send::Send>,
     receives: Table<Receive>,
@@ -280,13 +277,13 @@ impl Core {
             directory,
             dials: HashMap::default(),
             made_links: 0,
+            has_tcp_links: false,
             roll: Roll::new(0),
             connections: None,
             hanging_up: Vec::new(),
             alarms: Alarms::default(),
             warns_of_fallback: false,
-            shortage: None,
-            departures: ArrayVec::new(),
+            shortage: String::new(),
             sends: Table::new(first_serial),
             receives: Table::new(first_serial),
             accesses: Table::new(first_serial),

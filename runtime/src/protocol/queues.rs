@@ -3,6 +3,7 @@
 //! Each queue is a ring, and the hash table holds nothing but the slot of its first member. That keeps the
 //! table in the cache when there are many patterns.
 
+use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
 use foldhash::fast::RandomState;
@@ -18,8 +19,8 @@ pub(super) struct Queues {
     nodes: Vec<Node>,
     /// Seeded, since peers choose tags.
     hasher: RandomState,
-    /// The member that last came back to its place, since the next often goes right after or before it.
-    returned: Option<u32>,
+    /// The members that have come back to their places, by pattern and order. The next often goes near one.
+    returned: BTreeMap<(u128, u64), u32>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -61,15 +62,8 @@ impl Queues {
                 let first = entry.into_mut();
                 let mut after = *first;
                 if node(node(after).before).order > order {
-                    // It is coming back to its place, which is near the front, since it had been matched.
-                    let is_nearer = |&s: &u32| {
-                        node(s).pattern == pattern
-                            && node(s).order.min(node(node(s).before).order) < order
-                    };
-                    after = returned.replace(new).filter(is_nearer).unwrap_or(after);
-                    while node(after).order < order {
-                        after = node(after).after;
-                    }
+                    after = find_place(nodes, returned, *first, (pattern, order));
+                    returned.insert((pattern, order), new);
                     *first = if after == *first { new } else { *first };
                 }
                 (node(after).before, after)
@@ -83,8 +77,8 @@ impl Queues {
     pub fn remove(&mut self, slot: usize) {
         let (Node { pattern, before, after, .. }, old) = (self.nodes[slot], slot as u32);
         (self.nodes[before as usize].after, self.nodes[after as usize].before) = (after, before);
-        if self.returned == Some(old) {
-            self.returned = Some(before).filter(|&before| before != old);
+        if !self.returned.is_empty() {
+            self.returned.remove(&(pattern, self.nodes[slot].order));
         }
         match self.firsts.find_entry(self.hasher.hash_one(pattern), |&first| first == old) {
             Ok(entry) if after == old => _ = entry.remove(),
@@ -105,4 +99,27 @@ impl Queues {
         let slots = self.firsts.iter().flat_map(|&first| self.ring(first as usize));
         slots.map(|slot| (self.nodes[slot].order, slot))
     }
+}
+
+/// The member before which one with this pattern and order goes, in the queue that starts with `first`. There is a
+/// later one. It looks from both sides at once, starting at the nearest that have come back.
+#[cold]
+fn find_place(
+    nodes: &[Node],
+    returned: &BTreeMap<(u128, u64), u32>,
+    first: u32,
+    (pattern, order): (u128, u64),
+) -> u32 {
+    let node = |slot: u32| &nodes[slot as usize];
+    let earlier = returned.range((pattern, 0)..(pattern, order)).next_back();
+    let later = returned.range((pattern, order)..=(pattern, u64::MAX)).next();
+    let mut low = earlier.map_or(first, |(_, &slot)| slot);
+    let mut high = later.map_or(node(first).before, |(_, &slot)| slot);
+    while node(low).order < order {
+        if node(node(high).before).order < order {
+            return high;
+        }
+        (low, high) = (node(low).after, node(high).before);
+    }
+    low
 }

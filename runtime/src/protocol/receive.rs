@@ -3,7 +3,7 @@
 use super::arrival::{Body, Message};
 use super::data::Destination;
 use super::effects::log;
-use super::envelope::Pattern;
+use super::envelope::{Lane, Pattern};
 use super::frame::Control;
 use super::table::Key;
 use super::waiters::Owner;
@@ -114,6 +114,7 @@ impl Core {
         let rank = self.number_of(envelope.source);
         self.unstall_receive(key, envelope.source);
         self.free_message(slot);
+        self.burn(0);
         let receive = &mut self.receives[key];
         if receive.role != Role::Claim {
             return self.replace_withdrawn(key, envelope, order);
@@ -150,6 +151,9 @@ impl Core {
             }
             _ => {}
         }
+        if matches!(self.receives[key].stage, Stage::Failed(_)) && self.finds_returned(key) {
+            return None;
+        }
         match self.receives.remove(key) {
             Receive { stage: Stage::Done(status), .. } => Some(Ok(status)),
             Receive { stage: Stage::Failed(error), pattern, .. } => {
@@ -158,6 +162,21 @@ impl Core {
             }
             _ => unreachable!("the stage was just seen"),
         }
+    }
+
+    /// Goes on with a receive that has failed for want of a message, if one has since come back to the queue.
+    #[cold]
+    fn finds_returned(&mut self, key: Key) -> bool {
+        let Receive { pattern, role, .. } = self.receives[key];
+        self.rematch_displaced();
+        let is_found = role != Role::Claim
+            && pattern.context.lane() != Lane::Internal
+            && self.first_unexpected(pattern).is_some();
+        if is_found {
+            self.receives[key].stage = Stage::Waiting;
+            self.seek(key);
+        }
+        is_found
     }
 
     /// Turns a receive that has a message into a claim on it. Its record is gone only on an error.

@@ -171,6 +171,7 @@ impl Core {
         receive.stage = Stage::Displaced;
         self.posted.displace(receive.order, key.slot());
         self.waiters.notify(receive.owner);
+        self.burn(0);
         self.waiters.due.extend(self.alarms.ticks.take());
     }
 
@@ -243,5 +244,6 @@ impl Core {
         let slot = self.keep(envelope, status, Body::Returned(copy.map_err(Box::new)));
         self.messages[slot].order = order;
         self.give_back(slot);
+        self.vacate(source);
     }
 }

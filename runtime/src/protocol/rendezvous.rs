@@ -84,7 +84,12 @@ impl Core {
             if !self.transmit_part(peer, header, source, (offset, len)) {
                 return self.stall(peer, Job::Send(key));
             }
-            self.sends[key].sent += len;
+            let send = &mut self.sends[key];
+            send.sent += len;
+            if send.sent > send.furthest {
+                send.furthest = send.sent;
+                self.links[peer.index()].new_segments += 1;
+            }
         }
     }
 

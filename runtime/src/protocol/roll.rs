@@ -72,10 +72,6 @@ impl Roll {
         }
     }
 
-    pub fn has_losses(&self) -> bool {
-        self.fates.contains(&Some(Fate::Lost))
-    }
-
     #[inline]
     pub fn fate(&self, peer: PeerId) -> Option<Fate> {
         self.fates.get(peer.index()).copied().flatten()

@@ -57,6 +57,8 @@ pub(super) struct Send {
     /// The offset of the next segment, and how far segments may go.
     pub sent: usize,
     pub granted: usize,
+    /// The most that `sent` has been.
+    pub furthest: usize,
     /// The receiver may be reading the buffer.
     pub offered: bool,
     pub stalled: bool,
@@ -142,6 +144,7 @@ impl Core {
             charge: 0,
             sent: 0,
             granted: 0,
+            furthest: 0,
             offered: false,
             stalled: false,
             is_dispensable: false,

@@ -33,10 +33,17 @@ impl StreamEnd {
 /// The streams of one link, by context and tag. Only this side's own calls add to it.
 #[derive(Default)]
 pub(super) struct Streams {
-    /// For each that this side has, whether the peer has dropped its own.
-    open: HashMap<(Context, u64), bool>,
+    open: HashMap<(Context, u64), Open>,
     /// How many this side has dropped whose other ends have not been.
     dropped: HashMap<(Context, u64), usize>,
+}
+
+#[derive(Default)]
+struct Open {
+    /// How many this side has. An assignment makes the next before it drops the last.
+    count: usize,
+    /// The peer has dropped its end of the oldest.
+    is_broken: bool,
 }
 
 impl Streams {
@@ -56,16 +63,23 @@ impl Core {
     pub fn open_stream(&mut self, envelope: Envelope) {
         self.engage(envelope.source);
         self.rematch_displaced();
-        let is_last = |slot: usize| StreamEnd::of(self.messages[slot].status.signature()).is_some();
-        let is_broken = self.unexpected.slots(envelope).any(is_last);
+        let is_broken = self.has_queued_end(envelope);
         let streams = self.links[envelope.source.index()].streams.get_or_insert_default();
-        streams.open.insert((envelope.context, envelope.tag), is_broken);
+        let open = streams.open.entry((envelope.context, envelope.tag));
+        open.or_insert(Open { count: 0, is_broken }).count += 1;
+    }
+
+    fn has_queued_end(&self, envelope: Envelope) -> bool {
+        let is_last = |slot: usize| StreamEnd::of(self.messages[slot].status.signature()).is_some();
+        self.unexpected.slots(envelope).any(is_last)
     }
 
     /// Whether the peer has dropped its end of an open stream.
     pub fn is_stream_broken(&self, Envelope { context, source, tag }: Envelope) -> bool {
         let streams = self.links[source.index()].streams.as_ref();
-        streams.is_some_and(|streams| streams.open.get(&(context, tag)) == Some(&true))
+        streams.is_some_and(|streams| {
+            streams.open.get(&(context, tag)).is_some_and(|open| open.is_broken)
+        })
     }
 
     /// Discards the rest of a stream, as far as it has arrived and as it arrives. `has_read_last` says that its
@@ -80,9 +94,14 @@ impl Core {
                 self.queue_after_reads(source, Control::Ack { send });
             }
         }
+        let streams = self.links[source.index()].streams.get_or_insert_default();
+        let Open { count, is_broken } = streams.open.remove(&(context, tag)).unwrap_or_default();
+        let next = (count > 1)
+            .then(|| Open { count: count - 1, is_broken: self.has_queued_end(envelope) });
         let link = &mut self.links[source.index()];
         let streams = link.streams.get_or_insert_default();
-        if streams.open.remove(&(context, tag)) == Some(false) && !link.is_silent {
+        streams.open.extend(next.map(|next| ((context, tag), next)));
+        if !is_broken && !link.is_silent {
             *streams.dropped.entry((context, tag)).or_default() += 1;
         }
     }
@@ -101,8 +120,8 @@ impl Core {
             }
             return false;
         }
-        if is_last && let Some(is_broken) = streams.open.get_mut(&name) {
-            *is_broken = true;
+        if is_last && let Some(open) = streams.open.get_mut(&name) {
+            open.is_broken = true;
             self.notify_watchers(envelope.source);
         }
         true

@@ -103,6 +103,11 @@ impl Waiters {
         (self.stirred, self.fed) = (self.stirred | needs_step, true);
     }
 
+    /// Lets more events be taken before the current future steps, unless it `was_stirred` before the last.
+    pub(super) fn defer_step(&mut self, was_stirred: bool) {
+        (self.stirred, self.fed) = (was_stirred, self.fed | self.stirred);
+    }
+
     /// The next member of a request set that has news.
     #[inline]
     pub fn next_news(&mut self, id: WaiterId) -> Option<u32> {

@@ -153,6 +153,12 @@ impl Core {
             || self.closing.is_some()
     }
 
+    /// Whether anything may be left for the endpoint's task. A socket keeps to itself what it could not write.
+    #[inline]
+    pub fn may_need_task(&self) -> bool {
+        self.needs_events() || self.has_tcp_links
+    }
+
     /// Whether something has come up since [`arm`](Self::arm) that no event may follow.
     #[inline]
     pub fn has_outgrown_arming(&self) -> bool {

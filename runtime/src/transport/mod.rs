@@ -267,6 +267,11 @@ pub(crate) trait Transport: Send {
         true
     }
 
+    /// The bytes that keep the link from being [drained](Self::is_drained), where those can be counted.
+    fn backlog(&mut self, _peer: PeerId) -> usize {
+        0
+    }
+
     /// Ends the link, or the attempt to make it, if there is one. Only [`Event::ReadInto`] can follow.
     fn disconnect(&mut self, peer: PeerId);
 

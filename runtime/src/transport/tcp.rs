@@ -196,6 +196,10 @@ impl Transport for Tcp {
         self.own().is_none_or(|own| own.is_drained(peer.0))
     }
 
+    fn backlog(&mut self, peer: PeerId) -> usize {
+        self.own().map_or(0, |own| own.backlog(peer.0))
+    }
+
     fn disconnect(&mut self, peer: PeerId) {
         if let Some(own) = self.own() {
             own.disconnect(peer.0);

@@ -5,12 +5,13 @@ use std::pin::pin;
 use futures::StreamExt;
 use telpher::{Any, Error, Peer};
 use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, poll_once, post};
+use telpher_harness::fabric::{Fabric, ends, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
 use tokio::{join, try_join};
 
 conformance!(
-    dropped_receive_from_any_rank_leaves_a_death_to_the_next;
+    dropped_receive_from_any_rank_leaves_a_death_to_the_next,
+    returned_message_comes_before_the_close_of_its_sender;
     pairs:
     later_receives_move_up_when_an_earlier_one_is_dropped,
     receives_move_up_across_wildcards_and_long_messages,
@@ -167,4 +168,17 @@ async fn dropped_receive_from_any_rank_leaves_a_death_to_the_next(fabric: &Fabri
     drop(receive);
     let result = ranks[0].recv_vec::<u8>(0).await;
     assert!(matches!(result, Err(Error::PeerLost { rank: 1, .. })), "{result:?}");
+}
+
+async fn returned_message_comes_before_the_close_of_its_sender(fabric: &Fabric) {
+    let ranks = fabric.unaudited().await;
+    let (a, b) = ends(&ranks);
+    let (mut first, mut second) = (Box::pin(b.recv_vec::<u64>(0)), pin!(b.recv_vec::<u64>(0)));
+    post(first.as_mut()).await;
+    post(second.as_mut()).await;
+    a.send(0, &[7u64]).await.unwrap();
+    ranks[0].close().await.unwrap();
+    b.closed().await;
+    drop(first);
+    assert_eq!(second.await.unwrap().0, [7]);
 }

@@ -27,6 +27,7 @@ service!(
     panic_with_the_last_handle_is_no_clean_close,
     dropped_stream_breaks_the_pipe_and_leaves_its_tag_clean,
     streams_of_one_tag_pair_up_in_order,
+    stream_can_be_replaced_by_assignment,
 );
 
 async fn hyper_serves_http_over_it(fabric: &Fabric) {
@@ -194,5 +195,18 @@ async fn streams_of_one_tag_pair_up_in_order(fabric: &Fabric) {
             reader.read_to_string(&mut text).await.unwrap();
             assert_eq!(text, expected);
         }
+    }
+}
+
+async fn stream_can_be_replaced_by_assignment(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (mut writer, mut reader) = (a.byte_stream(0), b.byte_stream(0));
+    for expected in ["first", "second", "third"] {
+        writer.write_all(expected.as_bytes()).await.unwrap();
+        writer = a.byte_stream(0);
+        let mut text = String::new();
+        reader.read_to_string(&mut text).await.unwrap();
+        assert_eq!(text, expected);
+        reader = b.byte_stream(0);
     }
 }

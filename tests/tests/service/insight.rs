@@ -79,6 +79,9 @@ async fn connection_is_traced_from_start_to_end(fabric: &Fabric) {
     try_join!(a.send_sync(5, "x"), b.recv_vec::<u8>(5)).unwrap();
     b.crash();
     a.closed().await;
+    // The thread that saw the link end writes its events after it has woken this one.
+    eventually(|| (warnings::count("link ended peer=1") > 0).then_some(()).ok_or("none".into()))
+        .await;
     let address = b.address().unwrap();
     for line in [
         format!("span connect address={address}"),

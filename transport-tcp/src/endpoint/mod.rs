@@ -195,6 +195,11 @@ impl Endpoint {
         false
     }
 
+    /// The bytes that have been submitted for `peer`, and that its machine does not have yet.
+    pub fn backlog(&mut self, peer: u32) -> usize {
+        self.links.get(peer).map_or(0, |link| link.backlog())
+    }
+
     /// Ends the link, or the attempt to make it, for good. No event follows.
     pub fn disconnect(&mut self, peer: u32) {
         self.submit();

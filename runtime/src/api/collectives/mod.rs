@@ -40,7 +40,10 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub(super) struct Collectives {
     started: AtomicU64,
-    ended: AtomicU64,
+    /// How many have ended of those that started alone, and of the others. Only one of the first kind is under way at
+    /// a time, so counting it takes no locked instruction.
+    ended_alone: AtomicU64,
+    ended_otherwise: AtomicU64,
     /// Why one did not finish. The ranks no longer agree on where they are.
     broken: OnceLock<Box<Error>>,
     /// What this rank and another have for a block that does not fit, once one has been found.
@@ -75,7 +78,8 @@ impl<'a> Collective<'a> {
             return Err(Error::clone(error));
         }
         // In this order, since one that starts later may end sooner.
-        let ended = state.ended.load(Ordering::Acquire);
+        let ended = state.ended_alone.load(Ordering::Acquire)
+            + state.ended_otherwise.load(Ordering::Acquire);
         let serial = state.started.fetch_add(1, Ordering::Relaxed) + 1;
         let (stamp, is_alone) = (Stamp::new(serial, terms.into()), serial == ended + 1);
         Ok(Self { world, stamp, state, serial, is_alone, has_succeeded: false })
@@ -172,6 +176,7 @@ impl<'a> Collective<'a> {
             .shared
             .endpoint
             .tidy(|core| core.leave_collective(self.world.context, self.stamp));
+        self.state.ended_otherwise.fetch_add(1, Ordering::Release);
     }
 }
 
@@ -181,9 +186,11 @@ impl Drop for Collective<'_> {
         if !self.has_succeeded {
             self.give_up();
         }
-        if !self.is_alone {
+        if self.is_alone {
+            let ended = &self.state.ended_alone;
+            ended.store(ended.load(Ordering::Relaxed) + 1, Ordering::Release);
+        } else {
             self.leave();
         }
-        self.state.ended.fetch_add(1, Ordering::Release);
     }
 }

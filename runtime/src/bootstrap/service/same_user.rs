@@ -1,13 +1,14 @@
 //! How a listener that has no key knows that a client is its own user.
 //!
 //! TCP does not say who is at the other end, and a Unix socket does. So the listener has a secret, which it tells its
-//! own user on an abstract socket, and challenges each client to prove that. The proof covers the address that the
-//! client has dialled, so that another listener cannot pass the challenge on to a client of its own.
+//! own user on an abstract socket, and challenges each client to prove that. The proof covers both ends of the
+//! connection, so that nobody can pass the challenge on to a client of their own.
 
 use std::io;
 use std::net::SocketAddr;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr as UnixAddress, UnixListener};
+use std::sync::{Mutex, PoisonError};
 
 use rustix::net::{SendFlags, send, sockopt};
 use telpher_proof::{Key, nonce};
@@ -27,6 +28,8 @@ pub(super) struct Guard {
     pub socket: UnixListener,
     name: [u8; 16],
     secret: [u8; 16],
+    /// A descriptor to give up for a call, once those who wait for the secret have taken all the others.
+    spare: Mutex<Option<UnixListener>>,
 }
 
 impl Guard {
@@ -34,11 +37,19 @@ impl Guard {
         let name = nonce();
         let socket = UnixListener::bind_addr(&UnixAddress::from_abstract_name(socket_name(name))?)?;
         socket.set_nonblocking(true)?;
-        Ok(Self { socket, name, secret: nonce() })
+        Ok(Self { spare: Mutex::new(Some(socket.try_clone()?)), socket, name, secret: nonce() })
     }
 
     /// Takes one call on the Unix socket, and tells the secret if it comes from this user.
     pub fn answer(&self) -> io::Result<()> {
+        let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
+        *spare = None;
+        let result = self.tell_secret();
+        *spare = self.socket.try_clone().ok();
+        result
+    }
+
+    fn tell_secret(&self) -> io::Result<()> {
         let (caller, _) = self.socket.accept()?;
         if Party::User(sockopt::socket_peercred(&caller)?.uid.as_raw()).is_trusted(false) {
             _ = send(&caller, &self.secret, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
@@ -51,8 +62,8 @@ impl Guard {
         let (challenge, mut proof) = (nonce(), [0; 16]);
         talk::say(socket, &Offer::Challenge { socket: self.name, challenge }.encode()).await?;
         socket.read_exact(&mut proof).await?;
-        let address = canonical(socket.local_addr()?);
-        if Key::from(self.secret).verifies(&[&challenge, address.as_bytes()], &proof) {
+        let ends = ends(socket.peer_addr()?, socket.local_addr()?);
+        if Key::from(self.secret).verifies(&[&challenge, ends.as_bytes()], &proof) {
             return Ok(());
         }
         talk::say(socket, &Offer::Refused.encode()).await?;
@@ -77,14 +88,15 @@ pub(super) async fn respond(
         }
         _ => {}
     }
-    let address = canonical(socket.peer_addr()?);
-    socket.write_all(&Key::from(secret).prove(&[&challenge, address.as_bytes()])).await
+    let ends = ends(socket.local_addr()?, socket.peer_addr()?);
+    socket.write_all(&Key::from(secret).prove(&[&challenge, ends.as_bytes()])).await
 }
 
 fn socket_name(name: [u8; 16]) -> String {
     format!("telpher-listener-{}", hex(name))
 }
 
-fn canonical(address: SocketAddr) -> String {
-    SocketAddr::new(address.ip().to_canonical(), address.port()).to_string()
+fn ends(client: SocketAddr, listener: SocketAddr) -> String {
+    let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
+    format!("{} {}", plain(client), plain(listener))
 }
