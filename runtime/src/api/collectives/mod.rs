@@ -69,13 +69,24 @@ pub(super) struct Collective<'a> {
     has_succeeded: bool,
 }
 
+/// Why no collective can start. With an [`Error`] in its place, a new collective is copied through the stack, which
+/// costs a barrier a tenth of its time.
+pub(super) struct Broken<'a>(&'a Error);
+
+impl From<Broken<'_>> for Error {
+    #[cold]
+    fn from(Broken(error): Broken<'_>) -> Self {
+        error.clone()
+    }
+}
+
 impl<'a> Collective<'a> {
     /// Takes the next place in the order. A public future calls it in its first poll.
-    #[inline]
-    pub fn start(world: &'a Communicator, terms: impl Into<Terms>) -> Result<Self> {
+    #[inline(always)]
+    pub fn start(world: &'a Communicator, terms: impl Into<Terms>) -> Result<Self, Broken<'a>> {
         let state = &world.membership.collectives;
         if let Some(error) = state.broken.get() {
-            return Err(Error::clone(error));
+            return Err(Broken(error));
         }
         // In this order, since one that starts later may end sooner.
         let ended = state.ended_alone.load(Ordering::Acquire)
