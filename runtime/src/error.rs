@@ -253,7 +253,7 @@ pub enum Error {
     /// A rank left a collective or a halo exchange midway, or dropped its communicator or plan. No later
     /// one there can succeed.
     #[error(
-        "rank {rank} failed in a collective or halo exchange, or dropped one midway, or dropped the \
+        "rank {rank} failed or panicked in a collective or halo exchange, or dropped one midway, or dropped the \
          communicator or plan, so no later one can succeed (that rank's own error says which)"
     )]
     #[non_exhaustive]

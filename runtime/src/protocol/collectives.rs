@@ -209,9 +209,11 @@ impl Core {
             Error::PeerLost { rank, .. } => Fault::Lost(peer(rank)),
             Error::PeerClosed { rank, .. } => Fault::Closed(peer(rank)),
             Error::CollectiveAbandoned { rank } => Fault::Left(peer(rank)),
-            Error::Collective { rank, .. } => {
-                Fault::Disagreed([(self.me, stamp), (peer(rank), stamp)])
-            }
+            Error::Collective { rank, .. } => match scope.course.broken {
+                // It was over a later one, which was under way at the same time.
+                Some((_, fault @ Fault::Disagreed(_))) => fault,
+                _ => Fault::Disagreed([(self.me, stamp), (peer(rank), stamp)]),
+            },
             _ => Fault::Left(self.me),
         });
         if let Error::CollectiveAbandoned { rank } | Error::PeerClosed { rank, .. } = *cause {

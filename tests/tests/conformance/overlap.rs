@@ -15,6 +15,7 @@ conformance!(
     collectives_of_every_kind_overlap,
     dropped_collective_fails_the_later_ones_and_spares_the_earlier,
     disagreement_shows_among_overlapping_collectives,
+    earlier_collective_that_is_dropped_for_a_disagreement_says_what_that_was,
 );
 
 async fn sum(world: &Communicator, value: u64) -> telpher::Result<u64> {
@@ -95,4 +96,16 @@ async fn disagreement_shows_among_overlapping_collectives(fabric: &Fabric) {
     for error in join_all(ranks).await {
         assert!(error.contains("`broadcast`"), "{error}");
     }
+}
+
+async fn earlier_collective_that_is_dropped_for_a_disagreement_says_what_that_was(fabric: &Fabric) {
+    let [zero, one, two] = fabric.unaudited().await;
+    let (mut kept, mut dropped) = (pin!(zero.barrier()), Box::pin(one.barrier()));
+    post(kept.as_mut()).await;
+    post(dropped.as_mut()).await;
+    let (mut short, mut long) = ([0u8; 1], [0u8; 2]);
+    join!(zero.broadcast(0, &mut short), one.broadcast(0, &mut long)).1.unwrap_err();
+    drop(dropped);
+    let error = two.barrier().await.unwrap_err().to_string();
+    assert!(error.contains("`broadcast`") && error.contains("another length"), "{error}");
 }
