@@ -48,6 +48,7 @@ mod error;
 mod launch;
 mod memory;
 mod network;
+mod peer;
 mod protocol;
 mod route;
 mod stats;
@@ -71,9 +72,9 @@ pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
 pub use launch::Launcher;
 pub use memory::{Buffer, OwnedBuffer, OwnedBufferMut};
+pub use peer::TransportKind;
 pub use route::Route;
 pub use stats::PeerStats;
 pub use status::Status;
 #[doc(inline)]
 pub use telpher_datatype as datatype;
-pub use transport::TransportKind;

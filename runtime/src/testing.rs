@@ -8,8 +8,8 @@ pub use telpher_rdma::{Counts, Hooks, Rules};
 
 use crate::bootstrap::site::Surroundings;
 use crate::bootstrap::{local, mesh};
+use crate::peer::PeerId;
 pub use crate::protocol::Audit;
-use crate::transport::PeerId;
 use crate::transport::delayed::Delayed;
 use crate::{Communicator, Config, Result, TransportKind};
 

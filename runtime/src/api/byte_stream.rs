@@ -14,7 +14,7 @@ use tokio::task::coop;
 
 use super::Peer;
 use crate::driver::charge_for_copying;
-use crate::protocol::{Core, Envelope, Key, Parcel, StreamEnd};
+use crate::protocol::{Core, Envelope, OpId, SendDescriptor, StreamEnd};
 use crate::{Error, Result, Status};
 
 /// The bounds on the length of a message. A reader keeps room for the longest.
@@ -94,12 +94,12 @@ impl ByteStream {
         Envelope { context: self.peer.context, source: self.peer.id, tag: self.tag }
     }
 
-    fn parcel(&self, bytes: &[u8]) -> Parcel {
+    fn parcel(&self, bytes: &[u8]) -> SendDescriptor {
         self.peer.parcel(self.tag, Signature::BYTES, bytes.len())
     }
 
     /// Sends as much as needs no waiting, or else hands one piece to the core. Returns how much it took.
-    fn send(&self, core: &mut Core, bytes: &[u8]) -> io::Result<(usize, Option<Key>)> {
+    fn send(&self, core: &mut Core, bytes: &[u8]) -> io::Result<(usize, Option<OpId>)> {
         if core.is_stream_broken(self.envelope()) {
             let cause = "the other side has dropped its byte stream";
             return Err(io::Error::new(io::ErrorKind::BrokenPipe, cause));
@@ -115,7 +115,7 @@ impl ByteStream {
         }
     }
 
-    fn send_end(&self, core: &mut Core, signature: Signature) -> Result<Option<Key>> {
+    fn send_end(&self, core: &mut Core, signature: Signature) -> Result<Option<OpId>> {
         let parcel = self.peer.parcel(self.tag, signature, 0);
         if core.try_send(&parcel, &&[][..]) {
             return Ok(None);

@@ -12,11 +12,12 @@ use super::connection::Tie;
 use super::membership::Membership;
 use super::shared::Shared;
 use crate::config::Settings;
-use crate::driver::Pace;
+use crate::driver::WaitPolicy;
 use crate::memory::{Pool, Rights};
+use crate::peer::PeerId;
 use crate::protocol::{Context, Core, Member};
+use crate::transport::Transport;
 use crate::transport::directory::Directory;
-use crate::transport::{PeerId, Transport};
 use crate::{Buffer, Error, Result};
 
 /// The ranks of a job, or some of them, as one of them sees them.
@@ -69,7 +70,7 @@ impl Communicator {
         hosts: &[u32],
         arena: Arena,
         settings: &Settings,
-        pace: Pace,
+        pace: WaitPolicy,
     ) -> Result<Self> {
         let Directory { me, ranks, .. } = directory;
         let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
@@ -78,14 +79,14 @@ impl Communicator {
         let shared = Shared::start(core, Pool::new(arena, registrars), settings, pace)?;
         // The ring links every pair of a smaller job.
         if ranks > 3 {
-            shared.endpoint.appoint_deputy()?;
+            shared.endpoint.start_progress_thread()?;
         }
         Ok(Self::new(shared, world, me.index(), hosts))
     }
 
     /// Changes how long the rank spins before it sleeps.
-    pub(crate) fn set_pace(&self, pace: Pace) {
-        self.shared.endpoint.set_pace(pace);
+    pub(crate) fn set_wait_policy(&self, pace: WaitPolicy) {
+        self.shared.endpoint.set_wait_policy(pace);
     }
 
     /// Has errors that tell of a rank that has gone end with this.
@@ -197,7 +198,7 @@ impl Communicator {
     #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub fn forgo_service_thread(&self) {
-        self.shared.endpoint.forgo_deputy();
+        self.shared.endpoint.disable_progress_thread();
     }
 
     /// Has collectives take it that every rank shares its core. All ranks must be told before their first.

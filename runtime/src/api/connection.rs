@@ -8,8 +8,8 @@ use super::membership::Membership;
 use super::shared::Shared;
 use crate::config::Settings;
 use crate::driver::{Endpoint, Outline};
+use crate::peer::PeerId;
 use crate::protocol::{Context, Core, LISTENER};
-use crate::transport::PeerId;
 use crate::{Error, Result};
 
 /// What a peer keeps alive, besides the endpoint.

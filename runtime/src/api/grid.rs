@@ -10,7 +10,7 @@ use super::{Communicator, HaloPlan, Peer};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
-use crate::protocol::{Kind, Terms};
+use crate::protocol::{CollectiveArgs, CollectiveKind};
 
 /// Enough for a box stencil on ten axes.
 const MOST_NEIGHBOURS: usize = 1 << 16;
@@ -68,7 +68,8 @@ impl Communicator {
     ) -> Result<Grid<D>> {
         let (size, full) = (self.size(), complete(shape, self.size()));
         let len = digest(full.unwrap_or(shape).into_iter().chain(periodic.map(usize::from)));
-        let collective = Collective::start(self, Terms { len, ..Kind::Grid.into() })?;
+        let collective =
+            Collective::start(self, CollectiveArgs { len, ..CollectiveKind::Grid.into() })?;
         let result = async {
             collective.require(full.is_some(), || format!("{size} ranks do not form {shape:?}"))?;
             Ok(Grid {
@@ -139,7 +140,7 @@ impl<const D: usize> Grid<D> {
         width: usize,
         stencil: Stencil,
     ) -> Result<HaloPlan> {
-        let collective = Collective::start(self, Kind::HaloPlan)?;
+        let collective = Collective::start(self, CollectiveKind::HaloPlan)?;
         let result = async {
             collective.require(interior.iter().all(|&len| len >= width), || {
                 format!("an interior of {interior:?} is thinner than {width} ghost cells")

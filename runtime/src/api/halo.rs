@@ -11,7 +11,9 @@ use super::Communicator;
 use super::collectives::{Blocks, Collective, copy, digest};
 use crate::driver::{Boxed, Driven, Operation, outline_operations};
 use crate::memory::Owned;
-use crate::protocol::{Core, Key, Kind, Owner, Role, Sink, Stamp, WaiterId};
+use crate::protocol::{
+    CollectiveKind, CollectiveTag, Core, OpId, ReceiveKind, Recipient, Waiter, WaiterId,
+};
 use crate::{Error, Result};
 
 /// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help.
@@ -51,7 +53,7 @@ struct Transfer {
     received: Option<Datatype>,
     /// The core has it while the message travels.
     buffer: Option<Owned>,
-    key: Option<Key>,
+    key: Option<OpId>,
 }
 
 impl Communicator {
@@ -89,7 +91,7 @@ impl Communicator {
     ) -> impl Future<Output = Result<HaloPlan>> + Send {
         let (sends, receives) = (sends.into_iter().collect(), receives.into_iter().collect());
         async move {
-            let collective = Collective::start(self, Kind::HaloPlan)?;
+            let collective = Collective::start(self, CollectiveKind::HaloPlan)?;
             let result = collective.plan_halo(sends, receives).await;
             collective.finish(result)?
         }
@@ -213,10 +215,10 @@ impl HaloPlan {
     /// Starts the sends, whose buffers are packed, and the receives.
     fn post(&mut self) -> Result<Halo<'_>> {
         let Self { communicator, transfers } = self;
-        let mut collective = Collective::start(communicator, Kind::Halo)?;
+        let mut collective = Collective::start(communicator, CollectiveKind::Halo)?;
         if !collective.is_alone {
             // The last was forgotten, and still has the buffers. Neighbours may be waiting in that one.
-            collective.stamp = Stamp::numbered(collective.serial() - 1);
+            collective.stamp = CollectiveTag::numbered(collective.serial() - 1);
             let rank = communicator.shared.me.index();
             return collective.finish(Err(Error::CollectiveAbandoned { rank }));
         }
@@ -280,13 +282,14 @@ impl<'a> Travel<'a> {
         collective.enter(core);
         let (waiter, mut pending) = (core.waiters.add_set(), 0);
         for (member, transfer) in (0..).zip(transfers.iter_mut()) {
-            let (rank, owner) = (transfer.rank, Owner { waiter, member });
+            let (rank, owner) = (transfer.rank, Waiter { waiter, member });
             let is_own = rank == collective.world.rank();
             let Some(buffer) = transfer.buffer.take_if(|_| !is_own) else { continue };
             let parcel = collective.parcel(rank, buffer.bytes().len());
             if transfer.received.is_some() {
                 let pattern = collective.pattern(rank);
-                transfer.key = Some(core.post_receive(pattern, Role::Receive, Some(buffer), owner));
+                transfer.key =
+                    Some(core.post_receive(pattern, ReceiveKind::Receive, Some(buffer), owner));
             } else if core.try_send(&parcel, &buffer) {
                 transfer.buffer = Some(buffer);
             } else {
@@ -320,7 +323,7 @@ impl<'a> Travel<'a> {
     }
 }
 
-impl Sink for Travel<'_> {}
+impl Recipient for Travel<'_> {}
 
 outline_operations!(Travel<'_>);
 

@@ -9,7 +9,7 @@ use super::receiving::{Fitted, Probe, Receive, ReceiveOwned};
 use super::shared::Shared;
 use crate::driver::Driven;
 use crate::memory::Owned;
-use crate::protocol::{AnyDestination, Key, Pattern};
+use crate::protocol::{AnyDestination, OpId, Pattern};
 use crate::{OwnedBufferMut, Result, Status};
 
 #[derive(Clone, Copy)]
@@ -33,13 +33,13 @@ impl<'a> Inbox<'a> {
 
     pub async fn recv_owned<B: OwnedBufferMut>(self, buffer: B) -> (Result<Status>, B) {
         let buffer = Some(Owned::new(buffer));
-        let receive = ReceiveOwned { pattern: self.pattern, buffer, key: Key::UNSET };
+        let receive = ReceiveOwned { pattern: self.pattern, buffer, key: OpId::UNSET };
         let (result, buffer) = Driven::new(&self.shared.endpoint, receive).await;
         (result, buffer.restore())
     }
 
     pub fn probe(self, claims: bool) -> Driven<'a, Probe> {
-        let probe = Probe { pattern: self.pattern, claims, holds_message: false, key: Key::UNSET };
+        let probe = Probe { pattern: self.pattern, claims, holds_message: false, key: OpId::UNSET };
         Driven::new(&self.shared.endpoint, probe)
     }
 

@@ -14,8 +14,8 @@ use crate::Result;
 use crate::bootstrap::service::Reception;
 use crate::config::Settings;
 use crate::driver::{Endpoint, Outline};
+use crate::peer::PeerId;
 use crate::protocol::{Context, Core, LISTENER};
-use crate::transport::PeerId;
 
 /// Takes connections at an address, from [`listen`](crate::listen).
 ///

@@ -14,7 +14,7 @@ use telpher_datatype::Pack;
 use super::sending::Send;
 use super::shared::Shared;
 use crate::driver::{Driven, Operation, outline_operations};
-use crate::protocol::{Core, Parcel, Sink, Source, WaiterId};
+use crate::protocol::{Core, Recipient, SendDescriptor, Source, WaiterId};
 use crate::{Error, Result};
 
 const STAGE_BYTES: usize = 32 << 10;
@@ -72,7 +72,7 @@ struct SendPacked {
     is_finished: bool,
 }
 
-impl Sink for SendPacked {}
+impl Recipient for SendPacked {}
 
 outline_operations!(SendPacked);
 
@@ -109,7 +109,7 @@ impl Operation for SendPacked {
 
 pub(super) async fn send_packed(
     shared: &Shared,
-    parcel: Parcel,
+    parcel: SendDescriptor,
     mut packer: impl Pack,
 ) -> Result<()> {
     let send = Send::new(parcel, Stage { range: 0..0, bytes: shared.spare_stages.take() });

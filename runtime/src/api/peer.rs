@@ -13,8 +13,8 @@ use super::shared::Shared;
 use super::{Claim, Requests, TagPattern, packed};
 use crate::driver::Driven;
 use crate::memory::Owned;
-use crate::protocol::{Context, Key, Label, Parcel, Pattern};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{Context, MatchHeader, OpId, Pattern, SendDescriptor};
 #[cfg(doc)]
 use crate::{Buffer, Communicator, Config, Error};
 use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
@@ -189,7 +189,7 @@ impl Peer {
     pub async fn send_owned<B: OwnedBuffer>(&self, tag: u64, buffer: B) -> (Result<()>, B) {
         let buffer = Owned::new(buffer);
         let parcel = self.parcel(tag, buffer.shape().signature, buffer.bytes().len());
-        let send = SendOwned { parcel, buffer: Some(buffer), key: Key::UNSET };
+        let send = SendOwned { parcel, buffer: Some(buffer), key: OpId::UNSET };
         let (result, buffer) = Driven::new(&self.shared.endpoint, send).await;
         (result, buffer.restore())
     }
@@ -217,7 +217,7 @@ impl Peer {
     /// If the future is dropped, the message arrives whole or not at all.
     pub async fn send_packed(&self, tag: u64, packer: impl Pack) -> Result<()> {
         let parcel = self.parcel(tag, packer.signature(), packer.len());
-        let parcel = Parcel { replayable: packer.can_replay(), ..parcel };
+        let parcel = SendDescriptor { replayable: packer.can_replay(), ..parcel };
         packed::send_packed(&self.shared, parcel, packer).await
     }
 
@@ -381,9 +381,9 @@ impl Peer {
     }
 
     #[inline]
-    pub(super) fn parcel(&self, tag: u64, signature: Signature, len: usize) -> Parcel {
-        let label = Label { context: self.theirs, tag, signature, total: 0 };
-        Parcel { peer: self.id, label, len, synchronous: false, replayable: true }
+    pub(super) fn parcel(&self, tag: u64, signature: Signature, len: usize) -> SendDescriptor {
+        let label = MatchHeader { context: self.theirs, tag, signature, total: 0 };
+        SendDescriptor { peer: self.id, label, len, synchronous: false, replayable: true }
     }
 
     #[inline]

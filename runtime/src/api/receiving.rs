@@ -7,8 +7,8 @@ use telpher_datatype::{Plain, Signature, ViewMut, bytes_of_mut, fits, zeroed_vec
 use crate::driver::{Endpoint, Operation, may_go_on, outline_operations};
 use crate::memory::Owned;
 use crate::protocol::{
-    AnyDestination, Appetite, Core, Destination, Envelope, Key, Pattern, Receipt, Role, Sink,
-    WaiterId, check_fit,
+    AnyDestination, Appetite, Core, Destination, Envelope, OpId, Pattern, Receipt, ReceiveKind,
+    Recipient, WaiterId, check_fit,
 };
 use crate::{Error, Result, Status};
 
@@ -22,7 +22,7 @@ outline_operations!(Receive<ViewMut<'_>>, Receive<AnyDestination<'_>>, ReceiveOw
 pub(super) struct Receive<D> {
     pub pattern: Pattern,
     pub into: D,
-    pub key: Key,
+    pub key: OpId,
     /// The result, if it was handed over directly. The core has then forgotten the receive.
     pub received: Option<Status>,
     pub has_listened: bool,
@@ -31,14 +31,14 @@ pub(super) struct Receive<D> {
 impl<D> Receive<D> {
     #[inline]
     pub fn new(pattern: Pattern, into: D) -> Self {
-        Self { pattern, into, key: Key::UNSET, received: None, has_listened: false }
+        Self { pattern, into, key: OpId::UNSET, received: None, has_listened: false }
     }
 }
 
-impl<D: Destination> Sink for Receive<D> {
+impl<D: Destination> Recipient for Receive<D> {
     #[inline(always)]
     fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
-        let is_taken = self.key == Key::UNSET
+        let is_taken = self.key == OpId::UNSET
             && self.pattern.accepts(envelope)
             && self.into.prepare(&status).is_ok();
         if is_taken {
@@ -64,7 +64,7 @@ impl<D: Destination> Operation for Receive<D> {
     type Output = Result<Status>;
 
     #[inline(always)]
-    fn dash(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
+    fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
         let peer = self.pattern.source.filter(|_| may_go_on(LISTENING))?;
         self.has_listened = endpoint.ask((peer, self.pattern.context), self, |_| true);
         // By fields: a copy of the whole, just written, stalls the processor.
@@ -83,7 +83,7 @@ impl<D: Destination> Operation for Receive<D> {
 
     #[inline]
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_receive(self.pattern, Role::Receive, None, waiter.into());
+        self.key = core.post_receive(self.pattern, ReceiveKind::Receive, None, waiter.into());
     }
 
     #[inline]
@@ -138,17 +138,21 @@ impl<T: Plain> Destination for Fitted<T> {
 pub(super) struct ReceiveOwned {
     pub pattern: Pattern,
     pub buffer: Option<Owned>,
-    pub key: Key,
+    pub key: OpId,
 }
 
-impl Sink for ReceiveOwned {}
+impl Recipient for ReceiveOwned {}
 
 impl Operation for ReceiveOwned {
     type Output = (Result<Status>, Owned);
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key =
-            core.post_receive(self.pattern, Role::Receive, self.buffer.take(), waiter.into());
+        self.key = core.post_receive(
+            self.pattern,
+            ReceiveKind::Receive,
+            self.buffer.take(),
+            waiter.into(),
+        );
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
@@ -165,16 +169,16 @@ pub(super) struct Probe {
     pub pattern: Pattern,
     pub claims: bool,
     pub holds_message: bool,
-    pub key: Key,
+    pub key: OpId,
 }
 
-impl Sink for Probe {}
+impl Recipient for Probe {}
 
 impl Operation for Probe {
     type Output = Result<Status>;
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        let role = if self.claims { Role::Receive } else { Role::Probe };
+        let role = if self.claims { ReceiveKind::Receive } else { ReceiveKind::Probe };
         self.key = core.post_receive(self.pattern, role, None, waiter.into());
     }
 

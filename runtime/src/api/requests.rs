@@ -16,7 +16,8 @@ use super::{Peer, TagPattern};
 use crate::Communicator;
 use crate::driver::{Driven, Operation, outline_operations};
 use crate::protocol::{
-    self, Appetite, Core, Destination, Key, Owner, Pattern, Receipt, Role, Sink, WaiterId,
+    self, Appetite, Core, Destination, OpId, Pattern, Receipt, ReceiveKind, Recipient, Waiter,
+    WaiterId,
 };
 use crate::{Error, Result, Status};
 
@@ -113,7 +114,7 @@ struct Failure {
 
 struct Member<'a> {
     index: usize,
-    key: Key,
+    key: OpId,
     /// Of its message, once it has received one.
     order: Option<NonZero<u64>>,
     data: Data<'a>,
@@ -247,13 +248,13 @@ impl<'a> Requests<'a> {
         let owner = members.next_owner();
         let member = members.insert(|| Member {
             index,
-            key: Key::UNSET,
+            key: OpId::UNSET,
             order: None,
             data: Data::Receive(into.into()),
         });
         self.shared.endpoint.with(
             #[inline(always)]
-            move |core| member.key = core.post_receive(pattern, Role::Receive, None, owner),
+            move |core| member.key = core.post_receive(pattern, ReceiveKind::Receive, None, owner),
         );
         index
     }
@@ -343,8 +344,8 @@ impl Ledger<'_> {
 
 impl<'a> Members<'a> {
     #[inline(always)]
-    fn next_owner(&self) -> Owner {
-        Owner { waiter: self.waiter, member: self.ledger.numbers.vacant_key() as u32 }
+    fn next_owner(&self) -> Waiter {
+        Waiter { waiter: self.waiter, member: self.ledger.numbers.vacant_key() as u32 }
     }
 
     /// If `make` panics, there is no new member.
@@ -411,7 +412,7 @@ impl Success {
         Self { index: 0, status: Status::new(0, 0, 0, Signature::BYTES), receive: None };
 }
 
-impl Sink for Members<'_> {
+impl Recipient for Members<'_> {
     #[inline]
     fn destination(&mut self, member: u32) -> Option<&mut dyn Destination> {
         match &mut self.ledger.members[member as usize].as_mut()?.data {

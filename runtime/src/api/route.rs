@@ -8,8 +8,8 @@ use super::{Communicator, Peer};
 #[cfg(doc)]
 use crate::Error;
 use crate::driver::{Driven, Outline};
-use crate::protocol::Key;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::OpId;
 use crate::{PeerStats, Result, Route, TransportKind};
 
 impl Peer {
@@ -91,7 +91,7 @@ impl Communicator {
         let mut fastest = Duration::MAX;
         for _ in 0..4 {
             let start = Instant::now();
-            Driven::new(&self.shared.endpoint, Flush { peer, key: Key::UNSET }).await?;
+            Driven::new(&self.shared.endpoint, Flush { peer, key: OpId::UNSET }).await?;
             fastest = fastest.min(start.elapsed());
         }
         Ok(fastest)

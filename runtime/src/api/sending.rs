@@ -11,7 +11,8 @@ use crate::driver::{
 };
 use crate::memory::Owned;
 use crate::protocol::{
-    Appetite, Core, Destination, Envelope, Key, Parcel, Receipt, Sink, Source, WaiterId,
+    Appetite, Core, Destination, Envelope, OpId, Receipt, Recipient, SendDescriptor, Source,
+    WaiterId,
 };
 use crate::{Error, Result, Status};
 
@@ -22,25 +23,25 @@ outline_operations!(Send<View<'_>>, SendOwned, SendBuffered<'_>, SendReceive<'_>
 
 /// A send of borrowed bytes.
 pub(super) struct Send<S> {
-    pub parcel: Parcel,
+    pub parcel: SendDescriptor,
     pub source: S,
-    pub key: Key,
+    pub key: OpId,
 }
 
 impl<S> Send<S> {
     #[inline]
-    pub fn new(parcel: Parcel, source: S) -> Self {
-        Self { parcel, source, key: Key::UNSET }
+    pub fn new(parcel: SendDescriptor, source: S) -> Self {
+        Self { parcel, source, key: OpId::UNSET }
     }
 }
 
-impl<S> Sink for Send<S> {}
+impl<S> Recipient for Send<S> {}
 
 impl<S: Source> Operation for Send<S> {
     type Output = Result<()>;
 
     #[inline(always)]
-    fn dash(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
+    fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
         let bytes = self.source.as_bytes().filter(|bytes| may_go_on(bytes.len()))?;
         let parcel = &self.parcel;
         endpoint
@@ -71,12 +72,12 @@ impl<S: Source> Operation for Send<S> {
 
 /// A send whose buffer goes to the core, unless the message is short enough to be copied at once.
 pub(super) struct SendOwned {
-    pub parcel: Parcel,
+    pub parcel: SendDescriptor,
     pub buffer: Option<Owned>,
-    pub key: Key,
+    pub key: OpId,
 }
 
-impl Sink for SendOwned {}
+impl Recipient for SendOwned {}
 
 impl Operation for SendOwned {
     type Output = (Result<()>, Owned);
@@ -116,7 +117,7 @@ enum Buffering {
     Copied(Vec<u8>),
 }
 
-impl Sink for SendBuffered<'_> {}
+impl Recipient for SendBuffered<'_> {}
 
 impl Operation for SendBuffered<'_> {
     /// `None` asks for the copy.
@@ -198,7 +199,7 @@ impl<'a> SendReceive<'a> {
     }
 }
 
-impl Sink for SendReceive<'_> {
+impl Recipient for SendReceive<'_> {
     #[inline]
     fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
         self.receive.intercept(envelope, status, payload)

@@ -7,10 +7,10 @@ use telpher_shm::Arena;
 use super::requests::Ledger;
 use crate::Result;
 use crate::config::Settings;
-use crate::driver::{Endpoint, Pace};
+use crate::driver::{Endpoint, WaitPolicy};
 use crate::memory::Pool;
+use crate::peer::PeerId;
 use crate::protocol::Core;
-use crate::transport::PeerId;
 
 /// Dropping it closes the rank.
 pub(super) struct Shared {
@@ -27,7 +27,12 @@ pub(super) struct Shared {
 
 impl Shared {
     /// Starts the task that drives `core`.
-    pub fn start(mut core: Core, pool: Pool, settings: &Settings, pace: Pace) -> Result<Arc<Self>> {
+    pub fn start(
+        mut core: Core,
+        pool: Pool,
+        settings: &Settings,
+        pace: WaitPolicy,
+    ) -> Result<Arc<Self>> {
         core.scatter_window_ids(u128::from_le_bytes(telpher_proof::nonce()) as u32);
         Ok(Arc::new(Self {
             me: core.me(),
@@ -44,7 +49,12 @@ impl Shared {
     /// The same for a listener or a client. Its peers are not trusted with its pool, so no peer can map
     /// that and no device has it registered.
     pub fn start_service(core: Core, settings: &Settings) -> Result<Arc<Self>> {
-        Self::start(core, Pool::new(Arena::private(), Vec::new()), settings, Pace::of_service())
+        Self::start(
+            core,
+            Pool::new(Arena::private(), Vec::new()),
+            settings,
+            WaitPolicy::of_service(),
+        )
     }
 
     pub fn hang_report(&self) -> String {

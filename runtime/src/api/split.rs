@@ -9,7 +9,7 @@ use super::collectives::{Blocks, Collective};
 use super::shared::Shared;
 use crate::Result;
 use crate::driver::Boxed;
-use crate::protocol::{Context, Core, Group, Kind, Member, Terms};
+use crate::protocol::{CollectiveArgs, CollectiveKind, Context, Core, Group, Member};
 
 impl Communicator {
     /// Another communicator of the same ranks, whose messages and collectives never meet this one's.
@@ -33,7 +33,7 @@ impl Communicator {
     /// # Cancel safety
     /// Not cancel safe, as [`barrier`](Self::barrier).
     pub async fn dup(&self) -> Result<Self> {
-        self.derive(Kind::Dup.into(), 0, 0, self.membership.host).await
+        self.derive(CollectiveKind::Dup.into(), 0, 0, self.membership.host).await
     }
 
     /// Parts the ranks by `color`, and gives each a communicator of those with its own. They are numbered in
@@ -53,7 +53,7 @@ impl Communicator {
     /// # Cancel safety
     /// Not cancel safe, as [`barrier`](Self::barrier).
     pub async fn split(&self, color: usize, key: usize) -> Result<Self> {
-        self.derive(Kind::Split.into(), color, key, self.membership.host).await
+        self.derive(CollectiveKind::Split.into(), color, key, self.membership.host).await
     }
 
     /// A [`split`](Self::split) into the ranks of each host, in their present order. Containers that have
@@ -76,17 +76,23 @@ impl Communicator {
     /// Not cancel safe, as [`barrier`](Self::barrier).
     pub async fn split_by_host(&self) -> Result<Self> {
         let host = self.membership.host;
-        self.derive(Kind::SplitByHost.into(), host as usize, 0, host).await
+        self.derive(CollectiveKind::SplitByHost.into(), host as usize, 0, host).await
     }
 
     /// A [`dup`](Self::dup) in which this rank takes itself to be on `host`.
     #[cfg(feature = "test-hooks")]
     #[doc(hidden)]
     pub async fn dup_as_if_on(&self, host: u32) -> Result<Self> {
-        self.derive(Kind::Dup.into(), 0, 0, host).await
+        self.derive(CollectiveKind::Dup.into(), 0, 0, host).await
     }
 
-    fn derive(&self, terms: Terms, color: usize, key: usize, host: u32) -> Boxed<'_, Result<Self>> {
+    fn derive(
+        &self,
+        terms: CollectiveArgs,
+        color: usize,
+        key: usize,
+        host: u32,
+    ) -> Boxed<'_, Result<Self>> {
         Box::pin(async move {
             let collective = Collective::start(self, terms)?;
             let result = collective.split(color, key, host).await;

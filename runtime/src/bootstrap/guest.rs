@@ -18,7 +18,8 @@ use super::Meeting;
 use super::door::{self, Address, Line};
 use super::wire::{self, Answer, Request};
 use crate::clock::{monotonic, sleep, timeout};
-use crate::transport::{Identity, PeerId};
+use crate::peer::PeerId;
+use crate::transport::Identity;
 use crate::{Error, Result};
 
 /// The host keeps the time, since it knows who is missing. This is how much longer a rank waits, in

@@ -30,7 +30,7 @@ pub(crate) fn handshake(bytes: &[u8]) {
 #[test]
 fn damaged_handshakes_are_refused_or_mean_something() {
     let ways = [Ok(vec![1; 20]), Err("there is no device".to_owned()), Ok(Vec::new())];
-    let offer = Offer::Welcome { id: crate::transport::PeerId(1), salt: [0; 16], ways };
+    let offer = Offer::Welcome { id: crate::peer::PeerId(1), salt: [0; 16], ways };
     let choice = Choice(vec!["not here".to_owned(); 2]);
     for sound in [talk::dial(None).take_output(), offer.encode(), choice.encode()] {
         for (at, byte) in (0..sound.len()).flat_map(|at| [0, 1, 0x7f, 0xff].map(|byte| (at, byte)))

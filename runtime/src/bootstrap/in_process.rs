@@ -4,10 +4,11 @@
 
 use telpher_shm::Arena;
 
-use crate::driver::Pace;
+use crate::driver::WaitPolicy;
+use crate::peer::PeerId;
+use crate::transport::Transport;
 use crate::transport::directory::Directory;
 use crate::transport::in_process::InProcess;
-use crate::transport::{PeerId, Transport};
 use crate::{Communicator, Config, Error, Result};
 
 /// Each rank takes some bytes for every other, and a link some hundreds. If all pairs talk, this many
@@ -71,7 +72,7 @@ impl Config {
                 &hosts,
                 Arena::new(),
                 &settings,
-                Pace::SLEEPING,
+                WaitPolicy::SLEEPING,
             )
         };
         let job: Vec<_> =

@@ -15,7 +15,7 @@ use crate::config::Settings;
 use crate::config::place::{Place, Way};
 use crate::config::variables::{Environment, LAUNCHER, LAUNCHER_KEY, MEETING};
 use crate::descriptors;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Communicator, Config, Error, Launcher, Result};
 
 /// Joins the job that a launcher started this process in. Alone, it gives a world of one.

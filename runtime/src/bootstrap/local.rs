@@ -13,7 +13,8 @@ use tokio::sync::watch;
 
 use super::Meeting;
 use crate::config::Settings;
-use crate::transport::{Identity, PeerId};
+use crate::peer::PeerId;
+use crate::transport::Identity;
 use crate::{Error, Result};
 
 /// Every rank's side of one meeting, in rank order. Dropping one leaves the meeting.

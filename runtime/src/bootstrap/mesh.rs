@@ -21,8 +21,8 @@ use super::card::{Card, Opened, Report};
 use super::opening::{Opening, unreachable};
 use super::site::Surroundings;
 use crate::config::Settings;
-use crate::driver::Pace;
-use crate::transport::PeerId;
+use crate::driver::WaitPolicy;
+use crate::peer::PeerId;
 use crate::transport::open::KINDS;
 use crate::warning::{unused_device, warn};
 use crate::{Communicator, Error, Result, TransportKind, clock, descriptors};
@@ -74,9 +74,9 @@ pub(crate) async fn connect_in(
     report.is_crowded = card.is_crowded_by(&cards);
     let has_company = cards.len() > 1 && !report.is_crowded;
     let pace = match cards.len() {
-        1 => Pace::SLEEPING,
-        _ if has_company => Pace::spinning(Pace::SPIN),
-        _ => Pace::SHARING,
+        1 => WaitPolicy::SLEEPING,
+        _ if has_company => WaitPolicy::spinning(WaitPolicy::SPIN),
+        _ => WaitPolicy::SHARING,
     };
     let spans_machines = cards.iter().any(|other| other.site.machine != card.site.machine);
     let world = Communicator::start(transports, directory, &hosts, arena, &settings, pace);
@@ -119,7 +119,9 @@ pub(crate) async fn connect_in(
     }
     if has_company {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
-        world.set_pace(Pace::spinning((4 * round_trip).clamp(Pace::SPIN, LONGEST_SPIN)));
+        world.set_wait_policy(WaitPolicy::spinning(
+            (4 * round_trip).clamp(WaitPolicy::SPIN, LONGEST_SPIN),
+        ));
     } else if reports.iter().all(|report| report.is_crowded) {
         world.note_crowding();
     }

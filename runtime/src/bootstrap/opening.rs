@@ -8,10 +8,11 @@ use super::card::{Card, Opened, Report};
 use super::site::Surroundings;
 use crate::config::Settings;
 use crate::network::Reach;
+use crate::peer::PeerId;
 use crate::transport::directory::{Column, Directory, Listing};
 use crate::transport::in_process::InProcess;
 use crate::transport::open::{KINDS, Peers, cause_of, open};
-use crate::transport::{Identity, PeerId, Transport};
+use crate::transport::{Identity, Transport};
 use crate::{Error, Result, TransportKind};
 
 /// A rank's transports, while it opens them.

@@ -17,7 +17,8 @@ use super::guest::Guest;
 use super::host::{Host, MOST_HANDSHAKES};
 use crate::config::place::Place;
 use crate::descriptors::make_room_for;
-use crate::transport::{Identity, PeerId};
+use crate::peer::PeerId;
+use crate::transport::Identity;
 use crate::{Error, Result};
 
 /// Starts a meeting that has no door yet, and takes rank 0's seat at it.

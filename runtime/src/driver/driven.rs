@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use tokio::task::coop;
 
 use super::endpoint::{Endpoint, Engine};
-use super::pace::offer_core;
+use super::wait_policy::offer_core;
 use super::{COPIED_PER_UNIT, SlowPath, charge_for_copying, yield_now};
-use crate::protocol::{self, Core, Sink, WaiterId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{self, Core, Recipient, WaiterId};
 
 /// Looks at the transports between two readings of the clock: a few hundred nanoseconds' worth, so
 /// that a quick answer comes before the first.
@@ -28,7 +28,7 @@ const WORKER_SPIN: Duration = Duration::from_micros(10);
 const OVERDUE: Duration = Duration::from_micros(10);
 
 /// What a future does to the core. Its methods are called with the lock held.
-pub(crate) trait Operation: Sink {
+pub(crate) trait Operation: Recipient {
     type Output;
 
     /// How often one poll may offer its core to other ranks. A turn of the runtime in between costs a third as
@@ -38,7 +38,7 @@ pub(crate) trait Operation: Sink {
     /// Finishes by the shortest way, if it can. This alone is called without the lock, and is inlined into
     /// the user's code, where much of it folds away.
     #[inline(always)]
-    fn dash(&mut self, _endpoint: &Endpoint) -> Option<Self::Output> {
+    fn fast_path(&mut self, _endpoint: &Endpoint) -> Option<Self::Output> {
         None
     }
 
@@ -48,7 +48,7 @@ pub(crate) trait Operation: Sink {
         None
     }
 
-    /// Whether it may [intercept](Sink::intercept) its message, and so finish without being posted.
+    /// Whether it may [intercept](Recipient::intercept) its message, and so finish without being posted.
     #[inline]
     fn listens(&self) -> bool {
         false
@@ -120,10 +120,10 @@ impl Engine {
         self.listen(operation).then(|| operation.heard())?
     }
 
-    /// Looks for half a microsecond for a message that `sink` can [intercept](Sink::intercept). Returns
+    /// Looks for half a microsecond for a message that `sink` can [intercept](Recipient::intercept). Returns
     /// whether there were any events.
     #[inline(always)]
-    fn listen(&mut self, sink: &mut impl Sink) -> bool {
+    fn listen(&mut self, sink: &mut impl Recipient) -> bool {
         if self.poller.is_some() || self.pace.spin.is_zero() || !self.core.is_nothing_queued() {
             return false;
         }
@@ -140,7 +140,7 @@ impl Endpoint {
     pub fn ask(
         &self,
         (peer, context): (PeerId, protocol::Context),
-        sink: &mut impl Sink,
+        sink: &mut impl Recipient,
         start: impl FnOnce(&mut Core) -> bool,
     ) -> bool {
         let mut engine = self.lock();
@@ -403,7 +403,7 @@ impl<O: SlowPath> Future for Driven<'_, O> {
         let this = self.get_mut();
         if let State::New = this.state
             && coop::has_budget_remaining()
-            && let Some(output) = this.operation.dash(this.endpoint)
+            && let Some(output) = this.operation.fast_path(this.endpoint)
         {
             this.state = State::Finished;
             return Poll::Ready(output);

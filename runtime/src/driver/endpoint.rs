@@ -9,11 +9,11 @@ use telpher_shm::Origin;
 use tokio::sync::SetOnce;
 
 use super::home::Home;
-use super::pace::Pace;
 use super::task::{Task, run};
+use super::wait_policy::WaitPolicy;
 use super::{Boxed, exit, watchdog};
+use crate::peer::PeerId;
 use crate::protocol::{Core, Notice, TICK, WaiterId};
-use crate::transport::PeerId;
 use crate::warning::{Throttle, warn};
 use crate::{Error, Result};
 
@@ -40,7 +40,7 @@ pub(crate) struct Endpoint {
 
 pub(super) struct Engine {
     pub core: Core,
-    pub pace: Pace,
+    pub pace: WaitPolicy,
     /// Its runtime is the multi-thread one.
     pub has_workers: bool,
     pub poller: Option<WaiterId>,
@@ -141,7 +141,7 @@ impl Engine {
 
 impl Endpoint {
     /// Starts the endpoint's task on the current runtime.
-    pub fn start(core: Core, pace: Pace, hang_report: Option<Duration>) -> Result<Arc<Self>> {
+    pub fn start(core: Core, pace: WaitPolicy, hang_report: Option<Duration>) -> Result<Arc<Self>> {
         let home = Home::current()?;
         let is_in_process = core.transports.iter().all(|it| it.descriptor().is_none());
         let engine = Engine {
@@ -181,7 +181,7 @@ impl Endpoint {
         Ok(endpoint)
     }
 
-    pub fn set_pace(&self, pace: Pace) {
+    pub fn set_wait_policy(&self, pace: WaitPolicy) {
         self.lock().pace = pace;
     }
 

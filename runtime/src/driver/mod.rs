@@ -17,16 +17,16 @@
 
 #![deny(unsafe_code)]
 
-mod deputy;
 mod driven;
 mod endpoint;
 mod exit;
 mod home;
 mod outline;
-mod pace;
+mod progress_thread;
 mod service_thread;
 mod task;
 mod until;
+mod wait_policy;
 mod watchdog;
 
 use std::cell::Cell;
@@ -38,7 +38,7 @@ use tokio::task::coop;
 pub(crate) use driven::{Driven, Operation};
 pub(crate) use endpoint::Endpoint;
 pub(crate) use outline::{Boxed, Outline, SlowPath, outline_operations};
-pub(crate) use pace::Pace;
+pub(crate) use wait_policy::WaitPolicy;
 
 /// The bytes that count as one of the 128 units of a task's budget.
 const COPIED_PER_UNIT: usize = 8 << 10;

@@ -78,7 +78,7 @@ impl<S, F: Future> Future for Outlined<S, F> {
     }
 }
 
-/// What an operation does past its [fast path](Operation::dash).
+/// What an operation does past its [fast path](Operation::fast_path).
 ///
 /// The default is compiled wherever the operation is awaited. That suits only a generic operation that is
 /// awaited behind one of the other boundaries.

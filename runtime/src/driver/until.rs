@@ -1,8 +1,8 @@
 //! Waiting for a link to reach some state.
 
 use super::{Driven, Endpoint, Operation, SlowPath};
-use crate::protocol::{Core, Sink, WaiterId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{Core, Recipient, WaiterId};
 
 pub(crate) struct Until<F> {
     peer: PeerId,
@@ -21,7 +21,7 @@ impl Endpoint {
     }
 }
 
-impl<F> Sink for Until<F> {}
+impl<F> Recipient for Until<F> {}
 
 impl<T, F: FnMut(&mut Core) -> Option<T>> SlowPath for Until<F> {}
 

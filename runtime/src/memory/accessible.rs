@@ -4,18 +4,18 @@
 
 use telpher_datatype::{Error, Reduction, SharedBytes};
 
-use super::{Site, Verb};
+use super::{Location, Opcode};
 
 /// Memory that one-sided operations reach. Each method works on the packed bytes of `site` from `offset`
 /// on, and fails without touching anything if they are not all there.
 pub(crate) trait Accessible {
-    fn read(&self, site: Site<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error>;
+    fn read(&self, site: Location<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error>;
 
-    fn write(&mut self, site: Site<'_>, offset: usize, from: &[u8]) -> Result<(), Error>;
+    fn write(&mut self, site: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error>;
 
     fn reduce(
         &mut self,
-        site: Site<'_>,
+        site: Location<'_>,
         offset: usize,
         reduction: Reduction,
         from: &[u8],
@@ -30,8 +30,8 @@ pub(crate) trait Accessible {
     #[inline(always)]
     fn perform(
         &mut self,
-        verb: Verb,
-        site: Site<'_>,
+        verb: Opcode,
+        site: Location<'_>,
         offset: usize,
         data: &[u8],
         fetched: &mut [u8],
@@ -41,15 +41,15 @@ pub(crate) trait Accessible {
             telpher_shm::finish_loads();
         }
         match verb {
-            Verb::Put => self.write(site, offset, data),
-            Verb::Accumulate(reduction) | Verb::GetAccumulate(reduction) => {
+            Opcode::Put => self.write(site, offset, data),
+            Opcode::Accumulate(reduction) | Opcode::GetAccumulate(reduction) => {
                 self.reduce(site, offset, reduction, data)
             }
-            Verb::CompareAndSwap => match data.split_at(fetched.len()) {
+            Opcode::CompareAndSwap => match data.split_at(fetched.len()) {
                 (expected, new) if expected == fetched => self.write(site, offset, new),
                 _ => Ok(()),
             },
-            Verb::Get | Verb::GetAtomic => Ok(()),
+            Opcode::Get | Opcode::GetAtomic => Ok(()),
         }
     }
 }
@@ -65,7 +65,7 @@ pub(super) fn start(at: usize, offset: usize, len: usize, total: usize) -> Resul
 #[inline(always)]
 pub(super) fn reduce(
     bytes: SharedBytes<'_>,
-    site: Site<'_>,
+    site: Location<'_>,
     offset: usize,
     reduction: Reduction,
     from: &[u8],

@@ -10,7 +10,7 @@ use telpher_datatype::{Error, Plain, Reduction, SharedBytes};
 use telpher_shm::Mapping;
 
 use super::accessible::{reduce, start};
-use super::{Accessible, Latch, Site, Verb};
+use super::{Accessible, AccumulateLock, Location, Opcode};
 
 /// The latch has a cache line to itself, after the data.
 const LINE: usize = 64;
@@ -45,18 +45,18 @@ impl Exposed {
 
     /// An empty part has no access that could need it, and no page for it.
     #[inline]
-    pub fn latch(&self) -> Option<Latch<'_>> {
+    pub fn latch(&self) -> Option<AccumulateLock<'_>> {
         let word = self.mapping.as_ptr().wrapping_add(self.len.next_multiple_of(LINE));
         // SAFETY: the word is aligned, is within the footprint, and is only accessed atomically.
-        (self.len > 0).then(|| Latch(unsafe { AtomicU64::from_ptr(word.cast()) }))
+        (self.len > 0).then(|| AccumulateLock(unsafe { AtomicU64::from_ptr(word.cast()) }))
     }
 
     /// As [`Accessible::perform`]. For an atomic verb the caller holds the latch.
     #[inline(always)]
     pub fn perform(
         mut self: &Self,
-        verb: Verb,
-        site: Site<'_>,
+        verb: Opcode,
+        site: Location<'_>,
         offset: usize,
         data: &[u8],
         fetched: &mut [u8],
@@ -94,7 +94,7 @@ impl Exposed {
 
 impl Accessible for &Exposed {
     #[inline(always)]
-    fn read(&self, site: Site<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+    fn read(&self, site: Location<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
         match site.layout {
             Some(layout) => self.bytes().pack(layout, site.at, offset, into),
             None => {
@@ -104,7 +104,7 @@ impl Accessible for &Exposed {
     }
 
     #[inline(always)]
-    fn write(&mut self, site: Site<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
+    fn write(&mut self, site: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
         match site.layout {
             Some(layout) => self.bytes().unpack(layout, site.at, offset, from),
             None => {
@@ -116,7 +116,7 @@ impl Accessible for &Exposed {
     #[inline(always)]
     fn reduce(
         &mut self,
-        site: Site<'_>,
+        site: Location<'_>,
         offset: usize,
         reduction: Reduction,
         from: &[u8],

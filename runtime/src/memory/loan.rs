@@ -5,7 +5,7 @@
 use telpher_datatype::{Error, Reduction, SharedBytes};
 
 use super::accessible::{reduce, start};
-use super::{Accessible, Owned, Site};
+use super::{Accessible, Location, Owned};
 
 /// A buffer that a peer may read, and perhaps write. Only the endpoint that holds it touches it.
 pub(crate) struct Loan {
@@ -30,7 +30,7 @@ impl Loan {
 }
 
 impl Accessible for &mut Loan {
-    fn read(&self, site: Site<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+    fn read(&self, site: Location<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
         let (bytes, len) = (self.buffer.bytes(), into.len());
         match site.layout {
             Some(layout) => SharedBytes::pack_from(bytes, layout, site.at, offset, into),
@@ -39,7 +39,7 @@ impl Accessible for &mut Loan {
         }
     }
 
-    fn write(&mut self, site: Site<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
+    fn write(&mut self, site: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
         let (bytes, len) = (self.writable(), from.len());
         match site.layout {
             Some(layout) => SharedBytes::from(bytes).unpack(layout, site.at, offset, from),
@@ -50,7 +50,7 @@ impl Accessible for &mut Loan {
 
     fn reduce(
         &mut self,
-        site: Site<'_>,
+        site: Location<'_>,
         offset: usize,
         reduction: Reduction,
         from: &[u8],

@@ -1,25 +1,25 @@
 //! Memory that the runtime owns, and that peers and devices may therefore touch.
 
 mod accessible;
+mod accumulate_lock;
 mod buffer;
 mod exposed;
 mod heap;
-mod latch;
 mod loan;
+mod opcode;
 mod owned;
 mod pages;
 mod pool;
-mod verb;
 
 pub(crate) use accessible::Accessible;
+pub(crate) use accumulate_lock::AccumulateLock;
 pub use buffer::Buffer;
 pub(crate) use exposed::{Exposed, zeroed};
-pub(crate) use latch::Latch;
 pub(crate) use loan::Loan;
+pub(crate) use opcode::{Location, Opcode};
 pub(crate) use owned::{Owned, Shape};
 pub use owned::{OwnedBuffer, OwnedBufferMut};
 #[cfg(feature = "rdma")]
 pub(crate) use pages::Registration;
 pub(crate) use pages::{Pages, Registrar, Rights};
 pub(crate) use pool::Pool;
-pub(crate) use verb::{Site, Verb};

@@ -3,24 +3,25 @@
 use std::ops::Range;
 
 use super::bundle::Single;
-use super::data::{Destination, Sink, Source};
+use super::data::{Destination, Recipient, Source};
 use super::frame::Command;
 use super::inflow::Inflow;
 use super::outbound::{Asker, Order};
-use super::table::Key;
-use super::waiters::Owner;
+use super::table::OpId;
+use super::waiters::Waiter;
 use super::{Core, Job, WindowId};
-use crate::memory::{Site, Verb};
-use crate::transport::{Atomic, Offload, PeerId, Remote, Token};
+use crate::memory::{Location, Opcode};
+use crate::peer::PeerId;
+use crate::transport::{Atomic, Offload, Remote, Token};
 use crate::{Error, Result};
 
 /// An access, less its data. It has been checked against the part.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Span<'a> {
+pub(crate) struct AccessDescriptor<'a> {
     pub peer: PeerId,
     pub window: WindowId,
-    pub verb: Verb,
-    pub site: Site<'a>,
+    pub verb: Opcode,
+    pub site: Location<'a>,
     /// The bytes of the window that it touches.
     pub len: usize,
     /// It may be cut only at multiples of this.
@@ -29,7 +30,7 @@ pub(crate) struct Span<'a> {
 
 /// How an access travels.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Way {
+pub(crate) enum AccessPath {
     Orders,
     /// The device's writes or reads, one or more for each run, to a part that starts here.
     Device(Remote),
@@ -48,7 +49,7 @@ pub(crate) enum Stage {
 
 pub(super) struct Access {
     pub peer: PeerId,
-    pub owner: Owner,
+    pub owner: Waiter,
     error: Option<Error>,
     pub stalled: bool,
     /// One of its pieces waits among the link's orders. The next is not made until that has left.
@@ -65,8 +66,8 @@ pub(super) struct Access {
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Reading {
     /// Part of the message that the sender calls this.
-    Message(Key),
-    Access(Key),
+    Message(OpId),
+    Access(OpId),
 }
 
 impl Reading {
@@ -82,13 +83,13 @@ impl Reading {
 
     pub fn from_token(Token([key, offset]): Token) -> (Self, usize) {
         let kind = if offset & Self::ACCESS == 0 { Self::Message } else { Self::Access };
-        (kind(Key::from_bits(key)), (offset & !Self::ACCESS) as usize)
+        (kind(OpId::from_bits(key)), (offset & !Self::ACCESS) as usize)
     }
 }
 
 impl Core {
     /// Makes the record of an access whose first `done` bytes have been seen to.
-    pub fn post_access(&mut self, span: &Span<'_>, done: usize, owner: Owner) -> Key {
+    pub fn post_access(&mut self, span: &AccessDescriptor<'_>, done: usize, owner: Waiter) -> OpId {
         let key = self.post_wait(span.peer, owner);
         let mut inflow = (span.verb.fetches() > 0).then(|| Inflow::new(span.len));
         inflow.iter_mut().for_each(|inflow| inflow.skip(done));
@@ -98,7 +99,7 @@ impl Core {
     }
 
     /// Makes a record that waits for one word from `peer`.
-    pub(super) fn post_wait(&mut self, peer: PeerId, owner: Owner) -> Key {
+    pub(super) fn post_wait(&mut self, peer: PeerId, owner: Waiter) -> OpId {
         self.accesses.insert(Access {
             peer,
             owner,
@@ -113,7 +114,7 @@ impl Core {
     }
 
     /// Asks to hear once all that this rank has started at `peer` has been done.
-    pub fn post_flush(&mut self, peer: PeerId, owner: Owner) -> Key {
+    pub fn post_flush(&mut self, peer: PeerId, owner: Waiter) -> OpId {
         let key = self.post_wait(peer, owner);
         self.links[peer.index()].outbound().has_loose_writes = false;
         // Nobody withdraws it: it is also what a later fence would find in place of those writes.
@@ -122,7 +123,7 @@ impl Core {
     }
 
     /// The result of a flush or a lock, if it has one. Its record is then gone.
-    pub fn step_wait(&mut self, key: Key) -> Option<Result<()>> {
+    pub fn step_wait(&mut self, key: OpId) -> Option<Result<()>> {
         let access = &self.accesses[key];
         (access.awaited == 0 || access.error.is_some()).then(|| {
             let is_done = self.accesses[key].awaited == 0;
@@ -133,9 +134,9 @@ impl Core {
     /// Lets an access go on. Every call is given the same `span` and `way`.
     pub fn step_access(
         &mut self,
-        key: Key,
-        span: &Span<'_>,
-        way: Way,
+        key: OpId,
+        span: &AccessDescriptor<'_>,
+        way: AccessPath,
         from: &impl Source,
         into: &mut dyn Destination,
     ) -> Stage {
@@ -156,7 +157,13 @@ impl Core {
         if is_issued { Stage::Issued } else { Stage::Issuing }
     }
 
-    fn issue(&mut self, key: Key, span: &Span<'_>, way: Way, from: &impl Source) {
+    fn issue(
+        &mut self,
+        key: OpId,
+        span: &AccessDescriptor<'_>,
+        way: AccessPath,
+        from: &impl Source,
+    ) {
         let access = &mut self.accesses[key];
         let end = match &mut access.inflow {
             Some(inflow) => inflow.next_end(&mut self.scratch).unwrap_or(access.issued),
@@ -170,9 +177,11 @@ impl Core {
                 return self.rouse(Job::Access(key));
             }
             let len = match way {
-                Way::Orders => self.order_piece(key, span, issued..end, from),
-                Way::Device(start) => self.offload_pieces(key, span, start, issued..end, from),
-                Way::Atomic(atomic, start) => self.start_atomic(key, span, atomic, start),
+                AccessPath::Orders => self.order_piece(key, span, issued..end, from),
+                AccessPath::Device(start) => {
+                    self.offload_pieces(key, span, start, issued..end, from)
+                }
+                AccessPath::Atomic(atomic, start) => self.start_atomic(key, span, atomic, start),
             };
             if len == 0 {
                 return self.stall(span.peer, Job::Access(key));
@@ -181,7 +190,7 @@ impl Core {
             access.issued += len;
             access.inflow.iter_mut().for_each(|inflow| inflow.request(issued + len));
         }
-        if let (Way::Device(start), true) = (way, self.accesses[key].needs_flush) {
+        if let (AccessPath::Device(start), true) = (way, self.accesses[key].needs_flush) {
             self.flush_writes(key, span.peer, start);
         }
     }
@@ -189,8 +198,8 @@ impl Core {
     /// Gives one order for as much of `range` as fits. Returns how much that is.
     fn order_piece(
         &mut self,
-        key: Key,
-        span: &Span<'_>,
+        key: OpId,
+        span: &AccessDescriptor<'_>,
         Range { start, end }: Range<usize>,
         from: &impl Source,
     ) -> usize {
@@ -213,8 +222,8 @@ impl Core {
 
     fn order_for(
         &mut self,
-        key: Key,
-        span: &Span<'_>,
+        key: OpId,
+        span: &AccessDescriptor<'_>,
         covered: usize,
         (command, len): (Command, usize),
         fill: &mut dyn FnMut(&mut [u8]),
@@ -230,13 +239,13 @@ impl Core {
     /// was room for.
     fn offload_pieces(
         &mut self,
-        key: Key,
-        span: &Span<'_>,
+        key: OpId,
+        span: &AccessDescriptor<'_>,
         start: Remote,
         range: Range<usize>,
         from: &impl Source,
     ) -> usize {
-        let Span { peer, site, verb, .. } = *span;
+        let AccessDescriptor { peer, site, verb, .. } = *span;
         let limit = range.start + self.links[peer.index()].max_body;
         let range = range.start..range.end.min(limit);
         let (mut offset, mut has_room) = (range.start, true);
@@ -288,7 +297,7 @@ impl Core {
         is_started
     }
 
-    fn flush_writes(&mut self, key: Key, peer: PeerId, probe: Remote) {
+    fn flush_writes(&mut self, key: OpId, peer: PeerId, probe: Remote) {
         if self.await_device(peer, |offload| offload.flush(peer, probe, Token([key.to_bits(), 0])))
         {
             let access = &mut self.accesses[key];
@@ -301,12 +310,12 @@ impl Core {
     /// Returns the length of the word, or 0 if there is no room.
     fn start_atomic(
         &mut self,
-        key: Key,
-        span: &Span<'_>,
+        key: OpId,
+        span: &AccessDescriptor<'_>,
         atomic: Atomic,
         start: Option<Remote>,
     ) -> usize {
-        let Span { peer, site: Site { at, .. }, len, .. } = *span;
+        let AccessDescriptor { peer, site: Location { at, .. }, len, .. } = *span;
         let Some(start) = start else {
             let order = (Command::Count { at }, atomic.len());
             self.order_for(key, span, len, order, &mut |body| atomic.write(body));
@@ -334,8 +343,8 @@ impl Core {
     }
 
     /// Ends an access that has not finished. What has left still takes effect.
-    pub fn cancel_access(&mut self, key: Key, span: &Span<'_>, way: Way) {
-        let is_offloaded = matches!(way, Way::Device(_) | Way::Atomic(_, Some(_)));
+    pub fn cancel_access(&mut self, key: OpId, span: &AccessDescriptor<'_>, way: AccessPath) {
+        let is_offloaded = matches!(way, AccessPath::Device(_) | AccessPath::Atomic(_, Some(_)));
         if is_offloaded && span.verb.writes() && self.refusal(span.peer).is_ok() {
             self.links[span.peer.index()].outbound().has_loose_writes = true;
         }
@@ -343,7 +352,7 @@ impl Core {
     }
 
     /// Removes a record, and returns its error.
-    pub fn remove_access(&mut self, key: Key) -> Option<Error> {
+    pub fn remove_access(&mut self, key: OpId) -> Option<Error> {
         let mut access = self.accesses.remove(key);
         access.inflow.iter_mut().for_each(|inflow| inflow.restart(&mut self.scratch));
         if access.stalled {
@@ -355,7 +364,7 @@ impl Core {
         access.error
     }
 
-    pub(super) fn on_piece_left(&mut self, key: Key) {
+    pub(super) fn on_piece_left(&mut self, key: OpId) {
         if let Some(access) = self.accesses.get_mut(key)
             && std::mem::take(&mut access.is_queued)
         {
@@ -367,10 +376,10 @@ impl Core {
     pub(super) fn on_fetched(
         &mut self,
         peer: PeerId,
-        key: Key,
+        key: OpId,
         offset: Option<usize>,
         bytes: &[u8],
-        sink: &mut dyn Sink,
+        sink: &mut dyn Recipient,
     ) {
         let Some(Access { inflow: Some(inflow), owner, .. }) =
             self.accesses.get_mut(key).filter(|access| access.peer == peer)
@@ -385,7 +394,7 @@ impl Core {
     }
 
     /// Takes an answer, a flush or a grant.
-    pub(super) fn on_confirmed(&mut self, peer: PeerId, key: Key) {
+    pub(super) fn on_confirmed(&mut self, peer: PeerId, key: OpId) {
         if let Some(access) = self.accesses.get_mut(key).filter(|access| access.peer == peer) {
             access.awaited = access.awaited.saturating_sub(1);
             if access.awaited == 0 {
@@ -401,7 +410,7 @@ impl Core {
     }
 
     /// Fails an access, unless it has gone or has failed already.
-    pub(super) fn fail_access(&mut self, key: Key, error: Error) {
+    pub(super) fn fail_access(&mut self, key: OpId, error: Error) {
         if let Some(access) = self.accesses.get_mut(key) {
             access.error.get_or_insert(error);
             self.waiters.notify(access.owner);

@@ -1,16 +1,16 @@
 //! Messages that have arrived, until a receive has finished with them.
 
 use super::credit::Credit;
-use super::data::{Appetite, Sink};
+use super::data::{Appetite, Recipient};
 use super::effects::log;
 use super::envelope::{Context, Envelope, Lane, Pattern};
-use super::frame::{Control, Label, Offer, Violation};
+use super::frame::{Control, MatchHeader, Offer, Violation};
 use super::receive::Stage;
 use super::scratch::Payload;
-use super::table::Key;
+use super::table::OpId;
 use super::transfer::Transfer;
 use super::{Core, Job, Receipt};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Status};
 
 const OVERDRAWN: Violation = Violation("a message that it had no credit for");
@@ -22,14 +22,14 @@ pub(super) struct Message {
     /// Its place among all arrivals, to which a dropped receive returns it.
     pub order: u64,
     /// The receive that has matched it. Without one it is in the unexpected queue.
-    pub receive: Option<Key>,
+    pub receive: Option<OpId>,
     pub body: Body,
 }
 
 pub(super) enum Body {
     Eager(Payload),
     /// The sender's name for it, under which its transfer is kept.
-    Announced(Key),
+    Announced(OpId),
     /// It had been consumed, and has been [put back](Core::put_back). Its sender has long had its credit.
     Returned(Result<Vec<u8>, Box<Error>>),
 }
@@ -48,9 +48,9 @@ impl Core {
     pub(super) fn on_eager(
         &mut self,
         source: PeerId,
-        label: Label,
+        label: MatchHeader,
         payload: &[u8],
-        sink: &mut (impl Sink + ?Sized),
+        sink: &mut (impl Recipient + ?Sized),
     ) -> Result<(), Violation> {
         let Some((envelope, status)) =
             self.admit(source, label, payload.len(), Credit::eager(payload.len()))?
@@ -79,7 +79,7 @@ impl Core {
         envelope: Envelope,
         status: Status,
         payload: &[u8],
-        sink: &mut (impl Sink + ?Sized),
+        sink: &mut (impl Recipient + ?Sized),
     ) {
         self.rematch_displaced();
         let receive = self.posted.take(envelope).map(|slot| self.receives.key_at(slot));
@@ -104,8 +104,8 @@ impl Core {
     pub(super) fn on_announce(
         &mut self,
         source: PeerId,
-        label: Label,
-        send: Key,
+        label: MatchHeader,
+        send: OpId,
         len: usize,
         offer: Option<Offer>,
     ) -> Result<(), Violation> {
@@ -139,11 +139,11 @@ impl Core {
     fn admit(
         &mut self,
         source: PeerId,
-        label: Label,
+        label: MatchHeader,
         len: usize,
         cost: Credit,
     ) -> Result<Option<(Envelope, Status)>, Violation> {
-        let (Label { context, tag, signature, .. }, link) =
+        let (MatchHeader { context, tag, signature, .. }, link) =
             (label, &mut self.links[source.index()]);
         if !link.lane(context.lane()).ledger.spend(cost) {
             return Err(OVERDRAWN);
@@ -175,7 +175,7 @@ impl Core {
         self.place(slot, receive.map(|slot| self.receives.key_at(slot)));
     }
 
-    fn place(&mut self, slot: usize, receive: Option<Key>) {
+    fn place(&mut self, slot: usize, receive: Option<OpId>) {
         if let Some(key) = receive {
             return self.hand_to(key, slot);
         }
@@ -195,7 +195,7 @@ impl Core {
 
     /// Matches a receive and a message, neither of which is in a queue.
     #[inline]
-    pub(super) fn hand_to(&mut self, key: Key, slot: usize) {
+    pub(super) fn hand_to(&mut self, key: OpId, slot: usize) {
         self.messages[slot].receive = Some(key);
         self.receives[key].stage = Stage::Matched(slot);
         self.note_match(key, slot);
@@ -230,7 +230,7 @@ impl Core {
     }
 
     /// Frees a message that is in no queue. Returns its sender's name for it, if it was announced.
-    pub(super) fn free_message(&mut self, slot: usize) -> Option<Key> {
+    pub(super) fn free_message(&mut self, slot: usize) -> Option<OpId> {
         let message = self.messages.remove(slot);
         let link = &mut self.links[message.envelope.source.index()];
         link.messages -= 1;
@@ -293,7 +293,7 @@ impl Core {
     }
 
     /// Forgets an announced message whose send has been dropped.
-    pub(super) fn on_cancel(&mut self, peer: PeerId, send: Key, needs_ack: bool) {
+    pub(super) fn on_cancel(&mut self, peer: PeerId, send: OpId, needs_ack: bool) {
         if let Some(slot) = self.transfers.get_mut(&(peer, send)).map(|transfer| transfer.message) {
             if let Some(receive) = self.messages[slot].receive {
                 // More may follow, and the receives that they displace are best matched again once.

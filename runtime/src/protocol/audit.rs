@@ -1,7 +1,7 @@
 //! A count of everything that an endpoint holds, with which tests show that it has all come back.
 
 use super::Core;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// What an endpoint holds.
 #[derive(Clone, Debug, PartialEq, Eq)]

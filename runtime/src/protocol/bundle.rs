@@ -13,11 +13,11 @@
 
 use bytes::{Buf, BufMut};
 
-use super::access::Span;
+use super::access::AccessDescriptor;
 use super::data::Source;
 use super::frame::{Command, Violation};
 use super::layouts::{HeldLayouts, Slot};
-use crate::memory::{Accessible, Site, Verb};
+use crate::memory::{Accessible, Location, Opcode};
 
 const DESCRIPTOR: usize = 12;
 
@@ -45,7 +45,7 @@ pub(super) struct Summary {
 
 impl Summary {
     #[inline(always)]
-    fn add(&mut self, verb: Verb, len: usize) {
+    fn add(&mut self, verb: Opcode, len: usize) {
         self.data += len * verb.sends();
         self.fetched += len * verb.fetches();
         self.is_atomic |= verb.is_atomic();
@@ -54,7 +54,7 @@ impl Summary {
 
 /// An order that is one piece of an access. It is packed straight into its frame.
 pub(super) struct Single<'a> {
-    span: &'a Span<'a>,
+    span: &'a AccessDescriptor<'a>,
     slot: Option<Slot>,
     offset: usize,
     pub len: usize,
@@ -63,7 +63,7 @@ pub(super) struct Single<'a> {
 impl<'a> Single<'a> {
     /// As much from `offset` up to `end` as fits a body of `capacity` bytes. It may be nothing.
     pub fn new(
-        span: &'a Span<'a>,
+        span: &'a AccessDescriptor<'a>,
         slot: Option<Slot>,
         offset: usize,
         end: usize,
@@ -85,7 +85,7 @@ impl<'a> Single<'a> {
     }
 
     pub fn write(&self, body: &mut [u8], source: &impl Source) {
-        let Span { verb, site, .. } = *self.span;
+        let AccessDescriptor { verb, site, .. } = *self.span;
         let (data, mut index) = body.split_at_mut(self.len * verb.sends());
         if verb.writes() {
             source.pack(self.offset, data);
@@ -104,7 +104,12 @@ impl<'a> Single<'a> {
 /// How many of `wanted` bytes of the window one piece can cover, given the room for its data and
 /// for what it fetches.
 #[inline]
-fn fitting(span: &Span<'_>, wanted: usize, data_room: usize, fetch_room: usize) -> usize {
+fn fitting(
+    span: &AccessDescriptor<'_>,
+    wanted: usize,
+    data_room: usize,
+    fetch_room: usize,
+) -> usize {
     let (sends, fetches) = (span.verb.sends(), span.verb.fetches());
     if wanted.saturating_mul(sends) <= data_room && wanted * fetches <= fetch_room {
         return wanted;
@@ -149,12 +154,12 @@ impl Bundle {
 
     /// Whether a further piece of `span` might not fit a body of `capacity` bytes.
     #[inline]
-    pub fn is_full(&self, span: &Span<'_>, capacity: usize) -> bool {
+    pub fn is_full(&self, span: &AccessDescriptor<'_>, capacity: usize) -> bool {
         self.room(span, span.grain, capacity) == 0
     }
 
     #[inline]
-    fn room(&self, span: &Span<'_>, wanted: usize, capacity: usize) -> usize {
+    fn room(&self, span: &AccessDescriptor<'_>, wanted: usize, capacity: usize) -> usize {
         let data_room = capacity.checked_sub(self.len() + ENTRY);
         data_room.map_or(0, |room| fitting(span, wanted, room, MOST_FETCHED - self.summary.fetched))
     }
@@ -164,7 +169,7 @@ impl Bundle {
     #[inline(always)]
     pub fn add(
         &mut self,
-        span: &Span<'_>,
+        span: &AccessDescriptor<'_>,
         (offset, end): (usize, usize),
         source: &impl Source,
         capacity: usize,
@@ -197,7 +202,7 @@ impl Bundle {
     }
 
     #[inline(always)]
-    fn push(&mut self, verb: Verb, at: usize, len: usize) {
+    fn push(&mut self, verb: Opcode, at: usize, len: usize) {
         self.summary.add(verb, len);
         let verb = verb.to_bits();
         match &mut self.newest {
@@ -276,7 +281,7 @@ impl<'a> Body<'a> {
         while !self.index.is_empty() {
             let mut descriptor = self.index.split_off(..DESCRIPTOR).ok_or(MALFORMED)?;
             let [kind, len, count] = [(); 3].map(|()| descriptor.get_u32_le());
-            let verb = Verb::from_bits(kind & 0xff_ffff).ok_or(MALFORMED)?;
+            let verb = Opcode::from_bits(kind & 0xff_ffff).ok_or(MALFORMED)?;
             let layout = match ((kind >> 24) as u8).checked_sub(1) {
                 Some(slot) => Some(layouts.get(Slot(slot)).ok_or(MALFORMED)?),
                 None => None,
@@ -301,8 +306,13 @@ impl<'a> Body<'a> {
                     return Err(MALFORMED);
                 }
                 answer.resize(end, 0);
-                let done =
-                    memory.perform(verb, Site { at, layout }, offset, data, &mut answer[start..]);
+                let done = memory.perform(
+                    verb,
+                    Location { at, layout },
+                    offset,
+                    data,
+                    &mut answer[start..],
+                );
                 done.map_err(|_| OUTSIDE)?;
             }
         }

@@ -12,7 +12,7 @@ use super::frame::{Command, Control};
 use super::link::Phase;
 use super::outbound::Asker;
 use super::{Core, Garbage, WindowId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Result};
 
 impl Core {
@@ -65,7 +65,7 @@ impl Core {
     /// Closes without delivering anything more. Peers take this rank for dead.
     pub fn abort(&mut self, reason: &Error) {
         self.close(reason);
-        self.transports.iter_mut().for_each(|transport| transport.leave_word(false));
+        self.transports.iter_mut().for_each(|transport| transport.record_exit(false));
         self.abandon_parts();
         for peer in self.peers() {
             self.end_link(peer, reason);
@@ -82,7 +82,7 @@ impl Core {
         let Some(reason) = self.closing.clone().filter(|_| self.dials.is_empty()) else {
             return false;
         };
-        self.transports.iter_mut().for_each(|transport| transport.leave_word(true));
+        self.transports.iter_mut().for_each(|transport| transport.record_exit(true));
         self.peers().for_each(|peer| self.say_last_word(peer));
         self.tell_of_slow_close();
         self.submit();

@@ -1,6 +1,6 @@
 //! Collectives that cannot finish: noticing that ranks disagree, and telling those that wait.
 //!
-//! Every message of a collective carries its [`Stamp`], and is checked as it arrives, whether or not this rank was
+//! Every message of a collective carries its [`CollectiveTag`], and is checked as it arrives, whether or not this rank was
 //! going to hear from its sender. One that disagrees is dropped.
 
 use std::collections::VecDeque;
@@ -10,8 +10,8 @@ use foldhash::HashMap;
 
 use super::envelope::{Context, Lane};
 use super::untold::OwnBreak;
-use super::{Core, Scope, Stamp};
-use crate::transport::PeerId;
+use super::{CollectiveTag, Core, Scope};
+use crate::peer::PeerId;
 use crate::{Error, Result};
 
 /// How many overlapping collectives are remembered after their end, to check messages that come late.
@@ -28,11 +28,11 @@ pub(crate) enum Fault {
     Closed(PeerId),
     Lost(PeerId),
     /// Two ranks asked for different things. Their stamps are equal if only a message showed it.
-    Disagreed([(PeerId, Stamp); 2]),
+    Disagreed([(PeerId, CollectiveTag); 2]),
 }
 
 /// What a disagreement between `parties` means to the rank `me`, which is in the collective `ours`.
-fn disagreement(parties: [(PeerId, Stamp); 2], me: PeerId, ours: Stamp) -> Error {
+fn disagreement(parties: [(PeerId, CollectiveTag); 2], me: PeerId, ours: CollectiveTag) -> Error {
     let [(like, its), (unlike, theirs)] = match parties {
         [first, second] if second.0 == me || first.0 != me && second.1 == ours => [second, first],
         parties => parties,
@@ -50,15 +50,15 @@ fn disagreement(parties: [(PeerId, Stamp); 2], me: PeerId, ours: Stamp) -> Error
 #[derive(Default)]
 pub(super) struct Course {
     /// The last that this rank has started with no other under way. All before it have ended.
-    base: Option<Stamp>,
+    base: Option<CollectiveTag>,
     /// The latest that this rank has entered.
-    newest: Option<Stamp>,
+    newest: Option<CollectiveTag>,
     /// By serial number, the first stamp that has been seen of each after `base`, and whose it is.
-    later: HashMap<u64, (Stamp, PeerId)>,
+    later: HashMap<u64, (CollectiveTag, PeerId)>,
     /// The serial numbers of those among them that have ended here, in that order.
     ended: VecDeque<u64>,
     /// The first that cannot finish, and why. Nor can any after it.
-    broken: Option<(Stamp, Fault)>,
+    broken: Option<(CollectiveTag, Fault)>,
     /// The first member to have died. None can finish since.
     lost: Option<PeerId>,
     /// The ranks of members that have dropped the communicator, at a time unknown, without ever having had a
@@ -72,7 +72,7 @@ impl Course {
     }
 
     /// What keeps the collective with `stamp` from finishing. A death comes first, since it makes others leave.
-    fn fault(&self, stamp: Stamp) -> Option<Fault> {
+    fn fault(&self, stamp: CollectiveTag) -> Option<Fault> {
         let broken = self.broken.filter(|&(first, _)| !stamp.precedes(first));
         match broken.map(|(_, fault)| fault) {
             fault @ Some(Fault::Lost(_) | Fault::Disagreed(_)) => fault,
@@ -81,7 +81,7 @@ impl Course {
     }
 
     /// Notes the stamp that `rank` has for a collective. Returns another rank's if that disagrees.
-    fn compare(&mut self, stamp: Stamp, rank: PeerId) -> Option<(PeerId, Stamp)> {
+    fn compare(&mut self, stamp: CollectiveTag, rank: PeerId) -> Option<(PeerId, CollectiveTag)> {
         match self.later.entry(stamp.serial()) {
             Entry::Vacant(entry) => _ = entry.insert((stamp, rank)),
             Entry::Occupied(entry) => {
@@ -104,7 +104,7 @@ impl Core {
     /// Notes that this rank is in the collective with `stamp`. `is_alone` says that all earlier ones had ended when
     /// it started. If not, [`leave_collective`](Self::leave_collective) follows.
     #[inline]
-    pub fn enter_collective(&mut self, context: Context, stamp: Stamp, is_alone: bool) {
+    pub fn enter_collective(&mut self, context: Context, stamp: CollectiveTag, is_alone: bool) {
         let Some(Scope { course, .. }) = self.scopes.get_mut(&context) else { return };
         if course.newest.is_none_or(|newest| newest.precedes(stamp)) {
             course.newest = Some(stamp);
@@ -118,7 +118,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn compare_with_others(&mut self, context: Context, stamp: Stamp, is_alone: bool) {
+    fn compare_with_others(&mut self, context: Context, stamp: CollectiveTag, is_alone: bool) {
         let Some(Scope { course, .. }) = self.scopes.get_mut(&context) else { return };
         let other = if is_alone {
             course.forget_ended(0);
@@ -134,7 +134,7 @@ impl Core {
     }
 
     /// Notes the end of a collective that started while another was under way.
-    pub fn leave_collective(&mut self, context: Context, stamp: Stamp) {
+    pub fn leave_collective(&mut self, context: Context, stamp: CollectiveTag) {
         if let Some(Scope { course, .. }) = self.scopes.get_mut(&context) {
             course.ended.push_back(stamp.serial());
             course.forget_ended(REMEMBERED);
@@ -147,7 +147,7 @@ impl Core {
     pub fn check_collective(
         &self,
         context: Context,
-        stamp: Stamp,
+        stamp: CollectiveTag,
         is_partner: impl Fn(usize) -> bool,
     ) -> Result<()> {
         if self.broken_scopes == 0 { Ok(()) } else { self.find_break(context, stamp, is_partner) }
@@ -157,7 +157,7 @@ impl Core {
     fn find_break(
         &self,
         context: Context,
-        stamp: Stamp,
+        stamp: CollectiveTag,
         is_partner: impl Fn(usize) -> bool,
     ) -> Result<()> {
         let Some(Scope { course, group, .. }) = self.scopes.get(&context) else { return Ok(()) };
@@ -179,7 +179,7 @@ impl Core {
 
     /// Checks the stamp of a collective's message that has arrived. Returns `false` if it disagrees.
     #[inline]
-    pub(super) fn vet(&mut self, context: Context, source: PeerId, theirs: Stamp) -> bool {
+    pub(super) fn vet(&mut self, context: Context, source: PeerId, theirs: CollectiveTag) -> bool {
         let Some(Scope { course, .. }) = self.scopes.get_mut(&context.scope()) else { return true };
         let other = match course.base {
             Some(ours) if !ours.precedes(theirs) => {
@@ -194,13 +194,18 @@ impl Core {
     }
 
     /// Notes that the blocks which this rank and `peer` have for each other do not fit together.
-    pub fn note_misfit(&mut self, context: Context, ours: Stamp, (peer, theirs): (PeerId, Stamp)) {
+    pub fn note_misfit(
+        &mut self,
+        context: Context,
+        ours: CollectiveTag,
+        (peer, theirs): (PeerId, CollectiveTag),
+    ) {
         self.on_break(context, ours, Fault::Disagreed([(self.me, ours), (peer, theirs)]));
     }
 
     /// Tells the other members that this rank will take no part in the collective with `stamp`, nor in
     /// any later one, so that none waits for it for ever.
-    pub fn break_collectives(&mut self, context: Context, stamp: Stamp, cause: &Error) {
+    pub fn break_collectives(&mut self, context: Context, stamp: CollectiveTag, cause: &Error) {
         let Some(scope) = self.scopes.get(&context).filter(|_| self.closing.is_none()) else {
             return;
         };
@@ -226,17 +231,21 @@ impl Core {
     /// Tells the members of every communicator which collectives this rank, which is about to close, has missed.
     pub(super) fn break_all_collectives(&mut self) {
         let communicators = self.scopes.iter().filter(|(context, _)| context.lane() == Lane::User);
-        let next = |course: &Course| course.newest.map_or(0, Stamp::serial) + 1;
+        let next = |course: &Course| course.newest.map_or(0, CollectiveTag::serial) + 1;
         let mut missed: Vec<_> =
             communicators.map(|(&c, scope)| (c, next(&scope.course))).collect();
         missed.sort_unstable_by_key(|(context, _)| context.0);
         for (context, serial) in missed {
-            self.tell_linked_members(context, Stamp::numbered(serial), Fault::Closed(self.me));
+            self.tell_linked_members(
+                context,
+                CollectiveTag::numbered(serial),
+                Fault::Closed(self.me),
+            );
         }
     }
 
     /// A member that has no link is told when it makes one, as it must to wait for this rank.
-    fn spread_break(&mut self, context: Context, stamp: Stamp, fault: Fault) {
+    fn spread_break(&mut self, context: Context, stamp: CollectiveTag, fault: Fault) {
         if let Some(own) = self.tell_linked_members(context, stamp, fault) {
             self.tell_later(own);
         }
@@ -246,7 +255,7 @@ impl Core {
     fn tell_linked_members(
         &mut self,
         context: Context,
-        stamp: Stamp,
+        stamp: CollectiveTag,
         fault: Fault,
     ) -> Option<OwnBreak> {
         let own =
@@ -266,14 +275,19 @@ impl Core {
 
     /// Takes another member's word that the collective with `stamp` cannot finish.
     #[cold]
-    pub(super) fn on_told_of_break(&mut self, context: Context, stamp: Stamp, fault: Fault) {
+    pub(super) fn on_told_of_break(
+        &mut self,
+        context: Context,
+        stamp: CollectiveTag,
+        fault: Fault,
+    ) {
         let is_news = self.on_break(context, stamp, fault);
         match fault {
             // The program may stop polling once it has its error, so the death is passed on now.
             Fault::Lost(peer) => self.hear_of_loss(peer),
             // A rank that closes tells only its links, and those members may never enter the collective.
             Fault::Closed(_) if is_news && self.closing.is_none() => {
-                self.spread_break(context.scope(), Stamp::numbered(stamp.serial()), fault);
+                self.spread_break(context.scope(), CollectiveTag::numbered(stamp.serial()), fault);
             }
             _ => {}
         }
@@ -281,7 +295,7 @@ impl Core {
 
     /// Returns whether it is news.
     #[cold]
-    fn on_break(&mut self, context: Context, first: Stamp, fault: Fault) -> bool {
+    fn on_break(&mut self, context: Context, first: CollectiveTag, fault: Fault) -> bool {
         let context = context.scope();
         let Some(Scope { course, .. }) = self.scopes.get_mut(&context) else { return false };
         if course.fault(first).is_some() {

@@ -16,7 +16,7 @@ use super::effects::Notice;
 use super::linger::Linger;
 use super::link::{Link, Phase};
 use super::{Core, Credit};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Result, TransportKind, error};
 
 /// How many connections that have ended with nothing to receive are kept for `accept`. A server that

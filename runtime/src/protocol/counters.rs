@@ -8,7 +8,8 @@ use bytes::{Buf, BufMut};
 use super::bundle::OUTSIDE;
 use super::frame::Violation;
 use super::{Core, WindowId};
-use crate::transport::{Atomic, PeerId, Token};
+use crate::peer::PeerId;
+use crate::transport::{Atomic, Token};
 use crate::{Error, TransportKind};
 
 impl Atomic {

@@ -5,7 +5,7 @@
 
 use telpher_datatype::{Signature, View, ViewMut};
 
-use super::{Envelope, Label, Receipt, StreamEnd};
+use super::{Envelope, MatchHeader, Receipt, StreamEnd};
 use crate::memory::Owned;
 use crate::{Error, Result, Status};
 
@@ -42,7 +42,7 @@ pub(crate) type AnySource<'a> = &'a (dyn Source + Sync);
 pub(crate) type AnyDestination<'a> = &'a mut (dyn Destination + Send + Sync);
 
 /// The destinations of the future that is being polled, so that its data skips the scratch pool.
-pub(crate) trait Sink {
+pub(crate) trait Recipient {
     /// Takes a short message for a receive that has not been posted, if that receive accepts it.
     #[inline]
     fn intercept(&mut self, _envelope: Envelope, _status: Status, _payload: &[u8]) -> bool {
@@ -51,7 +51,7 @@ pub(crate) trait Sink {
 
     /// Whether it may be offered a message with `label` that the core has not looked at.
     #[inline(always)]
-    fn may_intercept(&self, label: Label) -> bool {
+    fn may_intercept(&self, label: MatchHeader) -> bool {
         StreamEnd::of(label.signature).is_none()
     }
 
@@ -76,7 +76,7 @@ pub(crate) enum Appetite {
     Step,
 }
 
-impl Sink for () {}
+impl Recipient for () {}
 
 /// Checks a message against a buffer of `capacity` bytes. `accepts` compares the element types.
 #[inline]

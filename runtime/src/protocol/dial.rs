@@ -20,7 +20,8 @@ use super::frame::{Control, Frame, Violation};
 use super::link::{Link, Phase};
 use super::roll::Fate;
 use super::{Core, Credit};
-use crate::transport::{Event, PeerId};
+use crate::peer::PeerId;
+use crate::transport::Event;
 use crate::{Error, Result, TransportKind};
 
 /// A link that is being made. Transports are named by their index, and in sets by a bit each.

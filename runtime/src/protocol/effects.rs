@@ -9,7 +9,8 @@ use arrayvec::ArrayVec;
 use super::{Core, Credit};
 use crate::Error;
 use crate::memory::{Exposed, Owned, Pages};
-use crate::transport::{PeerId, Transport};
+use crate::peer::PeerId;
+use crate::transport::Transport;
 use crate::warning::unused_device;
 
 /// Something that may take system calls to free.

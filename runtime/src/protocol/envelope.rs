@@ -1,7 +1,7 @@
 //! What messages are matched on.
 
 use super::WindowId;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// A matching space, as its receiver numbers it. A receive never sees another context's messages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

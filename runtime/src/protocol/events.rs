@@ -2,12 +2,13 @@
 
 use std::ops::ControlFlow;
 
-use super::data::Sink;
-use super::frame::{Control, Data, Frame, Label, Violation};
-use super::table::Key;
-use super::{Core, Reading, Stamp};
+use super::data::Recipient;
+use super::frame::{Control, Data, Frame, MatchHeader, Violation};
+use super::table::OpId;
+use super::{CollectiveTag, Core, Reading};
 use crate::Error;
-use crate::transport::{Event, Handler, Header, PeerId, Transport};
+use crate::peer::PeerId;
+use crate::transport::{Event, Handler, Header, Transport};
 
 /// How many turns in a row one transport may end before the others are looked at.
 const STREAK: u8 = 8;
@@ -18,21 +19,21 @@ impl Core {
     /// It stops at news for the future that is being polled. What follows that news is often for an
     /// operation that the same task is about to post, which can then take it without a copy.
     #[inline]
-    pub fn drain(&mut self, sink: &mut impl Sink) -> bool {
+    pub fn drain(&mut self, sink: &mut impl Recipient) -> bool {
         self.drain_by(|transport, handler| transport.poll(handler), sink)
     }
 
     /// As [`drain`](Self::drain), for a caller that is spinning.
     #[inline]
-    pub fn drain_patiently(&mut self, sink: &mut impl Sink) -> bool {
-        self.drain_by(|transport, handler| transport.poll_patiently(handler), sink)
+    pub fn drain_patiently(&mut self, sink: &mut impl Recipient) -> bool {
+        self.drain_by(|transport, handler| transport.poll_spinning(handler), sink)
     }
 
     #[inline(always)]
     fn drain_by(
         &mut self,
         poll: impl Fn(&mut dyn Transport, Handler<'_>) -> bool,
-        sink: &mut impl Sink,
+        sink: &mut impl Recipient,
     ) -> bool {
         // Handlers need all of `self`, and never use a transport.
         let mut transports = std::mem::take(&mut self.transports);
@@ -71,9 +72,9 @@ impl Core {
 
     /// A short message is taken in line, and all else out of line.
     #[inline(always)]
-    fn on_event(&mut self, transport: usize, event: Event<'_>, sink: &mut impl Sink) {
+    fn on_event(&mut self, transport: usize, event: Event<'_>, sink: &mut impl Recipient) {
         if let Event::Frame { peer, header, body } = event
-            && let Some(label) = Label::of_eager(header)
+            && let Some(label) = MatchHeader::of_eager(header)
             && self.is_up(peer, transport)
         {
             std::mem::forget(event);
@@ -87,7 +88,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn on_other_event(&mut self, transport: usize, event: Event<'_>, sink: &mut dyn Sink) {
+    fn on_other_event(&mut self, transport: usize, event: Event<'_>, sink: &mut dyn Recipient) {
         let is_up = |core: &Self, peer| core.is_up(peer, transport);
         match event {
             Event::Frame { peer, header, body } if is_up(self, peer) => {
@@ -110,7 +111,7 @@ impl Core {
             }
             Event::Flushed { peer, token } if is_up(self, peer) => {
                 self.on_read_ended(peer);
-                self.on_confirmed(peer, Key::from_bits(token.0[0]));
+                self.on_confirmed(peer, OpId::from_bits(token.0[0]));
             }
             Event::OwnAtomic { token, old } => self.on_counted(token, old),
             Event::Lost { peer, cause } if is_up(self, peer) => self.on_lost(peer, cause),
@@ -124,7 +125,7 @@ impl Core {
         peer: PeerId,
         header: Header,
         body: &[u8],
-        sink: &mut dyn Sink,
+        sink: &mut dyn Recipient,
     ) -> Result<(), Violation> {
         let data = match Frame::decode(header, body)? {
             Frame::Data(data) => data,
@@ -171,8 +172,8 @@ impl Core {
                 return Err(Violation("news of a collective"));
             }
             Control::Break { context, tag, fault } => {
-                self.release_unmade(peer, context, Stamp::of_tag(tag));
-                self.on_told_of_break(context, Stamp::of_tag(tag), fault);
+                self.release_unmade(peer, context, CollectiveTag::of_tag(tag));
+                self.on_told_of_break(context, CollectiveTag::of_tag(tag), fault);
             }
             Control::Dropped(run) => self.on_dropped(peer, run),
             Control::Closing { is_silent } => self.on_closing(peer, is_silent),

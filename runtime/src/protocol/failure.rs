@@ -8,8 +8,8 @@ use super::effects::{Notice, log};
 use super::envelope::{Context, Lane, Pattern};
 use super::link::Phase;
 use super::roll::Fate;
-use super::{Core, Job, Key, Scope, receive, send};
-use crate::transport::PeerId;
+use super::{Core, Job, OpId, Scope, receive, send};
+use crate::peer::PeerId;
 use crate::{Error, Result};
 
 impl Core {
@@ -231,7 +231,7 @@ impl Core {
         self.waiting(doomed).into_iter().for_each(|key| self.fail_receive(key, error.clone()));
     }
 
-    fn waiting(&self, is_wanted: impl Fn(Pattern) -> bool) -> Vec<Key> {
+    fn waiting(&self, is_wanted: impl Fn(Pattern) -> bool) -> Vec<OpId> {
         self.receives.select(|r| matches!(r.stage, receive::Stage::Waiting) && is_wanted(r.pattern))
     }
 }

@@ -116,7 +116,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::protocol::{Key, seeded};
+    use crate::protocol::{OpId, seeded};
 
     proptest! {
         #![proptest_config(seeded())]
@@ -125,7 +125,7 @@ mod tests {
         fn it_behaves_as_a_list(steps in vec(0..14u64, 0..200)) {
             let (mut fifo, mut list) = (Fifo::default(), VecDeque::new());
             for step in steps {
-                let job = Job::Send(Key::from_bits(step));
+                let job = Job::Send(OpId::from_bits(step));
                 if step >= 12 {
                     prop_assert_eq!(fifo.pop_front(), list.pop_front());
                 } else if list.contains(&job) {

@@ -11,10 +11,11 @@ use super::bundle::Summary;
 use super::credit::Credit;
 use super::envelope::{Context, Lane};
 use super::layouts::Slot;
-use super::table::Key;
+use super::table::OpId;
 use super::untold::Run;
-use super::{Fault, Stamp, WindowId};
-use crate::transport::{Header, PeerId, Remote};
+use super::{CollectiveTag, Fault, WindowId};
+use crate::peer::PeerId;
+use crate::transport::{Header, Remote};
 
 const EAGER: u8 = 1;
 const SEGMENT: u8 = 2;
@@ -38,11 +39,11 @@ const DROPPED: u8 = 19;
 
 /// What a sender says of a message, apart from its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Label {
+pub(crate) struct MatchHeader {
     pub context: Context,
     pub tag: u64,
     pub signature: Signature,
-    /// For a message of a collective, the length in its [`Stamp`], of 48 bits. Otherwise 0.
+    /// For a message of a collective, the length in its [`CollectiveTag`], of 48 bits. Otherwise 0.
     pub total: u64,
 }
 
@@ -58,9 +59,9 @@ pub(super) struct Offer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Data {
     /// A whole message.
-    Eager(Label),
+    Eager(MatchHeader),
     /// Part of an announced message.
-    Segment { send: Key, offset: usize },
+    Segment { send: OpId, offset: usize },
     /// Something for a target to do, after the link's earlier orders.
     Order { window: WindowId, command: Command },
     /// Bytes that the oldest order has fetched, after which this many orders are complete.
@@ -81,9 +82,9 @@ pub(super) enum Command {
     /// Part of the wire form of a layout.
     Define { slot: Slot, is_last: bool },
     /// Asks for [`Control::Granted`].
-    Lock { lock: Key, is_exclusive: bool },
+    Lock { lock: OpId, is_exclusive: bool },
     /// Ends a lock, or the request for it.
-    Unlock { lock: Key },
+    Unlock { lock: OpId },
     /// Ends all of the sender's locks, on every window.
     UnlockAll,
     /// The sender will not touch the window again.
@@ -100,33 +101,33 @@ pub(super) enum Control {
     },
     /// A message whose payload stays with the sender until a receive asks for it.
     Announce {
-        label: Label,
-        send: Key,
+        label: MatchHeader,
+        send: OpId,
         len: usize,
         offer: Option<Offer>,
     },
     /// An offer that could not yet be made in the announcement.
     Offer {
-        send: Key,
+        send: OpId,
         offer: Offer,
     },
     /// Asks for segments up to `end`, after going back or forward to `resume`.
     Grant {
-        send: Key,
+        send: OpId,
         resume: Option<usize>,
         end: usize,
     },
     /// The receiver has finished with the message, and with the sender's memory.
     Ack {
-        send: Key,
+        send: OpId,
     },
     /// As `Ack`, from a receiver that has dropped the message's communicator.
     Decline {
-        send: Key,
+        send: OpId,
     },
     /// The send was dropped. One that made an offer needs an `Ack` before it frees its buffer.
     Cancel {
-        send: Key,
+        send: OpId,
         needs_ack: bool,
     },
     Credit {
@@ -135,7 +136,7 @@ pub(super) enum Control {
     },
     /// The receiver of this frame holds the lock that it asked for.
     Granted {
-        lock: Key,
+        lock: OpId,
     },
     /// The sender has released a latch that the receiver had reserved.
     Unlatched,
@@ -173,7 +174,7 @@ fn first_word(kind: u8, flags: u8, field: u32) -> u64 {
     u64::from(kind) | u64::from(flags) << 8 | u64::from(field) << 32
 }
 
-impl Label {
+impl MatchHeader {
     /// The short cut through [`Frame::decode`] for the commonest frame.
     #[inline]
     pub(super) fn of_eager(header: Header) -> Option<Self> {
@@ -181,8 +182,8 @@ impl Label {
     }
 
     #[inline]
-    pub fn stamp(self) -> Stamp {
-        Stamp { tag: self.tag, len: self.total, elements: self.signature }
+    pub fn stamp(self) -> CollectiveTag {
+        CollectiveTag { tag: self.tag, len: self.total, elements: self.signature }
     }
 
     /// The total's low 16 bits are above the flags, and the rest above the signature.
@@ -253,8 +254,8 @@ impl Command {
             }),
             1 => Self::Count { at: size(operand)? },
             2 => Self::Define { slot: Slot(operand as u8), is_last: flag },
-            3 => Self::Lock { lock: Key::from_bits(operand), is_exclusive: flag },
-            4 => Self::Unlock { lock: Key::from_bits(operand) },
+            3 => Self::Lock { lock: OpId::from_bits(operand), is_exclusive: flag },
+            4 => Self::Unlock { lock: OpId::from_bits(operand) },
             5 => Self::Release,
             6 => Self::Flush,
             7 => Self::UnlockAll,
@@ -298,7 +299,7 @@ impl Control {
                     Fault::Closed(rank) => (1, rank),
                     Fault::Lost(rank) => (2, rank),
                     Fault::Disagreed(parties) => {
-                        for (rank, Stamp { tag, len, elements }) in parties {
+                        for (rank, CollectiveTag { tag, len, elements }) in parties {
                             let who = u64::from(rank.0) << 32 | u64::from(elements.to_bits());
                             body.extend([who, tag, len]);
                         }
@@ -319,7 +320,7 @@ impl Control {
     fn decode(header: Header, body: &[u8]) -> Result<Self, Violation> {
         let [first, second, third] = header;
         let (flags, field) = ((first >> 8) as u8, (first >> 32) as u32);
-        let key = Key::from_bits(second);
+        let key = OpId::from_bits(second);
         let (words, []) = body.as_chunks() else { return Err(MALFORMED) };
         let word = |index: usize| u64::from_le_bytes(words[index]);
         Ok(match (first as u8, flags, words.len()) {
@@ -327,8 +328,8 @@ impl Control {
                 Self::Hello { allowance: Credit { messages: size(second)?, bytes: size(third)? } }
             }
             (ANNOUNCE, 0, 2) | (ANNOUNCE, 1 | 2, 4) => Self::Announce {
-                label: Label::decode(header),
-                send: Key::from_bits(word(0)),
+                label: MatchHeader::decode(header),
+                send: OpId::from_bits(word(0)),
                 len: size(word(1))?,
                 offer: (flags != 0).then(|| Offer::decode(flags, word(2), word(3))),
             },
@@ -356,7 +357,8 @@ impl Control {
                     2 => Fault::Lost(rank),
                     _ => Fault::Disagreed([0, 3].map(|at| {
                         let elements = Signature::from_bits(word(at) as u32);
-                        let stamp = Stamp { tag: word(at + 1), len: word(at + 2), elements };
+                        let stamp =
+                            CollectiveTag { tag: word(at + 1), len: word(at + 2), elements };
                         (PeerId((word(at) >> 32) as u32), stamp)
                     })),
                 };
@@ -376,9 +378,9 @@ impl Frame {
     #[inline]
     pub fn decode(header: Header, body: &[u8]) -> Result<Self, Violation> {
         let [first, second, third] = header;
-        let key = Key::from_bits(second);
+        let key = OpId::from_bits(second);
         Ok(Self::Data(match first as u8 {
-            EAGER => Data::Eager(Label::decode(header)),
+            EAGER => Data::Eager(MatchHeader::decode(header)),
             SEGMENT => Data::Segment { send: key, offset: size(third)? },
             ORDER => Data::Order {
                 window: WindowId(third >> 32 << 32 | first >> 32),
@@ -416,10 +418,10 @@ mod tests {
 
     #[test]
     fn every_kind_survives_its_encoding() {
-        let (send, lock) = (Key::from_bits(u64::MAX - 1), Key::from_bits(1 << 40 | 2));
+        let (send, lock) = (OpId::from_bits(u64::MAX - 1), OpId::from_bits(1 << 40 | 2));
         let (context, window) = (Context(u32::MAX), WindowId(u64::MAX - (1 << 40)));
         let (signature, total) = (Signature::of::<f64>(), 0xfedc_ba98_7654);
-        let label = Label { context, tag: u64::MAX, signature, total };
+        let label = MatchHeader { context, tag: u64::MAX, signature, total };
         let offer = |heap| Offer { at: Remote { address: u64::MAX - 4, key: u32::MAX }, heap };
         let (at, offset, end) = (5 << 32, 6 << 32, 7 << 32);
         let data = [
@@ -458,7 +460,8 @@ mod tests {
             Control::Goodbye,
         ];
         let rank = PeerId(9);
-        let disagreed = Fault::Disagreed([(rank, Stamp::of_tag(7)), (PeerId(6), label.stamp())]);
+        let disagreed =
+            Fault::Disagreed([(rank, CollectiveTag::of_tag(7)), (PeerId(6), label.stamp())]);
         let breaks = [Fault::Left(rank), Fault::Closed(rank), Fault::Lost(rank), disagreed]
             .map(|fault| Control::Break { context, tag: 8, fault });
         let control = control.into_iter().chain(breaks).map(Frame::Control);

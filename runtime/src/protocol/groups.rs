@@ -10,7 +10,7 @@ use super::Core;
 use super::collectives::Course;
 use super::envelope::{Context, Lane};
 use super::untold::Run;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// A rank of a communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

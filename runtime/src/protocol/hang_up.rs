@@ -4,7 +4,7 @@
 
 use super::Core;
 use super::link::Phase;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Result};
 
 impl Core {

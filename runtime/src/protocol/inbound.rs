@@ -11,7 +11,7 @@ use super::layouts::HeldLayouts;
 use super::outbound::{ORDER_COST, UNANSWERED};
 use super::part::Backing;
 use super::{Core, WindowId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 #[derive(Default)]
 pub(super) struct Inbound {
@@ -26,7 +26,7 @@ pub(super) struct Inbound {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum HoldUp {
-    Latch,
+    Locked,
     Device,
 }
 
@@ -114,7 +114,7 @@ impl Core {
                 fetched = self.scratch.take(summary.fetched);
                 if !self.apply(peer, window, body, &mut fetched)? {
                     self.scratch.give(fetched);
-                    self.links[peer.index()].inbound().hold_up = Some(HoldUp::Latch);
+                    self.links[peer.index()].inbound().hold_up = Some(HoldUp::Locked);
                     self.awaiting_latches.push(peer);
                     return Ok(false);
                 }

@@ -9,7 +9,7 @@ use telpher_datatype::Datatype;
 
 use super::Core;
 use super::frame::{Command, Violation};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// More than the 26 neighbours of a cell.
 const SLOTS: usize = 32;

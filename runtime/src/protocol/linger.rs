@@ -9,7 +9,7 @@ use super::Core;
 use super::effects::Warning;
 use super::link::Phase;
 use super::roll::TICK;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, error};
 
 /// How long an endpoint closes before it says whom it is waiting for.

@@ -13,9 +13,10 @@ use super::frame::{Control, Violation};
 use super::inbound::Inbound;
 use super::outbound::Outbound;
 use super::streams::Streams;
-use super::table::Key;
+use super::table::OpId;
 use super::{Core, Job, WaiterId};
-use crate::transport::{Fill, Header, PeerId, Transport};
+use crate::peer::PeerId;
+use crate::transport::{Fill, Header, Transport};
 use crate::{Error, PeerStats};
 
 /// How many stalled jobs one pass lets try again. Waking them all for one frame's room would take
@@ -96,12 +97,12 @@ pub(super) struct LaneState {
     /// What this side may still send.
     pub credit: Credit,
     /// Sends that wait for credit or room, in the order of posting.
-    pub queue: Fifo<Key>,
+    pub queue: Fifo<OpId>,
     pub ledger: Ledger,
 }
 
 /// Only sends are queued by their key alone.
-impl Item for Key {
+impl Item for OpId {
     fn job(&self) -> Option<Job> {
         Some(Job::Send(*self))
     }
@@ -170,8 +171,8 @@ impl Link {
     /// Takes the sizes of the transport that is to carry it.
     pub fn measure(&mut self, transport: &dyn Transport, peer: PeerId) {
         self.max_body = transport.max_body(peer);
-        self.least_segment = transport.least_segment().min(self.max_body);
-        self.can_listen = transport.can_listen();
+        self.least_segment = transport.min_segment().min(self.max_body);
+        self.can_listen = transport.can_poll_peer();
     }
 
     /// Whether it is up, or has been.

@@ -4,7 +4,7 @@ use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
 use super::link::Link;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// Indexing it is for peers that an operation has [engaged](super::Core::engage), or that have sent
 /// something.

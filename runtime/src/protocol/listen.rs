@@ -5,11 +5,11 @@
 
 use super::Core;
 use super::credit::Credit;
-use super::data::Sink;
+use super::data::Recipient;
 use super::envelope::{Context, Envelope};
-use super::frame::Label;
+use super::frame::MatchHeader;
 use crate::Status;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// Once in so many waits the other links are looked at first, so that one busy peer starves none.
 const LISTENS_PER_DRAIN: u8 = 8;
@@ -23,10 +23,10 @@ impl Core {
             .is_some_and(|link| link.can_listen && link.is_made() && link.refusal.is_none())
     }
 
-    /// Gives `sink` a brief chance to [intercept](Sink::intercept) the next message from `peer` in `context`.
+    /// Gives `sink` a brief chance to [intercept](Recipient::intercept) the next message from `peer` in `context`.
     /// Returns `true` if it has waited in vain.
     #[inline(always)]
-    pub fn listen_to(&mut self, peer: PeerId, context: Context, sink: &mut impl Sink) -> bool {
+    pub fn listen_to(&mut self, peer: PeerId, context: Context, sink: &mut impl Recipient) -> bool {
         let is_first = self.posted.is_empty() && self.unexpected.is_empty();
         if !is_first || self.has_work() || self.full_links > 0 || !self.is_near(peer) {
             return false;
@@ -50,8 +50,8 @@ impl Core {
 
         let link = &mut self.links[peer.index()];
         let (ledger, mut len) = (&mut link.lanes[context.lane() as usize].ledger, 0);
-        let heard = self.transports[link.transport].listen(peer, &mut |&header, body| {
-            let Some(label) = Label::of_eager(header) else { return false };
+        let heard = self.transports[link.transport].poll_peer(peer, &mut |&header, body| {
+            let Some(label) = MatchHeader::of_eager(header) else { return false };
             let envelope = Envelope { context: label.context, source: peer, tag: label.tag };
             len = body.len();
             let status = Status::new(rank, label.tag, len, label.signature);
@@ -69,7 +69,7 @@ impl Core {
     }
 
     #[inline(never)]
-    fn drain_aside(&mut self, sink: &mut impl Sink) -> bool {
+    fn drain_aside(&mut self, sink: &mut impl Recipient) -> bool {
         self.drain(sink)
     }
 }

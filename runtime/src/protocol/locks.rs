@@ -7,28 +7,28 @@ use foldhash::{HashMap, HashSet};
 use super::bundle::OUTSIDE;
 use super::frame::{Command, Control, Violation};
 use super::outbound::Asker;
-use super::table::Key;
-use super::waiters::Owner;
+use super::table::OpId;
+use super::waiters::Waiter;
 use super::{Core, WindowId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// The most requests for the lock of one region. More are refused, since its peer need not be trusted.
 const REGION_LOCKS: usize = 1 << 12;
 
 #[derive(Default)]
 pub(super) struct LockQueue {
-    holders: HashSet<(PeerId, Key)>,
+    holders: HashSet<(PeerId, OpId)>,
     /// Whether the one holder has it to itself.
     is_exclusive: bool,
     /// By their place in the order of asking.
     waiting: BTreeMap<u64, Request>,
-    places: HashMap<(PeerId, Key), u64>,
+    places: HashMap<(PeerId, OpId), u64>,
 }
 
 #[derive(Clone, Copy)]
 struct Request {
     peer: PeerId,
-    lock: Key,
+    lock: OpId,
     is_exclusive: bool,
 }
 
@@ -44,7 +44,7 @@ impl LockQueue {
     }
 
     /// Ends a lock, or the request for it.
-    fn remove(&mut self, name: (PeerId, Key)) {
+    fn remove(&mut self, name: (PeerId, OpId)) {
         self.holders.remove(&name);
         self.places.remove(&name).and_then(|place| self.waiting.remove(&place));
     }
@@ -67,8 +67,8 @@ impl Core {
         peer: PeerId,
         window: WindowId,
         is_exclusive: bool,
-        owner: Owner,
-    ) -> Key {
+        owner: Waiter,
+    ) -> OpId {
         let lock = self.post_wait(peer, owner);
         let is_queued =
             self.tell(peer, window, Command::Lock { lock, is_exclusive }, Asker::Access(lock));
@@ -78,7 +78,7 @@ impl Core {
     }
 
     /// Gives up a request. One that has not left is withdrawn, so that none pile up for a stopped peer.
-    pub fn cancel_lock(&mut self, peer: PeerId, window: WindowId, lock: Key) {
+    pub fn cancel_lock(&mut self, peer: PeerId, window: WindowId, lock: OpId) {
         let has_left = !self.accesses[lock].is_queued;
         self.remove_access(lock);
         if has_left {
@@ -86,7 +86,7 @@ impl Core {
         }
     }
 
-    pub fn unlock(&mut self, peer: PeerId, window: WindowId, lock: Key) {
+    pub fn unlock(&mut self, peer: PeerId, window: WindowId, lock: OpId) {
         self.tell(peer, window, Command::Unlock { lock }, Asker::Nobody);
     }
 
@@ -94,7 +94,7 @@ impl Core {
         &mut self,
         peer: PeerId,
         window: WindowId,
-        lock: Key,
+        lock: OpId,
         is_exclusive: bool,
     ) -> Result<(), Violation> {
         let part = self.parts.get_mut(&window).filter(|part| part.admits(peer)).ok_or(OUTSIDE)?;
@@ -106,7 +106,7 @@ impl Core {
         Ok(())
     }
 
-    pub(super) fn on_unlock(&mut self, peer: PeerId, window: WindowId, lock: Key) {
+    pub(super) fn on_unlock(&mut self, peer: PeerId, window: WindowId, lock: OpId) {
         let Some(part) = self.parts.get_mut(&window) else { return };
         part.locks.remove((peer, lock));
         self.grant_locks(window);

@@ -4,7 +4,7 @@
 //! a fence and on closing, whatever has become of the batch. A lot whose part is mapped applies its
 //! buffers itself, with the latch taken once for each.
 
-use super::access::Span;
+use super::access::AccessDescriptor;
 use super::bundle::Bundle;
 use super::data::Source;
 use super::effects::Warning;
@@ -12,10 +12,10 @@ use super::frame::Command;
 use super::layouts::HeldLayouts;
 use super::link::RESUMED_PER_PASS;
 use super::outbound::{Asker, Order};
-use super::table::Key;
-use super::waiters::Owner;
+use super::table::OpId;
+use super::waiters::Waiter;
 use super::{Core, WindowId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Result};
 
 /// The bytes that batches may hold: in all, and for one target, so that a stopped one stalls no other.
@@ -44,24 +44,24 @@ pub(super) struct Lot {
     /// The user has heard that its target has gone.
     is_reported: bool,
     /// The future that waits for room or for the end, if one does.
-    owner: Option<Owner>,
+    owner: Option<Waiter>,
     /// It is in its link's queue for room.
     is_cramped: bool,
 }
 
 /// Why a lot has not taken all of an operation, or has not been sent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Pause {
+pub(crate) enum BatchPause {
     /// The turn is over.
     Fuel,
     /// The part's latch is taken. A caller that insists has the buffer sent to the owner instead.
-    Latch,
+    Locked,
     /// Wait for [`lot_has_room`](Core::lot_has_room).
     Room,
 }
 
 impl Core {
-    pub fn open_lot(&mut self, peer: PeerId, window: WindowId) -> Key {
+    pub fn open_lot(&mut self, peer: PeerId, window: WindowId) -> OpId {
         let link = &mut self.links[peer.index()];
         let is_mapped = link.outbound().mapping_of(window).is_some();
         let capacity = if is_mapped { link.max_body.min(MAPPED_BUFFER) } else { link.max_body };
@@ -82,7 +82,7 @@ impl Core {
     }
 
     /// Makes room for `len` more bytes of results. Returns where among them those will start.
-    pub fn reserve_results(&mut self, key: Key, len: usize) -> Option<usize> {
+    pub fn reserve_results(&mut self, key: OpId, len: usize) -> Option<usize> {
         let Lot { asked, fetched, .. } = &mut self.lots[key];
         fetched.try_reserve((*asked - fetched.len()).saturating_add(len)).ok().map(|()| *asked)
     }
@@ -91,19 +91,19 @@ impl Core {
     #[inline(always)]
     pub fn fill_lot(
         &mut self,
-        key: Key,
-        span: &Span<'_>,
+        key: OpId,
+        span: &AccessDescriptor<'_>,
         done: &mut usize,
         from: &impl Source,
         insists: bool,
-    ) -> Result<Option<Pause>> {
+    ) -> Result<Option<BatchPause>> {
         loop {
             self.refusal(span.peer).inspect_err(|_| self.lots[key].is_reported = true)?;
             if span.len == 0 {
                 return Ok(None);
             }
             if !self.has_batch_room(span.peer) {
-                return Ok(Some(Pause::Room));
+                return Ok(Some(BatchPause::Room));
             }
             let lot = &mut self.lots[key];
             let bundle = lot.open.get_or_insert_with(|| {
@@ -122,28 +122,28 @@ impl Core {
                 return Ok(None);
             }
             if pause.is_some() || !self.has_fuel() {
-                return Ok(pause.or(Some(Pause::Fuel)));
+                return Ok(pause.or(Some(BatchPause::Fuel)));
             }
         }
     }
 
     /// Sends or applies the open buffer, if there is one.
-    pub fn send_lot(&mut self, key: Key, insists: bool) -> Option<Pause> {
+    pub fn send_lot(&mut self, key: OpId, insists: bool) -> Option<BatchPause> {
         let lot = &self.lots[key];
         if lot.open.is_none() {
             return None;
         } else if lot.is_mapped && lot.awaited > 0 {
             // It goes back to applying its buffers itself once the owner has caught up.
-            return Some(Pause::Room);
+            return Some(BatchPause::Room);
         }
-        let pause = (!self.seal(key, insists)).then_some(Pause::Latch);
+        let pause = (!self.seal(key, insists)).then_some(BatchPause::Locked);
         // A loop that fills a batch may have no other reason to look for answers, or for orders.
         self.drain(&mut ());
         pause
     }
 
     /// Returns `false` if the latch is taken, unless it `insists`.
-    fn seal(&mut self, key: Key, insists: bool) -> bool {
+    fn seal(&mut self, key: OpId, insists: bool) -> bool {
         let Some(mut bundle) = self.lots[key].open.take() else { return true };
         let (&Lot { peer, window, .. }, held) = (&self.lots[key], bundle.len());
         let mut queued = 0;
@@ -167,7 +167,7 @@ impl Core {
         true
     }
 
-    fn apply_directly(&mut self, key: Key, bundle: &mut Bundle) -> bool {
+    fn apply_directly(&mut self, key: OpId, bundle: &mut Bundle) -> bool {
         let lot = &mut self.lots[key];
         let outbound = self.links[lot.peer.index()].outbound();
         let Some(memory) = outbound.mapping_of(lot.window).filter(|_| lot.awaited == 0) else {
@@ -253,19 +253,19 @@ impl Core {
         self.schedule(peer);
     }
 
-    fn notify_lot(&mut self, key: Key) {
+    fn notify_lot(&mut self, key: OpId) {
         if let Some(&mut Lot { owner: Some(owner), .. }) = self.lots.get_mut(key) {
             self.waiters.notify(owner);
         }
     }
 
     /// Sets the future that is told of a lot's news.
-    pub fn watch_lot(&mut self, key: Key, owner: Option<Owner>) {
+    pub fn watch_lot(&mut self, key: OpId, owner: Option<Waiter>) {
         self.lots[key].owner = owner;
     }
 
     /// Whether the lot is worth filling or sending again. If not, its future is told when it may be.
-    pub fn lot_has_room(&mut self, key: Key) -> bool {
+    pub fn lot_has_room(&mut self, key: OpId) -> bool {
         let Lot { peer, is_mapped, awaited, .. } = self.lots[key];
         let has_room = self.has_batch_room(peer);
         if !has_room && !std::mem::replace(&mut self.lots[key].is_cramped, true) {
@@ -276,18 +276,18 @@ impl Core {
     }
 
     /// Whether all that the lot has sent has been done, or never will be.
-    pub fn is_lot_settled(&mut self, key: Key) -> bool {
+    pub fn is_lot_settled(&mut self, key: OpId) -> bool {
         self.lots[key].awaited == 0
     }
 
     /// Removes a lot that has been sent and is settled. Returns what its gets have brought.
-    pub fn finish_lot(&mut self, key: Key) -> Result<Vec<u8>> {
+    pub fn finish_lot(&mut self, key: OpId) -> Result<Vec<u8>> {
         let Lot { error, fetched, .. } = self.lots.remove(key);
         error.map_or(Ok(fetched), Err)
     }
 
     /// Sends what is left of a lot that nobody will wait for.
-    pub fn abandon_lot(&mut self, key: Key) {
+    pub fn abandon_lot(&mut self, key: OpId) {
         self.seal(key, true);
         self.report_lot(key);
         self.lots.remove(key);
@@ -298,7 +298,7 @@ impl Core {
         self.lots.select(|_| true).into_iter().for_each(|key| self.report_lot(key));
     }
 
-    fn report_lot(&mut self, key: Key) {
+    fn report_lot(&mut self, key: OpId) {
         let lot = &mut self.lots[key];
         if let Some(error) = lot.error.clone()
             && !std::mem::replace(&mut lot.is_reported, true)
@@ -314,13 +314,13 @@ impl Core {
         }
     }
 
-    pub(super) fn on_lot_fetched(&mut self, key: Key, bytes: &[u8]) {
+    pub(super) fn on_lot_fetched(&mut self, key: OpId, bytes: &[u8]) {
         if let Some(lot) = self.lots.get_mut(key) {
             lot.fetched.extend_from_slice(bytes);
         }
     }
 
-    pub(super) fn on_lot_confirmed(&mut self, peer: PeerId, key: Key) {
+    pub(super) fn on_lot_confirmed(&mut self, peer: PeerId, key: OpId) {
         self.links[peer.index()].outbound().unapplied -= 1;
         if let Some(lot) = self.lots.get_mut(key) {
             lot.awaited -= 1;

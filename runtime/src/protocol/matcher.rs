@@ -198,8 +198,8 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::peer::PeerId;
     use crate::protocol::seeded;
-    use crate::transport::PeerId;
 
     fn envelope() -> impl Strategy<Value = Envelope> {
         (0..2u32, 0..3u32, prop_oneof![0..2u64, Just(u64::MAX)]).prop_map(|(context, peer, tag)| {

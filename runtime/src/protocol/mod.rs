@@ -67,7 +67,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use self::access::{Access, Reading};
-pub(crate) use self::access::{Span, Stage, Way};
+pub(crate) use self::access::{AccessDescriptor, AccessPath, Stage};
 use self::arrival::Message;
 #[cfg(feature = "test-hooks")]
 pub use self::audit::Audit;
@@ -77,45 +77,46 @@ use self::connections::Connections;
 pub(crate) use self::connections::{LISTENER, Session};
 pub(crate) use self::credit::Credit;
 pub(crate) use self::data::{
-    AnyDestination, AnySource, Appetite, Destination, Sink, Source, check_fit,
+    AnyDestination, AnySource, Appetite, Destination, Recipient, Source, check_fit,
 };
 use self::dial::Dial;
 pub(crate) use self::effects::Notice;
 use self::effects::{Alarms, Garbage, Warning};
 pub(crate) use self::envelope::{Context, Envelope, Pattern};
-pub(crate) use self::frame::Label;
+pub(crate) use self::frame::MatchHeader;
 use self::groups::{Choice, Scope};
 pub(crate) use self::groups::{Group, Member};
 use self::link::Link;
 use self::links::Links;
+pub(crate) use self::lot::BatchPause;
 use self::lot::Lot;
-pub(crate) use self::lot::Pause;
 use self::matcher::{Posted, Unexpected};
 use self::part::Part;
-pub(crate) use self::part::{Reach, WindowId};
+pub(crate) use self::part::{PartAccess, WindowId};
 use self::receive::Receive;
-pub(crate) use self::receive::Role;
+pub(crate) use self::receive::ReceiveKind;
 use self::rematch::Holders;
 pub(crate) use self::rematch::Receipt;
 pub(crate) use self::report::Unfinished;
 use self::roll::Roll;
 pub(crate) use self::roll::TICK;
 use self::scratch::Scratch;
-pub(crate) use self::send::Parcel;
-pub(crate) use self::stamp::{Kind, Stamp, Terms};
+pub(crate) use self::send::SendDescriptor;
+pub(crate) use self::stamp::{CollectiveArgs, CollectiveKind, CollectiveTag};
 pub(crate) use self::streams::StreamEnd;
-pub(crate) use self::table::Key;
+pub(crate) use self::table::OpId;
 use self::table::Table;
 use self::transfer::Transfers;
 use self::untold::Untold;
 use self::waiters::Waiters;
-pub(crate) use self::waiters::{Owner, WaiterId};
+pub(crate) use self::waiters::{Waiter, WaiterId};
 use self::work::Job;
 use crate::Error;
 use crate::config::Settings;
 use crate::memory::{Owned, Shape};
+use crate::peer::PeerId;
+use crate::transport::Transport;
 use crate::transport::directory::Directory;
-use crate::transport::{PeerId, Transport};
 
 pub(crate) struct Core {
     me: PeerId,
@@ -146,7 +147,7 @@ pub(crate) struct Core {
     /// The memory of operations that own theirs.
     buffers: Slab<Option<Owned>>,
     /// The receives whose pages a device has, with what it takes to make them a buffer again.
-    lent: HashMap<Key, Shape>,
+    lent: HashMap<OpId, Shape>,
     scratch: Scratch,
     buffered_bytes: usize,
     warned_of_budget: bool,
@@ -154,7 +155,7 @@ pub(crate) struct Core {
     messages: Slab<Message>,
     transfers: Transfers,
     /// Transfers that would read the sender's heap if its segments stopped coming. Some have ended.
-    watched: Vec<(PeerId, Key)>,
+    watched: Vec<(PeerId, OpId)>,
     posted: Posted,
     probes: Posted,
     unexpected: Unexpected,

@@ -8,15 +8,16 @@ use std::collections::{BTreeSet, VecDeque};
 
 use foldhash::HashMap;
 
-use super::data::Sink;
+use super::data::Recipient;
 use super::fifo::{Fifo, Item};
 use super::frame::{Command, Data, Violation};
 use super::layouts::SentLayouts;
-use super::table::Key;
+use super::table::OpId;
 use super::{Core, Job, WindowId};
 use crate::Error;
 use crate::memory::Exposed;
-use crate::transport::{Fill, PeerId};
+use crate::peer::PeerId;
+use crate::transport::Fill;
 
 /// The bodies and answers of the orders that one origin may have unanswered at one target: as much
 /// as 40 µs carry at 400 Gbit/s.
@@ -35,9 +36,9 @@ pub(super) struct Outbound {
     spent: usize,
     /// The bytes that batches hold for this link, open or queued.
     pub batched: usize,
-    pub open_lots: BTreeSet<Key>,
+    pub open_lots: BTreeSet<OpId>,
     /// The lots that wait for room. Some have gone.
-    pub cramped_lots: VecDeque<Key>,
+    pub cramped_lots: VecDeque<OpId>,
     /// The orders of batches that are queued or unanswered. Closing waits for them.
     pub unapplied: usize,
     /// The device was given a write or an atomic whose completion nobody waits for.
@@ -60,8 +61,8 @@ pub(super) struct Ticket {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Asker {
     Nobody,
-    Access(Key),
-    Lot(Key),
+    Access(OpId),
+    Lot(OpId),
 }
 
 struct Queued {
@@ -206,7 +207,7 @@ impl Core {
     }
 
     /// Withdraws the queued order of an access that has gone.
-    pub(super) fn withdraw_order(&mut self, peer: PeerId, access: Key) {
+    pub(super) fn withdraw_order(&mut self, peer: PeerId, access: OpId) {
         self.links[peer.index()].outbound().queue.withdraw(Job::Access(access));
         self.queued_orders -= 1;
         self.schedule(peer);
@@ -218,7 +219,7 @@ impl Core {
         peer: PeerId,
         done: u32,
         bytes: &[u8],
-        sink: &mut dyn Sink,
+        sink: &mut dyn Recipient,
     ) -> Result<(), Violation> {
         let oldest = self.links[peer.index()].outbound().unanswered.front_mut().ok_or(UNASKED)?;
         oldest.fetched = oldest.fetched.checked_sub(bytes.len()).ok_or(UNASKED)?;

@@ -12,10 +12,11 @@ use super::envelope::Context;
 use super::frame::{Command, Control};
 use super::locks::LockQueue;
 use super::outbound::Asker;
-use super::{Core, Garbage, Group, Stamp};
+use super::{CollectiveTag, Core, Garbage, Group};
 use crate::Result;
-use crate::memory::{Exposed, Latch, Loan, Pages};
-use crate::transport::{PeerId, Remote};
+use crate::memory::{AccumulateLock, Exposed, Loan, Pages};
+use crate::peer::PeerId;
+use crate::transport::Remote;
 
 /// An endpoint's name for one of its parts. None is used twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -44,7 +45,7 @@ pub(super) enum Phase {
     /// Before the barrier. No rank can have the window, so only the owner's hold counts.
     Unshared,
     /// In the barrier of this collective, or failed there. A rank's report that it has failed in it lets go too.
-    Sharing(Context, Stamp),
+    Sharing(Context, CollectiveTag),
     /// Every holder knows the part's name. Serial numbers wrap, so the stamp must not be kept.
     Made,
 }
@@ -63,7 +64,7 @@ impl Part {
     }
 
     /// A region needs none, since only its owner touches it.
-    pub fn latch(&self) -> Option<Latch<'_>> {
+    pub fn latch(&self) -> Option<AccumulateLock<'_>> {
         self.window()?.1.latch()
     }
 
@@ -85,7 +86,7 @@ impl Part {
 }
 
 /// The best way to a part.
-pub(crate) enum Reach {
+pub(crate) enum PartAccess {
     /// The flag is cleared when the owner closes or is lost, or this rank closes.
     Mapped(Exposed, Arc<AtomicBool>),
     Device(Remote),
@@ -99,7 +100,12 @@ impl Core {
     }
 
     /// Notes that this rank enters the barrier of the collective that is making a window, unless that has failed.
-    pub fn share(&mut self, window: WindowId, context: Context, stamp: Stamp) -> Result<()> {
+    pub fn share(
+        &mut self,
+        window: WindowId,
+        context: Context,
+        stamp: CollectiveTag,
+    ) -> Result<()> {
         // A member that has reported its failure will not do so again.
         self.check_collective(context, stamp, |_| false)?;
         self.advance(window, Phase::Sharing(context, stamp));
@@ -168,28 +174,28 @@ impl Core {
         window: WindowId,
         remote: Option<Remote>,
         len: usize,
-    ) -> Reach {
+    ) -> PartAccess {
         let Some(remote) = remote.filter(|_| self.refusal(peer).is_ok()) else {
-            return Reach::Frames;
+            return PartAccess::Frames;
         };
         let transport = self.transport(peer);
         if transport.offload().is_some() {
-            return Reach::Device(remote);
+            return PartAccess::Device(remote);
         }
         match transport.direct().and_then(|d| d.map(peer, remote, Exposed::footprint(len)).ok()) {
             Some(mapping) => self.reach_mapped(peer, window, Exposed::new(Arc::new(mapping), len)),
-            None => Reach::Frames,
+            None => PartAccess::Frames,
         }
     }
 
-    pub fn reach_mapped(&mut self, peer: PeerId, window: WindowId, memory: Exposed) -> Reach {
+    pub fn reach_mapped(&mut self, peer: PeerId, window: WindowId, memory: Exposed) -> PartAccess {
         let link = &mut self.links[peer.index()];
         let is_open = link.refusal.is_none();
         if is_open {
             link.outbound().mapped.insert(window, memory.clone());
         }
         let flag = link.open_flag.get_or_insert_with(|| Arc::new(AtomicBool::new(is_open)));
-        Reach::Mapped(memory, flag.clone())
+        PartAccess::Mapped(memory, flag.clone())
     }
 
     /// Tells the owner of a part whose latch this rank has released, and found reserved.
@@ -224,7 +230,7 @@ impl Core {
     }
 
     /// Lets go for a `peer` that has failed in a collective, if that was making a window.
-    pub(super) fn release_unmade(&mut self, peer: PeerId, context: Context, stamp: Stamp) {
+    pub(super) fn release_unmade(&mut self, peer: PeerId, context: Context, stamp: CollectiveTag) {
         let unmade =
             self.parts.iter().find(|(_, part)| part.phase == Phase::Sharing(context, stamp));
         if let Some((&window, _)) = unmade {

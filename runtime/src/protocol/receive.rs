@@ -5,15 +5,15 @@ use super::data::Destination;
 use super::effects::log;
 use super::envelope::{Lane, Pattern};
 use super::frame::Control;
-use super::table::Key;
-use super::waiters::Owner;
+use super::table::OpId;
+use super::waiters::Waiter;
 use super::{Core, Job};
 use crate::memory::Owned;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Result, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Role {
+pub(crate) enum ReceiveKind {
     /// Takes a message. If its sender cancels it, the receive waits for another.
     Receive,
     /// Has told its caller which message it holds, and so cannot change to another.
@@ -25,8 +25,8 @@ pub(crate) enum Role {
 pub(super) struct Receive {
     pub pattern: Pattern,
     pub order: u64,
-    pub role: Role,
-    pub owner: Owner,
+    pub role: ReceiveKind,
+    pub owner: Waiter,
     pub stage: Stage,
     /// Its slot among the core's buffers, if it owns its memory. The slot is empty while a device
     /// has the pages.
@@ -58,10 +58,10 @@ impl Core {
     pub fn post_receive(
         &mut self,
         pattern: Pattern,
-        role: Role,
+        role: ReceiveKind,
         buffer: Option<Owned>,
-        owner: Owner,
-    ) -> Key {
+        owner: Waiter,
+    ) -> OpId {
         pattern.source.inspect(|&peer| self.engage(peer));
         self.rematch_displaced();
         let order = self.next_order();
@@ -75,7 +75,7 @@ impl Core {
             buffer,
             stalled: false,
         });
-        if role == Role::Receive && self.unexpected.is_empty() && !self.has_had_trouble {
+        if role == ReceiveKind::Receive && self.unexpected.is_empty() && !self.has_had_trouble {
             self.posted.insert(pattern.by_fields(), key.slot(), order);
         } else {
             self.seek(key);
@@ -84,10 +84,10 @@ impl Core {
     }
 
     /// Finds a message for a receive that is in no queue, or else posts it in its place.
-    pub(super) fn seek(&mut self, key: Key) {
+    pub(super) fn seek(&mut self, key: OpId) {
         let Receive { pattern, order, role, .. } = self.receives[key];
         let stage = if let Some(slot) = self.first_unexpected(pattern) {
-            if role == Role::Probe {
+            if role == ReceiveKind::Probe {
                 Stage::Done(self.messages[slot].status)
             } else {
                 self.unqueue_message(slot);
@@ -96,7 +96,8 @@ impl Core {
         } else if let Some(error) = self.why_none_can_come(pattern) {
             Stage::Failed(Box::new(error))
         } else {
-            let queue = if role == Role::Probe { &mut self.probes } else { &mut self.posted };
+            let queue =
+                if role == ReceiveKind::Probe { &mut self.probes } else { &mut self.posted };
             return queue.insert(pattern, key.slot(), order);
         };
         self.receives[key].stage = stage;
@@ -109,21 +110,21 @@ impl Core {
     }
 
     /// Frees a message that will never arrive whole, and goes on with the receive that held it.
-    pub(super) fn seek_again(&mut self, key: Key, slot: usize) {
+    pub(super) fn seek_again(&mut self, key: OpId, slot: usize) {
         let Message { envelope, order, .. } = self.messages[slot];
         let rank = self.number_of(envelope.source);
         self.unstall_receive(key, envelope.source);
         self.free_message(slot);
         self.burn(0);
         let receive = &mut self.receives[key];
-        if receive.role != Role::Claim {
+        if receive.role != ReceiveKind::Claim {
             return self.replace_withdrawn(key, envelope, order);
         }
         receive.stage = Stage::Failed(Box::new(Error::Withdrawn { rank }));
         self.waiters.notify(receive.owner);
     }
 
-    pub(super) fn unstall_receive(&mut self, key: Key, peer: PeerId) {
+    pub(super) fn unstall_receive(&mut self, key: OpId, peer: PeerId) {
         if std::mem::take(&mut self.receives[key].stalled) {
             self.links[peer.index()].stalled.withdraw(Job::Receive(key));
         }
@@ -142,7 +143,7 @@ impl Core {
 
     /// The result of a probe. Its record is gone once this returns one.
     #[inline]
-    pub fn step_probe(&mut self, key: Key) -> Option<Result<Status>> {
+    pub fn step_probe(&mut self, key: OpId) -> Option<Result<Status>> {
         match self.receives[key] {
             Receive { stage: Stage::Waiting | Stage::Matched(_), .. } => return None,
             Receive { stage: Stage::Displaced, order, .. } => {
@@ -166,10 +167,10 @@ impl Core {
 
     /// Goes on with a receive that has failed for want of a message, if one has since come back to the queue.
     #[cold]
-    fn finds_returned(&mut self, key: Key) -> bool {
+    fn finds_returned(&mut self, key: OpId) -> bool {
         let Receive { pattern, role, .. } = self.receives[key];
         self.rematch_displaced();
-        let is_found = role != Role::Claim
+        let is_found = role != ReceiveKind::Claim
             && pattern.context.lane() != Lane::Internal
             && self.first_unexpected(pattern).is_some();
         if is_found {
@@ -180,16 +181,20 @@ impl Core {
     }
 
     /// Turns a receive that has a message into a claim on it. Its record is gone only on an error.
-    pub fn step_claim(&mut self, key: Key) -> Option<Result<Status>> {
+    pub fn step_claim(&mut self, key: OpId) -> Option<Result<Status>> {
         let receive = &mut self.receives[key];
         let Stage::Matched(slot) = receive.stage else { return self.step_probe(key) };
-        receive.role = Role::Claim;
+        receive.role = ReceiveKind::Claim;
         Some(Ok(self.messages[slot].status))
     }
 
     /// Lets a receive go on. Its record is gone once this returns its result.
     #[inline]
-    pub fn step_receive(&mut self, key: Key, into: &mut dyn Destination) -> Option<Result<Status>> {
+    pub fn step_receive(
+        &mut self,
+        key: OpId,
+        into: &mut dyn Destination,
+    ) -> Option<Result<Status>> {
         match self.receives[key].stage {
             Stage::Matched(slot) => self.consume(key, slot, into),
             _ => self.step_probe(key),
@@ -198,7 +203,7 @@ impl Core {
 
     fn consume(
         &mut self,
-        key: Key,
+        key: OpId,
         slot: usize,
         into: &mut dyn Destination,
     ) -> Option<Result<Status>> {
@@ -231,17 +236,17 @@ impl Core {
     /// Whether a receive goes on as if the send had been dropped. A listener's receive from any peer
     /// does, so that a client which ends in the middle of a message is no error to the server.
     #[cold]
-    fn outlives_sender(&self, key: Key, result: &Result<()>) -> bool {
+    fn outlives_sender(&self, key: OpId, result: &Result<()>) -> bool {
         let Receive { pattern, role, .. } = self.receives[key];
         let has_gone = matches!(
             result,
             Err(Error::PeerLost { .. } | Error::PeerClosed { .. } | Error::Closed)
         );
-        has_gone && self.is_listener() && pattern.source.is_none() && role == Role::Receive
+        has_gone && self.is_listener() && pattern.source.is_none() && role == ReceiveKind::Receive
     }
 
     /// As [`step_receive`](Self::step_receive), for a receive that was posted with a buffer.
-    pub fn step_owned_receive(&mut self, key: Key) -> Option<(Result<Status>, Owned)> {
+    pub fn step_owned_receive(&mut self, key: OpId) -> Option<(Result<Status>, Owned)> {
         let slot = self.receives[key].buffer?;
         let mut buffer = self.take_unless_lent(key, slot)?;
         let Some(result) = self.step_receive(key, &mut buffer) else {
@@ -253,7 +258,7 @@ impl Core {
     }
 
     /// Ends the receive of a future that has been dropped, and passes its message on.
-    pub fn cancel_receive(&mut self, key: Key) {
+    pub fn cancel_receive(&mut self, key: OpId) {
         let slot = self.leave_queue(key);
         let buffer = self.receives.remove(key).buffer.and_then(|slot| self.buffers.remove(slot));
         self.discard(buffer);
@@ -278,7 +283,7 @@ impl Core {
     }
 
     /// Fails a receive that is waiting. One that has a message drops it.
-    pub(super) fn fail_receive(&mut self, key: Key, error: Error) {
+    pub(super) fn fail_receive(&mut self, key: OpId, error: Error) {
         if let Some(slot) = self.leave_queue(key) {
             self.free_message(slot);
         }
@@ -287,11 +292,11 @@ impl Core {
     }
 
     /// Takes a receive out of whatever queue it is in. Returns the message that it holds.
-    fn leave_queue(&mut self, key: Key) -> Option<usize> {
+    fn leave_queue(&mut self, key: OpId) -> Option<usize> {
         let Receive { pattern, role, order, .. } = self.receives[key];
         match self.receives[key].stage {
             Stage::Displaced => self.posted.remove_displaced(order),
-            Stage::Waiting if role == Role::Probe => self.probes.remove(pattern, key.slot()),
+            Stage::Waiting if role == ReceiveKind::Probe => self.probes.remove(pattern, key.slot()),
             Stage::Waiting => self.posted.remove(pattern, key.slot()),
             Stage::Matched(slot) => {
                 self.unstall_receive(key, self.messages[slot].envelope.source);

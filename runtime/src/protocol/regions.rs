@@ -10,7 +10,7 @@ use super::envelope::{Context, Lane};
 use super::part::{Backing, Phase};
 use super::{Core, Group, Member, WindowId};
 use crate::memory::{Loan, Owned};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 impl Core {
     /// Lets `peer` reach `loan`, unless it has gone. It is kept until it is revoked either way.

@@ -15,10 +15,10 @@ use telpher_datatype::zeroed_vec;
 use super::arrival::Body;
 use super::data::Source;
 use super::envelope::{Context, Envelope, Lane};
-use super::receive::{Role, Stage};
-use super::table::Key;
+use super::receive::{ReceiveKind, Stage};
+use super::table::OpId;
 use super::{Core, LISTENER};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Status};
 
 /// A message that a receive has consumed, and whose future has yet to report it.
@@ -33,7 +33,7 @@ pub(crate) struct Receipt {
 /// building it again would take, so that other programs pay nothing for it.
 pub(super) struct Holders {
     /// Some have since let go of their message.
-    by_place: BTreeMap<Place, Key>,
+    by_place: BTreeMap<Place, OpId>,
     insertions_left: usize,
 }
 
@@ -43,14 +43,14 @@ type Place = (u32, PeerId, Option<u64>, u64);
 impl Core {
     /// Notes that the receive `key` now holds the message in `slot`.
     #[inline]
-    pub(super) fn note_match(&mut self, key: Key, slot: usize) {
+    pub(super) fn note_match(&mut self, key: OpId, slot: usize) {
         if self.holders.is_some() {
             self.index_holder(key, slot);
         }
     }
 
     #[cold]
-    fn index_holder(&mut self, key: Key, slot: usize) {
+    fn index_holder(&mut self, key: OpId, slot: usize) {
         let place = self.place_of(key, slot);
         self.holders.take_if(|holders| holders.insertions_left == 0);
         if let Some(holders) = &mut self.holders {
@@ -59,14 +59,15 @@ impl Core {
         }
     }
 
-    fn place_of(&self, key: Key, slot: usize) -> Place {
+    fn place_of(&self, key: OpId, slot: usize) -> Place {
         let (message, tag) = (&self.messages[slot], self.receives[key].pattern.tag);
         (message.envelope.context.0, message.envelope.source, tag, message.order)
     }
 
     /// The slot of the message that a receive holds, if it could change to another.
-    fn held_by(&self, key: Key) -> Option<usize> {
-        let receive = self.receives.get(key).filter(|receive| receive.role == Role::Receive)?;
+    fn held_by(&self, key: OpId) -> Option<usize> {
+        let receive =
+            self.receives.get(key).filter(|receive| receive.role == ReceiveKind::Receive)?;
         if let Stage::Matched(slot) = receive.stage { Some(slot) } else { None }
     }
 
@@ -95,7 +96,7 @@ impl Core {
     }
 
     /// Finds another message for a receive whose own, which had this envelope and order, was withdrawn.
-    pub(super) fn replace_withdrawn(&mut self, key: Key, envelope: Envelope, order: u64) {
+    pub(super) fn replace_withdrawn(&mut self, key: OpId, envelope: Envelope, order: u64) {
         let (pattern, mut returned) = (self.receives[key].pattern, Vec::new());
         self.receives[key].stage = Stage::Waiting;
         if self.may_displace(envelope, 0) {
@@ -166,7 +167,7 @@ impl Core {
     }
 
     /// The receive is in no queue, and holds no message any more.
-    fn displace(&mut self, key: Key) {
+    fn displace(&mut self, key: OpId) {
         let receive = &mut self.receives[key];
         receive.stage = Stage::Displaced;
         self.posted.displace(receive.order, key.slot());
@@ -209,7 +210,7 @@ impl Core {
 
     /// What a receive would consume if it completed now.
     #[inline]
-    pub fn receipt(&self, key: Key) -> Option<Receipt> {
+    pub fn receipt(&self, key: OpId) -> Option<Receipt> {
         let Stage::Matched(slot) = self.receives[key].stage else { return None };
         Some(Receipt { status: self.messages[slot].status, order: self.messages[slot].order })
     }

@@ -14,10 +14,10 @@
 use super::data::Source;
 use super::effects::log;
 use super::frame::{Control, Data, Offer, Violation};
-use super::send::{Parcel, Stage};
-use super::table::Key;
+use super::send::{SendDescriptor, Stage};
+use super::table::OpId;
 use super::{Core, Job};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Result};
 
 /// What goes right behind an announcement, on the chance that its receive is waiting: about as much
@@ -26,8 +26,8 @@ const HEAD_START: usize = 64 << 10;
 
 impl Core {
     /// Sends the announcement, if there is room.
-    pub(super) fn announce(&mut self, key: Key) -> bool {
-        let Parcel { peer, label, len, replayable, .. } = self.sends[key].parcel;
+    pub(super) fn announce(&mut self, key: OpId) -> bool {
+        let SendDescriptor { peer, label, len, replayable, .. } = self.sends[key].parcel;
         let offer = self.offer(key);
         if !self.transmit_control(peer, Control::Announce { label, send: key, len, offer }) {
             return false;
@@ -47,14 +47,14 @@ impl Core {
     }
 
     /// Offers a buffer that a send was given after it had been announced.
-    pub(super) fn offer_late(&mut self, key: Key) {
+    pub(super) fn offer_late(&mut self, key: OpId) {
         if let Some(offer) = self.offer(key) {
             self.sends[key].offered = true;
             self.queue_control(self.sends[key].parcel.peer, Control::Offer { send: key, offer });
         }
     }
 
-    fn offer(&self, key: Key) -> Option<Offer> {
+    fn offer(&self, key: OpId) -> Option<Offer> {
         let peer = self.sends[key].parcel.peer;
         let buffer = self.buffers[self.sends[key].buffer?].as_ref()?;
         let transport = &self.transports[self.links[peer.index()].transport];
@@ -65,7 +65,7 @@ impl Core {
     }
 
     /// Sends the segments that have been granted, as far as room, fuel and the source allow.
-    pub(super) fn push_segments(&mut self, key: Key, source: &impl Source) {
+    pub(super) fn push_segments(&mut self, key: OpId, source: &impl Source) {
         loop {
             let send = &self.sends[key];
             let (peer, offset) = (send.parcel.peer, send.sent);
@@ -94,13 +94,13 @@ impl Core {
     }
 
     /// The offset of a segment that has been granted and not sent.
-    pub fn wanted_offset(&self, key: Key) -> Option<usize> {
+    pub fn wanted_offset(&self, key: OpId) -> Option<usize> {
         let send = &self.sends[key];
         (matches!(send.stage, Stage::Announced) && send.sent < send.granted).then_some(send.sent)
     }
 
     /// Pushes the segments of a send that owns its bytes.
-    pub(super) fn run_owned_send(&mut self, key: Key) {
+    pub(super) fn run_owned_send(&mut self, key: OpId) {
         let Some(slot) = self.sends.get_mut(key).and_then(|send| send.buffer) else { return };
         if let Some(buffer) = self.buffers[slot].take() {
             self.push_segments(key, &buffer);
@@ -111,7 +111,7 @@ impl Core {
     pub(super) fn on_grant(
         &mut self,
         peer: PeerId,
-        key: Key,
+        key: OpId,
         resume: Option<usize>,
         end: usize,
     ) -> Result<(), Violation> {
@@ -135,7 +135,7 @@ impl Core {
     }
 
     /// Completes a send that its receiver has finished with, or has declined.
-    pub(super) fn on_ack(&mut self, peer: PeerId, key: Key, result: Result<()>) {
+    pub(super) fn on_ack(&mut self, peer: PeerId, key: OpId, result: Result<()>) {
         if let Some(send) = self.sends.get_mut(key)
             && send.parcel.peer == peer
             && matches!(send.stage, Stage::Announced | Stage::Withdrawing(_))

@@ -4,8 +4,8 @@ use std::fmt::Write;
 
 use super::arrival::Body;
 use super::envelope::{Context, Lane, Pattern};
-use super::{Core, Job, Role, Stamp, receive, send};
-use crate::transport::PeerId;
+use super::{CollectiveTag, Core, Job, ReceiveKind, receive, send};
+use crate::peer::PeerId;
 use crate::{PeerStats, error};
 
 /// The most kinds of operation, and of message, that a report lists.
@@ -57,7 +57,7 @@ impl Core {
     }
 
     pub fn unfinished(&self) -> impl Iterator<Item = Unfinished> + use<> {
-        let receives = self.receives.select(|r| r.stage.is_open() && r.role != Role::Claim);
+        let receives = self.receives.select(|r| r.stage.is_open() && r.role != ReceiveKind::Claim);
         let sends = self.sends.select(|send| !matches!(send.stage, send::Stage::Done(_)));
         let accesses = self.accesses.select(|access| access.awaited > 0 || access.stalled);
         (receives.into_iter().map(Job::Receive))
@@ -130,7 +130,9 @@ impl Core {
                 _ if what == ACCESS => String::new(),
                 Lane::User if context == Context::WORLD => tagged,
                 Lane::User => format!("{tagged}, on a communicator other than the world"),
-                Lane::Internal => format!(" in `{}`", Stamp::of_tag(tag.unwrap_or(0)).name()),
+                Lane::Internal => {
+                    format!(" in `{}`", CollectiveTag::of_tag(tag.unwrap_or(0)).name())
+                }
                 Lane::Notifications => format!("{tagged}, as the notification of a put"),
             };
             let times = if count > 1 { format!(" ({count} times)") } else { String::new() };

@@ -19,7 +19,7 @@ use super::Core;
 use super::frame::{Data, Violation};
 use super::link::Phase;
 use crate::Error;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 /// How often [`Core::tick`] is called while the core [needs it](Core::needs_ticks).
 pub(crate) const TICK: Duration = Duration::from_millis(100);
@@ -256,7 +256,7 @@ impl Core {
 
     /// Goes on with a peer that no transport reaches. It may have closed, so news is awaited first.
     pub(super) fn on_missing(&mut self, peer: PeerId) {
-        if let Some(has_closed) = self.transports.iter().find_map(|t| t.has_closed(peer)) {
+        if let Some(has_closed) = self.transports.iter().find_map(|t| t.has_closed_cleanly(peer)) {
             self.record_fate(peer, if has_closed { Fate::Closed } else { Fate::Lost });
         }
         if self.roll.fate(peer).is_some() || self.closing.is_some() || !self.is_job() {

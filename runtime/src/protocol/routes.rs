@@ -1,7 +1,7 @@
 //! Which transport carries a link, and why no better one does.
 
 use super::Core;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Result, Route, TransportKind};
 
 impl Core {

@@ -7,14 +7,14 @@
 use super::credit::Credit;
 use super::data::Source;
 use super::envelope::Lane;
-use super::frame::{Control, Data, Label};
+use super::frame::{Control, Data, MatchHeader};
 use super::link::{LaneState, Link};
 use super::scratch::Payload;
-use super::table::Key;
-use super::waiters::Owner;
+use super::table::OpId;
+use super::waiters::Waiter;
 use super::{Core, Job, LISTENER, Warning};
 use crate::memory::Owned;
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 use crate::{Error, Result, error};
 
 /// What a buffered send is charged for its record, so that empty ones are bounded too.
@@ -22,9 +22,9 @@ const BUFFERED_OVERHEAD: usize = 256;
 
 /// A send, apart from its bytes.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Parcel {
+pub(crate) struct SendDescriptor {
     pub peer: PeerId,
-    pub label: Label,
+    pub label: MatchHeader,
     pub len: usize,
     /// Completes only once it has been received, however short it is.
     pub synchronous: bool,
@@ -32,7 +32,7 @@ pub(crate) struct Parcel {
     pub replayable: bool,
 }
 
-impl Parcel {
+impl SendDescriptor {
     #[inline]
     fn is_short(&self, source: &impl Source, eager_limit: usize, link: &Link) -> bool {
         let is_internal = self.label.context.lane() == Lane::Internal;
@@ -44,9 +44,9 @@ impl Parcel {
 }
 
 pub(super) struct Send {
-    pub parcel: Parcel,
+    pub parcel: SendDescriptor,
     /// `None` once its future has gone.
-    pub owner: Option<Owner>,
+    pub owner: Option<Waiter>,
     pub stage: Stage,
     /// The copy of a queued eager message, whose byte credit is already spent.
     pub copy: Option<Payload>,
@@ -77,8 +77,8 @@ pub(super) enum Stage {
 impl Core {
     /// Sends a short message if nothing stands in its way, without making a record of it.
     #[inline(always)]
-    pub fn try_send(&mut self, parcel: &Parcel, source: &impl Source) -> bool {
-        let Parcel { peer, label, len, .. } = *parcel;
+    pub fn try_send(&mut self, parcel: &SendDescriptor, source: &impl Source) -> bool {
+        let SendDescriptor { peer, label, len, .. } = *parcel;
         let Some(link) = self.links.get_mut(peer) else { return false };
         if !parcel.is_short(source, self.limits.eager, link) {
             return false;
@@ -109,7 +109,12 @@ impl Core {
 
     /// Queues a send that [`try_send`](Self::try_send) did not take. It leaves with the next pass of
     /// [`work`](Self::work), if it can.
-    pub fn post_send(&mut self, parcel: Parcel, source: &impl Source, owner: Owner) -> Key {
+    pub fn post_send(
+        &mut self,
+        parcel: SendDescriptor,
+        source: &impl Source,
+        owner: Waiter,
+    ) -> OpId {
         let (peer, lane) = (parcel.peer, parcel.label.context.lane());
         self.engage(peer);
         let eager_limit = self.limits.eager;
@@ -227,13 +232,13 @@ impl Core {
     }
 
     /// Lets a borrowed send go on. Its record is gone once this returns its result.
-    pub fn step_send(&mut self, key: Key, source: &impl Source) -> Option<Result<()>> {
+    pub fn step_send(&mut self, key: OpId, source: &impl Source) -> Option<Result<()>> {
         self.push_segments(key, source);
         self.step_owned_send(key).map(|(result, _)| result)
     }
 
     /// The result of a send, with the buffer that it was given, if it has one.
-    pub fn step_owned_send(&mut self, key: Key) -> Option<(Result<()>, Option<Owned>)> {
+    pub fn step_owned_send(&mut self, key: OpId) -> Option<(Result<()>, Option<Owned>)> {
         if !matches!(self.sends[key].stage, Stage::Done(_)) {
             return None;
         }
@@ -244,13 +249,13 @@ impl Core {
     }
 
     /// Whether the send still depends on its future for its bytes.
-    pub fn needs_source(&self, key: Key) -> bool {
+    pub fn needs_source(&self, key: OpId) -> bool {
         let send = &self.sends[key];
         send.copy.is_none() && matches!(send.stage, Stage::Queued | Stage::Announced)
     }
 
     /// Gives a send its bytes for good, so that it goes on without being polled.
-    pub fn adopt(&mut self, key: Key, buffer: Owned) {
+    pub fn adopt(&mut self, key: OpId, buffer: Owned) {
         self.sends[key].buffer = Some(self.buffers.insert(Some(buffer)));
         if matches!(self.sends[key].stage, Stage::Announced) {
             self.offer_late(key);
@@ -259,7 +264,7 @@ impl Core {
     }
 
     /// Counts a send against the budget for buffered sends. Returns `false` if it does not fit.
-    pub fn charge(&mut self, key: Key) -> bool {
+    pub fn charge(&mut self, key: OpId) -> bool {
         let send = &mut self.sends[key];
         let charge = send.parcel.len.saturating_add(BUFFERED_OVERHEAD);
         if matches!(send.stage, Stage::Done(_)) {
@@ -277,7 +282,7 @@ impl Core {
     }
 
     /// Takes over a charged send that needs its future no more. Returns the send's result so far.
-    pub fn detach(&mut self, key: Key) -> Result<()> {
+    pub fn detach(&mut self, key: OpId) -> Result<()> {
         if let Some((result, buffer)) = self.step_owned_send(key) {
             self.discard(buffer);
             return result;
@@ -296,7 +301,7 @@ impl Core {
 
     /// Posts a short buffered send that no future waits for. Its link's watchers are told when it is no
     /// longer [under way](Self::is_sending). An empty one only marks an end, which closing does too.
-    pub fn consign(&mut self, parcel: Parcel, bytes: &[u8]) -> Result<Key> {
+    pub fn consign(&mut self, parcel: SendDescriptor, bytes: &[u8]) -> Result<OpId> {
         let waiter = self.waiters.add();
         let key = self.post_send(parcel, &bytes, waiter.into());
         if self.needs_source(key) {
@@ -311,12 +316,12 @@ impl Core {
         self.detach(key).map(|()| key)
     }
 
-    pub fn is_sending(&mut self, key: Key) -> bool {
+    pub fn is_sending(&mut self, key: OpId) -> bool {
         self.sends.get_mut(key).is_some()
     }
 
     /// Withdraws the send of a future that has been dropped.
-    pub fn cancel_send(&mut self, key: Key) {
+    pub fn cancel_send(&mut self, key: OpId) {
         self.fail_send(key, Error::Closed);
         match self.step_owned_send(key) {
             Some((_, buffer)) => self.discard(buffer),
@@ -325,9 +330,9 @@ impl Core {
     }
 
     /// Ends a send from this side, so that its message does not arrive unless it already has.
-    pub(super) fn fail_send(&mut self, key: Key, error: Error) {
+    pub(super) fn fail_send(&mut self, key: OpId, error: Error) {
         let send = &mut self.sends[key];
-        let Parcel { peer, label, len, .. } = send.parcel;
+        let SendDescriptor { peer, label, len, .. } = send.parcel;
         match send.stage {
             Stage::Queued => {
                 let lane = self.links[peer.index()].lane(label.context.lane());
@@ -351,7 +356,7 @@ impl Core {
     }
 
     /// Completes a send that is in no queue, and whose memory the receiver has let go of.
-    pub(super) fn finish_send(&mut self, key: Key, result: Result<()>) {
+    pub(super) fn finish_send(&mut self, key: OpId, result: Result<()>) {
         let send = &mut self.sends[key];
         let peer = send.parcel.peer;
         let link = &mut self.links[peer.index()];

@@ -19,9 +19,9 @@ macro_rules! kinds {
     ($($kind:ident $name:literal),* $(,)?) => {
         /// A collective, as users know it. The discriminants travel: add new ones at the end.
         #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-        pub(crate) enum Kind { $($kind),* }
+        pub(crate) enum CollectiveKind { $($kind),* }
 
-        const KINDS: &[(Kind, &str)] = &[$((Kind::$kind, $name)),*];
+        const KINDS: &[(CollectiveKind, &str)] = &[$((CollectiveKind::$kind, $name)),*];
     };
 }
 
@@ -54,8 +54,8 @@ kinds! {
 
 /// What the ranks of a collective must agree on.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Terms {
-    pub kind: Kind,
+pub(crate) struct CollectiveArgs {
+    pub kind: CollectiveKind,
     /// `None` for a user's own reduction, or none.
     pub op: Option<Op>,
     pub root: usize,
@@ -63,23 +63,23 @@ pub(crate) struct Terms {
     pub len: usize,
 }
 
-impl From<Kind> for Terms {
+impl From<CollectiveKind> for CollectiveArgs {
     #[inline]
-    fn from(kind: Kind) -> Self {
+    fn from(kind: CollectiveKind) -> Self {
         Self { kind, op: None, root: 0, len: 0 }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stamp {
+pub(crate) struct CollectiveTag {
     pub tag: u64,
     pub len: u64,
     pub elements: Signature,
 }
 
-impl Stamp {
+impl CollectiveTag {
     #[inline]
-    pub fn new(serial: u64, Terms { kind, op, root, len }: Terms) -> Self {
+    pub fn new(serial: u64, CollectiveArgs { kind, op, root, len }: CollectiveArgs) -> Self {
         let op = op.map_or(0, |op| op as u64 % 15 + 1);
         let terms = (kind as u64) << KIND_SHIFT | op << OP_SHIFT | root.min(LAST_ROOT) as u64;
         Self { len: LONGEST.min(len as u64), ..Self::of_tag(serial << SERIAL_SHIFT | terms) }
@@ -92,7 +92,7 @@ impl Stamp {
 
     /// One that says nothing but its place in the order.
     pub fn numbered(serial: u64) -> Self {
-        Self::new(serial, Kind::Barrier.into())
+        Self::new(serial, CollectiveKind::Barrier.into())
     }
 
     #[inline]
@@ -117,7 +117,7 @@ impl Stamp {
     /// since bytes may then stand for any type.
     #[inline]
     pub fn agrees(self, other: Self) -> bool {
-        use Kind::{Allreduce, ExclusiveScan, Reduce, ReduceScatter, Scan};
+        use CollectiveKind::{Allreduce, ExclusiveScan, Reduce, ReduceScatter, Scan};
         let combines = || {
             matches!(self.kind(), Some(Reduce | Allreduce | ReduceScatter | Scan | ExclusiveScan))
         };
@@ -156,17 +156,17 @@ impl Stamp {
             _ if self.len == theirs.len => {
                 format!("other elements ({}, against {})", theirs.elements, self.elements)
             }
-            Some(Kind::AllgatherVarying) => "other counts".into(),
-            Some(Kind::Grid) => "another shape".into(),
+            Some(CollectiveKind::AllgatherVarying) => "other counts".into(),
+            Some(CollectiveKind::Grid) => "another shape".into(),
             _ => format!("another length ({}, against {})", data(theirs), data(self)),
         })
     }
 
-    fn kind_and_name(self) -> Option<(Kind, &'static str)> {
+    fn kind_and_name(self) -> Option<(CollectiveKind, &'static str)> {
         KINDS.get((self.tag >> KIND_SHIFT) as usize % 32).copied()
     }
 
-    fn kind(self) -> Option<Kind> {
+    fn kind(self) -> Option<CollectiveKind> {
         self.kind_and_name().map(|(kind, _)| kind)
     }
 
@@ -183,24 +183,35 @@ mod tests {
 
     #[test]
     fn order_of_stamps_survives_the_wrap_of_their_serial_numbers() {
-        let stamp = |serial, kind: Kind| Stamp::new(serial, kind.into());
+        let stamp = |serial, kind: CollectiveKind| CollectiveTag::new(serial, kind.into());
         for serial in [0, (1 << 34) - 1, (1 << 35) - 1, u64::MAX - 1] {
-            let (early, late) = (stamp(serial, Kind::Halo), stamp(serial + 1, Kind::Barrier));
+            let (early, late) =
+                (stamp(serial, CollectiveKind::Halo), stamp(serial + 1, CollectiveKind::Barrier));
             assert!(early.precedes(late) && !late.precedes(early));
-            assert!(!stamp(serial, Kind::Barrier).precedes(early));
+            assert!(!stamp(serial, CollectiveKind::Barrier).precedes(early));
         }
     }
 
     #[test]
     fn complaint_names_the_first_term_that_differs() {
-        let terms = Terms { kind: Kind::Reduce, op: Some(Op::Sum), root: 1, len: 8 };
-        let about = |theirs| Stamp::new(5, terms).complaint(Stamp::new(5, theirs));
-        assert_eq!(about(Kind::Scan.into()), "is in `scan`, while this rank is in `reduce`");
-        assert_eq!(about(Terms { op: None, ..terms }), "gives `reduce` another reduction");
-        assert_eq!(about(Terms { root: 0, len: 0, ..terms }), "gives `reduce` another root");
-        assert_eq!(about(Terms { root: 1 + 32_749, ..terms }), "gives `reduce` another root");
+        let terms =
+            CollectiveArgs { kind: CollectiveKind::Reduce, op: Some(Op::Sum), root: 1, len: 8 };
+        let about = |theirs| CollectiveTag::new(5, terms).complaint(CollectiveTag::new(5, theirs));
         assert_eq!(
-            about(Terms { len: 8 + (1 << 32), ..terms }),
+            about(CollectiveKind::Scan.into()),
+            "is in `scan`, while this rank is in `reduce`"
+        );
+        assert_eq!(about(CollectiveArgs { op: None, ..terms }), "gives `reduce` another reduction");
+        assert_eq!(
+            about(CollectiveArgs { root: 0, len: 0, ..terms }),
+            "gives `reduce` another root"
+        );
+        assert_eq!(
+            about(CollectiveArgs { root: 1 + 32_749, ..terms }),
+            "gives `reduce` another root"
+        );
+        assert_eq!(
+            about(CollectiveArgs { len: 8 + (1 << 32), ..terms }),
             "gives `reduce` another length (4294967304 bytes, against 8 bytes)"
         );
     }

@@ -6,12 +6,12 @@ const STALE: &str = "a key that is in use has its record";
 
 /// Names a record. Keys travel in frames, which may arrive after the record has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Key {
+pub(crate) struct OpId {
     slot: u32,
     serial: u32,
 }
 
-impl Key {
+impl OpId {
     /// Stands in for the key of an operation that has not been posted.
     pub const UNSET: Self = Self { slot: u32::MAX, serial: 0 };
 
@@ -41,21 +41,21 @@ impl<T> Table<T> {
     }
 
     #[inline]
-    pub fn insert(&mut self, record: T) -> Key {
+    pub fn insert(&mut self, record: T) -> OpId {
         self.insert_with(|| record)
     }
 
     /// Has the record made in its place. Copying one that has just been made, as a `Slab` does,
     /// stalls the processor for longer than the rest of posting a receive takes.
     #[inline(always)]
-    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> Key {
+    pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> OpId {
         let slot = self.vacant.pop().unwrap_or_else(|| self.grow());
         let serial = self.next_serial;
         self.next_serial = serial.wrapping_add(1);
         let place = &mut self.slots[slot as usize];
         place.0 = serial;
         place.1.get_or_insert_with(make);
-        Key { slot, serial }
+        OpId { slot, serial }
     }
 
     #[cold]
@@ -66,13 +66,13 @@ impl<T> Table<T> {
 
     /// Drops a record without moving it out.
     #[inline]
-    pub fn discard(&mut self, key: Key) {
+    pub fn discard(&mut self, key: OpId) {
         debug_assert!(self.get_mut(key).is_some());
         self.slots[key.slot()].1.take();
         self.vacant.push(key.slot);
     }
 
-    pub fn get(&self, key: Key) -> Option<&T> {
+    pub fn get(&self, key: OpId) -> Option<&T> {
         let (serial, record) = self.slots.get(key.slot())?;
         record.as_ref().filter(|_| *serial == key.serial)
     }
@@ -83,14 +83,14 @@ impl<T> Table<T> {
     }
 
     #[inline]
-    pub fn get_mut(&mut self, key: Key) -> Option<&mut T> {
+    pub fn get_mut(&mut self, key: OpId) -> Option<&mut T> {
         let (serial, record) = self.slots.get_mut(key.slot())?;
         record.as_mut().filter(|_| *serial == key.serial)
     }
 
     /// Removes a record that is known to be there.
     #[inline]
-    pub fn remove(&mut self, key: Key) -> T {
+    pub fn remove(&mut self, key: OpId) -> T {
         self.vacant.push(key.slot);
         let (serial, record) = &mut self.slots[key.slot()];
         debug_assert_eq!(*serial, key.serial);
@@ -99,12 +99,12 @@ impl<T> Table<T> {
 
     /// The key of the record in an occupied slot.
     #[inline]
-    pub fn key_at(&self, slot: usize) -> Key {
-        Key { slot: slot as u32, serial: self.slots[slot].0 }
+    pub fn key_at(&self, slot: usize) -> OpId {
+        OpId { slot: slot as u32, serial: self.slots[slot].0 }
     }
 
     /// The keys of the records that `wanted` accepts.
-    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<Key> {
+    pub fn select(&self, wanted: impl Fn(&T) -> bool) -> Vec<OpId> {
         let records = self.slots.iter().enumerate();
         let records = records.filter(|(_, (_, record))| record.as_ref().is_some_and(&wanted));
         records.map(|(slot, _)| self.key_at(slot)).collect()
@@ -116,20 +116,20 @@ impl<T> Table<T> {
     }
 }
 
-impl<T> Index<Key> for Table<T> {
+impl<T> Index<OpId> for Table<T> {
     type Output = T;
 
     #[inline]
-    fn index(&self, key: Key) -> &T {
+    fn index(&self, key: OpId) -> &T {
         let (serial, record) = &self.slots[key.slot()];
         debug_assert_eq!(*serial, key.serial);
         record.as_ref().expect(STALE)
     }
 }
 
-impl<T> IndexMut<Key> for Table<T> {
+impl<T> IndexMut<OpId> for Table<T> {
     #[inline]
-    fn index_mut(&mut self, key: Key) -> &mut T {
+    fn index_mut(&mut self, key: OpId) -> &mut T {
         let (serial, record) = &mut self.slots[key.slot()];
         debug_assert_eq!(*serial, key.serial);
         record.as_mut().expect(STALE)
@@ -148,6 +148,6 @@ mod tests {
         let new = table.insert("new");
         assert_eq!(old.slot(), new.slot());
         assert_eq!(table.get_mut(old), None);
-        assert_eq!(table.get_mut(Key::from_bits(new.to_bits())), Some(&mut "new"));
+        assert_eq!(table.get_mut(OpId::from_bits(new.to_bits())), Some(&mut "new"));
     }
 }

@@ -14,16 +14,17 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::arrival::Body;
-use super::data::{Destination, Sink};
+use super::data::{Destination, Recipient};
 use super::frame::{Control, Offer};
 use super::inflow::Inflow;
 use super::receive::Stage;
 use super::scratch::Scratch;
-use super::table::Key;
+use super::table::OpId;
 use super::{Core, Job, Reading};
 use crate::Result;
 use crate::memory::{Owned, Pages};
-use crate::transport::{PeerId, Remote, Token};
+use crate::peer::PeerId;
+use crate::transport::{Remote, Token};
 
 /// How much one direct copy moves: long enough to hide the cost of a system call.
 const DIRECT_PIECE: usize = 256 << 10;
@@ -72,26 +73,26 @@ impl Transfer {
 /// By sender, and the sender's name for the message. They are large, so the map holds only their slots.
 #[derive(Default)]
 pub(super) struct Transfers {
-    slots: HashMap<(PeerId, Key), usize>,
+    slots: HashMap<(PeerId, OpId), usize>,
     records: Slab<Transfer>,
 }
 
 impl Transfers {
-    pub fn get_mut(&mut self, name: &(PeerId, Key)) -> Option<&mut Transfer> {
+    pub fn get_mut(&mut self, name: &(PeerId, OpId)) -> Option<&mut Transfer> {
         self.records.get_mut(*self.slots.get(name)?)
     }
 
-    pub fn insert(&mut self, name: (PeerId, Key), transfer: Transfer) {
+    pub fn insert(&mut self, name: (PeerId, OpId), transfer: Transfer) {
         self.slots.insert(name, self.records.insert(transfer));
     }
 
-    pub fn remove(&mut self, name: &(PeerId, Key)) -> Option<Transfer> {
+    pub fn remove(&mut self, name: &(PeerId, OpId)) -> Option<Transfer> {
         self.slots.remove(name).map(|slot| self.records.remove(slot))
     }
 }
 
 impl Core {
-    fn transfer(&mut self, peer: PeerId, send: Key) -> &mut Transfer {
+    fn transfer(&mut self, peer: PeerId, send: OpId) -> &mut Transfer {
         self.transfers.get_mut(&(peer, send)).expect(ANNOUNCED)
     }
 
@@ -99,9 +100,9 @@ impl Core {
     /// all of it is there, or if it does not fit or cannot come.
     pub(super) fn pull(
         &mut self,
-        key: Key,
+        key: OpId,
         peer: PeerId,
-        send: Key,
+        send: OpId,
         into: &mut dyn Destination,
     ) -> Option<Result<()>> {
         let transfer = self.transfers.get_mut(&(peer, send))?;
@@ -135,7 +136,7 @@ impl Core {
         self.transfer(peer, send).inflow.is_complete().then_some(Ok(()))
     }
 
-    fn grant(&mut self, peer: PeerId, send: Key) {
+    fn grant(&mut self, peer: PeerId, send: OpId) {
         let inflow = &mut self.transfers.get_mut(&(peer, send)).expect(ANNOUNCED).inflow;
         let resume = inflow.take_resume();
         if let Some(end) = inflow.next_end(&mut self.scratch) {
@@ -176,9 +177,9 @@ impl Core {
     /// Copies from the sender's memory while there is fuel. Returns `false` if that cannot be done.
     fn copy_pieces(
         &mut self,
-        key: Key,
+        key: OpId,
         peer: PeerId,
-        send: Key,
+        send: OpId,
         offer: Offer,
         into: &mut dyn Destination,
     ) -> bool {
@@ -218,7 +219,7 @@ impl Core {
         true
     }
 
-    fn read_pieces(&mut self, key: Key, peer: PeerId, send: Key, from: Remote) {
+    fn read_pieces(&mut self, key: OpId, peer: PeerId, send: OpId, from: Remote) {
         let inflow = &mut self.transfers.get_mut(&(peer, send)).expect(ANNOUNCED).inflow;
         inflow.take_resume();
         let Some(end) = inflow.next_end(&mut self.scratch) else { return };
@@ -235,10 +236,10 @@ impl Core {
     pub(super) fn on_segment(
         &mut self,
         peer: PeerId,
-        send: Key,
+        send: OpId,
         offset: usize,
         bytes: &[u8],
-        sink: &mut dyn Sink,
+        sink: &mut dyn Recipient,
     ) {
         let Some(transfer) = self.transfers.get_mut(&(peer, send)) else { return };
         let key = self.messages[transfer.message].receive;
@@ -257,7 +258,7 @@ impl Core {
         }
     }
 
-    pub(super) fn on_offer(&mut self, peer: PeerId, send: Key, offer: Offer) {
+    pub(super) fn on_offer(&mut self, peer: PeerId, send: OpId, offer: Offer) {
         let Some(transfer) = self.transfers.get_mut(&(peer, send)) else { return };
         transfer.offer = Some(offer);
         if let Some(key) = self.messages[transfer.message].receive {
@@ -266,7 +267,7 @@ impl Core {
     }
 
     /// The sender and its name for the announced message that a receive holds.
-    fn announced_for(&self, key: Key) -> Option<(PeerId, Key)> {
+    fn announced_for(&self, key: OpId) -> Option<(PeerId, OpId)> {
         let Stage::Matched(slot) = self.receives[key].stage else { return None };
         let Body::Announced(send) = self.messages[slot].body else { return None };
         Some((self.messages[slot].envelope.source, send))
@@ -274,7 +275,7 @@ impl Core {
 
     /// Brings the message of a receive that owns its memory, and tells its future once that has
     /// only to collect the result.
-    pub(super) fn run_owned_receive(&mut self, key: Key) {
+    pub(super) fn run_owned_receive(&mut self, key: OpId) {
         let Some(slot) = self.receives.get_mut(key).and_then(|receive| receive.buffer) else {
             return;
         };
@@ -290,7 +291,7 @@ impl Core {
     }
 
     /// Takes a receive's buffer from its slot, unless a device has it or can be given it now.
-    pub(super) fn take_unless_lent(&mut self, key: Key, slot: usize) -> Option<Owned> {
+    pub(super) fn take_unless_lent(&mut self, key: OpId, slot: usize) -> Option<Owned> {
         let mut buffer = self.buffers[slot].take()?;
         let Some((peer, send)) = self.announced_for(key) else { return Some(buffer) };
         let transfer = self.transfer(peer, send);
@@ -329,7 +330,7 @@ impl Core {
     }
 
     pub(super) fn on_read_into(&mut self, peer: PeerId, token: Token, pages: Pages, whole: bool) {
-        let [key, send] = token.0.map(Key::from_bits);
+        let [key, send] = token.0.map(OpId::from_bits);
         self.on_read_ended(peer);
         let Some(shape) = self.lent.remove(&key) else { return };
         let buffer = Owned::from_pages(pages, shape);

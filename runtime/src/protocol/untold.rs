@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use super::envelope::{Context, Lane};
 use super::frame::Control;
-use super::{Core, Fault, Group, Scope, Stamp};
-use crate::transport::PeerId;
+use super::{CollectiveTag, Core, Fault, Group, Scope};
+use crate::peer::PeerId;
 
 /// The dropped communicators whose breaks are told one by one. Each keeps its group, so a program that makes
 /// them in a loop needs a bound.
@@ -24,7 +24,7 @@ const HORIZON: u32 = 1 << 31;
 pub(super) struct OwnBreak {
     pub group: Arc<Group>,
     pub context: Context,
-    pub stamp: Stamp,
+    pub stamp: CollectiveTag,
     pub fault: Fault,
 }
 

@@ -11,12 +11,12 @@ pub(crate) struct WaiterId(u32);
 
 /// The future that an operation belongs to, and its number among that future's operations.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Owner {
+pub(crate) struct Waiter {
     pub waiter: WaiterId,
     pub member: u32,
 }
 
-impl From<WaiterId> for Owner {
+impl From<WaiterId> for Waiter {
     fn from(waiter: WaiterId) -> Self {
         Self { waiter, member: 0 }
     }
@@ -125,12 +125,12 @@ impl Waiters {
     }
 
     #[inline]
-    pub(super) fn is_current(&self, owner: Owner) -> bool {
+    pub(super) fn is_current(&self, owner: Waiter) -> bool {
         self.current == Some(owner.waiter)
     }
 
     #[inline]
-    pub(super) fn notify(&mut self, owner: Owner) {
+    pub(super) fn notify(&mut self, owner: Waiter) {
         self.stirred |= self.is_current(owner);
         let slot = &mut self.slots[owner.waiter.0 as usize];
         if let Some(news) = &mut slot.news {
@@ -167,7 +167,7 @@ mod tests {
     fn repeated_news_takes_bounded_memory_and_keeps_its_order() {
         let mut waiters = Waiters::default();
         let waiter = waiters.add_set();
-        (0..100_000).for_each(|turn| waiters.notify(Owner { waiter, member: 9 - turn % 10 }));
+        (0..100_000).for_each(|turn| waiters.notify(Waiter { waiter, member: 9 - turn % 10 }));
         let news: Vec<_> = std::iter::from_fn(|| waiters.next_news(waiter)).collect();
         assert!(news.len() <= 64, "{}", news.len());
         assert!(news[..10].iter().copied().eq((0..10).rev()));

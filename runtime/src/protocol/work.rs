@@ -6,8 +6,8 @@
 use std::task::Waker;
 
 use super::Core;
-use super::table::Key;
-use crate::transport::PeerId;
+use super::table::OpId;
+use crate::peer::PeerId;
 
 /// The bytes that one turn may copy: some tens of microseconds, beside which a yield costs little.
 const FUEL: isize = 512 << 10;
@@ -18,9 +18,9 @@ const FRAME_FUEL: isize = 256;
 /// An operation that has something to do. It may have gone by the time that it is looked at.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Job {
-    Send(Key),
-    Receive(Key),
-    Access(Key),
+    Send(OpId),
+    Receive(OpId),
+    Access(OpId),
 }
 
 impl Core {

@@ -7,7 +7,8 @@ use std::ops::ControlFlow::Continue;
 use std::task::Waker;
 
 use super::in_process::InProcess;
-use super::{Event, Fill, Handler, Header, PeerId, Transport, TransportKind};
+use super::{Connecting, DataPath, Event, Fill, Handler, Header, TransportKind, Waking};
+use crate::peer::PeerId;
 
 /// The turns of the runtime that a frame is late by: many more than a message to a third rank and that rank's
 /// get take together.
@@ -32,19 +33,7 @@ impl Delayed {
     }
 }
 
-impl Transport for Delayed {
-    fn kind(&self) -> TransportKind {
-        self.inner.kind()
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.inner.address()
-    }
-
-    fn connect(&mut self, peer: PeerId, address: &[u8]) {
-        self.inner.connect(peer, address);
-    }
-
+impl DataPath for Delayed {
     fn max_body(&self, peer: PeerId) -> usize {
         self.inner.max_body(peer)
     }
@@ -76,7 +65,27 @@ impl Transport for Delayed {
             Continue(())
         })
     }
+}
 
+impl Connecting for Delayed {
+    fn kind(&self) -> TransportKind {
+        self.inner.kind()
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.inner.address()
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &[u8]) {
+        self.inner.connect(peer, address);
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.inner.disconnect(peer);
+    }
+}
+
+impl Waking for Delayed {
     /// Each attempt to sleep is a turn, and fails while anything is held.
     fn arm(&mut self, waker: &Waker) {
         self.turns += 1;
@@ -88,9 +97,5 @@ impl Transport for Delayed {
 
     fn disarm(&mut self) {
         self.inner.disarm();
-    }
-
-    fn disconnect(&mut self, peer: PeerId) {
-        self.inner.disconnect(peer);
     }
 }

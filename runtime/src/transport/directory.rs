@@ -4,7 +4,8 @@
 
 use foldhash::HashMap;
 
-use super::{PeerId, TransportKind};
+use super::TransportKind;
+use crate::peer::PeerId;
 
 /// The ways to each rank, the best first.
 pub(crate) struct Directory {

@@ -11,8 +11,9 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::task::Waker;
 use std::{mem, ops};
 
-use super::{Event, Fill, Handler, Header, PeerId, Transport, TransportKind};
+use super::{Connecting, DataPath, Event, Fill, Handler, Header, TransportKind, Waking};
 use crate::config::Settings;
+use crate::peer::PeerId;
 
 const MAX_BODY: usize = 32 << 10;
 
@@ -193,27 +194,7 @@ impl InProcess {
     }
 }
 
-impl Transport for InProcess {
-    fn kind(&self) -> TransportKind {
-        TransportKind::InProcess
-    }
-
-    fn address(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn connect(&mut self, peer: PeerId, _address: &[u8]) {
-        let place = self.place(peer);
-        if matches!(self.links[place], State::Unused | State::Ended) {
-            let has_ended = mem::replace(&mut self.links[place], State::Asked) == State::Ended;
-            // First, so that it comes before whatever the peer sends.
-            self.notify(self.me, Letter::Connected(peer));
-            if has_ended || !self.notify(peer, Letter::Connected(self.me)) {
-                self.notify(self.me, Letter::Lost(peer));
-            }
-        }
-    }
-
+impl DataPath for InProcess {
     fn max_body(&self, _peer: PeerId) -> usize {
         MAX_BODY
     }
@@ -246,20 +227,34 @@ impl Transport for InProcess {
             || self.mailbox(self.me).has_letters.load(Ordering::Acquire);
         has_letters && self.hand_over(handler)
     }
+}
 
-    fn arm(&mut self, waker: &Waker) {
-        self.mailbox(self.me).lock().waker = Some(waker.clone());
+impl Connecting for InProcess {
+    fn kind(&self) -> TransportKind {
+        TransportKind::InProcess
     }
 
-    fn disarm(&mut self) {
-        self.mailbox(self.me).lock().waker = None;
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
     }
 
-    fn leave_word(&mut self, has_closed: bool) {
+    fn connect(&mut self, peer: PeerId, _address: &[u8]) {
+        let place = self.place(peer);
+        if matches!(self.links[place], State::Unused | State::Ended) {
+            let has_ended = mem::replace(&mut self.links[place], State::Asked) == State::Ended;
+            // First, so that it comes before whatever the peer sends.
+            self.notify(self.me, Letter::Connected(peer));
+            if has_ended || !self.notify(peer, Letter::Connected(self.me)) {
+                self.notify(self.me, Letter::Lost(peer));
+            }
+        }
+    }
+
+    fn record_exit(&mut self, has_closed: bool) {
         _ = self.mailbox(self.me).has_closed.set(has_closed);
     }
 
-    fn has_closed(&self, peer: PeerId) -> Option<bool> {
+    fn has_closed_cleanly(&self, peer: PeerId) -> Option<bool> {
         let place = peer.index().checked_sub(self.first.index())?;
         self.mailboxes.get(place)?.has_closed.get().copied()
     }
@@ -270,6 +265,16 @@ impl Transport for InProcess {
             self.links[place] = State::Ended;
             self.notify(peer, Letter::Lost(self.me));
         }
+    }
+}
+
+impl Waking for InProcess {
+    fn arm(&mut self, waker: &Waker) {
+        self.mailbox(self.me).lock().waker = Some(waker.clone());
+    }
+
+    fn disarm(&mut self) {
+        self.mailbox(self.me).lock().waker = None;
     }
 }
 

@@ -1,4 +1,4 @@
-//! The one trait that the protocol speaks to, and an adapter for each way of moving bytes.
+//! The traits that the protocol speaks to, and an adapter for each way of moving bytes.
 //!
 //! A transport carries *frames*, reliably and in order, to each of its peers. It is synchronous
 //! and never blocks: a call that cannot go ahead says so, and an [`Event`] says when to try again.
@@ -17,53 +17,18 @@ pub(crate) mod shm;
 pub(crate) mod tcp;
 pub(crate) mod watch;
 
-use std::fmt;
 use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::task::Waker;
 
+use crate::TransportKind;
 use crate::memory::{Pages, Registrar};
-
-/// The way in which messages travel between two ranks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum TransportKind {
-    /// Queues within one process. A rank always reaches itself this way.
-    InProcess,
-    /// Shared memory, between processes on one machine.
-    Shm,
-    /// RDMA verbs. It needs the `rdma` cargo feature.
-    Rdma,
-    /// TCP, over IPv4 or IPv6.
-    Tcp,
-}
-
-impl fmt::Display for TransportKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::InProcess => "in-process",
-            Self::Shm => "shm",
-            Self::Rdma => "rdma",
-            Self::Tcp => "tcp",
-        })
-    }
-}
+use crate::peer::PeerId;
 
 /// The version of everything that crosses a link. Handshakes refuse any other.
 pub(crate) const WIRE_VERSION: u16 = 6;
-
-/// An endpoint's index for one of its peers. In a job it is the peer's rank in the world.
-///
-/// A listener is 0, and gives each client a free one, which the client takes for itself as well.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct PeerId(pub u32);
-
-impl PeerId {
-    pub fn index(self) -> usize {
-        self.0 as usize
-    }
-}
 
 /// Who this endpoint is, as its transports tell those that they connect to.
 #[derive(Clone, Copy)]
@@ -81,7 +46,7 @@ pub(crate) type Header = [u64; 3];
 /// Writes a frame's body, or the data of a one-sided write, in place.
 pub(crate) type Fill<'a> = &'a mut dyn FnMut(&mut [u8]);
 
-/// Looks at a frame, and says whether it has taken it.
+/// Inspects a frame, and returns whether it has consumed it.
 pub(crate) type Taker<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> bool;
 
 /// Takes one event, and says whether the caller wants more.
@@ -161,32 +126,19 @@ pub(crate) enum Event<'a> {
 
 /// One way of reaching peers. An endpoint has at most one of each kind.
 ///
-/// A call for a peer whose link is not up, or no longer, does nothing and returns `false`.
-pub(crate) trait Transport: Send {
-    fn kind(&self) -> TransportKind;
+/// A call for a peer whose link is not up does nothing, and returns `false`.
+pub(crate) trait Transport: DataPath + Connecting + Waking + Send {}
 
-    /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
-    fn address(&self) -> Vec<u8>;
+impl<T: DataPath + Connecting + Waking + Send> Transport for T {}
 
-    /// Starts to connect, which ends in [`Event::Connected`] or [`Event::Lost`]. The other side
-    /// accepts by itself, as long as it is polled and serviced.
-    ///
-    /// Both sides may ask at once, and get one link. The call does nothing if there is a link, or an
-    /// attempt at one.
-    fn connect(&mut self, peer: PeerId, address: &[u8]);
-
-    /// Lets `peer` [connect](Self::connect) with a key of its own, until it is disconnected.
-    fn invite(&mut self, _peer: PeerId, _key: [u8; 16]) {}
-
-    /// Makes the link to `peer` of a socket that has proved the key, if this transport runs on such.
-    fn adopt(&mut self, _peer: PeerId, _socket: OwnedFd) {}
-
+/// Moving bytes over links that are up.
+pub(crate) trait DataPath {
     /// The longest body that a frame to `peer` can have, and the most that one [`Offload::write`]
     /// or [`Offload::read`] moves. It is at least 64, and fixed once the link is up.
     fn max_body(&self, peer: PeerId) -> usize;
 
-    /// The shortest pieces that a long message is worth cutting into, so that both ends copy at once.
-    fn least_segment(&self) -> usize {
+    /// The shortest segments that a long message is worth cutting into, so that both ends copy at once.
+    fn min_segment(&self) -> usize {
         usize::MAX
     }
 
@@ -195,71 +147,38 @@ pub(crate) trait Transport: Send {
     /// Returns `false`, without calling `fill`, if there is no room.
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
 
-    /// As [`send`](Self::send), for a body that lies ready.
+    /// As [`send`](Self::send), for a body that is already contiguous.
     fn send_bytes(&mut self, peer: PeerId, header: &Header, body: &[u8]) -> bool {
         self.send(peer, *header, body.len(), &mut |frame| frame.copy_from_slice(body))
     }
 
-    /// Whether it has [`listen`](Self::listen).
-    fn can_listen(&self) -> bool {
-        false
-    }
-
-    /// Waits about half a microsecond for the next frame from `peer`, and offers it to `take`. A frame that
-    /// is not taken stays for [`poll`](Self::poll). Returns whether it was, or `None` if none came.
-    ///
-    /// A peer that is listening gets frames that have not been [submitted](Self::submit).
-    fn listen(&mut self, _peer: PeerId, _take: Taker<'_>) -> Option<bool> {
-        None
-    }
-
-    /// Starts whatever was held back to go as one batch. It follows every run of calls that send.
+    /// Starts the sends that the transport has batched. The protocol calls this after every run of sends.
     fn submit(&mut self) {}
 
-    /// Hands over a bounded number of events, fairly among peers, until `handler` breaks off.
+    /// Passes a bounded number of events to `handler`, fairly among peers, until it breaks.
     ///
     /// Returns whether there were any. Callers spin on this, so finding nothing must cost a few
-    /// loads and no system call. A transport that cannot look without one makes it only shortly after
-    /// traffic of its own, and otherwise leaves the news to its [`descriptor`](Self::descriptor).
+    /// loads and no system call. A transport that needs a system call to poll makes it only shortly after
+    /// traffic of its own, and otherwise relies on its [`descriptor`](Waking::descriptor).
     fn poll(&mut self, handler: Handler<'_>) -> bool;
 
     /// As [`poll`](Self::poll), for a caller that is spinning. It may wait about 100 nanoseconds,
-    /// or as long as that system call takes.
-    fn poll_patiently(&mut self, handler: Handler<'_>) -> bool {
+    /// or make that system call.
+    fn poll_spinning(&mut self, handler: Handler<'_>) -> bool {
         self.poll(handler)
     }
 
-    /// Asks that the next event make [`descriptor`](Self::descriptor) readable, or wake `waker`.
-    ///
-    /// The caller then polls once more, and sleeps only if that finds nothing. A wake-up may use
-    /// the request up, so it is made anew before every sleep.
-    fn arm(&mut self, waker: &Waker);
-
-    /// Spares peers the cost of wake-ups, since someone is polling again.
-    fn disarm(&mut self) {}
-
-    /// Becomes readable on a wake-up and, armed or not, when a link needs attention.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
-    /// Becomes readable when a peer calls, but not for traffic, so a thread can sleep on it for free.
-    /// [`service`](Self::service) answers the call.
-    fn listener(&self) -> Option<BorrowedFd<'_>> {
-        None
-    }
-
-    /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
-    fn is_handshaking(&self) -> bool {
+    /// Whether the transport implements [`poll_peer`](Self::poll_peer).
+    fn can_poll_peer(&self) -> bool {
         false
     }
 
-    /// Does the system calls that a readable descriptor calls for: wake-ups, handshakes and
-    /// hang-ups. What they reveal comes out of [`poll`](Self::poll).
+    /// Waits about half a microsecond for the next frame from `peer`, and shows it to `take`. A frame that
+    /// is not taken stays for [`poll`](Self::poll). Returns whether it was taken, or `None` if none came.
     ///
-    /// The descriptor is watched edge-triggered. Returns `true` if it may still be readable.
-    fn service(&mut self) -> bool {
-        false
+    /// This also sees frames that their sender has not yet [submitted](Self::submit).
+    fn poll_peer(&mut self, _peer: PeerId, _take: Taker<'_>) -> Option<bool> {
+        None
     }
 
     /// Whether all that was sent would reach `peer` even if this process ended now.
@@ -267,33 +186,23 @@ pub(crate) trait Transport: Send {
         true
     }
 
-    /// The bytes that keep the link from being [drained](Self::is_drained), where those can be counted.
+    /// The bytes that keep the link from being [drained](Self::is_drained), if the transport can count them.
     fn backlog(&mut self, _peer: PeerId) -> usize {
         0
     }
 
-    /// Ends the link, or the attempt to make it, if there is one. Only [`Event::ReadInto`] can follow.
-    fn disconnect(&mut self, peer: PeerId);
-
-    /// Leaves word of whether this endpoint has closed cleanly. The first call counts.
-    fn leave_word(&mut self, _has_closed: bool) {}
-
-    /// The word that a peer which cannot be reached has left, if this transport keeps any.
-    fn has_closed(&self, _peer: PeerId) -> Option<bool> {
-        None
-    }
-
     /// What memory must be registered with before this transport can expose it.
-    fn registrar(&self) -> Option<std::sync::Arc<dyn Registrar>> {
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
         None
     }
 
-    /// How `peer` can reach `pages`, if it can.
+    /// The address at which `peer` can reach `pages`, if it can.
     fn expose(&self, _peer: PeerId, _pages: &Pages) -> Option<Remote> {
         None
     }
 
-    /// How `peer` can read ordinary memory that stays put until it has finished, if it can.
+    /// The address at which `peer` can read ordinary memory, if it can. The memory must stay in place until
+    /// the peer has finished.
     fn expose_heap(&self, _peer: PeerId, _bytes: &[u8]) -> Option<Remote> {
         None
     }
@@ -304,6 +213,73 @@ pub(crate) trait Transport: Send {
 
     fn offload(&mut self) -> Option<&mut dyn Offload> {
         None
+    }
+}
+
+/// Making and ending links.
+pub(crate) trait Connecting {
+    fn kind(&self) -> TransportKind;
+
+    /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
+    fn address(&self) -> Vec<u8>;
+
+    /// Starts to connect, which ends in [`Event::Connected`] or [`Event::Lost`]. The other side
+    /// accepts by itself, as long as it is polled and serviced.
+    ///
+    /// Both sides may connect at once, and get one link. The call does nothing if there is a link, or an
+    /// attempt is under way.
+    fn connect(&mut self, peer: PeerId, address: &[u8]);
+
+    /// Lets `peer` [connect](Self::connect) with a key of its own, until it is disconnected.
+    fn invite(&mut self, _peer: PeerId, _key: [u8; 16]) {}
+
+    /// Uses a socket that has already proved the key as the link to `peer`. Only TCP can.
+    fn adopt(&mut self, _peer: PeerId, _socket: OwnedFd) {}
+
+    /// Whether a connection has been begun or accepted, and no event has reported its outcome yet.
+    fn is_handshaking(&self) -> bool {
+        false
+    }
+
+    /// Ends the link, or the attempt to make it, if there is one. Only [`Event::ReadInto`] can follow.
+    fn disconnect(&mut self, peer: PeerId);
+
+    /// Records whether this endpoint closed cleanly, for peers that try to connect later. The first call counts.
+    fn record_exit(&mut self, _has_closed: bool) {}
+
+    /// What an unreachable peer has [recorded](Self::record_exit), if this transport keeps that.
+    fn has_closed_cleanly(&self, _peer: PeerId) -> Option<bool> {
+        None
+    }
+}
+
+/// Sleeping until there is something to poll.
+pub(crate) trait Waking {
+    /// Asks that the next event make [`descriptor`](Self::descriptor) readable, or wake `waker`.
+    ///
+    /// The caller then polls once more, and sleeps only if that finds nothing. A wake-up may disarm the
+    /// transport, so the caller arms it again before every sleep.
+    fn arm(&mut self, waker: &Waker);
+
+    /// Spares peers the cost of wake-ups, since someone is polling again.
+    fn disarm(&mut self) {}
+
+    /// Becomes readable on a wake-up and, armed or not, when a link needs [`service`](Self::service).
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Becomes readable when a peer connects, but not for traffic, so a thread can sleep on it for free.
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    /// Makes the system calls that a readable descriptor needs: for wake-ups, handshakes and
+    /// hang-ups. The resulting events come out of [`poll`](DataPath::poll).
+    ///
+    /// The descriptor is watched edge-triggered. Returns `true` if it may still be readable.
+    fn service(&mut self) -> bool {
+        false
     }
 }
 
@@ -341,12 +317,12 @@ pub(crate) trait Offload {
     fn atomic(&mut self, peer: PeerId, at: Remote, atomic: Atomic, token: Token) -> bool;
 
     /// Has this rank's own device do an atomic, as it would for a peer, on memory that
-    /// [`Transport::expose`] has named. [`Event::OwnAtomic`] follows. It never lacks room: callers
+    /// [`DataPath::expose`] has named. [`Event::OwnAtomic`] follows. It never lacks room: callers
     /// have at most one under way for each rank.
     fn own_atomic(&mut self, at: Remote, atomic: Atomic, token: Token);
 
     /// Reads any number of bytes straight into the start of `pages`, which
-    /// [`Transport::expose`] accepts for this peer.
+    /// [`DataPath::expose`] accepts for this peer.
     fn read_into(
         &mut self,
         peer: PeerId,

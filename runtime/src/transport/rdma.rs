@@ -11,11 +11,12 @@ use telpher_rdma::{self as verbs, Access, Contact, Device, Endpoint, Region};
 use telpher_shm::{Arena, Mapping, Origin};
 
 use super::{
-    Atomic, Event, Fill, Handler, Header, Identity, Offload, PeerId, Remote, Token, Transport,
-    TransportKind, WIRE_VERSION,
+    Atomic, Connecting, DataPath, Event, Fill, Handler, Header, Identity, Offload, Remote, Token,
+    TransportKind, WIRE_VERSION, Waking,
 };
 use crate::config::Settings;
 use crate::memory::{Pages, Registrar, Registration, Rights};
+use crate::peer::PeerId;
 use crate::{Config, Error, Result};
 
 /// The longest wait for a peer that is known to be listening. rdma_cm repeats a lost request every
@@ -95,26 +96,7 @@ fn unusable(cause: verbs::Error) -> Error {
     Error::Transport { transport: TransportKind::Rdma, cause: cause.to_string() }
 }
 
-impl Transport for Rdma {
-    fn kind(&self) -> TransportKind {
-        TransportKind::Rdma
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.endpoint.contact().to_string().into_bytes()
-    }
-
-    fn connect(&mut self, peer: PeerId, address: &[u8]) {
-        match Contact::parse(&String::from_utf8_lossy(address)) {
-            Some(contact) => self.endpoint.connect(peer.0, contact),
-            None => self.endpoint.report_unreachable(peer.0, "the peer's address is malformed"),
-        }
-    }
-
-    fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
-        self.endpoint.invite(peer.0, key);
-    }
-
+impl DataPath for Rdma {
     fn max_body(&self, peer: PeerId) -> usize {
         self.endpoint.max_body(peer.0)
     }
@@ -161,6 +143,56 @@ impl Transport for Rdma {
         })
     }
 
+    fn is_drained(&mut self, peer: PeerId) -> bool {
+        self.own().is_none_or(|own| own.is_drained(peer.0))
+    }
+
+    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
+        Some(Arc::new(self.endpoint.device().clone()))
+    }
+
+    fn expose(&self, _peer: PeerId, pages: &Pages) -> Option<Remote> {
+        let verbs::Remote { address, key } = self.region(pages)?.remote();
+        Some(Remote { address, key })
+    }
+
+    fn offload(&mut self) -> Option<&mut dyn Offload> {
+        Some(self)
+    }
+}
+
+impl Connecting for Rdma {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Rdma
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.endpoint.contact().to_string().into_bytes()
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &[u8]) {
+        match Contact::parse(&String::from_utf8_lossy(address)) {
+            Some(contact) => self.endpoint.connect(peer.0, contact),
+            None => self.endpoint.report_unreachable(peer.0, "the peer's address is malformed"),
+        }
+    }
+
+    fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
+        self.endpoint.invite(peer.0, key);
+    }
+
+    fn is_handshaking(&self) -> bool {
+        self.endpoint.is_handshaking()
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        if let Some(own) = self.own() {
+            own.disconnect(peer.0);
+        }
+    }
+}
+
+impl Waking for Rdma {
     fn arm(&mut self, _waker: &Waker) {
         if let Some(own) = self.own() {
             own.arm();
@@ -175,35 +207,8 @@ impl Transport for Rdma {
         Some(self.endpoint.listener())
     }
 
-    fn is_handshaking(&self) -> bool {
-        self.endpoint.is_handshaking()
-    }
-
     fn service(&mut self) -> bool {
         self.own().is_some_and(Endpoint::service)
-    }
-
-    fn is_drained(&mut self, peer: PeerId) -> bool {
-        self.own().is_none_or(|own| own.is_drained(peer.0))
-    }
-
-    fn disconnect(&mut self, peer: PeerId) {
-        if let Some(own) = self.own() {
-            own.disconnect(peer.0);
-        }
-    }
-
-    fn registrar(&self) -> Option<Arc<dyn Registrar>> {
-        Some(Arc::new(self.endpoint.device().clone()))
-    }
-
-    fn expose(&self, _peer: PeerId, pages: &Pages) -> Option<Remote> {
-        let verbs::Remote { address, key } = self.region(pages)?.remote();
-        Some(Remote { address, key })
-    }
-
-    fn offload(&mut self) -> Option<&mut dyn Offload> {
-        Some(self)
     }
 }
 

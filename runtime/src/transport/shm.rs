@@ -10,11 +10,12 @@ use std::task::Waker;
 use telpher_shm::{Arena, Denial, Endpoint, HeapAccess, Limits, Mapping, Options};
 
 use super::{
-    Direct, Event, Fill, Handler, Header, Identity, PeerId, Remote, Taker, Transport,
-    TransportKind, WIRE_VERSION,
+    Connecting, DataPath, Direct, Event, Fill, Handler, Header, Identity, Remote, Taker,
+    TransportKind, WIRE_VERSION, Waking,
 };
 use crate::config::Settings;
 use crate::memory::Pages;
+use crate::peer::PeerId;
 use crate::warning::warn;
 use crate::{Error, Result};
 
@@ -93,29 +94,13 @@ fn translate(peer: PeerId, event: telpher_shm::Event<'_>) -> Event<'_> {
     }
 }
 
-impl Transport for Shm {
-    fn kind(&self) -> TransportKind {
-        TransportKind::Shm
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.endpoint.address().to_vec()
-    }
-
-    fn connect(&mut self, peer: PeerId, address: &[u8]) {
-        self.endpoint.connect(peer.0, address);
-    }
-
-    fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
-        self.endpoint.invite(peer.0, key);
-    }
-
+impl DataPath for Shm {
     fn max_body(&self, peer: PeerId) -> usize {
         self.endpoint.max_body(peer.0).unwrap_or(64)
     }
 
     /// Below this, `memcpy` fills the ring with a loop that is a third slower.
-    fn least_segment(&self) -> usize {
+    fn min_segment(&self) -> usize {
         8 << 10
     }
 
@@ -127,11 +112,11 @@ impl Transport for Shm {
         self.endpoint.send_bytes(peer.0, header, body)
     }
 
-    fn can_listen(&self) -> bool {
+    fn can_poll_peer(&self) -> bool {
         true
     }
 
-    fn listen(&mut self, peer: PeerId, take: Taker<'_>) -> Option<bool> {
+    fn poll_peer(&mut self, peer: PeerId, take: Taker<'_>) -> Option<bool> {
         self.endpoint.listen(peer.0, |header, body| take(&header, body))
     }
 
@@ -143,36 +128,8 @@ impl Transport for Shm {
         self.endpoint.poll(|peer, event| handler(translate(PeerId(peer), event)))
     }
 
-    fn poll_patiently(&mut self, handler: Handler<'_>) -> bool {
+    fn poll_spinning(&mut self, handler: Handler<'_>) -> bool {
         self.endpoint.poll_patiently(|peer, event| handler(translate(PeerId(peer), event)))
-    }
-
-    fn arm(&mut self, _waker: &Waker) {
-        self.endpoint.arm();
-    }
-
-    fn disarm(&mut self) {
-        self.endpoint.disarm();
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.endpoint.as_fd())
-    }
-
-    fn listener(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.endpoint.listener())
-    }
-
-    fn is_handshaking(&self) -> bool {
-        self.endpoint.is_handshaking()
-    }
-
-    fn service(&mut self) -> bool {
-        self.endpoint.service()
-    }
-
-    fn disconnect(&mut self, peer: PeerId) {
-        self.endpoint.disconnect(peer.0);
     }
 
     fn expose(&self, peer: PeerId, pages: &Pages) -> Option<Remote> {
@@ -193,6 +150,54 @@ impl Transport for Shm {
 
     fn direct(&mut self) -> Option<&mut dyn Direct> {
         Some(self)
+    }
+}
+
+impl Connecting for Shm {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Shm
+    }
+
+    fn address(&self) -> Vec<u8> {
+        self.endpoint.address().to_vec()
+    }
+
+    fn connect(&mut self, peer: PeerId, address: &[u8]) {
+        self.endpoint.connect(peer.0, address);
+    }
+
+    fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
+        self.endpoint.invite(peer.0, key);
+    }
+
+    fn is_handshaking(&self) -> bool {
+        self.endpoint.is_handshaking()
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.endpoint.disconnect(peer.0);
+    }
+}
+
+impl Waking for Shm {
+    fn arm(&mut self, _waker: &Waker) {
+        self.endpoint.arm();
+    }
+
+    fn disarm(&mut self) {
+        self.endpoint.disarm();
+    }
+
+    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.endpoint.as_fd())
+    }
+
+    fn listener(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.endpoint.listener())
+    }
+
+    fn service(&mut self) -> bool {
+        self.endpoint.service()
     }
 }
 

@@ -15,10 +15,12 @@ use telpher_shm::Origin;
 use telpher_tcp::{Endpoint, MAX_BODY, Options};
 
 use super::{
-    Event, Fill, Handler, Header, Identity, PeerId, Transport, TransportKind, WIRE_VERSION,
+    Connecting, DataPath, Event, Fill, Handler, Header, Identity, TransportKind, WIRE_VERSION,
+    Waking,
 };
 use crate::config::Settings;
 use crate::network::{self, MOST_ADDRESSES, Reach};
+use crate::peer::PeerId;
 use crate::warning::Throttle;
 use crate::{Config, Error, Result};
 
@@ -38,7 +40,7 @@ struct Refusals {
 }
 
 impl Tcp {
-    /// Starts to listen. With no `reach` it only [adopts](Transport::adopt) its links.
+    /// Starts to listen. With no `reach` it only [adopts](Connecting::adopt) its links.
     pub fn open(identity: Identity, settings: &Settings, reach: Option<Reach>) -> Result<Self> {
         let own = reach.map_or(Ok(vec![]), |reach| settings.network.listening(reach));
         let own = own.map_err(unusable)?;
@@ -115,7 +117,45 @@ impl Refusals {
     }
 }
 
-impl Transport for Tcp {
+impl DataPath for Tcp {
+    fn max_body(&self, _peer: PeerId) -> usize {
+        MAX_BODY
+    }
+
+    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
+        self.own().is_some_and(|own| own.send(peer.0, header, len, fill))
+    }
+
+    fn submit(&mut self) {
+        if let Some(own) = self.own() {
+            own.submit();
+        }
+    }
+
+    fn poll(&mut self, handler: Handler<'_>) -> bool {
+        let translate = |peer, event: telpher_tcp::Event<'_>| {
+            self.refusals.translate(PeerId(peer), event, handler)
+        };
+        !self.origin.is_left_behind() && self.endpoint.poll(translate)
+    }
+
+    fn poll_spinning(&mut self, handler: Handler<'_>) -> bool {
+        let translate = |peer, event: telpher_tcp::Event<'_>| {
+            self.refusals.translate(PeerId(peer), event, handler)
+        };
+        !self.origin.is_left_behind() && self.endpoint.poll_patiently(translate)
+    }
+
+    fn is_drained(&mut self, peer: PeerId) -> bool {
+        self.own().is_none_or(|own| own.is_drained(peer.0))
+    }
+
+    fn backlog(&mut self, peer: PeerId) -> usize {
+        self.own().map_or(0, |own| own.backlog(peer.0))
+    }
+}
+
+impl Connecting for Tcp {
     fn kind(&self) -> TransportKind {
         TransportKind::Tcp
     }
@@ -138,34 +178,18 @@ impl Transport for Tcp {
         self.endpoint.adopt(peer.0, socket);
     }
 
-    fn max_body(&self, _peer: PeerId) -> usize {
-        MAX_BODY
+    fn is_handshaking(&self) -> bool {
+        self.endpoint.is_handshaking()
     }
 
-    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
-        self.own().is_some_and(|own| own.send(peer.0, header, len, fill))
-    }
-
-    fn submit(&mut self) {
+    fn disconnect(&mut self, peer: PeerId) {
         if let Some(own) = self.own() {
-            own.submit();
+            own.disconnect(peer.0);
         }
     }
+}
 
-    fn poll(&mut self, handler: Handler<'_>) -> bool {
-        let translate = |peer, event: telpher_tcp::Event<'_>| {
-            self.refusals.translate(PeerId(peer), event, handler)
-        };
-        !self.origin.is_left_behind() && self.endpoint.poll(translate)
-    }
-
-    fn poll_patiently(&mut self, handler: Handler<'_>) -> bool {
-        let translate = |peer, event: telpher_tcp::Event<'_>| {
-            self.refusals.translate(PeerId(peer), event, handler)
-        };
-        !self.origin.is_left_behind() && self.endpoint.poll_patiently(translate)
-    }
-
+impl Waking for Tcp {
     fn arm(&mut self, _waker: &Waker) {
         if let Some(own) = self.own() {
             own.arm();
@@ -184,25 +208,7 @@ impl Transport for Tcp {
         Some(self.endpoint.listener())
     }
 
-    fn is_handshaking(&self) -> bool {
-        self.endpoint.is_handshaking()
-    }
-
     fn service(&mut self) -> bool {
         self.own().is_some_and(Endpoint::service)
-    }
-
-    fn is_drained(&mut self, peer: PeerId) -> bool {
-        self.own().is_none_or(|own| own.is_drained(peer.0))
-    }
-
-    fn backlog(&mut self, peer: PeerId) -> usize {
-        self.own().map_or(0, |own| own.backlog(peer.0))
-    }
-
-    fn disconnect(&mut self, peer: PeerId) {
-        if let Some(own) = self.own() {
-            own.disconnect(peer.0);
-        }
     }
 }

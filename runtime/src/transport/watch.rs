@@ -12,7 +12,7 @@ use tokio::io::unix::AsyncFd;
 use super::Transport;
 use crate::{Error, Result};
 
-/// [`Transport::descriptor`] or [`Transport::listener`].
+/// [`Waking::descriptor`](super::Waking::descriptor) or [`Waking::listener`](super::Waking::listener).
 pub(crate) type Which = fn(&dyn Transport) -> Option<BorrowedFd<'_>>;
 
 pub(crate) struct Watch(AsyncFd<OwnedFd>);
@@ -30,7 +30,7 @@ impl Watch {
         watched.transpose().map_err(|cause| Error::system(action(), cause))
     }
 
-    /// Calls `service`, which stands for [`Transport::service`], while the descriptor is readable.
+    /// Calls `service`, which stands for [`Waking::service`](super::Waking::service), while the descriptor is readable.
     ///
     /// Returns `true` if there is more to do. Otherwise the task is woken when there is.
     pub fn poll(&self, cx: &mut Context<'_>, mut service: impl FnMut() -> bool) -> bool {

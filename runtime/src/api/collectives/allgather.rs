@@ -11,7 +11,7 @@ use super::team::{Order, Team};
 #[cfg(doc)]
 use crate::InPlace;
 use crate::driver::Outline;
-use crate::protocol::{Kind, Terms};
+use crate::protocol::{CollectiveArgs, CollectiveKind};
 use crate::{Communicator, Result};
 use crate::{Input, ValuesMut};
 
@@ -81,10 +81,12 @@ fn allgather(
 ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
     Outline::new(move || async move {
         let terms = match cut {
-            Cut::Equal(_) => Terms { len: buffers.into.len(), ..Kind::Allgather.into() },
+            Cut::Equal(_) => {
+                CollectiveArgs { len: buffers.into.len(), ..CollectiveKind::Allgather.into() }
+            }
             Cut::Counts(counts, unit) => {
                 let len = digest(counts.iter().map(|count| count.wrapping_mul(unit)));
-                Terms { len, ..Kind::AllgatherVarying.into() }
+                CollectiveArgs { len, ..CollectiveKind::AllgatherVarying.into() }
             }
         };
         let collective = Collective::start(world, terms)?.of(elements(&buffers.into.as_view()));

@@ -13,7 +13,7 @@ use super::records::Format;
 #[cfg(doc)]
 use crate::InPlace;
 use crate::driver::{Outline, pause_after_copying};
-use crate::protocol::Kind;
+use crate::protocol::CollectiveKind;
 use crate::{Communicator, Result};
 use crate::{Input, ValuesMut};
 
@@ -45,7 +45,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        alltoall(self, Kind::Alltoall, Buffers::new(data, into), [Cut::equal::<T>(); 2])
+        alltoall(self, CollectiveKind::Alltoall, Buffers::new(data, into), [Cut::equal::<T>(); 2])
             .into_future()
     }
 
@@ -80,14 +80,15 @@ impl Communicator {
         into_counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
         let cuts = [data_counts, into_counts].map(Cut::counts::<T>);
-        alltoall(self, Kind::AlltoallVarying, Buffers::new(data, into), cuts).into_future()
+        alltoall(self, CollectiveKind::AlltoallVarying, Buffers::new(data, into), cuts)
+            .into_future()
     }
 }
 
 #[inline(never)]
 fn alltoall(
     world: &Communicator,
-    kind: Kind,
+    kind: CollectiveKind,
     mut buffers: Buffers<'_>,
     [data_cut, into_cut]: [Cut<'_>; 2],
 ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {

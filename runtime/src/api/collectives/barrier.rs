@@ -1,13 +1,13 @@
 //! The barrier, by dissemination: in step `k` each rank signals the one `2^k` places after it.
 
 use super::Collective;
-use super::memory::Span;
+use super::memory::AccessDescriptor;
 use super::team::{Order, Team};
 use super::tree::Tree;
 #[cfg(doc)]
 use crate::Error;
 use crate::driver::Outline;
-use crate::protocol::Kind;
+use crate::protocol::CollectiveKind;
 use crate::{Communicator, Result};
 
 impl Communicator {
@@ -40,7 +40,7 @@ impl Communicator {
 #[inline(never)]
 fn barrier(world: &Communicator) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
     Outline::new(move || async move {
-        let collective = Collective::start(world, Kind::Barrier)?;
+        let collective = Collective::start(world, CollectiveKind::Barrier)?;
         let team = collective.everyone();
         if collective.hosts(Order::Any).is_some() || collective.is_crowded(team) {
             let result = collective.barrier().await;
@@ -98,7 +98,8 @@ impl Collective<'_> {
     async fn barrier_by_host(&self, local: Team<'_>, leaders: Option<Team<'_>>) -> Result<()> {
         let tree = Tree::new(local, 0);
         for subtree in tree.subtrees().rev() {
-            self.receive(local.rank(subtree.start), &mut [][..], Span::default()).await?;
+            self.receive(local.rank(subtree.start), &mut [][..], AccessDescriptor::default())
+                .await?;
         }
         if let Some(parent) = tree.parent {
             self.swap((parent, &[]), (parent, &mut [])).await?;
@@ -106,7 +107,7 @@ impl Collective<'_> {
             self.disseminate(leaders).await?;
         }
         for subtree in tree.subtrees() {
-            self.send(local.rank(subtree.start), &[][..], Span::default()).await?;
+            self.send(local.rank(subtree.start), &[][..], AccessDescriptor::default()).await?;
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use telpher_datatype::Element;
 
 use super::Collective;
-use super::memory::Span;
+use super::memory::AccessDescriptor;
 use super::team::Team;
 use crate::Result;
 use crate::status::packed_size;
@@ -48,11 +48,11 @@ impl Blocks<'_> {
     }
 
     /// The blocks of the places at these `distances` after this rank's, round the ring of a team.
-    pub(super) fn around(self, team: Team<'_>, distances: Range<usize>) -> Span {
+    pub(super) fn around(self, team: Team<'_>, distances: Range<usize>) -> AccessDescriptor {
         let first = team.after(distances.start);
         let end = first + distances.len();
         let (head, tail) = (first..end.min(team.size), 0..end.saturating_sub(team.size));
-        Span::wrapped(self.run(head), self.run(tail))
+        AccessDescriptor::wrapped(self.run(head), self.run(tail))
     }
 }
 
@@ -110,7 +110,7 @@ impl Collective<'_> {
     }
 }
 
-/// A hash of `values` and their order, of the 48 bits that a [`Stamp`](crate::protocol::Stamp) has for a length. It is
+/// A hash of `values` and their order, of the 48 bits that a [`CollectiveTag`](crate::protocol::CollectiveTag) has for a length. It is
 /// the same on every rank, whatever compiler built that.
 pub(in crate::api) fn digest(values: impl IntoIterator<Item = usize>) -> usize {
     // SplitMix64's step, in which every bit of the input affects every bit of the output.

@@ -10,7 +10,7 @@ use super::buffers::elements;
 use super::team::{Order, Team};
 use super::tree::Tree;
 use crate::driver::Outline;
-use crate::protocol::{Kind, Terms};
+use crate::protocol::{CollectiveArgs, CollectiveKind};
 use crate::{Communicator, Result};
 
 /// Up to this, a message takes about as long as the extra steps of scattering it would.
@@ -52,7 +52,7 @@ fn broadcast(
     mut values: ViewMut<'_>,
 ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
     Outline::new(move || async move {
-        let terms = Terms { root, len: values.len(), ..Kind::Broadcast.into() };
+        let terms = CollectiveArgs { root, len: values.len(), ..CollectiveKind::Broadcast.into() };
         let collective = Collective::start(world, terms)?.of(elements(&values.as_view()));
         let result = collective.broadcast(root, &mut values).await;
         collective.finish(result)

@@ -3,16 +3,16 @@
 use std::ops::Range;
 
 use super::Collective;
-use super::memory::{Apart, Load, Span, Store};
+use super::memory::{AccessDescriptor, Apart, Load, Store};
 use crate::driver::{Driven, Operation, SlowPath, may_go_on};
 use crate::protocol::{
-    Appetite, Core, Destination, Envelope, Key, Label, Parcel, Pattern, Receipt, Role, Sink,
-    Source, Stamp, WaiterId,
+    Appetite, CollectiveTag, Core, Destination, Envelope, MatchHeader, OpId, Pattern, Receipt,
+    ReceiveKind, Recipient, SendDescriptor, Source, WaiterId,
 };
 use crate::{Result, Status};
 
 /// The other rank of a message, and where its bytes are.
-pub(in crate::api) type Leg = Option<(usize, Span)>;
+pub(in crate::api) type Leg = Option<(usize, AccessDescriptor)>;
 
 impl Collective<'_> {
     /// Sends one part of `memory` while it receives another.
@@ -79,7 +79,7 @@ impl Collective<'_> {
         &self,
         to: usize,
         memory: impl Load,
-        span: impl Into<Span>,
+        span: impl Into<AccessDescriptor>,
     ) -> impl Future<Output = Result<()>> {
         self.exchange(Apart(memory, &mut [][..]), Some((to, span.into())), None)
     }
@@ -89,7 +89,7 @@ impl Collective<'_> {
         &self,
         from: usize,
         memory: impl Store,
-        span: impl Into<Span>,
+        span: impl Into<AccessDescriptor>,
     ) -> impl Future<Output = Result<()>> {
         self.exchange(Apart(&[][..], memory), None, Some((from, span.into())))
     }
@@ -111,11 +111,11 @@ impl Collective<'_> {
 
     /// A message of `len` bytes to `rank`.
     #[inline]
-    pub(in crate::api) fn parcel(&self, rank: usize, len: usize) -> Parcel {
+    pub(in crate::api) fn parcel(&self, rank: usize, len: usize) -> SendDescriptor {
         let member = self.world.membership.group.member(rank);
-        let Stamp { tag, len: total, elements: signature } = self.stamp;
-        let label = Label { context: member.context.internal(), tag, signature, total };
-        Parcel { peer: member.peer, label, len, synchronous: false, replayable: true }
+        let CollectiveTag { tag, len: total, elements: signature } = self.stamp;
+        let label = MatchHeader { context: member.context.internal(), tag, signature, total };
+        SendDescriptor { peer: member.peer, label, len, synchronous: false, replayable: true }
     }
 
     /// What accepts the next message from `rank`.
@@ -146,14 +146,14 @@ impl Collective<'_> {
 /// Takes the other rank's half of a swap, if it comes at once and is as it should be.
 struct Reply<'a> {
     pattern: Pattern,
-    stamp: &'a Stamp,
+    stamp: &'a CollectiveTag,
     into: &'a mut [u8],
     has_come: bool,
 }
 
-impl Sink for Reply<'_> {
+impl Recipient for Reply<'_> {
     #[inline(always)]
-    fn may_intercept(&self, label: Label) -> bool {
+    fn may_intercept(&self, label: MatchHeader) -> bool {
         label.stamp() == *self.stamp
     }
 
@@ -180,14 +180,14 @@ struct Exchange<'a, M> {
 
 struct Half {
     rank: usize,
-    span: Span,
+    span: AccessDescriptor,
     stage: Stage,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
     New,
-    Posted(Key),
+    Posted(OpId),
     Done,
 }
 
@@ -198,14 +198,14 @@ impl Half {
     #[inline]
     fn new(leg: Leg) -> Self {
         let stage = if leg.is_some() { Stage::New } else { Stage::Done };
-        let (rank, span) = leg.unwrap_or((Self::NOBODY, Span::default()));
+        let (rank, span) = leg.unwrap_or((Self::NOBODY, AccessDescriptor::default()));
         Self { rank, span, stage }
     }
 }
 
 impl<M: Load + Store> Exchange<'_, M> {
     #[inline]
-    fn parcel(&self) -> Parcel {
+    fn parcel(&self) -> SendDescriptor {
         self.collective.parcel(self.send.rank, self.send.span.len())
     }
 
@@ -277,7 +277,7 @@ impl<M: Store> Destination for Exchange<'_, M> {
     }
 }
 
-impl<M: Store> Sink for Exchange<'_, M> {
+impl<M: Store> Recipient for Exchange<'_, M> {
     #[inline]
     fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
         let is_taken = (self.send.stage, self.receive.stage) == (Stage::Done, Stage::New)
@@ -338,7 +338,7 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
         }
         if self.receive.stage == Stage::New {
             let pattern = self.collective.pattern(self.receive.rank);
-            let key = core.post_receive(pattern, Role::Receive, None, waiter.into());
+            let key = core.post_receive(pattern, ReceiveKind::Receive, None, waiter.into());
             self.receive.stage = Stage::Posted(key);
         }
     }

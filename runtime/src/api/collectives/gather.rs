@@ -12,7 +12,7 @@ use super::tree::Tree;
 #[cfg(doc)]
 use crate::InPlace;
 use crate::driver::{Outline, pause_after_copying};
-use crate::protocol::{Kind, Terms};
+use crate::protocol::{CollectiveArgs, CollectiveKind};
 use crate::{Communicator, Result};
 use crate::{Input, ValuesMut};
 
@@ -45,7 +45,8 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::Gather, root, Buffers::new(data, into), Cut::equal::<T>()).into_future()
+        rooted(self, CollectiveKind::Gather, root, Buffers::new(data, into), Cut::equal::<T>())
+            .into_future()
     }
 
     /// As [`gather`](Self::gather), where rank `r` has `counts[r]` values. They add up to `into`. Only the
@@ -76,8 +77,14 @@ impl Communicator {
         into: impl ValuesMut<'a, T>,
         counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::GatherVarying, root, Buffers::new(data, into), Cut::counts::<T>(counts))
-            .into_future()
+        rooted(
+            self,
+            CollectiveKind::GatherVarying,
+            root,
+            Buffers::new(data, into),
+            Cut::counts::<T>(counts),
+        )
+        .into_future()
     }
 
     /// Cuts the `data` of the rank `root` into equal blocks, and fills each rank's `into` with its own.
@@ -106,7 +113,8 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::Scatter, root, Buffers::new(data, into), Cut::equal::<T>()).into_future()
+        rooted(self, CollectiveKind::Scatter, root, Buffers::new(data, into), Cut::equal::<T>())
+            .into_future()
     }
 
     /// As [`scatter`](Self::scatter), where rank `r` gets `counts[r]` values. They add up to `data`. Only the
@@ -137,29 +145,38 @@ impl Communicator {
         counts: &'a [usize],
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        rooted(self, Kind::ScatterVarying, root, Buffers::new(data, into), Cut::counts::<T>(counts))
-            .into_future()
+        rooted(
+            self,
+            CollectiveKind::ScatterVarying,
+            root,
+            Buffers::new(data, into),
+            Cut::counts::<T>(counts),
+        )
+        .into_future()
     }
 }
 
 #[inline(never)]
 fn rooted(
     world: &Communicator,
-    kind: Kind,
+    kind: CollectiveKind,
     root: usize,
     mut buffers: Buffers<'_>,
     cut: Cut<'_>,
 ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
     Outline::new(move || async move {
-        let (gathers, is_root) =
-            (matches!(kind, Kind::Gather | Kind::GatherVarying), world.rank() == root);
+        let (gathers, is_root) = (
+            matches!(kind, CollectiveKind::Gather | CollectiveKind::GatherVarying),
+            world.rank() == root,
+        );
         // The buffer that other ranks' bytes come from or go to.
         let (name, used) = match gathers == is_root {
             true => ("into", buffers.into.as_view()),
             false => ("data", buffers.input()),
         };
         let (len, elements) = (used.len(), elements(&used));
-        let collective = Collective::start(world, Terms { root, ..kind.into() })?.of(elements);
+        let collective =
+            Collective::start(world, CollectiveArgs { root, ..kind.into() })?.of(elements);
         let result = async {
             world.member(root)?;
             let starts = &mut Vec::new();

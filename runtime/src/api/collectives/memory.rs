@@ -28,14 +28,14 @@ pub(in crate::api) trait Store {
 
 /// The bytes of a message within some memory: one run, or two where blocks wrap round.
 #[derive(Clone, Default)]
-pub(in crate::api) struct Span {
+pub(in crate::api) struct AccessDescriptor {
     first: Range<usize>,
     second: Range<usize>,
     /// A shorter message may come instead.
     pub(super) is_limit: bool,
 }
 
-impl Span {
+impl AccessDescriptor {
     pub(super) fn wrapped(first: Range<usize>, second: Range<usize>) -> Self {
         Self { first, second, is_limit: false }
     }
@@ -72,7 +72,7 @@ impl Span {
     }
 }
 
-impl From<Range<usize>> for Span {
+impl From<Range<usize>> for AccessDescriptor {
     #[inline]
     fn from(run: Range<usize>) -> Self {
         Self::wrapped(run, 0..0)

@@ -32,8 +32,8 @@ pub use self::combine::Combine;
 pub(super) use self::memory::copy;
 pub(super) use self::team::Hosts;
 use super::Communicator;
-use crate::protocol::{Stamp, Terms};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{CollectiveArgs, CollectiveTag};
 use crate::{Error, Result};
 
 /// A communicator's collectives.
@@ -47,13 +47,13 @@ pub(super) struct Collectives {
     /// Why one did not finish. The ranks no longer agree on where they are.
     broken: OnceLock<Box<Error>>,
     /// What this rank and another have for a block that does not fit, once one has been found.
-    misfit: OnceLock<Box<(Stamp, (PeerId, Stamp))>>,
+    misfit: OnceLock<Box<(CollectiveTag, (PeerId, CollectiveTag))>>,
 }
 
 impl Collectives {
     /// A stamp of the next one, unless the other ranks have been told that there will be none.
-    pub fn next(&mut self) -> Option<Stamp> {
-        self.broken.get().is_none().then(|| Stamp::numbered(*self.started.get_mut() + 1))
+    pub fn next(&mut self) -> Option<CollectiveTag> {
+        self.broken.get().is_none().then(|| CollectiveTag::numbered(*self.started.get_mut() + 1))
     }
 }
 
@@ -61,7 +61,7 @@ impl Collectives {
 /// and on every other rank.
 pub(super) struct Collective<'a> {
     pub world: &'a Communicator,
-    pub stamp: Stamp,
+    pub stamp: CollectiveTag,
     state: &'a Collectives,
     serial: u64,
     /// All earlier ones had ended when it started.
@@ -83,7 +83,10 @@ impl From<Broken<'_>> for Error {
 impl<'a> Collective<'a> {
     /// Takes the next place in the order. A public future calls it in its first poll.
     #[inline(always)]
-    pub fn start(world: &'a Communicator, terms: impl Into<Terms>) -> Result<Self, Broken<'a>> {
+    pub fn start(
+        world: &'a Communicator,
+        terms: impl Into<CollectiveArgs>,
+    ) -> Result<Self, Broken<'a>> {
         let state = &world.membership.collectives;
         if let Some(error) = state.broken.get() {
             return Err(Broken(error));
@@ -92,7 +95,7 @@ impl<'a> Collective<'a> {
         let ended = state.ended_alone.load(Ordering::Acquire)
             + state.ended_otherwise.load(Ordering::Acquire);
         let serial = state.started.fetch_add(1, Ordering::Relaxed) + 1;
-        let (stamp, is_alone) = (Stamp::new(serial, terms.into()), serial == ended + 1);
+        let (stamp, is_alone) = (CollectiveTag::new(serial, terms.into()), serial == ended + 1);
         Ok(Self { world, stamp, state, serial, is_alone, has_succeeded: false })
     }
 
@@ -138,7 +141,8 @@ impl<'a> Collective<'a> {
 
     #[cold]
     fn wrong_length(&self, rank: usize, theirs: usize, ours: usize) -> Error {
-        let with_len = |len| Stamp { len: len as u64, elements: Signature::BYTES, ..self.stamp };
+        let with_len =
+            |len| CollectiveTag { len: len as u64, elements: Signature::BYTES, ..self.stamp };
         self.note_misfit(with_len(ours), rank, with_len(theirs));
         let name = self.stamp.name();
         let cause =
@@ -148,13 +152,13 @@ impl<'a> Collective<'a> {
 
     #[cold]
     fn wrong_elements(&self, rank: usize, theirs: Signature) -> Error {
-        self.note_misfit(self.stamp, rank, Stamp { elements: theirs, ..self.stamp });
+        self.note_misfit(self.stamp, rank, CollectiveTag { elements: theirs, ..self.stamp });
         let (name, ours) = (self.stamp.name(), self.stamp.elements);
         self.disagreement(rank, format!("has {theirs} in `{name}`, where this rank has {ours}"))
     }
 
     /// Keeps the two sides of a disagreement, to tell the other ranks.
-    fn note_misfit(&self, ours: Stamp, rank: usize, theirs: Stamp) {
+    fn note_misfit(&self, ours: CollectiveTag, rank: usize, theirs: CollectiveTag) {
         let peer = self.world.membership.group.member(rank).peer;
         _ = self.state.misfit.set(Box::new((ours, (peer, theirs))));
     }

@@ -10,7 +10,7 @@ use bytes::{Buf, BufMut};
 use telpher_datatype::{Signature, ViewMut};
 
 use super::Collective;
-use super::memory::{Apart, Load, Span};
+use super::memory::{AccessDescriptor, Apart, Load};
 use crate::Result;
 use crate::driver::pause_after_copying;
 
@@ -88,7 +88,7 @@ impl Collective<'_> {
     ) -> Result<()> {
         let (ours, known) = (to.map_or(&[][..], |(_, ours)| ours), records.len());
         let to = to.map(|(to, ours)| (to, (0..ours.len()).into()));
-        let room = Span::at_most(count * (HEADER + format.short));
+        let room = AccessDescriptor::at_most(count * (HEADER + format.short));
         self.exchange(Apart(ours, &mut *records), to, Some((from, room))).await?;
 
         let good = format.read(&records[known..]).filter(|record| is_expected(record.label));

@@ -9,7 +9,7 @@ use super::reduce::{Partial, SHORT};
 use super::team::Order;
 use super::{Collective, Combine};
 use crate::driver::Boxed;
-use crate::protocol::{Kind, Terms};
+use crate::protocol::{CollectiveArgs, CollectiveKind};
 use crate::{Communicator, Result};
 #[cfg(doc)]
 use crate::{Error, InPlace};
@@ -53,7 +53,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        reduction(self, Kind::Allreduce, 0, op, Buffers::new(data, into))
+        reduction(self, CollectiveKind::Allreduce, 0, op, Buffers::new(data, into))
     }
 
     /// As [`allreduce`](Self::allreduce), but only the rank `root` gets the result. Elsewhere `into` is not
@@ -84,7 +84,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        reduction(self, Kind::Reduce, root, op, Buffers::new(data, into))
+        reduction(self, CollectiveKind::Reduce, root, op, Buffers::new(data, into))
     }
 
     /// As [`allreduce`](Self::allreduce), but the result is cut into equal blocks, and each rank's `into` gets
@@ -118,7 +118,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        reduction(self, Kind::ReduceScatter, 0, op, Buffers::new(data, into))
+        reduction(self, CollectiveKind::ReduceScatter, 0, op, Buffers::new(data, into))
     }
 
     /// Gives each rank the combination of the `data` of all ranks up to its own.
@@ -143,7 +143,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        reduction(self, Kind::Scan, 0, op, Buffers::new(data, into))
+        reduction(self, CollectiveKind::Scan, 0, op, Buffers::new(data, into))
     }
 
     /// As [`scan`](Self::scan), without the rank's own `data`. On rank 0, `into` is not written.
@@ -169,20 +169,20 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        reduction(self, Kind::ExclusiveScan, 0, op, Buffers::new(data, into))
+        reduction(self, CollectiveKind::ExclusiveScan, 0, op, Buffers::new(data, into))
     }
 }
 
 #[inline]
 async fn reduction<T: Plain>(
     world: &Communicator,
-    kind: Kind,
+    kind: CollectiveKind,
     root: usize,
     op: impl Combine<T>,
     mut buffers: Buffers<'_>,
 ) -> Result<()> {
     let len = buffers.data.as_ref().map_or(buffers.into.len(), View::len);
-    let terms = Terms { kind, op: op.op(), root, len };
+    let terms = CollectiveArgs { kind, op: op.op(), root, len };
     let collective = Collective::start(world, terms)?.of(Signature::of::<T>());
     let fold = &|into: &mut [u8], other: &[u8], side| op.fold(into, other, side);
     let fail = |error| collective.fail(error);
@@ -190,7 +190,7 @@ async fn reduction<T: Plain>(
     collective.check_values::<T>(terms, &buffers).map_err(fail)?;
     // The commonest case is kept apart from the others' large futures. It alone is compiled in users' crates,
     // since an `Outline` adds a tenth to its time.
-    if kind == Kind::Allreduce
+    if kind == CollectiveKind::Allreduce
         && len <= SHORT
         && collective.hosts(Order::Any).is_none()
         && buffers.data.as_ref().is_none_or(|data| data.as_bytes().is_some())
@@ -210,10 +210,10 @@ async fn reduction<T: Plain>(
 impl Collective<'_> {
     /// Whether this rank's `into` gets a result.
     #[inline]
-    fn has_result(&self, Terms { kind, root, .. }: Terms) -> bool {
+    fn has_result(&self, CollectiveArgs { kind, root, .. }: CollectiveArgs) -> bool {
         match kind {
-            Kind::Reduce => self.world.rank() == root,
-            Kind::ExclusiveScan => self.world.rank() != 0,
+            CollectiveKind::Reduce => self.world.rank() == root,
+            CollectiveKind::ExclusiveScan => self.world.rank() != 0,
             _ => true,
         }
     }
@@ -221,7 +221,7 @@ impl Collective<'_> {
     #[inline]
     fn check_values<T: Plain>(
         &self,
-        terms: Terms,
+        terms: CollectiveArgs,
         Buffers { data, into }: &Buffers<'_>,
     ) -> Result<()> {
         let (size, len) = (self.world.size(), terms.len);
@@ -234,7 +234,7 @@ impl Collective<'_> {
             })
         };
         self.world.member(terms.root)?;
-        let parts = if terms.kind == Kind::ReduceScatter { size } else { 1 };
+        let parts = if terms.kind == CollectiveKind::ReduceScatter { size } else { 1 };
         self.require(parts == 1 || len.is_multiple_of(parts * size_of::<T>()), || {
             format!("{} values do not divide among {size} ranks", len / size_of::<T>().max(1))
         })?;
@@ -251,17 +251,17 @@ impl Collective<'_> {
 
     fn reduce_in_chunks<'a>(
         &'a self,
-        terms: Terms,
+        terms: CollectiveArgs,
         how: &'a Combiner<'_>,
         Buffers { data, into }: &'a mut Buffers<'_>,
     ) -> Boxed<'a, Result<()>> {
         Box::pin(async move {
-            let Terms { kind, root, len, .. } = terms;
+            let CollectiveArgs { kind, root, len, .. } = terms;
             let (me, size, has_result) =
                 (self.world.rank(), self.world.size(), self.has_result(terms));
             let chunk = match kind {
-                Kind::ReduceScatter => len.max(1),
-                Kind::Scan | Kind::ExclusiveScan => super::broadcast::LINK,
+                CollectiveKind::ReduceScatter => len.max(1),
+                CollectiveKind::Scan | CollectiveKind::ExclusiveScan => super::broadcast::LINK,
                 _ => (size * CHUNK_PER_RANK).clamp(LEAST_CHUNK, MOST_CHUNK),
             };
             let chunk = chunk.next_multiple_of(how.unit);
@@ -284,9 +284,9 @@ impl Collective<'_> {
 
                 let (partial, mut result) = (Partial { input, values }, 0..run.len());
                 match kind {
-                    Kind::Allreduce => self.allreduce(how, partial).await?,
-                    Kind::Reduce => self.reduce(root, how, partial).await?,
-                    Kind::ReduceScatter => {
+                    CollectiveKind::Allreduce => self.allreduce(how, partial).await?,
+                    CollectiveKind::Reduce => self.reduce(root, how, partial).await?,
+                    CollectiveKind::ReduceScatter => {
                         result = me * (len / size)..(me + 1) * (len / size);
                         self.reduce_scatter(how, partial).await?;
                     }

@@ -7,20 +7,20 @@ use super::combine::sealed::Side;
 use super::memory::{Apart, copy};
 use super::reduce::Partial;
 use crate::Result;
-use crate::protocol::Kind;
+use crate::protocol::CollectiveKind;
 
 impl Collective<'_> {
     /// Scans one chunk of a vector of `len` bytes.
     pub(super) async fn scan(
         &self,
-        kind: Kind,
+        kind: CollectiveKind,
         len: usize,
         how: &Combiner<'_>,
         mut partial: Partial<'_>,
     ) -> Result<()> {
         partial.settle().await;
         let (team, values) = (self.everyone(), partial.values);
-        let (all, is_exclusive) = (0..values.len(), kind == Kind::ExclusiveScan);
+        let (all, is_exclusive) = (0..values.len(), kind == CollectiveKind::ExclusiveScan);
         let leg =
             |rank: Option<usize>| Some((rank.filter(|&r| r < team.size)?, all.clone().into()));
         // The result of the lower ranks that this one has heard of.

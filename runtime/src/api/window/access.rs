@@ -7,7 +7,8 @@ use super::mapped::{Mapped, publish};
 use crate::Result;
 use crate::driver::{Driven, Operation, Outline, outline_operations};
 use crate::protocol::{
-    AnyDestination, AnySource, Core, Destination, Key, Reach, Sink, Span, Stage, WaiterId, Way,
+    AccessDescriptor, AccessPath, AnyDestination, AnySource, Core, Destination, OpId, PartAccess,
+    Recipient, Stage, WaiterId,
 };
 
 /// From this mean length on, each run of a target's layout gets a work request of its own, and the
@@ -19,23 +20,30 @@ const OFFLOADED_RUN: usize = 2 << 10;
 impl<'a, T: Plain> Target<'a, T> {
     #[inline(always)]
     pub(super) fn mapped(self) -> Option<Mapped<'a>> {
-        let Reach::Mapped(memory, open_flag) = &self.part.reach else { return None };
+        let PartAccess::Mapped(memory, open_flag) = &self.part.reach else { return None };
         Some(Mapped { shared: self.shared, memory, open_flag })
     }
 
     /// The way of a put or get to a part that is not mapped.
-    pub(super) fn way(self, span: &Span<'_>) -> Way {
+    pub(super) fn way(self, span: &AccessDescriptor<'_>) -> AccessPath {
         let runs = span.site.layout.map_or(0, |layout| layout.runs().max_count());
         match self.part.reach {
-            Reach::Device(start) if runs <= span.len / OFFLOADED_RUN => Way::Device(start),
-            _ => Way::Orders,
+            PartAccess::Device(start) if runs <= span.len / OFFLOADED_RUN => {
+                AccessPath::Device(start)
+            }
+            _ => AccessPath::Orders,
         }
     }
 
     /// Does a short access to a mapped part without waiting, if it can. Whatever stands in the way is
     /// left for the long way to wait for or report.
     #[inline(always)]
-    pub(super) fn try_now(self, span: &Span<'_>, data: &[u8], fetched: &mut [u8]) -> Option<()> {
+    pub(super) fn try_now(
+        self,
+        span: &AccessDescriptor<'_>,
+        data: &[u8],
+        fetched: &mut [u8],
+    ) -> Option<()> {
         let mapped =
             self.mapped().filter(|_| !span.verb.is_atomic() || self.part.turn.is_free())?;
         mapped.try_now(span, data, fetched).then(|| publish(span))
@@ -53,7 +61,7 @@ impl<'a> Target<'a, u8> {
     #[inline(never)]
     pub(super) fn transfer(
         self,
-        span: &Span<'_>,
+        span: &AccessDescriptor<'_>,
         from: AnySource<'_>,
         into: AnyDestination<'_>,
     ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
@@ -69,14 +77,14 @@ impl<'a> Target<'a, u8> {
     #[inline(never)]
     pub(super) fn update(
         self,
-        span: &Span<'_>,
+        span: &AccessDescriptor<'_>,
         from: AnySource<'_>,
         into: AnyDestination<'_>,
     ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
         Outline::new(move || async move {
             let turn = self.part.turn.take().await;
             let Some(mapped) = self.mapped() else {
-                let mut access = self.start(span, Way::Orders, 0, from, into);
+                let mut access = self.start(span, AccessPath::Orders, 0, from, into);
                 access.issue().await?;
                 drop(turn);
                 return access.finish().await;
@@ -84,7 +92,7 @@ impl<'a> Target<'a, u8> {
             // The turn lasts until the owner has answered, since the next may not go by way of it.
             let done = mapped.try_long(span, from, into, true).await?;
             if done < span.len {
-                self.start(span, Way::Orders, done, from, into).finish().await?;
+                self.start(span, AccessPath::Orders, done, from, into).finish().await?;
             }
             Ok(())
         })
@@ -92,13 +100,13 @@ impl<'a> Target<'a, u8> {
 
     pub(super) fn start<'s>(
         self,
-        span: &'s Span<'s>,
-        way: Way,
+        span: &'s AccessDescriptor<'s>,
+        way: AccessPath,
         done: usize,
         from: AnySource<'s>,
         into: AnyDestination<'s>,
     ) -> Travel<'a, 's> {
-        let (key, pauses, has_ended) = (Key::UNSET, false, false);
+        let (key, pauses, has_ended) = (OpId::UNSET, false, false);
         let access = Access { span, way, done, from, into, key, pauses, has_ended };
         Travel(Driven::new(&self.shared.endpoint, access))
     }
@@ -121,12 +129,12 @@ impl Travel<'_, '_> {
 }
 
 struct Access<'s> {
-    span: &'s Span<'s>,
-    way: Way,
+    span: &'s AccessDescriptor<'s>,
+    way: AccessPath,
     done: usize,
     from: AnySource<'s>,
     into: AnyDestination<'s>,
-    key: Key,
+    key: OpId,
     /// It gives an output once it has been issued, and goes on.
     pauses: bool,
     has_ended: bool,
@@ -134,7 +142,7 @@ struct Access<'s> {
 
 outline_operations!(Access<'_>);
 
-impl Sink for Access<'_> {
+impl Recipient for Access<'_> {
     fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
         Some(self.into)
     }

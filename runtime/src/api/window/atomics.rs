@@ -7,8 +7,8 @@ use super::target::{NO_DATA, nowhere};
 use super::{Place, Target};
 #[cfg(doc)]
 use crate::Error;
-use crate::memory::{Verb, zeroed};
-use crate::protocol::Span;
+use crate::memory::{Opcode, zeroed};
+use crate::protocol::AccessDescriptor;
 use crate::{Result, Values, ValuesMut};
 
 /// The longest value that is atomic as a whole: a complex or located number.
@@ -129,7 +129,7 @@ impl<T: Reducible> Target<'_, T> {
                 let (into, from) = (old.len(), data.len());
                 return Err(telpher_datatype::Error::Lengths { into, from }.into());
             }
-            let verb = Verb::GetAccumulate(Reduction::of::<T>(op)?);
+            let verb = Opcode::GetAccumulate(Reduction::of::<T>(op)?);
             self.atomic_span(&at, verb, old.signature(), old.len())?;
             let span = self.atomic_span(&at, verb, data.signature(), data.len())?;
             self.untyped().update(&span, &data, &mut old).await
@@ -151,7 +151,7 @@ impl<T: Reducible> Target<'_, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let mut into = into.into();
         async move {
-            let span = self.atomic_span(&at, Verb::GetAtomic, into.signature(), into.len())?;
+            let span = self.atomic_span(&at, Opcode::GetAtomic, into.signature(), into.len())?;
             self.untyped().update(&span, &NO_DATA, &mut into).await
         }
     }
@@ -188,7 +188,7 @@ impl<T: Reducible> Target<'_, T> {
     ) -> impl Future<Output = Result<T>> + Send {
         self.fetch(
             at,
-            move || Ok(Verb::GetAccumulate(Reduction::of::<T>(op)?)),
+            move || Ok(Opcode::GetAccumulate(Reduction::of::<T>(op)?)),
             [value],
             T::OPERAND.size(),
         )
@@ -211,7 +211,7 @@ impl<T: Reducible> Target<'_, T> {
     pub fn fetch_add(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
         self.fetch(
             at,
-            || Ok(Verb::GetAccumulate(Reduction::of::<T>(Op::Sum)?)),
+            || Ok(Opcode::GetAccumulate(Reduction::of::<T>(Op::Sum)?)),
             [value],
             T::OPERAND.size(),
         )
@@ -223,8 +223,8 @@ impl<T: Reducible> Target<'_, T> {
         at: &impl Place,
         op: Op,
         data: &View<'_>,
-    ) -> Option<Span<'static>> {
-        let verb = Verb::Accumulate(Reduction::of::<T>(op).ok()?);
+    ) -> Option<AccessDescriptor<'static>> {
+        let verb = Opcode::Accumulate(Reduction::of::<T>(op).ok()?);
         self.plain_span(at, verb, data.signature(), data.len(), T::OPERAND.size())
     }
 
@@ -233,18 +233,18 @@ impl<T: Reducible> Target<'_, T> {
         at: &'p impl Place,
         op: Op,
         data: &View<'_>,
-    ) -> Result<Span<'p>> {
-        let verb = Verb::Accumulate(Reduction::of::<T>(op)?);
+    ) -> Result<AccessDescriptor<'p>> {
+        let verb = Opcode::Accumulate(Reduction::of::<T>(op)?);
         self.atomic_span(at, verb, data.signature(), data.len())
     }
 
     fn atomic_span<'p>(
         self,
         at: &'p impl Place,
-        verb: Verb,
+        verb: Opcode,
         found: Signature,
         len: usize,
-    ) -> Result<Span<'p>> {
+    ) -> Result<AccessDescriptor<'p>> {
         self.span(at, verb, found, len, T::OPERAND.size())
     }
 }
@@ -258,7 +258,7 @@ impl<T: Plain> Target<'_, T> {
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
     pub fn swap(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        let verb = || Ok(Verb::GetAccumulate(Reduction::of::<u8>(Op::Replace)?));
+        let verb = || Ok(Opcode::GetAccumulate(Reduction::of::<u8>(Op::Replace)?));
         self.fetch(at, verb, [value], Self::WHOLE)
     }
 
@@ -284,7 +284,7 @@ impl<T: Plain> Target<'_, T> {
         expected: T,
         new: T,
     ) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Verb::CompareAndSwap), [expected, new], Self::WHOLE)
+        self.fetch(at, || Ok(Opcode::CompareAndSwap), [expected, new], Self::WHOLE)
     }
 
     /// The value at offset `at`.
@@ -296,7 +296,7 @@ impl<T: Plain> Target<'_, T> {
     /// It changes nothing.
     #[inline]
     pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Verb::GetAtomic), [], Self::WHOLE)
+        self.fetch(at, || Ok(Opcode::GetAtomic), [], Self::WHOLE)
     }
 
     /// The grain of an access that must not cut its value.
@@ -315,7 +315,7 @@ impl<T: Plain> Target<'_, T> {
     fn fetch<const N: usize>(
         self,
         at: usize,
-        verb: impl Fn() -> Result<Verb, telpher_datatype::Error> + Send,
+        verb: impl Fn() -> Result<Opcode, telpher_datatype::Error> + Send,
         operands: [T; N],
         grain: usize,
     ) -> impl Future<Output = Result<T>> + Send {

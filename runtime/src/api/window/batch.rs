@@ -14,7 +14,7 @@ use super::{Place, Window};
 #[cfg(doc)]
 use crate::Target;
 use crate::driver::pause_after_copying;
-use crate::memory::{Verb, zeroed};
+use crate::memory::{Opcode, zeroed};
 use crate::{Error, Result, Values};
 
 /// Small puts, gets and accumulates that travel together, from [`Window::batch`].
@@ -118,7 +118,7 @@ impl<T: Plain> Batch<T> {
             #[inline(always)]
             move |(batch, at, data, done)| {
                 let target = batch.window.target(rank)?;
-                let span = target.plain_span(at, Verb::Put, data.signature(), data.len(), 1)?;
+                let span = target.plain_span(at, Opcode::Put, data.signature(), data.len(), 1)?;
                 batch.lots.try_add(target, &span, data.as_bytes()?, done).then_some(())
             },
             move |(batch, at, data, done)| async move {
@@ -139,7 +139,7 @@ impl<T: Plain> Batch<T> {
         let found = at.split().1.map_or(Signature::of::<T>(), |layout| layout.signature());
         let len = count.checked_mul(size_of::<T>());
         let len = len.ok_or_else(|| target.out_of_bounds(at.split().0, count))?;
-        let span = target.span(&at, Verb::Get, found, len, 1)?;
+        let span = target.span(&at, Opcode::Get, found, len, 1)?;
 
         let no_memory =
             || Error::system(format!("hold {count} values"), io::ErrorKind::OutOfMemory);

@@ -7,8 +7,8 @@ use super::target::NO_DATA;
 use super::{Target, Window};
 #[cfg(doc)]
 use crate::Error;
-use crate::memory::{Rights, Verb};
-use crate::protocol::{Reach, Way};
+use crate::memory::{Opcode, Rights};
+use crate::protocol::{AccessPath, PartAccess};
 use crate::transport::Atomic;
 use crate::{Communicator, Result};
 
@@ -136,11 +136,12 @@ async fn count(
     atomic: Atomic,
     turn: impl Sized,
 ) -> Result<u64> {
-    let span = target.span(&at, Verb::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
-    let start = if let Reach::Device(start) = target.part.reach { Some(start) } else { None };
+    let span = target.span(&at, Opcode::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
+    let start = if let PartAccess::Device(start) = target.part.reach { Some(start) } else { None };
     let mut old = [0];
     let into = &mut bytes_of_mut(&mut old);
-    let mut access = target.untyped().start(&span, Way::Atomic(atomic, start), 0, &NO_DATA, into);
+    let mut access =
+        target.untyped().start(&span, AccessPath::Atomic(atomic, start), 0, &NO_DATA, into);
     access.issue().await?;
     drop(turn);
     access.finish().await?;

@@ -13,8 +13,9 @@ use crate::api::collectives::Collective;
 use crate::api::shared::Shared;
 use crate::driver::Boxed;
 use crate::memory::{Exposed, Pages, Rights};
-use crate::protocol::{Kind, Reach, WindowId};
-use crate::transport::{PeerId, Remote};
+use crate::peer::PeerId;
+use crate::protocol::{CollectiveKind, PartAccess, WindowId};
+use crate::transport::Remote;
 use crate::{Error, Result};
 
 /// Pinning more than this takes over 100 µs, and is done off the runtime's threads.
@@ -65,7 +66,7 @@ impl Card {
         exists.then_some(Self { id, len, element, is_counters, is_counted_by_device, remote })
     }
 
-    fn part(self, rank: usize, peer: PeerId, reach: Reach) -> Part {
+    fn part(self, rank: usize, peer: PeerId, reach: PartAccess) -> Part {
         let Self { id, len, is_counted_by_device, .. } = self;
         Part {
             rank,
@@ -121,7 +122,7 @@ fn create_parts(
     rights: Rights,
 ) -> Boxed<'_, Result<Parts>> {
     Box::pin(async move {
-        let collective = Collective::start(world, Kind::Window)?;
+        let collective = Collective::start(world, CollectiveKind::Window)?;
         let (serial, is_lent) = (collective.serial(), false);
         let mut parts = Parts { world: world.clone(), parts: Vec::new(), serial, is_lent };
         parts.parts.resize_with(world.size(), || None);
@@ -179,7 +180,9 @@ impl Parts {
         let rank = self.world.rank();
         let card = Card { id, len, element, is_counters, is_counted_by_device, remote: None };
         self.parts[rank] = Some(card.part(rank, *me, reach));
-        endpoint.appoint_deputy().inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;
+        endpoint
+            .start_progress_thread()
+            .inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;
         Ok(card)
     }
 

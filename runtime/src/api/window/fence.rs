@@ -9,8 +9,8 @@ use super::{Parts, Window};
 use crate::api::Communicator;
 use crate::api::collectives::Collective;
 use crate::driver::{Driven, Operation, Outline, outline_operations};
-use crate::protocol::{Core, Key, Kind, Sink, WaiterId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{CollectiveKind, Core, OpId, Recipient, WaiterId};
 use crate::{Error, Result};
 
 /// What a rank means by a meeting. With the window's serial number, it must be the same on all.
@@ -49,7 +49,7 @@ impl<T: Plain> Window<T> {
     /// # Cancel safety
     /// Not cancel safe, as [`Communicator::barrier`].
     pub async fn fence(&self) -> Result<()> {
-        let collective = Collective::start(&self.parts.world, Kind::Fence)?;
+        let collective = Collective::start(&self.parts.world, CollectiveKind::Fence)?;
         let result = self.parts.settle(&collective, Purpose::Fence, true).await;
         collective.finish(result.map(drop))
     }
@@ -78,7 +78,7 @@ impl<T: Plain> Window<T> {
     pub async fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
         const { assert!(align_of::<T>() <= 4096, "a part is aligned to a page at most") };
         let world = self.parts.world.clone();
-        let collective = Collective::start(&world, Kind::Lend)?;
+        let collective = Collective::start(&world, CollectiveKind::Lend)?;
         let is_alone = self.set_lent(true);
         let outcome = match self.parts.settle(&collective, Purpose::Lend, is_alone).await {
             Ok(Some(rank)) => Ok(Err(Error::WindowInUse { rank })),
@@ -123,7 +123,7 @@ impl Parts {
 async fn flush(world: &Communicator) -> Result<()> {
     let endpoint = &world.shared.endpoint;
     let flushes = endpoint.with(Core::loose_ends).into_iter();
-    let flushes = flushes.map(|peer| Driven::new(endpoint, Flush { peer, key: Key::UNSET }));
+    let flushes = flushes.map(|peer| Driven::new(endpoint, Flush { peer, key: OpId::UNSET }));
     futures::future::try_join_all(flushes).await?;
     // Of the stores that dropped puts and batches have made to mapped parts.
     fence(Ordering::SeqCst);
@@ -133,10 +133,10 @@ async fn flush(world: &Communicator) -> Result<()> {
 /// A round trip to `peer`, behind all that this rank has started there.
 pub(in crate::api) struct Flush {
     pub peer: PeerId,
-    pub key: Key,
+    pub key: OpId,
 }
 
-impl Sink for Flush {}
+impl Recipient for Flush {}
 
 outline_operations!(Flush);
 

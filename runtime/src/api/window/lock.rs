@@ -9,8 +9,8 @@ use super::Target;
 use crate::Error;
 use crate::Result;
 use crate::driver::{Driven, Endpoint, Operation, outline_operations};
-use crate::protocol::{Core, Key, Sink, WaiterId, WindowId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{Core, OpId, Recipient, WaiterId, WindowId};
 
 /// A lock on one part of a window, from [`Target::lock`] or [`Target::lock_shared`]. Dropping it
 /// unlocks.
@@ -61,7 +61,7 @@ impl<'a, T: Plain> Target<'a, T> {
     async fn request(self, is_exclusive: bool) -> Result<WindowGuard<'a>> {
         let (endpoint, peer, window) = (&*self.shared.endpoint, self.part.peer, self.part.id);
         let mut asking =
-            Driven::new(endpoint, Request { peer, window, is_exclusive, key: Key::UNSET });
+            Driven::new(endpoint, Request { peer, window, is_exclusive, key: OpId::UNSET });
         (&mut asking).await?;
         Ok(WindowGuard { endpoint, request: asking.operation })
     }
@@ -72,10 +72,10 @@ struct Request {
     peer: PeerId,
     window: WindowId,
     is_exclusive: bool,
-    key: Key,
+    key: OpId,
 }
 
-impl Sink for Request {}
+impl Recipient for Request {}
 
 outline_operations!(Request);
 

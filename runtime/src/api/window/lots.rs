@@ -10,19 +10,19 @@ use crate::Result;
 use crate::driver::{
     Driven, Endpoint, Operation, Outline, charge_for_copying, may_go_on, outline_operations,
 };
-use crate::protocol::{AnySource, Core, Key, Pause, Sink, Span, WaiterId};
+use crate::protocol::{AccessDescriptor, AnySource, BatchPause, Core, OpId, Recipient, WaiterId};
 
 /// By rank. A mapped part has none until an accumulate has found its latch taken.
 #[derive(Default)]
-pub(super) struct Lots(Vec<Option<Key>>);
+pub(super) struct Lots(Vec<Option<OpId>>);
 
 impl Lots {
     #[inline(always)]
-    fn get<T>(&self, target: Target<'_, T>) -> Option<Key> {
+    fn get<T>(&self, target: Target<'_, T>) -> Option<OpId> {
         *self.0.get(target.part.rank)?
     }
 
-    pub fn open<T>(&mut self, target: Target<'_, T>) -> Key {
+    pub fn open<T>(&mut self, target: Target<'_, T>) -> OpId {
         let Part { rank, peer, id: window, .. } = *target.part;
         self.0.resize(self.0.len().max(rank + 1), None);
         let open = || target.shared.endpoint.with(|core| core.open_lot(peer, window));
@@ -41,7 +41,7 @@ impl Lots {
     pub fn try_add<T: Plain>(
         &self,
         target: Target<'_, T>,
-        span: &Span<'_>,
+        span: &AccessDescriptor<'_>,
         data: &[u8],
         done: &mut usize,
     ) -> bool {
@@ -60,7 +60,7 @@ impl Lots {
     pub fn write(
         &mut self,
         target: Target<'_, u8>,
-        span: Span<'_>,
+        span: AccessDescriptor<'_>,
         mut done: usize,
         from: AnySource<'_>,
     ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
@@ -82,7 +82,7 @@ impl Lots {
     pub fn add(
         &mut self,
         target: Target<'_, u8>,
-        span: &Span<'_>,
+        span: &AccessDescriptor<'_>,
         mut done: usize,
         from: AnySource<'_>,
     ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
@@ -126,7 +126,7 @@ impl Lots {
             for &key in self.0.iter().flatten() {
                 Driven::new(endpoint, Wait { key, is_over: Core::is_lot_settled }).await;
             }
-            let finish = |key: Option<Key>| match key {
+            let finish = |key: Option<OpId>| match key {
                 Some(key) => endpoint.with(|core| core.finish_lot(key)),
                 None => Ok(Vec::new()),
             };
@@ -143,25 +143,31 @@ impl Lots {
 }
 
 #[inline(never)]
-fn fill(endpoint: &Endpoint, key: Key, span: Span<'_>, data: &[u8], done: &mut usize) -> bool {
+fn fill(
+    endpoint: &Endpoint,
+    key: OpId,
+    span: AccessDescriptor<'_>,
+    data: &[u8],
+    done: &mut usize,
+) -> bool {
     endpoint.with(|core| matches!(core.fill_lot(key, &span, done, &data, false), Ok(None)))
 }
 
-async fn sit_out(pause: Pause, endpoint: &Endpoint, key: Key, patience: &mut Patience) {
+async fn sit_out(pause: BatchPause, endpoint: &Endpoint, key: OpId, patience: &mut Patience) {
     match pause {
-        Pause::Fuel => tokio::task::yield_now().await,
-        Pause::Latch => patience.wait().await,
-        Pause::Room => Driven::new(endpoint, Wait { key, is_over: Core::lot_has_room }).await,
+        BatchPause::Fuel => tokio::task::yield_now().await,
+        BatchPause::Locked => patience.wait().await,
+        BatchPause::Room => Driven::new(endpoint, Wait { key, is_over: Core::lot_has_room }).await,
     }
 }
 
 /// A wait for something to become of a lot.
 struct Wait {
-    key: Key,
-    is_over: fn(&mut Core, Key) -> bool,
+    key: OpId,
+    is_over: fn(&mut Core, OpId) -> bool,
 }
 
-impl Sink for Wait {}
+impl Recipient for Wait {}
 
 outline_operations!(Wait);
 

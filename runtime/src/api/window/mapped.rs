@@ -11,9 +11,9 @@ use tokio::task::coop;
 use crate::Result;
 use crate::api::shared::Shared;
 use crate::driver::{charge_for_copying, may_go_on};
-use crate::memory::{Exposed, Latch, Verb};
-use crate::protocol::{AnyDestination, AnySource, Destination, Source, Span};
-use crate::transport::PeerId;
+use crate::memory::{AccumulateLock, Exposed, Opcode};
+use crate::peer::PeerId;
+use crate::protocol::{AccessDescriptor, AnyDestination, AnySource, Destination, Source};
 
 /// How much is copied between looks at the task's budget.
 const COPIED_PIECE: usize = 512 << 10;
@@ -38,7 +38,7 @@ impl<'a> Mapped<'a> {
     /// Does a put or get, and yields whenever the task has had its share.
     pub fn copy(
         self,
-        span: &Span<'_>,
+        span: &AccessDescriptor<'_>,
         from: AnySource<'_>,
         mut into: AnyDestination<'_>,
     ) -> impl Future<Output = Result<()>> {
@@ -61,10 +61,10 @@ impl<'a> Mapped<'a> {
 
     /// Does a short access at once, if the task may go on and any latch that it needs is free.
     #[inline(always)]
-    pub fn try_now(self, span: &Span<'_>, data: &[u8], fetched: &mut [u8]) -> bool {
+    pub fn try_now(self, span: &AccessDescriptor<'_>, data: &[u8], fetched: &mut [u8]) -> bool {
         let is_atomic = span.verb.is_atomic();
         let may = may_go_on(span.len) && self.is_open();
-        if !may || is_atomic && !self.latch(span.peer, Latch::try_take) {
+        if !may || is_atomic && !self.latch(span.peer, AccumulateLock::try_take) {
             return false;
         }
         let is_done = self.memory.perform(span.verb, span.site, 0, data, fetched).is_ok();
@@ -78,7 +78,7 @@ impl<'a> Mapped<'a> {
     /// `is_patient`, is free. Returns how far it got.
     pub async fn try_long(
         self,
-        span: &Span<'_>,
+        span: &AccessDescriptor<'_>,
         from: AnySource<'_>,
         mut into: AnyDestination<'_>,
         is_patient: bool,
@@ -89,7 +89,8 @@ impl<'a> Mapped<'a> {
             coop::consume_budget().await;
             let piece = done..span.len.min(done + LATCHED_PIECE / span.grain * span.grain);
             self.check_open(span)?;
-            let take = if is_patient { Latch::take_soon } else { Latch::try_take };
+            let take =
+                if is_patient { AccumulateLock::take_soon } else { AccumulateLock::try_take };
             if self.latch(span.peer, take) {
                 let result = perform(self.memory, span, piece.clone(), &from, &mut into);
                 self.unlatch(span.peer);
@@ -107,7 +108,7 @@ impl<'a> Mapped<'a> {
 
     /// Takes the latch of a part that was open just now, unless it has closed since.
     #[inline(always)]
-    fn latch(self, owner: PeerId, take: impl FnOnce(Latch<'a>, PeerId) -> bool) -> bool {
+    fn latch(self, owner: PeerId, take: impl FnOnce(AccumulateLock<'a>, PeerId) -> bool) -> bool {
         let is_taken = self.memory.latch().is_some_and(|latch| take(latch, self.shared.me));
         // Closing clears the flag and then waits for the latch, so one of the two sees the other.
         if is_taken && !self.is_open() {
@@ -129,7 +130,7 @@ impl<'a> Mapped<'a> {
         self.open_flag.load(Ordering::SeqCst)
     }
 
-    fn check_open(self, span: &Span<'_>) -> Result<()> {
+    fn check_open(self, span: &AccessDescriptor<'_>) -> Result<()> {
         if self.is_open() { Ok(()) } else { self.shared.refusal(span.peer) }
     }
 }
@@ -141,8 +142,8 @@ fn announce_unlatched(shared: &Shared, owner: PeerId) {
 
 /// Ends a put. Whatever this rank reads next, the target can already see the data.
 #[inline(always)]
-pub(super) fn publish(span: &Span<'_>) {
-    if matches!(span.verb, Verb::Put) {
+pub(super) fn publish(span: &AccessDescriptor<'_>) {
+    if matches!(span.verb, Opcode::Put) {
         telpher_shm::finish_stores();
     }
 }
@@ -167,7 +168,7 @@ impl Patience {
 #[inline]
 pub(super) fn perform(
     memory: &Exposed,
-    span: &Span<'_>,
+    span: &AccessDescriptor<'_>,
     piece: Range<usize>,
     from: &impl Source,
     into: &mut impl Destination,
@@ -184,7 +185,7 @@ pub(super) fn perform(
 #[inline(never)]
 fn staged(
     memory: &Exposed,
-    span: &Span<'_>,
+    span: &AccessDescriptor<'_>,
     piece: Range<usize>,
     from: &dyn Source,
     into: &mut dyn Destination,

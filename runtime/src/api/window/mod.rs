@@ -35,8 +35,8 @@ use self::target::{NO_DATA, nowhere};
 use self::turn::Turn;
 use super::{Communicator, TagPattern};
 use crate::memory::Exposed;
-use crate::protocol::{Reach, WindowId};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{PartAccess, WindowId};
 use crate::{Error, Result, Status, Values, ValuesMut};
 
 /// Memory on every rank that the others write and read without its owner taking part, from
@@ -88,7 +88,7 @@ struct Part {
     id: WindowId,
     /// In bytes.
     len: usize,
-    reach: Reach,
+    reach: PartAccess,
     is_counted_by_device: bool,
     /// Only a region can be otherwise.
     is_writable: bool,
@@ -199,7 +199,7 @@ impl<T: Plain> Window<T> {
     fn local(&self) -> (Target<'_, T>, &Exposed) {
         let shared = &self.parts.world.shared;
         match &self.parts.parts[self.parts.world.rank()] {
-            Some(part @ Part { reach: Reach::Mapped(memory, _), .. }) => {
+            Some(part @ Part { reach: PartAccess::Mapped(memory, _), .. }) => {
                 (Target::new(shared, part, self.base), memory)
             }
             _ => unreachable!("a window has this rank's part mapped"),

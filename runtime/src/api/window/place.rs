@@ -3,8 +3,8 @@
 use telpher_datatype::{Datatype, Plain, Signature, View, ViewMut, fits};
 
 use super::Target;
-use crate::memory::{Site, Verb};
-use crate::protocol::Span;
+use crate::memory::{Location, Opcode};
+use crate::protocol::AccessDescriptor;
 use crate::{Error, Result};
 
 /// Where in a window an access goes.
@@ -56,27 +56,31 @@ mod sealed {
 }
 
 impl<T: Plain> Target<'_, T> {
-    pub(super) fn put_span<'p>(self, place: &'p impl Place, data: &View<'_>) -> Result<Span<'p>> {
-        self.span(place, Verb::Put, data.signature(), data.len(), 1)
+    pub(super) fn put_span<'p>(
+        self,
+        place: &'p impl Place,
+        data: &View<'_>,
+    ) -> Result<AccessDescriptor<'p>> {
+        self.span(place, Opcode::Put, data.signature(), data.len(), 1)
     }
 
     pub(super) fn get_span<'p>(
         self,
         place: &'p impl Place,
         into: &ViewMut<'_>,
-    ) -> Result<Span<'p>> {
-        self.span(place, Verb::Get, into.signature(), into.len(), 1)
+    ) -> Result<AccessDescriptor<'p>> {
+        self.span(place, Opcode::Get, into.signature(), into.len(), 1)
     }
 
     /// Checks an access of `len` bytes of `found`, which works on elements of `grain` bytes.
     pub(super) fn span<'p>(
         self,
         place: &'p impl Place,
-        verb: Verb,
+        verb: Opcode,
         found: Signature,
         len: usize,
         grain: usize,
-    ) -> Result<Span<'p>> {
+    ) -> Result<AccessDescriptor<'p>> {
         if verb.writes() && !self.part.is_writable {
             return Err(Error::Region { rank: self.part.rank, cause: "it is read-only" });
         }
@@ -87,13 +91,13 @@ impl<T: Plain> Target<'_, T> {
             _ if !takes::<T>(verb, found, len) => return Err(Self::wrong_type(found, len)),
             (at, _) => {
                 let start = self.start_of(at, len);
-                Site {
+                Location {
                     at: start.ok_or_else(|| self.out_of_bounds(at, count::<T>(len)))?,
                     layout: None,
                 }
             }
         };
-        Ok(Span { peer: self.part.peer, window: self.part.id, verb, site, len, grain })
+        Ok(AccessDescriptor { peer: self.part.peer, window: self.part.id, verb, site, len, grain })
     }
 
     /// As [`span`](Self::span), for the commonest access: a valid one to consecutive values.
@@ -104,15 +108,22 @@ impl<T: Plain> Target<'_, T> {
     pub(super) fn plain_span(
         self,
         place: &impl Place,
-        verb: Verb,
+        verb: Opcode,
         found: Signature,
         len: usize,
         grain: usize,
-    ) -> Option<Span<'static>> {
+    ) -> Option<AccessDescriptor<'static>> {
         let (at, None) = place.split() else { return None };
         let at = self.start_of(at, len).filter(|_| takes::<T>(verb, found, len))?;
-        let site = Site { at, layout: None };
-        Some(Span { peer: self.part.peer, window: self.part.id, verb, site, len, grain })
+        let site = Location { at, layout: None };
+        Some(AccessDescriptor {
+            peer: self.part.peer,
+            window: self.part.id,
+            verb,
+            site,
+            len,
+            grain,
+        })
     }
 
     /// The first byte of `len` at the offset `at`, if they are within the part.
@@ -126,10 +137,10 @@ impl<T: Plain> Target<'_, T> {
         self,
         at: usize,
         layout: &'p Datatype,
-        verb: Verb,
+        verb: Opcode,
         (found, len): (Signature, usize),
         grain: usize,
-    ) -> Result<Site<'p>> {
+    ) -> Result<Location<'p>> {
         use telpher_datatype::Error::{Lengths, Mismatch, OutOfBounds};
 
         if len != layout.size() {
@@ -153,8 +164,10 @@ impl<T: Plain> Target<'_, T> {
         // The origin may be past the end, though no byte of the layout is.
         let origin = self.base + at * size_of::<T>();
         Ok(match runs.max_count() {
-            1 => Site { at: origin.wrapping_add_signed(layout.true_lower_bound()), layout: None },
-            _ => Site { at: origin, layout: Some(layout) },
+            1 => {
+                Location { at: origin.wrapping_add_signed(layout.true_lower_bound()), layout: None }
+            }
+            _ => Location { at: origin, layout: Some(layout) },
         })
     }
 
@@ -174,7 +187,7 @@ fn count<T>(len: usize) -> usize {
 
 /// Whether a window of `T` takes such data for consecutive values.
 #[inline(always)]
-fn takes<T: Plain>(verb: Verb, found: Signature, len: usize) -> bool {
+fn takes<T: Plain>(verb: Opcode, found: Signature, len: usize) -> bool {
     fits::<T>(found, len) && (!verb.is_atomic() || len == 0 || combines::<T>(found))
 }
 

@@ -10,7 +10,7 @@ use super::{Part, Target, nowhere};
 use crate::api::receiving::Receive;
 use crate::driver::Driven;
 use crate::memory::{Loan, Owned};
-use crate::protocol::{Context, Pattern, Reach, WindowId};
+use crate::protocol::{Context, PartAccess, Pattern, WindowId};
 use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern};
 
 /// Names a [`Region`] to the one peer that it was exposed to.
@@ -89,7 +89,7 @@ impl Peer {
             let id = core.expose_region(self.id, Loan::new(buffer, is_writable));
             (id, core.region_mark(shared.me, self.id))
         });
-        if let Err(error) = shared.endpoint.appoint_deputy() {
+        if let Err(error) = shared.endpoint.start_progress_thread() {
             tracing::debug!(target: "telpher", %error, "a region is served only while its runtime runs");
         }
         let flags =
@@ -126,7 +126,7 @@ impl Peer {
             peer: self.id,
             id: WindowId(handle.id),
             len: len.cast_unsigned(),
-            reach: Reach::Frames,
+            reach: PartAccess::Frames,
             is_counted_by_device: false,
             is_writable: handle.flags & RegionHandle::IS_WRITABLE != 0,
             turn: Turn::default(),

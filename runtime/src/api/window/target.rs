@@ -10,9 +10,9 @@ use crate::api::receiving::Receive;
 use crate::api::sending::Send as Sending;
 use crate::api::shared::Shared;
 use crate::driver::Driven;
-use crate::memory::Verb;
-use crate::protocol::{Context, Label, Parcel, Pattern, Way};
-use crate::transport::PeerId;
+use crate::memory::Opcode;
+use crate::peer::PeerId;
+use crate::protocol::{AccessPath, Context, MatchHeader, Pattern, SendDescriptor};
 #[cfg(doc)]
 use crate::{Error, Window};
 use crate::{Result, Status, Values, ValuesMut};
@@ -164,7 +164,7 @@ impl<'a, T: Plain> Target<'a, T> {
         let data = data.into();
         async move {
             let span = self.put_span(&at, &data)?;
-            let way @ Way::Device(_) = self.way(&span) else {
+            let way @ AccessPath::Device(_) = self.way(&span) else {
                 self.untyped().transfer(&span, &data, &mut nowhere()).await?;
                 return self.notify(tag).await;
             };
@@ -179,21 +179,21 @@ impl<'a, T: Plain> Target<'a, T> {
 
     #[inline(always)]
     fn try_put(self, at: &impl Place, data: &View<'_>) -> Option<()> {
-        let span = self.plain_span(at, Verb::Put, data.signature(), data.len(), 1)?;
+        let span = self.plain_span(at, Opcode::Put, data.signature(), data.len(), 1)?;
         self.try_now(&span, data.as_bytes()?, &mut [])
     }
 
     #[inline(always)]
     fn try_get(self, at: &impl Place, into: &mut ViewMut<'_>) -> Option<()> {
-        let span = self.plain_span(at, Verb::Get, into.signature(), into.len(), 1)?;
+        let span = self.plain_span(at, Opcode::Get, into.signature(), into.len(), 1)?;
         self.try_now(&span, &[], into.as_bytes_mut()?)
     }
 
     async fn notify(self, tag: u64) -> Result<()> {
         let context = Context::notifications(self.part.id);
         let (peer, label) =
-            (self.part.peer, Label { context, tag, signature: Signature::BYTES, total: 0 });
-        let parcel = Parcel { peer, label, len: 0, synchronous: false, replayable: true };
+            (self.part.peer, MatchHeader { context, tag, signature: Signature::BYTES, total: 0 });
+        let parcel = SendDescriptor { peer, label, len: 0, synchronous: false, replayable: true };
         Driven::new(&self.shared.endpoint, Sending::new(parcel, View::from(NO_DATA))).await
     }
 

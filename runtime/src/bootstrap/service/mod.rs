@@ -25,8 +25,9 @@ pub use listening::listen;
 pub(crate) use reception::Reception;
 
 use crate::config::Settings;
+use crate::peer::PeerId;
+use crate::transport::Transport;
 use crate::transport::in_process::InProcess;
-use crate::transport::{PeerId, Transport};
 
 /// The first transports of a listener or client: the one to itself.
 fn to_itself(me: PeerId, settings: &Settings) -> Vec<Box<dyn Transport>> {

@@ -10,8 +10,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
 use crate::config::MOST_CONNECTIONS;
+use crate::peer::PeerId;
+use crate::transport::WIRE_VERSION;
 use crate::transport::open::KINDS;
-use crate::transport::{PeerId, WIRE_VERSION};
 
 /// Longer than any address, and than most reasons. The rest of one is cut off.
 const LONGEST_STRING: usize = 1000;

@@ -6,11 +6,11 @@ use std::task::{Wake, Waker};
 
 use telpher_datatype::{Signature, View};
 
+use crate::peer::PeerId;
 use crate::protocol::{
-    Appetite, Context, Core, Destination, Key, Label, Parcel, Pattern, Receipt, Sink, Span, Stage,
-    WaiterId, Way,
+    AccessDescriptor, AccessPath, Appetite, Context, Core, Destination, MatchHeader, OpId, Pattern,
+    Receipt, Recipient, SendDescriptor, Stage, WaiterId,
 };
-use crate::transport::PeerId;
 use crate::{Error, Result, Status};
 
 pub enum Task {
@@ -20,7 +20,7 @@ pub enum Task {
     /// A receive that has been handed its result.
     Received(Status, Vec<u8>),
     ReceiveOwned,
-    Access(Span<'static>, Way, View<'static>, Fitted),
+    Access(AccessDescriptor<'static>, AccessPath, View<'static>, Fitted),
     /// A lock, or a flush.
     Wait,
 }
@@ -30,7 +30,7 @@ pub type Outcome = Result<(Option<Status>, Vec<u8>)>;
 
 pub struct Actor {
     task: Task,
-    pub key: Key,
+    pub key: OpId,
     waiter: WaiterId,
     woken: Arc<Flag>,
 }
@@ -66,7 +66,7 @@ impl Destination for Fitted {
     }
 }
 
-impl Sink for Task {
+impl Recipient for Task {
     fn destination(&mut self, _: u32) -> Option<&mut dyn Destination> {
         match self {
             Self::Receive(into) | Self::Access(.., into) => Some(into),
@@ -81,9 +81,10 @@ impl Sink for Task {
     }
 }
 
-pub fn parcel(to: usize, tag: u64, len: usize) -> Parcel {
-    let label = Label { context: Context::WORLD, tag, signature: Signature::of::<u8>(), total: 0 };
-    Parcel { peer: PeerId(to as u32), label, len, synchronous: false, replayable: true }
+pub fn parcel(to: usize, tag: u64, len: usize) -> SendDescriptor {
+    let label =
+        MatchHeader { context: Context::WORLD, tag, signature: Signature::of::<u8>(), total: 0 };
+    SendDescriptor { peer: PeerId(to as u32), label, len, synchronous: false, replayable: true }
 }
 
 pub fn pattern(source: Option<usize>) -> Pattern {
@@ -108,7 +109,7 @@ impl Actor {
     pub fn post(
         core: &mut Core,
         task: Task,
-        post: impl FnOnce(&mut Core, WaiterId) -> Key,
+        post: impl FnOnce(&mut Core, WaiterId) -> OpId,
     ) -> Self {
         let waiter = core.waiters.add();
         let key = turn(core, |core| post(core, waiter));

@@ -8,8 +8,8 @@ use super::for_each_seed;
 use super::network::Network;
 use crate::Error;
 use crate::config::Settings;
-use crate::protocol::{Core, LISTENER, Role};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{Core, LISTENER, ReceiveKind};
 
 /// The listener's id, and those of its clients.
 const IDS: usize = 3;
@@ -178,7 +178,7 @@ impl Simulation {
         let actor = Actor::post(
             self.cores[me].as_mut().unwrap(),
             Task::Receive(Fitted::default()),
-            |core, w| core.post_receive(pattern(source), Role::Receive, None, w.into()),
+            |core, w| core.post_receive(pattern(source), ReceiveKind::Receive, None, w.into()),
         );
         self.actors.push((me, Purpose::Receive(connection), actor));
     }

@@ -5,15 +5,17 @@ use telpher_datatype::Signature;
 use super::actor::turn;
 use super::network::{Capability, Network};
 use crate::config::Settings;
+use crate::peer::PeerId;
 use crate::protocol::frame::Command;
-use crate::protocol::{Context, Core, Label, Parcel};
-use crate::transport::PeerId;
+use crate::protocol::{Context, Core, MatchHeader, SendDescriptor};
 
 const FLOOD: usize = 500;
 
 fn send(core: &mut Core) {
-    let label = Label { context: Context::WORLD, tag: 0, signature: Signature::BYTES, total: 0 };
-    let parcel = Parcel { peer: PeerId(1), label, len: 0, synchronous: false, replayable: true };
+    let label =
+        MatchHeader { context: Context::WORLD, tag: 0, signature: Signature::BYTES, total: 0 };
+    let parcel =
+        SendDescriptor { peer: PeerId(1), label, len: 0, synchronous: false, replayable: true };
     let owner = core.waiters.add().into();
     core.post_send(parcel, &&[0u8; 0][..], owner);
 }

@@ -8,9 +8,9 @@ use telpher_datatype::View;
 use super::actor::{Actor, Fitted, Task, parcel, pattern, turn};
 use super::network::Network;
 use crate::config::Settings;
-use crate::memory::{Loan, Owned, Site, Verb};
-use crate::protocol::{Core, LISTENER, Role, Span, Way, WindowId};
-use crate::transport::PeerId;
+use crate::memory::{Loan, Location, Opcode, Owned};
+use crate::peer::PeerId;
+use crate::protocol::{AccessDescriptor, AccessPath, Core, LISTENER, ReceiveKind, WindowId};
 
 static DATA: [u8; 120_000] = [7; _];
 
@@ -60,13 +60,14 @@ fn operations(core: &mut Core, peer: PeerId) -> Vec<Actor> {
         let task = if is_owned { Task::ReceiveOwned } else { Task::Receive(Fitted::default()) };
         let pattern = pattern(is_owned.then_some(peer.index()));
         actors.push(Actor::post(core, task, |core, waiter| {
-            core.post_receive(pattern, Role::Receive, owned(), waiter.into())
+            core.post_receive(pattern, ReceiveKind::Receive, owned(), waiter.into())
         }));
     }
-    for verb in [Verb::Get, Verb::Put] {
-        let site = Site { at: 0, layout: None };
-        let span = Span { peer, window: WindowId(0), verb, site, len: 16, grain: 1 };
-        let task = Task::Access(span, Way::Orders, View::from(&DATA[..16]), Fitted(vec![0; 16]));
+    for verb in [Opcode::Get, Opcode::Put] {
+        let site = Location { at: 0, layout: None };
+        let span = AccessDescriptor { peer, window: WindowId(0), verb, site, len: 16, grain: 1 };
+        let task =
+            Task::Access(span, AccessPath::Orders, View::from(&DATA[..16]), Fitted(vec![0; 16]));
         actors.push(Actor::post(core, task, |core, w| core.post_access(&span, 0, w.into())));
     }
     actors

@@ -11,8 +11,8 @@ use super::for_each_seed;
 use super::network::{Capability, Network};
 use crate::config::Settings;
 use crate::memory::Owned;
-use crate::protocol::{Core, Role};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{Core, ReceiveKind};
 use crate::transport::directory::{Column, Directory};
 use crate::{Error, TransportKind};
 
@@ -146,7 +146,7 @@ impl Job {
     fn receive(&mut self, rank: usize, source: Option<usize>) {
         let task = Task::Receive(Fitted::default());
         let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
-            core.post_receive(pattern(source), Role::Receive, None, waiter.into())
+            core.post_receive(pattern(source), ReceiveKind::Receive, None, waiter.into())
         });
         self.used.extend(source.map(|source| pair(rank, source)));
         self.actors.push((rank, Purpose::Receive(source), actor));

@@ -14,11 +14,13 @@ use super::actor::turn;
 use crate::TransportKind;
 use crate::config::Settings;
 use crate::memory::{Exposed, Pages};
-use crate::protocol::{Context, Core, LISTENER, Session, Stamp, WindowId};
+use crate::peer::PeerId;
+use crate::protocol::{CollectiveTag, Context, Core, LISTENER, Session, WindowId};
 use crate::transport::directory::{Column, Directory};
 use crate::transport::in_process::InProcess;
 use crate::transport::{
-    Atomic, Direct, Event, Fill, Handler, Header, Offload, PeerId, Remote, Token, Transport,
+    Atomic, Connecting, DataPath, Direct, Event, Fill, Handler, Header, Offload, Remote, Token,
+    Transport, Waking,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,7 +104,7 @@ pub fn expose_unshared(core: &mut Core, len: usize) -> (WindowId, Exposed) {
 /// Gives a rank a part of `len` bytes.
 pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
     let (id, memory) = expose_unshared(core, len);
-    core.share(id, Context::WORLD, Stamp::numbered(0)).unwrap();
+    core.share(id, Context::WORLD, CollectiveTag::numbered(0)).unwrap();
     core.finish_making(id);
     (id, memory)
 }
@@ -349,28 +351,7 @@ fn filled(len: usize, fill: Fill<'_>) -> Vec<u8> {
     bytes
 }
 
-impl Transport for Port {
-    fn kind(&self) -> TransportKind {
-        TransportKind::InProcess
-    }
-
-    fn address(&self) -> Vec<u8> {
-        Vec::new()
-    }
-
-    fn connect(&mut self, peer: PeerId, _: &[u8]) {
-        let state = &mut *self.network.lock();
-        let has_hung_up = state.wires[peer.index()][self.me].is_cut;
-        let wire = &mut state.wires[self.me][peer.index()];
-        // As on RDMA, a pair that has been connected cannot be again.
-        if wire.is_cut || wire.is_connected && has_hung_up {
-            let lost = Event::Lost { peer, cause: "spent".to_owned() };
-            state.inboxes[self.me].push_back(Arrival::Other(lost));
-        } else if !wire.is_connected && !std::mem::replace(&mut wire.is_calling, true) {
-            wire.items.push_back(Item::Call);
-        }
-    }
-
+impl DataPath for Port {
     fn max_body(&self, _: PeerId) -> usize {
         self.network.lock().max_body
     }
@@ -401,12 +382,6 @@ impl Transport for Port {
         }
     }
 
-    fn arm(&mut self, _: &Waker) {}
-
-    fn disconnect(&mut self, peer: PeerId) {
-        self.network.lock().cut(self.me, peer.index());
-    }
-
     fn expose(&self, _: PeerId, pages: &Pages) -> Option<Remote> {
         let registration: &Arc<bool> = pages.registrations[0].downcast_ref()?;
         let mut exposed = self.exposed.lock().unwrap();
@@ -432,6 +407,37 @@ impl Transport for Port {
     fn offload(&mut self) -> Option<&mut dyn Offload> {
         (self.capability == Capability::Offload).then_some(self)
     }
+}
+
+impl Connecting for Port {
+    fn kind(&self) -> TransportKind {
+        TransportKind::InProcess
+    }
+
+    fn address(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn connect(&mut self, peer: PeerId, _: &[u8]) {
+        let state = &mut *self.network.lock();
+        let has_hung_up = state.wires[peer.index()][self.me].is_cut;
+        let wire = &mut state.wires[self.me][peer.index()];
+        // As on RDMA, a pair that has been connected cannot be again.
+        if wire.is_cut || wire.is_connected && has_hung_up {
+            let lost = Event::Lost { peer, cause: "spent".to_owned() };
+            state.inboxes[self.me].push_back(Arrival::Other(lost));
+        } else if !wire.is_connected && !std::mem::replace(&mut wire.is_calling, true) {
+            wire.items.push_back(Item::Call);
+        }
+    }
+
+    fn disconnect(&mut self, peer: PeerId) {
+        self.network.lock().cut(self.me, peer.index());
+    }
+}
+
+impl Waking for Port {
+    fn arm(&mut self, _: &Waker) {}
 }
 
 impl Direct for Port {

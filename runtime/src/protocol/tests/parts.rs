@@ -2,8 +2,8 @@
 
 use super::actor::turn;
 use super::pair::Pair;
-use crate::protocol::{Context, Group, Kind, Member, Stamp};
-use crate::transport::PeerId;
+use crate::peer::PeerId;
+use crate::protocol::{CollectiveKind, CollectiveTag, Context, Group, Member};
 use crate::{Error, Result};
 
 const MAKING: u64 = 5;
@@ -11,7 +11,11 @@ const PEER: PeerId = PeerId(1);
 
 impl Pair {
     fn share(&mut self) -> Result<()> {
-        self.cores[0].share(self.window, Context::WORLD, Stamp::new(MAKING, Kind::Window.into()))
+        self.cores[0].share(
+            self.window,
+            Context::WORLD,
+            CollectiveTag::new(MAKING, CollectiveKind::Window.into()),
+        )
     }
 
     fn shared() -> Self {
@@ -21,7 +25,7 @@ impl Pair {
     }
 
     fn give_up(&mut self, context: Context, serial: u64) {
-        let stamp = Stamp::new(serial, Kind::Window.into());
+        let stamp = CollectiveTag::new(serial, CollectiveKind::Window.into());
         let cause = Error::CollectiveAbandoned { rank: 1 };
         turn(&mut self.cores[1], |core| core.break_collectives(context, stamp, &cause));
         self.deliver();

@@ -5,11 +5,11 @@ use loom::sync::{Arc, Mutex};
 use super::actor::{Actor, Fitted, Task, parcel, pattern, turn};
 use super::network::{Capability, Network};
 use crate::config::Settings;
-use crate::protocol::{Core, Role};
+use crate::protocol::{Core, ReceiveKind};
 
 fn receive(core: &mut Core) -> Actor {
     Actor::post(core, Task::Receive(Fitted::default()), |core, waiter| {
-        core.post_receive(pattern(None), Role::Receive, None, waiter.into())
+        core.post_receive(pattern(None), ReceiveKind::Receive, None, waiter.into())
     })
 }
 

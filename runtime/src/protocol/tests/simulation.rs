@@ -10,10 +10,13 @@ use super::for_each_seed;
 use super::network::{Capability, Network, expose, pages};
 use crate::Error;
 use crate::config::Settings;
-use crate::memory::{Buffer, Owned, Site, Verb};
+use crate::memory::{Buffer, Location, Opcode, Owned};
+use crate::peer::PeerId;
 use crate::protocol::inflow::LOOKAHEAD;
-use crate::protocol::{Core, Parcel, Reach, Role, Span, Way, WindowId};
-use crate::transport::{PeerId, Remote};
+use crate::protocol::{
+    AccessDescriptor, AccessPath, Core, PartAccess, ReceiveKind, SendDescriptor, WindowId,
+};
+use crate::transport::Remote;
 
 const RANKS: usize = 3;
 const OPERATIONS: usize = 40;
@@ -80,11 +83,17 @@ impl Simulation {
         let windows = cores.iter_mut().map(|core| {
             let (id, memory) = expose(core, LONGEST);
             memory
-                .perform(Verb::Put, Site { at: 0, layout: None }, 0, &NOISE[..LONGEST], &mut [])
+                .perform(
+                    Opcode::Put,
+                    Location { at: 0, layout: None },
+                    0,
+                    &NOISE[..LONGEST],
+                    &mut [],
+                )
                 .unwrap();
             let remote = core.window_address(id, PeerId(0));
             let reach = core.reach(PeerId(0), id, remote, LONGEST);
-            (id, if let Reach::Device(remote) = reach { Some(remote) } else { None })
+            (id, if let PartAccess::Device(remote) = reach { Some(remote) } else { None })
         });
         let (windows, drops) = (windows.collect(), random.u8(0..4) > 0);
         let (actors, messages) = (Vec::new(), Vec::new());
@@ -118,7 +127,7 @@ impl Simulation {
     fn start_send(&mut self, from: usize, to: usize) {
         let (number, len, way) = (self.messages.len(), self.random_len(), self.random.u8(0..4));
         let bytes: &'static [u8] = &NOISE[number..][..len];
-        let parcel = Parcel { synchronous: way == 1, ..parcel(to, number as u64, len) };
+        let parcel = SendDescriptor { synchronous: way == 1, ..parcel(to, number as u64, len) };
         let (view, buffer) = (View::from(bytes), (way >= 2).then(|| self.owned(bytes)));
         let core = &mut self.cores[from];
         let mut has_completed = turn(core, |core| core.try_send(&parcel, &view));
@@ -160,7 +169,7 @@ impl Simulation {
         let task =
             if buffer.is_some() { Task::ReceiveOwned } else { Task::Receive(Fitted::default()) };
         let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
-            core.post_receive(pattern(source), Role::Receive, buffer, waiter.into())
+            core.post_receive(pattern(source), ReceiveKind::Receive, buffer, waiter.into())
         });
         self.actors.push((rank, Purpose::Receive(source, self.receives_posted), actor));
         self.receives_posted += 1;
@@ -170,10 +179,12 @@ impl Simulation {
         let len = self.random_len().max(1);
         let (at, (window, remote)) = (self.random.usize(0..=LONGEST - len), self.windows[owner]);
         let (verb, site) =
-            ([Verb::Put, Verb::Get][self.random.usize(0..2)], Site { at, layout: None });
-        let span = Span { peer: PeerId(owner as u32), window, verb, site, len, grain: 1 };
+            ([Opcode::Put, Opcode::Get][self.random.usize(0..2)], Location { at, layout: None });
+        let span =
+            AccessDescriptor { peer: PeerId(owner as u32), window, verb, site, len, grain: 1 };
         let (from, into) = (View::from(&NOISE[at..][..len]), Fitted(vec![0; len * verb.fetches()]));
-        let task = Task::Access(span, remote.map_or(Way::Orders, Way::Device), from, into);
+        let task =
+            Task::Access(span, remote.map_or(AccessPath::Orders, AccessPath::Device), from, into);
         let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
             core.post_access(&span, 0, waiter.into())
         });

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use super::actor::turn;
 use super::pair::Pair;
+use crate::peer::PeerId;
 use crate::protocol::untold::OwnBreak;
-use crate::protocol::{Fault, Group, Member, Stamp};
-use crate::transport::PeerId;
+use crate::protocol::{CollectiveTag, Fault, Group, Member};
 
 const LEAVER: PeerId = PeerId(1);
 
@@ -33,7 +33,7 @@ fn only_a_dropped_communicator_counts_as_deserted() {
         leaver.tell_later(OwnBreak {
             group,
             context,
-            stamp: Stamp::numbered(0),
+            stamp: CollectiveTag::numbered(0),
             fault: Fault::Left(LEAVER),
         });
     }
@@ -46,7 +46,9 @@ fn only_a_dropped_communicator_counts_as_deserted() {
 
     let fails = |group: &Arc<Group>, partner| {
         pair.cores[0]
-            .check_collective(group.member(0).context, Stamp::numbered(0), |rank| rank == partner)
+            .check_collective(group.member(0).context, CollectiveTag::numbered(0), |rank| {
+                rank == partner
+            })
             .is_err()
     };
     let groups = [dropped, unopened, being_made, kept];

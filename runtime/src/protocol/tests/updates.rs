@@ -11,9 +11,10 @@ use super::for_each_seed;
 use super::network::{Capability, Network, expose};
 use crate::Error;
 use crate::config::Settings;
-use crate::memory::{Exposed, Site, Verb};
-use crate::protocol::{Core, Key, Span, Way, WindowId};
-use crate::transport::{Atomic, PeerId, Remote};
+use crate::memory::{Exposed, Location, Opcode};
+use crate::peer::PeerId;
+use crate::protocol::{AccessDescriptor, AccessPath, Core, OpId, WindowId};
+use crate::transport::{Atomic, Remote};
 
 const RANKS: usize = 3;
 const OWNER: PeerId = PeerId(0);
@@ -49,11 +50,11 @@ struct Simulation {
     /// A word that the owner's device counts in, if there is a device.
     counter: Option<(WindowId, Remote)>,
     actors: Vec<(usize, Purpose, Actor)>,
-    lots: [Key; RANKS],
+    lots: [OpId; RANKS],
     /// For each word, the additions that must have been applied by the end, and that may have been.
     bounds: Vec<(u64, u64)>,
     tickets: Vec<u64>,
-    locks: Vec<(usize, Key, bool)>,
+    locks: Vec<(usize, OpId, bool)>,
     /// The rank that holds the latch, as one that has the part mapped would.
     latched_by: Option<usize>,
     dead: Option<usize>,
@@ -93,15 +94,19 @@ impl Simulation {
         }
     }
 
-    fn random_addition(&mut self, fetches: bool) -> (Span<'static>, usize, usize) {
+    fn random_addition(&mut self, fetches: bool) -> (AccessDescriptor<'static>, usize, usize) {
         let sum = Reduction::of::<u64>(Op::Sum).unwrap();
-        let verb = if fetches { Verb::GetAccumulate(sum) } else { Verb::Accumulate(sum) };
+        let verb = if fetches { Opcode::GetAccumulate(sum) } else { Opcode::Accumulate(sum) };
         let (layout, step, count) = match self.random.usize(0..3 * LAYOUTS.len()) {
             n if n < LAYOUTS.len() => (Some(&LAYOUTS[n]), n + 2, WORDS / (n + 2)),
             n => (None, 1, if n % 8 == 0 { WORDS } else { n }),
         };
-        let (site, window) = (Site { at: 0, layout }, self.part.0);
-        (Span { peer: OWNER, window, verb, site, len: 8 * count, grain: 8 }, step, step * count)
+        let (site, window) = (Location { at: 0, layout }, self.part.0);
+        (
+            AccessDescriptor { peer: OWNER, window, verb, site, len: 8 * count, grain: 8 },
+            step,
+            step * count,
+        )
     }
 
     fn bound(&mut self, step: usize, end: usize, (least, most): (u64, u64)) {
@@ -110,7 +115,13 @@ impl Simulation {
         }
     }
 
-    fn start(&mut self, rank: usize, purpose: Purpose, span: Span<'static>, way: Way) {
+    fn start(
+        &mut self,
+        rank: usize,
+        purpose: Purpose,
+        span: AccessDescriptor<'static>,
+        way: AccessPath,
+    ) {
         let into = Fitted(vec![0; span.len * span.verb.fetches()]);
         let task = Task::Access(span, way, View::from(&ONES[..span.len / 8]), into);
         let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
@@ -122,9 +133,9 @@ impl Simulation {
     fn start_something(&mut self, rank: usize) {
         match (self.random.u8(0..8), self.counter) {
             (0, Some((window, start))) => {
-                let (verb, site) = (Verb::CompareAndSwap, Site { at: 0, layout: None });
-                let span = Span { peer: OWNER, window, verb, site, len: 8, grain: 8 };
-                let way = Way::Atomic(Atomic::Add(1), (rank == 2).then_some(start));
+                let (verb, site) = (Opcode::CompareAndSwap, Location { at: 0, layout: None });
+                let span = AccessDescriptor { peer: OWNER, window, verb, site, len: 8, grain: 8 };
+                let way = AccessPath::Atomic(Atomic::Add(1), (rank == 2).then_some(start));
                 self.start(rank, Purpose::Count, span, way);
             }
             (1 | 2, _) => {
@@ -146,7 +157,7 @@ impl Simulation {
             (kind, _) => {
                 let (span, step, end) = self.random_addition(kind == 5);
                 self.bound(step, end, (0, 1));
-                self.start(rank, Purpose::Add { step, end }, span, Way::Orders);
+                self.start(rank, Purpose::Add { step, end }, span, AccessPath::Orders);
             }
         }
     }
@@ -177,7 +188,7 @@ impl Simulation {
         }
     }
 
-    fn unlock(&mut self, rank: usize, lock: Key) {
+    fn unlock(&mut self, rank: usize, lock: OpId) {
         turn(&mut self.cores[rank], |core| core.unlock(OWNER, self.part.0, lock));
     }
 
@@ -198,8 +209,8 @@ impl Simulation {
     }
 
     fn words(&self) -> Vec<u64> {
-        let (mut words, site) = (vec![0; WORDS], Site { at: 0, layout: None });
-        self.part.1.perform(Verb::Get, site, 0, &[], bytes_of_mut(&mut words)).unwrap();
+        let (mut words, site) = (vec![0; WORDS], Location { at: 0, layout: None });
+        self.part.1.perform(Opcode::Get, site, 0, &[], bytes_of_mut(&mut words)).unwrap();
         words
     }
 

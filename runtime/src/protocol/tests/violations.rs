@@ -4,11 +4,11 @@ use telpher_datatype::{Datatype, Op, Reduction};
 
 use super::for_each_seed;
 use super::pair::{LEN, Pair};
-use crate::memory::Verb;
+use crate::memory::Opcode;
+use crate::peer::PeerId;
 use crate::protocol::bundle::Summary;
 use crate::protocol::frame::{Command, Data};
 use crate::protocol::layouts::Slot;
-use crate::transport::PeerId;
 
 impl Pair {
     /// Returns whether the link has survived.
@@ -30,7 +30,7 @@ impl Pair {
     }
 
     /// One piece, with `layout` 0 for none, and its place.
-    fn apply(&mut self, verb: Verb, layout: u32, len: usize, place: &[u64]) -> bool {
+    fn apply(&mut self, verb: Opcode, layout: u32, len: usize, place: &[u64]) -> bool {
         let mut body = vec![0xff; len.min(1000) * verb.sends()];
         let command = Command::Apply(Summary {
             data: body.len(),
@@ -43,10 +43,10 @@ impl Pair {
     }
 }
 
-fn verbs() -> [Verb; 6] {
+fn verbs() -> [Opcode; 6] {
     let sum = Reduction::of::<u64>(Op::Sum).unwrap();
-    let atomic = [Verb::Accumulate(sum), Verb::GetAccumulate(sum)];
-    [Verb::Put, Verb::Get, Verb::GetAtomic, atomic[0], atomic[1], Verb::CompareAndSwap]
+    let atomic = [Opcode::Accumulate(sum), Opcode::GetAccumulate(sum)];
+    [Opcode::Put, Opcode::Get, Opcode::GetAtomic, atomic[0], atomic[1], Opcode::CompareAndSwap]
 }
 
 #[test]
@@ -80,13 +80,13 @@ fn order_that_makes_no_sense_ends_the_link() {
         &|pair| pair.send(Data::News, &[2, 0, 0, 0, 0]),
         &|pair| pair.send(Data::News, &[0, 0, 0, 0, 3]),
         &|pair| pair.apply(sum, 0, 12, &[0]),
-        &|pair| pair.apply(Verb::Put, 0, 8, &[]),
+        &|pair| pair.apply(Opcode::Put, 0, 8, &[]),
         &|pair| (pair.define(&overlapping), pair.apply(sum, 1, 16, &[0, 0])).1,
         &|pair| pair.order(Command::Apply(Summary { data: 9, ..Summary::default() }), &[0; 8]),
         &|pair| pair.order(Command::Define { slot: Slot(0), is_last: true }, &[1, 0x80]),
         &|pair| pair.order(Command::Define { slot: Slot(32), is_last: false }, &[1]),
         &|pair| pair.order(Command::Count { at: 0 }, &[0; 8]),
-        &|pair| pair.order(Command::Release, &[]) && pair.apply(Verb::Put, 0, 8, &[0]),
+        &|pair| pair.order(Command::Release, &[]) && pair.apply(Opcode::Put, 0, 8, &[0]),
         &|pair| pair.send(Data::Answer { done: 1 }, &[]),
     ];
     for (number, survives) in cases.into_iter().enumerate() {
@@ -97,7 +97,7 @@ fn order_that_makes_no_sense_ends_the_link() {
 #[test]
 fn origin_that_reads_no_answers_is_cut_off_at_its_budget() {
     let mut pair = Pair::new();
-    let served = (0..100_000).take_while(|_| pair.apply(Verb::Get, 0, LEN, &[0])).count();
+    let served = (0..100_000).take_while(|_| pair.apply(Opcode::Get, 0, LEN, &[0])).count();
     // The wire takes eight answers.
     assert_eq!(served, 8 + (2 << 20) / (128 + LEN));
 }

@@ -5,7 +5,7 @@
 use telpher_datatype::{Datatype, Reduction};
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Verb {
+pub(crate) enum Opcode {
     Put,
     Get,
     /// A get that sees no accumulate half done.
@@ -16,7 +16,7 @@ pub(crate) enum Verb {
     CompareAndSwap,
 }
 
-impl Verb {
+impl Opcode {
     /// Whether it is done under the part's latch.
     #[inline]
     pub fn is_atomic(self) -> bool {
@@ -71,7 +71,7 @@ impl Verb {
 /// The bytes of a part that an access touches: consecutive ones from `at`, or those of a layout whose
 /// origin is there.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Site<'a> {
+pub(crate) struct Location<'a> {
     pub at: usize,
     pub layout: Option<&'a Datatype>,
 }

@@ -44,7 +44,7 @@ enum State {
 impl Endpoint {
     /// Sees to it that the rank has a deputy for as long as it has windows or may be called. Ranks
     /// within one process need none: they are all served by the runtime that made them.
-    pub fn appoint_deputy(self: &Arc<Self>) -> Result<()> {
+    pub fn start_progress_thread(self: &Arc<Self>) -> Result<()> {
         self.with(Core::alert_linking);
         let needs_one = |engine: &Engine| {
             !engine.has_deputy && engine.core.transports.iter().any(|t| t.descriptor().is_some())
@@ -73,7 +73,7 @@ impl Endpoint {
 
 #[cfg(feature = "test-hooks")]
 impl Endpoint {
-    pub fn forgo_deputy(&self) {
+    pub fn disable_progress_thread(&self) {
         self.lock().has_deputy = true;
     }
 }

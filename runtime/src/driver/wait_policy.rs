@@ -18,7 +18,7 @@ const ABSTINENCE: u32 = 16;
 const FORGIVENESS: u32 = 16;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Pace {
+pub(crate) struct WaitPolicy {
     /// How long to go on looking after the last event. Zero where that would only hold up the peer.
     pub(super) spin: Duration,
     /// Whether to look again each time the core's other ranks have had a turn.
@@ -28,7 +28,7 @@ pub(crate) struct Pace {
     grudge: u32,
 }
 
-impl Pace {
+impl WaitPolicy {
     /// How long a rank with a core of its own looks for an answer before it sleeps. A sleep and its
     /// wake-up cost about as much.
     pub const SPIN: Duration = Duration::from_micros(50);

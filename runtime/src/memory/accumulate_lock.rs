@@ -14,7 +14,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::transport::PeerId;
+use crate::peer::PeerId;
 
 const FREE: u64 = 0;
 const RESERVED: u64 = 1 << 63;
@@ -23,13 +23,13 @@ const RESERVED: u64 = 1 << 63;
 const LOOKS: usize = 32;
 
 #[derive(Clone, Copy)]
-pub(crate) struct Latch<'a>(pub &'a AtomicU64);
+pub(crate) struct AccumulateLock<'a>(pub &'a AtomicU64);
 
 fn held_by(rank: PeerId) -> u64 {
     u64::from(rank.0) + 1
 }
 
-impl Latch<'_> {
+impl AccumulateLock<'_> {
     #[inline]
     pub fn try_take(self, rank: PeerId) -> bool {
         self.swap(FREE, held_by(rank))
@@ -81,7 +81,7 @@ mod tests {
 
     #[test]
     fn reserved_latch_goes_to_the_owner_next() {
-        let latch = Latch(&AtomicU64::new(FREE));
+        let latch = AccumulateLock(&AtomicU64::new(FREE));
         assert!(latch.try_take(OTHER));
         assert!(!latch.take_or_reserve(OWNER));
         assert!(latch.release(OTHER));
@@ -93,7 +93,7 @@ mod tests {
 
     #[test]
     fn only_its_holder_is_released() {
-        let latch = Latch(&AtomicU64::new(FREE));
+        let latch = AccumulateLock(&AtomicU64::new(FREE));
         assert!(latch.try_take(OWNER));
         assert!(!latch.release(OTHER));
         assert!(!latch.try_take(OTHER));
