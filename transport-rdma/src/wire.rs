@@ -8,7 +8,7 @@
 
 #![forbid(unsafe_code)]
 
-use telpher_proof::Key;
+use telpher_auth::Key;
 
 use crate::verbs::Path;
 

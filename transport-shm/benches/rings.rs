@@ -10,7 +10,8 @@ use std::thread;
 use std::time::Instant;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use telpher_shm::{Arena, Endpoint, Event, Options};
+use telpher_memory::Arena;
+use telpher_shm::{Endpoint, Event, Options};
 
 const IDLE_PEERS: u32 = 500;
 const TRIALS: usize = 15;

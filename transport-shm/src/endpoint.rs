@@ -11,7 +11,8 @@ use crate::link::Link;
 use crate::lobby::Lobby;
 use crate::streaming::{self, Filler};
 use crate::switchboard::{Channel, Switchboard};
-use crate::{Arena, Block, Event, Header, HeapAccess, Mapping, Origin};
+use crate::{Event, Header, HeapAccess};
+use telpher_memory::{Arena, Block, ForkGuard, Mapping};
 
 /// Who an endpoint is, and how large it makes the rings of the links that it asks for.
 #[derive(Clone, Copy)]
@@ -51,7 +52,7 @@ pub struct Endpoint {
     lobby: Lobby,
     /// By peer, as far as the last that has been sent a long body.
     fillers: Vec<Filler>,
-    origin: Origin,
+    fork_guard: ForkGuard,
 }
 
 impl Endpoint {
@@ -65,7 +66,7 @@ impl Endpoint {
             links: Switchboard::new(host.board()?),
             lobby: Lobby::open(host)?,
             fillers: Vec::new(),
-            origin: Origin::here(),
+            fork_guard: ForkGuard::new(),
         })
     }
 
@@ -78,7 +79,7 @@ impl Endpoint {
     ///
     /// It does nothing if the link is up or on its way. Both sides may connect at once.
     pub fn connect(&mut self, peer: u32, address: &[u8]) {
-        if self.origin.is_here() {
+        if self.fork_guard.is_owner() {
             self.lobby.connect(peer, address, &mut self.links);
         }
     }
@@ -125,7 +126,7 @@ impl Endpoint {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        !self.origin.is_left_behind() && self.links.send(peer, header, len, fill)
+        !self.fork_guard.is_forked_child() && self.links.send(peer, header, len, fill)
     }
 
     /// As [`send`](Self::send), for a body that lies ready.
@@ -142,14 +143,14 @@ impl Endpoint {
         self.fillers.resize(self.fillers.len().max(peer as usize + 1), Filler::default());
         let is_large = self.links.get(peer).is_some_and(Channel::outgrows_cache);
         let fill = |frame: &mut [u8]| self.fillers[peer as usize].copy(frame, body, is_large);
-        !self.origin.is_left_behind() && self.links.send(peer, *header, body.len(), fill)
+        !self.fork_guard.is_forked_child() && self.links.send(peer, *header, body.len(), fill)
     }
 
     /// Waits about half a microsecond for the next frame from `peer`, and lets `take` say whether it has
     /// taken it. If not, the frame stays for [`poll`](Self::poll). Returns `None` if none came.
     #[inline]
     pub fn listen(&mut self, peer: u32, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
-        self.links.get_mut(peer).filter(|_| !self.origin.is_left_behind())?.listen(take)
+        self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child())?.listen(take)
     }
 
     /// Makes sure that peers notice the frames that have been sent, even if they are asleep.
@@ -173,7 +174,7 @@ impl Endpoint {
         &mut self,
         handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> bool {
-        if self.lobby.failures.is_empty() && !self.origin.is_left_behind() {
+        if self.lobby.failures.is_empty() && !self.fork_guard.is_forked_child() {
             self.links.poll_patiently(handler)
         } else {
             self.hand_over(handler)
@@ -183,7 +184,7 @@ impl Endpoint {
     /// Out of line, so that a caller who spins does not set up its stack frame for nothing.
     #[inline(never)]
     fn hand_over(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
-        if self.origin.is_left_behind() {
+        if self.fork_guard.is_forked_child() {
             return false;
         }
         if let Some((peer, cause)) = self.lobby.failures.pop_front() {
@@ -195,7 +196,7 @@ impl Endpoint {
 
     /// Asks that the next event make the descriptor readable. It is needed before every sleep.
     pub fn arm(&mut self) {
-        if !self.origin.is_left_behind() {
+        if !self.fork_guard.is_forked_child() {
             self.links.arm();
         }
     }
@@ -203,7 +204,7 @@ impl Endpoint {
     /// Spares peers the system call of a wake-up.
     #[inline]
     pub fn disarm(&mut self) {
-        if !self.origin.is_left_behind() {
+        if !self.fork_guard.is_forked_child() {
             self.links.disarm();
         }
     }
@@ -212,7 +213,7 @@ impl Endpoint {
     ///
     /// Returns whether the descriptor may still be readable.
     pub fn service(&mut self) -> bool {
-        !self.origin.is_left_behind() && self.lobby.service(&mut self.links)
+        !self.fork_guard.is_forked_child() && self.lobby.service(&mut self.links)
     }
 
     /// The offset at which `peer` finds `block` in this endpoint's arena, if it can reach it.

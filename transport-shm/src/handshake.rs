@@ -13,18 +13,19 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::io::Errno;
 
+use crate::Options;
 use crate::geometry::Geometry;
 use crate::greeting::{self, Greeting};
 use crate::heap::Heap;
-use crate::limits::{self, cannot};
 use crate::link::Link;
-use crate::memfd::Memfd;
-use crate::peer_arena::PeerArena;
 use crate::segment::{Board, Lane};
 use crate::socket::{Name, Socket};
 use crate::switchboard::Channel;
 use crate::vendor::VENDOR;
-use crate::{Arena, Options};
+use telpher_memory::Arena;
+use telpher_memory::Memfd;
+use telpher_memory::PeerArena;
+use telpher_memory::limits::{self, cannot};
 
 /// Why a step has not been taken.
 #[derive(Debug)]
@@ -197,8 +198,8 @@ impl Host {
         let (geometry, key) = (self.geometry, self.key_of(to));
         let cookie = [&raw const *self.cookie as u64, *self.cookie];
         let bytes = Greeting { key, from, to, geometry, first, cookie }.encode(version);
-        let files = [Some(&self.board), rings, self.arena.share()];
-        let fds: Vec<_> = files.into_iter().flatten().map(AsFd::as_fd).collect();
+        let files = [Some(self.board.as_fd()), rings.map(AsFd::as_fd), self.arena.share()];
+        let fds: Vec<_> = files.into_iter().flatten().collect();
         socket.send(&bytes, &fds).map_err(|errno| match errno {
             // The other side may have said why before it hung up.
             Errno::PIPE if let Some(Err(cause)) = self.hear(socket) => Setback::Failed(cause),

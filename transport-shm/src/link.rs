@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use crate::heap::{Heap, HeapAccess};
-use crate::peer_arena::PeerArena;
 use crate::socket::Socket;
 use crate::switchboard::{Channel, Doorbell};
+use telpher_memory::PeerArena;
 
 /// What a [`Channel`] holds besides its rings.
 #[derive(Debug)]
@@ -72,7 +72,7 @@ impl Channel<Link> {
 
 impl<L> Drop for Channel<L> {
     fn drop(&mut self) {
-        if self.board.origin().is_here() {
+        if self.board.fork_guard().is_owner() {
             self.ours().closed.store(1, Relaxed);
             fence(SeqCst);
         }

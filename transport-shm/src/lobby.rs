@@ -14,11 +14,11 @@ use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 
 use crate::handshake::{self, Heard, Host, Setback};
-use crate::limits::cannot;
 use crate::link::Link;
 use crate::segment::Lane;
 use crate::socket::{self, Name, Socket};
 use crate::switchboard::{Channel, Switchboard};
+use telpher_memory::limits::cannot;
 
 /// What epoll reports. Lower tokens are peers, and higher ones strangers.
 const LISTENER: u64 = 1 << 32;

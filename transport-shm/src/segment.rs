@@ -16,12 +16,12 @@ use std::slice;
 use std::sync::Arc;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
-use crate::Origin;
 use crate::geometry::{Geometry, LINE, STATUS_BYTES};
-use crate::mapping::Mapping;
-use crate::memfd::Memfd;
 use crate::ring::{Slot, Status};
 use crate::vendor::{VENDOR, Vendor};
+use telpher_memory::ForkGuard;
+use telpher_memory::Memfd;
+use telpher_memory::{Mapping, prefetch_for_write};
 
 const _: () = assert!(size_of::<Slot>() == LINE as usize && align_of::<Slot>() <= LINE as usize);
 const _: () = assert!(size_of::<Status>() <= STATUS_BYTES as usize);
@@ -86,7 +86,7 @@ impl Lane {
     /// Hints that this end will soon write the slot for the frame with this number.
     #[inline]
     pub fn claim_slot(&self, number: u32) {
-        claim_line(std::ptr::from_ref(self.slot(number)).cast());
+        prefetch_for_write(std::ptr::from_ref(self.slot(number)).cast());
     }
 
     /// Hints that this end will soon read the slot for the frame with this number.
@@ -104,7 +104,7 @@ impl Lane {
     #[inline]
     pub fn claim_bulk(&self, offset: u32, len: usize) {
         let start = self.bulk(offset, len);
-        (0..len).step_by(LINE as usize).for_each(|at| claim_line(start.wrapping_add(at)));
+        (0..len).step_by(LINE as usize).for_each(|at| prefetch_for_write(start.wrapping_add(at)));
     }
 
     #[inline]
@@ -112,16 +112,6 @@ impl Lane {
         let room = self.geometry.bulk().checked_sub(offset);
         assert!(room.is_some_and(|room| len <= room as usize), "a body is outside the bulk area");
         self.start.wrapping_add((STATUS_BYTES + self.geometry.slots() * LINE + offset) as usize)
-    }
-}
-
-/// Starts to take a cache line from the other core, so that a store to it need not wait.
-#[inline]
-pub(crate) fn claim_line(_line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: A prefetch has no effect that a program can see, whatever the address.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
     }
 }
 
@@ -142,8 +132,8 @@ impl Board {
         Mapping::shared(file, 0, Self::BYTES).map(Self)
     }
 
-    pub fn origin(&self) -> Origin {
-        self.0.origin()
+    pub fn fork_guard(&self) -> ForkGuard {
+        self.0.fork_guard()
     }
 
     #[inline]

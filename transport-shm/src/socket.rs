@@ -18,7 +18,7 @@ use rustix::net::{
     SocketType,
 };
 
-use crate::Origin;
+use telpher_memory::ForkGuard;
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -67,7 +67,7 @@ pub(crate) struct Received {
 pub(crate) struct Socket {
     fd: OwnedFd,
     watcher: Option<Arc<OwnedFd>>,
-    origin: Origin,
+    fork_guard: ForkGuard,
 }
 
 impl Socket {
@@ -83,7 +83,7 @@ impl Socket {
     }
 
     fn new(fd: OwnedFd) -> Self {
-        Self { fd, watcher: None, origin: Origin::here() }
+        Self { fd, watcher: None, fork_guard: ForkGuard::new() }
     }
 
     /// Has `epoll` report `token`, in place of any earlier one, while there is something to read.
@@ -149,7 +149,7 @@ impl Socket {
 impl Drop for Socket {
     fn drop(&mut self) {
         // Closing would do neither while a child, between fork and exec, holds a duplicate.
-        if self.origin.is_here() {
+        if self.fork_guard.is_owner() {
             self.unwatch();
             let _ = net::shutdown(&self.fd, Shutdown::Both);
         }

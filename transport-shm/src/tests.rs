@@ -8,11 +8,11 @@ use proptest::test_runner::RngSeed;
 
 use crate::Event;
 use crate::geometry::{Geometry, LINE, STATUS_BYTES};
-use crate::memfd::Memfd;
 use crate::ring::{Consumer, Producer};
 use crate::segment::{Board, Lane};
 use crate::switchboard::{Channel, Doorbell, Switchboard};
 use crate::vendor::Vendor;
+use telpher_memory::Memfd;
 
 struct Mute;
 

@@ -6,7 +6,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use telpher_proof::{Handshake, Refusal, Terms};
+use telpher_auth::{Handshake, Refusal, Terms};
 
 use crate::Options;
 use crate::socket::{self, Broken};

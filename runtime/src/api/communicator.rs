@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use telpher_datatype::Plain;
-use telpher_shm::Arena;
+use telpher_memory::Arena;
 
 use super::Peer;
 use super::any_source::receives_from_any_peer;

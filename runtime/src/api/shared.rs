@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
-use telpher_shm::Arena;
+use telpher_memory::Arena;
 
 use super::requests::Ledger;
 use crate::Result;
@@ -33,7 +33,7 @@ impl Shared {
         settings: &Settings,
         pace: WaitPolicy,
     ) -> Result<Arc<Self>> {
-        core.scatter_window_ids(u128::from_le_bytes(telpher_proof::nonce()) as u32);
+        core.scatter_window_ids(u128::from_le_bytes(telpher_auth::nonce()) as u32);
         Ok(Arc::new(Self {
             me: core.me(),
             endpoint: Endpoint::start(core, pace, settings.hang_report)?,

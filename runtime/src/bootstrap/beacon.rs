@@ -9,7 +9,7 @@ use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 
-use telpher_proof::nonce;
+use telpher_auth::nonce;
 
 use crate::{Error, Result};
 

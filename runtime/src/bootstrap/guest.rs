@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use rustix::net::{SendFlags, send};
-use telpher_proof::{Handshake, Key, Refusal};
+use telpher_auth::{Handshake, Key, Refusal};
 use tokio::io::AsyncWriteExt;
 
 use super::Meeting;

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::{FuturesUnordered, SelectAll};
-use telpher_proof::{Handshake, Key, Refusal, nonce};
+use telpher_auth::{Handshake, Key, Refusal, nonce};
 use tokio::io::AsyncReadExt;
 use tokio::select;
 use tokio::sync::{Mutex, mpsc, watch};

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use telpher_shm::Arena;
+use telpher_memory::Arena;
 
 use crate::driver::WaitPolicy;
 use crate::peer::PeerId;

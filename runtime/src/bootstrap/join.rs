@@ -6,7 +6,7 @@ use std::io::Write;
 use std::sync::{Mutex, PoisonError};
 
 use futures::future::BoxFuture;
-use telpher_proof::Key;
+use telpher_auth::Key;
 
 use super::door::Address;
 use super::guest::{Guest, Invitation, Paused};

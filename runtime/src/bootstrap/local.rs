@@ -51,7 +51,7 @@ impl Table {
     pub fn new(ranks: u32) -> Self {
         let places = vec![Place::default(); ranks as usize];
         let state = State { places, round: 0, dealt: Arc::default(), failure: None };
-        Self { ranks, key: telpher_proof::nonce(), state: watch::Sender::new(state) }
+        Self { ranks, key: telpher_auth::nonce(), state: watch::Sender::new(state) }
     }
 
     /// Gives out the seat of `rank`, once, or says why not.

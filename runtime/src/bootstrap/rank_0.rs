@@ -10,7 +10,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::Duration;
 
-use telpher_proof::Key;
+use telpher_auth::Key;
 
 use super::door;
 use super::guest::Guest;

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use futures::future::join_all;
-use telpher_proof::{Handshake, Key, Refusal, Terms, nonce};
+use telpher_auth::{Handshake, Key, Refusal, Terms, nonce};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::door::{Address, Door, Party};

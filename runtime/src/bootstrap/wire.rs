@@ -11,7 +11,7 @@
 use std::io;
 use std::time::Duration;
 
-use telpher_proof::{Handshake, Key, Refusal, Terms};
+use telpher_auth::{Handshake, Key, Refusal, Terms};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 
 use super::door::Line;

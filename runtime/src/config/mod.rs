@@ -11,7 +11,7 @@ pub(crate) mod variables;
 
 use std::time::Duration;
 
-use telpher_proof::Key;
+use telpher_auth::Key;
 
 pub use self::choice::TransportChoice;
 use self::variables::Environment;

@@ -5,7 +5,7 @@ use std::ffi::OsStr;
 use std::sync::Once;
 use std::time::Duration;
 
-use telpher_proof::Key;
+use telpher_auth::Key;
 
 use super::place::Place;
 use super::{MOST_CONNECTIONS, TransportChoice};

@@ -191,7 +191,8 @@ impl<'a, O: Operation> Driven<'a, O> {
     /// Cancels the operation now, if it is posted.
     #[inline]
     pub fn cancel(&mut self) {
-        if let Some(waiter) = self.suspend().filter(|_| !self.endpoint.origin.is_left_behind()) {
+        if let Some(waiter) = self.suspend().filter(|_| !self.endpoint.fork_guard.is_forked_child())
+        {
             self.endpoint.cancel(waiter, &mut |core| self.operation.cancel(core));
         }
     }

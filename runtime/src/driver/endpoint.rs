@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Wea
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use telpher_shm::Origin;
+use telpher_memory::ForkGuard;
 use tokio::sync::SetOnce;
 
 use super::home::Home;
@@ -30,7 +30,7 @@ pub(crate) struct Endpoint {
     closers: AtomicUsize,
     /// Its runtime has shut down, and some thread is seeing it through closing.
     pub(super) is_left_to_thread: AtomicBool,
-    pub(super) origin: Origin,
+    pub(super) fork_guard: ForkGuard,
     pub(super) home: Home,
     pub(super) this: Weak<Self>,
     losses: Mutex<Throttle>,
@@ -166,7 +166,7 @@ impl Endpoint {
             closed: SetOnce::new(),
             closers: AtomicUsize::new(0),
             is_left_to_thread: AtomicBool::new(false),
-            origin: Origin::here(),
+            fork_guard: ForkGuard::new(),
             home,
             this: this.clone(),
             losses: Mutex::default(),
@@ -198,7 +198,7 @@ impl Endpoint {
     /// As [`with`](Self::with), for a destructor. In a forked child it does nothing: the rank is the
     /// parent's, and the thread that held the lock is not there to release it.
     pub fn tidy(&self, action: impl FnOnce(&mut Core)) {
-        if !self.origin.is_left_behind() {
+        if !self.fork_guard.is_forked_child() {
             self.with(action);
         }
     }
@@ -250,7 +250,7 @@ impl Endpoint {
 
     /// Closes an endpoint that has no handles left. After a panic, peers are to take it for dead.
     pub fn let_go(&self) {
-        if self.origin.is_left_behind() || self.closed.initialized() {
+        if self.fork_guard.is_forked_child() || self.closed.initialized() {
             return;
         } else if self.is_unwinding() {
             self.with(|core| core.abort(&Error::Closed));

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, Once, OnceLock, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use telpher_shm::Origin;
+use telpher_memory::ForkGuard;
 
 use super::Endpoint;
 use super::task::{STANDBY, run};
@@ -24,7 +24,7 @@ type Registry = BTreeMap<usize, Weak<Endpoint>>;
 static ENDPOINTS: Mutex<Registry> = Mutex::new(Registry::new());
 
 /// The process that has them. A forked child must leave them alone.
-static OWNER: OnceLock<Origin> = OnceLock::new();
+static OWNER: OnceLock<ForkGuard> = OnceLock::new();
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
 
@@ -34,7 +34,7 @@ pub(super) fn is_exiting() -> bool {
 }
 
 fn registry() -> Option<MutexGuard<'static, Registry>> {
-    let is_ours = OWNER.get_or_init(Origin::here).is_here();
+    let is_ours = OWNER.get_or_init(ForkGuard::new).is_owner();
     is_ours.then(|| ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner))
 }
 

@@ -240,7 +240,7 @@ impl Future for Task {
 impl Drop for Task {
     /// Runs when the endpoint has closed, and also when the runtime shuts down first.
     fn drop(&mut self) {
-        if !self.endpoint.origin.is_here() {
+        if !self.endpoint.fork_guard.is_owner() {
             // A forked child shares its parent's epoll set, and the lock's holder may not exist here.
             return std::mem::forget(std::mem::take(&mut self.descriptors));
         }

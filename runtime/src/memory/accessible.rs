@@ -38,7 +38,7 @@ pub(crate) trait Accessible {
     ) -> Result<(), Error> {
         if verb.fetches() > 0 {
             self.read(site, offset, fetched)?;
-            telpher_shm::finish_loads();
+            telpher_memory::finish_loads();
         }
         match verb {
             Opcode::Put => self.write(site, offset, data),

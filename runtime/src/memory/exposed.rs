@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
 use telpher_datatype::{Error, Plain, Reduction, SharedBytes};
-use telpher_shm::Mapping;
+use telpher_memory::Mapping;
 
 use super::accessible::{reduce, start};
 use super::{Accessible, AccumulateLock, Location, Opcode};

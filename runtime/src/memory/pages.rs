@@ -6,7 +6,7 @@ use std::any::Any;
 use std::io;
 use std::sync::Arc;
 
-use telpher_shm::{Block, Mapping};
+use telpher_memory::{Block, Mapping};
 
 /// What peers may do to registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,7 +5,7 @@
 use std::io;
 use std::sync::{Arc, Once};
 
-use telpher_shm::Arena;
+use telpher_memory::Arena;
 
 use super::{Exposed, Pages, Registrar, Rights};
 use crate::warning::warn;

@@ -292,7 +292,7 @@ pub(crate) trait Direct {
     fn reads_heap(&self, peer: PeerId) -> bool;
 
     /// Maps `len` bytes of a window that the peer has exposed.
-    fn map(&mut self, peer: PeerId, at: Remote, len: usize) -> io::Result<telpher_shm::Mapping>;
+    fn map(&mut self, peer: PeerId, at: Remote, len: usize) -> io::Result<telpher_memory::Mapping>;
 }
 
 /// Access to a peer's memory by a device. Lengths are never zero.

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use telpher_shm::Arena;
+use telpher_memory::Arena;
 
 use super::shm::Shm;
 use super::tcp::Tcp;

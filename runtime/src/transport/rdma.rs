@@ -7,8 +7,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use slab::Slab;
+use telpher_memory::{Arena, ForkGuard, Mapping};
 use telpher_rdma::{self as verbs, Access, Contact, Device, Endpoint, Region};
-use telpher_shm::{Arena, Mapping, Origin};
 
 use super::{
     Atomic, Connecting, DataPath, Event, Fill, Handler, Header, Identity, Offload, Remote, Token,
@@ -29,7 +29,7 @@ pub(crate) struct Rdma {
     /// The pages that the device is reading into.
     lent: Slab<(Token, Pages)>,
     /// A forked child that drops its handles tries to close the rank, and must not reach the device.
-    origin: Origin,
+    fork_guard: ForkGuard,
 }
 
 impl Rdma {
@@ -62,13 +62,13 @@ impl Rdma {
             endpoint = Endpoint::open(config(Some(next)));
         }
         let endpoint = endpoint.map_err(unusable)?;
-        Ok(Self { endpoint, lent: Slab::new(), origin: Origin::here() })
+        Ok(Self { endpoint, lent: Slab::new(), fork_guard: ForkGuard::new() })
     }
 
     /// The endpoint, unless it is a parent's.
     #[inline]
     fn own(&mut self) -> Option<&mut Endpoint> {
-        (!self.origin.is_left_behind()).then_some(&mut self.endpoint)
+        (!self.fork_guard.is_forked_child()).then_some(&mut self.endpoint)
     }
 
     fn region<'a>(&self, pages: &'a Pages) -> Option<&'a Region> {
@@ -112,7 +112,7 @@ impl DataPath for Rdma {
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
-        if self.origin.is_left_behind() {
+        if self.fork_guard.is_forked_child() {
             return false;
         }
         self.endpoint.poll(|peer, event| {
@@ -249,7 +249,7 @@ impl Offload for Rdma {
     ) -> Result<(), Pages> {
         let key = [self.lent.vacant_key() as u64, 0];
         let region = self.region(&pages).expect("`expose` accepts the pages");
-        if self.origin.is_left_behind()
+        if self.fork_guard.is_forked_child()
             || !self.endpoint.read_into(peer.0, from.into(), len, region, 0, key)
         {
             return Err(pages);

@@ -7,7 +7,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Once;
 use std::task::Waker;
 
-use telpher_shm::{Arena, Denial, Endpoint, HeapAccess, Limits, Mapping, Options};
+use telpher_memory::{Arena, Mapping};
+use telpher_shm::{Denial, Endpoint, HeapAccess, Limits, Options};
 
 use super::{
     Connecting, DataPath, Direct, Event, Fill, Handler, Header, Identity, Remote, Taker,

@@ -11,7 +11,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use ipnet::IpNet;
-use telpher_shm::Origin;
+use telpher_memory::ForkGuard;
 use telpher_tcp::{Endpoint, MAX_BODY, Options};
 
 use super::{
@@ -31,7 +31,7 @@ pub(crate) struct Tcp {
     proven: BTreeSet<IpAddr>,
     refusals: Refusals,
     /// A forked child that drops its handles tries to close the rank, and must not reach the sockets.
-    origin: Origin,
+    fork_guard: ForkGuard,
 }
 
 struct Refusals {
@@ -61,14 +61,14 @@ impl Tcp {
             own,
             proven: settings.network.preferred(),
             refusals,
-            origin: Origin::here(),
+            fork_guard: ForkGuard::new(),
         })
     }
 
     /// The endpoint, unless it is a parent's.
     #[inline]
     fn own(&mut self) -> Option<&mut Endpoint> {
-        (!self.origin.is_left_behind()).then_some(&mut self.endpoint)
+        (!self.fork_guard.is_forked_child()).then_some(&mut self.endpoint)
     }
 }
 
@@ -136,14 +136,14 @@ impl DataPath for Tcp {
         let translate = |peer, event: telpher_tcp::Event<'_>| {
             self.refusals.translate(PeerId(peer), event, handler)
         };
-        !self.origin.is_left_behind() && self.endpoint.poll(translate)
+        !self.fork_guard.is_forked_child() && self.endpoint.poll(translate)
     }
 
     fn poll_spinning(&mut self, handler: Handler<'_>) -> bool {
         let translate = |peer, event: telpher_tcp::Event<'_>| {
             self.refusals.translate(PeerId(peer), event, handler)
         };
-        !self.origin.is_left_behind() && self.endpoint.poll_patiently(translate)
+        !self.fork_guard.is_forked_child() && self.endpoint.poll_patiently(translate)
     }
 
     fn is_drained(&mut self, peer: PeerId) -> bool {

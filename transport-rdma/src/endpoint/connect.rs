@@ -17,7 +17,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
-use telpher_proof::{Key, nonce};
+use telpher_auth::{Key, nonce};
 
 use super::link::{Awaited, Link};
 use super::{Endpoint, Pending};

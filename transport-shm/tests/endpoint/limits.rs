@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use std::{env, iter, thread};
 
 use rustix::process::{Resource, Rlimit, Uid, geteuid, getrlimit, setrlimit};
-use telpher_shm::{Arena, Endpoint, Options};
+use telpher_memory::Arena;
+use telpher_shm::{Endpoint, Options};
 
 use crate::node::{DEADLINE, Node, frame, options, pair, settle};
 

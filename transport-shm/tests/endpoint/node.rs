@@ -6,7 +6,8 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use telpher_shm::{Arena, Endpoint, Event, Header, Options};
+use telpher_memory::Arena;
+use telpher_shm::{Endpoint, Event, Header, Options};
 
 pub const DEADLINE: Duration = Duration::from_secs(60);
 

@@ -8,8 +8,6 @@
 
 #[path = "../../src/geometry.rs"]
 mod geometry;
-#[path = "../../src/ordering.rs"]
-mod ordering;
 #[path = "../../src/ring.rs"]
 mod ring;
 mod segment;
@@ -206,24 +204,5 @@ fn peers_that_share_a_bit_of_the_board_are_both_heard() {
         sending.into_iter().for_each(|thread| thread.join().unwrap());
         hub.received.sort();
         assert_eq!(hub.received, [(1, 1), (64, 1)]);
-    });
-}
-
-/// Two puts to a window, and two gets from it.
-#[test]
-fn get_that_sees_a_flag_is_followed_by_one_that_sees_its_data() {
-    use std::sync::atomic::Ordering::Relaxed;
-
-    loom::model(|| {
-        let window = Rc::new([(); 2].map(|()| segment::AtomicU32::new(0)));
-        let origin = window.clone();
-        thread::spawn(move || {
-            for word in &*origin {
-                word.store(1, Relaxed);
-                ordering::finish_stores();
-            }
-        });
-        let get = |index: usize| (window[index].load(Relaxed), ordering::finish_loads()).0;
-        assert!(get(1) == 0 || get(0) == 1);
     });
 }

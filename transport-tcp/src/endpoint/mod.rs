@@ -12,7 +12,7 @@ use std::{fmt, io};
 
 use rustix::event::epoll::EventFlags;
 use rustix::net::{Shutdown, shutdown};
-use telpher_proof::Key;
+use telpher_auth::Key;
 
 use crate::attention::Attention;
 use crate::dial::Dial;

@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use telpher_proof::{Handshake, Terms};
+use telpher_auth::{Handshake, Terms};
 use telpher_tcp::{Endpoint, Event, Header, MAX_BODY, Options};
 
 pub const DEADLINE: Duration = Duration::from_secs(60);

@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
-use telpher_proof::Key;
+use telpher_auth::Key;
 use telpher_tcp::{MAX_BODY, Options};
 
 use crate::node::*;

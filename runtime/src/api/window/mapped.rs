@@ -144,7 +144,7 @@ fn announce_unlatched(shared: &Shared, owner: PeerId) {
 #[inline(always)]
 pub(super) fn publish(span: &AccessDescriptor<'_>) {
     if matches!(span.verb, Opcode::Put) {
-        telpher_shm::finish_stores();
+        telpher_memory::finish_stores();
     }
 }
 

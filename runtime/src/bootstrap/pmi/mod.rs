@@ -16,7 +16,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::RawFd;
 
-use telpher_proof::{Key, nonce};
+use telpher_auth::{Key, nonce};
 
 use self::client::Client;
 use super::door::{Address, Door};

@@ -4,8 +4,8 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 
 use futures::future::BoxFuture;
-use telpher_proof::Refusal;
-use telpher_shm::Arena;
+use telpher_auth::Refusal;
+use telpher_memory::Arena;
 use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
 use tracing::Instrument;
 

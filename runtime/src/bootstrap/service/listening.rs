@@ -3,8 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
 
-use telpher_proof::nonce;
-use telpher_shm::Arena;
+use telpher_auth::nonce;
+use telpher_memory::Arena;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::same_user::Guard;

@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::net::{Shutdown, shutdown};
-use telpher_proof::nonce;
-use telpher_shm::Origin;
+use telpher_auth::nonce;
+use telpher_memory::ForkGuard;
 use tokio::net::TcpStream;
 use tokio::sync::SetOnce;
 use tokio::task::{AbortHandle, JoinSet};
@@ -37,7 +37,7 @@ const RESPITE: Duration = Duration::from_millis(100);
 pub(crate) struct Reception {
     pub address: SocketAddr,
     desk: Arc<Desk>,
-    origin: Origin,
+    fork_guard: ForkGuard,
 }
 
 struct Desk {
@@ -66,12 +66,12 @@ impl Reception {
         let weak = Arc::downgrade(&desk);
         desk.endpoint
             .spawn_helper(move || Box::pin(Desk::run(weak.upgrade()).instrument(span.clone())));
-        Self { address, desk, origin: Origin::here() }
+        Self { address, desk, fork_guard: ForkGuard::new() }
     }
 
     /// Takes no more calls, and ends the handshakes that are under way.
     pub fn shut(&self) {
-        if self.origin.is_here() {
+        if self.fork_guard.is_owner() {
             _ = self.desk.is_shut.set(());
             // That frees the address now, where closing would wait for the task to have gone.
             _ = shutdown(&self.desk.socket, Shutdown::Read);

@@ -11,7 +11,7 @@ use std::os::unix::net::{SocketAddr as UnixAddress, UnixListener};
 use std::sync::{Mutex, PoisonError};
 
 use rustix::net::{SendFlags, send, sockopt};
-use telpher_proof::{Key, nonce};
+use telpher_auth::{Key, nonce};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 

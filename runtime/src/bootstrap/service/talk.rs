@@ -5,7 +5,7 @@
 use std::io;
 
 use bytes::{Buf, BufMut};
-use telpher_proof::{Handshake, Key, Terms};
+use telpher_auth::{Handshake, Key, Terms};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 

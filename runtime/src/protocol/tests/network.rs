@@ -8,7 +8,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 
-use telpher_shm::{Arena, Mapping};
+use telpher_memory::{Arena, Mapping};
 
 use super::actor::turn;
 use crate::TransportKind;

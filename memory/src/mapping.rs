@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::Origin;
+use crate::ForkGuard;
 use crate::memfd::Memfd;
 
 /// Mapped memory that others may change at any time.
@@ -25,9 +25,9 @@ pub struct Mapping {
     len: usize,
     /// [`UNUSED`], then [`COPIES`] or [`SLICES`] for good.
     access: AtomicU8,
-    /// Whether the file's pages go when the mapping does.
+    /// Whether dropping the mapping frees the file's pages.
     frees_pages: AtomicBool,
-    origin: Origin,
+    fork_guard: ForkGuard,
 }
 
 const UNUSED: u8 = 0;
@@ -41,7 +41,10 @@ unsafe impl Sync for Mapping {}
 
 impl Mapping {
     /// Maps `len` bytes of `file`, from `offset`, which is a multiple of the page size.
-    pub(crate) fn shared(file: &Memfd, offset: u64, len: usize) -> io::Result<Self> {
+    ///
+    /// # Errors
+    /// If the range is outside the file, or the kernel refuses.
+    pub fn shared(file: &Memfd, offset: u64, len: usize) -> io::Result<Self> {
         file.check_range(offset, len)?;
         // SAFETY: The kernel picks an unused address. The file is sealed, and covers the range.
         Self::new(len, |rights| unsafe {
@@ -71,13 +74,13 @@ impl Mapping {
             len,
             access: UNUSED.into(),
             frees_pages: false.into(),
-            origin: Origin::here(),
+            fork_guard: ForkGuard::new(),
         })
     }
 
     /// The process that mapped the pages.
-    pub(crate) fn origin(&self) -> Origin {
-        self.origin
+    pub fn fork_guard(&self) -> ForkGuard {
+        self.fork_guard
     }
 
     /// The length in bytes.
@@ -137,7 +140,7 @@ impl Mapping {
     #[inline]
     pub fn prepare_to_write(&self, offset: usize) {
         if offset < self.len {
-            crate::segment::claim_line(self.as_ptr().wrapping_add(offset));
+            prefetch_for_write(self.as_ptr().wrapping_add(offset));
         }
     }
 
@@ -172,7 +175,7 @@ impl Drop for Mapping {
             return;
         }
         let start = self.as_ptr().cast();
-        if *self.frees_pages.get_mut() && self.origin.is_here() {
+        if *self.frees_pages.get_mut() && self.fork_guard.is_owner() {
             // SAFETY: Nothing borrows the pages any more. A failure only leaves them allocated.
             let _ = unsafe { mm::madvise(start, self.len, Advice::LinuxRemove) };
         }
@@ -196,11 +199,11 @@ impl Owner {
     }
 
     /// Sets whether the file's pages are freed, for every process, once this one unmaps them.
-    pub fn free_pages_at_the_end(&self, free: bool) {
+    pub fn free_pages_on_drop(&self, free: bool) {
         self.0.frees_pages.store(free, Relaxed);
     }
 
-    /// Rules out slices for good, unless one has been lent already. Returns whether they are.
+    /// Forbids slices for good. Returns `false`, and does nothing, if a slice has been lent already.
     pub fn rule_out_slices(&self) -> bool {
         self.0.access.compare_exchange(UNUSED, COPIES, Relaxed, Relaxed) != Err(SLICES)
     }
@@ -221,11 +224,21 @@ impl Owner {
     }
 }
 
+/// Starts to take a cache line from other cores, so that a later store to it need not wait.
+#[inline]
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "a prefetch accepts any address")]
+pub fn prefetch_for_write(_line: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: A prefetch has no effect that a program can see, whatever the address.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+    }
+}
+
 /// The C library's `memcpy`, out of the compiler's sight.
 ///
-/// The compiler assumes that nobody races with a `memcpy` that it recognises. Of a call through a
-/// pointer that it cannot know it assumes nothing, and to the processor the loads and stores in
-/// there are what relaxed atomics compile to.
+/// The compiler assumes that nobody races with a `memcpy` that it recognises, but assumes nothing about a call through
+/// an opaque pointer. To the processor, `memcpy`'s loads and stores are the same as relaxed atomics.
 ///
 /// # Safety
 /// Both ranges are valid for `len` bytes, and do not overlap.

@@ -1,13 +1,13 @@
 //! The order of one process's accesses to mapped memory, as others see it.
 //!
-//! The accesses themselves are plain loads and stores. A rank that puts data and then a flag, and one that gets
-//! the flag and then the data, must each have a fence in between.
+//! The accesses themselves are plain loads and stores. A rank that puts data and then a flag needs a fence between the
+//! two, and so does a rank that gets the flag and then the data.
 
 #![forbid(unsafe_code)]
 
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
-use crate::segment::fence;
+use crate::fence;
 
 /// Keeps later accesses from passing the loads that have just been made. It is free on x86.
 #[inline(always)]

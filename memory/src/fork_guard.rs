@@ -1,7 +1,7 @@
-//! Tells the process that made something from a child that has inherited it by `fork`.
+//! Detects that a value has been inherited through `fork`.
 //!
-//! Such a child shares its parent's mappings, sockets and epoll sets. If it tidies them up, or moves
-//! a ring, it does so for the parent too.
+//! A forked child shares its parent's mappings, sockets and epoll sets. If the child cleans them up, or advances a
+//! ring, it does so for the parent too.
 
 #![allow(unsafe_code)]
 
@@ -12,16 +12,17 @@ use std::sync::atomic::{AtomicBool, AtomicU32};
 /// How many calls of the C library's `fork` lie between the program's start and this process.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-/// The process in which a value was made.
+/// Remembers the process in which it was made.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin {
+pub struct ForkGuard {
     pid: u32,
     generation: u32,
 }
 
-impl Origin {
-    /// This process.
-    pub fn here() -> Self {
+impl ForkGuard {
+    /// A guard that is owned by this process.
+    #[expect(clippy::new_without_default, reason = "it makes system calls")]
+    pub fn new() -> Self {
         extern "C" fn count() {
             GENERATION.fetch_add(1, Relaxed);
         }
@@ -35,15 +36,15 @@ impl Origin {
         Self { pid: process::id(), generation: GENERATION.load(Relaxed) }
     }
 
-    /// Whether this is still that process. It takes a system call.
-    pub fn is_here(self) -> bool {
-        !self.is_left_behind() && self.pid == process::id()
+    /// Whether this is the process that made the guard. It takes a system call.
+    pub fn is_owner(self) -> bool {
+        !self.is_forked_child() && self.pid == process::id()
     }
 
-    /// Whether this process is known to be another. It takes one load, and misses only a child that
-    /// was made behind the C library's back.
+    /// Whether this process is a child that has inherited the guard. It takes one load, and misses only a child that
+    /// was not made by the C library's `fork`.
     #[inline]
-    pub fn is_left_behind(self) -> bool {
+    pub fn is_forked_child(self) -> bool {
         self.generation != GENERATION.load(Relaxed)
     }
 }

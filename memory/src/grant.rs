@@ -32,7 +32,7 @@ pub(crate) fn give(file: &Memfd, offset: u64, len: usize) {
     _ = pwrite(file, &(len as u64).to_ne_bytes(), entry_of(file, offset));
 }
 
-/// Forgets a block, and frees the table's page if that was its last. Mappings of the block stay.
+/// Removes a block from the table, and frees the table's page if that is now empty. Mappings of the block stay.
 ///
 /// It must not run at the same time as [`give`] on the same file.
 pub(crate) fn withdraw(file: &Memfd, offset: u64) {

@@ -1,4 +1,4 @@
-//! Memory that an endpoint's peers can map.
+//! Memory that other processes can map.
 //!
 //! An arena is one vast, sparse memfd, which each peer is given once. Naming a block to a peer
 //! then takes only its offset. Offsets are never reused, so a peer's mapping cannot go stale and
@@ -7,30 +7,31 @@
 #![forbid(unsafe_code)]
 
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::mapping::{Mapping, Owner};
 use crate::memfd::Memfd;
-use crate::{Origin, grant, limits};
+use crate::{ForkGuard, grant, limits};
 
 /// Half of the longest file that Linux allows.
 const SPAN: u64 = 1 << 62;
 
-/// Shorter blocks are granted without asking what the machine has.
-const MODEST: usize = 16 << 20;
+/// Blocks up to this length are allocated without checking how much memory the machine has.
+const UNCHECKED_LEN: usize = 16 << 20;
 
-/// The source of an endpoint's [`Block`]s. Clones share one arena.
+/// An allocator of [`Block`]s. Clones share one arena.
 ///
-/// It holds no descriptor until an endpoint is opened on it. Blocks from before that are private
-/// memory, and so are those for which the file size limit leaves no room, and a forked child's.
+/// It holds no descriptor until it is [shared](Self::share). A block is private memory if it was allocated before that,
+/// or in a forked child, or if the file size limit leaves no room for it.
 #[derive(Clone, Debug, Default)]
 pub struct Arena(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
-    file: OnceLock<Option<(Memfd, Origin)>>,
+    file: OnceLock<Option<(Memfd, ForkGuard)>>,
     /// The end of the last block.
     used: AtomicU64,
     /// Held while the table of [`grant`]s changes.
@@ -55,7 +56,7 @@ impl Arena {
     /// control group has, or than the kernel will map.
     pub fn allocate(&self, len: usize) -> io::Result<Block> {
         // The kernel grants any length of a memfd, and kills the process that goes on to use it.
-        if len > MODEST && len as u64 > limits::memory() {
+        if len > UNCHECKED_LEN && len as u64 > limits::memory() {
             let message = format!("this process can have at most {} bytes", limits::memory());
             return Err(io::Error::new(io::ErrorKind::OutOfMemory, message));
         }
@@ -63,15 +64,15 @@ impl Arena {
             return Ok(Block { pages: Owner::new(Mapping::private(len)?), place: None });
         };
         let pages = Owner::new(Mapping::shared(file, offset, len)?);
-        pages.free_pages_at_the_end(true);
+        pages.free_pages_on_drop(true);
         let place = Place { arena: self.clone(), offset, len, is_granted: false.into() };
         Ok(Block { pages, place: Some(place) })
     }
 
     /// The file, if there is one and it is this process's to manage.
     fn file(&self) -> Option<&Memfd> {
-        let (file, origin) = self.0.file.get()?.as_ref()?;
-        origin.is_here().then_some(file)
+        let (file, fork_guard) = self.0.file.get()?.as_ref()?;
+        fork_guard.is_owner().then_some(file)
     }
 
     fn reserve(&self, len: usize) -> Option<(&Memfd, u64)> {
@@ -83,24 +84,25 @@ impl Arena {
     }
 
     /// Makes later blocks mappable, and returns the file that holds them, if there can be one.
-    pub(crate) fn share(&self) -> Option<&Memfd> {
-        self.share_at_most(limits::file_size())
+    pub fn share(&self) -> Option<BorrowedFd<'_>> {
+        self.share_at_most(limits::file_size()).map(AsFd::as_fd)
     }
 
     fn share_at_most(&self, len: u64) -> Option<&Memfd> {
         let create = || Memfd::create("telpher-arena", SPAN.min(len)).ok();
-        self.0.file.get_or_init(|| create().map(|file| (file, Origin::here())));
+        self.0.file.get_or_init(|| create().map(|file| (file, ForkGuard::new())));
         self.file()
     }
 
     /// Where `block` starts in this arena's file, if it is there.
-    pub(crate) fn offset_of(&self, block: &Block) -> Option<u64> {
+    fn offset_of(&self, block: &Block) -> Option<u64> {
         let place = block.place.as_ref()?;
         Arc::ptr_eq(&place.arena.0, &self.0).then_some(place.offset)
     }
 
-    /// As [`offset_of`](Self::offset_of), and lets peers map a block that has lent no slice.
-    pub(crate) fn expose(&self, block: &Block) -> Option<u64> {
+    /// Returns where `block` starts in this arena's file, if it is there. Unless the block has lent a slice, peers may
+    /// map it from now on.
+    pub fn expose(&self, block: &Block) -> Option<u64> {
         let (offset, place) = (self.offset_of(block)?, block.place.as_ref()?);
         // An empty block shares its offset with the next.
         let may_be_mapped = place.len > 0 && block.pages.rule_out_slices();
@@ -118,7 +120,7 @@ struct Place {
     arena: Arena,
     offset: u64,
     len: usize,
-    /// Whether there is a [`grant`] to withdraw at the end.
+    /// Whether there is a [`grant`] to withdraw on drop.
     is_granted: AtomicBool,
 }
 
@@ -137,7 +139,7 @@ impl Drop for Place {
 ///
 /// A block is used either through slices, as a buffer is, or through the copies of its
 /// [`Mapping`], as a window is. The first use decides, and a use of the other kind panics. To
-/// [expose](crate::Endpoint::expose) an unused block makes it a window, and peers can map only
+/// [expose](Arena::expose) an unused block makes it a window, and peers can map only
 /// those. Taking the mapping's address and length is neither use. Whoever lets a device write to a
 /// block must hold no slice of it meanwhile.
 #[derive(Debug)]
@@ -188,7 +190,7 @@ impl Block {
     ///
     /// The memory is freed when the arena is gone and every peer has disconnected.
     pub fn abandon(self) {
-        self.pages.free_pages_at_the_end(false);
+        self.pages.free_pages_on_drop(false);
         if let Some(place) = &self.place {
             place.is_granted.store(false, Relaxed);
         }
@@ -223,7 +225,7 @@ mod tests {
     #[test]
     fn pages_are_freed_with_the_last_handle() {
         let arena = Arena::new();
-        let file = arena.share().unwrap();
+        let file = arena.share_at_most(SPAN).unwrap();
         let block = arena.allocate(1 << 20).unwrap();
         assert_eq!(resident(file), 0);
 
@@ -238,7 +240,7 @@ mod tests {
     #[test]
     fn grants_take_no_memory_once_their_blocks_have_gone() {
         let arena = Arena::new();
-        let file = arena.share().unwrap();
+        let file = arena.share_at_most(SPAN).unwrap();
         let mut blocks: Vec<_> = (0..3000).map(|_| arena.allocate(1).unwrap()).collect();
         let offsets: Vec<_> = blocks.iter().map(|block| arena.expose(block).unwrap()).collect();
         let last = blocks.pop();
@@ -253,8 +255,7 @@ mod tests {
     #[test]
     fn grants_are_no_locks() {
         let arena = Arena::new();
-        let file =
-            std::os::fd::AsRawFd::as_raw_fd(&std::os::fd::AsFd::as_fd(arena.share().unwrap()));
+        let file = std::os::fd::AsRawFd::as_raw_fd(&arena.share().unwrap());
         let block = arena.allocate(1).unwrap();
         arena.expose(&block).unwrap();
         let state = std::fs::read_to_string(format!("/proc/self/fdinfo/{file}")).unwrap();
@@ -264,7 +265,7 @@ mod tests {
     #[test]
     fn an_abandoned_block_stays_readable_for_peers() {
         let arena = Arena::new();
-        let file = arena.share().unwrap();
+        let file = arena.share_at_most(SPAN).unwrap();
         let mut block = arena.allocate(3).unwrap();
         block.bytes_mut().copy_from_slice(b"abc");
         let offset = arena.offset_of(&block).unwrap();
@@ -294,7 +295,7 @@ mod tests {
     #[test]
     fn more_than_the_machine_has_is_an_error() {
         let arena = Arena::new();
-        arena.share().unwrap();
+        arena.share_at_most(SPAN).unwrap();
         for len in [limits::memory() as usize + 1, usize::MAX] {
             assert_eq!(arena.allocate(len).unwrap_err().kind(), io::ErrorKind::OutOfMemory);
         }

@@ -10,26 +10,36 @@ use crate::memfd::Memfd;
 
 /// A mapping costs only address space until it is read, so pieces are large and few.
 const GRANULE: u64 = 64 << 20;
-const KEPT: usize = 16;
+const MAX_GRANULES: usize = 16;
 
+/// The file of another process's [`Arena`](crate::Arena).
 #[derive(Debug)]
-pub(crate) struct PeerArena {
+pub struct PeerArena {
     file: Memfd,
-    /// By offset in the file, the last used first. Offsets are never reused, so none goes stale.
-    /// They cover blocks of every kind, and so are only ever read.
+    /// Cached mappings with their offsets, the most recently used first. Offsets are never reused, so no mapping goes
+    /// stale. A granule covers blocks of every kind, so it is only ever read.
     granules: Vec<(u64, Mapping)>,
 }
 
 impl PeerArena {
+    /// Wraps the file that the peer got from [`Arena::share`](crate::Arena::share).
     pub fn new(file: Memfd) -> Self {
         Self { file, granules: Vec::new() }
     }
 
+    /// Maps the block at `offset` for reading and writing.
+    ///
+    /// # Errors
+    /// Unless the peer has [exposed](crate::Arena::expose) all `len` bytes for mapping.
     pub fn map(&self, offset: u64, len: usize) -> io::Result<Mapping> {
         grant::check(&self.file, offset, len)?;
         Mapping::shared(&self.file, offset, len)
     }
 
+    /// Fills `into` from `offset`.
+    ///
+    /// # Errors
+    /// If the range is outside the arena, or cannot be mapped.
     pub fn read(&mut self, mut offset: u64, mut into: &mut [u8]) -> io::Result<()> {
         self.file.check_range(offset, into.len())?;
         while !into.is_empty() {
@@ -46,7 +56,7 @@ impl PeerArena {
         match self.granules.iter().position(|(offset, _)| *offset == start) {
             Some(index) => self.granules[..=index].rotate_right(1),
             None => {
-                self.granules.truncate(KEPT - 1);
+                self.granules.truncate(MAX_GRANULES - 1);
                 let len = GRANULE.min(self.file.len() - start) as usize;
                 let mapping = Mapping::shared(&self.file, start, len)?;
                 self.granules.insert(0, (start, mapping));
@@ -62,7 +72,7 @@ mod tests {
 
     #[test]
     fn reads_cross_granules_and_keep_few_mapped() {
-        let borders = 1..3 * KEPT as u64;
+        let borders = 1..3 * MAX_GRANULES as u64;
         let mut arena = PeerArena::new(Memfd::create("test", borders.end * GRANULE).unwrap());
         for border in borders.clone() {
             rustix::io::pwrite(&arena.file, &(!border).to_be_bytes(), border * GRANULE - 3)
@@ -72,7 +82,7 @@ mod tests {
             let mut word = [0; 8];
             arena.read(border * GRANULE - 3, &mut word).unwrap();
             assert_eq!(u64::from_be_bytes(word), !border);
-            assert!(arena.granules.len() <= KEPT);
+            assert!(arena.granules.len() <= MAX_GRANULES);
         }
     }
 

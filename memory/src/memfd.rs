@@ -15,13 +15,16 @@ const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlag
 ///
 /// It is sparse: a page exists from its first use. It takes no room in `/dev/shm`.
 #[derive(Debug)]
-pub(crate) struct Memfd {
+pub struct Memfd {
     fd: OwnedFd,
     len: u64,
 }
 
 impl Memfd {
     /// Makes `len` zeros. The `name` shows in `/proc/PID/maps`.
+    ///
+    /// # Errors
+    /// If the limit on file size or on open files forbids it.
     pub fn create(name: &str, len: u64) -> io::Result<Self> {
         limits::check_file_size(len)?;
         let fd = fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)
@@ -31,7 +34,10 @@ impl Memfd {
         Ok(Self { fd, len })
     }
 
-    /// Accepts a descriptor from a peer if it is sealed as [`create`](Self::create) seals it.
+    /// Takes over a descriptor from a peer.
+    ///
+    /// # Errors
+    /// Unless it is sealed as [`create`](Self::create) seals it.
     pub fn adopt(fd: OwnedFd) -> io::Result<Self> {
         if !fs::fcntl_get_seals(&fd).is_ok_and(|seals| seals.contains(SEALS)) {
             return Err(io::Error::new(io::ErrorKind::InvalidData, "the memory is not sealed"));
@@ -40,11 +46,11 @@ impl Memfd {
         Ok(Self { fd, len })
     }
 
-    pub fn len(&self) -> u64 {
+    pub(crate) fn len(&self) -> u64 {
         self.len
     }
 
-    pub fn check_range(&self, offset: u64, len: usize) -> io::Result<()> {
+    pub(crate) fn check_range(&self, offset: u64, len: usize) -> io::Result<()> {
         if offset.checked_add(len as u64).is_some_and(|end| end <= self.len) {
             return Ok(());
         }

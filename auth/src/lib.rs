@@ -4,7 +4,7 @@
 //!
 //! ```
 //! use std::io::{Read, Write};
-//! use telpher_proof::{Handshake, Key, Terms};
+//! use telpher_auth::{Handshake, Key, Terms};
 //!
 //! fn shake(mut stream: impl Read + Write, mut handshake: Handshake) -> std::io::Result<u32> {
 //!     loop {
