@@ -48,6 +48,7 @@ mod error;
 mod launch;
 mod memory;
 mod network;
+mod ops;
 mod peer;
 mod protocol;
 mod route;
@@ -63,11 +64,8 @@ pub use api::{
     Any, Batch, ByteStream, Claim, Combine, Communicator, Completion, Counters, CountersTarget,
     Fetched, Grid, Halo, HaloPlan, InPlace, Input, Listener, MessageSink, Messages, Peer, Place,
     Region, RegionHandle, RemoteRegion, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket,
-    Values, ValuesMut, Window, WindowGuard,
+    Values, ValuesMut, Window, WindowGuard, connect, in_process, init, launch, listen,
 };
-pub use bootstrap::in_process::in_process;
-pub use bootstrap::join::{init, launch};
-pub use bootstrap::service::{connect, listen};
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
 pub use launch::Launcher;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use telpher_datatype::{Plain, ViewMut};
 
 use super::receiving::{Fitted, Receive};
-use super::shared::Shared;
 use crate::driver::Driven;
+use crate::ops::shared::Shared;
 use crate::protocol::{AnyDestination, Destination, WaiterId};
 use crate::{Result, Status};
 

@@ -4,20 +4,15 @@ use std::fmt;
 use std::sync::Arc;
 
 use telpher_datatype::Plain;
-use telpher_memory::Arena;
 
 use super::Peer;
 use super::any_source::receives_from_any_peer;
 use super::connection::Tie;
 use super::membership::Membership;
-use super::shared::Shared;
-use crate::config::Settings;
-use crate::driver::WaitPolicy;
-use crate::memory::{Pool, Rights};
-use crate::peer::PeerId;
-use crate::protocol::{Context, Core, Member};
-use crate::transport::Transport;
-use crate::transport::directory::Directory;
+use crate::bootstrap::World;
+use crate::memory::Rights;
+use crate::ops::shared::Shared;
+use crate::protocol::{Context, Member};
 use crate::{Buffer, Error, Result};
 
 /// The ranks of a job, or some of them, as one of them sees them.
@@ -55,53 +50,16 @@ use crate::{Buffer, Error, Result};
 /// [`Error::NoPeers`].
 #[derive(Clone)]
 pub struct Communicator {
-    pub(super) shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     /// The one in which this rank receives.
     pub(super) context: Context,
     pub(super) membership: Arc<Membership>,
 }
 
 impl Communicator {
-    /// Starts a rank, which begins to link to the next. `hosts` has a number for each rank, which
-    /// is the same for those of one host.
-    pub(crate) fn start(
-        transports: Vec<Box<dyn Transport>>,
-        directory: Directory,
-        hosts: &[u32],
-        arena: Arena,
-        settings: &Settings,
-        pace: WaitPolicy,
-    ) -> Result<Self> {
-        let Directory { me, ranks, .. } = directory;
-        let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
-        let core = Core::new(transports, directory, settings);
-        let world = core.world();
-        let shared = Shared::start(core, Pool::new(arena, registrars), settings, pace)?;
-        // The ring links every pair of a smaller job.
-        if ranks > 3 {
-            shared.endpoint.start_progress_thread()?;
-        }
-        Ok(Self::new(shared, world, me.index(), hosts))
-    }
-
-    /// Changes how long the rank spins before it sleeps.
-    pub(crate) fn set_wait_policy(&self, pace: WaitPolicy) {
-        self.shared.endpoint.set_wait_policy(pace);
-    }
-
-    /// Has errors that tell of a rank that has gone end with this.
-    pub(crate) fn note_shortage(&self, shortage: String) {
-        self.shared.endpoint.with(|core| core.shortage = shortage);
-    }
-
-    /// Has `tell` called with each rank that this one sees leave.
-    pub(crate) fn report_departures(&self, tell: fn(PeerId)) {
-        _ = self.shared.endpoint.on_departure.set(tell);
-    }
-
-    /// Has collectives take it that every rank shares its core.
-    pub(crate) fn note_crowding(&self) {
-        _ = self.shared.is_crowded.set(());
+    pub(crate) fn world(World { shared, group, hosts }: World) -> Self {
+        let rank = shared.me.index();
+        Self::new(shared, group, rank, &hosts)
     }
 
     /// This rank's number, below [`size`](Self::size).
@@ -185,34 +143,6 @@ impl Communicator {
     /// After the first poll, closing goes on without the future.
     pub async fn close(&self) -> Result<()> {
         self.shared.endpoint.close().await
-    }
-
-    /// A count of everything that this rank holds.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn audit(&self) -> crate::testing::Audit {
-        self.shared.endpoint.with(|core| core.audit())
-    }
-
-    /// Has no service thread answer for this rank, which has had no window yet, while it does not await.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn forgo_service_thread(&self) {
-        self.shared.endpoint.disable_progress_thread();
-    }
-
-    /// Has collectives take it that every rank shares its core. All ranks must be told before their first.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn feign_crowding(&self) {
-        self.note_crowding();
-    }
-
-    /// Ends this rank as a crash does, whatever its futures are doing.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn crash(&self) {
-        self.shared.endpoint.with(|core| core.abort(&crate::Error::Closed));
     }
 
     #[inline]

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use super::Peer;
 use super::membership::Membership;
-use super::shared::Shared;
-use crate::config::Settings;
-use crate::driver::{Endpoint, Outline};
+use crate::driver::Outline;
+use crate::ops::shared::{ConnectionGuard, Shared};
 use crate::peer::PeerId;
-use crate::protocol::{Context, Core, LISTENER};
+use crate::protocol::{Context, LISTENER};
 use crate::{Error, Result};
 
 /// What a peer keeps alive, besides the endpoint.
@@ -21,34 +20,14 @@ pub(super) enum Tie {
     /// The listener, to its client. The endpoint has no other peer, and so closes with the last handle.
     Listener,
     Client {
-        _hold: Arc<Hold>,
+        _guard: Arc<ConnectionGuard>,
     },
 }
 
-/// One of the handles that a listener's core counts for a connection.
-pub(crate) struct Hold {
-    pub endpoint: Arc<Endpoint>,
-    pub peer: PeerId,
-    /// Otherwise it is the handshake's, which may outlive the user's.
-    pub is_users: bool,
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        let has_failed = self.endpoint.is_unwinding();
-        self.endpoint.tidy(|core| {
-            if self.is_users {
-                core.note_drop(self.peer, has_failed);
-            }
-            core.let_go(self.peer);
-        });
-    }
-}
-
 impl Peer {
-    /// Starts a client, whose core has begun its link to the listener.
-    pub(crate) fn start_client(core: Core, settings: &Settings) -> Result<Self> {
-        Ok(Self::connected(Shared::start_service(core, settings)?, LISTENER, 0, Tie::Listener))
+    /// A client's handle on its listener.
+    pub(super) fn of_listener(shared: Arc<Shared>) -> Self {
+        Self::connected(shared, LISTENER, 0, Tie::Listener)
     }
 
     pub(super) fn connected(shared: Arc<Shared>, id: PeerId, rank: u32, tie: Tie) -> Self {
@@ -123,26 +102,5 @@ impl Peer {
                 core.refusal(self.id).err()
             })
         })
-    }
-
-    /// A count of everything that this side holds.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn audit(&self) -> crate::testing::Audit {
-        self.shared.endpoint.with(|core| core.audit())
-    }
-
-    /// Ends this side, with all its links, as a crash does.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn crash(&self) {
-        self.shared.endpoint.with(|core| core.abort(&Error::Closed));
-    }
-
-    /// Sends any frame at all. Returns `false` if there is no room.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn send_frame(&self, header: [u64; 3], body: &[u8]) -> bool {
-        self.shared.endpoint.with(|core| core.send_frame(self.id, header, body))
     }
 }

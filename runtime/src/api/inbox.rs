@@ -6,9 +6,9 @@ use telpher_datatype::{Plain, ViewMut};
 
 use super::Claim;
 use super::receiving::{Fitted, Probe, Receive, ReceiveOwned};
-use super::shared::Shared;
 use crate::driver::Driven;
 use crate::memory::Owned;
+use crate::ops::shared::Shared;
 use crate::protocol::{AnyDestination, OpId, Pattern};
 use crate::{OwnedBufferMut, Result, Status};
 

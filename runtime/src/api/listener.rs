@@ -6,14 +6,13 @@ use std::sync::Arc;
 
 use super::Peer;
 use super::any_source::receives_from_any_peer;
-use super::connection::{Hold, Tie};
-use super::shared::Shared;
+use super::connection::Tie;
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
-use crate::bootstrap::service::Reception;
-use crate::config::Settings;
-use crate::driver::{Endpoint, Outline};
+use crate::bootstrap::service::{Listening, Reception};
+use crate::driver::Outline;
+use crate::ops::shared::{ConnectionGuard, Shared};
 use crate::peer::PeerId;
 use crate::protocol::{Context, Core, LISTENER};
 
@@ -46,21 +45,14 @@ use crate::protocol::{Context, Core, LISTENER};
 /// the loop, [`claim`](Self::claim) the message and receive it in a task.
 #[derive(Clone)]
 pub struct Listener {
-    shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     context: Context,
     reception: Arc<Reception>,
 }
 
 impl Listener {
-    /// `open` starts to take calls for the endpoint.
-    pub(crate) fn start(
-        core: Core,
-        settings: &Settings,
-        open: impl FnOnce(Arc<Endpoint>) -> Reception,
-    ) -> Result<Self> {
-        let shared = Shared::start_service(core, settings)?;
-        let reception = Arc::new(open(shared.endpoint.clone()));
-        Ok(Self { shared, context: Context::WORLD, reception })
+    pub(super) fn new(Listening { shared, reception }: Listening) -> Self {
+        Self { shared, context: Context::WORLD, reception: Arc::new(reception) }
     }
 
     /// Where it listens, with the port that the system chose if it was given 0.
@@ -135,16 +127,13 @@ impl Listener {
         self.shared.endpoint.close().await
     }
 
-    /// A count of everything that it holds.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn audit(&self) -> crate::testing::Audit {
-        self.shared.endpoint.with(|core| core.audit())
-    }
-
     fn held(&self, peer: PeerId, number: u32) -> Peer {
-        let _hold = Arc::new(Hold { endpoint: self.shared.endpoint.clone(), peer, is_users: true });
-        Peer::connected(self.shared.clone(), peer, number, Tie::Client { _hold })
+        let _guard = Arc::new(ConnectionGuard {
+            endpoint: self.shared.endpoint.clone(),
+            peer,
+            is_users: true,
+        });
+        Peer::connected(self.shared.clone(), peer, number, Tie::Client { _guard })
     }
 
     fn rank(&self) -> usize {

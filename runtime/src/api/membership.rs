@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Communicator;
 use super::collectives::{Collectives, Hosts};
-use super::shared::Shared;
 use crate::Error;
+use crate::ops::shared::Shared;
 use crate::protocol::{Context, Group};
 
 /// Dropping it leaves the communicator, unless that is the world, which lasts as long as the rank.

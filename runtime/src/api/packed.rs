@@ -12,8 +12,8 @@ use std::task::{Context, Poll, ready};
 use telpher_datatype::Pack;
 
 use super::sending::Send;
-use super::shared::Shared;
 use crate::driver::{Driven, Operation, outline_operations};
+use crate::ops::shared::Shared;
 use crate::protocol::{Core, Recipient, SendDescriptor, Source, WaiterId};
 use crate::{Error, Result};
 

@@ -9,10 +9,10 @@ use super::connection::Tie;
 use super::inbox::Inbox;
 use super::receiving::Receive;
 use super::sending::{self, SendOwned, SendReceive};
-use super::shared::Shared;
 use super::{Claim, Requests, TagPattern, packed};
 use crate::driver::Driven;
 use crate::memory::Owned;
+use crate::ops::shared::Shared;
 use crate::peer::PeerId;
 use crate::protocol::{Context, MatchHeader, OpId, Pattern, SendDescriptor};
 #[cfg(doc)]
@@ -40,11 +40,11 @@ use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
 /// on rank 0.
 #[derive(Clone)]
 pub struct Peer {
-    pub(super) shared: Arc<Shared>,
+    pub(crate) shared: Arc<Shared>,
     /// The one in which this rank receives, and the one in which the peer does.
     pub(super) context: Context,
     pub(super) theirs: Context,
-    pub(super) id: PeerId,
+    pub(crate) id: PeerId,
     pub(super) rank: u32,
     pub(super) tie: Tie,
 }
@@ -62,17 +62,6 @@ impl Peer {
     /// Its rank in the whole job, by which errors name it.
     pub fn world_rank(&self) -> usize {
         if matches!(self.tie, Tie::Member { .. }) { self.id.index() } else { self.rank() }
-    }
-
-    /// Whether this rank can read the peer's ordinary memory, and so fetch an owned `Vec` or a
-    /// buffered message while the peer is busy.
-    ///
-    /// It takes shared memory, and the system's leave, which a container may withhold. It is `false`
-    /// until the pair has [connected](Self::route).
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn is_memory_readable(&self) -> bool {
-        self.shared.endpoint.with(|core| core.can_read_heap(self.id))
     }
 
     /// Sends `data` with `tag`.

@@ -10,11 +10,11 @@ use futures::Stream;
 use slab::Slab;
 use telpher_datatype::{Signature, View, ViewMut};
 
-use super::shared::Shared;
 use super::{Peer, TagPattern};
 #[cfg(doc)]
 use crate::Communicator;
 use crate::driver::{Driven, Operation, outline_operations};
+use crate::ops::shared::Shared;
 use crate::protocol::{
     self, Appetite, Core, Destination, OpId, Pattern, Receipt, ReceiveKind, Recipient, Waiter,
     WaiterId,
@@ -89,7 +89,7 @@ pub struct Completion {
 
 /// A set's memory, which the next set reuses.
 #[derive(Default)]
-pub(super) struct Ledger<'a> {
+pub(crate) struct Ledger<'a> {
     /// By the number that the core knows them by. A `Slab` of them could not change its lifetime.
     members: Vec<Option<Member<'a>>>,
     numbers: Slab<()>,

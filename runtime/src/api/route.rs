@@ -1,15 +1,8 @@
 //! Asking how a peer is reached and what has passed, and waiting for the link to it.
 
-use std::time::{Duration, Instant};
-
-use super::shared::Shared;
-use super::window::Flush;
-use super::{Communicator, Peer};
+use super::Peer;
 #[cfg(doc)]
-use crate::Error;
-use crate::driver::{Driven, Outline};
-use crate::peer::PeerId;
-use crate::protocol::OpId;
+use crate::{Communicator, Error};
 use crate::{PeerStats, Result, Route, TransportKind};
 
 impl Peer {
@@ -62,53 +55,5 @@ impl Peer {
     /// As [`Communicator::hang_report`]. It covers all of this side's peers.
     pub fn hang_report(&self) -> String {
         self.shared.hang_report()
-    }
-}
-
-impl Shared {
-    /// Waits until the link to `peer` has been made.
-    #[inline(never)]
-    pub(super) fn link(
-        &self,
-        peer: PeerId,
-    ) -> Outline<impl Sized, impl Future<Output = Result<Route>>> {
-        Outline::new(move || {
-            self.endpoint.until(peer, move |core| {
-                core.engage(peer);
-                core.step_link(peer)
-            })
-        })
-    }
-}
-
-impl Communicator {
-    /// Links to `peer`, and measures the round trip to it. That is zero unless it crosses a network.
-    pub(crate) async fn network_round_trip(&self, peer: PeerId) -> Result<Duration> {
-        let transport = self.shared.link(peer).await?.transport();
-        if matches!(transport, TransportKind::InProcess | TransportKind::Shm) {
-            return Ok(Duration::ZERO);
-        }
-        let mut fastest = Duration::MAX;
-        for _ in 0..4 {
-            let start = Instant::now();
-            Driven::new(&self.shared.endpoint, Flush { peer, key: OpId::UNSET }).await?;
-            fastest = fastest.min(start.elapsed());
-        }
-        Ok(fastest)
-    }
-
-    /// Why the link to `peer` is over a slower transport, if this rank has tried RDMA for it.
-    pub(crate) fn why_rdma_failed(&self, peer: PeerId) -> Option<String> {
-        self.shared.endpoint.with(|core| core.why_rdma_failed(peer))
-    }
-
-    /// Has the next link of which that is true give a warning.
-    pub(crate) fn warn_of_fallback(&self) {
-        self.shared.endpoint.with(|core| core.warns_of_fallback = true);
-    }
-
-    /// Does what this rank's task would do in one turn. Returns whether there was anything.
-    pub(crate) fn take_turn(&self) -> bool {
-        self.shared.endpoint.run()
     }
 }

@@ -6,9 +6,9 @@ use telpher_datatype::ViewMut;
 
 use super::Communicator;
 use super::collectives::{Blocks, Collective};
-use super::shared::Shared;
 use crate::Result;
 use crate::driver::Boxed;
+use crate::ops::shared::Shared;
 use crate::protocol::{CollectiveArgs, CollectiveKind, Context, Core, Group, Member};
 
 impl Communicator {
@@ -79,14 +79,7 @@ impl Communicator {
         self.derive(CollectiveKind::SplitByHost.into(), host as usize, 0, host).await
     }
 
-    /// A [`dup`](Self::dup) in which this rank takes itself to be on `host`.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub async fn dup_as_if_on(&self, host: u32) -> Result<Self> {
-        self.derive(CollectiveKind::Dup.into(), 0, 0, host).await
-    }
-
-    fn derive(
+    pub(crate) fn derive(
         &self,
         terms: CollectiveArgs,
         color: usize,

@@ -1,33 +1,16 @@
-//! A meeting among the tasks of one process.
-//!
-//! A host holds one too, with a seat for each rank that calls in, so that the rules for
-//! absent and departed ranks exist once.
+//! A host's record of its meeting: a seat for each rank that calls in, and the rules for absent and departed ranks.
 
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_trait::async_trait;
 use tokio::sync::watch;
-
-use super::Meeting;
-use crate::config::Settings;
-use crate::peer::PeerId;
-use crate::transport::Identity;
-use crate::{Error, Result};
-
-/// Every rank's side of one meeting, in rank order. Dropping one leaves the meeting.
-pub(crate) fn meetings(ranks: u32) -> Vec<impl Meeting + 'static> {
-    let table = Table::new(ranks);
-    (0..ranks).filter_map(|rank| table.seat(rank).ok()).collect()
-}
 
 /// Where the ranks of one job lay down their cards.
 #[derive(Clone)]
 pub(crate) struct Table {
     pub ranks: u32,
-    key: [u8; 16],
     state: watch::Sender<State>,
 }
 
@@ -51,7 +34,7 @@ impl Table {
     pub fn new(ranks: u32) -> Self {
         let places = vec![Place::default(); ranks as usize];
         let state = State { places, round: 0, dealt: Arc::default(), failure: None };
-        Self { ranks, key: telpher_auth::nonce(), state: watch::Sender::new(state) }
+        Self { ranks, state: watch::Sender::new(state) }
     }
 
     /// Gives out the seat of `rank`, once, or says why not.
@@ -128,7 +111,7 @@ pub(crate) struct Seat {
 }
 
 impl Seat {
-    /// As [`Meeting::exchange`]. The error is the cause alone.
+    /// As [`Meeting::exchange`](super::Meeting::exchange). The error is the cause alone.
     pub async fn exchange_within(
         &mut self,
         card: Vec<u8>,
@@ -156,18 +139,6 @@ impl Seat {
     }
 }
 
-#[async_trait]
-impl Meeting for Seat {
-    fn identity(&self) -> Identity {
-        Identity { me: PeerId(self.rank), ranks: self.table.ranks, key: self.table.key }
-    }
-
-    async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let cards = self.exchange_within(card, Settings::default().start_timeout).await;
-        cards.map(|cards| cards.to_vec()).map_err(|cause| Error::Startup { cause })
-    }
-}
-
 impl Drop for Seat {
     fn drop(&mut self) {
         self.table.leave(self.rank, "left");
@@ -184,12 +155,16 @@ mod tests {
 
     #[tokio::test(flavor = "multi_thread")]
     async fn every_rank_gets_every_card_of_its_own_round() {
-        let ranks = meetings(5).into_iter().map(|mut meeting| {
+        let table = Table::new(5);
+        let ranks = (0..5).map(|rank| table.seat(rank).unwrap()).map(|mut seat| {
             tokio::spawn(async move {
-                let me = meeting.identity().me.0 as u8;
+                let me = seat.rank as u8;
                 for round in 0..200 {
                     let expected: Vec<_> = (0..5).map(|rank| vec![rank, round]).collect();
-                    assert_eq!(meeting.exchange(vec![me, round]).await.unwrap(), expected);
+                    assert_eq!(
+                        *seat.exchange_within(vec![me, round], PATIENCE).await.unwrap(),
+                        expected
+                    );
                 }
             })
         });
@@ -216,10 +191,5 @@ mod tests {
         let mut seat = Table::new(3).seat(1).unwrap();
         let cause = seat.exchange_within(vec![], Duration::from_millis(5)).await.unwrap_err();
         assert!(cause.starts_with("ranks 0, 2 did not come within 5ms"), "{cause}");
-    }
-
-    #[test]
-    fn each_meeting_has_a_key_of_its_own() {
-        assert_ne!(meetings(1)[0].identity().key, meetings(1)[0].identity().key);
     }
 }

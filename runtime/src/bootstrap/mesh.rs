@@ -11,27 +11,30 @@
 
 #![forbid(unsafe_code)]
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Buf;
 
-use super::Meeting;
 use super::beacon::Beacon;
 use super::card::{Card, Opened, Report};
 use super::opening::{Opening, unreachable};
 use super::site::Surroundings;
+use super::{Meeting, World};
 use crate::config::Settings;
-use crate::driver::WaitPolicy;
+use crate::driver::{Driven, WaitPolicy};
+use crate::ops::rma::flush::Flush;
+use crate::ops::shared::Shared;
 use crate::peer::PeerId;
+use crate::protocol::OpId;
 use crate::transport::open::KINDS;
 use crate::warning::{unused_device, warn};
-use crate::{Communicator, Error, Result, TransportKind, clock, descriptors};
+use crate::{Error, Result, TransportKind, clock, descriptors};
 
 /// The most that a slow network lengthens the spin to.
 const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// Starts this rank, once every rank of the meeting can.
-pub(crate) async fn connect(meeting: &mut dyn Meeting, settings: Settings) -> Result<Communicator> {
+pub(crate) async fn connect(meeting: &mut dyn Meeting, settings: Settings) -> Result<World> {
     connect_in(Surroundings::of_this_process(), meeting, settings).await
 }
 
@@ -39,7 +42,7 @@ pub(crate) async fn connect_in(
     surroundings: Surroundings,
     meeting: &mut dyn Meeting,
     settings: Settings,
-) -> Result<Communicator> {
+) -> Result<World> {
     let identity = meeting.identity();
     let me = identity.me;
     let mut opening = Opening::new(identity, &settings, &surroundings);
@@ -79,23 +82,23 @@ pub(crate) async fn connect_in(
         _ => WaitPolicy::SHARING,
     };
     let spans_machines = cards.iter().any(|other| other.site.machine != card.site.machine);
-    let world = Communicator::start(transports, directory, &hosts, arena, &settings, pace);
+    let world = World::start(transports, directory, hosts.into(), arena, &settings, pace);
     if let Ok(world) = &world {
-        world.note_shortage(shortage(&cards).unwrap_or_default());
+        world.shared.endpoint.with(|core| core.shortage = shortage(&cards).unwrap_or_default());
     }
-    drop((cards, hosts));
+    drop(cards);
 
     let next = PeerId((me.0 + 1) % identity.ranks);
     match &world {
         _ if report.failure.is_some() => {}
-        Ok(world) => match try_link(world, next, settings.start_timeout).await {
+        Ok(world) => match try_link(&world.shared, next, settings.start_timeout).await {
             Ok(round_trip) => report.round_trip = round_trip,
             Err(cause) => report.failure = Some(unreachable(me, next, &cause)),
         },
         Err(error) => report.failure = Some(format!("on rank {}, {error}", me.0)),
     }
     if let (Ok(world), None, true) = (&world, &report.unused_device, spans_machines) {
-        report.unused_device = world.why_rdma_failed(next);
+        report.unused_device = world.shared.endpoint.with(|core| core.why_rdma_failed(next));
     }
     let reports = decode_all(&meeting.exchange(report.encode()).await?, Report::decode)?;
     let world = world?;
@@ -107,35 +110,52 @@ pub(crate) async fn connect_in(
     }
 
     // The rank before this one has its link, so this end is at most one frame behind.
-    world.peer(world.rank().checked_sub(1).unwrap_or(world.size() - 1))?.route().await.ok();
+    world.shared.link(PeerId(me.0.checked_sub(1).unwrap_or(identity.ranks - 1))).await.ok();
 
     // The lowest rank that has cause speaks for the job.
     match (reports.iter().position(|report| report.unused_device.is_some()), report.unused_device) {
         (Some(rank), Some(why)) if rank == me.index() => {
             warn(format_args!("{}", unused_device(&why)))
         }
-        (None, _) if spans_machines => world.warn_of_fallback(),
+        (None, _) if spans_machines => {
+            world.shared.endpoint.with(|core| core.warns_of_fallback = true)
+        }
         _ => {}
     }
     if has_company {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
-        world.set_wait_policy(WaitPolicy::spinning(
+        world.shared.endpoint.set_wait_policy(WaitPolicy::spinning(
             (4 * round_trip).clamp(WaitPolicy::SPIN, LONGEST_SPIN),
         ));
     } else if reports.iter().all(|report| report.is_crowded) {
-        world.note_crowding();
+        _ = world.shared.is_crowded.set(());
     }
     Ok(world)
 }
 
 /// Waits for the link to `peer`. Returns its round trip if it crosses a network, or why it failed.
-async fn try_link(world: &Communicator, peer: PeerId, limit: Duration) -> Result<Duration, String> {
-    match clock::timeout(limit, world.network_round_trip(peer)).await {
+async fn try_link(shared: &Shared, peer: PeerId, limit: Duration) -> Result<Duration, String> {
+    match clock::timeout(limit, network_round_trip(shared, peer)).await {
         Ok(Ok(round_trip)) => Ok(round_trip),
         Ok(Err(Error::PeerLost { cause, .. })) => Err(cause),
         Ok(Err(error)) => Err(error.to_string()),
         Err(_) => Err("there was no answer within TELPHER_START_TIMEOUT".to_owned()),
     }
+}
+
+/// Links to `peer`, and measures the round trip to it. That is zero unless it crosses a network.
+async fn network_round_trip(shared: &Shared, peer: PeerId) -> Result<Duration> {
+    let transport = shared.link(peer).await?.transport();
+    if matches!(transport, TransportKind::InProcess | TransportKind::Shm) {
+        return Ok(Duration::ZERO);
+    }
+    let mut fastest = Duration::MAX;
+    for _ in 0..4 {
+        let start = Instant::now();
+        Driven::new(&shared.endpoint, Flush { peer, key: OpId::UNSET }).await?;
+        fastest = fastest.min(start.elapsed());
+    }
+    Ok(fastest)
 }
 
 fn decode_all<T>(cards: &[Vec<u8>], decode: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {

@@ -23,6 +23,7 @@ pub(crate) mod site;
 #[cfg(test)]
 mod tests;
 mod wire;
+mod world;
 
 use std::fmt::Write;
 use std::net::IpAddr;
@@ -30,6 +31,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 
+pub(crate) use self::world::World;
 use crate::Result;
 use crate::transport::Identity;
 

@@ -68,24 +68,12 @@ impl<'a> Opening<'a> {
             Some(named) if named != kind => Err(format!("the transport is set to {named}")),
             None if !has_takers() => Err("no other rank would use it".to_owned()),
             None if !may_be_needed => Err("it is not opened where memory can be shared".to_owned()),
-            _ => self.open_at_address(kind).map_err(cause_of),
+            _ => self.open_transport(kind).map_err(cause_of),
         };
-        let (transport, address) = match opened {
-            Ok((transport, address)) => (Some(transport), Ok(address)),
-            Err(cause) => (None, Err(cause)),
-        };
+        let address = opened.as_deref().map(&self.surroundings.address_of).map_err(String::clone);
         self.outcomes.push(address.clone().map(|_| self.transports.len()));
-        self.transports.extend(transport);
+        self.transports.extend(opened);
         Opened(address)
-    }
-
-    fn open_at_address(&self, kind: TransportKind) -> Result<(Box<dyn Transport>, Vec<u8>)> {
-        let transport = self.open_transport(kind)?;
-        let address = match self.surroundings.deaf_on.contains(&kind) {
-            true => self.open_transport(kind)?.address(),
-            false => transport.address(),
-        };
-        Ok((transport, address))
     }
 
     fn open_transport(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {

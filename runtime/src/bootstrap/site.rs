@@ -5,20 +5,25 @@
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 
-use crate::TransportKind;
+use crate::transport::Transport;
 
 /// What a rank finds around it. Tests make up their own.
-#[derive(Debug)]
 pub(crate) struct Surroundings {
     pub site: Site,
     pub rdma_device: Option<String>,
-    /// The transports on which the rank gives out an address where nobody listens.
-    pub deaf_on: Vec<TransportKind>,
+    pub address_of: Box<AddressOf>,
 }
+
+/// Gives the address at which other ranks are told to reach a transport.
+type AddressOf = dyn Fn(&dyn Transport) -> Vec<u8> + Send + Sync;
 
 impl Surroundings {
     pub fn of_this_process() -> Self {
-        Self { site: Site::of_this_process(), rdma_device: rdma_device(), deaf_on: Vec::new() }
+        Self {
+            site: Site::of_this_process(),
+            rdma_device: rdma_device(),
+            address_of: Box::new(|transport| transport.address()),
+        }
     }
 }
 

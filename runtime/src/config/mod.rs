@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod choice;
-mod describe;
 pub(crate) mod place;
 #[cfg(test)]
 mod tests;
@@ -52,7 +51,7 @@ pub struct Config {
     hang_report: Option<Duration>,
     keyless: Option<bool>,
     key: Option<Key>,
-    near_wrap: bool,
+    pub(crate) near_wrap: bool,
     #[cfg(feature = "rdma")]
     pub(crate) rdma_hooks: Option<telpher_rdma::Hooks>,
 }
@@ -177,18 +176,18 @@ impl Config {
         Self { key: secret.map(|secret| Key::from_passphrase(secret.as_bytes())), ..self }
     }
 
-    /// Starts every counter that can wrap just short of wrapping.
-    #[cfg(feature = "test-hooks")]
-    #[doc(hidden)]
-    pub fn near_wrap(self, near_wrap: bool) -> Self {
-        Self { near_wrap, ..self }
-    }
-
-    /// Puts a strict card, which counts what it is asked to do, in front of the RDMA device.
-    #[cfg(all(feature = "rdma", feature = "test-hooks"))]
-    #[doc(hidden)]
-    pub fn rdma_hooks(self, hooks: crate::testing::Hooks) -> Self {
-        Self { rdma_hooks: Some(hooks), ..self }
+    /// Each setting's variable, and the value that a job would use.
+    ///
+    /// ```
+    /// let settings = telpher::Config::new().eager_limit(4096).describe()?;
+    /// assert!(settings.contains(&("TELPHER_EAGER_LIMIT".into(), "4 KiB".into())));
+    /// # Ok::<(), telpher::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Setting`](crate::Error::Setting) for a bad value.
+    pub fn describe(&self) -> Result<Vec<(String, String)>> {
+        Ok(self.resolve()?.describe())
     }
 
     /// Combines the builder's values, the environment and the defaults, and checks the result.

@@ -6,8 +6,6 @@
 //! capability, in one of two forms: [`Direct`], where this CPU copies, and [`Offload`], where a
 //! device does.
 
-#[cfg(feature = "test-hooks")]
-pub(crate) mod delayed;
 pub(crate) mod directory;
 pub(crate) mod in_process;
 pub(crate) mod open;

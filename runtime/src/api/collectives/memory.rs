@@ -6,8 +6,8 @@ use std::ops::{Deref, DerefMut, Range};
 use telpher_datatype::{View, ViewMut, zeroed_vec};
 
 use super::Collective;
-use crate::api::shared::Spares;
 use crate::driver::pause_after_copying;
+use crate::ops::shared::Spares;
 use crate::{Error, Result};
 
 /// How much is copied or combined between looks at the task's budget: short enough to stay cached.

@@ -8,9 +8,9 @@ use telpher_datatype::Plain;
 use super::{Parts, Window};
 use crate::api::Communicator;
 use crate::api::collectives::Collective;
-use crate::driver::{Driven, Operation, Outline, outline_operations};
-use crate::peer::PeerId;
-use crate::protocol::{CollectiveKind, Core, OpId, Recipient, WaiterId};
+use crate::driver::{Driven, Outline};
+use crate::ops::rma::flush::Flush;
+use crate::protocol::{CollectiveKind, Core, OpId};
 use crate::{Error, Result};
 
 /// What a rank means by a meeting. With the window's serial number, it must be the same on all.
@@ -128,30 +128,4 @@ async fn flush(world: &Communicator) -> Result<()> {
     // Of the stores that dropped puts and batches have made to mapped parts.
     fence(Ordering::SeqCst);
     Ok(())
-}
-
-/// A round trip to `peer`, behind all that this rank has started there.
-pub(in crate::api) struct Flush {
-    pub peer: PeerId,
-    pub key: OpId,
-}
-
-impl Recipient for Flush {}
-
-outline_operations!(Flush);
-
-impl Operation for Flush {
-    type Output = Result<()>;
-
-    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_flush(self.peer, waiter.into());
-    }
-
-    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        core.step_wait(self.key)
-    }
-
-    fn cancel(&mut self, core: &mut Core) {
-        core.remove_access(self.key);
-    }
 }

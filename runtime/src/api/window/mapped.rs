@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use tokio::task::coop;
 
 use crate::Result;
-use crate::api::shared::Shared;
 use crate::driver::{charge_for_copying, may_go_on};
 use crate::memory::{AccumulateLock, Exposed, Opcode};
+use crate::ops::shared::Shared;
 use crate::peer::PeerId;
 use crate::protocol::{AccessDescriptor, AnyDestination, AnySource, Destination, Source};
 

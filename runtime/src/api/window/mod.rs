@@ -25,7 +25,6 @@ use telpher_datatype::Plain;
 
 pub use self::batch::{Batch, Fetched, Ticket};
 pub use self::counters::{Counters, CountersTarget};
-pub(super) use self::fence::Flush;
 pub use self::lock::WindowGuard;
 pub use self::place::Place;
 pub use self::region::{Region, RegionHandle, RemoteRegion};

@@ -8,9 +8,9 @@ use telpher_datatype::{Plain, Signature, View, ViewMut};
 use super::{Part, Place};
 use crate::api::receiving::Receive;
 use crate::api::sending::Send as Sending;
-use crate::api::shared::Shared;
 use crate::driver::Driven;
 use crate::memory::Opcode;
+use crate::ops::shared::Shared;
 use crate::peer::PeerId;
 use crate::protocol::{AccessPath, Context, MatchHeader, Pattern, SendDescriptor};
 #[cfg(doc)]

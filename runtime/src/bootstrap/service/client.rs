@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use telpher_auth::Refusal;
@@ -14,50 +15,20 @@ use super::{same_user, to_itself};
 use crate::bootstrap::{door, wire};
 use crate::clock::timeout;
 use crate::config::Settings;
+use crate::ops::shared::Shared;
 use crate::protocol::{Core, LISTENER, Session};
 use crate::transport::directory::{Column, Directory, Listing};
 use crate::transport::open::{KINDS, Peers, cause_of, open};
 use crate::transport::{Identity, Transport};
-use crate::{Config, Error, Peer, Result, TransportKind};
+use crate::{Error, Result, TransportKind};
 
-/// Connects to a [`Listener`](crate::Listener), such as `"cache7:4000"`. No launcher is needed.
-///
-/// The two meet over TCP and prove their [key](Config::key). They then use shared memory if they can, else
-/// RDMA, else the same socket. [`Peer::route`] says which, and why.
-///
-/// ```
-/// # #[tokio::main] async fn main() -> telpher::Result<()> {
-/// # let listener = telpher::listen("127.0.0.1:0").await?;
-/// # let address = listener.address();
-/// let server = telpher::connect(address).await?;
-/// server.send(0, "hello").await?;
-/// server.close().await
-/// # }
-/// ```
-///
-/// It tries once. To reconnect, call it again: the new connection shares nothing with the old.
-///
-/// # Errors
-/// [`Error::Connect`] if nobody listens, the key, user or version differs, the listener is full, the two have no
-/// transport in common, or [the time](Config::connect_timeout) runs out. [`Error::System`] if the address
-/// cannot be resolved, and [`Error::Setting`] for a bad `TELPHER_*` variable.
-///
-/// # Cancel safety
-/// Dropping the future ends the attempt. The listener may see a client that closes at once.
-pub async fn connect(address: impl ToSocketAddrs) -> Result<Peer> {
-    Config::new().connect(address).await
-}
-
-impl Config {
-    /// As [`connect`](crate::connect), with these settings. [`listen`](Self::listen) has an example.
-    ///
-    /// # Errors
-    /// As [`connect`](crate::connect), whose cancel safety it shares.
-    pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
-        let settings = self.resolve()?;
-        let addresses = lookup_host(address).await.map_err(unresolved)?.collect();
-        call_in_turn(addresses, &settings).await
-    }
+/// Starts a client's endpoint, and waits for its link to the listener at `address`.
+pub(crate) async fn connect(
+    address: impl ToSocketAddrs,
+    settings: &Settings,
+) -> Result<Arc<Shared>> {
+    let addresses = lookup_host(address).await.map_err(unresolved)?.collect();
+    call_in_turn(addresses, settings).await
 }
 
 fn unresolved(cause: io::Error) -> Error {
@@ -65,14 +36,17 @@ fn unresolved(cause: io::Error) -> Error {
 }
 
 /// Connects to the first of `addresses` that answers.
-fn call_in_turn(addresses: Vec<SocketAddr>, settings: &Settings) -> BoxFuture<'_, Result<Peer>> {
+fn call_in_turn(
+    addresses: Vec<SocketAddr>,
+    settings: &Settings,
+) -> BoxFuture<'_, Result<Arc<Shared>>> {
     Box::pin(async move {
         let mut failure = unresolved(ErrorKind::NotFound.into());
         for address in addresses {
             let span = tracing::debug_span!(target: "telpher", "connect", %address);
             let call = timeout(settings.connect_timeout, call(address, settings));
             let error = match call.instrument(span).await {
-                Ok(Ok(peer)) => return Ok(peer),
+                Ok(Ok(client)) => return Ok(client),
                 Ok(Err(error)) => error,
                 Err(_) => {
                     let cause = "there was no answer within TELPHER_CONNECT_TIMEOUT";
@@ -95,7 +69,7 @@ fn call_in_turn(addresses: Vec<SocketAddr>, settings: &Settings) -> BoxFuture<'_
     })
 }
 
-async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Peer> {
+async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Arc<Shared>> {
     let mut socket = door::connect(address).await?;
     wire::shake(&mut socket, talk::dial(settings.key)).await?.map_err(refused)?;
     let mut offer = talk::hear(&mut socket, Offer::decode).await?;
@@ -124,7 +98,9 @@ async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Peer> {
             (Err(why), _) => why,
             (Ok((tcp, _)), TransportKind::Tcp) => return attempt.go_on(socket, tcp, &choice).await,
             (Ok((transport, at)), _) => match attempt.upgrade(transport, &at).await {
-                Ok(peer) => return talk::say(&mut socket, &choice.encode()).await.map(|()| peer),
+                Ok(client) => {
+                    return talk::say(&mut socket, &choice.encode()).await.map(|()| client);
+                }
                 Err(why) => why,
             },
         };
@@ -170,7 +146,11 @@ impl Attempt<'_> {
         Ok((opened.map_err(|error| format!("at the client, {}", cause_of(error)))?, address))
     }
 
-    async fn upgrade(self, transport: Box<dyn Transport>, address: &[u8]) -> Result<Peer, String> {
+    async fn upgrade(
+        self,
+        transport: Box<dyn Transport>,
+        address: &[u8],
+    ) -> Result<Arc<Shared>, String> {
         // A fabric that drops packets must leave time for TCP.
         let shares = if self.settings.transport.is_some() { 1 } else { 3 };
         let limit = self.settings.connect_timeout / shares;
@@ -184,14 +164,14 @@ impl Attempt<'_> {
         mut socket: TcpStream,
         mut tcp: Box<dyn Transport>,
         choice: &Choice,
-    ) -> io::Result<Peer> {
+    ) -> io::Result<Arc<Shared>> {
         talk::say(&mut socket, &choice.encode()).await?;
         tcp.adopt(LISTENER, socket.into_std()?.into());
         let reset = |error| io::Error::new(ErrorKind::ConnectionReset, cause_of(error));
         self.link(tcp, &[]).await.map_err(reset)
     }
 
-    async fn link(self, transport: Box<dyn Transport>, address: &[u8]) -> Result<Peer> {
+    async fn link(self, transport: Box<dyn Transport>, address: &[u8]) -> Result<Arc<Shared>> {
         let Identity { me, ranks, .. } = self.identity;
         let mut transports = to_itself(me, self.settings);
         let column = Column::new(transport.kind(), Ok(transports.len()), [Listing::At(address)]);
@@ -199,8 +179,8 @@ impl Attempt<'_> {
         let directory = Directory { me, ranks, columns: vec![column] };
         let mut core = Core::for_connections(transports, directory, self.settings);
         core.add_connection(LISTENER, LISTENER.0, self.session);
-        let peer = Peer::start_client(core, self.settings)?;
-        peer.route().await?;
-        Ok(peer)
+        let shared = Shared::start_service(core, self.settings)?;
+        shared.link(LISTENER).await?;
+        Ok(shared)
     }
 }

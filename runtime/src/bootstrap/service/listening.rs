@@ -2,6 +2,7 @@
 
 use std::io::{self, ErrorKind};
 use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
 
 use telpher_auth::nonce;
 use telpher_memory::Arena;
@@ -13,48 +14,23 @@ use crate::bootstrap::door::Door;
 use crate::bootstrap::site::Surroundings;
 use crate::config::{Settings, variables};
 use crate::descriptors::make_room_for;
+use crate::ops::shared::Shared;
 use crate::protocol::{Core, LISTENER};
 use crate::transport::Identity;
 use crate::transport::directory::{Column, Directory};
 use crate::transport::open::{KINDS, Peers, cause_of, open};
 use crate::warning::{unused_device, warn};
-use crate::{Config, Error, Listener, Result, TransportKind};
+use crate::{Error, Result, TransportKind};
 
-/// Takes connections at a TCP address, such as `"0.0.0.0:4000"`. No launcher is needed.
-///
-/// Without a [key](Config::key) it must be on loopback and serves only its own user, unless it is told to
-/// [let anyone in](Config::keyless). It raises the soft limit on open files to fit its clients. See
-/// [`Listener`] for an example, and [`connect`](crate::connect) for the client's side.
-///
-/// # Errors
-/// [`Error::System`] if the address cannot be resolved or is in use. [`Error::Setting`] if there is no key,
-/// or for a bad `TELPHER_*` variable. [`Error::Transport`] if a transport is named and unusable.
-///
-/// # Cancel safety
-/// It waits only for a name to be resolved, and has started nothing by then.
-pub async fn listen(address: impl ToSocketAddrs) -> Result<Listener> {
-    Config::new().listen(address).await
+/// A listener that has started.
+pub(crate) struct Listening {
+    pub shared: Arc<Shared>,
+    pub reception: Reception,
 }
 
-impl Config {
-    /// As [`listen`](crate::listen), with these settings.
-    ///
-    /// ```
-    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
-    /// let config = telpher::Config::new().key("a long random secret");
-    /// let listener = config.listen("127.0.0.1:0").await?;
-    ///
-    /// assert!(config.connect(listener.address()).await.is_ok());
-    /// assert!(telpher::connect(listener.address()).await.is_err());
-    /// # Ok(()) }
-    /// ```
-    ///
-    /// # Errors
-    /// As [`listen`](crate::listen), whose cancel safety it shares.
-    pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
-        let settings = self.resolve()?;
-        listen_at_first(lookup_host(address).await.map_err(unresolved)?.collect(), &settings)
-    }
+/// Starts a listener's endpoint, and the task that accepts its clients.
+pub(crate) async fn listen(address: impl ToSocketAddrs, settings: &Settings) -> Result<Listening> {
+    listen_at_first(lookup_host(address).await.map_err(unresolved)?.collect(), settings)
 }
 
 fn unresolved(cause: io::Error) -> Error {
@@ -62,7 +38,7 @@ fn unresolved(cause: io::Error) -> Error {
 }
 
 /// Listens at the first of `addresses` that can be bound.
-fn listen_at_first(addresses: Vec<SocketAddr>, settings: &Settings) -> Result<Listener> {
+fn listen_at_first(addresses: Vec<SocketAddr>, settings: &Settings) -> Result<Listening> {
     let mut failure = unresolved(ErrorKind::NotFound.into());
     for address in addresses {
         if !is_loopback(address) && settings.key.is_none() && !settings.is_keyless {
@@ -84,7 +60,7 @@ fn is_loopback(address: SocketAddr) -> bool {
     address.ip().to_canonical().is_loopback()
 }
 
-fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Result<Listener> {
+fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Result<Listening> {
     make_room_for((settings.max_connections + settings.max_handshakes) as u64);
     let guard = (settings.key.is_none() && !settings.is_keyless).then(Guard::new).transpose();
     let guard = guard.map_err(|cause| Error::system("open a Unix socket", cause))?;
@@ -117,7 +93,8 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
     tracing::debug!(target: "telpher", %address, "listening");
     let directory = Directory { me: LISTENER, ranks: identity.ranks, columns };
     let core = Core::for_connections(transports, directory, settings);
-    Listener::start(core, settings, |endpoint| {
-        Reception::open((socket, guard), address, ways, endpoint, settings)
-    })
+    let shared = Shared::start_service(core, settings)?;
+    let reception =
+        Reception::open((socket, guard), address, ways, shared.endpoint.clone(), settings);
+    Ok(Listening { shared, reception })
 }

@@ -20,8 +20,8 @@ mod reception;
 mod same_user;
 pub(crate) mod talk;
 
-pub use client::connect;
-pub use listening::listen;
+pub(crate) use client::connect;
+pub(crate) use listening::{Listening, listen};
 pub(crate) use reception::Reception;
 
 use crate::config::Settings;

@@ -17,11 +17,11 @@ use tracing::Instrument;
 
 use super::same_user::Guard;
 use super::talk::{self, Choice, Offer, Secrets, Ways};
-use crate::api::Hold;
 use crate::bootstrap::wire;
 use crate::clock::{sleep, sleep_until, timeout};
 use crate::config::Settings;
 use crate::driver::Endpoint;
+use crate::ops::shared::ConnectionGuard;
 use crate::protocol::Session;
 use crate::transport::watch::Readable;
 use crate::warning::{Throttle, warn};
@@ -198,7 +198,7 @@ impl Desk {
                 "there are {limit} (raise TELPHER_MAX_CONNECTIONS)"
             )));
         };
-        let _hold = Hold { endpoint: self.endpoint.clone(), peer: id, is_users: false };
+        let _guard = ConnectionGuard { endpoint: self.endpoint.clone(), peer: id, is_users: false };
         talk::say(&mut socket, &Offer::Welcome { id, salt, ways: self.ways.clone() }.encode())
             .await?;
 

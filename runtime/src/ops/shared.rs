@@ -4,16 +4,16 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use telpher_memory::Arena;
 
-use super::requests::Ledger;
-use crate::Result;
+use crate::api::Ledger;
 use crate::config::Settings;
-use crate::driver::{Endpoint, WaitPolicy};
+use crate::driver::{Endpoint, Outline, WaitPolicy};
 use crate::memory::Pool;
 use crate::peer::PeerId;
 use crate::protocol::Core;
+use crate::{Result, Route};
 
 /// Dropping it closes the rank.
-pub(super) struct Shared {
+pub(crate) struct Shared {
     pub endpoint: Arc<Endpoint>,
     pub me: PeerId,
     pub pool: Arc<Pool>,
@@ -57,6 +57,17 @@ impl Shared {
         )
     }
 
+    /// Waits until the link to `peer` has been made.
+    #[inline(never)]
+    pub fn link(&self, peer: PeerId) -> Outline<impl Sized, impl Future<Output = Result<Route>>> {
+        Outline::new(move || {
+            self.endpoint.until(peer, move |core| {
+                core.engage(peer);
+                core.step_link(peer)
+            })
+        })
+    }
+
     pub fn hang_report(&self) -> String {
         // What has come since anyone last looked belongs in it.
         self.endpoint.run();
@@ -75,9 +86,29 @@ impl Drop for Shared {
     }
 }
 
+/// Keeps a listener from forgetting one of its connections. The core counts these.
+pub(crate) struct ConnectionGuard {
+    pub endpoint: Arc<Endpoint>,
+    pub peer: PeerId,
+    /// Whether a user's handle holds it. Otherwise the handshake does, which may outlive those handles.
+    pub is_users: bool,
+}
+
+impl Drop for ConnectionGuard {
+    fn drop(&mut self) {
+        let has_failed = self.endpoint.is_unwinding();
+        self.endpoint.tidy(|core| {
+            if self.is_users {
+                core.note_drop(self.peer, has_failed);
+            }
+            core.let_go(self.peer);
+        });
+    }
+}
+
 /// Allocations that futures have finished with, for the next ones.
 #[derive(Default)]
-pub(super) struct Spares<T>(Mutex<Vec<T>>);
+pub(crate) struct Spares<T>(Mutex<Vec<T>>);
 
 impl<T: Default> Spares<T> {
     /// More than a program is likely to use at once.

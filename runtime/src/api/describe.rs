@@ -1,23 +1,6 @@
-//! What `telpher info` shows, for any program that wants to log it.
+//! What `telpher info` shows of each transport, for any program that wants to log it.
 
-use super::Config;
 use crate::{Result, TransportKind, transport};
-
-impl Config {
-    /// Each setting's variable, and the value that a job would use.
-    ///
-    /// ```
-    /// let settings = telpher::Config::new().eager_limit(4096).describe()?;
-    /// assert!(settings.contains(&("TELPHER_EAGER_LIMIT".into(), "4 KiB".into())));
-    /// # Ok::<(), telpher::Error>(())
-    /// ```
-    ///
-    /// # Errors
-    /// [`Error::Setting`](crate::Error::Setting) for a bad value.
-    pub fn describe(&self) -> Result<Vec<(String, String)>> {
-        Ok(self.resolve()?.describe())
-    }
-}
 
 impl TransportKind {
     /// Tries this transport on this machine, and lists its devices and limits as names and values.

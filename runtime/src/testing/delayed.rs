@@ -1,20 +1,19 @@
-//! For tests, an in-process transport on which one peer's frames are late.
-
-#![forbid(unsafe_code)]
+//! An in-process transport on which one peer's frames are late.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow::Continue;
 use std::task::Waker;
 
-use super::in_process::InProcess;
-use super::{Connecting, DataPath, Event, Fill, Handler, Header, TransportKind, Waking};
+use crate::TransportKind;
 use crate::peer::PeerId;
+use crate::transport::in_process::InProcess;
+use crate::transport::{Connecting, DataPath, Event, Fill, Handler, Header, Waking};
 
 /// The turns of the runtime that a frame is late by: many more than a message to a third rank and that rank's
 /// get take together.
 const DELAY: u64 = 20;
 
-pub(crate) struct Delayed {
+pub(super) struct Delayed {
     inner: InProcess,
     slow_peer: PeerId,
     /// What has come from that peer, and the turn at which each is due.

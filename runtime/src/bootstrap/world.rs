@@ -1,0 +1,46 @@
+//! What starting a rank gives: the parts of its world communicator.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use telpher_memory::Arena;
+
+use crate::Result;
+use crate::config::Settings;
+use crate::driver::WaitPolicy;
+use crate::memory::Pool;
+use crate::ops::shared::Shared;
+use crate::protocol::{Core, Group};
+use crate::transport::Transport;
+use crate::transport::directory::Directory;
+
+/// A running rank, and its view of the job. Dropping it closes the rank.
+pub(crate) struct World {
+    pub shared: Arc<Shared>,
+    pub group: Arc<Group>,
+    /// A number for each rank, which is the same for the ranks of one host.
+    pub hosts: Arc<[u32]>,
+}
+
+impl World {
+    /// Starts a rank, which begins to link to the next rank.
+    pub(super) fn start(
+        transports: Vec<Box<dyn Transport>>,
+        directory: Directory,
+        hosts: Arc<[u32]>,
+        arena: Arena,
+        settings: &Settings,
+        policy: WaitPolicy,
+    ) -> Result<Self> {
+        let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
+        let core = Core::new(transports, directory, settings);
+        let group = core.world();
+        let shared = Shared::start(core, Pool::new(arena, registrars), settings, policy)?;
+        // In a smaller job the ring links every pair, so there are no later connections to accept.
+        if group.size() > 3 {
+            shared.endpoint.start_progress_thread()?;
+        }
+        Ok(Self { shared, group, hosts })
+    }
+}

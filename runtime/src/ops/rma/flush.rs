@@ -1,0 +1,32 @@
+//! Waiting until earlier RMA requests have been applied at their target.
+
+use crate::Result;
+use crate::driver::{Operation, outline_operations};
+use crate::peer::PeerId;
+use crate::protocol::{Core, OpId, Recipient, WaiterId};
+
+/// A round trip to `peer`, behind all that this rank has started there.
+pub(crate) struct Flush {
+    pub peer: PeerId,
+    pub key: OpId,
+}
+
+impl Recipient for Flush {}
+
+outline_operations!(Flush);
+
+impl Operation for Flush {
+    type Output = Result<()>;
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.key = core.post_flush(self.peer, waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        core.step_wait(self.key)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.remove_access(self.key);
+    }
+}

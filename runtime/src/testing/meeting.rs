@@ -1,0 +1,50 @@
+//! A meeting among the tasks of one process, which needs no sockets.
+
+use async_trait::async_trait;
+
+use crate::bootstrap::Meeting;
+use crate::bootstrap::local::{Seat, Table};
+use crate::config::Settings;
+use crate::peer::PeerId;
+use crate::transport::Identity;
+use crate::{Error, Result};
+
+/// One rank's side of the meeting. Dropping it leaves.
+pub(super) struct LocalMeeting {
+    identity: Identity,
+    seat: Seat,
+}
+
+impl LocalMeeting {
+    /// Every rank's side of a new meeting, in rank order.
+    pub fn of(ranks: u32) -> impl Iterator<Item = Self> {
+        let (table, key) = (Table::new(ranks), telpher_auth::nonce());
+        (0..ranks).map(move |rank| Self {
+            identity: Identity { me: PeerId(rank), ranks, key },
+            seat: table.seat(rank).expect("the table is new"),
+        })
+    }
+}
+
+#[async_trait]
+impl Meeting for LocalMeeting {
+    fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    async fn exchange(&mut self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        let all = self.seat.exchange_within(own, Settings::default().start_timeout).await;
+        all.map(|all| all.to_vec()).map_err(|cause| Error::Startup { cause })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_meeting_has_a_key_of_its_own() {
+        let key = || LocalMeeting::of(1).next().unwrap().identity().key;
+        assert_ne!(key(), key());
+    }
+}
