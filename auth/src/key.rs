@@ -1,8 +1,8 @@
-//! Secrets, and proofs that are made with them.
+//! Secrets and nonces.
 
 use std::fmt;
 
-use hmac::{Hmac, KeyInit, Mac};
+use hmac::{Hmac, KeyInit, Mac as _};
 use rustix::rand::{GetRandomFlags, getrandom};
 use sha2::Sha256;
 
@@ -11,7 +11,10 @@ use sha2::Sha256;
 pub struct Key([u8; 16]);
 
 /// The first half of an HMAC-SHA-256, which is as hard to guess as the key.
-pub type Proof = [u8; 16];
+pub(crate) type Mac = [u8; 16];
+
+/// Random bytes that are used once.
+pub type Nonce = [u8; 16];
 
 impl Key {
     /// A key that nobody else has.
@@ -23,28 +26,28 @@ impl Key {
     ///
     /// It is not stretched. Whoever records a handshake can try guesses at the speed of SHA-256.
     pub fn from_passphrase(passphrase: &[u8]) -> Self {
-        Self(Self([0; 16]).prove(&[b"telpher passphrase", passphrase]))
+        Self(Self([0; 16]).mac(&[b"telpher passphrase", passphrase]))
     }
 
-    /// A key for one `occasion`, which tells nothing of this key or of any other occasion's.
+    /// A key for one `context`, which tells nothing of this key or of any other context's.
     #[must_use]
-    pub fn derive(&self, occasion: &[u8]) -> Self {
-        Self(self.prove(&[b"telpher derived key", occasion]))
+    pub fn derive(&self, context: &[u8]) -> Self {
+        Self(self.mac(&[b"telpher derived key", context]))
     }
 
-    /// What only a holder of this key can say of `parts`. The first should name what it is for.
-    pub fn prove(&self, parts: &[&[u8]]) -> Proof {
-        let whole = self.mac(parts).finalize().into_bytes();
+    /// The MAC of `parts`, of which the first should name the purpose.
+    pub fn mac(&self, parts: &[&[u8]]) -> [u8; 16] {
+        let whole = self.hmac(parts).finalize().into_bytes();
         std::array::from_fn(|index| whole[index])
     }
 
-    /// Whether this key made `proof` of `parts`. The time that it takes tells nothing.
+    /// Whether `proof` is the MAC of `parts`. It takes constant time.
     #[must_use]
-    pub fn verifies(&self, parts: &[&[u8]], proof: &Proof) -> bool {
-        self.mac(parts).verify_truncated_left(proof).is_ok()
+    pub fn verifies(&self, parts: &[&[u8]], proof: &Mac) -> bool {
+        self.hmac(parts).verify_truncated_left(proof).is_ok()
     }
 
-    fn mac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
+    fn hmac(&self, parts: &[&[u8]]) -> Hmac<Sha256> {
         let mut mac = Hmac::new_from_slice(&self.0).expect("HMAC takes a key of any length");
         for part in parts {
             // With their lengths, so that no two lists of parts run together into the same bytes.
@@ -73,11 +76,11 @@ impl fmt::Debug for Key {
     }
 }
 
-/// Bytes that nobody can foresee, from the kernel.
+/// A nonce from the kernel.
 ///
 /// # Panics
 /// If `getrandom` is forbidden, since no challenge is safe then.
-pub fn nonce() -> [u8; 16] {
+pub fn nonce() -> Nonce {
     let mut bytes = [0; 16];
     // The kernel never cuts short a request of up to 256 bytes.
     rustix::io::retry_on_intr(|| getrandom(&mut bytes, GetRandomFlags::empty()))

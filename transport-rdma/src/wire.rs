@@ -110,7 +110,7 @@ impl Hello {
         let words = [self.from, self.to, self.slot_bytes, self.window].map(u32::to_le_bytes);
         let (version, path) = (self.version.to_le_bytes(), [self.mtu, self.read_depth]);
         let mut bytes = [&MAGIC[..], &version, &self.nonce, words.as_flattened(), &path].concat();
-        bytes.extend(key.prove(&challenge.with(&bytes)));
+        bytes.extend(key.mac(&challenge.with(&bytes)));
         bytes
     }
 

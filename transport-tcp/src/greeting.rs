@@ -6,7 +6,7 @@
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use telpher_auth::{Handshake, Refusal, Terms};
+use telpher_auth::{Handshake, Parameters, Refusal};
 
 use crate::Options;
 use crate::socket::{self, Broken};
@@ -54,10 +54,10 @@ impl Greeting {
     /// Greets the peer that was `dialled`, or else whoever has called.
     pub fn new(socket: OwnedFd, options: &Options, dialled: Option<u32>) -> Self {
         let Options { key, version, me, .. } = *options;
-        let terms = Terms { key, version, purpose: *b"link", me };
+        let terms = Parameters { key, version, purpose: *b"link", me };
         let handshake = match dialled {
-            Some(peer) => Handshake::dial(terms, peer),
-            None => Handshake::answer(terms),
+            Some(peer) => Handshake::connect(terms, peer),
+            None => Handshake::accept(terms),
         };
         Self { socket, handshake, unsent: Vec::new(), has_spoken: false, has_heard: false }
     }

@@ -101,7 +101,7 @@ impl Invitation {
         if !party.is_trusted(key.is_some()) {
             return refusal(&format_args!("its socket belongs to {party}"));
         }
-        let handshake = Handshake::dial(wire::terms(key, rank), wire::host_name(&self.job));
+        let handshake = Handshake::connect(wire::terms(key, rank), wire::host_name(&self.job));
         let shake = wire::shake(&mut line, handshake);
         let is_a_guess = self.addresses.len() > 1;
         match if is_a_guess { timeout(SLACK, shake).await?? } else { shake.await? } {

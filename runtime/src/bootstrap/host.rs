@@ -181,7 +181,7 @@ impl Host {
     async fn admit(&self, line: &mut Line, party: Party) -> io::Result<Result<Seat, String>> {
         // One that is not trusted fails to prove a key that nobody has, and so learns why.
         let key = if party.is_trusted(self.key.is_some()) { self.key } else { Some(Key::random()) };
-        let handshake = Handshake::answer(wire::terms(key, wire::host_name(&self.job)));
+        let handshake = Handshake::accept(wire::terms(key, wire::host_name(&self.job)));
         let rank = match wire::shake(line, handshake).await? {
             Ok(rank) => rank,
             Err(Refusal::Name { .. }) => return Ok(Err(another_job(&self.job))),

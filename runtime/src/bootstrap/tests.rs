@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use futures::future::join_all;
-use telpher_auth::{Handshake, Key, Refusal, Terms, nonce};
+use telpher_auth::{Handshake, Key, Parameters, Refusal, nonce};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use super::door::{Address, Door, Party};
@@ -96,8 +96,8 @@ async fn wrong_callers_are_refused_and_the_job_goes_on() {
             }
 
             let (ours, theirs) = (wire::VERSION + 1, wire::VERSION);
-            let newer = Handshake::dial(
-                Terms { version: ours, ..wire::terms(key(), 0) },
+            let newer = Handshake::connect(
+                Parameters { version: ours, ..wire::terms(key(), 0) },
                 wire::host_name(""),
             );
             let outcome = wire::shake(&mut address.dial().await.unwrap().0, newer).await;

@@ -11,7 +11,7 @@
 use std::io;
 use std::time::Duration;
 
-use telpher_auth::{Handshake, Key, Refusal, Terms};
+use telpher_auth::{Handshake, Key, Parameters, Refusal};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader, BufWriter};
 
 use super::door::Line;
@@ -30,12 +30,12 @@ const REFUSAL: u32 = u32::MAX;
 /// The host's name in a handshake. It depends on the job's, so that a guest knows another job's host from one of its
 /// own that has another key. The job's whole name is compared afterwards.
 pub(super) fn host_name(job: &str) -> u32 {
-    u128::from_le_bytes(terms(None, 0).key.prove(&[job.as_bytes()])) as u32
+    u128::from_le_bytes(terms(None, 0).key.mac(&[job.as_bytes()])) as u32
 }
 
 /// Without a key, both sides prove one that everybody knows, and rely on being the same user.
-pub(super) fn terms(key: Option<Key>, me: u32) -> Terms {
-    Terms { key: key.unwrap_or([0; 16].into()), version: VERSION, purpose: *b"meet", me }
+pub(super) fn terms(key: Option<Key>, me: u32) -> Parameters {
+    Parameters { key: key.unwrap_or([0; 16].into()), version: VERSION, purpose: *b"meet", me }
 }
 
 /// The key of one job's links. Two jobs that are given the same key get different ones, and a job

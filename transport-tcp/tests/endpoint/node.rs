@@ -7,7 +7,7 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use telpher_auth::{Handshake, Terms};
+use telpher_auth::{Handshake, Parameters};
 use telpher_tcp::{Endpoint, Event, Header, MAX_BODY, Options};
 
 pub const DEADLINE: Duration = Duration::from_secs(60);
@@ -195,7 +195,7 @@ pub fn encode(header: Header, body: &[u8]) -> Vec<u8> {
 /// Links a plain socket to node 0 as peer `me`, writing one byte at a time.
 pub fn plain_peer(nodes: &mut [Node], me: u32) -> TcpStream {
     let Options { key, version, .. } = options(0, 0);
-    let mut handshake = Handshake::dial(Terms { key, version, purpose: *b"link", me }, 0);
+    let mut handshake = Handshake::connect(Parameters { key, version, purpose: *b"link", me }, 0);
     let mut stream = TcpStream::connect(nodes[0].address()).unwrap();
     stream.set_nodelay(true).unwrap();
     let greeting = std::thread::spawn(move || {

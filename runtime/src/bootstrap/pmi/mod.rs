@@ -116,6 +116,6 @@ async fn answer(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<
 /// A key that the user has given counts too, for those who do not trust the launcher's channel.
 fn key_and_socket(secret: &str, settings: &Settings) -> (Key, String) {
     let shared = Key::from_passphrase(secret.as_bytes());
-    let socket = format!("telpher-job-{}", super::hex(shared.prove(&[b"telpher socket"])));
+    let socket = format!("telpher-job-{}", super::hex(shared.mac(&[b"telpher socket"])));
     (settings.key.map_or(shared, |given| given.derive(secret.as_bytes())), socket)
 }

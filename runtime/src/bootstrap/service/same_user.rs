@@ -89,7 +89,7 @@ pub(super) async fn respond(
         _ => {}
     }
     let ends = ends(socket.local_addr()?, socket.peer_addr()?);
-    socket.write_all(&Key::from(secret).prove(&[&challenge, ends.as_bytes()])).await
+    socket.write_all(&Key::from(secret).mac(&[&challenge, ends.as_bytes()])).await
 }
 
 fn socket_name(name: [u8; 16]) -> String {

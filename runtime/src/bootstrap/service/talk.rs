@@ -5,7 +5,7 @@
 use std::io;
 
 use bytes::{Buf, BufMut};
-use telpher_auth::{Handshake, Key, Terms};
+use telpher_auth::{Handshake, Key, Parameters};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
@@ -23,16 +23,16 @@ const LISTENER: u32 = 0;
 const CLIENT: u32 = 1;
 
 /// Without a key, both sides prove one that everybody knows.
-fn terms(key: Option<Key>, me: u32) -> Terms {
-    Terms { key: key.unwrap_or([0; 16].into()), version: WIRE_VERSION, purpose: *b"conn", me }
+fn terms(key: Option<Key>, me: u32) -> Parameters {
+    Parameters { key: key.unwrap_or([0; 16].into()), version: WIRE_VERSION, purpose: *b"conn", me }
 }
 
 pub(crate) fn dial(key: Option<Key>) -> Handshake {
-    Handshake::dial(terms(key, CLIENT), LISTENER)
+    Handshake::connect(terms(key, CLIENT), LISTENER)
 }
 
 pub(crate) fn answer(key: Option<Key>) -> Handshake {
-    Handshake::answer(terms(key, LISTENER))
+    Handshake::accept(terms(key, LISTENER))
 }
 
 /// What only the two sides of one connection know.
@@ -45,7 +45,7 @@ pub(super) struct Secrets {
 impl Secrets {
     pub fn new(key: Option<Key>, salt: &[u8; 16]) -> Self {
         let ticket = terms(key, LISTENER).key.derive(salt);
-        Self { ticket: ticket.into(), mark: u128::from_le_bytes(ticket.prove(&[b"mark"])) as u64 }
+        Self { ticket: ticket.into(), mark: u128::from_le_bytes(ticket.mac(&[b"mark"])) as u64 }
     }
 }
 
