@@ -14,7 +14,7 @@ use crate::protocol::{
 /// From this mean length on, each run of a target's layout gets a work request of its own, and the
 /// target's CPU has no part. Shorter runs are packed into frames. It is where the two ways cross on
 /// soft-RoCE in an emulated machine: a put takes as long either way, and at half this length both a
-/// put and a get are faster packed. `docs/rdma.md` has the figures. No card has been measured.
+/// put and a get are faster packed. `docs/performance.md` has the figures. No card has been measured.
 const OFFLOADED_RUN: usize = 2 << 10;
 
 impl<'a, T: Plain> Target<'a, T> {
