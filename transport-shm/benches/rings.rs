@@ -118,7 +118,8 @@ impl Side<'_> {
 fn open(me: u32) -> Endpoint {
     // The connector sizes the rings, and the busy one gets those of a small job.
     let peers = if me == 1 { 2 } else { 2 + IDLE_PEERS };
-    let options = Options { me, peers, key: [0; 16], version: 0, depth: None, first_frame: 0 };
+    let options =
+        Options { me, peers, key: [0; 16].into(), version: 0, depth: None, first_frame: 0 };
     Endpoint::open(options, &Arena::new()).unwrap()
 }
 

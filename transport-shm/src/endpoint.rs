@@ -2,42 +2,34 @@
 
 #![forbid(unsafe_code)]
 
+use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::{fmt, io};
 
-use crate::handshake::Host;
+use crate::handshake::Handshaker;
 use crate::link::Link;
-use crate::lobby::Lobby;
-use crate::streaming::{self, Filler};
-use crate::switchboard::{Channel, Switchboard};
+use crate::poll_set::{Channel, PollSet};
+use crate::reactor::Reactor;
+use crate::streaming::{self, Copier};
 use crate::{Event, Header, HeapAccess};
+use telpher_auth::Key;
 use telpher_memory::{Arena, Block, ForkGuard, Mapping};
 
 /// Who an endpoint is, and how large it makes the rings of the links that it asks for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Options {
     /// This endpoint's number among its peers.
     pub me: u32,
     /// Every peer's number is below this.
     pub peers: u32,
-    /// The secret that a peer must present.
-    pub key: [u8; 16],
+    /// The secret that a peer must prove.
+    pub key: Key,
     /// The version that a peer must speak.
     pub version: u16,
     /// Frames in flight in each direction, rounded up to a power of two. `None` is 256.
     pub depth: Option<usize>,
     /// The number of a link's first frame. Numbers wrap, which a test can bring on early.
     pub first_frame: u32,
-}
-
-impl fmt::Debug for Options {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { me, peers, version, depth, .. } = self;
-        let mut all_but_the_key = f.debug_struct("Options");
-        all_but_the_key.field("me", me).field("peers", peers).field("version", version);
-        all_but_the_key.field("depth", depth).finish_non_exhaustive()
-    }
 }
 
 /// Carries frames, reliably and in order, to and from other processes on this machine.
@@ -48,10 +40,10 @@ impl fmt::Debug for Options {
 /// In a forked child it sends nothing and has no events, and dropping it leaves the links alone.
 #[derive(Debug)]
 pub struct Endpoint {
-    links: Switchboard<Link>,
-    lobby: Lobby,
-    /// By peer, as far as the last that has been sent a long body.
-    fillers: Vec<Filler>,
+    links: PollSet<Link>,
+    reactor: Reactor,
+    /// Indexed by peer. It grows when a peer is first sent a long body.
+    copiers: Vec<Copier>,
     fork_guard: ForkGuard,
 }
 
@@ -61,18 +53,18 @@ impl Endpoint {
     /// # Errors
     /// If the system denies a memfd, a socket or a descriptor. The error names the limit.
     pub fn open(options: Options, arena: &Arena) -> io::Result<Self> {
-        let host = Host::new(options, arena)?;
+        let handshaker = Handshaker::new(options, arena)?;
         Ok(Self {
-            links: Switchboard::new(host.board()?),
-            lobby: Lobby::open(host)?,
-            fillers: Vec::new(),
+            links: PollSet::new(handshaker.ready_mask()?),
+            reactor: Reactor::open(handshaker)?,
+            copiers: Vec::new(),
             fork_guard: ForkGuard::new(),
         })
     }
 
     /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
     pub fn address(&self) -> &[u8] {
-        &self.lobby.name
+        self.reactor.handshaker.authenticator.challenge()
     }
 
     /// Starts to connect, which ends in [`Event::Connected`] or [`Event::Lost`].
@@ -80,29 +72,29 @@ impl Endpoint {
     /// It does nothing if the link is up or on its way. Both sides may connect at once.
     pub fn connect(&mut self, peer: u32, address: &[u8]) {
         if self.fork_guard.is_owner() {
-            self.lobby.connect(peer, address, &mut self.links);
+            self.reactor.connect(peer, address, &mut self.links);
         }
     }
 
-    /// Has `peer` present `key` in place of the endpoint's, until it is [disconnected](Self::disconnect).
-    pub fn invite(&mut self, peer: u32, key: [u8; 16]) {
-        self.lobby.host.invitations.insert(peer, key);
+    /// Has `peer` prove `key` in place of the endpoint's, until it is [disconnected](Self::disconnect).
+    pub fn invite(&mut self, peer: u32, key: Key) {
+        self.reactor.handshaker.authenticator.invite(peer, key);
     }
 
-    /// Readable when a peer is calling, and for nothing else. [`service`](Self::service) answers.
+    /// Readable only while a connection waits to be accepted, which [`service`](Self::service) does.
     pub fn listener(&self) -> BorrowedFd<'_> {
-        self.lobby.listener()
+        self.reactor.listener()
     }
 
     /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
     pub fn is_handshaking(&self) -> bool {
-        !self.lobby.is_empty() || self.links.has_unannounced()
+        !self.reactor.is_empty() || self.links.has_unannounced()
     }
 
     /// Ends the link or the attempt, with no further event. The peer still gets what was sent.
     pub fn disconnect(&mut self, peer: u32) {
-        self.lobby.host.invitations.remove(&peer);
-        self.lobby.disconnect(peer);
+        self.reactor.handshaker.authenticator.revoke(peer);
+        self.reactor.disconnect(peer);
         self.links.remove(peer);
     }
 
@@ -129,7 +121,7 @@ impl Endpoint {
         !self.fork_guard.is_forked_child() && self.links.send(peer, header, len, fill)
     }
 
-    /// As [`send`](Self::send), for a body that lies ready.
+    /// As [`send`](Self::send), but copies the body from a slice.
     #[inline]
     pub fn send_bytes(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
         if body.len() >= streaming::SHORTEST {
@@ -140,17 +132,21 @@ impl Endpoint {
 
     #[inline(never)]
     fn send_long(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
-        self.fillers.resize(self.fillers.len().max(peer as usize + 1), Filler::default());
+        self.copiers.resize(self.copiers.len().max(peer as usize + 1), Copier::default());
         let is_large = self.links.get(peer).is_some_and(Channel::outgrows_cache);
-        let fill = |frame: &mut [u8]| self.fillers[peer as usize].copy(frame, body, is_large);
+        let fill = |frame: &mut [u8]| self.copiers[peer as usize].copy(frame, body, is_large);
         !self.fork_guard.is_forked_child() && self.links.send(peer, *header, body.len(), fill)
     }
 
-    /// Waits about half a microsecond for the next frame from `peer`, and lets `take` say whether it has
-    /// taken it. If not, the frame stays for [`poll`](Self::poll). Returns `None` if none came.
+    /// Waits about half a microsecond for the next frame from `peer`, and passes it to `take`. If `take` returns
+    /// `false`, the frame stays for [`poll`](Self::poll). Returns `take`'s result, or `None` if no frame came.
     #[inline]
-    pub fn listen(&mut self, peer: u32, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
-        self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child())?.listen(take)
+    pub fn poll_peer(
+        &mut self,
+        peer: u32,
+        take: impl FnOnce(Header, &[u8]) -> bool,
+    ) -> Option<bool> {
+        self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child())?.poll_one(take)
     }
 
     /// Makes sure that peers notice the frames that have been sent, even if they are asleep.
@@ -164,30 +160,30 @@ impl Endpoint {
     /// Returns whether there were any. It makes no system call, unless to wake a peer.
     #[inline]
     pub fn poll(&mut self, handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
-        !(self.links.is_idle() && self.lobby.failures.is_empty()) && self.hand_over(handler)
+        !(self.links.is_idle() && self.reactor.failures.is_empty()) && self.deliver(handler)
     }
 
     /// As [`poll`](Self::poll), but waits about 100 nanoseconds for an event. A caller that spins
     /// on this spends its time in a tight loop, and so sees a frame sooner.
     #[inline]
-    pub fn poll_patiently(
+    pub fn poll_spinning(
         &mut self,
         handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> bool {
-        if self.lobby.failures.is_empty() && !self.fork_guard.is_forked_child() {
-            self.links.poll_patiently(handler)
+        if self.reactor.failures.is_empty() && !self.fork_guard.is_forked_child() {
+            self.links.poll_spinning(handler)
         } else {
-            self.hand_over(handler)
+            self.deliver(handler)
         }
     }
 
     /// Out of line, so that a caller who spins does not set up its stack frame for nothing.
     #[inline(never)]
-    fn hand_over(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    fn deliver(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
         if self.fork_guard.is_forked_child() {
             return false;
         }
-        if let Some((peer, cause)) = self.lobby.failures.pop_front() {
+        if let Some((peer, cause)) = self.reactor.failures.pop_front() {
             let _ = handler(peer, Event::Lost(cause));
             return true;
         }
@@ -201,7 +197,7 @@ impl Endpoint {
         }
     }
 
-    /// Spares peers the system call of a wake-up.
+    /// Undoes [`arm`](Self::arm), which spares peers the system call of a wake-up.
     #[inline]
     pub fn disarm(&mut self) {
         if !self.fork_guard.is_forked_child() {
@@ -213,15 +209,16 @@ impl Endpoint {
     ///
     /// Returns whether the descriptor may still be readable.
     pub fn service(&mut self) -> bool {
-        !self.fork_guard.is_forked_child() && self.lobby.service(&mut self.links)
+        !self.fork_guard.is_forked_child() && self.reactor.service(&mut self.links)
     }
 
     /// The offset at which `peer` finds `block` in this endpoint's arena, if it can reach it.
     ///
-    /// The peer can read any block. It can map one that has lent no slice, and now never will.
+    /// The peer can read any block. It can also map a block that has lent no slice, and such a block never lends one
+    /// afterwards.
     pub fn expose(&self, peer: u32, block: &Block) -> Option<u64> {
         self.links.get(peer).filter(|channel| channel.peer_maps_arena())?;
-        self.lobby.host.arena.expose(block)
+        self.reactor.handshaker.arena.expose(block)
     }
 
     /// Whether `peer` can read this process's ordinary memory, if the link is up.
@@ -237,8 +234,8 @@ impl Endpoint {
     /// Fills `into` from `address` in the process of `peer`.
     ///
     /// # Errors
-    /// If the address is bad or the peer has gone. If the system forbids the copy, the error holds
-    /// a [`Denial`](crate::Denial), and so will every later one.
+    /// If the address is bad or the peer has gone. If the system forbids the copy, this error and every later one holds
+    /// a [`Denial`](crate::Denial).
     pub fn read_heap(&mut self, peer: u32, address: u64, into: &mut [u8]) -> io::Result<()> {
         self.channel(peer)?.read_heap(address, into)
     }
@@ -268,6 +265,6 @@ impl Endpoint {
 impl AsFd for Endpoint {
     /// Readable after a wake-up and, armed or not, when a link needs attention.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.lobby.as_fd()
+        self.reactor.as_fd()
     }
 }

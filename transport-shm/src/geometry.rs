@@ -14,17 +14,17 @@ const SLOTS: u32 = 256;
 const FEWEST_SLOTS: u32 = 2;
 const MOST_SLOTS: u32 = 1 << 16;
 const LEAST_BULK: u32 = 4 * LINE;
-/// More than a core's own cache holds. A line that has left the caches of both ends is quick to write again,
-/// so on Zen 4 a long message takes a third of the time that it does through 256 KiB.
+/// More than a core's own cache holds. A line that has left the caches of both ends is quick to write again, so on Zen
+/// 4 a long message takes a third of the time that it takes through 256 KiB.
 const MOST_BULK: u32 = 2 << 20;
 /// Intel's shared cache is slow, so there a ring had better stay in the cores' own. On Ice Lake a long message takes
 /// 12% less than through [`MOST_BULK`], and a strided one up to 30% less.
 const CACHED_BULK: u32 = 256 << 10;
-/// The bulk area of a ring that has been made shallow, for each slot.
+/// The bulk bytes for each slot, in a ring that has fewer slots than the default.
 const BULK_PER_SLOT: u32 = 1 << 10;
-/// The bulk areas that an endpoint sends through stay within this if they can.
+/// The total of an endpoint's outgoing bulk areas, unless [`CROWDED_BULK`] for each peer is more.
 const ALL_BULK: u32 = 16 << 20;
-/// What a link gets among any number of peers. Long messages take about 15% longer with it.
+/// The least bulk area, however many peers there are. Long messages take about 15% longer with it.
 const CROWDED_BULK: u32 = 64 << 10;
 const LONGEST_BODY: u32 = 32 << 10;
 
@@ -63,9 +63,9 @@ impl Geometry {
         chosen
     }
 
-    /// Which slot the frame with this number takes. Each lap takes every slot once, in an order that no processor
-    /// can guess. In a row, the consumer's would fetch the lines that the producer is about to write, which makes
-    /// a stream a fifth slower.
+    /// The slot of the frame with this number. Each lap takes every slot once, in an order that defeats the hardware
+    /// prefetcher. In ascending order, the consumer would prefetch the lines that the producer is about to write, which
+    /// makes a stream a fifth slower.
     #[inline]
     pub fn place(self, number: u32) -> u32 {
         number.wrapping_mul(number.wrapping_mul(22).wrapping_add(1)) & (self.slots - 1)

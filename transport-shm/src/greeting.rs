@@ -1,114 +1,71 @@
-//! The one message that each side of a handshake sends: a greeting, or a refusal.
-//!
-//! Every version starts a message with the same magic and its own number, so that a mismatch can
-//! be told from noise.
+//! The one message that each side of a handshake sends: a signed greeting, or a refusal.
 
 #![forbid(unsafe_code)]
 
-use crate::geometry::Geometry;
+use serde::{Deserialize, Serialize};
+use telpher_auth::Refusal;
+use telpher_auth::codec::{self, Preamble, Reason};
 
-const MAGIC: [u8; 8] = *b"telpher\0";
-const GREETING: u8 = 1;
-const REFUSAL: u8 = 2;
+const MAGIC: &[u8] = b"telpher\0";
 
 /// No message is longer.
-pub(crate) const LONGEST: usize = 256;
+pub(crate) const MAX_LEN: usize = Reason::MAX_LEN + 16;
 
-/// Who speaks to whom, and which rings it would make. Those of the connector count.
-#[derive(Clone, Copy, PartialEq, Eq)]
+/// The payload that each side signs. The link gets the rings that the connector describes.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Greeting {
-    pub key: [u8; 16],
-    pub from: u32,
-    pub to: u32,
-    pub geometry: Geometry,
+    pub slots: u32,
+    pub bulk: u32,
     /// The number of each ring's first frame.
     pub first: u32,
-    /// The address of a random word in the speaker's memory, and that word.
+    /// The address of a random word in the sender's memory, and that word.
     pub cookie: [u64; 2],
 }
 
-impl Greeting {
-    pub fn encode(&self, version: u16) -> Vec<u8> {
-        let mut bytes = preamble(version, GREETING);
-        bytes.extend(self.key);
-        let numbers = [self.from, self.to, self.geometry.slots(), self.geometry.bulk(), self.first];
-        bytes.extend(numbers.into_iter().flat_map(u32::to_le_bytes));
-        bytes.extend(self.cookie.into_iter().flat_map(u64::to_le_bytes));
-        bytes
-    }
-
-    /// Reads a greeting, or says why there is none. An empty message is a hang-up.
-    pub fn decode(mut bytes: &[u8], version: u16) -> Result<Self, String> {
-        if bytes.is_empty() {
-            return Err("the peer hung up during the handshake".to_owned());
-        }
-        let bytes = &mut bytes;
-        let noise = || "the handshake is not Telpher's".to_owned();
-        take(bytes).filter(|magic| *magic == MAGIC).ok_or_else(noise)?;
-        let theirs = take(bytes).map(u16::from_le_bytes).ok_or_else(noise)?;
-        if theirs != version {
-            return Err(format!(
-                "the peer speaks version {theirs} of the protocol and this process version \
-                 {version} (build both with the same Telpher)"
-            ));
-        }
-        match take(bytes) {
-            Some([GREETING]) => Self::fields(bytes).ok_or_else(noise),
-            Some([REFUSAL]) => Err(format!("the peer refused: {}", String::from_utf8_lossy(bytes))),
-            _ => Err(noise()),
-        }
-    }
-
-    fn fields(bytes: &mut &[u8]) -> Option<Self> {
-        let key = take(bytes)?;
-        let mut number = || take(bytes).map(u32::from_le_bytes);
-        let (from, to) = (number()?, number()?);
-        let (geometry, first) = (Geometry::new(number()?, number()?)?, number()?);
-        let cookie = [take(bytes)?, take(bytes)?].map(u64::from_le_bytes);
-        Some(Self { key, from, to, geometry, first, cookie })
-    }
+pub(crate) fn encode(version: u16, message: Result<Vec<u8>, Reason>) -> Vec<u8> {
+    Preamble { magic: MAGIC, version }.prepend(&codec::encode(&message))
 }
 
-pub(crate) fn refusal(version: u16, reason: &str) -> Vec<u8> {
-    let mut bytes = preamble(version, REFUSAL);
-    bytes.extend(reason.bytes().take(LONGEST - bytes.len()));
-    bytes
+/// The signed greeting in a message, or why there is none. An empty message is a hang-up.
+pub(crate) fn decode(version: u16, bytes: &[u8]) -> Result<Vec<u8>, String> {
+    if bytes.is_empty() {
+        return Err("the peer hung up during the handshake".to_owned());
+    }
+    let body = Preamble { magic: MAGIC, version }.strip(bytes).map_err(explain)?;
+    let (message, _): (Result<_, Reason>, _) = codec::decode_prefix(body).map_err(explain)?;
+    message.map_err(|reason| format!("the peer refused: {reason}"))
 }
 
-fn preamble(version: u16, kind: u8) -> Vec<u8> {
-    [&MAGIC[..], &version.to_le_bytes(), &[kind]].concat()
-}
-
-fn take<const N: usize>(bytes: &mut &[u8]) -> Option<[u8; N]> {
-    let (first, rest) = bytes.split_first_chunk()?;
-    *bytes = rest;
-    Some(*first)
+/// Words a refusal so that it reads the same on both sides.
+pub(crate) fn explain(refusal: impl Into<Refusal>) -> String {
+    match refusal.into() {
+        Refusal::Stranger | Refusal::Purpose => "the handshake is not Telpher's".to_owned(),
+        Refusal::Version { ours, theirs } => format!(
+            "the peer speaks version {theirs} of the protocol and this process version {ours} \
+             (build both with the same Telpher)"
+        ),
+        Refusal::Key => "the key is another job's".to_owned(),
+        Refusal::Name { wanted, found } => {
+            format!("the connector has asked for rank {wanted} and reached rank {found}")
+        }
+        Refusal::Replay(peer) => format!("a request of rank {peer} has been repeated"),
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::vendor::Vendor;
 
-    fn greeting() -> Greeting {
-        let geometry = Geometry::choose(None, 2, u64::MAX, Vendor::Other);
-        Greeting { key: [7; 16], from: 1, to: 2, geometry, first: 3, cookie: [4, 5] }
+    #[test]
+    fn only_a_whole_message_is_read_and_the_longest_refusal_fits() {
+        let bytes = encode(9, Ok(vec![7; 60]));
+        assert_eq!(decode(9, &bytes), Ok(vec![7; 60]));
+        assert!((0..bytes.len()).all(|len| decode(9, &bytes[..len]).is_err()));
+        assert!(encode(9, Err("x".repeat(5000).into())).len() <= MAX_LEN);
     }
 
     #[test]
-    fn only_a_whole_greeting_is_read() {
-        let bytes = greeting().encode(9);
-        assert!(Greeting::decode(&bytes, 9) == Ok(greeting()));
-        assert!((0..bytes.len()).all(|len| Greeting::decode(&bytes[..len], 9).is_err()));
-    }
-
-    #[test]
-    fn no_changed_bit_goes_unnoticed() {
-        let bytes = greeting().encode(9);
-        for bit in 0..8 * bytes.len() {
-            let mut changed = bytes.clone();
-            changed[bit / 8] ^= 1 << (bit % 8);
-            assert!(Greeting::decode(&changed, 9) != Ok(greeting()), "bit {bit}");
-        }
+    fn another_version_is_named_whatever_follows_its_number() {
+        assert!(decode(9, b"telpher\0\x06\0\x01...").unwrap_err().contains("speaks version 6"));
     }
 }

@@ -1,211 +1,192 @@
 //! The steps that turn a socket into a channel.
 //!
-//! The connector sends a greeting with its board, the link's rings and its arena. The acceptor
-//! answers with a greeting, its board and its arena, or with a refusal. Before it says anything,
-//! each side checks that the other belongs to the same user.
+//! The connector sends a greeting with the memfds of its ready mask, the link's rings and its arena. The acceptor
+//! replies with a greeting, its ready mask and its arena, or with a refusal. Before it sends anything, each side checks
+//! that the other belongs to the same user. A listener's random name is also the challenge for requests to it.
 
 #![forbid(unsafe_code)]
 
-use std::collections::BTreeMap;
-use std::fmt;
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use rustix::io::Errno;
+use telpher_auth::codec::Malformed;
+use telpher_auth::{Attempt, Authenticator, Parameters, nonce};
+use telpher_memory::limits::{self, cannot};
+use telpher_memory::{Arena, Memfd, PeerArena};
 
 use crate::Options;
 use crate::geometry::Geometry;
-use crate::greeting::{self, Greeting};
+use crate::greeting::{self, Greeting, explain};
 use crate::heap::Heap;
 use crate::link::Link;
-use crate::segment::{Board, Lane};
+use crate::poll_set::Channel;
+use crate::segment::{Lane, ReadyMask};
 use crate::socket::{Name, Socket};
-use crate::switchboard::Channel;
 use crate::vendor::VENDOR;
-use telpher_memory::Arena;
-use telpher_memory::Memfd;
-use telpher_memory::PeerArena;
-use telpher_memory::limits::{self, cannot};
+
+/// This endpoint's part in every handshake.
+#[derive(Debug)]
+pub(crate) struct Handshaker {
+    pub options: Options,
+    pub authenticator: Authenticator,
+    pub arena: Arena,
+    geometry: Geometry,
+    cookie: Box<u64>,
+    ready_mask: Memfd,
+}
 
 /// Why a step has not been taken.
 #[derive(Debug)]
-pub(crate) enum Setback {
-    /// A queue in the kernel is full. Nothing signals when it is no longer.
+pub(crate) enum StepError {
+    /// A queue in the kernel is full. Nothing signals when it has room again.
     Busy(io::Error),
     Failed(String),
 }
 
-impl From<io::Error> for Setback {
-    fn from(error: io::Error) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-impl From<String> for Setback {
-    fn from(cause: String) -> Self {
-        Self::Failed(cause)
-    }
-}
-
-/// A greeting with the right key, and what came with it.
-pub(crate) struct Heard {
-    greeting: Greeting,
+/// The descriptors that came with a greeting, in order.
+pub(crate) struct Files {
     fds: std::vec::IntoIter<OwnedFd>,
     truncated: bool,
 }
 
-impl Heard {
-    pub fn peer(&self) -> u32 {
-        self.greeting.from
-    }
-
-    fn next_file(&mut self) -> io::Result<Memfd> {
-        match self.fds.next() {
-            Some(fd) => Memfd::adopt(fd),
-            None if self.truncated => Err(cannot("receive shared memory")(Errno::MFILE)),
-            None => Err(io::Error::other("the handshake came without shared memory")),
-        }
-    }
-}
-
-/// This endpoint's part in every handshake.
-pub(crate) struct Host {
-    options: Options,
-    geometry: Geometry,
-    cookie: Box<u64>,
-    board: Memfd,
-    pub arena: Arena,
-    /// The peers that have a key of their own.
-    pub invitations: BTreeMap<u32, [u8; 16]>,
-}
-
-impl fmt::Debug for Host {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Host").field("options", &self.options).finish_non_exhaustive()
-    }
-}
-
-impl Host {
+impl Handshaker {
     pub fn new(options: Options, arena: &Arena) -> io::Result<Self> {
-        let geometry = Geometry::choose(options.depth, options.peers, limits::file_size(), *VENDOR);
+        let Options { key, version, me, depth, peers, .. } = options;
+        let geometry = Geometry::choose(depth, peers, limits::file_size(), *VENDOR);
         limits::check_file_size(geometry.link_bytes() as u64)?;
-        let board = Memfd::create("telpher-board", Board::BYTES as u64)?;
-        let cookie = Box::new(u64::from_ne_bytes(random()?));
+        let ready_mask = Memfd::create("telpher-ready", ReadyMask::BYTES as u64)?;
+        let cookie = Box::new(u128::from_ne_bytes(nonce()) as u64);
+        let authenticator = Authenticator::new(Parameters { key, version, purpose: *b"ring", me });
         arena.share();
-        Ok(Self {
-            options,
-            geometry,
-            cookie,
-            board,
-            arena: arena.clone(),
-            invitations: BTreeMap::new(),
-        })
+        Ok(Self { options, authenticator, arena: arena.clone(), geometry, cookie, ready_mask })
     }
 
-    fn key_of(&self, peer: u32) -> [u8; 16] {
-        self.invitations.get(&peer).copied().unwrap_or(self.options.key)
+    pub fn ready_mask(&self) -> io::Result<ReadyMask> {
+        ReadyMask::map(&self.ready_mask)
     }
 
-    pub fn options(&self) -> &Options {
-        &self.options
-    }
-
-    pub fn board(&self) -> io::Result<Board> {
-        Board::map(&self.board)
-    }
-
-    pub fn dial(&self, name: Name) -> Result<Socket, Setback> {
-        let socket = Socket::connect(name).map_err(|errno| match errno {
-            Errno::CONNREFUSED => Setback::Failed(
-                "the peer is on another machine, in another network namespace, or gone".to_owned(),
-            ),
-            errno => setback("connect", errno),
-        })?;
-        check_user(&socket)?;
-        Ok(socket)
-    }
-
-    /// The connector's greeting. Returns the outgoing and the incoming lane.
-    pub fn greet(&self, socket: &Socket, peer: u32) -> Result<[Lane; 2], Setback> {
+    /// Sends the connector's greeting. Returns the outgoing and the incoming lane.
+    pub fn send_request(&self, socket: &Socket, attempt: &Attempt) -> Result<[Lane; 2], StepError> {
         let rings = Memfd::create("telpher-rings", self.geometry.link_bytes() as u64)?;
         let lanes = Lane::pair(&rings, self.geometry)?;
-        self.say(socket, peer, Some(&rings))?;
+        self.send(socket, attempt, Some(&rings))?;
         Ok(lanes)
     }
 
-    /// Reads the other side's greeting, once it is there.
-    pub fn hear(&self, socket: &Socket) -> Option<Result<Heard, String>> {
-        let mut bytes = [0; greeting::LONGEST];
-        let message = socket.receive(&mut bytes)?;
-        let Options { me, peers, version, .. } = self.options;
-        Some(Greeting::decode(&bytes[..message.len], version).and_then(|greeting| {
-            let Greeting { from, to, .. } = greeting;
-            // One comparison of whole numbers, whose time does not tell where they differ.
-            if u128::from_ne_bytes(greeting.key) != u128::from_ne_bytes(self.key_of(from)) {
-                Err("the key is another job's".to_owned())
-            } else if to != me || from == me || from >= peers {
-                Err(format!("rank {from} has asked for rank {to} and reached rank {me} of {peers}"))
-            } else {
-                Ok(Heard { greeting, fds: message.fds.into_iter(), truncated: message.truncated })
+    /// Reads and checks the connector's greeting, once it is there.
+    pub fn read_request(
+        &mut self,
+        socket: &Socket,
+    ) -> Option<Result<(Attempt, Greeting, Files), String>> {
+        let Options { me, peers, .. } = self.options;
+        Some(self.read(socket)?.and_then(|(signed, files)| {
+            let (attempt, greeting) = self.authenticator.check_request(&signed).map_err(explain)?;
+            match attempt.peer {
+                peer if peer == me || peer >= peers => {
+                    Err(format!("rank {peer} has reached rank {me} of {peers}"))
+                }
+                _ => Ok((attempt, greeting, files)),
             }
         }))
     }
 
-    /// Makes the channel that a greeting offers, or, given the connector's `lanes`, confirms.
+    pub fn send_reply(&self, socket: &Socket, attempt: &Attempt) -> Result<(), StepError> {
+        self.send(socket, attempt, None)
+    }
+
+    /// Reads and checks the acceptor's greeting, once it is there.
+    pub fn read_reply(
+        &self,
+        socket: &Socket,
+        attempt: &Attempt,
+    ) -> Option<Result<(Greeting, Files), String>> {
+        Some(self.read(socket)?.and_then(|(signed, files)| {
+            Ok((self.authenticator.check_reply(attempt, &signed).map_err(explain)?, files))
+        }))
+    }
+
+    /// Makes the channel. The connector passes its `lanes`, and the acceptor maps those that the greeting describes.
     pub fn open(
         &self,
         socket: Socket,
-        mut heard: Heard,
+        (greeting, mut files): (Greeting, Files),
         lanes: Option<[Lane; 2]>,
     ) -> Result<Channel<Link>, String> {
         let parts = (|| {
-            let board = Board::map(&heard.next_file()?)?;
+            let ready_mask = ReadyMask::map(&files.next()?)?;
             let rings = match lanes {
                 Some(lanes) => (lanes, self.options.first_frame),
                 None => {
-                    let [theirs, ours] = Lane::pair(&heard.next_file()?, heard.greeting.geometry)?;
-                    ([ours, theirs], heard.greeting.first)
+                    let geometry = Geometry::new(greeting.slots, greeting.bulk);
+                    let geometry = geometry.ok_or_else(|| io::Error::other(explain(Malformed)))?;
+                    let [theirs, ours] = Lane::pair(&files.next()?, geometry)?;
+                    ([ours, theirs], greeting.first)
                 }
             };
-            io::Result::Ok((board, rings, socket.credentials()?.pid))
+            io::Result::Ok((ready_mask, rings, socket.credentials()?.pid))
         })();
-        let (board, (lanes, first), pid) = parts.map_err(|error| self.refuse(&socket, error))?;
-        // Frames need no arena, so it gives way when descriptors run short. Numbers are handed out
-        // from the lowest, so a high one means that many are taken.
+        let (ready_mask, (lanes, first), pid) =
+            parts.map_err(|error| self.refuse(&socket, error))?;
+        // Frames need no arena, so the peer's is dropped when descriptors run short. The kernel hands out the lowest
+        // free number, so a high number means that many are taken.
         let affordable =
             |file: &Memfd| (file.as_fd().as_raw_fd() as u64) < limits::descriptors() / 2;
-        let arena = heard.next_file().ok().filter(affordable).map(PeerArena::new);
-        let link = Link { socket, heap: Heap::try_out(pid, heard.greeting.cookie), arena };
-        let channel = Channel::new(link, lanes, first, board, self.options.me);
-        channel.publish_reach();
+        let arena = files.next().ok().filter(affordable).map(PeerArena::new);
+        let link = Link { socket, heap: Heap::probe(pid, greeting.cookie), arena };
+        let channel = Channel::new(link, lanes, first, ready_mask, self.options.me);
+        channel.publish_access();
         Ok(channel)
-    }
-
-    /// The acceptor's greeting.
-    pub fn answer(&self, socket: &Socket, peer: u32) -> Result<(), Setback> {
-        self.say(socket, peer, None)
     }
 
     /// Tells the other side why it gets no link, and returns that reason.
     pub fn refuse(&self, socket: &Socket, reason: impl ToString) -> String {
         let reason = reason.to_string();
-        let _ = socket.send(&greeting::refusal(self.options.version, &reason), &[]);
+        let _ =
+            socket.send(&greeting::encode(self.options.version, Err(reason.clone().into())), &[]);
         reason
     }
 
-    fn say(&self, socket: &Socket, to: u32, rings: Option<&Memfd>) -> Result<(), Setback> {
-        let Options { me: from, version, first_frame: first, .. } = self.options;
-        let (geometry, key) = (self.geometry, self.key_of(to));
+    fn send(
+        &self,
+        socket: &Socket,
+        attempt: &Attempt,
+        rings: Option<&Memfd>,
+    ) -> Result<(), StepError> {
+        let (slots, bulk) = (self.geometry.slots(), self.geometry.bulk());
         let cookie = [&raw const *self.cookie as u64, *self.cookie];
-        let bytes = Greeting { key, from, to, geometry, first, cookie }.encode(version);
-        let files = [Some(self.board.as_fd()), rings.map(AsFd::as_fd), self.arena.share()];
+        let ours = Greeting { slots, bulk, first: self.options.first_frame, cookie };
+        let bytes =
+            greeting::encode(self.options.version, Ok(self.authenticator.sign(attempt, &ours)));
+        let files = [Some(self.ready_mask.as_fd()), rings.map(AsFd::as_fd), self.arena.share()];
         let fds: Vec<_> = files.into_iter().flatten().collect();
         socket.send(&bytes, &fds).map_err(|errno| match errno {
             // The other side may have said why before it hung up.
-            Errno::PIPE if let Some(Err(cause)) = self.hear(socket) => Setback::Failed(cause),
-            errno => setback("pass on shared memory", errno),
+            Errno::PIPE if let Some(Err(cause)) = self.read(socket) => StepError::Failed(cause),
+            errno => StepError::new("pass on shared memory", errno),
         })
     }
+
+    fn read(&self, socket: &Socket) -> Option<Result<(Vec<u8>, Files), String>> {
+        let mut bytes = [0; greeting::MAX_LEN];
+        let message = socket.receive(&mut bytes)?;
+        let files = Files { fds: message.fds.into_iter(), truncated: message.truncated };
+        Some(
+            greeting::decode(self.options.version, &bytes[..message.len])
+                .map(|signed| (signed, files)),
+        )
+    }
+}
+
+pub(crate) fn dial(name: Name) -> Result<Socket, StepError> {
+    let socket = Socket::connect(name).map_err(|errno| match errno {
+        Errno::CONNREFUSED => StepError::Failed(
+            "the peer is on another machine, in another network namespace, or gone".to_owned(),
+        ),
+        errno => StepError::new("connect", errno),
+    })?;
+    check_user(&socket)?;
+    Ok(socket)
 }
 
 pub(crate) fn check_user(socket: &Socket) -> io::Result<()> {
@@ -216,18 +197,29 @@ pub(crate) fn check_user(socket: &Socket) -> io::Result<()> {
     Err(io::Error::other(format!("memory is not shared between users {ours} and {theirs}")))
 }
 
-pub(crate) fn random<const N: usize>() -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .map_err(cannot("get random bytes"))?;
-    Ok(bytes)
+impl StepError {
+    fn new(action: &'static str, errno: Errno) -> Self {
+        match errno {
+            // The backlog is full, or this user's processes have more descriptors in flight than this process may have
+            // open. Many ranks that connect at once bring about both.
+            Errno::AGAIN | Errno::TOOMANYREFS => Self::Busy(cannot(action)(errno)),
+            _ => cannot(action)(errno).into(),
+        }
+    }
 }
 
-fn setback(action: &'static str, errno: Errno) -> Setback {
-    match errno {
-        // A full backlog, or more descriptors in flight, among all processes of this user, than
-        // this one may have open. Many ranks that connect at once bring about both.
-        Errno::AGAIN | Errno::TOOMANYREFS => Setback::Busy(cannot(action)(errno)),
-        _ => cannot(action)(errno).into(),
+impl From<io::Error> for StepError {
+    fn from(error: io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+impl Files {
+    fn next(&mut self) -> io::Result<Memfd> {
+        match self.fds.next() {
+            Some(fd) => Memfd::adopt(fd),
+            None if self.truncated => Err(cannot("receive shared memory")(Errno::MFILE)),
+            None => Err(io::Error::other("the handshake came without shared memory")),
+        }
     }
 }

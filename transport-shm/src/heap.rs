@@ -1,8 +1,8 @@
 //! Reading another process's ordinary memory, with `process_vm_readv`.
 //!
-//! Whether the kernel allows it depends on seccomp, Yama, credentials and more, so it is found by
-//! trying. A pid can name another process than the one that is meant, so each call first reads the
-//! peer's cookie: a random word whose address and value came in the handshake.
+//! Whether the kernel allows it depends on seccomp, Yama, credentials and more, so the handshake tries it. A pid can be
+//! reused, or belong to another namespace, so each call first reads the peer's cookie: a random word whose address and
+//! value came in the handshake.
 
 #![deny(unsafe_code)]
 
@@ -72,7 +72,7 @@ pub(crate) struct Heap {
 
 impl Heap {
     /// Finds out whether process `pid` can be read, and holds the `cookie`: an address and a value.
-    pub fn try_out(pid: i32, cookie: [u64; 2]) -> Self {
+    pub fn probe(pid: i32, cookie: [u64; 2]) -> Self {
         let mut heap = Self { pid, cookie, denial: None };
         // An empty read would succeed without a check of permissions.
         let trial = heap.read_with(read_process, cookie[0], &mut [0]);
@@ -84,7 +84,7 @@ impl Heap {
         self.denial
     }
 
-    /// Fills `into` from `address`. An error that holds a [`Denial`] is for good.
+    /// Fills `into` from `address`. An error that holds a [`Denial`] is permanent.
     pub fn read(&mut self, address: u64, into: &mut [u8]) -> io::Result<()> {
         let denial = match self.denial {
             Some(denial) => denial,
@@ -148,7 +148,7 @@ mod tests {
     static COOKIE: u64 = 0x0123_4567_89ab_cdef;
 
     fn own_heap(value: u64) -> Heap {
-        Heap::try_out(std::process::id() as i32, [&raw const COOKIE as u64, value])
+        Heap::probe(std::process::id() as i32, [&raw const COOKIE as u64, value])
     }
 
     /// A kernel whose byte at each address is that address modulo 251, and that stops early.

@@ -32,7 +32,7 @@ impl Limits {
     /// Asks the system.
     pub fn of_this_process() -> Self {
         let (geometry, cookie) = (Geometry::choose(None, 2, file_size(), *VENDOR), 1_u64);
-        let heap = Heap::try_out(std::process::id() as i32, [&raw const cookie as u64, cookie]);
+        let heap = Heap::probe(std::process::id() as i32, [&raw const cookie as u64, cookie]);
         Self {
             depth: geometry.slots() as usize,
             max_body: geometry.max_body(),

@@ -7,8 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
 use crate::heap::{Heap, HeapAccess};
+use crate::poll_set::{Channel, Doorbell};
 use crate::socket::Socket;
-use crate::switchboard::{Channel, Doorbell};
 use telpher_memory::PeerArena;
 
 /// What a [`Channel`] holds besides its rings.
@@ -27,8 +27,8 @@ impl Doorbell for Link {
 }
 
 impl Channel<Link> {
-    /// Tells the peer what is not worth exposing to this end.
-    pub fn publish_reach(&self) {
+    /// Tells the peer whether this end can read its heap and map its arena.
+    pub fn publish_access(&self) {
         let heap = self.link.heap.denial().map_or(HeapAccess::Allowed, HeapAccess::Denied);
         self.ours().heap_access.store(heap.to_word(), Relaxed);
         self.ours().lacks_arena.store(self.link.arena.is_none().into(), Relaxed);
@@ -72,7 +72,7 @@ impl Channel<Link> {
 
 impl<L> Drop for Channel<L> {
     fn drop(&mut self) {
-        if self.board.fork_guard().is_owner() {
+        if self.ready_mask.fork_guard().is_owner() {
             self.ours().closed.store(1, Relaxed);
             fence(SeqCst);
         }

@@ -1,12 +1,13 @@
 //! A queue of frames from one process to another.
 //!
-//! Each frame takes the next *slot*: one cache line with a stamp, the header and a short body. The
-//! consumer spins on the stamp, so a short frame costs it a single cache miss. A longer body takes
-//! the next lines of the *bulk area*, or starts over at its beginning if it would not fit before
-//! the end. Both sides apply that rule, so no offset is sent and none can be wrong.
+//! Each frame takes the next *slot*: one cache line with a sequence word, the header and a short body. The consumer
+//! spins on the sequence word, so a short frame costs it a single cache miss. A longer body takes the next lines of the
+//! *bulk area*, or starts over at the area's beginning if it would not fit before the end. Both sides apply that rule,
+//! so no offset is sent and none can be wrong.
 //!
-//! The consumer never writes to a slot. It releases what it has read by publishing its position
-//! once per quarter of the ring, and the producer looks at that only when the ring seems full.
+//! The consumer never writes to a slot. It releases what it has read by publishing its position once per quarter of the
+//! ring, and the producer reads that position only when the ring seems full. To *claim* a cache line is to prefetch it
+//! for writing.
 
 #![forbid(unsafe_code)]
 
@@ -22,17 +23,17 @@ pub type Header = [u64; 3];
 /// The longest body that travels in the slot itself.
 const INLINE: usize = 32;
 
-/// How far ahead a consumer fetches slots, and a producer claims them: past those that a consumer which has
-/// caught up would take back.
+/// How many slots ahead a consumer prefetches, and a producer claims. The producer claims further ahead, or a consumer
+/// that has caught up would take the line back.
 const FETCHED_AHEAD: u32 = 2;
 const CLAIMED_AHEAD: u32 = 6;
 
-/// Claiming its lines ahead saves a tenth of the latency of a body up to this length. A longer one
-/// takes long to claim, and on some processors [gains nothing](long_copies_gain_by_claims).
+/// Claiming the lines of a body up to this length saves a tenth of its latency. A longer body takes long to claim, and
+/// on some processors [gains nothing](long_copies_gain_by_claims).
 const LONGEST_EXPECTED: usize = 2048;
 
-/// Where longer bodies do gain, this much is claimed after one, in steps, while waiting for a reply.
-/// It saves an eighth of the latency of 64 KiB.
+/// On processors where longer bodies do gain, the producer claims this much after sending one, in steps, while it waits
+/// for a reply. That saves an eighth of the latency of 64 KiB.
 const CLAIMED_WHILE_IDLE: u32 = 16 << 10;
 const CLAIM_STEP: u32 = 16 * LINE;
 
@@ -40,7 +41,7 @@ const CLAIM_STEP: u32 = 16 * LINE;
 #[repr(C)]
 pub(crate) struct Slot {
     /// The frame's [`mark`] in the upper half and the body's length in the lower. Written last.
-    stamp: AtomicU64,
+    sequence: AtomicU64,
     header: [AtomicU64; 3],
     body: [AtomicU64; INLINE / 8],
 }
@@ -49,17 +50,17 @@ pub(crate) struct Slot {
 #[derive(Debug, Default)]
 #[repr(C)]
 pub(crate) struct Status {
-    /// How far it has moved from the ring's first [`Position`].
+    /// How far the consumer has moved from the ring's first [`Position`].
     released: AtomicU64,
     /// Keeps `released`, which changes often, away from `wants`, which is read after every send.
     _apart: [u64; 15],
-    /// The reasons for which it wants a knock.
+    /// The reasons for which this end wants a notification.
     pub wants: AtomicU32,
-    /// Whether it can read the heap of the other end.
+    /// Whether this end can read the heap of the other.
     pub heap_access: AtomicU32,
-    /// Set if it cannot map the other end's arena.
+    /// Set if this end cannot map the other's arena.
     pub lacks_arena: AtomicU32,
-    /// Set once the memory that it has exposed may be gone.
+    /// Set once the memory that this end has exposed may be gone.
     pub closed: AtomicU32,
 }
 
@@ -126,11 +127,11 @@ pub(crate) struct Producer {
     lane: Lane,
     first: Position,
     next: Position,
-    /// The consumer's position when it was last looked at.
+    /// The consumer's position as last read.
     released: Position,
-    /// The same, when a body last did not fit. A shorter one may have moved `released` on since.
+    /// The consumer's position when a body last did not fit. A shorter body may have advanced `released` since.
     full_at: Position,
-    /// How much to claim while idle, and how much of that has been since the last long body.
+    /// The bytes to claim while idle, and the bytes claimed since the last long body.
     to_claim: u32,
     claimed: u32,
 }
@@ -208,12 +209,12 @@ impl Producer {
         for (word, bytes) in slot.body.iter().zip(inline.as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Relaxed);
         }
-        slot.stamp.store(u64::from(mark(self.next.frames)) << 32 | len as u64, Release);
+        slot.sequence.store(u64::from(mark(self.next.frames)) << 32 | len as u64, Release);
         self.next = end;
         self.lane.claim_slot(end.frames.wrapping_add(CLAIMED_AHEAD));
     }
 
-    /// Prepares, while there is time, for a next body of `len` bytes.
+    /// Claims the lines of the next body, on the guess that it too has `len` bytes.
     #[inline]
     pub fn expect(&self, len: usize) {
         if (INLINE + 1..=LONGEST_EXPECTED).contains(&len) {
@@ -221,7 +222,7 @@ impl Producer {
         }
     }
 
-    /// Uses a moment with nothing to do to prepare for more long bodies.
+    /// Claims some more of the bulk area, while there is nothing else to do.
     #[inline]
     pub fn idle(&mut self) {
         if self.claimed < self.to_claim {
@@ -274,33 +275,33 @@ impl Consumer {
     /// Whether [`peek`](Self::peek) would find a frame, or corruption.
     #[inline]
     pub fn has_changed(&self) -> bool {
-        !self.is_stale(self.lane.slot(self.next.frames).stamp.load(Relaxed))
+        !self.is_stale(self.lane.slot(self.next.frames).sequence.load(Relaxed))
     }
 
-    /// As [`has_changed`](Self::has_changed), but looks so many times, in the shortest of loops.
+    /// As [`has_changed`](Self::has_changed), but spins up to `spins` times, in the shortest of loops.
     #[inline]
-    pub fn changes_within(&self, looks: usize) -> bool {
-        let stamp = &self.lane.slot(self.next.frames).stamp;
-        let first = stamp.load(Relaxed);
-        !self.is_stale(first) || (0..looks).any(|_| stamp.load(Relaxed) != first)
+    pub fn changes_within(&self, spins: usize) -> bool {
+        let sequence = &self.lane.slot(self.next.frames).sequence;
+        let first = sequence.load(Relaxed);
+        !self.is_stale(first) || (0..spins).any(|_| sequence.load(Relaxed) != first)
     }
 
-    /// Whether the next slot's `stamp` is still what it was a lap ago.
+    /// Whether the next slot's `sequence` is still what it was a lap ago.
     #[inline]
-    fn is_stale(&self, stamp: u64) -> bool {
+    fn is_stale(&self, sequence: u64) -> bool {
         let earlier = self.next.frames.wrapping_sub(self.lane.geometry().slots());
-        (stamp >> 32) as u32 == mark(earlier) || stamp == 0
+        (sequence >> 32) as u32 == mark(earlier) || sequence == 0
     }
 
     /// The length of the next frame's body, once that frame is there.
     #[inline]
     pub fn peek(&self) -> Result<Option<usize>, Corrupt> {
         let (number, geometry) = (self.next.frames, self.lane.geometry());
-        let stamp = self.lane.slot(number).stamp.load(Acquire);
-        let (found, len) = ((stamp >> 32) as u32, stamp as u32 as usize);
+        let sequence = self.lane.slot(number).sequence.load(Acquire);
+        let (found, len) = ((sequence >> 32) as u32, sequence as u32 as usize);
         if found == mark(number) && len <= geometry.max_body() {
             Ok(Some(len))
-        } else if self.is_stale(stamp) {
+        } else if self.is_stale(sequence) {
             Ok(None)
         } else {
             Err(Corrupt)
@@ -325,7 +326,7 @@ impl Consumer {
 
     /// As [`receive`](Self::receive), but the frame stays unless `take` returns `true`.
     #[inline(always)]
-    pub fn offer(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> bool) -> bool {
+    pub fn receive_if(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> bool) -> bool {
         let before = self.next;
         let is_taken = self.receive(len, take);
         if !is_taken {
@@ -334,7 +335,7 @@ impl Consumer {
         is_taken
     }
 
-    /// Gives back what has been received, if that is worth a cache miss. Says whether it was.
+    /// Publishes the consumer's position if enough has been received to be worth a cache miss. Returns whether it did.
     #[inline]
     pub fn release(&mut self) -> bool {
         let (held, geometry) = (self.next.since(self.released), self.lane.geometry());

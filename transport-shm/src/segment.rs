@@ -1,4 +1,4 @@
-//! What lies where in the memory that two ends of a link share.
+//! The layout of the memory that the two ends of a link share.
 //!
 //! A link's segment holds one lane for each direction:
 //!
@@ -121,11 +121,11 @@ pub(crate) fn long_copies_gain_by_claims() -> bool {
     *VENDOR == Vendor::Intel
 }
 
-/// The one word of an endpoint that all of its peers write to.
+/// The word in which an endpoint's peers mark their parked channels as ready.
 #[derive(Debug)]
-pub(crate) struct Board(Mapping);
+pub(crate) struct ReadyMask(Mapping);
 
-impl Board {
+impl ReadyMask {
     pub const BYTES: usize = size_of::<AtomicU64>();
 
     pub fn map(file: &Memfd) -> io::Result<Self> {

@@ -23,7 +23,7 @@ use telpher_memory::ForkGuard;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// The most descriptors that come with one message.
-const ENCLOSURES: usize = 3;
+const MAX_FDS: usize = 3;
 
 /// The random part of a listener's name. No other machine or network namespace has the same.
 pub(crate) type Name = [u8; 16];
@@ -118,7 +118,7 @@ impl Socket {
 
     /// Sends a message that is short enough to go whole or not at all.
     pub fn send(&self, bytes: &[u8], fds: &[BorrowedFd<'_>]) -> Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(ENCLOSURES))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
             return Err(Errno::MSGSIZE);
@@ -128,7 +128,7 @@ impl Socket {
 
     /// Reads what is there. `None` means nothing yet.
     pub fn receive(&self, into: &mut [u8]) -> Option<Received> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(ENCLOSURES))];
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let into = &mut [IoSliceMut::new(into)];
         let (len, flags) = match net::recvmsg(&self.fd, into, &mut control, RecvFlags::CMSG_CLOEXEC)
@@ -148,7 +148,7 @@ impl Socket {
 
 impl Drop for Socket {
     fn drop(&mut self) {
-        // Closing would do neither while a child, between fork and exec, holds a duplicate.
+        // Merely closing would neither unwatch nor hang up while a child, between fork and exec, holds a duplicate.
         if self.fork_guard.is_owner() {
             self.unwatch();
             let _ = net::shutdown(&self.fd, Shutdown::Both);

@@ -9,28 +9,28 @@ use crate::vendor::{VENDOR, Vendor};
 /// A shorter copy does not repay the trip through memory.
 pub(crate) const SHORTEST: usize = 4 << 10;
 
-/// One copy in so many is a trial. A trial of the wrong way can take ten times as long as the right one.
+/// One copy in so many is a trial of both methods. The slower method can take ten times as long as the faster.
 const PERIOD: u8 = 128;
 
-/// How many more trials one way must win than the other, so that an interrupt decides nothing.
+/// How many more trials one method must win than the other, so that a single interrupt decides nothing.
 const LEAD: i8 = 2;
 
-/// Fills one ring with long bodies, in whichever way is faster between its two cores.
+/// Copies long bodies into one ring, by `memcpy` or by non-temporal stores, whichever is faster between its two cores.
 ///
 /// On Zen 4, `memcpy` takes half as long as streaming if the cores share a cache, and seven times as long
 /// if they do not. Threads and virtual CPUs move, so the answer is found by timing, again and again.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Filler {
+pub(crate) struct Copier {
     copies: u8,
     score: i8,
     is_streaming: bool,
 }
 
-impl Filler {
+impl Copier {
     /// As [`slice::copy_from_slice`], into a ring that `outgrows_cache` or does not.
     pub fn copy(&mut self, to: &mut [u8], from: &[u8], outgrows_cache: bool) {
         self.copies = (self.copies + 1) % PERIOD;
-        // While trials disagree with the way in use, they come sooner.
+        // Trials are more frequent while they disagree with the method in use.
         let is_settled = self.score == if self.is_streaming { LEAD } else { -LEAD };
         let is_trial = self.copies.is_multiple_of(if is_settled { PERIOD } else { 8 });
         if is_trial && to.len() >= 2 * SHORTEST && *VENDOR == Vendor::Amd {
@@ -99,18 +99,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn filler_changes_its_way_only_after_several_trials_and_copies_alike() {
-        let mut filler = Filler::default();
+    fn copier_changes_its_method_only_after_several_trials_and_copies_alike() {
+        let mut copier = Copier::default();
         let ways = [0, 0, 1, 0, 1, 1, 1, 1, 0, 1, 0, 0, 0, 0].map(|winner| {
-            filler.judge(winner == 1);
-            u8::from(filler.is_streaming)
+            copier.judge(winner == 1);
+            u8::from(copier.is_streaming)
         });
         assert_eq!(ways, [0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 0]);
 
         let from: Vec<u8> = (0..3 * SHORTEST).map(|i| (i % 251) as u8 + 1).collect();
         for len in from.len() - 300..from.len() {
             let mut to = vec![0; len];
-            filler.copy(&mut to, &from[..len], false);
+            copier.copy(&mut to, &from[..len], false);
             assert_eq!(to, from[..len]);
         }
     }

@@ -1,4 +1,4 @@
-//! Rings and switchboards on real shared memory, without sockets.
+//! Rings and poll sets on real shared memory, without sockets.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow::{Break, Continue};
@@ -8,9 +8,9 @@ use proptest::test_runner::RngSeed;
 
 use crate::Event;
 use crate::geometry::{Geometry, LINE, STATUS_BYTES};
+use crate::poll_set::{Channel, Doorbell, PollSet};
 use crate::ring::{Consumer, Producer};
-use crate::segment::{Board, Lane};
-use crate::switchboard::{Channel, Doorbell, Switchboard};
+use crate::segment::{Lane, ReadyMask};
 use crate::vendor::Vendor;
 use telpher_memory::Memfd;
 
@@ -22,14 +22,14 @@ impl Doorbell for Mute {
 
 struct Node {
     number: u32,
-    board: Memfd,
-    links: Switchboard<Mute>,
+    ready_mask: Memfd,
+    links: PollSet<Mute>,
 }
 
 impl Node {
     fn new(number: u32) -> Self {
-        let board = Memfd::create("test", Board::BYTES as u64).unwrap();
-        Self { number, links: Switchboard::new(Board::map(&board).unwrap()), board }
+        let ready_mask = Memfd::create("test", ReadyMask::BYTES as u64).unwrap();
+        Self { number, links: PollSet::new(ReadyMask::map(&ready_mask).unwrap()), ready_mask }
     }
 
     /// Returns the rings. This node sends in the first.
@@ -44,8 +44,8 @@ impl Node {
     }
 
     fn add(&mut self, peer: &Self, lanes: [Lane; 2]) {
-        let board = Board::map(&peer.board).unwrap();
-        self.links.insert(peer.number, Channel::new(Mute, lanes, 0, board, self.number));
+        let ready_mask = ReadyMask::map(&peer.ready_mask).unwrap();
+        self.links.insert(peer.number, Channel::new(Mute, lanes, 0, ready_mask, self.number));
         assert_eq!(self.events(), [format!("{} Connected", peer.number)]);
     }
 
@@ -153,14 +153,14 @@ fn links_are_smaller_among_many_peers_and_on_intel() {
 const CORRUPT: &str = r#"Lost("the shared ring is corrupt")"#;
 
 #[test]
-fn a_bad_stamp_ends_the_link_after_the_good_frames() {
+fn a_bad_sequence_word_ends_the_link_after_the_good_frames() {
     // The second frame's mark with too long a body, and a mark from nowhere.
-    for stamp in [3 << 32 | (tiny().max_body() as u64 + 1), 77 << 32] {
+    for sequence in [3 << 32 | (tiny().max_body() as u64 + 1), 77 << 32] {
         let (mut a, mut b) = (Node::new(0), Node::new(1));
         let rings = a.join(&mut b, tiny());
         assert!(a.send(1));
         let second = STATUS_BYTES + tiny().place(1) * LINE;
-        rustix::io::pwrite(&rings, &stamp.to_ne_bytes(), second.into()).unwrap();
+        rustix::io::pwrite(&rings, &sequence.to_ne_bytes(), second.into()).unwrap();
         assert_eq!(b.events(), ["0 Frame([1, 2, 3], [])".to_owned(), format!("0 {CORRUPT}")]);
         assert!(!b.send(0));
     }

@@ -22,7 +22,7 @@ use crate::{Error, Result};
 
 /// The key of a [`Remote`] whose address is an offset in the arena.
 const ARENA: u32 = 1;
-/// The key of a [`Remote`] whose address is one in the process.
+/// The key of a [`Remote`] whose address is a virtual address of the owner.
 const HEAP: u32 = 2;
 
 pub(crate) struct Shm {
@@ -37,7 +37,7 @@ impl Shm {
         let options = Options {
             me: identity.me.0,
             peers: identity.ranks,
-            key: identity.key,
+            key: identity.key.into(),
             version: WIRE_VERSION,
             depth: settings.queue_depth,
             first_frame: if settings.near_wrap { u32::MAX - 9 } else { 0 },
@@ -118,7 +118,7 @@ impl DataPath for Shm {
     }
 
     fn poll_peer(&mut self, peer: PeerId, take: Taker<'_>) -> Option<bool> {
-        self.endpoint.listen(peer.0, |header, body| take(&header, body))
+        self.endpoint.poll_peer(peer.0, |header, body| take(&header, body))
     }
 
     fn submit(&mut self) {
@@ -130,7 +130,7 @@ impl DataPath for Shm {
     }
 
     fn poll_spinning(&mut self, handler: Handler<'_>) -> bool {
-        self.endpoint.poll_patiently(|peer, event| handler(translate(PeerId(peer), event)))
+        self.endpoint.poll_spinning(|peer, event| handler(translate(PeerId(peer), event)))
     }
 
     fn expose(&self, peer: PeerId, pages: &Pages) -> Option<Remote> {
@@ -168,7 +168,7 @@ impl Connecting for Shm {
     }
 
     fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
-        self.endpoint.invite(peer.0, key);
+        self.endpoint.invite(peer.0, key.into());
     }
 
     fn is_handshaking(&self) -> bool {

@@ -23,8 +23,8 @@ fn alone(body: impl FnOnce()) {
         return body();
     }
     // Descriptors in flight are counted for the user, against the limit of whoever sends the next.
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    static SERIAL: Mutex<()> = Mutex::new(());
+    let _serial = SERIAL.lock().unwrap_or_else(PoisonError::into_inner);
     let mut test = Command::new(env::current_exe().unwrap());
     let output = test.args(["--exact", thread::current().name().unwrap()]).env(MARK, "").output();
     let report = String::from_utf8(output.unwrap().stdout).unwrap();

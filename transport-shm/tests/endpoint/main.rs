@@ -131,7 +131,7 @@ fn an_address_that_is_not_here_is_lost_at_once() {
 fn a_mismatch_is_refused_with_its_cause() {
     let (mut a, _b) = pair();
     for (options, asked_for, cause) in [
-        (Options { key: [2; 16], ..options(2) }, 0, "another job"),
+        (Options { key: [2; 16].into(), ..options(2) }, 0, "another job"),
         (Options { version: 2, ..options(2) }, 0, "version 1 of the protocol"),
         (options(4), 0, "rank 0 of 4"),
         (options(2), 3, "asked for rank 3"),

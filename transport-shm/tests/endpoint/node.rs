@@ -22,7 +22,14 @@ pub struct Node {
 }
 
 pub fn options(me: u32) -> Options {
-    Options { me, peers: 4, key: [1; 16], version: 1, depth: Some(4), first_frame: u32::MAX - 9 }
+    Options {
+        me,
+        peers: 4,
+        key: [1; 16].into(),
+        version: 1,
+        depth: Some(4),
+        first_frame: u32::MAX - 9,
+    }
 }
 
 impl Node {
@@ -53,7 +60,7 @@ impl Node {
         poll(fds, Some(&Timespec::try_from(within).unwrap())).unwrap() == 1
     }
 
-    /// Sleeps until there is news. Nothing but the descriptor ends the sleep.
+    /// Sleeps until there is an event. Nothing but the descriptor ends the sleep.
     pub fn wait(&mut self) {
         self.endpoint.arm();
         if !self.poll() {

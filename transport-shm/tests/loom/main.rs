@@ -8,11 +8,11 @@
 
 #[path = "../../src/geometry.rs"]
 mod geometry;
+#[path = "../../src/poll_set/mod.rs"]
+mod poll_set;
 #[path = "../../src/ring.rs"]
 mod ring;
 mod segment;
-#[path = "../../src/switchboard/mod.rs"]
-mod switchboard;
 #[path = "../../src/vendor.rs"]
 mod vendor;
 
@@ -23,8 +23,8 @@ use std::rc::Rc;
 use loom::thread::{self, Thread};
 
 use geometry::Geometry;
-use segment::{Board, Lane};
-use switchboard::{Channel, Doorbell, Event, Switchboard};
+use poll_set::{Channel, Doorbell, Event, PollSet};
+use segment::{Lane, ReadyMask};
 
 /// Stands for the socket. Like it, it orders memory only if the sleeper does wait on it.
 #[derive(Default)]
@@ -44,18 +44,18 @@ impl Doorbell for Rc<Bell> {
 
 struct Node {
     number: u32,
-    board: Board,
+    ready_mask: ReadyMask,
     bell: Rc<Bell>,
-    links: Switchboard<Rc<Bell>>,
+    links: PollSet<Rc<Bell>>,
     /// The peer and number of each frame.
     received: Vec<(u32, u8)>,
 }
 
 impl Node {
     fn new(number: u32) -> Self {
-        let board = Board::default();
-        let links = Switchboard::new(board.clone());
-        Self { number, board, bell: Rc::default(), links, received: Vec::new() }
+        let ready_mask = ReadyMask::default();
+        let links = PollSet::new(ready_mask.clone());
+        Self { number, ready_mask, bell: Rc::default(), links, received: Vec::new() }
     }
 
     fn join(&mut self, other: &mut Self, slots: u32) {
@@ -65,8 +65,9 @@ impl Node {
     }
 
     fn add(&mut self, peer: &Self, lanes: [Lane; 2]) {
-        let (bell, board) = (Rc::clone(&peer.bell), peer.board.clone());
-        self.links.insert(peer.number, Channel::new(bell, lanes, u32::MAX, board, self.number));
+        let (bell, ready_mask) = (Rc::clone(&peer.bell), peer.ready_mask.clone());
+        self.links
+            .insert(peer.number, Channel::new(bell, lanes, u32::MAX, ready_mask, self.number));
         self.poll();
     }
 
@@ -104,11 +105,11 @@ impl Node {
 
     fn wait(&mut self) {
         self.links.arm();
-        self.sleep_unless_there_is_news();
+        self.sleep_unless_there_are_events();
         self.links.disarm();
     }
 
-    fn sleep_unless_there_is_news(&mut self) {
+    fn sleep_unless_there_are_events(&mut self) {
         if !self.poll() && !self.bell.rung.take() {
             self.bell.sleeper.replace(Some(thread::current()));
             thread::park();
@@ -171,15 +172,15 @@ fn a_ring_that_fills_after_arming_still_wakes_the_sender() {
         sender.links.arm();
         let receiving = thread::spawn(move || receiver.receive(2));
         if !sender.try_send(1, 3, 0) {
-            sender.sleep_unless_there_is_news();
+            sender.sleep_unless_there_are_events();
         }
         receiving.join().unwrap();
     });
 }
 
-/// With fewer than eight slots every frame is released, and that knock would hide a lost one.
+/// With fewer than eight slots every frame is released, and that notification would hide a lost one.
 #[test]
-fn a_ring_that_fills_while_a_knock_is_pending_strands_no_frame() {
+fn a_ring_that_fills_while_a_notification_is_pending_strands_no_frame() {
     check(2, || {
         let (mut sender, mut receiver) = pair(8);
         sender.links.arm();
@@ -194,7 +195,7 @@ fn a_ring_that_fills_while_a_knock_is_pending_strands_no_frame() {
 }
 
 #[test]
-fn peers_that_share_a_bit_of_the_board_are_both_heard() {
+fn peers_that_share_a_bit_of_the_ready_mask_are_both_heard() {
     check(2, || {
         let mut hub = Node::new(0);
         let mut peers = [1, 64].map(Node::new);

@@ -71,9 +71,9 @@ impl Lane {
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Board(Arc<AtomicU64>);
+pub struct ReadyMask(Arc<AtomicU64>);
 
-impl Board {
+impl ReadyMask {
     pub fn word(&self) -> &AtomicU64 {
         &self.0
     }

@@ -1,14 +1,14 @@
-//! The two rings to and from one peer, and the knocks that go with them.
+//! The two rings to and from one peer, and the notifications that go with them.
 
 use std::mem;
 use std::ops::ControlFlow::{self, Continue};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use super::{ASLEEP, GROUPS, LOOKS_AT_ONE};
+use super::{ASLEEP, GROUPS, SPINS_ON_ONE};
 use crate::ring::{Consumer, Corrupt, Header, Producer, Status};
-use crate::segment::{Board, Lane, fence};
+use crate::segment::{Lane, ReadyMask, fence};
 
-/// The reasons for a knock.
+/// The reasons for a notification.
 pub(super) const FRAMES: u32 = 1;
 const ROOM: u32 = 2;
 
@@ -19,7 +19,7 @@ const BURST: usize = 32;
 const STREAM: u8 = 6;
 
 /// About 300 ns on Zen 4, in which a producer gets some eight frames ahead.
-const SLIP_PAUSES: usize = 16;
+const BACK_OFF_PAUSES: usize = 16;
 
 /// Something that happened on the link to a peer.
 #[derive(Debug, PartialEq, Eq)]
@@ -41,26 +41,26 @@ pub(crate) trait Doorbell {
 
 /// The two rings to and from one peer.
 ///
-/// It changes with every frame, so it shares no cache line with what another thread may use.
+/// It is written for every frame, so it is aligned to share no cache line with another thread's data.
 #[derive(Debug)]
 #[repr(align(128))]
 pub(crate) struct Channel<L> {
     pub link: L,
     pub(super) producer: Producer,
     pub(super) consumer: Consumer,
-    /// The peer's board, and this end's bit in it.
-    pub board: Board,
+    /// The peer's ready mask, and this end's bit in it.
+    pub ready_mask: ReadyMask,
     bit: u64,
     pub(super) announced: bool,
     pub(super) active: bool,
     /// Has had traffic since quiet channels were last parked.
     pub(super) busy: bool,
-    /// Has frames for which the peer may not have been knocked.
+    /// Has frames of which the peer may not have been notified.
     pub(super) unsubmitted: bool,
-    /// Has received since it last sent, as in a conversation and not in a stream.
-    pub(super) has_heard: bool,
-    /// The frames that have come since this end last sent, or waited long.
-    pub(super) run: u8,
+    /// Has received since it last sent, which suggests request and reply rather than a stream.
+    pub(super) has_received: bool,
+    /// The frames received since this end last sent, or last found the stream stopped.
+    pub(super) streak: u8,
     /// Owes an [`Event::Room`].
     pub(super) blocked: bool,
     /// Why no more frames will come.
@@ -80,26 +80,26 @@ impl<L> Channel<L> {
 }
 
 impl<L: Doorbell> Channel<L> {
-    /// `me` is this end's number at the peer, which owns `board`.
+    /// `me` is this end's number, and `ready_mask` is the peer's.
     pub fn new(
         link: L,
         [outgoing, incoming]: [Lane; 2],
         first: u32,
-        board: Board,
+        ready_mask: ReadyMask,
         me: u32,
     ) -> Self {
         Self {
             link,
             producer: Producer::new(outgoing, first),
             consumer: Consumer::new(incoming, first),
-            board,
+            ready_mask,
             bit: 1 << (me % GROUPS),
             announced: false,
             active: false,
             busy: true,
             unsubmitted: false,
-            has_heard: false,
-            run: 0,
+            has_received: false,
+            streak: 0,
             blocked: false,
             end: None,
         }
@@ -113,24 +113,24 @@ impl<L: Doorbell> Channel<L> {
         self.producer.geometry().outgrows_cache()
     }
 
-    /// Knocks if the peer has asked for it. A fence must come between the news and this call.
+    /// Notifies the peer if it has asked for that. A fence must come between the ring's update and this call.
     #[inline]
-    pub(super) fn notify(&self, reason: u32) {
+    pub(super) fn notify_if_wanted(&self, reason: u32) {
         if self.theirs().wants.load(Relaxed) & reason != 0 {
-            self.knock();
+            self.notify();
         }
     }
 
     #[cold]
-    fn knock(&self) {
+    fn notify(&self) {
         self.theirs().wants.swap(0, Relaxed);
-        if self.board.word().fetch_or(self.bit, Release) & ASLEEP != 0 {
+        if self.ready_mask.word().fetch_or(self.bit, Release) & ASLEEP != 0 {
             self.link.ring();
         }
     }
 
-    /// A fence and another look at the rings must follow.
-    pub(super) fn ask_for_knock(&self) {
+    /// The caller must then fence, and check the rings again.
+    pub(super) fn request_notification(&self) {
         self.ours().wants.swap(if self.blocked { FRAMES | ROOM } else { FRAMES }, Relaxed);
     }
 
@@ -150,56 +150,56 @@ impl<L: Doorbell> Channel<L> {
         active: &mut Vec<u32>,
     ) -> bool {
         self.blocked = true;
-        // Whether or not it fits: asking for a knock wipes out one that is not yet answered.
+        // Activate even if the body fits: a new request for a notification hides any notification that is pending.
         self.activate(peer, active);
         // Another thread may be asleep already, and this is now one of the events it waits for.
         armed && {
-            self.ask_for_knock();
+            self.request_notification();
             fence(SeqCst);
             self.producer.has_room(len)
         }
     }
 
     #[inline]
-    pub(super) fn has_news(&self) -> bool {
+    pub(super) fn has_events(&self) -> bool {
         self.consumer.has_changed()
             || (self.blocked && self.producer.has_moved() != Ok(false))
             || !self.announced
             || self.end.is_some()
     }
 
-    /// Offers the next frame to `take`, if one comes soon. The channel has been announced.
+    /// Passes the next frame to `take`, if one comes soon. The channel has been announced.
     #[inline(always)]
-    pub fn listen(&mut self, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
-        (self.busy, self.has_heard) = (true, true);
+    pub fn poll_one(&mut self, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
+        (self.busy, self.has_received) = (true, true);
         self.producer.idle();
-        if self.run >= STREAM && !self.consumer.has_changed() {
-            self.slip();
+        if self.streak >= STREAM && !self.consumer.has_changed() {
+            self.back_off();
         }
-        self.consumer.changes_within(5 * LOOKS_AT_ONE).then_some(())?;
+        self.consumer.changes_within(5 * SPINS_ON_ONE).then_some(())?;
         let Ok(Some(len)) = self.consumer.peek() else { return Some(false) };
-        let is_taken = self.consumer.offer(len, take);
+        let is_taken = self.consumer.receive_if(len, take);
         self.release();
         Some(is_taken)
     }
 
-    /// Lets a stream that this end has caught up with get ahead again. Spinning on the slot that its producer
-    /// is about to write would cost that a cache miss for every frame, and halve the rate.
+    /// Pauses, so that a streaming producer gets ahead again. Spinning on the slot that the producer is about to write
+    /// would cost it a cache miss for every frame, and halve the rate.
     #[cold]
-    fn slip(&mut self) {
-        (0..SLIP_PAUSES).for_each(|_| std::hint::spin_loop());
+    fn back_off(&mut self) {
+        (0..BACK_OFF_PAUSES).for_each(|_| std::hint::spin_loop());
         if !self.consumer.has_changed() {
-            self.run = 0;
+            self.streak = 0;
         }
     }
 
-    /// Follows each frame.
+    /// Accounts for a received frame, and returns ring space to the peer when that is due.
     #[inline(always)]
     fn release(&mut self) {
-        self.run = self.run.saturating_add(1);
+        self.streak = self.streak.saturating_add(1);
         if self.consumer.release() {
             fence(SeqCst);
-            self.notify(ROOM);
+            self.notify_if_wanted(ROOM);
         }
     }
 
@@ -210,7 +210,7 @@ impl<L: Doorbell> Channel<L> {
         mut handler: impl FnMut(Event<'_>) -> ControlFlow<()>,
     ) -> ControlFlow<(), Option<String>> {
         let corrupt = |Corrupt| Continue(Some("the shared ring is corrupt".to_owned()));
-        (self.busy, self.has_heard) = (true, true);
+        (self.busy, self.has_received) = (true, true);
         if !mem::replace(&mut self.announced, true) {
             handler(Event::Connected)?;
         }
@@ -222,8 +222,8 @@ impl<L: Doorbell> Channel<L> {
         for _ in 0..BURST {
             let len = match (self.consumer.peek(), moved) {
                 (Ok(Some(len)), _) => len,
-                (Ok(None), Ok(_)) if self.run >= STREAM => {
-                    self.slip();
+                (Ok(None), Ok(_)) if self.streak >= STREAM => {
+                    self.back_off();
                     return Continue(None);
                 }
                 (Ok(None), Ok(_)) => return Continue(self.end.take()),

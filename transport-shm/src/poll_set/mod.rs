@@ -1,14 +1,13 @@
-//! Which rings to look at, and when to wake a sleeper.
+//! Which rings to poll, and when to wake a sleeping peer.
 //!
-//! An endpoint polls only its *active* channels. It *parks* one that has gone quiet: it writes
-//! down that it wants a knock, and looks at the ring once more. The other end, after it sends or
-//! releases, looks whether a knock is wanted. With a `SeqCst` fence between the write and the look
-//! on both sides, at least one of them sees the other.
+//! An endpoint polls only its *active* channels. To *park* a quiet channel, it sets a flag that asks for a
+//! notification, and then checks the ring once more. The other end checks that flag after it sends or releases. Both
+//! sides have a `SeqCst` fence between their store and their load, so at least one sees the other's store.
 //!
-//! A knock sets a bit in the endpoint's *board*, a single word, so any number of parked channels
-//! cost a poll one load. Going to sleep is parking every channel and setting [`ASLEEP`] in the
-//! board, which tells those who knock to ring the doorbell too. Only the sleeper clears that bit,
-//! so a peer that stops halfway through a knock keeps no other from waking it.
+//! A notification sets a bit in the endpoint's *ready mask*, a single word, so any number of parked channels cost a
+//! poll one load. To sleep, the endpoint parks every channel and sets [`ASLEEP`] in the mask, which tells notifiers to
+//! ring the doorbell too. Only the sleeper clears that bit, so a peer that stops halfway through a notification keeps
+//! no other peer from waking it.
 
 #![forbid(unsafe_code)]
 
@@ -22,40 +21,40 @@ pub use self::channel::Event;
 use self::channel::FRAMES;
 pub(crate) use self::channel::{Channel, Doorbell};
 use crate::ring::Header;
-use crate::segment::{Board, fence};
+use crate::segment::{ReadyMask, fence};
 
-/// Peers whose numbers are equal modulo this share a bit of the board.
+/// Peers whose numbers are equal modulo this share a bit of the ready mask.
 const GROUPS: u32 = 63;
 const ASLEEP: u64 = 1 << GROUPS;
 
-/// A channel is parked after one to two times this many polls without traffic. By then looking at
-/// it has cost more than the few cache misses of a knock.
+/// A channel is parked after one to two times this many polls without traffic. By then polling it has cost more than
+/// the few cache misses of a notification.
 const QUIET_POLLS: u32 = 1024;
 
-/// Polling this many channels, however quiet, delays a frame less than a knock would.
+/// Polling this many channels, however quiet, delays a frame less than a notification would.
 const ALWAYS_ACTIVE: usize = 8;
 
-/// Each takes about 100 ns: looks at one ring's next slot, and looks at everything.
-const LOOKS_AT_ONE: usize = 256;
-const LOOKS_AT_ALL: usize = 16;
+/// The iterations that take about 100 ns: when spinning on one ring's next slot, and when spinning on all rings.
+const SPINS_ON_ONE: usize = 256;
+const SPINS_ON_ALL: usize = 16;
 
 /// All the channels of an endpoint, by peer.
 #[derive(Debug)]
-pub(crate) struct Switchboard<L> {
-    board: Board,
+pub(crate) struct PollSet<L> {
+    ready_mask: ReadyMask,
     channels: Vec<Option<Box<Channel<L>>>>,
     active: Vec<u32>,
     unsubmitted: Vec<u32>,
     /// The index in `active` at which the next poll starts.
-    turn: usize,
+    cursor: usize,
     polls: u32,
     armed: bool,
 }
 
-impl<L: Doorbell> Switchboard<L> {
-    pub fn new(board: Board) -> Self {
+impl<L: Doorbell> PollSet<L> {
+    pub fn new(ready_mask: ReadyMask) -> Self {
         let (channels, active, unsubmitted) = Default::default();
-        Self { board, channels, active, unsubmitted, turn: 0, polls: 0, armed: false }
+        Self { ready_mask, channels, active, unsubmitted, cursor: 0, polls: 0, armed: false }
     }
 
     #[inline]
@@ -82,7 +81,7 @@ impl<L: Doorbell> Switchboard<L> {
         }
     }
 
-    /// Whether a channel has yet to be reported. Such a one is never parked.
+    /// Whether a channel has yet to report [`Event::Connected`]. Such a channel is never parked.
     pub fn has_unannounced(&self) -> bool {
         self.active.iter().any(|&peer| self.get(peer).is_some_and(|channel| !channel.announced))
     }
@@ -113,8 +112,8 @@ impl<L: Doorbell> Switchboard<L> {
             return false;
         }
         channel.producer.send(header, len, fill);
-        channel.run = 0;
-        if mem::take(&mut channel.has_heard) {
+        channel.streak = 0;
+        if mem::take(&mut channel.has_received) {
             channel.producer.expect(len);
         }
         if !mem::replace(&mut channel.unsubmitted, true) {
@@ -133,7 +132,7 @@ impl<L: Doorbell> Switchboard<L> {
         while let Some(peer) = self.unsubmitted.pop() {
             if let Some(channel) = self.get_mut(peer) {
                 channel.unsubmitted = false;
-                channel.notify(FRAMES);
+                channel.notify_if_wanted(FRAMES);
             }
         }
     }
@@ -141,15 +140,15 @@ impl<L: Doorbell> Switchboard<L> {
     /// Whether a poll would certainly do nothing. It is short, and free of stores and calls.
     #[inline]
     pub fn is_idle(&self) -> bool {
-        let is_quiet = |&peer: &u32| self.get(peer).is_some_and(|channel| !channel.has_news());
-        self.board.word().load(Relaxed) & !ASLEEP == 0
+        let is_quiet = |&peer: &u32| self.get(peer).is_some_and(|channel| !channel.has_events());
+        self.ready_mask.word().load(Relaxed) & !ASLEEP == 0
             && self.active.len() <= ALWAYS_ACTIVE
             && self.active.iter().all(is_quiet)
     }
 
     /// As [`poll`](Self::poll), but waits a short while for an event.
     #[inline]
-    pub fn poll_patiently(
+    pub fn poll_spinning(
         &mut self,
         mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> bool {
@@ -158,13 +157,13 @@ impl<L: Doorbell> Switchboard<L> {
             && let Some(channel) = self.get_mut(peer).filter(|channel| !channel.blocked)
         {
             channel.producer.idle();
-            let found = channel.consumer.changes_within(LOOKS_AT_ONE);
+            let found = channel.consumer.changes_within(SPINS_ON_ONE);
             if found && let Continue(Some(cause)) = channel.deliver(|event| handler(peer, event)) {
                 self.lose(peer, cause, handler);
             }
             return found;
         }
-        !(0..LOOKS_AT_ALL).all(|_| self.is_idle()) && self.poll(handler)
+        !(0..SPINS_ON_ALL).all(|_| self.is_idle()) && self.poll(handler)
     }
 
     #[cold]
@@ -181,8 +180,8 @@ impl<L: Doorbell> Switchboard<L> {
     /// Hands over a bounded number of events, and says whether there were any.
     #[inline]
     pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
-        if self.board.word().load(Relaxed) & !ASLEEP != 0 {
-            self.answer(self.board.word().fetch_and(ASLEEP, Acquire));
+        if self.ready_mask.word().load(Relaxed) & !ASLEEP != 0 {
+            self.activate_ready(self.ready_mask.word().fetch_and(ASLEEP, Acquire));
         }
         if self.active.len() > ALWAYS_ACTIVE {
             self.polls += 1;
@@ -193,10 +192,10 @@ impl<L: Doorbell> Switchboard<L> {
         }
         let mut found = false;
         for _ in 0..self.active.len() {
-            let index = if self.turn < self.active.len() { self.turn } else { 0 };
-            self.turn = index + 1;
+            let index = if self.cursor < self.active.len() { self.cursor } else { 0 };
+            self.cursor = index + 1;
             let peer = self.active[index];
-            let Some(channel) = self.get_mut(peer).filter(|channel| channel.has_news()) else {
+            let Some(channel) = self.get_mut(peer).filter(|channel| channel.has_events()) else {
                 continue;
             };
             found = true;
@@ -215,21 +214,21 @@ impl<L: Doorbell> Switchboard<L> {
     /// Asks for the doorbell. It rings for every event that the next poll does not find.
     pub fn arm(&mut self) {
         self.armed = true;
-        self.answer(self.board.word().swap(ASLEEP, Acquire));
+        self.activate_ready(self.ready_mask.word().swap(ASLEEP, Acquire));
         self.park(|_| true);
     }
 
     #[inline]
     pub fn disarm(&mut self) {
         if mem::take(&mut self.armed) {
-            self.board.word().fetch_and(!ASLEEP, Relaxed);
+            self.ready_mask.word().fetch_and(!ASLEEP, Relaxed);
         }
     }
 
-    /// Activates the channels that have knocked.
+    /// Activates the channels whose peers have notified.
     #[cold]
-    fn answer(&mut self, board: u64) {
-        for group in (0..GROUPS).filter(|group| board >> group & 1 != 0) {
+    fn activate_ready(&mut self, ready_mask: u64) {
+        for group in (0..GROUPS).filter(|group| ready_mask >> group & 1 != 0) {
             for peer in (group..self.channels.len() as u32).step_by(GROUPS as usize) {
                 if self.get(peer).is_some_and(|channel| channel.ours().wants.load(Relaxed) == 0) {
                     self.activate(peer);
@@ -244,7 +243,7 @@ impl<L: Doorbell> Switchboard<L> {
         }
     }
 
-    /// Parks the active channels that are `quiet`, unless they turn out to have news.
+    /// Parks the active channels that are `quiet`, unless they cursor out to have events.
     #[cold]
     fn park(&mut self, mut quiet: impl FnMut(&mut Channel<L>) -> bool) {
         let mut active = mem::take(&mut self.active);
@@ -253,13 +252,13 @@ impl<L: Doorbell> Switchboard<L> {
                 && quiet(channel)
             {
                 channel.active = false;
-                channel.ask_for_knock();
+                channel.request_notification();
             }
         }
         fence(SeqCst);
         active.retain(|&peer| {
             self.get_mut(peer).is_some_and(|channel| {
-                channel.active |= channel.has_news();
+                channel.active |= channel.has_events();
                 channel.active
             })
         });

@@ -1,0 +1,345 @@
+//! The epoll set over every socket, which drives handshakes, drains doorbells and notices hang-ups.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::io::Errno;
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+
+use telpher_auth::{Acceptor, AcceptorLimits, Attempt, HandshakeId, tie_break};
+
+use crate::greeting::Greeting;
+use crate::handshake::{self, Files, Handshaker, StepError};
+use crate::link::Link;
+use crate::poll_set::{Channel, PollSet};
+use crate::segment::Lane;
+use crate::socket::{self, Name, Socket};
+use telpher_memory::limits::cannot;
+
+/// Epoll's tokens. Each lower token is a peer's number.
+const LISTENER: u64 = 1 << 32;
+const TIMER: u64 = LISTENER + 1;
+/// An accepted socket that has not yet sent its request has this token, plus its [`HandshakeId`].
+const ACCEPTED: u64 = TIMER + 1;
+
+/// The events, and the new connections, that one call of `service` deals with.
+const BATCH: usize = 32;
+
+/// Silent connections that are kept beyond one for each peer.
+const EXTRA_HANDSHAKES: usize = 16;
+
+/// How soon, and for how long, a step that finds the kernel busy is tried again.
+const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 5_000_000 };
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
+
+const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
+
+#[derive(Debug)]
+pub(crate) struct Reactor {
+    pub handshaker: Handshaker,
+    /// Attempts to connect that have failed, with the cause, until they are reported.
+    pub failures: VecDeque<(u32, String)>,
+    epoll: Arc<OwnedFd>,
+    listener: OwnedFd,
+    timer: OwnedFd,
+    /// Closed when no descriptor is left, so that a connection can be accepted and told so.
+    spare: Option<OwnedFd>,
+    pending: BTreeMap<u32, PendingLink>,
+    acceptor: Acceptor<Socket>,
+    /// Connections may be waiting that the listener will not report again.
+    has_backlog: bool,
+}
+
+/// A handshake with a known peer.
+#[derive(Debug)]
+struct PendingLink {
+    attempt: Attempt,
+    step: Step,
+    started: Instant,
+    /// The peer's own connection, which has lost the tie-break. The peer drops it on getting this side's request, and
+    /// learns from its hang-up if this side's attempt fails.
+    duplicate: Option<Socket>,
+}
+
+#[derive(Debug)]
+enum Step {
+    Dial(Name),
+    SendRequest(Socket),
+    ReadReply(Socket, [Lane; 2]),
+    SendReply(Box<Channel<Link>>),
+}
+
+type Links = PollSet<Link>;
+
+impl Reactor {
+    pub fn open(handshaker: Handshaker) -> io::Result<Self> {
+        let name = *handshaker.authenticator.challenge();
+        let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(cannot("create an epoll set"))?;
+        let listener = socket::listen(name).map_err(cannot("listen on a Unix socket"))?;
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)
+            .map_err(cannot("create a timer"))?;
+        for (fd, token) in [(&listener, LISTENER), (&timer, TIMER)] {
+            epoll::add(&epoll, fd, EventData::new_u64(token), EventFlags::IN | EventFlags::ET)
+                .map_err(cannot("watch a descriptor"))?;
+        }
+        // Only this user gets as far as the acceptor, and a peer that is paused must not time out. So the oldest
+        // connection goes only when another fills the pool, and then at once.
+        let capacity = handshaker.options.peers as usize + EXTRA_HANDSHAKES + 1;
+        let limits = AcceptorLimits { capacity, timeout: Duration::MAX, grace: Duration::ZERO };
+        Ok(Self {
+            handshaker,
+            failures: VecDeque::new(),
+            epoll: Arc::new(epoll),
+            listener,
+            spare: timer.try_clone().ok(),
+            timer,
+            pending: BTreeMap::new(),
+            acceptor: Acceptor::new(limits),
+            has_backlog: false,
+        })
+    }
+
+    pub fn connect(&mut self, peer: u32, address: &[u8], links: &mut Links) {
+        if links.get(peer).is_some() || self.pending.contains_key(&peer) {
+            return;
+        }
+        match address.try_into() {
+            Ok(name) => self.start(Attempt::connect(peer, name), Step::Dial(name), links),
+            Err(_) => self.fail(peer, "the address is not one of shared memory".to_owned()),
+        }
+        // A quick peer has replied already, and a thread that sleeps has not asked that peer for a notification.
+        if links.get(peer).is_some() {
+            self.wake_sleeper();
+        }
+    }
+
+    pub fn disconnect(&mut self, peer: u32) {
+        self.pending.remove(&peer);
+        self.failures.retain(|(other, _)| *other != peer);
+    }
+
+    pub fn listener(&self) -> BorrowedFd<'_> {
+        self.listener.as_fd()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        let is_accepting = self.has_backlog || !self.acceptor.is_empty();
+        !is_accepting && self.pending.is_empty() && self.failures.is_empty()
+    }
+
+    /// Deals with the sockets that are ready. Returns whether more may be.
+    pub fn service(&mut self, links: &mut Links) -> bool {
+        let mut events = [MaybeUninit::uninit(); BATCH];
+        let events = match epoll::wait(&self.epoll, &mut events, Some(&NOW)) {
+            Ok((events, _)) => events,
+            Err(errno) => return errno == Errno::INTR,
+        };
+        let mut more = events.len() == BATCH;
+        for epoll::Event { data, flags, .. } in events.iter().copied() {
+            let token = data.u64();
+            let peer = u32::try_from(token).ok();
+            if let Some(peer) = peer.filter(|&peer| links.get(peer).is_some()) {
+                more |= on_link_socket(peer, flags, links);
+                continue;
+            }
+            match (token, peer) {
+                (_, Some(peer)) => self.resume(peer, links),
+                (LISTENER, _) => self.accept(links),
+                (TIMER, _) => {
+                    self.accept(links);
+                    for peer in Vec::from_iter(self.pending.keys().copied()) {
+                        self.resume(peer, links);
+                    }
+                }
+                _ => self.read_request(token - ACCEPTED, links),
+            }
+            // A greeting may have a doorbell or a hang-up behind it.
+            more = true;
+        }
+        more
+    }
+
+    fn accept(&mut self, links: &mut Links) {
+        self.has_backlog = false;
+        for _ in 0..BATCH {
+            match Socket::accept(&self.listener) {
+                Ok(socket) => self.admit(socket, links),
+                Err(Errno::AGAIN) => return,
+                Err(errno @ (Errno::MFILE | Errno::NFILE)) => {
+                    // The kernel reports this even if no connection is waiting.
+                    self.spare = None;
+                    let refused = Socket::accept(&self.listener).map(|socket| {
+                        self.handshaker.refuse(&socket, cannot("accept a connection")(errno));
+                    });
+                    self.spare = self.timer.try_clone().ok();
+                    if refused == Err(Errno::AGAIN) {
+                        return;
+                    }
+                }
+                Err(_) => break,
+            }
+        }
+        self.has_backlog = true;
+        self.set_timer(RETRY);
+    }
+
+    fn admit(&mut self, mut socket: Socket, links: &mut Links) {
+        let token = ACCEPTED + self.acceptor.next_id();
+        if let Err(error) =
+            handshake::check_user(&socket).and_then(|()| self.watch(&mut socket, token))
+        {
+            self.handshaker.refuse(&socket, error);
+            return;
+        }
+        let now = Instant::now();
+        let id = self.acceptor.insert(socket, now);
+        self.read_request(id, links);
+        while self.acceptor.expire(now).is_some() {}
+    }
+
+    fn read_request(&mut self, id: HandshakeId, links: &mut Links) {
+        let request =
+            self.acceptor.get_mut(id).and_then(|socket| self.handshaker.read_request(socket));
+        let Some(request) = request else { return };
+        let Some(socket) = self.acceptor.remove(id) else { return };
+        match request {
+            Ok((attempt, greeting, files)) => {
+                self.on_request(socket, attempt, (greeting, files), links)
+            }
+            Err(reason) => drop(self.handshaker.refuse(&socket, reason)),
+        }
+    }
+
+    fn on_request(
+        &mut self,
+        mut socket: Socket,
+        attempt: Attempt,
+        theirs: (Greeting, Files),
+        links: &mut Links,
+    ) {
+        let peer = attempt.peer;
+        socket.unwatch();
+        if links.get(peer).is_some() {
+            self.handshaker.refuse(&socket, format!("rank {peer} is connected already"));
+        } else if let Some(ours) = self.pending.get_mut(&peer)
+            && !tie_break::decides(self.handshaker.options.me, peer)
+        {
+            ours.duplicate = Some(socket);
+        } else if let Ok(channel) = self.handshaker.open(socket, theirs, None) {
+            self.disconnect(peer);
+            self.start(attempt, Step::SendReply(Box::new(channel)), links);
+        }
+    }
+
+    fn start(&mut self, attempt: Attempt, step: Step, links: &mut Links) {
+        let pending = PendingLink { attempt, step, started: Instant::now(), duplicate: None };
+        self.pending.insert(attempt.peer, pending);
+        self.resume(attempt.peer, links);
+    }
+
+    /// Takes a handshake as far as it goes without waiting.
+    fn resume(&mut self, peer: u32, links: &mut Links) {
+        let Some(mut pending) = self.pending.remove(&peer) else { return };
+        let attempt = pending.attempt;
+        let error = loop {
+            pending.step = match pending.step {
+                Step::Dial(name) => match handshake::dial(name) {
+                    Ok(socket) => Step::SendRequest(socket),
+                    Err(error) => break error,
+                },
+                Step::SendRequest(mut socket) => {
+                    match self.handshaker.send_request(&socket, &attempt) {
+                        Ok(lanes) => match self.watch(&mut socket, peer.into()) {
+                            Ok(()) => Step::ReadReply(socket, lanes),
+                            Err(error) => return self.fail(peer, error.to_string()),
+                        },
+                        Err(error) => {
+                            pending.step = Step::SendRequest(socket);
+                            break error;
+                        }
+                    }
+                }
+                Step::ReadReply(socket, lanes) => {
+                    let Some(reply) = self.handshaker.read_reply(&socket, &attempt) else {
+                        pending.step = Step::ReadReply(socket, lanes);
+                        return drop(self.pending.insert(peer, pending));
+                    };
+                    let open = |theirs| self.handshaker.open(socket, theirs, Some(lanes));
+                    return match reply.and_then(open) {
+                        Ok(channel) => self.establish(peer, channel, links),
+                        Err(cause) => self.fail(peer, cause),
+                    };
+                }
+                Step::SendReply(channel) => {
+                    match self.handshaker.send_reply(&channel.link.socket, &attempt) {
+                        Ok(()) => return self.establish(peer, *channel, links),
+                        Err(error) => {
+                            pending.step = Step::SendReply(channel);
+                            break error;
+                        }
+                    }
+                }
+            };
+        };
+        match error {
+            StepError::Busy(_) if pending.started.elapsed() < RETRY_TIMEOUT => {
+                self.pending.insert(peer, pending);
+                self.set_timer(RETRY);
+            }
+            StepError::Busy(error) => self.fail(peer, error.to_string()),
+            StepError::Failed(cause) => self.fail(peer, cause),
+        }
+    }
+
+    fn establish(&mut self, peer: u32, mut channel: Channel<Link>, links: &mut Links) {
+        match self.watch(&mut channel.link.socket, peer.into()) {
+            Ok(()) => links.insert(peer, channel),
+            Err(error) => self.fail(peer, error.to_string()),
+        }
+    }
+
+    fn fail(&mut self, peer: u32, cause: String) {
+        self.failures.push_back((peer, cause));
+        self.wake_sleeper();
+    }
+
+    /// Wakes a thread that sleeps on the descriptor while another thread connects.
+    fn wake_sleeper(&self) {
+        self.set_timer(Timespec { tv_sec: 0, tv_nsec: 1 });
+    }
+
+    fn watch(&self, socket: &mut Socket, token: u64) -> io::Result<()> {
+        socket.watch(&self.epoll, token).map_err(cannot("watch a socket"))
+    }
+
+    fn set_timer(&self, delay: Timespec) {
+        let once = Itimerspec { it_interval: NOW, it_value: delay };
+        // It fails only for bad arguments.
+        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
+    }
+}
+
+impl AsFd for Reactor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.epoll.as_fd()
+    }
+}
+
+/// Drains a link's doorbell, or notes its hang-up. Returns whether there may be more to read.
+fn on_link_socket(peer: u32, flags: EventFlags, links: &mut Links) -> bool {
+    let Some(channel) = links.get_mut(peer) else { return false };
+    let mut rings = [0; 64];
+    if flags != EventFlags::IN {
+        channel.link.socket.unwatch();
+        links.end(peer, "its process has ended or closed the link".to_owned());
+        return false;
+    }
+    channel.link.socket.receive(&mut rings).is_some_and(|read| read.len == rings.len())
+}
