@@ -1,4 +1,4 @@
-//! Frames, and the two buffers through which those of every link pass.
+//! Frames, and the two buffers that all links share.
 //!
 //! ```text
 //! frame   body length: u64 | header: 3 × u64 | body | zeroes to a multiple of 8
@@ -36,7 +36,7 @@ impl Outbox {
         self.bytes.resize(BUFFER, 0);
     }
 
-    /// Whether a frame can join those that are here.
+    /// Whether a frame can be added without a write first.
     #[inline]
     pub fn accepts(&self, peer: u32, body: usize) -> bool {
         self.len == 0 || self.peer == peer && self.len + frame_len(body) <= BUFFER
@@ -53,7 +53,7 @@ impl Outbox {
         (self.peer, self.len) = (peer, self.len + frame_len(len));
     }
 
-    /// Empties it, and returns what it held and for whom.
+    /// Empties the outbox, and returns its peer and its bytes.
     #[inline]
     pub fn take(&mut self) -> Option<(u32, &[u8])> {
         let len = std::mem::take(&mut self.len);
@@ -113,19 +113,19 @@ impl Inbox {
         }))
     }
 
-    /// Empties it, and returns the part of a frame that it held.
+    /// Empties the inbox, and returns the partial frame that it held.
     pub fn evict(&mut self) -> Vec<u8> {
         let held = std::mem::take(&mut self.start)..std::mem::take(&mut self.end);
         self.bytes[held].to_vec()
     }
 
-    /// Makes an empty inbox `peer`'s, with the part of a frame that was evicted when it last was.
+    /// Gives the empty inbox to `peer`, and restores that peer's [evicted](Self::evict) partial frame.
     pub fn admit(&mut self, peer: u32, part: &[u8]) {
         self.bytes[..part.len()].copy_from_slice(part);
         (self.peer, self.start, self.end) = (peer, 0, part.len());
     }
 
-    /// Where to read to, once there is no whole frame. The rest of the next one fits.
+    /// Where to read to, once no whole frame is left. The rest of the next frame always fits.
     #[inline]
     pub fn space(&mut self) -> &mut [u8] {
         if self.start == self.end || self.start + frame_len(MAX_BODY) > BUFFER {

@@ -53,7 +53,7 @@ impl Info {
         }
     }
 
-    /// How long nothing has come from a peer that has been asked for an answer again and again.
+    /// How long the peer has been silent, if at least two retransmissions or probes are unanswered, and otherwise zero.
     ///
     /// The kernel of a peer that does not read still answers each probe of its window.
     pub fn silence(&self) -> Duration {
@@ -62,13 +62,14 @@ impl Info {
         Duration::from_millis(if is_asked { millis.into() } else { 0 })
     }
 
-    /// Whether bytes that the peer has room for are being sent again. One that has no room may drop them.
+    /// Whether bytes are being retransmitted although the peer's window is open. A peer with a closed window may drop
+    /// bytes.
     pub fn is_retransmitting(&self) -> bool {
         self.retransmits > 0 && self.peers_window > 0
     }
 }
 
-/// Has the kernel repeat itself at least this often, if it can. Otherwise it backs off to 2 minutes.
+/// Caps the interval between retransmissions, on kernels that can. Others back off to 2 minutes.
 pub(crate) fn limit_backoff(socket: BorrowedFd<'_>, interval: Duration) {
     let millis = interval.as_millis().clamp(1_000, 120_000) as c_int;
     let (value, len) = ((&raw const millis).cast(), size_of::<c_int>() as libc::socklen_t);

@@ -1,21 +1,21 @@
 //! Frames over TCP connections that prove a key, for Telpher.
 //!
-//! An [`Endpoint`] carries frames to a fixed set of peers, over one connection for each pair. Either
-//! side may make it, at any time, or hand over a socket of its own. No call blocks, and no particular executor is needed.
+//! An [`Endpoint`] carries frames to a fixed set of peers, over one connection for each pair. Either side may make that
+//! connection at any time, or adopt a socket of its own. No call blocks, and no particular executor is needed.
 //!
 //! An endpoint has one buffer for writing and one for reading, whatever the number of its links. A
 //! link holds bytes only while its socket has refused them, or a frame has arrived in part.
 
-mod attention;
+mod busy_poll;
 mod dial;
 mod endpoint;
 mod frame;
-mod greeting;
+mod handshake;
 mod kernel;
 mod link;
-mod lobby;
+mod listener;
+mod poller;
 mod socket;
-mod watch;
 
 pub use endpoint::{Endpoint, Event, Options};
 pub use frame::{Header, MAX_BODY};

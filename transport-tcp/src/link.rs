@@ -10,20 +10,20 @@ use crate::socket::{self, Broken};
 
 pub(crate) struct Link {
     pub socket: OwnedFd,
-    /// What the socket had no room for. No frame is taken until it has gone.
+    /// Bytes that the socket had no room for. No frame is taken until they have been written.
     unsent: Vec<u8>,
     /// The start of a frame, while the inbox is another link's.
     pub part: Vec<u8>,
     /// Why nothing more can be written. It is reported once everything has been read.
     broken: Option<Broken>,
-    /// Whether a frame has been turned away since the last report of room.
+    /// Whether a send has been refused since the last `Room`.
     is_awaited: bool,
-    /// Whether an end may follow the bytes that there are to read, with no event of its own.
+    /// Whether an end of stream may follow the unread bytes, with no edge of its own.
     pub may_end: bool,
-    /// Whether it is in the queue of those to read.
+    /// Whether the link is in the endpoint's `readable` queue.
     pub is_queued: bool,
-    /// Whether it is in the list of those with bytes that may not have been acknowledged.
-    pub is_unsettled: bool,
+    /// Whether the link is in the endpoint's `unacknowledged` list.
+    pub is_unacknowledged: bool,
     /// When someone first waited for it to drain.
     pub draining_since: Option<Instant>,
     /// How much the peer had acknowledged when retransmissions were first seen, and when that was.
@@ -40,13 +40,13 @@ impl Link {
             is_awaited: false,
             may_end: false,
             is_queued: false,
-            is_unsettled: false,
+            is_unacknowledged: false,
             draining_since: None,
             stuck: None,
         }
     }
 
-    /// Whether it takes a frame now. If not, [`flush`](Self::flush) says when it does.
+    /// Whether the link takes a frame now. If not, [`flush`](Self::flush) says when it does.
     #[inline]
     pub fn has_room(&mut self) -> bool {
         let has_room = self.unsent.is_empty() && self.broken.is_none();
@@ -54,7 +54,7 @@ impl Link {
         has_room
     }
 
-    /// Writes frames for which it had room, and keeps what the socket does not take.
+    /// Writes frames, and keeps the bytes that the socket does not take.
     #[inline]
     pub fn write(&mut self, bytes: &[u8]) {
         match socket::write(&self.socket, bytes) {
@@ -84,7 +84,7 @@ impl Link {
     #[inline]
     pub fn read(&mut self, into: &mut [u8]) -> Result<usize, Broken> {
         match (socket::read(&self.socket, into), self.broken) {
-            // The kernel gives a reason only once, and a write may have had it.
+            // The kernel reports a socket's error only once, and a write may have consumed it.
             (Ok(0) | Err(_), Some(cause)) => Err(cause),
             (result, _) => result,
         }
@@ -111,8 +111,8 @@ impl Link {
         self.unsent.len() + kernel::unacknowledged(self.socket.as_fd())
     }
 
-    /// Fails it if, for this long, the peer's machine has not answered, or has acknowledged nothing of what it
-    /// has room for. It is called several times within `limit`.
+    /// Fails the link if, for `limit`, the peer's machine has not answered, or has acknowledged nothing despite an open
+    /// window. It is called several times within `limit`.
     pub fn check_progress(&mut self, limit: Duration) {
         let info = kernel::Info::of(self.socket.as_fd());
         let acknowledged = info.is_retransmitting().then_some(info.bytes_acknowledged);
@@ -121,8 +121,8 @@ impl Link {
         if info.silence() >= limit {
             self.fail(Broken::Silent);
         } else if self.stuck.is_some_and(|(_, since)| since.elapsed() >= limit + limit / 4) {
-            // The extra quarter lets a silent machine be reported as that.
-            // The end of the stream would wait behind those bytes, and a reset does not.
+            // The extra quarter lets a silent machine be reported as silent. Close with a reset, since a FIN would wait
+            // behind the stuck bytes.
             _ = sockopt::set_socket_linger(&self.socket, Some(Duration::ZERO));
             self.fail(Broken::Unacknowledged);
         }

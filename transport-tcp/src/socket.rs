@@ -27,14 +27,13 @@ pub(crate) fn listen(ip: IpAddr) -> Result<(OwnedFd, SocketAddr)> {
     Ok((socket, address))
 }
 
-pub(crate) fn accept(listener: &OwnedFd, options: &Options) -> Result<(OwnedFd, String)> {
+pub(crate) fn accept(listener: &OwnedFd, options: &Options) -> Result<(OwnedFd, SocketAddr)> {
     let (socket, from) = net::acceptfrom_with(listener, FLAGS)?;
     tune(&socket, options)?;
-    let from = SocketAddr::try_from(from.ok_or(Errno::CONNABORTED)?)?;
-    Ok((socket, from.to_string()))
+    Ok((socket, SocketAddr::try_from(from.ok_or(Errno::CONNABORTED)?)?))
 }
 
-/// Starts to connect. Until that has ended, [`write`] takes nothing, and then it gives any error.
+/// Starts to connect. [`write`] takes no bytes until the connection is made, and returns the error if it fails.
 pub(crate) fn dial(address: SocketAddr, options: &Options) -> Result<OwnedFd> {
     let socket = new(address.ip())?;
     tune(&socket, options)?;
@@ -44,9 +43,10 @@ pub(crate) fn dial(address: SocketAddr, options: &Options) -> Result<OwnedFd> {
     }
 }
 
-/// Keepalive ends a silent link that has nothing to send, and the endpoint one that has.
+/// Sets the options of a link's socket. Keepalive ends a silent link that has nothing to send, and the endpoint's timer
+/// ends a silent link that has unacknowledged bytes.
 ///
-/// `TCP_USER_TIMEOUT` would do the latter, but it also ends a link whose peer is only not reading.
+/// `TCP_USER_TIMEOUT` could replace the timer, but it also ends a link whose peer is merely not reading.
 pub(crate) fn tune(socket: &OwnedFd, options: &Options) -> Result<()> {
     sockopt::set_tcp_nodelay(socket, true)?;
     let seconds = options.link_timeout.as_secs();

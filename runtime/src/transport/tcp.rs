@@ -26,8 +26,8 @@ use crate::{Config, Error, Result};
 
 pub(crate) struct Tcp {
     endpoint: Endpoint,
-    /// Where it listens.
-    own: Vec<IpNet>,
+    /// The networks on which the endpoint listens.
+    networks: Vec<IpNet>,
     proven: BTreeSet<IpAddr>,
     refusals: Refusals,
     /// A forked child that drops its handles tries to close the rank, and must not reach the sockets.
@@ -35,37 +35,37 @@ pub(crate) struct Tcp {
 }
 
 struct Refusals {
-    /// A connection's own error says why it has ended, so it needs no warning.
-    of_rank: Option<Throttle>,
+    /// `None` for a service, where a connection's own error says why it has ended, and no warning is needed.
+    throttle: Option<Throttle>,
 }
 
 impl Tcp {
     /// Starts to listen. With no `reach` it only [adopts](Connecting::adopt) its links.
     pub fn open(identity: Identity, settings: &Settings, reach: Option<Reach>) -> Result<Self> {
-        let own = reach.map_or(Ok(vec![]), |reach| settings.network.listening(reach));
-        let own = own.map_err(unusable)?;
+        let networks = reach.map_or(Ok(vec![]), |reach| settings.network.listening(reach));
+        let networks = networks.map_err(unusable)?;
         let options = Options {
             me: identity.me.0,
             peers: identity.ranks,
             key: identity.key.into(),
             version: WIRE_VERSION,
-            addresses: own.iter().take(MOST_ADDRESSES).map(IpNet::addr).collect(),
+            addresses: networks.iter().take(MOST_ADDRESSES).map(IpNet::addr).collect(),
             depth: settings.queue_depth,
             link_timeout: settings.link_timeout,
             connect_timeout: settings.start_timeout,
         };
         let endpoint = Endpoint::open(options).map_err(|cause| unusable(cause.to_string()))?;
-        let refusals = Refusals { of_rank: reach.map(|_| Throttle::default()) };
+        let refusals = Refusals { throttle: reach.map(|_| Throttle::default()) };
         Ok(Self {
             endpoint,
-            own,
+            networks,
             proven: settings.network.preferred(),
             refusals,
             fork_guard: ForkGuard::new(),
         })
     }
 
-    /// The endpoint, unless it is a parent's.
+    /// The endpoint, unless this process is a forked child.
     #[inline]
     fn own(&mut self) -> Option<&mut Endpoint> {
         (!self.fork_guard.is_forked_child()).then_some(&mut self.endpoint)
@@ -76,7 +76,7 @@ impl Tcp {
 pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     let settings = Config::default().resolve()?;
     let alone = Identity { me: PeerId(0), ranks: 1, key: [0; 16] };
-    let loopback = Tcp::open(alone, &settings, Some(Reach::Loopback))?.own[0].addr();
+    let loopback = Tcp::open(alone, &settings, Some(Reach::Loopback))?.networks[0].addr();
     let between_machines = settings.network.listening(Reach::Network).map_or_else(
         |cause| format!("none: {cause}"),
         |own| own.iter().map(IpNet::to_string).collect::<Vec<_>>().join(", "),
@@ -108,7 +108,7 @@ impl Refusals {
             telpher_tcp::Event::Lost(cause) => Event::Lost { peer, cause },
             telpher_tcp::Event::Refused(refusal) => {
                 let warning = format!("rank {} {refusal}", peer.0);
-                match self.of_rank.as_mut().and_then(|t| t.admit(warning, Instant::now())) {
+                match self.throttle.as_mut().and_then(|t| t.admit(warning, Instant::now())) {
                     Some(warning) => Event::Warning(warning),
                     None => return ControlFlow::Continue(()),
                 }
@@ -143,7 +143,7 @@ impl DataPath for Tcp {
         let translate = |peer, event: telpher_tcp::Event<'_>| {
             self.refusals.translate(PeerId(peer), event, handler)
         };
-        !self.fork_guard.is_forked_child() && self.endpoint.poll_patiently(translate)
+        !self.fork_guard.is_forked_child() && self.endpoint.poll_spinning(translate)
     }
 
     fn is_drained(&mut self, peer: PeerId) -> bool {
@@ -168,7 +168,7 @@ impl Connecting for Tcp {
     fn connect(&mut self, peer: PeerId, address: &[u8]) {
         let address = String::from_utf8_lossy(address);
         let mut theirs = address.split(' ').filter_map(|address| address.parse().ok()).collect();
-        network::order(&mut theirs, &self.own, &self.proven);
+        network::order(&mut theirs, &self.networks, &self.proven);
         if let Some(own) = self.own() {
             own.connect(peer.0, &theirs);
         }

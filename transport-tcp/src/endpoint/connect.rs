@@ -1,18 +1,20 @@
 //! Making links, one for each pair whoever dials.
 //!
-//! A side that accepts a connection drops its own attempt, and each accepts any but in one case: the
-//! higher of the two refuses once it may have sent its own proof, since the lower will accept that.
-//! So never are both accepted, or both refused, and one direction that works is enough.
+//! A side that accepts a connection drops its own attempt. The [`tie_break`] applies only once that attempt may have
+//! sent its proof, since the peer cannot accept it earlier. So two crossing connections are never both accepted or both
+//! refused, and one direction that works is enough.
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 
+use telpher_auth::{HandshakeId, tie_break};
+
 use super::{Endpoint, Event};
 use crate::dial::Dial;
-use crate::greeting::{Failure, Greeting, TICK, Verdict};
+use crate::handshake::{Failure, PendingLink, TICK, Verdict};
 use crate::link::Link;
+use crate::poller::Source;
 use crate::socket::{self, Broken};
-use crate::watch::Source;
 
 impl Endpoint {
     /// Starts to connect, to the first of `addresses` that works. It ends in
@@ -24,10 +26,10 @@ impl Endpoint {
     pub fn connect(&mut self, peer: u32, addresses: &[SocketAddr]) {
         match self.verdict_on(peer) {
             Verdict::Unknown => {
-                self.news.push_back((peer, Event::Lost(Failure::Unknown.to_string())));
+                self.events.push_back((peer, Event::Lost(Failure::Unknown.to_string())));
             }
             Verdict::Spent if self.gone.contains(&peer) => {
-                self.news.push_back((peer, Event::Lost("its connection has ended".to_owned())));
+                self.events.push_back((peer, Event::Lost("its connection has ended".to_owned())));
             }
             Verdict::Accepted if !self.dials.contains_key(&peer) => {
                 self.dials.insert(peer, Dial::new(peer, addresses));
@@ -35,13 +37,13 @@ impl Endpoint {
             }
             _ => {}
         }
-        // Its caller may not have armed the endpoint, nor be about to poll it.
-        if !self.news.is_empty() {
-            self.watch.ring();
+        // The caller may not have armed the endpoint, nor be about to poll it.
+        if !self.events.is_empty() {
+            self.poller.wake();
         }
     }
 
-    /// Makes the link to `peer` of a non-blocking socket whose other end the caller trusts. It ends in
+    /// Makes a non-blocking socket, whose other end the caller trusts, the link to `peer`. It ends in
     /// [`Connected`](Event::Connected) or [`Lost`](Event::Lost).
     ///
     /// The number may be that of a peer which has been [disconnected](Self::disconnect).
@@ -52,55 +54,55 @@ impl Endpoint {
         assert!(self.links.0[peer as usize].is_none(), "peer {peer} has a link");
         self.gone.remove(&peer);
         let tuned = socket::tune(&socket, &self.options);
-        match tuned.and_then(|()| self.watch.add(&socket, Source::Peer(peer))) {
+        match tuned.and_then(|()| self.poller.add(&socket, Source::Peer(peer))) {
             Ok(()) => self.start_link(peer, socket),
             Err(cause) => self.lose(peer, Broken::from(cause).to_string()),
         }
-        self.watch.ring();
+        self.poller.wake();
     }
 
     pub(super) fn advance_dial(&mut self, peer: u32) {
         let Some(dial) = self.dials.get_mut(&peer) else { return };
-        match dial.advance(&self.options, &self.watch) {
-            None => self.watch.wake_within(TICK),
+        match dial.advance(&self.options, &self.poller) {
+            None => self.poller.wake_within(TICK),
             Some(Ok(socket)) => self.start_link(peer, socket),
             Some(Err(cause)) => self.lose(peer, cause),
         }
     }
 
-    pub(super) fn advance_caller(&mut self, place: u32) {
-        match self.lobby.advance(place) {
-            Some((caller, Ok(peer))) => self.answer(peer, caller.greeting, &caller.from),
+    pub(super) fn advance_incoming(&mut self, id: HandshakeId) {
+        match self.listener.advance(id) {
+            Some((incoming, Ok(peer))) => self.answer(peer, incoming.pending, incoming.from),
             // Peers hang up when their connections cross.
             None | Some((_, Err(Failure::Broken(Broken::HungUp)))) => {}
-            Some((caller, Err(failure))) => self.report_refusal(&caller.from, failure),
+            Some((incoming, Err(failure))) => self.report_refusal(incoming.from, failure),
         }
     }
 
-    /// What to say to `peer`, were it to prove the key now.
+    /// The verdict that `peer` would get, were it to prove the key now.
     fn verdict_on(&self, peer: u32) -> Verdict {
         let me = self.options.me;
-        let is_crossed = || me > peer && self.dials.get(&peer).is_some_and(Dial::is_committed);
+        let has_requested = self.dials.get(&peer).is_some_and(Dial::is_committed);
         match self.links.0.get(peer as usize).filter(|_| peer != me) {
             None => Verdict::Unknown,
             Some(link) if link.is_some() || self.gone.contains(&peer) => Verdict::Spent,
-            Some(_) if is_crossed() => Verdict::Crossed,
+            Some(_) if !tie_break::accepts(me, peer, has_requested) => Verdict::Crossed,
             Some(_) => Verdict::Accepted,
         }
     }
 
-    fn answer(&mut self, peer: u32, greeting: Greeting, from: &str) {
+    fn answer(&mut self, peer: u32, pending: PendingLink, from: SocketAddr) {
         let verdict = self.verdict_on(peer);
-        match (verdict, greeting.give_verdict(verdict)) {
-            (Verdict::Accepted, true) => self.start_link(peer, greeting.socket),
+        match (verdict, pending.send_verdict(verdict)) {
+            (Verdict::Accepted, true) => self.start_link(peer, pending.socket),
             (Verdict::Unknown, _) => self.report_refusal(from, Failure::Unknown),
             _ => {}
         }
     }
 
     fn start_link(&mut self, peer: u32, socket: OwnedFd) {
-        // Frames may have come with the event that ended the handshake, and this makes another.
-        if let Err(cause) = self.watch.heed(&socket, peer) {
+        // Frames may have come with the edge that ended the handshake. Registering again makes a new edge.
+        if let Err(cause) = self.poller.unmute(&socket, peer) {
             self.gone.insert(peer);
             return self.lose(peer, Broken::from(cause).to_string());
         }
@@ -108,14 +110,14 @@ impl Endpoint {
         self.outbox.allocate();
         self.inbox.allocate();
         self.links.0[peer as usize] = Some(Box::new(Link::new(socket)));
-        self.news.push_back((peer, Event::Connected));
+        self.events.push_back((peer, Event::Connected));
     }
 
-    pub(super) fn report_refusal(&mut self, from: &str, failure: Failure) {
-        self.complain(format!("refused a connection from {from}: {failure}"));
+    pub(super) fn report_refusal(&mut self, from: SocketAddr, failure: Failure) {
+        self.warn(format!("refused a connection from {from}: {failure}"));
     }
 
-    pub(super) fn complain(&mut self, complaint: String) {
-        self.news.push_back((self.options.me, Event::Refused(complaint)));
+    pub(super) fn warn(&mut self, warning: String) {
+        self.events.push_back((self.options.me, Event::Refused(warning)));
     }
 }

@@ -14,12 +14,12 @@ use rustix::event::epoll::EventFlags;
 use rustix::net::{Shutdown, shutdown};
 use telpher_auth::Key;
 
-use crate::attention::Attention;
+use crate::busy_poll::BusyPoll;
 use crate::dial::Dial;
 use crate::frame::{Header, Inbox, MAX_BODY, Outbox};
 use crate::link::Link;
-use crate::lobby::Lobby;
-use crate::watch::{Source, Watch};
+use crate::listener::Listener;
+use crate::poller::{Poller, Source};
 
 /// Who an endpoint is, and how it is set up.
 #[derive(Clone, Debug)]
@@ -69,20 +69,20 @@ pub struct Endpoint {
     dials: BTreeMap<u32, Dial>,
     /// The peers whose link has ended, or whose attempt at one was called off.
     gone: BTreeSet<u32>,
-    lobby: Lobby,
+    listener: Listener,
     outbox: Outbox,
     inbox: Inbox,
-    /// Events other than frames. They go first.
-    news: VecDeque<(u32, Event<'static>)>,
-    /// Links that may have something to read, in the order of their turns.
+    /// Events other than frames. They are delivered first.
+    events: VecDeque<(u32, Event<'static>)>,
+    /// Links that may have something to read, in round-robin order.
     readable: VecDeque<u32>,
     /// Links that have been written to since they were last seen to be drained.
-    unsettled: Vec<u32>,
-    attention: Attention,
+    unacknowledged: Vec<u32>,
+    busy_poll: BusyPoll,
     /// Whether someone may be asleep on the descriptor, and has not been woken.
     is_armed: bool,
-    watch: Watch,
-    events: Vec<(Source, EventFlags)>,
+    poller: Poller,
+    ready: Vec<(Source, EventFlags)>,
     options: Options,
 }
 
@@ -102,38 +102,38 @@ impl Endpoint {
     /// # Errors
     /// If it can listen at none of the addresses, or there are no descriptors left.
     pub fn open(options: Options) -> io::Result<Self> {
-        let watch = Watch::new()?;
+        let poller = Poller::new()?;
         Ok(Self {
             links: Links((0..options.peers).map(|_| None).collect()),
             gone: BTreeSet::new(),
             dials: BTreeMap::new(),
-            lobby: Lobby::open(&options, &watch)?,
+            listener: Listener::open(&options, &poller)?,
             outbox: Outbox::default(),
             inbox: Inbox::default(),
-            news: VecDeque::new(),
+            events: VecDeque::new(),
             readable: VecDeque::new(),
-            unsettled: Vec::new(),
-            attention: Attention::default(),
+            unacknowledged: Vec::new(),
+            busy_poll: BusyPoll::default(),
             is_armed: false,
-            watch,
-            events: Vec::new(),
+            poller,
+            ready: Vec::new(),
             options,
         })
     }
 
     /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
     pub fn addresses(&self) -> &[SocketAddr] {
-        &self.lobby.addresses
+        &self.listener.addresses
     }
 
     /// A descriptor that is readable only while a connection waits to be accepted.
     pub fn listener(&self) -> BorrowedFd<'_> {
-        self.lobby.as_fd()
+        self.listener.as_fd()
     }
 
     /// Whether a connection may have been begun or accepted whose outcome is yet to be handed over.
     pub fn is_handshaking(&self) -> bool {
-        !self.dials.is_empty() || !self.lobby.is_empty() || !self.news.is_empty()
+        !self.dials.is_empty() || !self.listener.is_idle() || !self.events.is_empty()
     }
 
     /// Has `fill` write a body of `len` bytes in place. The frame leaves by the next
@@ -169,8 +169,8 @@ impl Endpoint {
         let Some((peer, bytes)) = self.outbox.take() else { return };
         let Some(link) = self.links.get(peer) else { return };
         link.write(bytes);
-        if !std::mem::replace(&mut link.is_unsettled, true) {
-            self.unsettled.push(peer);
+        if !std::mem::replace(&mut link.is_unacknowledged, true) {
+            self.unacknowledged.push(peer);
             self.watch_for_silence();
         }
         self.notice_breakage(peer);
@@ -188,10 +188,10 @@ impl Endpoint {
         let Some(link) = self.links.get(peer).filter(|link| !link.is_drained()) else {
             return true;
         };
-        // No event tells of an acknowledgement.
+        // No event reports an acknowledgement, so poll on a timer that backs off.
         let waited = link.draining_since.get_or_insert_with(Instant::now).elapsed();
         let (least, most) = (Duration::from_millis(1), Duration::from_millis(250));
-        self.watch.wake_within((waited / 4).clamp(least, most));
+        self.poller.wake_within((waited / 4).clamp(least, most));
         false
     }
 
@@ -205,7 +205,7 @@ impl Endpoint {
         self.submit();
         self.gone.extend(self.dials.contains_key(&peer).then_some(peer));
         self.forget(peer);
-        self.news.retain(|(about, event)| *about != peer || matches!(event, Event::Refused(_)));
+        self.events.retain(|(about, event)| *about != peer || matches!(event, Event::Refused(_)));
     }
 
     fn forget(&mut self, peer: u32) {
@@ -223,13 +223,13 @@ impl Endpoint {
 
     fn lose(&mut self, peer: u32, cause: String) {
         self.forget(peer);
-        self.news.push_back((peer, Event::Lost(cause)));
+        self.events.push_back((peer, Event::Lost(cause)));
     }
 }
 
 impl AsFd for Endpoint {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watch.as_fd()
+        self.poller.as_fd()
     }
 }
 

@@ -3,8 +3,8 @@
 use std::ops::ControlFlow;
 
 use super::{Endpoint, Event};
-use crate::attention::Look;
-use crate::watch::Source;
+use crate::busy_poll::PollAction;
+use crate::poller::Source;
 
 /// The most events and reads of one poll.
 const STEPS: usize = 64;
@@ -12,21 +12,21 @@ const STEPS: usize = 64;
 impl Endpoint {
     /// Hands over a bounded number of events, fairly among peers, until `handler` breaks off.
     ///
-    /// Returns whether there were any, or may be more. It makes no system call to find nothing, but
-    /// shortly after [`poll_patiently`](Self::poll_patiently) has been busy with one link.
+    /// Returns whether there were any, or may be more. Finding nothing takes no system call, except shortly after
+    /// [`poll_spinning`](Self::poll_spinning) has been busy with one link.
     #[inline]
     pub fn poll(&mut self, handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
-        self.look_and_deliver(false, handler)
+        self.poll_and_deliver(false, handler)
     }
 
     /// As [`poll`](Self::poll), for a caller that is spinning. Shortly after any traffic it makes a
     /// system call, which finds a frame sooner than the descriptor would.
     #[inline]
-    pub fn poll_patiently(
+    pub fn poll_spinning(
         &mut self,
         handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> bool {
-        self.look_and_deliver(true, handler)
+        self.poll_and_deliver(true, handler)
     }
 
     /// Asks that the next event make the descriptor readable.
@@ -35,29 +35,29 @@ impl Endpoint {
     /// request up.
     pub fn arm(&mut self) {
         self.is_armed = true;
-        if let Some(peer) = self.attention.release() {
-            self.heed(peer);
+        if let Some(peer) = self.busy_poll.release() {
+            self.unmute(peer);
         }
     }
 
-    /// Takes that request back.
+    /// Undoes [`arm`](Self::arm).
     pub fn disarm(&mut self) {
         self.is_armed = false;
     }
 
     #[inline]
-    fn look_and_deliver(
+    fn poll_and_deliver(
         &mut self,
         is_spinning: bool,
         handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
     ) -> bool {
         if !self.has_leftovers() {
-            match self.attention.look(is_spinning) {
-                Look::Nowhere => return false,
-                Look::Everywhere => self.look_everywhere(),
-                Look::At(peer) => self.look_at(peer),
-                Look::Focus(peer) => self.focus(peer),
-                Look::Release(peer) => self.heed(peer),
+            match self.busy_poll.next_action(is_spinning) {
+                PollAction::Skip => return false,
+                PollAction::Epoll => self.poll_all(),
+                PollAction::Read(peer) => self.poll_link(peer),
+                PollAction::Focus(peer) => self.focus(peer),
+                PollAction::Release(peer) => self.unmute(peer),
             }
         }
         let any = self.deliver(handler);
@@ -65,35 +65,35 @@ impl Endpoint {
         any || self.has_leftovers()
     }
 
-    fn look_everywhere(&mut self) {
+    fn poll_all(&mut self) {
         self.take_events();
-        // Those are meant for whoever sleeps on the descriptor. So is a caller, whose handshake may
-        // outlast this spin.
-        let is_sleepers = |(source, _): &(_, _)| matches!(source, Source::Alarm | Source::Bell);
-        if self.lobby.can_let_in() || self.events.iter().any(is_sleepers) {
-            self.watch.ring();
+        // The timer and the waker are meant for whoever sleeps on the descriptor. So is a new connection, whose
+        // handshake may outlast this spin.
+        let is_for_sleeper = |(source, _): &(_, _)| matches!(source, Source::Timer | Source::Waker);
+        if self.listener.can_accept() || self.ready.iter().any(is_for_sleeper) {
+            self.poller.wake();
         }
     }
 
     #[inline]
-    fn look_at(&mut self, peer: u32) {
+    fn poll_link(&mut self, peer: u32) {
         self.flush(peer);
         self.queue(peer);
     }
 
     fn focus(&mut self, peer: u32) {
         if let Some(link) = self.links.get(peer) {
-            // If that fails, it only goes on waking people.
-            let _ = self.watch.mute(&link.socket, peer);
+            // If this fails, the socket merely goes on causing wake-ups.
+            let _ = self.poller.mute(&link.socket, peer);
         }
         // Whoever sleeps has to know that the descriptor no longer covers everything.
         self.wake();
-        self.look_at(peer);
+        self.poll_link(peer);
     }
 
-    fn heed(&mut self, peer: u32) {
+    fn unmute(&mut self, peer: u32) {
         let Some(link) = self.links.get(peer) else { return };
-        if let Err(cause) = self.watch.heed(&link.socket, peer) {
+        if let Err(cause) = self.poller.unmute(&link.socket, peer) {
             link.fail(cause.into());
             self.queue(peer);
         }
@@ -104,13 +104,13 @@ impl Endpoint {
         let mut any = false;
         for _ in 0..STEPS {
             let from = self.inbox.peer();
-            let flow = if let Some((peer, event)) = self.news.pop_front() {
+            let flow = if let Some((peer, event)) = self.events.pop_front() {
                 handler(peer, event)
             } else if let Some(frame) = self.inbox.pop() {
                 match frame {
                     Ok((header, body)) => handler(from, Event::Frame(header, body)),
                     Err(cause) => {
-                        self.complain(format!("closed the link to rank {from}: {cause}"));
+                        self.warn(format!("closed the link to rank {from}: {cause}"));
                         self.lose(from, cause.to_string());
                         continue;
                     }
@@ -129,7 +129,7 @@ impl Endpoint {
         any
     }
 
-    /// Gives a link its turn, which is one read. The inbox holds no whole frame.
+    /// Reads from a link once. The inbox must hold no whole frame.
     fn read(&mut self, peer: u32) {
         let last = self.inbox.peer();
         if last != peer {
@@ -164,7 +164,7 @@ impl Endpoint {
         }
     }
 
-    /// Has a link that can no longer be written to read to its end.
+    /// Queues a link whose writes have failed, so that it is read to its end.
     #[inline]
     pub(super) fn notice_breakage(&mut self, peer: u32) {
         if self.links.get(peer).is_some_and(|link| link.is_broken()) {
@@ -174,15 +174,15 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn note_traffic(&mut self, peer: u32) {
-        if let Some(released) = self.attention.note(peer) {
-            self.heed(released);
+        if let Some(released) = self.busy_poll.note(peer) {
+            self.unmute(released);
         }
     }
 
-    /// Whether a poll has something to do that the kernel will not tell of again.
+    /// Whether a poll has work that the kernel will not report again.
     #[inline]
     fn has_leftovers(&self) -> bool {
-        !self.news.is_empty() || !self.readable.is_empty() || self.inbox.has_frame()
+        !self.events.is_empty() || !self.readable.is_empty() || self.inbox.has_frame()
     }
 
     #[inline]
@@ -194,7 +194,7 @@ impl Endpoint {
 
     fn wake(&mut self) {
         if std::mem::take(&mut self.is_armed) {
-            self.watch.ring();
+            self.poller.wake();
         }
     }
 }

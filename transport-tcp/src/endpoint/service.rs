@@ -3,7 +3,7 @@
 use rustix::event::epoll::EventFlags;
 
 use super::{Endpoint, Event};
-use crate::watch::{BATCH, Source};
+use crate::poller::{BATCH, Source};
 
 impl Endpoint {
     /// Does a bounded part of what a readable descriptor calls for. What that reveals comes out of
@@ -12,39 +12,39 @@ impl Endpoint {
     /// Returns `true` if there may be more to do.
     pub fn service(&mut self) -> bool {
         let has_more = self.take_events();
-        if self.lobby.can_let_in()
-            && let Err(cause) = self.lobby.let_in(&self.options, &mut self.watch)
+        if self.listener.can_accept()
+            && let Err(cause) = self.listener.accept(&self.options, &mut self.poller)
         {
-            self.complain(format!("cannot accept a connection: {cause}"));
+            self.warn(format!("cannot accept a connection: {cause}"));
         }
-        if self.lobby.can_let_in() {
-            self.watch.ring();
+        if self.listener.can_accept() {
+            self.poller.wake();
         }
         has_more
     }
 
-    /// As [`service`](Self::service), but lets no caller in.
+    /// As [`service`](Self::service), but accepts no connection.
     pub(super) fn take_events(&mut self) -> bool {
-        let mut events = std::mem::take(&mut self.events);
-        self.watch.take(&mut events);
-        let mut is_alarmed = false;
-        for &(source, flags) in &events {
+        let mut ready = std::mem::take(&mut self.ready);
+        self.poller.take(&mut ready);
+        let mut has_timer_fired = false;
+        for &(source, flags) in &ready {
             match source {
                 Source::Peer(peer) => self.on_socket(peer, flags),
-                Source::Caller(place) => self.advance_caller(place),
-                Source::Listener => self.lobby.has_queue = true,
-                Source::Alarm => is_alarmed = true,
-                Source::Bell => {}
+                Source::Incoming(id) => self.advance_incoming(id),
+                Source::Listener => self.listener.has_backlog = true,
+                Source::Timer => has_timer_fired = true,
+                Source::Waker => {}
             }
         }
-        if is_alarmed {
-            self.on_alarm();
+        if has_timer_fired {
+            self.on_timer();
         }
-        self.events = events;
-        self.events.len() >= BATCH
+        self.ready = ready;
+        self.ready.len() >= BATCH
     }
 
-    /// The flags may be those of an attempt that has given way to the link, so they are only hints.
+    /// The flags are only hints: they may belong to an attempt that the link has replaced.
     fn on_socket(&mut self, peer: u32, flags: EventFlags) {
         let Some(link) = self.links.get(peer) else { return self.advance_dial(peer) };
         link.may_end |= flags.intersects(EventFlags::RDHUP | EventFlags::HUP | EventFlags::ERR);
@@ -59,38 +59,38 @@ impl Endpoint {
     #[inline]
     pub(super) fn flush(&mut self, peer: u32) {
         if self.links.get(peer).is_some_and(|link| link.flush()) {
-            self.news.push_back((peer, Event::Room));
+            self.events.push_back((peer, Event::Room));
         }
         self.notice_breakage(peer);
     }
 
-    fn on_alarm(&mut self) {
-        for (from, failure) in self.lobby.expire(&mut self.watch) {
-            self.report_refusal(&from, failure);
+    fn on_timer(&mut self) {
+        for (from, failure) in self.listener.on_timer(&mut self.poller) {
+            self.report_refusal(from, failure);
         }
         for peer in self.dials.keys().copied().collect::<Vec<_>>() {
             self.advance_dial(peer);
         }
-        let mut unsettled = std::mem::take(&mut self.unsettled);
-        unsettled.retain(|&peer| {
+        let mut unacknowledged = std::mem::take(&mut self.unacknowledged);
+        unacknowledged.retain(|&peer| {
             let Some(link) = self.links.get(peer) else { return false };
             if link.is_drained() {
-                link.is_unsettled = false;
+                link.is_unacknowledged = false;
                 return false;
             }
             link.check_progress(self.options.link_timeout);
             self.notice_breakage(peer);
             true
         });
-        self.unsettled = unsettled;
+        self.unacknowledged = unacknowledged;
         self.watch_for_silence();
     }
 
-    /// The kernel sends no keepalive while it has something else to send, and goes on trying that for
-    /// a quarter of an hour.
+    /// Sets the timer that finds silent peers. The kernel sends no keepalive while it has data to retransmit, and goes
+    /// on retransmitting for a quarter of an hour.
     pub(super) fn watch_for_silence(&mut self) {
-        if !self.unsettled.is_empty() {
-            self.watch.wake_within(self.options.link_timeout / 8);
+        if !self.unacknowledged.is_empty() {
+            self.poller.wake_within(self.options.link_timeout / 8);
         }
     }
 }

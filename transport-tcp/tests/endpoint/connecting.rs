@@ -91,7 +91,7 @@ fn threads_that_all_connect_to_each_other_get_one_link_for_each_pair() {
 #[test]
 fn one_direction_that_works_is_enough() {
     let filtered = listener();
-    deafen(&filtered);
+    drop_all_packets(&filtered);
     for (blocked, open) in [(0, 1), (1, 0)] {
         let nodes = &mut two();
         nodes[blocked as usize].endpoint.connect(open, &[filtered.local_addr().unwrap()]);
@@ -103,7 +103,7 @@ fn one_direction_that_works_is_enough() {
 #[test]
 fn addresses_that_refuse_stay_silent_or_are_anothers_are_passed_over() {
     let (filtered, (_held, closed)) = (listener(), closed_port());
-    deafen(&filtered);
+    drop_all_packets(&filtered);
     let nodes = &mut [0, 1, 2].map(|me| Node::open(options(me, 3)));
     let addresses =
         [closed, filtered.local_addr().unwrap(), nodes[2].address(), nodes[0].address()];
@@ -115,7 +115,7 @@ fn addresses_that_refuse_stay_silent_or_are_anothers_are_passed_over() {
 #[test]
 fn attempt_that_fails_says_where_and_why() {
     let (filtered, mute, (_held, closed)) = (listener(), listener(), closed_port());
-    deafen(&filtered);
+    drop_all_packets(&filtered);
     let limit = Duration::from_secs(2);
     for (address, why) in [
         (closed, "Connection refused (os error 111)"),
@@ -145,7 +145,7 @@ fn peer_that_is_busy_for_longer_than_the_link_timeout_is_waited_for() {
 }
 
 #[test]
-fn dialler_that_was_sent_away_for_being_busy_dials_again() {
+fn connector_that_was_timed_out_for_being_busy_dials_again() {
     let nodes = &mut two();
     let address = nodes[0].address();
     nodes[1].endpoint.connect(0, &[address]);

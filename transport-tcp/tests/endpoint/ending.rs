@@ -9,7 +9,7 @@ use crate::node::*;
 
 const TIMEOUT: Duration = Duration::from_secs(2);
 
-fn impatient(me: u32) -> Options {
+fn short_timeout(me: u32) -> Options {
     Options { link_timeout: TIMEOUT, ..options(me, 2) }
 }
 
@@ -81,14 +81,14 @@ fn disconnecting_delivers_what_was_held_back_and_is_followed_by_no_event() {
 #[test]
 fn silent_link_fails_whether_it_is_idle_or_sending_or_full() {
     let case = |case| {
-        let nodes = &mut [Node::open(impatient(0))];
+        let nodes = &mut [Node::open(short_timeout(0))];
         let start = Instant::now();
         let peer = plain_peer(nodes, 1);
         if case == "full" {
             nodes[0].fill(1);
             idle(nodes, Duration::from_millis(500));
         }
-        deafen(&peer);
+        drop_all_packets(&peer);
         assert!(case != "sending" || nodes[0].send(1, [0; 3], &[]));
         drive(nodes, |nodes| matches!(nodes[0].seen.back(), Some(Seen::Lost(..))));
         let expected = Seen::Lost(1, "its machine does not answer".into());
@@ -104,7 +104,7 @@ fn silent_link_fails_whether_it_is_idle_or_sending_or_full() {
 
 #[test]
 fn peer_that_reads_nothing_for_long_is_not_silent() {
-    let nodes = &mut pair_with(impatient);
+    let nodes = &mut pair_with(short_timeout);
     let count = nodes[0].fill(1);
     idle(&mut nodes[..1], 4 * TIMEOUT);
     expect_filling(nodes, 1, 0, count);
@@ -117,7 +117,7 @@ fn peer_that_reads_nothing_for_long_is_not_silent() {
 fn link_that_loses_long_packets_ends_on_both_sides() {
     use libc::{BPF_JGT, BPF_JMP, BPF_K, BPF_LD, BPF_LEN, BPF_RET, BPF_W};
 
-    let nodes = &mut [Node::open(impatient(0))];
+    let nodes = &mut [Node::open(short_timeout(0))];
     let mut peer = plain_peer(nodes, 1);
     let step = |code, skip, value| socket2::SockFilter::new(code as u16, 0, skip, value);
     let drop_long = [

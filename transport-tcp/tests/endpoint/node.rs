@@ -59,9 +59,9 @@ impl Node {
         while self.endpoint.poll(|peer, event| record(&mut self.seen, peer, event)) {}
     }
 
-    /// Looks once as a spinning caller does, and takes one event at most.
+    /// Polls once as a spinning caller does, and takes one event at most.
     pub fn spin(&mut self) {
-        self.endpoint.poll_patiently(|peer, event| {
+        self.endpoint.poll_spinning(|peer, event| {
             record(&mut self.seen, peer, event)?;
             ControlFlow::Break(())
         });
@@ -213,7 +213,7 @@ pub fn plain_peer(nodes: &mut [Node], me: u32) -> TcpStream {
 }
 
 /// Has the kernel drop every packet for a socket, as if its machine had gone.
-pub fn deafen(socket: &impl std::os::fd::AsFd) {
+pub fn drop_all_packets(socket: &impl std::os::fd::AsFd) {
     let accept_nothing = socket2::SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
     socket2::SockRef::from(socket).attach_filter(&[accept_nothing]).unwrap();
 }

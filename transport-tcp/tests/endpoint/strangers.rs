@@ -65,9 +65,9 @@ fn callers_that_say_nothing_are_limited_in_number_and_do_not_keep_a_peer_out() {
     let address = nodes[0].address();
     nodes[1].endpoint.connect(0, &[address]);
     assert_eq!(next(nodes, 1), Seen::Connected(0));
-    // The peer was behind them in the queue, and had to wait for a place.
-    let is_sent_away = |seen: &Seen| matches!(seen, Seen::Refused(why) if why.ends_with("in 1 s"));
-    assert!(is_sent_away(&nodes[0].seen[0]), "{:?}", nodes[0].seen);
+    // The peer was behind them in the queue, and had to wait for an eviction.
+    let is_evicted = |seen: &Seen| matches!(seen, Seen::Refused(why) if why.ends_with("in 1 s"));
+    assert!(is_evicted(&nodes[0].seen[0]), "{:?}", nodes[0].seen);
     drive(nodes, |nodes| nodes[0].seen.len() == 201);
     nodes[0].seen.retain(|seen| !matches!(seen, Seen::Refused(_)));
     assert_eq!(next(nodes, 0), Seen::Connected(1));

@@ -1,27 +1,28 @@
 //! A connection that is not yet a link.
 //!
-//! Both sides prove that they hold the key. The one that was dialled then says, in one byte, whether
-//! this connection is to be the pair's link.
+//! Both sides prove that they hold the key. The acceptor then sends a one-byte verdict on whether this connection is to
+//! be the pair's link.
 
 use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use telpher_auth::{Handshake, Parameters, Refusal};
+use serde::{Deserialize, Serialize};
+use telpher_auth::{Handshake, Parameters, Refusal, codec};
 
 use crate::Options;
 use crate::socket::{self, Broken};
 
-/// How often the time limits of unfinished connections are looked at, while there are any.
+/// How often the time limits of unfinished connections are checked, while there are any.
 pub(crate) const TICK: Duration = Duration::from_millis(250);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Verdict {
-    Accepted = 1,
+    Accepted,
     /// Both sides have dialled, and the other connection is to be the link.
     Crossed,
-    /// The pair has a link, or has had its chance of one.
+    /// The pair has a link, has had one, or has called off its attempt.
     Spent,
-    /// The dialler's number is not that of a peer.
+    /// The connector's number is not that of a peer.
     Unknown,
 }
 
@@ -40,26 +41,26 @@ pub(crate) enum Failure {
     Unknown,
 }
 
-pub(crate) struct Greeting {
+pub(crate) struct PendingLink {
     pub socket: OwnedFd,
     handshake: Handshake,
     unsent: Vec<u8>,
-    /// Whether any bytes have gone, which shows that the connection is made.
-    pub has_spoken: bool,
-    /// Whether any have come. Before then, this side has proved nothing.
-    pub has_heard: bool,
+    /// Whether any bytes have been sent, which shows that the connection is made.
+    pub has_sent: bool,
+    /// Whether any bytes have arrived. Before then, this side has sent no proof.
+    pub has_received: bool,
 }
 
-impl Greeting {
-    /// Greets the peer that was `dialled`, or else whoever has called.
+impl PendingLink {
+    /// Starts a handshake with the peer that was `dialled`, or else with whoever has connected.
     pub fn new(socket: OwnedFd, options: &Options, dialled: Option<u32>) -> Self {
         let Options { key, version, me, .. } = *options;
-        let terms = Parameters { key, version, purpose: *b"link", me };
+        let parameters = Parameters { key, version, purpose: *b"link", me };
         let handshake = match dialled {
-            Some(peer) => Handshake::connect(terms, peer),
-            None => Handshake::accept(terms),
+            Some(peer) => Handshake::connect(parameters, peer),
+            None => Handshake::accept(parameters),
         };
-        Self { socket, handshake, unsent: Vec::new(), has_spoken: false, has_heard: false }
+        Self { socket, handshake, unsent: Vec::new(), has_sent: false, has_received: false }
     }
 
     /// Goes as far as the socket allows. Returns the other side's number once it has proved the key.
@@ -82,34 +83,32 @@ impl Greeting {
             if len == 0 {
                 return Ok(None);
             }
-            self.has_heard = true;
+            self.has_received = true;
             self.handshake.receive(&bytes[..len]);
         }
     }
 
-    /// Returns whether everything has gone.
+    /// Returns whether all output has been written.
     fn write(&mut self) -> Result<bool, Broken> {
         if !self.unsent.is_empty() {
             let len = socket::write(&self.socket, &self.unsent)?;
-            self.has_spoken |= len != 0;
+            self.has_sent |= len != 0;
             self.unsent.drain(..len);
         }
         Ok(self.unsent.is_empty())
     }
 
-    /// Tells the dialler, and returns whether that worked.
-    pub fn give_verdict(&self, verdict: Verdict) -> bool {
-        socket::write(&self.socket, &[verdict as u8]) == Ok(1)
+    /// Returns whether the verdict was written.
+    pub fn send_verdict(&self, verdict: Verdict) -> bool {
+        socket::write(&self.socket, &codec::encode(&verdict)) == Ok(1)
     }
 
-    /// As [`prove`](Self::prove), for the dialler, and on to the verdict.
-    pub fn hear_verdict(&mut self) -> Result<Option<Verdict>, Failure> {
+    /// As [`prove`](Self::prove), for the connector, and then reads the verdict.
+    pub fn read_verdict(&mut self) -> Result<Option<Verdict>, Failure> {
         let mut byte = [0];
         if self.prove()?.is_none() || socket::read(&self.socket, &mut byte)? == 0 {
             return Ok(None);
         }
-        let all = [Verdict::Accepted, Verdict::Crossed, Verdict::Spent, Verdict::Unknown];
-        let verdict = all.into_iter().find(|&verdict| verdict as u8 == byte[0]);
-        Ok(Some(verdict.ok_or(Refusal::Stranger)?))
+        Ok(Some(codec::decode(&byte).map_err(Refusal::from)?))
     }
 }
