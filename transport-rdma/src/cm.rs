@@ -14,17 +14,16 @@ use std::time::Duration;
 use std::{io, mem, slice};
 
 use rdma_sys::{self as sys, rdma_cm_event_type as kind};
+use telpher_memory::ForkGuard;
 
 use crate::address::RawAddress;
-use crate::verbs::{
-    Device, Origin, Port, checked, created, found_event, set_nonblocking, step, string,
-};
+use crate::verbs::{Device, Port, checked, created, found_event, set_nonblocking, step, string};
 use crate::{Hooks, Result};
 
 pub(crate) struct Channel {
     raw: NonNull<sys::rdma_event_channel>,
     hooks: Hooks,
-    origin: Origin,
+    fork_guard: ForkGuard,
 }
 
 // SAFETY: librdmacm is thread-safe, and the pointer does not change.
@@ -42,10 +41,10 @@ pub(crate) struct Id {
 unsafe impl Send for Id {}
 
 /// An event, copied out of the library's and already acknowledged.
-pub(crate) enum Event {
+pub(crate) enum CmEvent {
     /// Somebody wants to connect, and sent this.
     Request(Id, Vec<u8>),
-    /// News of the id that was [labelled](Id::label) with this peer.
+    /// An event of the id that was [assigned](Id::set_peer) to this peer.
     Peer(u32, Progress),
     DeviceRemoved,
     Other,
@@ -70,12 +69,12 @@ impl Channel {
             // SAFETY: it has no preconditions.
             created(unsafe { sys::rdma_create_event_channel() })
         })?;
-        let channel = Self { raw, hooks: hooks.clone(), origin: Origin::here() };
+        let channel = Self { raw, hooks: hooks.clone(), fork_guard: ForkGuard::new() };
         set_nonblocking(hooks, channel.as_fd())?;
         Ok(Arc::new(channel))
     }
 
-    pub fn next_event(self: &Arc<Self>) -> io::Result<Option<Event>> {
+    pub fn next_event(self: &Arc<Self>) -> io::Result<Option<CmEvent>> {
         let mut raw = ptr::null_mut();
         // SAFETY: the event is valid until it is acknowledged, which happens once, on every path.
         // An event left unacknowledged would make its id's destruction wait for ever.
@@ -91,7 +90,7 @@ impl Channel {
 
     /// # Safety
     /// `event` came from this channel and is not yet acknowledged.
-    unsafe fn decode(self: &Arc<Self>, event: &sys::rdma_cm_event) -> Event {
+    unsafe fn decode(self: &Arc<Self>, event: &sys::rdma_cm_event) -> CmEvent {
         // SAFETY: every id here is a connected one, so `conn` is the member that is in use.
         let data = || unsafe {
             let sys::rdma_conn_param { private_data, private_data_len, .. } = event.param.conn;
@@ -100,12 +99,12 @@ impl Channel {
             }
             slice::from_raw_parts(private_data.cast(), private_data_len.into()).to_vec()
         };
-        let Some(raw) = NonNull::new(event.id) else { return Event::Other };
+        let Some(raw) = NonNull::new(event.id) else { return CmEvent::Other };
         let progress = match event.event {
             kind::RDMA_CM_EVENT_CONNECT_REQUEST => {
-                return Event::Request(Id { raw, channel: self.clone() }, data());
+                return CmEvent::Request(Id { raw, channel: self.clone() }, data());
             }
-            kind::RDMA_CM_EVENT_DEVICE_REMOVAL => return Event::DeviceRemoved,
+            kind::RDMA_CM_EVENT_DEVICE_REMOVAL => return CmEvent::DeviceRemoved,
             kind::RDMA_CM_EVENT_ADDR_RESOLVED => Progress::AddressResolved,
             kind::RDMA_CM_EVENT_ADDR_ERROR if event.status == -libc::ETIMEDOUT => {
                 Progress::AddressTimedOut
@@ -126,12 +125,12 @@ impl Channel {
                     code => format!("{name}: status {code}"),
                 })
             }
-            _ => return Event::Other,
+            _ => return CmEvent::Other,
         };
         // SAFETY: an id outlives its events that are not yet acknowledged.
         match unsafe { (*raw.as_ptr()).context }.addr().checked_sub(1) {
-            Some(peer) => Event::Peer(peer as u32, progress),
-            None => Event::Other,
+            Some(peer) => CmEvent::Peer(peer as u32, progress),
+            None => CmEvent::Other,
         }
     }
 }
@@ -145,7 +144,7 @@ impl AsFd for Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
-        if self.origin.is_here() {
+        if self.fork_guard.is_owner() {
             // SAFETY: its ids held references, and so have gone.
             unsafe { sys::rdma_destroy_event_channel(self.raw.as_ptr()) };
         }
@@ -174,7 +173,7 @@ impl Id {
     }
 
     /// Names the peer that this id's events are about.
-    pub fn label(&mut self, peer: u32) {
+    pub fn set_peer(&mut self, peer: u32) {
         // SAFETY: the field is the user's, and the library only copies it.
         unsafe { (*self.raw.as_ptr()).context = ptr::without_provenance_mut(peer as usize + 1) };
     }
@@ -213,7 +212,7 @@ impl Id {
         Ok(u16::from_be(unsafe { sys::rdma_get_src_port(self.raw.as_ptr()) }))
     }
 
-    /// Finds the way to `to` from any port of `from`.
+    /// Starts to resolve `to`, from any port of `from`.
     pub fn resolve_address(
         &mut self,
         mut from: SocketAddr,
@@ -253,7 +252,7 @@ impl Id {
         self.call("confirm a connection", |id| unsafe { sys::rdma_establish(id) })
     }
 
-    /// Refuses a request. If even that fails, dropping the id refuses it without `data`.
+    /// Rejects a request. If that call fails, dropping the id rejects the request without `data`.
     pub fn reject(self, data: &[u8]) {
         // SAFETY: the id is live, and the data outlives the call.
         unsafe { sys::rdma_reject(self.raw.as_ptr(), data.as_ptr().cast(), data.len() as u8) };
@@ -273,7 +272,7 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        if !self.channel.origin.is_here() {
+        if !self.channel.fork_guard.is_owner() {
             return;
         }
         // SAFETY: the id is live. Neither call waits: not for the peer, and not for an event, since

@@ -7,8 +7,8 @@ use std::net::SocketAddr;
 
 /// Where an endpoint listens, and the challenge that a request to it must answer.
 ///
-/// A connection request is the first packet of a handshake that has no room for a third, so the
-/// challenge travels with the address. It is no secret.
+/// rdma_cm's handshake has room for data only in the request and the reply, so the challenge travels with the address.
+/// It is no secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Contact {
     /// The address and port.

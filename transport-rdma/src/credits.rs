@@ -1,10 +1,10 @@
 //! Flow control, which keeps a receive posted for every message that is sent.
 //!
-//! A message with frames costs a credit. The receiver owes it back once the slot is posted again,
-//! and pays with its next message. If it has nothing to send, it pays with an empty message, but
-//! only when it owes more than half of the window. Two such messages can never be on their way at
-//! once, since together they would carry more credits than there are. So one reserved receive is
-//! enough for them, they cost no credit, and returning a credit never waits for one.
+//! A message with frames costs a credit. The receiver owes that credit once the slot is posted again, and returns it
+//! with its next message. A receiver that has nothing to send returns credits in an empty message, but only when it
+//! owes more than half of the window. Two empty messages can never be in flight at once, since together they would
+//! carry more credits than exist. So one reserved receive is enough for them, they cost no credit, and returning
+//! credits never waits for a credit.
 
 #![forbid(unsafe_code)]
 
@@ -36,14 +36,14 @@ impl Credits {
         self.held != 0
     }
 
-    /// Pays for a message with frames, and returns the credits that it takes back to the peer.
+    /// Spends a credit on a message with frames. Returns the credits that the message carries back to the peer.
     #[inline]
     pub fn spend(&mut self) -> u32 {
         self.held -= 1;
         std::mem::take(&mut self.owed)
     }
 
-    /// Books a message. Its slot must be posted again before anything more is sent on the link.
+    /// Accounts for a received message. Its slot must be posted again before anything more is sent on the link.
     #[inline]
     pub fn receive(&mut self, returned: u32, has_frames: bool) -> Result<(), Overdrawn> {
         if returned > self.theirs - self.held || (has_frames && self.owed == self.ours) {

@@ -1,8 +1,8 @@
 //! How large the queues and pools are.
 //!
-//! Every peer has a fixed share of the receive slots, which is what its credits stand for. The send
-//! slots are common to all, but for one each. With many peers or little memory the shares shrink
-//! first, and then the slots themselves.
+//! Every peer has a fixed share of the receive slots, which is what its credits stand for. The send slots are shared,
+//! except for one that is reserved for each peer. With many peers or little memory the shares shrink first, and then
+//! the slots themselves.
 //!
 //! A card pins its queues too, though soft-RoCE does not. They get a quarter of the budget at most,
 //! unless they are as short as can be.
@@ -17,13 +17,13 @@ use crate::verbs::Limits;
 const LARGEST_SLOT: usize = 16 << 10;
 const SMALLEST_SLOT: usize = 512;
 
-/// The least of anything that still overlaps sending with acknowledging.
-const FEWEST: usize = 4;
+/// The least window and queue depth that still overlap sending with acknowledging.
+const MIN_DEPTH: usize = 4;
 
 /// 64 full slots cover a round trip of 20 µs at 400 Gbit/s.
 const DEFAULT_WINDOW: usize = 64;
 const DEFAULT_SEND_DEPTH: usize = 128;
-const GREATEST_DEPTH: usize = 4096;
+const MAX_DEPTH: usize = 4096;
 
 /// The entries of the loopback's send queue.
 pub(crate) const LOOPBACK_DEPTH: usize = 1;
@@ -37,6 +37,7 @@ const SEND_BYTES: usize = 256;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     pub peers: usize,
+    /// A power of two.
     pub slot_bytes: usize,
     /// The messages that one peer may have on their way here.
     pub window: usize,
@@ -67,7 +68,7 @@ pub(crate) fn connections(limit: usize) -> usize {
 impl Layout {
     /// The best layout within `budget`, or else the smallest. `None` if the device can hold neither.
     pub fn plan(peers: usize, budget: usize, depth: Option<usize>, device: Limits) -> Option<Self> {
-        let depth = depth.map(|depth| depth.clamp(FEWEST, GREATEST_DEPTH));
+        let depth = depth.map(|depth| depth.clamp(MIN_DEPTH, MAX_DEPTH));
         // Every request can fail, so each needs room in the completion queue, signalled or not.
         let completions = device.completions.checked_sub(LOOPBACK_DEPTH)?;
         let completions = (completions / peers).checked_sub(credits::RESERVE)?;
@@ -75,7 +76,7 @@ impl Layout {
         let widest = depth.unwrap_or(DEFAULT_WINDOW).min(receives).min(completions / 2);
         let send_depth =
             depth.unwrap_or(DEFAULT_SEND_DEPTH).min(device.sends).min(completions - widest);
-        if widest.min(send_depth) < FEWEST {
+        if widest.min(send_depth) < MIN_DEPTH {
             return None;
         }
         let mut slot_bytes = LARGEST_SLOT;
@@ -117,8 +118,8 @@ impl Layout {
             };
             Self { queue_bytes: layout.pinned_by_queues(page), ..layout }
         };
-        let mut layouts = (FEWEST..=widest).rev().map(with_window);
-        layouts.find(|layout| layout.bytes() <= budget).unwrap_or_else(|| with_window(FEWEST))
+        let mut layouts = (MIN_DEPTH..=widest).rev().map(with_window);
+        layouts.find(|layout| layout.bytes() <= budget).unwrap_or_else(|| with_window(MIN_DEPTH))
     }
 
     fn pinned_by_queues(&self, page: usize) -> usize {
@@ -235,11 +236,11 @@ mod tests {
             prop_assert!(layout.completions() <= SOFT_ROCE.completions);
             prop_assert!(layout.completions() > layout.receive_slots() + peers * layout.send_depth);
             prop_assert!(layout.receive_slots() <= SOFT_ROCE.receives);
-            prop_assert!(layout.window >= FEWEST && layout.send_slots_per_link() >= 2);
+            prop_assert!(layout.window >= MIN_DEPTH && layout.send_slots_per_link() >= 2);
             prop_assert!(layout.send_slots >= peers - 1 + layout.send_slots_per_link());
             prop_assert!(
                 layout.bytes() <= budget
-                    || (layout.slot_bytes, layout.window) == (SMALLEST_SLOT, FEWEST)
+                    || (layout.slot_bytes, layout.window) == (SMALLEST_SLOT, MIN_DEPTH)
             );
         }
     }

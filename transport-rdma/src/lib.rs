@@ -8,7 +8,7 @@
 //! | --- | --- |
 //! | `verbs`, `cm`, `address` | Own the C objects, and every buffer that the device may touch. All `unsafe` is here. |
 //! | `layout` | Sizes the queues and pools to fit the device and the locked-memory limit. |
-//! | `wire`, `credits` | What crosses a link, and when it may. |
+//! | `handshake`, `wire`, `credits` | What crosses a link, and when it may. |
 //! | `endpoint` | Connects, sends, polls and tears down. |
 //! | `hooks` | In tests, holds a forgiving device to the rules of a strict one. |
 
@@ -18,6 +18,7 @@ mod contact;
 mod credits;
 mod endpoint;
 mod error;
+mod handshake;
 #[cfg_attr(feature = "test-hooks", path = "hooks/strict.rs")]
 #[cfg_attr(not(feature = "test-hooks"), path = "hooks/none.rs")]
 mod hooks;

@@ -43,7 +43,7 @@ impl Rdma {
             rank: identity.me.0,
             ranks: identity.ranks,
             connections,
-            key: identity.key,
+            key: identity.key.into(),
             version: WIRE_VERSION,
             address,
             queue_depth: settings.queue_depth,
@@ -65,7 +65,7 @@ impl Rdma {
         Ok(Self { endpoint, lent: Slab::new(), fork_guard: ForkGuard::new() })
     }
 
-    /// The endpoint, unless it is a parent's.
+    /// The endpoint, unless this process is a forked child.
     #[inline]
     fn own(&mut self) -> Option<&mut Endpoint> {
         (!self.fork_guard.is_forked_child()).then_some(&mut self.endpoint)
@@ -84,10 +84,10 @@ pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     Ok(facts.map_err(unusable)?.into_iter().map(|(name, value)| (name.into(), value)).collect())
 }
 
-/// Pages for the owner of some that the device may still write to, and whose leaked region keeps
-/// them from being used again.
+/// New pages for the owner of `forfeited`. The device may still write to the old pages, and their leaked region keeps
+/// them from being reused.
 #[cold]
-fn stand_in(forfeited: Pages) -> Pages {
+fn replacement_pages(forfeited: Pages) -> Pages {
     let block = Arena::new().allocate(forfeited.block.len());
     Pages { registrations: Vec::new(), block: block.expect("there is address space for a buffer") }
 }
@@ -132,7 +132,12 @@ impl DataPath for Rdma {
                 verbs::Event::Abandoned(token) => give_back(token, false),
                 verbs::Event::Forfeited([key, _]) => {
                     let (token, pages) = self.lent.remove(key as usize);
-                    Event::ReadInto { peer, token, pages: stand_in(pages), complete: false }
+                    Event::ReadInto {
+                        peer,
+                        token,
+                        pages: replacement_pages(pages),
+                        complete: false,
+                    }
                 }
                 verbs::Event::Flushed(token) => Event::Flushed { peer, token: Token(token) },
                 verbs::Event::OwnAtomic(token, old) => {
@@ -178,7 +183,7 @@ impl Connecting for Rdma {
     }
 
     fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
-        self.endpoint.invite(peer.0, key);
+        self.endpoint.invite(peer.0, key.into());
     }
 
     fn is_handshaking(&self) -> bool {

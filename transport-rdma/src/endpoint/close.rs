@@ -27,7 +27,7 @@ impl Endpoint {
     ///
     /// Only the events that end a [`read_into`](Self::read_into) can follow.
     pub fn disconnect(&mut self, peer: u32) {
-        self.invitations.remove(&peer);
+        self.authenticator.revoke(peer);
         self.close(peer, "");
         if let Some(link) = self.links.get_mut(peer) {
             (link.muted, link.cause) = (true, None);
@@ -43,8 +43,8 @@ impl Endpoint {
         let number = link.pair.number();
         link.cause = Some(cause.into());
         link.pair.halt();
-        // Destroying the pair would lose its completions on some devices. On others it adds to them,
-        // and they must be taken before another pair gets the same number.
+        // On some devices, destroying the pair discards its completions. On others it adds more, which must be taken
+        // before another pair gets the same number.
         self.take_all_completions();
         if let Some(link) = self.links.get_mut(peer) {
             link.pair.destroy();
@@ -53,7 +53,7 @@ impl Endpoint {
         self.peers.remove(&number);
         drop(id);
         self.backlog.push_back(Pending::Closed(peer));
-        self.watch.ring();
+        self.poller.wake();
     }
 
     /// Ends the link, or the loopback, whose queue pair has failed.
@@ -71,7 +71,7 @@ impl Endpoint {
         (0..self.config.ranks).for_each(|peer| self.close(peer, &cause));
     }
 
-    /// It ends, since peers run out of credits while no receive is posted.
+    /// The loop ends, since no receive is posted meanwhile and so peers run out of credits.
     pub(super) fn take_all_completions(&mut self) {
         while self.take_completions().is_ok_and(|count| count != 0) {}
     }

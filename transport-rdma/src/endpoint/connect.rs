@@ -1,57 +1,39 @@
 //! Making links.
 //!
 //! ```text
-//! resolve address, resolve route, connect(hello) ──▶ check, start the queue pair
-//!             check, start the queue pair        ◀── accept(hello)
-//!                                      establish ──▶
-//!                                    empty write ◀─▶ empty write
+//! resolve address, resolve route, connect(request) ──▶ check, start the queue pair
+//!             check, start the queue pair          ◀── accept(reply)
+//!                                        establish ──▶
+//!                                      empty write ◀─▶ empty write
 //! ```
 //!
-//! Each hello proves the job's key: the request against the challenge in the listener's
-//! [`Contact`], and the answer against the request's nonce. No request is accepted twice.
+//! The request and the reply each prove the key, as the [`Authenticator`](telpher_auth::Authenticator) has it. The
+//! listener's challenge is in its [`Contact`].
 //!
-//! The handshake travels on the management queue pair, and proves nothing about the link's own. So
-//! a side reports the link only when its empty write is acknowledged, or a frame arrives.
+//! The handshake travels on the management queue pair, and proves nothing about the link's own queue pair. So a side
+//! reports the link only when its empty write is acknowledged, or a frame arrives.
 
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use foldhash::{HashMap, HashSet};
-use telpher_auth::{Key, nonce};
+use telpher_auth::{Attempt, Key, Refusal, tie_break};
 
 use super::link::{Awaited, Link};
 use super::{Endpoint, Pending};
 use crate::Contact;
 use crate::cm::{Id, Progress};
 use crate::credits::Credits;
+use crate::handshake::{Capabilities, Rejection};
 use crate::verbs::{QueuePair, Request};
-use crate::wire::{Challenge, Hello, Refusal};
 
-/// Why an attempt failed.
-type Attempt = Result<(), Box<dyn std::error::Error>>;
+type StepResult = Result<(), Box<dyn std::error::Error>>;
 
 /// Long enough for a neighbour's discovery to be tried three times.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// If a neighbour answers very quickly the kernel misses it, and looks again only when the time is
-/// up. So the time is given in short turns.
-const RESOLVE_TURN: Duration = Duration::from_millis(100);
-
-/// What keeps a recorded hello from being of any use.
-pub(super) struct Nonces {
-    /// The challenge in this endpoint's contact.
-    pub own: [u8; 16],
-    /// For each peer that this side is asking: its challenge, and the request's nonce.
-    asking: HashMap<u32, ([u8; 16], [u8; 16])>,
-    /// The nonce of each request that has proved the key.
-    seen: HashSet<[u8; 16]>,
-}
-
-impl Nonces {
-    pub fn new() -> Self {
-        Self { own: nonce(), asking: HashMap::default(), seen: HashSet::default() }
-    }
-}
+/// The kernel misses a neighbour that answers very quickly, and checks again only at the time-out. So each try gets a
+/// short time-out.
+const RESOLVE_INTERVAL: Duration = Duration::from_millis(100);
 
 impl Endpoint {
     /// Starts to connect, which ends in [`Connected`](super::Event::Connected) or
@@ -73,12 +55,8 @@ impl Endpoint {
     }
 
     /// Has `peer` prove `key` in place of the endpoint's, until it is [disconnected](Self::disconnect).
-    pub fn invite(&mut self, peer: u32, key: [u8; 16]) {
-        self.invitations.insert(peer, key);
-    }
-
-    fn key_of(&self, peer: u32) -> Key {
-        self.invitations.get(&peer).copied().unwrap_or(self.config.key).into()
+    pub fn invite(&mut self, peer: u32, key: Key) {
+        self.authenticator.invite(peer, key);
     }
 
     /// Reports as lost a peer that no attempt can be made to reach.
@@ -86,133 +64,120 @@ impl Endpoint {
         self.give_up(peer, None, cause);
     }
 
-    fn begin(&mut self, peer: u32, address: SocketAddr, challenge: [u8; 16]) -> Attempt {
+    fn begin(&mut self, peer: u32, address: SocketAddr, challenge: [u8; 16]) -> StepResult {
         self.admit(peer)?;
-        self.nonces.asking.insert(peer, (challenge, nonce()));
         let mut id = Id::new(&self.channel)?;
-        id.resolve_address(self.address, address, RESOLVE_TURN)?;
-        self.add_link(peer, id, Some(address))
+        id.resolve_address(self.address, address, RESOLVE_INTERVAL)?;
+        self.add_link(Attempt::connect(peer, challenge), id, Some(address))
     }
 
-    fn admit(&self, peer: u32) -> Result<(), Refusal> {
+    fn admit(&self, peer: u32) -> Result<(), Rejection> {
         if peer >= self.config.ranks || peer == self.config.rank {
-            return Err(Refusal::Rank);
+            return Err(Rejection::Rank);
         }
         if !self.links.is_vacant(peer) {
-            return Err(Refusal::Duplicate);
+            return Err(Rejection::Duplicate);
         }
-        if self.receives.has_room(self.layout) { Ok(()) } else { Err(Refusal::Full) }
+        if self.receives.has_room(self.layout) { Ok(()) } else { Err(Rejection::Full) }
     }
 
-    fn add_link(&mut self, peer: u32, mut id: Id, target: Option<SocketAddr>) -> Attempt {
+    fn add_link(&mut self, attempt: Attempt, mut id: Id, target: Option<SocketAddr>) -> StepResult {
+        let peer = attempt.peer;
         if self.listener.is_none() {
             return Err("the device has failed".into());
         }
         let (depth, first) = (self.layout.send_depth, self.config.first_sequence);
-        self.watch.start_ticking()?;
+        self.poller.start_ticking()?;
         let receives = self.receives.open(peer, &self.device, self.layout)?;
         let pair = QueuePair::new(&self.device, &self.completions, receives, depth, first);
         let pair = pair.inspect_err(|_| self.receives.close(peer))?;
-        id.label(peer);
+        id.set_peer(peer);
         self.peers.insert(pair.number(), peer);
-        self.links.insert(peer, Link::new(pair, id, target));
+        self.links.insert(peer, Link::new(pair, id, attempt, target));
         Ok(())
     }
 
-    fn hello(&self, to: u32, nonce: [u8; 16]) -> Hello {
-        Hello {
-            version: self.config.version,
-            nonce,
-            from: self.config.rank,
-            to,
-            slot_bytes: self.layout.slot_bytes as u32,
-            window: self.layout.window as u32,
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            slot_shift: self.layout.slot_bytes.ilog2() as u8,
+            window: self.layout.window as u16,
             mtu: self.device.port().mtu,
             read_depth: self.device.limits().read_depth,
         }
     }
 
-    /// Answers a connection request. A stranger's leaves no trace here.
-    pub(super) fn answer(&mut self, id: Id, data: &[u8]) {
-        let challenge = Challenge::Request(self.nonces.own);
-        let checked = self.hello(0, [0; 16]).answer(data, |peer| self.key_of(peer), challenge);
-        let checked = checked.and_then(|theirs| {
-            // An invitation's key goes with its link, and any recording with that.
-            let is_new = self.invitations.contains_key(&theirs.from)
-                || self.nonces.seen.insert(theirs.nonce);
-            self.settle_crossing(theirs.from, is_new)?;
-            self.admit(theirs.from)?;
-            Ok(theirs)
-        });
-        match checked {
-            Ok(theirs) => {
-                if let Err(cause) = self.accept(id, &theirs) {
-                    self.give_up(theirs.from, None, &cause.to_string());
+    /// Accepts or rejects a connection request. A stranger's request leaves no state behind.
+    pub(super) fn on_request(&mut self, id: Id, data: &[u8]) {
+        match self.check_request(data) {
+            Ok((attempt, theirs)) => {
+                if let Err(cause) = self.accept(id, attempt, theirs) {
+                    self.give_up(attempt.peer, None, &cause.to_string());
                 }
             }
-            Err(refusal) => id.reject(&refusal.encode()),
+            Err(rejection) => id.reject(&rejection.encode()),
         }
     }
 
-    /// If this side has asked too, the higher rank's request stands and the other is forgotten.
-    ///
-    /// A request that is not new never stands. It is a recording, or its refusal was lost.
-    fn settle_crossing(&mut self, peer: u32, is_new: bool) -> Result<(), Refusal> {
-        let Some(link) = self.links.get(peer).filter(|link| link.is_unanswered()) else {
-            return if is_new { Ok(()) } else { Err(Refusal::Duplicate) };
+    /// Also drops this side's own request, if that has crossed the peer's and loses the tie-break.
+    fn check_request(&mut self, data: &[u8]) -> Result<(Attempt, Capabilities), Rejection> {
+        let unanswered = |peer| self.links.get(peer).filter(|link| link.is_unanswered());
+        let (attempt, theirs) = match self.authenticator.check_request::<Capabilities>(data) {
+            // rdma_cm repeats a request whose rejection was lost, and the peer must still wait for this side's.
+            Err(Refusal::Replay(peer)) if unanswered(peer).is_some() => {
+                return Err(Rejection::Crossed);
+            }
+            checked => checked?,
         };
-        if peer < self.config.rank || !is_new {
-            return Err(Refusal::Crossed);
+        let (peer, theirs) = (attempt.peer, theirs.validate()?);
+        let own_request = unanswered(peer);
+        if !tie_break::accepts(self.config.rank, peer, own_request.is_some()) {
+            return Err(Rejection::Crossed);
         }
-        // Its queue pair was never started, so it has left nothing in any queue.
-        self.peers.remove(&link.pair.number());
-        self.links.remove(peer);
-        Ok(())
+        if let Some(link) = own_request {
+            // Its queue pair was never started, so it has left nothing in any queue.
+            self.peers.remove(&link.pair.number());
+            self.links.remove(peer);
+        }
+        self.admit(peer).map(|()| (attempt, theirs))
     }
 
-    fn accept(&mut self, id: Id, theirs: &Hello) -> Attempt {
-        let (peer, ours) = (theirs.from, self.hello(theirs.from, nonce()));
-        self.nonces.asking.remove(&peer);
-        self.add_link(peer, id, None)?;
-        let key = self.key_of(peer);
-        let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
-        link.start(&ours, theirs, self.config.link_timeout)?;
+    fn accept(&mut self, id: Id, attempt: Attempt, theirs: Capabilities) -> StepResult {
+        let ours = self.capabilities();
+        self.add_link(attempt, id, None)?;
+        let Some(link) = self.links.get_mut(attempt.peer) else { return Ok(()) };
+        link.start(ours, theirs, self.config.link_timeout)?;
         let Some(id) = &mut link.id else { return Ok(()) };
-        let hello = ours.encode(key, Challenge::Answer(theirs.nonce));
-        Ok(id.accept(link.pair.number(), ours.path(theirs).read_depth, &hello)?)
+        let reply = self.authenticator.sign(&attempt, &ours);
+        Ok(id.accept(link.pair.number(), ours.path(theirs).read_depth, &reply)?)
     }
 
-    /// Acts on news of a peer's connection.
+    /// Acts on an rdma_cm event of a peer's connection.
     pub(super) fn advance(&mut self, peer: u32, progress: Progress) {
         if let Err(cause) = self.try_advance(peer, progress) {
             self.close(peer, &cause.to_string());
         }
     }
 
-    fn try_advance(&mut self, peer: u32, progress: Progress) -> Attempt {
-        // Only a side that has asked has a use for them.
-        let (challenge, nonce) = self.nonces.asking.get(&peer).copied().unwrap_or_default();
-        let (ours, key) = (self.hello(peer, nonce), self.key_of(peer));
+    fn try_advance(&mut self, peer: u32, progress: Progress) -> StepResult {
+        let ours = self.capabilities();
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
         if let Progress::Accepted(data) = &progress {
-            let theirs = ours.answer(data, |_| key, Challenge::Answer(nonce))?;
-            if theirs.from != peer {
-                return Err(Refusal::Rank.into());
-            }
-            link.start(&ours, &theirs, self.config.link_timeout)?;
+            let reply = self.authenticator.check_reply(&link.attempt, data);
+            let theirs = reply.map_err(Rejection::from).and_then(Capabilities::validate)?;
+            link.start(ours, theirs, self.config.link_timeout)?;
         }
         let Some(id) = &mut link.id else { return Ok(()) };
         match progress {
             Progress::AddressTimedOut => match link.target {
                 Some(target) if link.began.elapsed() < RESOLVE_TIMEOUT => {
-                    id.resolve_address(self.address, target, RESOLVE_TURN)?;
+                    id.resolve_address(self.address, target, RESOLVE_INTERVAL)?;
                 }
                 _ => return Err("no machine answers to that address".into()),
             },
             Progress::AddressResolved => id.resolve_route(RESOLVE_TIMEOUT)?,
             Progress::RouteResolved => {
-                let hello = ours.encode(key, Challenge::Request(challenge));
-                id.connect(link.pair.number(), ours.read_depth, &hello)?;
+                let request = self.authenticator.sign(&link.attempt, &ours);
+                id.connect(link.pair.number(), ours.read_depth, &request)?;
             }
             Progress::Accepted(_) | Progress::Established => {
                 if link.target.is_some() {
@@ -221,9 +186,9 @@ impl Endpoint {
                 link.stage(peer, Request::probe(Awaited::Handshake), &mut self.staged);
             }
             Progress::Rejected(data) => {
-                return Err(match Refusal::decode(&data) {
-                    Some(Refusal::Crossed) => return Ok(()),
-                    Some(refusal) => refusal.into(),
+                return Err(match Rejection::decode(&data) {
+                    Some(Rejection::Crossed) => return Ok(()),
+                    Some(rejection) => rejection.into(),
                     None if link.target.is_some() => "the connection was refused".into(),
                     None => "the peer gave up".into(),
                 });
@@ -242,7 +207,7 @@ impl Endpoint {
             return self.close(peer, cause);
         }
         self.backlog.push_back(Pending::Lost(peer, self.failed_attempt(target, cause)));
-        self.watch.ring();
+        self.poller.wake();
     }
 
     pub(super) fn failed_attempt(&self, target: Option<SocketAddr>, cause: &str) -> String {
@@ -260,11 +225,16 @@ impl Link {
         self.target.is_some() && self.id.is_some() && self.message_bytes == 0
     }
 
-    /// Settles what both sides can do, and starts the queue pair. Its receives are posted already.
-    fn start(&mut self, ours: &Hello, theirs: &Hello, timeout: Duration) -> crate::Result<()> {
+    /// Agrees on what both sides can do, and starts the queue pair. Its receives are posted already.
+    fn start(
+        &mut self,
+        ours: Capabilities,
+        theirs: Capabilities,
+        timeout: Duration,
+    ) -> crate::Result<()> {
         let Some(id) = &self.id else { return Ok(()) };
-        self.credits = Credits::new(theirs.window, ours.window);
-        self.message_bytes = ours.slot_bytes.min(theirs.slot_bytes) as usize;
+        self.credits = Credits::new(theirs.window.into(), ours.window.into());
+        self.message_bytes = 1 << ours.slot_shift.min(theirs.slot_shift);
         self.pair.start(ours.path(theirs), timeout, |state| id.route(state))
     }
 }

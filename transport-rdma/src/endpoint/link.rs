@@ -4,17 +4,19 @@ use std::mem;
 use std::net::SocketAddr;
 use std::time::Instant;
 
+use telpher_auth::Attempt;
+
 use super::Token;
 use super::loopback::ByteOrder;
 use crate::cm::Id;
 use crate::credits::Credits;
 use crate::verbs::{QueuePair, Request};
 
-/// What the completion of a request tells.
+/// What the completion of a request means to the endpoint.
 #[derive(Clone, Copy)]
 pub(super) enum Awaited {
     Handshake,
-    /// Nothing but that the peer's device is there, and has all that came earlier.
+    /// Only that the peer's device is alive, and has received all earlier requests.
     Probe,
     Read(Token),
     Atomic(Token, ByteOrder),
@@ -29,10 +31,11 @@ pub(super) struct Link {
     /// Why it was closed, if that is to be reported.
     pub cause: Option<String>,
     pub credits: Credits,
-    /// The longest message that both sides' slots hold. Zero until the peer has said.
+    /// The longest message that both sides' slots hold. Zero until the peer's capabilities have arrived.
     pub message_bytes: usize,
-    /// Whom this side has asked to connect. `None` if it was asked.
+    /// The address that this side has dialled. `None` if it has accepted.
     pub target: Option<SocketAddr>,
+    pub attempt: Attempt,
     /// When the attempt to connect began.
     pub began: Instant,
     /// Whether `Connected` has been reported.
@@ -41,12 +44,17 @@ pub(super) struct Link {
     pub muted: bool,
     /// Whether a call returned `false`, and `Room` is owed when something on this link frees up.
     pub blocked: bool,
-    /// Whether the peer is in the endpoint's list of that name.
+    /// Whether the peer is in the endpoint's `staged` list.
     pub staged: bool,
 }
 
 impl Link {
-    pub fn new(pair: QueuePair<Awaited>, id: Id, target: Option<SocketAddr>) -> Self {
+    pub fn new(
+        pair: QueuePair<Awaited>,
+        id: Id,
+        attempt: Attempt,
+        target: Option<SocketAddr>,
+    ) -> Self {
         Self {
             pair,
             id: Some(id),
@@ -54,6 +62,7 @@ impl Link {
             credits: Credits::default(),
             message_bytes: 0,
             target,
+            attempt,
             began: Instant::now(),
             announced: false,
             muted: false,
@@ -79,29 +88,33 @@ impl Link {
 
 /// The links, by peer.
 pub(super) struct Links {
-    entries: Vec<Entry>,
-    /// The peers of all links that have not been announced, and of some that have.
-    newest: Vec<u32>,
+    entries: Vec<LinkEntry>,
+    /// Includes the peer of every link that has not been announced. Others are pruned lazily.
+    recent: Vec<u32>,
     /// Whether a peer's number can be used again.
     reuses: bool,
 }
 
-enum Entry {
+enum LinkEntry {
     Vacant,
     Linked(Box<Link>),
-    /// Its share of the [receive queue](super::receives) is never granted again.
+    /// The link has ended, and its share of the [receive queue](super::receives) is never granted again.
     Spent,
 }
 
 impl Links {
     pub fn new(ranks: u32, reuses: bool) -> Self {
-        Self { entries: (0..ranks).map(|_| Entry::Vacant).collect(), newest: Vec::new(), reuses }
+        Self {
+            entries: (0..ranks).map(|_| LinkEntry::Vacant).collect(),
+            recent: Vec::new(),
+            reuses,
+        }
     }
 
     #[inline]
     pub fn get(&self, peer: u32) -> Option<&Link> {
         match self.entries.get(peer as usize)? {
-            Entry::Linked(link) => Some(link),
+            LinkEntry::Linked(link) => Some(link),
             _ => None,
         }
     }
@@ -109,7 +122,7 @@ impl Links {
     #[inline]
     pub fn get_mut(&mut self, peer: u32) -> Option<&mut Link> {
         match self.entries.get_mut(peer as usize)? {
-            Entry::Linked(link) => Some(link),
+            LinkEntry::Linked(link) => Some(link),
             _ => None,
         }
     }
@@ -121,19 +134,19 @@ impl Links {
     }
 
     pub fn is_vacant(&self, peer: u32) -> bool {
-        matches!(self.entries.get(peer as usize), Some(Entry::Vacant))
+        matches!(self.entries.get(peer as usize), Some(LinkEntry::Vacant))
     }
 
     pub fn insert(&mut self, peer: u32, link: Link) {
-        let mut newest = mem::take(&mut self.newest);
-        newest.retain(|&peer| self.is_unannounced(peer));
-        newest.push(peer);
-        self.newest = newest;
-        self.entries[peer as usize] = Entry::Linked(Box::new(link));
+        let mut recent = mem::take(&mut self.recent);
+        recent.retain(|&peer| self.is_unannounced(peer));
+        recent.push(peer);
+        self.recent = recent;
+        self.entries[peer as usize] = LinkEntry::Linked(Box::new(link));
     }
 
     pub fn has_unannounced(&self) -> bool {
-        self.newest.iter().any(|&peer| self.is_unannounced(peer))
+        self.recent.iter().any(|&peer| self.is_unannounced(peer))
     }
 
     fn is_unannounced(&self, peer: u32) -> bool {
@@ -142,10 +155,13 @@ impl Links {
 
     /// Forgets a link. An attempt that came to nothing can be made again.
     pub fn remove(&mut self, peer: u32) -> Option<Link> {
-        let after =
-            if self.get(peer)?.announced && !self.reuses { Entry::Spent } else { Entry::Vacant };
+        let after = if self.get(peer)?.announced && !self.reuses {
+            LinkEntry::Spent
+        } else {
+            LinkEntry::Vacant
+        };
         match mem::replace(&mut self.entries[peer as usize], after) {
-            Entry::Linked(link) => Some(*link),
+            LinkEntry::Linked(link) => Some(*link),
             _ => None,
         }
     }

@@ -1,8 +1,8 @@
 //! Atomics that an endpoint asks of its own device.
 //!
-//! A device's atomics are not atomic against a CPU's, so a word's owner goes through the device as
-//! its peers do. It has a queue pair for that which is connected to itself, and so needs no
-//! handshake. Each atomic must wait for the last anyway, so the pair carries one at a time.
+//! A device's atomics are not atomic against a CPU's, so a word's owner goes through the device as its peers do. It
+//! uses a queue pair that is connected to itself, and so needs no handshake. Each atomic must wait for the previous one
+//! anyway, so the pair carries one at a time.
 //!
 //! The pair's first two requests are a *trial* on a word whose value is known. Verbs does not say in
 //! which byte order an atomic's result comes, so no other atomic starts, on any link, until the trial
@@ -14,7 +14,7 @@ use std::ops::ControlFlow::{self, Continue};
 
 use super::{Endpoint, Event, Pending, Token};
 use crate::layout::LOOPBACK_DEPTH;
-use crate::verbs::{Buffer, Device, QueuePair, Request, Sent, Slot, Verb};
+use crate::verbs::{Buffer, Device, Operation, QueuePair, Request, Sent, Slot};
 use crate::{Access, Atomic, Remote, Result};
 
 /// The trial's word starts as this, and has this added. Its bytes all differ, and some sums carry.
@@ -36,7 +36,7 @@ impl ByteOrder {
     }
 }
 
-enum State {
+enum LoopbackState {
     Unused,
     /// With the result of the trial's first request, once that has come.
     OnTrial(Option<u64>),
@@ -45,9 +45,9 @@ enum State {
 }
 
 pub(super) struct Loopback {
-    state: State,
+    state: LoopbackState,
     pair: Option<QueuePair<()>>,
-    /// The atomics that have not ended. Only the first can be with the device.
+    /// The unfinished atomics. Only the first can be posted.
     queue: VecDeque<(Remote, Atomic, Token)>,
     /// Where results land. `None` while a request holds it.
     result: Option<Slot>,
@@ -56,21 +56,21 @@ pub(super) struct Loopback {
 }
 
 impl Loopback {
-    /// Registers its page at once, since windows may have taken all locked memory by its first use.
+    /// Registers the loopback's page at once, since windows may have taken all locked memory by the first atomic.
     pub fn new(device: &Device) -> Result<Self> {
         let mut slots = Slot::pool(device, 2, size_of::<u64>(), Access::Atomic)?;
         let (result, mut word) = (slots.pop(), slots.remove(0));
         word.bytes_mut().copy_from_slice(&TRIAL.to_ne_bytes());
-        Ok(Self { state: State::Unused, pair: None, queue: VecDeque::new(), result, word })
+        Ok(Self { state: LoopbackState::Unused, pair: None, queue: VecDeque::new(), result, word })
     }
 
     /// `None` unless the device has passed the trial.
     pub fn byte_order(&self) -> Option<ByteOrder> {
-        if let State::Ready(order) = self.state { Some(order) } else { None }
+        if let LoopbackState::Ready(order) = self.state { Some(order) } else { None }
     }
 
     pub fn failure(&self) -> Option<&str> {
-        if let State::Failed(cause) = &self.state { Some(cause) } else { None }
+        if let LoopbackState::Failed(cause) = &self.state { Some(cause) } else { None }
     }
 }
 
@@ -88,14 +88,14 @@ impl Endpoint {
         self.loopback.queue.push_back((at, atomic, token));
         if self.loopback.failure().is_some() {
             self.backlog.push_back(Pending::Refused);
-            self.watch.ring();
+            self.poller.wake();
         }
         self.advance_loopback();
     }
 
     /// Makes the pair if there is none yet, and gives it its next request if it is idle.
     pub(super) fn advance_loopback(&mut self) {
-        if matches!(self.loopback.state, State::Unused)
+        if matches!(self.loopback.state, LoopbackState::Unused)
             && let Err(cause) = self.open_loopback()
         {
             return self.fail_loopback(&cause.to_string());
@@ -103,13 +103,13 @@ impl Endpoint {
         let Loopback { state, pair: Some(pair), queue, result, word } = &mut self.loopback else {
             return;
         };
-        let verb = match (state, queue.front()) {
-            (State::OnTrial(_), _) => Verb::Atomic(word.remote(), Atomic::Add(TRIAL)),
-            (State::Ready(_), Some(&(at, atomic, _))) => Verb::Atomic(at, atomic),
+        let operation = match (state, queue.front()) {
+            (LoopbackState::OnTrial(_), _) => Operation::Atomic(word.remote(), Atomic::Add(TRIAL)),
+            (LoopbackState::Ready(_), Some(&(at, atomic, _))) => Operation::Atomic(at, atomic),
             _ => return,
         };
         let Some(buffer) = result.take().map(Buffer::Slot) else { return };
-        pair.push(Request { verb, buffer, len: size_of::<u64>(), awaited: Some(()) });
+        pair.push(Request { operation, buffer, len: size_of::<u64>(), awaited: Some(()) });
         if let Err(error) = pair.post(&mut self.free) {
             self.fail_loopback(&format!("cannot post a work request: {error}"));
         }
@@ -125,11 +125,11 @@ impl Endpoint {
         let mut pair = QueuePair::new(device, &self.completions, receives, LOOPBACK_DEPTH, first)?;
         pair.connect_to_itself()?;
         self.peers.insert(pair.number(), self.config.rank);
-        (self.loopback.pair, self.loopback.state) = (Some(pair), State::OnTrial(None));
+        (self.loopback.pair, self.loopback.state) = (Some(pair), LoopbackState::OnTrial(None));
         Ok(())
     }
 
-    /// Takes the result of the request that was with the device.
+    /// Takes the result of the posted request.
     pub(super) fn retire_own(
         &mut self,
         sent: &Sent,
@@ -143,12 +143,12 @@ impl Endpoint {
         let old = result.insert(slot).atomic_result();
         let mut ended = None;
         match *state {
-            State::OnTrial(None) => *state = State::OnTrial(Some(old)),
-            State::OnTrial(Some(first)) => self.end_trial([first, old]),
-            State::Ready(order) => {
+            LoopbackState::OnTrial(None) => *state = LoopbackState::OnTrial(Some(old)),
+            LoopbackState::OnTrial(Some(first)) => self.end_trial([first, old]),
+            LoopbackState::Ready(order) => {
                 ended = queue.pop_front().map(|(.., token)| (token, order.to_host(old)));
             }
-            State::Unused | State::Failed(_) => {}
+            LoopbackState::Unused | LoopbackState::Failed(_) => {}
         }
         self.advance_loopback();
         match ended {
@@ -162,7 +162,7 @@ impl Endpoint {
         let fits = |order: &ByteOrder| results.map(|old| order.to_host(old)) == [TRIAL, 2 * TRIAL];
         match [ByteOrder::Host, ByteOrder::Reversed].into_iter().find(fits) {
             Some(order) => {
-                self.loopback.state = State::Ready(order);
+                self.loopback.state = LoopbackState::Ready(order);
                 self.release_blocked();
             }
             None => self.fail_loopback("the device's results are wrong in either byte order"),
@@ -176,7 +176,7 @@ impl Endpoint {
             return;
         }
         let cause = format!("cannot do atomics through {}: {cause}", self.device.name());
-        self.loopback.state = State::Failed(cause);
+        self.loopback.state = LoopbackState::Failed(cause);
         if let Some(mut pair) = self.loopback.pair.take() {
             pair.destroy();
             // Its completions must be taken before another pair gets the same number.
@@ -185,7 +185,7 @@ impl Endpoint {
         }
         self.backlog.push_back(Pending::Refused);
         self.release_blocked();
-        self.watch.ring();
+        self.poller.wake();
     }
 
     /// Fails the oldest atomic that has not ended, and has the next step fail the next.

@@ -1,8 +1,8 @@
 //! All of one rank's links.
 //!
-//! Whatever happens, on the device or in a call, joins one *backlog*, and `poll` works through it in
-//! order. That lets a handler break off in the middle of a message, and lets a link be torn down at
-//! once while its last frames are still delivered before the news of its end.
+//! Every completion, and every event that a call causes, joins one *backlog*, which `poll` works through in order. So a
+//! handler can break off in the middle of a message, and a link can be torn down at once while its last frames are
+//! still delivered before its `Lost`.
 
 #![forbid(unsafe_code)]
 
@@ -25,13 +25,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use telpher_auth::{Authenticator, Key, Parameters};
 
-use self::connect::Nonces;
 use self::link::{Link, Links};
 use self::loopback::Loopback;
 use self::poll::Pending;
 use self::receives::Receives;
-use self::service::Watch;
+use self::service::Poller;
 use crate::address::{self, Bound};
 use crate::cm::{Channel, Id};
 use crate::error::locked_memory_limit;
@@ -40,17 +40,17 @@ use crate::verbs::{CompletionQueue, Device, ReceiveQueue, SendSlots, Slot, devic
 use crate::{Access, Contact, Error, Header, Hooks, Result};
 
 /// Who an endpoint is, and how it is set up.
-#[derive(Clone)]
+#[derive(Clone, Debug)]
 pub struct Config {
     /// This endpoint's number.
     pub rank: u32,
     /// The number of endpoints. Every peer's number is below it.
     pub ranks: u32,
-    /// For peers that come and go, the most links to have at once. The locked-memory limit may lower
-    /// it. A peer's number can then be used again. `None` is for a fixed set of peers.
+    /// For peers that come and go, the most links to have at once, which the locked-memory limit may lower. A peer's
+    /// number can then be used again. `None` is for a fixed set of peers.
     pub connections: Option<usize>,
     /// The secret that peers must prove.
-    pub key: [u8; 16],
+    pub key: Key,
     /// The version of the caller's protocol, which peers must share.
     pub version: u16,
     /// The local address, and with it the device. `None` finds one.
@@ -63,7 +63,7 @@ pub struct Config {
     pub link_timeout: Duration,
     /// The number of each link's first work request. Tests start it just short of wrapping.
     pub first_sequence: u32,
-    /// What stands between the endpoint and its device.
+    /// Stricter device limits and injected failures, for tests.
     pub hooks: Hooks,
 }
 
@@ -84,9 +84,9 @@ pub enum Event<'a> {
     Read(Token, &'a [u8]),
     /// An [`Endpoint::read_into`] is complete.
     Filled(Token),
-    /// The link ended before an [`Endpoint::read_into`] was complete. The device has let go.
+    /// The link ended before an [`Endpoint::read_into`] was complete. The device no longer uses the region.
     Abandoned(Token),
-    /// The same, but the device would not let go. The region is leaked, and its memory may change at
+    /// As `Abandoned`, but the queue pair could not be destroyed. The region is leaked, and its memory may change at
     /// any time, so it must never be used again.
     Forfeited(Token),
     /// Every write before an [`Endpoint::flush`] is visible at the peer.
@@ -100,9 +100,9 @@ pub enum Event<'a> {
 
 /// Reliable links to peers, over one RDMA device.
 ///
-/// No call waits for a peer. One that cannot go ahead returns `false`, and [`Event::Room`] or
-/// [`Event::Lost`] follows. Dropping the endpoint ends its links without delivering what is still
-/// in flight: see [`is_drained`](Self::is_drained).
+/// No call waits for a peer. A call that cannot go ahead returns `false`, and [`Event::Room`] or [`Event::Lost`]
+/// follows. Dropping the endpoint ends its links without delivering what is still in flight: see
+/// [`is_drained`](Self::is_drained).
 ///
 /// A forked child must do nothing with an endpoint but drop it, which leaves the links alone.
 pub struct Endpoint {
@@ -121,14 +121,12 @@ pub struct Endpoint {
     completions: Arc<CompletionQueue>,
     /// Whether the completion queue is armed, or has an event that is not yet taken.
     armed: bool,
-    watch: Watch,
+    poller: Poller,
     /// `None` once the device has failed.
     listener: Option<Id>,
     channel: Arc<Channel>,
     address: SocketAddr,
-    nonces: Nonces,
-    /// The peers that have a key of their own.
-    invitations: HashMap<u32, [u8; 16]>,
+    authenticator: Authenticator,
     layout: Layout,
     device: Device,
     config: Config,
@@ -154,8 +152,9 @@ impl Endpoint {
             Some(_) => Receives::Own { by_peer: HashMap::default(), used: Vec::new() },
             None => Receives::Shared(ReceiveQueue::new(&device, slots)?),
         };
-        let watch = Watch::new(&device, &completions, &channel)?;
+        let poller = Poller::new(&device, &completions, &channel)?;
         address.set_port(listener.listen(layout.peers.max(128))?);
+        let Config { key, version, rank: me, .. } = config;
         Ok(Self {
             links: Links::new(config.ranks, config.connections.is_some()),
             loopback,
@@ -167,12 +166,11 @@ impl Endpoint {
             receives,
             completions,
             armed: false,
-            watch,
+            poller,
             listener: Some(listener),
             channel,
             address,
-            nonces: Nonces::new(),
-            invitations: HashMap::default(),
+            authenticator: Authenticator::new(Parameters { key, version, purpose: *b"rdma", me }),
             layout,
             device,
             config,
@@ -181,7 +179,7 @@ impl Endpoint {
 
     /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
     pub fn contact(&self) -> Contact {
-        Contact { address: self.address, challenge: self.nonces.own }
+        Contact { address: self.address, challenge: *self.authenticator.challenge() }
     }
 
     /// The device, for registering memory.
@@ -210,7 +208,7 @@ fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>
         let count = if config.connections.is_some() { layout.send_slots } else { layout.slots() };
         let slots = Slot::pool(device, count, layout.slot_bytes, Access::Local)?;
         let loopback = Loopback::new(device)?;
-        // The queues come later. Only a trial tells whether they will fit, since a process may be
+        // The queues are created later. Only a trial registration tells whether they will fit, since a process may be
         // exempt from the limit.
         Slot::pool(device, 1, layout.queue_bytes, Access::Local)?;
         Ok((layout, slots, loopback))
@@ -231,17 +229,6 @@ impl fmt::Debug for Endpoint {
             .field("device", &self.device)
             .field("address", &self.address)
             .field("layout", &self.layout)
-            .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for Config {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        // The key stays out of logs.
-        f.debug_struct("Config")
-            .field("rank", &self.rank)
-            .field("ranks", &self.ranks)
-            .field("address", &self.address)
             .finish_non_exhaustive()
     }
 }

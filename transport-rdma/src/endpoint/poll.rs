@@ -5,20 +5,20 @@ use std::{io, mem};
 
 use super::link::{Awaited, Link};
 use super::{Endpoint, Event};
-use crate::verbs::{Buffer, Completion, Received, Request, Sent, Slot, Status, Verb};
+use crate::verbs::{Buffer, Completion, Operation, Received, Request, Sent, Slot, Status};
 use crate::wire;
 
 /// The most steps that one call takes. A message can hold 512 frames, and a batch 16 messages.
 const STEPS: usize = 256;
 
-/// An entry of the backlog, with its peer. Each step of one reports at most one event.
+/// An entry of the backlog, with its peer. Each step reports at most one event.
 pub(super) enum Pending {
     /// A message, and where its next frame starts.
     Message(u32, Received, usize),
     Sent(u32, Sent),
     Failed(u32, Status),
     Room(u32),
-    /// The queue pair is destroyed, and all that it completed came earlier.
+    /// The queue pair is destroyed. All of its completions are earlier in the backlog.
     Closed(u32),
     Lost(u32, String),
     /// The loopback has failed, and atomics may still wait for it.
@@ -116,7 +116,7 @@ impl Endpoint {
         let mut flow = Continue(());
         if !message.is_empty() {
             let Some((header, body, next)) = wire::read_frame(message, at) else {
-                self.expel(peer, received, "the peer sent a malformed message");
+                self.abort_link(peer, received, "the peer sent a malformed message");
                 return flow;
             };
             flow = handler(peer, Event::Frame(header, body));
@@ -127,7 +127,7 @@ impl Endpoint {
         }
         let was_overdue = link.credits.is_overdue();
         if link.credits.receive(received.immediate, !message.is_empty()).is_err() {
-            self.expel(peer, received, "the peer has overdrawn its credits");
+            self.abort_link(peer, received, "the peer has overdrawn its credits");
             return flow;
         }
         if link.credits.is_overdue() && !was_overdue {
@@ -140,9 +140,9 @@ impl Endpoint {
         flow
     }
 
-    /// Closes the link to a peer that has broken the protocol, and believes it no further.
+    /// Closes the link to a peer that has broken the protocol, and drops its remaining frames.
     #[cold]
-    fn expel(&mut self, peer: u32, received: Received, cause: &str) {
+    fn abort_link(&mut self, peer: u32, received: Received, cause: &str) {
         self.receives.release(Some(peer), received);
         self.close(peer, cause);
         if let Some(link) = self.links.get_mut(peer) {
@@ -160,7 +160,7 @@ impl Endpoint {
         let Some(link) = self.links.get_mut(peer) else { return Continue(()) };
         let mut flow = Continue(());
         while let Some(Request { buffer, len, awaited, .. }) = link.pair.retire(sent) {
-            // A region is let go before its owner hears that the device has finished.
+            // Drop the region before its owner learns that the device has finished.
             let slot = buffer.into_slot();
             let old;
             let event = match awaited {
@@ -230,8 +230,8 @@ impl Endpoint {
             if let Some(link) = self.links.up(peer)
                 && let Some(immediate) = link.credits.take_overdue()
             {
-                let verb = Verb::Send { immediate };
-                link.pair.push(Request { verb, buffer: Buffer::None, len: 0, awaited: None });
+                let operation = Operation::Send { immediate };
+                link.pair.push(Request { operation, buffer: Buffer::None, len: 0, awaited: None });
                 self.post(peer);
             }
         }

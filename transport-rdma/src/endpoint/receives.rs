@@ -1,9 +1,9 @@
 //! Where a link's messages land.
 //!
-//! A queue pair that ends in the middle of a message may take that receive with it, and no device says
-//! which. A fixed set of peers shares one queue all the same, since each has one link in all its life.
-//! Peers that come and go would drain it, so each of their links has a queue that goes with it. Such a
-//! peer also cannot take another's receives by sending without credit.
+//! A queue pair that ends in the middle of a message may consume that receive without a completion. A fixed set of
+//! peers shares one queue all the same, since each peer has only one link ever. Peers that come and go would drain a
+//! shared queue, so each of their links has its own, which is freed with the link. Such a peer also cannot take
+//! another's receives by sending without credit.
 
 use std::io;
 
@@ -55,7 +55,7 @@ impl Receives {
         }
     }
 
-    /// Gives a slot back, for the next [`post`](Self::post). It has no peer if its link has been closed.
+    /// Gives a slot back, for the next [`post`](Self::post). `peer` is `None` if its link has been closed.
     #[inline]
     pub fn release(&mut self, peer: Option<u32>, received: Received) {
         match self {

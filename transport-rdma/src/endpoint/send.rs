@@ -2,7 +2,7 @@
 
 use super::link::{Awaited, Link};
 use super::{Endpoint, Token};
-use crate::verbs::{Buffer, Request, Verb};
+use crate::verbs::{Buffer, Operation, Request};
 use crate::wire::{self, PREFIX};
 use crate::{Atomic, Header, Region, Remote};
 
@@ -51,7 +51,7 @@ impl Endpoint {
         }
         self.stage_slot(peer, Needs::SlotAndCredit, None, |link, slot| {
             let len = wire::write_frame(slot, 0, header, len, fill);
-            (Verb::Send { immediate: link.credits.spend() }, len)
+            (Operation::Send { immediate: link.credits.spend() }, len)
         })
     }
 
@@ -69,17 +69,17 @@ impl Endpoint {
         self.stage_slot(peer, Needs::Slot, None, |link, slot| {
             link.check_length(len);
             fill(&mut slot[..len]);
-            (Verb::Write(to), len)
+            (Operation::Write(to), len)
         })
     }
 
     /// Asks for [`Flushed`](super::Event::Flushed). `probe` is a byte that the peer lets this side read.
     ///
-    /// A write's own completion says only that the peer's card has it. A read is answered after
-    /// earlier writes have reached memory.
+    /// A write's own completion says only that the peer's card has the bytes. A read is answered after earlier writes
+    /// have reached memory.
     pub fn flush(&mut self, peer: u32, probe: Remote, token: Token) -> bool {
         self.stage_slot(peer, Needs::Slot, Some(Awaited::Flushed(token)), |_, _| {
-            (Verb::Read(probe), 1)
+            (Operation::Read(probe), 1)
         })
     }
 
@@ -90,7 +90,7 @@ impl Endpoint {
     pub fn read(&mut self, peer: u32, from: Remote, len: usize, token: Token) -> bool {
         self.stage_slot(peer, Needs::Slot, Some(Awaited::Read(token)), |link, _| {
             link.check_length(len);
-            (Verb::Read(from), len)
+            (Operation::Read(from), len)
         })
     }
 
@@ -104,11 +104,11 @@ impl Endpoint {
             return false;
         };
         self.stage_slot(peer, Needs::Slot, Some(Awaited::Atomic(token, order)), |_, _| {
-            (Verb::Atomic(at, atomic), size_of::<u64>())
+            (Operation::Atomic(at, atomic), size_of::<u64>())
         })
     }
 
-    /// Has `Room` follow the loopback's trial, or ends the link if results could not be trusted.
+    /// Owes the link a `Room` once the loopback's trial has passed, or ends the link if the trial has failed.
     #[cold]
     fn await_trial(&mut self, peer: u32) {
         let Some(link) = self.links.up(peer) else { return };
@@ -144,7 +144,7 @@ impl Endpoint {
         let most = self.device.limits().message;
         for done in (0..len.max(1)).step_by(most) {
             let request = Request {
-                verb: Verb::Read(Remote {
+                operation: Operation::Read(Remote {
                     address: from.address.wrapping_add(done as u64),
                     ..from
                 }),
@@ -177,14 +177,14 @@ impl Endpoint {
         }
     }
 
-    /// Stages a request on a free slot. `prepare` fills it, and says what to do with how much of it.
+    /// Stages a request on a free slot. `prepare` fills the slot, and returns the operation and its length.
     #[inline]
     fn stage_slot(
         &mut self,
         peer: u32,
         needs: Needs,
         awaited: Option<Awaited>,
-        prepare: impl FnOnce(&mut Link, &mut [u8]) -> (Verb, usize),
+        prepare: impl FnOnce(&mut Link, &mut [u8]) -> (Operation, usize),
     ) -> bool {
         if !self.make_room(peer, needs) {
             return false;
@@ -193,9 +193,9 @@ impl Endpoint {
         let (Some(link), Some(slot)) = (self.links.up(peer), self.free.next()) else {
             return false;
         };
-        let (verb, len) = prepare(link, slot.bytes_mut());
+        let (operation, len) = prepare(link, slot.bytes_mut());
         let buffer = self.free.take(link.pair.slots_held()).map_or(Buffer::None, Buffer::Slot);
-        link.stage(peer, Request { verb, buffer, len, awaited }, &mut self.staged);
+        link.stage(peer, Request { operation, buffer, len, awaited }, &mut self.staged);
         if len >= POST_AT_ONCE {
             self.post(peer);
         }

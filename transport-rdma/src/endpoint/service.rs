@@ -1,4 +1,4 @@
-//! Sleeping and waking, and the clock that finds dead peers.
+//! Sleeping and waking, and the timer that finds dead peers.
 //!
 //! A peer whose process ends is reported by its kernel, through rdma_cm. A machine that dies says
 //! nothing, and a queue pair that only receives would never notice. So every link gets an empty
@@ -14,8 +14,8 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use super::Endpoint;
 use super::link::Awaited;
 use crate::Result;
-use crate::cm::{self, Channel};
-use crate::verbs::{Alarm, CompletionQueue, Device, Request, step};
+use crate::cm::{Channel, CmEvent};
+use crate::verbs::{AsyncEvent, CompletionQueue, Device, Request, step};
 
 const TICK: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
@@ -25,32 +25,32 @@ const EVENTS: usize = 8;
 
 const COMPLETIONS: u64 = 0;
 const CONNECTIONS: u64 = 1;
-const ALARMS: u64 = 2;
-const CLOCK: u64 = 3;
-const BELL: u64 = 4;
+const ASYNC_EVENTS: u64 = 2;
+const TIMER: u64 = 3;
+const WAKER: u64 = 4;
 
 /// One descriptor for all that can wake an endpoint.
-pub(super) struct Watch {
+pub(super) struct Poller {
     epoll: OwnedFd,
-    clock: OwnedFd,
+    timer: OwnedFd,
     ticking: bool,
-    bell: OwnedFd,
+    waker: OwnedFd,
     device: Device,
 }
 
-impl Watch {
+impl Poller {
     pub fn new(device: &Device, completions: &CompletionQueue, channel: &Channel) -> Result<Self> {
         step(device.hooks(), "create the descriptors that RDMA sleeps on", || {
             let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-            let clock = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-            let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
+            let waker = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
             for (source, descriptor) in [
                 (COMPLETIONS, completions.as_fd()),
                 (CONNECTIONS, channel.as_fd()),
-                (ALARMS, device.alarms()),
-                (CLOCK, clock.as_fd()),
-                (BELL, bell.as_fd()),
+                (ASYNC_EVENTS, device.async_fd()),
+                (TIMER, timer.as_fd()),
+                (WAKER, waker.as_fd()),
             ] {
                 epoll::add(
                     &epoll,
@@ -59,7 +59,7 @@ impl Watch {
                     epoll::EventFlags::IN,
                 )?;
             }
-            Ok(Self { epoll, clock, ticking: false, bell, device: device.clone() })
+            Ok(Self { epoll, timer, ticking: false, waker, device: device.clone() })
         })
     }
 
@@ -67,7 +67,7 @@ impl Watch {
         if !self.ticking {
             step(self.device.hooks(), "start a timer", || {
                 let every = Itimerspec { it_interval: TICK, it_value: TICK };
-                Ok(time::timerfd_settime(&self.clock, TimerfdTimerFlags::empty(), &every)?)
+                Ok(time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &every)?)
             })?;
             self.ticking = true;
         }
@@ -77,18 +77,18 @@ impl Watch {
     fn stop_ticking(&mut self) {
         let never = Itimerspec { it_interval: NOW, it_value: NOW };
         // It fails only for bad arguments.
-        let _ = time::timerfd_settime(&self.clock, TimerfdTimerFlags::empty(), &never);
+        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &never);
         self.ticking = false;
     }
 
     /// Wakes whoever sleeps, since the backlog has grown with no completion to announce it.
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         // It fails only if the counter is full, and then it is readable.
-        let _ = rustix::io::write(&self.bell, &1u64.to_ne_bytes());
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
     }
 }
 
-/// Resets a timer or a bell, and says whether it had gone off.
+/// Resets a timerfd or an eventfd, and says whether it had gone off.
 fn reset(descriptor: &OwnedFd) -> bool {
     rustix::io::read(descriptor, &mut [0; 8]).is_ok()
 }
@@ -96,7 +96,7 @@ fn reset(descriptor: &OwnedFd) -> bool {
 impl AsFd for Endpoint {
     /// Readable when [`service`](Self::service) has something to do.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.watch.epoll.as_fd()
+        self.poller.epoll.as_fd()
     }
 }
 
@@ -106,8 +106,8 @@ impl Endpoint {
     /// Completions that are queued already do not, so sleep only once a later
     /// [`poll`](Self::poll) has returned `false`. Arm again after each [`service`](Self::service).
     pub fn arm(&mut self) {
-        if !self.config.hooks.allows_probes() && self.watch.ticking && !self.is_handshaking() {
-            self.watch.stop_ticking();
+        if !self.config.hooks.allows_probes() && self.poller.ticking && !self.is_handshaking() {
+            self.poller.stop_ticking();
         }
         if !self.armed {
             self.armed = true;
@@ -122,7 +122,7 @@ impl Endpoint {
     /// Returns `true` if the descriptor may still be readable.
     pub fn service(&mut self) -> bool {
         let mut ready = [MaybeUninit::<epoll::Event>::uninit(); 5];
-        let Ok((ready, _)) = epoll::wait(&self.watch.epoll, &mut ready, Some(&NOW)) else {
+        let Ok((ready, _)) = epoll::wait(&self.poller.epoll, &mut ready, Some(&NOW)) else {
             return true;
         };
         let mut more = false;
@@ -139,12 +139,12 @@ impl Endpoint {
     /// Returns whether events may be left over.
     fn serve(&mut self, source: u64) -> io::Result<bool> {
         match source {
-            // There is only ever one, since the queue is not armed again before it is taken.
+            // At most one event is pending, since the queue is not armed again before that event is taken.
             COMPLETIONS => self.armed &= !self.completions.take_event()?,
             CONNECTIONS => return self.serve_connections(),
-            ALARMS => return self.serve_alarms(),
-            CLOCK if reset(&self.watch.clock) => self.tick(),
-            BELL => _ = reset(&self.watch.bell),
+            ASYNC_EVENTS => return self.serve_async_events(),
+            TIMER if reset(&self.poller.timer) => self.tick(),
+            WAKER => _ = reset(&self.poller.waker),
             _ => {}
         }
         Ok(false)
@@ -154,26 +154,26 @@ impl Endpoint {
         for _ in 0..EVENTS {
             match self.channel.next_event()? {
                 None => return Ok(false),
-                Some(cm::Event::Request(id, data)) => self.answer(id, &data),
-                Some(cm::Event::Peer(peer, progress)) => self.advance(peer, progress),
-                Some(cm::Event::DeviceRemoved) => self.close_all("the device was removed"),
-                Some(cm::Event::Other) => {}
+                Some(CmEvent::Request(id, data)) => self.on_request(id, &data),
+                Some(CmEvent::Peer(peer, progress)) => self.advance(peer, progress),
+                Some(CmEvent::DeviceRemoved) => self.close_all("the device was removed"),
+                Some(CmEvent::Other) => {}
             }
         }
         Ok(true)
     }
 
-    fn serve_alarms(&mut self) -> io::Result<bool> {
+    fn serve_async_events(&mut self) -> io::Result<bool> {
         for _ in 0..EVENTS {
-            match self.device.next_alarm()? {
+            match self.device.next_async_event()? {
                 None => return Ok(false),
-                Some(Alarm::QueuePair(number, cause)) => {
+                Some(AsyncEvent::QueuePair(number, cause)) => {
                     if let Some(&peer) = self.peers.get(&number) {
                         self.on_failure(peer, cause);
                     }
                 }
-                Some(Alarm::Fatal(cause)) => self.close_all(cause),
-                Some(Alarm::Other) => {}
+                Some(AsyncEvent::Fatal(cause)) => self.close_all(cause),
+                Some(AsyncEvent::Other) => {}
             }
         }
         Ok(true)
@@ -186,12 +186,12 @@ impl Endpoint {
         let descriptor = match source {
             COMPLETIONS => self.completions.as_fd(),
             CONNECTIONS => self.channel.as_fd(),
-            _ => self.device.alarms(),
+            _ => self.device.async_fd(),
         };
-        let _ = epoll::delete(&self.watch.epoll, descriptor);
+        let _ = epoll::delete(&self.poller.epoll, descriptor);
     }
 
-    /// Readable when a peer is calling, or a connection has news, but not for traffic.
+    /// Readable for rdma_cm's events, such as a connection request, but not for traffic.
     pub fn listener(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }
@@ -206,8 +206,8 @@ impl Endpoint {
         let limit = self.config.connect_timeout;
         for peer in 0..self.config.ranks {
             let Some(link) = self.links.get_mut(peer) else { continue };
-            // One answer at a time is awaited. Soft-RoCE restarts its retry timer with each request,
-            // so a probe every second would keep a dead peer alive.
+            // Probe only while no completion is awaited. Soft-RoCE restarts its retry timer with each request, so a
+            // probe every second would keep a dead peer alive.
             if self.config.hooks.allows_probes()
                 && link.is_up()
                 && link.pair.requests().all(|request| request.awaited.is_none())

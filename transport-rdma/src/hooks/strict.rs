@@ -2,7 +2,7 @@
 //!
 //! Soft-RoCE frees a send queue's entries when they are acknowledged, and has generous limits. A
 //! card frees them only when a completion is polled, and refuses what is over its limits. These
-//! hooks see the arguments of the verbs calls, keep books of their own, and refuse in its place.
+//! hooks see the arguments of the verbs calls, track the queues themselves, and refuse in its place.
 //!
 //! Soft-RoCE also keeps every request in order. A card may let one pass an atomic, or an atomic pass
 //! a read, so the hooks refuse those unless they are fenced.
@@ -17,12 +17,12 @@ use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 
 use crate::verbs::Limits;
 
-/// The card that an endpoint under test appears to have. Clones share their books.
+/// The card that an endpoint under test appears to have. Clones share one card.
 ///
 /// The default is no card at all, so that a build with these hooks behaves as one without them
 /// until a test asks for [rules](Self::new).
 #[derive(Clone, Debug, Default)]
-pub struct Hooks(Option<Arc<Mutex<Books>>>);
+pub struct Hooks(Option<Arc<Mutex<MockCard>>>);
 
 /// The limits of that card. The defaults are lower than any real one's.
 #[derive(Clone, Copy, Debug)]
@@ -33,7 +33,7 @@ pub struct Rules {
     pub read_depth: u8,
     /// Whether the card has atomics.
     pub has_atomics: bool,
-    /// What the card makes of the result of each.
+    /// Transforms the result of each atomic.
     pub atomic_result: fn(u64) -> u64,
     /// The most bytes that one work request moves.
     pub message: usize,
@@ -70,24 +70,24 @@ pub struct Counts {
     pub doorbells: usize,
     /// The work requests in them.
     pub requests: usize,
-    /// Those that were inline.
+    /// The requests that were inline.
     pub inline: usize,
-    /// Those that asked for a completion.
+    /// The requests that asked for a completion.
     pub signaled: usize,
-    /// Those that waited for earlier reads and atomics.
+    /// The requests that waited for earlier reads and atomics.
     pub fenced: usize,
-    /// Those that were RDMA writes.
+    /// The requests that were RDMA writes.
     pub writes: usize,
-    /// Those that were RDMA reads.
+    /// The requests that were RDMA reads.
     pub reads: usize,
-    /// Those that were atomics.
+    /// The requests that were atomics.
     pub atomics: usize,
-    /// The bytes of those that were sends.
+    /// The bytes of all sends.
     pub sent_bytes: usize,
 }
 
 #[derive(Debug, Default)]
-struct Books {
+struct MockCard {
     rules: Rules,
     counts: Counts,
     pairs: HashMap<u32, SendQueue>,
@@ -116,32 +116,32 @@ fn require(holds: bool, rule: &'static str) -> io::Result<()> {
 impl Hooks {
     /// Hooks that enforce `rules`.
     pub fn new(rules: Rules) -> Self {
-        Self(Some(Arc::new(Mutex::new(Books { rules, ..Books::default() }))))
+        Self(Some(Arc::new(Mutex::new(MockCard { rules, ..MockCard::default() }))))
     }
 
     /// The counts so far.
     pub fn counts(&self) -> Counts {
-        self.books().map(|books| books.counts).unwrap_or_default()
+        self.card().map(|card| card.counts).unwrap_or_default()
     }
 
-    fn books(&self) -> Option<MutexGuard<'_, Books>> {
+    fn card(&self) -> Option<MutexGuard<'_, MockCard>> {
         Some(self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Whether the rules, if there are any, pass `test`.
     fn allow(&self, test: impl FnOnce(Rules) -> bool) -> bool {
-        self.books().is_none_or(|books| test(books.rules))
+        self.card().is_none_or(|card| test(card.rules))
     }
 
     pub(crate) fn before_step(&self) -> io::Result<()> {
-        let Some(mut books) = self.books() else { return Ok(()) };
-        books.counts.steps += 1;
-        require(books.rules.failing_step != Some(books.counts.steps - 1), "injected failure")
+        let Some(mut card) = self.card() else { return Ok(()) };
+        card.counts.steps += 1;
+        require(card.rules.failing_step != Some(card.counts.steps - 1), "injected failure")
     }
 
     pub(crate) fn lower_limits(&self, limits: Limits) -> Limits {
-        let Some(books) = self.books() else { return limits };
-        let Rules { read_depth, has_atomics, message, .. } = books.rules;
+        let Some(card) = self.card() else { return limits };
+        let Rules { read_depth, has_atomics, message, .. } = card.rules;
         Limits {
             read_depth: limits.read_depth.min(read_depth),
             has_atomics: limits.has_atomics && has_atomics,
@@ -159,11 +159,9 @@ impl Hooks {
 
     /// Returns the inline size that the card grants.
     pub(crate) fn after_create(&self, pair: u32, depth: usize, inline: usize) -> usize {
-        let Some(mut books) = self.books() else { return inline };
-        let inline = inline.min(books.rules.inline);
-        books
-            .pairs
-            .insert(pair, SendQueue { depth, inline, taken: VecDeque::with_capacity(depth) });
+        let Some(mut card) = self.card() else { return inline };
+        let inline = inline.min(card.rules.inline);
+        card.pairs.insert(pair, SendQueue { depth, inline, taken: VecDeque::with_capacity(depth) });
         inline
     }
 
@@ -192,8 +190,8 @@ impl Hooks {
         chain: &[sys::ibv_send_wr],
         entries: &[sys::ibv_sge],
     ) -> io::Result<()> {
-        let Some(mut books) = self.books() else { return Ok(()) };
-        let Books { rules, counts, pairs } = &mut *books;
+        let Some(mut card) = self.card() else { return Ok(()) };
+        let MockCard { rules, counts, pairs } = &mut *card;
         let queue = pairs.get_mut(&pair).ok_or(io::ErrorKind::NotFound)?;
         counts.doorbells += 1;
         for (request, entry) in chain.iter().zip(entries) {
@@ -231,15 +229,15 @@ impl Hooks {
     }
 
     pub(crate) fn after_completion(&self, pair: u32, id: u64) {
-        if let Some(mut books) = self.books()
-            && let Some(queue) = books.pairs.get_mut(&pair)
+        if let Some(mut card) = self.card()
+            && let Some(queue) = card.pairs.get_mut(&pair)
         {
             while queue.taken.pop_front().is_some_and(|(oldest, _)| oldest != id) {}
         }
     }
 
     pub(crate) fn after_atomic(&self, result: u64) -> u64 {
-        self.books().map_or(result, |books| (books.rules.atomic_result)(result))
+        self.card().map_or(result, |card| (card.rules.atomic_result)(result))
     }
 }
 

@@ -42,10 +42,10 @@ pub(crate) struct Status(status::Type);
 
 pub(crate) struct CompletionQueue {
     raw: NonNull<sys::ibv_cq>,
-    channel: Channel,
+    channel: CompletionChannel,
 }
 
-struct Channel {
+struct CompletionChannel {
     raw: NonNull<sys::ibv_comp_channel>,
     device: Device,
 }
@@ -62,7 +62,7 @@ impl CompletionQueue {
             // SAFETY: the context is open.
             created(unsafe { sys::ibv_create_comp_channel(context) })
         })?;
-        let channel = Channel { raw, device: device.clone() };
+        let channel = CompletionChannel { raw, device: device.clone() };
         set_nonblocking(hooks, channel.as_fd())?;
         let raw = step(hooks, "create a completion queue", || {
             // SAFETY: the channel belongs to the context.
@@ -153,7 +153,7 @@ impl AsFd for CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
-        if self.channel.device.origin().is_here() {
+        if self.channel.device.fork_guard().is_owner() {
             // SAFETY: its queue pairs held references, and so have gone. It cannot wait, since every
             // event that was taken has been acknowledged.
             unsafe { sys::ibv_destroy_cq(self.raw()) };
@@ -161,16 +161,16 @@ impl Drop for CompletionQueue {
     }
 }
 
-impl AsFd for Channel {
+impl AsFd for CompletionChannel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel.
         unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
     }
 }
 
-impl Drop for Channel {
+impl Drop for CompletionChannel {
     fn drop(&mut self) {
-        if self.device.origin().is_here() {
+        if self.device.fork_guard().is_owner() {
             // SAFETY: its one queue has gone. If that could not be destroyed, this call is refused.
             unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
         }

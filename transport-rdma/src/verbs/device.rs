@@ -8,7 +8,9 @@ use std::{fmt, io, slice};
 
 use rdma_sys::{self as sys, ibv_event_type as event};
 
-use super::{Origin, checked, created, found_event, set_nonblocking, step, string};
+use telpher_memory::ForkGuard;
+
+use super::{checked, created, found_event, set_nonblocking, step, string};
 use crate::{Hooks, Result};
 
 /// An endpoint's device, with which memory is [registered](Self::register).
@@ -26,14 +28,14 @@ struct Opened {
     hooks: Hooks,
 }
 
-struct Context(NonNull<sys::ibv_context>, Origin);
+struct Context(NonNull<sys::ibv_context>, ForkGuard);
 
 // SAFETY: libibverbs is thread-safe, and neither pointer changes.
 unsafe impl Send for Opened {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Opened {}
 
-/// One port of a device, as it was when it was looked at.
+/// One port of a device, as it was when it was queried.
 #[derive(Clone, Debug)]
 pub(crate) struct Port {
     device: NonNull<sys::ibv_device>,
@@ -66,7 +68,7 @@ pub(crate) struct Limits {
 }
 
 /// An asynchronous event.
-pub(crate) enum Alarm {
+pub(crate) enum AsyncEvent {
     /// The queue pair with this number has failed.
     QueuePair(u32, &'static str),
     /// Something that all links share has failed.
@@ -122,7 +124,7 @@ impl Device {
             // SAFETY: the caller's id keeps the device in the library's list.
             created(unsafe { sys::ibv_open_device(port.device.as_ptr()) })
         })?;
-        let context = Context(context, Origin::here());
+        let context = Context(context, ForkGuard::new());
         set_nonblocking(hooks, context.as_fd())?;
         let device = step(hooks, "query the RDMA device", || {
             // SAFETY: the context is open, and zeroes are valid attributes.
@@ -166,7 +168,7 @@ impl Device {
         &self.0.hooks
     }
 
-    pub(super) fn origin(&self) -> Origin {
+    pub(super) fn fork_guard(&self) -> ForkGuard {
         self.0.context.1
     }
 
@@ -178,13 +180,13 @@ impl Device {
         self.0.domain.as_ptr()
     }
 
-    /// Readable while [`next_alarm`](Self::next_alarm) has something.
-    pub(crate) fn alarms(&self) -> BorrowedFd<'_> {
+    /// Readable while [`next_async_event`](Self::next_async_event) has something.
+    pub(crate) fn async_fd(&self) -> BorrowedFd<'_> {
         self.0.context.as_fd()
     }
 
     /// Takes an asynchronous event, and acknowledges it so that it cannot hold up a teardown.
-    pub(crate) fn next_alarm(&self) -> io::Result<Option<Alarm>> {
+    pub(crate) fn next_async_event(&self) -> io::Result<Option<AsyncEvent>> {
         let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
         // SAFETY: the context is open, and the event is valid for writes.
         if !found_event(unsafe { sys::ibv_get_async_event(self.context(), raw.as_mut_ptr()) })? {
@@ -196,25 +198,26 @@ impl Device {
         let kind = unsafe { (&raw const (*raw).event_type).cast::<u32>().read() };
         let is = |known: event| kind == known as u32;
         // SAFETY: called only for events about a queue pair, which lives until the acknowledgement.
-        let queue_pair = |cause| Alarm::QueuePair(unsafe { (*(*raw).element.qp).qp_num }, cause);
-        let alarm = if is(event::IBV_EVENT_QP_FATAL) {
+        let queue_pair =
+            |cause| AsyncEvent::QueuePair(unsafe { (*(*raw).element.qp).qp_num }, cause);
+        let decoded = if is(event::IBV_EVENT_QP_FATAL) {
             queue_pair("the queue pair failed")
         } else if is(event::IBV_EVENT_QP_REQ_ERR) {
             queue_pair("the peer sent an invalid request")
         } else if is(event::IBV_EVENT_QP_ACCESS_ERR) {
             queue_pair("the peer reached for memory that is not exposed")
         } else if is(event::IBV_EVENT_CQ_ERR) {
-            Alarm::Fatal("the completion queue overran")
+            AsyncEvent::Fatal("the completion queue overran")
         } else if is(event::IBV_EVENT_SRQ_ERR) {
-            Alarm::Fatal("the receive queue failed")
+            AsyncEvent::Fatal("the receive queue failed")
         } else if is(event::IBV_EVENT_DEVICE_FATAL) {
-            Alarm::Fatal("the device failed")
+            AsyncEvent::Fatal("the device failed")
         } else {
-            Alarm::Other
+            AsyncEvent::Other
         };
         // SAFETY: the event came from the call above, and is acknowledged once.
         unsafe { sys::ibv_ack_async_event(raw) };
-        Ok(Some(alarm))
+        Ok(Some(decoded))
     }
 }
 
@@ -232,7 +235,7 @@ impl fmt::Debug for Device {
 
 impl Drop for Opened {
     fn drop(&mut self) {
-        if self.context.1.is_here() {
+        if self.context.1.is_owner() {
             // SAFETY: everything in the domain held a reference to it, and so has gone.
             unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) };
         }
@@ -248,7 +251,7 @@ impl AsFd for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if self.1.is_here() {
+        if self.1.is_owner() {
             // SAFETY: the domain, and with it every other object of this context, has gone.
             unsafe { sys::ibv_close_device(self.0.as_ptr()) };
         }

@@ -6,8 +6,9 @@ use std::{fmt, mem, slice};
 
 use rdma_sys::{self as sys, ibv_access_flags as Flags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use telpher_memory::ForkGuard;
 
-use super::{Device, Origin, created, step};
+use super::{Device, created, step};
 use crate::{Error, Result};
 
 /// Whole pages that a device may read and write at any time.
@@ -23,7 +24,7 @@ pub unsafe trait Memory: Send + Sync + 'static {
 
 /// Zeroed pages of this process alone. A child process does not inherit them.
 #[derive(Debug)]
-pub struct Anonymous(*mut [u8], Origin);
+pub struct Anonymous(*mut [u8], ForkGuard);
 
 // SAFETY: the value owns its mapping, and hands out only a raw pointer.
 unsafe impl Send for Anonymous {}
@@ -47,7 +48,7 @@ impl Anonymous {
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, protection, MapFlags::PRIVATE) }
                 .map_err(failed)?;
-        let pages = Self(ptr::slice_from_raw_parts_mut(start.cast(), len), Origin::here());
+        let pages = Self(ptr::slice_from_raw_parts_mut(start.cast(), len), ForkGuard::new());
         // SAFETY: the range is the new mapping. Without this, `fork` would copy every pinned page.
         unsafe { mm::madvise(start, len, Advice::LinuxDontFork) }.map_err(failed)?;
         Ok(pages)
@@ -64,7 +65,7 @@ unsafe impl Memory for Anonymous {
 impl Drop for Anonymous {
     fn drop(&mut self) {
         // A child may have mapped something else there.
-        if self.1.is_here() {
+        if self.1.is_owner() {
             // SAFETY: the range is the mapping that `new` made, and its registrations have ended.
             let _ = unsafe { mm::munmap(self.0.cast(), self.0.len()) };
         }
@@ -135,7 +136,7 @@ impl Device {
         Ok(Region(Arc::new(Registered { raw, bytes, local_key, remote_key, memory, device })))
     }
 
-    /// A device without atomics may refuse to grant them.
+    /// The verbs flags for `access`. Atomics are left out on a device without them, which may refuse the flag.
     pub(super) fn rights(&self, access: Access) -> Flags {
         match access {
             Access::Local => Flags(0),
@@ -164,7 +165,7 @@ impl Region {
         &self.0.device
     }
 
-    /// The device checks this against the region's bounds.
+    /// A scatter/gather entry, which the device checks against the region's bounds.
     pub(super) fn entry(&self, offset: usize, length: u32) -> sys::ibv_sge {
         let addr = (self.0.bytes.expose_provenance() + offset) as u64;
         sys::ibv_sge { addr, length, lkey: self.0.local_key }
@@ -181,7 +182,7 @@ impl Drop for Registered {
     fn drop(&mut self) {
         // SAFETY: every request that names the region holds a reference to it, so none is left.
         let deregister = || unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) } == 0;
-        if !(self.device.origin().is_here() && deregister()) {
+        if !(self.device.fork_guard().is_owner() && deregister()) {
             // The device may still reach the memory, so it must never be used again.
             mem::forget(self.memory.clone());
         }
@@ -238,7 +239,7 @@ impl Slot {
         self.region.0.bytes.cast::<u8>().wrapping_add(self.offset)
     }
 
-    /// Names the slot's first `len` bytes, or all of them if it has fewer.
+    /// A scatter/gather entry for the slot's first `len` bytes, or for all of them if it has fewer.
     pub(super) fn entry(&self, len: usize) -> sys::ibv_sge {
         self.region.entry(self.offset, len.min(self.capacity) as u32)
     }

@@ -1,8 +1,11 @@
 //! Owners of the verbs objects.
 //!
-//! Each holds a reference to those that must outlive it, so they are destroyed in the order that
-//! the library demands however they are dropped. A buffer belongs to its queue from the moment it
-//! is posted until a completion, or the queue's destruction, shows that the device has let go.
+//! Each owner holds a reference to the objects that must outlive it, so they are destroyed in the order that the
+//! library demands, however they are dropped. A buffer belongs to its queue from the moment it is posted until a
+//! completion, or the queue's destruction, shows that the device has finished with it.
+//!
+//! A forked child shares its parent's descriptors, so an object that the child destroyed would be gone for the parent
+//! too. A child leaks its objects instead.
 
 #![allow(unsafe_code)]
 
@@ -22,33 +25,16 @@ use std::ptr::NonNull;
 
 pub(crate) use completion::{Completion, CompletionQueue, Received, Sent, Status};
 pub use device::Device;
-pub(crate) use device::{Alarm, Limits, Port, device_names};
+pub(crate) use device::{AsyncEvent, Limits, Port, device_names};
 pub(crate) use memory::Slot;
 pub use memory::{Access, Anonymous, Memory, Region, Remote};
 pub(crate) use queue_pair::{Path, QueuePair};
 pub(crate) use receive::ReceiveQueue;
 pub use request::Atomic;
-pub(crate) use request::{Buffer, Request, Verb};
+pub(crate) use request::{Buffer, Operation, Request};
 pub(crate) use send_slots::SendSlots;
 
 use crate::{Error, Hooks, Result};
-
-/// The process in which an object was made.
-///
-/// A forked child shares its parent's descriptors, so an object that it destroyed would be gone for
-/// the parent too. It leaks them instead.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Origin(u32);
-
-impl Origin {
-    pub fn here() -> Self {
-        Self(std::process::id())
-    }
-
-    pub fn is_here(self) -> bool {
-        self.0 == std::process::id()
-    }
-}
 
 /// Takes one step of setting something up. A test can make it fail.
 pub(crate) fn step<T>(

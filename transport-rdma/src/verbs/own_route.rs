@@ -1,4 +1,4 @@
-//! The way from a port to itself, for a queue pair that rdma_cm does not connect.
+//! The route from a port to itself, for a queue pair that rdma_cm does not connect.
 
 use std::{io, mem};
 

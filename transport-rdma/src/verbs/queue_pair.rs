@@ -1,9 +1,9 @@
 //! A reliable-connected queue pair, and the requests that it owns.
 //!
-//! A request is *queued*, then *posted*, then *retired*. It is retired by its own completion or a
-//! later one's, which is also when a card frees its entry in the send queue. Most requests ask for
-//! no completion. One does if it is awaited, if it ends a chain that ties up buffers, or if enough
-//! have gone without, so whoever waits for room always has a completion on its way.
+//! A request is *queued*, then *posted*, then *retired*. It is retired by its own completion or a later request's,
+//! which is also when a card frees its entry in the send queue. Most requests are unsignalled. A request is signalled
+//! if it is awaited, if it ends a chain that ties up buffers, or if enough unsignalled requests precede it. So whoever
+//! waits for room always has a completion on its way.
 
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
@@ -14,10 +14,10 @@ use std::{io, mem};
 use arrayvec::ArrayVec;
 use rdma_sys::{self as sys, ibv_qp_state as state, ibv_send_flags as Flags};
 
-use super::receive::Shared;
+use super::receive::RawReceiveQueue;
 use super::{
-    Access, Buffer, CompletionQueue, Device, ReceiveQueue, Request, SendSlots, Sent, Slot, Verb,
-    checked, created, step,
+    Access, Buffer, CompletionQueue, Device, Operation, ReceiveQueue, Request, SendSlots, Sent,
+    Slot, checked, created, step,
 };
 use crate::Result;
 
@@ -56,7 +56,7 @@ pub(crate) struct Path {
 }
 
 pub(crate) struct QueuePair<T> {
-    raw: Option<Raw>,
+    raw: Option<RawQueuePair>,
     /// Whether the pair could not be destroyed, so that the device may use its buffers for ever.
     is_leaked: bool,
     requests: VecDeque<Request<T>>,
@@ -77,15 +77,15 @@ pub(crate) struct QueuePair<T> {
     number: u32,
 }
 
-struct Raw {
+struct RawQueuePair {
     pointer: NonNull<sys::ibv_qp>,
     _completions: Arc<CompletionQueue>,
-    _receives: Arc<Shared>,
+    _receives: Arc<RawReceiveQueue>,
     device: Device,
 }
 
 // SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Raw {}
+unsafe impl Send for RawQueuePair {}
 
 impl<T> QueuePair<T> {
     pub fn new(
@@ -123,7 +123,7 @@ impl<T> QueuePair<T> {
         // SAFETY: the library has just filled it in.
         let number = unsafe { (*pointer.as_ptr()).qp_num };
         let inline = device.hooks().after_create(number, depth, granted as usize);
-        let raw = Raw {
+        let raw = RawQueuePair {
             pointer,
             _completions: completions.clone(),
             _receives: receives.shared.clone(),
@@ -163,7 +163,7 @@ impl<T> QueuePair<T> {
         let Some(raw) = &self.raw else { return Ok(()) };
         for state in [state::IBV_QPS_INIT, state::IBV_QPS_RTR, state::IBV_QPS_RTS] {
             step(raw.device.hooks(), "start a queue pair", || {
-                // The mask picks the ones that matter in this state.
+                // The mask picks the attributes that matter in this state.
                 let (mut attr, mask) = route(state)?;
                 attr.qp_access_flags =
                     (raw.device.rights(Access::ReadWrite) | raw.device.rights(Access::Atomic)).0;
@@ -218,9 +218,9 @@ impl<T> QueuePair<T> {
             return None;
         }
         match self.requests.back_mut()? {
-            Request { verb: Verb::Send { .. }, buffer: Buffer::Slot(slot), len, .. } => {
-                Some((slot, len))
-            }
+            Request {
+                operation: Operation::Send { .. }, buffer: Buffer::Slot(slot), len, ..
+            } => Some((slot, len)),
             _ => None,
         }
     }
@@ -264,9 +264,9 @@ impl<T> QueuePair<T> {
             }
             // Without a fence, a write or an atomic may change what an earlier read returns, and
             // anything may pass an atomic.
-            let passed = match request.verb {
-                Verb::Write(_) | Verb::Atomic(..) => self.reads,
-                Verb::Send { .. } | Verb::Read(_) => self.atomics,
+            let passed = match request.operation {
+                Operation::Write(_) | Operation::Atomic(..) => self.reads,
+                Operation::Send { .. } | Operation::Read(_) => self.atomics,
             };
             if passed != 0 && request.len != 0 {
                 flags |= Flags::IBV_SEND_FENCE;
@@ -311,7 +311,7 @@ impl<T> QueuePair<T> {
 
     /// Stops all traffic in both directions. What has completed stays in the completion queue.
     pub fn halt(&mut self) {
-        if let Some(raw) = self.raw.as_ref().filter(|raw| raw.device.origin().is_here()) {
+        if let Some(raw) = self.raw.as_ref().filter(|raw| raw.device.fork_guard().is_owner()) {
             // SAFETY: it holds only numbers.
             let mut attr: sys::ibv_qp_attr = unsafe { mem::zeroed() };
             attr.qp_state = state::IBV_QPS_ERR;
@@ -320,7 +320,7 @@ impl<T> QueuePair<T> {
         }
     }
 
-    /// Takes the pair from the device. Some cards discard its completions that are not yet polled.
+    /// Destroys the verbs object. Some cards discard the pair's completions that are not yet polled.
     pub fn destroy(&mut self) {
         if let Some(raw) = self.raw.take() {
             self.is_leaked = !raw.destroy();
@@ -331,8 +331,8 @@ impl<T> QueuePair<T> {
         self.is_leaked
     }
 
-    /// Gives back the oldest request of a pair that is destroyed, whatever became of it. That of a
-    /// pair which [is leaked](Self::is_leaked) comes without its buffer.
+    /// Gives back the oldest request of a destroyed pair, finished or not. If the pair [is leaked](Self::is_leaked),
+    /// the request comes without its buffer.
     pub fn abandon(&mut self) -> Option<Request<T>> {
         if self.raw.is_some() {
             return None;
@@ -360,16 +360,16 @@ impl<T> Drop for QueuePair<T> {
     }
 }
 
-impl Raw {
+impl RawQueuePair {
     fn modify(&self, mut attr: sys::ibv_qp_attr, mask: i32) -> io::Result<()> {
         self.device.hooks().before_modify(&attr)?;
         // SAFETY: the pair is live.
         checked(unsafe { sys::ibv_modify_qp(self.pointer.as_ptr(), &mut attr, mask) })
     }
 
-    /// Returns whether the device has let go. If not, all that the pair refers to is leaked.
+    /// Returns whether the pair was destroyed. If not, all that it refers to is leaked.
     fn destroy(self) -> bool {
-        let is_destroyed = self.device.origin().is_here()
+        let is_destroyed = self.device.fork_guard().is_owner()
             && self.device.hooks().before_destroy().is_ok()
             // SAFETY: the pair is live. The call cannot wait, since every event that was taken has
             // been acknowledged.

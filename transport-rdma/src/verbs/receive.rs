@@ -14,23 +14,23 @@ use crate::Result;
 /// Receives posted by one call.
 const CHAIN: usize = 16;
 
-/// A slot is with the device, or is named by one [`Received`], or waits in `released`.
+/// Each slot is either posted, or named by one [`Received`], or listed in `released`.
 pub(crate) struct ReceiveQueue {
-    pub(super) shared: Arc<Shared>,
+    pub(super) shared: Arc<RawReceiveQueue>,
     released: Vec<u32>,
 }
 
 /// What queue pairs keep alive, since the device may fill a slot as long as one of them exists.
-pub(super) struct Shared {
+pub(super) struct RawReceiveQueue {
     pub raw: NonNull<sys::ibv_srq>,
     slots: Vec<Slot>,
     device: Device,
 }
 
 // SAFETY: libibverbs is thread-safe, and no field changes.
-unsafe impl Send for Shared {}
+unsafe impl Send for RawReceiveQueue {}
 // SAFETY: as for `Send`.
-unsafe impl Sync for Shared {}
+unsafe impl Sync for RawReceiveQueue {}
 
 impl ReceiveQueue {
     /// Creates the queue, and posts every slot.
@@ -42,7 +42,7 @@ impl ReceiveQueue {
             // SAFETY: the domain is live.
             created(unsafe { sys::ibv_create_srq(device.domain(), &mut init) })
         })?;
-        let shared = Arc::new(Shared { raw, slots, device: device.clone() });
+        let shared = Arc::new(RawReceiveQueue { raw, slots, device: device.clone() });
         let mut queue = Self { shared, released: (0..count).collect() };
         step(device.hooks(), "post receives", || queue.post())?;
         Ok(queue)
@@ -67,7 +67,7 @@ impl ReceiveQueue {
     }
 }
 
-impl Shared {
+impl RawReceiveQueue {
     fn post(&self, indices: &[u32]) -> io::Result<()> {
         let mut entries: ArrayVec<_, CHAIN> =
             indices.iter().map(|&index| self.slots[index as usize].entry(usize::MAX)).collect();
@@ -90,11 +90,11 @@ impl Shared {
     }
 }
 
-impl Drop for Shared {
+impl Drop for RawReceiveQueue {
     fn drop(&mut self) {
         // SAFETY: its queue pairs held references, and so have gone.
         let destroy = || unsafe { sys::ibv_destroy_srq(self.raw.as_ptr()) } == 0;
-        if !(self.device.origin().is_here() && destroy()) {
+        if !(self.device.fork_guard().is_owner() && destroy()) {
             // The device still has the slots.
             mem::forget(mem::take(&mut self.slots));
         }

@@ -21,7 +21,7 @@ pub enum Atomic {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Verb {
+pub(crate) enum Operation {
     Send { immediate: u32 },
     Write(Remote),
     Read(Remote),
@@ -48,10 +48,10 @@ impl Buffer {
 }
 
 pub(crate) struct Request<T> {
-    pub verb: Verb,
+    pub operation: Operation,
     pub buffer: Buffer,
     pub len: usize,
-    /// What somebody waits to hear. Such a request always has a completion of its own.
+    /// What the completion means, if anybody waits for it. Such a request is always signalled.
     pub awaited: Option<T>,
 }
 
@@ -59,7 +59,12 @@ impl<T> Request<T> {
     /// A write of nothing, which the peer's device acknowledges without troubling its process.
     pub fn probe(awaited: T) -> Self {
         let awaited = Some(awaited);
-        Self { verb: Verb::Write(Remote::default()), buffer: Buffer::None, len: 0, awaited }
+        Self {
+            operation: Operation::Write(Remote::default()),
+            buffer: Buffer::None,
+            len: 0,
+            awaited,
+        }
     }
 
     /// Whether posting copies the bytes, so that the slot is free at once.
@@ -71,12 +76,12 @@ impl<T> Request<T> {
     /// Whether the peer answers with data. Such requests share the read depth.
     #[inline]
     pub(super) fn is_read(&self) -> bool {
-        matches!(self.verb, Verb::Read(_) | Verb::Atomic(..))
+        matches!(self.operation, Operation::Read(_) | Operation::Atomic(..))
     }
 
     #[inline]
     pub(super) fn is_atomic(&self) -> bool {
-        matches!(self.verb, Verb::Atomic(..))
+        matches!(self.operation, Operation::Atomic(..))
     }
 
     #[inline]
@@ -98,20 +103,20 @@ impl<T> Request<T> {
         // Some cards take an entry of length zero to mean 2 GiB.
         request.num_sge = (self.len != 0).into();
         let target = |remote: Remote| sys::rdma_t { remote_addr: remote.address, rkey: remote.key };
-        match self.verb {
-            Verb::Send { immediate } => {
+        match self.operation {
+            Operation::Send { immediate } => {
                 request.opcode = opcode::IBV_WR_SEND_WITH_IMM;
                 request.imm_data_invalidated_rkey_union.imm_data = immediate.to_be();
             }
-            Verb::Write(to) => {
+            Operation::Write(to) => {
                 request.opcode = opcode::IBV_WR_RDMA_WRITE;
                 request.wr.rdma = target(to);
             }
-            Verb::Read(from) => {
+            Operation::Read(from) => {
                 request.opcode = opcode::IBV_WR_RDMA_READ;
                 request.wr.rdma = target(from);
             }
-            Verb::Atomic(Remote { address: remote_addr, key: rkey }, atomic) => {
+            Operation::Atomic(Remote { address: remote_addr, key: rkey }, atomic) => {
                 let (opcode, compare_add, swap) = match atomic {
                     Atomic::Add(value) => (opcode::IBV_WR_ATOMIC_FETCH_AND_ADD, value, 0),
                     Atomic::CompareAndSwap { expected, new } => {

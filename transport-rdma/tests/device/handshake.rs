@@ -13,7 +13,7 @@ fn stranger_is_refused_with_the_reason_and_does_not_keep_the_real_peer_out() {
     let mut nodes = vec![Node::open(config(0, 2))];
     let contact @ Contact { address, .. } = nodes[0].endpoint.contact();
     for (stranger, peer, contact, reason) in [
-        (Config { key: [0; 16], ..config(1, 2) }, 0, contact, "different jobs"),
+        (Config { key: [0; 16].into(), ..config(1, 2) }, 0, contact, "different jobs"),
         (config(1, 2), 0, Contact { challenge: [0; 16], ..contact }, "different jobs"),
         (Config { version: 2, ..config(1, 2) }, 0, contact, "different versions"),
         (config(1, 3), 2, contact, "another rank"),

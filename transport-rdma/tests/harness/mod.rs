@@ -16,8 +16,8 @@ const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Keeps other tests out, since limits, descriptors and devices belong to the whole process.
 pub fn alone() -> MutexGuard<'static, ()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    static SERIAL: Mutex<()> = Mutex::new(());
+    SERIAL.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A command that runs the calling test in another process.
@@ -31,7 +31,7 @@ pub fn config(rank: u32, ranks: u32) -> Config {
     Config {
         rank,
         ranks,
-        key: *b"sixteen byte key",
+        key: (*b"sixteen byte key").into(),
         version: 1,
         address: None,
         queue_depth: None,
