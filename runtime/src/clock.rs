@@ -1,6 +1,7 @@
-//! Time limits on other processes.
+//! Timers for waiting on other processes.
 //!
-//! They run on the real clock. Tokio's may be paused, and then jumps to the next timer whenever the runtime is idle.
+//! They use the real clock. Tokio's clock can be paused, and then jumps to the next timer whenever the runtime is idle,
+//! which would time out a peer that is merely slow.
 
 #![forbid(unsafe_code)]
 
@@ -18,7 +19,7 @@ pub(crate) fn sleep_until(deadline: Instant) -> Sleep {
     sleep(deadline.saturating_duration_since(Instant::now()))
 }
 
-/// The error is of the kind `TimedOut`.
+/// Runs `future`, and fails with [`io::ErrorKind::TimedOut`] after `limit`.
 pub(crate) async fn timeout<F: Future>(limit: Duration, future: F) -> io::Result<F::Output> {
     tokio::select! {
         biased;

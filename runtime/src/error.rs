@@ -16,15 +16,15 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why an operation failed.
 ///
-/// An error that tells of another rank gives its [world rank](crate::Peer::world_rank), whichever
-/// communicator it comes from. One that repeats an argument, or has a [`Status`], gives the rank there.
-/// On a connection, the peer's [number](crate::Peer::rank) stands for its rank.
+/// An error about another rank gives its [world rank](crate::Peer::world_rank), whichever communicator it comes from.
+/// An error that repeats an argument, or has a [`Status`], gives the rank in that communicator. On a connection, the
+/// peer's [number](crate::Peer::rank) stands for its rank.
 ///
 /// `Debug` prints what `Display` does, since that is what a `main` that returns it shows. Its layout and
 /// discriminants are not part of the API.
 #[derive(Clone, thiserror::Error)]
 #[non_exhaustive]
-// Results are copied whole. With a tag of one byte those copies are unaligned, and each stalls the next.
+// Results are copied whole. With a one-byte discriminant those copies are unaligned, which stalls the next load.
 #[repr(u64)]
 pub enum Error {
     /// A message is longer than the buffer that it was to be received into. The message is
@@ -65,9 +65,9 @@ pub enum Error {
     PeerLost {
         /// The peer.
         rank: usize,
-        /// Where it is, if it is the other side of a connection.
+        /// The peer's address, if it is the other side of a connection.
         address: Option<SocketAddr>,
-        /// What was seen of it.
+        /// How the failure was detected.
         cause: String,
     },
 
@@ -77,7 +77,7 @@ pub enum Error {
     PeerClosed {
         /// The peer.
         rank: usize,
-        /// Where it is, if it is the other side of a connection that is still remembered.
+        /// The peer's address, if it is the other side of a connection whose record still exists.
         address: Option<SocketAddr>,
         #[doc(hidden)]
         hint: String,
@@ -100,9 +100,9 @@ pub enum Error {
     #[error("{count} buffered message(s) or batch(es) were not delivered: {cause}")]
     #[non_exhaustive]
     Undelivered {
-        /// How many.
+        /// The number of messages and batches.
         count: usize,
-        /// Why the first was not.
+        /// Why the first of them was not delivered.
         cause: Box<Error>,
     },
 
@@ -160,23 +160,23 @@ pub enum Error {
     #[error("cannot connect to {address}: {cause}")]
     #[non_exhaustive]
     Connect {
-        /// The listener's.
+        /// The listener's address.
         address: SocketAddr,
-        /// Why not, and what to do about it.
+        /// The reason, and what to do about it.
         cause: String,
-        /// The system's name for it, such as `ConnectionRefused` or `TimedOut`. A wrong key or user is
-        /// `PermissionDenied`, another protocol `InvalidData`, and a full listener `QuotaExceeded`.
+        /// The kind of failure, such as `ConnectionRefused` or `TimedOut`. A wrong key or user is `PermissionDenied`,
+        /// another protocol `InvalidData`, and a full listener `QuotaExceeded`.
         kind: io::ErrorKind,
     },
 
-    /// A region's handle is stale, forged or another peer's, or does not allow the access. Nothing
-    /// outside the region was touched, and the connection goes on.
+    /// A region's handle is stale, forged or another peer's, or does not allow the access. Nothing outside the region
+    /// was touched, and the connection stays usable.
     #[error("cannot reach the region of peer {rank}: {cause}")]
     #[non_exhaustive]
     Region {
-        /// Its owner.
+        /// The region's owner.
         rank: usize,
-        /// Why not.
+        /// Why the access was refused.
         cause: &'static str,
     },
 
@@ -188,7 +188,7 @@ pub enum Error {
     Serde {
         /// The message, if one was received.
         message: Option<Status>,
-        /// What serde said.
+        /// Serde's error message.
         cause: String,
     },
 
@@ -230,7 +230,7 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Misaligned {
-        /// What the elements call for, in bytes.
+        /// The required alignment, in bytes.
         alignment: usize,
     },
 
@@ -242,16 +242,16 @@ pub enum Error {
         rank: usize,
     },
 
-    /// A window was lent, and that was dropped or failed midway. It takes no more accesses.
+    /// A `lend` of the window was dropped or failed midway, so the window takes no more accesses.
     #[error("the window was lent and never returned, so it takes no more accesses")]
     WindowLent,
 
-    /// The results of one batch were asked for a get of another.
+    /// A batch's results were read with a ticket from another batch.
     #[error("the ticket does not come from the batch that fetched these values")]
     ForeignTicket,
 
-    /// A rank left a collective or a halo exchange midway, or dropped its communicator or plan. No later
-    /// one there can succeed.
+    /// A rank left a collective or a halo exchange midway, or dropped its communicator or plan. No later collective on
+    /// that communicator, or exchange on that plan, can succeed.
     #[error(
         "rank {rank} failed or panicked in a collective or halo exchange, or dropped one midway, or dropped the \
          communicator or plan, so no later one can succeed (that rank's own error says which)"
@@ -262,7 +262,7 @@ pub enum Error {
         rank: usize,
     },
 
-    /// Another rank could not do its part of a collective, or asked for something else.
+    /// Another rank failed in a collective, or called it with arguments that disagree.
     #[error("the collective failed because rank {rank} {cause}")]
     #[non_exhaustive]
     Collective {
@@ -272,7 +272,7 @@ pub enum Error {
         cause: String,
     },
 
-    /// The arguments of a collective do not fit together.
+    /// The arguments of a collective are inconsistent.
     #[error("`{collective}` cannot take these arguments: {cause}")]
     #[non_exhaustive]
     Arguments {
@@ -290,7 +290,7 @@ pub enum Error {
     #[error("{name} cannot be `{value}`: {expected}")]
     #[non_exhaustive]
     Setting {
-        /// The setting's environment variable, or else what it is.
+        /// The setting's environment variable, or a description if it has none.
         name: &'static str,
         /// The value that it was given.
         value: String,
@@ -316,13 +316,13 @@ pub enum Error {
         cause: String,
     },
 
-    /// The operating system refused something.
+    /// A system call failed.
     #[error("cannot {action}: {cause}{}", remedy(cause))]
     #[non_exhaustive]
     System {
         /// What Telpher tried to do.
         action: String,
-        /// The system's answer.
+        /// The operating system's error.
         cause: Arc<io::Error>,
     },
 }
@@ -343,7 +343,7 @@ impl Error {
     }
 }
 
-/// For code that speaks I/O. The error is kept inside, under the nearest kind.
+/// Wraps the error under the closest [`io::ErrorKind`], for code that returns `io::Result`.
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         let kind = match &error {
@@ -358,7 +358,7 @@ impl From<Error> for io::Error {
     }
 }
 
-/// What a message calls a peer.
+/// How error messages and warnings refer to a peer.
 pub(crate) fn name(rank: usize, address: Option<SocketAddr>) -> String {
     address.map_or_else(|| format!("rank {rank}"), |address| format!("peer {rank} at {address}"))
 }

@@ -9,14 +9,14 @@ use std::net::{IpAddr, SocketAddr};
 use if_addrs::IfAddr;
 use ipnet::IpNet;
 
-/// The most addresses that a rank listens at for its links. Every rank keeps every other's.
+/// The most addresses that a rank listens at for its links. It is small because every rank stores every other's.
 pub(crate) const MOST_ADDRESSES: usize = 8;
 
 /// The networks that the user has named, the best first. With none, all are candidates.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Network {
     selectors: Vec<Selector>,
-    /// Addresses, of any machine, between which ranks of the job have met.
+    /// The addresses, on any machine, that ranks used for the bootstrap, and so are known to be reachable.
     pub proven: BTreeSet<IpAddr>,
 }
 
@@ -37,13 +37,13 @@ pub(crate) enum Reach {
 
 /// An address of an interface that is up, with the length of its subnet's prefix.
 #[derive(Clone, Debug)]
-struct Local {
+struct LocalAddress {
     interface: String,
     address: IpNet,
 }
 
 impl Network {
-    /// Reads interfaces, subnets and addresses, with commas between them.
+    /// Parses a comma-separated list of interfaces, subnets and addresses.
     pub fn parse(text: &str) -> Option<Self> {
         let selectors = text.split(',').map(|item| Selector::parse(item.trim()));
         Some(Self { selectors: selectors.collect::<Option<_>>()?, ..Self::default() })
@@ -54,18 +54,18 @@ impl Network {
         self.listening_among(&locals()?, reach)
     }
 
-    /// The addresses to try before all others. A network that the user has named decides by itself.
+    /// The peer addresses to try first. There are none if the user has named a network, which then sets the order.
     pub fn preferred(&self) -> BTreeSet<IpAddr> {
         if self.selectors.is_empty() { self.proven.clone() } else { BTreeSet::new() }
     }
 
-    /// The local addresses that are named, the best first. There are none if no network is named.
+    /// The local addresses that the user's setting selects, the best first. There are none without a setting.
     #[cfg(feature = "rdma")]
     pub fn named(&self) -> Result<Vec<IpNet>, String> {
         if self.selectors.is_empty() { Ok(vec![]) } else { self.named_among(&locals()?) }
     }
 
-    fn named_among(&self, locals: &[Local]) -> Result<Vec<IpNet>, String> {
+    fn named_among(&self, locals: &[LocalAddress]) -> Result<Vec<IpNet>, String> {
         let mut named = Vec::new();
         for selector in &self.selectors {
             let mut matching: Vec<_> = locals.iter().filter(|it| selector.matches(it)).collect();
@@ -81,11 +81,11 @@ impl Network {
         Ok(named)
     }
 
-    fn listening_among(&self, locals: &[Local], reach: Reach) -> Result<Vec<IpNet>, String> {
+    fn listening_among(&self, locals: &[LocalAddress], reach: Reach) -> Result<Vec<IpNet>, String> {
         let all = || locals.iter().map(|local| local.address);
         let is_loopback = |address: &IpNet| address.addr().is_loopback();
         let mut addresses = match reach {
-            // The setting is meant for a cluster, and a laptop need not have its network.
+            // The setting is meant for a cluster, so it is no error if a one-machine job lacks that network.
             Reach::Loopback => {
                 let named = self.named_among(locals).unwrap_or_default();
                 let first = named.into_iter().chain(all()).find(is_loopback);
@@ -96,7 +96,7 @@ impl Network {
             }
             Reach::Network => self.named_among(locals)?,
         };
-        // Such an address means nothing without an interface, which only its owner can name.
+        // A link-local IPv6 address is unusable without a scope id, which differs from machine to machine.
         addresses.retain(|a| !matches!(a.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
         if self.selectors.is_empty() {
             let is_near = |own: &IpNet| self.proven.iter().any(|proven| own.contains(proven));
@@ -116,8 +116,8 @@ impl Network {
 /// Puts a peer's addresses in the order in which to try them: those that are `proven` to work first, and then
 /// those on a subnet of `ours`.
 ///
-/// One that this machine has too, such as that of a container bridge, would lead back here. So it is
-/// left out, unless all are like that and the peer is on this machine.
+/// An address that this machine also has, such as a container bridge's, would connect back to this machine. It is left
+/// out, unless all of the addresses are local, which means that the peer is on this machine.
 pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet], proven: &BTreeSet<IpAddr>) {
     let is_ours = |address: &SocketAddr| ours.iter().any(|own| own.addr() == address.ip());
     if !theirs.iter().all(is_ours) {
@@ -127,8 +127,8 @@ pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet], proven: &BTree
     theirs.sort_by_key(|address| (!proven.contains(&address.ip()), !is_near(&address.ip())));
 }
 
-/// IPv4 comes first, since it is what clusters route, and link-local addresses come last.
-fn locals() -> Result<Vec<Local>, String> {
+/// This machine's addresses. IPv4 comes first, since it is what clusters route, and link-local addresses come last.
+fn locals() -> Result<Vec<LocalAddress>, String> {
     let mut interfaces = if_addrs::get_if_addrs()
         .map_err(|cause| format!("cannot list the network interfaces: {cause}"))?;
     interfaces.retain(if_addrs::Interface::is_oper_up);
@@ -138,12 +138,15 @@ fn locals() -> Result<Vec<Local>, String> {
             IfAddr::V4(address) => address.prefixlen,
             IfAddr::V6(address) => address.prefixlen,
         };
-        Some(Local { address: IpNet::new(interface.ip(), prefix).ok()?, interface: interface.name })
+        Some(LocalAddress {
+            address: IpNet::new(interface.ip(), prefix).ok()?,
+            interface: interface.name,
+        })
     };
     Ok(interfaces.into_iter().filter_map(local).collect())
 }
 
-fn list(locals: &[Local]) -> String {
+fn list(locals: &[LocalAddress]) -> String {
     let each = locals.iter().map(|local| format!("{} on {}", local.address, local.interface));
     each.reduce(|list, next| format!("{list}, {next}")).unwrap_or("interfaces that are down".into())
 }
@@ -157,14 +160,14 @@ impl Selector {
         if let Ok(subnet) = text.parse() {
             return Some(Self::Subnet(subnet));
         }
-        // Linux allows more, but then a mistyped address would pass for a name.
+        // Linux allows more characters in a name, but then a mistyped address would be accepted as one.
         let is_name = text.len() < libc::IFNAMSIZ
             && text.starts_with(|first: char| first.is_ascii_alphabetic())
             && text.chars().all(|next| next.is_ascii_alphanumeric() || "._-:".contains(next));
         is_name.then(|| Self::Interface(text.into()))
     }
 
-    fn matches(&self, local: &Local) -> bool {
+    fn matches(&self, local: &LocalAddress) -> bool {
         match self {
             Self::Interface(name) => *name == local.interface,
             Self::Subnet(subnet) => subnet.contains(&local.address.addr()),
@@ -198,7 +201,7 @@ mod tests {
     ];
 
     fn listening(machine: &[(&str, &str)], setting: &str, reach: Reach) -> Result<String, String> {
-        let local = |&(interface, address): &(&str, &str)| Local {
+        let local = |&(interface, address): &(&str, &str)| LocalAddress {
             interface: interface.into(),
             address: address.parse().unwrap(),
         };
@@ -232,7 +235,7 @@ mod tests {
     }
 
     #[test]
-    fn want_of_an_address_is_explained() {
+    fn missing_address_is_explained() {
         let cause = |machine, setting, reach| listening(machine, setting, reach).unwrap_err();
         assert_eq!(
             cause(&MACHINE[..2], "ib0", Reach::Network),

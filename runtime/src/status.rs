@@ -21,8 +21,7 @@ impl Status {
         Self { source: source as u32, signature, tag, len }
     }
 
-    /// The rank that sent it, in the communicator that it was sent on, or its connection's
-    /// [number](crate::Peer::rank).
+    /// The sender's rank in the message's communicator. On a connection, it is the peer's [number](crate::Peer::rank).
     #[inline]
     pub fn source(&self) -> usize {
         self.source as usize
@@ -59,7 +58,7 @@ impl Status {
     }
 }
 
-/// The bytes of a `T` that travel.
+/// The size of a `T` in a message: without padding and skipped fields.
 #[inline]
 pub(crate) fn packed_size<T: Element>() -> usize {
     if T::PLAIN { size_of::<T>() } else { Datatype::of::<T>().size() }

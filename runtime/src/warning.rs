@@ -10,7 +10,7 @@ use tracing::subscriber::NoSubscriber;
 
 /// Reports to the `tracing` subscriber, or to standard error if there is none.
 ///
-/// A warning explains a stall or a slow path, which a program without a subscriber suffers too.
+/// Warnings explain stalls and slow paths, so a program without a subscriber needs them too.
 #[cold]
 pub(crate) fn warn(message: Arguments<'_>) {
     if tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
@@ -21,12 +21,12 @@ pub(crate) fn warn(message: Arguments<'_>) {
     }
 }
 
-/// The warning about an RDMA device that could have carried traffic between machines, and does not.
+/// The warning that traffic between machines uses TCP although there is an RDMA device.
 pub(crate) fn unused_device(why: &str) -> String {
     format!("an RDMA device goes unused: {why} (set TELPHER_TRANSPORT=tcp if that is intended)")
 }
 
-/// Lets through one warning a minute, so that a stranger cannot fill the log.
+/// Limits warnings to one a minute, so that refused connections cannot flood the log.
 #[derive(Default)]
 pub(crate) struct Throttle {
     last: Option<Instant>,
@@ -36,7 +36,7 @@ pub(crate) struct Throttle {
 impl Throttle {
     const INTERVAL: Duration = Duration::from_secs(60);
 
-    /// The warning to give, if it is time for one.
+    /// Returns the warning to log, with a count of those suppressed before it, or `None` to suppress it.
     pub fn admit(&mut self, warning: String, now: Instant) -> Option<String> {
         if self.last.is_some_and(|last| now - last < Self::INTERVAL) {
             self.unreported += 1;
@@ -49,7 +49,7 @@ impl Throttle {
         })
     }
 
-    /// How many have been held back since the last.
+    /// Returns and resets the number of warnings suppressed since the last one that was logged.
     pub fn take_unreported(&mut self) -> u64 {
         std::mem::take(&mut self.unreported)
     }

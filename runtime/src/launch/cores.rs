@@ -9,15 +9,15 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 use crate::{Error, Result};
 
 /// The hardware threads of one physical core.
-pub(super) type Core = Vec<usize>;
+pub(super) type PhysicalCore = Vec<usize>;
 
 /// The CPUs that this thread may run on, grouped by core.
-pub(super) fn allowed() -> Result<Vec<Core>> {
+pub(super) fn allowed() -> Result<Vec<PhysicalCore>> {
     let allowed =
         sched_getaffinity(None).map_err(|cause| Error::system("list the allowed CPUs", cause))?;
-    let mut cores: Vec<(String, Core)> = vec![];
+    let mut cores: Vec<(String, PhysicalCore)> = vec![];
     for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)) {
-        // The threads of a core all have the same list. Without one, a CPU counts as a core.
+        // The hardware threads of a core share one sibling list. A CPU whose list is unreadable counts as a core.
         let path = format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list");
         let siblings = fs::read_to_string(&path).unwrap_or(path);
         match cores.iter_mut().find(|(known, _)| *known == siblings) {
@@ -29,7 +29,7 @@ pub(super) fn allowed() -> Result<Vec<Core>> {
 }
 
 /// The CPUs of each rank: a whole core if there are enough, and otherwise one hardware thread.
-pub(super) fn share_out(cores: &[Core], ranks: usize) -> Vec<CpuSet> {
+pub(super) fn assign(cores: &[PhysicalCore], ranks: usize) -> Vec<CpuSet> {
     if ranks <= cores.len() {
         return cores[..ranks].iter().map(|core| set_of(core)).collect();
     }
@@ -51,7 +51,7 @@ mod tests {
     #[test]
     fn ranks_share_a_core_only_when_every_core_is_taken() {
         let cores = [vec![2, 3], vec![4], vec![6, 7]];
-        assert_eq!(share_out(&cores, 2), [set_of(&[2, 3]), set_of(&[4])]);
-        assert_eq!(share_out(&cores, 7), [2, 4, 6, 3, 7, 2, 4].map(|cpu| set_of(&[cpu])));
+        assert_eq!(assign(&cores, 2), [set_of(&[2, 3]), set_of(&[4])]);
+        assert_eq!(assign(&cores, 7), [2, 4, 6, 3, 7, 2, 4].map(|cpu| set_of(&[cpu])));
     }
 }

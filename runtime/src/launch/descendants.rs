@@ -1,4 +1,4 @@
-//! Finds the processes below this one. A keeper calls it, so nothing here allocates or locks.
+//! Lists this process's descendants. It runs in a reaper, so nothing here allocates or locks.
 
 #![forbid(unsafe_code)]
 
@@ -11,13 +11,14 @@ use arrayvec::ArrayVec;
 use rustix::fs::{CWD, Mode, OFlags, RawDir, openat, readlinkat_raw};
 use rustix::process::{Pid, getpid};
 
-/// A keeper that is killing looks again until nothing is left, so it also gets those past the end.
+/// Processes beyond the capacity are left out. A reaper that is killing sweeps until none is left, so it still reaches
+/// them.
 type Pids = ArrayVec<Pid, 4096>;
 
 /// This process's descendants, parents before their children. It is empty if `/proc` cannot tell.
 pub(super) fn descendants() -> Pids {
     let mut found = Pids::new();
-    if proc_shares_our_numbering() {
+    if proc_is_in_our_pid_namespace() {
         let mut parent = Some(getpid());
         let mut visited = 0;
         while let Some(pid) = parent {
@@ -30,14 +31,14 @@ pub(super) fn descendants() -> Pids {
     found
 }
 
-/// A `/proc` from another PID namespace would have us signal strangers.
-fn proc_shares_our_numbering() -> bool {
+/// Whether `/proc` belongs to our PID namespace. If not, its PIDs would make us signal unrelated processes.
+fn proc_is_in_our_pid_namespace() -> bool {
     let mut link = [0; 16];
     readlinkat_raw(CWD, c"/proc/self", &mut link[..]).ok().and_then(|len| parse(&link[..len]))
         == Some(getpid())
 }
 
-/// The kernel lists children by the thread that started them.
+/// Appends the children of every thread of `parent`, since the kernel lists children by thread.
 fn add_children(parent: Pid, found: &mut Pids) -> io::Result<()> {
     let threads = open(CWD, format_args!("/proc/{}/task", parent.as_raw_pid()))?;
     let mut buffer = [MaybeUninit::uninit(); 1024];
@@ -51,7 +52,7 @@ fn add_children(parent: Pid, found: &mut Pids) -> io::Result<()> {
     Ok(())
 }
 
-/// Reads numbers that are each followed by a space.
+/// Appends the PIDs in a `children` file, in which a space follows each.
 fn add_listed(list: &OwnedFd, found: &mut Pids) -> io::Result<()> {
     let mut chunk = [0; 4096];
     let mut digits = ArrayVec::<u8, 16>::new();

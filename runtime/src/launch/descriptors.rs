@@ -1,4 +1,4 @@
-//! Closes what a keeper has inherited, so nothing here allocates or locks.
+//! Closes the descriptors that a reaper inherits. It runs after `fork`, so nothing here allocates or locks.
 
 #![allow(unsafe_code)]
 
@@ -7,12 +7,12 @@ use std::os::fd::{AsRawFd, RawFd};
 
 use rustix::fs::{Mode, OFlags, RawDir, open};
 
-/// Numbers are handed out from the lowest, so none of the launcher's lies beyond so many unused
-/// ones. The limit on open files is no bound: in a container it is often a thousand million.
+/// The last-resort scan stops after this many unused numbers in a row. The kernel assigns the lowest free number, so no
+/// descriptor lies beyond such a gap. The limit on open files is no use as a bound: in a container it is often 10^9.
 const LONGEST_GAP: RawFd = 1 << 14;
 
-/// Among those that it closes are the launcher's ends of the keepers' lines, and the pipe on which
-/// `Command::spawn` waits to hear of the `exec`.
+/// Closes every descriptor except `kept`. That includes the launcher's ends of the reapers' control sockets, and the
+/// pipe on which `Command::spawn` waits for the `exec`.
 ///
 /// # Safety
 /// The descriptors' owners must never use or close them again.
@@ -38,7 +38,7 @@ pub(super) unsafe fn close_all_but(kept: RawFd) {
     }
 }
 
-/// Visits the open descriptors, if `/proc` can tell which they are.
+/// Visits the open descriptors. Fails if `/proc` cannot list them.
 fn for_each_listed(visit: impl Fn(RawFd)) -> rustix::io::Result<()> {
     let list = open(c"/proc/self/fd", OFlags::RDONLY | OFlags::DIRECTORY, Mode::empty())?;
     let mut buffer = [MaybeUninit::uninit(); 4096];

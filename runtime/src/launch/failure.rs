@@ -1,4 +1,4 @@
-//! How a rank ended, and which of several failures brought on the others.
+//! A rank's exit status, and the choice of the root cause among several failures.
 
 #![forbid(unsafe_code)]
 
@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use crate::bootstrap::host::Departure;
 
-/// The suspicion on a rank that was killed or has crashed, which is no reaction to another's failure.
+/// The [`Exit::blame_score`] of a rank that was killed or crashed, which is never a reaction to another rank's failure.
 const KILLED: u8 = 3;
 
 /// A rank whose process has ended.
@@ -25,7 +25,7 @@ impl Exit {
         self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
     }
 
-    /// What follows the rank in a sentence about it.
+    /// The predicate of a sentence about the rank, such as "exited with status 3".
     pub fn how(self) -> String {
         let Some(signal) = self.status.signal() else {
             return format!("exited with status {}", self.code());
@@ -36,15 +36,16 @@ impl Exit {
         format!("was killed by signal {signal}{name}")
     }
 
-    /// Of two failures close together, the one that more likely caused the other.
+    /// Of two failures close in time, returns the likelier cause of the other.
     ///
-    /// A dying rank's sockets close before its parent is told, so a peer can notice, fail and be
-    /// reported first. Such a peer returns an error, panics or aborts; it is not killed.
-    fn or_its_cause(self, later: Self) -> Self {
-        if later.suspicion() > self.suspicion() { later } else { self }
+    /// A dying rank's sockets close before its parent is notified, so a peer can notice, fail and be reported first.
+    /// Such a peer returns an error, panics or aborts; it is not killed.
+    fn likelier_cause(self, later: Self) -> Self {
+        if later.blame_score() > self.blame_score() { later } else { self }
     }
 
-    fn suspicion(self) -> u8 {
+    /// The higher the score, the less the status looks like a reaction to a lost peer.
+    fn blame_score(self) -> u8 {
         match i32::from(self.code()) {
             1 | 101 => 0,
             code if [libc::SIGABRT, libc::SIGPIPE].contains(&(code - 128)) => 1,
@@ -54,17 +55,17 @@ impl Exit {
     }
 }
 
-/// Which of `failures`, in the order of their reports, brought on the others. There is at least one.
+/// Picks the root cause among `failures`, which are in the order reported and must not be empty.
 ///
-/// A rank that fails tells its peers before its process ends, so they may end first. So from the likeliest by its
-/// status, this follows what each rank says that it saw leave before it was itself seen to.
+/// A failing rank notifies its peers before its process exits, so they may exit first. Start from the likeliest cause
+/// by exit status. Then move to the failed rank that it saw leave first, and so on, going back in time with each step.
 pub(super) fn blame(failures: &[Exit], departures: &[Departure]) -> Exit {
-    let likeliest = failures[1..].iter().copied().fold(failures[0], Exit::or_its_cause);
+    let likeliest = failures[1..].iter().copied().fold(failures[0], Exit::likelier_cause);
     let cause = |&(exit, before): &(Exit, Duration)| {
         let seen = departures.iter().filter(|seen| seen.witness == exit.rank && seen.at < before);
         let failed = seen
             .filter_map(|seen| Some((*failures.iter().find(|it| it.rank == seen.rank)?, seen.at)));
-        failed.min_by_key(|&(_, at)| at).filter(|_| exit.suspicion() < KILLED)
+        failed.min_by_key(|&(_, at)| at).filter(|_| exit.blame_score() < KILLED)
     };
     let chain = std::iter::successors(Some((likeliest, Duration::MAX)), cause);
     chain.last().map_or(likeliest, |(exit, _)| exit)
@@ -89,14 +90,14 @@ mod tests {
     }
 
     #[test]
-    fn bystander_that_is_reported_first_is_not_blamed() {
+    fn reaction_to_a_failure_is_not_blamed_even_if_reported_first() {
         for cause in [exited(3), exited(137), killed(libc::SIGKILL), killed(libc::SIGSEGV)] {
-            for bystander in [exited(1), exited(101), killed(libc::SIGABRT)] {
-                assert_eq!(bystander.or_its_cause(cause), cause);
-                assert_eq!(cause.or_its_cause(bystander), cause);
+            for reaction in [exited(1), exited(101), killed(libc::SIGABRT)] {
+                assert_eq!(reaction.likelier_cause(cause), cause);
+                assert_eq!(cause.likelier_cause(reaction), cause);
             }
         }
-        assert_eq!(exited(3).or_its_cause(exited(4)), exited(3));
+        assert_eq!(exited(3).likelier_cause(exited(4)), exited(3));
     }
 
     #[test]

@@ -1,19 +1,19 @@
-//! Starts the ranks of a job on this machine, and sees them to their end.
+//! Starts the ranks of a job on this machine, and supervises them until the job ends.
 //!
 //! ```text
-//! launcher ─┬─ keeper ── rank 0 ── whatever it starts
-//!           └─ keeper ── rank 1 ── ...
+//! launcher ─┬─ reaper ── rank 0 ── whatever it starts
+//!           └─ reaper ── rank 1 ── ...
 //! ```
 //!
-//! The launcher hosts the ranks' meeting and decides when the job is over. Each [`keeper`] holds
-//! on to the processes of one rank, and kills them when its line to the launcher closes.
+//! The launcher runs the ranks' bootstrap server and decides when the job is over. Each [`reaper`] tracks the processes
+//! of one rank, and kills them when its control socket to the launcher closes.
 
 mod cores;
 mod descendants;
 mod descriptors;
 mod failure;
-mod keeper;
 mod output;
+mod reaper;
 mod signals;
 mod supervisor;
 
@@ -27,10 +27,10 @@ use std::time::Duration;
 use futures::future::BoxFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use self::keeper::{Keeper, Keepers, Surroundings};
 use self::output::Output;
+use self::reaper::{RankAttributes, Reaper, Reapers};
 use self::signals::Signals;
-use self::supervisor::{Ending, Policy};
+use self::supervisor::{Outcome, Policy};
 use crate::bootstrap::host::Host;
 use crate::config::place::Place;
 use crate::config::variables::{self, Environment};
@@ -69,7 +69,7 @@ pub struct Launcher {
 }
 
 impl Launcher {
-    /// The most ranks that a launcher starts. More on one machine is taken for a typing mistake.
+    /// The most ranks that a launcher starts. A larger number for one machine is assumed to be a typing mistake.
     pub const MAX_RANKS: usize = 4096;
 
     /// A job of one rank that runs `program`, which is looked for in `PATH` as a shell would.
@@ -100,15 +100,14 @@ impl Launcher {
     /// Whether this process is a rank that some launcher started, and so should join its job
     /// instead of starting one.
     pub fn started_this_process() -> bool {
-        // If its variables are wrong, joining will say so.
+        // Invalid variables count as a launcher's, so that joining reports the error.
         !matches!(Place::read(&Environment::of_this_process()), Ok(None))
     }
 
-    /// The number of cores that [`bind`](Self::bind) shares out: the physical ones that this
-    /// thread is allowed to run on.
+    /// The number of cores available to [`bind`](Self::bind): the physical cores that this thread may run on.
     ///
     /// # Errors
-    /// [`Error::System`] if the system does not say.
+    /// [`Error::System`] if the thread's CPU affinity cannot be read.
     pub fn cores() -> Result<usize> {
         Ok(cores::allowed()?.len())
     }
@@ -132,7 +131,7 @@ impl Launcher {
 
     /// Pins each rank to a core of its own, among those that this thread is allowed to run on.
     ///
-    /// With more ranks than cores, each gets one hardware thread, and they take those in turn.
+    /// With more ranks than cores, each rank gets one hardware thread, round-robin.
     pub fn bind(self, bind: bool) -> Self {
         Self { bind, ..self }
     }
@@ -154,9 +153,8 @@ impl Launcher {
 
     /// Runs the job, and returns the status that this process should exit with.
     ///
-    /// That is 0 if every rank's was. Otherwise it is the status of the rank that failed first,
-    /// which is named on standard error, or 128 plus the signal that ended that rank or stopped
-    /// the job.
+    /// The status is 0 if every rank exited with 0. Otherwise it is the status of the rank that failed first, which is
+    /// named on standard error, or 128 plus the signal that ended that rank or stopped the job.
     ///
     /// This is meant to be the last thing that a process does. It takes over the signals that a
     /// launcher passes on (`HUP`, `INT`, `QUIT`, `TERM`, `USR1` and `USR2`), which afterwards no
@@ -179,19 +177,19 @@ impl Launcher {
                 Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
             let (host, invitation) = Host::for_launcher(self.ranks as u32)?;
             let mut output = Output::new(self.ranks);
-            let keepers = self.start_ranks(&invitation, &mut output)?;
+            let reapers = self.start_ranks(&invitation, &mut output)?;
             let relays =
                 output.relay().map_err(|cause| Error::system("relay the output", cause))?;
 
-            let ending = supervisor::supervise(keepers, host, relays, signals, policy).await?;
-            if let (Ending::Failed(failure), false) = (&ending, self.keep_going) {
+            let outcome = supervisor::supervise(reapers, host, relays, signals, policy).await?;
+            if let (Outcome::Failed(failure), false) = (&outcome, self.keep_going) {
                 let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
             }
-            Ok(ending.status())
+            Ok(outcome.status())
         })
     }
 
-    /// Finds a bad setting once, instead of once in every rank.
+    /// Validates the settings here, so that a bad one is reported once and not by every rank.
     fn check(&self) -> Result<Policy> {
         if !(1..=Self::MAX_RANKS).contains(&self.ranks) {
             return Err(Error::Setting {
@@ -206,9 +204,8 @@ impl Launcher {
         Ok(Policy { keeps_going: self.keep_going, grace })
     }
 
-    fn start_ranks(&self, invitation: &[(&str, String)], output: &mut Output) -> Result<Keepers> {
-        let cores =
-            if self.bind { cores::share_out(&cores::allowed()?, self.ranks) } else { vec![] };
+    fn start_ranks(&self, invitation: &[(&str, String)], output: &mut Output) -> Result<Reapers> {
+        let cores = if self.bind { cores::assign(&cores::allowed()?, self.ranks) } else { vec![] };
         // A rank costs the launcher four descriptors, and the usual soft limit is 1,024.
         let open_files = getrlimit(Resource::Nofile);
         let _ = setrlimit(Resource::Nofile, Rlimit { current: open_files.maximum, ..open_files });
@@ -223,18 +220,18 @@ impl Launcher {
                 .env(variables::RANK, rank.to_string())
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
             output.attach(&mut command)?;
-            Keeper::start(command, Surroundings { cpus: cores.get(rank).copied(), open_files })
+            Reaper::start(command, RankAttributes { cpus: cores.get(rank).copied(), open_files })
         };
         let failed = |cause| Error::system(format!("run `{}`", self.program.display()), cause);
-        let mut keepers = Keepers::default();
+        let mut reapers = Reapers::default();
         for rank in 0..self.ranks {
-            keepers.push(start(rank).map_err(failed)?);
+            reapers.push(start(rank).map_err(failed)?);
         }
-        Ok(keepers)
+        Ok(reapers)
     }
 }
 
-/// It leaves out the variables' values, which may be secrets.
+/// Leaves out the variables' values, which may be secrets.
 impl fmt::Debug for Launcher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { program, args, variables, ranks, bind, keep_going, .. } = self;

@@ -1,7 +1,7 @@
 //! Merges the ranks' output a line at a time.
 //!
-//! A terminal is handed to the ranks as it is, so that colours, prompts and progress bars work.
-//! A file or pipe is not: programs write to those in blocks, which end in the middle of a line.
+//! Ranks inherit a terminal directly, so that colours, prompts and progress bars work. Output to a file or pipe is
+//! relayed instead, because programs buffer it in blocks that end in the middle of a line.
 
 #![forbid(unsafe_code)]
 
@@ -18,16 +18,17 @@ use rustix::io::{Errno, ioctl_fionread};
 use rustix::stdio::{stderr, stdout};
 use tokio::sync::oneshot;
 
-/// How long an unfinished line, such as a prompt, waits for its end.
-const LINE_PATIENCE: Duration = Duration::from_secs(1);
+/// How long an unfinished line, such as a prompt, is held back for its newline.
+const LINE_TIMEOUT: Duration = Duration::from_secs(1);
 /// The longest line that is kept whole.
-const LONGEST_LINE: usize = 1 << 20;
+const MAX_LINE_LEN: usize = 1 << 20;
 
-/// The pipes that lead to the launcher's standard output and error. `None` is inherited.
+/// The ranks' pipes to the launcher's standard output and error. `None` means that ranks inherit the stream.
 pub(super) struct Output {
-    out: Option<Vec<Source>>,
-    err: Option<Vec<Source>>,
-    /// Both are one file, as after `2>&1`. One pipe then keeps each rank's lines in order.
+    out: Option<Vec<RankStream>>,
+    err: Option<Vec<RankStream>>,
+    /// Output and error are the same file, as after `2>&1`. A rank then gets one pipe for both, to keep its lines in
+    /// order.
     joined: bool,
 }
 
@@ -44,17 +45,17 @@ impl Output {
 
     /// Gives the next rank its output streams.
     pub fn attach(&mut self, command: &mut Command) -> io::Result<()> {
-        let pipe_into = |sources: &mut Vec<Source>| {
-            let (pipe, inlet) = io::pipe()?;
-            sources.push(Source { pipe: Some(pipe), unfinished: vec![], due: None });
-            io::Result::Ok(inlet)
+        let pipe_into = |sources: &mut Vec<RankStream>| {
+            let (pipe, writer) = io::pipe()?;
+            sources.push(RankStream { pipe: Some(pipe), unfinished: vec![], due: None });
+            io::Result::Ok(writer)
         };
         if let Some(sources) = &mut self.out {
-            let inlet = pipe_into(sources)?;
+            let writer = pipe_into(sources)?;
             if self.joined {
-                command.stderr(inlet.try_clone()?);
+                command.stderr(writer.try_clone()?);
             }
-            command.stdout(inlet);
+            command.stdout(writer);
         }
         if let Some(sources) = &mut self.err {
             command.stderr(pipe_into(sources)?);
@@ -62,11 +63,11 @@ impl Output {
         Ok(())
     }
 
-    /// Starts to pass the output on. Poll the future only when the job is over: it resolves once all
-    /// that was written until then has been passed on. It does not wait for the pipes to close,
-    /// since a process that has escaped the job may hold one for ever.
+    /// Starts relaying. Poll the returned future only when the job is over: it resolves once everything written so far
+    /// has been relayed. It does not wait for the pipes to close, since a process that has escaped the job may hold a
+    /// pipe open for ever.
     ///
-    /// Each stream has a thread, so that a slow reader holds up only those who write to it.
+    /// Each stream has its own thread, so that a slow reader blocks only the writers of that stream.
     pub fn relay(self) -> io::Result<impl Future<Output = io::Result<()>>> {
         let mut results = vec![];
         let (end, running) = io::pipe()?;
@@ -81,7 +82,8 @@ impl Output {
         Ok(async {
             drop(running);
             let results = try_join_all(results).await.map_err(io::Error::other)?;
-            // After `| head` the ranks find their own pipes closed, as they would without us.
+            // A closed reader, as after `| head`, is not our error: the ranks get `EPIPE` as they would without the
+            // relay.
             let matters = |error: &io::Error| error.kind() != io::ErrorKind::BrokenPipe;
             results.into_iter().filter_map(Result::err).find(matters).map_or(Ok(()), Err)
         })
@@ -89,16 +91,16 @@ impl Output {
 }
 
 /// One stream of one rank.
-struct Source {
-    /// `None` once it has ended.
+struct RankStream {
+    /// `None` after end of file.
     pipe: Option<PipeReader>,
     unfinished: Vec<u8>,
-    /// When `unfinished` goes out as it is.
+    /// When `unfinished` is written even without a newline.
     due: Option<Instant>,
 }
 
-/// Runs until the sources have ended, or `end` has.
-fn relay(mut sources: Vec<Source>, sink: BorrowedFd<'_>, end: &PipeReader) -> io::Result<()> {
+/// Copies whole lines from `sources` to `sink`, until every source reaches end of file or `end` closes.
+fn relay(mut sources: Vec<RankStream>, sink: BorrowedFd<'_>, end: &PipeReader) -> io::Result<()> {
     let mut chunk = vec![0; 64 << 10];
     while !sources.is_empty() {
         let Some(readable) = wait_for(&sources, end)? else {
@@ -117,7 +119,7 @@ fn relay(mut sources: Vec<Source>, sink: BorrowedFd<'_>, end: &PipeReader) -> io
             source.unfinished.drain(..finished);
             source.due = (!source.unfinished.is_empty()).then(|| {
                 let same_line = source.due.filter(|_| finished == 0);
-                same_line.unwrap_or_else(|| Instant::now() + LINE_PATIENCE)
+                same_line.unwrap_or_else(|| Instant::now() + LINE_TIMEOUT)
             });
         }
         sources.retain(|source| source.pipe.is_some());
@@ -125,8 +127,8 @@ fn relay(mut sources: Vec<Source>, sink: BorrowedFd<'_>, end: &PipeReader) -> io
     Ok(())
 }
 
-impl Source {
-    /// Reads what has come, and returns how much of `unfinished` can now go out.
+impl RankStream {
+    /// Reads once from the pipe, and returns how many bytes of `unfinished` are ready to be written.
     fn read(&mut self, chunk: &mut [u8]) -> io::Result<usize> {
         let len = self.pipe.as_ref().map_or(Ok(0), |mut pipe| pipe.read(chunk))?;
         let before = self.unfinished.len();
@@ -136,12 +138,12 @@ impl Source {
         }
         Ok(match chunk[..len].iter().rposition(|&byte| byte == b'\n') {
             Some(newline) => before + newline + 1,
-            None if len == 0 || before + len > LONGEST_LINE => before + len,
+            None if len == 0 || before + len > MAX_LINE_LEN => before + len,
             None => 0,
         })
     }
 
-    /// All that has come and not yet gone out.
+    /// Everything that the rank has written and that has not been relayed, including what is still in the pipe.
     fn rest(mut self) -> io::Result<Vec<u8>> {
         if let Some(pipe) = &self.pipe {
             pipe.take(ioctl_fionread(pipe)?).read_to_end(&mut self.unfinished)?;
@@ -152,18 +154,18 @@ impl Source {
 
 /// Sleeps until a source is readable or a line is due, and says which sources are readable.
 /// `None` means that `end` has closed.
-fn wait_for(sources: &[Source], end: &PipeReader) -> io::Result<Option<Vec<bool>>> {
+fn wait_for(sources: &[RankStream], end: &PipeReader) -> io::Result<Option<Vec<bool>>> {
     let pipes = sources.iter().filter_map(|source| source.pipe.as_ref()).chain([end]);
     let mut pipes: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
     let due = sources.iter().filter_map(|source| source.due).min();
-    let patience = due.map(|due| due.saturating_duration_since(Instant::now()));
-    let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
-    rustix::io::retry_on_intr(|| poll(&mut pipes, patience.as_ref()))?;
+    let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));
+    let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+    rustix::io::retry_on_intr(|| poll(&mut pipes, timeout.as_ref()))?;
     let mut readable: Vec<_> = pipes.iter().map(|pipe| !pipe.revents().is_empty()).collect();
     Ok((readable.pop() == Some(false)).then_some(readable))
 }
 
-/// Whoever shares the sink with us may have made it non-blocking.
+/// Writes all of `bytes`, even if another process that shares `sink` has made it non-blocking.
 fn write_all(sink: BorrowedFd<'_>, mut bytes: &[u8]) -> io::Result<()> {
     while !bytes.is_empty() {
         match rustix::io::write(sink, bytes) {

@@ -13,23 +13,23 @@ use rustix::process::Signal;
 use signal_hook_registry::{SigId, register_sigaction, unregister};
 
 const STOPPING: [Signal; 4] = [Signal::HUP, Signal::INT, Signal::QUIT, Signal::TERM];
-const PASSING: [Signal; 2] = [Signal::USR1, Signal::USR2];
+const FORWARDED: [Signal; 2] = [Signal::USR1, Signal::USR2];
 
 /// A signal that the launcher got.
 #[derive(Clone, Copy)]
-pub(super) struct Caught {
+pub(super) struct CaughtSignal {
     pub signal: Signal,
-    /// It came from a key such as Ctrl-C, so the ranks, which share the terminal, have it already.
-    pub typed: bool,
+    /// The terminal sent it, for a key such as Ctrl-C. The ranks share the terminal, so they already have the signal.
+    pub from_terminal: bool,
 }
 
-impl Caught {
+impl CaughtSignal {
     pub fn stops_the_job(self) -> bool {
         STOPPING.contains(&self.signal)
     }
 }
 
-/// Caught signals, in order. `tokio::signal` would not say where one came from.
+/// The queue of caught signals. `tokio::signal` is not used, since it does not report a signal's sender.
 pub(super) struct Signals {
     queue: tokio::net::UnixDatagram,
     handlers: Vec<SigId>,
@@ -37,26 +37,26 @@ pub(super) struct Signals {
 
 impl Signals {
     pub fn catch() -> io::Result<Self> {
-        let (queue, inlet) = UnixDatagram::pair()?;
+        let (queue, sender) = UnixDatagram::pair()?;
         queue.set_nonblocking(true)?;
         let mut this = Self { queue: queue.try_into()?, handlers: vec![] };
-        let inlet = Arc::new(inlet);
-        for signal in STOPPING.into_iter().chain(PASSING) {
-            // `nohup` has asked for that, and the ranks inherit it.
+        let sender = Arc::new(sender);
+        for signal in STOPPING.into_iter().chain(FORWARDED) {
+            // Under `nohup`, leave `SIGHUP` ignored, so that the ranks inherit that.
             if signal == Signal::HUP && is_ignored(signal) {
                 continue;
             }
-            let inlet = inlet.clone();
+            let sender = sender.clone();
             let handler = move |info: &libc::siginfo_t| {
-                let typed = info.si_code == libc::SI_KERNEL && signal != Signal::HUP;
-                let record = [signal.as_raw() as u8, typed.into()];
-                let _ = send(&inlet, &record, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+                let from_terminal = info.si_code == libc::SI_KERNEL && signal != Signal::HUP;
+                let record = [signal.as_raw() as u8, from_terminal.into()];
+                let _ = send(&sender, &record, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
             };
             // SAFETY: the handler makes one async-signal-safe call, which does not block.
             this.handlers.push(unsafe { register_sigaction(signal.as_raw(), handler) }?);
         }
         if is_ignored(Signal::CHILD) {
-            // The kernel would throw the ranks' statuses away.
+            // While `SIGCHLD` is ignored, the kernel discards the ranks' exit statuses.
             // SAFETY: this replaces no handler, and installs none.
             unsafe { libc::signal(libc::SIGCHLD, libc::SIG_DFL) };
         }
@@ -64,11 +64,11 @@ impl Signals {
     }
 
     /// The next signal. Dropping the future loses none.
-    pub async fn next(&self) -> Caught {
+    pub async fn next(&self) -> CaughtSignal {
         let mut record = [0; 2];
         let received = self.queue.recv(&mut record).await;
         match received.ok().and_then(|_| Signal::from_named_raw(record[0].into())) {
-            Some(signal) => Caught { signal, typed: record[1] != 0 },
+            Some(signal) => CaughtSignal { signal, from_terminal: record[1] != 0 },
             // The runtime is shutting down.
             None => std::future::pending().await,
         }

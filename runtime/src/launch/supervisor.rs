@@ -1,4 +1,4 @@
-//! Decides when a job is over, and ends it: first by asking, then by force.
+//! Decides when a job is over, and ends it: first with a catchable signal, then with `SIGKILL`.
 
 #![forbid(unsafe_code)]
 
@@ -11,42 +11,42 @@ use rustix::process::Signal;
 use tokio::select;
 
 use super::failure::{Exit, blame};
-use super::keeper::{Keeper, Keepers};
-use super::signals::{Caught, Signals};
+use super::reaper::{Reaper, Reapers};
+use super::signals::{CaughtSignal, Signals};
 use crate::bootstrap::host::{Departure, Host};
 use crate::clock::{monotonic, sleep, sleep_until};
 use crate::warning::warn;
 use crate::{Error, Result};
 
-/// After a rank fails, the time in which the others can say what they saw, and in which a failure
-/// that came first but was reported late still counts. A few time slices of a crowded machine.
-const AFTERMATH: Duration = Duration::from_millis(150);
-/// The same, while a rank that had been seen to leave is still running. It may have much memory to free.
-const LONG_AFTERMATH: Duration = Duration::from_secs(2);
-/// After the last rank succeeds, the time for a `tee` or the like that it left behind to finish.
+/// How long after the first failure the launcher collects further failures and the ranks' reports, before it picks the
+/// root cause. It is a few time slices of an oversubscribed machine.
+const BLAME_WINDOW: Duration = Duration::from_millis(150);
+/// Replaces [`BLAME_WINDOW`] while a rank that was seen to leave is still running, perhaps freeing much memory.
+const LONG_BLAME_WINDOW: Duration = Duration::from_secs(2);
+/// How long a background process such as `tee` has to finish after the last rank exits.
 const LINGER: Duration = Duration::from_millis(500);
-/// The time between the signal that asks the ranks to end and the one that kills them: after a signal from
-/// outside, when they may have state to save, and otherwise.
+/// The default time before `SIGKILL` when the launcher was signalled, since the ranks may have state to save.
 const LONG_GRACE: Duration = Duration::from_secs(30);
+/// The default time before `SIGKILL` when the job ends for any other reason.
 const GRACE: Duration = Duration::from_secs(2);
-/// How long a killed process may take to go. It has its memory to give back.
-const DYING: Duration = Duration::from_secs(10);
+/// How long to wait for killed processes to exit, which includes freeing their memory.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Copy)]
 pub(super) struct Policy {
     pub keeps_going: bool,
-    /// In place of both defaults.
+    /// Overrides both [`GRACE`] and [`LONG_GRACE`].
     pub grace: Option<Duration>,
 }
 
 /// Why a job ended.
-pub(super) enum Ending {
+pub(super) enum Outcome {
     Succeeded,
     Failed(Exit),
-    Stopped(Caught),
+    Stopped(CaughtSignal),
 }
 
-impl Ending {
+impl Outcome {
     pub fn status(&self) -> u8 {
         match self {
             Self::Succeeded => 0,
@@ -56,64 +56,64 @@ impl Ending {
     }
 }
 
-/// Returns when nothing of the job is left, and `output` has passed on all that it wrote.
+/// Returns once all of the job's processes have exited and `output` has relayed everything that they wrote.
 pub(super) async fn supervise(
-    keepers: Keepers,
+    reapers: Reapers,
     host: Host,
     output: impl Future<Output = io::Result<()>>,
     signals: Signals,
     policy: Policy,
-) -> Result<Ending> {
+) -> Result<Outcome> {
     let mut job = Job {
-        keepers: &keepers,
+        reapers: &reapers,
         host: &host,
         signals: &signals,
-        has_exited: vec![false; keepers.len()],
+        has_exited: vec![false; reapers.len()],
         failed_at: None,
         reports: stream::select_all(
-            (0..).zip(keepers.iter()).map(|(rank, keeper)| reports(rank, keeper)),
+            (0..).zip(reapers.iter()).map(|(rank, reaper)| reports(rank, reaper)),
         ),
     };
     let whole_job = async {
-        let ending = job.run(policy.keeps_going).await;
-        let is_empty = job.end(&ending, policy.grace).await;
-        (ending, is_empty)
+        let outcome = job.run(policy.keeps_going).await;
+        let all_exited = job.end(&outcome, policy.grace).await;
+        (outcome, all_exited)
     };
-    let (ending, is_empty) = select! {
+    let (outcome, all_exited) = select! {
         biased;
         never = host.serve() => match never {},
         end = whole_job => end,
     };
 
-    // Someone who is reading the output of a job that ran its course may take their time.
-    let hurry = !is_empty || matches!(ending, Ending::Stopped(_));
+    // Wait indefinitely for a slow reader of the output, unless the job was stopped or has left processes behind.
+    let hurry = !all_exited || matches!(outcome, Outcome::Stopped(_));
     select! {
         written = output => written.map_err(|cause| Error::system("write the output", cause))?,
         () = sleep(GRACE), if hurry => {}
-        caught = next_stop(&signals, &[]) => return Ok(Ending::Stopped(caught)),
+        caught = next_stop(&signals, &[]) => return Ok(Outcome::Stopped(caught)),
     }
-    Ok(ending)
+    Ok(outcome)
 }
 
-/// Yields the rank's exit, and ends when nothing that it started is left.
-fn reports(rank: u32, keeper: &Keeper) -> impl Stream<Item = Exit> + Unpin {
-    let exit = stream::once(async move { Exit { rank, status: keeper.status().await } });
-    Box::pin(exit.chain(stream::once(keeper.emptied()).filter_map(async |()| None)))
+/// Yields the rank's exit, and ends once all of its descendants have exited.
+fn reports(rank: u32, reaper: &Reaper) -> impl Stream<Item = Exit> + Unpin {
+    let exit = stream::once(async move { Exit { rank, status: reaper.status().await } });
+    Box::pin(exit.chain(stream::once(reaper.wait_for_descendants()).filter_map(async |()| None)))
 }
 
 /// Waits for a signal that stops the job, and passes on the others.
-async fn next_stop(signals: &Signals, keepers: &[Keeper]) -> Caught {
+async fn next_stop(signals: &Signals, reapers: &[Reaper]) -> CaughtSignal {
     loop {
         let caught = signals.next().await;
         if caught.stops_the_job() {
             return caught;
         }
-        keepers.iter().for_each(|keeper| keeper.signal(caught.signal));
+        reapers.iter().for_each(|reaper| reaper.signal(caught.signal));
     }
 }
 
 struct Job<'a, R> {
-    keepers: &'a [Keeper],
+    reapers: &'a [Reaper],
     host: &'a Host,
     signals: &'a Signals,
     has_exited: Vec<bool>,
@@ -123,119 +123,127 @@ struct Job<'a, R> {
 }
 
 /// What ended a wait.
-enum Event {
+enum JobEvent {
     Exit(Exit),
-    Empty,
-    Stop(Caught),
+    AllExited,
+    Stop(CaughtSignal),
     TimeUp,
 }
 
 impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
     /// Waits until there is a reason to end the job.
-    async fn run(&mut self, keeps_going: bool) -> Ending {
+    async fn run(&mut self, keeps_going: bool) -> Outcome {
         let (mut failures, mut first) = (Vec::new(), None);
-        for _ in self.keepers {
+        for _ in self.reapers {
             match self.next(std::future::pending()).await {
-                Event::Exit(exit) if exit.status.success() => {}
-                Event::Exit(exit) if keeps_going => {
+                JobEvent::Exit(exit) if exit.status.success() => {}
+                JobEvent::Exit(exit) if keeps_going => {
                     let _ = io::stderr().write_all(format!("telpher: {exit}\n").as_bytes());
                     let waited = first.get_or_insert_with(Instant::now).elapsed();
                     if failures.is_empty()
-                        || waited < AFTERMATH
-                        || waited < LONG_AFTERMATH && self.suspects(&failures, |r| r == exit.rank)
+                        || waited < BLAME_WINDOW
+                        || waited < LONG_BLAME_WINDOW
+                            && self.blamed_saw_leave(&failures, |r| r == exit.rank)
                     {
                         failures.push(exit);
                     }
                 }
-                Event::Exit(exit) => return self.aftermath(exit).await,
-                Event::Stop(caught) => return Ending::Stopped(caught),
+                JobEvent::Exit(exit) => return self.find_root_cause(exit).await,
+                JobEvent::Stop(caught) => return Outcome::Stopped(caught),
                 _ => {}
             }
         }
         match self.next(sleep(LINGER)).await {
-            Event::Stop(caught) => Ending::Stopped(caught),
-            _ if failures.is_empty() => Ending::Succeeded,
-            _ => Ending::Failed(blame(&failures, &self.departures())),
+            JobEvent::Stop(caught) => Outcome::Stopped(caught),
+            _ if failures.is_empty() => Outcome::Succeeded,
+            _ => Outcome::Failed(blame(&failures, &self.departures())),
         }
     }
 
-    async fn aftermath(&mut self, first: Exit) -> Ending {
+    /// Collects the failures that closely follow `first`, and picks the root cause.
+    async fn find_root_cause(&mut self, first: Exit) -> Outcome {
         let (mut failures, start) = (vec![first], Instant::now());
         loop {
-            let is_late = start.elapsed() >= AFTERMATH;
+            let is_late = start.elapsed() >= BLAME_WINDOW;
             if is_late
-                && !self
-                    .suspects(&failures, |rank| self.has_exited.get(rank as usize) == Some(&false))
+                && !self.blamed_saw_leave(&failures, |rank| {
+                    self.has_exited.get(rank as usize) == Some(&false)
+                })
             {
                 break;
             }
             match self
-                .next(sleep_until(start + if is_late { LONG_AFTERMATH } else { AFTERMATH }))
+                .next(sleep_until(start + if is_late { LONG_BLAME_WINDOW } else { BLAME_WINDOW }))
                 .await
             {
-                Event::Exit(exit) if exit.status.success() => {}
-                Event::Exit(exit) => failures.push(exit),
-                // The rank got the same signal as we did, a moment sooner.
-                Event::Stop(caught) => return Ending::Stopped(caught),
-                Event::TimeUp if !is_late => {}
-                Event::Empty | Event::TimeUp => break,
+                JobEvent::Exit(exit) if exit.status.success() => {}
+                JobEvent::Exit(exit) => failures.push(exit),
+                // The rank probably failed from the same signal, which reached it a moment sooner.
+                JobEvent::Stop(caught) => return Outcome::Stopped(caught),
+                JobEvent::TimeUp if !is_late => {}
+                JobEvent::AllExited | JobEvent::TimeUp => break,
             }
         }
-        Ending::Failed(blame(&failures, &self.departures()))
+        Outcome::Failed(blame(&failures, &self.departures()))
     }
 
     fn departures(&self) -> Vec<Departure> {
         self.host.departures(self.failed_at.unwrap_or_default())
     }
 
-    /// Whether the rank that is to blame so far saw such a rank leave.
-    fn suspects(&self, failures: &[Exit], is_such: impl Fn(u32) -> bool) -> bool {
+    /// Whether the rank that is blamed so far saw a rank leave for which `is_candidate` holds.
+    fn blamed_saw_leave(&self, failures: &[Exit], is_candidate: impl Fn(u32) -> bool) -> bool {
         let departures = self.departures();
         let blamed = blame(failures, &departures).rank;
-        departures.iter().any(|seen| seen.witness == blamed && is_such(seen.rank))
+        departures.iter().any(|seen| seen.witness == blamed && is_candidate(seen.rank))
     }
 
-    /// Ends whatever still runs, and returns whether it has gone.
-    async fn end(&mut self, ending: &Ending, grace: Option<Duration>) -> bool {
-        let (request, usual_grace) = match ending {
-            Ending::Stopped(caught) => ((!caught.typed).then_some(caught.signal), LONG_GRACE),
+    /// Ends the remaining processes, and returns whether all have exited.
+    async fn end(&mut self, outcome: &Outcome, grace: Option<Duration>) -> bool {
+        let (request, usual_grace) = match outcome {
+            Outcome::Stopped(caught) => {
+                ((!caught.from_terminal).then_some(caught.signal), LONG_GRACE)
+            }
             _ => (Some(Signal::TERM), GRACE),
         };
-        // A stopped process would not act on the request.
+        // `SIGCONT` follows, since a stopped process would not handle the first signal.
         for signal in request.into_iter().chain([Signal::CONT]) {
-            self.keepers.iter().for_each(|keeper| keeper.signal(signal));
+            self.reapers.iter().for_each(|reaper| reaper.signal(signal));
         }
-        if self.empties_within(grace.unwrap_or(usual_grace)).await {
+        if self.all_exit_within(grace.unwrap_or(usual_grace)).await {
             return true;
         }
-        self.keepers.iter().for_each(Keeper::kill);
-        let is_empty = self.empties_within(DYING).await;
-        if !is_empty {
-            warn(format_args!("some of the job's processes were killed, but have not yet gone"));
+        self.reapers.iter().for_each(Reaper::kill);
+        let all_exited = self.all_exit_within(KILL_TIMEOUT).await;
+        if !all_exited {
+            warn(format_args!("some of the job's processes were killed, but have not yet exited"));
         }
-        is_empty
+        all_exited
     }
 
-    /// A further Ctrl-C cuts the wait short. Other signals do not: `timeout` sends each twice.
-    async fn empties_within(&mut self, time: Duration) -> bool {
+    /// Whether all processes exit within `time`. A further Ctrl-C cuts the wait short. Other signals do not, because
+    /// `timeout(1)` sends each signal twice.
+    async fn all_exit_within(&mut self, time: Duration) -> bool {
         let mut time = pin!(sleep(time));
         loop {
             match self.next(&mut time).await {
-                Event::Empty => return true,
-                Event::TimeUp | Event::Stop(Caught { typed: true, .. }) => return false,
-                Event::Exit(_) | Event::Stop(_) => {}
+                JobEvent::AllExited => return true,
+                JobEvent::TimeUp | JobEvent::Stop(CaughtSignal { from_terminal: true, .. }) => {
+                    return false;
+                }
+                JobEvent::Exit(_) | JobEvent::Stop(_) => {}
             }
         }
     }
 
-    async fn next(&mut self, time: impl Future<Output = ()>) -> Event {
+    async fn next(&mut self, time: impl Future<Output = ()>) -> JobEvent {
         let event = select! {
             biased;
-            caught = next_stop(self.signals, self.keepers) => Event::Stop(caught),
-            exit = self.reports.next() => exit.map_or(Event::Empty, Event::Exit),
-            () = time => Event::TimeUp,
+            caught = next_stop(self.signals, self.reapers) => JobEvent::Stop(caught),
+            exit = self.reports.next() => exit.map_or(JobEvent::AllExited, JobEvent::Exit),
+            () = time => JobEvent::TimeUp,
         };
-        if let Event::Exit(exit) = event {
+        if let JobEvent::Exit(exit) = event {
             self.has_exited[exit.rank as usize] = true;
             self.failed_at = self.failed_at.or((!exit.status.success()).then(monotonic));
             self.host.dismiss(exit.rank, &exit.how());

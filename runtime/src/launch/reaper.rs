@@ -1,15 +1,15 @@
-//! The process that stands between the launcher and one rank.
+//! The subreaper process between the launcher and one rank.
 //!
-//! A launcher that gets `SIGKILL` cannot tidy up. The parent-death signal does not reach a program
-//! under a wrapper script, and a process group is easily left and cannot share the terminal. So
-//! each rank is the child of a *keeper*: a subreaper, which everything that the rank starts stays
-//! below. It is in a session of its own and blocks all signals, and its only input is a socket:
+//! A launcher that gets `SIGKILL` cannot clean up. The parent-death signal does not reach a program under a wrapper
+//! script, and a process group is easy to leave and cannot share the terminal. So each rank is the child of a *reaper*:
+//! a child subreaper (`PR_SET_CHILD_SUBREAPER`), which adopts the rank's orphaned descendants. The reaper has its own
+//! session and blocks all signals. Its only input is a control socket:
 //!
-//! - a byte from the launcher is a signal to send to all its descendants;
-//! - the end of the stream, which the kernel sends for a dead launcher, means kill them;
-//! - it writes the rank's wait status, and exits when it has no descendants left.
+//! - A byte from the launcher is a signal to send to all descendants.
+//! - End of file, which is also how a dead launcher appears, means kill all descendants.
+//! - The reaper writes back the rank's wait status, and exits once it has no descendants.
 //!
-//! A keeper is forked from a process with threads and never calls `exec`, so it must not allocate,
+//! A reaper is forked from a process with threads and never calls `exec`, so it must not allocate,
 //! lock or panic.
 
 #![allow(unsafe_code)]
@@ -32,103 +32,103 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use super::descendants::descendants;
 use super::descriptors::close_all_but;
 
-/// What a rank has that differs from the launcher's.
+/// The attributes of a rank's process that differ from the launcher's.
 #[derive(Clone, Copy)]
-pub(super) struct Surroundings {
+pub(super) struct RankAttributes {
     pub cpus: Option<CpuSet>,
     pub open_files: Rlimit,
 }
 
-/// The launcher's end of a keeper. Dropping it kills the rank and its descendants.
-pub(super) struct Keeper {
-    line: tokio::net::UnixStream,
+/// The launcher's end of a reaper. Dropping it kills the rank and its descendants.
+pub(super) struct Reaper {
+    control: tokio::net::UnixStream,
     process: Child,
     is_reaped: AtomicBool,
 }
 
-/// A job's keepers, by rank. Dropping them kills the ranks, and leaves no zombie.
+/// A job's reapers, by rank. Dropping them kills the ranks, and leaves no zombie.
 #[derive(Default)]
-pub(super) struct Keepers(Vec<Keeper>);
+pub(super) struct Reapers(Vec<Reaper>);
 
-impl Keepers {
-    pub fn push(&mut self, keeper: Keeper) {
-        self.0.push(keeper);
+impl Reapers {
+    pub fn push(&mut self, reaper: Reaper) {
+        self.0.push(reaper);
     }
 }
 
-impl Deref for Keepers {
-    type Target = [Keeper];
+impl Deref for Reapers {
+    type Target = [Reaper];
 
-    fn deref(&self) -> &[Keeper] {
+    fn deref(&self) -> &[Reaper] {
         &self.0
     }
 }
 
-impl Drop for Keepers {
+impl Drop for Reapers {
     fn drop(&mut self) {
-        let left = self.0.drain(..).filter(|keeper| !keeper.is_reaped.load(Ordering::Relaxed));
-        let left: Vec<_> = left.map(|keeper| keeper.process).collect();
+        let left = self.0.drain(..).filter(|reaper| !reaper.is_reaped.load(Ordering::Relaxed));
+        let left: Vec<_> = left.map(|reaper| reaper.process).collect();
         if !left.is_empty() {
-            // A killed rank may take seconds to go, and the runtime may not be there by then.
-            let reap = move || left.into_iter().for_each(|mut keeper| _ = keeper.wait());
+            // A killed rank may take seconds to exit, and tokio's runtime may have shut down by then.
+            let reap = move || left.into_iter().for_each(|mut reaper| _ = reaper.wait());
             let _ = thread::Builder::new().name("telpher-reaper".into()).spawn(reap);
         }
     }
 }
 
-impl Keeper {
-    /// Runs `command` below a new keeper.
-    pub fn start(mut command: Command, surroundings: Surroundings) -> io::Result<Self> {
+impl Reaper {
+    /// Runs `command` below a new reaper.
+    pub fn start(mut command: Command, attributes: RankAttributes) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let line = tokio::net::UnixStream::from_std(ours)?;
-        // SAFETY: `split` makes only async-signal-safe calls. It runs in the forked child, whose
+        let control = tokio::net::UnixStream::from_std(ours)?;
+        // SAFETY: `fork_rank` makes only async-signal-safe calls. It runs in the forked child, whose
         // one thread may do as it likes with that process's descriptors and signals.
-        unsafe { command.pre_exec(move || split(theirs.as_raw_fd(), surroundings)) };
-        Ok(Self { line, process: command.spawn()?, is_reaped: false.into() })
+        unsafe { command.pre_exec(move || fork_rank(theirs.as_raw_fd(), attributes)) };
+        Ok(Self { control, process: command.spawn()?, is_reaped: false.into() })
     }
 
     /// Sends `signal` to the rank and its descendants.
     pub fn signal(&self, signal: Signal) {
-        // A keeper that has gone has nobody to signal.
-        let _ = send(&self.line, &[signal.as_raw() as u8], SendFlags::NOSIGNAL);
+        // The send fails only if the reaper has exited, and then no process is left to signal.
+        let _ = send(&self.control, &[signal.as_raw() as u8], SendFlags::NOSIGNAL);
     }
 
     /// Kills the rank and its descendants.
     pub fn kill(&self) {
-        let _ = rustix::net::shutdown(&self.line, rustix::net::Shutdown::Write);
+        let _ = rustix::net::shutdown(&self.control, rustix::net::Shutdown::Write);
     }
 
     /// Waits for the rank's own process to end.
     pub async fn status(&self) -> ExitStatus {
-        // A keeper that says nothing was killed, and the kernel has killed the rank with it.
+        // A reaper that exits without reporting a status was killed, and the parent-death signal killed its rank.
         ExitStatus::from_raw(self.next_word().await.unwrap_or(libc::SIGKILL))
     }
 
-    /// Waits, after [`status`](Self::status), until nothing that the rank started is left.
-    pub async fn emptied(&self) {
+    /// Waits until the rank's last descendant has exited. Call it after [`status`](Self::status).
+    pub async fn wait_for_descendants(&self) {
         while self.next_word().await.is_some() {}
-        // The keeper's line closes as it exits, so this waits for microseconds.
-        let keeper = Pid::from_child(&self.process);
-        let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(keeper), WaitOptions::empty()));
+        // The control socket closes as the reaper exits, so this blocks for only microseconds.
+        let reaper = Pid::from_child(&self.process);
+        let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(reaper), WaitOptions::empty()));
         self.is_reaped.store(true, Ordering::Relaxed);
     }
 
     async fn next_word(&self) -> Option<i32> {
         let mut word = [0; 4];
-        let read = || Ok(rustix::io::read(&self.line, &mut word)?);
-        let len = self.line.async_io(tokio::io::Interest::READABLE, read).await.ok()?;
+        let read = || Ok(rustix::io::read(&self.control, &mut word)?);
+        let len = self.control.async_io(tokio::io::Interest::READABLE, read).await.ok()?;
         (len == word.len()).then(|| i32::from_ne_bytes(word))
     }
 }
 
-/// Forks. The child returns, to become the rank; the parent becomes the keeper.
+/// Forks. The child returns, to become the rank; the parent becomes the reaper.
 ///
 /// # Safety
-/// Call it only between `fork` and `exec`, with `line` open.
-unsafe fn split(line: RawFd, surroundings: Surroundings) -> io::Result<()> {
-    let keeper = process::getpid();
-    process::set_child_subreaper(Some(keeper))?;
+/// Call it only between `fork` and `exec`, with `control` open.
+unsafe fn fork_rank(control: RawFd, attributes: RankAttributes) -> io::Result<()> {
+    let reaper = process::getpid();
+    process::set_child_subreaper(Some(reaper))?;
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all`, and `sigprocmask` `before`. Both are
     // async-signal-safe, as is all that the child does.
@@ -139,37 +139,37 @@ unsafe fn split(line: RawFd, surroundings: Surroundings) -> io::Result<()> {
     };
     if let Some(rank) = Pid::from_raw(checked(forked)?) {
         let _ = process::setsid();
-        // Whoever kills the launcher by name then leaves the keepers to do their work.
+        // Killing the launcher by name must not match the reapers, which then have to clean up.
         let _ = rustix::thread::set_name(c"rank-keeper");
         // SAFETY: this branch never returns, so the owners of the other descriptors never run
-        // again. `line` stays open until the exit, and the result of `signalfd` is a new one.
+        // again. `control` stays open until the exit, and the result of `signalfd` is a new one.
         unsafe {
-            close_all_but(line);
+            close_all_but(control);
             let signals = checked(libc::signalfd(-1, all.as_ptr(), 0));
             let signals = signals.map(|signals| OwnedFd::from_raw_fd(signals));
             if let Ok(signals) = &signals {
-                keep(rank, BorrowedFd::borrow_raw(line), signals);
+                run_reaper(rank, BorrowedFd::borrow_raw(control), signals);
             }
             libc::_exit(0);
         }
     }
 
     process::set_parent_process_death_signal(Some(Signal::KILL))?;
-    if process::getppid() != Some(keeper) {
+    if process::getppid() != Some(reaper) {
         return Err(rustix::io::Errno::SRCH.into());
     }
-    if let Some(cpus) = &surroundings.cpus {
+    if let Some(cpus) = &attributes.cpus {
         sched_setaffinity(None, cpus)?;
     }
-    process::setrlimit(Resource::Nofile, surroundings.open_files)?;
+    process::setrlimit(Resource::Nofile, attributes.open_files)?;
     // SAFETY: `before` was initialised above.
     checked(unsafe { libc::sigprocmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut()) })?;
     Ok(())
 }
 
-/// A keeper's life. `signals` becomes readable when a child ends.
-fn keep(rank: Pid, line: BorrowedFd<'_>, signals: &OwnedFd) {
-    // Between two sweeps a dying process may have started another.
+/// The reaper's main loop. `signals` is a signalfd, which becomes readable when a child exits.
+fn run_reaper(rank: Pid, control: BorrowedFd<'_>, signals: &OwnedFd) {
+    // The interval between kill sweeps. One sweep is not enough, since a process may fork before it is killed.
     const SWEEP: Timespec = Timespec { tv_sec: 0, tv_nsec: 20_000_000 };
 
     let mut rank = Some(rank);
@@ -179,7 +179,7 @@ fn keep(rank: Pid, line: BorrowedFd<'_>, signals: &OwnedFd) {
             match process::wait(WaitOptions::NOHANG) {
                 Ok(Some((child, status))) if Some(child) == rank => {
                     rank = None;
-                    let _ = send(line, &status.as_raw().to_ne_bytes(), SendFlags::NOSIGNAL);
+                    let _ = send(control, &status.as_raw().to_ne_bytes(), SendFlags::NOSIGNAL);
                 }
                 Ok(Some(_)) => {}
                 Ok(None) => break,
@@ -190,16 +190,17 @@ fn keep(rank: Pid, line: BorrowedFd<'_>, signals: &OwnedFd) {
             return;
         }
 
-        let mut inputs = [PollFd::new(signals, PollFlags::IN), PollFd::new(&line, PollFlags::IN)];
+        let mut inputs =
+            [PollFd::new(signals, PollFlags::IN), PollFd::new(&control, PollFlags::IN)];
         let _ =
             if killing { poll(&mut inputs[..1], Some(&SWEEP)) } else { poll(&mut inputs, None) };
         if !inputs[0].revents().is_empty() {
             let _ = rustix::io::read(signals, &mut [0; size_of::<libc::signalfd_siginfo>()]);
         }
         if !inputs[1].revents().is_empty() {
-            let mut order = [0];
-            let order = (rustix::io::read(line, &mut order) == Ok(1)).then_some(order[0]);
-            match order.and_then(|order| Signal::from_named_raw(order.into())) {
+            let mut command = [0];
+            let command = (rustix::io::read(control, &mut command) == Ok(1)).then_some(command[0]);
+            match command.and_then(|command| Signal::from_named_raw(command.into())) {
                 Some(signal) => _ = signal_all(rank, signal),
                 None => killing = true,
             }
@@ -207,7 +208,7 @@ fn keep(rank: Pid, line: BorrowedFd<'_>, signals: &OwnedFd) {
     }
 }
 
-/// Returns whether there was anybody that it could signal.
+/// Signals the rank and all other descendants. Returns whether any process got the signal.
 fn signal_all(rank: Option<Pid>, signal: Signal) -> bool {
     let others = descendants().into_iter().filter(|&pid| Some(pid) != rank);
     let signalled = rank.into_iter().chain(others);
