@@ -104,9 +104,9 @@ async fn diffuse(
     let mut next = cells.clone();
     for _ in 0..steps {
         let halo = plan.start(&cells)?;
-        relax(block, block.core(), &cells, &mut next);
+        relax(block, block.inner(), &cells, &mut next);
         halo.finish(&mut cells).await?;
-        block.rim().for_each(|region| relax(block, region, &cells, &mut next));
+        block.boundary().for_each(|region| relax(block, region, &cells, &mut next));
         std::mem::swap(&mut cells, &mut next);
         progress.inc(1);
     }
@@ -136,7 +136,7 @@ struct Grid {
 }
 
 struct Block {
-    /// Among the grid's points.
+    /// The block's first point in the whole grid.
     origin: [usize; 3],
     shape: [usize; 3],
 }
@@ -147,12 +147,12 @@ impl Block {
     }
 
     /// The cells that touch no ghost.
-    fn core(&self) -> Region {
+    fn inner(&self) -> Region {
         self.shape.map(|len| 2..len)
     }
 
-    /// The six layers that do. They overlap at the edges.
-    fn rim(&self) -> impl Iterator<Item = Region> {
+    /// The six layers of cells that touch ghosts. They overlap at the edges.
+    fn boundary(&self) -> impl Iterator<Item = Region> {
         let layer =
             |axis, at| from_fn(|a| if a == axis { at..at + 1 } else { 1..self.shape[a] + 1 });
         (0..3).flat_map(move |axis| [layer(axis, 1), layer(axis, self.shape[axis])])

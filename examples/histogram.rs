@@ -68,7 +68,7 @@ async fn main() -> Result<()> {
         ensure!(total == args.updates * ranks as u64, "the table sums to {total}");
         println!("total {total}");
     }
-    // A rank's part goes when it closes.
+    // Closing frees a rank's part of the window, so wait until rank 0 has read it.
     world.barrier().await?;
     Ok(world.close().await?)
 }

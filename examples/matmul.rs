@@ -1,6 +1,6 @@
 //! A blocked matrix product, C = A B, in which ranks take their work from a shared counter.
 //!
-//! Each matrix is a window, and its bands of rows are dealt out among the ranks. A task multiplies one
+//! Each matrix is a window, and its bands of rows are distributed over the ranks. A task multiplies one
 //! tile of A by one of B, which it fetches with strided gets, and adds the result to a tile of C. Several
 //! ranks may add to one tile at once, and the owners take no part: they are busy with tasks of their own.
 
@@ -75,7 +75,7 @@ async fn main() -> Result<()> {
         }
         println!("equal to the serial product, in {elapsed:.1?}");
     }
-    // A rank's part goes when it closes.
+    // Closing frees a rank's part of the window, so wait until rank 0 has read it.
     world.barrier().await?;
     Ok(world.close().await?)
 }

@@ -1,4 +1,4 @@
-//! The job of `check` or `bench`: one that they start, or the one that a launcher started them in.
+//! The job that `check` or `bench` runs in: started by the command itself, or by an outer launcher.
 
 use anyhow::ensure;
 use telpher::{Communicator, Config, TransportChoice, TransportKind};
@@ -20,12 +20,12 @@ impl Job {
         self.ranks.unwrap_or(2)
     }
 
-    /// Whether `--transport` names this one.
+    /// Whether `--transport` names `transport`.
     pub fn asks_for(&self, transport: TransportKind) -> bool {
         self.transport == Some(TransportChoice::Only(transport))
     }
 
-    /// Becomes a rank. In a process that no launcher started, it runs the job and exits.
+    /// Joins the job. If no launcher started this process, it acts as the launcher and exits when the job ends.
     pub async fn join(&self) -> anyhow::Result<Communicator> {
         let world = Config::new().transport(self.transport).launch(self.ranks()).await?;
         let (asked, size) = (self.ranks.unwrap_or(world.size()), world.size());
@@ -34,8 +34,8 @@ impl Job {
     }
 }
 
-/// Such as "4 ranks over shm". The transports are those between rank 0 and the others, to each of which
-/// it connects. Other ranks print nothing, and get nothing.
+/// Describes the job, such as "4 ranks over shm". Rank 0 connects to every other rank to find the transports. The other
+/// ranks print nothing, so they get an empty string.
 pub async fn describe(world: &Communicator) -> anyhow::Result<String> {
     if world.rank() != 0 {
         return Ok(String::new());

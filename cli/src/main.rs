@@ -32,16 +32,16 @@ async fn main() -> ExitCode {
         Command::Info(info) => info.run(),
     };
     status.unwrap_or_else(|error| {
-        // Whoever closed our output, as `head` does, knows that already.
+        // A reader that closed our output, as `head` does, needs no error message.
         if error.downcast_ref().is_none_or(|e: &io::Error| e.kind() != io::ErrorKind::BrokenPipe) {
-            complain(format_args!("{error:#}"));
+            print_error(format_args!("{error:#}"));
         }
         ExitCode::FAILURE
     })
 }
 
-/// One write, so that the lines of several ranks do not interleave.
-fn complain(message: impl std::fmt::Display) {
+/// Prints with a single write, so that the lines of several ranks do not interleave.
+fn print_error(message: impl std::fmt::Display) {
     let _ = io::stderr().write_all(format!("telpher: {message}\n").as_bytes());
 }
 

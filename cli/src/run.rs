@@ -44,13 +44,13 @@ impl Run {
         let launcher = launcher.ranks(self.ranks).bind(self.bind).keep_going(self.keep_going);
         launcher.run().await.map(ExitCode::from).or_else(|error| {
             let status = shell_status(&error).ok_or_else(|| error.clone())?;
-            crate::complain(error);
+            crate::print_error(error);
             Ok(status)
         })
     }
 }
 
-/// The status that a shell has for a program that it cannot run.
+/// The exit status that a shell gives when it cannot run a program.
 fn shell_status(error: &Error) -> Option<ExitCode> {
     let Error::System { cause, .. } = error else { return None };
     match cause.kind() {

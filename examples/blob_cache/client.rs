@@ -6,11 +6,11 @@ use anyhow::{Context, Result, bail, ensure};
 use telpher::{Config, Error, Peer};
 use tokio::time::{sleep, timeout};
 
-use crate::protocol::{LONGEST, PATIENCE, REPLY, REQUEST, Reply, Request};
+use crate::protocol::{MAX_VALUE_LEN, REPLY, REQUEST, REQUEST_TIMEOUT, Reply, Request};
 
 const KEYS: u64 = 32;
 
-/// The attempts to connect, and the pause between them.
+/// How many times to try to connect, with a [`PAUSE`] after each failure.
 const ATTEMPTS: u32 = 50;
 const PAUSE: Duration = Duration::from_millis(200);
 
@@ -19,7 +19,10 @@ pub async fn run(config: &Config, address: &str, rounds: u64) -> Result<()> {
     let mut server = connect(config, address).await?;
     for _ in 0..rounds {
         let key = fastrand::u64(..KEYS);
-        match timeout(PATIENCE, use_value(&server, key)).await.context("the server is stuck")? {
+        match timeout(REQUEST_TIMEOUT, use_value(&server, key))
+            .await
+            .context("the server is stuck")?
+        {
             Ok(outcome) => println!("{outcome} {key}"),
             Err(error) => match error.downcast_ref() {
                 Some(Error::PeerLost { .. } | Error::PeerClosed { .. }) => {
@@ -46,11 +49,11 @@ async fn connect(config: &Config, address: &str) -> telpher::Result<Peer> {
 }
 
 async fn use_value(server: &Peer, key: u64) -> Result<&'static str> {
-    let room = server.expose_mut(vec![0u8; LONGEST]);
-    let reply = ask(server, Request::Fetch { key, into: room.handle() }).await?;
-    let room = room.revoke().await;
+    let region = server.expose_mut(vec![0u8; MAX_VALUE_LEN]);
+    let reply = ask(server, Request::Fetch { key, into: region.handle() }).await?;
+    let region = region.revoke().await;
     if let Reply::Found { len } = reply {
-        ensure!(room.get(..len) == Some(&value_of(key)), "the value of {key} is wrong");
+        ensure!(region.get(..len) == Some(&value_of(key)), "the value of {key} is wrong");
         return Ok("fetched");
     }
     let value = server.expose(value_of(key));
@@ -69,7 +72,7 @@ async fn ask(server: &Peer, request: Request) -> Result<Reply> {
 /// Every client works out the same value for a key.
 fn value_of(key: u64) -> Vec<u8> {
     let mut random = fastrand::Rng::with_seed(key);
-    let mut value = vec![0; random.usize(LONGEST / 16..=LONGEST)];
+    let mut value = vec![0; random.usize(MAX_VALUE_LEN / 16..=MAX_VALUE_LEN)];
     random.fill(&mut value);
     value
 }

@@ -1,4 +1,4 @@
-//! A server in this process, with clients in others that it kills one after another.
+//! A server in this process, with client processes that it kills and restarts one after another.
 
 use std::process::Stdio;
 
@@ -10,8 +10,8 @@ use tokio::process::{Child, ChildStdout, Command};
 
 use crate::server;
 
-/// The values that every client must get through between two kills.
-const STRETCH: usize = 4;
+/// How many values every client must handle between two kills.
+const VALUES_BETWEEN_KILLS: usize = 4;
 
 struct Client {
     process: Child,
@@ -29,7 +29,7 @@ impl Client {
     }
 
     async fn work(&mut self) -> Result<()> {
-        for _ in 0..STRETCH {
+        for _ in 0..VALUES_BETWEEN_KILLS {
             self.lines.next_line().await?.context("a client has failed")?;
         }
         Ok(())

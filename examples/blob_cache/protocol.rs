@@ -9,10 +9,10 @@ pub const REQUEST: u64 = 0;
 pub const REPLY: u64 = 1;
 
 /// The longest value.
-pub const LONGEST: usize = 1 << 20;
+pub const MAX_VALUE_LEN: usize = 1 << 20;
 
 /// How long either side gives the other to finish one request.
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {

@@ -7,13 +7,13 @@ use std::time::Duration;
 use telpher::{Error, Listener, Peer, Result};
 use tokio::time::{sleep, timeout};
 
-use crate::protocol::{LONGEST, PATIENCE, REPLY, REQUEST, Reply, Request};
+use crate::protocol::{MAX_VALUE_LEN, REPLY, REQUEST, REQUEST_TIMEOUT, Reply, Request};
 
-/// The most values that it keeps. Past that it evicts one.
+/// The most values that the cache holds. When it is full, a store evicts an arbitrary value.
 const CAPACITY: usize = 256;
 
-/// How long a client may stay without asking for anything.
-const IDLE: Duration = Duration::from_secs(600);
+/// How long a client may be idle before it is disconnected.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(600);
 
 type Cache = Arc<Mutex<HashMap<u64, Arc<Vec<u8>>>>>;
 
@@ -23,8 +23,8 @@ pub async fn serve(listener: Listener) -> Result<()> {
     loop {
         let (client, cache) = (listener.accept().await?, cache.clone());
         tokio::spawn(async move {
-            match attend(&client, &cache).await {
-                Ok(()) => println!("server: sent away client {}, which was slow", client.rank()),
+            match serve_client(&client, &cache).await {
+                Ok(()) => println!("server: disconnected client {}, which was slow", client.rank()),
                 Err(Error::PeerClosed { .. } | Error::Closed) => {}
                 Err(error) => println!("server: {error}"),
             }
@@ -32,15 +32,15 @@ pub async fn serve(listener: Listener) -> Result<()> {
     }
 }
 
-/// Answers one client until it goes, which is an error, or takes too long.
-async fn attend(client: &Peer, cache: &Cache) -> Result<()> {
+/// Serves one client. Returns an error when the client disconnects, and `Ok` when it times out.
+async fn serve_client(client: &Peer, cache: &Cache) -> Result<()> {
     loop {
         let (request, _) = tokio::select! {
             request = client.recv_value(REQUEST) => request?,
-            () = sleep(IDLE) => return Ok(()),
+            () = sleep(IDLE_TIMEOUT) => return Ok(()),
         };
         // Dropping a get or put midway is safe, so a stuck client costs only this task.
-        let reply = match timeout(PATIENCE, answer(client, cache, request)).await {
+        let reply = match timeout(REQUEST_TIMEOUT, answer(client, cache, request)).await {
             Ok(Err(error @ (Error::Region { .. } | Error::OutOfBounds { .. }))) => {
                 Reply::Refused(error.to_string())
             }
@@ -55,9 +55,9 @@ async fn answer(client: &Peer, cache: &Cache, request: Request) -> Result<Reply>
     match request {
         Request::Store { key, from } => {
             let region = client.region::<u8>(from).await?;
-            // The length is the client's word.
-            if region.target().len() > LONGEST {
-                return Ok(Reply::Refused(format!("a value may have {LONGEST} bytes")));
+            // The client chose the region's length, so check it before allocating.
+            if region.target().len() > MAX_VALUE_LEN {
+                return Ok(Reply::Refused(format!("a value may have {MAX_VALUE_LEN} bytes")));
             }
             let mut value = vec![0; region.target().len()];
             region.target().get(0, &mut value).await?;

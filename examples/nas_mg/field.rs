@@ -25,7 +25,7 @@ impl Block {
         ranks.shape().iter().all(|&parts| parts <= n)
     }
 
-    /// This rank's share. The shares of `n / 2` are the [`coarsened`](Self::coarsened) ones of `n`.
+    /// This rank's block. Its block of the grid of `n / 2` is this block, [`coarsened`](Self::coarsened).
     pub fn new(n: usize, ranks: &Grid<3>) -> Self {
         let (position, parts) = (ranks.position(), ranks.shape());
         let edge = |next| from_fn(|axis| (position[axis] + next) * n / parts[axis]);

@@ -29,7 +29,7 @@ pub async fn right_hand_side(ranks: &Communicator, block: Block) -> Result<Field
     Ok(v)
 }
 
-/// Among the `numbers` of all ranks, each of which puts up its own ten largest.
+/// The tenth largest of the `numbers` of all ranks. Each rank contributes its own ten largest.
 async fn tenth_largest(ranks: &Communicator, numbers: impl Iterator<Item = i64>) -> Result<i64> {
     let mut largest = [i64::MIN; CHARGES];
     for number in numbers {

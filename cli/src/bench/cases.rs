@@ -1,4 +1,4 @@
-//! The cases. One with a `+` in its name is a variant, to be compared with the one without.
+//! The benchmark's cases. A name with a `+` is a variant of the case without that suffix.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ pub const PAUSE: Duration = Duration::from_millis(1);
 
 pub struct Case {
     pub name: &'static str,
-    /// How often one trial does the work.
+    /// How many times one trial does the work.
     pub steps: usize,
     pub work: Work,
 }
@@ -23,28 +23,28 @@ pub struct Case {
 /// One step of a case. A number is a length in bytes, unless it says otherwise.
 #[derive(Clone, Copy)]
 pub enum Work {
-    /// A message there and one back.
+    /// One round trip.
     PingPong(usize),
-    /// The same between buffers from the pool, which the operations own.
+    /// A ping-pong between pool buffers, which the operations own.
     Owned(usize),
-    /// The same in a task spawned on tokio's default runtime.
+    /// A ping-pong in a task spawned on tokio's default runtime.
     MultiThread(usize),
-    /// The same on a bare tokio socket, without Telpher.
+    /// A ping-pong on a bare tokio socket, without Telpher.
     PlainTcp {
         len: usize,
         is_multi_thread: bool,
     },
-    /// Eight bytes there and back over a connection, whose server has this many idle clients besides.
+    /// An 8-byte ping-pong over a connection whose server also has this many idle clients.
     Service(usize),
-    /// The same as [`Work::PingPong`], with each sender computing for [`PAUSE`] first. That time is not counted.
+    /// A ping-pong in which each sender first computes for [`PAUSE`]. That time is not counted.
     Asleep(usize),
-    /// The same between two places that a datatype describes.
+    /// A ping-pong with a datatype on both sides.
     Typed(Layout),
     /// [`IN_FLIGHT`] messages, each with buffers of its own, and then one empty reply.
     Stream(usize),
     /// This many receives with different tags, matched in reverse order.
     Match(usize),
-    /// The same, from any source.
+    /// Like [`Work::Match`], with receives from any source.
     MatchAny(usize),
     /// This many messages with different tags, which arrive first and are received in reverse order.
     Unexpected {
@@ -63,7 +63,7 @@ pub enum Work {
     Accumulate(usize),
     /// This many puts to scattered words, in one batch.
     Scatter(usize),
-    /// The same with no batch, and all in flight at once.
+    /// Like [`Work::Scatter`], with no batch and all puts in flight at once.
     ScatterUnbatched(usize),
     /// Adding one array to another, with no message.
     Sum(Number, usize),
@@ -197,7 +197,7 @@ pub const ON_REQUEST: &[Case] = &[
     case("timer/during-1G", 1, Work::Lateness(1 << 30)),
 ];
 
-/// What `--transport tcp` adds for two ranks. Each `+tokio` is the yardstick for the case before it.
+/// The extra cases for two ranks under `--transport tcp`. Each `+tokio` is the baseline for the case before it.
 pub const TCP: &[Case] = &[
     case("tcp/8", 5000, Work::PingPong(8)),
     case("tcp/8+tokio", 5000, Work::PlainTcp { len: 8, is_multi_thread: false }),

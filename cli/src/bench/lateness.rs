@@ -11,8 +11,8 @@ use super::work::Pair;
 
 const PERIOD: Duration = Duration::from_millis(1);
 
-/// How long a trial lasts that has no message.
-const REST: Duration = Duration::from_millis(300);
+/// The length of a trial without a message.
+const IDLE_TRIAL: Duration = Duration::from_millis(300);
 
 impl Pair<'_> {
     pub async fn lateness(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
@@ -27,8 +27,8 @@ impl Pair<'_> {
                 }
             });
             if len == 0 {
-                sleep(REST).await;
-            } else if self.leads {
+                sleep(IDLE_TRIAL).await;
+            } else if self.is_root {
                 self.peer.recv(0, &mut message).await?;
             } else {
                 self.peer.send(0, &message).await?;

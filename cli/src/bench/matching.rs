@@ -10,7 +10,7 @@ impl Pair<'_> {
         let tags = 0..depth as u64;
         while let Some(steps) = timer.next_trial().await? {
             for _ in steps {
-                if self.leads {
+                if self.is_root {
                     let mut set = self.world.requests();
                     for (tag, message) in tags.clone().zip(self.into.chunks_mut(8)) {
                         match from_any {
@@ -37,7 +37,7 @@ impl Pair<'_> {
         from_any: bool,
         timer: &mut Timer<'_>,
     ) -> Result<()> {
-        let (sent, received) = if self.leads { (0, depth as u64) } else { (depth as u64, 0) };
+        let (sent, received) = if self.is_root { (0, depth as u64) } else { (depth as u64, 0) };
         while let Some(steps) = timer.next_trial().await? {
             for _ in steps {
                 for tag in 0..sent {

@@ -28,9 +28,9 @@ const ALL_CPUS: &str = "_TELPHER_BENCH_CPUS";
 
 /// Times messages, datatypes and one-sided operations.
 ///
-/// Each figure is the median of seven trials, after one to warm up. The ranks are pinned to cores
-/// when there are enough. More than two ranks run only the `crowded/` cases. With
-/// `--transport tcp`, the `tcp/` cases set it beside a bare tokio socket.
+/// Each figure is the median of seven trials, after one to warm up. The ranks are pinned to cores when there are
+/// enough. More than two ranks run only the `crowded/` cases. With `--transport tcp`, the `tcp/` cases compare it with
+/// a bare tokio socket.
 #[derive(clap::Args)]
 pub struct Bench {
     #[command(flatten)]
@@ -96,8 +96,8 @@ impl Bench {
         Ok(cases)
     }
 
-    /// Joins the job anew and runs `cases` in a spawned task, as a program under `#[tokio::main]`
-    /// would. The rank is unpinned first, or its runtime would have one worker and none to wake.
+    /// Joins the job again and runs `cases` in a spawned task, as a program under `#[tokio::main]` would. The rank is
+    /// unpinned first. Otherwise its runtime would have a single worker, and never pay for waking another.
     fn on_default_runtime(self, cases: Vec<&'static Case>, report: Report) -> anyhow::Result<()> {
         if let Ok(list) = std::env::var(ALL_CPUS) {
             let mut cpus = CpuSet::new();

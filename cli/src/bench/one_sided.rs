@@ -24,7 +24,7 @@ impl Pair<'_> {
     pub async fn put(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
         let window = self.window().await?;
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 window.on(1)?.put(0, black_box(&self.from[..len])).await?;
             }
         }
@@ -34,7 +34,7 @@ impl Pair<'_> {
     pub async fn get(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
         let window = self.window().await?;
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 window.on(1)?.get(0, black_box(&mut self.into[..len])).await?;
             }
         }
@@ -44,7 +44,7 @@ impl Pair<'_> {
     pub async fn fetch_add(self, timer: &mut Timer<'_>) -> Result<()> {
         let window = self.window().await?.view::<i64>(0)?;
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 black_box(window.on(1)?.fetch_add(0, black_box(1)).await?);
             }
         }
@@ -55,7 +55,7 @@ impl Pair<'_> {
         let window = self.window().await?.view::<f64>(0)?;
         let data: &[f64] = cast_slice(&self.from[..len]);
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 window.on(1)?.accumulate(0, Op::Sum, black_box(data)).await?;
             }
         }
@@ -71,7 +71,7 @@ impl Pair<'_> {
     pub async fn scatter(self, count: usize, timer: &mut Timer<'_>) -> Result<()> {
         let window = self.window().await?;
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 let mut batch = window.batch();
                 for (at, word) in self.scattered(count) {
                     batch.put(1, at, word).await?;
@@ -85,10 +85,10 @@ impl Pair<'_> {
     pub async fn scatter_unbatched(self, count: usize, timer: &mut Timer<'_>) -> Result<()> {
         let window = self.window().await?;
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 let target = window.on(1)?;
                 let puts = self.scattered(count).map(|(at, word)| target.put(at, word));
-                // Within the task's budget, each turn would poll every put and finish 128.
+                // Under tokio's cooperative budget, each poll would visit every put and complete only 128.
                 unconstrained(try_join_all(puts)).await?;
             }
         }

@@ -1,4 +1,4 @@
-//! The yardstick for the TCP transport: a ping-pong on a bare tokio socket, between the same ranks.
+//! The baseline for the TCP transport: a ping-pong on a bare tokio socket, between the same ranks.
 
 use std::net::Ipv4Addr;
 
@@ -33,7 +33,7 @@ async fn connect(world: &Communicator) -> Result<TcpStream> {
     if world.rank() == 0 {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
         peer.send(0, &[listener.local_addr()?.port()]).await?;
-        // This fails if the other rank does, where `accept` would wait for ever.
+        // This receive fails if the other rank fails, whereas `accept` would wait for ever.
         peer.recv(0, &mut port).await?;
         Ok(listener.accept().await?.0)
     } else {

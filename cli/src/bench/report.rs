@@ -56,7 +56,7 @@ impl Report {
     }
 }
 
-/// `value` to three figures, in the largest of `units` that it fills. Each is 1,000 of the last.
+/// Formats `value` to three significant figures, in the largest unit that fits. Each unit is 1,000 of the one before.
 fn scaled(value: f64, units: [&str; 4]) -> String {
     let step = (1..4).rfind(|&step| value >= 1e3_f64.powi(step)).unwrap_or(0);
     let value = value / 1e3_f64.powi(step);

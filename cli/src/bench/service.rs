@@ -12,7 +12,7 @@ use super::work::Pair;
 impl Pair<'_> {
     pub async fn service(mut self, idle: usize, timer: &mut Timer<'_>) -> Result<()> {
         let transport = self.peer.route().await?.transport();
-        // Rank 1 is all of the clients, and each registers pools of its own.
+        // Rank 1 runs all of the clients, and over RDMA each client registers its own pools.
         let idle = if transport == TransportKind::Rdma { idle / 100 } else { idle };
         let limit = getrlimit(Resource::Nofile);
         setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit })?;

@@ -29,7 +29,7 @@ impl Arenas {
         });
         Ok(Pair {
             world,
-            leads: world.rank() == 0,
+            is_root: world.rank() == 0,
             peer: world.peer(world.rank() ^ 1)?,
             from,
             into,
@@ -97,22 +97,22 @@ async fn allreduce(world: &Communicator, len: usize, timer: &mut Timer<'_>) -> R
 pub struct Pair<'a> {
     pub world: &'a Communicator,
     /// This is rank 0, whose time is reported.
-    pub leads: bool,
+    pub is_root: bool,
     pub peer: Peer,
     pub from: &'a mut [u8],
     pub into: &'a mut [u8],
 }
 
 impl Pair<'_> {
-    /// For each half of each step of a ping-pong, whether this rank is the one that sends.
+    /// For each message of a ping-pong of `steps` round trips, whether this rank sends it.
     pub fn turns(&self, steps: Range<usize>) -> impl Iterator<Item = bool> + use<> {
-        let leads = self.leads;
-        (0..2 * steps.len()).map(move |turn| (turn % 2 == 0) == leads)
+        let is_root = self.is_root;
+        (0..2 * steps.len()).map(move |message| (message % 2 == 0) == is_root)
     }
 
-    /// The steps of a case in which rank 1 has nothing to do.
-    pub fn if_leading(&self, steps: Range<usize>) -> Range<usize> {
-        if self.leads { steps } else { 0..0 }
+    /// `steps` on rank 0, and none on rank 1.
+    pub fn if_root(&self, steps: Range<usize>) -> Range<usize> {
+        if self.is_root { steps } else { 0..0 }
     }
 
     pub async fn ping_pong(self, len: usize, timer: &mut Timer<'_>) -> Result<()> {
@@ -183,7 +183,7 @@ impl Pair<'_> {
         while let Some(steps) = timer.next_trial().await? {
             for _ in steps {
                 let mut set = self.world.requests();
-                if self.leads {
+                if self.is_root {
                     for message in self.from.chunks(len).take(IN_FLIGHT) {
                         set.send(&self.peer, 0, message);
                     }
@@ -204,7 +204,7 @@ impl Pair<'_> {
     async fn pack(self, layout: Layout, timer: &mut Timer<'_>) -> Result<()> {
         let datatype = layout.datatype()?;
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 let view = datatype.view(black_box(&*self.from))?;
                 let packed = &mut self.into[..view.len()];
                 view.pack(0, packed);
@@ -219,7 +219,7 @@ impl Pair<'_> {
         self.from[..len].fill(0);
         self.into[..len].fill(0);
         while let Some(steps) = timer.next_trial().await? {
-            for _ in self.if_leading(steps) {
+            for _ in self.if_root(steps) {
                 let (from, into) = black_box((&self.from[..len], &mut self.into[..len]));
                 match number {
                     Number::F32 => reduce::<f32>(Op::Sum, cast_slice(from), cast_slice_mut(into))?,

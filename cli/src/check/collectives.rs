@@ -1,4 +1,4 @@
-//! The checks of collectives, communicators and halo plans. Where there is a root, it moves on each time.
+//! The checks of collectives, communicators and halo plans. The root changes with each exchange.
 
 use anyhow::Result;
 use telpher::datatype::{Datatype, Op};
@@ -13,7 +13,7 @@ impl Exchange<'_> {
         self.tag as usize % self.world.size()
     }
 
-    /// The data of every rank in turn, which is also what each sends in an alltoall.
+    /// Every rank's data, in rank order. It is also what each rank sends in an alltoall.
     fn data_of_all(&self) -> Vec<u8> {
         (0..self.world.size()).flat_map(|rank| self.data_of(rank)).collect()
     }
@@ -67,7 +67,7 @@ impl Exchange<'_> {
         verify(&blocks, &ranks.flat_map(|from| marked(me, from)).collect::<Vec<_>>())
     }
 
-    /// Passes the data round a communicator that has the ranks backwards.
+    /// Passes the data round a communicator that has the ranks in reverse order.
     pub async fn communicators(&self) -> Result<()> {
         let backwards = self.world.split(0, self.world.size() - self.world.rank()).await?;
         let (next, data) =

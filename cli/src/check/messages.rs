@@ -25,7 +25,7 @@ impl Exchange<'_> {
     }
 
     pub async fn sendrecv(&self) -> Result<()> {
-        // It goes both ways between two ranks, so those whose sum is the same are paired.
+        // A sendrecv needs mutual partners, so pair the ranks whose sum is `distance`, modulo the size.
         let (me, ranks) = (self.world.rank(), self.world.size());
         let distance = self.to.rank() + ranks - me;
         let partner = self.world.peer((distance + ranks - me) % ranks)?;
@@ -73,7 +73,7 @@ impl Exchange<'_> {
             })
             .await?;
         }
-        // The next message is none the worse for it.
+        // The truncation must not affect the next message.
         self.send().await
     }
 
@@ -99,7 +99,7 @@ impl Exchange<'_> {
         .await
     }
 
-    /// Long and short messages with one tag, which only their order puts in the right place.
+    /// Long and short messages with one tag, so that only the matching order puts each in the right buffer.
     pub async fn requests(&self) -> Result<()> {
         let (data, mut buffer) = (self.outgoing(), blank(self.len));
         let (mut unsent, mut unfilled) = (&data[..], &mut buffer[GUARD..]);

@@ -20,8 +20,8 @@ use self::operation::{Exchange, Operation};
 use self::plan::Pass;
 use crate::job::{self, Job};
 
-/// One step takes a few seconds at worst, on an emulated device or a crowded machine.
-const PATIENCE: Duration = Duration::from_secs(120);
+/// One step takes a few seconds at worst, on an emulated device or an oversubscribed machine.
+const STEP_TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Verifies this machine or fabric.
 ///
@@ -50,15 +50,17 @@ impl Check {
     }
 
     async fn check(&self, world: Communicator) -> Result<()> {
-        let (start, leads) = (Instant::now(), world.rank() == 0);
-        let say = |line: String| if leads { writeln!(io::stdout(), "{line}") } else { Ok(()) };
+        let (start, is_root) = (Instant::now(), world.rank() == 0);
+        let say = |line: String| if is_root { writeln!(io::stdout(), "{line}") } else { Ok(()) };
         say(format!("checking {}", job::describe(&world).await?))?;
 
-        let mut checker = patiently(Checker::new(&world)).await.context("creating a window")?;
+        let mut checker = with_timeout(Checker::new(&world)).await.context("creating a window")?;
         let mut passes = 0;
         'passes: loop {
             for operation in Operation::ALL {
-                if passes > 0 && patiently(checker.agree(start.elapsed() >= self.seconds)).await? {
+                if passes > 0
+                    && with_timeout(checker.agree(start.elapsed() >= self.seconds)).await?
+                {
                     break 'passes;
                 }
                 checker.verify(operation, Pass(passes)).await?;
@@ -71,7 +73,7 @@ impl Check {
 
         let checked = checker.exchanges * world.size() as u64;
         drop(checker);
-        patiently(async { Ok(world.close().await?) }).await.context("closing")?;
+        with_timeout(async { Ok(world.close().await?) }).await.context("closing")?;
         Ok(say(format!("ok: {checked} operations in {:.1} s", start.elapsed().as_secs_f64()))?)
     }
 }
@@ -83,7 +85,7 @@ struct Checker {
     counters: Counters,
     /// How many exchanges this rank has made. All ranks make the same ones, in the same order.
     exchanges: u64,
-    /// Goes into every payload. Only the tests, which need ranks that disagree, change it.
+    /// Seeds every payload. Only the tests change it, to make ranks disagree.
     seed: u64,
 }
 
@@ -116,14 +118,14 @@ impl Checker {
                     len,
                     seed: self.seed,
                 };
-                patiently(operation.run(&exchange)).await.with_context(|| {
+                with_timeout(operation.run(&exchange)).await.with_context(|| {
                     let ranks = format!(", to rank {to} and from rank {from}");
                     let ranks = if operation.is_collective() { "" } else { &ranks };
                     format!("{} of {len} bytes{ranks}", operation.name())
                 })?;
             }
         }
-        patiently(async { Ok(self.world.barrier().await?) }).await
+        with_timeout(async { Ok(self.world.barrier().await?) }).await
     }
 
     /// Rank 0's `answer`, on every rank.
@@ -135,7 +137,7 @@ impl Checker {
 }
 
 /// A fabric that loses messages must fail the check, not hang it.
-async fn patiently<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
-    let result = tokio::time::timeout(PATIENCE, step).await;
-    result.map_err(|_| anyhow!("it has not finished after {} s", PATIENCE.as_secs()))?
+async fn with_timeout<T>(step: impl Future<Output = Result<T>>) -> Result<T> {
+    let result = tokio::time::timeout(STEP_TIMEOUT, step).await;
+    result.map_err(|_| anyhow!("it has not finished after {} s", STEP_TIMEOUT.as_secs()))?
 }

@@ -80,7 +80,7 @@ impl Exchange<'_> {
         verify(&counters.on(self.world.rank())?.load(0).await?.to_ne_bytes(), &self.incoming())
     }
 
-    /// The owner asks for the lock while the origin has it, and must then find all of the data.
+    /// The owner requests the lock while the origin holds it, and must see all of the data once it is granted.
     pub async fn lock(&self) -> Result<()> {
         self.clear_window().await?;
         let (target, own) = (self.window.on(self.to.rank())?, self.window.on(self.world.rank())?);
@@ -120,7 +120,7 @@ impl Exchange<'_> {
         .await
     }
 
-    /// Checks that `write` leaves this rank's data in its target's blank window, and nothing else.
+    /// Checks that `write` puts this rank's data in the target's cleared window, and changes nothing else.
     async fn written_by(
         &self,
         write: impl AsyncFnOnce(Target<'_, u8>, &[u8]) -> Result<()>,
@@ -131,7 +131,7 @@ impl Exchange<'_> {
         self.verify_window()
     }
 
-    /// Returns once the target has cleared its own too.
+    /// Clears this rank's window, and returns once the target has cleared its window too.
     async fn clear_window(&self) -> Result<()> {
         self.window.write(0, &blank(self.len))?;
         self.signal(&self.from, &self.to).await
@@ -150,7 +150,7 @@ impl Exchange<'_> {
         self.signal(&self.to, &self.from).await
     }
 
-    /// One rank comes late. Whoever leaves the barrier before it has come reads stale data.
+    /// One rank enters late. A rank that leaves the barrier before then reads stale data.
     pub async fn barrier(&self) -> Result<()> {
         let (me, ranks) = (self.world.rank(), self.world.size());
         let late = (self.to.rank() + ranks - me) % ranks;

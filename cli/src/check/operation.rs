@@ -5,8 +5,8 @@ use telpher::{Communicator, Counters, Peer, Window};
 
 use super::payload::payload;
 
-/// One operation as one rank sees it. All ranks make it at once, each towards the rank that is a
-/// given distance ahead, so each is the origin of one and the target of one.
+/// One operation as one rank sees it. All ranks run it at once, each towards the rank a fixed distance ahead, so every
+/// rank is both an origin and a target.
 pub struct Exchange<'a> {
     pub world: &'a Communicator,
     pub window: &'a Window<u8>,

@@ -8,7 +8,7 @@ pub const GUARD: usize = 61;
 pub const UNTOUCHED: u8 = 0xa5;
 
 /// The finaliser of the SplitMix64 generator.
-pub fn scramble(value: u64) -> u64 {
+pub fn mix(value: u64) -> u64 {
     let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
     value ^ value >> 31
@@ -16,10 +16,10 @@ pub fn scramble(value: u64) -> u64 {
 
 /// `len` bytes that depend on all of `keys`.
 pub fn payload(keys: [u64; 3], len: usize) -> Vec<u8> {
-    let start = keys.into_iter().fold(1, |mixed, key| scramble(mixed ^ key));
+    let start = keys.into_iter().fold(1, |mixed, key| mix(mixed ^ key));
     let mut bytes = vec![0; len.next_multiple_of(8)];
     for (nth, word) in (0..).zip(bytes.as_chunks_mut().0) {
-        *word = scramble(start.wrapping_add(nth)).to_le_bytes();
+        *word = mix(start.wrapping_add(nth)).to_le_bytes();
     }
     bytes.truncate(len);
     bytes

@@ -1,7 +1,7 @@
 //! The lengths that a check tries.
 
 use super::operation::Operation;
-use super::payload::scramble;
+use super::payload::mix;
 
 /// The longest message: many frames, but few enough that a window and two pool buffers of this
 /// length fit a small locked-memory limit. It shrinks as the number of pairs grows.
@@ -14,7 +14,7 @@ pub fn longest(ranks: usize) -> usize {
 pub struct Pass(pub u64);
 
 impl Pass {
-    /// The first pass tries the edges, and later ones try random lengths. Every rank gets the same.
+    /// The first pass tries boundary lengths, and later passes random ones. All ranks get the same lengths.
     pub fn lengths(self, operation: Operation, ranks: usize) -> Vec<usize> {
         let around = |edge: usize| [edge - 1, edge, edge + 1];
         // These have a block for each rank.
@@ -23,7 +23,7 @@ impl Pass {
             if has_blocks { (longest(ranks) / ranks).max(16 << 10) } else { longest(ranks) };
         match (self.0, operation) {
             (_, Operation::Atomics | Operation::Counters | Operation::Barrier) => vec![8],
-            // Wherever the eager limit and the frame size are, this has lengths on both sides.
+            // This gives lengths on both sides of the eager limit and the frame size, whatever they are.
             (0, Operation::Send) => {
                 (0..=16).flat_map(|power| around(1 << power)).chain([longest]).collect()
             }
@@ -31,7 +31,7 @@ impl Pass {
                 [0, 1, 24, 1000].into_iter().chain(around(8 << 10)).chain([longest]).collect()
             }
             (pass, _) => (0..8)
-                .map(|nth| scramble(pass << 16 | (operation as u64) << 8 | nth) as usize)
+                .map(|nth| mix(pass << 16 | (operation as u64) << 8 | nth) as usize)
                 .map(|random| (random >> 8) % (longest >> (random % 14)))
                 .collect(),
         }

@@ -1,4 +1,4 @@
-//! A check that cannot fail is worth nothing.
+//! Tests that the check fails when it should.
 
 use futures::future::{join_all, select_all};
 
@@ -14,7 +14,7 @@ async fn checkers(ranks: usize) -> Vec<Checker> {
 async fn every_operation_notices_wrong_data() {
     for operation in Operation::ALL {
         let mut checkers = checkers(2).await;
-        // Each rank agrees with itself, but gets from the other what it does not expect.
+        // With different seeds, each rank receives data that it does not expect from the other.
         checkers[1].seed = 1;
         let ranks = checkers.iter_mut().map(|checker| Box::pin(checker.verify(operation, Pass(0))));
         let Err(error) = select_all(ranks).await.0 else { panic!("{} passed", operation.name()) };

@@ -4,19 +4,19 @@ use std::io::{Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 
-use crate::joining::{THREE, greet, greeted};
+use crate::joining::{THREE, greet, greeted, greeter};
 use crate::process::{DEADLINE, Running, Start, eventually, listens_beyond_loopback, telpher};
-use crate::program::{Program, WithCase, WithVariables, announce};
+use crate::program::{Program, WithVariables, announce};
 
 const KEY: &str = "TELPHER_KEY=open-sesame";
 
-/// An address that no other test can be given, since its port is held at 127.0.0.1.
-struct Venue {
+/// A bootstrap address on 127.0.0.2. Holding the same port on 127.0.0.1 keeps other tests from being given it.
+struct Meeting {
     address: SocketAddr,
     held: TcpListener,
 }
 
-impl Venue {
+impl Meeting {
     fn new() -> Self {
         let held = TcpListener::bind("127.0.0.1:0").unwrap();
         Self { address: ([127, 0, 0, 2], held.local_addr().unwrap().port()).into(), held }
@@ -38,7 +38,7 @@ impl Venue {
     }
 
     /// A connection to rank 0, once it listens.
-    fn call(&self) -> TcpStream {
+    fn connect(&self) -> TcpStream {
         let mut stream = None;
         eventually("rank 0 listens", || {
             stream = TcpStream::connect(self.address).ok();
@@ -59,15 +59,15 @@ fn start_three(program: &Program, variables: &str) -> [Running; 3] {
 #[test]
 fn every_kind_of_rank_variable_goes_with_either_kind_of_address() {
     let program = Program::new(async || greet(telpher::launch(5).await?).await);
-    // Each job takes the address over from the one before.
-    let venue = Venue::new();
+    // Each job reuses the address of the one before.
+    let meeting = Meeting::new();
     for place in [
         "TELPHER_RANK=# TELPHER_SIZE=3",
         "RANK=# WORLD_SIZE=3",
         "OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=3",
         "SLURM_PROCID=# SLURM_NTASKS=8 SLURM_JOB_ID=1 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3",
     ] {
-        for address in [format!("TELPHER_MEETING={} {KEY}", venue.address), venue.master()] {
+        for address in [format!("TELPHER_MEETING={} {KEY}", meeting.address), meeting.master()] {
             assert_eq!(greeted(start_three(&program, &format!("{place} {address}"))), THREE);
         }
         let lost = program.alone().variables(&place.replace('#', "0")).finish().exits(1);
@@ -81,10 +81,10 @@ fn rank_0_may_come_first_or_last() {
         announce();
         greet(telpher::init().await?).await
     });
-    let venue = Venue::new();
+    let meeting = Meeting::new();
     for order in [[0, 1, 2], [1, 0, 2], [2, 1, 0]] {
         let ranks = order.map(|rank| {
-            let running = venue.rank(&program, rank).start();
+            let running = meeting.rank(&program, rank).start();
             running.pids(1);
             std::thread::sleep(std::time::Duration::from_millis(100));
             running
@@ -100,16 +100,16 @@ fn torchrun_keeps_its_port_and_one_machine_needs_no_key() {
         assert!(!listens_beyond_loopback());
         greet(world).await
     });
-    let venue = Venue::new();
-    let store = TcpListener::bind(venue.address).unwrap();
+    let meeting = Meeting::new();
+    let store = TcpListener::bind(meeting.address).unwrap();
     let torchrun = "RANK=# WORLD_SIZE=3 TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True";
-    let port = venue.address.port();
+    let port = meeting.address.port();
     for rest in
-        [venue.master(), format!("MASTER_ADDR=0.0.0.0 MASTER_PORT={port} LOCAL_WORLD_SIZE=3")]
+        [meeting.master(), format!("MASTER_ADDR=0.0.0.0 MASTER_PORT={port} LOCAL_WORLD_SIZE=3")]
     {
         assert_eq!(greeted(start_three(&program, &format!("{torchrun} {rest}"))), THREE);
     }
-    for untouched in [store, venue.held] {
+    for untouched in [store, meeting.held] {
         untouched.set_nonblocking(true).unwrap();
         assert!(untouched.accept().is_err());
     }
@@ -129,8 +129,8 @@ fn second_init_works_on_another_runtime_while_rank_0_is_late() {
         tokio::task::spawn_blocking(second).await??;
         Ok(first.close().await?)
     });
-    let venue = Venue::new();
-    assert_eq!(greeted([0, 1, 2].map(|rank| venue.rank(&program, rank).start())), THREE);
+    let meeting = Meeting::new();
+    assert_eq!(greeted([0, 1, 2].map(|rank| meeting.rank(&program, rank).start())), THREE);
 }
 
 #[test]
@@ -142,41 +142,42 @@ fn programs_can_follow_each_other_at_one_address() {
         std::thread::sleep(std::time::Duration::from_millis(if lingers { 200 } else { 0 }));
         Ok(())
     });
-    let (venue, twice) = (Venue::new(), ["sh", "-c", "\"$0\" \"$@\" && \"$0\" \"$@\""]);
-    let ranks = [0, 1, 2].map(|rank| venue.place(program.under(&twice), rank, 3).start());
+    let (meeting, twice) = (Meeting::new(), ["sh", "-c", "\"$0\" \"$@\" && \"$0\" \"$@\""]);
+    let ranks = [0, 1, 2].map(|rank| meeting.place(program.under(&twice), rank, 3).start());
     assert_eq!(greeted(ranks), THREE.map(|line| [line; 2]).as_flattened());
 }
 
 #[test]
 fn rank_that_never_comes_is_named_on_every_other() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
-    let venue = Venue::new();
-    let impatient = |rank| venue.rank(&program, rank).env("TELPHER_START_TIMEOUT", "3s").start();
-    for rank in [1, 2].map(impatient) {
+    let program = greeter();
+    let meeting = Meeting::new();
+    let short_timeout =
+        |rank| meeting.rank(&program, rank).env("TELPHER_START_TIMEOUT", "3s").start();
+    for rank in [1, 2].map(short_timeout) {
         let done = rank.finish().exits(1).says("rank 0 did not come within 3s");
-        done.says(&format!("nothing answers at {}", venue.address));
+        done.says(&format!("nothing answers at {}", meeting.address));
     }
-    // The first to run out of patience speaks for all.
-    let patient = venue.rank(&program, 0).start();
-    venue.call();
-    for rank in [impatient(2), patient] {
+    // The first rank to time out fails the whole job.
+    let default_timeout = meeting.rank(&program, 0).start();
+    meeting.connect();
+    for rank in [short_timeout(2), default_timeout] {
         rank.finish().exits(1).says("rank 1 did not come within 3s");
     }
 }
 
 #[test]
-fn wrong_callers_are_told_why_and_the_job_goes_on() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
-    let venue = Venue::new();
-    let host = venue.rank(&program, 0).start();
+fn refused_clients_are_told_why_and_the_job_goes_on() {
+    let program = greeter();
+    let meeting = Meeting::new();
+    let rank_0 = meeting.rank(&program, 0).start();
 
-    let mut stranger = venue.call();
-    stranger.write_all(b"GET ").unwrap();
-    assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
-    let mut newer = venue.call();
+    let mut foreign = meeting.connect();
+    foreign.write_all(b"GET ").unwrap();
+    assert_eq!(foreign.read(&mut [0]).unwrap(), 0);
+    let mut newer = meeting.connect();
     newer.write_all(b"TLPH\xff\xff").unwrap();
     assert_eq!(newer.read_to_end(&mut vec![]).unwrap(), 6);
-    let _silent = venue.call();
+    let _silent = meeting.connect();
 
     for (mistake, refusal) in [
         ("TELPHER_KEY=open-barley", "does not hold the same key"),
@@ -184,55 +185,61 @@ fn wrong_callers_are_told_why_and_the_job_goes_on() {
         ("TELPHER_SIZE=4", "rank 1 was told of 4 ranks, but the job has 3"),
         ("TELPHER_RANK=0", "is another process rank 0 too?"),
     ] {
-        let refused = venue.rank(&program, 1).variables(mistake).finish().exits(1).says(refusal);
+        let refused = meeting.rank(&program, 1).variables(mistake).finish().exits(1).says(refusal);
         assert!(!refused.err.contains("open-"), "{}", refused.err);
     }
 
-    let mut twins = [1, 1].map(|rank| venue.rank(&program, rank).start());
-    eventually("a twin is refused", || {
-        twins.rotate_left(1);
-        twins[0].child.try_wait().unwrap().is_some()
+    let mut duplicates = [1, 1].map(|rank| meeting.rank(&program, rank).start());
+    eventually("a duplicate is refused", || {
+        duplicates.rotate_left(1);
+        duplicates[0].child.try_wait().unwrap().is_some()
     });
-    let [refused, seated] = twins;
+    let [refused, joined] = duplicates;
     refused.finish().exits(1).says("another process has already joined as rank 1");
 
-    assert_eq!(greeted([seated, venue.rank(&program, 2).start()]), THREE[1..]);
-    let done = host.finish().exits(0).says("it does not speak Telpher's protocol");
+    assert_eq!(greeted([joined, meeting.rank(&program, 2).start()]), THREE[1..]);
+    let done = rank_0.finish().exits(0).says("it does not speak Telpher's protocol");
     done.says("it speaks version 65535").says("does not hold the same key");
 }
 
 #[test]
-fn silent_callers_do_not_use_up_rank_0s_descriptors() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
-    let (venue, frugal) = (Venue::new(), ["sh", "-c", "ulimit -Sn 64 && exec \"$0\" \"$@\""]);
-    let host = venue.place(program.under(&frugal), 0, 3).start();
-    let _silent: Vec<_> = (0..200).map(|_| venue.call()).collect();
-    let [one, two] = [1, 2].map(|rank| venue.rank(&program, rank).start());
-    assert_eq!(greeted([host, one, two]), THREE);
+fn silent_connections_do_not_use_up_rank_0s_descriptors() {
+    let program = greeter();
+    let (meeting, low_limit) =
+        (Meeting::new(), ["sh", "-c", "ulimit -Sn 64 && exec \"$0\" \"$@\""]);
+    let rank_0 = meeting.place(program.under(&low_limit), 0, 3).start();
+    let _silent: Vec<_> = (0..200).map(|_| meeting.connect()).collect();
+    let [one, two] = [1, 2].map(|rank| meeting.rank(&program, rank).start());
+    assert_eq!(greeted([rank_0, one, two]), THREE);
 }
 
 #[test]
 fn something_else_at_the_address_is_an_error_and_is_not_given_the_key() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
-    let venue = Venue::new();
-    let server = TcpListener::bind(venue.address).unwrap();
-    let rank = venue.rank(&program, 1).start();
+    let program = greeter();
+    let meeting = Meeting::new();
+    let server = TcpListener::bind(meeting.address).unwrap();
+    let rank = meeting.rank(&program, 1).start();
     let mut heard = vec![];
     let (mut stream, _) = server.accept().unwrap();
     stream.write_all(b"HTTP").unwrap();
     stream.read_to_end(&mut heard).unwrap();
     assert!(heard.starts_with(b"TLPH") && !String::from_utf8_lossy(&heard).contains("sesame"));
     rank.finish().exits(1).says("it does not speak Telpher's protocol");
-    venue.rank(&program, 0).finish().exits(1).says("name another port");
+    meeting.rank(&program, 0).finish().exits(1).says("name another port");
 }
 
 #[test]
 fn meeting_off_loopback_needs_a_key() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
-    let venue = Venue::new();
-    let everywhere = format!("TELPHER_KEY= TELPHER_MEETING=0.0.0.0:{}", venue.address.port());
+    let program = greeter();
+    let meeting = Meeting::new();
+    let everywhere = format!("TELPHER_KEY= TELPHER_MEETING=0.0.0.0:{}", meeting.address.port());
     for rank in [0, 1] {
-        venue.rank(&program, rank).variables(&everywhere).finish().exits(1).says("set TELPHER_KEY");
+        meeting
+            .rank(&program, rank)
+            .variables(&everywhere)
+            .finish()
+            .exits(1)
+            .says("set TELPHER_KEY");
     }
 }
 
@@ -244,10 +251,10 @@ fn key_can_come_from_the_builder_and_is_never_shown() {
         let config = if crate::program::rank() == 0 { telpher::Config::new() } else { config };
         greet(config.init().await?).await
     });
-    let venue = Venue::new();
+    let meeting = Meeting::new();
     let ranks = [(0, KEY), (1, "TELPHER_KEY="), (2, "TELPHER_KEY=overridden")];
     assert_eq!(
-        greeted(ranks.map(|(rank, key)| venue.rank(&program, rank).variables(key).start())),
+        greeted(ranks.map(|(rank, key)| meeting.rank(&program, rank).variables(key).start())),
         THREE
     );
     assert_eq!(greeted([program.job(3, &[]).start()]), THREE);
@@ -258,12 +265,12 @@ fn key_can_come_from_the_builder_and_is_never_shown() {
 
 #[test]
 fn check_and_bench_join_the_job() {
-    let venue = Venue::new();
+    let meeting = Meeting::new();
     for (args, line) in [
         (&["check"][..], "checking 2 ranks"),
         (&["bench", "--csv", "latency/8+asleep"], "latency/8+asleep,"),
     ] {
-        let [first, second] = [0, 1].map(|rank| venue.place(telpher(args), rank, 2).start());
+        let [first, second] = [0, 1].map(|rank| meeting.place(telpher(args), rank, 2).start());
         assert_eq!(first.finish().exits(0).lines(line).len(), 1);
         assert_eq!(second.finish().exits(0).out, "");
     }
@@ -278,8 +285,8 @@ fn batch_script_is_one_process_and_can_start_a_job() {
         })
         .await
     });
-    let venue = Venue::new();
-    let script = format!("SLURM_JOB_ID=1 SLURM_NTASKS=8 SLURM_PROCID=0 {}", venue.master());
+    let meeting = Meeting::new();
+    let script = format!("SLURM_JOB_ID=1 SLURM_NTASKS=8 SLURM_PROCID=0 {}", meeting.master());
     let [init, launch] = ["init", "launch"].map(|case| format!("TELPHER_TEST_CASE={case}"));
     for around in [&script, "RANK=2"] {
         let alone = |case| program.alone().variables(around).variables(case).start();
@@ -292,8 +299,8 @@ fn batch_script_is_one_process_and_can_start_a_job() {
 
 #[test]
 fn job_does_not_take_the_ranks_of_another_at_the_same_address() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
-    let venue = Venue::new();
+    let program = greeter();
+    let meeting = Meeting::new();
     for (place, name) in [
         ("OMPI_COMM_WORLD_RANK=# OMPI_COMM_WORLD_SIZE=3", "PMIX_NAMESPACE"),
         ("SLURM_PROCID=# SLURM_JOB_ID=1 SLURM_STEP_NUM_TASKS=3", "SLURM_STEP_ID"),
@@ -308,8 +315,8 @@ fn job_does_not_take_the_ranks_of_another_at_the_same_address() {
         ("TELPHER_RANK=# TELPHER_SIZE=3", "TELPHER_JOB"),
     ] {
         let start = |job: u32, rank: &str| {
-            let meeting = format!("TELPHER_MEETING={} {KEY} {name}={job}", venue.address);
-            program.alone().variables(&place.replace('#', rank)).variables(&meeting).start()
+            let rest = format!("TELPHER_MEETING={} {KEY} {name}={job}", meeting.address);
+            program.alone().variables(&place.replace('#', rank)).variables(&rest).start()
         };
         let early = ["0", "2"].map(|rank| start(7, rank));
         start(8, "1").finish().exits(1).says("another job");
@@ -319,17 +326,17 @@ fn job_does_not_take_the_ranks_of_another_at_the_same_address() {
 
 #[test]
 fn torchrun_jobs_do_not_need_each_others_ports() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
-    let beside = |venue: &Venue| {
-        let port = venue.address.port().checked_add(100)?;
-        TcpListener::bind((venue.address.ip(), port)).ok()
+    let program = greeter();
+    let beside = |meeting: &Meeting| {
+        let port = meeting.address.port().checked_add(100)?;
+        TcpListener::bind((meeting.address.ip(), port)).ok()
     };
-    let (venue, other_store) = std::iter::repeat_with(Venue::new)
-        .find_map(|venue| beside(&venue).map(|store| (venue, store)))
+    let (meeting, other_store) = std::iter::repeat_with(Meeting::new)
+        .find_map(|meeting| beside(&meeting).map(|store| (meeting, store)))
         .unwrap();
     let torchrun = "RANK=# WORLD_SIZE=3 TORCHELASTIC_USE_AGENT_STORE=True MASTER_ADDR=127.0.0.2";
-    // Two jobs with one master port would have the same first choice of port.
-    let ports = [venue.address.port(), other_store.local_addr().unwrap().port()];
+    // Two jobs with the same master port first try the same bootstrap port.
+    let ports = [meeting.address.port(), other_store.local_addr().unwrap().port()];
     let jobs = [(ports[0], "a"), (ports[0], "b"), (ports[1], "a")].map(|(port, id)| {
         let job = format!("MASTER_PORT={port} TORCHELASTIC_RUN_ID={id} TELPHER_KEY={id}");
         start_three(&program, &format!("{torchrun} {job}"))
@@ -346,8 +353,8 @@ fn rank_of_an_unknown_launcher_is_not_taken_for_a_lone_process() {
         program.alone().variables(variables).finish().exits(1).says("TELPHER_SIZE");
     }
     let place = "PMIX_RANK=# PMIX_NAMESPACE=prterun-a-1@1 TELPHER_SIZE=3";
-    let venue = Venue::new();
-    assert_eq!(greeted(start_three(&program, &format!("{place} {}", venue.master()))), THREE);
+    let meeting = Meeting::new();
+    assert_eq!(greeted(start_three(&program, &format!("{place} {}", meeting.master()))), THREE);
 }
 
 #[test]
@@ -356,8 +363,8 @@ fn pmi_variables_of_a_slurm_shell_are_not_those_of_its_programs() {
     let shell = "SLURM_JOB_ID=7 PMI_RANK=0 PMI_SIZE=1 PMI_FD=99 PMI_JOBID=7.4294967290";
     let own = "SLURM_PROCID=0 SLURM_STEP_ID=4294967290 SLURM_STEP_NUM_TASKS=1";
     assert_eq!(greeted([program.alone().variables(shell).variables(own).start()]), THREE);
-    let (task, venue) = ("SLURM_PROCID=# SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3", Venue::new());
-    let ranks = start_three(&program, &format!("{shell} {task} {}", venue.master()));
+    let (task, meeting) = ("SLURM_PROCID=# SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3", Meeting::new());
+    let ranks = start_three(&program, &format!("{shell} {task} {}", meeting.master()));
     assert_eq!(greeted(ranks), THREE);
 }
 
@@ -371,8 +378,8 @@ fn rank_with_paused_time_waits_for_a_late_one() {
         greet(telpher::init().await?).await
     });
     for late in [0, 2] {
-        let venue = Venue::new();
-        let ranks = [0, 1, 2].map(|rank| venue.rank(&program, rank).case(late).start());
+        let meeting = Meeting::new();
+        let ranks = [0, 1, 2].map(|rank| meeting.rank(&program, rank).case(late).start());
         assert_eq!(greeted(ranks), THREE);
         assert_eq!(greeted([program.job(3, &[]).case(late).start()]), THREE);
     }

@@ -9,7 +9,7 @@ use rustix::process::Pid;
 use crate::process::{Start, TELPHER, allowed_cpus, parent, stat};
 use crate::program::{Program, announce};
 
-/// Ranks that spun out their time slices would take minutes, and miss the deadline.
+/// If ranks spun for their whole time slices, this would take minutes and miss the deadline.
 #[test]
 fn eight_ranks_on_one_core_pass_a_token() {
     let program = Program::new(async || {
@@ -48,7 +48,7 @@ fn activity(pid: Pid) -> [u64; 2] {
 fn job_that_waits_for_a_message_uses_no_cpu() {
     let program = Program::new(async || {
         let world = telpher::init().await?;
-        // No rank links to all, so each keeps its service thread.
+        // No rank has links to all others, so each still runs its progress thread to accept connections.
         let peer = world.peer((world.rank() + 2) % 6)?;
         peer.route().await?;
         announce();
@@ -65,7 +65,7 @@ fn job_that_waits_for_a_message_uses_no_cpu() {
     let before = measure();
     sleep(Duration::from_secs(5));
     for (before, after) in before.into_iter().zip(measure()) {
-        // There is room for falling asleep, but not for a poll five times a second.
+        // The bounds allow for going to sleep, but not for polling five times a second.
         assert!(after[0] - before[0] <= 5 && after[1] - before[1] < 25, "{before:?} to {after:?}");
     }
 }

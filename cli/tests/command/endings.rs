@@ -6,9 +6,9 @@ use crate::process::{
     Running, Start, eventually, is_alive, is_stopped, parent, script, shell, telpher,
 };
 
-/// Three ranks, each a wrapper script with a child, and a daemon that has left its parent, its
-/// session and its variables behind. Rank 1 and its offspring ignore every polite signal.
-fn start_unruly_job() -> (Running, Vec<Pid>) {
+/// Starts three ranks. Each is a wrapper script with a child, and with a daemon that has left its parent, session and
+/// environment. Rank 1 and its descendants ignore `HUP`, `INT` and `TERM`.
+fn start_job_with_daemons() -> (Running, Vec<Pid>) {
     let job = script(
         3,
         "[ $TELPHER_RANK = 1 ] && trap '' HUP INT TERM
@@ -27,7 +27,7 @@ fn start_unruly_job() -> (Running, Vec<Pid>) {
 #[test]
 fn signal_to_the_launcher_ends_every_descendant_before_it_exits() {
     let signals = [Signal::INT, Signal::TERM];
-    let jobs = signals.map(|signal| (signal, start_unruly_job()));
+    let jobs = signals.map(|signal| (signal, start_job_with_daemons()));
     jobs.iter().for_each(|(signal, (job, _))| job.signal(*signal));
     for (signal, (job, pids)) in jobs {
         job.finish().exits(128 + signal.as_raw());
@@ -38,7 +38,7 @@ fn signal_to_the_launcher_ends_every_descendant_before_it_exits() {
 #[test]
 fn no_descendant_outlives_a_launcher_that_is_killed() {
     for kill in [kill_process, kill_process_group] {
-        let (job, pids) = start_unruly_job();
+        let (job, pids) = start_job_with_daemons();
         kill(job.pid(), Signal::KILL).unwrap();
         eventually("all have gone", || !pids.iter().copied().any(is_alive));
     }
@@ -49,7 +49,7 @@ fn rank_that_keeps_starting_processes_leaves_none() {
     let job = script(1, "while :; do setsid sleep 1000 & echo pid $!; done").start();
     job.pids(50);
     job.signal(Signal::KILL);
-    // Each of them holds the output open, so its end shows that all have gone.
+    // Every descendant holds the output open, so end of file shows that all have exited.
     assert_eq!(job.finish().status, None);
 }
 
@@ -62,12 +62,12 @@ fn what_a_successful_job_leaves_behind_is_ended() {
 }
 
 #[test]
-fn rank_dies_with_its_keeper() {
+fn rank_dies_with_its_reaper() {
     let job = script(2, "echo pid $$; exec sleep 1000").start();
     let pids = job.pids(2);
-    let keeper = parent(pids[0]);
-    assert_ne!(keeper, job.pid());
-    kill_process(keeper, Signal::KILL).unwrap();
+    let reaper = parent(pids[0]);
+    assert_ne!(reaper, job.pid());
+    kill_process(reaper, Signal::KILL).unwrap();
     job.finish().exits(137);
     eventually("all have gone", || !pids.iter().copied().any(is_alive));
 }
@@ -138,8 +138,8 @@ fn program_that_cannot_be_run_is_reported_once() {
 #[test]
 fn ranks_that_are_told_to_stop_have_time_to_save_their_state() {
     let saves = "trap 'sleep 5; echo saved; exit' TERM; sleep 1000 & echo pid $$; wait";
-    let hasty = ["run", "-n", "2", "--grace", "0.5", "--", "sh", "-c", saves];
-    let jobs = [(script(2, saves).start(), "saved\nsaved\n"), (telpher(&hasty).start(), "")];
+    let short_grace = ["run", "-n", "2", "--grace", "0.5", "--", "sh", "-c", saves];
+    let jobs = [(script(2, saves).start(), "saved\nsaved\n"), (telpher(&short_grace).start(), "")];
     for (job, _) in &jobs {
         job.pids(2);
         job.signal(Signal::TERM);

@@ -6,9 +6,9 @@ use telpher::datatype::Op;
 use telpher::{Error, TransportKind};
 
 use crate::process::Start;
-use crate::program::{Program, WithCase, case};
+use crate::program::{Program, WithVariables, case};
 
-/// The receiver computes for longer than a rank waits in silence.
+/// The receiver computes for longer than the 5 seconds after which an exiting rank says whom it is waiting for.
 #[test]
 fn completed_sends_arrive_after_a_return_from_main_or_an_exit() {
     let program = Program::new(async || {
@@ -54,7 +54,7 @@ fn exit_with_a_failure_does_not_wait_for_delivery_and_is_no_clean_close() {
             }
             anyhow::bail!("failed");
         }
-        // It neither receives the message nor closes, until the sender has gone.
+        // Neither receive the message nor close until the sender has exited.
         let end = loop {
             match peer.closed().await {
                 Error::PeerClosed { .. } => tokio::time::sleep(Duration::from_millis(10)).await,
@@ -83,7 +83,7 @@ fn exit_after_the_last_collective_fails_no_slower_rank() {
     program.job(3, &[]).finish().exits(0);
 }
 
-/// The rank that has failed is slow to exit, as one with much memory to free is.
+/// The failed rank is slow to exit, like a process with much memory to free.
 #[test]
 fn launcher_blames_the_rank_that_failed_and_not_one_that_noticed() {
     struct Slow;

@@ -9,11 +9,18 @@ use rustix::process::{Signal, kill_process};
 use telpher::{Any, Error, TransportKind};
 
 use crate::process::{Start, listens_beyond_loopback, pid};
-use crate::program::{KILLED, Program, WithCase, announce, case};
+use crate::program::{KILLED, Program, WithVariables, announce, case};
 
-/// A file by which one rank tells another something, while that one keeps its runtime from running.
+/// A file by which ranks signal each other while their runtimes are blocked.
 fn flag(name: &str) -> PathBuf {
     Path::new(&case()).join(name)
+}
+
+fn create_flag_directory() -> PathBuf {
+    let test = thread::current().name().unwrap().replace(':', "");
+    let flags = env::temp_dir().join(format!("telpher-{test}-{}", std::process::id()));
+    fs::create_dir(&flags).unwrap();
+    flags
 }
 
 fn compute_until(name: &str) {
@@ -25,9 +32,7 @@ fn compute_until(name: &str) {
 /// Runs the program as `ranks` ranks over each transport. Every rank must print "done".
 fn run_on_each_transport(program: &Program, ranks: usize) {
     for transport in ["auto", "tcp"] {
-        let test = thread::current().name().unwrap().replace(':', "");
-        let flags = env::temp_dir().join(format!("telpher-{test}-{}", std::process::id()));
-        fs::create_dir(&flags).unwrap();
+        let flags = create_flag_directory();
         let mut job = program.job(ranks, &[]);
         let done = job.env("TELPHER_TRANSPORT", transport).case(flags.display()).finish();
         fs::remove_dir_all(flags).unwrap();
@@ -35,7 +40,7 @@ fn run_on_each_transport(program: &Program, ranks: usize) {
     }
 }
 
-/// The lower rank of a pair speaks first, so one of the computing ranks is each.
+/// The two ranks of a pair have different roles in connecting, so one pair has the lower rank send and one the higher.
 #[test]
 fn short_first_send_does_not_wait_for_a_rank_that_computes() {
     let program = Program::new(async || {
@@ -79,7 +84,7 @@ fn first_send_that_has_been_posted_leaves_while_its_rank_computes() {
     run_on_each_transport(&program, 4);
 }
 
-/// Nobody is awaiting to pass on the news, so the caller must come to its own verdict.
+/// The computing ranks forward no gossip, so the connecting rank must detect the death itself.
 #[test]
 fn first_use_of_a_killed_rank_fails_while_its_neighbours_compute() {
     let program = Program::new(async || {
@@ -96,8 +101,7 @@ fn first_use_of_a_killed_rank_fails_while_its_neighbours_compute() {
         compute_until("failed");
         Ok(())
     });
-    let flags = env::temp_dir().join(format!("telpher-killed-{}", std::process::id()));
-    fs::create_dir(&flags).unwrap();
+    let flags = create_flag_directory();
     let job = program.keep_going(4).case(flags.display()).start();
     let victim = pid(&job.after("pid "));
     kill_process(victim, Signal::KILL).unwrap();
@@ -109,7 +113,7 @@ fn first_use_of_a_killed_rank_fails_while_its_neighbours_compute() {
     assert!(["over shm, ", "over tcp, "].iter().all(|cause| error.contains(cause)), "{error}");
 }
 
-/// Their news may go with them, and must then not be taken for a death.
+/// Gossip that a rank has closed may be lost when its neighbours exit too. That must not be reported as a death.
 #[test]
 fn rank_that_waits_for_any_other_ends_with_no_peers_when_they_all_exit_at_once() {
     let program = Program::new(async || {

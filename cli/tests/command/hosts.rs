@@ -4,11 +4,11 @@ use std::process::Command;
 
 use rustix::process::geteuid;
 
-use crate::joining::{greet, greeted};
+use crate::joining::{greet, greeted, greeter};
 use crate::process::Start;
 use crate::program::Program;
 
-/// Runs one rank on each of two hosts. The script `setup` prepares each, and a cable with these addresses then
+/// Runs one rank on each of two hosts. The script `setup` prepares each host, and a veth pair with `addresses` then
 /// joins them. The script in the variable `WRAPPER` starts the program.
 fn on_two_hosts(program: &Program, addresses: [&str; 2], setup: &str) -> Command {
     let meeting = addresses[0].split_once('/').unwrap().0;
@@ -49,7 +49,7 @@ const TWO: [&str; 2] = ["rank 0 of 2 heard [1]", "rank 1 of 2 heard [0]"];
 
 #[test]
 fn hosts_with_many_container_networks_use_the_one_on_which_they_met() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
+    let program = greeter();
     let networks = "for n in 0 1 2 3 4 5 6 7 8 9; do
             ip link add docker$n type veth peer name inside$n
             ip address add 172.2$n.0.1/16 dev docker$n
@@ -60,7 +60,7 @@ fn hosts_with_many_container_networks_use_the_one_on_which_they_met() {
     }
 }
 
-/// Without `/proc`, the two have the same name for their machine and for their namespace.
+/// Without `/proc`, the two hosts cannot be told apart by boot id or network namespace.
 #[test]
 fn hosts_that_look_alike_are_told_apart() {
     let program = Program::new(async || {

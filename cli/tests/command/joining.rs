@@ -7,9 +7,9 @@ use rustix::process::Signal;
 use telpher::Communicator;
 
 use crate::process::{Running, Start, eventually, is_alive};
-use crate::program::{Program, WithCase, announce, case, raise, rank};
+use crate::program::{Program, WithVariables, announce, case, raise, rank};
 
-/// Each rank says who it is, and what its neighbour sent it.
+/// Passes each rank's number round a ring, and prints what this rank received.
 pub async fn greet(world: Communicator) -> Result<()> {
     let (me, ranks) = (world.rank(), world.size());
     world.peer((me + 1) % ranks)?.send_buffered(0, &[me]).await?;
@@ -18,7 +18,7 @@ pub async fn greet(world: Communicator) -> Result<()> {
     Ok(world.close().await?)
 }
 
-/// What the ranks have said in [`greet`], once all have succeeded.
+/// The lines that the ranks printed in [`greet`], sorted. Every rank must succeed.
 #[track_caller]
 pub fn greeted(ranks: impl IntoIterator<Item = Running>) -> Vec<String> {
     let mut lines = vec![];
@@ -29,6 +29,12 @@ pub fn greeted(ranks: impl IntoIterator<Item = Running>) -> Vec<String> {
     lines
 }
 
+/// A program that joins its job with `init`, and runs [`greet`].
+pub fn greeter() -> Program {
+    Program::new(async || greet(telpher::init().await?).await)
+}
+
+/// What [`greeted`] returns for three ranks.
 pub const THREE: [&str; 3] =
     ["rank 0 of 3 heard [2]", "rank 1 of 3 heard [0]", "rank 2 of 3 heard [1]"];
 
@@ -80,7 +86,7 @@ fn second_init_gives_a_separate_world() {
 
 #[test]
 fn second_program_of_one_rank_is_refused() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
+    let program = greeter();
     let twice = ["sh", "-c", "\"$0\" \"$@\" && \"$0\" \"$@\""];
     program.job(2, &twice).finish().exits(1).says("another process has already joined as rank");
 }

@@ -1,4 +1,4 @@
-//! Whose key counts, and who may connect without one.
+//! Which key is used, and who may connect without a key.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use telpher::{Config, Launcher};
 
 use crate::process::Start;
-use crate::program::{Program, WithCase, case};
+use crate::program::{Program, WithVariables, case};
 
 /// Listens if its case is `listen`, and else connects to that address.
 fn service() -> Program {
@@ -59,14 +59,14 @@ fn listener_without_a_key_serves_only_its_own_user() {
         listener.accept().await?;
         Ok(listener.close().await?)
     });
-    let stranger = |address| {
+    let other_user = |address| {
         let sudo: &[_] = if rustix::process::geteuid().is_root() { &[] } else { &["sudo", "-nE"] };
         program.under(&[sudo, &["env"]].concat()).env("TELPHER_TEST_ADDRESS", address).finish()
     };
     let closed = program.alone().start();
-    stranger(closed.after("at ")).exits(1).says("another user");
+    other_user(closed.after("at ")).exits(1).says("another user");
     let open = program.alone().env("TELPHER_KEYLESS", "yes").start();
-    stranger(open.after("at ")).exits(0);
+    other_user(open.after("at ")).exits(0);
 }
 
 #[test]

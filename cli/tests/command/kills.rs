@@ -10,7 +10,7 @@ use telpher::datatype::Op;
 use telpher::{Communicator, Error, HaloPlan, InPlace, Stencil, Window};
 
 use crate::process::{DEADLINE, Start, pid};
-use crate::program::{Program, WithCase, case};
+use crate::program::{Program, WithVariables, case};
 
 const LIMIT: Duration = Duration::from_secs(2);
 
@@ -65,7 +65,7 @@ fn survivors_of_a_random_kill_fail_within_a_second_or_two() {
             Err(Error::PeerLost { rank, .. }) => println!("verdict: rank {rank} is lost"),
             Err(error) => println!("verdict: {error}"),
         }
-        // Half of the jobs do not even let their runtimes run.
+        // In half of the jobs, the survivors also block their runtimes.
         if seed % 2 == 0 {
             std::thread::sleep(DEADLINE);
         }
@@ -82,10 +82,10 @@ fn survivors_of_a_random_kill_fail_within_a_second_or_two() {
         println!("seed {seed}: rank {victim} of {ranks}, over {transport}");
         let job = program.keep_going(ranks).case(seed).env("TELPHER_TRANSPORT", transport).start();
         let pids: Vec<_> = (0..ranks).map(|_| job.after("pid ")).collect();
-        let doomed = pids.iter().find_map(|line| line.strip_prefix(&format!("{victim} ")));
+        let victim_pid = pids.iter().find_map(|line| line.strip_prefix(&format!("{victim} ")));
         std::thread::sleep(Duration::from_micros(random.u64(..100_000)));
 
-        kill_process(pid(doomed.unwrap()), Signal::KILL).unwrap();
+        kill_process(pid(victim_pid.unwrap()), Signal::KILL).unwrap();
         let killed = Instant::now();
         for _ in 1..ranks {
             assert_eq!(job.after("verdict: "), format!("rank {victim} is lost"), "seed {seed}");

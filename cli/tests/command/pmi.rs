@@ -7,34 +7,34 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 
-use crate::joining::{THREE, greet, greeted};
+use crate::joining::{THREE, greet, greeted, greeter};
 use crate::process::{Running, Start, eventually, listens_beyond_loopback};
 use crate::program::{Program, WithVariables};
 
-/// With the zero that ends a string, as in PMI.
+/// Both limits include the terminating zero, as in PMI.
 const LONGEST_KEY: usize = 16;
 const LONGEST_VALUE: usize = 12;
 
 #[derive(Default)]
-struct State {
+struct ServerState {
     ranks: usize,
     /// The commands that it refuses.
     refused: &'static [&'static str],
-    /// What is put shows only after a barrier.
+    /// Values that have been put, which become visible at the next barrier.
     pending: HashMap<String, String>,
     store: HashMap<String, String>,
     names: HashSet<String>,
     in_barrier: Vec<UnixStream>,
     /// The commands of each rank.
-    heard: HashMap<usize, Vec<String>>,
+    commands: HashMap<usize, Vec<String>>,
 }
 
-impl State {
+impl ServerState {
     fn answer(&mut self, rank: usize, line: &str, mut to: &UnixStream) {
         let words: HashMap<_, _> =
             line.split(' ').map(|word| word.split_once('=').unwrap()).collect();
         let command = words["cmd"];
-        self.heard.entry(rank).or_default().push(command.into());
+        self.commands.entry(rank).or_default().push(command.into());
         let found = |value: Option<String>| value.ok_or(());
         let (reply, result) = match command {
             "init" => ("response_to_init", Ok("pmi_version=1 pmi_subversion=1".into())),
@@ -82,11 +82,11 @@ impl State {
     }
 }
 
-struct Server(Arc<Mutex<State>>);
+struct Server(Arc<Mutex<ServerState>>);
 
 impl Server {
     fn new(ranks: usize, refused: &'static [&'static str]) -> Self {
-        Self(Arc::new(Mutex::new(State { ranks, refused, ..State::default() })))
+        Self(Arc::new(Mutex::new(ServerState { ranks, refused, ..ServerState::default() })))
     }
 
     /// Starts a rank, with its socket as standard input. Like the real servers, it hangs up after
@@ -106,8 +106,8 @@ impl Server {
         command.stdin(OwnedFd::from(theirs)).start()
     }
 
-    fn heard(&self, rank: usize) -> Vec<String> {
-        self.0.lock().unwrap().heard.get(&rank).cloned().unwrap_or_default()
+    fn commands(&self, rank: usize) -> Vec<String> {
+        self.0.lock().unwrap().commands.get(&rank).cloned().unwrap_or_default()
     }
 }
 
@@ -127,15 +127,15 @@ fn ranks_join_twice_and_ask_no_more_of_the_launcher_in_a_larger_job() {
         assert!(
             lines.len() == ranks && lines.iter().all(|line| line.contains(&format!("of {ranks}")))
         );
-        assert!((0..ranks).all(|rank| server.heard(rank).last().unwrap() == "finalize"));
-        [0, 1, ranks - 1].map(|rank| server.heard(rank))
+        assert!((0..ranks).all(|rank| server.commands(rank).last().unwrap() == "finalize"));
+        [0, 1, ranks - 1].map(|rank| server.commands(rank))
     });
     assert_eq!(small, large);
 }
 
 #[test]
 fn rank_that_never_comes_is_named_on_every_other() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
+    let program = greeter();
     for (refused, missing, cause) in [
         (&[][..], 0, "rank 0 did not come within 3s"),
         (&[], 1, "rank 1 did not come within 3s"),
@@ -148,35 +148,35 @@ fn rank_that_never_comes_is_named_on_every_other() {
             rank.finish().exits(1).says(cause);
         }
         // The launcher must see that the job has failed.
-        assert!(present.iter().all(|&rank| !server.heard(rank).contains(&"finalize".into())));
+        assert!(present.iter().all(|&rank| !server.commands(rank).contains(&"finalize".into())));
     }
 }
 
 #[test]
 fn rank_that_is_only_late_is_waited_for() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
+    let program = greeter();
     let server = Server::new(3, &[]);
     let start = |rank| server.start(program.alone().env("TELPHER_START_TIMEOUT", "20s"), rank);
     let [first, second] = [1, 2].map(start);
-    eventually("both have signed in", || server.0.lock().unwrap().names.len() == 2);
+    eventually("both have published their names", || server.0.lock().unwrap().names.len() == 2);
     assert_eq!(greeted([first, second, start(0)]), THREE);
 }
 
 #[test]
 fn key_that_the_user_gives_counts_too() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
+    let program = greeter();
     let start =
         |server: &Server, rank, key| server.start(program.alone().env("TELPHER_KEY", key), rank);
     let server = Server::new(3, &[]);
     assert_eq!(greeted([0, 1, 2].map(|rank| start(&server, rank, "same"))), THREE);
     let server = Server::new(2, &[]);
-    let _host = start(&server, 0, "one");
+    let _rank_0 = start(&server, 0, "one");
     start(&server, 1, "another").finish().exits(1).says("does not hold the same key");
 }
 
 #[test]
 fn launcher_that_refuses_is_an_error_that_does_not_show_the_key() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
+    let program = greeter();
     for refused in [&["init"], &["get_maxes"], &["put"]] {
         let done = Server::new(2, refused).start(&mut program.alone(), 0).finish().exits(1);
         let expected =
@@ -189,10 +189,9 @@ fn launcher_that_refuses_is_an_error_that_does_not_show_the_key() {
 fn descriptor_that_is_not_the_launchers_is_an_error() {
     let program = Program::new(async || {
         let (own, _other_end) = UnixStream::pair()?;
-        if let Ok(number) = std::env::var("TELPHER_TEST_OWN") {
-            let _taken = rustix::io::fcntl_dupfd_cloexec(&own, number.parse()?)?;
-            return greet(telpher::init().await?).await;
-        }
+        let duplicate =
+            |number: String| rustix::io::fcntl_dupfd_cloexec(&own, number.parse().unwrap());
+        let _taken = std::env::var("TELPHER_TEST_OWN").ok().map(duplicate).transpose()?;
         greet(telpher::init().await?).await
     });
     let rank = |variables| {
@@ -205,7 +204,7 @@ fn descriptor_that_is_not_the_launchers_is_an_error() {
 
 #[test]
 fn second_program_of_one_rank_is_refused() {
-    let program = Program::new(async || greet(telpher::init().await?).await);
+    let program = greeter();
     let (server, twice) = (Server::new(2, &[]), ["sh", "-c", "\"$0\" \"$@\" && \"$0\" \"$@\""]);
     for rank in [0, 1].map(|rank| server.start(&mut program.under(&twice), rank)) {
         rank.finish().exits(1).says("has another process joined as this rank?");

@@ -13,10 +13,10 @@ use rustix::thread::{CpuSet, sched_getaffinity};
 
 pub const TELPHER: &str = env!("CARGO_BIN_EXE_telpher");
 
-/// Far above what anything here takes, and far below the `sleep 1000` of a rank that was missed.
+/// Far longer than any test takes, and far shorter than the `sleep 1000` of a rank that the launcher failed to kill.
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
-/// How the names of settings begin, and those by which a launcher gives a place in a job.
+/// The prefixes of Telpher's settings, and of the variables that launchers set.
 const JOB_VARIABLES: [&str; 10] = [
     "TELPHER_",
     "SLURM_",
@@ -207,19 +207,26 @@ pub fn parent(child: Pid) -> Pid {
     pid(&stat(child)[1])
 }
 
-/// Whether this process listens for TCP at any address but a loopback one.
-pub fn listens_beyond_loopback() -> bool {
+/// This process's listening TCP sockets, as `ADDRESS:PORT` in the hexadecimal of `/proc/net/tcp`. IPv4 comes first.
+pub fn listening_addresses() -> Vec<String> {
     let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
     let own: Vec<_> = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
     let tables = ["tcp", "tcp6"].map(|table| fs::read_to_string(format!("/proc/net/{table}")));
-    tables.iter().flatten().flat_map(|table| table.lines().skip(1)).any(|row| {
+    let address = |row: &str| {
         let row: Vec<_> = row.split_whitespace().collect();
-        // Addresses are little-endian words in hexadecimal, and state 0A is listening.
-        let (address, _) = row[1].split_once(':').unwrap();
-        let is_loopback = (address.len() == 8 && address.ends_with("7F"))
-            || address == "00000000000000000000000001000000";
-        row[3] == "0A" && !is_loopback && own.contains(&format!("socket:[{}]", row[9]).into())
-    })
+        // State 0A is listening.
+        (row[3] == "0A" && own.contains(&format!("socket:[{}]", row[9]).into()))
+            .then(|| row[1].to_owned())
+    };
+    tables.iter().flatten().flat_map(|table| table.lines().skip(1)).filter_map(address).collect()
+}
+
+pub fn listens_beyond_loopback() -> bool {
+    // An address is a series of little-endian words.
+    let is_loopback = |ip: &str| {
+        (ip.len() == 8 && ip.ends_with("7F")) || ip == "00000000000000000000000001000000"
+    };
+    !listening_addresses().iter().all(|address| is_loopback(address.split_once(':').unwrap().0))
 }
 
 pub fn allowed_cpus() -> Vec<usize> {

@@ -17,7 +17,7 @@ pub const KILLED: i32 = 137;
 pub struct Program(Vec<String>);
 
 impl Program {
-    /// In the test this names a program. In that program it runs `main`, and exits.
+    /// In the test process, returns a way to start this test as a program. In that program, runs `main` and exits.
     pub fn new(main: impl AsyncFnOnce() -> anyhow::Result<()>) -> Self {
         Self::erased(Box::pin(async { main().await }))
     }
@@ -55,23 +55,18 @@ impl Program {
     }
 }
 
-pub trait WithCase {
+pub trait WithVariables {
     /// Sets what [`case`] returns in the program.
     fn case(&mut self, case: impl ToString) -> &mut Self;
-}
-
-impl WithCase for Command {
-    fn case(&mut self, case: impl ToString) -> &mut Self {
-        self.env(CASE, case.to_string())
-    }
-}
-
-pub trait WithVariables {
     /// Sets variables from words such as `RANK=0 WORLD_SIZE=2`.
     fn variables(&mut self, assignments: &str) -> &mut Self;
 }
 
 impl WithVariables for Command {
+    fn case(&mut self, case: impl ToString) -> &mut Self {
+        self.env(CASE, case.to_string())
+    }
+
     fn variables(&mut self, assignments: &str) -> &mut Self {
         self.envs(assignments.split(' ').map(|word| word.split_once('=').unwrap()))
     }

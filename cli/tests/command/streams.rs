@@ -6,7 +6,7 @@ use std::process::Stdio;
 use crate::process::{Start, TELPHER, allowed_cpus, command, script, shell, telpher};
 
 #[test]
-fn each_rank_is_told_its_place() {
+fn each_rank_is_told_its_rank_and_size() {
     let done = script(3, "echo $TELPHER_RANK of $TELPHER_SIZE").finish().exits(0);
     assert_eq!(done.lines(""), ["0 of 3", "1 of 3", "2 of 3"]);
 }
@@ -49,8 +49,8 @@ fn output_and_errors_that_share_a_file_stay_in_order() {
 #[test]
 fn unfinished_line_is_shown_while_the_rank_waits() {
     let mut job = script(2, "[ $TELPHER_RANK = 1 ] || { printf 'name? '; read n; printf $n; }");
-    let (mut output, inlet) = std::io::pipe().unwrap();
-    let mut running = job.stdin(Stdio::piped()).stdout(inlet).start();
+    let (mut output, writer) = std::io::pipe().unwrap();
+    let mut running = job.stdin(Stdio::piped()).stdout(writer).start();
     drop(job);
     let mut input = running.child.stdin.take().unwrap();
     let user = std::thread::spawn(move || {
@@ -79,7 +79,7 @@ fn output_is_kept_for_a_slow_reader() {
 fn ranks_inherit_nothing_of_the_launchers_own() {
     let look = "ls /proc/self/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n";
     let [alone, launched] = ["", "\"$0\" run -n 1"].map(|launcher| {
-        // A shell ignores these in what it starts in the background, which this test may be.
+        // A shell makes its background jobs ignore these signals, and this test may run as such a job.
         let start = format!("env --default-signal=INT,QUIT {launcher}");
         shell(&format!("ulimit -Sn 50; {start} sh -c \"{look}\"")).finish().exits(0).out
     });

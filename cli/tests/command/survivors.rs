@@ -10,12 +10,12 @@ use telpher::{Communicator, Peer, Window};
 use tokio::time::{sleep, timeout};
 
 use crate::process::{Start, eventually, is_stopped, pid};
-use crate::program::{KILLED, Program, WithCase, announce, case, raise, rank};
+use crate::program::{KILLED, Program, WithVariables, announce, case, raise, rank};
 
 const LONG: usize = 16 << 20;
 
-/// The settings for each transport, or for the one that `tests/rdma` names. A pause here is longer than
-/// a link's time limit.
+/// The settings for each transport, or for the one that `tests/rdma` names. The link time-out is shorter than the
+/// pauses in these tests, which must not trigger it.
 fn transports() -> Vec<[(&'static str, String); 2]> {
     let both = || vec!["auto".to_owned(), "tcp".to_owned()];
     let names = std::env::var("TELPHER_TEST_TRANSPORT").map_or_else(|_| both(), |name| vec![name]);
@@ -23,7 +23,7 @@ fn transports() -> Vec<[(&'static str, String); 2]> {
     names.into_iter().map(settings).collect()
 }
 
-/// Something that waits for `victim`, which is paused and about to be killed.
+/// Runs the case's operation, which waits for `victim`. That rank is paused, and about to be killed.
 async fn wait_for(world: &Communicator, window: &Window<u8>, victim: &Peer) -> telpher::Result<()> {
     match &*case() {
         "receive" => victim.recv(1, &mut [0_u8]).await.map(drop),
@@ -53,7 +53,7 @@ fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
             unfinished.send(&world.peer(2)?, 0, &data);
             announce();
             raise(Signal::STOP);
-            // The signal may go to another thread, and this one run on for a moment.
+            // The signal may be delivered to another thread, so this thread may run on for a moment.
             loop {
                 std::thread::park();
             }
@@ -66,8 +66,8 @@ fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
         }
         println!("waiting");
         println!("error: {}", operation.await.unwrap_err());
-        // A barrier can hear of the loss from another rank. A short send, which waits for nothing,
-        // fails only once this rank has seen it too.
+        // A barrier can learn of the loss from another rank. A short send waits for nothing, so it fails only once this
+        // rank has detected the loss itself.
         println!("error: {}", victim.recv(2, &mut [0_u8]).await.unwrap_err());
         println!("error: {}", victim.send(2, &[0_u8]).await.unwrap_err());
 
@@ -175,10 +175,10 @@ fn rank_that_is_paused_and_resumed_loses_nothing() {
     }
 }
 
-/// Rank 1 accumulates without end, and rank 2 stops it until it has caught it holding the latch. The
-/// owner awaits nothing meanwhile.
+/// Rank 1 accumulates in a loop, and rank 2 keeps stopping it until it is stopped while holding the accumulate lock.
+/// Meanwhile the owner awaits nothing.
 #[test]
-fn rank_that_is_paused_or_killed_in_an_accumulate_holds_up_no_other_for_good() {
+fn rank_that_is_paused_or_killed_in_an_accumulate_blocks_no_other_forever() {
     const WORDS: usize = 8 << 10;
     let program = Program::new(async || {
         let world = telpher::init().await?;

@@ -1,23 +1,10 @@
-//! Whole jobs over TCP. What becomes of killed and paused ranks is in `survivors`.
+//! Whole jobs over TCP. Killed and paused ranks are tested in `survivors`.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 
-use crate::process::{Start, listens_beyond_loopback, telpher};
+use crate::process::{Start, listening_addresses, listens_beyond_loopback, telpher};
 use crate::program::Program;
-
-/// The port of this process's one IPv4 listener.
-fn own_port() -> u16 {
-    let descriptors = fs::read_dir("/proc/self/fd").unwrap().flatten();
-    let own: Vec<_> = descriptors.filter_map(|entry| fs::read_link(entry.path()).ok()).collect();
-    let port = |row: &str| {
-        let row: Vec<_> = row.split_whitespace().collect();
-        let is_ours = row[3] == "0A" && own.contains(&format!("socket:[{}]", row[9]).into());
-        is_ours.then(|| u16::from_str_radix(row[1].split_once(':').unwrap().1, 16).unwrap())
-    };
-    fs::read_to_string("/proc/net/tcp").unwrap().lines().find_map(port).unwrap()
-}
 
 #[test]
 fn check_passes_over_both_families() {
@@ -30,20 +17,21 @@ fn check_passes_over_both_families() {
 }
 
 #[test]
-fn job_on_one_machine_listens_on_loopback_and_outlives_strangers_with_one_warning() {
+fn job_on_one_machine_listens_on_loopback_and_refuses_foreign_clients_with_one_warning() {
     let program = Program::new(async || {
         let world = telpher::init().await?;
         assert!(!listens_beyond_loopback());
         if world.rank() == 0 {
-            let port = own_port();
-            let strangers = tokio::task::spawn_blocking(move || {
+            let port =
+                u16::from_str_radix(listening_addresses()[0].split_once(':').unwrap().1, 16)?;
+            let foreign_clients = tokio::task::spawn_blocking(move || {
                 for _ in 0..20 {
-                    let mut stranger = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
-                    stranger.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
-                    assert_eq!(stranger.read(&mut [0]).unwrap(), 0);
+                    let mut client = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap();
+                    client.write_all(b"GET / HTTP/1.1\r\n\r\n").unwrap();
+                    assert_eq!(client.read(&mut [0]).unwrap(), 0);
                 }
             });
-            strangers.await?;
+            foreign_clients.await?;
         }
         world.barrier().await?;
         Ok(world.close().await?)

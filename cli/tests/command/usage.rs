@@ -66,7 +66,7 @@ fn transport_that_is_named_and_unusable_is_an_error_with_the_cause() {
         &["bench", "--transport", "rdma"],
         &["run", "-n", "2", "--transport", "rdma", TELPHER, "check"],
     ] {
-        // On a machine that has a device, it is not behind the loopback address.
+        // Even on a machine that has a device, the loopback address does not belong to it.
         let done = telpher(args).env("TELPHER_NETWORK", "127.0.0.1").finish().exits(1);
         let cause = if cfg!(feature = "rdma") { "device" } else { "feature" };
         assert_eq!(done.says("the rdma transport is unusable: ").says(cause).out, "");
