@@ -18,7 +18,7 @@ pub enum Error {
     #[error("invalid layout: {0}")]
     Invalid(&'static str),
 
-    /// The bytes are not the wire form of anything.
+    /// The bytes are not a valid encoding of a layout or a reduction.
     #[error("malformed wire form: {0}")]
     Malformed(&'static str),
 
@@ -89,14 +89,14 @@ pub enum Error {
     Lengths {
         /// The destination's length in bytes.
         into: usize,
-        /// The source's.
+        /// The data's length in bytes.
         from: usize,
     },
 
-    /// A reduction's destination, or what it was given in all, is not a whole number of elements.
+    /// A reduction's destination, or the total data given to it, is not a whole number of elements.
     #[error("a reduction needs whole elements of {size} bytes")]
     PartialElement {
-        /// The size of one.
+        /// The size of an element in bytes.
         size: usize,
     },
 

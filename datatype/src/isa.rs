@@ -4,14 +4,14 @@
 use std::fmt;
 use std::sync::LazyLock;
 
-/// An instruction set that this CPU has. No other can be named, so passing one is always safe.
+/// An instruction set that this CPU has. There is no way to construct any other, so every `Isa` is safe to use.
 ///
 /// Packing and reduction use [`Isa::detect`] unless they are given another, and give the same bits on all.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Isa(Set);
+pub struct Isa(IsaKind);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Set {
+enum IsaKind {
     Scalar,
     /// The vectors that every CPU of the architecture has: SSE2 or NEON.
     Baseline,
@@ -25,8 +25,8 @@ enum Set {
 pub(crate) trait Kernel {
     /// Does the work, with vectors of `WIDTH` bytes, or with none if that is 0.
     ///
-    /// Implementations, and all that they call, are `#[inline(always)]`: that is what brings them under the features of
-    /// the caller.
+    /// An implementation, and everything that it calls, must be `#[inline(always)]`. Only inlining compiles it with the
+    /// caller's target features.
     ///
     /// # Safety
     /// The CPU has vectors of that width, and the kernel's own conditions hold.
@@ -38,7 +38,7 @@ impl Isa {
     #[inline]
     pub fn detect() -> Self {
         static WIDEST: LazyLock<Isa> =
-            LazyLock::new(|| Isa::available().last().unwrap_or(Isa(Set::Scalar)));
+            LazyLock::new(|| Isa::available().last().unwrap_or(Isa(IsaKind::Scalar)));
         *WIDEST
     }
 
@@ -46,26 +46,17 @@ impl Isa {
     pub fn available() -> impl Iterator<Item = Self> {
         #[cfg(target_arch = "x86_64")]
         use std::arch::is_x86_feature_detected as has;
+        let is_neon = cfg!(all(target_arch = "aarch64", target_feature = "neon"));
+        #[cfg(target_arch = "x86_64")]
+        let has_avx512 =
+            has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl");
         let sets = [
-            (Set::Scalar, true),
-            (
-                Set::Baseline,
-                cfg!(any(
-                    target_arch = "x86_64",
-                    all(target_arch = "aarch64", target_feature = "neon")
-                )),
-            ),
+            (IsaKind::Scalar, true),
+            (IsaKind::Baseline, cfg!(target_arch = "x86_64") || is_neon),
             #[cfg(target_arch = "x86_64")]
-            (Set::Avx2, has!("avx2")),
+            (IsaKind::Avx2, has!("avx2")),
             #[cfg(target_arch = "x86_64")]
-            (
-                Set::Avx512,
-                has!("avx512f")
-                    && has!("avx512bw")
-                    && has!("avx512dq")
-                    && has!("avx512vl")
-                    && has!("bmi2"),
-            ),
+            (IsaKind::Avx512, has_avx512 && has!("bmi2")),
         ];
         sets.into_iter().filter_map(|(set, present)| present.then_some(Self(set)))
     }
@@ -74,7 +65,7 @@ impl Isa {
     #[cfg(target_arch = "x86_64")]
     #[inline]
     pub(crate) fn permutes_bytes(self) -> bool {
-        self.0 == Set::Avx512 && std::arch::is_x86_feature_detected!("avx512vbmi")
+        self.0 == IsaKind::Avx512 && std::arch::is_x86_feature_detected!("avx512vbmi")
     }
 
     /// # Safety
@@ -84,12 +75,12 @@ impl Isa {
         // SAFETY: an `Isa` exists only for a set that the CPU has.
         unsafe {
             match self.0 {
-                Set::Scalar => baseline::<0>(kernel),
-                Set::Baseline => baseline::<16>(kernel),
+                IsaKind::Scalar => baseline::<0>(kernel),
+                IsaKind::Baseline => baseline::<16>(kernel),
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx2 => avx2(kernel),
+                IsaKind::Avx2 => avx2(kernel),
                 #[cfg(target_arch = "x86_64")]
-                Set::Avx512 => avx512(kernel),
+                IsaKind::Avx512 => avx512(kernel),
             }
         }
     }
@@ -118,13 +109,13 @@ unsafe fn avx512(kernel: impl Kernel) {
 impl fmt::Display for Isa {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self.0 {
-            Set::Scalar => "scalar",
-            Set::Baseline if cfg!(target_arch = "x86_64") => "SSE2",
-            Set::Baseline => "NEON",
+            IsaKind::Scalar => "scalar",
+            IsaKind::Baseline if cfg!(target_arch = "x86_64") => "SSE2",
+            IsaKind::Baseline => "NEON",
             #[cfg(target_arch = "x86_64")]
-            Set::Avx2 => "AVX2",
+            IsaKind::Avx2 => "AVX2",
             #[cfg(target_arch = "x86_64")]
-            Set::Avx512 => "AVX-512",
+            IsaKind::Avx512 => "AVX-512",
         })
     }
 }

@@ -11,8 +11,8 @@ use crate::{Signature, View};
 
 /// A source of a message's bytes, which may be produced on the fly and asynchronously.
 ///
-/// The caller lends the memory, so a packer can write straight into a transport's frame. [`View`] is one, and
-/// [`StreamPacker`] makes one of a stream.
+/// The caller provides the memory, so a packer can write straight into a transport's frame. [`View`] is a packer, and
+/// [`StreamPacker`] turns a stream into one.
 ///
 /// ```
 /// use std::{io, task::{Context, Poll}};
@@ -56,8 +56,8 @@ pub trait Pack: Send {
         false
     }
 
-    /// Writes the message's bytes from `offset` on to the start of `out`, and returns how many: at least 1. `out` is not
-    /// empty, and does not reach past the message's end.
+    /// Writes the message's bytes from `offset` on to the start of `out`, and returns how many: at least 1. `out` is
+    /// not empty, and does not reach past the message's end.
     ///
     /// After `Pending`, nothing counts as written, and the next call may lend other memory.
     fn poll_pack(
@@ -124,8 +124,8 @@ forward!(&mut P, Box<P>);
 
 /// A packer made of a stream of byte chunks whose total length is known beforehand.
 ///
-/// The chunks may have any lengths. It fails if the stream ends early, or if a chunk runs past the length. The stream is
-/// not polled again once the length is reached. It cannot replay.
+/// The chunks may have any lengths. It fails if the stream ends early, or if a chunk runs past the length. The stream
+/// is not polled again once the length is reached. It cannot replay.
 ///
 /// ```
 /// use futures::{StreamExt, stream};
@@ -138,7 +138,7 @@ forward!(&mut P, Box<P>);
 pub struct StreamPacker<S, B> {
     signature: Signature,
     chunks: Pin<Box<Chunks<S, B>>>,
-    /// An error that came after some bytes had been written, and waits for the next call.
+    /// An error that followed some written bytes, to be returned by the next call.
     failure: Option<io::Error>,
 }
 
@@ -151,12 +151,12 @@ struct Chunks<S, B> {
     /// How many bytes have been read.
     offset: usize,
     current: Option<B>,
-    /// How many of them were the current chunk's.
+    /// How many bytes of the current chunk have been read.
     used: usize,
 }
 
 impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> Chunks<S, B> {
-    /// Copies from one chunk, fetching it if the last is used up. An empty one gives 0.
+    /// Copies from the current chunk, first fetching the next if it is used up. An empty chunk gives 0.
     fn poll_read(
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
@@ -165,10 +165,8 @@ impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> Chunks<S, B> {
         let this = self.project();
         if this.current.as_ref().is_none_or(|chunk| *this.used >= chunk.as_ref().len()) {
             let wrong = |kind, how| {
-                Poll::Ready(Err(io::Error::new(
-                    kind,
-                    format!("the stream has {how} than the {} bytes promised", this.len),
-                )))
+                let cause = format!("the stream has {how} than the {} bytes promised", this.len);
+                Poll::Ready(Err(io::Error::new(kind, cause)))
             };
             match ready!(this.stream.poll_next(cx)).transpose()? {
                 None => return wrong(io::ErrorKind::UnexpectedEof, "fewer"),
@@ -219,10 +217,8 @@ impl<S: Stream<Item = io::Result<B>> + Send, B: AsRef<[u8]> + Send> Pack for Str
         if let Some(failure) = self.failure.take() {
             return Poll::Ready(Err(failure));
         } else if offset != self.chunks.offset {
-            return Poll::Ready(Err(io::Error::new(
-                io::ErrorKind::NotSeekable,
-                "a stream can only be packed in order",
-            )));
+            let cause = "a stream can only be packed in order";
+            return Poll::Ready(Err(io::Error::new(io::ErrorKind::NotSeekable, cause)));
         }
         // Small chunks are gathered, so that each does not take a frame of its own.
         let (room, mut filled) = (out.len().min(self.chunks.len - offset), 0);

@@ -3,7 +3,7 @@ use std::fmt;
 macro_rules! primitives {
     ($($variant:ident $name:literal $size:literal,)*) => {
         /// The types that every layout is made of. A complex number is two of them.
-        // The discriminants travel, in signatures and wire forms: add new ones at the end.
+        // The discriminants are part of signatures and of the wire form, so add new variants at the end.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         #[repr(u8)]
@@ -56,7 +56,7 @@ impl Primitive {
     pub(crate) const USIZE: Self = if usize::BITS == 64 { Self::U64 } else { Self::U32 };
     pub(crate) const ISIZE: Self = if isize::BITS == 64 { Self::I64 } else { Self::I32 };
 
-    /// Stands for it in a set.
+    /// The primitive's bit in a set of primitives.
     pub(crate) const fn bit(self) -> u32 {
         1 << self as u32
     }

@@ -9,7 +9,7 @@ use futures::{Sink, Stream};
 
 use crate::{Pack, Reducer, ViewMut, zeroed_vec};
 
-/// A piece of a packed message. It knows its place, so segments can be unpacked in any order.
+/// A piece of a packed message. It carries its offset, so segments can be unpacked in any order.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Segment {
     /// Where it begins in the message.
@@ -46,7 +46,7 @@ pub struct Segments<P> {
     size: usize,
     /// The packer's length, or the offset at which it failed.
     end: usize,
-    /// Has its full length while it is being filled, and is empty otherwise.
+    /// The segment being filled. Its `bytes` have their full length while it is being filled, and are empty otherwise.
     next: Segment,
     filled: usize,
 }
@@ -76,10 +76,8 @@ impl<P: Pack> Segments<P> {
             let out = &mut bytes[self.filled..];
             let len = ready!(self.packer.poll_pack(cx, *offset + self.filled, out))?;
             if len == 0 || len > out.len() {
-                return Poll::Ready(Err(io::Error::other(format!(
-                    "a packer wrote {len} bytes, with room for {}",
-                    out.len()
-                ))));
+                let cause = format!("a packer wrote {len} bytes, with room for {}", out.len());
+                return Poll::Ready(Err(io::Error::other(cause)));
             }
             self.filled += len;
         }

@@ -13,71 +13,71 @@ const SCALE: u64 = 0x0f1b_bcdc_bfa5_3e0d;
 
 /// The summary. Public only because the derive macros name it.
 #[derive(Clone, Copy, Debug)]
-pub struct Sequence(Summary);
+pub struct Sequence(Repr);
 
 #[derive(Clone, Copy, Debug)]
-enum Summary {
+enum Repr {
     Empty,
     Uniform(Primitive, usize),
-    Mixed(Map),
+    Mixed(AffineMap),
 }
 
 impl Sequence {
     /// No elements.
-    pub const EMPTY: Self = Self(Summary::Empty);
+    pub const EMPTY: Self = Self(Repr::Empty);
 
     pub(crate) const fn one(primitive: Primitive) -> Self {
-        Self(Summary::Uniform(primitive, 1))
+        Self(Repr::Uniform(primitive, 1))
     }
 
     /// This sequence, then `next`. The caller has checked that their total size fits.
     #[must_use]
     pub const fn then(self, next: Self) -> Self {
         Self(match (self.0, next.0) {
-            (Summary::Empty, only) | (only, Summary::Empty) => only,
-            (Summary::Uniform(a, m), Summary::Uniform(b, n)) if a as u8 == b as u8 => {
-                Summary::Uniform(a, m + n)
+            (Repr::Empty, only) | (only, Repr::Empty) => only,
+            (Repr::Uniform(a, m), Repr::Uniform(b, n)) if a as u8 == b as u8 => {
+                Repr::Uniform(a, m + n)
             }
-            _ => Summary::Mixed(self.map().then(next.map())),
+            _ => Repr::Mixed(self.map().then(next.map())),
         })
     }
 
     /// This sequence, `count` times over. The caller has checked that the total size fits.
     pub(crate) const fn times(self, count: usize) -> Self {
         Self(match self.0 {
-            _ if count == 0 => Summary::Empty,
-            Summary::Empty => Summary::Empty,
-            Summary::Uniform(primitive, n) => Summary::Uniform(primitive, n * count),
-            Summary::Mixed(map) => Summary::Mixed(map.power(count as u64)),
+            _ if count == 0 => Repr::Empty,
+            Repr::Empty => Repr::Empty,
+            Repr::Uniform(primitive, n) => Repr::Uniform(primitive, n * count),
+            Repr::Mixed(map) => Repr::Mixed(map.power(count as u64)),
         })
     }
 
     pub(crate) const fn signature(self) -> Signature {
         match self.0 {
-            Summary::Empty => Signature::BYTES,
-            Summary::Uniform(primitive, _) => Signature::uniform(primitive),
-            Summary::Mixed(map) => Signature::mixed(map.fixed_point()),
+            Repr::Empty => Signature::BYTES,
+            Repr::Uniform(primitive, _) => Signature::uniform(primitive),
+            Repr::Mixed(map) => Signature::mixed(map.fixed_point()),
         }
     }
 
-    const fn map(self) -> Map {
+    const fn map(self) -> AffineMap {
         match self.0 {
-            Summary::Empty => Map::IDENTITY,
-            Summary::Uniform(primitive, n) => {
-                Map { scale: SCALE, shift: 1 + primitive as u64 }.power(n as u64)
+            Repr::Empty => AffineMap::IDENTITY,
+            Repr::Uniform(primitive, n) => {
+                AffineMap { scale: SCALE, shift: 1 + primitive as u64 }.power(n as u64)
             }
-            Summary::Mixed(map) => map,
+            Repr::Mixed(map) => map,
         }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Map {
+struct AffineMap {
     scale: u64,
     shift: u64,
 }
 
-impl Map {
+impl AffineMap {
     const IDENTITY: Self = Self { scale: 1, shift: 0 };
 
     const fn then(self, next: Self) -> Self {
@@ -120,11 +120,8 @@ mod tests {
         let factors = [2, 3, 3, 5, 5, 7, 11, 13, 31, 41, 61, 151, 331, 1321];
         assert_eq!(factors.iter().product::<u64>(), PRIME - 1);
         for factor in factors {
-            assert_ne!(
-                Map { scale: SCALE, shift: 0 }.power((PRIME - 1) / factor).scale,
-                1,
-                "{factor}"
-            );
+            let generator = AffineMap { scale: SCALE, shift: 0 };
+            assert_ne!(generator.power((PRIME - 1) / factor).scale, 1, "{factor}");
         }
     }
 }

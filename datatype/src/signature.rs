@@ -31,7 +31,7 @@ impl Signature {
         const { T::SEQUENCE.signature() }
     }
 
-    /// The form that travels.
+    /// The wire form.
     #[inline]
     pub const fn to_bits(self) -> u32 {
         self.0
@@ -56,7 +56,7 @@ impl Signature {
         self.0 & Self::MIXED != 0
     }
 
-    /// Whether data with one can stand for data with the other: they are the same, or one is bytes.
+    /// Whether data with either signature can be used as the other: they are equal, or one of them is bytes.
     #[inline]
     pub fn agrees(self, other: Self) -> bool {
         self == other || self == Self::BYTES || other == Self::BYTES

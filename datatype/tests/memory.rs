@@ -60,7 +60,7 @@ fn the_memory_for_a_type_does_not_follow_the_length_of_its_arrays() {
     check::<Grid>();
 }
 
-/// Wire forms that get as much from each byte as they can.
+/// Wire forms that make the decoder allocate as much as possible for each input byte.
 fn dense_wire_forms() -> Result<Vec<(&'static str, Vec<u8>)>, Error> {
     const MANY: usize = 4097;
     let repeated = |shape: &[u8]| [vec![1, 0], shape.repeat(MANY)].concat();
@@ -112,7 +112,7 @@ fn dense_wire_forms() -> Result<Vec<(&'static str, Vec<u8>)>, Error> {
 
 #[test]
 fn a_decoded_layout_takes_memory_within_the_stated_bounds() {
-    // The first layout to be decoded makes those that all share.
+    // The first decode allocates the layouts that all later ones share.
     Datatype::decode(&[1, 0, 0x83, 0]).unwrap();
     let mut over = Vec::new();
     for (name, bytes) in dense_wire_forms().unwrap() {

@@ -67,19 +67,10 @@ fn parse(json: &Value) -> Spec {
             of,
         },
         "darray" => {
-            let spread = counts("chunk")
-                .iter()
-                .enumerate()
-                .map(|(i, &chunk)| distribution(&json["spread"][i], chunk))
-                .collect();
-            Spec::Darray {
-                shape: counts("shape"),
-                spread,
-                grid: counts("grid"),
-                rank: count("rank"),
-                order,
-                of,
-            }
+            let spread =
+                (0..).zip(counts("chunk")).map(|(i, n)| distribution(&json["spread"][i], n));
+            let (shape, grid, rank) = (counts("shape"), counts("grid"), count("rank"));
+            Spec::Darray { shape, spread: spread.collect(), grid, rank, order, of }
         }
         "resized" => Spec::Resized { lower_bound: offset("lb"), extent: offset("extent"), of },
         _ => panic!("unknown kind {kind}"),

@@ -8,9 +8,9 @@ use syn::{Attribute, Data, DeriveInput, Error, Member, Path, Result, Type, parse
 
 pub struct Struct<'a> {
     pub input: &'a DeriveInput,
-    /// Those that are not skipped.
+    /// The fields that are not skipped.
     pub fields: Vec<Field<'a>>,
-    /// Where a field is skipped, if one is.
+    /// The span of the first `skip` attribute, if there is one.
     pub skipped: Option<Span>,
     /// Whether its `repr` lays the fields out in the order declared.
     pub keeps_order: bool,

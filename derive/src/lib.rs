@@ -1,11 +1,11 @@
 //! The derive macros of `telpher-datatype`. Use them through that crate, or through `telpher`.
 //!
-//! They write `unsafe impl`s for safe code, so they take nothing on trust.
+//! The macros write `unsafe impl`s on behalf of safe code, so the generated code checks everything that it relies on.
 //!
 //! - The struct that is compiled need not be the one that a derive saw: another macro may rewrite it, or expand a
 //!   field's type differently each time. So every mention of a type is checked against the real field.
-//! - The path of `telpher_datatype` is the user's to choose. So whatever an impl relies on is reached through the trait
-//!   that it implements, and it has an item that no other crate's trait has. If that trait is ours, so is the rest.
+//! - The user chooses the path of `telpher_datatype`. So an impl reaches everything that it relies on through the trait
+//!   that it implements, and defines an item that no other crate's trait has. If that trait is ours, so is the rest.
 
 mod input;
 
@@ -40,7 +40,8 @@ pub fn derive_plain(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
         .into()
 }
 
-/// Puts its arguments in the place of the item, after a derive above it has seen that. Only for testing the derives.
+/// Replaces the item with the attribute's arguments, after a derive above has seen the original. Only for testing the
+/// derives.
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]
 #[proc_macro_attribute]
@@ -68,29 +69,27 @@ fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream {
     if !generics.params.is_empty() {
         let bounds = &mut generics.make_where_clause().predicates;
         bounds.push(parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync + 'static));
-        bounds.extend(
-            fields.iter().map(|Field { ty, .. }| -> syn::WherePredicate {
-                parse_quote!(#ty: #root::Element)
-            }),
-        );
+        for Field { ty, .. } in fields {
+            bounds.push(parse_quote!(#ty: #root::Element));
+        }
     }
     let (parameters, arguments, bounds) = generics.split_for_impl();
 
-    let tools = quote!(<Self as #root::Element>::DERIVE_ELEMENT);
+    let describer = quote!(<Self as #root::Element>::DERIVE_ELEMENT);
     let members = fields.iter().map(|field| &field.member);
-    let fields = described(fields, &quote!(#tools.element));
+    let fields = described(fields, &quote!(#describer.element));
 
     // The pattern proves that these are distinct fields of a struct, and so disjoint. The compiler gives their offsets,
     // so the layout covers, once each, just the bytes that the fields' own implementations vouch for.
     quote! {
         #[automatically_derived]
         unsafe impl #parameters #root::Element for #name #arguments #bounds {
-            const PLAIN: bool = #tools.are_plain(#fields);
-            const SEQUENCE: #root::derived::Sequence = #tools.sequence(#fields);
+            const PLAIN: bool = #describer.are_plain(#fields);
+            const SEQUENCE: #root::derived::Sequence = #describer.sequence(#fields);
 
             fn describe() -> ::core::result::Result<#root::Datatype, #root::Error> {
                 let _ = |&Self { #(#members: _,)* .. }: &Self| ();
-                #tools.describe(#fields)
+                #describer.describe(#fields)
             }
         }
     }
@@ -100,28 +99,26 @@ fn plain(parsed: &Struct<'_>) -> Result<TokenStream> {
     let Struct { input, fields, root, .. } = parsed;
     let name = &input.ident;
     if let Some(span) = parsed.skipped {
-        return Err(Error::new(
-            span,
-            "every byte of a `Plain` type is sent: to skip a field, derive `Element` instead",
-        ));
+        let message =
+            "every byte of a `Plain` type is sent: to skip a field, derive `Element` instead";
+        return Err(Error::new(span, message));
     } else if !input.generics.params.is_empty() {
         let message = "a generic struct cannot be checked for padding: derive `Element` instead";
         return Err(Error::new_spanned(&input.generics, message));
     } else if !parsed.keeps_order {
-        return Err(Error::new_spanned(
-            name,
-            "`Plain` needs `#[repr(C)]`, so that the fields lie in the order declared",
-        ));
+        let message = "`Plain` needs `#[repr(C)]`, so that the fields lie in the order declared";
+        return Err(Error::new_spanned(name, message));
     }
 
     let element = element(parsed);
-    let tools = quote!(<Self as #root::Plain>::DERIVE_PLAIN);
+    let describer = quote!(<Self as #root::Plain>::DERIVE_PLAIN);
     let members: Vec<_> = fields.iter().map(|field| &field.member).collect();
-    let fields = described(fields, &quote!(#tools.plain));
+    let fields = described(fields, &quote!(#describer.plain));
     let padded =
         format!("`{name}` has padding: reorder its fields, or derive `Element` instead of `Plain`");
 
-    // The first pattern rules out a union, and the second any other field. The last item has the check evaluated.
+    // The closure's first pattern rules out a union, and its second any further field. The final `const` forces the
+    // check to be evaluated.
     Ok(quote! {
         #element
 
@@ -129,7 +126,7 @@ fn plain(parsed: &Struct<'_>) -> Result<TokenStream> {
         unsafe impl #root::Plain for #name {
             const CHECK_PLAIN: () = {
                 let _ = |&Self { .. }: &Self, &Self { #(#members: _),* }: &Self| ();
-                #tools.check_plain(#fields, #padded)
+                #describer.check_plain(#fields, #padded)
             };
         }
 

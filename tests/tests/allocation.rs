@@ -1,51 +1,27 @@
 //! Once its pools are warm, a small message allocates nothing, by any route.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::cell::Cell;
 use std::time::Duration;
 
 use telpher::datatype::{Datatype, Op};
 use telpher::{Any, Communicator, Config, InPlace, Result, Stencil};
+use telpher_harness::allocator::{self, Counting};
 use tokio::{join, try_join};
-
-thread_local! {
-    /// Every rank and every task of a test runs on the test's thread.
-    static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
-}
-
-struct Counting;
-
-#[expect(unsafe_code)]
-// SAFETY: every call is passed on to the system's allocator. The default `realloc` and
-// `alloc_zeroed` go through `alloc`.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
 const ROUNDS: usize = 500;
 
-/// The allocations of the best of several runs. A pool grows when a rare order of events first
-/// needs it to, but an allocation per message would be in every run, hundreds of times.
+/// The fewest allocations in any of several runs. Every rank and task of a test runs on the test's thread, so that
+/// thread's count has them all. A pool may grow in one run, but an allocation per message would show in every run.
 async fn allocations(mut round: impl AsyncFnMut() -> Result<()>) -> usize {
     let mut fewest = usize::MAX;
     for _ in 0..8 {
-        let before = ALLOCATIONS.get();
+        let before = allocator::thread_allocations();
         for _ in 0..ROUNDS {
             round().await.unwrap();
         }
-        fewest = fewest.min(ALLOCATIONS.get() - before);
+        fewest = fewest.min(allocator::thread_allocations() - before);
         if fewest == 0 {
             break;
         }

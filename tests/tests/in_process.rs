@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::future::try_join_all;
 use telpher::datatype::Op;
 use telpher::{Any, Buffer, Claim, Communicator, Error, Peer, Requests, Stencil, Window};
+use telpher_harness::assert_err;
 use tokio::time::{Instant, sleep, timeout};
 
 #[tokio::test(start_paused = true)]
@@ -72,27 +73,28 @@ async fn member_without_a_link_hears_of_a_communicator_dropped_long_ago() {
     }
     assert!(ranks[5].peer(2).unwrap().transport().is_none(), "the two have a link");
 
-    // The first receives while the link is made. Then come a receive, a short send and a long one.
+    // The first broadcast receives while the link is being made. The others are a receive, a short send and a long send
+    // on the finished link.
     for (world, (root, len)) in dropped.iter().zip([(0, 1), (0, 1), (1, 1), (1, 1 << 20)]) {
         let result =
             timeout(Duration::from_secs(60), world.broadcast(root, &mut vec![0u8; len])).await;
         let result = result.expect("nothing ended the wait");
-        assert!(matches!(result, Err(Error::CollectiveAbandoned { rank: 2, .. })), "{result:?}");
+        assert_err!(result, Error::CollectiveAbandoned { rank: 2, .. });
     }
     tokio::try_join!(kept.0.barrier(), kept.1.barrier()).unwrap();
 }
 
 #[test]
 fn no_ranks_or_no_runtime_is_an_error() {
-    assert!(matches!(telpher::in_process(2), Err(Error::Startup { .. })));
+    assert_err!(telpher::in_process(2), Error::Startup { .. });
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     let _inside = runtime.enter();
     for ranks in [0, usize::MAX] {
-        assert!(matches!(telpher::in_process(ranks), Err(Error::Startup { .. })));
+        assert_err!(telpher::in_process(ranks), Error::Startup { .. });
     }
 }
 
-/// It is checked by being compiled.
+/// The handles' auto traits, checked at compile time.
 const _: () = {
     const fn handle<T: Clone + Send + Sync + 'static>() {}
     const fn movable<T: Send + Sync>() {}

@@ -35,7 +35,7 @@ async fn check_owned(ranks: &[Communicator], mut into: Vec<u8>) -> Vec<u8> {
     into
 }
 
-/// A transfer that held on to the thread would let the timer fire once or twice, however slow.
+/// Checks that timers fire during a transfer. If the transfer never yielded, the timer would fire only once or twice.
 async fn check_timer(ranks: &[Communicator], memory: &mut [u8]) {
     let (a, b) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
     let (from, into) = memory.split_at_mut(1 << 30);

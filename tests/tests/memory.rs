@@ -1,50 +1,22 @@
-//! What a rank, a peer and a link take. `--nocapture` prints the figures.
+//! The memory and descriptors that a rank, a peer and a link take. `--nocapture` prints the figures.
 
-use std::alloc::{GlobalAlloc, Layout, System};
-use std::fs;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use telpher::{Communicator, Config, TransportChoice, TransportKind};
-
-static HEAP: AtomicUsize = AtomicUsize::new(0);
-
-struct Counting;
-
-#[expect(unsafe_code)]
-// SAFETY: every call is passed on to the system's allocator. The default `realloc` and
-// `alloc_zeroed` go through `alloc`.
-unsafe impl GlobalAlloc for Counting {
-    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        HEAP.fetch_add(layout.size(), Ordering::Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
-    }
-
-    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        HEAP.fetch_sub(layout.size(), Ordering::Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.dealloc(start, layout) }
-    }
-}
+use telpher_harness::allocator::{self, Counting};
+use telpher_harness::process::{descriptors, pinned, proc_bytes};
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-/// What the whole process holds, once the ranks have come to rest: bytes of heap, of shared pages that
-/// have been touched and of pinned pages, and descriptors.
-async fn holdings() -> [f64; 4] {
+/// What the whole process holds once the ranks are idle: bytes of heap, of touched shared pages and of pinned pages,
+/// and descriptors.
+async fn usage() -> [f64; 4] {
     tokio::time::sleep(Duration::from_millis(300)).await;
-    let bytes = |file: &str, field: &str| {
-        let text = fs::read_to_string(format!("/proc/self/{file}")).unwrap();
-        let mut words = text.split_whitespace().skip_while(|word| *word != field);
-        words.nth(1).unwrap().parse::<usize>().unwrap() << 10
-    };
-    let (shared, pinned) = (bytes("smaps_rollup", "Pss_Shmem:"), bytes("status", "VmPin:"));
-    let descriptors = fs::read_dir("/proc/self/fd").unwrap().count();
-    [HEAP.load(Ordering::Relaxed), shared, pinned, descriptors].map(|count| count as f64)
+    let shared = proc_bytes("self/smaps_rollup", "Pss_Shmem:");
+    [allocator::heap_bytes(), shared, pinned(), descriptors()].map(|count| count as f64)
 }
 
 fn each(before: [f64; 4], after: [f64; 4], count: usize) -> [f64; 4] {
@@ -53,12 +25,12 @@ fn each(before: [f64; 4], after: [f64; 4], count: usize) -> [f64; 4] {
 
 /// Starts a job, and returns it with what each rank takes.
 async fn start(choice: TransportChoice, ranks: usize) -> (Vec<Communicator>, [f64; 4]) {
-    let (before, config) = (holdings().await, Config::new().transport(choice));
+    let (before, config) = (usage().await, Config::new().transport(choice));
     let job = match choice {
         TransportChoice::Only(TransportKind::InProcess) => config.in_process(ranks),
         _ => telpher::testing::connect(&vec![config; ranks]).await,
     };
-    (job.unwrap(), each(before, holdings().await, ranks))
+    (job.unwrap(), each(before, usage().await, ranks))
 }
 
 /// Has every pair that is not on the ring swap `count` messages of `len` bytes, one pair at a time.
@@ -93,19 +65,19 @@ fn measure(choice: impl Into<Option<TransportChoice>>, [few, many]: [usize; 2]) 
              descriptors {descriptors:.1}"
         );
     };
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-        // Whatever is set up once for the process.
+    telpher_harness::block_on(async {
+        // A first job pays for whatever is set up once in a process.
         close(start(choice, 4).await.0).await;
         let (job, in_large_job) = start(choice, many).await;
         close(job).await;
         let (job, in_small_job) = start(choice, few).await;
         let unconnected = each(in_small_job, in_large_job, many - few);
 
-        let before = holdings().await;
+        let before = usage().await;
         let ends = swap(&job, 1, 8).await;
-        let connected = each(before, holdings().await, ends);
+        let connected = each(before, usage().await, ends);
         swap(&job, 2, 1 << 20).await;
-        let busy = each(before, holdings().await, ends);
+        let busy = each(before, usage().await, ends);
         close(job).await;
 
         show(&format!("rank of {few}"), in_small_job);
@@ -138,7 +110,7 @@ fn auto() {
     assert!(measure(TransportChoice::Auto, [16, 40]) < 100.0);
 }
 
-/// Its pools have a share for every rank of the job, connected or not.
+/// RDMA's pools have a share for every rank of the job, connected or not, so there is no bound to check.
 #[cfg(feature = "rdma")]
 #[test]
 fn rdma() {

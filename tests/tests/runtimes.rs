@@ -1,5 +1,4 @@
-//! Programs whose tokio runtime is not the usual one: it stops running, is paused, or is left in a panic. And
-//! subscribers that call back.
+//! Programs whose tokio runtime stops running, is paused or unwinds, and `tracing` subscribers that call into Telpher.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
@@ -7,43 +6,29 @@ use std::thread;
 use std::time::Duration;
 
 use telpher::{Config, Error, Peer};
-use telpher_harness::block_on;
 use telpher_harness::fabric::{Fabric, Links, Variant, ends, spawn};
+use telpher_harness::{assert_err, block_on, current_thread, variants};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::{Builder, Runtime};
 use tokio::try_join;
 use tracing::span::{Attributes, Id, Record};
 use tracing::{Event, Metadata, Subscriber};
 
-macro_rules! on_each {
-    ($($module:ident $links:ident),*: $tests:tt) => { $(on_each!(@on $module $links $tests);)* };
-    (@on $module:ident $links:ident [$($test:ident),* $(,)?]) => {
-        mod $module {
-            $(
-                #[test]
-                fn $test() {
-                    super::run(super::Links::$links, super::$test);
-                }
-            )*
-        }
-    };
-}
-
-on_each!(in_process InProcess, shm Shm, tcp Tcp: [
+variants!(run, { in_process: Links::InProcess, shm: Links::Shm, tcp: Links::Tcp }, [
     sends_that_need_no_wait_are_delivered_from_another_runtime,
-    rank_works_on_another_runtime_while_its_own_stands_still,
+    rank_works_on_another_runtime_while_its_own_is_not_running,
     subscriber_may_use_the_rank,
 ]);
-on_each!(connection_shm Shm, connection_tcp Tcp: [
-    listener_works_on_another_runtime_while_its_own_stands_still,
+variants!(run, { connection_shm: Links::Shm, connection_tcp: Links::Tcp }, [
+    listener_works_on_another_runtime_while_its_own_is_not_running,
     paused_client_waits_for_a_slow_listener,
     panic_of_main_is_no_clean_end_while_a_task_has_a_handle,
     handled_panic_does_not_spoil_a_later_clean_end,
 ]);
 #[cfg(feature = "rdma")]
-on_each!(rdma Rdma: [
-    rank_works_on_another_runtime_while_its_own_stands_still,
-    listener_works_on_another_runtime_while_its_own_stands_still,
+variants!(run, { rdma: Links::Rdma }, [
+    rank_works_on_another_runtime_while_its_own_is_not_running,
+    listener_works_on_another_runtime_while_its_own_is_not_running,
     subscriber_may_use_the_rank,
 ]);
 
@@ -54,8 +39,8 @@ fn run(links: Links, test: fn(&Fabric)) {
     });
 }
 
-fn current_thread() -> Runtime {
-    Builder::new_current_thread().enable_all().build().unwrap()
+fn one_worker() -> Runtime {
+    Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
 }
 
 /// Long enough for a future that waits to have stopped spinning.
@@ -71,7 +56,7 @@ async fn late_message_arrives(a: &Peer, b: &Peer) {
     assert_eq!(received.await, vec![7; 1 << 20]);
 }
 
-fn rank_works_on_another_runtime_while_its_own_stands_still(fabric: &Fabric) {
+fn rank_works_on_another_runtime_while_its_own_is_not_running(fabric: &Fabric) {
     let own = current_thread();
     let (used, closed) =
         own.block_on(async { (fabric.unaudited().await, fabric.unaudited::<2>().await) });
@@ -83,7 +68,7 @@ fn rank_works_on_another_runtime_while_its_own_stands_still(fabric: &Fabric) {
     futures::executor::block_on(async { try_join!(a.send_sync(0, ""), b.recv_vec::<u8>(0)) })
         .unwrap();
     drop(own);
-    assert!(matches!(block_on(a.send(0, "")), Err(Error::RuntimeShutDown)));
+    assert_err!(block_on(a.send(0, "")), Error::RuntimeShutDown);
 }
 
 fn sends_that_need_no_wait_are_delivered_from_another_runtime(fabric: &Fabric) {
@@ -97,7 +82,7 @@ fn sends_that_need_no_wait_are_delivered_from_another_runtime(fabric: &Fabric) {
 }
 
 fn handled_panic_does_not_spoil_a_later_clean_end(fabric: &Fabric) {
-    let server = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let server = one_worker();
     let listener = server.block_on(fabric.listen(Config::new()));
     block_on(async {
         let server = fabric.client(&listener).await;
@@ -113,7 +98,7 @@ fn handled_panic_does_not_spoil_a_later_clean_end(fabric: &Fabric) {
     assert!(matches!(end, Error::PeerClosed { .. }), "{end}");
 }
 
-fn listener_works_on_another_runtime_while_its_own_stands_still(fabric: &Fabric) {
+fn listener_works_on_another_runtime_while_its_own_is_not_running(fabric: &Fabric) {
     let own = current_thread();
     let listener = own.block_on(fabric.listen(Config::new()));
     block_on(async {
@@ -144,10 +129,10 @@ fn paused_client_waits_for_a_slow_listener(fabric: &Fabric) {
 }
 
 fn panic_of_main_is_no_clean_end_while_a_task_has_a_handle(fabric: &Fabric) {
-    let server = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let server = one_worker();
     let listener = server.block_on(fabric.listen(Config::new()));
     let main = || {
-        let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let runtime = one_worker();
         runtime.block_on(async {
             let server = fabric.client(&listener).await;
             let mut stream = server.byte_stream(0);
@@ -165,21 +150,21 @@ fn panic_of_main_is_no_clean_end_while_a_task_has_a_handle(fabric: &Fabric) {
     });
 }
 
-/// Asks these peers for their counts whenever it is called.
+/// A subscriber that asks `peers` for their statistics whenever it is called.
 #[derive(Default)]
-struct Curious {
+struct Reentrant {
     peers: Mutex<Vec<Peer>>,
     events: AtomicUsize,
 }
 
-impl Curious {
+impl Reentrant {
     fn ask(&self) {
         let peers = self.peers.lock().unwrap().clone();
         peers.iter().for_each(|peer| _ = peer.stats());
     }
 }
 
-impl Subscriber for Curious {
+impl Subscriber for Reentrant {
     fn enabled(&self, _: &Metadata<'_>) -> bool {
         self.ask();
         true
@@ -201,17 +186,17 @@ impl Subscriber for Curious {
 }
 
 fn subscriber_may_use_the_rank(fabric: &Fabric) {
-    let curious = std::sync::Arc::new(Curious::default());
-    let _default = tracing::subscriber::set_default(curious.clone());
+    let subscriber = std::sync::Arc::new(Reentrant::default());
+    let _default = tracing::subscriber::set_default(subscriber.clone());
     block_on(async {
         let ranks: [_; 4] = fabric.unaudited().await;
         let (a, b) = (ranks[0].peer(2).unwrap(), ranks[2].peer(0).unwrap());
-        *curious.peers.lock().unwrap() = vec![a.clone(), b.clone()];
-        curious.events.store(0, Ordering::Relaxed);
+        *subscriber.peers.lock().unwrap() = vec![a.clone(), b.clone()];
+        subscriber.events.store(0, Ordering::Relaxed);
         late_message_arrives(&a, &b).await;
         ranks[2].close().await.unwrap();
         a.closed().await;
-        curious.peers.lock().unwrap().clear();
+        subscriber.peers.lock().unwrap().clear();
     });
-    assert!(curious.events.load(Ordering::Relaxed) >= 4);
+    assert!(subscriber.events.load(Ordering::Relaxed) >= 4);
 }

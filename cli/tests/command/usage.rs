@@ -42,10 +42,8 @@ fn transport_flag_beats_the_variable() {
 fn info_shows_the_transports_and_the_settings_in_force() {
     let done = telpher(&["info"]).env("TELPHER_EAGER_LIMIT", "2k").finish().exits(0);
     let shown = done.out.split_whitespace().collect::<Vec<_>>().join(" ");
-    assert!(
-        shown.contains("shm: usable") && shown.contains("TELPHER_EAGER_LIMIT 2 KiB"),
-        "{shown}"
-    );
+    assert!(shown.contains("shm: usable"), "{shown}");
+    assert!(shown.contains("TELPHER_EAGER_LIMIT 2 KiB"), "{shown}");
     assert!(shown.contains(&format!("instructions {}", telpher::datatype::Isa::detect())));
     if !cfg!(feature = "rdma") {
         assert!(shown.contains("rdma: unusable cause"), "{shown}");

@@ -5,12 +5,13 @@ use std::hint::black_box;
 
 use telpher_datatype::{Datatype, Isa, Order};
 
-use crate::{Table, aligned, race};
+use crate::{Table, aligned, median_times};
 
 /// The size of a transport's frame.
 const SEGMENT: usize = 16 << 10;
 
-/// A hand-written loop calls this for each run. It inlines to bare moves, with no bounds checks.
+/// The pointers of a hand-written loop, which calls [`Cursor::copy`] for each run. That inlines to bare moves, with no
+/// bounds checks.
 struct Cursor<const PACK: bool> {
     memory: *mut u8,
     packed: *mut u8,
@@ -50,7 +51,7 @@ fn compare(table: &Table, name: &str, layout: &Datatype, [pack, unpack]: [ByHand
     );
 
     let variants: Vec<_> = variants().collect();
-    let times = race(1 + variants.len(), |i| {
+    let times = median_times(1 + variants.len(), |i| {
         let (memory, packed) = black_box((&mut *memory, &mut *packed));
         let Some(&(isa, size)) = i.checked_sub(1).map(|i| &variants[i]) else {
             pack(memory, packed);
@@ -102,7 +103,7 @@ macro_rules! records {
     };
 }
 
-/// One in four such records, at irregular places.
+/// One in four records with these fields, at irregular offsets.
 macro_rules! gathered {
     ($table:expr, $stride:literal: $(($at:literal, $len:literal)),*) => {{
         let picks = picks((128 << 10) / $stride);

@@ -1,18 +1,19 @@
 //! Times the engine beside a loop written by hand for each layout, with every length and stride known to the compiler.
 //!
-//! `cargo bench -p telpher-datatype [-- FILTER]`. Each column is our time over the hand-written loop's, in the same run.
+//! `cargo bench -p telpher-datatype [-- FILTER]`. Each column is our time over the hand-written loop's, in the same
+//! run.
 
 mod layouts;
 mod reductions;
 
 use std::time::{Duration, Instant};
 
-/// Trials alternate between the contenders, so that a slow spell of the machine falls on all of them.
+/// Trials alternate between the contenders, so that noise on the machine affects all of them alike.
 const TRIALS: usize = 15;
 const TRIAL: Duration = Duration::from_micros(300);
 
 /// The median time in nanoseconds of `step(i)`, for each of `contenders` values of `i`.
-fn race(contenders: usize, mut step: impl FnMut(usize)) -> Vec<f64> {
+fn median_times(contenders: usize, mut step: impl FnMut(usize)) -> Vec<f64> {
     let mut time = |i, steps: u32| {
         step(i);
         let start = Instant::now();
@@ -35,11 +36,8 @@ struct Table {
 
 impl Table {
     fn heading(&self, title: &str, columns: &[String]) {
-        println!(
-            "\n{title:40}{:>12}{}",
-            "by hand, ns",
-            String::from_iter(columns.iter().map(|name| format!("{name:>12}")))
-        );
+        let columns = String::from_iter(columns.iter().map(|name| format!("{name:>12}")));
+        println!("\n{title:40}{:>12}{columns}", "by hand, ns");
     }
 
     fn wants(&self, name: &str) -> bool {
@@ -54,7 +52,7 @@ impl Table {
     }
 }
 
-/// `len` bytes that start a page, as large allocations of different programs do not always.
+/// Returns `len` page-aligned bytes. The alignment of a large allocation otherwise differs between programs.
 fn aligned(storage: &mut Vec<u8>, len: usize) -> &mut [u8] {
     *storage = vec![1; len + 4096];
     let start = storage.as_ptr().align_offset(4096);
@@ -62,12 +60,8 @@ fn aligned(storage: &mut Vec<u8>, len: usize) -> &mut [u8] {
 }
 
 fn main() {
-    let table = Table {
-        filter: std::env::args()
-            .skip(1)
-            .find(|argument| !argument.starts_with('-'))
-            .unwrap_or_default(),
-    };
+    let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+    let table = Table { filter: filter.unwrap_or_default() };
     layouts::run(&table);
     reductions::run(&table);
 }

@@ -6,7 +6,7 @@ use telpher_datatype::{
     Datatype, Isa, Op, Reducible, Reduction, bytes_of, bytes_of_mut, zeroed_vec,
 };
 
-use crate::{Table, race};
+use crate::{Table, median_times};
 
 const BYTES: usize = 8 << 10;
 
@@ -21,8 +21,8 @@ fn dense<T: Reducible>(table: &Table, op: Op, skew: usize, by_hand: impl Fn(T, T
     let (into, from) =
         storage[start..][..2 * BYTES / size_of::<T>()].split_at_mut(BYTES / size_of::<T>());
     let isas: Vec<_> = Isa::available().skip(1).collect();
-    let times =
-        race(1 + isas.len(), |i| match (i.checked_sub(1), black_box((&mut *into, &*from))) {
+    let times = median_times(1 + isas.len(), |i| {
+        match (i.checked_sub(1), black_box((&mut *into, &*from))) {
             (None, (into, from)) => {
                 into.iter_mut().zip(from).for_each(|(a, b)| *a = by_hand(*a, *b))
             }
@@ -33,7 +33,8 @@ fn dense<T: Reducible>(table: &Table, op: Op, skew: usize, by_hand: impl Fn(T, T
                     .apply(bytes_of(from), bytes_of_mut(into))
                     .unwrap();
             }
-        });
+        }
+    });
     table.row(&name, &times);
 }
 
@@ -50,8 +51,8 @@ fn fused<const BLOCK: usize, const STRIDE: usize>(table: &Table) {
         .skip(1)
         .map(|isa| Reduction::of::<f64>(Op::Sum).unwrap().with_isa(isa))
         .collect();
-    let times =
-        race(1 + sums.len(), |i| match (i.checked_sub(1), black_box((&mut into[..], &from[..]))) {
+    let times = median_times(1 + sums.len(), |i| {
+        match (i.checked_sub(1), black_box((&mut into[..], &from[..]))) {
             (None, (into, from)) => {
                 for (into, from) in
                     into.as_chunks_mut::<STRIDE>().0.iter_mut().zip(from.as_chunks::<BLOCK>().0)
@@ -66,7 +67,8 @@ fn fused<const BLOCK: usize, const STRIDE: usize>(table: &Table) {
                 .unwrap()
                 .reduce(0, bytes_of(from))
                 .unwrap(),
-        });
+        }
+    });
     table.row(&name, &times);
 }
 

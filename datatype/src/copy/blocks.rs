@@ -1,16 +1,16 @@
 //! Copies many blocks of one length, in a loop that is specialised for that length.
 
-use super::{Ends, keep_loop};
+use super::{Pointers, keep_loop};
 use crate::isa::Kernel;
 use crate::plan::Places;
 use crate::{Isa, Plain};
 
-/// From this length on, `memcpy` beats an inline loop.
-const CALL: usize = 2048;
+/// From this length on, a call of `memcpy` beats an inline loop.
+const MEMCPY_FROM: usize = 2048;
 
 /// A block of `len` bytes at each of `places` in each of `rows`.
 pub(super) struct Blocks<'a, const PACK: bool> {
-    pub ends: Ends<PACK>,
+    pub pointers: Pointers<PACK>,
     pub rows: Places<'a>,
     pub places: Places<'a>,
     pub len: usize,
@@ -18,23 +18,23 @@ pub(super) struct Blocks<'a, const PACK: bool> {
 
 /// A loop over the blocks, unrolled `$n` times.
 macro_rules! each {
-    ($blocks:ident, $n:literal, $len:expr, |$ends:ident| $copy:expr) => {
+    ($blocks:ident, $n:literal, $len:expr, |$pointers:ident| $copy:expr) => {
         $blocks.each::<$n>(
             $len,
             #[inline(always)]
-            |$ends| $copy,
+            |$pointers| $copy,
         )
     };
     // A block of exactly this length.
     ($blocks:ident, $n:literal, $len:literal) => {
-        each!($blocks, $n, $len, |ends| ends.copy(0, $len))
+        each!($blocks, $n, $len, |pointers| pointers.copy(0, $len))
     };
     // A block of at most both lengths together: the two pieces may overlap.
     ($blocks:ident, $n:literal, $first:literal + $last:literal) => {{
         let len = $blocks.len;
-        each!($blocks, $n, len, |ends| {
-            ends.copy(0, $first);
-            ends.copy(len - $last, $last);
+        each!($blocks, $n, len, |pointers| {
+            pointers.copy(0, $first);
+            pointers.copy(len - $last, $last);
         })
     }};
 }
@@ -62,47 +62,50 @@ impl<const PACK: bool> Blocks<'_, PACK> {
         matches!(self.places, Places::Strided { stride, .. } if stride == -self.len.cast_signed())
     }
 
-    /// Loads four blocks before it stores any, which lets the compiler join their accesses to the packed data.
+    /// Copies blocks of one `T`. It loads four blocks before it stores any, which lets the compiler merge their
+    /// accesses to the packed data.
     ///
     /// # Safety
     /// As for [`copy`](Self::copy). A block is one `T`.
     #[inline(always)]
     unsafe fn words<T: Plain>(&self) {
         // SAFETY: each access is one block.
-        let load = |ends: Ends<PACK>| unsafe { ends.direction().0.cast::<T>().read_unaligned() };
+        let load = |pointers: Pointers<PACK>| unsafe {
+            pointers.direction().0.cast::<T>().read_unaligned()
+        };
         // SAFETY: likewise.
-        let store = |ends: Ends<PACK>, word| unsafe {
-            ends.direction().1.cast::<T>().write_unaligned(word)
+        let store = |pointers: Pointers<PACK>, word| unsafe {
+            pointers.direction().1.cast::<T>().write_unaligned(word)
         };
         let four = |group: [_; 4]| {
             let words = group.map(load);
             (0..4).for_each(|i| store(group[i], words[i]));
         };
-        self.ends.in_groups(self.rows, self.places, size_of::<T>(), four, |ends| {
-            store(ends, load(ends))
+        self.pointers.in_groups(self.rows, self.places, size_of::<T>(), four, |pointers| {
+            store(pointers, load(pointers))
         });
     }
 
     #[inline(always)]
-    fn each<const N: usize>(&self, len: usize, copy: impl Fn(Ends<PACK>)) {
-        self.ends.in_groups(
+    fn each<const N: usize>(&self, len: usize, copy: impl Fn(Pointers<PACK>)) {
+        self.pointers.in_groups(
             self.rows,
             self.places,
             len,
             #[inline(always)]
             |group: [_; N]| {
-                for ends in group {
-                    copy(ends)
+                for pointers in group {
+                    copy(pointers)
                 }
             },
             #[expect(clippy::redundant_closure, reason = "it is there to be inlined")]
             #[inline(always)]
-            |ends| copy(ends),
+            |pointers| copy(pointers),
         );
     }
 }
 
-/// The lengths that [`Blocks::copy`] does not handle itself.
+/// Copies the blocks whose lengths [`Blocks::copy`] does not handle itself.
 impl<const PACK: bool> Kernel for &Blocks<'_, PACK> {
     #[inline(always)]
     unsafe fn run<const WIDTH: usize>(self) {
@@ -112,9 +115,13 @@ impl<const PACK: bool> Kernel for &Blocks<'_, PACK> {
             match len {
                 32 => each!(self, 2, 32),
                 #[cfg(target_arch = "x86_64")]
-                ..16 if WIDTH == 64 => each!(self, 4, len, |ends| ends.copy_masked::<16>(len)),
+                ..16 if WIDTH == 64 => {
+                    each!(self, 4, len, |pointers| pointers.copy_masked::<16>(len))
+                }
                 #[cfg(target_arch = "x86_64")]
-                ..32 if WIDTH == 64 => each!(self, 2, len, |ends| ends.copy_masked::<32>(len)),
+                ..32 if WIDTH == 64 => {
+                    each!(self, 2, len, |pointers| pointers.copy_masked::<32>(len))
+                }
                 ..4 => each!(self, 4, 2 + 1),
                 ..8 => each!(self, 4, 4 + 4),
                 ..=12 => each!(self, 4, 8 + 4),
@@ -127,8 +134,8 @@ impl<const PACK: bool> Kernel for &Blocks<'_, PACK> {
                 ..=80 => each!(self, 1, 64 + 16),
                 ..=96 => each!(self, 1, 64 + 32),
                 ..=128 => each!(self, 1, 64 + 64),
-                ..CALL => each!(self, 1, len, |ends| long(ends, len)),
-                _ => each!(self, 1, len, |ends| ends.copy(0, len)),
+                ..MEMCPY_FROM => each!(self, 1, len, |pointers| copy_long(pointers, len)),
+                _ => each!(self, 1, len, |pointers| pointers.copy(0, len)),
             }
         }
     }
@@ -140,14 +147,14 @@ struct Reversal<'a, const PACK: bool>(&'a Blocks<'a, PACK>);
 impl<const PACK: bool> Kernel for Reversal<'_, PACK> {
     #[inline(always)]
     unsafe fn run<const WIDTH: usize>(self) {
-        let Blocks { ends, rows, places, len, .. } = *self.0;
+        let Blocks { pointers, rows, places, len, .. } = *self.0;
         for row in 0..rows.count() {
-            let ends = ends.offset(rows.get(row), row * places.count() * len);
+            let pointers = pointers.offset(rows.get(row), row * places.count() * len);
             macro_rules! reverse {
                 ($len:literal) => {
                     // SAFETY: each of these is a block.
                     (0..places.count()).for_each(|i| unsafe {
-                        ends.offset(-(i * $len).cast_signed(), i * $len).copy(0, $len)
+                        pointers.offset(-(i * $len).cast_signed(), i * $len).copy(0, $len)
                     })
                 };
             }
@@ -161,21 +168,21 @@ impl<const PACK: bool> Kernel for Reversal<'_, PACK> {
     }
 }
 
-/// Copies 64 bytes or more, with all stores but the first and the last within one cache line.
+/// Copies 64 bytes or more. Every store except the first and the last is aligned to a cache line.
 ///
 /// # Safety
-/// As for [`Ends::copy`].
+/// As for [`Pointers::copy`].
 #[inline(always)]
-pub(super) unsafe fn long<const PACK: bool>(ends: Ends<PACK>, len: usize) {
-    let mut at = 64 - ends.direction().1.addr() % 64;
+pub(super) unsafe fn copy_long<const PACK: bool>(pointers: Pointers<PACK>, len: usize) {
+    let mut at = 64 - pointers.direction().1.addr() % 64;
     // SAFETY: every piece lies within the `len` bytes.
     unsafe {
-        ends.copy(0, 64);
+        pointers.copy(0, 64);
         while at + 64 < len {
-            ends.copy(at, 64);
+            pointers.copy(at, 64);
             at += 64;
             keep_loop();
         }
-        ends.copy(len - 64, 64);
+        pointers.copy(len - 64, 64);
     }
 }

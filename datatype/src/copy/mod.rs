@@ -1,7 +1,7 @@
 //! Moves bytes between a layout and its packed form.
 //!
-//! No kernel reads or writes a byte outside the layout, not even to put back what it found: a gap may be padding, or
-//! belong to another thread's `&mut`.
+//! No kernel reads or writes a byte outside the layout, not even to write back the value that it read: a gap may be
+//! padding, or belong to another thread's `&mut`.
 #![allow(unsafe_code)]
 
 mod blocks;
@@ -15,20 +15,21 @@ use std::sync::OnceLock;
 
 use blocks::Blocks;
 use records::Passes;
-use runs::Runs;
+use runs::RunList;
 
 use crate::Isa;
 use crate::plan::{Body, Node, Part, Places, Run, Visit};
 
-/// The fewest blocks in an inner loop that are better copied as a row than as the fields of a record.
-const ROW: usize = 5;
+/// An inner loop with at least this many blocks is copied as a row of blocks, and a shorter one as the fields of a
+/// record.
+const MIN_ROW: usize = 5;
 
-/// What the kernels have worked out about one node of a plan.
+/// The kernels' cached tables for one node of a plan, each built on first use.
 #[derive(Debug, Default)]
 pub(crate) struct Tables {
-    /// For the node as a record.
+    /// For copying the node as the record of an outer loop.
     passes: OnceLock<Option<Passes>>,
-    /// For the node as a loop.
+    /// For copying the node's own loop with byte permutations.
     #[cfg(target_arch = "x86_64")]
     shuffle: OnceLock<Option<Box<shuffle::Shuffle>>>,
 }
@@ -36,8 +37,8 @@ pub(crate) struct Tables {
 /// Copies `len` packed bytes from offset `skip`: out of the layout if `PACK`, and else into it.
 ///
 /// # Safety
-/// `plan` has those bytes. With its origin at `origin`, they can be read (if `PACK`) or written, and `packed` is valid
-/// for the opposite, for `len` bytes that are none of them.
+/// `plan` has at least `skip + len` packed bytes. With its origin at `origin`, those bytes can be read (if `PACK`) or
+/// written (if not). `packed` is valid for the opposite access, for `len` bytes that do not overlap them.
 #[inline]
 pub(crate) unsafe fn copy<const PACK: bool>(
     plan: &Part,
@@ -54,7 +55,7 @@ pub(crate) unsafe fn copy<const PACK: bool>(
     }
 }
 
-// Neither is generic, so the kernels are compiled here and not in each crate that uses a view.
+// These two functions are not generic, so the kernels are compiled once here and not in each crate that uses a view.
 #[inline(never)]
 fn pack(plan: &Part, skip: usize, len: usize, copier: &mut Copier<true>) {
     plan.walk(skip, len, copier);
@@ -65,14 +66,14 @@ fn unpack(plan: &Part, skip: usize, len: usize, copier: &mut Copier<false>) {
     plan.walk(skip, len, copier);
 }
 
-/// A place in the layout, and the place in the packed data that goes with it.
+/// A pointer into the layout's memory, and the pointer to the corresponding byte of the packed data.
 #[derive(Clone, Copy)]
-struct Ends<const PACK: bool> {
+struct Pointers<const PACK: bool> {
     memory: *mut u8,
     packed: *mut u8,
 }
 
-impl<const PACK: bool> Ends<PACK> {
+impl<const PACK: bool> Pointers<PACK> {
     #[inline(always)]
     fn offset(self, memory: isize, packed: usize) -> Self {
         Self {
@@ -87,10 +88,10 @@ impl<const PACK: bool> Ends<PACK> {
         if PACK { (self.memory, self.packed) } else { (self.packed, self.memory) }
     }
 
-    /// Copies `len` bytes, starting `at` bytes on at both ends.
+    /// Copies `len` bytes, starting `at` bytes past both pointers.
     ///
     /// # Safety
-    /// They are among those that [`copy`] was given.
+    /// The bytes are among those that [`copy`] was given.
     #[inline(always)]
     unsafe fn copy(self, at: usize, len: usize) {
         let (from, to) = self.direction();
@@ -133,12 +134,13 @@ impl<const PACK: bool> Ends<PACK> {
             places,
             step,
             #[inline(always)]
-            |[ends]| visit(ends),
+            |[pointers]| visit(pointers),
             |_| {},
         );
     }
 
-    /// Like [`each`](Self::each), but for each of `rows`, and `N` at a time until fewer are left.
+    /// Like [`each`](Self::each), for each of `rows`. It passes `N` places at a time to `group`, and the remainder of a
+    /// row to `single`.
     #[inline(always)]
     fn in_groups<const N: usize>(
         self,
@@ -149,20 +151,21 @@ impl<const PACK: bool> Ends<PACK> {
         single: impl Fn(Self),
     ) {
         let start = |row| self.offset(rows.get(row), row * places.count() * step);
-        let mut ends = [self; N];
+        let mut pointers = [self; N];
         match places {
             Places::Strided { count, stride } => {
-                // Opaque, or each address would be computed from the one before, a cycle later.
+                // Hide the offsets from the compiler. It would otherwise compute each address from the previous one,
+                // which makes a dependency chain.
                 let offsets: [_; N] =
                     std::array::from_fn(|i| stride.wrapping_mul(i.cast_signed() + 1));
                 let offsets = if N > 2 { offsets.map(black_box) } else { offsets };
                 for mut next in (0..rows.count()).map(start) {
                     for _ in 0..count / N {
                         for i in 0..N {
-                            ends[i] =
+                            pointers[i] =
                                 if i == 0 { next } else { next.offset(offsets[i - 1], step * i) };
                         }
-                        group(ends);
+                        group(pointers);
                         next = next.offset(offsets[N - 1], step * N);
                         keep_loop();
                     }
@@ -182,9 +185,9 @@ impl<const PACK: bool> Ends<PACK> {
                 for mut next in (0..rows.count()).map(start) {
                     for offsets in groups {
                         for i in 0..N {
-                            ends[i] = next.offset(offsets[i] as isize, step * i);
+                            pointers[i] = next.offset(offsets[i] as isize, step * i);
                         }
-                        group(ends);
+                        group(pointers);
                         next = next.offset(0, step * N);
                         keep_loop();
                     }
@@ -204,7 +207,7 @@ fn keep_loop() {
     black_box(());
 }
 
-/// Exists only during [`copy`], so every byte that it visits is one that the caller of that has vouched for.
+/// The visitor that copies. It exists only during [`copy`], whose caller has vouched for every byte that it visits.
 struct Copier<const PACK: bool> {
     origin: *mut u8,
     packed: *mut u8,
@@ -212,18 +215,18 @@ struct Copier<const PACK: bool> {
 }
 
 impl<const PACK: bool> Copier<PACK> {
-    /// Claims the next `len` packed bytes.
+    /// Returns the pointers for layout offset `at`, and moves past the next `len` packed bytes.
     #[inline(always)]
-    fn advance(&mut self, at: isize, len: usize) -> Ends<PACK> {
-        let ends = Ends { memory: self.origin.wrapping_offset(at), packed: self.packed };
+    fn advance(&mut self, at: isize, len: usize) -> Pointers<PACK> {
+        let pointers = Pointers { memory: self.origin.wrapping_offset(at), packed: self.packed };
         self.packed = self.packed.wrapping_add(len);
-        ends
+        pointers
     }
 
     fn blocks(&mut self, at: isize, rows: Places<'_>, places: Places<'_>, len: usize) {
-        let ends = self.advance(at, rows.count() * places.count() * len);
+        let pointers = self.advance(at, rows.count() * places.count() * len);
         // SAFETY: these are bytes being visited.
-        unsafe { Blocks { ends, rows, places, len }.copy(self.isa) }
+        unsafe { Blocks { pointers, rows, places, len }.copy(self.isa) }
     }
 }
 
@@ -236,9 +239,9 @@ impl<const PACK: bool> Visit for Copier<PACK> {
 
     fn runs(&mut self, at: isize, runs: &[Run], start: usize) {
         let Some(last) = runs.last() else { return };
-        let ends = self.advance(at, last.end - start);
+        let pointers = self.advance(at, last.end - start);
         // SAFETY: these are bytes being visited.
-        unsafe { self.isa.run(Runs { ends, runs, start }) }
+        unsafe { self.isa.run(RunList { pointers, runs, start }) }
     }
 
     #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
@@ -248,14 +251,14 @@ impl<const PACK: bool> Visit for Copier<PACK> {
         let Some(inner) = &body.node else {
             return self.blocks(at, Places::ONE, places, body.size);
         };
-        if let Some((row, len)) = inner.blocks().filter(|(row, _)| row.count() >= ROW) {
+        if let Some((row, len)) = inner.blocks().filter(|(row, _)| row.count() >= MIN_ROW) {
             return self.blocks(at, places, row, len);
         }
         match inner.tables.passes.get_or_init(|| body.fields().as_deref().map(Passes::new)) {
             Some(passes) => {
-                let ends = self.advance(at, places.count() * body.size);
+                let pointers = self.advance(at, places.count() * body.size);
                 // SAFETY: these are bytes being visited.
-                unsafe { passes.copy(ends, places, body.size, self.isa) }
+                unsafe { passes.copy(pointers, places, body.size, self.isa) }
             }
             None => body.walk_each(at, places, self),
         }

@@ -1,11 +1,11 @@
 //! Copies records of several fields, on any CPU.
 //!
-//! A loop written by hand has each field's length built in, and nothing that looks lengths up comes near it. So the
-//! fields are cut into moves of 1, 2, 4, 8 or 16 bytes, and there is a loop compiled for every choice of up to four.
-//! A record with more is copied in several passes, a tile of records at a time.
+//! A hand-written loop has each field's length built in, and no loop that looks lengths up comes close to its speed. So
+//! the fields are cut into moves of 1, 2, 4, 8 or 16 bytes, and a loop is compiled for every combination of up to four
+//! moves. A record that needs more is copied in several passes, one tile of records at a time.
 
-use super::Ends;
-use super::blocks::long;
+use super::Pointers;
+use super::blocks::copy_long;
 use crate::Isa;
 use crate::isa::Kernel;
 use crate::plan::{Places, Run, spans};
@@ -13,8 +13,8 @@ use crate::plan::{Places, Run, spans};
 /// The most moves in a pass.
 pub(super) const MOVES: usize = 4;
 /// The longest field that is cut into moves.
-const LONGEST: usize = 96;
-/// How many records make a tile. They should stay in the L1 cache from the first pass to the last.
+const MAX_MOVED_FIELD: usize = 96;
+/// The records in a tile, which should stay in the L1 cache from the first pass to the last.
 const TILE: usize = 48;
 
 /// How to copy one kind of record.
@@ -23,20 +23,22 @@ pub(super) struct Passes(Box<[Pass]>);
 
 #[derive(Debug)]
 enum Pass {
-    /// The longest is `first`, and those that are not needed are empty. The loops are indexed by `PACK`.
+    /// Up to [`MOVES`] moves, of which `first` is the longest. Unused moves have length 0. `loops` is indexed by
+    /// `PACK`.
     Moves {
         first: Move,
-        others: Others,
+        others: OtherOffsets,
         loops: [Loop; 2],
     },
     Long(Move),
 }
 
-/// The offsets of three moves from the first, in memory and in the packed record. That spares the loop two registers.
-type Others = [(isize, usize); MOVES - 1];
+/// The offsets of the other three moves from the first, in memory and in the packed record. Relative offsets save the
+/// loop two registers.
+type OtherOffsets = [(isize, usize); MOVES - 1];
 
 /// An instance of [`moves`].
-type Loop = unsafe fn(*mut u8, *mut u8, &Places<'_>, usize, &Others);
+type Loop = unsafe fn(*mut u8, *mut u8, &Places<'_>, usize, &OtherOffsets);
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Move {
@@ -62,7 +64,7 @@ impl Passes {
                 start: field.end - len + offset,
                 len: size,
             };
-            if len > LONGEST {
+            if len > MAX_MOVED_FIELD {
                 passes.push(Pass::Long(piece(0, len)));
                 continue;
             }
@@ -85,7 +87,7 @@ impl Passes {
     /// The records are among the bytes that [`copy`](super::copy) was given.
     pub unsafe fn copy<const PACK: bool>(
         &self,
-        ends: Ends<PACK>,
+        pointers: Pointers<PACK>,
         places: Places<'_>,
         size: usize,
         isa: Isa,
@@ -95,18 +97,20 @@ impl Passes {
             let (offset, places) = places.slice(first, most.min(places.count() - first));
             for pass in &self.0 {
                 let (Pass::Moves { first: lead, .. } | Pass::Long(lead)) = pass;
-                let ends = ends.offset(offset + lead.at, first * size + lead.start);
+                let pointers = pointers.offset(offset + lead.at, first * size + lead.start);
                 // SAFETY: every move lies within a field, and each loop was chosen for its moves.
                 unsafe {
                     match pass {
                         Pass::Moves { others, loops, .. } => loops[usize::from(PACK)](
-                            ends.memory,
-                            ends.packed,
+                            pointers.memory,
+                            pointers.packed,
                             &places,
                             size,
                             others,
                         ),
-                        Pass::Long(_) => isa.run(LongField { ends, places, size, len: lead.len }),
+                        Pass::Long(_) => {
+                            isa.run(LongField { pointers, places, size, len: lead.len })
+                        }
                     }
                 }
             }
@@ -114,8 +118,8 @@ impl Passes {
     }
 }
 
-/// Defines a function that turns the length of one more move into a constant. Lengths do not increase, so the loops in
-/// which they would are never compiled.
+/// Defines a function that turns the length of one more move into a const parameter. The moves are sorted by decreasing
+/// length, so loops for other orders are never compiled.
 macro_rules! chooser {
     ($name:ident<$($known:ident),*> after $previous:tt, move $i:literal, then $next:ident) => {
         fn $name<$(const $known: usize),*>(lens: [usize; MOVES]) -> [Loop; 2] {
@@ -156,21 +160,21 @@ unsafe fn moves<
     packed: *mut u8,
     places: &Places<'_>,
     size: usize,
-    &[b, c, d]: &Others,
+    &[b, c, d]: &OtherOffsets,
 ) {
     // SAFETY: the caller's promise.
-    let copy = |record: Ends<PACK>| unsafe {
+    let copy = |record: Pointers<PACK>| unsafe {
         record.copy(0, A);
         record.offset(b.0, b.1).copy(0, B);
         record.offset(c.0, c.1).copy(0, C);
         record.offset(d.0, d.1).copy(0, D);
     };
-    Ends { memory, packed }.each(*places, size, copy);
+    Pointers { memory, packed }.each(*places, size, copy);
 }
 
 /// A field of `len` bytes in records of `size` packed bytes.
 struct LongField<'a, const PACK: bool> {
-    ends: Ends<PACK>,
+    pointers: Pointers<PACK>,
     places: Places<'a>,
     size: usize,
     len: usize,
@@ -179,12 +183,12 @@ struct LongField<'a, const PACK: bool> {
 impl<const PACK: bool> Kernel for LongField<'_, PACK> {
     #[inline(always)]
     unsafe fn run<const WIDTH: usize>(self) {
-        // SAFETY: the field is among the bytes that `copy` was given, and is longer than `LONGEST`.
-        self.ends.each(
+        // SAFETY: the field is among the bytes that `copy` was given, and is longer than `MAX_MOVED_FIELD`.
+        self.pointers.each(
             self.places,
             self.size,
             #[inline(always)]
-            |field| unsafe { long(field, self.len) },
+            |field| unsafe { copy_long(field, self.len) },
         );
     }
 }

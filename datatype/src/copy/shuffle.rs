@@ -1,49 +1,49 @@
 //! Copies small fields that lie close together a vector at a time, with AVX-512's masks and byte permutation.
 //!
-//! A record is cut into windows of 64 bytes. Packing a window is a masked load, a permutation that closes the gaps and a
-//! masked store; unpacking is the reverse. Where the stride is small, a window takes in several records.
+//! A record is cut into chunks of 64 bytes. Packing a chunk is a masked load, a permutation that closes the gaps and a
+//! masked store; unpacking is the reverse. Where the stride is small, one chunk covers several records.
 
 use std::arch::x86_64::*;
 
 use super::records::{MOVES, moves_in};
-use super::{Copier, Ends};
+use super::{Copier, Pointers};
 use crate::plan::{Body, Node, Places};
 
-/// The most windows in a record. With more, their masks would not stay in registers, and plain moves are faster.
-const WINDOWS: usize = 4;
-/// The fewest records that repay loading the tables.
-const RECORDS: usize = 16;
+/// The most chunks in a record. With more, their masks would not stay in registers, and plain moves are faster.
+const MAX_CHUNKS: usize = 4;
+/// The fewest records for which loading the tables pays off.
+const MIN_RECORDS: usize = 16;
 
 /// How to copy `group` consecutive records of one loop.
 #[derive(Debug)]
 pub(super) struct Shuffle {
     group: usize,
     /// Indexed by `PACK`.
-    windows: [Box<[Window]>; 2],
-    /// Whether half a vector holds the packed side of every window. An access pays for each cache line that its vector
-    /// spans, masked or not.
+    chunks: [Box<[Chunk]>; 2],
+    /// Whether the packed side of every chunk fits half a vector. An access pays for each cache line that its vector
+    /// spans, even if the mask excludes it.
     narrow: bool,
 }
 
-/// One window, in one direction.
+/// One chunk, in one direction.
 #[derive(Clone, Copy, Debug)]
-struct Window {
+struct Chunk {
     at: isize,
     /// Where its bytes begin in the group's packed bytes.
     start: usize,
     loaded: u64,
     stored: u64,
-    /// For each byte to store, where it is among those loaded.
+    /// For each byte to store, its index in the loaded vector.
     sources: [u8; 64],
 }
 
 impl Shuffle {
     /// `None` if plain moves are no slower.
     fn new(places: Places<'_>, body: &Body) -> Option<Self> {
-        if body.size > 64 * WINDOWS {
+        if body.size > 64 * MAX_CHUNKS {
             return None;
         }
-        let (group, stride) = match (places, 64_usize.checked_sub(body.facts().width())) {
+        let (group, stride) = match (places, 64_usize.checked_sub(body.summary().width())) {
             (Places::Strided { stride, .. }, Some(spare)) => {
                 ((1 + spare / stride.unsigned_abs().max(1)).min(64 / body.size).max(1), stride)
             }
@@ -61,25 +61,26 @@ impl Shuffle {
         );
         let (mut unpack, mut pack, mut start) = (Vec::new(), Vec::new(), 0);
         while start < offsets.len() {
-            let windows = Window::new(&offsets[start..], start);
-            start += windows[0].loaded.count_ones() as usize;
-            unpack.push(windows[0]);
-            pack.push(windows[1]);
+            let chunks = Chunk::new(&offsets[start..], start);
+            start += chunks[0].loaded.count_ones() as usize;
+            unpack.push(chunks[0]);
+            pack.push(chunks[1]);
         }
 
-        // A window costs about two moves, or one if the moves would take several passes. A lone block needs no permuting.
+        // A chunk costs as much as about two moves, or one move if the moves would take several passes. A single block
+        // needs no permutation.
         let pays = moves > pack.len() * if moves > MOVES { 1 } else { 2 }
             && (group > 1 || body.node.is_some());
-        let narrow = pack.iter().all(|window| window.stored >> 32 == 0);
-        (pays && pack.len() <= WINDOWS).then(|| Self {
+        let narrow = pack.iter().all(|chunk| chunk.stored >> 32 == 0);
+        (pays && pack.len() <= MAX_CHUNKS).then(|| Self {
             group,
-            windows: [unpack.into(), pack.into()],
+            chunks: [unpack.into(), pack.into()],
             narrow,
         })
     }
 }
 
-impl Window {
+impl Chunk {
     /// Takes as many of `offsets` as one vector can span. The result is indexed by `PACK`.
     fn new(offsets: &[isize], start: usize) -> [Self; 2] {
         let (mut low, mut high, mut len) = (offsets[0], offsets[0], 0);
@@ -90,25 +91,25 @@ impl Window {
             (low, high, len) = (low.min(offset), high.max(offset), len + 1);
         }
         [false, true].map(|pack| {
-            let mut window = Self { at: low, start, loaded: 0, stored: 0, sources: [0; 64] };
+            let mut chunk = Self { at: low, start, loaded: 0, stored: 0, sources: [0; 64] };
             for (packed, offset) in offsets[..len].iter().enumerate() {
                 let (from, to) = if pack {
                     (offset.abs_diff(low), packed)
                 } else {
                     (packed, offset.abs_diff(low))
                 };
-                window.loaded |= 1 << from;
-                window.stored |= 1 << to;
-                window.sources[to] = from as u8;
+                chunk.loaded |= 1 << from;
+                chunk.stored |= 1 << to;
+                chunk.sources[to] = from as u8;
             }
-            window
+            chunk
         })
     }
 }
 
 impl<const PACK: bool> Copier<PACK> {
-    /// Copies the first of the records that [`repeat`](crate::plan::Visit::repeat) was given, as many as are better done
-    /// this way, and returns the rest.
+    /// Copies as many of the records given to [`repeat`](crate::plan::Visit::repeat) as permutation speeds up, starting
+    /// from the first. Returns the remaining records, if any.
     #[inline]
     pub(super) fn shuffle<'a>(
         &mut self,
@@ -118,14 +119,14 @@ impl<const PACK: bool> Copier<PACK> {
         node: &Node,
     ) -> Option<(isize, Places<'a>)> {
         let shuffle = match places.count() {
-            RECORDS.. if self.isa.permutes_bytes() => node
+            MIN_RECORDS.. if self.isa.permutes_bytes() => node
                 .tables
                 .shuffle
                 .get_or_init(|| Shuffle::new(places, body).map(Box::new))
                 .as_deref(),
             _ => None,
         };
-        let Some(&Shuffle { group, ref windows, narrow }) = shuffle else {
+        let Some(&Shuffle { group, ref chunks, narrow }) = shuffle else {
             return Some((at, places));
         };
         let groups = match places {
@@ -135,15 +136,15 @@ impl<const PACK: bool> Copier<PACK> {
             Places::Listed(_) => places,
         };
         let done = groups.count() * group;
-        let (ends, step) = (self.advance(at, done * body.size), group * body.size);
-        // SAFETY: the CPU has the features, and the windows were cut from this loop's records, which are being visited.
+        let (pointers, step) = (self.advance(at, done * body.size), group * body.size);
+        // SAFETY: the CPU has the features, and the chunks were cut from this loop's records, which are being visited.
         unsafe {
-            match windows[usize::from(PACK)][..] {
-                [a] => permute(ends, groups, step, narrow, [a]),
-                [a, b] => permute(ends, groups, step, narrow, [a, b]),
-                [a, b, c] => permute(ends, groups, step, narrow, [a, b, c]),
-                [a, b, c, d] => permute(ends, groups, step, narrow, [a, b, c, d]),
-                _ => unreachable!("a record has 1 to {WINDOWS} windows"),
+            match chunks[usize::from(PACK)][..] {
+                [a] => permute(pointers, groups, step, narrow, [a]),
+                [a, b] => permute(pointers, groups, step, narrow, [a, b]),
+                [a, b, c] => permute(pointers, groups, step, narrow, [a, b, c]),
+                [a, b, c, d] => permute(pointers, groups, step, narrow, [a, b, c, d]),
+                _ => unreachable!("a record has 1 to {MAX_CHUNKS} chunks"),
             }
         }
         (done < places.count())
@@ -153,20 +154,20 @@ impl<const PACK: bool> Copier<PACK> {
 }
 
 /// # Safety
-/// At each of `groups`, the bytes that the windows select are among those that [`copy`](super::copy) was given.
+/// At each of `groups`, the bytes that the chunks select are among those that [`copy`](super::copy) was given.
 #[target_feature(enable = "avx512f,avx512bw,avx512vl,avx512vbmi")]
 unsafe fn permute<const PACK: bool, const N: usize>(
-    ends: Ends<PACK>,
+    pointers: Pointers<PACK>,
     groups: Places<'_>,
     step: usize,
     narrow: bool,
-    windows: [Window; N],
+    chunks: [Chunk; N],
 ) {
     // SAFETY: each table is a whole vector.
-    let windows = windows
-        .map(|window| (window, unsafe { _mm512_loadu_epi8(window.sources.as_ptr().cast()) }));
-    let copy = |group: Ends<PACK>, narrow: bool| {
-        for &(Window { at, start, loaded, stored, .. }, sources) in &windows {
+    let chunks =
+        chunks.map(|chunk| (chunk, unsafe { _mm512_loadu_epi8(chunk.sources.as_ptr().cast()) }));
+    let copy = |group: Pointers<PACK>, narrow: bool| {
+        for &(Chunk { at, start, loaded, stored, .. }, sources) in &chunks {
             let (from, to) = group.offset(at, start).direction();
             // SAFETY: a byte that its mask does not select is not accessed.
             unsafe {
@@ -189,8 +190,8 @@ unsafe fn permute<const PACK: bool, const N: usize>(
         }
     };
     if narrow {
-        ends.each(groups, step, |group| copy(group, true));
+        pointers.each(groups, step, |group| copy(group, true));
     } else {
-        ends.each(groups, step, |group| copy(group, false));
+        pointers.each(groups, step, |group| copy(group, false));
     }
 }

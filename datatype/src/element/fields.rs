@@ -1,4 +1,4 @@
-//! What the derive macros build a struct's description with.
+//! The functions that derived code calls to describe a struct.
 #![forbid(unsafe_code)]
 
 use std::marker::PhantomData;
@@ -35,7 +35,7 @@ impl<S> Fields<S> {
         Field::of::<F>(offset)
     }
 
-    /// Likewise, for a field that must be plain.
+    /// As [`element`](Self::element), for a field that must be plain.
     pub const fn plain<F: Plain>(self, offset: usize, _: fn(&S) -> *const F) -> Field {
         Field::of::<F>(offset)
     }

@@ -15,28 +15,28 @@ pub(super) const PADDING: Kinds = 1 << 31;
 
 /// A pattern of bytes that recurs without end, so that it serves for a type and for any array of it.
 #[derive(Clone)]
-pub(super) struct Map {
-    /// All that occur.
+pub(super) struct ByteMap {
+    /// Every kind that occurs in the pattern.
     pub kinds: Kinds,
     pub period: usize,
     /// The parts of one period, in order, each with the offset at which it ends. Empty if all bytes are of one kind.
-    parts: Arc<[(Map, usize)]>,
+    parts: Arc<[(ByteMap, usize)]>,
 }
 
-impl Map {
+impl ByteMap {
     /// `layout` is that of an [`Element`](crate::Element).
     pub fn of(layout: &Datatype) -> Self {
         Self::build(layout, &mut HashMap::new())
     }
 
-    fn solid(kinds: Kinds) -> Self {
+    fn uniform(kinds: Kinds) -> Self {
         Self { kinds, period: 1, parts: Arc::default() }
     }
 
     fn build(layout: &Datatype, structs: &mut HashMap<*const Shape, Self>) -> Self {
         let fields = match layout.shape() {
-            _ if layout.size() == 0 => return Self::solid(PADDING),
-            Shape::Primitive(primitive) => return Self::solid(primitive.bit()),
+            _ if layout.size() == 0 => return Self::uniform(PADDING),
+            Shape::Primitive(primitive) => return Self::uniform(primitive.bit()),
             Shape::Vector { of, .. } => return Self::build(of, structs),
             Shape::Resized { of, .. } if let Shape::Struct(fields) = of.shape() => fields,
             _ => unreachable!("an element is a primitive, an array or a struct"),
@@ -54,10 +54,10 @@ impl Map {
             _ => parts.push((map, end)),
         };
         for (block, of) in fields {
-            extend(Self::solid(PADDING), block.at.cast_unsigned());
+            extend(Self::uniform(PADDING), block.at.cast_unsigned());
             extend(Self::build(of, structs), (block.at + of.extent()).cast_unsigned());
         }
-        extend(Self::solid(PADDING), period);
+        extend(Self::uniform(PADDING), period);
 
         let map = match &parts[..] {
             [(only, _)] => only.clone(),
@@ -75,12 +75,12 @@ impl Map {
         at.rem_euclid(self.period.cast_signed()).cast_unsigned()
     }
 
-    /// Of the `len` bytes from `at`, the first that is one of `kinds`, counted from `at`.
+    /// The offset from `at` of the first of `len` bytes that holds one of `kinds`.
     pub fn first(&self, kinds: Kinds, at: isize, len: usize) -> Option<usize> {
         self.search(kinds, self.phase(at), 0..len, &mut |found| Err(found.start)).err()
     }
 
-    /// Makes a valid `bool` of each byte that holds one. `run` starts at `at`.
+    /// Normalises each `bool` in `run` to 0 or 1. `run` starts at offset `at` of the pattern.
     pub fn repair_bools(&self, at: isize, run: &mut [u8]) {
         let _ = self.search(Primitive::Bool.bit(), self.phase(at), 0..run.len(), &mut |bools| {
             run[bools].iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
@@ -88,7 +88,8 @@ impl Map {
         });
     }
 
-    /// Visits the stretches of `kinds` in `range`, until a visit fails. The range starts at `phase` in a period.
+    /// Calls `visit` for each stretch of `kinds` in `range`, until it returns an error. `range` starts at offset
+    /// `phase` of a period.
     fn search(
         &self,
         kinds: Kinds,

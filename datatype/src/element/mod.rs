@@ -8,7 +8,7 @@ mod schema;
 
 pub use fields::{Field, Fields};
 pub use plain::{Plain, bytes_of, bytes_of_mut, zeroed_vec};
-pub(crate) use schema::{Clearance, Schema};
+pub(crate) use schema::{Schema, Validity};
 
 use crate::sequence::Sequence;
 use crate::{Datatype, Error, Located, Primitive};
@@ -33,8 +33,8 @@ use crate::{Datatype, Error, Located, Primitive};
 /// assert_eq!(View::from(&particles).len(), 25);
 /// ```
 ///
-/// A `bool` takes any byte but zero as `true`. A `char`, an enum or a reference has no such reading of every value, so
-/// a field of one must be skipped:
+/// A `bool` takes any byte but zero as `true`. A `char`, an enum or a reference has invalid values that cannot be
+/// repaired like that, so such a field must be skipped:
 ///
 /// ```compile_fail,E0277
 /// #[derive(telpher_datatype::Element)]

@@ -5,11 +5,11 @@ use std::any::{TypeId, type_name};
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{PoisonError, RwLock};
 
-use super::map::{Kinds, Map, PADDING};
+use super::map::{ByteMap, Kinds, PADDING};
 use crate::plan::{Body, Node, Part, Places, Visit, gcd};
 use crate::{Datatype, Element, Error, Primitive, Signature};
 
-/// What is known of one [`Element`] type. There is one for each type in use, and it is never freed.
+/// The cached description of an [`Element`] type. Each type in use has one, which is never freed.
 pub(crate) struct Schema {
     name: &'static str,
     size: usize,
@@ -17,24 +17,24 @@ pub(crate) struct Schema {
     pub one: Datatype,
     /// As many elements as a slice can hold. The layout of a shorter slice is a prefix of it.
     pub slice: Datatype,
-    map: Map,
+    map: ByteMap,
 }
 
-/// What a layout that keeps to the fields of a type touches.
+/// Which values are valid in the bytes that a layout selects.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Clearance {
-    /// Only bytes that may take any value.
-    Numbers,
-    /// Some `bool`s too.
+pub(crate) enum Validity {
+    /// Every byte may take any value.
+    AnyBytes,
+    /// Some bytes are `bool`s, which must be repaired after unpacking.
     Bools,
 }
 
-impl Clearance {
-    /// That of `T`'s own layout.
+impl Validity {
+    /// The validity of all the fields of a `T`.
     #[inline]
     pub fn of<T: Element>() -> Self {
         if T::PLAIN || Schema::of::<T>().map.kinds & Primitive::Bool.bit() == 0 {
-            Self::Numbers
+            Self::AnyBytes
         } else {
             Self::Bools
         }
@@ -60,13 +60,14 @@ impl Schema {
     fn new(name: &'static str, size: usize, one: Result<Datatype, Error>) -> Self {
         let most = isize::MAX.cast_unsigned() / size.max(1);
         match one.and_then(|one| Ok((one.contiguous(most)?, one))) {
-            Ok((slice, one)) => Self { name, size, map: Map::of(&one), one, slice },
+            Ok((slice, one)) => Self { name, size, map: ByteMap::of(&one), one, slice },
             Err(error) => panic!("cannot describe `{name}`: {error}"),
         }
     }
 
-    /// Checks `layout`, with its origin at the start of any element of a slice that it does not reach out of.
-    pub fn admit(&self, layout: &Datatype) -> Result<Clearance, Error> {
+    /// Checks that `layout` avoids padding and agrees with the fields' types. Its origin is the start of any element of
+    /// a slice, and the caller has checked that it stays within the slice.
+    pub fn check_layout(&self, layout: &Datatype) -> Result<Validity, Error> {
         let plan = &layout.plan().root;
         if let Some(at) = self.touched(PADDING, plan) {
             let offset = at.rem_euclid(self.size.cast_signed()).cast_unsigned();
@@ -83,7 +84,7 @@ impl Schema {
         }
         Ok(self
             .touched(Primitive::Bool.bit(), plan)
-            .map_or(Clearance::Numbers, |_| Clearance::Bools))
+            .map_or(Validity::AnyBytes, |_| Validity::Bools))
     }
 
     /// The offset of the first byte of `plan` that holds one of `kinds`.
@@ -95,16 +96,16 @@ impl Schema {
         search.found
     }
 
-    /// Makes a valid `bool` of each byte that holds one. `run` starts `at` bytes from the start of some element.
+    /// Normalises each `bool` in `run` to 0 or 1. `run` starts `at` bytes from the start of some element.
     pub fn repair_bools(&self, at: isize, run: &mut [u8]) {
         self.map.repair_bools(at, run);
     }
 }
 
-/// Looks for a byte of a plan that holds one of `kinds`. Only an offset's place in the map's period matters, so the work
-/// follows the plan's size and the period, not the number of elements.
+/// Looks for a byte of a plan that holds one of `kinds`. Only an offset modulo the map's period matters, so the work is
+/// bounded by the plan's size and the period, whatever the number of elements.
 struct Search<'a> {
-    map: &'a Map,
+    map: &'a ByteMap,
     kinds: Kinds,
     seen: HashSet<(*const Node, usize)>,
     found: Option<isize>,
@@ -119,7 +120,7 @@ impl Visit for Search<'_> {
     }
 
     fn node(&mut self, at: isize, node: &Node, size: usize) {
-        // Short nodes are not remembered, since an array in a struct has one at every phase.
+        // Short nodes are not memoised: an array in a struct would add an entry for every phase.
         if self.found.is_none() && (node.is_short() || self.seen.insert((node, self.map.phase(at))))
         {
             node.walk(at, 0, size, self);

@@ -14,7 +14,7 @@ pub enum Order {
     Fortran,
 }
 
-/// How one dimension of an array is dealt out to the processes along the same dimension of a grid.
+/// How one dimension of an array is distributed over the processes along the same dimension of a grid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Distribution {
@@ -24,7 +24,7 @@ pub enum Distribution {
     Block,
     /// One chunk of this length for each process, until the dimension is used up.
     BlockOf(usize),
-    /// Chunks of this length, round and round.
+    /// Chunks of this length, assigned to the processes round-robin.
     Cyclic(usize),
 }
 
@@ -117,15 +117,13 @@ impl Datatype {
                 return Ok((start, whole));
             }
             let last = inner.hvector(rest, 1, pitch)?;
-            Ok((
-                start,
-                Self::structure(&[(1, 0, &whole), (1, bytes(cycles * cycle, pitch)?, &last)])?,
-            ))
+            let last_at = bytes(cycles * cycle, pitch)?;
+            Ok((start, Self::structure(&[(1, 0, &whole), (1, last_at, &last)])?))
         })
     }
 
-    /// Builds from the fastest axis out. `pick` gets an axis, its pitch in bytes and the layout so far, and returns the
-    /// first index that it takes and the layout from there.
+    /// Builds a layout from the fastest axis outwards. `pick` gets an axis, its pitch in bytes and the layout so far.
+    /// It returns the first index that it selects on that axis, and the layout of the selection from that index.
     fn select(
         &self,
         shape: &[usize],

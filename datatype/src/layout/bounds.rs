@@ -2,15 +2,16 @@
 
 use crate::{Error, Primitive};
 
-/// The measures of a layout. Each of them fits in an `isize`, and so does each extent once [`checked`](Self::checked).
+/// The size and bounds of a layout. Each fits in an `isize`, and so does each extent once [`checked`](Self::checked).
 #[derive(Clone, Copy)]
 pub(super) struct Bounds {
     pub size: usize,
     /// From the lowest byte of data to one past the highest.
     data: Option<Span>,
-    /// Bounds set by `resized`. They carry into outer layouts, where they override those of the data.
-    marks: Option<Span>,
-    /// That of the largest primitive.
+    /// MPI's lower- and upper-bound markers, set by `resized`. They carry into outer layouts, where they override the
+    /// bounds of the data.
+    markers: Option<Span>,
+    /// The size of the largest primitive, to which the extent is padded.
     alignment: usize,
 }
 
@@ -22,19 +23,19 @@ struct Span {
 }
 
 impl Bounds {
-    pub const EMPTY: Self = Self { size: 0, data: None, marks: None, alignment: 1 };
+    pub const EMPTY: Self = Self { size: 0, data: None, markers: None, alignment: 1 };
 
     pub fn of(primitive: Primitive) -> Self {
         let size = primitive.size();
         Self {
             size,
             data: Some(Span { low: 0, high: size.cast_signed() }),
-            marks: None,
+            markers: None,
             alignment: size,
         }
     }
 
-    /// Of `count` copies, the first at `at` and the others `stride` bytes apart.
+    /// The bounds of `count` copies, the first at `at` and the others `stride` bytes apart.
     pub fn repeated(self, at: isize, count: usize, stride: isize) -> Result<Self, Error> {
         let Some(steps) = count.checked_sub(1) else { return Ok(Self::EMPTY) };
         let reach = (steps as i128).checked_mul(stride as i128).ok_or(Error::Overflow)?;
@@ -46,17 +47,17 @@ impl Bounds {
         Ok(Self {
             size: fit(count as i128 * self.size as i128)?.cast_unsigned(),
             data: self.data.map(stretch).transpose()?,
-            marks: self.marks.map(stretch).transpose()?,
+            markers: self.markers.map(stretch).transpose()?,
             alignment: self.alignment,
         })
     }
 
-    /// Of a block of `count` consecutive instances at `at`.
+    /// The bounds of `count` consecutive instances at `at`.
     pub fn block(self, at: isize, count: usize) -> Result<Self, Error> {
         self.repeated(at, count, self.extent())
     }
 
-    /// Of both layouts together.
+    /// The bounds of both layouts together.
     pub fn and(self, other: Self) -> Result<Self, Error> {
         let union = |a: Option<Span>, b: Option<Span>| match (a, b) {
             (Some(a), Some(b)) => Some(Span { low: a.low.min(b.low), high: a.high.max(b.high) }),
@@ -65,34 +66,34 @@ impl Bounds {
         Ok(Self {
             size: fit(self.size as i128 + other.size as i128)?.cast_unsigned(),
             data: union(self.data, other.data),
-            marks: union(self.marks, other.marks),
+            markers: union(self.markers, other.markers),
             alignment: self.alignment.max(other.alignment),
         })
     }
 
     pub fn resized(self, low: isize, extent: isize) -> Result<Self, Error> {
         Ok(Self {
-            marks: Some(Span { low, high: low.checked_add(extent).ok_or(Error::Overflow)? }),
+            markers: Some(Span { low, high: low.checked_add(extent).ok_or(Error::Overflow)? }),
             ..self
         })
     }
 
     /// Makes sure that the methods below cannot overflow.
     pub fn checked(self) -> Result<Self, Error> {
-        let [data, marks] = [self.data, self.marks].map(Option::unwrap_or_default);
+        let [data, markers] = [self.data, self.markers].map(Option::unwrap_or_default);
         fit(data.high as i128 - data.low as i128
-            + (self.alignment - 1) as i128 * i128::from(self.marks.is_none()))?;
-        fit(marks.high as i128 - marks.low as i128)?;
+            + (self.alignment - 1) as i128 * i128::from(self.markers.is_none()))?;
+        fit(markers.high as i128 - markers.low as i128)?;
         Ok(self)
     }
 
     pub fn lower_bound(self) -> isize {
-        self.marks.or(self.data).unwrap_or_default().low
+        self.markers.or(self.data).unwrap_or_default().low
     }
 
     pub fn extent(self) -> isize {
-        match self.marks {
-            Some(marks) => marks.high - marks.low,
+        match self.markers {
+            Some(markers) => markers.high - markers.low,
             None => self.true_extent().next_multiple_of(self.alignment).cast_signed(),
         }
     }

@@ -110,12 +110,8 @@ impl Datatype {
         unit: isize,
     ) -> Result<Self, Error> {
         let block = |(count, at): (usize, isize)| Some(Block { at: at.checked_mul(unit)?, count });
-        let blocks = blocks
-            .filter(|&(count, _)| count > 0)
-            .map(block)
-            .collect::<Option<_>>()
-            .ok_or(Error::Overflow)?;
-        Self::new(Shape::Indexed { blocks, of: self.clone() })
+        let blocks = blocks.filter(|&(count, _)| count > 0).map(block).collect::<Option<_>>();
+        Self::new(Shape::Indexed { blocks: blocks.ok_or(Error::Overflow)?, of: self.clone() })
     }
 }
 

@@ -48,7 +48,7 @@ struct Description {
     /// The [bit](Primitive::bit) of each primitive that occurs.
     primitives: u32,
     depth: u32,
-    // Boxed, since a peer can have a description made for every few bytes that it sends.
+    // Boxed to keep a description small, since a peer can make the decoder build one for every few bytes that it sends.
     plan: OnceLock<Box<Plan>>,
 }
 
@@ -69,8 +69,8 @@ pub(crate) struct Block {
 
 impl Shape {
     /// The inner layouts, each with its number of instances, in packing order.
-    fn contents(&self) -> impl Iterator<Item = (usize, &Datatype)> {
-        // Only the count of an empty layout can saturate: any other would have overflowed the size.
+    fn children(&self) -> impl Iterator<Item = (usize, &Datatype)> {
+        // Only the count of an empty inner layout can saturate. Any other count that large has overflowed the size.
         let (only, fields) = match self {
             Self::Primitive(_) => (None, &[][..]),
             Self::Vector { count, block, of, .. } => {
@@ -131,7 +131,7 @@ impl Datatype {
             Shape::Primitive(primitive) => (Sequence::one(primitive), primitive.bit(), 0),
             _ => (Sequence::EMPTY, 0, 0),
         };
-        for (count, of) in shape.contents() {
+        for (count, of) in shape.children() {
             sequence = sequence.then(of.0.sequence.times(count));
             primitives |= if count > 0 { of.0.primitives } else { 0 };
             depth = depth.max(of.0.depth + 1);
@@ -185,7 +185,7 @@ impl Datatype {
         self.plan().signature
     }
 
-    /// Whether both are handles on one description. Layouts that were built apart are not, even if they are alike.
+    /// Whether both are clones of one layout. Equal layouts that were built separately are not.
     #[doc(hidden)]
     #[inline]
     pub fn is_clone_of(&self, other: &Self) -> bool {
@@ -196,12 +196,13 @@ impl Datatype {
         &self.0.shape
     }
 
-    /// Those that occur.
+    /// The primitives that occur in the layout.
     pub(crate) fn primitives(&self) -> impl Iterator<Item = Primitive> {
         Primitive::ALL.iter().copied().filter(|primitive| self.0.primitives & primitive.bit() != 0)
     }
 
-    /// Inner layouts keep their plans, so one that occurs many times is compiled, and stored, once.
+    /// The compiled layout. Inner layouts cache their plans too, so a layout that occurs many times is compiled and
+    /// stored once.
     #[inline]
     pub(crate) fn plan(&self) -> &Plan {
         self.0.plan.get_or_init(|| {
@@ -210,7 +211,7 @@ impl Datatype {
         })
     }
 
-    /// A plan of just the bytes that hold a `wanted`.
+    /// A plan of only the bytes that hold the primitive `wanted`.
     pub(crate) fn only(&self, wanted: Primitive) -> Part {
         fn select(of: &Datatype, bit: u32, done: &mut HashMap<*const Description, Part>) -> Part {
             if of.0.primitives == bit {
@@ -227,7 +228,7 @@ impl Datatype {
         select(self, wanted.bit(), &mut HashMap::new())
     }
 
-    /// `inner` gives the plan of an inner layout. Like blocks share theirs.
+    /// Compiles this level, given `inner`, which returns the plan of an inner layout. Equal blocks share one plan.
     fn compile(&self, inner: &mut dyn FnMut(&Self) -> Part) -> Part {
         let mut made = BTreeMap::new();
         let mut block = |Block { at, count }, of: &Self| match count {
@@ -251,7 +252,8 @@ impl Datatype {
         }
     }
 
-    /// The primitives in the first `len` packed bytes, or `None` if that ends inside one, or inside an `element`.
+    /// The primitives in the first `len` packed bytes, or `None` if `len` ends inside a primitive or inside an
+    /// `element`.
     pub(crate) fn prefix(&self, mut len: usize, element: &Self) -> Option<Sequence> {
         let mut sequence = Sequence::EMPTY;
         if len == self.size() {
@@ -259,7 +261,7 @@ impl Datatype {
         } else if len > 0 && Arc::ptr_eq(&self.0, &element.0) {
             return None;
         }
-        for (count, of) in self.0.shape.contents().filter(|(_, of)| of.size() > 0) {
+        for (count, of) in self.0.shape.children().filter(|(_, of)| of.size() > 0) {
             let whole = count.min(len / of.size());
             sequence = sequence.then(of.0.sequence.times(whole));
             len -= whole * of.size();

@@ -14,19 +14,10 @@ impl fmt::Debug for Datatype {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         Printer { f, budget: SHAPES }.layout(self)?;
         if f.alternate() {
-            write!(
-                f,
-                "\nsize {}, lower bound {}, extent {}",
-                self.size(),
-                self.lower_bound(),
-                self.extent()
-            )?;
-            write!(
-                f,
-                ", true lower bound {}, true extent {}",
-                self.true_lower_bound(),
-                self.true_extent()
-            )?;
+            let (size, low, extent) = (self.size(), self.lower_bound(), self.extent());
+            write!(f, "\nsize {size}, lower bound {low}, extent {extent}")?;
+            let (low, extent) = (self.true_lower_bound(), self.true_extent());
+            write!(f, ", true lower bound {low}, true extent {extent}")?;
         }
         Ok(())
     }

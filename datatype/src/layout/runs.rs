@@ -1,4 +1,4 @@
-//! A layout as runs of consecutive bytes, for those who move them by other means than a view.
+//! A layout as runs of consecutive bytes, for code that moves the bytes without a view.
 
 use std::ops::Range;
 
@@ -27,26 +27,26 @@ impl Datatype {
 }
 
 impl Runs<'_> {
-    /// How many there are, at most: two that happen to touch may both be counted. It takes no walk.
+    /// An upper bound on the number of runs, in constant time. Two runs that happen to touch may both be counted.
     #[inline]
     pub fn max_count(self) -> usize {
-        if self.0.body.size == 0 { 0 } else { self.0.body.facts().runs }
+        if self.0.body.size == 0 { 0 } else { self.0.body.summary().runs }
     }
 
-    /// A size of which every offset and length is a multiple: the largest, but for runs that touch. It takes no walk.
+    /// A common divisor of every run's offset and length, in constant time. It is the greatest, unless runs touch.
     #[doc(hidden)]
     #[inline]
     pub fn grain(self) -> usize {
-        let facts = self.0.body.facts();
-        gcd(gcd(facts.grain, facts.pitch), self.0.at.unsigned_abs())
+        let summary = self.0.body.summary();
+        gcd(gcd(summary.grain, summary.pitch), self.0.at.unsigned_abs())
     }
 
-    /// Calls `visit` with the offset and length in bytes of each.
+    /// Calls `visit` with the offset and length in bytes of each run.
     pub fn for_each(self, visit: impl FnMut(isize, usize)) {
         self.0.for_each_run(visit);
     }
 
-    /// Likewise, for those of the bytes whose packed offsets are in `packed`. It does not walk from the start.
+    /// As [`for_each`](Self::for_each), for the bytes whose packed offsets are in `packed`. It seeks to the first.
     #[doc(hidden)]
     pub fn for_each_in(self, packed: Range<usize>, visit: impl FnMut(isize, usize)) {
         let len = packed.end.min(self.0.body.size).saturating_sub(packed.start);

@@ -20,7 +20,8 @@ const STRUCT: u8 = 0x83;
 const RESIZED: u8 = 0x84;
 
 impl Datatype {
-    /// The layout as bytes that another process can [`decode`](Self::decode). Their length follows the description's.
+    /// The layout as bytes that another process can [`decode`](Self::decode). Their length is proportional to the
+    /// description, and not to the data.
     ///
     /// ```
     /// # use telpher_datatype::Datatype;
@@ -35,9 +36,9 @@ impl Datatype {
         encoder.out
     }
 
-    /// Reads what [`encode`](Self::encode) wrote. The bytes need not be trusted: the result has passed the same checks as
-    /// any other layout, and time and memory are proportional to `bytes.len()`. Each byte takes less than 64 bytes of
-    /// memory to decode, and less than 256 once the layout has been compiled by its first use.
+    /// Reads what [`encode`](Self::encode) wrote. The bytes need not be trusted: the result has passed the same checks
+    /// as any other layout, and time and memory are proportional to `bytes.len()`. Each byte takes less than 64 bytes
+    /// of memory to decode, and less than 256 once the layout has been compiled by its first use.
     ///
     /// # Errors
     /// [`Error::Malformed`], [`Error::Overflow`] or [`Error::TooDeep`].
@@ -48,7 +49,7 @@ impl Datatype {
         }
         let mut empty = None;
         loop {
-            // The shapes of one and two bytes are shared.
+            // Share the shapes that take only one or two input bytes, to keep within the memory bound.
             let layout = match decoder.shape()? {
                 Shape::Primitive(primitive) => primitive.into(),
                 Shape::Struct(fields) if fields.is_empty() => {
@@ -75,7 +76,7 @@ impl Encoder {
         if self.written.contains_key(&Arc::as_ptr(&layout.0)) {
             return;
         }
-        layout.0.shape.contents().for_each(|(_, of)| self.layout(of));
+        layout.0.shape.children().for_each(|(_, of)| self.layout(of));
         self.shape(&layout.0.shape);
         self.written.insert(Arc::as_ptr(&layout.0), self.written.len());
     }
@@ -171,7 +172,8 @@ impl Decoder<'_> {
         })
     }
 
-    /// Each entry takes a byte at least, so the stated length reserves no more than the rest of the input could fill.
+    /// Reads a list. Each entry takes at least a byte, so the capacity is capped by the remaining input, whatever
+    /// length the input claims.
     fn list<T>(
         &mut self,
         entry: impl Fn(&mut Self, isize) -> Result<T, Error>,
@@ -191,11 +193,8 @@ impl Decoder<'_> {
 
     fn inner(&mut self) -> Result<Datatype, Error> {
         let back = self.unsigned()?;
-        self.layouts
-            .iter()
-            .nth_back(back)
-            .cloned()
-            .ok_or(Error::Malformed("an inner layout is missing"))
+        let inner = self.layouts.iter().nth_back(back);
+        inner.cloned().ok_or(Error::Malformed("an inner layout is missing"))
     }
 
     fn signed(&mut self) -> Result<isize, Error> {

@@ -17,24 +17,24 @@ use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 pub(crate) use walk::{Places, Visit};
 
 use crate::copy::Tables;
-use crate::element::Clearance;
+use crate::element::Validity;
 use crate::{Error, Signature};
 
-/// The most runs in a short pattern. It is above the field count of nearly all structs, and bounds the memory that one
-/// shape of a description can turn into.
-const SHORT: usize = 32;
+/// The most runs in a short pattern, which kernels treat as a record. It exceeds the field count of nearly all structs,
+/// and bounds the memory that one shape of a description compiles to.
+const MAX_SHORT_RUNS: usize = 32;
 
-/// A compiled layout, with the answers to the checks that views of it have needed so far.
+/// A compiled layout, with the cached results of the checks that its views have needed.
 pub(crate) struct Plan {
     pub root: Part,
     pub signature: Signature,
     overlaps: OnceLock<bool>,
-    cleared: RwLock<Vec<(TypeId, Clearance)>>,
+    checked_types: RwLock<Vec<(TypeId, Validity)>>,
 }
 
 impl Plan {
     pub fn new(root: Part, signature: Signature) -> Self {
-        Self { root, signature, overlaps: OnceLock::new(), cleared: RwLock::default() }
+        Self { root, signature, overlaps: OnceLock::new(), checked_types: RwLock::default() }
     }
 
     /// Fails if some byte is covered twice. Call it only for a plan that fits in a buffer, which bounds the work.
@@ -49,30 +49,34 @@ impl Plan {
         if *overlaps { Err(Error::Overlap) } else { Ok(()) }
     }
 
-    /// As [`check_disjoint`](Self::check_disjoint), but passes a plan if that would take over a millisecond.
+    /// As [`check_disjoint`](Self::check_disjoint), but accepts the plan unchecked if the search could take over a
+    /// millisecond.
     #[inline]
-    pub fn check_disjoint_briefly(&self) -> Result<(), Error> {
-        let (size, width) = (self.root.body.size, self.root.body.facts().width());
+    pub fn check_disjoint_if_cheap(&self) -> Result<(), Error> {
+        let (size, width) = (self.root.body.size, self.root.body.summary().width());
         if width <= 256 << 10 || size > width { self.check_disjoint() } else { Ok(()) }
     }
 
-    /// Remembers what `admit` says of this plan over elements of type `element`.
-    pub fn clearance(
+    /// The result of `check` for this plan over elements of type `element`. A success is cached.
+    pub fn validity(
         &self,
         element: TypeId,
-        admit: &dyn Fn() -> Result<Clearance, Error>,
-    ) -> Result<Clearance, Error> {
-        let find = |cleared: &[(TypeId, Clearance)]| {
-            cleared.iter().find(|entry| entry.0 == element).copied()
+        check: &dyn Fn() -> Result<Validity, Error>,
+    ) -> Result<Validity, Error> {
+        let find = |checked_types: &[(TypeId, Validity)]| {
+            checked_types.iter().find(|entry| entry.0 == element).copied()
         };
-        if let Some((_, clearance)) =
-            find(&self.cleared.read().unwrap_or_else(PoisonError::into_inner))
+        if let Some((_, validity)) =
+            find(&self.checked_types.read().unwrap_or_else(PoisonError::into_inner))
         {
-            return Ok(clearance);
+            return Ok(validity);
         }
-        let clearance = admit()?;
-        self.cleared.write().unwrap_or_else(PoisonError::into_inner).push((element, clearance));
-        Ok(clearance)
+        let validity = check()?;
+        self.checked_types
+            .write()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push((element, validity));
+        Ok(validity)
     }
 }
 
@@ -94,14 +98,15 @@ pub(crate) struct Body {
 #[derive(Debug)]
 pub(crate) struct Node {
     form: Form,
-    facts: Facts,
+    summary: Summary,
     pub tables: Tables,
 }
 
 impl Node {
-    /// Whether it may have [`SHORT`] runs or fewer once those that touch are joined. A walk visits at most two for each.
+    /// Whether the node may have at most [`MAX_SHORT_RUNS`] runs once touching runs are joined. A walk visits each
+    /// joined run in at most two pieces.
     pub fn is_short(&self) -> bool {
-        self.facts.runs <= 2 * SHORT
+        self.summary.runs <= 2 * MAX_SHORT_RUNS
     }
 }
 
@@ -121,15 +126,15 @@ enum Form {
     Sequence(Box<[(Part, usize)]>),
 }
 
-/// What [`Places`] borrows from.
+/// The owned form of [`Places`].
 #[derive(Debug, PartialEq)]
 enum Spacing {
     Strided { count: usize, stride: isize },
-    // Narrow, because a gather of small elements spends much of its bandwidth on these.
+    // The offsets have 32 bits, because a gather of small elements spends much of its bandwidth on reading them.
     Listed(Box<[i32]>),
 }
 
-/// Consecutive bytes, in a list: they begin where the run before ends in the packed data.
+/// One run of consecutive bytes in a list. In the packed data it begins where the previous run ends.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Run {
     pub at: isize,
@@ -137,24 +142,24 @@ pub(crate) struct Run {
     pub end: usize,
 }
 
-/// Summaries of a body, kept so that nothing has to walk a plan to learn them.
+/// Properties of a body, cached so that nothing has to walk a plan to learn them.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Facts {
+pub(crate) struct Summary {
     /// The offset of the lowest byte.
     pub low: isize,
-    /// One past that of the highest.
+    /// One past the offset of the highest byte.
     pub high: isize,
     /// How many runs a walk visits.
     pub runs: usize,
-    /// The greatest common divisor of their lengths.
+    /// The greatest common divisor of the runs' lengths.
     pub grain: usize,
-    /// That of their offsets, the first of which is 0.
+    /// The greatest common divisor of the runs' offsets, the first of which is 0.
     pub pitch: usize,
     /// Whether it is certain that no byte is covered twice.
     disjoint: bool,
 }
 
-impl Facts {
+impl Summary {
     /// The distance from the lowest byte to one past the highest.
     pub fn width(self) -> usize {
         self.high.abs_diff(self.low)
@@ -162,10 +167,10 @@ impl Facts {
 }
 
 impl Body {
-    pub fn facts(&self) -> Facts {
+    pub fn summary(&self) -> Summary {
         match &self.node {
-            Some(node) => node.facts,
-            None => Facts {
+            Some(node) => node.summary,
+            None => Summary {
                 low: 0,
                 high: self.size.cast_signed(),
                 runs: 1,
@@ -184,7 +189,7 @@ impl Body {
             end += len;
             fields.push(Run { at, end });
         });
-        (fields.len() <= SHORT).then_some(fields)
+        (fields.len() <= MAX_SHORT_RUNS).then_some(fields)
     }
 
     fn form(&self) -> Option<&Form> {

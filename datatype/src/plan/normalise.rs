@@ -1,16 +1,17 @@
 //! Builds plans, rewriting as it goes so that equivalent descriptions reach the same kernel.
 //!
-//! Runs that touch are joined, so a dense layout ends as a single run. A loop that continues an inner loop becomes one
-//! with it. A list that repeats itself becomes a loop, however many levels it has, and a list of like parts keeps only
-//! their offsets; runs are cut again where joining them would hide either. A short pattern is rebuilt from its
-//! runs, so that nothing of its description is left.
+//! Runs that touch are joined, so a dense layout ends as a single run. A loop that continues an inner loop is merged
+//! with it. A periodic list becomes a loop, however many levels it has, and a list of equal parts keeps only their
+//! offsets. Joined runs are split again where the join would hide either pattern. A short pattern is rebuilt from its
+//! runs, so that its plan does not depend on how it was described.
 
 use std::sync::Arc;
 
-use super::{Body, Facts, Form, Node, Part, Run, SHORT, Spacing, gcd, overlap, spans};
+use super::{Body, Form, MAX_SHORT_RUNS, Node, Part, Run, Spacing, Summary, gcd, overlap, spans};
 use crate::copy::Tables;
 
-/// How many like blocks a run may be cut into, on average. Up to this, their offsets take no more memory than the runs.
+/// How many equal blocks a run may be split into, on average. Up to this number, their offsets take no more memory than
+/// the runs.
 const BLOCKS_PER_RUN: usize = size_of::<Run>() / size_of::<i32>();
 
 impl Part {
@@ -26,8 +27,12 @@ impl Part {
     pub fn repeated(&self, count: usize, stride: isize) -> Self {
         if count == 0 || self.body.size == 0 {
             Self::run(0, 0)
-        } else if count > 1 && self.body.node.is_some() && self.body.facts().runs * count <= SHORT {
-            // From 0: the copies are sure to be within an `isize` of each other, but not, until moved, of the origin.
+        } else if count > 1
+            && self.body.node.is_some()
+            && self.body.summary().runs * count <= MAX_SHORT_RUNS
+        {
+            // Build at offset 0 and move afterwards. The copies are within an `isize` of each other, but adding
+            // `self.at` to each could overflow.
             let copy = |i: usize| Self { at: i.cast_signed() * stride, body: self.body.clone() };
             Self::sequence((0..count).map(copy)).moved(self.at)
         } else {
@@ -39,8 +44,8 @@ impl Part {
     pub fn sequence(parts: impl Iterator<Item = Self>) -> Self {
         let mut joined = Vec::with_capacity(parts.size_hint().0);
         parts.for_each(|part| append(&mut joined, part));
-        let runs: usize = joined.iter().map(|part| part.body.facts().runs).sum();
-        if joined.len() > 1 && runs <= SHORT {
+        let runs: usize = joined.iter().map(|part| part.body.summary().runs).sum();
+        if joined.len() > 1 && runs <= MAX_SHORT_RUNS {
             for part in std::mem::take(&mut joined) {
                 part.for_each_run(|at, len| append(&mut joined, Self::run(at, len)));
             }
@@ -61,11 +66,8 @@ impl Part {
             }
             _ => (count, stride, &self.body),
         };
-        Self::node(
-            self.at,
-            size,
-            Form::Repeat { places: Spacing::Strided { count, stride }, body: body.clone() },
-        )
+        let places = Spacing::Strided { count, stride };
+        Self::node(self.at, size, Form::Repeat { places, body: body.clone() })
     }
 
     fn list(parts: &[Self]) -> Self {
@@ -86,7 +88,7 @@ impl Part {
         let form = if let Some(offsets) = parts.iter().map(offset).collect() {
             Form::Repeat { places: Spacing::Listed(offsets), body: first.body.clone() }
         } else if parts.iter().all(|part| part.body.node.is_none()) {
-            like_blocks(parts).unwrap_or_else(|| {
+            equal_blocks(parts).unwrap_or_else(|| {
                 Form::Runs(ends.map(|(part, end)| Run { at: part.at - first.at, end }).collect())
             })
         } else {
@@ -100,7 +102,8 @@ impl Part {
         Self::node(first.at, parts.iter().map(|part| part.body.size).sum(), form)
     }
 
-    /// A loop, if the list repeats itself. If it has a period at all, then it has one that is its length over a prime.
+    /// The list as a loop, if it is periodic. A periodic list always has a period that is its length divided by a
+    /// prime.
     fn periodic(parts: &[Self]) -> Option<Self> {
         prime_factors(parts.len()).find_map(|count| {
             let period = parts.len() / count;
@@ -110,7 +113,8 @@ impl Part {
         })
     }
 
-    /// A loop, if the list is of records in which the last run of each has been joined to the first of the next.
+    /// The list as a loop, if it consists of records whose last run has been joined to the first run of the next
+    /// record.
     fn periodic_but_joined(parts: &[Self]) -> Option<Self> {
         let [first, middle @ .., last] = parts else { return None };
         if first.body.node.is_some() || last.body.node.is_some() {
@@ -133,21 +137,21 @@ impl Part {
     }
 
     fn node(at: isize, size: usize, form: Form) -> Self {
-        let node = Node { facts: form.facts(), form, tables: Tables::default() };
+        let node = Node { summary: form.summary(), form, tables: Tables::default() };
         Self { at, body: Body { size, node: Some(Arc::new(node)) } }
     }
 }
 
-/// Whether each part is `stride` bytes on from a like one that is `period` before it.
+/// Whether each part equals the part `period` before it, moved by `stride` bytes.
 fn recurs(parts: &[Part], period: usize, stride: isize) -> bool {
     parts.iter().zip(&parts[period..]).all(|(a, b)| b.at - a.at == stride && same(&a.body, &b.body))
 }
 
-/// A long list of runs as blocks of one length, if that is what it was before a few were joined.
-fn like_blocks(runs: &[Part]) -> Option<Form> {
+/// A long list of runs as blocks of one length, if it was such a list before touching blocks were joined.
+fn equal_blocks(runs: &[Part]) -> Option<Form> {
     let size = runs.iter().fold(0, |size, run| gcd(run.body.size, size));
     let count = runs.iter().map(|run| run.body.size / size).sum();
-    if runs.len() <= SHORT || count > BLOCKS_PER_RUN * runs.len() {
+    if runs.len() <= MAX_SHORT_RUNS || count > BLOCKS_PER_RUN * runs.len() {
         return None;
     }
     let mut offsets = Vec::with_capacity(count);
@@ -171,8 +175,8 @@ fn append(parts: &mut Vec<Part>, next: Part) {
     }
 }
 
-/// Whether two bodies are known to be equal. It descends only into short ones: shared nodes could make others take
-/// exponential time.
+/// Whether two bodies are known to be equal. It compares only short bodies by structure, since shared nodes could make
+/// that take exponential time for others.
 fn same(a: &Body, b: &Body) -> bool {
     match (&a.node, &b.node) {
         (None, None) => a.size == b.size,
@@ -193,12 +197,12 @@ fn prime_factors(mut n: usize) -> impl Iterator<Item = usize> {
 }
 
 impl Form {
-    fn facts(&self) -> Facts {
+    fn summary(&self) -> Summary {
         match self {
             Self::Repeat { places: Spacing::Strided { count, stride }, body } => {
-                let (one, reach) = (body.facts(), (count - 1).cast_signed() * stride);
+                let (one, reach) = (body.summary(), (count - 1).cast_signed() * stride);
                 let (low, high) = (one.low + reach.min(0), one.high + reach.max(0));
-                Facts {
+                Summary {
                     low,
                     high,
                     runs: one.runs * count,
@@ -208,24 +212,24 @@ impl Form {
                 }
             }
             Self::Repeat { places: Spacing::Listed(offsets), body } => {
-                together(offsets.iter().map(|&at| (at as isize, body.facts())))
+                merge_summaries(offsets.iter().map(|&at| (at as isize, body.summary())))
             }
-            Self::Runs(runs) => {
-                together(spans(runs, 0).map(|(at, len)| (at, Part::run(0, len).body.facts())))
-            }
+            Self::Runs(runs) => merge_summaries(
+                spans(runs, 0).map(|(at, len)| (at, Part::run(0, len).body.summary())),
+            ),
             Self::Sequence(parts) => {
-                together(parts.iter().map(|(part, _)| (part.at, part.body.facts())))
+                merge_summaries(parts.iter().map(|(part, _)| (part.at, part.body.summary())))
             }
         }
     }
 }
 
-fn together(parts: impl Iterator<Item = (isize, Facts)>) -> Facts {
-    let mut all = Facts { low: 0, high: 0, runs: 0, grain: 0, pitch: 0, disjoint: true };
+fn merge_summaries(parts: impl Iterator<Item = (isize, Summary)>) -> Summary {
+    let mut all = Summary { low: 0, high: 0, runs: 0, grain: 0, pitch: 0, disjoint: true };
     let mut ranges = Vec::with_capacity(parts.size_hint().0);
     for (at, part) in parts {
         ranges.push(at + part.low..at + part.high);
-        all = Facts {
+        all = Summary {
             low: all.low.min(at + part.low),
             high: all.high.max(at + part.high),
             runs: all.runs + part.runs,
@@ -234,5 +238,5 @@ fn together(parts: impl Iterator<Item = (isize, Facts)>) -> Facts {
             disjoint: all.disjoint && part.disjoint,
         };
     }
-    Facts { disjoint: all.disjoint && overlap::apart(ranges), ..all }
+    Summary { disjoint: all.disjoint && overlap::are_disjoint(ranges), ..all }
 }

@@ -93,7 +93,7 @@ fn rows_that_touch_are_found_in_a_list() {
 }
 
 #[test]
-fn like_blocks_keep_only_their_offsets_though_some_touch() {
+fn equal_blocks_keep_only_their_offsets_though_some_touch() {
     let at: Vec<_> = (0..500).map(|i| 3 * i + i * i * i % 1013 % 3).collect();
     assert!(at.windows(2).any(|pair| pair[0] + 1 == pair[1]));
     let plan = common_plan([
@@ -105,7 +105,7 @@ fn like_blocks_keep_only_their_offsets_though_some_touch() {
 }
 
 #[test]
-fn like_blocks_in_a_list_keep_only_their_offsets() {
+fn equal_blocks_in_a_list_keep_only_their_offsets() {
     let plan = common_plan([
         f64s().indexed(&[3, 3, 3], &[4, 0, 9]),
         Datatype::of::<[f64; 3]>().hindexed_block(1, &[32, 0, 72]),
@@ -116,11 +116,7 @@ fn like_blocks_in_a_list_keep_only_their_offsets() {
 
 #[test]
 fn a_transpose_is_known_to_be_disjoint_without_a_search() {
-    let plan = common_plan([f64s()
-        .vector(1 << 20, 1, 1 << 20)
-        .unwrap()
-        .resized(0, 8)
-        .unwrap()
-        .contiguous(1 << 20)]);
-    assert!(plan.body.facts().disjoint);
+    let column = f64s().vector(1 << 20, 1, 1 << 20).unwrap();
+    let plan = common_plan([column.resized(0, 8).unwrap().contiguous(1 << 20)]);
+    assert!(plan.body.summary().disjoint);
 }

@@ -1,7 +1,8 @@
 //! Visits any range of a plan's packed bytes, in order.
 //!
-//! There is no cursor. At each level a division or a binary search finds where the range begins; a part that the range
-//! cuts is entered, and all the whole ones between go to the visitor in one call, which is where kernels take over.
+//! There is no cursor. At each level a division or a binary search finds where the range begins. The walk descends into
+//! a part that the range cuts, and passes all the whole parts in between to the visitor in one call, where a kernel
+//! takes over.
 
 use super::{Body, Form, Node, Part, Run, Spacing, spans};
 
@@ -27,7 +28,7 @@ impl Places<'_> {
         }
     }
 
-    /// `count` of the places from number `first` on, and what to add to them. There is such a place as `first`.
+    /// `count` places starting at index `first`, which must exist, and the offset to add to each of them.
     #[inline(always)]
     pub fn slice(self, first: usize, count: usize) -> (isize, Self) {
         match self {
@@ -54,24 +55,24 @@ impl Places<'_> {
     }
 }
 
-/// What is done with the bytes. Only `run` is needed; the others are chances to go faster.
+/// Receives a plan's bytes in packing order. Only `run` is required; the other methods can be overridden with kernels.
 pub(crate) trait Visit: Sized {
     /// The next `len` packed bytes are at offset `at`. `len` is not 0.
     fn run(&mut self, at: isize, len: usize);
 
-    /// Next come these runs, from `at`. The first begins at offset `start` in its list's packed bytes.
+    /// Visits `runs`, whose offsets count from `at`. The first begins at offset `start` in its list's packed bytes.
     #[inline(always)]
     fn runs(&mut self, at: isize, runs: &[Run], start: usize) {
         spans(runs, start).for_each(|(offset, len)| self.run(at + offset, len));
     }
 
-    /// Next comes the whole of `node`, which has `size` bytes.
+    /// Visits the whole of `node`, which has `size` bytes.
     #[inline(always)]
     fn node(&mut self, at: isize, node: &Node, size: usize) {
         node.walk(at, 0, size, self);
     }
 
-    /// Next comes the whole of `body` at each of `places`, which are one or more of those of `node`.
+    /// Visits the whole of `body` at each of `places`, which are one or more of the places of `node`.
     #[inline(always)]
     fn repeat(&mut self, at: isize, places: Places<'_>, body: &Body, _node: &Node) {
         body.walk_each(at, places, self);
@@ -86,7 +87,7 @@ impl<F: FnMut(isize, usize)> Visit for F {
 }
 
 impl Part {
-    /// Visits `len` packed bytes from offset `skip`, which the part has.
+    /// Visits `len` packed bytes from offset `skip`. The range must be within the part.
     #[inline]
     pub fn walk(&self, skip: usize, len: usize, visitor: &mut impl Visit) {
         if len > 0 {
@@ -99,7 +100,7 @@ impl Part {
         self.for_each_run_in(0, self.body.size, visit);
     }
 
-    /// Likewise, for the packed bytes that [`walk`](Self::walk) visits.
+    /// As [`for_each_run`](Self::for_each_run), for `len` packed bytes from offset `skip`.
     pub fn for_each_run_in(&self, skip: usize, len: usize, mut visit: impl FnMut(isize, usize)) {
         let (mut start, mut held) = (0, 0_usize);
         self.walk(skip, len, &mut |at, len| {
@@ -135,7 +136,7 @@ impl Body {
 }
 
 impl Node {
-    /// If the node is one run at many places, those and the run's length.
+    /// If the node is one run repeated at many places, returns the places and the run's length.
     #[inline]
     pub fn blocks(&self) -> Option<(Places<'_>, usize)> {
         match &self.form {

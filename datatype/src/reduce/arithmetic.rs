@@ -8,14 +8,14 @@ use crate::Located;
 
 /// An integer or a float.
 pub(super) trait Number: Copy {
-    /// What [`rank`](Self::rank) returns.
-    type Rank: Ord + Copy;
+    /// What [`sort_key`](Self::sort_key) returns.
+    type SortKey: Ord + Copy;
 
     fn sum(self, other: Self) -> Self;
     fn product(self, other: Self) -> Self;
 
     /// Orders numbers by value, -0 below +0. Every NaN is above all of them if `MAX`, and else below.
-    fn rank<const MAX: bool>(self) -> Self::Rank;
+    fn sort_key<const MAX: bool>(self) -> Self::SortKey;
 
     /// The number itself, or the canonical NaN.
     #[inline(always)]
@@ -26,7 +26,7 @@ pub(super) trait Number: Copy {
     /// The greater if `MAX`, and else the lesser.
     #[inline(always)]
     fn extreme<const MAX: bool>(self, other: Self) -> Self {
-        if beats::<MAX, _>(other.rank::<MAX>(), self.rank::<MAX>()) { other } else { self }
+        if beats::<MAX, _>(other.sort_key::<MAX>(), self.sort_key::<MAX>()) { other } else { self }
             .canonical()
     }
 }
@@ -41,8 +41,9 @@ pub(super) fn extreme_located<const MAX: bool, T: Number>(
     a: Located<T>,
     b: Located<T>,
 ) -> Located<T> {
-    let (held, offered) = (a.value().rank::<MAX>(), b.value().rank::<MAX>());
-    let wins = beats::<MAX, _>(offered, held) | ((offered == held) & (b.index() < a.index()));
+    let (current, incoming) = (a.value().sort_key::<MAX>(), b.value().sort_key::<MAX>());
+    let wins =
+        beats::<MAX, _>(incoming, current) | ((incoming == current) & (b.index() < a.index()));
     Located::new(
         if wins { b.value() } else { a.value() }.canonical(),
         if wins { b.index() } else { a.index() },
@@ -52,7 +53,7 @@ pub(super) fn extreme_located<const MAX: bool, T: Number>(
 macro_rules! integers {
     ($($type:ty),*) => {$(
         impl Number for $type {
-            type Rank = Self;
+            type SortKey = Self;
 
             #[inline(always)]
             fn sum(self, other: Self) -> Self {
@@ -65,7 +66,7 @@ macro_rules! integers {
             }
 
             #[inline(always)]
-            fn rank<const MAX: bool>(self) -> Self {
+            fn sort_key<const MAX: bool>(self) -> Self {
                 self
             }
         }
@@ -91,7 +92,7 @@ macro_rules! floats {
         }
 
         impl Number for $name {
-            type Rank = $bits;
+            type SortKey = $bits;
 
             #[inline(always)]
             fn sum(self, other: Self) -> Self {
@@ -104,7 +105,7 @@ macro_rules! floats {
             }
 
             #[inline(always)]
-            fn rank<const MAX: bool>(self) -> $bits {
+            fn sort_key<const MAX: bool>(self) -> $bits {
                 // Negative numbers count down, so their magnitudes are inverted.
                 let ordered = self.0 ^ (self.0 >> (<$bits>::BITS - 1) & <$bits>::MAX);
                 if !self.is_nan() { ordered } else if MAX { <$bits>::MAX } else { <$bits>::MIN }
@@ -173,7 +174,8 @@ impl Bf16 {
 impl F16 {
     /// The difference of the two exponent biases, in an f32's exponent field.
     const REBIAS: u32 = (127 - 15) << 23;
-    /// The last digit of 0.5 is worth 2^-24, as is that of a subnormal f16. Adding it aligns and rounds one.
+    /// The last digit of 0.5 in an f32 is worth 2^-24, as in a subnormal f16. So adding 0.5 aligns and rounds a
+    /// subnormal.
     const HALF: u32 = 0.5_f32.to_bits();
 
     #[inline(always)]

@@ -7,10 +7,10 @@ use crate::isa::Kernel;
 use crate::plan::Places;
 use crate::{Isa, Op, Operand, Primitive};
 
-/// From this many bytes on, it pays to do a few elements first so that no store straddles two cache lines.
+/// In a row of at least this many bytes, it pays to peel off a few elements so that no store straddles two cache lines.
 const ALIGN_FROM: usize = 2048;
 const LINE: usize = 64;
-/// Rows of up to this many elements do not repay starting a vector loop. They are done a column at a time.
+/// Rows of up to this many elements are too short for a vector loop. They are reduced a column at a time.
 const SHORT_ROW: usize = 6;
 /// How many short rows are done together. They must stay in the L1 cache from the first column to the last.
 const TILE: usize = 128;
@@ -32,8 +32,8 @@ pub(super) type Combine = unsafe fn(Isa, &Rows<'_>);
 /// Sets each `a` in the rows to `op(a, b)`.
 ///
 /// # Safety
-/// Each row is a whole number of `T`s, at any alignment, and any bytes are a valid `T`. Those of `into` can be read and
-/// written, and are apart from those of `from`, which can be read.
+/// Each row is a whole number of `T`s, at any alignment, and any bytes are a valid `T`. The rows of `into` can be read
+/// and written. The rows of `from` can be read, and do not overlap them.
 #[inline(always)]
 pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T, T) -> T) {
     if let Rows { into, from, places: Places::Strided { count: 1, .. }, len } = *rows {
@@ -52,7 +52,8 @@ pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl Fn
     unsafe { combine_many(isa, rows, op) }
 }
 
-/// Apart from [`combine_many`], whose registers and stack take a twentieth as long to set up as 8 KiB take to add.
+/// Reduces a single row. It is separate from [`combine_many`], whose prologue takes a twentieth as long as adding 8
+/// KiB.
 ///
 /// # Safety
 /// As for [`combine`], with one row of `count` elements.
@@ -117,7 +118,8 @@ struct Row<'a, T, F> {
 }
 
 impl<T: Copy, F: FnMut(T, T) -> T> Row<'_, T, F> {
-    /// Does the row, and before the rest of a long one the elements up to its first whole cache line.
+    /// Reduces the row. A long row is split at its first cache-line boundary, so that the main loop's stores are
+    /// aligned.
     ///
     /// # Safety
     /// As for [`combine`].

@@ -59,10 +59,10 @@ pub fn reduce_with<T: Plain>(
 /// As [`reduce_with`], on the bytes of `T`s at any alignment.
 ///
 /// # Panics
-/// Unless both are as many whole values.
+/// Unless both slices hold the same whole number of values.
 pub fn reduce_bytes_with<T: Plain>(into: &mut [u8], from: &[u8], op: impl FnMut(T, T) -> T) {
     let rows = one_row(into, from).ok().filter(|rows| rows.len.is_multiple_of(size_of::<T>()));
-    let rows = rows.expect("both are as many whole values");
+    let rows = rows.expect("both slices hold the same whole number of values");
     if rows.len > 0 {
         // SAFETY: the row is two slices, one of them exclusive, of whole `T`s, and `T` is plain.
         unsafe { kernel::combine(Isa::detect(), &rows, op) }
@@ -77,7 +77,7 @@ fn one_row(into: &mut [u8], from: &[u8]) -> Result<Rows<'static>, Error> {
     Ok(Rows { into: into.as_mut_ptr(), from: from.as_ptr(), places: Places::ONE, len: from.len() })
 }
 
-/// A built-in operation on a type, both chosen at run time: what the target of an accumulate is told to do.
+/// A built-in operation on a type, both chosen at run time, as the target of an accumulate receives them.
 ///
 /// ```
 /// use telpher_datatype::{Op, Reduction, bytes_of, bytes_of_mut};
@@ -133,7 +133,7 @@ impl Reduction {
         self.operand
     }
 
-    /// The operation and the type, in the form that travels.
+    /// The wire form of the operation and the type.
     pub fn to_bits(self) -> u16 {
         let (form, primitive) = match self.operand {
             Operand::Real(primitive) => (0, primitive),
@@ -160,7 +160,8 @@ impl Reduction {
     /// Reduces the elements in `data` into those in `into`. Neither has to be aligned.
     ///
     /// # Errors
-    /// [`Error::Lengths`] if they differ in length, and [`Error::PartialElement`] if that is not a whole number of elements.
+    /// [`Error::Lengths`] if they differ in length, and [`Error::PartialElement`] if that is not a whole number of
+    /// elements.
     #[inline]
     pub fn apply(self, data: &[u8], into: &mut [u8]) -> Result<(), Error> {
         let (rows, size) = (one_row(into, data)?, self.operand.size());
@@ -175,9 +176,9 @@ impl Reduction {
     /// As [`apply`](Self::apply), with a kernel that is never inlined.
     ///
     /// # Safety
-    /// As many bytes as `from` has can be read and written at `into`, and are not those.
+    /// `from.len()` bytes can be read and written at `into`, and do not overlap `from`.
     #[inline(always)]
-    pub(crate) unsafe fn apply_unseen(self, into: *mut u8, from: &[u8]) -> Result<(), Error> {
+    pub(crate) unsafe fn apply_opaque(self, into: *mut u8, from: &[u8]) -> Result<(), Error> {
         let (len, size) = (from.len(), self.operand.size());
         if len != size && !len.is_multiple_of(size) {
             return Err(Error::PartialElement { size });

@@ -17,7 +17,7 @@ use crate::{Plain, Primitive};
 /// Integers wrap. **If either operand is NaN, or the result is, then the result is the positive quiet NaN with no
 /// payload**, for `Min` and `Max` too; only `Replace` keeps a NaN's bits. -0 is less than +0. So no result
 /// depends on the instruction set, and none but `Replace`'s on the order of the operands.
-// The discriminants travel: add new ones at the end.
+// The discriminants are part of the wire form, so add new variants at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 #[repr(u8)]

@@ -7,10 +7,12 @@ use super::kernel::{self, Rows};
 use crate::plan::{Body, Node, Places, Visit};
 use crate::{Error, Isa, Plain, Reduction, Signature, ViewMut};
 
-/// Unpacks by reducing: each element that arrives is combined with the one in its place, with no copy between.
+/// Unpacks by reducing: each element that arrives is combined with the element at its destination, with no intermediate
+/// copy.
 ///
 /// Segments may end inside an element and come in any order, but each byte must come once. The pieces of an element are
-/// kept aside until all are there, so half an element is never applied. It is also a [`Sink`](futures::Sink) of segments.
+/// buffered until all have arrived, so half an element is never applied. It is also a [`Sink`](futures::Sink) of
+/// segments.
 ///
 /// ```
 /// use telpher_datatype::{Datatype, Op, Reduction, bytes_of};
@@ -32,7 +34,7 @@ pub struct Reducer<'a> {
     size: usize,
     operation: Operation<'a>,
     isa: Isa,
-    /// The bytes so far of each element that a segment has cut, by its packed offset.
+    /// The bytes received so far of each element that is split between segments, by the element's packed offset.
     pieces: BTreeMap<usize, Box<[Option<u8>]>>,
 }
 
@@ -45,19 +47,15 @@ enum Operation<'a> {
 type Closure<'a> = Box<dyn FnMut(Isa, &Rows<'_>) + Send + 'a>;
 
 impl<'a> ViewMut<'a> {
-    /// Turns the view into one that reduces what it is given into what it holds.
+    /// Turns the view into a [`Reducer`], which combines incoming data with the view's contents.
     ///
     /// # Errors
     /// - [`Error::Mismatch`] if the view's elements are neither the reduction's nor bytes.
     /// - [`Error::PartialElement`] if its runs are not whole elements.
     /// - [`Error::ReducesBools`] if it has `bool`s.
     pub fn reducer(self, reduction: Reduction) -> Result<Reducer<'a>, Error> {
-        Reducer::new(
-            self,
-            reduction.signature(),
-            reduction.operand.size(),
-            Operation::BuiltIn(reduction),
-        )
+        let size = reduction.operand.size();
+        Reducer::new(self, reduction.signature(), size, Operation::BuiltIn(reduction))
     }
 
     /// Like [`reducer`](Self::reducer), but sets each element `a` to `op(a, b)` when `b` arrives.
@@ -79,12 +77,8 @@ impl<'a> ViewMut<'a> {
     ) -> Result<Reducer<'a>, Error> {
         // SAFETY: only `Applier` calls this, with whole `T`s, and `T` is plain.
         let combine = move |isa, rows: &Rows<'_>| unsafe { kernel::combine(isa, rows, &mut op) };
-        Reducer::new(
-            self,
-            Signature::of::<T>(),
-            size_of::<T>(),
-            Operation::Closure(Box::new(combine)),
-        )
+        let operation = Operation::Closure(Box::new(combine));
+        Reducer::new(self, Signature::of::<T>(), size_of::<T>(), operation)
     }
 }
 
@@ -133,7 +127,7 @@ impl<'a> Reducer<'a> {
         if self.pieces.is_empty() { Ok(()) } else { Err(Error::PartialElement { size: self.size }) }
     }
 
-    /// Sets aside a piece of one element, and applies the element if that completes it.
+    /// Buffers a piece of one element, and applies the element if that completes it.
     fn keep(&mut self, offset: usize, piece: &[u8]) {
         if piece.is_empty() {
             return;
@@ -147,7 +141,7 @@ impl<'a> Reducer<'a> {
         }
     }
 
-    /// `bytes` are whole elements, and `offset` is that of one. The view has room for them.
+    /// Reduces `bytes`, which are whole elements that start at an element boundary `offset` and lie within the view.
     fn apply(&mut self, offset: usize, bytes: &[u8]) {
         let mut applier = Applier {
             origin: self.into.origin(),

@@ -2,7 +2,7 @@ use std::fmt;
 use std::marker::PhantomData;
 
 use super::Selection;
-use crate::element::{Clearance, Schema};
+use crate::element::{Schema, Validity};
 use crate::plan::{Part, Visit};
 use crate::{Datatype, Element, Error, Isa, Signature, View};
 
@@ -22,10 +22,10 @@ use crate::{Datatype, Element, Error, Isa, Signature, View};
 /// ```
 pub struct ViewMut<'a> {
     selection: Selection,
-    /// That of the buffer's elements. A function, so that a view of plain data never has to look it up.
+    /// The schema of the buffer's elements. It is a function so that a view of plain data never has to look it up.
     schema: fn() -> &'static Schema,
     /// If there are `bool`s, the selection is not marked dense, and [`unpack`](Self::unpack) repairs them.
-    clearance: Clearance,
+    validity: Validity,
     /// The size of an element if the view is a slice of plain ones, and otherwise 0.
     unit: u32,
     buffer: PhantomData<&'a mut [u8]>,
@@ -66,28 +66,29 @@ impl Datatype {
         buffer: &'a mut [T],
         origin: usize,
     ) -> Result<ViewMut<'a>, Error> {
-        let (selection, clearance) =
+        let (selection, validity) =
             Selection::checked(self, buffer.as_mut_ptr(), buffer.len(), origin)?;
         self.plan().check_disjoint()?;
         // SAFETY: the selection is within the fields of `buffer`.
-        Ok(unsafe { ViewMut::new::<T>(selection, clearance) })
+        Ok(unsafe { ViewMut::new::<T>(selection, validity) })
     }
 }
 
 impl ViewMut<'_> {
     /// # Safety
-    /// The selected bytes are fields of `T`s, and are this view's alone for its lifetime. `clearance` is theirs.
+    /// The selected bytes are fields of `T`s, this view has exclusive access to them for its lifetime, and `validity`
+    /// describes them.
     #[inline]
-    pub(super) unsafe fn new<T: Element>(mut selection: Selection, clearance: Clearance) -> Self {
-        if let (Clearance::Bools, true, Some(layout)) =
-            (clearance, selection.dense && selection.len > 0, &selection.layout)
+    pub(super) unsafe fn new<T: Element>(mut selection: Selection, validity: Validity) -> Self {
+        if let (Validity::Bools, true, Some(layout)) =
+            (validity, selection.dense && selection.len > 0, &selection.layout)
         {
             selection.base = selection.base.wrapping_offset(layout.plan().root.at.wrapping_neg());
             selection.dense = false;
         }
         let unit = u32::try_from(size_of::<T>()).ok().filter(|_| selection.layout.is_none());
         let (schema, unit) = (Schema::of::<T>, unit.unwrap_or(0));
-        Self { selection, schema, clearance, unit, buffer: PhantomData }
+        Self { selection, schema, validity, unit, buffer: PhantomData }
     }
 
     /// The packed length in bytes.
@@ -154,7 +155,7 @@ impl ViewMut<'_> {
         // SAFETY: the selected bytes are ours alone, so `bytes` holds none of them. Nothing can look at an invalid
         // `bool` before it is repaired, below.
         unsafe { self.selection.copy::<false>(offset, bytes.as_ptr().cast_mut(), bytes.len()) }
-        if self.clearance == Clearance::Bools {
+        if self.validity == Validity::Bools {
             self.repair_bools(offset, bytes.len());
         }
     }
@@ -185,7 +186,7 @@ impl ViewMut<'_> {
         unsafe { View::new(self.selection.clone()) }
     }
 
-    /// The same view, for a shorter time.
+    /// A view of the same bytes that borrows from this one.
     #[inline]
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut { selection: self.selection.clone(), ..*self }
@@ -210,12 +211,12 @@ impl ViewMut<'_> {
 
     /// Checks that the view is made of whole elements of `size` bytes with that signature, any value of which is valid.
     pub(crate) fn check_elements(&self, signature: Signature, size: usize) -> Result<(), Error> {
-        let grain = self.selection.plan().map_or(self.len(), |plan| plan.body.facts().grain);
+        let grain = self.selection.plan().map_or(self.len(), |plan| plan.body.summary().grain);
         if self.is_empty() {
             Ok(())
         } else if !signature.agrees(self.signature()) {
             Err(Error::Mismatch { layout: self.signature(), used_with: signature })
-        } else if self.clearance == Clearance::Bools {
+        } else if self.validity == Validity::Bools {
             Err(Error::ReducesBools)
         } else if !grain.is_multiple_of(size) || !self.len().is_multiple_of(size) {
             Err(Error::PartialElement { size })
@@ -229,7 +230,7 @@ impl ViewMut<'_> {
         self.selection.base
     }
 
-    /// Visits `len` packed bytes from `offset` on, which the view has.
+    /// Visits `len` packed bytes from `offset` on. The range must be within the view.
     pub(crate) fn walk(&self, offset: usize, len: usize, visitor: &mut impl Visit) {
         self.selection.plan().unwrap_or(&Part::run(0, self.len())).walk(offset, len, visitor);
     }
@@ -246,10 +247,7 @@ impl<'a, T: Element> From<&'a mut [T]> for ViewMut<'a> {
     fn from(values: &'a mut [T]) -> Self {
         // SAFETY: the selection is all the fields of `values`.
         unsafe {
-            Self::new::<T>(
-                Selection::slice(values.as_mut_ptr(), values.len()),
-                Clearance::of::<T>(),
-            )
+            Self::new::<T>(Selection::slice(values.as_mut_ptr(), values.len()), Validity::of::<T>())
         }
     }
 }

@@ -1,4 +1,4 @@
-//! A layout joined to a buffer. Every check that makes the kernels safe is made here, when the view is.
+//! A layout joined to a buffer. Every check that makes the kernels safe is made here, when the view is created.
 #![allow(unsafe_code)]
 
 mod destination;
@@ -14,7 +14,7 @@ pub use destination::ViewMut;
 pub use shared::SharedBytes;
 pub use source::View;
 
-use crate::element::{Clearance, Schema};
+use crate::element::{Schema, Validity};
 use crate::plan::Part;
 use crate::{Datatype, Element, Error, Isa, Signature};
 
@@ -28,7 +28,7 @@ struct Selection {
     signature: Signature,
     /// Whether the packed bytes are the `len` at `base`.
     dense: bool,
-    /// Absent unless the user has chosen one.
+    /// The instruction set that the user has chosen, if any.
     isa: Option<Isa>,
     /// Absent only for a whole slice of plain data.
     layout: Option<Datatype>,
@@ -60,12 +60,12 @@ impl Selection {
         base: *mut T,
         len: usize,
         origin: usize,
-    ) -> Result<(Self, Clearance), Error> {
+    ) -> Result<(Self, Validity), Error> {
         let (len, origin) = (len * size_of::<T>(), origin as i128 * size_of::<T>() as i128);
         let start = origin + layout.true_lower_bound() as i128;
         let end = start + layout.true_extent() as i128;
         if layout.size() == 0 {
-            return Ok((Self::new(base.cast(), 0, layout), Clearance::Numbers));
+            return Ok((Self::new(base.cast(), 0, layout), Validity::AnyBytes));
         } else if start < 0 || end > len as i128 {
             return Err(Error::OutOfBounds { start, end, len });
         }
@@ -75,16 +75,16 @@ impl Selection {
         if !agree && !mixed && !plan.signature.is_mixed() {
             return Err(Error::Mismatch { layout: plan.signature, used_with: elements });
         }
-        // The same mixture of primitives may lie at other offsets.
-        let clearance = if T::PLAIN && agree && !(mixed && plan.signature.is_mixed()) {
-            Clearance::Numbers
+        // Equal mixed signatures are not enough, since the same primitives may lie at other offsets.
+        let validity = if T::PLAIN && agree && !(mixed && plan.signature.is_mixed()) {
+            Validity::AnyBytes
         } else {
-            plan.clearance(TypeId::of::<T>(), &|| Schema::of::<T>().admit(layout))?
+            plan.validity(TypeId::of::<T>(), &|| Schema::of::<T>().check_layout(layout))?
         };
         // The origin itself may be outside the buffer, though no byte of the layout is.
         Ok((
             Self::new(base.cast::<u8>().wrapping_add(origin as usize), layout.size(), layout),
-            clearance,
+            validity,
         ))
     }
 
@@ -121,7 +121,8 @@ impl Selection {
     /// Copies `len` packed bytes from `offset` on, out of the buffer if `PACK`, and else into it.
     ///
     /// # Safety
-    /// The buffer may be accessed in that way, and `packed` in the other, for `len` bytes that are not the buffer's.
+    /// The buffer may be read (if `PACK`) or written (if not). `packed` is valid for the opposite access, for `len`
+    /// bytes that do not overlap the buffer.
     #[inline]
     #[track_caller]
     unsafe fn copy<const PACK: bool>(&self, offset: usize, packed: *mut u8, len: usize) {

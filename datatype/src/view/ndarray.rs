@@ -1,11 +1,11 @@
 //! Views of `ndarray`'s arrays, in logical order: the last index varies fastest, whatever the strides.
 //!
-//! No slice is ever made over such an array. The elements between its own may be lent to someone else.
+//! No slice is ever made over such an array, since the memory between its elements may be borrowed elsewhere.
 
 use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayViewMut, Data, DataMut, Dimension};
 
 use super::{Selection, View, ViewMut};
-use crate::element::Clearance;
+use crate::element::Validity;
 use crate::{Datatype, Element, Error};
 
 /// Selects all the fields of the elements of an array, of which the first is at `first`.
@@ -18,13 +18,8 @@ fn select<T: Element>(
         return Ok(Selection::slice(std::ptr::dangling_mut::<T>(), 0));
     }
     // The innermost axes that lie in standard order make one block. If that is all of them, there is nothing to build.
-    let mut axes = shape
-        .iter()
-        .copied()
-        .zip(strides.iter().copied())
-        .filter(|&(len, _)| len > 1)
-        .rev()
-        .peekable();
+    let axes = shape.iter().copied().zip(strides.iter().copied());
+    let mut axes = axes.filter(|&(len, _)| len > 1).rev().peekable();
     let mut block = 1;
     while let Some((len, _)) = axes.next_if(|&(_, stride)| stride == usize::cast_signed(block)) {
         block *= len;
@@ -86,7 +81,7 @@ impl<'a, T: Element, D: Dimension> From<ArrayViewMut<'a, T, D>> for ViewMut<'a> 
         let selection = selection
             .expect("distinct elements in memory are neither too many nor on too many axes");
         // SAFETY: the selection is all the fields of the elements that `array` borrows exclusively for `'a`.
-        unsafe { Self::new::<T>(selection, Clearance::of::<T>()) }
+        unsafe { Self::new::<T>(selection, Validity::of::<T>()) }
     }
 }
 

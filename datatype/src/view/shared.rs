@@ -7,13 +7,13 @@ use crate::{Datatype, Error, Plain, Reduction};
 
 /// Bytes that others may change at any time, such as a mapping shared with another process or a device.
 ///
-/// No reference to them is ever made, and the kernels that touch them are called out of the compiler's sight. Nothing
-/// that they hold decides an address or a length. So a race gives old bytes, new bytes or a mixture. Nothing here is
-/// atomic: reductions that may meet need a lock.
+/// No reference to the bytes is ever made, and the kernels that touch them are called through opaque pointers, so the
+/// compiler assumes nothing about them. Their values never decide an address or a length. So a race gives old bytes,
+/// new bytes or a mixture. Nothing here is atomic: concurrent reductions need a lock.
 ///
-/// A layout's `origin` is in bytes. Each method fails, and touches nothing, as making and using a view would. But
-/// a layout may come from a stranger, so a wide and tangled one is not searched for overlap. A byte that it names twice gets
-/// an unspecified value.
+/// A layout's `origin` is in bytes. Each method fails, without touching the bytes, where making and using a view would
+/// fail. The exception is overlap: a layout may come from an untrusted peer, so a wide layout whose parts interleave is
+/// not searched for it. A byte that such a layout covers twice gets an unspecified value.
 #[derive(Clone, Copy, Debug)]
 pub struct SharedBytes<'a> {
     bytes: *mut [u8],
@@ -45,7 +45,7 @@ impl SharedBytes<'_> {
         // SAFETY: the selection is within the bytes. The view only packs, which makes no reference to them, so they may
         // change.
         let view = unsafe { View::new(selection) };
-        unseen(&mut || view.pack(offset, out));
+        opaque(&mut || view.pack(offset, out));
         Ok(())
     }
 
@@ -71,7 +71,7 @@ impl SharedBytes<'_> {
         bytes: &[u8],
     ) -> Result<(), Error> {
         let mut view = self.view_mut(layout, origin)?;
-        unseen(&mut || view.try_unpack(offset, bytes))
+        opaque(&mut || view.try_unpack(offset, bytes))
     }
 
     /// Reduces the whole elements in `bytes` into what `layout` selects, from the packed offset `offset` on.
@@ -88,7 +88,7 @@ impl SharedBytes<'_> {
             return Err(Error::PartialElement { size });
         }
         let mut reducer = self.view_mut(layout, origin)?.reducer(reduction)?;
-        unseen(&mut || reducer.reduce(offset, bytes))
+        opaque(&mut || reducer.reduce(offset, bytes))
     }
 
     /// Reduces the whole elements in `bytes` into the consecutive ones from `at` on.
@@ -99,16 +99,16 @@ impl SharedBytes<'_> {
             return Err(Error::PastEnd { offset: at, len, total });
         }
         // SAFETY: the range is within the bytes, which no reference covers, so `bytes` lies elsewhere.
-        unsafe { reduction.apply_unseen(self.bytes.cast::<u8>().add(at), bytes) }
+        unsafe { reduction.apply_opaque(self.bytes.cast::<u8>().add(at), bytes) }
     }
 
     fn view_mut(&self, layout: &Datatype, origin: usize) -> Result<ViewMut<'_>, Error> {
-        let (selection, clearance) =
+        let (selection, validity) =
             Selection::checked(layout, self.bytes.cast::<u8>(), self.bytes.len(), origin)?;
-        layout.plan().check_disjoint_briefly()?;
-        // SAFETY: the selection is within the bytes. The view only unpacks or reduces, which for bytes makes no reference
-        // to them, so they need not be its alone, and it may name one twice.
-        Ok(unsafe { ViewMut::new::<u8>(selection, clearance) })
+        layout.plan().check_disjoint_if_cheap()?;
+        // SAFETY: the selection is within the bytes. The view only unpacks or reduces, which for `u8` makes no
+        // reference to them. So it needs no exclusive access, and may cover a byte twice.
+        Ok(unsafe { ViewMut::new::<u8>(selection, validity) })
     }
 }
 
@@ -119,17 +119,17 @@ impl<'a> From<&'a mut [u8]> for SharedBytes<'a> {
     }
 }
 
-/// Calls `kernel` through a pointer, so that nothing that it loads or stores is merged with what its caller does.
-fn unseen<R>(kernel: &mut dyn FnMut() -> R) -> R {
+/// Calls `kernel` through an opaque pointer, so that the compiler cannot merge its loads and stores with the caller's.
+fn opaque<R>(kernel: &mut dyn FnMut() -> R) -> R {
     black_box(kernel)()
 }
 
 impl Datatype {
-    /// Makes the checks of [`view_at`](Self::view_at), or with `is_written` of [`view_mut_at`](Self::view_mut_at), for a
-    /// buffer of `len` values that is somewhere else.
+    /// Makes the checks of [`view_at`](Self::view_at), or with `is_written` of [`view_mut_at`](Self::view_mut_at), for
+    /// a buffer of `len` values that is somewhere else.
     ///
     /// # Errors
-    /// As those, and [`Error::Overflow`] if there can be no such buffer.
+    /// As for those methods, and [`Error::Overflow`] if no buffer can be that long.
     #[doc(hidden)]
     pub fn check_view<T: Plain>(
         &self,

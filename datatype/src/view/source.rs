@@ -38,8 +38,9 @@ impl Datatype {
     /// # Errors
     /// - [`Error::OutOfBounds`] if the layout reaches outside the buffer.
     /// - [`Error::NotAField`] if it touches padding or a skipped field.
-    /// - [`Error::Mismatch`] if one of its primitives lies on another in the buffer. A layout's `u8`s may lie on
-    ///   anything, and a buffer that is all `u8` takes any layout, so [`bytes_of`](crate::bytes_of) gets round this.
+    /// - [`Error::Mismatch`] if one of its primitives covers a different primitive in the buffer. A layout's `u8`s may
+    ///   cover anything, and a buffer that is all `u8` takes any layout, so [`bytes_of`](crate::bytes_of) avoids this
+    ///   check.
     #[inline]
     pub fn view<'a, T: Element>(&self, buffer: &'a [T]) -> Result<View<'a>, Error> {
         self.view_at(buffer, 0)

@@ -46,10 +46,8 @@ fn empty_layouts_have_no_bounds_and_still_match() {
         let three = Datatype::structure(&[(1, 16, &empty)]).unwrap().contiguous(3).unwrap();
         let sent = three.view::<i32>(&[]).unwrap();
         assert_eq!(sent.as_bytes(), Some(&[][..]));
-        assert!(
-            ViewMut::from(&mut [0.0; 2]).accepts(sent.signature(), 0)
-                && fits::<f64>(sent.signature(), 0)
-        );
+        assert!(ViewMut::from(&mut [0.0; 2]).accepts(sent.signature(), 0));
+        assert!(fits::<f64>(sent.signature(), 0));
         three.view_mut_at(&mut [0], usize::MAX).unwrap().unpack(0, &[]);
     }
 }
@@ -65,10 +63,8 @@ fn empty_blocks_do_not_move_the_bounds() {
 #[test]
 fn zero_sized_elements_divide_nothing_by_zero() {
     let mut nothing = zeroed_vec::<[f64; 0]>(usize::MAX).unwrap();
-    assert!(
-        View::from(&nothing).is_empty()
-            && Datatype::of::<[f64; 0]>().view(&nothing).unwrap().is_empty()
-    );
+    assert!(View::from(&nothing).is_empty());
+    assert!(Datatype::of::<[f64; 0]>().view(&nothing).unwrap().is_empty());
     assert!(fits::<[f64; 0]>(Signature::BYTES, 0) && !fits::<[f64; 0]>(Signature::BYTES, 8));
     assert!(f64s().view(&nothing).is_err());
     telpher_datatype::reduce_with(|a, _| a, &[], &mut nothing).unwrap();
@@ -78,8 +74,8 @@ fn zero_sized_elements_divide_nothing_by_zero() {
 #[test]
 fn an_impossible_allocation_is_refused() {
     // An allocation that nothing uses is optimised away, and so succeeds.
-    let vast = std::hint::black_box(zeroed_vec::<u8>(1 << 62));
-    assert!(zeroed_vec::<u64>(usize::MAX).is_none() && vast.is_none());
+    let huge = std::hint::black_box(zeroed_vec::<u8>(1 << 62));
+    assert!(zeroed_vec::<u64>(usize::MAX).is_none() && huge.is_none());
     assert_eq!(zeroed_vec::<f32>(3), Some(vec![0.0; 3]));
 }
 
@@ -266,11 +262,8 @@ fn debug_reads_like_the_description() {
          size 560, lower bound -1728, extent 1856, true lower bound -1728, true extent 1844"
     );
     let long = format!("{:?}", i32s().indexed_block(1, &Vec::from_iter(0..1000)).unwrap());
-    assert!(
-        long.starts_with("indexed(1 at 0 B, 1 at 4 B, ")
-            && long.ends_with("1 at 28 B and 992 more) of i32"),
-        "{long}"
-    );
+    assert!(long.starts_with("indexed(1 at 0 B, 1 at 4 B, "), "{long}");
+    assert!(long.ends_with("1 at 28 B and 992 more) of i32"), "{long}");
     assert!(format!("{:?}", doubling(60)).len() < 4000);
 }
 
@@ -279,9 +272,9 @@ fn only_a_narrow_layout_is_searched_for_overlap_in_shared_bytes() {
     let write = |pairs: usize| {
         let (mut bytes, u8) = (vec![0; 3 * pairs], Datatype::of::<u8>());
         // Its second half covers the first, which only a search shows.
-        let tangled = u8.vector(pairs, 1, 3).unwrap().hindexed(&[1, 1], &[0, 0]).unwrap();
+        let overlapping = u8.vector(pairs, 1, 3).unwrap().hindexed(&[1, 1], &[0, 0]).unwrap();
         let shared = telpher_datatype::SharedBytes::from(&mut bytes[..]);
-        shared.unpack(&tangled, 0, 0, &vec![7; tangled.size()]).map(|()| bytes[3])
+        shared.unpack(&overlapping, 0, 0, &vec![7; overlapping.size()]).map(|()| bytes[3])
     };
     assert_eq!((write(1000), write(1 << 20)), (Err(Error::Overlap), Ok(7)));
 }

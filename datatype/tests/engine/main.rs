@@ -31,7 +31,7 @@ fn received<'a, T: Plain>(view: impl Into<View<'a>>) -> Vec<T> {
     values
 }
 
-/// `levels` structs, each of two of the one before: a tiny description with 2^`levels` runs.
+/// `levels` nested structs, each holding two of the previous level: a tiny description with 2^`levels` runs.
 fn doubling(levels: u32) -> Datatype {
     (0..levels).fold(Datatype::of::<u8>().hvector(2, 1, 2).unwrap(), |inner, _| {
         let parts = [(1, 0, &inner), (1, 6, &Datatype::of::<u8>()), (1, 2, &inner)];

@@ -10,6 +10,12 @@ use telpher_datatype::{
 use crate::model::noise;
 use crate::{f64s, guarded, i32s};
 
+/// Reduces the `T`s in the bytes `from` into those in `into`, with `isa`.
+#[track_caller]
+fn apply<T: Reducible>(op: Op, isa: Isa, from: &[u8], into: &mut [u8]) {
+    Reduction::of::<T>(op).unwrap().with_isa(isa).apply(from, into).unwrap();
+}
+
 /// Checks `op` on every pair of `values`, bit for bit. Each pair passes through every lane and through the tail.
 fn check_pairs<T: Reducible + Debug>(op: Op, values: &[T], expected: impl Fn(T, T) -> T) {
     let pairs: Vec<_> = values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).collect();
@@ -18,11 +24,7 @@ fn check_pairs<T: Reducible + Debug>(op: Op, values: &[T], expected: impl Fn(T, 
     {
         let lanes = || pairs.iter().cycle().skip(first).take(256 / size_of::<T>() * 2 - 1);
         let (mut into, from): (Vec<T>, Vec<T>) = lanes().map(|pair| (pair.0, pair.1)).unzip();
-        Reduction::of::<T>(op)
-            .unwrap()
-            .with_isa(isa)
-            .apply(bytes_of(&from), bytes_of_mut(&mut into))
-            .unwrap();
+        apply::<T>(op, isa, bytes_of(&from), bytes_of_mut(&mut into));
         for (found, &(a, b)) in into.into_iter().zip(lanes()) {
             assert!(
                 bytes_of(&[found]) == bytes_of(&[expected(a, b)]),
@@ -45,11 +47,7 @@ fn integers_wrap_at_every_length_and_alignment() {
             for len in (0..=257).map(|count| count * size_of::<T>()) {
                 let [mut into, expected] = [&a, &sum]
                     .map(|middle| [&[0x55; 64][..start], &middle[..len], &[0x55; 64]].concat());
-                Reduction::of::<T>(Op::Sum)
-                    .unwrap()
-                    .with_isa(isa)
-                    .apply(&b[..len], &mut into[start..][..len])
-                    .unwrap();
+                apply::<T>(Op::Sum, isa, &b[..len], &mut into[start..][..len]);
                 assert!(into == expected, "{len} bytes at {start} with {isa}");
             }
         }
@@ -131,17 +129,9 @@ fn a_nan_wins_in_every_order() {
             let (mut plain, mut located) =
                 ([values[order[0]]; 95], [Located::new(values[order[0]], order[0] as u64); 95]);
             for &i in &order[1..] {
-                Reduction::of::<f32>(op)
-                    .unwrap()
-                    .with_isa(isa)
-                    .apply(bytes_of(&[values[i]; 95]), bytes_of_mut(&mut plain))
-                    .unwrap();
+                apply::<f32>(op, isa, bytes_of(&[values[i]; 95]), bytes_of_mut(&mut plain));
                 let offered = [Located::new(values[i], i as u64); 95];
-                Reduction::of::<Located<f32>>(op)
-                    .unwrap()
-                    .with_isa(isa)
-                    .apply(bytes_of(&offered), bytes_of_mut(&mut located))
-                    .unwrap();
+                apply::<Located<f32>>(op, isa, bytes_of(&offered), bytes_of_mut(&mut located));
             }
             assert_eq!(plain.map(f32::to_bits), [0x7fc0_0000; 95]);
             assert!(located.iter().all(|found| found.value().is_nan() && found.index() == 1));
@@ -204,13 +194,8 @@ fn every_instruction_set_gives_the_scalar_bits() {
     for (reduction, seed) in every_reduction().zip(0..) {
         let size = reduction.operand().size();
         // Many bytes are all ones or all zeros, to make NaNs, zeros and ties common.
-        let spiked = |seed| {
-            Vec::from_iter(
-                noise(5000, seed)
-                    .into_iter()
-                    .map(|byte| [0, 0, 0xff, byte][usize::from(byte >> 6)]),
-            )
-        };
+        let spike = |byte: u8| [0, 0, 0xff, byte][usize::from(byte >> 6)];
+        let spiked = |seed| Vec::from_iter(noise(5000, seed).into_iter().map(spike));
         let (start, from) = (spiked(seed), spiked(!seed));
         for (count, shift) in (0..70)
             .chain([127, 129, 2048 / size, 4099 / size])
@@ -219,13 +204,8 @@ fn every_instruction_set_gives_the_scalar_bits() {
         {
             let result = |isa| {
                 let mut into = start[..count * size + 100].to_vec();
-                reduction
-                    .with_isa(isa)
-                    .apply(
-                        &from[shift % 7..][..count * size],
-                        &mut into[shift % 64..][..count * size],
-                    )
-                    .unwrap();
+                let (len, reduction) = (count * size, reduction.with_isa(isa));
+                reduction.apply(&from[shift % 7..][..len], &mut into[shift % 64..][..len]).unwrap();
                 into
             };
             let expected = result(scalar);
@@ -275,24 +255,15 @@ fn closures_reduce_any_plain_type_in_order() {
 
     let (mut means, mut seen) = ([Mean(1.0, 1); 3], Vec::new());
     let from = [Mean(1.0, 1), Mean(2.0, 2), Mean(3.0, 3)];
-    reduce_with(
-        |a, b| {
-            seen.push(b);
-            merge(a, b)
-        },
-        &from,
-        &mut means,
-    )
-    .unwrap();
+    let record_and_merge = |a, b| {
+        seen.push(b);
+        merge(a, b)
+    };
+    reduce_with(record_and_merge, &from, &mut means).unwrap();
     assert_eq!(seen, from);
 
-    let mut ends = Datatype::of::<Mean>()
-        .vector(2, 1, 2)
-        .unwrap()
-        .view_mut(&mut means)
-        .unwrap()
-        .reducer_with(merge)
-        .unwrap();
+    let layout = Datatype::of::<Mean>().vector(2, 1, 2).unwrap();
+    let mut ends = layout.view_mut(&mut means).unwrap().reducer_with(merge).unwrap();
     ends.reduce(5, &bytes_of(&from)[5..16]).unwrap();
     ends.reduce(0, &bytes_of(&from)[..5]).unwrap();
     drop(ends);
@@ -323,10 +294,8 @@ fn a_reduction_that_makes_no_sense_is_refused() {
         "BitAnd is not defined on f64"
     );
     assert_eq!(reduce(Op::Sum, &[1, 2], &mut [1]), Err(Error::Lengths { into: 4, from: 8 }));
-    assert!(
-        Reduction::new(Op::Min, Operand::Complex(Primitive::F64)).is_err()
-            && Reduction::of::<Located<i32>>(Op::Sum).is_err()
-    );
+    assert!(Reduction::new(Op::Min, Operand::Complex(Primitive::F64)).is_err());
+    assert!(Reduction::of::<Located<i32>>(Op::Sum).is_err());
 
     let sum = Reduction::of::<f64>(Op::Sum).unwrap();
     assert_eq!(sum.apply(&[0; 12], &mut [0; 12]), Err(Error::PartialElement { size: 8 }));

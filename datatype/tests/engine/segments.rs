@@ -25,11 +25,13 @@ fn triples(count: usize) -> Datatype {
     f64s().vector(count, 3, 5).unwrap()
 }
 
+fn sum_into<T: Reducible>(into: ViewMut<'_>) -> Result<Reducer<'_>, Error> {
+    into.reducer(Reduction::of::<T>(Op::Sum)?)
+}
+
 fn records(count: usize) -> (Datatype, Vec<isize>) {
-    let layout = Datatype::structure(&[(1, 0, &i32s()), (1, 8, &f64s())])
-        .unwrap()
-        .contiguous(count)
-        .unwrap();
+    let record = Datatype::structure(&[(1, 0, &i32s()), (1, 8, &f64s())]).unwrap();
+    let layout = record.contiguous(count).unwrap();
     (layout, (0..16 * count as isize).filter(|at| at % 16 / 4 != 1).collect())
 }
 
@@ -60,11 +62,7 @@ fn a_sum_in_reversed_segments_equals_one_at_once() {
         (0..5000).map(|i| if i % 5 < 3 { 0.1 + message[i / 5 * 3 + i % 5] } else { 0.1 }).collect();
     for size in SIZES {
         let mut values = vec![0.1; 5000];
-        let sum = triples(1000)
-            .view_mut(&mut values)
-            .unwrap()
-            .reducer(Reduction::of::<f64>(Op::Sum).unwrap())
-            .unwrap();
+        let sum = sum_into::<f64>(triples(1000).view_mut(&mut values).unwrap()).unwrap();
         let segments: Vec<_> = now(View::from(&message).segments(size).collect());
         now(stream::iter(segments.into_iter().rev()).forward(sum)).unwrap();
         assert!(values == expected, "in segments of {size}");
@@ -111,9 +109,6 @@ fn check_sums(count: usize, cut: impl Fn(usize) -> Vec<Vec<Range<usize>>>) {
         let layout = of.hvector(count, 1, 16).unwrap().hindexed_block(1, &[first as isize]);
         (layout.unwrap(), Vec::from_iter((0..count).map(|i| first + 16 * i)))
     };
-    fn built_in<T: Reducible>(into: ViewMut<'_>) -> Result<Reducer<'_>, Error> {
-        into.reducer(Reduction::of::<T>(Op::Sum)?)
-    }
     fn add(a: Record, b: Record) -> Record {
         Record(a.0 + b.0, a.1 + b.1)
     }
@@ -121,12 +116,12 @@ fn check_sums(count: usize, cut: impl Fn(usize) -> Vec<Vec<Range<usize>>>) {
     let vector = (triples(count), Vec::from_iter((0..3 * count).map(|i| i / 3 * 40 + i % 3 * 8)));
     for floats in [vector, every_16(f64s(), 8)] {
         for segments in cut(floats.0.size()) {
-            check_sum(&floats, |i| i as f64 / 7.0, |a, b| a + b, built_in::<f64>, &segments);
+            check_sum(&floats, |i| i as f64 / 7.0, |a, b| a + b, sum_into::<f64>, &segments);
         }
     }
     let integers = every_16(i32s(), 0);
     for segments in cut(integers.0.size()) {
-        check_sum(&integers, |i| -99 * i as i32, |a, b| a + b, built_in::<i32>, &segments);
+        check_sum(&integers, |i| -99 * i as i32, |a, b| a + b, sum_into::<i32>, &segments);
     }
     let structs = every_16(Datatype::of::<Record>(), 0);
     for segments in cut(structs.0.size()) {
@@ -157,8 +152,7 @@ fn every_offset_and_length_sums_just_its_whole_elements() {
 #[test]
 fn a_struct_that_padding_splits_is_not_one_element_of_a_sum() {
     let (layout, mut memory) = (records(4).0, [0_u8; 64]);
-    let built_in =
-        layout.view_mut(&mut memory).unwrap().reducer(Reduction::of::<f64>(Op::Sum).unwrap());
+    let built_in = sum_into::<f64>(layout.view_mut(&mut memory).unwrap());
     assert!(matches!(built_in.unwrap_err(), Error::Mismatch { .. }));
     let closure = layout.view_mut(&mut memory).unwrap().reducer_with(|a: Record, _| a);
     assert_eq!(closure.unwrap_err(), Error::PartialElement { size: 12 });
@@ -173,11 +167,7 @@ fn a_short_message_changes_just_its_bytes_and_half_an_element_is_never_applied()
     assert!(bytes[..20] == [9; 20] && bytes[20..].iter().all(|byte| *byte == 0));
 
     let mut values = [0.1; 10];
-    let mut sum = triples(2)
-        .view_mut(&mut values)
-        .unwrap()
-        .reducer(Reduction::of::<f64>(Op::Sum).unwrap())
-        .unwrap();
+    let mut sum = sum_into::<f64>(triples(2).view_mut(&mut values).unwrap()).unwrap();
     sum.reduce(0, &bytes_of(&[0.3; 3])[..20]).unwrap();
     assert!(now(sum.close()).is_err());
     assert_eq!(sum.finish(), Err(Error::PartialElement { size: 8 }));
@@ -203,7 +193,7 @@ fn a_segment_past_the_end_is_refused() {
     let mut into = triples(2).view_mut(&mut values).unwrap();
     assert_eq!(into.try_unpack(41, &[1; 8]), Err(Error::PastEnd { offset: 41, len: 8, total: 48 }));
     assert!(now(into.send(Segment { offset: usize::MAX, bytes: vec![1; 2] })).is_err());
-    let mut sum = into.reducer(Reduction::of::<f64>(Op::Sum).unwrap()).unwrap();
+    let mut sum = sum_into::<f64>(into).unwrap();
     assert!(matches!(sum.reduce(48, &[1; 8]), Err(Error::PastEnd { .. })));
     drop(sum);
     assert_eq!(values, [0.0; 10]);

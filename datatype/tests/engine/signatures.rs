@@ -15,11 +15,8 @@ fn a_primitive_matches_only_itself_and_bytes() {
     for &sent in Primitive::ALL {
         for &wanted in Primitive::ALL {
             let mut buffer = [0_u8; 16];
-            let into = Datatype::from(wanted)
-                .contiguous(16 / wanted.size())
-                .unwrap()
-                .view_mut(&mut buffer)
-                .unwrap();
+            let layout = Datatype::from(wanted).contiguous(16 / wanted.size()).unwrap();
+            let into = layout.view_mut(&mut buffer).unwrap();
             let matches = sent == wanted || sent == Primitive::U8 || wanted == Primitive::U8;
             assert_eq!(
                 into.accepts(Datatype::from(sent).signature(), 16),
@@ -55,14 +52,11 @@ fn a_message_may_end_in_the_middle_of_a_layout_but_not_of_an_element() {
     assert!(!into.accepts(Signature::of::<i32>(), 4) && into.accepts(Signature::of::<Pair>(), 8));
 
     let into = Datatype::of::<Pair>().contiguous(4).unwrap().view_mut(&mut bytes).unwrap();
-    assert!(
-        into.accepts(one_and_a_half.signature(), 12) && into.accepts(Signature::of::<i32>(), 4)
-    );
+    assert!(into.accepts(one_and_a_half.signature(), 12));
+    assert!(into.accepts(Signature::of::<i32>(), 4));
     assert!(!into.accepts(Signature::of::<f32>(), 4) && !into.accepts(Signature::of::<i32>(), 8));
-    assert!(
-        !into.accepts(Signature::of::<i32>(), 3)
-            && !into.accepts(Signature::from_bits(u32::MAX), usize::MAX)
-    );
+    assert!(!into.accepts(Signature::of::<i32>(), 3));
+    assert!(!into.accepts(Signature::from_bits(u32::MAX), usize::MAX));
 }
 
 #[test]
@@ -73,10 +67,8 @@ fn a_layout_of_one_primitive_is_refused_on_a_buffer_of_another() {
         Error::Mismatch { layout: Signature::of::<f64>(), used_with: Signature::of::<f32>() }
     );
     assert_eq!(error.to_string(), "the layout holds f64, but is used with f32");
-    assert!(
-        f64s().view(bytes_of(&[0.0_f32; 2])).is_ok()
-            && Datatype::from_runs(&[(1, 3)]).unwrap().view(&[0.0]).is_ok()
-    );
+    assert!(f64s().view(bytes_of(&[0.0_f32; 2])).is_ok());
+    assert!(Datatype::from_runs(&[(1, 3)]).unwrap().view(&[0.0]).is_ok());
 }
 
 #[derive(Clone, Copy, Default, Plain)]

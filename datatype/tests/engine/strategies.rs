@@ -8,7 +8,7 @@ use telpher_datatype::{Distribution, Order, Primitive};
 
 use crate::model::Spec;
 
-/// Seeded. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` override it, for a longer hunt.
+/// A configuration with a fixed seed. `PROPTEST_RNG_SEED` and `PROPTEST_CASES` override it, for a longer search.
 pub fn config(cases: u32) -> Config {
     Config {
         cases,
@@ -97,7 +97,8 @@ pub fn nested(primitives: &'static [Primitive]) -> impl Strategy<Value = Spec> {
     levels.skip(3).map(Strategy::boxed).next().unwrap()
 }
 
-/// Long loops and lists around a record, with no overlap: what the kernels are for. Lengths are multiples of `primitive`.
+/// Long loops and lists around a record, with no overlap: what the kernels are for. Lengths are multiples of
+/// `primitive`.
 pub fn bulk(primitive: Primitive) -> impl Strategy<Value = Spec> {
     let len = prop_oneof![12 => 1..10_usize, 4 => 1..70_usize, 1 => 60..300_usize];
     let gap = || prop_oneof![4 => 0..4_usize, 1 => 0..40_usize];

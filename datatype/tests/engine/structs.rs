@@ -60,9 +60,8 @@ fn fields_travel_in_declared_order_and_skipped_ones_stay() {
 
     let mut into = particles(100, 500, Kind::Electron);
     let mut view = ViewMut::from(&mut into);
-    assert!(
-        view.as_bytes_mut().is_none() && view.accepts(View::from(&sent).signature(), packed.len())
-    );
+    assert!(view.as_bytes_mut().is_none());
+    assert!(view.accepts(View::from(&sent).signature(), packed.len()));
     view.unpack(0, &packed);
     assert_eq!(into, particles(100, 1, Kind::Electron));
 }
@@ -114,7 +113,7 @@ fn padding_and_skipped_fields_get_no_view() {
         assert_eq!(layout.view_mut(&mut all).unwrap_err(), refused);
     }
 
-    // What was cleared for one type is not cleared for another.
+    // A check that passed for one element type must not be reused for another.
     let third_and_fourth = Datatype::from_runs(&[(2, 2)]).unwrap();
     assert!(third_and_fourth.view(&[true; 4]).is_ok());
     assert!(matches!(

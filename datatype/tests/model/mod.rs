@@ -3,7 +3,7 @@
 
 use telpher_datatype::{Datatype, Distribution, Error, Isa, Order, Primitive};
 
-/// `bytes` tells an `h` constructor from its sibling.
+/// A layout's description. `bytes` selects the `h` form of a constructor, whose offsets count bytes.
 #[derive(Clone, Debug)]
 pub enum Spec {
     Primitive(Primitive),
@@ -78,15 +78,9 @@ impl Spec {
                 of.build()?.hindexed_block(*block, at)
             }
             Self::Struct(fields) => {
-                let built =
-                    fields.iter().map(|field| field.2.build()).collect::<Result<Vec<_>, _>>()?;
-                Datatype::structure(
-                    &fields
-                        .iter()
-                        .zip(&built)
-                        .map(|(field, of)| (field.0, field.1, of))
-                        .collect::<Vec<_>>(),
-                )
+                let built: Vec<_> = fields.iter().map(|f| f.2.build()).collect::<Result<_, _>>()?;
+                let fields = fields.iter().zip(&built).map(|(&(count, at, _), of)| (count, at, of));
+                Datatype::structure(&Vec::from_iter(fields))
             }
             Self::Strided { counts, strides, of } => of.build()?.strided(counts, strides),
             Self::Subarray { shape, part, start, order, of } => {
@@ -101,7 +95,9 @@ impl Spec {
 
     pub fn type_map(&self) -> TypeMap {
         match self {
-            Self::Primitive(primitive) => TypeMap { elements: vec![(0, *primitive)], marks: None },
+            Self::Primitive(primitive) => {
+                TypeMap { elements: vec![(0, *primitive)], markers: None }
+            }
             Self::Contiguous { count, of } => of.type_map().blocks([(*count, 0)], true),
             Self::Vector { count, block, stride, bytes, of } => {
                 of.type_map().blocks((0..*count as isize).map(|i| (*block, i * stride)), *bytes)
@@ -142,7 +138,7 @@ impl Spec {
                 })
             }
             Self::Resized { lower_bound, extent, of } => {
-                TypeMap { marks: Some((*lower_bound, lower_bound + extent)), ..of.type_map() }
+                TypeMap { markers: Some((*lower_bound, lower_bound + extent)), ..of.type_map() }
             }
         }
     }
@@ -151,16 +147,16 @@ impl Spec {
 #[derive(Clone, Debug, Default)]
 pub struct TypeMap {
     pub elements: Vec<(isize, Primitive)>,
-    marks: Option<(isize, isize)>,
+    markers: Option<(isize, isize)>,
 }
 
 impl TypeMap {
     fn add(&mut self, other: &Self, at: isize) {
         self.elements
             .extend(other.elements.iter().map(|(offset, primitive)| (at + offset, *primitive)));
-        if let Some((low, high)) = other.marks {
-            let (lowest, highest) = self.marks.unwrap_or((isize::MAX, isize::MIN));
-            self.marks = Some((lowest.min(at + low), highest.max(at + high)));
+        if let Some((low, high)) = other.markers {
+            let (lowest, highest) = self.markers.unwrap_or((isize::MAX, isize::MIN));
+            self.markers = Some((lowest.min(at + low), highest.max(at + high)));
         }
     }
 
@@ -187,21 +183,17 @@ impl TypeMap {
         };
         let cells = shape.iter().product::<usize>();
         let taken = self.blocks((0..cells).filter(is_taken).map(|cell| (1, cell as isize)), false);
-        Self { marks: Some((0, cells as isize * self.bounds()[2])), ..taken }
+        Self { markers: Some((0, cells as isize * self.bounds()[2])), ..taken }
     }
 
     /// In the order of [`bounds_of`].
     pub fn bounds(&self) -> [isize; 5] {
         let sizes = || self.elements.iter().map(|(_, primitive)| primitive.size());
         let low = self.elements.iter().map(|element| element.0).min().unwrap_or(0);
-        let high = self
-            .elements
-            .iter()
-            .map(|(at, primitive)| at + primitive.size() as isize)
-            .max()
-            .unwrap_or(0);
+        let ends = self.elements.iter().map(|(at, primitive)| at + primitive.size() as isize);
+        let high = ends.max().unwrap_or(0);
         let padded = low + high.abs_diff(low).next_multiple_of(sizes().max().unwrap_or(1)) as isize;
-        let (lower_bound, upper_bound) = self.marks.unwrap_or((low, padded));
+        let (lower_bound, upper_bound) = self.markers.unwrap_or((low, padded));
         [sizes().sum::<usize>() as isize, lower_bound, upper_bound - lower_bound, low, high - low]
     }
 
@@ -231,8 +223,9 @@ pub fn noise(len: usize, seed: u64) -> Vec<u8> {
     (0..len as u64).map(|i| (mix(mix(i + 1).wrapping_add(seed)) >> 56) as u8).collect()
 }
 
-/// Checks that `layout` packs and unpacks the bytes at `offsets` and no others, with every instruction set, whole and in
-/// segments of each of `sizes`, which are unpacked in reverse. If it overlaps itself, it must be refused as a destination.
+/// Checks that `layout` packs and unpacks the bytes at `offsets` and no others, with every instruction set, whole and
+/// in segments of each of `sizes`, which are unpacked in reverse. If it overlaps itself, it must be refused as a
+/// destination.
 pub fn check_transfers(layout: &Datatype, offsets: &[isize], sizes: &[usize]) {
     const GUARD: usize = 70;
     let origin = GUARD + offsets.iter().min().map_or(0, |low| low.min(&0).unsigned_abs());
@@ -253,21 +246,14 @@ pub fn check_transfers(layout: &Datatype, offsets: &[isize], sizes: &[usize]) {
     {
         let view = layout.view_at(&source, origin).unwrap().with_isa(isa);
         assert_eq!(view.len(), packed.len(), "{layout:?}");
-        // In reverse too, so that writing past a segment's end spoils one that is done.
+        // Pack in reverse too, so that a write past a segment's end corrupts a segment that is already packed.
         let mut out = vec![0xee; packed.len() + GUARD];
-        out[..packed.len()]
-            .chunks_mut(size)
-            .enumerate()
-            .rev()
-            .for_each(|(i, segment)| view.pack(i * size, segment));
-        assert!(
-            out[..packed.len()] == packed,
-            "packing {layout:?} with {isa} in segments of {size}"
-        );
-        assert!(
-            out[packed.len()..] == [0xee; GUARD],
-            "packing {layout:?} with {isa} wrote past the end"
-        );
+        for (i, segment) in out[..packed.len()].chunks_mut(size).enumerate().rev() {
+            view.pack(i * size, segment);
+        }
+        let (written, guard) = out.split_at(packed.len());
+        assert!(written == packed, "packing {layout:?} with {isa} in segments of {size}");
+        assert!(guard == [0xee; GUARD], "packing {layout:?} with {isa} wrote past the end");
 
         let mut buffer = blank.clone();
         let into = layout.view_mut_at(&mut buffer, origin);
@@ -276,11 +262,9 @@ pub fn check_transfers(layout: &Datatype, offsets: &[isize], sizes: &[usize]) {
             continue;
         }
         let mut into = into.unwrap().with_isa(isa);
-        packed
-            .chunks(size)
-            .enumerate()
-            .rev()
-            .for_each(|(i, segment)| into.unpack(i * size, segment));
+        for (i, segment) in packed.chunks(size).enumerate().rev() {
+            into.unpack(i * size, segment);
+        }
         assert!(buffer == unpacked, "unpacking {layout:?} with {isa} in segments of {size}");
     }
 }

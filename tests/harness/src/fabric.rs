@@ -2,7 +2,7 @@
 
 use std::mem::take;
 use std::pin::{Pin, pin};
-use std::sync::{Mutex, PoisonError, mpsc};
+use std::sync::{Mutex, PoisonError};
 use std::task::Poll;
 use std::time::Duration;
 
@@ -11,6 +11,7 @@ use telpher::testing::Audit;
 use telpher::{Communicator, Config, Listener, Peer, TransportChoice, TransportKind};
 use tokio::runtime::Builder;
 
+use crate::process::{descriptors, watchdog};
 use crate::warnings;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -35,8 +36,8 @@ pub enum Variant {
     Tiny,
 }
 
-/// Descriptors, warnings and locked memory are counted for the whole process. nextest gives each test its
-/// own, and `cargo test` does not.
+/// Runs one test at a time, since descriptors, warnings and locked memory are counted for the whole process. nextest
+/// gives each test its own process, but `cargo test` does not.
 static PROCESS: Mutex<()> = Mutex::new(());
 
 pub struct Fabric {
@@ -111,7 +112,7 @@ impl Fabric {
         job
     }
 
-    /// A handle on peer 1, and its handle on peer 0. They too must be idle when the test ends.
+    /// Both ends of a link: a handle on peer 1, and peer 1's handle on peer 0. They must be idle when the test ends.
     pub async fn pair(&self) -> (Peer, Peer) {
         self.pair_with(self.config()).await
     }
@@ -125,12 +126,13 @@ impl Fabric {
         pair
     }
 
-    /// A pair for a test that also needs ranks, for their buffers. To a connection those are foreign.
+    /// A pair for a test that also needs `ranks` for their pool buffers. On a connection, those buffers are ordinary
+    /// memory.
     pub async fn ends(&self, ranks: &[Communicator; 2]) -> (Peer, Peer) {
         if self.has_connections { self.pair().await } else { ends(ranks) }
     }
 
-    /// A listener's handle on its one client, and the client's on it.
+    /// A listener's handle on its only client, and the client's handle on the listener.
     pub async fn unaudited_pair(&self, config: Config) -> (Peer, Peer) {
         let listener = self.listen(config.clone()).await;
         let server = self.client_with(&listener, config).await;
@@ -228,7 +230,7 @@ impl Fabric {
         vec![0, 1, 32, 33, eager - 1, eager, eager + 1, (64 << 10) + 1, self.long() + 3]
     }
 
-    /// A length that takes several grants.
+    /// A message length that takes several CTS rounds of a rendezvous.
     pub fn long(&self) -> usize {
         if self.is_emulated() { 640 << 10 } else { 4 << 20 }
     }
@@ -242,7 +244,7 @@ impl Fabric {
         matches!(self.links, Links::Rdma | Links::Mixed)
     }
 
-    /// Gives whatever can happen without the test the time to.
+    /// Sleeps long enough for all background progress to finish.
     pub async fn settle(&self) {
         tokio::time::sleep(Duration::from_millis(if self.is_emulated() { 100 } else { 10 })).await;
     }
@@ -282,12 +284,12 @@ pub async fn drop_after<F: Future>(polls: usize, future: F) -> Option<F::Output>
     None
 }
 
-/// 0, 1, 2 and so on, and then ever faster, until a whole transfer fits.
+/// Numbers of polls after which to drop a future: 0 to 4, and then powers of two.
 pub fn poll_counts() -> impl Iterator<Item = usize> {
     (0..5).chain((3..).map(|power| 1 << power))
 }
 
-/// Waits for `check` to pass, and fails with its last complaint if it never does.
+/// Waits for `check` to pass, and panics with its last error if it never does.
 pub async fn eventually(mut check: impl FnMut() -> Result<(), String>) {
     for _ in 0..10_000 {
         if check().is_ok() {
@@ -296,6 +298,12 @@ pub async fn eventually(mut check: impl FnMut() -> Result<(), String>) {
         tokio::time::sleep(Duration::from_millis(1)).await;
     }
     check().unwrap();
+}
+
+/// Waits until `holds`, and panics with `what` if it never does.
+pub async fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(|| holds().then_some(()).ok_or_else(|| format!("gave up waiting until {what}")))
+        .await;
 }
 
 fn check_idle(job: &[Communicator]) -> Result<(), String> {
@@ -325,26 +333,8 @@ async fn close(job: &[Communicator]) {
     futures::future::try_join_all(job.iter().map(Communicator::close)).await.unwrap();
 }
 
-/// Runs a test that needs no fabric. Its runtime has descriptors too, which no other test must count.
+/// Runs a test that needs no fabric. It still takes the process lock, so that no other test counts its runtime's
+/// descriptors.
 pub fn alone(test: impl Future<Output = ()>) {
     Fabric::of_ranks(Links::InProcess, Variant::Default).run(async |_| test.await);
-}
-
-fn descriptors() -> usize {
-    std::fs::read_dir("/proc/self/fd").unwrap().count()
-}
-
-/// Ends the process unless the result is dropped in time. A timer could not interrupt a spin.
-fn watchdog(deadline: Duration) -> mpsc::Sender<()> {
-    let (alive, watch) = mpsc::channel();
-    let test = std::thread::current().name().unwrap_or_default().to_owned();
-    std::thread::spawn(move || {
-        if watch.recv_timeout(deadline) == Err(mpsc::RecvTimeoutError::Timeout) {
-            // Straight to the descriptor, past the capture that would never be shown.
-            let line = format!("{test} did not end within {deadline:?}\n");
-            let _ = std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes());
-            std::process::abort();
-        }
-    });
-    alive
 }

@@ -5,7 +5,7 @@
 use rustix::process::{Pid, WaitOptions, waitpid};
 use telpher::Communicator;
 
-/// Has each of two ranks fork a child that drops its handles, and then uses them all.
+/// Has each of two ranks fork a child that drops its handles, and then checks that the rank's own handles still work.
 pub async fn outlive_a_child_that_drops_everything(world: Communicator) {
     const LEN: usize = 100_000;
     let (me, other) = (world.rank(), 1 - world.rank());

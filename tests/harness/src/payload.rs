@@ -24,7 +24,7 @@ pub fn assert_untouched(bytes: &[u8]) {
     assert_same(bytes, &vec![SENTINEL; bytes.len()]);
 }
 
-/// A buffer with sentinels before it, after it and, at first, in it.
+/// A buffer with sentinel bytes on both sides. It starts out full of sentinels too.
 pub struct Guarded(Vec<u8>);
 
 impl Guarded {

@@ -1,6 +1,24 @@
-//! Macros that make one test of an `async fn(&Fabric)` for each fabric.
+//! Macros that instantiate a test for each transport or fabric.
 
-/// Runs these between ranks, on every transport. Those after `pairs:` take their peers from
+/// For each `module: argument`, defines a module with a `#[test]` that calls `run(argument, test)` for each test.
+#[macro_export]
+macro_rules! variants {
+    (@tests $run:expr, $argument:expr, [$($test:ident),* $(,)?]) => {$(
+        #[test]
+        fn $test() {
+            $run($argument, super::$test);
+        }
+    )*};
+    ($run:expr, {$($(#[$attribute:meta])* $module:ident: $argument:expr),* $(,)?}, $tests:tt) => {$(
+        $(#[$attribute])*
+        mod $module {
+            use super::*;
+            $crate::variants!(@tests $run, $argument, $tests);
+        }
+    )*};
+}
+
+/// Runs each `async fn(&Fabric)` between ranks, on every transport. The tests after `pairs:` take their peers from
 /// `Fabric::pair` or `Fabric::ends`, and also run between a listener and its client.
 #[macro_export]
 macro_rules! conformance {
@@ -33,15 +51,9 @@ macro_rules! conformance {
         $crate::conformance!(@on rdma_tiny, $ends, Rdma, Tiny: $($test)*);
     };
     (@on $module:ident, $ends:ident, $links:ident, $variant:ident: $($test:ident)*) => {
-        mod $module {
-            use $crate::fabric::{Fabric, Links, Variant};
-            $(
-                #[test]
-                fn $test() {
-                    Fabric::$ends(Links::$links, Variant::$variant).run(super::$test);
-                }
-            )*
-        }
+        $crate::variants!($crate::fabric::Fabric::run, {
+            $module: $crate::fabric::Fabric::$ends($crate::fabric::Links::$links, $crate::fabric::Variant::$variant)
+        }, [$($test),*]);
     };
 }
 
@@ -56,7 +68,7 @@ macro_rules! one_sided {
     };
 }
 
-/// Runs these on connections, over every transport.
+/// Runs each `async fn(&Fabric)` on connections, over every transport.
 #[macro_export]
 macro_rules! service {
     ($($test:ident),* $(,)?) => {

@@ -9,27 +9,27 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 
-static GIVEN: Mutex<Vec<String>> = Mutex::new(Vec::new());
+static RECORDED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static CATCHES_ALL: AtomicBool = AtomicBool::new(false);
 
 pub fn start() {
     static INSTALLED: Once = Once::new();
-    INSTALLED.call_once(|| tracing::subscriber::set_global_default(Catcher).unwrap());
+    INSTALLED.call_once(|| tracing::subscriber::set_global_default(Recorder).unwrap());
     CATCHES_ALL.store(false, Ordering::Relaxed);
-    GIVEN.lock().unwrap().clear();
+    RECORDED.lock().unwrap().clear();
 }
 
-/// Takes every span and event of the rest of the test for a warning.
+/// For the rest of the test, records every span and event as if it were a warning.
 pub fn catch_all() {
     CATCHES_ALL.store(true, Ordering::Relaxed);
 }
 
 /// How many warnings since the test started have mentioned `text`. A field reads ` name=value`.
 pub fn count(text: &str) -> usize {
-    GIVEN.lock().unwrap().iter().filter(|warning| warning.contains(text)).count()
+    RECORDED.lock().unwrap().iter().filter(|warning| warning.contains(text)).count()
 }
 
-struct Catcher;
+struct Recorder;
 
 fn writer(line: &mut String) -> impl FnMut(&Field, &dyn Debug) {
     move |field, value| match field.name() {
@@ -38,7 +38,7 @@ fn writer(line: &mut String) -> impl FnMut(&Field, &dyn Debug) {
     }
 }
 
-impl Subscriber for Catcher {
+impl Subscriber for Recorder {
     fn register_callsite(&self, _: &'static Metadata<'static>) -> Interest {
         Interest::sometimes()
     }
@@ -51,13 +51,13 @@ impl Subscriber for Catcher {
         let mut line = String::new();
         event.record(&mut writer(&mut line));
         eprintln!("{line}");
-        GIVEN.lock().unwrap().push(line);
+        RECORDED.lock().unwrap().push(line);
     }
 
     fn new_span(&self, span: &Attributes<'_>) -> Id {
         let mut line = format!("span {}", span.metadata().name());
         span.record(&mut writer(&mut line));
-        GIVEN.lock().unwrap().push(line);
+        RECORDED.lock().unwrap().push(line);
         Id::from_u64(1)
     }
 

@@ -3,9 +3,9 @@
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Located, Op, Plain, Reducible, View, bytes_of, bytes_of_mut, reduce};
 use telpher::{Communicator, Error, Window};
-use telpher_harness::fabric::{Fabric, Links, poll_once, spawn};
-use telpher_harness::one_sided;
+use telpher_harness::fabric::{Fabric, Links, drop_after, spawn};
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::{assert_err, one_sided};
 use tokio::try_join;
 
 use crate::windows::{contents, windows};
@@ -38,7 +38,7 @@ async fn every_reduction_gives_the_local_result_and_the_old_values(fabric: &Fabr
 
             let result = target.get_accumulate(0, op, &data, &mut old).await;
             if let Err(undefined) = reduce(op, &data, &mut expected) {
-                assert!(matches!(result, Err(Error::Datatype(error)) if error == undefined));
+                assert_err!(result, Error::Datatype(error) if error == undefined);
                 continue;
             }
             result.unwrap();
@@ -65,7 +65,7 @@ async fn accumulate_is_right_at_every_length_and_offset(fabric: &Fabric) {
     let windows = windows::<Located<f32>, 2>(&fabric.ranks().await, [size; 2]).await;
     for owner in [0, 1] {
         let (target, mut expected) = (windows[0].on(owner).unwrap(), contents(&windows[owner]));
-        // The elements are of 12 bytes, so no frame or piece holds a whole number of them by luck.
+        // Elements have 12 bytes, so frame boundaries fall inside them.
         for (round, len) in (1..=65).chain([size - 3, size]).enumerate() {
             let (at, mut old) =
                 (size - len - round % 3 * usize::from(len < 66), vec![Located::default(); len]);
@@ -217,13 +217,7 @@ async fn dropped_accumulate_leaves_whole_values_by_the_fence(fabric: &Fabric) {
         for polls in 0..6 {
             windows[1].write(0, &vec![0u64; len]).unwrap();
             let data = vec![STEP; len];
-            let mut accumulate = Box::pin(target.accumulate(0, Op::Sum, &data));
-            for _ in 0..polls {
-                if poll_once(accumulate.as_mut()).await.is_ready() {
-                    break;
-                }
-            }
-            drop(accumulate);
+            drop_after(polls, target.accumulate(0, Op::Sum, &data)).await;
             drop(data);
             let sentinel = vec![u64::MAX; len];
 
@@ -246,12 +240,12 @@ async fn byte_window_has_typed_views(fabric: &Fabric) {
     assert_eq!(contents(&there)[15..25], [0, 0, 0, 255, 255, 255, 255, 255, 255, 0]);
 
     let bytewise = bytes.on(1).unwrap().accumulate(0, Op::Sum, View::from(&[1.0])).await;
-    assert!(matches!(bytewise, Err(Error::WindowType { .. })));
-    assert!(matches!(bytes.view::<u64>(4), Err(Error::Misaligned { alignment: 8, .. })));
-    assert!(matches!(words.on(1).unwrap().load(2).await, Err(Error::OutOfBounds { .. })));
+    assert_err!(bytewise, Error::WindowType { .. });
+    assert_err!(bytes.view::<u64>(4), Error::Misaligned { alignment: 8, .. });
+    assert_err!(words.on(1).unwrap().load(2).await, Error::OutOfBounds { .. });
     let beyond = bytes.view::<u8>(usize::MAX).unwrap();
     beyond.on(1).unwrap().put(0, "").await.unwrap();
-    assert!(matches!(beyond.on(1).unwrap().put(0, "x").await, Err(Error::OutOfBounds { .. })));
+    assert_err!(beyond.on(1).unwrap().put(0, "x").await, Error::OutOfBounds { .. });
 }
 
 async fn counters_hand_out_each_ticket_once(fabric: &Fabric) {
@@ -271,7 +265,7 @@ async fn counters_hand_out_each_ticket_once(fabric: &Fabric) {
                     swapped.push(counters.on(0)?.swap(2, 1 + 3 * round / 10 + rank).await?);
                 }
             }
-            assert!(matches!(counters.on(0)?.load(3).await, Err(Error::OutOfBounds { .. })));
+            assert_err!(counters.on(0)?.load(3).await, Error::OutOfBounds { .. });
             counters.fence().await?;
             Ok::<_, Error>((tickets, swapped, wins))
         })

@@ -1,4 +1,4 @@
-//! Batches, and those that tasks share.
+//! Batches and shared batches.
 
 use std::pin::pin;
 
@@ -6,9 +6,9 @@ use fastrand::Rng;
 use futures::future::try_join_all;
 use telpher::datatype::{Datatype, Op, View};
 use telpher::{Error, Window};
-use telpher_harness::fabric::{Fabric, Links, eventually, poll_once, spawn};
-use telpher_harness::one_sided;
+use telpher_harness::fabric::{Fabric, Links, poll_once, spawn, wait_until};
 use telpher_harness::warnings;
+use telpher_harness::{assert_err, one_sided};
 use tokio::try_join;
 
 use crate::windows::{contents, windows};
@@ -16,7 +16,7 @@ use crate::windows::{contents, windows};
 one_sided!(
     random_batches_do_what_their_operations_do_one_by_one,
     batches_of_all_ranks_lose_no_increment,
-    data_is_copied_in_and_may_lie_askew,
+    data_is_copied_in_and_may_be_misaligned,
     full_buffers_leave_before_the_batch_is_finished,
     many_idle_batches_stall_no_other,
     many_batches_wait_for_room_at_once,
@@ -48,7 +48,7 @@ async fn random_batches_do_what_their_operations_do_one_by_one(fabric: &Fabric) 
                 1..8 => (random.usize(0..300), random.isize(2..6)),
                 _ => (random.usize(1..4), 1),
             };
-            // Often adjacent, and nearly always on bytes that others touch.
+            // The ranges are often adjacent, and nearly always overlap other operations.
             let at = if random.bool() { next % 100 } else { random.usize(0..100) };
             next = at + count;
             let layout = Datatype::of::<u32>().vector(count, 1, stride).unwrap();
@@ -97,7 +97,7 @@ async fn batches_of_all_ranks_lose_no_increment(fabric: &Fabric) {
     }
 }
 
-async fn data_is_copied_in_and_may_lie_askew(fabric: &Fabric) {
+async fn data_is_copied_in_and_may_be_misaligned(fabric: &Fabric) {
     let [window, there] = windows::<f32, 2>(&fabric.ranks().await, [0, 12]).await;
     let (mut batch, mut values) = (window.batch().as_if_contended(), [1.5f32; 8]);
     batch
@@ -110,7 +110,7 @@ async fn data_is_copied_in_and_may_lie_askew(fabric: &Fabric) {
     }
     let ticket = batch.get(1, 0, 1).await.unwrap();
     let other = window.batch().finish().await.unwrap();
-    assert!(matches!(other.get(&ticket), Err(Error::ForeignTicket)));
+    assert_err!(other.get(&ticket), Error::ForeignTicket);
     batch.finish().await.unwrap();
     assert_eq!(contents(&there), [0.0, 1.5, 2.5, 3.5, 4.5, 4.5, 4.5, 4.5, 4.5, 3.0, 2.0, 1.0]);
 }
@@ -121,12 +121,12 @@ async fn full_buffers_leave_before_the_batch_is_finished(fabric: &Fabric) {
     for _ in 0..5000 {
         batch.accumulate(1, 0, Op::Sum, &[1u64]).await.unwrap();
     }
-    eventually(|| (contents(&there)[0] >= 2900).then_some(()).ok_or("nothing came".into())).await;
+    wait_until("full buffers have arrived", || contents(&there)[0] >= 2900).await;
     batch.finish().await.unwrap();
     assert_eq!(contents(&there), [5000]);
 }
 
-/// Together they take more than the buffers may hold.
+/// Together the batches exceed the limit on batch buffers.
 async fn many_idle_batches_stall_no_other(fabric: &Fabric) {
     let count = if fabric.is_emulated() { 1500 } else { 30_000 };
     let [window, there] = windows::<u64, 2>(&fabric.ranks().await, [0, 50]).await;
@@ -134,7 +134,7 @@ async fn many_idle_batches_stall_no_other(fabric: &Fabric) {
     for batch in &mut batches {
         batch.accumulate(1, 0, Op::Sum, &[1u64; 50]).await.unwrap();
     }
-    eventually(|| (contents(&there)[49] > 0).then_some(()).ok_or("none was sent".into())).await;
+    wait_until("a batch has been sent", || contents(&there)[49] > 0).await;
     for batch in batches {
         batch.finish().await.unwrap();
     }
@@ -161,7 +161,7 @@ async fn close_reports_a_lost_batch_that_is_still_in_scope(fabric: &Fabric) {
     let _batch = add_one(&window, 1).await;
     ranks[1].crash();
     assert!(ranks[0].peer(1).unwrap().recv(0, &mut [0u8]).await.is_err());
-    assert!(matches!(ranks[0].close().await, Err(Error::Undelivered { count: 1, .. })));
+    assert_err!(ranks[0].close().await, Error::Undelivered { count: 1, .. });
 }
 
 async fn long_get_is_fetched_over_many_polls(fabric: &Fabric) {
@@ -192,7 +192,7 @@ async fn dropped_or_forgotten_batch_takes_effect_by_the_fence(fabric: &Fabric) {
         drop(add_one(&windows[0], rank).await);
         _ = poll_once(pin!(add_one(&windows[0], rank).await.finish())).await;
     }
-    // One that is left alone is as good as forgotten.
+    // An idle batch behaves like a forgotten one.
     let idle = [
         add_one(&windows[0], 0).await,
         add_one(&windows[0], 1).await,
@@ -210,9 +210,9 @@ async fn close_delivers_unfinished_batches(fabric: &Fabric) {
     let mut batch = add_one(&window, 1).await;
     ranks[0].close().await.unwrap();
     assert_eq!(contents(&there), [2]);
-    assert!(matches!(batch.put(1, 0, &[0u64]).await, Err(Error::Closed)));
+    assert_err!(batch.put(1, 0, &[0u64]).await, Error::Closed);
     batch.finish().await.unwrap();
-    assert!(matches!(ranks[0].window::<u8>(1).await, Err(Error::Closed)));
+    assert_err!(ranks[0].window::<u8>(1).await, Error::Closed);
 }
 
 async fn lost_batch_is_an_error_or_a_warning(fabric: &Fabric) {
@@ -223,11 +223,11 @@ async fn lost_batch_is_an_error_or_a_warning(fabric: &Fabric) {
     ranks[2].crash();
     assert!(ranks[0].peer(2).unwrap().recv(0, &mut [0u8]).await.is_err());
 
-    assert!(matches!(finished.finish().await, Err(Error::PeerLost { rank: 2, .. })));
+    assert_err!(finished.finish().await, Error::PeerLost { rank: 2, .. });
     assert_eq!((contents(&survivor), warnings::count("batch")), (vec![1], 0));
     drop(dropped);
     assert_eq!(warnings::count("batch"), 1);
-    assert!(matches!(ranks[0].close().await, Err(Error::Undelivered { count: 1, .. })));
+    assert_err!(ranks[0].close().await, Error::Undelivered { count: 1, .. });
 }
 
 async fn dropped_get_leaves_the_other_tickets_right(fabric: &Fabric) {
@@ -246,11 +246,11 @@ async fn lone_operation_of_a_shared_batch_leaves_by_itself(fabric: &Fabric) {
     batch.put(1, 0, &[5u64]).await.unwrap();
     assert_eq!(contents(&there), [5, 0]);
 
-    // Nor does it need its own future. On a mapped part it is done at once, and on any other a second
-    // thread may have sent it by the end of that poll.
+    // The operation is sent even if its future is not polled again. On a mapped part it completes in the first poll. On
+    // other parts it may do so too, if a second thread sends it meanwhile.
     let mut put = Box::pin(batch.put(1, 1, &[6u64]));
     assert!(poll_once(put.as_mut()).await.is_ready() || fabric.links != Links::Shm);
-    eventually(|| (contents(&there) == [5, 6]).then_some(()).ok_or("it is held back".into())).await;
+    wait_until("the put has arrived", || contents(&there) == [5, 6]).await;
 }
 
 async fn shared_batch_serves_many_tasks(fabric: &Fabric) {

@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use telpher::{Any, Communicator, Error};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{
     Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, spawn,
 };
 use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 use crate::collectives::duplicates;
@@ -19,7 +19,7 @@ use crate::messages::{Receiving, Sending};
 
 conformance!(
     put_or_get_dropped_at_any_step_leaves_the_link_usable,
-    window_dropped_at_any_step_of_its_making_frees_every_part,
+    window_dropped_at_any_step_of_its_creation_frees_every_part,
     window_that_a_rank_never_joins_frees_every_part,
     dup_dropped_at_any_step_leaves_nobody_waiting,
     forgotten_futures_never_touch_their_buffers_again;
@@ -146,7 +146,7 @@ async fn put_or_get_dropped_at_any_step_leaves_the_link_usable(fabric: &Fabric) 
                 break;
             }
         }
-        // The window goes while a dropped get may still be under way.
+        // Drop the window while a dropped get may still be in flight.
         drop_after(1, target.get(0, &mut vec![0u8; len])).await;
         drop((here, there));
     }
@@ -158,20 +158,21 @@ async fn no_part_is_left(ranks: &[Communicator; 3]) {
     eventually(|| check(ranks.each_ref().map(|rank| rank.audit().records))).await;
 }
 
-async fn window_dropped_at_any_step_of_its_making_frees_every_part(fabric: &Fabric) {
+async fn window_dropped_at_any_step_of_its_creation_frees_every_part(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
-    for (quitter, delays) in [(0, [0, 0]), (1, [0, 2]), (2, [2, 2]), (0, [3, 1])] {
+    for (dropper, delays) in [(0, [0, 0]), (1, [0, 2]), (2, [2, 2]), (0, [3, 1])] {
         for polls in poll_counts() {
             let dups = duplicates(&ranks).await;
             let make = async |offset: usize, delay: usize| {
                 drop_after(delay, std::future::pending::<()>()).await;
-                dups[(quitter + offset) % 3].window::<u64>(3).await
+                dups[(dropper + offset) % 3].window::<u64>(3).await
             };
-            // A rank that never polls has not given up, so its next collective would be this one.
+            // Poll at least once. An unpolled collective takes no place in the order, so the rank's next one would pair
+            // with the others' `window`.
             let quit = drop_after(1 + polls, make(0, 0));
             let (quit, first, second) = join!(quit, make(1, delays[0]), make(2, delays[1]));
             let has_finished = quit.map(Result::unwrap).is_some();
-            // Whoever has a window reaches every part, that of a rank that gave up too.
+            // A rank that got the window can reach every part, including the part of the rank that dropped its future.
             for (at, window) in [first, second].into_iter().flatten().enumerate() {
                 fabric.settle().await;
                 for target in (0..3).map(|rank| window.on(rank).unwrap()) {
@@ -216,7 +217,7 @@ async fn dup_dropped_at_any_step_leaves_nobody_waiting(fabric: &Fabric) {
             let quit = async { drop_after(1 + polls, zero.dup()).await.is_some() };
             let (has_finished, first, second) = join!(quit, stay(one), stay(two));
             for result in [first, second] {
-                assert!(matches!(result, Err(Error::CollectiveAbandoned { .. })), "{result:?}");
+                assert_err!(result, Error::CollectiveAbandoned { .. });
             }
             if has_finished {
                 break;
@@ -225,7 +226,7 @@ async fn dup_dropped_at_any_step_leaves_nobody_waiting(fabric: &Fabric) {
     }
 }
 
-/// tokio's timers are a thousand times too coarse for this.
+/// Polls `future` until `limit` has passed. Tokio's timers are a thousand times too coarse for this.
 async fn within<F: Future>(limit: Duration, mut future: Pin<&mut F>) -> Option<F::Output> {
     let start = Instant::now();
     loop {
@@ -248,7 +249,7 @@ async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Fab
     });
     let (mut random, mut into) = (fastrand::Rng::with_seed(4), vec![0; words + 1]);
     for number in 0..count {
-        // A restart takes a round trip, so the limit grows until one fits.
+        // Restarting a transfer takes a round trip, so the limit grows until the transfer fits.
         for longest in (1..).map(|tries| 50 * tries * tries) {
             let limit = Duration::from_micros(random.u64(0..=longest));
             let result = within(limit, pin!(b.recv(Any, &mut into))).await;
@@ -329,7 +330,7 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
         in_set.fill(SENTINEL);
         try_join!(a.send_buffered(100 + tag, &data), a.send_buffered(200 + tag, &data)).unwrap();
 
-        // Nor do they hold up anything else, though one may have been the poller.
+        // The forgotten futures block nothing else, even if one of them was driving progress.
         assert_same(
             &try_join!(a.send(tag + 2, &data), b.recv_vec::<u8>(tag + 2)).unwrap().1.0,
             &data,

@@ -3,10 +3,11 @@
 use std::pin::pin;
 
 use telpher::{Any, Communicator, Error, Result};
-use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, ends, eventually, poll_once, post, spawn};
+use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
+use telpher_harness::fabric::{Fabric, ends, poll_once, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::warnings;
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 conformance!(
@@ -25,7 +26,7 @@ conformance!(
     runtime_that_shuts_down_in_mid_transfer_closes_its_ranks,
 );
 
-/// Ends a rank as a crash does, with no goodbye. `handles` must hold all of its handles.
+/// Ends a rank as a crash does, without a clean close. `handles` must hold all of its handles.
 pub fn kill(handles: impl Send) {
     std::thread::scope(|scope| {
         let crash = scope.spawn(move || {
@@ -38,29 +39,13 @@ pub fn kill(handles: impl Send) {
 
 async fn check_delivery(fabric: &Fabric, closes: bool) {
     let [sender, receiver] = fabric.connect(2, fabric.roomy_config()).await.try_into().unwrap();
-    let from = receiver.peer(0).unwrap();
-    from.send(1, "never read").await.unwrap();
-    let long = pattern(0, fabric.long());
-    let send = spawn({
-        let long = long.clone();
-        async move {
-            let to = sender.peer(1).unwrap();
-            for number in 0..1000 {
-                to.send(0, &[number]).await.unwrap();
-            }
-            to.send_buffered(0, &long).await.unwrap();
-            if closes {
-                sender.close().await.unwrap();
-            }
+    let ends = (sender.peer(1).unwrap(), receiver.peer(0).unwrap());
+    let close = async move {
+        if closes {
+            sender.close().await.unwrap();
         }
-    });
-    fabric.settle().await;
-    for number in 0..1000 {
-        assert_eq!(from.recv_vec::<i32>(0).await.unwrap().0, [number]);
-    }
-    assert_same(&from.recv_vec::<u8>(0).await.unwrap().0, &long);
-    assert!(matches!(from.recv_vec::<u8>(Any).await, Err(Error::PeerClosed { rank: 0, .. })));
-    send.await;
+    };
+    assert_delivers_before_closing(fabric, ends, close).await;
 }
 
 async fn completed_sends_arrive_before_the_close_does(fabric: &Fabric) {
@@ -89,12 +74,12 @@ async fn lost_buffered_sends_are_a_warning_if_nobody_closes(fabric: &Fabric) {
     let [zero, one] = fabric.unaudited().await;
     zero.peer(1).unwrap().send_buffered(0, &pattern(0, fabric.long())).await.unwrap();
     drop((zero, one));
-    let is_given = || warnings::count("1 buffered message(s) or batch(es) were not delivered") == 1;
-    eventually(|| is_given().then_some(()).ok_or("no warning".into())).await;
+    let text = "1 buffered message(s) or batch(es) were not delivered";
+    wait_until("there is a warning", || warnings::count(text) == 1).await;
 }
 
-/// Starts one of every operation that waits for rank 1, runs `end`, and returns their errors and
-/// those of the same operations afterwards.
+/// Starts one of every operation that waits for rank 1, and runs `end`. Returns the operations' errors, and the errors
+/// of repeating them afterwards.
 async fn errors_around(
     fabric: &Fabric,
     ranks: [Communicator; 2],
@@ -103,34 +88,18 @@ async fn errors_around(
     let [world, other] = ranks;
     let (window, other_window) = try_join!(world.window::<u8>(8), other.window::<u8>(8)).unwrap();
     let (peer, long) = (world.peer(1).unwrap(), pattern(0, fabric.long()));
-    let all = async || -> [Result<()>; 9] {
-        let results = join!(
-            peer.send(0, &long),
-            peer.send_sync(0, ""),
-            async {
-                let (result, back) = peer.send_owned(0, long.clone()).await;
-                assert_same(&back, &long);
-                result
-            },
-            async { peer.send_owned(0, world.buffer::<u8>(1 << 16).unwrap()).await.0 },
-            async { peer.recv(0, &mut [0u8]).await.map(drop) },
-            async {
-                let (result, back) = peer.recv_owned(0, vec![7u8; 3]).await;
-                assert_eq!(back, [7; 3]);
-                result.map(drop)
-            },
-            async { peer.probe(0).await.map(drop) },
-            async { peer.claim(0).await.map(drop) },
-            world.barrier(),
-        );
-        results.into()
+    let all = async || {
+        let pool_send = async { peer.send_owned(0, world.buffer::<u8>(1 << 16).unwrap()).await.0 };
+        let (messages, sent, barrier) =
+            join!(waiting_operations(&peer, &long), pool_send, world.barrier());
+        Vec::from_iter(messages.into_iter().chain([sent, barrier]))
     };
     let mut pending = pin!(all());
     post(pending.as_mut()).await;
     fabric.settle().await;
     end(&world, (other, other_window)).await;
 
-    let mut results = Vec::from(pending.await);
+    let mut results = pending.await;
     results.extend(all().await);
     results.extend([
         peer.send(0, "").await,
@@ -154,20 +123,16 @@ async fn close_fails_this_ranks_operations_and_returns_their_buffers(fabric: &Fa
 
 async fn peer_that_closes_fails_the_operations_that_need_it(fabric: &Fabric) {
     let end = async |_: &Communicator, (other, _): (Communicator, _)| other.close().await.unwrap();
-    let errors = errors_around(fabric, fabric.unaudited().await, end).await;
-    assert!(
-        errors.iter().all(|error| matches!(error, Error::PeerClosed { rank: 1, .. })),
-        "{errors:?}"
-    );
+    for error in errors_around(fabric, fabric.unaudited().await, end).await {
+        assert!(matches!(error, Error::PeerClosed { rank: 1, .. }), "{error}");
+    }
 }
 
 async fn peer_that_dies_fails_the_operations_that_need_it(fabric: &Fabric) {
     let end = async |_: &Communicator, other| kill(other);
-    let errors = errors_around(fabric, fabric.unaudited().await, end).await;
-    assert!(
-        errors.iter().all(|error| matches!(error, Error::PeerLost { rank: 1, .. })),
-        "{errors:?}"
-    );
+    for error in errors_around(fabric, fabric.unaudited().await, end).await {
+        assert!(matches!(error, Error::PeerLost { rank: 1, .. }), "{error}");
+    }
 }
 
 async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &Fabric) {
@@ -175,14 +140,14 @@ async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &
     let mut waiting = pin!(world.recv_vec::<u8>(Any));
     post(waiting.as_mut()).await;
     kill(one);
-    assert!(matches!(waiting.await, Err(Error::PeerLost { rank: 1, .. })));
+    assert_err!(waiting.await, Error::PeerLost { rank: 1, .. });
 
     two.peer(0).unwrap().send(0, "before dying").await.unwrap();
     world.probe(0).await.unwrap();
     kill(two);
     world.peer(2).unwrap().probe(1).await.unwrap_err();
     assert_eq!(world.recv_vec::<u8>(Any).await.unwrap().0, b"before dying");
-    assert!(matches!(world.recv_vec::<u8>(Any).await, Err(Error::PeerLost { rank: 2, .. })));
+    assert_err!(world.recv_vec::<u8>(Any).await, Error::PeerLost { rank: 2, .. });
 
     let mut waiting = pin!(world.recv_vec::<u8>(Any));
     post(waiting.as_mut()).await;
@@ -211,7 +176,7 @@ async fn dead_peers_long_message_keeps_its_place(fabric: &Fabric) {
     peer.probe(1).await.unwrap_err();
     drop(send);
 
-    assert!(matches!(peer.recv_vec::<u8>(0).await, Err(Error::PeerLost { rank: 1, .. })));
+    assert_err!(peer.recv_vec::<u8>(0).await, Error::PeerLost { rank: 1, .. });
     assert_eq!(peer.recv_vec::<u8>(0).await.unwrap().0, b"second");
 }
 
@@ -223,8 +188,8 @@ async fn any_source_receive_fails_if_its_sender_dies_midway(fabric: &Fabric) {
     post(midway.as_mut()).await;
     post(waiting.as_mut()).await;
     one.crash();
-    assert!(matches!(waiting.await, Err(Error::PeerLost { rank: 1, .. })));
-    assert!(matches!(midway.await, Err(Error::PeerLost { rank: 1, .. })));
+    assert_err!(waiting.await, Error::PeerLost { rank: 1, .. });
+    assert_err!(midway.await, Error::PeerLost { rank: 1, .. });
 }
 
 async fn peer_that_is_delivering_its_last_messages_fails_other_waits(fabric: &Fabric) {
@@ -241,7 +206,7 @@ async fn peer_that_is_delivering_its_last_messages_fails_other_waits(fabric: &Fa
         else {
             panic!("{results:?}");
         };
-        assert!(matches!(peer.try_probe(1), Err(Error::PeerClosed { rank: 1, .. })));
+        assert_err!(peer.try_probe(1), Error::PeerClosed { rank: 1, .. });
         peer.recv_vec::<u8>(0).await
     };
     assert_same(&try_join!(other.close(), survive).unwrap().1.0, &long);
@@ -250,13 +215,13 @@ async fn peer_that_is_delivering_its_last_messages_fails_other_waits(fabric: &Fa
 async fn last_rank_still_receives_what_it_sent_to_itself(fabric: &Fabric) {
     let [world, other] = fabric.unaudited().await;
     other.close().await.unwrap();
-    assert!(matches!(world.probe(Any).await, Err(Error::NoPeers)));
+    assert_err!(world.probe(Any).await, Error::NoPeers);
     let itself = world.peer(0).unwrap();
     for _ in 0..40 {
         itself.send(0, "note").await.unwrap();
         assert_eq!(world.recv_vec::<u8>(Any).await.unwrap().0, b"note");
         itself.send(0, "unwanted").await.unwrap();
-        assert!(matches!(world.recv_vec::<u8>(1).await, Err(Error::NoPeers)));
+        assert_err!(world.recv_vec::<u8>(1).await, Error::NoPeers);
         itself.send(2, "").await.unwrap();
         assert!(world.try_probe(2).unwrap().is_some());
         try_join!(itself.recv_vec::<u8>(0), itself.recv_vec::<u8>(2)).unwrap();
@@ -265,7 +230,7 @@ async fn last_rank_still_receives_what_it_sent_to_itself(fabric: &Fabric) {
 
 async fn runtime_that_shuts_down_in_mid_transfer_closes_its_ranks(fabric: &Fabric) {
     let start = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = telpher_harness::current_thread();
         runtime.block_on(async {
             let ranks = fabric.unaudited().await;
             let (a, b) = ends(&ranks);

@@ -1,4 +1,4 @@
-//! What holds for every collective: turns, failures, disagreements and the bits of results.
+//! What holds for every collective: order, failures, disagreements and reproducible results.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -8,8 +8,8 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all, try_join_all};
 use telpher::datatype::{Located, Op, View};
 use telpher::{Communicator, Error, InPlace, Result};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, Links, Variant, poll_once, post, spawn};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 use crate::closing::kill;
@@ -71,10 +71,7 @@ async fn dropped_collective_fails_later_ones_on_every_rank(fabric: &Fabric) {
     post(pin!(ranks[1].barrier())).await;
     for _ in 0..2 {
         for result in join_all(ranks.iter().map(Communicator::barrier)).await {
-            assert!(
-                matches!(result, Err(Error::CollectiveAbandoned { rank: 1, .. })),
-                "{result:?}"
-            );
+            assert_err!(result, Error::CollectiveAbandoned { rank: 1, .. });
         }
     }
     ranks[1].peer(0).unwrap().send(0, "messages go on").await.unwrap();
@@ -87,14 +84,14 @@ async fn death_fails_a_barrier_on_ranks_that_never_hear_from_the_dead_one(fabric
     post(barriers.as_mut()).await;
     kill(dead);
     for result in barriers.await {
-        assert!(matches!(result, Err(Error::PeerLost { rank: 0, .. })), "{result:?}");
+        assert_err!(result, Error::PeerLost { rank: 0, .. });
     }
 }
 
 async fn ranks_in_different_collectives_get_an_error(fabric: &Fabric) {
     let [zero, one] = fabric.unaudited().await;
     let (barrier, window) = join!(zero.barrier(), one.window::<u8>(1));
-    assert!(matches!(barrier, Err(Error::Collective { rank: 1, .. })), "{barrier:?}");
+    assert_err!(barrier, Error::Collective { rank: 1, .. });
     let error = window.unwrap_err().to_string();
     assert!(error.ends_with("rank 0 is in `barrier`, while this rank is in `window`"), "{error}");
 }
@@ -103,8 +100,8 @@ pub async fn duplicates(job: &[Communicator]) -> Vec<Communicator> {
     try_join_all(job.iter().map(Communicator::dup)).await.unwrap()
 }
 
-/// Runs `call` on all ranks of a new communicator, and then a barrier, which shows an error to those that only
-/// sent. Every rank must fail. Returns the errors as text.
+/// Runs `call` on all ranks of a new communicator. A barrier follows, so that ranks that only sent see the error too.
+/// Every rank must fail. Returns the errors as text.
 async fn failures(
     job: &[Communicator],
     call: impl for<'a> Fn(&'a Communicator) -> BoxFuture<'a, Result<()>>,
@@ -121,13 +118,13 @@ async fn ranks_that_disagree_get_an_error_that_says_on_what(fabric: &Fabric) {
     let job: [_; 3] = fabric.ranks().await;
     // Rank 2 has `odd` set.
     macro_rules! disagree {
-        ($complaint:literal, |$world:ident, $odd:ident| { $($call:tt)* }) => {
+        ($expected:literal, |$world:ident, $odd:ident| { $($call:tt)* }) => {
             let errors = failures(&job, |$world| {
                 let $odd = usize::from($world.rank() == 2);
                 async move { $($call)* }.boxed()
             });
             let errors = errors.await;
-            assert!(errors.iter().any(|error| error.contains($complaint)), "{errors:?}");
+            assert!(errors.iter().any(|error| error.contains($expected)), "{errors:?}");
             assert!(
                 errors.iter().all(|error| error.starts_with("the collective failed")),
                 "{errors:?}"
@@ -194,14 +191,14 @@ async fn ranks_whose_lengths_choose_different_algorithms_do_not_hang(fabric: &Fa
 async fn bad_arguments_on_one_rank_fail_the_others(fabric: &Fabric) {
     let job: [_; 2] = fabric.ranks().await;
     macro_rules! refuse {
-        ($complaint:literal, |$world:ident| $call:expr) => {
+        ($expected:literal, |$world:ident| $call:expr) => {
             let errors = failures(&job, |$world| match $world.rank() {
                 0 => async move { $call.await.map(drop) }.boxed(),
                 _ => $world.barrier().boxed(),
             });
             let errors = errors.await;
             assert!(
-                errors[0].contains($complaint) && errors[1].starts_with("rank 0 failed"),
+                errors[0].contains($expected) && errors[1].starts_with("rank 0 failed"),
                 "{errors:?}"
             );
         };
@@ -241,19 +238,19 @@ async fn bad_arguments_on_one_rank_fail_the_others(fabric: &Fabric) {
 
 async fn long_collective_dropped_or_killed_at_any_point_hangs_nobody(fabric: &Fabric) {
     for (polls, is_killed) in [(1, false), (2, true), (3, false), (5, true), (8, false)] {
-        let [quitter, others @ ..] = fabric.unaudited::<3>().await;
+        let [dropper, others @ ..] = fabric.unaudited::<3>().await;
         // Each poll copies a mebibyte at most.
         let mut values = vec![1u8; 16 << 20];
         let others = others.map(|world| {
             let mut values = values.clone();
             spawn(async move { (world.allreduce(Op::Sum, InPlace, &mut values).await, world) })
         });
-        let mut collective = Box::pin(quitter.allreduce(Op::Sum, InPlace, &mut values));
+        let mut collective = Box::pin(dropper.allreduce(Op::Sum, InPlace, &mut values));
         for _ in 0..polls {
             assert!(poll_once(collective.as_mut()).await.is_pending());
         }
         if is_killed {
-            quitter.crash();
+            dropper.crash();
         }
         drop(collective);
         for (result, _) in join_all(others).await {
@@ -277,7 +274,7 @@ async fn panic_in_a_users_reduction_fails_the_others(fabric: &Fabric) {
     assert!(root.await.unwrap_err().is_panic());
     for world in [zero, one] {
         let result = world.barrier().await;
-        assert!(matches!(result, Err(Error::CollectiveAbandoned { rank: 0, .. })), "{result:?}");
+        assert_err!(result, Error::CollectiveAbandoned { rank: 0, .. });
     }
 }
 
@@ -287,7 +284,7 @@ async fn sums_have_the_same_bits_on_every_rank_whatever_the_timing(fabric: &Fabr
         let mut results = Vec::new();
         for run in 0..fabric.times(200).min(6) {
             let ranks = job.iter().cloned().map(|world| {
-                // Magnitudes so far apart that any other order of the sum would show.
+                // The magnitudes differ so much that any other order of summation would change the result.
                 let mut random = fastrand::Rng::with_seed(world.rank() as u64);
                 let values: Vec<_> =
                     (0..len).map(|_| (random.f64() - 0.5) * 10f64.powi(random.i32(0..9))).collect();
@@ -341,7 +338,7 @@ fn rank_with_an_empty_block_hides_no_disagreement_about_those_that_it_passes_on(
             job[2].gather_varying(0, &[0u32; 0], two, &counts),
             job[3].gather_varying(0, &[1u32], three, &counts),
         );
-        assert!(matches!(at_root, Err(Error::Collective { rank: 3, .. })), "{at_root:?}");
+        assert_err!(at_root, Error::Collective { rank: 3, .. });
     });
 }
 

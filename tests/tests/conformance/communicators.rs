@@ -5,8 +5,8 @@ use std::pin::pin;
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::Op;
 use telpher::{Any, Communicator, Error, InPlace};
-use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, eventually, post, spawn};
+use telpher_harness::fabric::{Fabric, post, spawn, wait_until};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 use crate::reference;
@@ -45,7 +45,7 @@ async fn messages_of_one_communicator_never_match_in_another(fabric: &Fabric) {
 
     let mut requests = zero.requests();
     requests.send(&ours.peer(1).unwrap(), 0, "astray");
-    assert!(matches!(requests.await, Err(Error::ForeignPeer)));
+    assert_err!(requests.await, Error::ForeignPeer);
 }
 
 async fn split_numbers_ranks_by_key_and_everything_uses_those_numbers(fabric: &Fabric) {
@@ -58,7 +58,7 @@ async fn split_numbers_ranks_by_key_and_everything_uses_those_numbers(fabric: &F
 
     let peer = even[0].peer(1).unwrap();
     assert_eq!((peer.rank(), peer.world_rank()), (1, 0));
-    assert!(matches!(even[0].peer(3), Err(Error::NoSuchRank { rank: 3, size: 3, .. })));
+    assert_err!(even[0].peer(3), Error::NoSuchRank { rank: 3, size: 3, .. });
     peer.send(5, &[1u8; 2]).await.unwrap();
     assert_eq!(even[1].probe(Any).await.unwrap().source(), 0);
     let Err(Error::Truncated { message, .. }) = even[1].recv(5, &mut [0u8]).await else { panic!() };
@@ -110,28 +110,27 @@ async fn dropped_communicator_frees_its_messages_and_hangs_nobody(fabric: &Fabri
     drop(claim);
 
     for result in [early.await, peer.send_sync(3, "late").await] {
-        assert!(matches!(result, Err(Error::CommunicatorDropped { rank: 1, .. })), "{result:?}");
+        assert_err!(result, Error::CommunicatorDropped { rank: 1, .. });
     }
-    assert!(matches!(barrier.await, Err(Error::CollectiveAbandoned { rank: 1, .. })));
-    eventually(|| if one.audit().messages == 0 { Ok(()) } else { Err("messages are left".into()) })
-        .await;
+    assert_err!(barrier.await, Error::CollectiveAbandoned { rank: 1, .. });
+    wait_until("the messages are freed", || one.audit().messages == 0).await;
     try_join!(zero.barrier(), one.barrier()).unwrap();
 }
 
 async fn death_fails_only_the_communicators_that_had_the_rank(fabric: &Fabric) {
     let job: [_; 4] = fabric.unaudited().await;
     let [a, b, c, d]: [_; 4] = split(&job, |rank| (rank / 2, 0)).await.try_into().unwrap();
-    let (mut spared, mut bereft) = (pin!(a.recv_vec::<u8>(Any)), pin!(c.recv_vec::<u8>(Any)));
-    post(spared.as_mut()).await;
-    post(bereft.as_mut()).await;
+    let (mut unaffected, mut affected) = (pin!(a.recv_vec::<u8>(Any)), pin!(c.recv_vec::<u8>(Any)));
+    post(unaffected.as_mut()).await;
+    post(affected.as_mut()).await;
     d.crash();
-    assert!(matches!(bereft.await, Err(Error::PeerLost { rank: 3, .. })));
-    assert!(matches!(c.recv_vec::<u8>(Any).await, Err(Error::NoPeers)));
-    assert!(matches!(c.barrier().await, Err(Error::PeerLost { rank: 3, .. })));
-    assert!(matches!(job[0].recv_vec::<u8>(Any).await, Err(Error::PeerLost { rank: 3, .. })));
+    assert_err!(affected.await, Error::PeerLost { rank: 3, .. });
+    assert_err!(c.recv_vec::<u8>(Any).await, Error::NoPeers);
+    assert_err!(c.barrier().await, Error::PeerLost { rank: 3, .. });
+    assert_err!(job[0].recv_vec::<u8>(Any).await, Error::PeerLost { rank: 3, .. });
 
     let peer = b.peer(0).unwrap();
-    let (sent, received) = join!(peer.send(0, "still here"), spared);
+    let (sent, received) = join!(peer.send(0, "still here"), unaffected);
     sent.and(received).unwrap();
     try_join!(a.barrier(), b.barrier()).unwrap();
 }

@@ -2,8 +2,8 @@
 
 use futures::future::try_join_all;
 use telpher::{Communicator, Error, Stencil};
-use telpher_harness::conformance;
 use telpher_harness::fabric::Fabric;
+use telpher_harness::{assert_err, conformance};
 
 conformance!(
     death_fails_a_collective_that_waits_for_a_live_rank,
@@ -18,7 +18,7 @@ async fn death_fails_a_collective_that_waits_for_a_live_rank(fabric: &Fabric) {
         fabric.settle().await;
         ranks[2].crash();
     });
-    assert!(matches!(result, Err(Error::PeerLost { rank: 2, .. })), "{result:?}");
+    assert_err!(result, Error::PeerLost { rank: 2, .. });
 }
 
 async fn death_fails_halos_and_fences_far_from_it(fabric: &Fabric) {
@@ -32,7 +32,7 @@ async fn death_fails_halos_and_fences_far_from_it(fabric: &Fabric) {
     ranks[5].crash();
     let exchange = made[2].0.exchange(&mut [0u8; 3]).await;
     for result in [exchange, made[3].1.fence().await] {
-        assert!(matches!(result, Err(Error::PeerLost { rank: 5, .. })), "{result:?}");
+        assert_err!(result, Error::PeerLost { rank: 5, .. });
     }
     try_join_all(made[..3].iter().map(|(_, _, half)| half.barrier())).await.unwrap();
 }
@@ -43,7 +43,7 @@ async fn close_fails_the_collectives_that_the_rank_has_not_entered(fabric: &Fabr
     // Rank 1 waits for rank 0 alone, and has no link to rank 4.
     let (result, closed) = tokio::join!(ranks[1].broadcast(0, &mut value), ranks[4].close());
     closed.unwrap();
-    assert!(matches!(result, Err(Error::PeerClosed { rank: 4, .. })), "{result:?}");
+    assert_err!(result, Error::PeerClosed { rank: 4, .. });
 }
 
 async fn close_spares_the_collectives_that_the_rank_has_finished(fabric: &Fabric) {

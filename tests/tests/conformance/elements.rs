@@ -3,8 +3,8 @@
 use futures::future::join_all;
 use telpher::datatype::{Datatype, Element, Op, Plain};
 use telpher::{Communicator, Error, InPlace, Result};
-use telpher_harness::conformance;
 use telpher_harness::fabric::Fabric;
+use telpher_harness::{assert_err, conformance};
 use tokio::join;
 
 conformance!(
@@ -67,7 +67,7 @@ async fn message_that_ends_inside_a_value_is_refused(fabric: &Fabric) {
         b.recv(3, &mut numbers).await,
         b.recv(4, strided.view_mut(&mut numbers).unwrap()).await,
     ] {
-        assert!(matches!(result, Err(Error::TypeMismatch { .. })), "{result:?}");
+        assert_err!(result, Error::TypeMismatch { .. });
     }
     assert_eq!((points, numbers, particles), ([origin; 4], [0.0; 4], Default::default()));
 
@@ -91,7 +91,8 @@ async fn reduction_of_bytes_against_numbers_fails_on_both_ranks(fabric: &Fabric)
 }
 
 async fn lengths_that_differ_are_given_on_both_ranks(fabric: &Fabric) {
-    // The second pair starts with equal chunks, and differs by a multiple of a prime of 16 bits.
+    // The second pair of lengths has equal first chunks, and differs by a multiple of a 16-bit prime, which a weak hash
+    // would miss.
     for lengths in [[8, 16], [1 << 20, (1 << 20) + 16 * 65_521]] {
         let ranks: [_; 2] = fabric.unaudited().await;
         let sum = async |world: &Communicator| {
@@ -132,7 +133,7 @@ async fn equal_blocks_do_not_cut_values(fabric: &Fabric) {
     let ranks: [_; 2] = fabric.unaudited().await;
     let swap = async |world: &Communicator| world.alltoall(&[1.5; 3], &mut [0.0; 3]).await;
     for result in join_all(ranks.iter().map(swap)).await {
-        assert!(matches!(result, Err(Error::Arguments { .. })), "{result:?}");
+        assert_err!(result, Error::Arguments { .. });
     }
 }
 

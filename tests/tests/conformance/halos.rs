@@ -3,8 +3,8 @@
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::Datatype;
 use telpher::{Any, Communicator, Error, HaloPlan, Stencil};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, spawn};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 conformance!(
@@ -16,7 +16,7 @@ conformance!(
 );
 
 async fn ghost_cells_get_their_neighbours_values_as_they_were_at_the_start(fabric: &Fabric) {
-    // Ranks, which make grids of 1 x 1, 2 x 1 and 2 x 2; and interiors, of which the last has long faces.
+    // The numbers of ranks make grids of 1 x 1, 2 x 1 and 2 x 2. The last interior has faces above the eager limit.
     let cases = [(1, [2, 3], 2), (2, [1, 1], 1), (4, [3, 2], 2), (4, [2, 3000], 1)];
     for (size, interior, width) in cases {
         let job = fabric.job(size, fabric.config()).await;
@@ -101,9 +101,9 @@ async fn plans_that_do_not_fit_are_refused_on_every_rank(fabric: &Fabric) {
             job[1].halo_plan([], expected.into_iter().map(|layout| (0, layout))),
             job[2].halo_plan([], []),
         );
-        assert!(matches!(receiver, Err(Error::Collective { rank: 0, .. })), "{receiver:?}");
+        assert_err!(receiver, Error::Collective { rank: 0, .. });
         for result in [sender, bystander] {
-            assert!(matches!(result, Err(Error::Collective { rank: 1, .. })), "{result:?}");
+            assert_err!(result, Error::Collective { rank: 1, .. });
         }
     }
     try_join_all(job.iter().map(Communicator::barrier)).await.unwrap();
@@ -112,7 +112,7 @@ async fn plans_that_do_not_fit_are_refused_on_every_rank(fabric: &Fabric) {
 async fn dropped_exchange_or_plan_fails_the_neighbours(fabric: &Fabric) {
     #[track_caller]
     fn assert_abandoned(result: telpher::Result<()>) {
-        assert!(matches!(result, Err(Error::CollectiveAbandoned { rank: 1, .. })), "{result:?}");
+        assert_err!(result, Error::CollectiveAbandoned { rank: 1, .. });
     }
     for len in [1, 100_000] {
         let (job, cells) = (fabric.job(2, fabric.config()).await, &mut vec![0u8; 2 * len]);
@@ -136,13 +136,13 @@ async fn dropped_exchange_or_plan_fails_the_neighbours(fabric: &Fabric) {
         let [mut ours, _theirs] = plans(&job, len).await;
         job[1].crash();
         let result = ours.exchange(cells).await.and(ours.exchange(cells).await);
-        assert!(matches!(result, Err(Error::PeerLost { rank: 1, .. })), "{result:?}");
+        assert_err!(result, Error::PeerLost { rank: 1, .. });
     }
 }
 
 async fn array_that_is_too_short_starts_nothing(fabric: &Fabric) {
     let [mut ours, mut theirs] = plans(&fabric.job(2, fabric.config()).await, 2).await;
-    assert!(matches!(ours.start(&[9u8; 3]), Err(Error::Datatype(_))));
+    assert_err!(ours.start(&[9u8; 3]), Error::Datatype(_));
     let (mut here, mut there) = ([1u8; 4], [2u8; 4]);
     try_join!(ours.exchange(&mut here), theirs.exchange(&mut there)).unwrap();
     assert_eq!((here, there), ([1, 1, 2, 2], [2, 2, 1, 1]));

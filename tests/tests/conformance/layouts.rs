@@ -24,7 +24,7 @@ conformance!(
 
 const GAP: f64 = -1.0;
 
-/// A layout, and the index in its buffer of each of its values, worked out without it.
+/// A layout, and the buffer index of each of its values, computed independently.
 struct Case {
     layout: Datatype,
     origin: usize,
@@ -119,9 +119,10 @@ async fn empty_layouts_travel_as_messages_that_match(fabric: &Fabric) {
     }
 }
 
-/// Checks that `layout`, from `origin` in the shortest buffer that holds it, sends the elements at `places`. Returns
-/// what became of receiving them back through it, having checked that this changed nothing else.
-async fn there_and_back(
+/// Checks that `layout`, from `origin` in the shortest buffer that holds it, sends the elements at `places`. Then
+/// receives them back through the layout, checks that nothing else changed, and returns whether the layout was accepted
+/// as a destination.
+async fn round_trip(
     (a, b): &(Peer, Peer),
     layout: &Datatype,
     origin: usize,
@@ -147,7 +148,7 @@ async fn negative_stride_travels_backwards(fabric: &Fabric) {
     for count in [64, fabric.long() / 4] {
         let layout = Datatype::of::<i32>().vector(count, 1, -1).unwrap();
         let places = Vec::from_iter((0..count).rev());
-        there_and_back(&pair, &layout, count - 1, &places).await.unwrap();
+        round_trip(&pair, &layout, count - 1, &places).await.unwrap();
         assert!(matches!(layout.view(&vec![0; count]), Err(LayoutError::OutOfBounds { .. })));
     }
 }
@@ -158,7 +159,7 @@ async fn empty_blocks_travel_as_nothing(fabric: &Fabric) {
     assert_eq!((two.size(), two.lower_bound(), two.extent()), (8, 4, 8));
     for count in [3, fabric.long() / 8] {
         let layout = Datatype::structure(&[(1, 0, &two)]).unwrap().contiguous(count).unwrap();
-        there_and_back(&pair, &layout, 0, &Vec::from_iter(1..=2 * count)).await.unwrap();
+        round_trip(&pair, &layout, 0, &Vec::from_iter(1..=2 * count)).await.unwrap();
     }
 }
 
@@ -196,10 +197,10 @@ async fn layout_that_only_looks_dense_is_packed(fabric: &Fabric) {
     let overlapping = int.contiguous(4).unwrap().resized(0, 4).unwrap();
     for count in [2, fabric.long() / 16] {
         let places = Vec::from_iter((0..count).flat_map(|i| [2 * i, 2 * i + 3]));
-        there_and_back(&pair, &interleaved.contiguous(count).unwrap(), 0, &places).await.unwrap();
+        round_trip(&pair, &interleaved.contiguous(count).unwrap(), 0, &places).await.unwrap();
 
         let places = Vec::from_iter((0..count).flat_map(|i| i..i + 4));
-        let back = there_and_back(&pair, &overlapping.contiguous(count).unwrap(), 0, &places).await;
+        let back = round_trip(&pair, &overlapping.contiguous(count).unwrap(), 0, &places).await;
         assert_eq!(back, Err(LayoutError::Overlap));
     }
 }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use futures::future::join_all;
 use telpher::Error;
 use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, ends, eventually, poll_once, post, spawn};
+use telpher_harness::fabric::{Fabric, ends, poll_once, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::warnings;
 use tokio::{join, try_join};
@@ -104,8 +104,7 @@ async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
         let (sent, received) = join!(third, join_all((0..3).map(|_| b.recv_vec::<u8>(0))));
         sent.unwrap();
         received.into_iter().for_each(|result| assert_same(&result.unwrap().0, &data));
-        eventually(|| (ranks[0].audit().buffered_bytes == 0).then_some(()).ok_or("in use".into()))
-            .await;
+        wait_until("the copies are freed", || ranks[0].audit().buffered_bytes == 0).await;
     }
     assert_eq!(warnings::count("TELPHER_BUFFERED_BYTES"), 1);
 }

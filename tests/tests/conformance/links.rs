@@ -4,16 +4,16 @@ use std::pin::pin;
 
 use futures::future::{join_all, try_join_all};
 use telpher::{Any, Communicator, Error};
-use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
-use telpher_harness::one_sided;
+use telpher_harness::fabric::{Fabric, poll_once, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::{assert_err, one_sided};
 use tokio::{join, try_join};
 
 use crate::closing::kill;
 
 one_sided!(
     pair_that_never_talks_has_no_link,
-    ranks_that_all_call_each_other_at_once_get_one_link_for_each_pair,
+    simultaneous_connects_between_all_ranks_leave_one_link_for_each_pair,
     first_sends_keep_their_order_and_short_ones_need_no_receive,
     buffered_first_send_is_delivered_by_closing,
     first_use_of_a_rank_that_has_closed_says_so,
@@ -39,11 +39,11 @@ async fn pair_that_never_talks_has_no_link(fabric: &Fabric) {
     // A probe is a use too, since it must fail if its peer dies.
     assert!(ranks[5].peer(2).unwrap().try_probe(0).unwrap().is_none());
     let is_made = || (linked(&ranks[2]).len(), linked(&ranks[5]).len()) == (3, 3);
-    telpher_harness::fabric::eventually(|| is_made().then_some(()).ok_or("no link".into())).await;
+    wait_until("both have the link", is_made).await;
     assert_eq!([0, 1, 3, 4].map(|rank| linked(&ranks[rank]).len()), [3, 2, 3, 2]);
 }
 
-async fn ranks_that_all_call_each_other_at_once_get_one_link_for_each_pair(fabric: &Fabric) {
+async fn simultaneous_connects_between_all_ranks_leave_one_link_for_each_pair(fabric: &Fabric) {
     let ranks: [_; 6] = fabric.ranks().await;
     let greet_all = |world: Communicator| async move {
         let greet = async |rank: usize| {
@@ -88,7 +88,7 @@ async fn buffered_first_send_is_delivered_by_closing(fabric: &Fabric) {
     try_join!(ranks[0].close(), receive).unwrap();
 }
 
-/// The errors of a send, a receive and a question, each the first use of `gone` by another rank.
+/// The errors of a send, a receive and a route query, each the first use of rank `gone` by another rank.
 async fn first_uses(ranks: [&Communicator; 3], gone: usize) -> [Error; 3] {
     let [a, b, c] = ranks.map(|world| world.peer(gone).unwrap());
     let results = join!(a.send(0, ""), b.recv_vec::<u8>(0), c.route());
@@ -111,16 +111,15 @@ async fn first_use_of_a_dead_rank_says_so(fabric: &Fabric) {
 
 async fn receive_from_any_rank_hears_of_a_death_without_a_link(fabric: &Fabric) {
     let mut ranks = fabric.connect(7, fabric.config()).await;
-    // The victim's neighbours go first, so the ring must have mended for anyone to see it die.
+    // The victim's neighbours close first, so the gossip ring must have been repaired for any rank to see it die.
     try_join!(ranks[2].close(), ranks[4].close()).unwrap();
-    let is_watched = || ranks[1].peer(3).unwrap().transport().map(drop).ok_or("no link".into());
-    telpher_harness::fabric::eventually(is_watched).await;
+    wait_until("rank 1 links to rank 3", || ranks[1].peer(3).unwrap().transport().is_some()).await;
     let victim = ranks.remove(3);
 
     let mut waiting = pin!(ranks[0].recv_vec::<u8>(Any));
     post(waiting.as_mut()).await;
     kill(victim);
-    assert!(matches!(waiting.await, Err(Error::PeerLost { rank: 3, .. })));
+    assert_err!(waiting.await, Error::PeerLost { rank: 3, .. });
     assert!(!linked(&ranks[0]).contains(&3));
     fabric.settle().await;
     assert!(poll_once(pin!(ranks[0].recv_vec::<u8>(Any))).await.is_pending(), "reported twice");
@@ -131,7 +130,7 @@ async fn receive_from_any_rank_ends_once_all_have_closed_together(fabric: &Fabri
     let closing = try_join_all(ranks[1..].iter().map(Communicator::close));
     let (closed, received) = join!(closing, ranks[0].recv_vec::<u8>(Any));
     closed.unwrap();
-    assert!(matches!(received, Err(Error::NoPeers)), "{received:?}");
+    assert_err!(received, Error::NoPeers);
     assert!(ranks[1..].iter().all(|world| linked(world).len() <= 3), "closing has made links");
 }
 
@@ -139,10 +138,10 @@ async fn member_without_a_link_hears_that_a_collective_was_dropped(fabric: &Fabr
     let ranks: [_; 4] = fabric.unaudited().await;
     post(pin!(ranks[0].barrier())).await;
     fabric.settle().await;
-    assert_eq!(linked(&ranks[0]), [1, 3], "the break has made links");
-    // Rank 2 waits for rank 0 alone, and nobody else has entered to tell it.
+    assert_eq!(linked(&ranks[0]), [1, 3], "the abort has made links");
+    // Rank 2 waits only for rank 0, and no other rank has entered the collective to pass the abort on.
     let result = ranks[2].broadcast(0, &mut [0u8]).await;
-    assert!(matches!(result, Err(Error::CollectiveAbandoned { rank: 0, .. })), "{result:?}");
+    assert_err!(result, Error::CollectiveAbandoned { rank: 0, .. });
 }
 
 /// On the mixed fabrics one sender is on each transport.

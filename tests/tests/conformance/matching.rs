@@ -5,9 +5,9 @@ use std::pin::pin;
 use futures::StreamExt;
 use futures::future::join_all;
 use telpher::{Any, Error};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, ends, poll_once, post, spawn};
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 conformance!(
@@ -107,7 +107,7 @@ async fn probe_reports_a_message_and_leaves_it(fabric: &Fabric) {
         assert_same(&try_join!(biased; receive, a.send(4, &data)).unwrap().0.0, &data);
     }
 
-    // It makes progress by itself, so a loop of it alone sees the message.
+    // `try_probe` drives progress, so calling it in a loop is enough to see the message.
     a.send(6, "").await.unwrap();
     while b.try_probe(6).unwrap().is_none() {}
     b.recv_vec::<u8>(6).await.unwrap();
@@ -179,5 +179,5 @@ async fn claim_fails_if_its_send_is_dropped(fabric: &Fabric) {
     post(send.as_mut()).await;
     let claim = b.claim(0).await.unwrap();
     drop(send);
-    assert!(matches!(claim.recv_vec::<u8>().await, Err(Error::Withdrawn { rank: 0, .. })));
+    assert_err!(claim.recv_vec::<u8>().await, Error::Withdrawn { rank: 0, .. });
 }

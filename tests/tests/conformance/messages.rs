@@ -3,9 +3,9 @@
 use std::pin::pin;
 
 use telpher::{Any, Communicator, Error, Peer, Status};
-use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, eventually, poll_once, post};
+use telpher_harness::fabric::{Fabric, poll_once, post, wait_until};
 use telpher_harness::payload::{Guarded, assert_same, pattern};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 conformance!(
@@ -246,13 +246,13 @@ async fn owned_buffers_move_without_being_polled(fabric: &Fabric) {
     assert_same(&b.recv_vec::<u8>(0).await.unwrap().0, &data);
     send.await.0.unwrap();
 
-    // A packer shows how far the transfer has come while the receive lies unpolled.
+    // A packer shows how far the transfer has come while the receive is not polled.
     let mut receive = pin!(b.recv_owned(0, vec![0u8; data.len()]));
     post(receive.as_mut()).await;
     let packer = crate::packers::Recorded::new(data.clone(), true);
     let (packed, len) = (packer.packed(), data.len());
     let send = telpher_harness::fabric::spawn(async move { a.send_packed(0, packer).await });
-    eventually(|| if packed() >= len { Ok(()) } else { Err(format!("{} packed", packed())) }).await;
+    wait_until("all is packed", || packed() >= len).await;
     assert_same(&receive.await.1, &data);
     send.await.unwrap();
 }
@@ -260,6 +260,6 @@ async fn owned_buffers_move_without_being_polled(fabric: &Fabric) {
 async fn bad_rank_is_refused(fabric: &Fabric) {
     let [zero, _] = fabric.ranks().await;
     for rank in [2, 1 << 32, usize::MAX] {
-        assert!(matches!(zero.peer(rank), Err(Error::NoSuchRank { size: 2, .. })));
+        assert_err!(zero.peer(rank), Error::NoSuchRank { size: 2, .. });
     }
 }

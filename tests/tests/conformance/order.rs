@@ -16,8 +16,8 @@ conformance!(
     pairs:
     first_poll_fixes_the_order,
     first_poll_fixes_the_order_when_the_task_has_no_budget,
-    send_that_is_not_polled_again_holds_up_no_other,
-    receive_that_is_not_polled_again_holds_up_no_other,
+    send_that_is_not_polled_again_blocks_no_other,
+    receive_that_is_not_polled_again_blocks_no_other,
     counters_wrap_without_loss,
 );
 
@@ -50,7 +50,7 @@ async fn send_numbered(world: Communicator, lengths: Vec<usize>, batches: usize)
                 if is_strided(k) { strided.view(message).unwrap() } else { View::from(&*message) };
             requests.send(&peer, 7, view);
         }
-        // Behind them all, so that the receiver can tell when they have arrived.
+        // A marker after the whole batch, so that the receiver can tell when it has arrived.
         requests.send(&peer, 8, "");
         requests.await.unwrap();
         peer.recv(9, &mut [0u8; 0]).await.unwrap();
@@ -153,12 +153,12 @@ async fn first_poll_fixes_the_order_when_the_task_has_no_budget(fabric: &Fabric)
     assert_eq!((next_len(&b).await, next_len(&b).await), (1, 2));
 }
 
-async fn send_that_is_not_polled_again_holds_up_no_other(fabric: &Fabric) {
+async fn send_that_is_not_polled_again_blocks_no_other(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     let mut idle = pin!(a.send(1, &long));
     let mut its_receive = pin!(b.recv_vec::<u8>(1));
-    // Far enough for it to have been granted more than there is room for.
+    // Poll until the CTS has allowed the send more data than the link has room for.
     post(idle.as_mut()).await;
     b.probe(1).await.unwrap();
     post(its_receive.as_mut()).await;
@@ -169,7 +169,7 @@ async fn send_that_is_not_polled_again_holds_up_no_other(fabric: &Fabric) {
     assert!(try_join!(idle, its_receive).unwrap().1.0 == long);
 }
 
-async fn receive_that_is_not_polled_again_holds_up_no_other(fabric: &Fabric) {
+async fn receive_that_is_not_polled_again_blocks_no_other(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     let its_send = spawn({

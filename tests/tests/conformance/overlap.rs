@@ -5,8 +5,8 @@ use std::pin::pin;
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::Op;
 use telpher::{Communicator, Error, InPlace};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, post};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 conformance!(
@@ -77,11 +77,11 @@ async fn dropped_collective_fails_the_later_ones_and_spares_the_earlier(fabric: 
     post(later.as_mut()).await;
     drop(dropped);
     let result = later.await;
-    assert!(matches!(result, Err(Error::CollectiveAbandoned { rank: 0, .. })), "{result:?}");
+    assert_err!(result, Error::CollectiveAbandoned { rank: 0, .. });
     assert_eq!(try_join!(earlier, sum(&one, 1)).unwrap(), (2, 2));
     // What was sent before the drop may complete two barriers.
     let result = one.barrier().await.and(one.barrier().await).and(one.barrier().await);
-    assert!(matches!(result, Err(Error::CollectiveAbandoned { rank: 0, .. })), "{result:?}");
+    assert_err!(result, Error::CollectiveAbandoned { rank: 0, .. });
 }
 
 async fn disagreement_shows_among_overlapping_collectives(fabric: &Fabric) {

@@ -9,9 +9,9 @@ use std::task::{Context, Poll};
 use futures::StreamExt;
 use telpher::Error;
 use telpher::datatype::{Pack, StreamPacker};
-use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, eventually, post, spawn};
+use telpher_harness::fabric::{Fabric, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 conformance!(
@@ -35,7 +35,7 @@ impl Recorded {
         Self { data, can_replay, packed: Arc::default() }
     }
 
-    /// Tells how many bytes it has given.
+    /// A function that returns how many bytes have been packed so far.
     pub fn packed(&self) -> impl Fn() -> usize + use<> {
         let packed = self.packed.clone();
         move || packed.load(Ordering::Relaxed)
@@ -108,8 +108,9 @@ async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Fabric) {
         b.probe(0).await.unwrap();
         let mut dropped = Box::pin(b.recv_vec::<u8>(0));
         post(dropped.as_mut()).await;
-        eventually(|| (packed() > 500_000).then_some(()).ok_or("it has not begun".into())).await;
-        // Segments that were still on their way would serve the next receive just as well.
+        wait_until("the transfer is under way", || packed() > 500_000).await;
+        // Let the segments in flight arrive first. Otherwise the next receive could use them, and no replay would be
+        // needed.
         fabric.settle().await;
         drop(dropped);
 
@@ -134,10 +135,6 @@ async fn failed_packer_withdraws_its_message(fabric: &Fabric) {
             10
         }
 
-        fn can_replay(&self) -> bool {
-            false
-        }
-
         fn poll_pack(
             &mut self,
             _: &mut Context<'_>,
@@ -155,10 +152,7 @@ async fn failed_packer_withdraws_its_message(fabric: &Fabric) {
         let error = a.send_packed(0, StreamPacker::new(200_000, chunks)).await.unwrap_err();
         assert_eq!(error.to_string(), "the packer failed: disk failed");
         for count in [0, 11] {
-            assert!(matches!(
-                a.send_packed(0, Miscounting(count)).await,
-                Err(Error::Packer { .. })
-            ));
+            assert_err!(a.send_packed(0, Miscounting(count)).await, Error::Packer { .. });
         }
         a.send(0, "next").await
     };

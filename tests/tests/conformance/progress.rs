@@ -59,7 +59,7 @@ async fn waiting_receive_is_not_polled_while_nothing_happens(fabric: &Fabric) {
         let polls = polls.clone();
         async move { counted(&polls, b.recv_vec::<u8>(0)).await }
     });
-    // Until it has stopped spinning, and then for much longer than any timer of the runtime's.
+    // Wait until the receive has stopped spinning, and then for much longer than any of the runtime's timers.
     let mut before = 0;
     while before == 0 || before != polls.load(Ordering::Relaxed) {
         before = polls.load(Ordering::Relaxed);

@@ -50,7 +50,7 @@ fn very_long_vectors_agree_with_the_reference() {
     });
 }
 
-/// Consecutive ranks on hosts of 1, 2, 3 and 3, and ranks dealt round two hosts.
+/// Host ids by rank: consecutive ranks on hosts of 1, 2, 3 and 3, and ranks placed round-robin on two hosts.
 pub const HOSTS: [&[u32; 9]; 2] = [&[5, 3, 3, 8, 8, 8, 1, 1, 1], &[7, 2, 7, 2, 7, 2, 7, 2, 7]];
 
 pub async fn place(job: &[Communicator], hosts: &[u32; 9]) -> Vec<Communicator> {
@@ -132,8 +132,8 @@ struct Case<'a> {
     is_strided: bool,
 }
 
-/// Calls a collective with `$data`, and `$into` to start from. In place, `$both` is its one buffer instead.
-/// Gives the values of that buffer afterwards.
+/// Calls a collective with `$input` as its data and `$output` as the initial result, or in place with `$both`. Returns
+/// the values of the result buffer afterwards.
 macro_rules! call {
     ($case:expr, ($input:expr, $output:expr, $both:expr), |$data:ident, $into:ident| $call:expr) => {{
         let mut cells = $case.cells(if $case.is_in_place { &$both } else { &$output });
@@ -207,10 +207,10 @@ impl Case<'_> {
         self.expect("reduce_scatter", got, &reduced(size, block));
     }
 
-    /// The values that go from one rank to another. Varying ones are empty, short and long in turn.
+    /// The number of values that go from one rank to another. Varying counts cycle through long, empty and short.
     fn count(&self, is_varying: bool, from: usize, to: usize) -> usize {
-        let turn = if self.is_in_place { from + to } else { from + 2 * to };
-        if is_varying { [self.len, 0, 3, self.len / 2][turn % 4] } else { self.len }
+        let index = if self.is_in_place { from + to } else { from + 2 * to };
+        if is_varying { [self.len, 0, 3, self.len / 2][index % 4] } else { self.len }
     }
 
     async fn gathers(&self, is_varying: bool) {

@@ -4,9 +4,9 @@ use std::pin::{Pin, pin};
 
 use futures::StreamExt;
 use telpher::Error;
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::{assert_err, conformance};
 use tokio::try_join;
 
 conformance!(
@@ -65,7 +65,7 @@ async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Fabric) {
     }
     a.send(0, "ok").await.unwrap();
     a.send(0, "too long").await.unwrap();
-    assert!(matches!((&mut requests).await, Err(Error::Truncated { .. })));
+    assert_err!((&mut requests).await, Error::Truncated { .. });
     assert!(poll_once(Pin::new(&mut requests)).await.is_pending());
     assert_eq!(requests.next().await.unwrap().index, 0);
     assert_eq!(requests.len(), 1);
@@ -100,5 +100,5 @@ async fn peer_of_another_rank_is_refused(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let mut requests = a.requests();
     requests.send(&b, 0, "");
-    assert!(matches!(requests.await, Err(Error::ForeignPeer)));
+    assert_err!(requests.await, Error::ForeignPeer);
 }

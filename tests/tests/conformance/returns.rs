@@ -4,18 +4,18 @@ use std::pin::pin;
 
 use futures::StreamExt;
 use telpher::{Any, Error, Peer};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, ends, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 conformance!(
     dropped_receive_from_any_rank_leaves_a_death_to_the_next,
     returned_message_comes_before_the_close_of_its_sender;
     pairs:
-    later_receives_move_up_when_an_earlier_one_is_dropped,
-    receives_move_up_across_wildcards_and_long_messages,
-    receives_move_up_when_a_send_is_dropped,
+    later_receives_are_rematched_when_an_earlier_one_is_dropped,
+    receives_are_rematched_across_wildcards_and_long_messages,
+    receives_are_rematched_when_a_send_is_dropped,
     dropped_sendrecv_returns_the_message_that_it_had_received,
     dropped_set_returns_what_it_has_not_reported_in_order,
     message_that_did_not_fit_is_still_reported,
@@ -30,7 +30,7 @@ async fn next(peer: &Peer) -> u64 {
     peer.recv_vec::<u64>(Any).await.unwrap().0[0]
 }
 
-async fn later_receives_move_up_when_an_earlier_one_is_dropped(fabric: &Fabric) {
+async fn later_receives_are_rematched_when_an_earlier_one_is_dropped(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for (posted, sent, dropped) in [(2, 2, 0), (4, 4, 1), (4, 3, 0), (4, 6, 2), (3, 2, 1)] {
         let mut receives: Vec<_> = (0..posted).map(|_| Box::pin(b.recv_vec::<u64>(0))).collect();
@@ -44,7 +44,7 @@ async fn later_receives_move_up_when_an_earlier_one_is_dropped(fabric: &Fabric) 
         drop(receives.remove(dropped));
 
         let mut got = Vec::new();
-        // The last first, which must not take what is due to an earlier one.
+        // Await the last receive first. It must not take a message that is due to an earlier one.
         while let Some(receive) = receives.pop() {
             got.insert(0, receive.await.unwrap().0[0]);
         }
@@ -55,7 +55,7 @@ async fn later_receives_move_up_when_an_earlier_one_is_dropped(fabric: &Fabric) 
     }
 }
 
-async fn receives_move_up_across_wildcards_and_long_messages(fabric: &Fabric) {
+async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let messages = [0, 1, 2].map(|seed| pattern(seed, fabric.long() + seed));
     let mut sends = a.requests();
@@ -78,7 +78,7 @@ async fn receives_move_up_across_wildcards_and_long_messages(fabric: &Fabric) {
     assert_same(&last.unwrap().0, &messages[2]);
 }
 
-async fn receives_move_up_when_a_send_is_dropped(fabric: &Fabric) {
+async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let (mut first, mut second) = (pin!(b.recv_vec::<u64>(0)), pin!(b.recv_vec::<u64>(0)));
     post(first.as_mut()).await;
@@ -156,7 +156,7 @@ async fn message_that_did_not_fit_is_still_reported(fabric: &Fabric) {
         result = a.send_sync(0, &long) => result.unwrap(),
     }
     let result = b.recv_vec::<u8>(0).await.map(|(_, status)| status);
-    assert!(matches!(result, Err(Error::Truncated { capacity: 1, .. })), "{result:?}");
+    assert_err!(result, Error::Truncated { capacity: 1, .. });
 }
 
 async fn dropped_receive_from_any_rank_leaves_a_death_to_the_next(fabric: &Fabric) {
@@ -167,7 +167,7 @@ async fn dropped_receive_from_any_rank_leaves_a_death_to_the_next(fabric: &Fabri
     ranks[0].peer(1).unwrap().closed().await;
     drop(receive);
     let result = ranks[0].recv_vec::<u8>(0).await;
-    assert!(matches!(result, Err(Error::PeerLost { rank: 1, .. })), "{result:?}");
+    assert_err!(result, Error::PeerLost { rank: 1, .. });
 }
 
 async fn returned_message_comes_before_the_close_of_its_sender(fabric: &Fabric) {

@@ -5,9 +5,9 @@ use std::pin::pin;
 use futures::future::try_join_all;
 use telpher::datatype::{Datatype, Op};
 use telpher::{Any, Error, Window};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
 use telpher_harness::one_sided;
+use telpher_harness::{assert_err, conformance};
 use tokio::runtime::Builder;
 use tokio::{join, try_join};
 
@@ -70,9 +70,9 @@ async fn notifications_match_within_their_window_alone(fabric: &Fabric) {
     }
     assert_eq!(first[0].notified(1).await.unwrap().source(), 2);
     assert_eq!(first[0].notified_by(0, Any).await.unwrap().tag(), 3);
-    assert!(matches!(first[0].notified_by(3, Any).await, Err(Error::NoSuchRank { .. })));
+    assert_err!(first[0].notified_by(3, Any).await, Error::NoSuchRank { .. });
     assert!(poll_once(message).await.is_pending());
-    // The two that are left go with their windows, or the final audit would find them.
+    // The two unreceived notifications must be freed with their windows, or the final audit finds them.
 }
 
 async fn one_sided_traffic_passes_unreceived_messages(fabric: &Fabric) {
@@ -172,10 +172,7 @@ async fn waiting_on_a_target_that_dies_fails(fabric: &Fabric) {
         target.accumulate(0, Op::Sum, &[0u64; 0]).await,
         window.shared_batch().put(1, 0, &[1u64]).await,
     ];
-    assert!(
-        results.iter().all(|r| matches!(r, Err(Error::PeerLost { rank: 1, .. }))),
-        "{results:?}"
-    );
+    results.iter().for_each(|result| assert_err!(*result, Error::PeerLost { rank: 1, .. }));
 }
 
 async fn dropped_and_forgotten_puts_land_by_the_fence(fabric: &Fabric) {
@@ -211,7 +208,7 @@ async fn part_is_lent_only_when_no_rank_can_reach_it(fabric: &Fabric) {
     let batch = windows[1].batch();
     for window in futures::future::join_all(windows.iter_mut().map(|w| w.lend(|_| panic!()))).await
     {
-        assert!(matches!(window, Err(Error::WindowInUse { rank: 1, .. })));
+        assert_err!(window, Error::WindowInUse { rank: 1, .. });
     }
     drop(batch);
     assert!(windows[1].shared_batch().put(0, 2, &[0u32]).await.is_err());
@@ -229,12 +226,12 @@ async fn lending_that_is_dropped_ends_all_access(fabric: &Fabric) {
     let ranks = fabric.unaudited().await;
     let [mut window, mut there] = windows::<u32, 2>(&ranks, [1; 2]).await;
     post(pin!(window.lend(|_| ()))).await;
-    assert!(matches!(window.on(1), Err(Error::WindowLent)));
-    assert!(matches!(window.batch().put(1, 0, &[1u32]).await, Err(Error::WindowLent)));
-    assert!(matches!(there.lend(|_| ()).await, Err(Error::CollectiveAbandoned { rank: 0, .. })));
+    assert_err!(window.on(1), Error::WindowLent);
+    assert_err!(window.batch().put(1, 0, &[1u32]).await, Error::WindowLent);
+    assert_err!(there.lend(|_| ()).await, Error::CollectiveAbandoned { rank: 0, .. });
 }
 
-/// The only thread of both ranks' runtime is blocked, so the origin has a thread to itself.
+/// The origin runs on another thread, while the only thread of both ranks' runtime is blocked.
 async fn operations_complete_while_the_target_computes(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
     let [window, there] = windows::<u64, 2>(&ranks, [0, 64]).await;

@@ -3,9 +3,9 @@
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Datatype, Op, Plain, View, ViewMut};
 use telpher::{Communicator, Error, Window};
-use telpher_harness::fabric::{Fabric, Links, Variant, eventually, spawn};
-use telpher_harness::one_sided;
+use telpher_harness::fabric::{Fabric, Links, Variant, spawn, wait_until};
 use telpher_harness::payload::{Guarded, assert_same, pattern};
+use telpher_harness::{assert_err, one_sided};
 use tokio::{join, try_join};
 
 one_sided!(
@@ -59,14 +59,14 @@ async fn put_is_visible_to_a_third_rank_once_it_completes(fabric: &Fabric) {
     check_visibility(fabric, fabric.ranks().await, 49).await;
 }
 
-/// Where the data takes a slower link than the word that it has been put.
+/// The data takes a slower link than the message that says that it has been put.
 #[test]
 fn put_is_visible_when_every_third_is_long_and_strided() {
     let fabric = Fabric::of_ranks(Links::ShmAndTcp, Variant::Threads);
     fabric.run(async |fabric| check_visibility(fabric, fabric.ranks().await, 3).await);
 }
 
-/// The owner hears late from the writer, and at once from the reader.
+/// The link from the writer to the owner is delayed, and the link from the reader is not.
 #[test]
 fn put_is_visible_when_its_link_is_delayed() {
     Fabric::of_ranks(Links::InProcess, Variant::Default).run(async |fabric| {
@@ -131,11 +131,8 @@ async fn strided_data_goes_in_and_comes_out(fabric: &Fabric) {
 
         let mut back = vec![-1.0; 4 * count];
         target.get(1, pairs.view_mut(&mut back).unwrap()).await.unwrap();
-        assert!(
-            back.iter()
-                .enumerate()
-                .all(|(i, &value)| value == if i % 4 < 2 { i as f64 } else { -1.0 })
-        );
+        let expected = (0..4 * count).map(|i| if i % 4 < 2 { i as f64 } else { -1.0 });
+        assert!(back.into_iter().eq(expected));
     }
 }
 
@@ -173,21 +170,13 @@ async fn empty_accesses_succeed_and_bad_ones_fail_at_the_origin(fabric: &Fabric)
                 windows[owner].write(at, &data),
                 windows[owner].read(at, &mut data),
             ];
-            assert!(
-                results
-                    .iter()
-                    .all(|r| matches!(r, Err(Error::OutOfBounds { rank, .. }) if *rank == owner))
-            );
+            for result in results {
+                assert_err!(result, Error::OutOfBounds { rank, .. } if rank == owner);
+            }
         }
-        assert!(matches!(
-            target.put(0, View::from(&[0.0f64])).await,
-            Err(Error::WindowType { .. })
-        ));
-        assert!(matches!(
-            target.get(0, ViewMut::from(&mut [0u8; 7])).await,
-            Err(Error::WindowType { .. })
-        ));
-        assert!(matches!(window.on(3), Err(Error::NoSuchRank { .. })));
+        assert_err!(target.put(0, View::from(&[0.0f64])).await, Error::WindowType { .. });
+        assert_err!(target.get(0, ViewMut::from(&mut [0u8; 7])).await, Error::WindowType { .. });
+        assert_err!(window.on(3), Error::NoSuchRank { .. });
         if len > 0 {
             target.put(len - 1, &[1u64]).await.unwrap();
         }
@@ -205,8 +194,7 @@ async fn part_lives_until_every_rank_has_dropped_the_window(fabric: &Fabric) {
     here.clone().on(1).unwrap().get(0, &mut bytes).await.unwrap();
     assert_eq!((&bytes, ranks[1].audit().records), (b"kept", 1));
     drop(here);
-    eventually(|| (ranks[1].audit().records == 0).then_some(()).ok_or("it is still there".into()))
-        .await;
+    wait_until("the part is freed", || ranks[1].audit().records == 0).await;
 }
 
 async fn creation_that_fails_on_one_rank_fails_on_all_and_breaks_nothing(fabric: &Fabric) {
@@ -216,7 +204,7 @@ async fn creation_that_fails_on_one_rank_fails_on_all_and_breaks_nothing(fabric:
         let (Err(Error::Collective { rank: 1, .. }), Err(Error::System { .. })) = results else {
             panic!("{results:?}");
         };
-        assert!(matches!(one.buffer::<u64>(absurd), Err(Error::System { .. })));
+        assert_err!(one.buffer::<u64>(absurd), Error::System { .. });
     }
     let results = join!(zero.window::<u64>(8), one.window::<f64>(8));
     assert!(matches!(results, (Err(Error::Collective { .. }), Err(Error::Collective { .. }))));
@@ -246,6 +234,6 @@ async fn region_of_another_job_with_the_same_ranks_is_refused(fabric: &Fabric) {
     let get =
         async |handle| new[1].peer(0)?.region::<u8>(handle).await?.target().get(0, &mut [0]).await;
     let result = get(regions[0].handle()).await;
-    assert!(matches!(result, Err(Error::Region { .. })), "{result:?}");
+    assert_err!(result, Error::Region { .. });
     get(regions[1].handle()).await.unwrap();
 }

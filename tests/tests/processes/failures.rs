@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
 use telpher::{Config, Error, Listener, Peer, RegionHandle, TransportKind};
+use telpher_harness::assert_err;
 use tokio::time::{sleep, timeout};
 
-use crate::cast::{Client, Network, play};
 use crate::loopback::set_loopback;
+use crate::roles::{Client, Network, run_roles};
 
 on_every_transport!(
     killed_client_fails_whatever_needs_it_within_a_second,
@@ -18,7 +19,7 @@ on_every_transport!(
 
 const LONG: usize = 4 << 20;
 
-/// The shortest that there can be.
+/// The shortest link time-out that the settings allow.
 const LINK_TIMEOUT: Duration = Duration::from_secs(2);
 
 async fn handle_from(peer: &Peer) -> RegionHandle {
@@ -64,10 +65,10 @@ fn killed_client_fails_whatever_needs_it_within_a_second(kind: TransportKind) {
         }
         delays.sort();
         eprintln!("{kind}: {delays:.1?}");
-        // Any time-out would hold up all of them. A busy machine may hold up one.
+        // If detection relied on a time-out, every case would be slow. A busy machine may delay one case.
         assert!(delays[delays.len() - 2] < Duration::from_secs(1));
     };
-    play(Network::Shared, Config::new().transport(kind), server, async |connect, case| {
+    run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, case| {
         let server = connect().await;
         while case == "bystander" && server.sendrecv(0, &[1u8], 0, &mut [0u8]).await.is_ok() {}
         let (data, region) = (vec![0u8; LONG], server.expose_mut(vec![0u8]));
@@ -83,7 +84,7 @@ fn client_that_is_paused_or_computing_is_not_dead(kind: TransportKind) {
         let (process, peer) = (Client::start(&listener, "busy"), listener.accept().await.unwrap());
         let region = peer.region::<u64>(handle_from(&peer).await).await.unwrap();
         let long = vec![7u8; LONG];
-        let look = async {
+        let pause_and_receive = async {
             process.pause().await;
             sleep(Duration::from_secs(3)).await;
             process.signal(Signal::CONT);
@@ -92,11 +93,11 @@ fn client_that_is_paused_or_computing_is_not_dead(kind: TransportKind) {
             assert_eq!(peer.try_probe(0)?, None);
             peer.recv_vec::<u64>(0).await
         };
-        assert_eq!(tokio::try_join!(peer.send(0, &long), look).unwrap().1.0, [42]);
+        assert_eq!(tokio::try_join!(peer.send(0, &long), pause_and_receive).unwrap().1.0, [42]);
         process.finish().await;
     };
     let config = Config::new().transport(kind).link_timeout(LINK_TIMEOUT);
-    play(Network::Shared, config, server, async |connect, _| {
+    run_roles(Network::Shared, config, server, async |connect, _| {
         let server = connect().await;
         let region = server.expose_mut(vec![41u64]);
         server.send(2, &[region.handle()]).await.unwrap();
@@ -115,10 +116,10 @@ fn client_that_closes_and_exits_at_once_loses_no_tail(kind: TransportKind) {
         for number in 0..1000 {
             assert_eq!(peer.recv_vec::<i32>(0).await.unwrap().0, [number]);
         }
-        assert!(matches!(peer.probe(0).await, Err(Error::PeerClosed { .. })));
+        assert_err!(peer.probe(0).await, Error::PeerClosed { .. });
         process.finish().await;
     };
-    play(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
+    run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
         let server = connect().await;
         server.probe(1).await.unwrap();
         for number in 0..1000 {
@@ -128,7 +129,7 @@ fn client_that_closes_and_exits_at_once_loses_no_tail(kind: TransportKind) {
     });
 }
 
-/// The RDMA transport's own tests do the same to a cable.
+/// The RDMA transport's own tests cover a silent RDMA link.
 #[test]
 fn silent_tcp_link_fails_both_sides_though_they_only_receive() {
     let assert_lost = async |peer: Peer| {
@@ -144,7 +145,7 @@ fn silent_tcp_link_fails_both_sides_though_they_only_receive() {
         process.finish().await;
     };
     let config = Config::new().transport(TransportKind::Tcp).link_timeout(LINK_TIMEOUT);
-    play(Network::Own, config, server, async |connect, _| {
+    run_roles(Network::Own, config, server, async |connect, _| {
         let server = connect().await;
         server.send(1, "").await.unwrap();
         assert_lost(server).await;

@@ -1,24 +1,25 @@
-//! What a server takes under a flood, under churn and at rest.
+//! A server's use of memory, descriptors and CPU under a flood, under churn and at rest.
 
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use telpher::{Any, Config, TransportKind};
+use telpher_harness::process::descriptors;
 use tokio::time::sleep;
 
-use crate::cast::{Client, Network, descriptors, play, resident, times, until};
+use crate::roles::{Client, Network, resident, run_roles, times, until};
 
 on_every_transport!(
     flood_of_short_messages_stays_within_the_budget_and_arrives_in_order,
-    flood_of_empty_messages_does_too,
-    flood_of_long_messages_does_too,
+    flood_of_empty_messages_stays_within_the_budget,
+    flood_of_long_messages_stays_within_the_budget,
     connections_that_come_and_go_leave_descriptors_and_memory_flat,
     server_with_idle_peers_uses_no_processor,
 );
 
 const MIB: usize = 1 << 20;
 
-/// Three clients each try `count` sends of so many `words` to a server that may hold `limit` of each.
+/// Three clients each send `count` messages of `words` words, to a server that holds at most `limit` from each client.
 fn flood(kind: TransportKind, count: usize, words: usize, limit: usize) {
     let (count, limit, is_long) = (times(kind, count), times(kind, limit), words > 1);
     let config = Config::new().transport(kind).unexpected_messages(limit);
@@ -54,7 +55,7 @@ fn flood(kind: TransportKind, count: usize, words: usize, limit: usize) {
             client.finish().await;
         }
     };
-    play(Network::Shared, config, server, async |connect, _| {
+    run_roles(Network::Shared, config, server, async |connect, _| {
         let (server, long) = (connect().await, vec![0u64; words]);
         let mut unawaited = server.requests();
         for number in 0..count as u64 {
@@ -74,26 +75,26 @@ fn flood_of_short_messages_stays_within_the_budget_and_arrives_in_order(kind: Tr
     flood(kind, 5_000_000, 1, 1 << 18);
 }
 
-fn flood_of_empty_messages_does_too(kind: TransportKind) {
+fn flood_of_empty_messages_stays_within_the_budget(kind: TransportKind) {
     flood(kind, 400_000, 0, 1 << 18);
 }
 
-fn flood_of_long_messages_does_too(kind: TransportKind) {
+fn flood_of_long_messages_stays_within_the_budget(kind: TransportKind) {
     flood(kind, 20_000, 2048, 10_000);
 }
 
 /// Runs `cycle` many times, and compares what the process holds after a tenth of them and after all.
 async fn assert_flat(who: &str, kind: TransportKind, mut cycle: impl AsyncFnMut(usize)) {
-    let (cycles, mut holdings) = (times(kind, 10_000), Vec::new());
+    let (cycles, mut usage) = (times(kind, 10_000), Vec::new());
     for number in 1..=cycles {
         cycle(number).await;
         if number == cycles / 10 || number == cycles {
-            holdings.push((descriptors(), resident()));
+            usage.push((descriptors(), resident()));
         }
     }
-    eprintln!("{kind} {who}: descriptors and bytes {holdings:?}");
-    // A few connections may still be on their way out. A leak would be one descriptor or 100 bytes a cycle.
-    assert!(holdings[1].0 < holdings[0].0 + 40 && holdings[1].1 < holdings[0].1 + MIB * 3 / 4);
+    eprintln!("{kind} {who}: descriptors and bytes {usage:?}");
+    // A few connections may still be closing. A leak would be at least one descriptor or 100 bytes for each cycle.
+    assert!(usage[1].0 < usage[0].0 + 40 && usage[1].1 < usage[0].1 + MIB * 3 / 4);
 }
 
 fn connections_that_come_and_go_leave_descriptors_and_memory_flat(kind: TransportKind) {
@@ -108,7 +109,7 @@ fn connections_that_come_and_go_leave_descriptors_and_memory_flat(kind: Transpor
         client.finish().await;
         until(|| listener.audit().connections == 0 && descriptors() == before).await;
     };
-    play(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
+    run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
         assert_flat("client", kind, async |number| {
             let server = connect().await;
             server.sendrecv(0, &[number], 0, &mut [0u8; 0]).await.unwrap();
@@ -139,7 +140,7 @@ fn server_with_idle_peers_uses_no_processor(kind: TransportKind) {
         listener.close().await.unwrap();
         clients.finish().await;
     };
-    play(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
+    run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
         let mut servers = Vec::new();
         for _ in 0..count {
             servers.push(connect().await);

@@ -6,24 +6,20 @@
 /// Runs each of these `fn(TransportKind)` over every transport.
 macro_rules! on_every_transport {
     ($($test:ident),* $(,)?) => {
-        on_every_transport!(@on shm, Shm: $($test)*);
-        on_every_transport!(@on tcp, Tcp: $($test)*);
-        #[cfg(feature = "rdma")]
-        on_every_transport!(@on rdma, Rdma: $($test)*);
-    };
-    (@on $module:ident, $kind:ident: $($test:ident)*) => {
-        mod $module {
-            $(
-                #[test]
-                fn $test() {
-                    super::$test(telpher::TransportKind::$kind);
-                }
-            )*
-        }
+        telpher_harness::variants!(crate::run, {
+            shm: TransportKind::Shm,
+            tcp: TransportKind::Tcp,
+            #[cfg(feature = "rdma")]
+            rdma: TransportKind::Rdma,
+        }, [$($test),*]);
     };
 }
 
-mod cast;
+fn run(kind: telpher::TransportKind, test: fn(telpher::TransportKind)) {
+    test(kind);
+}
+
 mod failures;
 mod load;
 mod loopback;
+mod roles;

@@ -7,17 +7,12 @@ use futures::future::join_all;
 use futures::{FutureExt, TryFutureExt};
 use rustix::process::{Pid, Signal, getpid, kill_process};
 use telpher::{Error, Peer};
+use telpher_harness::assert_err;
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::process::{descriptors, pinned};
 use tokio::time::{sleep, timeout};
 
 use crate::{job, join, over_rdma};
-
-/// The bytes that this process has pinned.
-pub fn pinned() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let mut words = status.split_whitespace().skip_while(|word| *word != "VmPin:");
-    words.nth(1).unwrap().parse::<usize>().unwrap() << 10
-}
 
 /// `tests/rdma` checks that the device's receiver-not-ready counters have not moved.
 #[test]
@@ -58,10 +53,10 @@ fn eight_ranks_with_tiny_queues_exchange_all_to_all_while_one_pauses() {
 fn connecting_can_be_dropped_at_any_await() {
     job(1, None, async |_| {
         let configs = [over_rdma(), over_rdma()];
-        let holdings = || (fs::read_dir("/proc/self/fd").unwrap().count(), pinned());
+        let usage = || (descriptors(), pinned());
         // The verbs libraries keep a few descriptors from their first use on.
         telpher::TransportKind::Rdma.describe().unwrap();
-        let before = holdings();
+        let before = usage();
         for awaits in 0.. {
             let mut connecting = Box::pin(telpher::testing::connect(&configs));
             let mut is_connected = false;
@@ -73,12 +68,12 @@ fn connecting_can_be_dropped_at_any_await() {
             drop(connecting);
             // Ranks that had started close in the background.
             let settle = async {
-                while holdings() != before {
+                while usage() != before {
                     sleep(Duration::from_millis(1)).await;
                 }
             };
             let settled = timeout(Duration::from_secs(10), settle).await;
-            assert!(settled.is_ok(), "after {awaits}: {:?}, and {before:?} before", holdings());
+            assert!(settled.is_ok(), "after {awaits}: {:?}, and {before:?} before", usage());
             if is_connected {
                 assert!(awaits > 3);
                 break;
@@ -154,7 +149,7 @@ fn stopped_rank_is_reached_by_its_device_and_once_killed_fails_only_what_needs_i
         for error in tokio::join!(errors, kill).0 {
             assert!(error.to_string().contains("rank 1"), "{error}");
         }
-        assert!(matches!(victim.send(3, &[0u8]).await, Err(Error::PeerLost { .. })));
+        assert_err!(victim.send(3, &[0u8]).await, Error::PeerLost { .. });
 
         let mut heard = [0];
         other.sendrecv(5, &[rank], 5, &mut heard).await.unwrap();

@@ -28,12 +28,7 @@ async fn join(config: Config) -> Communicator {
 fn job(ranks: usize, victim: Option<usize>, main: impl AsyncFnOnce(usize)) {
     const FINISHED: i32 = 42;
     if let Ok(rank) = env::var("TELPHER_RANK") {
-        // A timer could not interrupt a spin.
-        thread::spawn(|| {
-            thread::sleep(Duration::from_secs(240));
-            eprintln!("the rank is stuck");
-            process::abort();
-        });
+        let _watchdog = telpher_harness::process::watchdog(Duration::from_secs(240));
         block_on(main(rank.parse().unwrap()));
         process::exit(FINISHED);
     }

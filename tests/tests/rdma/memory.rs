@@ -65,10 +65,12 @@ fn memory_that_is_freed_and_allocated_again_carries_fresh_data() {
     const LEN: usize = 256 << 10;
     job(2, None, async |rank| {
         let world = join(over_rdma()).await;
-        let (peer, pinned) = (world.peer(1 - rank).unwrap(), crate::links::pinned());
+        let (peer, pinned) = (world.peer(1 - rank).unwrap(), telpher_harness::process::pinned());
         for round in 0..100 {
             let (data, mut buffer) = (pattern(round, LEN), world.buffer::<u8>(LEN).unwrap());
-            assert!((pinned + LEN..=pinned + 2 * LEN).contains(&crate::links::pinned()));
+            assert!(
+                (pinned + LEN..=pinned + 2 * LEN).contains(&telpher_harness::process::pinned())
+            );
             if rank == 0 {
                 buffer.copy_from_slice(&data);
                 peer.send_owned(0, buffer).await.0.unwrap();

@@ -153,7 +153,7 @@ fn counters_use_the_owners_card_if_it_has_atomics_whatever_the_callers_has() {
                 assert_eq!(counters.on(owner).unwrap().fetch_add(0, 5).await.unwrap(), 5 * caller);
             }
         }
-        // Two more are the trial of the card's byte order.
+        // Two of the atomics test the byte order of the card's results.
         assert_eq!(pair.cards.each_ref().map(|card| card.counts().atomics), [0, 2 + 2]);
     });
 }

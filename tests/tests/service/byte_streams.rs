@@ -104,7 +104,7 @@ async fn writer_waits_for_a_reader_that_is_behind(fabric: &Fabric) {
 }
 
 async fn dropped_stream_ends_after_what_was_written(fabric: &Fabric) {
-    // With no budget, each write is still under way when it returns.
+    // With a budget of 0, each write's message is still in flight when the write returns.
     for budget in [0, 1 << 20] {
         let (a, b) = fabric.unaudited_pair(fabric.config().unexpected_bytes(budget)).await;
         let (data, mut all) = (pattern(0, 60), Vec::new());

@@ -8,10 +8,10 @@ use futures::future::join_all;
 use telpher::{Any, Error};
 use telpher_harness::fabric::{Fabric, drop_after, poll_counts, post, spawn};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::service;
+use telpher_harness::{assert_err, service};
 use tokio::{join, try_join};
 
-use crate::{accepted, assert_comes_to_rest, assert_works};
+use crate::{accepted, assert_becomes_idle, assert_works};
 
 service!(
     server_receives_from_any_client_and_answers_each,
@@ -19,7 +19,7 @@ service!(
     client_reconnects_to_a_restarted_server_and_gets_nothing_old,
     new_client_gets_nothing_of_one_that_has_gone,
     receive_from_any_client_outlives_one_that_dies_in_mid_message,
-    slow_client_holds_up_no_other_once_its_message_is_claimed,
+    slow_client_blocks_no_other_once_its_message_is_claimed,
     dropped_listener_frees_its_address_and_keeps_accepted_connections,
     connect_dropped_at_any_step_leaves_nothing,
     connections_that_come_and_go_leave_nothing,
@@ -50,7 +50,7 @@ async fn server_receives_from_any_client_and_answers_each(fabric: &Fabric) {
         listener.peer(status.source()).unwrap().send(status.tag(), &request).await.unwrap();
     }
     join_all(clients).await;
-    assert!(matches!(listener.peer(4), Err(Error::PeerClosed { rank: 4, .. })));
+    assert_err!(listener.peer(4), Error::PeerClosed { rank: 4, .. });
     assert!(listener.peer(0).is_err() && listener.peer(usize::MAX).is_err());
 }
 
@@ -90,12 +90,12 @@ async fn client_reconnects_to_a_restarted_server_and_gets_nothing_old(fabric: &F
     assert!(matches!(refused, Error::Connect { kind: ErrorKind::ConnectionRefused, .. }));
     let listener = config().listen(address).await.unwrap();
     let (client, new) = accepted(fabric, &listener).await;
-    // The same place among the new server's regions, and the same length.
+    // This region has the same index and length as the old server's.
     let _region = client.expose(vec![2u8; 8]);
     assert_works((&client, &new)).await;
     assert_eq!((client.try_probe(Any).unwrap(), new.try_probe(Any).unwrap()), (None, None));
-    assert!(matches!(new.region::<u8>(old_region.handle()).await, Err(Error::Region { .. })));
-    assert!(matches!(old.send(0, "").await, Err(Error::PeerLost { .. })));
+    assert_err!(new.region::<u8>(old_region.handle()).await, Error::Region { .. });
+    assert_err!(old.send(0, "").await, Error::PeerLost { .. });
     assert_eq!(old.recv_vec::<u8>(0).await.unwrap().0, b"old");
 }
 
@@ -107,14 +107,14 @@ async fn new_client_gets_nothing_of_one_that_has_gone(fabric: &Fabric) {
     client.probe(0).await.unwrap();
     server.crash();
     drop(client);
-    assert_comes_to_rest(&listener, 0).await;
+    assert_becomes_idle(&listener, 0).await;
 
     let (client, server) = accepted(fabric, &listener).await;
     assert_works((&client, &server)).await;
     assert_eq!((client.rank(), client.stats().messages_received), (number + 1, 1));
     assert_eq!((listener.try_probe(Any).unwrap(), server.try_probe(Any).unwrap()), (None, None));
-    assert!(matches!(listener.peer(number), Err(Error::PeerClosed { .. })));
-    assert!(matches!(server.region::<u8>(handle).await, Err(Error::Region { .. })));
+    assert_err!(listener.peer(number), Error::PeerClosed { .. });
+    assert_err!(server.region::<u8>(handle).await, Error::Region { .. });
 }
 
 async fn receive_from_any_client_outlives_one_that_dies_in_mid_message(fabric: &Fabric) {
@@ -140,10 +140,10 @@ async fn receive_from_any_client_outlives_one_that_dies_in_mid_message(fabric: &
     let server = fabric.client(&listener).await;
     server.send(0, "whole").await.unwrap();
     assert_eq!(receive.await.map(|status| (status.source(), status.len())).unwrap(), (3, 5));
-    assert_comes_to_rest(&listener, 1).await;
+    assert_becomes_idle(&listener, 1).await;
 }
 
-async fn slow_client_holds_up_no_other_once_its_message_is_claimed(fabric: &Fabric) {
+async fn slow_client_blocks_no_other_once_its_message_is_claimed(fabric: &Fabric) {
     let listener = fabric.listen(fabric.config()).await;
     let (slow, quick) = (fabric.client(&listener).await, fabric.client(&listener).await);
     let long = pattern(0, fabric.long());
@@ -180,10 +180,10 @@ async fn connect_dropped_at_any_step_leaves_nothing(fabric: &Fabric) {
             break;
         }
     }
-    // Connections are made in turn, so none is still on its way once this one has been accepted.
+    // Connections are accepted in order, so no earlier one is still pending once this one has been accepted.
     fabric.client(&listener).await.closed().await;
     acceptor.abort();
-    assert_comes_to_rest(&listener, 0).await;
+    assert_becomes_idle(&listener, 0).await;
 }
 
 async fn connections_that_come_and_go_leave_nothing(fabric: &Fabric) {
@@ -203,7 +203,7 @@ async fn connections_that_come_and_go_leave_nothing(fabric: &Fabric) {
             _ => {}
         }
         drop((client, server));
-        assert_comes_to_rest(&listener, 0).await;
+        assert_becomes_idle(&listener, 0).await;
     }
 }
 
@@ -219,7 +219,7 @@ async fn request_set_spans_a_listeners_clients(fabric: &Fabric) {
 
     let mut requests = listener.requests();
     requests.send(&first.1, 0, "");
-    assert!(matches!(requests.await, Err(Error::ForeignPeer)));
+    assert_err!(requests.await, Error::ForeignPeer);
 }
 
 async fn claimed_message_of_a_closed_connection_does_not_come_back(fabric: &Fabric) {
@@ -230,5 +230,5 @@ async fn claimed_message_of_a_closed_connection_does_not_come_back(fabric: &Fabr
     listener.peer(claim.status().source()).unwrap().close().await.unwrap();
     drop(claim);
     assert_eq!(listener.try_probe(Any).unwrap(), None);
-    assert_comes_to_rest(&listener, 0).await;
+    assert_becomes_idle(&listener, 0).await;
 }

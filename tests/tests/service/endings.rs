@@ -4,13 +4,14 @@ use std::pin::pin;
 use std::task::Poll;
 
 use telpher::{Any, Error, Peer, Result};
+use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
 use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::service;
+use telpher_harness::{assert_err, service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::{join, try_join};
 
-use crate::{accepted, assert_comes_to_rest, assert_works, remote};
+use crate::{accepted, assert_becomes_idle, assert_works, remote};
 
 service!(
     completed_sends_arrive_before_the_close_does,
@@ -25,7 +26,7 @@ service!(
     runtime_that_shuts_down_in_mid_transfer_closes_its_connections,
 );
 
-/// A new connection each way round: with the listener's side first, and with the client's.
+/// Runs `test` on two new connections: one with the listener's side as its first argument, and one with the client's.
 async fn each_way(fabric: &Fabric, test: impl AsyncFn(Peer, Peer)) {
     let listener = fabric.listen(fabric.roomy_config()).await;
     let bystander = accepted(fabric, &listener).await;
@@ -38,33 +39,20 @@ async fn each_way(fabric: &Fabric, test: impl AsyncFn(Peer, Peer)) {
             test(server, client).await
         }
         assert_works((&bystander.0, &bystander.1)).await;
-        assert_comes_to_rest(&listener, 1).await;
+        assert_becomes_idle(&listener, 1).await;
     }
 }
 
 async fn completed_sends_arrive_before_the_close_does(fabric: &Fabric) {
     for closes in [true, false] {
         each_way(fabric, async |to, from| {
-            from.send(1, "never read").await.unwrap();
-            let send = spawn({
-                let long = pattern(0, fabric.long());
-                async move {
-                    for number in 0..1000 {
-                        to.send(0, &[number]).await.unwrap();
-                    }
-                    to.send_buffered(0, &long).await.unwrap();
-                    if closes {
-                        to.close().await.unwrap();
-                    }
+            let sender = to.clone();
+            let close = async move {
+                if closes {
+                    sender.close().await.unwrap();
                 }
-            });
-            fabric.settle().await;
-            for number in 0..1000 {
-                assert_eq!(from.recv_vec::<i32>(0).await.unwrap().0, [number]);
-            }
-            assert_same(&from.recv_vec::<u8>(0).await.unwrap().0, &pattern(0, fabric.long()));
-            assert!(matches!(from.recv_vec::<u8>(Any).await, Err(Error::PeerClosed { .. })));
-            send.await;
+            };
+            assert_delivers_before_closing(fabric, (to, from), close).await;
         })
         .await;
     }
@@ -88,45 +76,35 @@ async fn closing_a_listener_delivers_to_every_client(fabric: &Fabric) {
     };
     try_join!(listener.close(), receive).unwrap();
     assert!(matches!(waiting.await, (Err(Error::Closed), Err(Error::Closed))));
-    assert!(matches!(pairs[0].0.send(0, "").await, Err(Error::Closed)));
+    assert_err!(pairs[0].0.send(0, "").await, Error::Closed);
     assert!(fabric.for_service(fabric.config()).connect(listener.address()).await.is_err());
 }
 
-/// Starts one of every operation that waits for the other side, runs `end`, and returns their errors
-/// and those of the same operations afterwards.
+/// Starts one of every operation that waits for the other side, and runs `end`. Returns the operations' errors, and the
+/// errors of repeating them afterwards.
 async fn errors_around(fabric: &Fabric, peer: &Peer, other: &Peer, end: impl Future) -> Vec<Error> {
     let (theirs, mine) = (other.expose_mut(vec![0u8; 8]), peer.expose_mut(vec![3u8; 8]));
     let (region, long) = (remote::<u8>(peer, &theirs).await, pattern(0, fabric.long()));
     let lock = region.target().lock().await.unwrap();
-    let all = async || -> [Result<()>; 10] {
-        let results = join!(
-            peer.send(0, &long),
-            peer.send_sync(0, ""),
-            async {
-                let (result, back) = peer.send_owned(0, long.clone()).await;
-                assert_same(&back, &long);
-                result
-            },
-            async { peer.recv(0, &mut [0u8]).await.map(drop) },
-            async {
-                let (result, back) = peer.recv_owned(0, vec![7u8; 3]).await;
-                assert_eq!(back, [7; 3]);
-                result.map(drop)
-            },
-            async { peer.probe(0).await.map(drop) },
-            async { peer.claim(0).await.map(drop) },
-            async { mine.notified(0).await.map(drop) },
-            async { region.target().lock().await.map(drop) },
-            async { Err(peer.closed().await) },
+    let all = async || {
+        let (messages, notified, locked, closed) = join!(
+            waiting_operations(peer, &long),
+            mine.notified(0),
+            region.target().lock(),
+            peer.closed()
         );
-        results.into()
+        Vec::from_iter(messages.into_iter().chain([
+            notified.map(drop),
+            locked.map(drop),
+            Err(closed),
+        ]))
     };
     let mut results = {
         let mut pending = pin!(all());
         post(pending.as_mut()).await;
         fabric.settle().await;
         end.await;
-        Vec::from(pending.await)
+        pending.await
     };
     results.extend(all().await);
     results.extend([
@@ -179,7 +157,7 @@ async fn sides_that_close_on_each_others_buffered_sends_report_them(fabric: &Fab
         let long = pattern(0, fabric.long());
         try_join!(a.send_buffered(0, &long), b.send_buffered(0, &long)).unwrap();
         for result in <[_; 2]>::from(join!(a.close(), b.close())) {
-            assert!(matches!(result, Err(Error::Undelivered { count: 1, .. })), "{result:?}");
+            assert_err!(result, Error::Undelivered { count: 1, .. });
         }
     })
     .await;
@@ -193,12 +171,12 @@ async fn dropped_connection_that_is_never_read_ends_in_time(fabric: &Fabric) {
     drop(client);
     fabric.settle().await;
     assert_eq!(listener.audit().connections, 1);
-    assert_comes_to_rest(&listener, 0).await;
+    assert_becomes_idle(&listener, 0).await;
 }
 
 async fn runtime_that_shuts_down_in_mid_transfer_closes_its_connections(fabric: &Fabric) {
     let start = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = telpher_harness::current_thread();
         runtime.block_on(async {
             let listener = fabric.listen(fabric.config()).await;
             let (a, b) = accepted(fabric, &listener).await;
@@ -217,10 +195,10 @@ async fn runtime_that_shuts_down_in_mid_transfer_closes_its_connections(fabric: 
     let results = (poll_once(send.as_mut()).await, poll_once(receive.as_mut()).await.map_ok(drop));
     for result in [results.0, results.1] {
         let Poll::Ready(Err(error)) = result else { panic!("{result:?}") };
-        // The side that went first has closed on the other.
+        // The side that shut down second may have seen the first side close.
         assert!(matches!(error, Error::RuntimeShutDown | Error::PeerClosed { .. }), "{error}");
     }
-    assert!(matches!(listener.accept().await, Err(Error::RuntimeShutDown)));
+    assert_err!(listener.accept().await, Error::RuntimeShutDown);
     assert_eq!(region.revoke().await, [5; 8]);
 }
 

@@ -1,22 +1,22 @@
-//! What one client can take of a server, and what becomes of one that breaks the rules.
+//! The limits on one client's use of a server, and clients that break the protocol.
 
 use std::io::ErrorKind;
 
 use telpher::{Any, Error};
-use telpher_harness::fabric::{Fabric, eventually};
+use telpher_harness::fabric::{Fabric, eventually, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{service, warnings};
 use tokio::{join, try_join};
 
-use crate::{accepted, assert_comes_to_rest, assert_works, remote};
+use crate::{accepted, assert_becomes_idle, assert_works, remote};
 
 service!(
     full_listener_refuses_a_client_until_another_has_gone,
     clients_that_nobody_accepts_do_not_fill_the_listener,
-    departed_clients_whose_messages_nobody_wants_make_way,
+    departed_clients_with_unreceived_messages_are_evicted,
     dropped_set_returns_the_message_of_a_client_that_has_been_forgotten,
     connection_that_gives_up_on_a_stuck_peer_says_so,
-    client_past_its_budget_holds_up_neither_its_own_accesses_nor_others,
+    client_past_its_budget_blocks_neither_its_own_accesses_nor_others,
     malformed_frame_closes_that_connection_alone,
     client_that_ignores_its_credit_is_cut_off,
     absurd_length_is_an_error_for_one_receive,
@@ -30,7 +30,7 @@ async fn full_listener_refuses_a_client_until_another_has_gone(fabric: &Fabric) 
     assert!(error.to_string().contains("2 connections (its limit is TELPHER_MAX_CONNECTIONS)"));
 
     drop(first);
-    assert_comes_to_rest(&listener, 1).await;
+    assert_becomes_idle(&listener, 1).await;
     let third = accepted(fabric, &listener).await;
     assert_works((&second.0, &second.1)).await;
     assert_works((&third.0, &third.1)).await;
@@ -48,7 +48,7 @@ async fn clients_that_nobody_accepts_do_not_fill_the_listener(fabric: &Fabric) {
     }
 }
 
-async fn client_past_its_budget_holds_up_neither_its_own_accesses_nor_others(fabric: &Fabric) {
+async fn client_past_its_budget_blocks_neither_its_own_accesses_nor_others(fabric: &Fabric) {
     let config = fabric.roomy_config().eager_limit(1024).unexpected_bytes(64 << 10);
     let listener = fabric.listen(config.clone()).await;
     let server = fabric.client_with(&listener, config).await;
@@ -77,11 +77,11 @@ async fn client_past_its_budget_holds_up_neither_its_own_accesses_nor_others(fab
 
 // The kinds of frame.
 const EAGER: u64 = 1;
-const ORDER: u64 = 3;
-const ANSWER: u64 = 4;
-const ANNOUNCE: u64 = 5;
+const RMA_REQUEST: u64 = 3;
+const RMA_REPLY: u64 = 4;
+const RTS: u64 = 5;
 const HELLO: u64 = 16;
-const NEWS: u64 = 17;
+const GOSSIP: u64 = 17;
 
 fn words(words: [u64; 2]) -> Vec<u8> {
     words.map(u64::to_le_bytes).concat()
@@ -92,14 +92,14 @@ async fn malformed_frame_closes_that_connection_alone(fabric: &Fabric) {
     let bystander = accepted(fabric, &listener).await;
     let frames = [
         ([0xff, 0, 0], vec![]),
-        ([ANNOUNCE, 0, 0], vec![1, 2, 3]),
-        ([ANNOUNCE, 0, 0], words([0, u64::MAX])),
-        ([ORDER, u64::MAX, 0], vec![0; 8]),
-        ([ANSWER | 1 << 32, 0, 0], vec![]),
+        ([RTS, 0, 0], vec![1, 2, 3]),
+        ([RTS, 0, 0], words([0, u64::MAX])),
+        ([RMA_REQUEST, u64::MAX, 0], vec![0; 8]),
+        ([RMA_REPLY | 1 << 32, 0, 0], vec![]),
         ([HELLO, 1, 1], vec![]),
-        ([NEWS, 0, 0], vec![]),
-        // In a job, this would say that rank 1 has died.
-        ([NEWS, 0, 0], vec![1, 0, 0, 0, 1]),
+        ([GOSSIP, 0, 0], vec![]),
+        // In a job, this gossip would say that rank 1 has died.
+        ([GOSSIP, 0, 0], vec![1, 0, 0, 0, 1]),
     ];
     for (header, body) in frames {
         let (client, server) = accepted(fabric, &listener).await;
@@ -109,15 +109,14 @@ async fn malformed_frame_closes_that_connection_alone(fabric: &Fabric) {
         assert!(matches!(there, Error::PeerLost { .. }), "{there}");
         assert_works((&bystander.0, &bystander.1)).await;
     }
-    assert_comes_to_rest(&listener, 1).await;
+    assert_becomes_idle(&listener, 1).await;
 }
 
 async fn client_that_ignores_its_credit_is_cut_off(fabric: &Fabric) {
     let listener = fabric.listen(fabric.config().unexpected_messages(10)).await;
     let (client, server) = accepted(fabric, &listener).await;
     for _ in 0..11 {
-        eventually(|| server.send_frame([EAGER, 0, 0], &[]).then_some(()).ok_or("full".into()))
-            .await;
+        wait_until("the link has room", || server.send_frame([EAGER, 0, 0], &[])).await;
     }
     assert!(client.closed().await.to_string().contains("it broke the protocol"));
     assert_eq!(listener.audit().messages, 10);
@@ -128,12 +127,12 @@ async fn absurd_length_is_an_error_for_one_receive(fabric: &Fabric) {
     let (_client, server) = accepted(fabric, &listener).await;
     server.send(0, &[0u8]).await.unwrap();
     let signature = listener.recv_vec::<u8>(Any).await.unwrap().1.signature().to_bits();
-    assert!(server.send_frame([ANNOUNCE, 0, signature.into()], &words([0, 1 << 60])));
+    assert!(server.send_frame([RTS, 0, signature.into()], &words([0, 1 << 60])));
     let error = listener.recv_vec::<u8>(Any).await.unwrap_err();
     assert!(matches!(error, Error::TooLong { message, .. } if message.source() == 1), "{error}");
 }
 
-async fn departed_clients_whose_messages_nobody_wants_make_way(fabric: &Fabric) {
+async fn departed_clients_with_unreceived_messages_are_evicted(fabric: &Fabric) {
     let listener = fabric.listen(fabric.config().max_connections(4)).await;
     for number in 0..12u8 {
         let server = fabric.client(&listener).await;
@@ -184,8 +183,7 @@ async fn connection_that_gives_up_on_a_stuck_peer_says_so(fabric: &Fabric) {
         sender.send_buffered(0, &pattern(0, 100_000)).await.unwrap();
         stuck.push(receiver);
     }
-    let given_up = || warnings::count("gave up on peer");
-    eventually(|| if given_up() == 2 { Ok(()) } else { Err(format!("{}", given_up())) }).await;
+    wait_until("both sides give up", || warnings::count("gave up on peer") == 2).await;
     for receiver in stuck {
         receiver.recv_vec::<u8>(0).await.unwrap_err();
     }

@@ -4,9 +4,9 @@
 
 mod byte_streams;
 mod clients;
+mod diagnostics;
 mod endings;
 mod handshakes;
-mod insight;
 mod limits;
 mod regions;
 mod streams;
@@ -14,7 +14,7 @@ mod streams;
 use telpher::{Listener, Peer, RemoteRegion};
 use telpher_harness::fabric::{Fabric, eventually, is_idle};
 
-/// A client that has been accepted: the listener's handle on it, and its handle on the listener.
+/// Connects and accepts a client. Returns the listener's handle on the client, and the client's handle on the listener.
 async fn accepted(fabric: &Fabric, listener: &Listener) -> (Peer, Peer) {
     let server = fabric.client(listener).await;
     (listener.accept().await.unwrap(), server)
@@ -28,12 +28,12 @@ async fn assert_works((a, b): (&Peer, &Peer)) {
     assert_eq!((at_a, at_b), ([2], [1]));
 }
 
-/// Waits until a listener holds nothing but so many connections.
-async fn assert_comes_to_rest(listener: &Listener, connections: usize) {
+/// Waits until the listener is idle and has exactly `connections` connections.
+async fn assert_becomes_idle(listener: &Listener, connections: usize) {
     eventually(|| {
         let audit = listener.audit();
-        let is_at_rest = is_idle(&audit) && audit.connections == connections;
-        is_at_rest.then_some(()).ok_or_else(|| format!("{audit:?}"))
+        let is_settled = is_idle(&audit) && audit.connections == connections;
+        is_settled.then_some(()).ok_or_else(|| format!("{audit:?}"))
     })
     .await;
 }

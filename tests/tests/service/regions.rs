@@ -5,9 +5,9 @@ use std::pin::pin;
 use bytes::Bytes;
 use telpher::datatype::{Datatype, Op};
 use telpher::{Error, Peer, RegionHandle};
-use telpher_harness::conformance;
 use telpher_harness::fabric::{Fabric, drop_after, poll_counts, poll_once, post, spawn};
 use telpher_harness::payload::{Guarded, SENTINEL, assert_same, assert_untouched, pattern};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_works, remote};
@@ -47,7 +47,7 @@ async fn forge(handle: RegionHandle, change: impl FnOnce(&mut [u64])) -> RegionH
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(result: telpher::Result<T>) {
-    assert!(matches!(result, Err(Error::Region { .. })), "{result:?}");
+    assert_err!(result, Error::Region { .. });
 }
 
 async fn region_takes_every_operation_of_a_window(fabric: &Fabric) {
@@ -74,7 +74,7 @@ async fn region_takes_every_operation_of_a_window(fabric: &Fabric) {
         let mut values = [0u64; 3];
         target.get((0, &odd), &mut values).await.unwrap();
         assert_eq!(values, [15, 11, 40]);
-        assert!(matches!(target.put(6, &[0u64]).await, Err(Error::OutOfBounds { .. })));
+        assert_err!(target.put(6, &[0u64]).await, Error::OutOfBounds { .. });
         assert_eq!(region.revoke().await, [15, 6, 11, 2, 40, 3]);
     }
 }
@@ -134,7 +134,7 @@ async fn handle_is_of_no_use_to_another_client(fabric: &Fabric) {
     assert_refused(there.target().get(0, &mut text).await);
     assert_refused(there.target().put(0, "stolen").await);
     assert_eq!(text, [0; 6]);
-    // Neither its lock nor its notification counts.
+    // The other client's lock and notification have no effect.
     let _lock = there.target().lock().await;
     assert_refused(there.target().put_notify(0, "s", 0).await);
     post(pin!(secret.notified(0))).await;

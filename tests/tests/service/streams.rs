@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use telpher::{Any, Error};
 use telpher_harness::fabric::{Fabric, drop_after, post, spawn};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::service;
+use telpher_harness::{assert_err, service};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_works};
@@ -32,7 +32,7 @@ async fn sink_feeds_a_stream_which_ends_when_the_peer_closes(fabric: &Fabric) {
     };
     let receive = b.messages::<u8>(4).map_ok(|(bytes, _)| bytes).try_collect::<Vec<_>>();
     assert!(try_join!(send, receive).unwrap().1 == messages);
-    assert!(matches!(b.sink(0).send(vec![0u8]).await, Err(Error::PeerClosed { .. })));
+    assert_err!(b.sink(0).send(vec![0u8]).await, Error::PeerClosed { .. });
 }
 
 async fn stream_gives_a_lost_peers_messages_and_then_one_error(fabric: &Fabric) {

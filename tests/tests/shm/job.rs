@@ -11,10 +11,10 @@ use rustix::process::{
 use telpher::{Communicator, Config, Launcher, TransportChoice};
 use telpher_harness::block_on;
 
-/// Set for the process that stands between the test and its ranks.
+/// Set in the child process that [`in_subprocess`] starts.
 const INSIDE: &str = "TELPHER_TEST_INSIDE";
 
-/// An id that no account needs to have.
+/// An unprivileged user id, which need not belong to any account.
 pub const USER: u32 = 61_000;
 
 /// This test's own command line, behind that of a `wrapper`.
@@ -24,8 +24,9 @@ fn command_line(wrapper: &[&str]) -> Vec<String> {
     wrapper.iter().chain(&own).map(|word| word.to_string()).collect()
 }
 
-/// Runs `body` in a process of its own, under `wrapper`. Only the test gets its standard error.
-pub fn apart(wrapper: &[&str], body: impl FnOnce()) -> Option<String> {
+/// Runs `body` in a child process, under `wrapper`. Returns the child's standard error in the parent, and `None` in the
+/// child.
+pub fn in_subprocess(wrapper: &[&str], body: impl FnOnce()) -> Option<String> {
     if env::var_os(INSIDE).is_some() {
         body();
         return None;
@@ -47,7 +48,7 @@ pub fn launcher(wrapper: &[&str], ranks: usize) -> Launcher {
 
 /// Runs `body` in every rank, given its number, and expects this many lines that warn of a fallback.
 pub fn run(wrapper: &[&str], ranks: usize, warnings: usize, body: impl AsyncFnOnce(usize)) {
-    let stderr = apart(&[], || match rank() {
+    let stderr = in_subprocess(&[], || match rank() {
         Some(rank) => block_on(body(rank)),
         None => assert_eq!(block_on(launcher(wrapper, ranks).run()).unwrap(), 0),
     });
@@ -71,9 +72,10 @@ pub fn unshare<'a>(namespaces: &[&'a str]) -> Vec<&'a str> {
     [&["unshare"], user, namespaces].concat()
 }
 
-/// Gives up root, which is exempt from ptrace rules and some limits, but lets siblings read it.
+/// Drops root, which is exempt from ptrace rules and some limits, and allows sibling processes to read this one's
+/// memory.
 #[allow(unsafe_code)]
-pub fn become_ordinary() {
+pub fn drop_privileges() {
     if geteuid().is_root() {
         // SAFETY: Neither call takes a pointer. Unlike rustix's, they act on every thread.
         assert_eq!(unsafe { [libc::setgid(USER), libc::setuid(USER)] }, [0, 0]);

@@ -10,7 +10,7 @@ use rustix::process::{WaitId, WaitIdOptions, waitid};
 use telpher::Launcher;
 use telpher_harness::block_on;
 
-use crate::job::{apart, deny_call, forbid_closing_from, unshare};
+use crate::job::{deny_call, forbid_closing_from, in_subprocess, unshare};
 
 fn script(script: &str) -> Launcher {
     Launcher::new("sh").args(["-c", script]).ranks(2)
@@ -18,8 +18,8 @@ fn script(script: &str) -> Launcher {
 
 /// This process stands in for one that has escaped the job with a rank's output.
 #[test]
-fn pipe_that_outlives_the_job_holds_up_nothing_and_loses_nothing() {
-    let stderr = apart(&[], || {
+fn pipe_that_outlives_the_job_blocks_nothing_and_loses_nothing() {
+    let stderr = in_subprocess(&[], || {
         let note = std::env::temp_dir().join(format!("telpher-test-{}", process::id()));
         let rank = r#"[ $TELPHER_RANK = 0 ] || exit 0
             echo $$ >"$NOTE"; while [ -e "$NOTE" ]; do sleep 0.01; done; printf unfinished >&2"#;
@@ -44,7 +44,7 @@ fn pipe_that_outlives_the_job_holds_up_nothing_and_loses_nothing() {
 
 #[test]
 fn job_that_is_dropped_leaves_no_zombie() {
-    apart(&[], || {
+    in_subprocess(&[], || {
         let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let has_children = || waitid(WaitId::All, look).is_ok();
         block_on(async {
@@ -59,8 +59,8 @@ fn job_that_is_dropped_leaves_no_zombie() {
 }
 
 #[test]
-fn keepers_without_close_range_close_only_what_is_open() {
-    apart(&[], || {
+fn reapers_without_close_range_close_only_what_is_open() {
+    in_subprocess(&[], || {
         deny_call(libc::SYS_close_range, libc::ENOSYS);
         forbid_closing_from(500);
         assert_eq!(block_on(script("exit 3").run()).unwrap(), 3);
@@ -68,19 +68,19 @@ fn keepers_without_close_range_close_only_what_is_open() {
 }
 
 #[test]
-fn keepers_need_neither_close_range_nor_proc() {
+fn reapers_need_neither_close_range_nor_proc() {
     let hide = r#"mount -t tmpfs tmpfs /proc && exec "$0" "$@""#;
-    apart(&unshare(&["--mount", "sh", "-c", hide]), || {
+    in_subprocess(&unshare(&["--mount", "sh", "-c", hide]), || {
         deny_call(libc::SYS_close_range, libc::EPERM);
         forbid_closing_from(17_000);
         assert_eq!(block_on(script("exit 3").run()).unwrap(), 3);
     });
 }
 
-/// A handler may take a lock that another thread held when the keeper was forked.
+/// A fork handler may take a lock that another thread held when the reaper was forked.
 #[test]
 #[allow(unsafe_code)]
-fn keepers_run_no_fork_handlers() {
+fn reapers_run_no_fork_handlers() {
     static LAUNCHER: AtomicU32 = AtomicU32::new(0);
     extern "C" fn before_fork() {
         if process::id() != LAUNCHER.load(Ordering::Relaxed) {
@@ -88,7 +88,7 @@ fn keepers_run_no_fork_handlers() {
             unsafe { libc::_exit(1) };
         }
     }
-    apart(&[], || {
+    in_subprocess(&[], || {
         LAUNCHER.store(process::id(), Ordering::Relaxed);
         // SAFETY: The handler is async-signal-safe.
         assert_eq!(unsafe { libc::pthread_atfork(Some(before_fork), None, None) }, 0);

@@ -9,9 +9,10 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use futures::future::join_all;
-use job::{apart, become_ordinary, deny_single_copy, limit, run, try_join, unshare};
+use job::{deny_single_copy, drop_privileges, in_subprocess, limit, run, try_join, unshare};
 use rustix::process::{self, DumpableBehavior, Resource, Signal};
 use telpher_harness::block_on;
+use telpher_harness::process::descriptors;
 use traffic::{exchange_with_busy_senders, use_every_path};
 
 /// Checks that data gets through, by a single copy exactly if this rank `reads_peer`.
@@ -29,7 +30,7 @@ async fn exchange_and_close(world: telpher::Communicator, reads_peer: bool) {
 #[test]
 fn a_busy_senders_buffer_is_read_without_its_help() {
     run(&[], 2, 0, async |_| {
-        become_ordinary();
+        drop_privileges();
         exchange_and_close(try_join().await.unwrap(), true).await;
     });
 }
@@ -59,7 +60,7 @@ fn no_wake_up_is_lost_in_a_hundred_thousand_ping_pongs() {
 /// Each of the `denied` ranks installs its filter before it connects, or after some messages.
 fn deny(errno: i32, denied: &[usize], after_messages: Option<u64>) {
     run(&[], 2, denied.len(), async |rank| {
-        become_ordinary();
+        drop_privileges();
         let is_denied = denied.contains(&rank);
         if is_denied && after_messages.is_none() {
             deny_single_copy(errno);
@@ -105,7 +106,7 @@ fn single_copy_missing_later_on_one_side_falls_back_on_the_ring() {
 #[test]
 fn a_rank_that_cannot_be_traced_still_reads_its_peer() {
     run(&[], 2, 1, async |rank| {
-        become_ordinary();
+        drop_privileges();
         if rank == 0 {
             process::set_dumpable_behavior(DumpableBehavior::NotDumpable).unwrap();
         }
@@ -125,10 +126,10 @@ fn ranks_in_separate_pid_namespaces_fall_back_on_the_ring() {
 
 fn works_under(resource: Resource, value: u64, ranks: usize, len: usize) {
     run(&[], ranks, 0, async |_| {
-        become_ordinary();
+        drop_privileges();
         limit(resource, value);
         let world = try_join().await.unwrap();
-        // A second round needs more of the arena, since its offsets are not reused.
+        // A second round needs more of the arena, since offsets in it are not reused.
         for _ in 0..2 {
             use_every_path(&world, len).await.unwrap();
         }
@@ -154,9 +155,9 @@ fn many_ranks_connect_with_one_descriptor_for_each_peer() {
 #[test]
 fn too_few_descriptors_is_an_error_in_every_rank_that_names_the_limit() {
     run(&[], 16, 0, async |_| {
-        become_ordinary();
-        // Enough to meet the others, and to listen, but not for a link.
-        limit(Resource::Nofile, fs::read_dir("/proc/self/fd").unwrap().count() as u64 + 8);
+        drop_privileges();
+        // Enough descriptors for the bootstrap and the listener, but not for a link.
+        limit(Resource::Nofile, descriptors() as u64 + 8);
         let error = try_join().await.unwrap_err().to_string();
         assert!(error.contains("ulimit -n"), "{error}");
     });
@@ -169,7 +170,7 @@ fn rank_that_runs_out_of_descriptors_fails_only_its_new_links_and_names_the_limi
         let world = try_join().await.unwrap();
         let peer = |offset| world.peer((rank + offset) % RANKS).unwrap();
         if rank == 0 {
-            limit(Resource::Nofile, fs::read_dir("/proc/self/fd").unwrap().count() as u64 + 4);
+            limit(Resource::Nofile, descriptors() as u64 + 4);
             let routes = join_all((1..RANKS).map(async |other| peer(other).route().await)).await;
             let errors: Vec<_> = routes.into_iter().filter_map(Result::err).collect();
             let names_limit = |error: &telpher::Error| error.to_string().contains("ulimit -n");
@@ -221,16 +222,16 @@ fn killed_jobs_leave_nothing_and_the_next_one_works() {
         for round in 0..50_u64 {
             // From the first step of connecting to well into the traffic, in a scattered order.
             let micros = (round * 37 % 50).pow(2) * 12;
-            let doomed = job::launcher(&[], 3).env(KILL_AFTER, micros.to_string());
+            let killed = job::launcher(&[], 3).env(KILL_AFTER, micros.to_string());
             let healthy = job::launcher(&[], 2);
-            let statuses = tokio::try_join!(doomed.run(), healthy.run()).unwrap();
+            let statuses = tokio::try_join!(killed.run(), healthy.run()).unwrap();
             assert_eq!(statuses, (128 + 9, 0));
         }
         assert_eq!(fs::read_dir("/dev/shm").unwrap().count(), 0);
         let sockets = fs::read_to_string("/proc/net/unix").unwrap();
         assert!(!sockets.contains("telpher"), "{sockets}");
     };
-    apart(&unshare(&["--mount", "--net", "sh", "-c", mount]), || match job::rank() {
+    in_subprocess(&unshare(&["--mount", "--net", "sh", "-c", mount]), || match job::rank() {
         Some(number) => block_on(rank(number as u64)),
         None => block_on(jobs),
     });

@@ -6,23 +6,20 @@ use std::thread;
 use std::time::Duration;
 
 use telpher::Communicator;
+use telpher_harness::payload::pattern;
 
-const MOMENT: Duration = Duration::from_millis(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// The places of two flags in a sender's window.
 const POSTED: usize = 0;
 const GO_ON: usize = 1;
-
-fn pattern(rank: usize, len: usize) -> Vec<u8> {
-    (0..len).map(|at| (at % 251 + rank) as u8).collect()
-}
 
 /// Sends an owned 4 MiB each way between two ranks. The sender does not poll until the receiver has
 /// either read it all by itself or found that it cannot. Returns whether this rank read by itself.
 pub async fn exchange_with_busy_senders(world: &Communicator) -> bool {
     let (me, len) = (world.rank(), 4 << 20);
     let peer = world.peer(1 - me).unwrap();
-    // With a window, that thread would send the message for a sender that is busy.
+    // A window would start the progress thread, which would send the message for a busy sender.
     world.forgo_service_thread();
     let flags = world.window::<u8>(2).await.unwrap();
     let mut read_alone = false;
@@ -33,13 +30,13 @@ pub async fn exchange_with_busy_senders(world: &Communicator) -> bool {
             assert!(futures::poll!(&mut send).is_pending());
             flags.write(POSTED, &[1_u8]).unwrap();
             while flag == [0] {
-                thread::sleep(MOMENT);
+                thread::sleep(POLL_INTERVAL);
                 flags.read(GO_ON, &mut flag).unwrap();
             }
             send.await.0.unwrap();
         } else {
             while flag == [0] {
-                tokio::time::sleep(MOMENT).await;
+                tokio::time::sleep(POLL_INTERVAL).await;
                 at_sender.get(POSTED, &mut flag).await.unwrap();
             }
             let received = Cell::new(false);
@@ -49,7 +46,7 @@ pub async fn exchange_with_busy_senders(world: &Communicator) -> bool {
             };
             let release = async {
                 while !received.get() && peer.is_memory_readable() {
-                    tokio::time::sleep(MOMENT).await;
+                    tokio::time::sleep(POLL_INTERVAL).await;
                 }
                 read_alone = received.get();
                 at_sender.put(GO_ON, &[1_u8]).await.unwrap();

@@ -3,14 +3,14 @@
 use telpher::Error;
 use telpher::datatype::{Datatype, Error as Invalid, Op, Order, Plain, View, bytes_of_mut};
 use telpher_harness::fabric::Fabric;
-use telpher_harness::one_sided;
+use telpher_harness::{assert_err, one_sided};
 
 use crate::windows::{contents, windows};
 
 one_sided!(
     dense_and_strided_sides_cross_in_every_way,
     every_kind_of_layout_reaches_its_elements_alone,
-    more_layouts_than_the_target_keeps_are_used_at_once,
+    more_layouts_than_the_target_caches_are_used_at_once,
     layout_selects_one_field_of_structs,
     bad_layouts_fail_at_the_origin,
 );
@@ -61,7 +61,8 @@ async fn every_kind_of_layout_reaches_its_elements_alone(fabric: &Fabric) {
         (2, numbers().strided(&[30, 20, 10], &[8, 4000, 240])),
         (9, Datatype::from_runs(&[(800, 16), (-72, 8), (8000, 40_000)])),
         (7, numbers().hindexed(&[500], &[80])),
-        // A description of several frames, and one that is too long for the target to keep.
+        // A layout whose description takes several frames, and one whose description is too long for the target to
+        // cache.
         (0, scattered(12_000)),
         (0, scattered(50_000)),
     ];
@@ -82,11 +83,11 @@ async fn every_kind_of_layout_reaches_its_elements_alone(fabric: &Fabric) {
     }
 }
 
-async fn more_layouts_than_the_target_keeps_are_used_at_once(fabric: &Fabric) {
+async fn more_layouts_than_the_target_caches_are_used_at_once(fabric: &Fabric) {
     const COLUMNS: usize = 70;
     let rows = fabric.times(9000).max(200);
     let [window, there] = windows::<f64, 2>(&fabric.ranks().await, [0, rows * COLUMNS]).await;
-    // Each is of another length, so no two are alike.
+    // Each layout has a different length, so no two share a cache entry.
     let columns = (0..COLUMNS).map(async |column| {
         let layout = numbers().vector(rows - column, 1, COLUMNS as isize).unwrap();
         let (target, data) = (window.on(1).unwrap(), vec![1.0 + column as f64; rows - column]);
@@ -115,46 +116,34 @@ async fn layout_selects_one_field_of_structs(fabric: &Fabric) {
     assert_eq!(contents(&there), [0.0, 1.5, 2.5].map(|mass| Particle { id: 0, mass }));
 
     let ids = numbers().hindexed_block(1, &[0, 16]).unwrap();
-    assert!(matches!(
+    assert_err!(
         window.on(1).unwrap().put((1, &ids), View::from(&[1.5, 2.5])).await,
-        Err(Error::Datatype(_))
-    ));
+        Error::Datatype(_)
+    );
 }
 
 async fn bad_layouts_fail_at_the_origin(fabric: &Fabric) {
     let windows = windows::<f64, 2>(&fabric.ranks().await, [8; 2]).await;
     let (pair, twice) = (numbers().vector(2, 1, 4).unwrap(), numbers().vector(2, 1, 0).unwrap());
     let backwards = numbers().vector(2, 1, -4).unwrap();
-    let askew = numbers().hvector(2, 1, 12).unwrap();
+    let misaligning = numbers().hvector(2, 1, 12).unwrap();
     let integers = Datatype::of::<i64>().vector(2, 1, 4).unwrap();
     for target in [0, 1].map(|owner| windows[0].on(owner).unwrap()) {
         for place in [(4, &pair), (usize::MAX, &pair), (3, &backwards)] {
-            assert!(matches!(target.put(place, &[1.0; 2]).await, Err(Error::OutOfBounds { .. })));
+            assert_err!(target.put(place, &[1.0; 2]).await, Error::OutOfBounds { .. });
         }
-        let invalid = |result| match result {
-            Err(Error::Datatype(invalid)) => invalid,
-            other => panic!("{other:?}"),
-        };
-        assert!(matches!(
-            invalid(target.put((0, &pair), &[1.0; 3]).await),
-            Invalid::Lengths { .. }
-        ));
-        assert!(matches!(
-            invalid(target.put((0, &pair), View::from(&[1i64; 2])).await),
-            Invalid::Mismatch { .. }
-        ));
-        assert!(matches!(
-            invalid(target.put((0, &integers), View::from(&[1i64; 2])).await),
-            Invalid::Mismatch { .. }
-        ));
-        assert_eq!(
-            invalid(target.accumulate((0, &twice), Op::Sum, &[1.0; 2]).await),
-            Invalid::Overlap
-        );
+        let longer = target.put((0, &pair), &[1.0; 3]).await;
+        assert_err!(longer, Error::Datatype(Invalid::Lengths { .. }));
+        for layout in [&pair, &integers] {
+            let mistyped = target.put((0, layout), View::from(&[1i64; 2])).await;
+            assert_err!(mistyped, Error::Datatype(Invalid::Mismatch { .. }));
+        }
+        let overlapping = target.accumulate((0, &twice), Op::Sum, &[1.0; 2]).await;
+        assert_err!(overlapping, Error::Datatype(Invalid::Overlap));
         let short = target.get_accumulate(0, Op::Sum, &[1.0; 2], &mut [0.0]).await;
-        assert!(matches!(invalid(short), Invalid::Lengths { .. }));
-        let misaligned = target.accumulate((0, &askew), Op::Sum, &[1.0; 2]).await;
-        assert!(matches!(misaligned, Err(Error::Misaligned { alignment: 8, .. })));
+        assert_err!(short, Error::Datatype(Invalid::Lengths { .. }));
+        let misaligned = target.accumulate((0, &misaligning), Op::Sum, &[1.0; 2]).await;
+        assert_err!(misaligned, Error::Misaligned { alignment: 8, .. });
 
         let mut both = [0.0; 2];
         target.put(0, &[7.0]).await.unwrap();

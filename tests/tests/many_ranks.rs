@@ -1,4 +1,4 @@
-//! A job of many ranks in one process. It is alone in its program, since it measures that program's memory.
+//! A job of many ranks in one process. It has a test binary to itself, since it measures the process's peak memory.
 
 use std::time::Duration;
 
@@ -9,9 +9,7 @@ use telpher::datatype::Op;
 const RANKS: usize = 1024;
 
 fn peak_memory() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    kibibytes.unwrap().trim().parse::<usize>().unwrap() << 10
+    telpher_harness::process::proc_bytes("self/status", "VmHWM:")
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -8,13 +8,14 @@ use std::{env, fs, process, thread};
 use rustix::process::{Pid, Resource, Rlimit, Signal, geteuid, getrlimit, kill_process, setrlimit};
 use telpher::{Config, Listener, Peer, TransportKind};
 use telpher_harness::block_on;
+use telpher_harness::process::{proc_bytes, watchdog};
 
 use crate::loopback::set_loopback;
 
 /// `server`, or a client's listener and its case.
 const ROLE: &str = "TELPHER_TEST_ROLE";
 
-/// The status of a process that has played its part. One that finds no such test exits with 0.
+/// The exit status of a process that has run its role. It is not 0, which a process that finds no such test would give.
 const FINISHED: i32 = 42;
 
 pub fn times(kind: TransportKind, count: usize) -> usize {
@@ -36,7 +37,7 @@ pub enum Network {
 }
 
 /// Runs `server` in a new process, and `client` in each that it [starts](Client::start).
-pub fn play(
+pub fn run_roles(
     network: Network,
     config: Config,
     server: impl AsyncFnOnce(Listener),
@@ -50,12 +51,7 @@ pub fn play(
         };
         return assert_eq!(this_test(wrapper, "server").wait().unwrap().code(), Some(FINISHED));
     };
-    // A timer could not interrupt a spin.
-    thread::spawn(|| {
-        thread::sleep(Duration::from_secs(500));
-        eprintln!("the process is stuck");
-        process::abort();
-    });
+    let _watchdog = watchdog(Duration::from_secs(500));
     let limit = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
     match role.split_once(' ') {
@@ -127,11 +123,6 @@ pub fn resident() -> usize {
 }
 
 fn resident_in(process: &str) -> usize {
-    let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap();
-    let field = |name| status.split_whitespace().skip_while(|word| *word != name).nth(1).unwrap();
-    ["RssAnon:", "RssShmem:"].map(|name| field(name).parse::<usize>().unwrap() << 10).iter().sum()
-}
-
-pub fn descriptors() -> usize {
-    fs::read_dir("/proc/self/fd").unwrap().count()
+    let status = format!("{process}/status");
+    proc_bytes(&status, "RssAnon:") + proc_bytes(&status, "RssShmem:")
 }

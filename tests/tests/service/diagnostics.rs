@@ -4,7 +4,7 @@ use std::pin::pin;
 use std::time::Duration;
 
 use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, eventually, post};
+use telpher_harness::fabric::{Fabric, post, wait_until};
 use telpher_harness::payload::pattern;
 use telpher_harness::warnings;
 use tokio::try_join;
@@ -67,7 +67,7 @@ async fn hang_report_comes_once_after_the_set_time(fabric: &Fabric) {
     let (a, b) = fabric.pair_with(fabric.config().hang_report(Duration::from_millis(40))).await;
     let mut receive = pin!(b.recv_vec::<u8>(17));
     post(receive.as_mut()).await;
-    eventually(|| (warnings::count("with tag 17") > 0).then_some(()).ok_or("none".into())).await;
+    wait_until("it is logged", || warnings::count("with tag 17") > 0).await;
     tokio::time::sleep(Duration::from_millis(150)).await;
     assert_eq!(warnings::count("with tag 17"), 1);
     try_join!(a.send(17, ""), receive).unwrap();
@@ -79,9 +79,8 @@ async fn connection_is_traced_from_start_to_end(fabric: &Fabric) {
     try_join!(a.send_sync(5, "x"), b.recv_vec::<u8>(5)).unwrap();
     b.crash();
     a.closed().await;
-    // The thread that saw the link end writes its events after it has woken this one.
-    eventually(|| (warnings::count("link ended peer=1") > 0).then_some(()).ok_or("none".into()))
-        .await;
+    // The thread that saw the link end logs its events only after it has woken this task.
+    wait_until("it is logged", || warnings::count("link ended peer=1") > 0).await;
     let address = b.address().unwrap();
     for line in [
         format!("span connect address={address}"),

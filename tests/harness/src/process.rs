@@ -1,0 +1,37 @@
+//! This process's use of resources, and a deadline for it.
+
+use std::fs;
+use std::io::{self, Write};
+use std::sync::mpsc;
+use std::time::Duration;
+
+/// The number of open descriptors.
+pub fn descriptors() -> usize {
+    fs::read_dir("/proc/self/fd").unwrap().count()
+}
+
+/// The bytes of memory that are pinned.
+pub fn pinned() -> usize {
+    proc_bytes("self/status", "VmPin:")
+}
+
+/// The value of `field` in `/proc/{file}`, converted from KiB to bytes.
+pub fn proc_bytes(file: &str, field: &str) -> usize {
+    let text = fs::read_to_string(format!("/proc/{file}")).unwrap();
+    let mut words = text.split_whitespace().skip_while(|word| *word != field);
+    words.nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
+/// Aborts the process unless the result is dropped within `deadline`. A timer could not interrupt a spin.
+pub fn watchdog(deadline: Duration) -> mpsc::Sender<()> {
+    let (alive, watch) = mpsc::channel();
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    std::thread::spawn(move || {
+        if watch.recv_timeout(deadline) == Err(mpsc::RecvTimeoutError::Timeout) {
+            // `eprintln!` is captured by the test runner, and would be lost in the abort.
+            let _ = writeln!(io::stderr(), "{test} did not end within {deadline:?}");
+            std::process::abort();
+        }
+    });
+    alive
+}
