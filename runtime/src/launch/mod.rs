@@ -225,7 +225,7 @@ impl Launcher {
         let failed = |cause| Error::system(format!("run `{}`", self.program.display()), cause);
         let mut reapers = Reapers::default();
         for rank in 0..self.ranks {
-            reapers.push(start(rank).map_err(failed)?);
+            reapers.0.push(start(rank).map_err(failed)?);
         }
         Ok(reapers)
     }

@@ -16,7 +16,7 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::ops::Deref;
+
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -48,21 +48,7 @@ pub(super) struct Reaper {
 
 /// A job's reapers, by rank. Dropping them kills the ranks, and leaves no zombie.
 #[derive(Default)]
-pub(super) struct Reapers(Vec<Reaper>);
-
-impl Reapers {
-    pub fn push(&mut self, reaper: Reaper) {
-        self.0.push(reaper);
-    }
-}
-
-impl Deref for Reapers {
-    type Target = [Reaper];
-
-    fn deref(&self) -> &[Reaper] {
-        &self.0
-    }
-}
+pub(super) struct Reapers(pub Vec<Reaper>);
 
 impl Drop for Reapers {
     fn drop(&mut self) {

@@ -64,8 +64,9 @@ pub(super) async fn supervise(
     signals: Signals,
     policy: Policy,
 ) -> Result<Outcome> {
+    let reapers = &reapers.0[..];
     let mut job = Job {
-        reapers: &reapers,
+        reapers,
         host: &host,
         signals: &signals,
         has_exited: vec![false; reapers.len()],

@@ -20,7 +20,8 @@ pub fn thread_allocations() -> usize {
     ALLOCATIONS.get()
 }
 
-// SAFETY: every call is passed on to the system's allocator. The default `realloc` and `alloc_zeroed` go through `alloc`.
+// SAFETY: every call is passed on to the system's allocator. The default `realloc` and `alloc_zeroed` go through
+// `alloc`.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         ALLOCATIONS.set(ALLOCATIONS.get() + 1);

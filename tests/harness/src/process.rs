@@ -1,9 +1,16 @@
-//! This process's use of resources, and a deadline for it.
+//! The test's own process: its command line, its use of resources and its deadline.
 
 use std::fs;
 use std::io::{self, Write};
 use std::sync::mpsc;
 use std::time::Duration;
+
+/// The command line that runs only the calling test again, prefixed with `wrapper`.
+pub fn this_test(wrapper: &[&str]) -> Vec<String> {
+    let (program, test) = (std::env::current_exe().unwrap(), std::thread::current());
+    let own = [program.to_str().unwrap(), "--exact", test.name().unwrap(), "--nocapture"];
+    wrapper.iter().chain(&own).map(|word| word.to_string()).collect()
+}
 
 /// The number of open descriptors.
 pub fn descriptors() -> usize {

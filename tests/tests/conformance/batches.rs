@@ -193,11 +193,7 @@ async fn dropped_or_forgotten_batch_takes_effect_by_the_fence(fabric: &Fabric) {
         _ = poll_once(pin!(add_one(&windows[0], rank).await.finish())).await;
     }
     // An idle batch behaves like a forgotten one.
-    let idle = [
-        add_one(&windows[0], 0).await,
-        add_one(&windows[0], 1).await,
-        add_one(&windows[0], 2).await,
-    ];
+    let idle = futures::future::join_all((0..3).map(|rank| add_one(&windows[0], rank))).await;
     try_join_all(windows.iter().map(Window::fence)).await.unwrap();
     assert_eq!(windows.each_ref().map(contents), [[3]; 3]);
     drop(idle);

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use telpher::{Any, Communicator, Error, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
-use telpher_harness::fabric::{Fabric, ends, poll_once, post, spawn, wait_until};
+use telpher_harness::fabric::{Fabric, ends, poll_once, post, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::warnings;
 use telpher_harness::{assert_err, conformance};

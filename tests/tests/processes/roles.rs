@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
-use std::{env, fs, process, thread};
+use std::{env, fs, process};
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, geteuid, getrlimit, kill_process, setrlimit};
 use telpher::{Config, Listener, Peer, TransportKind};
 use telpher_harness::block_on;
-use telpher_harness::process::{proc_bytes, watchdog};
+use telpher_harness::process::{proc_bytes, this_test, watchdog};
 
 use crate::loopback::set_loopback;
 
@@ -22,10 +22,9 @@ pub fn times(kind: TransportKind, count: usize) -> usize {
     if kind == TransportKind::Rdma { count / 100 } else { count }
 }
 
-fn this_test(wrapper: &[&str], role: &str) -> Child {
+fn start_role(wrapper: &[&str], role: &str) -> Child {
     let mut command = Command::new("env");
-    command.args(wrapper).arg(env::current_exe().unwrap()).env(ROLE, role).stdin(Stdio::null());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture", "--quiet"]);
+    command.args(this_test(wrapper)).arg("--quiet").env(ROLE, role).stdin(Stdio::null());
     command.stdout(Stdio::null()).spawn().unwrap()
 }
 
@@ -49,7 +48,7 @@ pub fn run_roles(
             Network::Own if geteuid().is_root() => &["unshare", "--net"],
             Network::Own => &["unshare", "--map-root-user", "--net"],
         };
-        return assert_eq!(this_test(wrapper, "server").wait().unwrap().code(), Some(FINISHED));
+        return assert_eq!(start_role(wrapper, "server").wait().unwrap().code(), Some(FINISHED));
     };
     let _watchdog = watchdog(Duration::from_secs(500));
     let limit = getrlimit(Resource::Nofile);
@@ -80,7 +79,7 @@ pub struct Client(Child);
 
 impl Client {
     pub fn start(listener: &Listener, case: impl std::fmt::Display) -> Self {
-        Self(this_test(&[], &format!("{} {case}", listener.address())))
+        Self(start_role(&[], &format!("{} {case}", listener.address())))
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -5,7 +5,7 @@ mod memory;
 mod work_requests;
 
 use std::time::Duration;
-use std::{env, process, thread};
+use std::{env, process};
 
 use telpher::testing::{Hooks, Rules};
 use telpher::{Communicator, Config, Launcher, TransportKind};
@@ -37,9 +37,7 @@ fn job(ranks: usize, victim: Option<usize>, main: impl AsyncFnOnce(usize)) {
     let script = format!(
         r#""$0" "$@" >/dev/null; [ $? = $((TELPHER_RANK == {victim} ? 137 : {FINISHED})) ]"#
     );
-    let (program, test) = (env::current_exe().unwrap(), thread::current());
-    let arguments =
-        ["-c", &script, program.to_str().unwrap(), "--exact", test.name().unwrap(), "--nocapture"];
+    let arguments = telpher_harness::process::this_test(&["-c", &script]);
     let status = block_on(Launcher::new("sh").args(arguments).ranks(ranks).run());
     assert_eq!(status.unwrap(), 0);
 }

@@ -5,7 +5,7 @@ use std::task::Poll;
 
 use telpher::{Any, Error, Peer, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
-use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
+use telpher_harness::fabric::{Fabric, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};

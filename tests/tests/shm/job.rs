@@ -1,7 +1,7 @@
 //! Runs the calling test as a job of real processes, and confines them as containers do.
 
 use std::process::{Command, Stdio};
-use std::{env, io, thread};
+use std::{env, io};
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JGE, BPF_JMP, BPF_LD, BPF_RET, BPF_W};
 use rustix::process::{
@@ -10,19 +10,13 @@ use rustix::process::{
 };
 use telpher::{Communicator, Config, Launcher, TransportChoice};
 use telpher_harness::block_on;
+use telpher_harness::process::this_test;
 
 /// Set in the child process that [`in_subprocess`] starts.
 const INSIDE: &str = "TELPHER_TEST_INSIDE";
 
 /// An unprivileged user id, which need not belong to any account.
 pub const USER: u32 = 61_000;
-
-/// This test's own command line, behind that of a `wrapper`.
-fn command_line(wrapper: &[&str]) -> Vec<String> {
-    let (program, test) = (env::current_exe().unwrap(), thread::current());
-    let own = [program.to_str().unwrap(), "--exact", test.name().unwrap(), "--nocapture"];
-    wrapper.iter().chain(&own).map(|word| word.to_string()).collect()
-}
 
 /// Runs `body` in a child process, under `wrapper`. Returns the child's standard error in the parent, and `None` in the
 /// child.
@@ -32,7 +26,7 @@ pub fn in_subprocess(wrapper: &[&str], body: impl FnOnce()) -> Option<String> {
         return None;
     }
     let mut command = Command::new("timeout");
-    command.arg("120").args(command_line(wrapper)).env(INSIDE, "").stdin(Stdio::null());
+    command.arg("120").args(this_test(wrapper)).env(INSIDE, "").stdin(Stdio::null());
     let output = command.output().unwrap();
     let [stdout, stderr] =
         [output.stdout, output.stderr].map(|text| String::from_utf8(text).unwrap());
@@ -42,7 +36,7 @@ pub fn in_subprocess(wrapper: &[&str], body: impl FnOnce()) -> Option<String> {
 
 /// Starts this test as `ranks` ranks, each under `wrapper`.
 pub fn launcher(wrapper: &[&str], ranks: usize) -> Launcher {
-    let words = command_line(wrapper);
+    let words = this_test(wrapper);
     Launcher::new(&words[0]).args(&words[1..]).ranks(ranks)
 }
 
