@@ -43,7 +43,7 @@ impl Key {
 
     /// Whether `proof` is the MAC of `parts`. It takes constant time.
     #[must_use]
-    pub fn verifies(&self, parts: &[&[u8]], proof: &Mac) -> bool {
+    pub(crate) fn verifies(&self, parts: &[&[u8]], proof: &Mac) -> bool {
         self.hmac(parts).verify_truncated_left(proof).is_ok()
     }
 

@@ -10,7 +10,7 @@ use super::connection::Tie;
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
-use crate::bootstrap::service::{Listening, Reception};
+use crate::bootstrap::service::{AcceptTask, Listening};
 use crate::driver::Outline;
 use crate::ops::shared::{ConnectionGuard, Shared};
 use crate::peer::PeerId;
@@ -47,18 +47,18 @@ use crate::protocol::{Context, Core, LISTENER};
 pub struct Listener {
     pub(crate) shared: Arc<Shared>,
     context: Context,
-    reception: Arc<Reception>,
+    accept_task: Arc<AcceptTask>,
 }
 
 impl Listener {
-    pub(super) fn new(Listening { shared, reception }: Listening) -> Self {
-        Self { shared, context: Context::WORLD, reception: Arc::new(reception) }
+    pub(super) fn new(Listening { shared, accept_task }: Listening) -> Self {
+        Self { shared, context: Context::WORLD, accept_task: Arc::new(accept_task) }
     }
 
     /// Where it listens, with the port that the system chose if it was given 0.
     #[doc(alias = "local_addr")]
     pub fn address(&self) -> SocketAddr {
-        self.reception.address
+        self.accept_task.address
     }
 
     /// Waits for the next client. The connection then closes when the last of its handles is dropped.
@@ -123,7 +123,7 @@ impl Listener {
     /// # Cancel safety
     /// After the first poll, closing goes on without the future.
     pub async fn close(&self) -> Result<()> {
-        self.reception.shut();
+        self.accept_task.shut();
         self.shared.endpoint.close().await
     }
 

@@ -13,12 +13,12 @@ use telpher_auth::nonce;
 
 use crate::{Error, Result};
 
-/// A rank keeps its own from before it gives out its card until every rank has tried the others'.
+/// A rank keeps its beacon from before it publishes the name until every rank has probed the others' beacons.
 pub(super) struct Beacon {
-    /// It takes datagrams, since connecting to such a socket never waits for its owner.
+    /// A datagram socket, since connecting to one never waits for its owner.
     _socket: UnixDatagram,
     probe: UnixDatagram,
-    /// It is random, so that nobody can take it first.
+    /// Random, so that nobody can bind it first.
     pub name: [u8; 16],
 }
 

@@ -9,33 +9,35 @@ use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
-use super::door::{self, Address, Door};
-use super::guest::{Guest, Invitation};
+use super::client::{JoinOptions, MeetingClient};
+use super::socket::{self, ListenSocket, ServerAddress};
 use super::{rank_0, wire};
 use crate::config::Settings;
 use crate::config::place::{HostAndPort, Place};
 use crate::{Error, Result};
 
-/// The ports at which ranks meet if the one that they are given is taken. Linux gives out none above 60,999 by itself,
-/// and people choose lower ones.
+/// The ports at which ranks meet if the port that they are given is taken. Linux gives out none above 60,999 by itself,
+/// and people choose lower ports.
 const SPARE_PORTS: RangeInclusive<u16> = 61_000..=65_535;
 
-/// How many of those a job may use. Rank 0 listens at the first that is free, and the others call them all.
-const CHOICES: u16 = 8;
+/// How many spare ports a job may use. Rank 0 listens at the first that is free, and the other ranks dial them all.
+const CANDIDATES: u16 = 8;
 
-/// Takes this rank's seat at `address`, or at a spare port of that host if its own `is_taken`.
+/// Joins the meeting at `address`, or at a spare port of that machine if the address's port `is_taken`.
 pub(super) async fn meet(
     place: &Place,
     (address, is_taken): (&HostAndPort, bool),
     settings: &Settings,
-) -> Result<Guest> {
+) -> Result<MeetingClient> {
     let loopback = find_loopback(address, settings).await;
     let ports = if is_taken { spare_ports(address.port) } else { vec![address.port] };
-    let choices: Vec<_> =
+    let candidates: Vec<_> =
         ports.into_iter().map(|port| HostAndPort { port, ..address.clone() }).collect();
-    let call = |choice: &HostAndPort| match (settings.key, loopback) {
-        (Some(_), _) => Ok(Address::Network(choice.clone())),
-        (None, Some(at)) => Ok(Address::Local(socket_name(SocketAddr::new(at.ip(), choice.port)))),
+    let dial_address = |candidate: &HostAndPort| match (settings.key, loopback) {
+        (Some(_), _) => Ok(ServerAddress::Network(candidate.clone())),
+        (None, Some(at)) => {
+            Ok(ServerAddress::Local(socket_name(SocketAddr::new(at.ip(), candidate.port))))
+        }
         (None, None) => {
             let cause = format!(
                 "the meeting at {address} is not on loopback, so it needs a key: set TELPHER_KEY to \
@@ -44,30 +46,39 @@ pub(super) async fn meet(
             Err(Error::Startup { cause })
         }
     };
-    // Behind both doors, a rank that has a key when it should not, or the reverse, is told so.
-    let open =
-        |choice: &HostAndPort| match loopback.map(|at| SocketAddr::new(at.ip(), choice.port)) {
-            Some(at) => Door::network(at)
-                .and_then(|(door, _)| Ok(vec![door, Door::local(&socket_name(at))?])),
-            None => listen(choice).map(|door| vec![door]),
-        };
-    take_seat(place, choices.iter().map(call).collect::<Result<_>>()?, settings, || {
-        // A second rank 0 of the same job must fail, and not take the next port.
-        let own = is_taken.then(|| Door::local(&job_socket(place, address))).transpose();
-        let own = own.map_err(|cause| cannot_listen(address, &cause))?;
-        let doors = choices[1..]
-            .iter()
-            .fold(open(&choices[0]), |doors, next| doors.or_else(|_| open(next)));
-        let doors = doors.map_err(|cause| cannot_listen(&choices[0], &cause))?;
-        Ok(doors.into_iter().chain(own).collect())
-    })
+    // Rank 0 listens both ways, so that a rank that has a key when it should not, or the reverse, is told so.
+    let open = |candidate: &HostAndPort| match loopback
+        .map(|at| SocketAddr::new(at.ip(), candidate.port))
+    {
+        Some(at) => ListenSocket::network(at)
+            .and_then(|(listener, _)| Ok(vec![listener, ListenSocket::local(&socket_name(at))?])),
+        None => listen(candidate).map(|listener| vec![listener]),
+    };
+    join_meeting(
+        place,
+        candidates.iter().map(dial_address).collect::<Result<_>>()?,
+        settings,
+        || {
+            // A second rank 0 of the same job must fail, and not take the next port.
+            let own =
+                is_taken.then(|| ListenSocket::local(&job_socket(place, address))).transpose();
+            let own = own.map_err(|cause| cannot_listen(address, &cause))?;
+            let listeners = candidates[1..]
+                .iter()
+                .fold(open(&candidates[0]), |listeners, next| listeners.or_else(|_| open(next)));
+            let listeners = listeners.map_err(|cause| cannot_listen(&candidates[0], &cause))?;
+            Ok(listeners.into_iter().chain(own).collect())
+        },
+    )
     .await
 }
 
 /// Jobs whose own ports are close together have none in common.
 fn spare_ports(port: u16) -> Vec<u16> {
-    let stride = SPARE_PORTS.len() as u16 / CHOICES;
-    (0..CHOICES).map(|choice| SPARE_PORTS.start() + port % stride + choice * stride).collect()
+    let stride = SPARE_PORTS.len() as u16 / CANDIDATES;
+    (0..CANDIDATES)
+        .map(|candidate| SPARE_PORTS.start() + port % stride + candidate * stride)
+        .collect()
 }
 
 /// As [`meet`], in a job that is known to be on one machine, whatever host the address names.
@@ -75,52 +86,55 @@ pub(super) async fn meet_here(
     place: &Place,
     address: &HostAndPort,
     settings: &Settings,
-) -> Result<Guest> {
+) -> Result<MeetingClient> {
     let name = job_socket(place, address);
-    let door = || Ok(vec![Door::local(&name).map_err(|cause| cannot_listen(address, &cause))?]);
-    take_seat(place, vec![Address::Local(name.clone())], settings, door).await
+    let listener =
+        || Ok(vec![ListenSocket::local(&name).map_err(|cause| cannot_listen(address, &cause))?]);
+    join_meeting(place, vec![ServerAddress::Local(name.clone())], settings, listener).await
 }
 
-async fn take_seat(
+async fn join_meeting(
     place @ &Place { rank, ranks, .. }: &Place,
-    addresses: Vec<Address>,
-    &Settings { key, start_timeout: patience, .. }: &Settings,
-    doors: impl FnOnce() -> Result<Vec<Door>>,
-) -> Result<Guest> {
+    addresses: Vec<ServerAddress>,
+    &Settings { key, start_timeout: time_limit, .. }: &Settings,
+    listeners: impl FnOnce() -> Result<Vec<ListenSocket>>,
+) -> Result<MeetingClient> {
     if rank != 0 {
-        let (job, host) = (place.job.clone(), "rank 0");
-        return Invitation { rank, ranks, key, job, addresses, host, patience }.accept().await;
+        let (job, server_name) = (place.job.clone(), "rank 0");
+        return JoinOptions { rank, ranks, key, job, addresses, server_name, time_limit }
+            .join()
+            .await;
     }
-    let doors = doors()?;
-    let (host, guest) = rank_0::host(place, key, patience)?;
-    doors.into_iter().for_each(|door| host.open(door));
-    Ok(guest)
+    let listeners = listeners()?;
+    let (server, client) = rank_0::serve(place, key, time_limit)?;
+    listeners.into_iter().for_each(|listener| server.open(listener));
+    Ok(client)
 }
 
 /// The loopback address that `address` stands for, if it does.
 ///
-/// A machine's own name often resolves to one, although other machines know it by that name too.
-/// Ranks that have a key may be on those, so for them a name is never loopback.
+/// A machine's own name often resolves to loopback, although other machines know it by that name too. Ranks that have a
+/// key may be on other machines, so for them a name is never loopback.
 async fn find_loopback(address: &HostAndPort, settings: &Settings) -> Option<SocketAddr> {
     if settings.key.is_some() && address.ip().is_none() {
         return None;
     }
-    let found = crate::clock::timeout(settings.start_timeout, door::resolve(address)).await;
+    let found = crate::clock::timeout(settings.start_timeout, socket::resolve(address)).await;
     found.ok()?.ok()?.into_iter().filter(|found| found.ip().is_loopback()).min()
 }
 
-/// A name may not resolve until rank 0 is up, and an address may be that of a proxy or a NAT. Rank
-/// 0 cannot tell where those calls will come in, so it takes them everywhere.
-fn listen(address: &HostAndPort) -> io::Result<Door> {
-    match address.ip().map(|ip| Door::network((ip, address.port).into())) {
-        Some(Ok((door, _))) => Ok(door),
+/// A name may not resolve until rank 0 is up, and an address may be that of a proxy or a NAT. Rank 0 cannot tell where
+/// such connections will arrive, so it then listens everywhere.
+fn listen(address: &HostAndPort) -> io::Result<ListenSocket> {
+    match address.ip().map(|ip| ListenSocket::network((ip, address.port).into())) {
+        Some(Ok((listener, _))) => Ok(listener),
         Some(Err(error)) if error.kind() != ErrorKind::AddrNotAvailable => Err(error),
-        _ => Door::everywhere(address.port),
+        _ => ListenSocket::everywhere(address.port),
     }
 }
 
 fn job_socket(place: &Place, address: &HostAndPort) -> String {
-    socket_name(format_args!("{}-{:08x}", address.port, wire::host_name(&place.job)))
+    socket_name(format_args!("{}-{:08x}", address.port, wire::server_name(&place.job)))
 }
 
 fn socket_name(after: impl std::fmt::Display) -> String {

@@ -15,7 +15,7 @@ use crate::transport::directory::Directory;
 use crate::transport::in_process::InProcess;
 use crate::{Error, Result};
 
-/// Each rank takes some bytes for every other, and a link some hundreds. If all pairs talk, this many
+/// Each rank takes a few bytes for every other rank, and a link takes some hundreds. If all pairs talk, this many ranks
 /// take several gibibytes.
 const MOST_RANKS: u32 = 4096;
 

@@ -7,8 +7,8 @@ use std::sync::{Mutex, PoisonError};
 use async_trait::async_trait;
 use telpher_auth::Key;
 
-use super::door::Address;
-use super::guest::{Guest, Invitation, Paused};
+use super::client::{JoinOptions, MeetingClient, PausedClient};
+use super::socket::ServerAddress;
 use super::{Meeting, World, by_address, mesh, pmi};
 use crate::config::Settings;
 use crate::config::place::{Place, Way};
@@ -24,38 +24,38 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
     let Some(place @ Place { way: Some(way), .. }) = &Place::read(&environment)? else {
         return mesh::connect(&mut Alone { key: telpher_auth::nonce() }, settings).await;
     };
-    let mut guest = match Seat::InUse.swap() {
-        Seat::Untaken => {
+    let mut client = match ClientState::InUse.swap() {
+        ClientState::NotJoined => {
             descriptors::make_room_for(descriptors::for_job(place.ranks));
-            take_seat(place, way, &environment, &settings).await?
+            join_meeting(place, way, &environment, &settings).await?
         }
-        Seat::Kept(guest) => guest.resume(settings.start_timeout)?,
-        Seat::InUse => {
+        ClientState::Kept(client) => client.resume(settings.start_timeout)?,
+        ClientState::InUse => {
             let cause = "an earlier `init` in this process has failed, or is still running";
             return Err(Error::Startup { cause: cause.into() });
         }
     };
-    let world = match mesh::connect(&mut guest, settings).await {
+    let world = match mesh::connect(&mut client, settings).await {
         Ok(world) => world,
-        Err(error) => return Err(guest.explain(error).await),
+        Err(error) => return Err(client.explain(error).await),
     };
-    Seat::Kept(guest.pause()?).swap();
+    ClientState::Kept(client.pause()?).swap();
     if matches!(way, Way::Launcher(_)) {
-        _ = world.shared.endpoint.on_departure.set(Seat::tell_of_departure);
+        _ = world.shared.endpoint.on_departure.set(ClientState::report_departure);
     }
     Ok(world)
 }
 
-async fn take_seat(
+async fn join_meeting(
     place: &Place,
     way: &Way,
     environment: &Environment,
     settings: &Settings,
-) -> Result<Guest> {
+) -> Result<MeetingClient> {
     match way {
         Way::Launcher(socket) => meet_launcher(place, socket, environment, settings).await,
         &Way::Pmi(descriptor) => pmi::meet(place, descriptor, settings).await,
-        // Ranks of one machine that are given both may be in network namespaces of their own.
+        // Ranks of one machine that are given both an address and a key may be in network namespaces of their own.
         Way::Address { address, is_one_machine: true, .. }
             if !(environment.has(MEETING) && settings.key.is_some()) =>
         {
@@ -72,19 +72,19 @@ async fn meet_launcher(
     socket: &str,
     environment: &Environment,
     settings: &Settings,
-) -> Result<Guest> {
+) -> Result<MeetingClient> {
     let cause = format!("{LAUNCHER_KEY} does not hold the key that the launcher put there");
     let passphrase = environment.get(LAUNCHER_KEY).ok_or(Error::Startup { cause })?;
-    let invitation = Invitation {
+    let options = JoinOptions {
         rank,
         ranks,
         key: Some(Key::from_passphrase(passphrase.as_bytes())),
         job: String::new(),
-        addresses: vec![Address::Local(socket.into())],
-        host: "the launcher",
-        patience: settings.start_timeout,
+        addresses: vec![ServerAddress::Local(socket.into())],
+        server_name: "the launcher",
+        time_limit: settings.start_timeout,
     };
-    invitation.accept_if_open().await.map_err(|cause| Error::Startup {
+    options.join_if_open().await.map_err(|cause| Error::Startup {
         cause: format!(
             "the launcher that {LAUNCHER} names cannot be reached: {cause} (has it ended, or is \
              this process in another network namespace?)"
@@ -103,30 +103,30 @@ impl Meeting for Alone {
         Identity { me: PeerId(0), ranks: 1, key: self.key }
     }
 
-    async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        Ok(vec![card])
+    async fn exchange(&mut self, contribution: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        Ok(vec![contribution])
     }
 }
 
-/// This process's seat at its job's meeting. The host gives it out once, so that a rank's
-/// child process cannot pass for the rank, and it is kept for the next `init`.
-enum Seat {
-    Untaken,
+/// This process's connection to its job's meeting. The server gives out each slot once, so that a rank's child process
+/// cannot pass for the rank. The connection is therefore kept for the next `init`.
+enum ClientState {
+    NotJoined,
     InUse,
-    Kept(Paused),
+    Kept(PausedClient),
 }
 
-static SEAT: Mutex<Seat> = Mutex::new(Seat::Untaken);
+static CLIENT: Mutex<ClientState> = Mutex::new(ClientState::NotJoined);
 
-impl Seat {
-    /// Makes this the process's seat, and returns the one that it had.
+impl ClientState {
+    /// Makes this the process's state, and returns the previous state.
     fn swap(self) -> Self {
-        std::mem::replace(&mut SEAT.lock().unwrap_or_else(PoisonError::into_inner), self)
+        std::mem::replace(&mut CLIENT.lock().unwrap_or_else(PoisonError::into_inner), self)
     }
 
-    fn tell_of_departure(peer: PeerId) {
-        if let Self::Kept(guest) = &mut *SEAT.lock().unwrap_or_else(PoisonError::into_inner) {
-            guest.tell_of_departure(peer.0);
+    fn report_departure(peer: PeerId) {
+        if let Self::Kept(client) = &mut *CLIENT.lock().unwrap_or_else(PoisonError::into_inner) {
+            client.report_departure(peer.0);
         }
     }
 }

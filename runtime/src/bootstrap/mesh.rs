@@ -2,10 +2,10 @@
 //!
 //! It takes three exchanges, whatever the size of the job:
 //!
-//! 1. Cards, which say where each rank runs and whether it has shared memory.
-//! 2. The lowest rank of each one's host, and addresses on the network transports. A rank opens RDMA only if some peer cannot share memory with
-//!    it, and TCP on loopback if all are on its host.
-//! 3. Reports. Each rank has linked to the next, which proves the transports, and all fail if one has.
+//! 1. Endpoint info, which says where each rank runs and whether it has shared memory.
+//! 2. Addresses on the network transports, and the lowest rank of each host. A rank opens RDMA only if some peer
+//!    cannot share memory with it, and listens for TCP on loopback if all peers are on its host.
+//! 3. Reports. Each rank has linked to the next, which proves the transports, and all fail if any rank has failed.
 //!
 //! Every other pair connects when it is first used.
 
@@ -13,11 +13,13 @@
 
 use std::time::{Duration, Instant};
 
-use bytes::Buf;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use telpher_auth::codec;
 
 use super::beacon::Beacon;
-use super::card::{Card, Opened, Report};
-use super::opening::{Opening, unreachable};
+use super::endpoint_info::{EndpointInfo, NetworkAddresses};
+use super::selection::{TransportSelection, unreachable};
 use super::site::Surroundings;
 use super::{Meeting, World};
 use crate::config::Settings;
@@ -30,7 +32,7 @@ use crate::transport::open::KINDS;
 use crate::warning::{unused_device, warn};
 use crate::{Error, Result, TransportKind, clock, descriptors};
 
-/// The most that a slow network lengthens the spin to.
+/// A slow network lengthens the spin to four round trips, but no further than this.
 const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// Starts this rank, once every rank of the meeting can.
@@ -45,48 +47,45 @@ pub(crate) async fn connect_in(
 ) -> Result<World> {
     let identity = meeting.identity();
     let me = identity.me;
-    let mut opening = Opening::new(identity, &settings, &surroundings);
-    let shm = opening.open(TransportKind::Shm, true);
+    let mut selection = TransportSelection::new(identity, &settings, &surroundings);
+    let shm = selection.open(TransportKind::Shm, true);
     let beacon = (identity.ranks > 1).then(Beacon::new).transpose()?;
-    let card = Card::of_this_rank(&settings, surroundings.site.clone(), shm, meeting.addresses());
-    let card = card.with_beacon(beacon.as_ref().map_or([0; 16], |beacon| beacon.name));
-    opening.cards = decode_all(&meeting.exchange(card.encode()).await?, Card::decode)?;
-    let named = named_transport(&opening.cards)?;
-    let host = find_host(&mut opening.cards, me.index(), |name| {
+    let info =
+        EndpointInfo::of_this_rank(&settings, surroundings.site.clone(), shm, meeting.addresses());
+    let info = info.with_beacon(beacon.as_ref().map_or([0; 16], |beacon| beacon.name));
+    selection.infos = allgather(meeting, &info).await?;
+    let named = named_transport(&selection.infos)?;
+    let first_on_host = find_host(&mut selection.infos, me.index(), |name| {
         beacon.as_ref().is_some_and(|beacon| beacon.reaches(name))
     });
-    opening.settings.network.proven = opening.cards.iter().flat_map(|c| c.met_at.clone()).collect();
+    selection.settings.network.proven =
+        selection.infos.iter().flat_map(|c| c.met_at.clone()).collect();
 
-    let needs_rdma = opening.others().any(|card| !opening.shares_memory_with(card));
-    let mut addresses = host.to_le_bytes().to_vec();
-    for &kind in &KINDS[1..] {
-        opening.open(kind, needs_rdma || kind != TransportKind::Rdma).encode(&mut addresses);
-    }
-    let decode = |mut bytes: &[u8]| {
-        let host = bytes.try_get_u32_le().ok()?;
-        Some((host, KINDS[1..].iter().map(|_| Opened::decode(&mut bytes)).collect::<Option<_>>()?))
-    };
-    let addresses = decode_all(&meeting.exchange(addresses).await?, decode)?;
+    let needs_rdma = selection.others().any(|info| !selection.shares_memory_with(info));
+    let [_, network @ ..] = KINDS;
+    let addresses =
+        network.map(|kind| selection.open(kind, needs_rdma || kind != TransportKind::Rdma));
+    let addresses = allgather(meeting, &NetworkAddresses { first_on_host, addresses }).await?;
     drop(beacon);
-    let (hosts, addresses): (Vec<u32>, Vec<_>) = addresses.into_iter().unzip();
-    let directory = opening.directory(&addresses)?;
+    let hosts: Vec<_> = addresses.iter().map(|theirs| theirs.first_on_host).collect();
+    let directory = selection.directory(&addresses)?;
     drop(addresses);
 
-    let mut report = opening.survey(&directory);
-    let Opening { transports, cards, arena, .. } = opening;
-    report.is_crowded = card.is_crowded_by(&cards);
-    let has_company = cards.len() > 1 && !report.is_crowded;
-    let pace = match cards.len() {
+    let mut report = selection.survey(&directory);
+    let TransportSelection { transports, infos, arena, .. } = selection;
+    report.is_crowded = info.is_crowded_by(&infos);
+    let can_spin = infos.len() > 1 && !report.is_crowded;
+    let wait_policy = match infos.len() {
         1 => WaitPolicy::SLEEPING,
-        _ if has_company => WaitPolicy::spinning(WaitPolicy::SPIN),
+        _ if can_spin => WaitPolicy::spinning(WaitPolicy::SPIN),
         _ => WaitPolicy::SHARING,
     };
-    let spans_machines = cards.iter().any(|other| other.site.machine != card.site.machine);
-    let world = World::start(transports, directory, hosts.into(), arena, &settings, pace);
+    let spans_machines = infos.iter().any(|other| other.site.machine != info.site.machine);
+    let world = World::start(transports, directory, hosts.into(), arena, &settings, wait_policy);
     if let Ok(world) = &world {
-        world.shared.endpoint.with(|core| core.shortage = shortage(&cards).unwrap_or_default());
+        world.shared.endpoint.with(|core| core.shortage = shortage(&infos).unwrap_or_default());
     }
-    drop(cards);
+    drop(infos);
 
     let next = PeerId((me.0 + 1) % identity.ranks);
     match &world {
@@ -100,7 +99,7 @@ pub(crate) async fn connect_in(
     if let (Ok(world), None, true) = (&world, &report.unused_device, spans_machines) {
         report.unused_device = world.shared.endpoint.with(|core| core.why_rdma_failed(next));
     }
-    let reports = decode_all(&meeting.exchange(report.encode()).await?, Report::decode)?;
+    let reports = allgather(meeting, &report).await?;
     let world = world?;
     if let Some(cause) = report.failure.or_else(|| reports.iter().find_map(|r| r.failure.clone())) {
         return Err(match named {
@@ -109,10 +108,10 @@ pub(crate) async fn connect_in(
         });
     }
 
-    // The rank before this one has its link, so this end is at most one frame behind.
+    // The previous rank has its link to this one, so this end of it is at most one frame behind.
     world.shared.link(PeerId(me.0.checked_sub(1).unwrap_or(identity.ranks - 1))).await.ok();
 
-    // The lowest rank that has cause speaks for the job.
+    // Only the lowest rank with an unused device warns, for the whole job.
     match (reports.iter().position(|report| report.unused_device.is_some()), report.unused_device) {
         (Some(rank), Some(why)) if rank == me.index() => {
             warn(format_args!("{}", unused_device(&why)))
@@ -122,10 +121,10 @@ pub(crate) async fn connect_in(
         }
         _ => {}
     }
-    if has_company {
+    if can_spin {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
         world.shared.endpoint.set_wait_policy(WaitPolicy::spinning(
-            (4 * round_trip).clamp(WaitPolicy::SPIN, LONGEST_SPIN),
+            round_trip.saturating_mul(4).clamp(WaitPolicy::SPIN, LONGEST_SPIN),
         ));
     } else if reports.iter().all(|report| report.is_crowded) {
         _ = world.shared.is_crowded.set(());
@@ -158,22 +157,25 @@ async fn network_round_trip(shared: &Shared, peer: PeerId) -> Result<Duration> {
     Ok(fastest)
 }
 
-fn decode_all<T>(cards: &[Vec<u8>], decode: impl Fn(&[u8]) -> Option<T>) -> Result<Vec<T>> {
-    let malformed = |rank| Error::Startup { cause: format!("rank {rank} sent a malformed card") };
-    cards
-        .iter()
-        .enumerate()
-        .map(|(rank, card)| decode(card).ok_or_else(|| malformed(rank)))
-        .collect()
+async fn allgather<T: Serialize + DeserializeOwned>(
+    meeting: &mut dyn Meeting,
+    own: &T,
+) -> Result<Vec<T>> {
+    let all = meeting.exchange(codec::encode(own)).await?;
+    let malformed =
+        |rank| Error::Startup { cause: format!("rank {rank} sent malformed endpoint info") };
+    let decode =
+        |(rank, bytes): (usize, Vec<u8>)| codec::decode(&bytes).map_err(|_| malformed(rank));
+    all.into_iter().enumerate().map(decode).collect()
 }
 
 /// The transport that ranks ask for by name. They must all mean the same one.
-fn named_transport(cards: &[Card]) -> Result<Option<TransportKind>> {
-    let mut named = cards.iter().enumerate().filter_map(|(rank, c)| Some((rank, c.transport?)));
+fn named_transport(infos: &[EndpointInfo]) -> Result<Option<TransportKind>> {
+    let mut named = infos.iter().enumerate().filter_map(|(rank, c)| Some((rank, c.transport()?)));
     let Some((first, transport)) = named.next() else { return Ok(None) };
     let cause = match named.find(|(_, other)| *other != transport) {
         Some((rank, other)) => format!("rank {first} asks for it, and rank {rank} for {other}"),
-        None if transport == TransportKind::InProcess && cards.len() > 1 => {
+        None if transport == TransportKind::InProcess && infos.len() > 1 => {
             "the ranks are processes of their own".to_owned()
         }
         None => return Ok(Some(transport)),
@@ -181,21 +183,22 @@ fn named_transport(cards: &[Card]) -> Result<Option<TransportKind>> {
     Err(Error::Transport { transport, cause })
 }
 
-/// The lowest rank on the host of `me`. Ranks that only look as if they were there get another site.
-fn find_host(cards: &mut [Card], me: usize, reaches: impl Fn([u8; 16]) -> bool) -> u32 {
-    let site = cards[me].site.clone();
-    for (rank, card) in cards.iter_mut().enumerate() {
-        if rank != me && card.site == site && !reaches(card.beacon) {
-            card.site.machine.extend(b" (a copy)");
+/// The lowest rank on the host of `me`. A rank whose site is equal, but whose beacon is out of reach, gets another
+/// site.
+fn find_host(infos: &mut [EndpointInfo], me: usize, reaches: impl Fn([u8; 16]) -> bool) -> u32 {
+    let site = infos[me].site.clone();
+    for (rank, info) in infos.iter_mut().enumerate() {
+        if rank != me && info.site == site && !reaches(info.beacon) {
+            info.site.machine.extend(b" (a copy)");
         }
     }
-    cards.iter().position(|card| card.site == site).unwrap_or(me) as u32
+    infos.iter().position(|info| info.site == site).unwrap_or(me) as u32
 }
 
 /// What to add to errors, if some rank may have too few descriptors for a link to every other.
-fn shortage(cards: &[Card]) -> Option<String> {
-    let (limit, rank) = cards.iter().map(|card| card.descriptors).zip(0..).min()?;
-    let (rank, needed): (u32, _) = (rank, descriptors::for_job(cards.len() as u32));
+fn shortage(infos: &[EndpointInfo]) -> Option<String> {
+    let (limit, rank) = infos.iter().map(|info| info.descriptors).zip(0..).min()?;
+    let (rank, needed): (u32, _) = (rank, descriptors::for_job(infos.len() as u32));
     (limit < needed).then(|| {
         format!(
             " (rank {rank} may have only {limit} files open, and links to all ranks can take {needed}: \
@@ -211,15 +214,15 @@ mod tests {
 
     #[test]
     fn ranks_have_one_host_only_under_one_kernel_and_in_one_network_namespace() {
-        let card = |(machine, namespace): (&str, &str)| {
+        let info = |(machine, namespace): (&str, &str)| {
             let site = Site { machine: machine.into(), namespace: namespace.into() };
-            Card::of_this_rank(&Settings::default(), site, Opened(Ok(Vec::new())), Vec::new())
+            EndpointInfo::of_this_rank(&Settings::default(), site, Ok(Vec::new()), Vec::new())
         };
         let sites = [("a", "1"), ("b", "1"), ("a", "2"), ("b", "1"), ("a", "1"), ("a", "1")];
         // The last is on a copy of the first's machine.
-        let cards = || (0..).zip(sites).map(|(rank, site)| card(site).with_beacon([rank; 16]));
+        let infos = || (0..).zip(sites).map(|(rank, site)| info(site).with_beacon([rank; 16]));
         let host =
-            |me| find_host(&mut Vec::from_iter(cards()), me, |[rank, ..]| (rank == 5) == (me == 5));
+            |me| find_host(&mut Vec::from_iter(infos()), me, |[rank, ..]| (rank == 5) == (me == 5));
         assert_eq!([0, 1, 2, 3, 4, 5].map(host), [0, 1, 2, 1, 0, 5]);
     }
 }

@@ -1,28 +1,31 @@
 //! How the ranks of a job find each other, and a client its [`service`].
 //!
-//! Every rank is a [`guest`] at one meeting, whose [`host`] is Telpher's launcher or else
-//! [`rank_0`]. Launchers differ only in how the guests learn where that is, and its key.
+//! Ranks find each other at a *meeting*: a bootstrap [`server`], to which each rank is a [`client`]. The server runs in
+//! Telpher's launcher, or else in [`rank_0`]. Launchers differ only in how the clients learn the server's address and
+//! key. Through the server, ranks then exchange what they need to [make links](mesh).
 
 mod beacon;
 mod by_address;
-mod card;
-mod door;
-mod guest;
-pub(crate) mod host;
+mod client;
+mod endpoint_info;
 #[cfg(any(test, fuzzing))]
-pub(crate) mod hostile;
+pub(crate) mod fuzz;
+mod handshakes;
 pub(crate) mod in_process;
 pub(crate) mod join;
-pub(crate) mod local;
 pub(crate) mod mesh;
-mod opening;
 mod pmi;
 mod rank_0;
+mod selection;
+pub(crate) mod server;
 pub(crate) mod service;
 pub(crate) mod site;
+pub(crate) mod slots;
+mod socket;
+mod stream;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub(crate) mod wire;
 mod world;
 
 use std::fmt::Write;
@@ -40,19 +43,19 @@ use crate::transport::Identity;
 pub(crate) trait Meeting: Send {
     fn identity(&self) -> Identity;
 
-    /// Gives `card` to every rank, and returns every rank's, in rank order.
+    /// An allgather: gives `contribution` to every rank, and returns every rank's, in rank order.
     ///
     /// It fails, naming the rank, if one leaves without taking part or does not come in time.
-    async fn exchange(&mut self, card: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+    async fn exchange(&mut self, contribution: Vec<u8>) -> Result<Vec<Vec<u8>>>;
 
-    /// This rank's address and the host's, if the two have met across a network.
+    /// This rank's address and the server's, if the two have met across a network.
     fn addresses(&self) -> Vec<IpAddr> {
         Vec::new()
     }
 }
 
 /// The cause of a time-out. `missing` is in order, and not empty.
-fn name_the_missing(missing: impl IntoIterator<Item = u32>, waited: Duration) -> String {
+fn describe_missing(missing: impl IntoIterator<Item = u32>, waited: Duration) -> String {
     const NAMED: usize = 16;
     let mut missing = missing.into_iter();
     let named: Vec<_> = missing.by_ref().take(NAMED).map(|rank| rank.to_string()).collect();

@@ -5,9 +5,11 @@
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 
+use serde::{Deserialize, Serialize};
+
 use crate::transport::Transport;
 
-/// What a rank finds around it. Tests make up their own.
+/// The machine that a rank finds itself on. Tests make up their own.
 pub(crate) struct Surroundings {
     pub site: Site,
     pub rdma_device: Option<String>,
@@ -27,12 +29,12 @@ impl Surroundings {
     }
 }
 
-/// The facts from which ranks tell what they cannot share. What they can is [proved](super::beacon).
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+/// Ranks whose sites differ cannot share memory. Equal sites are confirmed by a [`beacon`](super::beacon).
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Site {
     /// The same for all ranks under one kernel.
     pub machine: Vec<u8>,
-    /// The same for those of them that are in one network namespace. Together they name a *host*.
+    /// The same for all ranks of a machine that are in one network namespace. The two fields together name a *host*.
     pub namespace: Vec<u8>,
 }
 

@@ -7,7 +7,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use crate::bootstrap::host::Departure;
+use crate::bootstrap::server::Departure;
 
 /// The [`Exit::blame_score`] of a rank that was killed or crashed, which is never a reaction to another rank's failure.
 const KILLED: u8 = 3;

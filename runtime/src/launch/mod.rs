@@ -31,7 +31,7 @@ use self::output::Output;
 use self::reaper::{RankAttributes, Reaper, Reapers};
 use self::signals::Signals;
 use self::supervisor::{Outcome, Policy};
-use crate::bootstrap::host::Host;
+use crate::bootstrap::server::MeetingServer;
 use crate::config::place::Place;
 use crate::config::variables::{self, Environment};
 use crate::{Config, Error, Result};
@@ -175,7 +175,7 @@ impl Launcher {
             let policy = self.check()?;
             let signals =
                 Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
-            let (host, invitation) = Host::for_launcher(self.ranks as u32)?;
+            let (host, invitation) = MeetingServer::for_launcher(self.ranks as u32)?;
             let mut output = Output::new(self.ranks);
             let reapers = self.start_ranks(&invitation, &mut output)?;
             let relays =

@@ -13,7 +13,7 @@ use tokio::select;
 use super::failure::{Exit, blame};
 use super::reaper::{Reaper, Reapers};
 use super::signals::{CaughtSignal, Signals};
-use crate::bootstrap::host::{Departure, Host};
+use crate::bootstrap::server::{Departure, MeetingServer};
 use crate::clock::{monotonic, sleep, sleep_until};
 use crate::warning::warn;
 use crate::{Error, Result};
@@ -59,7 +59,7 @@ impl Outcome {
 /// Returns once all of the job's processes have exited and `output` has relayed everything that they wrote.
 pub(super) async fn supervise(
     reapers: Reapers,
-    host: Host,
+    host: MeetingServer,
     output: impl Future<Output = io::Result<()>>,
     signals: Signals,
     policy: Policy,
@@ -115,7 +115,7 @@ async fn next_stop(signals: &Signals, reapers: &[Reaper]) -> CaughtSignal {
 
 struct Job<'a, R> {
     reapers: &'a [Reaper],
-    host: &'a Host,
+    host: &'a MeetingServer,
     signals: &'a Signals,
     has_exited: Vec<bool>,
     /// When the first failure was reported.

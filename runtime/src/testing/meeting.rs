@@ -2,8 +2,8 @@
 
 use async_trait::async_trait;
 
-use crate::bootstrap::Meeting;
-use crate::bootstrap::local::{Seat, Table};
+use crate::bootstrap::slots::{RankSlot, SlotTable};
+use crate::bootstrap::{Meeting, wire};
 use crate::config::Settings;
 use crate::peer::PeerId;
 use crate::transport::Identity;
@@ -12,16 +12,16 @@ use crate::{Error, Result};
 /// One rank's side of the meeting. Dropping it leaves.
 pub(super) struct LocalMeeting {
     identity: Identity,
-    seat: Seat,
+    slot: RankSlot,
 }
 
 impl LocalMeeting {
     /// Every rank's side of a new meeting, in rank order.
     pub fn of(ranks: u32) -> impl Iterator<Item = Self> {
-        let (table, key) = (Table::new(ranks), telpher_auth::nonce());
+        let (table, key) = (SlotTable::new(ranks), telpher_auth::nonce());
         (0..ranks).map(move |rank| Self {
             identity: Identity { me: PeerId(rank), ranks, key },
-            seat: table.seat(rank).expect("the table is new"),
+            slot: table.claim(rank).expect("the table is new"),
         })
     }
 }
@@ -33,8 +33,10 @@ impl Meeting for LocalMeeting {
     }
 
     async fn exchange(&mut self, own: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        let all = self.seat.exchange_within(own, Settings::default().start_timeout).await;
-        all.map(|all| all.to_vec()).map_err(|cause| Error::Startup { cause })
+        let reply = self.slot.exchange_within(own, Settings::default().start_timeout).await;
+        let reply = reply.map_err(|cause| Error::Startup { cause })?;
+        let all = wire::receive_gathered(&mut &*reply, self.identity.ranks as usize).await;
+        Ok(all.ok().and_then(Result::ok).expect("the table has encoded every rank's contribution"))
     }
 }
 

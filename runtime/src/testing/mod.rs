@@ -112,11 +112,11 @@ impl Rank {
 /// Feeds the frames that `bytes` encode to a listener or a client.
 #[cfg(fuzzing)]
 pub fn fuzz_frames(bytes: &[u8]) {
-    crate::protocol::tests::hostile::frames(bytes);
+    crate::protocol::tests::fuzz::frames(bytes);
 }
 
 /// Gives `bytes` to every decoder of a handshake.
 #[cfg(fuzzing)]
 pub fn fuzz_handshake(bytes: &[u8]) {
-    crate::bootstrap::hostile::handshake(bytes);
+    crate::bootstrap::fuzz::handshake(bytes);
 }

@@ -10,31 +10,31 @@ use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
-use crate::bootstrap::door::Line;
-use crate::bootstrap::name_the_missing;
+use crate::bootstrap::describe_missing;
+use crate::bootstrap::socket::Socket;
 use crate::clock::{timeout, timeout_at};
 use crate::{Error, Result};
 
 /// Launchers keep their lines to a kibibyte or two.
 const LONGEST_LINE: usize = 16 << 10;
-/// What Telpher puts is some dozens of bytes, in as many parts as the launcher's limit makes it.
+/// Telpher's values are some dozens of bytes, split into as many parts as the launcher's limit demands.
 const MOST_PARTS: usize = 100;
 /// What a part of a value begins with.
 const MORE: char = '+';
 const LAST: char = '.';
 
-/// How long the launcher has to note that this rank is waiting, and then to say who else is.
-const SIGNING_IN: Duration = Duration::from_secs(2);
-const ROLL_CALL: Duration = Duration::from_secs(10);
+/// How long the launcher has to publish this rank's name, and then to look up all the others.
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(2);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One rank's conversation with its launcher.
-pub(super) struct Client {
-    line: BufReader<Line>,
+pub(super) struct PmiClient {
+    socket: BufReader<Socket>,
     /// The start of a reply, which a time-out must not lose.
     unfinished: Vec<u8>,
     rank: u32,
     ranks: u32,
-    patience: Duration,
+    time_limit: Duration,
     /// The name of the job's store.
     store: String,
     /// The longest key and value that the store takes.
@@ -44,9 +44,9 @@ pub(super) struct Client {
     barriers_left: u32,
 }
 
-struct Reply(String);
+struct PmiReply(String);
 
-impl Reply {
+impl PmiReply {
     fn get(&self, name: &str) -> Option<&str> {
         self.0.split_ascii_whitespace().find_map(|word| word.strip_prefix(name)?.strip_prefix('='))
     }
@@ -58,14 +58,19 @@ impl Reply {
     }
 }
 
-impl Client {
-    pub async fn start(line: Line, rank: u32, ranks: u32, patience: Duration) -> Result<Self> {
+impl PmiClient {
+    pub async fn start(
+        socket: Socket,
+        rank: u32,
+        ranks: u32,
+        time_limit: Duration,
+    ) -> Result<Self> {
         let mut client = Self {
-            line: BufReader::new(line),
+            socket: BufReader::new(socket),
             unfinished: vec![],
             rank,
             ranks,
-            patience,
+            time_limit,
             store: String::new(),
             longest_key: 0,
             longest_value: 0,
@@ -123,23 +128,24 @@ impl Client {
 
     /// Waits for every rank, and names those that do not come.
     ///
-    /// The barrier does not say who is in it, and the store shows nothing until it is over. The
-    /// launcher's name service does answer meanwhile. So a rank that has waited for a tenth of its
-    /// patience signs in there, and one that runs out of it looks up the others.
+    /// The barrier does not say who is in it, and the store shows nothing until the barrier is over. The launcher's
+    /// name service does answer meanwhile. So a rank publishes a name there after a tenth of its time-out, and looks up
+    /// the other ranks' names when the time is up.
     pub async fn barrier(&mut self) -> Result<()> {
-        let (start, patience) = (Instant::now(), self.patience);
+        let (start, time_limit) = (Instant::now(), self.time_limit);
         self.barriers_entered += 1;
         self.send("barrier_in", "").await.map_err(lost)?;
-        if self.leaves_barrier_by(start + patience / 10).await? {
+        if self.leaves_barrier_by(start + time_limit / 10).await? {
             return Ok(());
         }
-        let words = format!("{} port=waiting", self.signature(self.rank));
-        let reply = timeout(SIGNING_IN, self.ask("publish_name", &words, "publish_result")).await;
+        let words = format!("{} port=waiting", self.service_of(self.rank));
+        let reply =
+            timeout(PUBLISH_TIMEOUT, self.ask("publish_name", &words, "publish_result")).await;
         let has_name_service = matches!(reply, Ok(Ok(reply)) if reply.is_success());
-        if self.leaves_barrier_by(start + patience).await? {
+        if self.leaves_barrier_by(start + time_limit).await? {
             return Ok(());
         }
-        let missing = if has_name_service { self.call_the_roll().await } else { vec![] };
+        let missing = if has_name_service { self.find_missing().await } else { vec![] };
         if self.barriers_left == self.barriers_entered {
             return Ok(());
         }
@@ -147,10 +153,10 @@ impl Client {
             format!(
                 "some rank did not come within {}, and the launcher does not say which \
                  (TELPHER_START_TIMEOUT sets the limit)",
-                humantime::format_duration(patience)
+                humantime::format_duration(time_limit)
             )
         } else {
-            name_the_missing(missing, patience)
+            describe_missing(missing, time_limit)
         };
         Err(Error::Startup { cause })
     }
@@ -166,12 +172,12 @@ impl Client {
         Ok(true)
     }
 
-    /// The ranks that have not signed in. In a job that is too large to look through in time, each
-    /// rank gets to those that follow it.
-    async fn call_the_roll(&mut self) -> Vec<u32> {
-        let (deadline, mut missing) = (Instant::now() + ROLL_CALL, vec![]);
+    /// The ranks that have published no name. Each rank starts with its successor, so that a job that is too large to
+    /// search in time is still covered.
+    async fn find_missing(&mut self) -> Vec<u32> {
+        let (deadline, mut missing) = (Instant::now() + LOOKUP_TIMEOUT, vec![]);
         for rank in (self.rank + 1..self.ranks).chain(0..self.rank) {
-            let words = self.signature(rank);
+            let words = self.service_of(rank);
             match timeout_at(deadline, self.ask("lookup_name", &words, "lookup_result")).await {
                 Ok(Ok(reply)) => missing.extend((!reply.is_success()).then_some(rank)),
                 _ => break,
@@ -181,7 +187,7 @@ impl Client {
         missing
     }
 
-    fn signature(&self, rank: u32) -> String {
+    fn service_of(&self, rank: u32) -> String {
         format!(" service=tlph-{}-{}-{rank}", self.store, self.barriers_entered)
     }
 
@@ -190,16 +196,16 @@ impl Client {
     }
 
     /// A command that must succeed.
-    async fn call(&mut self, command: &str, words: &str, expected: &str) -> Result<Reply> {
-        let reply = timeout(self.patience, self.ask(command, words, expected)).await;
+    async fn call(&mut self, command: &str, words: &str, expected: &str) -> Result<PmiReply> {
+        let reply = timeout(self.time_limit, self.ask(command, words, expected)).await;
         let reply =
             reply.map_err(|_| failure(format_args!("did not answer `{command}` in time")))?;
-        let reply = Some(reply.map_err(lost)?).filter(Reply::is_success);
+        let reply = Some(reply.map_err(lost)?).filter(PmiReply::is_success);
         reply.ok_or_else(|| failure(format_args!("refused `{command}`")))
     }
 
-    /// Passes over the end of a barrier, and replies that came too late.
-    async fn ask(&mut self, command: &str, words: &str, expected: &str) -> io::Result<Reply> {
+    /// Sends a command and waits for its reply, skipping the end of a barrier and late replies to earlier commands.
+    async fn ask(&mut self, command: &str, words: &str, expected: &str) -> io::Result<PmiReply> {
         self.send(command, words).await?;
         loop {
             let reply = self.receive().await?;
@@ -211,12 +217,12 @@ impl Client {
 
     /// One write, since Slurm takes each read for one line.
     async fn send(&mut self, command: &str, words: &str) -> io::Result<()> {
-        self.line.write_all(format!("cmd={command}{words}\n").as_bytes()).await
+        self.socket.write_all(format!("cmd={command}{words}\n").as_bytes()).await
     }
 
-    async fn receive(&mut self) -> io::Result<Reply> {
+    async fn receive(&mut self) -> io::Result<PmiReply> {
         let room = (LONGEST_LINE - self.unfinished.len()) as u64;
-        (&mut self.line).take(room).read_until(b'\n', &mut self.unfinished).await?;
+        (&mut self.socket).take(room).read_until(b'\n', &mut self.unfinished).await?;
         if self.unfinished.last() != Some(&b'\n') {
             let is_full = self.unfinished.len() == LONGEST_LINE;
             return Err(if is_full {
@@ -226,7 +232,7 @@ impl Client {
             }
             .into());
         }
-        let reply = Reply(String::from_utf8_lossy(&std::mem::take(&mut self.unfinished)).into());
+        let reply = PmiReply(String::from_utf8_lossy(&std::mem::take(&mut self.unfinished)).into());
         self.barriers_left +=
             u32::from(reply.get("cmd") == Some("barrier_out") && reply.is_success());
         Ok(reply)

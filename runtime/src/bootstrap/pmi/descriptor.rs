@@ -7,15 +7,15 @@ use std::os::fd::{FromRawFd, OwnedFd, RawFd};
 
 use rustix::net::{SocketType, sockopt};
 
-use crate::bootstrap::door::{self, Line};
+use crate::bootstrap::socket::{self, Socket};
 use crate::{Error, Result};
 
 /// A copy of the descriptor, if this process has inherited it.
 ///
-/// A wrapper may pass the variable on and close the descriptor, whose number something in this
-/// process then takes. Rust opens all of its own close-on-exec, which an inherited one cannot be.
-pub(super) fn inherited(descriptor: RawFd) -> Result<Line> {
-    copy(descriptor).and_then(door::adopt).map_err(|cause| Error::Startup {
+/// A wrapper may pass the variable on and close the descriptor, whose number this process then reuses. Rust opens all
+/// of its own descriptors close-on-exec, which an inherited descriptor cannot be.
+pub(super) fn inherited(descriptor: RawFd) -> Result<Socket> {
+    copy(descriptor).and_then(socket::adopt).map_err(|cause| Error::Startup {
         cause: format!(
             "PMI_FD is {descriptor}, which is not the launcher's socket: {cause} (has a wrapper \
              closed it, as `sudo` and Python's `subprocess` do?)"

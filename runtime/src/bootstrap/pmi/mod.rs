@@ -1,13 +1,13 @@
 //! The meeting of ranks that `srun --mpi=pmi2` or MPICH's `mpiexec` has started.
 //!
-//! Rank 0 hosts it. PMI carries only the key and an address, so each rank asks the launcher the same
-//! few things whatever the size of the job:
+//! Rank 0 runs the server. PMI carries only the key and an address, so each rank asks the launcher the same few things
+//! whatever the size of the job:
 //!
-//! 1. Rank 0 opens an abstract socket, and puts a random key, from which its name follows.
-//! 2. After a barrier, every rank that can reach that socket takes its seat.
-//! 3. After another, rank 0 sees whether seats are empty. Only then does it listen on the network,
-//!    and put its addresses.
-//! 4. After a third, the other ranks take their seats there.
+//! 1. Rank 0 opens an abstract socket, and puts a random key, from which the socket's name follows.
+//! 2. After a barrier, every rank that can reach that socket joins.
+//! 3. After another, rank 0 checks for empty slots. Only if there are some does it listen on the network, and put its
+//!    addresses.
+//! 4. After a third, the other ranks join there.
 
 mod client;
 mod descriptor;
@@ -18,11 +18,11 @@ use std::os::fd::RawFd;
 
 use telpher_auth::{Key, nonce};
 
-use self::client::Client;
-use super::door::{Address, Door};
-use super::guest::{Guest, Invitation};
-use super::host::Host;
+use self::client::PmiClient;
+use super::client::{JoinOptions, MeetingClient};
 use super::rank_0;
+use super::server::MeetingServer;
+use super::socket::{ListenSocket, ServerAddress};
 use crate::config::Settings;
 use crate::config::place::Place;
 use crate::network::{self, Reach};
@@ -31,45 +31,50 @@ use crate::{Error, Result};
 const SECRET: &str = "tlph-key";
 const ADDRESSES: &str = "tlph-at";
 
-/// Takes this rank's seat, and is then done with the launcher.
-pub(super) async fn meet(place: &Place, descriptor: RawFd, settings: &Settings) -> Result<Guest> {
+/// Joins the meeting, and is then done with the launcher.
+pub(super) async fn meet(
+    place: &Place,
+    descriptor: RawFd,
+    settings: &Settings,
+) -> Result<MeetingClient> {
     let socket = descriptor::inherited(descriptor)?;
-    let mut pmi = Client::start(socket, place.rank, place.ranks, settings.start_timeout).await?;
-    let guest = match place.rank {
-        0 => invite(&mut pmi, place, settings).await?,
-        _ => answer(&mut pmi, place, settings).await?,
+    let mut pmi = PmiClient::start(socket, place.rank, place.ranks, settings.start_timeout).await?;
+    let client = match place.rank {
+        0 => serve(&mut pmi, place, settings).await?,
+        _ => join(&mut pmi, place, settings).await?,
     };
-    // `mpiexec` ends the job when a rank exits without having said this. So it is left unsaid on
-    // an error, and not left for later, when the program may exit in any way that it likes.
+    // `mpiexec` ends the job when a rank exits without having finalized. So an error skips this, and success does it
+    // now, since the program may later exit in any way that it likes.
     pmi.finalize().await?;
-    Ok(guest)
+    Ok(client)
 }
 
-async fn invite(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<Guest> {
+async fn serve(pmi: &mut PmiClient, place: &Place, settings: &Settings) -> Result<MeetingClient> {
     let secret = super::hex(nonce());
     let (key, socket) = key_and_socket(&secret, settings);
-    let door = Door::local(&socket).map_err(|cause| Error::system("open the meeting", cause))?;
-    let (host, guest) = rank_0::host(place, Some(key), settings.start_timeout)?;
-    host.open(door);
+    let listener =
+        ListenSocket::local(&socket).map_err(|cause| Error::system("open the meeting", cause))?;
+    let (server, client) = rank_0::serve(place, Some(key), settings.start_timeout)?;
+    server.open(listener);
     pmi.put(SECRET, &secret).await?;
     pmi.barrier().await?;
 
     pmi.barrier().await?;
-    if !host.table.is_full() {
-        pmi.put(ADDRESSES, &listen(&host, settings)?.join(",")).await?;
+    if !server.table.is_full() {
+        pmi.put(ADDRESSES, &listen(&server, settings)?.join(",")).await?;
     }
     pmi.barrier().await?;
-    Ok(guest)
+    Ok(client)
 }
 
-/// Opens a door at each address that other machines might reach, and returns those.
-fn listen(host: &Host, settings: &Settings) -> Result<Vec<String>> {
+/// Listens at each address that other machines might reach, and returns those addresses.
+fn listen(server: &MeetingServer, settings: &Settings) -> Result<Vec<String>> {
     let networks = settings.network.listening(Reach::Network).map_err(|cause| Error::Startup {
         cause: format!("rank 0 cannot be met by the ranks on other machines: {cause}"),
     })?;
     let open = |ip: IpAddr| {
-        let (door, port) = Door::network((ip, 0).into())?;
-        host.open(door);
+        let (listener, port) = ListenSocket::network((ip, 0).into())?;
+        server.open(listener);
         Ok(SocketAddr::new(ip, port).to_string())
     };
     // An address that is still tentative cannot be bound, and the others may do.
@@ -80,31 +85,31 @@ fn listen(host: &Host, settings: &Settings) -> Result<Vec<String>> {
     addresses.map_err(|cause| Error::system("listen for the ranks on other machines", cause))
 }
 
-async fn answer(pmi: &mut Client, place: &Place, settings: &Settings) -> Result<Guest> {
+async fn join(pmi: &mut PmiClient, place: &Place, settings: &Settings) -> Result<MeetingClient> {
     pmi.barrier().await?;
     let (key, socket) = key_and_socket(&pmi.get(SECRET).await?, settings);
-    let invitation = |address| Invitation {
+    let options = |address| JoinOptions {
         rank: place.rank,
         ranks: place.ranks,
         key: Some(key),
         job: place.job.clone(),
         addresses: vec![address],
-        host: "rank 0",
-        patience: settings.start_timeout,
+        server_name: "rank 0",
+        time_limit: settings.start_timeout,
     };
-    let near = invitation(Address::Local(socket)).accept_if_open().await.ok().transpose()?;
+    let near = options(ServerAddress::Local(socket)).join_if_open().await.ok().transpose()?;
     pmi.barrier().await?;
 
     pmi.barrier().await?;
-    if let Some(guest) = near {
-        return Ok(guest);
+    if let Some(client) = near {
+        return Ok(client);
     }
     let addresses: Result<_, _> = pmi.get(ADDRESSES).await?.split(',').map(str::parse).collect();
     let mut addresses = addresses.map_err(|_| client::failure("garbled rank 0's addresses"))?;
     let ours = settings.network.listening(Reach::Network).unwrap_or_default();
     network::order(&mut addresses, &ours, &settings.network.preferred());
-    let far = invitation(Address::AnyOf(addresses));
-    far.accept_if_open().await.map_err(|cause| Error::Startup {
+    let far = options(ServerAddress::AnyOf(addresses));
+    far.join_if_open().await.map_err(|cause| Error::Startup {
         cause: format!(
             "rank {} cannot reach rank 0 {}: {cause} (TELPHER_NETWORK names the network that the \
              ranks share)",

@@ -6,16 +6,18 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 use telpher_auth::Refusal;
+use telpher_auth::codec::{Malformed, Reason};
 use telpher_memory::Arena;
 use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
 use tracing::Instrument;
 
-use super::talk::{self, Choice, Offer, Secrets};
+use super::wire::{self, Admission, Secrets, TransportChoice};
 use super::{same_user, to_itself};
-use crate::bootstrap::{door, wire};
+use crate::bootstrap::{socket, stream};
 use crate::clock::timeout;
 use crate::config::Settings;
 use crate::ops::shared::Shared;
+use crate::peer::PeerId;
 use crate::protocol::{Core, LISTENER, Session};
 use crate::transport::directory::{Column, Directory, Listing};
 use crate::transport::open::{KINDS, Peers, cause_of, open};
@@ -28,7 +30,7 @@ pub(crate) async fn connect(
     settings: &Settings,
 ) -> Result<Arc<Shared>> {
     let addresses = lookup_host(address).await.map_err(unresolved)?.collect();
-    call_in_turn(addresses, settings).await
+    dial_each(addresses, settings).await
 }
 
 fn unresolved(cause: io::Error) -> Error {
@@ -36,7 +38,7 @@ fn unresolved(cause: io::Error) -> Error {
 }
 
 /// Connects to the first of `addresses` that answers.
-fn call_in_turn(
+fn dial_each(
     addresses: Vec<SocketAddr>,
     settings: &Settings,
 ) -> BoxFuture<'_, Result<Arc<Shared>>> {
@@ -44,8 +46,8 @@ fn call_in_turn(
         let mut failure = unresolved(ErrorKind::NotFound.into());
         for address in addresses {
             let span = tracing::debug_span!(target: "telpher", "connect", %address);
-            let call = timeout(settings.connect_timeout, call(address, settings));
-            let error = match call.instrument(span).await {
+            let dial = timeout(settings.connect_timeout, dial(address, settings));
+            let error = match dial.instrument(span).await {
                 Ok(Ok(client)) => return Ok(client),
                 Ok(Err(error)) => error,
                 Err(_) => {
@@ -69,20 +71,20 @@ fn call_in_turn(
     })
 }
 
-async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Arc<Shared>> {
-    let mut socket = door::connect(address).await?;
-    wire::shake(&mut socket, talk::dial(settings.key)).await?.map_err(refused)?;
-    let mut offer = talk::hear(&mut socket, Offer::decode).await?;
-    if let Offer::Challenge { socket: name, challenge } = offer {
-        same_user::respond(&mut socket, name, challenge).await?;
-        offer = talk::hear(&mut socket, Offer::decode).await?;
+async fn dial(address: SocketAddr, settings: &Settings) -> io::Result<Arc<Shared>> {
+    let mut socket = socket::connect(address).await?;
+    stream::authenticate(&mut socket, wire::client_handshake(settings.key))
+        .await?
+        .map_err(refused)?;
+    let mut admission = stream::receive(&mut socket, wire::MAX_LEN).await?;
+    if let Admission::ProveUser { socket: name } = admission {
+        same_user::respond(&mut socket, name).await?;
+        admission = stream::receive(&mut socket, wire::MAX_LEN).await?;
     }
-    let (me, salt, ways) = match offer {
-        Offer::Welcome { id, salt, ways } => (id, salt, ways),
-        Offer::Challenge { .. } | Offer::Refused => {
-            return Err(io::Error::new(ErrorKind::PermissionDenied, same_user::REFUSAL));
-        }
-        Offer::Full(limit) => {
+    let (me, salt, addresses) = match admission {
+        Admission::Welcome { id, salt, addresses } => (PeerId(id), salt, addresses),
+        Admission::ProveUser { .. } => return Err(Malformed.into()),
+        Admission::Full(limit) => {
             let cause =
                 format!("it has {limit} connections (its limit is TELPHER_MAX_CONNECTIONS)");
             return Err(io::Error::new(ErrorKind::QuotaExceeded, cause));
@@ -90,24 +92,25 @@ async fn call(address: SocketAddr, settings: &Settings) -> io::Result<Arc<Shared
     };
     let Secrets { ticket, mark } = Secrets::new(settings.key, &salt);
     let identity = Identity { me, ranks: me.0 + 1, key: ticket };
-    let mut choice = Choice::default();
-    for (kind, way) in KINDS.into_iter().zip(ways) {
-        let session = Session { address, mark, passed_over: choice.passed_over() };
-        let attempt = Attempt { identity, session, settings };
-        let why = match (attempt.open(kind, way), kind) {
+    let mut passed_over = Vec::new();
+    for (kind, offered) in KINDS.into_iter().zip(addresses) {
+        let choice = TransportChoice::after(&passed_over);
+        let session = Session { address, mark, passed_over: passed_over.clone() };
+        let attempt = TransportAttempt { identity, session, settings };
+        let why = match (attempt.open(kind, offered), kind) {
             (Err(why), _) => why,
-            (Ok((tcp, _)), TransportKind::Tcp) => return attempt.go_on(socket, tcp, &choice).await,
+            (Ok((tcp, _)), TransportKind::Tcp) => return attempt.adopt(socket, tcp, &choice).await,
             (Ok((transport, at)), _) => match attempt.upgrade(transport, &at).await {
                 Ok(client) => {
-                    return talk::say(&mut socket, &choice.encode()).await.map(|()| client);
+                    return stream::send(&mut socket, &choice).await.map(|()| client);
                 }
                 Err(why) => why,
             },
         };
         tracing::debug!(target: "telpher", transport = %kind, why, "passed over");
-        choice.0.push(why);
+        passed_over.push((kind, why));
     }
-    let causes = choice.passed_over().into_iter();
+    let causes = passed_over.into_iter();
     let causes = causes.filter(|(kind, _)| settings.transport.is_none_or(|named| named == *kind));
     let causes: Vec<_> = causes.map(|(kind, why)| format!("over {kind}, {why}")).collect();
     Err(io::Error::new(ErrorKind::Unsupported, causes.join("; ")))
@@ -123,24 +126,24 @@ fn refused(refusal: Refusal) -> io::Error {
     }
 }
 
-/// An attempt at one transport. Each has an endpoint of its own, so one that fails leaves nothing behind.
-struct Attempt<'a> {
+/// An attempt at one transport. Each attempt has an endpoint of its own, so a failure leaves nothing behind.
+struct TransportAttempt<'a> {
     identity: Identity,
     session: Session,
     settings: &'a Settings,
 }
 
-impl Attempt<'_> {
+impl TransportAttempt<'_> {
     /// The transport and the listener's address on it, or why the two do not both have it.
     fn open(
         &self,
         kind: TransportKind,
-        way: Result<Vec<u8>, String>,
+        offered: Result<Vec<u8>, Reason>,
     ) -> Result<(Box<dyn Transport>, Vec<u8>), String> {
         if let Some(named) = self.settings.transport.filter(|&named| named != kind) {
             return Err(format!("the client's transport is set to {named}"));
         }
-        let address = way.map_err(|why| format!("at the listener, {why}"))?;
+        let address = offered.map_err(|why| format!("at the listener, {why}"))?;
         let opened =
             open(kind, self.identity, Peers::Connections(1), self.settings, &Arena::private());
         Ok((opened.map_err(|error| format!("at the client, {}", cause_of(error)))?, address))
@@ -158,14 +161,14 @@ impl Attempt<'_> {
         linked.map_err(|_| format!("there was no answer in {limit:?}"))?.map_err(cause_of)
     }
 
-    /// Makes the link of the socket itself.
-    async fn go_on(
+    /// Makes the socket itself the link.
+    async fn adopt(
         self,
         mut socket: TcpStream,
         mut tcp: Box<dyn Transport>,
-        choice: &Choice,
+        choice: &TransportChoice,
     ) -> io::Result<Arc<Shared>> {
-        talk::say(&mut socket, &choice.encode()).await?;
+        stream::send(&mut socket, choice).await?;
         tcp.adopt(LISTENER, socket.into_std()?.into());
         let reset = |error| io::Error::new(ErrorKind::ConnectionReset, cause_of(error));
         self.link(tcp, &[]).await.map_err(reset)

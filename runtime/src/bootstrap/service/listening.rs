@@ -8,10 +8,10 @@ use telpher_auth::nonce;
 use telpher_memory::Arena;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
-use super::same_user::Guard;
-use super::{Reception, to_itself};
-use crate::bootstrap::door::Door;
+use super::same_user::UserCheck;
+use super::{AcceptTask, to_itself};
 use crate::bootstrap::site::Surroundings;
+use crate::bootstrap::socket::ListenSocket;
 use crate::config::{Settings, variables};
 use crate::descriptors::make_room_for;
 use crate::ops::shared::Shared;
@@ -25,7 +25,7 @@ use crate::{Error, Result, TransportKind};
 /// A listener that has started.
 pub(crate) struct Listening {
     pub shared: Arc<Shared>,
-    pub reception: Reception,
+    pub accept_task: AcceptTask,
 }
 
 /// Starts a listener's endpoint, and the task that accepts its clients.
@@ -48,7 +48,7 @@ fn listen_at_first(addresses: Vec<SocketAddr>, settings: &Settings) -> Result<Li
             );
             return Err(Error::Setting { name: variables::KEY, value: String::new(), expected });
         }
-        match Door::bind(address).and_then(|socket| Ok((socket.local_addr()?, socket))) {
+        match ListenSocket::bind(address).and_then(|socket| Ok((socket.local_addr()?, socket))) {
             Ok((address, socket)) => return start(socket, address, settings),
             Err(cause) => failure = Error::system(format!("listen at {address}"), cause),
         }
@@ -62,14 +62,15 @@ fn is_loopback(address: SocketAddr) -> bool {
 
 fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Result<Listening> {
     make_room_for((settings.max_connections + settings.max_handshakes) as u64);
-    let guard = (settings.key.is_none() && !settings.is_keyless).then(Guard::new).transpose();
-    let guard = guard.map_err(|cause| Error::system("open a Unix socket", cause))?;
+    let user_check =
+        (settings.key.is_none() && !settings.is_keyless).then(UserCheck::new).transpose();
+    let user_check = user_check.map_err(|cause| Error::system("open a Unix socket", cause))?;
     // Nobody has this key. Each client gets a ticket instead.
     let identity =
         Identity { me: LISTENER, ranks: settings.max_connections as u32 + 1, key: nonce() };
     let peers = Peers::Connections(settings.max_connections);
     let (mut transports, mut columns) = (to_itself(LISTENER, settings), Vec::new());
-    let ways = KINDS.map(|kind| {
+    let addresses = KINDS.map(|kind| {
         let opened = match settings.transport {
             Some(named) if named != kind => Err(format!("the transport is set to {named}")),
             None if kind == TransportKind::Rdma && is_loopback(address) => {
@@ -82,10 +83,12 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
         opened.map(|transport| transports.push_mut(transport).address())
     });
     if let Some(transport) = settings.transport {
-        let way = KINDS.iter().position(|&kind| kind == transport).map(|index| ways[index].clone());
-        let way = way.unwrap_or_else(|| Err("a listener's peers are other processes".to_owned()));
-        way.map_err(|cause| Error::Transport { transport, cause })?;
-    } else if let ([_, Err(why), _], false) = (&ways, is_loopback(address))
+        let opened =
+            KINDS.iter().position(|&kind| kind == transport).map(|index| addresses[index].clone());
+        let opened =
+            opened.unwrap_or_else(|| Err("a listener's peers are other processes".to_owned()));
+        opened.map_err(|cause| Error::Transport { transport, cause })?;
+    } else if let ([_, Err(why), _], false) = (&addresses, is_loopback(address))
         && let Some(device) = Surroundings::of_this_process().rdma_device
     {
         warn(format_args!("{}", unused_device(&format!("the listener has {device}, but {why}"))));
@@ -94,7 +97,13 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
     let directory = Directory { me: LISTENER, ranks: identity.ranks, columns };
     let core = Core::for_connections(transports, directory, settings);
     let shared = Shared::start_service(core, settings)?;
-    let reception =
-        Reception::open((socket, guard), address, ways, shared.endpoint.clone(), settings);
-    Ok(Listening { shared, reception })
+    let addresses = addresses.map(|opened| opened.map_err(Into::into));
+    let accept_task = AcceptTask::open(
+        (socket, user_check),
+        address,
+        addresses,
+        shared.endpoint.clone(),
+        settings,
+    );
+    Ok(Listening { shared, accept_task })
 }

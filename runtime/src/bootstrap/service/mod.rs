@@ -3,9 +3,9 @@
 //! ```text
 //! client                              listener
 //! TCP connection, proof of the key <->
-//!                                  <-  Offer: an id, a salt, and each transport's address
+//!                                  <-  Admission: an id, a salt, and each transport's address
 //! tries shared memory, then RDMA   ->  (with a ticket made of the key and the salt)
-//! Choice                           ->
+//! TransportChoice                  ->
 //! ```
 //!
 //! A listener that has no key first has the client prove that it is the [same user](same_user).
@@ -14,22 +14,22 @@
 
 #![forbid(unsafe_code)]
 
+mod accept;
 mod client;
 mod listening;
-mod reception;
 mod same_user;
-pub(crate) mod talk;
+pub(crate) mod wire;
 
+pub(crate) use accept::AcceptTask;
 pub(crate) use client::connect;
 pub(crate) use listening::{Listening, listen};
-pub(crate) use reception::Reception;
 
 use crate::config::Settings;
 use crate::peer::PeerId;
 use crate::transport::Transport;
 use crate::transport::in_process::InProcess;
 
-/// The first transports of a listener or client: the one to itself.
+/// A list that holds an endpoint's first transport, which leads to the endpoint itself.
 fn to_itself(me: PeerId, settings: &Settings) -> Vec<Box<dyn Transport>> {
     InProcess::mesh(me.0..me.0 + 1, settings).map(|own| Box::new(own) as _).collect()
 }

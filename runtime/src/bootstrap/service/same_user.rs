@@ -1,8 +1,8 @@
 //! How a listener that has no key knows that a client is its own user.
 //!
 //! TCP does not say who is at the other end, and a Unix socket does. So the listener has a secret, which it tells its
-//! own user on an abstract socket, and challenges each client to prove that. The proof covers both ends of the
-//! connection, so that nobody can pass the challenge on to a client of their own.
+//! own user on an abstract socket, and each client must prove that secret in a second handshake. That handshake's key
+//! depends on both ends of the TCP connection, so that nobody can relay it to a client of their own.
 
 use std::io;
 use std::net::SocketAddr;
@@ -11,28 +11,28 @@ use std::os::unix::net::{SocketAddr as UnixAddress, UnixListener};
 use std::sync::{Mutex, PoisonError};
 
 use rustix::net::{SendFlags, send, sockopt};
-use telpher_auth::{Key, nonce};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use telpher_auth::{Key, Nonce, Refusal, nonce};
+use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
-use super::talk::{self, Offer};
-use crate::bootstrap::door::{Address, Party};
-use crate::bootstrap::hex;
+use super::wire::{Admission, client_handshake, listener_handshake};
+use crate::bootstrap::socket::{RemoteEnd, ServerAddress};
+use crate::bootstrap::{hex, stream};
 
 /// Why a client is refused, as either side says it.
-pub(super) const REFUSAL: &str = "a listener without a key refuses another user, and anyone who does not call \
+const REFUSAL: &str = "a listener without a key refuses another user, and anyone who does not call \
     its own address from its own machine (set TELPHER_KEY on both sides, or TELPHER_KEYLESS=yes to let anyone in)";
 
-pub(super) struct Guard {
-    /// It does not block.
+pub(super) struct UserCheck {
+    /// Non-blocking.
     pub socket: UnixListener,
-    name: [u8; 16],
+    name: Nonce,
     secret: [u8; 16],
-    /// A descriptor to give up for a call, once those who wait for the secret have taken all the others.
+    /// Closed to make room for an `accept`, since the clients that wait for the secret may hold all other descriptors.
     spare: Mutex<Option<UnixListener>>,
 }
 
-impl Guard {
+impl UserCheck {
     pub fn new() -> io::Result<Self> {
         let name = nonce();
         let socket = UnixListener::bind_addr(&UnixAddress::from_abstract_name(socket_name(name))?)?;
@@ -40,7 +40,7 @@ impl Guard {
         Ok(Self { spare: Mutex::new(Some(socket.try_clone()?)), socket, name, secret: nonce() })
     }
 
-    /// Takes one call on the Unix socket, and tells the secret if it comes from this user.
+    /// Accepts one connection on the Unix socket, and sends the secret if it comes from this user.
     pub fn answer(&self) -> io::Result<()> {
         let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
         *spare = None;
@@ -50,53 +50,51 @@ impl Guard {
     }
 
     fn tell_secret(&self) -> io::Result<()> {
-        let (caller, _) = self.socket.accept()?;
-        if Party::User(sockopt::socket_peercred(&caller)?.uid.as_raw()).is_trusted(false) {
-            _ = send(&caller, &self.secret, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+        let (accepted, _) = self.socket.accept()?;
+        if RemoteEnd::User(sockopt::socket_peercred(&accepted)?.uid.as_raw()).is_trusted(false) {
+            _ = send(&accepted, &self.secret, SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
         }
         Ok(())
     }
 
     /// Fails unless the client on `socket` proves the secret.
     pub async fn challenge(&self, socket: &mut TcpStream) -> io::Result<()> {
-        let (challenge, mut proof) = (nonce(), [0; 16]);
-        talk::say(socket, &Offer::Challenge { socket: self.name, challenge }.encode()).await?;
-        socket.read_exact(&mut proof).await?;
-        let ends = ends(socket.peer_addr()?, socket.local_addr()?);
-        if Key::from(self.secret).verifies(&[&challenge, ends.as_bytes()], &proof) {
-            return Ok(());
-        }
-        talk::say(socket, &Offer::Refused.encode()).await?;
-        Err(io::Error::new(io::ErrorKind::PermissionDenied, REFUSAL))
+        stream::send(socket, &Admission::ProveUser { socket: self.name }).await?;
+        let key = bound_key(self.secret, socket.peer_addr()?, socket.local_addr()?);
+        stream::authenticate(socket, listener_handshake(Some(key)))
+            .await?
+            .map(drop)
+            .map_err(refused)
     }
 }
 
 /// Answers a listener's challenge. A client that cannot get the secret answers wrongly, and is then refused.
-pub(super) async fn respond(
-    socket: &mut TcpStream,
-    name: [u8; 16],
-    challenge: [u8; 16],
-) -> io::Result<()> {
+pub(super) async fn respond(socket: &mut TcpStream, name: Nonce) -> io::Result<()> {
     use io::ErrorKind::{ConnectionRefused, UnexpectedEof};
 
     let mut secret = [0; 16];
-    let ask =
-        async { Address::Local(socket_name(name)).dial().await?.0.read_exact(&mut secret).await };
+    let ask = async {
+        ServerAddress::Local(socket_name(name)).dial().await?.0.read_exact(&mut secret).await
+    };
     match ask.await {
         Err(error) if !matches!(error.kind(), ConnectionRefused | UnexpectedEof) => {
             return Err(error);
         }
         _ => {}
     }
-    let ends = ends(socket.local_addr()?, socket.peer_addr()?);
-    socket.write_all(&Key::from(secret).mac(&[&challenge, ends.as_bytes()])).await
+    let key = bound_key(secret, socket.local_addr()?, socket.peer_addr()?);
+    stream::authenticate(socket, client_handshake(Some(key))).await?.map(drop).map_err(refused)
 }
 
-fn socket_name(name: [u8; 16]) -> String {
+fn refused(_: Refusal) -> io::Error {
+    io::Error::new(io::ErrorKind::PermissionDenied, REFUSAL)
+}
+
+fn socket_name(name: Nonce) -> String {
     format!("telpher-listener-{}", hex(name))
 }
 
-fn ends(client: SocketAddr, listener: SocketAddr) -> String {
+fn bound_key(secret: [u8; 16], client: SocketAddr, listener: SocketAddr) -> Key {
     let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
-    format!("{} {}", plain(client), plain(listener))
+    Key::from(secret).derive(format!("{} {}", plain(client), plain(listener)).as_bytes())
 }

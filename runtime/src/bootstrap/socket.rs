@@ -1,4 +1,4 @@
-//! The sockets of a meeting: abstract Unix ones, which leave nothing behind, and TCP.
+//! The sockets of a meeting: abstract Unix sockets, which leave nothing behind, and TCP.
 
 #![forbid(unsafe_code)]
 
@@ -20,37 +20,37 @@ use crate::config::place::HostAndPort;
 
 /// How long one attempt to connect may go unanswered. The kernel would try for two minutes, ever
 /// more rarely, while a name's next address or a machine that has just come up is waiting.
-const DIALLING: Duration = Duration::from_secs(5);
+const DIAL_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A connection between a guest and its host.
-pub(super) type Line = Box<dyn Stream>;
+/// A connection between a client and its server.
+pub(super) type Socket = Box<dyn AsyncSocket>;
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + AsFd + Send + Unpin {}
-impl<S: AsyncRead + AsyncWrite + AsFd + Send + Unpin> Stream for S {}
+pub(super) trait AsyncSocket: AsyncRead + AsyncWrite + AsFd + Send + Unpin {}
+impl<S: AsyncRead + AsyncWrite + AsFd + Send + Unpin> AsyncSocket for S {}
 
 /// Gives a connected, non-blocking socket of either kind to the current tokio runtime.
-pub(super) fn adopt(socket: OwnedFd) -> io::Result<Line> {
+pub(super) fn adopt(socket: OwnedFd) -> io::Result<Socket> {
     Ok(match sockopt::socket_domain(&socket)? {
         AddressFamily::UNIX => Box::new(UnixStream::from_std(socket.into())?),
         _ => Box::new(TcpStream::from_std(socket.into())?),
     })
 }
 
-/// The addresses of the two ends of a line that crosses a network.
-pub(super) fn ends(line: &Line) -> Vec<IpAddr> {
-    let ends = [getsockname(line).ok(), getpeername(line).ok().flatten()];
+/// The addresses of the two ends of a connection that crosses a network.
+pub(super) fn ends(connection: &Socket) -> Vec<IpAddr> {
+    let ends = [getsockname(connection).ok(), getpeername(connection).ok().flatten()];
     let ips = ends.into_iter().filter_map(|end| Some(SocketAddr::try_from(end?).ok()?.ip()));
     ips.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_loopback()).collect()
 }
 
-/// The other end of a line, as far as the kernel can tell.
+/// The other end of a connection, as far as the kernel can tell.
 #[derive(Clone, Copy)]
-pub(super) enum Party {
+pub(super) enum RemoteEnd {
     User(u32),
     Address(SocketAddr),
 }
 
-impl Party {
+impl RemoteEnd {
     /// Whether to go on to the proof of the key.
     ///
     /// Anybody on the machine can reach an abstract socket. Without a key, being the same user is
@@ -64,7 +64,7 @@ impl Party {
     }
 }
 
-impl fmt::Display for Party {
+impl fmt::Display for RemoteEnd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::User(user) => write!(f, "a process of user {user}"),
@@ -73,13 +73,13 @@ impl fmt::Display for Party {
     }
 }
 
-/// Where a host listens. It belongs to no tokio runtime until it is asked for its callers.
-pub(super) enum Door {
+/// Where a server listens. It belongs to no tokio runtime until [`incoming`](Self::incoming) is called.
+pub(super) enum ListenSocket {
     Local(unix::net::UnixListener),
     Network(std::net::TcpListener),
 }
 
-impl Door {
+impl ListenSocket {
     pub fn local(name: &str) -> io::Result<Self> {
         let address = unix::net::SocketAddr::from_abstract_name(name)?;
         let listener = unix::net::UnixListener::bind_addr(&address)?;
@@ -121,33 +121,35 @@ impl Door {
         })
     }
 
-    pub fn callers(self) -> BoxStream<'static, io::Result<(Line, Party)>> {
-        let callers = match self {
+    pub fn incoming(self) -> BoxStream<'static, io::Result<(Socket, RemoteEnd)>> {
+        let incoming = match self {
             Self::Local(listener) => UnixListener::from_std(listener).map(|listener| {
-                let callers = stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some));
-                callers.map(|caller| local(caller?.0)).boxed()
+                let incoming = stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some));
+                incoming.map(|accepted| local(accepted?.0)).boxed()
             }),
             Self::Network(listener) => TcpListener::from_std(listener).map(|listener| {
-                let callers = stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some));
-                callers.map(|caller| caller.map(|(stream, from)| network(stream, from))).boxed()
+                let incoming = stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some));
+                incoming
+                    .map(|accepted| accepted.map(|(stream, from)| network(stream, from)))
+                    .boxed()
             }),
         };
-        callers.unwrap_or_else(|error| stream::iter([Err(error)]).boxed())
+        incoming.unwrap_or_else(|error| stream::iter([Err(error)]).boxed())
     }
 }
 
-/// Where a guest calls.
+/// Where a client finds its server.
 #[derive(Clone)]
-pub(super) enum Address {
+pub(super) enum ServerAddress {
     Local(String),
     Network(HostAndPort),
     /// The addresses of one machine, the likeliest first.
     AnyOf(Vec<SocketAddr>),
 }
 
-impl Address {
+impl ServerAddress {
     /// Makes one attempt. A name is resolved anew each time, since it may be about to appear.
-    pub async fn dial(&self) -> io::Result<(Line, Party)> {
+    pub async fn dial(&self) -> io::Result<(Socket, RemoteEnd)> {
         let addresses = match self {
             Self::Local(name) => return local(UnixStream::connect(format!("\0{name}")).await?),
             Self::Network(address) => &resolve(address).await?,
@@ -155,10 +157,10 @@ impl Address {
         };
         let mut failure = None;
         for &address in addresses {
-            match timeout(DIALLING, connect(address)).await {
+            match timeout(DIAL_TIMEOUT, connect(address)).await {
                 Ok(Ok(stream)) => return Ok(network(stream, address)),
                 Ok(Err(error)) => failure = failure.or(Some(error)),
-                // This may be the right one, with its backlog full.
+                // Report this in preference, since it may be the right address with a full backlog.
                 Err(_) => failure = Some(io::ErrorKind::TimedOut.into()),
             }
         }
@@ -167,7 +169,7 @@ impl Address {
 }
 
 /// Such as "at node1:7000".
-impl fmt::Display for Address {
+impl fmt::Display for ServerAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Local(_) => f.write_str("on this machine"),
@@ -189,8 +191,8 @@ pub(super) async fn resolve(address: &HostAndPort) -> io::Result<Vec<SocketAddr>
 
 pub(super) async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
-    // While nobody listens, the kernel may give this end the very port that it calls. The socket
-    // then reaches itself, and must not keep the host from that port.
+    // While nobody listens, the kernel may give this end the very port that it dials. The socket then connects to
+    // itself, and must not keep the server from binding that port.
     socket.set_reuseaddr(true)?;
     let stream = socket.connect(address).await?;
     if stream.local_addr()? == stream.peer_addr()? {
@@ -200,11 +202,11 @@ pub(super) async fn connect(address: SocketAddr) -> io::Result<TcpStream> {
     Ok(stream)
 }
 
-fn local(stream: UnixStream) -> io::Result<(Line, Party)> {
+fn local(stream: UnixStream) -> io::Result<(Socket, RemoteEnd)> {
     let user = stream.peer_cred()?.uid();
-    Ok((Box::new(stream), Party::User(user)))
+    Ok((Box::new(stream), RemoteEnd::User(user)))
 }
 
-fn network(stream: TcpStream, other: SocketAddr) -> (Line, Party) {
-    (Box::new(stream), Party::Address(other))
+fn network(stream: TcpStream, other: SocketAddr) -> (Socket, RemoteEnd) {
+    (Box::new(stream), RemoteEnd::Address(other))
 }

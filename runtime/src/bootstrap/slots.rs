@@ -1,4 +1,4 @@
-//! A host's record of its meeting: a seat for each rank that calls in, and the rules for absent and departed ranks.
+//! A server's record of its meeting: a slot for each rank, and the rules for absent and departed ranks.
 
 #![forbid(unsafe_code)]
 
@@ -7,50 +7,52 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-/// Where the ranks of one job lay down their cards.
+use super::wire;
+
+/// Gathers a contribution from every rank of one job, round after round.
 #[derive(Clone)]
-pub(crate) struct Table {
+pub(crate) struct SlotTable {
     pub ranks: u32,
-    state: watch::Sender<State>,
+    state: watch::Sender<TableState>,
 }
 
-struct State {
-    places: Vec<Place>,
+struct TableState {
+    slots: Vec<SlotState>,
     /// How many exchanges have been completed.
     round: u64,
-    /// The cards of the last of them. The next cannot end before every rank has read these.
-    dealt: Arc<[Vec<u8>]>,
-    /// Why no more can be completed. It is the first cause, not the departures that follow it.
+    /// The encoded reply to the last exchange. The next exchange cannot complete before every rank has read it.
+    reply: Arc<[u8]>,
+    /// Why no more exchanges can complete. It is the first cause, not the departures that follow from it.
     failure: Option<String>,
 }
 
 #[derive(Clone, Default)]
-struct Place {
+struct SlotState {
     taken: bool,
-    card: Option<Vec<u8>>,
+    contribution: Option<Vec<u8>>,
 }
 
-impl Table {
+impl SlotTable {
     pub fn new(ranks: u32) -> Self {
-        let places = vec![Place::default(); ranks as usize];
-        let state = State { places, round: 0, dealt: Arc::default(), failure: None };
+        let slots = vec![SlotState::default(); ranks as usize];
+        let state = TableState { slots, round: 0, reply: Arc::default(), failure: None };
         Self { ranks, state: watch::Sender::new(state) }
     }
 
-    /// Gives out the seat of `rank`, once, or says why not.
-    pub fn seat(&self, rank: u32) -> Result<Seat, String> {
+    /// Gives out the slot of `rank`, once, or says why not.
+    pub fn claim(&self, rank: u32) -> Result<RankSlot, String> {
         let mut refusal = None;
         self.state.send_if_modified(|state| {
-            match state.places.get_mut(rank as usize) {
+            match state.slots.get_mut(rank as usize) {
                 None => refusal = Some(format!("a job of {} has no rank {rank}", self.ranks)),
-                Some(place) if place.taken => {
+                Some(entry) if entry.taken => {
                     refusal = Some(format!("another process has already joined as rank {rank}"));
                 }
-                Some(place) => place.taken = true,
+                Some(entry) => entry.taken = true,
             }
             false
         });
-        refusal.map_or_else(|| Ok(Seat { table: self.clone(), rank }), Err)
+        refusal.map_or_else(|| Ok(RankSlot { table: self.clone(), rank }), Err)
     }
 
     /// Fails every exchange that is not yet complete. `how` is such as "exited with status 1".
@@ -62,9 +64,9 @@ impl Table {
         self.state.send_if_modified(|state| state.fail(|_| cause));
     }
 
-    /// Whether every seat has been given out.
+    /// Whether every slot has been given out.
     pub fn is_full(&self) -> bool {
-        self.state.borrow().places.iter().all(|place| place.taken)
+        self.state.borrow().slots.iter().all(|entry| entry.taken)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -79,12 +81,14 @@ impl Table {
     }
 }
 
-impl State {
+impl TableState {
     /// Completes the exchange if it can, and returns whether it did.
-    fn deal(&mut self) -> bool {
+    fn try_complete(&mut self) -> bool {
         let is_complete = self.failure.is_none() && self.missing().next().is_none();
         if is_complete {
-            self.dealt = self.places.iter_mut().filter_map(|place| place.card.take()).collect();
+            let all: Vec<_> =
+                self.slots.iter_mut().filter_map(|entry| entry.contribution.take()).collect();
+            self.reply = wire::encode_gathered(&all);
             self.round += 1;
         }
         is_complete
@@ -100,46 +104,48 @@ impl State {
     }
 
     fn missing(&self) -> impl Iterator<Item = u32> {
-        (0..).zip(&self.places).filter_map(|(rank, place)| place.card.is_none().then_some(rank))
+        (0..)
+            .zip(&self.slots)
+            .filter_map(|(rank, entry)| entry.contribution.is_none().then_some(rank))
     }
 }
 
-/// One rank's place at a [`Table`].
-pub(crate) struct Seat {
-    table: Table,
+/// One rank's hold on its slot. Dropping it fails the meeting.
+pub(crate) struct RankSlot {
+    table: SlotTable,
     pub rank: u32,
 }
 
-impl Seat {
-    /// As [`Meeting::exchange`](super::Meeting::exchange). The error is the cause alone.
+impl RankSlot {
+    /// As [`Meeting::exchange`](super::Meeting::exchange), but returns the reply for [`wire::receive_gathered`].
     pub async fn exchange_within(
         &mut self,
-        card: Vec<u8>,
-        patience: Duration,
-    ) -> Result<Arc<[Vec<u8>]>, String> {
+        contribution: Vec<u8>,
+        time_limit: Duration,
+    ) -> Result<Arc<[u8]>, String> {
         let mut changes = self.table.state.subscribe();
         let mut round = 0;
         self.table.state.send_if_modified(|state| {
             round = state.round;
-            state.places[self.rank as usize].card = Some(card);
-            state.deal()
+            state.slots[self.rank as usize].contribution = Some(contribution);
+            state.try_complete()
         });
-        let is_over = |state: &State| state.round > round || state.failure.is_some();
-        drop(crate::clock::timeout(patience, changes.wait_for(is_over)).await);
+        let is_over = |state: &TableState| state.round > round || state.failure.is_some();
+        drop(crate::clock::timeout(time_limit, changes.wait_for(is_over)).await);
 
         self.table.state.send_if_modified(|state| {
             !is_over(state)
-                && state.fail(|state| super::name_the_missing(state.missing(), patience))
+                && state.fail(|state| super::describe_missing(state.missing(), time_limit))
         });
         let state = changes.borrow();
         match &state.failure {
             Some(cause) if state.round == round => Err(cause.clone()),
-            _ => Ok(state.dealt.clone()),
+            _ => Ok(state.reply.clone()),
         }
     }
 }
 
-impl Drop for Seat {
+impl Drop for RankSlot {
     fn drop(&mut self) {
         self.table.leave(self.rank, "left");
     }
@@ -151,45 +157,46 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(20);
+    const TIME_LIMIT: Duration = Duration::from_secs(20);
 
     #[tokio::test(flavor = "multi_thread")]
-    async fn every_rank_gets_every_card_of_its_own_round() {
-        let table = Table::new(5);
-        let ranks = (0..5).map(|rank| table.seat(rank).unwrap()).map(|mut seat| {
+    async fn every_rank_gets_every_contribution_of_its_own_round() {
+        let table = SlotTable::new(5);
+        let ranks = (0..5).map(|rank| table.claim(rank).unwrap()).map(|mut slot| {
             tokio::spawn(async move {
-                let me = seat.rank as u8;
+                let me = slot.rank as u8;
                 for round in 0..200 {
                     let expected: Vec<_> = (0..5).map(|rank| vec![rank, round]).collect();
+                    let reply = slot.exchange_within(vec![me, round], TIME_LIMIT).await.unwrap();
                     assert_eq!(
-                        *seat.exchange_within(vec![me, round], PATIENCE).await.unwrap(),
-                        expected
+                        wire::receive_gathered(&mut &*reply, 5).await.unwrap(),
+                        Ok(expected)
                     );
                 }
             })
         });
-        for rank in tokio::time::timeout(PATIENCE, join_all(ranks)).await.unwrap() {
+        for rank in tokio::time::timeout(TIME_LIMIT, join_all(ranks)).await.unwrap() {
             rank.unwrap();
         }
     }
 
     #[tokio::test]
     async fn first_rank_to_leave_is_the_one_named() {
-        let table = Table::new(4);
-        let [mut waiting, second, first, mut late] = [0, 1, 2, 3].map(|r| table.seat(r).unwrap());
-        let (early, ()) = tokio::join!(waiting.exchange_within(vec![], PATIENCE), async {
+        let table = SlotTable::new(4);
+        let [mut waiting, second, first, mut late] = [0, 1, 2, 3].map(|r| table.claim(r).unwrap());
+        let (early, ()) = tokio::join!(waiting.exchange_within(vec![], TIME_LIMIT), async {
             drop(first);
             drop(second);
         });
-        for result in [early, late.exchange_within(vec![], PATIENCE).await] {
+        for result in [early, late.exchange_within(vec![], TIME_LIMIT).await] {
             assert_eq!(result.unwrap_err(), "rank 2 left before all had joined");
         }
     }
 
     #[tokio::test]
     async fn ranks_that_never_come_are_named() {
-        let mut seat = Table::new(3).seat(1).unwrap();
-        let cause = seat.exchange_within(vec![], Duration::from_millis(5)).await.unwrap_err();
+        let mut slot = SlotTable::new(3).claim(1).unwrap();
+        let cause = slot.exchange_within(vec![], Duration::from_millis(5)).await.unwrap_err();
         assert!(cause.starts_with("ranks 0, 2 did not come within 5ms"), "{cause}");
     }
 }

@@ -4,7 +4,7 @@
 
 use telpher_memory::Arena;
 
-use super::card::{Card, Opened, Report};
+use super::endpoint_info::{EndpointInfo, NetworkAddresses, Report, TransportAddress};
 use super::site::Surroundings;
 use crate::config::Settings;
 use crate::network::Reach;
@@ -16,85 +16,84 @@ use crate::transport::{Identity, Transport};
 use crate::{Error, Result, TransportKind};
 
 /// A rank's transports, while it opens them.
-pub(super) struct Opening<'a> {
+pub(super) struct TransportSelection<'a> {
     identity: Identity,
     pub settings: Settings,
     surroundings: &'a Surroundings,
     /// Empty until the first exchange.
-    pub cards: Vec<Card>,
+    pub infos: Vec<EndpointInfo>,
     pub arena: Arena,
     pub transports: Vec<Box<dyn Transport>>,
-    /// For each of [`KINDS`] so far, its index among those, or why it is not there.
+    /// For each of [`KINDS`] so far, its index in `transports`, or why it is not open.
     outcomes: Vec<Result<usize, String>>,
 }
 
-impl<'a> Opening<'a> {
+impl<'a> TransportSelection<'a> {
     pub fn new(identity: Identity, settings: &Settings, surroundings: &'a Surroundings) -> Self {
         let me = identity.me.0;
         let to_itself = InProcess::mesh(me..me + 1, settings).map(|own| Box::new(own) as Box<_>);
-        let (cards, arena, outcomes) = (Vec::new(), Arena::new(), Vec::new());
+        let (infos, arena, outcomes) = (Vec::new(), Arena::new(), Vec::new());
         Self {
             identity,
             settings: settings.clone(),
             surroundings,
-            cards,
+            infos,
             arena,
             transports: to_itself.collect(),
             outcomes,
         }
     }
 
-    fn own(&self) -> &Card {
-        &self.cards[self.identity.me.index()]
+    fn own(&self) -> &EndpointInfo {
+        &self.infos[self.identity.me.index()]
     }
 
-    pub fn others(&self) -> impl Iterator<Item = &Card> {
+    pub fn others(&self) -> impl Iterator<Item = &EndpointInfo> {
         let me = self.identity.me.index();
-        self.cards.iter().take(me).chain(self.cards.iter().skip(me + 1))
+        self.infos.iter().take(me).chain(self.infos.iter().skip(me + 1))
     }
 
-    pub fn shares_memory_with(&self, other: &Card) -> bool {
-        other.site == self.own().site && other.shm.0.is_ok() && self.own().shm.0.is_ok()
+    pub fn shares_memory_with(&self, other: &EndpointInfo) -> bool {
+        other.site == self.own().site && other.shm.is_ok() && self.own().shm.is_ok()
     }
 
     /// Opens the next of [`KINDS`] if it has been asked for, or if it `may_be_needed` and some other
     /// rank will have it.
-    pub fn open(&mut self, kind: TransportKind, may_be_needed: bool) -> Opened {
-        let has_takers = || match kind {
+    pub fn open(&mut self, kind: TransportKind, may_be_needed: bool) -> TransportAddress {
+        let has_users = || match kind {
             TransportKind::Shm => self.identity.ranks > 1,
-            _ => self.others().any(|card| card.accepts(kind)),
+            _ => self.others().any(|info| info.accepts(kind)),
         };
         let opened = match self.settings.transport {
             Some(named) if named != kind => Err(format!("the transport is set to {named}")),
-            None if !has_takers() => Err("no other rank would use it".to_owned()),
+            None if !has_users() => Err("no other rank would use it".to_owned()),
             None if !may_be_needed => Err("it is not opened where memory can be shared".to_owned()),
             _ => self.open_transport(kind).map_err(cause_of),
         };
         let address = opened.as_deref().map(&self.surroundings.address_of).map_err(String::clone);
         self.outcomes.push(address.clone().map(|_| self.transports.len()));
         self.transports.extend(opened);
-        Opened(address)
+        address
     }
 
     fn open_transport(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {
-        let is_local = self.others().all(|card| card.site == self.own().site);
+        let is_local = self.others().all(|info| info.site == self.own().site);
         let peers = Peers::Ranks(if is_local { Reach::Loopback } else { Reach::Network });
         open(kind, self.identity, peers, &self.settings, &self.arena)
     }
 
-    /// Lists every rank, given their addresses on the network transports. It fails, on all ranks alike,
-    /// if one lacks the transport that it has named.
-    pub fn directory(&self, addresses: &[Vec<Opened>]) -> Result<Directory> {
+    /// Lists every rank's addresses. It fails, on all ranks alike, if some rank lacks the transport that it has named.
+    pub fn directory(&self, addresses: &[NetworkAddresses]) -> Result<Directory> {
         let Identity { me, ranks, .. } = self.identity;
         let mut columns = Vec::new();
         for (column, (kind, own)) in KINDS.into_iter().zip(&self.outcomes).enumerate() {
             let opened = |rank: usize| match column.checked_sub(1) {
-                Some(place) => &addresses[rank][place],
-                None => &self.cards[rank].shm,
+                Some(place) => &addresses[rank].addresses[place],
+                None => &self.infos[rank].shm,
             };
-            for rank in std::iter::once(me.index()).chain(0..self.cards.len()) {
+            for rank in std::iter::once(me.index()).chain(0..self.infos.len()) {
                 if let (true, Err(cause)) =
-                    (self.cards[rank].transport == Some(kind), &opened(rank).0)
+                    (self.infos[rank].transport() == Some(kind), opened(rank))
                 {
                     let place = if rank == me.index() {
                         String::new()
@@ -104,40 +103,41 @@ impl<'a> Opening<'a> {
                     return Err(Error::Transport { transport: kind, cause: place + cause });
                 }
             }
-            let listing = |(rank, card): (usize, &Card)| match kind {
-                TransportKind::Shm if card.site != self.own().site => Listing::Elsewhere,
-                _ => opened(rank).listing(),
+            let listing = |(rank, info): (usize, &EndpointInfo)| match (kind, opened(rank)) {
+                (TransportKind::Shm, _) if info.site != self.own().site => Listing::Elsewhere,
+                (_, Ok(address)) => Listing::At(address),
+                (_, Err(cause)) => Listing::Absent(cause),
             };
             columns.push(Column::new(
                 kind,
                 own.clone(),
-                self.cards.iter().enumerate().map(listing),
+                self.infos.iter().enumerate().map(listing),
             ));
         }
         Ok(Directory { me, ranks, columns })
     }
 
-    /// What can be said of this rank's pairs without trying them.
+    /// Reports the problems that the directory shows without any link being tried.
     pub fn survey(&self, directory: &Directory) -> Report {
         let (me, mut report) = (self.identity.me, Report::default());
-        for (peer, card) in (0..).map(PeerId).zip(&self.cards).filter(|(peer, _)| *peer != me) {
-            let ways = || (0..KINDS.len()).map(|column| directory.look_up(column, peer));
-            if report.failure.is_none() && ways().all(|way| way.is_err()) {
-                let causes = KINDS.iter().zip(ways().filter_map(Result::err));
+        for (peer, info) in (0..).map(PeerId).zip(&self.infos).filter(|(peer, _)| *peer != me) {
+            let routes = || (0..KINDS.len()).map(|column| directory.look_up(column, peer));
+            if report.failure.is_none() && routes().all(|route| route.is_err()) {
+                let causes = KINDS.iter().zip(routes().filter_map(Result::err));
                 let allowed =
-                    causes.filter(|(kind, _)| card.accepts(**kind) && self.own().accepts(**kind));
+                    causes.filter(|(kind, _)| info.accepts(**kind) && self.own().accepts(**kind));
                 let causes: Vec<_> =
                     allowed.map(|(kind, why)| format!("over {kind}, {why}")).collect();
                 report.failure = Some(unreachable(me, peer, &causes.join("; ")));
             }
-            // Whoever names a transport knows what is left unused.
-            let is_auto = card.transport.or(self.own().transport).is_none();
-            let is_far = card.site.machine != self.own().site.machine;
+            // A user who names a transport needs no warning of an unused device.
+            let is_auto = info.transport().or(self.own().transport()).is_none();
+            let is_far = info.site.machine != self.own().site.machine;
             if let (Some(device), None) = (&self.surroundings.rdma_device, &report.unused_device)
                 && is_auto
                 && is_far
                 && let Some((_, Err(why))) =
-                    KINDS.into_iter().zip(ways()).find(|(kind, _)| *kind == TransportKind::Rdma)
+                    KINDS.into_iter().zip(routes()).find(|(kind, _)| *kind == TransportKind::Rdma)
             {
                 let pair = format!("rank {} has {device}, and reaches rank {}", me.0, peer.0);
                 report.unused_device = Some(format!("{pair} over tcp: {why}"));

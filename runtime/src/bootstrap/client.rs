@@ -1,0 +1,250 @@
+//! A rank's side of a meeting.
+
+#![forbid(unsafe_code)]
+
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use rustix::net::{SendFlags, send};
+use telpher_auth::{Handshake, Key, Nonce, Refusal, codec};
+
+use super::Meeting;
+use super::socket::{self, ServerAddress, Socket};
+use super::stream;
+use super::wire::{self, Join, MeetingReply, MeetingRequest, another_job};
+use crate::clock::{monotonic, sleep, timeout};
+use crate::peer::PeerId;
+use crate::transport::Identity;
+use crate::{Error, Result};
+
+/// The server enforces the time-out, since it knows who is missing. A client waits this much longer, in case the server
+/// itself is stuck.
+const SLACK: Duration = Duration::from_secs(10);
+
+/// How long the server may take to see a rank go, after the rank's links have ended. If it does not, only a link has
+/// failed.
+const DEPARTURE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// The pause between attempts to connect doubles from the first of these to the second.
+const REDIAL: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(500)];
+
+/// The most departures that a rank reports to its launcher in a second. The departure that is to blame for a failure is
+/// among the first.
+const MAX_REPORTS: usize = 32;
+
+/// What a rank needs to join a meeting.
+pub(super) struct JoinOptions {
+    pub rank: u32,
+    pub ranks: u32,
+    pub key: Option<Key>,
+    pub job: String,
+    /// The server is at one of these. If there are several, the others may be anybody's.
+    pub addresses: Vec<ServerAddress>,
+    /// "the launcher" or "rank 0".
+    pub server_name: &'static str,
+    pub time_limit: Duration,
+}
+
+impl JoinOptions {
+    /// Joins a meeting that may not have begun.
+    pub async fn join(&self) -> Result<MeetingClient> {
+        self.dial_until(|_| false).await.unwrap_or_else(|cause| {
+            let late = super::describe_missing([0], self.time_limit);
+            let cause = format!("{late}: nothing answers {}: {cause}", self.addresses[0]);
+            Err(Error::Startup { cause })
+        })
+    }
+
+    /// Joins a meeting that has begun. The outer error says why it is out of this rank's reach.
+    pub async fn join_if_open(&self) -> io::Result<Result<MeetingClient>> {
+        use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+        self.dial_until(|e| {
+            matches!(e.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
+        })
+        .await
+    }
+
+    async fn dial_until(
+        &self,
+        is_final: fn(&io::Error) -> bool,
+    ) -> io::Result<Result<MeetingClient>> {
+        let mut failure = io::ErrorKind::TimedOut.into();
+        let attempts = async {
+            let mut pause = REDIAL[0];
+            loop {
+                // All at once, since a stranger may never answer.
+                let attempts = self.addresses.iter().map(|address| self.dial(address));
+                let mut attempts: FuturesUnordered<_> = attempts.collect();
+                while let Some(outcome) = attempts.next().await {
+                    match outcome {
+                        Err(error) if !is_final(&error) => failure = error,
+                        outcome => return outcome,
+                    }
+                }
+                sleep(pause).await;
+                pause = REDIAL[1].min(2 * pause);
+            }
+        };
+        timeout(self.time_limit, attempts).await.unwrap_or(Err(failure))
+    }
+
+    /// The inner error is a refusal, which another attempt would only repeat.
+    async fn dial(&self, address: &ServerAddress) -> io::Result<Result<MeetingClient>> {
+        let &Self { rank, ranks, key, server_name, time_limit, .. } = self;
+        let (mut connection, peer) = address.dial().await?;
+        let refusal = |why: &dyn std::fmt::Display| {
+            Ok(Err(Error::Startup { cause: format!("cannot meet {server_name} {address}: {why}") }))
+        };
+        if !peer.is_trusted(key.is_some()) {
+            return refusal(&format_args!("its socket belongs to {peer}"));
+        }
+        let handshake =
+            Handshake::connect(wire::parameters(key, rank), wire::server_name(&self.job));
+        let proof = stream::authenticate(&mut connection, handshake);
+        let is_a_guess = self.addresses.len() > 1;
+        match if is_a_guess { timeout(SLACK, proof).await?? } else { proof.await? } {
+            Ok(_) => {}
+            Err(why @ (Refusal::Stranger | Refusal::Purpose | Refusal::Name { .. }))
+                if is_a_guess =>
+            {
+                return Err(io::Error::other(why));
+            }
+            Err(Refusal::Name { .. }) => return refusal(&another_job(&self.job)),
+            Err(why) => return refusal(&why),
+        }
+        stream::send(&mut connection, &Join { ranks, job: self.job.clone() }).await?;
+        let salt =
+            match stream::receive::<MeetingReply<Nonce>>(&mut connection, wire::MAX_LEN).await? {
+                Ok(salt) => salt,
+                Err(why) => return refusal(&why),
+            };
+        let identity = Identity { me: PeerId(rank), ranks, key: wire::job_key(key, &salt).into() };
+        Ok(Ok(MeetingClient { connection, identity, server_name, time_limit }))
+    }
+}
+
+/// A rank that holds its slot at the server. Dropping it leaves the meeting for good.
+pub(super) struct MeetingClient {
+    pub connection: Socket,
+    pub identity: Identity,
+    /// What errors call the server.
+    pub server_name: &'static str,
+    pub time_limit: Duration,
+}
+
+/// A client that keeps its slot, and belongs to no tokio runtime.
+pub(super) struct PausedClient {
+    connection: OwnedFd,
+    identity: Identity,
+    server_name: &'static str,
+    /// The start of the current second, and the departures seen in it.
+    reports: (Duration, usize),
+}
+
+impl MeetingClient {
+    pub fn pause(self) -> Result<PausedClient> {
+        let connection = self.connection.as_fd().try_clone_to_owned();
+        let connection = connection
+            .map_err(|cause| Error::system("keep the connection to the job's meeting", cause))?;
+        Ok(PausedClient {
+            connection,
+            identity: self.identity,
+            server_name: self.server_name,
+            reports: Default::default(),
+        })
+    }
+
+    /// Finds the cause behind an error in joining.
+    ///
+    /// A rank that loses a link gives up its other links, so the peer that this rank has lost may be a bystander.
+    /// Bystanders stay connected to the server while they ask, so the first rank to leave it is the cause.
+    pub async fn explain(mut self, error: Error) -> Error {
+        if !matches!(error, Error::PeerLost { .. }) {
+            return error;
+        }
+        match self.ask(DEPARTURE_TIMEOUT, None).await {
+            Ok(Ok(_)) => error,
+            Ok(Err(cause)) => Error::Startup { cause },
+            Err(lost) => lost,
+        }
+    }
+
+    /// Asks for an exchange or, without a contribution, for the cause of a failure.
+    async fn ask(
+        &mut self,
+        limit: Duration,
+        contribution: Option<Vec<u8>>,
+    ) -> Result<MeetingReply<Vec<Vec<u8>>>> {
+        let nanos = limit.as_nanos() as u64;
+        let (request, count) = match contribution {
+            Some(contribution) => {
+                (MeetingRequest::Exchange { timeout: nanos, contribution }, self.identity.ranks)
+            }
+            None => (MeetingRequest::AwaitFailure { timeout: nanos }, 0),
+        };
+        let reply = timeout(limit + SLACK, async {
+            // A server that has hung up may have said why.
+            let _ = stream::send(&mut self.connection, &request).await;
+            wire::receive_gathered(&mut self.connection, count as usize).await
+        });
+        reply.await.flatten().map_err(|cause| {
+            let cause = match cause.kind() {
+                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
+                    format!("{} left before all had joined", self.server_name)
+                }
+                _ => format!("{} has stopped answering: {cause}", self.server_name),
+            };
+            Error::Startup { cause }
+        })
+    }
+}
+
+impl PausedClient {
+    /// Tells the launcher that `rank` has just been seen to leave. A rank sends so little that the socket has room.
+    pub fn report_departure(&mut self, rank: u32) {
+        let at = monotonic();
+        if at >= self.reports.0 + Duration::from_secs(1) {
+            self.reports = (at, 0);
+        }
+        self.reports.1 += 1;
+        if self.reports.1 <= MAX_REPORTS {
+            let request =
+                codec::frame(&MeetingRequest::Departure { rank, at: at.as_nanos() as u64 });
+            _ = send(&self.connection, &request, SendFlags::NOSIGNAL);
+        }
+    }
+
+    pub fn resume(self, time_limit: Duration) -> Result<MeetingClient> {
+        let connection = socket::adopt(self.connection);
+        let connection = connection
+            .map_err(|cause| Error::system("reuse the connection to the job's meeting", cause))?;
+        Ok(MeetingClient {
+            connection,
+            identity: self.identity,
+            server_name: self.server_name,
+            time_limit,
+        })
+    }
+}
+
+#[async_trait]
+impl Meeting for MeetingClient {
+    fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    async fn exchange(&mut self, contribution: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.ask(self.time_limit, Some(contribution))
+            .await?
+            .map_err(|cause| Error::Startup { cause })
+    }
+
+    fn addresses(&self) -> Vec<IpAddr> {
+        socket::ends(&self.connection)
+    }
+}

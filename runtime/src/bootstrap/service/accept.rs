@@ -1,0 +1,229 @@
+//! The task that accepts a listener's connections, and sees each through its handshake.
+
+use std::io::{self, ErrorKind};
+use std::net::{SocketAddr, TcpListener};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::net::{Shutdown, shutdown};
+use telpher_auth::{AcceptorLimits, Expiry, nonce};
+use telpher_memory::ForkGuard;
+use tokio::net::TcpStream;
+use tokio::sync::SetOnce;
+use tokio::task::JoinSet;
+use tracing::Instrument;
+
+use super::same_user::UserCheck;
+use super::wire::{self, Admission, ListenerAddresses, Secrets, TransportChoice};
+use crate::bootstrap::handshakes::Handshakes;
+use crate::bootstrap::stream;
+use crate::clock::{sleep, sleep_until, timeout};
+use crate::config::Settings;
+use crate::driver::Endpoint;
+use crate::ops::shared::ConnectionGuard;
+use crate::protocol::Session;
+use crate::transport::watch::Readable;
+use crate::warning::{Throttle, warn};
+use crate::{Error, TransportKind};
+
+/// How long a client has to prove the key while others wait for room. It needs a few round trips.
+const GRACE: Duration = Duration::from_secs(1);
+
+/// How long to pause after `accept` has failed, as for want of descriptors.
+const ACCEPT_BACK_OFF: Duration = Duration::from_millis(100);
+
+/// The handle of that task. Dropping it frees the address, and closes the connections that nobody has accepted.
+pub(crate) struct AcceptTask {
+    pub address: SocketAddr,
+    inner: Arc<AcceptLoop>,
+    fork_guard: ForkGuard,
+}
+
+struct AcceptLoop {
+    socket: TcpListener,
+    user_check: Option<UserCheck>,
+    addresses: ListenerAddresses,
+    endpoint: Arc<Endpoint>,
+    settings: Settings,
+    is_shut: SetOnce<()>,
+}
+
+impl AcceptTask {
+    pub(super) fn open(
+        (socket, user_check): (TcpListener, Option<UserCheck>),
+        address: SocketAddr,
+        addresses: ListenerAddresses,
+        endpoint: Arc<Endpoint>,
+        settings: &Settings,
+    ) -> Self {
+        let (settings, is_shut) = (settings.clone(), SetOnce::new());
+        let inner =
+            Arc::new(AcceptLoop { socket, user_check, addresses, endpoint, settings, is_shut });
+        let span = tracing::debug_span!(target: "telpher", "listener", %address);
+        let weak = Arc::downgrade(&inner);
+        inner.endpoint.spawn_helper(move || {
+            Box::pin(AcceptLoop::run(weak.upgrade()).instrument(span.clone()))
+        });
+        Self { address, inner, fork_guard: ForkGuard::new() }
+    }
+
+    /// Accepts no more connections, and ends the handshakes that are under way.
+    pub fn shut(&self) {
+        if self.fork_guard.is_owner() {
+            _ = self.inner.is_shut.set(());
+            // That frees the address now, where closing would wait for the task to have gone.
+            _ = shutdown(&self.inner.socket, Shutdown::Read);
+        }
+    }
+}
+
+impl Drop for AcceptTask {
+    fn drop(&mut self) {
+        self.shut();
+        let has_failed = self.inner.endpoint.is_unwinding();
+        self.inner.endpoint.tidy(|core| core.stop_accepting(has_failed));
+    }
+}
+
+impl AcceptLoop {
+    async fn run(this: Option<Arc<Self>>) {
+        let Some(this) = this else { return };
+        tokio::select! {
+            biased;
+            _ = this.is_shut.wait() => {}
+            Err(cause) = this.clone().serve() => warn(format_args!("{}", Error::system("listen", cause))),
+        }
+    }
+
+    async fn serve(self: Arc<Self>) -> io::Result<()> {
+        let readable = Readable::new(self.socket.as_fd())?;
+        let accept = || {
+            let (socket, from) = self.socket.accept()?;
+            socket.set_nonblocking(true)?;
+            Ok((TcpStream::from_std(socket)?, from))
+        };
+        let user_check =
+            self.user_check.as_ref().map(|it| Ok((it, Readable::new(it.socket.as_fd())?)));
+        let user_check = user_check.transpose().map_err(|error: io::Error| error)?;
+        let mut tell_secrets = std::pin::pin!(async {
+            let Some((user_check, readable)) = &user_check else {
+                return std::future::pending().await;
+            };
+            loop {
+                if readable.when_ready(|| user_check.answer()).await.is_err() {
+                    sleep(ACCEPT_BACK_OFF).await;
+                }
+            }
+        });
+        let Settings { max_handshakes: capacity, connect_timeout: timeout, .. } = self.settings;
+        let mut proving = Handshakes::new(AcceptorLimits { capacity, timeout, grace: GRACE });
+        let (mut linking, mut throttle, mut paused_until) =
+            (JoinSet::new(), Throttle::default(), None);
+        loop {
+            let accept_after_pause = async {
+                if let Some(time) = paused_until.filter(|&time| time > Instant::now()) {
+                    sleep_until(time).await;
+                }
+                readable.when_ready(accept).await
+            };
+            let (from, error) = tokio::select! {
+                never = &mut tell_secrets => return never,
+                accepted = accept_after_pause, if !proving.is_full() => {
+                    paused_until = accepted.is_err().then(|| Instant::now() + ACCEPT_BACK_OFF);
+                    match accepted {
+                        Ok((socket, from)) => {
+                            let from = SocketAddr::new(from.ip().to_canonical(), from.port());
+                            proving.push(from, self.prove(socket));
+                        }
+                        Err(cause) => {
+                            let error = Error::system("accept a connection", cause);
+                            warn_throttled(&mut throttle, error.to_string());
+                        }
+                    }
+                    continue;
+                }
+                (from, proved) = proving.next() => match proved.map_err(expired).flatten() {
+                    Ok(socket) => {
+                        let span = tracing::debug_span!(target: "telpher", "accept", %from);
+                        linking.spawn(self.clone().link(socket, from).instrument(span));
+                        continue;
+                    }
+                    Err(error) => (from, error),
+                },
+                Some(linked) = linking.join_next() => match linked {
+                    Ok((from, Err(error))) => (from, error),
+                    _ => continue,
+                },
+            };
+            tracing::debug!(target: "telpher", %from, %error, "no connection");
+            // Health checks, and clients that change their minds, hang up.
+            let hang_ups =
+                [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
+            if !hang_ups.contains(&error.kind()) {
+                warn_throttled(&mut throttle, format!("refused a connection from {from}: {error}"));
+            }
+        }
+    }
+
+    async fn prove(&self, mut socket: TcpStream) -> io::Result<TcpStream> {
+        let proof =
+            stream::authenticate(&mut socket, wire::listener_handshake(self.settings.key)).await?;
+        proof.map_err(|refusal| io::Error::new(ErrorKind::InvalidData, refusal))?;
+        if let Some(user_check) = &self.user_check {
+            user_check.challenge(&mut socket).await?;
+        }
+        Ok(socket)
+    }
+
+    async fn link(
+        self: Arc<Self>,
+        socket: TcpStream,
+        from: SocketAddr,
+    ) -> (SocketAddr, io::Result<()>) {
+        let linked = timeout(self.settings.connect_timeout, self.admit(socket, from)).await;
+        (from, linked.unwrap_or_else(|_| Err(expired(Expiry::TimedOut))))
+    }
+
+    /// Gives a client an id, and waits for its link.
+    async fn admit(&self, mut socket: TcpStream, address: SocketAddr) -> io::Result<()> {
+        let salt = nonce();
+        let Secrets { ticket, mark } = Secrets::new(self.settings.key, &salt);
+        let session = Session { address, mark, passed_over: Vec::new() };
+        let Some(id) = self.endpoint.with(|core| core.invite(session, ticket)) else {
+            let limit = self.settings.max_connections;
+            stream::send(&mut socket, &Admission::Full(limit as u32)).await?;
+            return Err(io::Error::other(format!(
+                "there are {limit} (raise TELPHER_MAX_CONNECTIONS)"
+            )));
+        };
+        let _guard = ConnectionGuard { endpoint: self.endpoint.clone(), peer: id, is_users: false };
+        let addresses = self.addresses.clone();
+        stream::send(&mut socket, &Admission::Welcome { id: id.0, salt, addresses }).await?;
+
+        let choice: TransportChoice = stream::receive(&mut socket, wire::MAX_LEN).await?;
+        let is_link = choice.kind() == TransportKind::Tcp;
+        let socket = is_link.then(|| socket.into_std()).transpose()?.map(Into::into);
+        self.endpoint.with(|core| core.settle_session(id, choice.passed_over(), socket));
+        let linked = self.endpoint.until(id, |core| core.step_link(id)).await;
+        linked.map(drop).map_err(|error| io::Error::new(ErrorKind::ConnectionReset, error))
+    }
+}
+
+fn expired(expiry: Expiry) -> io::Error {
+    match expiry {
+        Expiry::TimedOut => io::Error::new(
+            ErrorKind::TimedOut,
+            "it has not finished the handshake within TELPHER_CONNECT_TIMEOUT",
+        ),
+        Expiry::Evicted => {
+            io::Error::other("it was slow, and the listener is at TELPHER_MAX_HANDSHAKES")
+        }
+    }
+}
+
+fn warn_throttled(throttle: &mut Throttle, text: String) {
+    if let Some(warning) = throttle.admit(text, Instant::now()) {
+        warn(format_args!("{warning}"));
+    }
+}
