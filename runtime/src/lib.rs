@@ -29,9 +29,8 @@
 //! | find out why it hangs | [`Communicator::hang_report`], [`Peer::stats`] |
 //! | send many small accesses together | [`Batch`], [`SharedBatch`] |
 //!
-//! Every future can be dropped or forgotten soundly, and its "Cancel safety" section says what that
-//! does. A peer that dies is an [`Error`] for the operations that need it. The runtime must have I/O
-//! and timers enabled.
+//! Every future can be dropped or forgotten soundly, and its "Cancel safety" section says what that does. A peer that
+//! dies is an [`Error`] for the operations that need it. The runtime must have I/O and timers enabled.
 //!
 //! # Features
 //! - `rdma`: the RDMA transport. Building it needs libibverbs, librdmacm and libclang.
@@ -41,6 +40,7 @@
 mod api;
 mod bootstrap;
 mod clock;
+mod collectives;
 mod config;
 mod descriptors;
 mod driver;

@@ -1,41 +1,23 @@
 //! A message that has been set aside for its holder.
 
 use std::fmt;
-use std::sync::Arc;
 
 use telpher_datatype::{Plain, ViewMut};
 
-use super::receiving::{Fitted, Receive};
-use crate::driver::Driven;
-use crate::ops::shared::Shared;
-use crate::protocol::{AnyDestination, Destination, WaiterId};
+use crate::ops::{ClaimedMessage, FittedVec};
+use crate::protocol::AnyDestination;
 use crate::{Result, Status};
 
 /// A message that only its holder can receive, from [`Peer::claim`](crate::Peer::claim) or
 /// [`Communicator::claim`](crate::Communicator::claim).
 ///
 /// Dropping it gives the message to the next receive that accepts it.
-pub struct Claim {
-    shared: Arc<Shared>,
-    status: Status,
-    receive: Receive<()>,
-    /// Taken by the future that receives it.
-    waiter: Option<WaiterId>,
-}
+pub struct Claim(pub(super) ClaimedMessage);
 
 impl Claim {
-    pub(super) fn new(
-        shared: Arc<Shared>,
-        status: Status,
-        receive: Receive<()>,
-        waiter: Option<WaiterId>,
-    ) -> Self {
-        Self { shared, status, receive, waiter }
-    }
-
     /// The message's source, tag and length.
     pub fn status(&self) -> Status {
-        self.status
+        self.0.status
     }
 
     /// Receives the message.
@@ -51,7 +33,7 @@ impl Claim {
         into: impl Into<ViewMut<'a>>,
     ) -> impl Future<Output = Result<Status>> + Send {
         let into = into.into();
-        async move { self.resume(into).await }
+        async move { self.0.resume(into).await }
     }
 
     /// Receives the message into a new vector.
@@ -73,32 +55,14 @@ impl Claim {
     /// # Cancel safety
     /// Dropping the future drops the claim, and loses no message.
     pub async fn recv_vec<T: Plain>(mut self) -> Result<(Vec<T>, Status)> {
-        let mut into = Fitted::new(self.shared.recv_vec_limit);
-        let status = self.resume::<AnyDestination<'_>>(&mut into).await?;
+        let mut into = FittedVec::new(self.0.shared.recv_vec_limit);
+        let status = self.0.resume::<AnyDestination<'_>>(&mut into).await?;
         Ok((into.values, status))
-    }
-
-    fn resume<D: Destination>(&mut self, into: D) -> Driven<'_, Receive<D>> {
-        let Receive { pattern, key, .. } = self.receive;
-        let waiter = self.waiter.take().expect("a claim is received once");
-        Driven::resume(
-            &self.shared.endpoint,
-            Receive { key, ..Receive::new(pattern, into) },
-            waiter,
-        )
-    }
-}
-
-impl Drop for Claim {
-    fn drop(&mut self) {
-        if self.waiter.is_some() {
-            self.resume(Fitted::<u8>::new(0)).cancel();
-        }
     }
 }
 
 impl fmt::Debug for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Claim").field(&self.status).finish()
+        f.debug_tuple("Claim").field(&self.0.status).finish()
     }
 }

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use telpher_datatype::Plain;
 
-use super::Peer;
-use super::any_source::receives_from_any_peer;
-use super::connection::Tie;
-use super::membership::Membership;
+use super::peer::{Peer, PeerKind};
+#[cfg(doc)]
+use crate::Error;
 use crate::bootstrap::World;
-use crate::memory::Rights;
-use crate::ops::shared::Shared;
+use crate::collectives::Comm;
+use crate::ops::{Channel, Shared};
 use crate::protocol::{Context, Member};
-use crate::{Buffer, Error, Result};
+use crate::{Buffer, Result};
 
 /// The ranks of a job, or some of them, as one of them sees them.
 ///
@@ -45,33 +44,30 @@ use crate::{Buffer, Error, Result};
 /// # Ok(()) }
 /// ```
 ///
-/// When a rank dies, the receives and probes from any rank that are waiting fail with [`Error::PeerLost`], as do
-/// any that would wait until one has returned that error. Later ones wait for the other ranks, until
-/// [`Error::NoPeers`].
+/// When a rank dies, the receives and probes from any rank that are waiting fail with [`Error::PeerLost`]. Until one of
+/// them has returned that error, so does any new one that would have to wait. Later ones wait for the other ranks, and
+/// fail with [`Error::NoPeers`] once none is left.
 #[derive(Clone)]
 pub struct Communicator {
-    pub(crate) shared: Arc<Shared>,
-    /// The one in which this rank receives.
-    pub(super) context: Context,
-    pub(super) membership: Arc<Membership>,
+    pub(crate) comm: Comm,
 }
 
 impl Communicator {
     pub(crate) fn world(World { shared, group, hosts }: World) -> Self {
         let rank = shared.me.index();
-        Self::new(shared, group, rank, &hosts)
+        Self { comm: Comm::new(shared, group, rank, &hosts) }
     }
 
     /// This rank's number, below [`size`](Self::size).
     #[inline]
     pub fn rank(&self) -> usize {
-        self.membership.rank
+        self.comm.rank()
     }
 
     /// The number of ranks.
     #[inline]
     pub fn size(&self) -> usize {
-        self.membership.group.size()
+        self.comm.size()
     }
 
     /// A handle for messages to and from `rank`, which may be this rank.
@@ -88,18 +84,12 @@ impl Communicator {
     /// # Errors
     /// [`Error::NoSuchRank`] unless `rank` is below [`size`](Self::size).
     pub fn peer(&self, rank: usize) -> Result<Peer> {
-        let Member { peer: id, context: theirs } = self.member(rank)?;
-        Ok(Peer {
-            shared: self.shared.clone(),
-            context: self.context,
-            theirs,
-            id,
-            rank: rank as u32,
-            tie: Tie::Member { of: self.membership.clone() },
-        })
+        let Member { peer, context: peer_context } = self.comm.member(rank)?;
+        let Comm { ref shared, context, ref state } = self.comm;
+        let (shared, rank) = (shared.clone(), rank as u32);
+        let channel = Channel { shared, peer, rank, context, peer_context };
+        Ok(Peer { channel, kind: PeerKind::Rank(state.clone()) })
     }
-
-    receives_from_any_peer!();
 
     /// A [`Buffer`] of `len` zeroed values.
     ///
@@ -113,17 +103,16 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// [`Error::System`] if the memory cannot be had.
+    /// [`Error::System`] if the memory cannot be allocated.
     pub fn buffer<T: Plain>(&self, len: usize) -> Result<Buffer<T>> {
-        Ok(Buffer::new(self.shared.pool.allocate(len, size_of::<T>(), Rights::Read)?, len))
+        self.comm.shared.buffer(len)
     }
 
     /// Delivers every send that has completed, and then ends this rank's links.
     ///
-    /// Operations that have not completed fail with [`Error::Closed`], as do later ones, on every
-    /// handle of this rank. That is so whichever communicator it is called on: to free just one, drop it.
-    /// It does not wait for other ranks to close, so pass a [`barrier`](Self::barrier) first if they may
-    /// still use this rank's windows.
+    /// Operations that have not completed fail with [`Error::Closed`], as do later ones, on every handle of this rank.
+    /// That is so whichever communicator it is called on. To free just one communicator, drop it. It does not wait for
+    /// other ranks to close, so pass a [`barrier`](Self::barrier) first if they may still use this rank's windows.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -136,33 +125,18 @@ impl Communicator {
     ///
     /// # Errors
     /// [`Error::Undelivered`] if a peer closed or was lost before it had received a buffered send.
-    /// A short one that has left this rank counts as delivered. Likewise if a [batch](crate::Batch)
+    /// A short message that has left this rank counts as delivered. It is also the error if a [batch](crate::Batch)
     /// that was never finished has not been confirmed.
     ///
     /// # Cancel safety
     /// After the first poll, closing goes on without the future.
     pub async fn close(&self) -> Result<()> {
-        self.shared.endpoint.close().await
+        self.comm.shared.endpoint.close().await
     }
 
     #[inline]
-    pub(super) fn member(&self, rank: usize) -> Result<Member> {
-        let size = self.size();
-        if rank < size {
-            Ok(self.membership.group.member(rank))
-        } else {
-            Err(Error::NoSuchRank { rank, size })
-        }
-    }
-
-    pub(super) fn world_rank_of(&self, rank: usize) -> usize {
-        self.membership.group.member(rank).peer.index()
-    }
-}
-
-impl Drop for Communicator {
-    fn drop(&mut self) {
-        self.shared.endpoint.note_drop();
+    pub(super) fn local_side(&self) -> (&Arc<Shared>, Context, usize) {
+        (&self.comm.shared, self.comm.context, self.rank())
     }
 }
 

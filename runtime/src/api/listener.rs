@@ -4,19 +4,16 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::Peer;
-use super::any_source::receives_from_any_peer;
-use super::connection::Tie;
+use super::peer::{Peer, PeerKind};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
 use crate::bootstrap::service::{AcceptTask, Listening};
-use crate::driver::Outline;
-use crate::ops::shared::{ConnectionGuard, Shared};
+use crate::ops::{ConnectionGuard, Shared};
 use crate::peer::PeerId;
-use crate::protocol::{Context, Core, LISTENER};
+use crate::protocol::{Context, LISTENER};
 
-/// Takes connections at an address, from [`listen`](crate::listen).
+/// Accepts connections at an address, from [`listen`](crate::listen).
 ///
 /// A server can [`accept`](Self::accept) each client and give it a task, or receive from all of them in one
 /// loop and look up the [`peer`](Self::peer) to answer:
@@ -34,11 +31,11 @@ use crate::protocol::{Context, Core, LISTENER};
 /// # Ok(()) }
 /// ```
 ///
-/// Clients connect whether or not anyone is accepting. Clones are cheap. When the last is dropped the
+/// Clients connect whether or not anyone is accepting. Clones are cheap. When the last clone is dropped the
 /// address is free again, the connections that have a [`Peer`] go on, and the others close.
 ///
 /// # Receiving from any client
-/// That goes on waiting when clients close or die, even in the middle of a message, and when there are none.
+/// Such a receive goes on waiting when clients close or die, even in the middle of a message, and when there are none.
 /// A message that is too long or of the wrong type is an error for that one receive, which names the client.
 ///
 /// A long message holds its receive for as long as its sender takes. To keep a slow client from holding up
@@ -46,16 +43,15 @@ use crate::protocol::{Context, Core, LISTENER};
 #[derive(Clone)]
 pub struct Listener {
     pub(crate) shared: Arc<Shared>,
-    context: Context,
     accept_task: Arc<AcceptTask>,
 }
 
 impl Listener {
     pub(super) fn new(Listening { shared, accept_task }: Listening) -> Self {
-        Self { shared, context: Context::WORLD, accept_task: Arc::new(accept_task) }
+        Self { shared, accept_task: Arc::new(accept_task) }
     }
 
-    /// Where it listens, with the port that the system chose if it was given 0.
+    /// The address that it listens at, with the port that the system chose if it was given 0.
     #[doc(alias = "local_addr")]
     pub fn address(&self) -> SocketAddr {
         self.accept_task.address
@@ -78,18 +74,13 @@ impl Listener {
     ///
     /// # Errors
     /// [`Error::Closed`] once the listener has closed, or [`Error::RuntimeShutDown`].
-    /// A caller that fails or is refused is no error here.
+    /// A client that fails its handshake or is refused causes no error here.
     ///
     /// # Cancel safety
     /// Dropping the future loses no connection.
     pub async fn accept(&self) -> Result<Peer> {
-        let (id, number) = self.next_client().await?;
-        Ok(self.held(id, number))
-    }
-
-    #[inline(never)]
-    fn next_client(&self) -> Outline<impl Sized, impl Future<Output = Result<(PeerId, u32)>>> {
-        Outline::new(move || self.shared.endpoint.until(LISTENER, Core::accept))
+        let (id, number) = self.shared.accept().await?;
+        Ok(self.client(id, number))
     }
 
     /// The client with `number`, which is the [source](crate::Status::source) of its messages.
@@ -97,14 +88,12 @@ impl Listener {
     /// This does not count as accepting it, so dropping the handle leaves the connection open.
     ///
     /// # Errors
-    /// [`Error::PeerClosed`] if it has gone and been forgotten. That can happen as soon as its last message
+    /// [`Error::PeerClosed`] if the client has gone and been forgotten. That can happen as soon as its last message
     /// has been received.
     pub fn peer(&self, number: usize) -> Result<Peer> {
         let id = self.shared.endpoint.with(|core| core.hold(number))?;
-        Ok(self.held(id, number as u32))
+        Ok(self.client(id, number as u32))
     }
-
-    receives_from_any_peer!();
 
     /// Stops listening, and [closes](Peer::close) every connection.
     ///
@@ -127,17 +116,21 @@ impl Listener {
         self.shared.endpoint.close().await
     }
 
-    fn held(&self, peer: PeerId, number: u32) -> Peer {
-        let _guard = Arc::new(ConnectionGuard {
-            endpoint: self.shared.endpoint.clone(),
+    /// The core has already counted the handle that this makes.
+    fn client(&self, peer: PeerId, number: u32) -> Peer {
+        let guard =
+            ConnectionGuard { endpoint: self.shared.endpoint.clone(), peer, is_users: true };
+        Peer::connected(
+            self.shared.clone(),
             peer,
-            is_users: true,
-        });
-        Peer::connected(self.shared.clone(), peer, number, Tie::Client { _guard })
+            number,
+            PeerKind::Client { _guard: guard.into() },
+        )
     }
 
-    fn rank(&self) -> usize {
-        LISTENER.index()
+    #[inline]
+    pub(super) fn local_side(&self) -> (&Arc<Shared>, Context, usize) {
+        (&self.shared, Context::WORLD, LISTENER.index())
     }
 }
 

@@ -1,4 +1,7 @@
-//! The handles that users hold, and their futures.
+//! The public handles and their documentation. Their futures are in [`ops`](crate::ops) and
+//! [`collectives`](crate::collectives).
+
+#![forbid(unsafe_code)]
 
 mod any_source;
 mod byte_stream;
@@ -9,15 +12,11 @@ mod connection;
 mod describe;
 mod grid;
 mod halo;
-mod inbox;
 mod listener;
-mod membership;
-mod packed;
 mod peer;
-mod receiving;
+mod reductions;
 mod requests;
 mod route;
-mod sending;
 #[cfg(feature = "serde")]
 mod serialised;
 mod split;
@@ -29,13 +28,12 @@ mod window;
 
 pub use byte_stream::ByteStream;
 pub use claim::Claim;
-pub use collectives::Combine;
 pub use communicator::Communicator;
 pub use grid::{Grid, Stencil};
 pub use halo::{Halo, HaloPlan};
 pub use listener::Listener;
 pub use peer::Peer;
-pub(crate) use requests::Ledger;
+pub use reductions::Combine;
 pub use requests::{Completion, Requests};
 pub use start::{connect, in_process, init, launch, listen};
 pub use streams::{MessageSink, Messages};

@@ -3,28 +3,21 @@
 use std::fmt;
 use std::sync::Arc;
 
-use telpher_datatype::{Pack, Plain, Signature, View, ViewMut};
+use futures::TryFutureExt;
+use telpher_datatype::{Pack, Plain, View, ViewMut};
 
-use super::connection::Tie;
-use super::inbox::Inbox;
-use super::receiving::Receive;
-use super::sending::{self, SendOwned, SendReceive};
-use super::{Claim, Requests, TagPattern, packed};
-use crate::driver::Driven;
+use super::{Claim, Requests, TagPattern};
+use crate::collectives::CommState;
 use crate::memory::Owned;
-use crate::ops::shared::Shared;
-use crate::peer::PeerId;
-use crate::protocol::{Context, MatchHeader, OpId, Pattern, SendDescriptor};
+use crate::ops::{Channel, ClaimedMessage, ConnectionGuard, Inbox, RequestSet};
 #[cfg(doc)]
 use crate::{Buffer, Communicator, Config, Error};
 use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
 
-/// One rank of a [`Communicator`], or the other side of a [connection](crate::connect), to send to and
-/// receive from.
+/// One rank of a [`Communicator`], or the other side of a [connection](crate::connect), to send to and receive from.
 ///
-/// Data is a slice, array or `Vec` of plain values, or a [view](crate::datatype::Datatype::view)
-/// that picks values out of one. Sends to a peer, and receives, match in the order in which their
-/// futures were first polled.
+/// Data is a slice, array or `Vec` of plain values, or a [view](crate::datatype::Datatype::view) that picks values out
+/// of one. Sends to a peer, and receives, match in the order in which their futures were first polled.
 ///
 /// | To | Use |
 /// | --- | --- |
@@ -36,40 +29,44 @@ use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
 /// | end a connection | [`close`](Self::close), [`closed`](Self::closed) |
 /// | see what goes on | [`route`](Self::route), [`stats`](Self::stats), [`hang_report`](Self::hang_report) |
 ///
-/// The examples here show both ends at once: `a` is rank 0's handle on rank 1, and `b` is rank 1's
-/// on rank 0.
+/// The examples here show both ends at once: `a` is rank 0's handle on rank 1, and `b` is rank 1's on rank 0.
 #[derive(Clone)]
 pub struct Peer {
-    pub(crate) shared: Arc<Shared>,
-    /// The one in which this rank receives, and the one in which the peer does.
-    pub(super) context: Context,
-    pub(super) theirs: Context,
-    pub(crate) id: PeerId,
-    pub(super) rank: u32,
-    pub(super) tie: Tie,
+    pub(crate) channel: Channel,
+    pub(super) kind: PeerKind,
+}
+
+/// What the other side is, with whatever its handles must keep alive besides the endpoint.
+#[derive(Clone)]
+pub(super) enum PeerKind {
+    Rank(Arc<CommState>),
+    /// A client's listener. The endpoint has no other peer, so it closes with the last handle.
+    Listener,
+    Client {
+        _guard: Arc<ConnectionGuard>,
+    },
 }
 
 impl Peer {
-    /// Its rank in the communicator that it came from, which is the [source](Status::source) of its
-    /// messages.
+    /// The peer's rank in the communicator that it came from, which is the [source](Status::source) of its messages.
     ///
-    /// A connection has a number in its place. A listener counts its clients from 1, and uses no number
-    /// again before 2³² more have come. To a client, its listener is 0.
+    /// A connection has a number instead. A listener counts its clients from 1, and reuses no number
+    /// until 2³² more clients have connected. To a client, its listener is 0.
     pub fn rank(&self) -> usize {
-        self.rank as usize
+        self.channel.rank as usize
     }
 
-    /// Its rank in the whole job, by which errors name it.
+    /// The peer's rank in the whole job, by which errors name it.
     pub fn world_rank(&self) -> usize {
-        if matches!(self.tie, Tie::Member { .. }) { self.id.index() } else { self.rank() }
+        if let PeerKind::Rank(_) = self.kind { self.channel.peer.index() } else { self.rank() }
     }
 
     /// Sends `data` with `tag`.
     ///
-    /// A short message completes once it has left this rank, and a long one once it has been
-    /// received, as does a short one once the peer holds [all it will](Config::unexpected_bytes).
-    /// So two ranks that both send before they receive may wait for ever: use
-    /// [`sendrecv`](Self::sendrecv), `join!` or a [request set](Communicator::requests).
+    /// A short message completes once it has left this rank, and a long one once it has been received. A short one also
+    /// waits to be received if the peer is at its [limit](Config::unexpected_bytes) of unexpected bytes. So two ranks
+    /// that both send before they receive may wait for ever: use [`sendrecv`](Self::sendrecv), `join!` or a [request
+    /// set](Communicator::requests).
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -95,7 +92,7 @@ impl Peer {
         tag: u64,
         data: impl Into<View<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        Driven::new(&self.shared.endpoint, self.sending(tag, data.into()))
+        self.channel.send(tag, data.into())
     }
 
     /// Sends `data`, and completes only once it has been received, however short it is.
@@ -119,16 +116,13 @@ impl Peer {
         tag: u64,
         data: impl Into<View<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let mut send = self.sending(tag, data.into());
-        send.parcel.synchronous = true;
-        Driven::new(&self.shared.endpoint, send)
+        self.channel.send_sync(tag, data.into())
     }
 
     /// Copies `data` and completes without waiting for the peer, however long it is.
     ///
-    /// Copies that have not been delivered count against [`Config::buffered_bytes`]. One that does
-    /// not fit waits as an ordinary send does. [`Communicator::close`] delivers the rest, and reports
-    /// any that were lost.
+    /// Copies that have not been delivered count against [`Config::buffered_bytes`]. A message that does not fit waits
+    /// as an ordinary send does. [`Communicator::close`] delivers the remaining copies, and reports any that were lost.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -150,13 +144,12 @@ impl Peer {
         tag: u64,
         data: impl Into<View<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        sending::send_buffered(&self.shared.endpoint, self.sending(tag, data.into())).into_future()
+        self.channel.send_buffered(tag, data.into()).into_future()
     }
 
     /// Sends a `Vec`, a [`Buffer`] or [`Bytes`](bytes::Bytes), and gives it back with the result.
     ///
-    /// After its first poll the transfer goes on without being polled, and the receiver may read the
-    /// buffer directly.
+    /// After its first poll the transfer goes on without being polled, and the receiver may read the buffer directly.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -176,10 +169,7 @@ impl Peer {
     /// If the future is dropped, the message arrives whole or not at all. The buffer is freed once
     /// the receiver has let go of it.
     pub async fn send_owned<B: OwnedBuffer>(&self, tag: u64, buffer: B) -> (Result<()>, B) {
-        let buffer = Owned::new(buffer);
-        let parcel = self.parcel(tag, buffer.shape().signature, buffer.bytes().len());
-        let send = SendOwned { parcel, buffer: Some(buffer), key: OpId::UNSET };
-        let (result, buffer) = Driven::new(&self.shared.endpoint, send).await;
+        let (result, buffer) = self.channel.send_owned(tag, Owned::new(buffer)).await;
         (result, buffer.restore())
     }
 
@@ -205,9 +195,7 @@ impl Peer {
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
     pub async fn send_packed(&self, tag: u64, packer: impl Pack) -> Result<()> {
-        let parcel = self.parcel(tag, packer.signature(), packer.len());
-        let parcel = SendDescriptor { replayable: packer.can_replay(), ..parcel };
-        packed::send_packed(&self.shared, parcel, packer).await
+        self.channel.send_packed(tag, packer).await
     }
 
     /// Receives the peer's next message that carries `tag`, which is a `u64` or [`Any`](crate::Any).
@@ -290,8 +278,8 @@ impl Peer {
     /// As [`send`](Self::send) and [`recv`](Self::recv).
     ///
     /// # Cancel safety
-    /// Dropping the future loses no message: one that it had received goes back to the queue. Its own message arrives
-    /// whole or not at all, so a retry may send it twice.
+    /// Dropping the future loses no message: a message that it had received goes back to the queue. The sent message
+    /// arrives whole or not at all, so a retry may send it twice.
     #[inline]
     pub fn sendrecv<'a>(
         &'a self,
@@ -300,16 +288,12 @@ impl Peer {
         recv_tag: impl TagPattern,
         into: impl Into<ViewMut<'a>>,
     ) -> impl Future<Output = Result<Status>> + Send {
-        let send = self.sending(send_tag, data.into());
-        let receive = Receive::new(self.pattern(recv_tag), into.into());
-        Driven::new(&self.shared.endpoint, SendReceive::new(send, receive))
+        self.channel.sendrecv((send_tag, data.into()), (recv_tag.tag(), into.into()))
     }
 
-    /// Waits until the peer has sent a message with `tag` that no receive has matched, and describes
-    /// it.
+    /// Waits until the peer has sent a message with `tag` that no receive has matched, and describes it.
     ///
-    /// Another task may receive that message next. To be sure of getting it, [`claim`](Self::claim)
-    /// it.
+    /// Another task may receive that message next. To be sure of getting it, [`claim`](Self::claim) it.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -359,42 +343,26 @@ impl Peer {
     /// # Cancel safety
     /// Dropping the future, or the claim, loses no message.
     pub fn claim(&self, tag: impl TagPattern) -> impl Future<Output = Result<Claim>> + Send {
-        self.inbox(tag).claim()
+        ClaimedMessage::claim(self.inbox(tag)).map_ok(Claim)
     }
 
     /// An empty set of sends and receives that run together, with this peer and the others of its
     /// communicator or listener. See [`Requests`].
     pub fn requests(&self) -> Requests<'_> {
-        let rank = if let Tie::Member { of } = &self.tie { of.rank } else { 0 };
-        Requests::new(&self.shared, self.context, rank)
-    }
-
-    #[inline]
-    pub(super) fn parcel(&self, tag: u64, signature: Signature, len: usize) -> SendDescriptor {
-        let label = MatchHeader { context: self.theirs, tag, signature, total: 0 };
-        SendDescriptor { peer: self.id, label, len, synchronous: false, replayable: true }
-    }
-
-    #[inline]
-    pub(super) fn sending<'a>(&self, tag: u64, data: View<'a>) -> sending::Send<View<'a>> {
-        sending::Send::new(self.parcel(tag, data.signature(), data.len()), data)
-    }
-
-    #[inline]
-    pub(super) fn pattern(&self, tag: impl TagPattern) -> Pattern {
-        Pattern { context: self.context, source: Some(self.id), tag: tag.tag() }
+        let rank = if let PeerKind::Rank(comm) = &self.kind { comm.rank } else { 0 };
+        Requests(RequestSet::new(&self.channel.shared, self.channel.context, rank))
     }
 
     #[inline]
     pub(super) fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
-        Inbox { shared: &self.shared, pattern: self.pattern(tag) }
+        self.channel.inbox(tag.tag())
     }
 }
 
 impl Drop for Peer {
     #[inline]
     fn drop(&mut self) {
-        self.shared.endpoint.note_drop();
+        self.channel.shared.endpoint.note_drop();
     }
 }
 

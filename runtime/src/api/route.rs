@@ -1,4 +1,4 @@
-//! Asking how a peer is reached and what has passed, and waiting for the link to it.
+//! How a peer is reached, and what has passed over the link.
 
 use super::Peer;
 #[cfg(doc)]
@@ -6,15 +6,15 @@ use crate::{Communicator, Error};
 use crate::{PeerStats, Result, Route, TransportKind};
 
 impl Peer {
-    /// The transport that reaches it, or `None` if the pair has not connected.
+    /// The transport that reaches the peer, or `None` if the pair has not connected.
     ///
     /// A pair connects when either rank first sends to the other, or names it in a receive or a probe.
     /// This call does not count as such use, and [`route`](Self::route) does.
     pub fn transport(&self) -> Option<TransportKind> {
-        self.shared.endpoint.with(|core| core.transport_kind(self.id))
+        self.channel.shared.endpoint.with(|core| core.transport_kind(self.channel.peer))
     }
 
-    /// Connects to it if need be, and says which transport was chosen and why.
+    /// Connects to the peer if need be, and says which transport was chosen and why.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -29,13 +29,13 @@ impl Peer {
     /// ```
     ///
     /// # Errors
-    /// If the pair has never connected and cannot: [`Error::PeerLost`] with what became of each
+    /// If the pair has never connected and cannot: [`Error::PeerLost`] with the reason for each
     /// transport, [`Error::PeerClosed`] or [`Error::Closed`].
     ///
     /// # Cancel safety
     /// Connecting goes on without the future.
     pub async fn route(&self) -> Result<Route> {
-        self.shared.link(self.id).await
+        self.channel.shared.link(self.channel.peer).await
     }
 
     /// What has passed between this side and the peer, and what is waiting now.
@@ -49,11 +49,11 @@ impl Peer {
     /// # Ok(()) }
     /// ```
     pub fn stats(&self) -> PeerStats {
-        self.shared.endpoint.with(|core| core.stats(self.id))
+        self.channel.shared.endpoint.with(|core| core.stats(self.channel.peer))
     }
 
-    /// As [`Communicator::hang_report`]. It covers all of this side's peers.
+    /// As [`Communicator::hang_report`]. The report covers all of this side's peers.
     pub fn hang_report(&self) -> String {
-        self.shared.hang_report()
+        self.channel.shared.hang_report()
     }
 }

@@ -3,12 +3,8 @@
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::inbox::Inbox;
 use super::{Peer, TagPattern};
 use crate::{Error, Result, Status};
-
-/// How deeply a value may nest. Each level takes stack, and this many fit a thread of tokio's.
-const DEEPEST: usize = 128;
 
 impl Peer {
     /// Sends `value` as MessagePack, with the names of its fields. It is serialised by this call.
@@ -33,10 +29,7 @@ impl Peer {
         tag: u64,
         value: &V,
     ) -> impl Future<Output = Result<()>> + Send + use<'_, V> {
-        let failed = |cause: rmp_serde::encode::Error| Error::Serde {
-            message: None,
-            cause: cause.to_string(),
-        };
+        let failed = |cause| Error::Serde { message: None, cause: format!("{cause}") };
         let bytes = rmp_serde::to_vec_named(value).map_err(failed);
         async move { self.send_owned(tag, bytes?).await.0 }
     }
@@ -54,15 +47,5 @@ impl Peer {
         tag: impl TagPattern,
     ) -> impl Future<Output = Result<(V, Status)>> + Send {
         self.inbox(tag).recv_value()
-    }
-}
-
-impl Inbox<'_> {
-    pub async fn recv_value<V: DeserializeOwned>(self) -> Result<(V, Status)> {
-        let (bytes, status) = self.recv_vec::<u8>().await?;
-        let mut reader = rmp_serde::Deserializer::from_read_ref(&bytes);
-        reader.set_max_depth(DEEPEST);
-        let failed = |cause| Error::Serde { message: Some(status), cause: format!("{cause}") };
-        Ok((V::deserialize(&mut reader).map_err(failed)?, status))
     }
 }

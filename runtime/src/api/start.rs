@@ -5,14 +5,16 @@ use std::io::Write;
 use futures::future::BoxFuture;
 use tokio::net::ToSocketAddrs;
 
-use super::{Communicator, Listener, Peer};
+use super::peer::{Peer, PeerKind};
+use super::{Communicator, Listener};
 #[cfg(doc)]
 use crate::Error;
 use crate::bootstrap::{in_process, join, service};
 use crate::config::variables::Environment;
+use crate::protocol::LISTENER;
 use crate::{Config, Launcher, Result};
 
-/// Joins the job that a launcher started this process in. Alone, it gives a world of one.
+/// Joins the job that a launcher started this process in. Without a launcher, it gives a world of one rank.
 ///
 /// The launcher can be `telpher run`, `srun --mpi=pmi2`, MPICH's `mpiexec`, or anything that sets
 /// a rank, a size and an address of rank 0:
@@ -74,9 +76,8 @@ pub async fn launch(ranks: usize) -> Result<Communicator> {
 
 /// Makes a job of `ranks` ranks within this process, for tests and simulations.
 ///
-/// Hand each communicator to a task. They behave as they do between processes, but they never spin,
-/// use no descriptor and, unless one is dropped with messages to deliver, no timer. So they suit
-/// either tokio scheduler, and paused time.
+/// Hand each communicator to a task. They behave as they do between processes, but they never spin, use no descriptor
+/// and, unless one is dropped with messages to deliver, no timer. So they suit either tokio scheduler, and paused time.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
@@ -99,9 +100,9 @@ pub fn in_process(ranks: usize) -> Result<Vec<Communicator>> {
     Config::new().in_process(ranks)
 }
 
-/// Takes connections at a TCP address, such as `"0.0.0.0:4000"`. No launcher is needed.
+/// Listens for connections at a TCP address, such as `"0.0.0.0:4000"`. No launcher is needed.
 ///
-/// Without a [key](Config::key) it must be on loopback and serves only its own user, unless it is told to
+/// Without a [key](Config::key) the listener must be on loopback and serves only its own user, unless it is told to
 /// [let anyone in](Config::keyless). It raises the soft limit on open files to fit its clients. See
 /// [`Listener`] for an example, and [`connect`](crate::connect) for the client's side.
 ///
@@ -110,7 +111,7 @@ pub fn in_process(ranks: usize) -> Result<Vec<Communicator>> {
 /// or for a bad `TELPHER_*` variable. [`Error::Transport`] if a transport is named and unusable.
 ///
 /// # Cancel safety
-/// It waits only for a name to be resolved, and has started nothing by then.
+/// The future waits only for the name to be resolved, and starts nothing before that.
 pub async fn listen(address: impl ToSocketAddrs) -> Result<Listener> {
     Config::new().listen(address).await
 }
@@ -130,7 +131,7 @@ pub async fn listen(address: impl ToSocketAddrs) -> Result<Listener> {
 /// # }
 /// ```
 ///
-/// It tries once. To reconnect, call it again: the new connection shares nothing with the old.
+/// It makes one attempt. To reconnect, call it again: the new connection shares nothing with the old.
 ///
 /// # Errors
 /// [`Error::Connect`] if nobody listens, the key, user or version differs, the listener is full, the two have no
@@ -167,7 +168,7 @@ impl Config {
         self.start(Some(ranks)).await
     }
 
-    /// As [`in_process`](crate::in_process), with these settings, of which the transport is ignored.
+    /// As [`in_process`](crate::in_process), with these settings. The transport setting is ignored.
     ///
     /// # Errors
     /// As [`in_process`](crate::in_process).
@@ -205,7 +206,8 @@ impl Config {
     /// As [`connect`](crate::connect), whose cancel safety it shares.
     pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
         let settings = self.resolve()?;
-        Ok(Peer::of_listener(service::connect(address, &settings).await?))
+        let shared = service::connect(address, &settings).await?;
+        Ok(Peer::connected(shared, LISTENER, 0, PeerKind::Listener))
     }
 
     /// Launches `ranks` ranks. Without a number, or in a process that is a rank already, it joins instead.

@@ -5,18 +5,19 @@ use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use futures::{Sink, Stream, stream};
+use futures::{Sink, Stream};
 use telpher_datatype::Plain;
 
-use super::inbox::Inbox;
 use super::{Peer, TagPattern};
+use crate::driver::Boxed;
+use crate::ops::Inbox;
 use crate::{Error, OwnedBuffer, Result, Status};
 
 impl Peer {
     /// The peer's messages with `tag`, each as [`recv_vec`](Self::recv_vec) gives it.
     ///
-    /// The stream ends after the last message of a peer that has closed, or when this side closes. A peer
-    /// that is lost is one error before the end.
+    /// The stream ends after the last message of a peer that has closed, or when this side closes. If the peer
+    /// is lost, the stream gives one error and then ends.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -49,34 +50,15 @@ type Received<T> = Result<(Vec<T>, Status)>;
 /// A `Stream` of messages, from [`Peer::messages`].
 ///
 /// # Cancel safety
-/// `next()` can be dropped and tried again, and a long message goes on where it was. Dropping the stream
+/// `next()` can be dropped and tried again, and a long message continues where it stopped. Dropping the stream
 /// loses no message.
 #[must_use = "a stream does nothing unless it is polled"]
 pub struct Messages<T>(Pin<Box<dyn Stream<Item = Received<T>> + Send + Sync>>);
 
 impl<T: Plain> Messages<T> {
-    /// `source` is kept alive with it.
-    pub(super) fn new(inbox: Inbox<'_>, source: impl Send + Sync + 'static) -> Self {
-        let pattern = inbox.pattern;
-        let messages =
-            stream::unfold(Some((inbox.shared.clone(), source)), move |state| async move {
-                let (shared, source) = state?;
-                let received = Inbox { shared: &shared, pattern }.recv_vec().await;
-                let is_last = match &received {
-                    Err(Error::NoPeers | Error::Closed) => return None,
-                    // A long message that was cut off is an error of the same kind, and more may follow it.
-                    Err(Error::PeerClosed { .. } | Error::PeerLost { .. })
-                        if pattern.source.is_some() =>
-                    {
-                        Inbox { shared: &shared, pattern }.try_probe().is_err()
-                    }
-                    Err(Error::RuntimeShutDown) => true,
-                    _ => false,
-                };
-                let has_ended = is_last && matches!(received, Err(Error::PeerClosed { .. }));
-                (!has_ended).then(|| (received, (!is_last).then_some((shared, source))))
-            });
-        Self(Box::pin(futures::StreamExt::fuse(messages)))
+    /// The stream keeps `owner` alive.
+    pub(super) fn new(inbox: Inbox<'_>, owner: impl Send + Sync + 'static) -> Self {
+        Self(Box::pin(inbox.stream(owner)))
     }
 }
 
@@ -102,7 +84,7 @@ impl<T> fmt::Debug for Messages<T> {
 pub struct MessageSink<B> {
     peer: Peer,
     tag: u64,
-    sending: Option<Pin<Box<dyn Future<Output = Result<()>> + Send + Sync>>>,
+    sending: Option<Boxed<'static, Result<()>>>,
     item: PhantomData<fn(B)>,
 }
 

@@ -1,10 +1,11 @@
-//! Buffers whose element type the compiler checks, and gives to bare literals.
+//! Buffers whose element type the compiler checks, and infers for bare literals.
 
 #[cfg(feature = "ndarray")]
 use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayViewMut, Data, DataMut, Dimension};
 use telpher_datatype::{Element, Plain, View, ViewMut};
 
 use crate::Buffer;
+use crate::collectives::Buffers;
 
 /// Values of `T` for a window or a collective to read: a slice, array, `Vec` or [`Buffer`], an
 /// `ndarray` array, or a [`View`]. Text and `Bytes` are values of `u8`.
@@ -63,13 +64,18 @@ pub trait Input<'a, T>: sealed::Input<'a, T> {}
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct InPlace;
 
+#[inline]
+pub(super) fn buffers<'a, T>(data: impl Input<'a, T>, into: impl ValuesMut<'a, T>) -> Buffers<'a> {
+    Buffers { data: data.view(), into: into.into() }
+}
+
 mod sealed {
     pub trait Of<T> {}
 
     pub trait OfMut<T> {}
 
     pub trait Input<'a, T> {
-        /// `None` in place.
+        /// `None` for [`InPlace`](super::InPlace).
         fn view(self) -> Option<super::View<'a>>;
     }
 }

@@ -22,10 +22,9 @@ pub(crate) const MOST_CONNECTIONS: usize = 1 << 20;
 
 /// How a rank joins its job, or a listener or client connects, and the limits that it keeps to.
 ///
-/// Each setting also has an environment variable, named after its method: `TELPHER_EAGER_LIMIT`
-/// for [`eager_limit`](Self::eager_limit). A value set here beats the variable, which beats the
-/// default. Values are checked when the job starts, and a bad one is an
-/// [`Error::Setting`](crate::Error::Setting).
+/// Each setting also has an environment variable, named after its method: `TELPHER_EAGER_LIMIT` for
+/// [`eager_limit`](Self::eager_limit). A value set here overrides the variable, which overrides the default. Values are
+/// checked when the job starts, and a bad one is an [`Error::Setting`](crate::Error::Setting).
 ///
 /// ```
 /// use telpher::{Config, TransportKind};
@@ -73,22 +72,21 @@ impl Config {
 
     /// The longest message that is sent before its receive is known. The default is 8 KiB.
     ///
-    /// A link whose frames are shorter lowers it.
+    /// The limit is lower on a link whose frames are shorter.
     pub fn eager_limit(self, bytes: usize) -> Self {
         Self { eager_limit: Some(bytes), ..self }
     }
 
     /// The payload that one peer may have waiting here for a receive. The default is 8 MiB.
     ///
-    /// Past it the peer sends only headers, and keeps each payload until it is asked for.
+    /// Past this limit the peer sends only headers, and keeps each payload until it is asked for.
     pub fn unexpected_bytes(self, bytes: usize) -> Self {
         Self { unexpected_bytes: Some(bytes), ..self }
     }
 
-    /// The messages that one peer may have waiting here for a receive, from 1 to 2³⁰. The default
-    /// is 262,144.
+    /// The messages that one peer may have waiting here for a receive, from 1 to 2³⁰. The default is 262,144.
     ///
-    /// Past it the peer's sends wait.
+    /// Past this limit the peer's sends wait.
     pub fn unexpected_messages(self, messages: usize) -> Self {
         Self { unexpected_messages: Some(messages), ..self }
     }
@@ -108,7 +106,7 @@ impl Config {
         Self { queue_depth: Some(frames), ..self }
     }
 
-    /// The network that TCP and RDMA use between machines. By default each finds one.
+    /// The network that TCP and RDMA use between machines. By default each transport finds a network.
     ///
     /// It is an interface (`eth0`), a subnet (`10.1.0.0/16`) or a local address, or several with commas
     /// between them, the best first.
@@ -116,38 +114,36 @@ impl Config {
         Self { network: Some(network.into()), ..self }
     }
 
-    /// How long a peer's machine may leave a link unanswered, from 2 seconds to 12 hours. The
-    /// default is 30 seconds.
+    /// How long a peer's machine may leave a link unanswered, from 2 seconds to 12 hours. The default is 30 seconds.
     ///
-    /// Its kernel or RDMA device answers for a peer that is computing or paused. It is also how long a connection
-    /// that has been dropped waits for a peer that takes nothing.
+    /// A peer that is computing or paused does not time out, since its kernel or RDMA device answers. This is also how
+    /// long a dropped connection waits for a peer that receives nothing.
     pub fn link_timeout(self, timeout: Duration) -> Self {
         Self { link_timeout: Some(timeout), ..self }
     }
 
-    /// How long to wait for the other ranks to arrive and connect, from 1 ms to 30 days. The
-    /// default is 5 minutes.
+    /// How long to wait for the other ranks to arrive and connect, from 1 ms to 30 days. The default is 5 minutes.
     pub fn start_timeout(self, timeout: Duration) -> Self {
         Self { start_timeout: Some(timeout), ..self }
     }
 
     /// How long a connection to a listener may take to be made, from 1 ms to 30 days. The default is
-    /// 30 seconds. Each side keeps to its own.
+    /// 30 seconds. Each side applies its own limit.
     pub fn connect_timeout(self, timeout: Duration) -> Self {
         Self { connect_timeout: Some(timeout), ..self }
     }
 
     /// The connections that a listener has at once, from 1 to 2²⁰. The default is 16,384.
     ///
-    /// One that has ended counts until its handles have been dropped. If nobody has accepted it, its messages are kept
-    /// until they are received, or until a new client needs its place.
+    /// A connection that has ended counts until its handles have been dropped. If nobody has accepted it, its messages
+    /// are kept until they are received, or until a new client needs its slot.
     pub fn max_connections(self, connections: usize) -> Self {
         Self { max_connections: Some(connections), ..self }
     }
 
-    /// The callers that a listener lets prove the key at once, from 1 to 2²⁰. The default is 256.
+    /// The handshakes that a listener runs at once, from 1 to 2²⁰. The default is 256.
     ///
-    /// Others wait in the kernel's queue. Meanwhile any that takes over a second is sent away.
+    /// Further clients wait in the kernel's queue. While they do, a handshake that takes over a second is dropped.
     pub fn max_handshakes(self, handshakes: usize) -> Self {
         Self { max_handshakes: Some(handshakes), ..self }
     }
@@ -158,19 +154,18 @@ impl Config {
         Self { hang_report: Some(after), ..self }
     }
 
-    /// Lets a listener that has no [key](Self::key) take connections from anyone who can reach it. By default it
-    /// must be on loopback, and takes only those of its own user.
+    /// Lets a listener that has no [key](Self::key) accept connections from anyone who can reach it. By default such a
+    /// listener must be on loopback, and accepts only its own user.
     pub fn keyless(self, keyless: bool) -> Self {
         Self { keyless: Some(keyless), ..self }
     }
 
-    /// The secret that every rank, or a listener and each client, proves that it holds, and that none
-    /// sends. By default there is none, which suffices under a launcher that passes one on, and on one
-    /// machine.
+    /// The secret that every rank, or a listener and each client, proves that it holds. It is never sent. By default
+    /// there is none, which suffices under a launcher that passes a key on, and on one machine.
     ///
-    /// It can be any text, but should be long and random: whoever records a handshake can try
-    /// guesses against it. Spaces around it do not count, and an empty one is none. The ranks of
-    /// Telpher's own [`Launcher`](crate::Launcher) prove a key that it makes, and use this one only for connections.
+    /// It can be any text, but should be long and random: whoever records a handshake can try guesses against it.
+    /// Spaces around it do not count, and an empty one is none. The ranks of Telpher's own
+    /// [`Launcher`](crate::Launcher) prove a key that the launcher makes, and use this key only for connections.
     pub fn key(self, secret: &str) -> Self {
         let secret = Some(secret.trim()).filter(|secret| !secret.is_empty());
         Self { key: secret.map(|secret| Key::from_passphrase(secret.as_bytes())), ..self }
@@ -198,109 +193,66 @@ impl Config {
     }
 
     /// As [`resolve`](Self::resolve), in the given environment and without warnings.
-    pub(crate) fn resolve_in(&self, environment: &Environment) -> Result<Settings> {
+    pub(crate) fn resolve_in(&self, env: &Environment) -> Result<Settings> {
         use variables::*;
 
-        let default = Settings::default();
-        let or_default = |variable: Variable<usize>, built, default| -> Result<usize> {
-            Ok(variable.choose(built, environment)?.unwrap_or(default))
-        };
+        let mut settings = Settings::default();
+        let Settings { transport, queue_depth, network, hang_report, .. } = &mut settings;
+        *transport = TRANSPORT.choose(self.transport, env)?.unwrap_or_default().only();
+        *queue_depth = QUEUE_DEPTH.choose(self.queue_depth, env)?;
+        let named = NETWORK.choose(self.network.clone(), env)?;
+        *network = named.and_then(|text| Network::parse(&text)).unwrap_or_default();
+        *hang_report = HANG_REPORT.choose(self.hang_report, env)?.filter(|after| !after.is_zero());
+        EAGER_LIMIT.apply(self.eager_limit, env, &mut settings.eager_limit)?;
+        UNEXPECTED_BYTES.apply(self.unexpected_bytes, env, &mut settings.unexpected_bytes)?;
+        UNEXPECTED_MESSAGES.apply(
+            self.unexpected_messages,
+            env,
+            &mut settings.unexpected_messages,
+        )?;
+        BUFFERED_BYTES.apply(self.buffered_bytes, env, &mut settings.buffered_bytes)?;
+        RECV_VEC_LIMIT.apply(self.recv_vec_limit, env, &mut settings.recv_vec_limit)?;
+        LINK_TIMEOUT.apply(self.link_timeout, env, &mut settings.link_timeout)?;
+        START_TIMEOUT.apply(self.start_timeout, env, &mut settings.start_timeout)?;
+        CONNECT_TIMEOUT.apply(self.connect_timeout, env, &mut settings.connect_timeout)?;
+        MAX_CONNECTIONS.apply(self.max_connections, env, &mut settings.max_connections)?;
+        MAX_HANDSHAKES.apply(self.max_handshakes, env, &mut settings.max_handshakes)?;
+        KEYLESS.apply(self.keyless, env, &mut settings.is_keyless)?;
         Ok(Settings {
-            transport: TRANSPORT.choose(self.transport, environment)?.unwrap_or_default().only(),
-            eager_limit: or_default(EAGER_LIMIT, self.eager_limit, default.eager_limit)?,
-            unexpected_bytes: or_default(
-                UNEXPECTED_BYTES,
-                self.unexpected_bytes,
-                default.unexpected_bytes,
-            )?,
-            unexpected_messages: or_default(
-                UNEXPECTED_MESSAGES,
-                self.unexpected_messages,
-                default.unexpected_messages,
-            )?,
-            buffered_bytes: or_default(
-                BUFFERED_BYTES,
-                self.buffered_bytes,
-                default.buffered_bytes,
-            )?,
-            recv_vec_limit: or_default(
-                RECV_VEC_LIMIT,
-                self.recv_vec_limit,
-                default.recv_vec_limit,
-            )?,
-            queue_depth: QUEUE_DEPTH.choose(self.queue_depth, environment)?,
-            network: NETWORK
-                .choose(self.network.clone(), environment)?
-                .and_then(|text| Network::parse(&text))
-                .unwrap_or_default(),
-            link_timeout: LINK_TIMEOUT
-                .choose(self.link_timeout, environment)?
-                .unwrap_or(default.link_timeout),
-            start_timeout: START_TIMEOUT
-                .choose(self.start_timeout, environment)?
-                .unwrap_or(default.start_timeout),
-            connect_timeout: CONNECT_TIMEOUT
-                .choose(self.connect_timeout, environment)?
-                .unwrap_or(default.connect_timeout),
-            max_connections: or_default(
-                MAX_CONNECTIONS,
-                self.max_connections,
-                default.max_connections,
-            )?,
-            max_handshakes: or_default(
-                MAX_HANDSHAKES,
-                self.max_handshakes,
-                default.max_handshakes,
-            )?,
-            hang_report: HANG_REPORT
-                .choose(self.hang_report, environment)?
-                .filter(|after| !after.is_zero()),
-            is_keyless: KEYLESS.choose(self.keyless, environment)?.unwrap_or(default.is_keyless),
-            key: self.key.or(environment.key()?),
+            key: self.key.or(env.key()?),
             near_wrap: self.near_wrap,
             #[cfg(feature = "rdma")]
             rdma_hooks: self.rdma_hooks.clone().unwrap_or_default(),
+            ..settings
         })
     }
 }
 
-/// The checked settings of one endpoint.
+/// The checked settings of one endpoint. The methods of [`Config`] document them.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     /// The only transport to use with other ranks. `None` chooses for each pair.
     pub transport: Option<TransportKind>,
-    /// The longest message that is sent before its receive is known. A link may lower it.
     pub eager_limit: usize,
-    /// The payload that one peer may have waiting here for a receive.
     pub unexpected_bytes: usize,
-    /// The messages, at least one, that one peer may have waiting here for a receive.
     pub unexpected_messages: usize,
-    /// The memory for copies that buffered sends have left behind.
     pub buffered_bytes: usize,
-    /// The longest message that `recv_vec` allocates for.
     pub recv_vec_limit: usize,
-    /// Frames in flight on one link, at least four. `None` leaves it to the transport.
+    /// `None` leaves it to the transport.
     pub queue_depth: Option<usize>,
-    /// The network that TCP and RDMA use between machines.
     pub network: Network,
-    /// How long a peer's machine may leave a link unanswered.
     pub link_timeout: Duration,
-    /// How long to wait for the other ranks to arrive and connect.
     pub start_timeout: Duration,
-    /// How long a connection to a listener may take to be made.
     pub connect_timeout: Duration,
     pub max_connections: usize,
-    /// The callers that a listener lets prove the key at once.
     pub max_handshakes: usize,
-    /// How long an operation waits before it is reported.
     pub hang_report: Option<Duration>,
-    /// A listener that has no key lets anyone in.
     pub is_keyless: bool,
-    /// What a rank proves at a meeting. The key of the job's links is derived from it.
+    /// The key that a rank proves at start-up. The key of the job's links is derived from it.
     pub key: Option<Key>,
     /// Starts every counter that can wrap just short of wrapping. Only tests set it.
     pub near_wrap: bool,
-    /// What stands in front of the RDMA device. Only tests put anything there.
+    /// Hooks in front of the RDMA device. Only tests set any.
     #[cfg(feature = "rdma")]
     pub rdma_hooks: telpher_rdma::Hooks,
 }

@@ -1,8 +1,8 @@
-//! This process's place in a job, from the variables of whatever started it.
+//! This process's rank and job, from the variables of whatever started it.
 //!
-//! Launchers nest, and an inner one leaves the outer one's variables set. So they are tried from
-//! the one that is usually innermost: `srun torchrun`, and `mpiexec` in a batch script, are common,
-//! and the reverse is not.
+//! Launchers nest, and an inner launcher leaves the variables of the outer one set. So launchers are tried starting
+//! with the one that is usually innermost: `srun torchrun`, and `mpiexec` in a batch script, are common, and the
+//! reverse is not.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
@@ -12,11 +12,11 @@ use std::os::fd::RawFd;
 use super::variables::{Environment, JOB, LAUNCHER, MEETING, RANK, SIZE};
 use crate::{Error, Result};
 
-/// The meeting keeps a few words for each rank, so a mistyped size must not be believed.
-const MOST_RANKS: u32 = 1 << 20;
+/// The bootstrap server keeps a few words for each rank, so a mistyped size must be refused.
+const MAX_RANKS: u32 = 1 << 20;
 
-/// Variables in which other launchers give a rank, and nothing that Telpher can read gives the size.
-const LONE_RANKS: [&str; 10] = [
+/// Variables in which other launchers give a rank, without a size that Telpher can read.
+const RANKS_WITHOUT_SIZE: [&str; 10] = [
     "PMIX_RANK",
     "PMI_RANK",
     "OMPI_COMM_WORLD_RANK",
@@ -35,24 +35,24 @@ const PMI_ON_A_PORT: &str = "the launcher offers PMI, but has not set PMI_FD, PM
 /// Slurm numbers its own steps, such as the shell of `salloc`, from here up.
 const SLURMS_OWN_STEPS: u32 = 0xffff_fff0;
 
-/// Who this process is, and how it finds the others.
+/// This process's rank, and how it finds the other ranks.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Place {
     pub rank: u32,
     pub ranks: u32,
-    /// `None` if there are no others.
+    /// `None` in a job of one rank.
     pub way: Option<Way>,
-    /// What tells the job from others that are given the same address. It is empty if nothing does.
+    /// Distinguishes the job from others that are given the same address. It may be empty.
     pub job: String,
 }
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Way {
-    /// Telpher's launcher hosts the meeting, on the abstract socket of this name.
+    /// Telpher's launcher runs the bootstrap server, on the abstract socket of this name.
     Launcher(String),
-    /// Rank 0 hosts it, and says where through the PMI server on this descriptor.
+    /// Rank 0 runs the server, and publishes its address through the PMI server on this descriptor.
     Pmi(RawFd),
-    /// Rank 0 hosts it at this address.
+    /// Rank 0 runs the server at this address.
     Address {
         address: HostAndPort,
         /// Whether the launcher says that all ranks are on this machine.
@@ -70,14 +70,14 @@ pub(crate) struct HostAndPort {
     pub port: u16,
 }
 
-/// The names under which one kind of launcher gives a place.
+/// The variables in which one kind of launcher gives a rank and a size.
 #[derive(Clone, Copy)]
 struct Names {
     rank: &'static str,
     size: &'static str,
     /// The number of ranks on this machine.
     local_size: Option<&'static str>,
-    /// Those that name the job, as far as they are set.
+    /// The variables that name the job, if they are set.
     job: &'static [&'static str],
 }
 
@@ -106,7 +106,7 @@ const SLURM: Names = Names {
 const SLURM_STEP: Names = Names { size: "SLURM_STEP_NUM_TASKS", ..SLURM };
 
 /// A launcher that gives only a rank, which the user must complete with `TELPHER_SIZE`.
-fn lone(rank: &'static str) -> Names {
+fn rank_only(rank: &'static str) -> Names {
     Names { rank, job: &["PMIX_NAMESPACE", "ALPS_APP_ID", "PALS_APID", "FLUX_JOB_ID"], ..TELPHER }
 }
 
@@ -115,13 +115,13 @@ impl Place {
     pub fn read(environment: &Environment) -> Result<Option<Self>> {
         let launchers = launchers(environment);
         let Some(&names) = launchers.first() else {
-            return half_a_place(environment)
+            return incomplete_placement(environment)
                 .map_or(Ok(None), |cause| Err(Error::Startup { cause }));
         };
         if names.size == SIZE && names.rank != RANK && !environment.has(SIZE) {
             return Err(Error::Startup { cause: unknown_launcher(names.rank) });
         }
-        let ranks = number(environment, names.size, 1..=MOST_RANKS)?;
+        let ranks = number(environment, names.size, 1..=MAX_RANKS)?;
         let job = job_name(environment, &launchers, ranks);
         let rank = match environment.get(names.rank) {
             None if ranks == 1 => 0,
@@ -130,7 +130,7 @@ impl Place {
         let way = if let Some(socket) = environment.get(LAUNCHER) {
             Way::Launcher(socket.into())
         } else if ranks == 1 {
-            // Such an `mpiexec` sets no size, so this one is an outer launcher's.
+            // An `mpiexec` that offers PMI on a port sets no size, so this size is an outer launcher's.
             if names.size != SIZE && environment.has("PMI_PORT") && environment.has("PMI_ID") {
                 return Err(Error::Startup { cause: PMI_ON_A_PORT.into() });
             }
@@ -139,7 +139,7 @@ impl Place {
             Way::Pmi(number(environment, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
         } else {
             let address = HostAndPort::read(environment)?;
-            let address = address.ok_or_else(|| nowhere_to_meet(names, rank, ranks))?;
+            let address = address.ok_or_else(|| no_meeting_address(names, rank, ranks))?;
             let is_taken = !environment.has(MEETING)
                 && environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True");
             Way::Address { address, is_one_machine: is_one_machine(environment, names), is_taken }
@@ -148,13 +148,13 @@ impl Place {
     }
 }
 
-/// The launchers that have left their variables, the innermost first. Its word counts.
+/// The launchers whose variables are set, the innermost first. The first decides.
 fn launchers(environment: &Environment) -> Vec<Names> {
     let has = |name| environment.has(name);
     let gives = |names: Names| has(names.rank) && has(names.size);
     let has_pmi = gives(PMI) && !is_pmi_left_over(environment);
     let is_slurms = |namespace: &str| namespace.starts_with("slurm.");
-    let lone_rank = LONE_RANKS.into_iter().find(|&name| match name {
+    let lone_rank = RANKS_WITHOUT_SIZE.into_iter().find(|&name| match name {
         "PMIX_RANK" if environment.get("PMIX_NAMESPACE").is_some_and(is_slurms) => false,
         "PMIX_RANK" | "OMPI_COMM_WORLD_RANK" if gives(OPEN_MPI) => false,
         "PMI_RANK" if gives(PMI) => false,
@@ -173,10 +173,10 @@ fn launchers(environment: &Environment) -> Vec<Names> {
         (TORCHRUN, gives(TORCHRUN) && has("TORCHELASTIC_RUN_ID")),
         (OPEN_MPI, gives(OPEN_MPI)),
         (PMI, has_pmi && has("PMI_FD")),
-        // A pod has these, and so may whatever is started in it.
+        // A pod has these variables, and any launcher that runs in the pod inherits them.
         (POD, gives(POD) && !is_alone_in_pod),
         (PMI, has_pmi),
-        (lone(lone_rank.unwrap_or(RANK)), lone_rank.is_some()),
+        (rank_only(lone_rank.unwrap_or(RANK)), lone_rank.is_some()),
         (SLURM_STEP, gives(SLURM_STEP) && is_slurm_task(environment)),
         (SLURM, gives(SLURM) && is_slurm_task(environment)),
         (POD, gives(POD)),
@@ -184,8 +184,8 @@ fn launchers(environment: &Environment) -> Vec<Names> {
     candidates.into_iter().filter_map(|(names, applies)| applies.then_some(names)).collect()
 }
 
-/// The user's name for the job, or else that of the innermost launcher that has one. An outer launcher counts only
-/// if it says that it has started as many processes, as where a wrapper passes its numbers on.
+/// The user's name for the job, or else that of the innermost launcher that has one. An outer launcher counts only if
+/// it has started the same number of processes, as when a wrapper passes its rank and size on.
 fn job_name(environment: &Environment, launchers: &[Names], ranks: u32) -> String {
     let has_as_many = |names: &&Names| {
         names.size != SIZE && environment.get(names.size).is_some_and(|n| n.parse() == Ok(ranks))
@@ -197,8 +197,8 @@ fn job_name(environment: &Environment, launchers: &[Names], ranks: u32) -> Strin
     variables.filter_map(assignment).collect::<Vec<_>>().join(" ")
 }
 
-/// Whether the PMI variables are Slurm's, and either are those of another step or say no more than that this is
-/// one process. A shell in an allocation has them, and `srun` passes them on unless it sets its own.
+/// Whether the PMI variables were left by Slurm, and either belong to another step or describe a single process. A
+/// shell in an allocation has such variables, and `srun` passes them on unless it sets its own.
 fn is_pmi_left_over(environment: &Environment) -> bool {
     let (job, step) = (environment.get("SLURM_JOB_ID"), environment.get("SLURM_STEP_ID"));
     let tasks = environment.get(SLURM_STEP.size).filter(|&tasks| tasks != "1");
@@ -236,8 +236,8 @@ fn is_one_machine(environment: &Environment, names: Names) -> bool {
     }
 }
 
-/// What is missing, if this process seems to be one of several but has not been told which.
-fn half_a_place(environment: &Environment) -> Option<String> {
+/// The error for a process that seems to be one of several, but has not been told its rank or the size.
+fn incomplete_placement(environment: &Environment) -> Option<String> {
     let offers_pmi = environment.has("PMI_PORT") || environment.has("PMI_FD");
     if offers_pmi && !is_pmi_left_over(environment) {
         return Some(PMI_ON_A_PORT.into());
@@ -258,7 +258,7 @@ fn half_a_place(environment: &Environment) -> Option<String> {
     ))
 }
 
-fn nowhere_to_meet(names: Names, rank: u32, ranks: u32) -> Error {
+fn no_meeting_address(names: Names, rank: u32, ranks: u32) -> Error {
     let remedy = match names.rank {
         RANK => "start it with `telpher run`, or set TELPHER_MEETING to a host:port of rank 0",
         "RANK" => "set MASTER_ADDR and MASTER_PORT to a host and port of rank 0",

@@ -13,7 +13,7 @@ use crate::network::Network;
 use crate::warning::warn;
 use crate::{Error, Result};
 
-// These say where a rank belongs.
+// These tell a process which job it belongs to, and as which rank.
 pub(crate) const RANK: &str = "TELPHER_RANK";
 pub(crate) const SIZE: &str = "TELPHER_SIZE";
 pub(crate) const LAUNCHER: &str = "TELPHER_LAUNCHER";
@@ -69,7 +69,7 @@ pub(super) const START_TIMEOUT: Variable<Duration> = Variable {
 };
 pub(super) const CONNECT_TIMEOUT: Variable<Duration> =
     Variable { name: "TELPHER_CONNECT_TIMEOUT", ..START_TIMEOUT };
-/// Zero turns it off.
+/// Zero turns the report off.
 pub(super) const HANG_REPORT: Variable<Duration> = Variable {
     name: "TELPHER_HANG_REPORT",
     expected: "it must be off, or a time from 1 ms to 30 days, such as 90, 500ms or 5 min",
@@ -96,7 +96,7 @@ pub(crate) const KEYLESS: Variable<bool> = Variable {
     show: |&is_on| if is_on { "yes" } else { "no" }.into(),
 };
 
-/// It is the launcher's, and no rank's.
+/// Only the launcher reads this variable.
 pub(crate) const GRACE: Variable<Duration> = Variable {
     name: "TELPHER_GRACE",
     expected: "it must be a time of at most 30 days, such as 0, 90 or 5 min",
@@ -128,11 +128,11 @@ const KNOWN: &[&str] = &[
     MAX_CONNECTIONS.name,
     MAX_HANDSHAKES.name,
     KEYLESS.name,
-    // The datatype crate's tests read this one.
+    // The datatype crate's tests read this variable.
     "TELPHER_DATATYPE_CASES",
 ];
 
-/// What a variable says to leave a setting to Telpher, as if it were not set.
+/// The value that leaves a setting to Telpher, as if the variable were not set.
 const AUTO: &str = "auto";
 
 /// The variable behind one setting.
@@ -158,6 +158,14 @@ impl<T> Variable<T> {
             Some(value) if !(self.allows)(&value) => Err(refuse((self.show)(&value))),
             built => Ok(built.or(typed)),
         }
+    }
+
+    /// Replaces the default in `setting`, if the builder or the environment has a value.
+    pub fn apply(&self, built: Option<T>, env: &Environment, setting: &mut T) -> Result<()> {
+        if let Some(value) = self.choose(built, env)? {
+            *setting = value;
+        }
+        Ok(())
     }
 
     pub fn row(&self, value: Option<T>) -> (String, String) {
@@ -203,12 +211,12 @@ fn parse_time(text: &str) -> Option<Duration> {
     }
 }
 
-/// The variables of a process. One that is empty counts as not set.
+/// The variables of a process. An empty variable counts as not set.
 ///
-/// It is not `Debug`, since it holds the key.
+/// The type is not `Debug`, since it holds the key.
 pub(crate) struct Environment {
     texts: BTreeMap<String, String>,
-    /// The key, if it is not text. Two such keys may look alike as text.
+    /// The key, if it is not valid UTF-8. Lossy conversion could make two such keys equal.
     raw_key: Option<Key>,
 }
 
@@ -227,7 +235,7 @@ impl Environment {
 
     pub fn key(&self) -> Result<Option<Key>> {
         match self.get(KEY) {
-            // Whoever writes that expects to be given a secret.
+            // A user who writes `auto` expects Telpher to generate a secret, and it does not.
             Some(text) if text.eq_ignore_ascii_case(AUTO) => Err(Error::Setting {
                 name: KEY,
                 value: text.into(),
@@ -249,10 +257,8 @@ impl Environment {
         if Place::read(self).ok().flatten().is_none_or(|place| place.rank == 0) {
             WARNED.call_once(|| {
                 for name in self.unknown_names() {
-                    warn(format_args!(
-                        "{name} is not a setting, and is ignored ({})",
-                        advice(name)
-                    ));
+                    let advice = advice(name);
+                    warn(format_args!("{name} is not a setting, and is ignored ({advice})"));
                 }
             });
         }
@@ -261,12 +267,12 @@ impl Environment {
 
 /// What to do about a name that is not a setting.
 pub(super) fn advice(unknown: &str) -> String {
-    /// More edits than this make another word of it.
-    const MOST_TYPOS: usize = 3;
+    /// A name that needs more edits than this is not taken for a typo.
+    const MAX_TYPOS: usize = 3;
     let distances = KNOWN.iter().map(|known| (strsim::osa_distance(unknown, known), known));
     match distances.min() {
         Some((typos, known))
-            if typos <= MOST_TYPOS && 3 * typos + "TELPHER_".len() < known.len() =>
+            if typos <= MAX_TYPOS && 3 * typos + "TELPHER_".len() < known.len() =>
         {
             format!("did you mean {known}?")
         }

@@ -1,4 +1,28 @@
 //! The futures behind the public handles, and the state that those handles wrap.
+//!
+//! Most are an [`Operation`](crate::driver::Operation): a few calls on the protocol core, which
+//! [`Driven`](crate::driver::Driven) makes under the endpoint's lock until they give an output. A send starts in
+//! [`send`], a receive in [`recv`], and a one-sided access in [`rma`].
 
+#![forbid(unsafe_code)]
+
+mod byte_stream;
+mod channel;
+mod claim;
+mod inbox;
+mod recv;
+mod request_set;
 pub(crate) mod rma;
+mod send;
+mod send_packed;
+mod sendrecv;
 pub(crate) mod shared;
+
+pub(crate) use self::byte_stream::StreamState;
+pub(crate) use self::channel::Channel;
+pub(crate) use self::claim::ClaimedMessage;
+pub(crate) use self::inbox::Inbox;
+pub(crate) use self::recv::{FittedVec, ProbeOp, RecvOp, RecvOwned};
+pub(crate) use self::request_set::{RequestSet, RequestSlots};
+pub(crate) use self::send::{SendOp, descriptor};
+pub(crate) use self::shared::{ConnectionGuard, Shared, Spares};

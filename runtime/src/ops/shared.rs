@@ -1,27 +1,28 @@
-//! What all the handles of one rank, listener or client have in common.
+//! The state that all handles of one rank, listener or client share.
 
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
+use telpher_datatype::Plain;
 use telpher_memory::Arena;
 
-use crate::api::Ledger;
+use super::RequestSlots;
 use crate::config::Settings;
 use crate::driver::{Endpoint, Outline, WaitPolicy};
-use crate::memory::Pool;
+use crate::memory::{Buffer, Pool, Rights};
 use crate::peer::PeerId;
-use crate::protocol::Core;
-use crate::{Result, Route};
+use crate::protocol::{Core, LISTENER};
+use crate::{Error, Result, Route};
 
-/// Dropping it closes the rank.
+/// Dropping the last reference closes the endpoint.
 pub(crate) struct Shared {
     pub endpoint: Arc<Endpoint>,
     pub me: PeerId,
     pub pool: Arc<Pool>,
     pub recv_vec_limit: usize,
-    /// Set, on all ranks alike and before the first collective, if each of them has to share its core.
+    /// Set if every rank has to share its core. All ranks agree on it before their first collective.
     pub is_crowded: OnceLock<()>,
-    pub spare_ledgers: Spares<Ledger<'static>>,
-    pub spare_stages: Spares<Vec<u8>>,
+    pub spare_request_slots: Spares<RequestSlots<'static>>,
+    pub spare_staging: Spares<Vec<u8>>,
     pub spare_scratch: Spares<Vec<u8>>,
 }
 
@@ -31,51 +32,82 @@ impl Shared {
         mut core: Core,
         pool: Pool,
         settings: &Settings,
-        pace: WaitPolicy,
+        policy: WaitPolicy,
     ) -> Result<Arc<Self>> {
         core.scatter_window_ids(u128::from_le_bytes(telpher_auth::nonce()) as u32);
         Ok(Arc::new(Self {
             me: core.me(),
-            endpoint: Endpoint::start(core, pace, settings.hang_report)?,
+            endpoint: Endpoint::start(core, policy, settings.hang_report)?,
             pool: Arc::new(pool),
             recv_vec_limit: settings.recv_vec_limit,
             is_crowded: OnceLock::new(),
-            spare_ledgers: Spares::default(),
-            spare_stages: Spares::default(),
+            spare_request_slots: Spares::default(),
+            spare_staging: Spares::default(),
             spare_scratch: Spares::default(),
         }))
     }
 
-    /// The same for a listener or a client. Its peers are not trusted with its pool, so no peer can map
-    /// that and no device has it registered.
+    /// As [`start`](Self::start), for a listener or a client. Their peers are not trusted with the pool, so no peer can
+    /// map it and no device has it registered.
     pub fn start_service(core: Core, settings: &Settings) -> Result<Arc<Self>> {
-        Self::start(
-            core,
-            Pool::new(Arena::private(), Vec::new()),
-            settings,
-            WaitPolicy::of_service(),
-        )
+        let pool = Pool::new(Arena::private(), Vec::new());
+        Self::start(core, pool, settings, WaitPolicy::of_service())
     }
 
-    /// Waits until the link to `peer` has been made.
+    pub fn buffer<T: Plain>(&self, len: usize) -> Result<Buffer<T>> {
+        Ok(Buffer::new(self.pool.allocate(len, size_of::<T>(), Rights::Read)?, len))
+    }
+
+    /// Connects to `peer` if need be, and waits until the link is up.
     #[inline(never)]
     pub fn link(&self, peer: PeerId) -> Outline<impl Sized, impl Future<Output = Result<Route>>> {
-        Outline::new(move || {
-            self.endpoint.until(peer, move |core| {
-                core.engage(peer);
-                core.step_link(peer)
-            })
+        self.until(peer, move |core| {
+            core.engage(peer);
+            core.step_link(peer)
         })
     }
 
+    /// Waits until nothing more can be sent to `peer`, and returns the reason.
+    #[inline(never)]
+    pub fn closed(&self, peer: PeerId) -> Outline<impl Sized, impl Future<Output = Error>> {
+        self.until(peer, move |core| {
+            core.engage(peer);
+            core.refusal(peer).err()
+        })
+    }
+
+    /// Waits for a listener's next client. Returns its id and its connection number.
+    #[inline(never)]
+    pub fn accept(&self) -> Outline<impl Sized, impl Future<Output = Result<(PeerId, u32)>>> {
+        self.until(LISTENER, Core::accept)
+    }
+
+    /// Closes one of a listener's connections.
+    #[inline(never)]
+    pub fn hang_up(&self, peer: PeerId) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        self.until(peer, move |core| {
+            core.hang_up(peer);
+            core.step_hang_up(peer)
+        })
+    }
+
+    fn until<T>(
+        &self,
+        peer: PeerId,
+        check: impl FnMut(&mut Core) -> Option<T>,
+    ) -> Outline<impl Sized, impl Future<Output = T>> {
+        Outline::new(move || self.endpoint.until(peer, check))
+    }
+
     pub fn hang_report(&self) -> String {
-        // What has come since anyone last looked belongs in it.
+        // Messages that have arrived since the last poll belong in the report.
         self.endpoint.run();
         self.endpoint.with(|core| core.hang_report())
     }
 
+    /// Fails if nothing more can be sent to `peer`.
     #[cold]
-    pub fn refusal(&self, peer: PeerId) -> Result<()> {
+    pub fn check_open(&self, peer: PeerId) -> Result<()> {
         self.endpoint.with(|core| core.refusal(peer))
     }
 }
@@ -106,7 +138,7 @@ impl Drop for ConnectionGuard {
     }
 }
 
-/// Allocations that futures have finished with, for the next ones.
+/// A free list of the allocations that futures have finished with.
 #[derive(Default)]
 pub(crate) struct Spares<T>(Mutex<Vec<T>>);
 

@@ -9,26 +9,26 @@ use crate::peer::PeerId;
 use crate::transport::in_process::InProcess;
 use crate::transport::{Connecting, DataPath, Event, Fill, Handler, Header, Waking};
 
-/// The turns of the runtime that a frame is late by: many more than a message to a third rank and that rank's
-/// get take together.
+/// How many attempts to sleep a frame is late by: many more than a message to a third rank and that rank's get take
+/// together.
 const DELAY: u64 = 20;
 
 pub(super) struct Delayed {
     inner: InProcess,
     slow_peer: PeerId,
-    /// What has come from that peer, and the turn at which each is due.
-    held: VecDeque<(u64, Late)>,
-    turns: u64,
+    /// The events from `slow_peer`, each with the value of `ticks` at which it is due.
+    held: VecDeque<(u64, LateEvent)>,
+    ticks: u64,
 }
 
-enum Late {
+enum LateEvent {
     Frame(Header, Vec<u8>),
     Lost(String),
 }
 
 impl Delayed {
     pub fn new(inner: InProcess, slow_peer: PeerId) -> Self {
-        Self { inner, slow_peer, held: VecDeque::new(), turns: 0 }
+        Self { inner, slow_peer, held: VecDeque::new(), ticks: 0 }
     }
 }
 
@@ -42,22 +42,22 @@ impl DataPath for Delayed {
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
-        let (slow, due) = (self.slow_peer, self.turns + DELAY);
-        if let Some((_, late)) = self.held.pop_front_if(|(due, _)| *due <= self.turns) {
+        let (slow, due) = (self.slow_peer, self.ticks + DELAY);
+        if let Some((_, late)) = self.held.pop_front_if(|(due, _)| *due <= self.ticks) {
             _ = match late {
-                Late::Frame(header, body) => {
+                LateEvent::Frame(header, body) => {
                     handler(Event::Frame { peer: slow, header, body: &body })
                 }
-                Late::Lost(cause) => handler(Event::Lost { peer: slow, cause }),
+                LateEvent::Lost(cause) => handler(Event::Lost { peer: slow, cause }),
             };
             return true;
         }
         self.inner.poll(&mut |event| {
             let late = match event {
                 Event::Frame { peer, header, body } if peer == slow => {
-                    Late::Frame(header, body.into())
+                    LateEvent::Frame(header, body.into())
                 }
-                Event::Lost { peer, cause } if peer == slow => Late::Lost(cause),
+                Event::Lost { peer, cause } if peer == slow => LateEvent::Lost(cause),
                 event => return handler(event),
             };
             self.held.push_back((due, late));
@@ -85,9 +85,9 @@ impl Connecting for Delayed {
 }
 
 impl Waking for Delayed {
-    /// Each attempt to sleep is a turn, and fails while anything is held.
+    /// Each attempt to sleep is a tick, and fails while any event is held.
     fn arm(&mut self, waker: &Waker) {
-        self.turns += 1;
+        self.ticks += 1;
         self.inner.arm(waker);
         if !self.held.is_empty() {
             waker.wake_by_ref();

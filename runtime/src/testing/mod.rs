@@ -41,7 +41,7 @@ fn start_all(ranks: Vec<Rank>) -> BoxFuture<'static, Vec<Result<Communicator>>> 
     Box::pin(join_all(ranks.map(|(meeting, rank)| rank.start(meeting))))
 }
 
-/// In-process ranks, each of which hears late from the next one on the ring.
+/// In-process ranks, each of which gets the frames of the next rank on the ring late.
 ///
 /// # Errors
 /// As [`in_process`](crate::in_process).

@@ -1,25 +1,18 @@
 //! Accumulates and atomics.
 
-use telpher_datatype::{Op, Plain, Reducible, Reduction, Signature, View, bytes_of, bytes_of_mut};
+use telpher_datatype::{Op, Plain, Reducible};
 
-use super::scaled::Scaled;
-use super::target::{NO_DATA, nowhere};
 use super::{Place, Target};
 #[cfg(doc)]
 use crate::Error;
-use crate::memory::{Opcode, zeroed};
-use crate::protocol::AccessDescriptor;
 use crate::{Result, Values, ValuesMut};
-
-/// The longest value that is atomic as a whole: a complex or located number.
-const LONGEST_VALUE: usize = 16;
 
 impl<T: Reducible> Target<'_, T> {
     /// Sets each value `a` at a [`Place`] to `op(a, b)`, where `b` is its counterpart in `data`.
     ///
     /// Accumulates and atomics on one window are atomic against each other for each value, whichever
-    /// ranks do them, the owner included. One rank's apply to a part in the order in which they were
-    /// first polled, so one that is neither polled nor dropped holds up those after it.
+    /// ranks do them, the owner included. Those of one rank apply to a part in the order in which they were
+    /// first polled, so a future that is neither polled nor dropped holds up the later ones.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -41,7 +34,7 @@ impl<T: Reducible> Target<'_, T> {
     /// [`Error::Misaligned`] if the place's layout cuts across values.
     ///
     /// # Cancel safety
-    /// One that is dropped may be applied to some of its values, or late, but before the next
+    /// An accumulate that is dropped may be applied to some of its values, or late, but before the next
     /// [fence](crate::Window::fence). No value is left half updated.
     #[inline]
     pub fn accumulate<'b>(
@@ -50,19 +43,7 @@ impl<T: Reducible> Target<'_, T> {
         op: Op,
         data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let (target, data) = (self.by_fields(), data.into());
-        async move {
-            if let (Some(span), Some(bytes)) =
-                (target.plain_accumulation(&at, op, &data), data.as_bytes())
-                && target.try_now(&span, bytes, &mut []).is_some()
-            {
-                return Ok(());
-            }
-            target
-                .untyped()
-                .update(&target.accumulation(&at, op, &data)?, &data, &mut nowhere())
-                .await
-        }
+        self.0.accumulate(at, op, data.into())
     }
 
     /// Adds `scale` times each value of `data` to its counterpart at a [`Place`], atomically as
@@ -88,12 +69,7 @@ impl<T: Reducible> Target<'_, T> {
         scale: T,
         data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let scaled = Scaled::new(data.into(), scale);
-        async move {
-            let scaled = scaled?;
-            let span = self.accumulation(&at, Op::Sum, &scaled.data)?;
-            self.untyped().update(&span, &scaled, &mut nowhere()).await
-        }
+        self.0.add_scaled(at, scale, data.into())
     }
 
     /// As [`accumulate`](Self::accumulate), and fills `old` with the values as they were.
@@ -123,17 +99,7 @@ impl<T: Reducible> Target<'_, T> {
         data: impl Values<'b, T>,
         old: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let (data, mut old) = (data.into(), old.into());
-        async move {
-            if old.len() != data.len() {
-                let (into, from) = (old.len(), data.len());
-                return Err(telpher_datatype::Error::Lengths { into, from }.into());
-            }
-            let verb = Opcode::GetAccumulate(Reduction::of::<T>(op)?);
-            self.atomic_span(&at, verb, old.signature(), old.len())?;
-            let span = self.atomic_span(&at, verb, data.signature(), data.len())?;
-            self.untyped().update(&span, &data, &mut old).await
-        }
+        self.0.get_accumulate(at, op, data.into(), old.into())
     }
 
     /// As [`get`](Self::get), but atomic for each value and in order, as
@@ -149,11 +115,7 @@ impl<T: Reducible> Target<'_, T> {
         at: impl Place,
         into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let mut into = into.into();
-        async move {
-            let span = self.atomic_span(&at, Opcode::GetAtomic, into.signature(), into.len())?;
-            self.untyped().update(&span, &NO_DATA, &mut into).await
-        }
+        self.0.get_atomic(at, into.into())
     }
 
     /// Sets the value `a` at offset `at` to `op(a, value)`, and returns `a`. It is atomic as
@@ -177,7 +139,7 @@ impl<T: Reducible> Target<'_, T> {
     /// As [`accumulate`](Self::accumulate).
     ///
     /// # Cancel safety
-    /// One that is dropped may or may not be applied, at the latest by the next
+    /// An atomic that is dropped may or may not be applied, at the latest by the next
     /// [fence](crate::Window::fence). Its old value is then lost.
     #[inline]
     pub fn fetch_and_op(
@@ -186,12 +148,7 @@ impl<T: Reducible> Target<'_, T> {
         op: Op,
         value: T,
     ) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(
-            at,
-            move || Ok(Opcode::GetAccumulate(Reduction::of::<T>(op)?)),
-            [value],
-            T::OPERAND.size(),
-        )
+        self.0.fetch_and_op(at, move || op, value)
     }
 
     /// [`fetch_and_op`](Self::fetch_and_op) with [`Op::Sum`]. Integers wrap.
@@ -209,43 +166,7 @@ impl<T: Reducible> Target<'_, T> {
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
     pub fn fetch_add(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(
-            at,
-            || Ok(Opcode::GetAccumulate(Reduction::of::<T>(Op::Sum)?)),
-            [value],
-            T::OPERAND.size(),
-        )
-    }
-
-    #[inline(always)]
-    pub(super) fn plain_accumulation(
-        self,
-        at: &impl Place,
-        op: Op,
-        data: &View<'_>,
-    ) -> Option<AccessDescriptor<'static>> {
-        let verb = Opcode::Accumulate(Reduction::of::<T>(op).ok()?);
-        self.plain_span(at, verb, data.signature(), data.len(), T::OPERAND.size())
-    }
-
-    pub(super) fn accumulation<'p>(
-        self,
-        at: &'p impl Place,
-        op: Op,
-        data: &View<'_>,
-    ) -> Result<AccessDescriptor<'p>> {
-        let verb = Opcode::Accumulate(Reduction::of::<T>(op)?);
-        self.atomic_span(at, verb, data.signature(), data.len())
-    }
-
-    fn atomic_span<'p>(
-        self,
-        at: &'p impl Place,
-        verb: Opcode,
-        found: Signature,
-        len: usize,
-    ) -> Result<AccessDescriptor<'p>> {
-        self.span(at, verb, found, len, T::OPERAND.size())
+        self.0.fetch_and_op(at, || Op::Sum, value)
     }
 }
 
@@ -258,12 +179,10 @@ impl<T: Plain> Target<'_, T> {
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
     pub fn swap(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        let verb = || Ok(Opcode::GetAccumulate(Reduction::of::<u8>(Op::Replace)?));
-        self.fetch(at, verb, [value], Self::WHOLE)
+        self.0.swap(at, value)
     }
 
-    /// Returns the value at offset `at`, and replaces it with `new` if it has the same bits as
-    /// `expected`.
+    /// Returns the value at offset `at`, and replaces it with `new` if it has the same bits as `expected`.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -284,7 +203,7 @@ impl<T: Plain> Target<'_, T> {
         expected: T,
         new: T,
     ) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Opcode::CompareAndSwap), [expected, new], Self::WHOLE)
+        self.0.compare_and_swap(at, expected, new)
     }
 
     /// The value at offset `at`.
@@ -296,48 +215,6 @@ impl<T: Plain> Target<'_, T> {
     /// It changes nothing.
     #[inline]
     pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Opcode::GetAtomic), [], Self::WHOLE)
-    }
-
-    /// The grain of an access that must not cut its value.
-    const WHOLE: usize = {
-        assert!(
-            0 < size_of::<T>() && size_of::<T>() <= LONGEST_VALUE,
-            "an atomic value has 1 to 16 bytes"
-        );
-        size_of::<T>()
-    };
-
-    /// An atomic on one value. The verb is made in the future, where the compiler can see which it is.
-    ///
-    /// It is no `async fn`, whose state would be copied on its way out.
-    #[inline(always)]
-    fn fetch<const N: usize>(
-        self,
-        at: usize,
-        verb: impl Fn() -> Result<Opcode, telpher_datatype::Error> + Send,
-        operands: [T; N],
-        grain: usize,
-    ) -> impl Future<Output = Result<T>> + Send {
-        let target = self.by_fields();
-        async move {
-            let (found, len) = (Signature::of::<T>(), size_of::<T>());
-            {
-                let mut old = [zeroed()];
-                if let Ok(verb) = verb()
-                    && let Some(span) = target.plain_span(&at, verb, found, len, grain)
-                    && target.try_now(&span, bytes_of(&operands), bytes_of_mut(&mut old)).is_some()
-                {
-                    return Ok(old[0]);
-                }
-            }
-            let (verb, mut old) = (verb()?, [zeroed()]);
-            let span = target.span(&at, verb, found, len, grain)?;
-            target
-                .untyped()
-                .update(&span, &bytes_of(&operands), &mut bytes_of_mut(&mut old))
-                .await?;
-            Ok(old[0])
-        }
+        self.0.load(at)
     }
 }

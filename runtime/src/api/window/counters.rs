@@ -1,14 +1,9 @@
 //! Windows of 64-bit words whose atomics an RDMA device does.
 
-use telpher_datatype::{Signature, bytes_of_mut};
-
-use super::create::create;
-use super::target::NO_DATA;
 use super::{Target, Window};
 #[cfg(doc)]
 use crate::Error;
-use crate::memory::{Opcode, Rights};
-use crate::protocol::{AccessPath, PartAccess};
+use crate::memory::Rights;
 use crate::transport::Atomic;
 use crate::{Communicator, Result};
 
@@ -17,7 +12,7 @@ use crate::{Communicator, Result};
 ///
 /// A remote rank's atomic then needs no CPU at the target. But a device's atomics are not atomic
 /// against a CPU's, so the owner and the ranks on its machine go through that device too, which is
-/// slower for them than a [`Window`]. A part whose owner has no such device is an ordinary one.
+/// slower for them than a [`Window`]. A part whose owner has no such device works as a part of an ordinary window.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -48,7 +43,7 @@ impl Communicator {
     /// # Cancel safety
     /// Not cancel safe, as [`barrier`](Self::barrier).
     pub async fn counters(&self, len: usize) -> Result<Counters> {
-        create(self, len, Rights::Atomic).await.map(Counters)
+        Window::create(self, len, Rights::Atomic).await.map(Counters)
     }
 }
 
@@ -71,9 +66,9 @@ impl Counters {
 }
 
 impl CountersTarget<'_> {
-    /// Whether its owner's device does the atomics.
+    /// Whether the owner's device does the atomics.
     pub fn uses_device(self) -> bool {
-        self.0.part.is_counted_by_device
+        self.0.0.part.has_device_atomics
     }
 
     /// Adds `value` to word `at`, wrapping, and returns the old value.
@@ -84,7 +79,7 @@ impl CountersTarget<'_> {
         if !self.uses_device() {
             return self.0.fetch_add(at, value).await;
         }
-        self.in_turn(at, Atomic::Add(value)).await
+        self.0.0.device_atomic(at, Atomic::Add(value)).await
     }
 
     /// Returns word `at`, and replaces it with `new` if it is `expected`.
@@ -95,7 +90,7 @@ impl CountersTarget<'_> {
         if !self.uses_device() {
             return self.0.compare_and_swap(at, expected, new).await;
         }
-        self.in_turn(at, Atomic::CompareAndSwap { expected, new }).await
+        self.0.0.device_atomic(at, Atomic::CompareAndSwap { expected, new }).await
     }
 
     /// Replaces word `at` with `new`, and returns the old value. A device has no such atomic, so there it
@@ -107,43 +102,14 @@ impl CountersTarget<'_> {
         if !self.uses_device() {
             return self.0.swap(at, new).await;
         }
-        let (_turn, mut expected) = (self.0.part.turn.take().await, 0);
-        loop {
-            match count(self.0, at, Atomic::CompareAndSwap { expected, new }, ()).await? {
-                old if old == expected => return Ok(old),
-                old => expected = old,
-            }
-        }
+        self.0.0.device_swap(at, new).await
     }
 
-    /// Word `at`.
+    /// Returns word `at`.
     ///
     /// # Errors
     /// As [`fetch_add`](Self::fetch_add).
     pub async fn load(self, at: usize) -> Result<u64> {
         self.fetch_add(at, 0).await
     }
-
-    async fn in_turn(self, at: usize, atomic: Atomic) -> Result<u64> {
-        count(self.0, at, atomic, self.0.part.turn.take().await).await
-    }
-}
-
-/// Has the owner's device do `atomic`. `turn` is dropped once that is on its way.
-async fn count(
-    target: Target<'_, u64>,
-    at: usize,
-    atomic: Atomic,
-    turn: impl Sized,
-) -> Result<u64> {
-    let span = target.span(&at, Opcode::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
-    let start = if let PartAccess::Device(start) = target.part.reach { Some(start) } else { None };
-    let mut old = [0];
-    let into = &mut bytes_of_mut(&mut old);
-    let mut access =
-        target.untyped().start(&span, AccessPath::Atomic(atomic, start), 0, &NO_DATA, into);
-    access.issue().await?;
-    drop(turn);
-    access.finish().await?;
-    Ok(old[0])
 }

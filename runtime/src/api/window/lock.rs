@@ -2,29 +2,24 @@
 
 use std::fmt;
 
+use futures::TryFutureExt;
 use telpher_datatype::Plain;
 
 use super::Target;
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
-use crate::driver::{Driven, Endpoint, Operation, outline_operations};
-use crate::peer::PeerId;
-use crate::protocol::{Core, OpId, Recipient, WaiterId, WindowId};
+use crate::ops::rma::{HeldLock, LockOp};
 
-/// A lock on one part of a window, from [`Target::lock`] or [`Target::lock_shared`]. Dropping it
-/// unlocks.
+/// A lock on one part of a window, from [`Target::lock`] or [`Target::lock_shared`]. Dropping it unlocks.
 #[must_use = "dropping the guard unlocks at once"]
-pub struct WindowGuard<'a> {
-    endpoint: &'a Endpoint,
-    request: Request,
-}
+pub struct WindowGuard<'a>(HeldLock<'a>);
 
 impl<'a, T: Plain> Target<'a, T> {
     /// Waits until no other task, of any rank, holds a lock on this part, and keeps them out.
     ///
-    /// Locks are advisory: they hold up other locks, and no access. They are granted in the order in
-    /// which the requests reach the owner, and are not re-entrant. Those of a rank that closes or dies
+    /// Locks are advisory: they hold up other locks, but not accesses. They are granted in the order in
+    /// which the requests reach the owner, and are not re-entrant. The locks of a rank that closes or dies
     /// are released, whatever state it has left the data in.
     ///
     /// ```
@@ -46,7 +41,7 @@ impl<'a, T: Plain> Target<'a, T> {
     /// # Cancel safety
     /// Dropping the future gives up its place in the queue, or the lock.
     pub fn lock(self) -> impl Future<Output = Result<WindowGuard<'a>>> + Send {
-        self.request(true)
+        self.0.untyped().lock(true).map_ok(WindowGuard)
     }
 
     /// As [`lock`](Self::lock), but any number of tasks can hold shared locks at once. A request waits
@@ -55,59 +50,14 @@ impl<'a, T: Plain> Target<'a, T> {
     /// # Errors
     /// As [`lock`](Self::lock), whose cancel safety it shares.
     pub fn lock_shared(self) -> impl Future<Output = Result<WindowGuard<'a>>> + Send {
-        self.request(false)
-    }
-
-    async fn request(self, is_exclusive: bool) -> Result<WindowGuard<'a>> {
-        let (endpoint, peer, window) = (&*self.shared.endpoint, self.part.peer, self.part.id);
-        let mut asking =
-            Driven::new(endpoint, Request { peer, window, is_exclusive, key: OpId::UNSET });
-        (&mut asking).await?;
-        Ok(WindowGuard { endpoint, request: asking.operation })
-    }
-}
-
-#[derive(Clone, Copy)]
-struct Request {
-    peer: PeerId,
-    window: WindowId,
-    is_exclusive: bool,
-    key: OpId,
-}
-
-impl Recipient for Request {}
-
-outline_operations!(Request);
-
-impl Operation for Request {
-    type Output = Result<()>;
-
-    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_lock(self.peer, self.window, self.is_exclusive, waiter.into());
-    }
-
-    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        core.step_wait(self.key)
-    }
-
-    fn cancel(&mut self, core: &mut Core) {
-        core.cancel_lock(self.peer, self.window, self.key);
-    }
-}
-
-impl Drop for WindowGuard<'_> {
-    fn drop(&mut self) {
-        let Request { peer, window, key, .. } = self.request;
-        self.endpoint.tidy(|core| core.unlock(peer, window, key));
+        self.0.untyped().lock(false).map_ok(WindowGuard)
     }
 }
 
 impl fmt::Debug for WindowGuard<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Request { peer: PeerId(rank), is_exclusive, .. } = self.request;
-        f.debug_struct("WindowGuard")
-            .field("rank", &rank)
-            .field("exclusive", &is_exclusive)
-            .finish()
+        let LockOp { peer, is_exclusive, .. } = self.0.request;
+        let mut guard = f.debug_struct("WindowGuard");
+        guard.field("rank", &peer.0).field("exclusive", &is_exclusive).finish()
     }
 }

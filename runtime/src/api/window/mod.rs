@@ -1,48 +1,35 @@
 //! Windows: memory that other ranks read and change without its owner taking part.
 
-mod access;
 mod atomics;
 mod batch;
 mod counters;
-mod create;
-mod eager;
-mod fence;
 mod lock;
-mod lots;
-mod mapped;
-mod place;
 mod region;
-mod scaled;
 mod shared_batch;
 mod target;
-mod turn;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use telpher_datatype::Plain;
+use telpher_datatype::{Plain, Signature};
 
 pub use self::batch::{Batch, Fetched, Ticket};
 pub use self::counters::{Counters, CountersTarget};
 pub use self::lock::WindowGuard;
-pub use self::place::Place;
 pub use self::region::{Region, RegionHandle, RemoteRegion};
 pub use self::shared_batch::SharedBatch;
-pub use self::target::Target;
-use self::target::{NO_DATA, nowhere};
-use self::turn::Turn;
+pub use self::target::{Place, Target};
 use super::{Communicator, TagPattern};
-use crate::memory::Exposed;
-use crate::peer::PeerId;
-use crate::protocol::{PartAccess, WindowId};
+use crate::collectives::window::WindowState;
+use crate::memory::Rights;
+use crate::ops::rma::PartView;
 use crate::{Error, Result, Status, Values, ValuesMut};
 
-/// Memory on every rank that the others write and read without its owner taking part, from
-/// [`Communicator::window`].
+/// Memory on every rank that the others write and read without its owner taking part, from [`Communicator::window`].
 ///
 /// Offsets count values of `T`. A put or get that overlaps another access at the same time may leave
-/// or see any mixture of their bytes, so order those with a [fence](Self::fence), a
+/// or see any mixture of their bytes, so order such accesses with a [fence](Self::fence), a
 /// [lock](Target::lock) or a message. [Accumulates](Target::accumulate) and atomics need no such care.
 ///
 /// Clones are cheap. A rank's part lives until every rank has dropped the window, or its owner
@@ -62,41 +49,41 @@ use crate::{Error, Result, Status, Values, ValuesMut};
 /// # Ok(()) }
 /// ```
 pub struct Window<T> {
-    parts: Arc<Parts>,
+    state: Arc<WindowState>,
     /// The byte of every part at which offset 0 lies. It is aligned for `T`.
     base: usize,
     element: PhantomData<T>,
 }
 
-/// Dropping it lets go of every rank's part.
-struct Parts {
-    world: Communicator,
-    /// By rank. It is `None` only while the window is being made.
-    parts: Vec<Option<Part>>,
-    /// The same on every rank, and different for each of the communicator's windows.
-    serial: u64,
-    /// Another rank may have a slice of its part.
-    is_lent: bool,
-}
-
-/// One rank's part of a window, or a peer's region.
-struct Part {
-    /// In the window's communicator.
-    rank: usize,
-    peer: PeerId,
-    id: WindowId,
-    /// In bytes.
-    len: usize,
-    reach: PartAccess,
-    is_counted_by_device: bool,
-    /// Only a region can be otherwise.
-    is_writable: bool,
-    turn: Turn,
+impl Communicator {
+    /// Makes a [`Window`] together with every other rank. This rank's part has `len` zeroed values,
+    /// and the parts may differ in length.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let window = world.window::<f64>(if world.rank() == 0 { 100 } else { 0 }).await?;
+    /// assert_eq!(window.on(0)?.len(), 100);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::System`] if this rank cannot allocate the memory, and [`Error::Collective`] if another rank
+    /// cannot, or names another type. Otherwise as [`barrier`](Self::barrier).
+    ///
+    /// # Cancel safety
+    /// Not cancel safe, as [`barrier`](Self::barrier). Dropping it frees this rank's part, once every rank that got
+    /// the window has dropped its handles.
+    pub async fn window<T: Plain>(&self, len: usize) -> Result<Window<T>> {
+        Window::create(self, len, Rights::ReadWrite).await
+    }
 }
 
 impl<T: Plain> Window<T> {
-    fn new(parts: Arc<Parts>, base: usize) -> Self {
-        Self { parts, base, element: PhantomData }
+    async fn create(world: &Communicator, len: usize, rights: Rights) -> Result<Self> {
+        let element = (size_of::<T>(), Signature::of::<T>());
+        let state = WindowState::create(&world.comm, len, element, rights).await?;
+        Ok(Self { state: Arc::new(state), base: 0, element: PhantomData })
     }
 
     /// The part that `rank` holds, which may be this rank.
@@ -106,22 +93,22 @@ impl<T: Plain> Window<T> {
     /// [`lend`](Self::lend) that did not finish.
     #[inline]
     pub fn on(&self, rank: usize) -> Result<Target<'_, T>> {
-        match self.target(rank) {
-            Some(target) => Ok(target),
-            None if self.parts.is_lent => Err(Error::WindowLent),
-            None => Err(Error::NoSuchRank { rank, size: self.parts.parts.len() }),
+        match self.view_of(rank) {
+            Some(view) => Ok(Target(view)),
+            None if self.state.is_lent => Err(Error::WindowLent),
+            None => Err(Error::NoSuchRank { rank, size: self.state.parts.len() }),
         }
     }
 
     #[inline(always)]
-    fn target(&self, rank: usize) -> Option<Target<'_, T>> {
-        let part = self.parts.parts.get(rank)?.as_ref().filter(|_| !self.parts.is_lent)?;
-        Some(Target::new(&self.parts.world.shared, part, self.base))
+    pub(crate) fn view_of(&self, rank: usize) -> Option<PartView<'_, T>> {
+        let part = self.state.parts.get(rank)?.as_ref().filter(|_| !self.state.is_lent)?;
+        Some(PartView::new(&self.state.comm.shared, part, self.base))
     }
 
     /// The number of values in this rank's part.
     pub fn len(&self) -> usize {
-        self.local().0.len()
+        self.local().len()
     }
 
     /// Whether this rank's part has no values.
@@ -146,9 +133,7 @@ impl<T: Plain> Window<T> {
     /// As [`Target::get`], but it still works after the rank has closed.
     #[inline]
     pub fn read<'a>(&self, at: impl Place, into: impl ValuesMut<'a, T>) -> Result<()> {
-        let ((target, memory), mut into) = (self.local(), into.into());
-        let span = target.get_span(&at, &into)?;
-        mapped::perform(memory, &span, 0..span.len, &NO_DATA, &mut into)
+        self.local().read_local(at, into.into())
     }
 
     /// Copies values into this rank's part, as a [`put`](Target::put) that needs no awaiting.
@@ -157,11 +142,7 @@ impl<T: Plain> Window<T> {
     /// As [`Target::put`], but it still works after the rank has closed.
     #[inline]
     pub fn write<'a>(&self, at: impl Place, data: impl Values<'a, T>) -> Result<()> {
-        let ((target, memory), data) = (self.local(), data.into());
-        let span = target.put_span(&at, &data)?;
-        mapped::perform(memory, &span, 0..span.len, &data, &mut nowhere())?;
-        mapped::publish(&span);
-        Ok(())
+        self.local().write_local(at, data.into())
     }
 
     /// Waits for a [`put_notify`](Target::put_notify) with `tag` from any rank. Its data is then in
@@ -175,7 +156,8 @@ impl<T: Plain> Window<T> {
     /// # Cancel safety
     /// Dropping the future loses no notification.
     pub fn notified(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
-        self.local().0.notification(None, tag.tag())
+        let PartView { shared, part, .. } = self.local();
+        shared.notified(part.id, None, tag.tag())
     }
 
     /// As [`notified`](Self::notified), from `rank` alone.
@@ -190,19 +172,69 @@ impl<T: Plain> Window<T> {
         rank: usize,
         tag: impl TagPattern,
     ) -> impl Future<Output = Result<Status>> + Send {
-        let (source, tag) = (self.parts.world.member(rank), tag.tag());
-        async move { self.local().0.notification(Some(source?.peer), tag).await }
+        let (source, tag) = (self.state.comm.member(rank), tag.tag());
+        let PartView { shared, part, .. } = self.local();
+        async move { shared.notified(part.id, Some(source?.peer), tag).await }
+    }
+
+    /// Waits until every rank has entered the fence, and until the operations that they had dropped or
+    /// forgotten, and all that their unfinished batches had accepted, will have no further effect. An
+    /// operation that is still being awaited is not covered.
+    ///
+    /// It is a collective of the window's communicator. An operation that has completed needs no
+    /// fence to be visible; the fence is how the other ranks know that it has.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let window = world.window::<u64>(1).await?;
+    /// window.on((world.rank() + 1) % world.size())?.put(0, &[7]).await?;
+    /// window.fence().await?;
+    ///
+    /// let mut from_the_left = [0u64];
+    /// window.read(0, &mut from_the_left)?;
+    /// assert_eq!(from_the_left, [7]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Communicator::barrier`], and [`Error::Collective`] if a rank is in another collective or
+    /// another window's fence. The communicator's later collectives then fail too.
+    ///
+    /// # Cancel safety
+    /// Not cancel safe, as [`Communicator::barrier`].
+    pub fn fence(&self) -> impl Future<Output = Result<()>> + Send {
+        self.state.fence()
+    }
+
+    /// Lends this rank's part to `work` as a slice, while every other rank does the same with its own.
+    ///
+    /// It is a [fence](Self::fence), the work, and a second fence. No access can start in between, because
+    /// each rank must call it on its only handle: with no clone, view or batch of the window alive.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let mut window = world.window::<f64>(1000).await?;
+    /// window.lend(|values| values.fill(0.5)).await?;
+    /// assert_eq!(window.lend(|values| values.iter().sum::<f64>()).await?, 500.0);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::WindowInUse`] on every rank if any rank has another handle, and then the window works as
+    /// before. Otherwise as [`fence`](Self::fence).
+    ///
+    /// # Cancel safety
+    /// Not cancel safe. If it is dropped midway or fails, a rank may still have its slice, so
+    /// [`on`](Self::on) fails with [`Error::WindowLent`] from then on.
+    pub async fn lend<R>(&mut self, work: impl FnOnce(&mut [T]) -> R) -> Result<R> {
+        WindowState::lend(&mut self.state, self.base, work).await
     }
 
     #[inline]
-    fn local(&self) -> (Target<'_, T>, &Exposed) {
-        let shared = &self.parts.world.shared;
-        match &self.parts.parts[self.parts.world.rank()] {
-            Some(part @ Part { reach: PartAccess::Mapped(memory, _), .. }) => {
-                (Target::new(shared, part, self.base), memory)
-            }
-            _ => unreachable!("a window has this rank's part mapped"),
-        }
+    fn local(&self) -> PartView<'_, T> {
+        self.state.local(self.base)
     }
 }
 
@@ -229,13 +261,13 @@ impl Window<u8> {
         if !base.is_multiple_of(align_of::<U>()) {
             return Err(Error::Misaligned { alignment: align_of::<U>() });
         }
-        Ok(Window::new(self.parts.clone(), base))
+        Ok(Window { state: self.state.clone(), base, element: PhantomData })
     }
 }
 
 impl<T> Clone for Window<T> {
     fn clone(&self) -> Self {
-        Self { parts: self.parts.clone(), ..*self }
+        Self { state: self.state.clone(), ..*self }
     }
 }
 

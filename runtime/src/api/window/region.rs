@@ -3,14 +3,12 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use telpher_datatype::{Plain, Signature, ViewMut};
+use telpher_datatype::{Plain, Signature};
 
-use super::turn::Turn;
-use super::{Part, Target, nowhere};
-use crate::api::receiving::Receive;
-use crate::driver::Driven;
-use crate::memory::{Loan, Owned};
-use crate::protocol::{Context, PartAccess, Pattern, WindowId};
+use super::Target;
+use crate::memory::Owned;
+use crate::ops::rma::{PartView, WindowPart, region};
+use crate::protocol::{PartAccess, WindowId};
 use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern};
 
 /// Names a [`Region`] to the one peer that it was exposed to.
@@ -64,7 +62,7 @@ pub struct Region<B> {
 /// A region that a peer has exposed to this side, from [`Peer::region`].
 pub struct RemoteRegion<T> {
     peer: Peer,
-    part: Part,
+    part: WindowPart,
     element: PhantomData<T>,
 }
 
@@ -74,24 +72,18 @@ impl Peer {
     ///
     /// It cannot fail. A peer that has gone just never reads it.
     pub fn expose<B: OwnedBuffer>(&self, buffer: B) -> Region<B> {
-        self.lend(buffer, false)
+        self.expose_as(buffer, false)
     }
 
     /// As [`expose`](Self::expose), and lets the peer write, accumulate and do atomics too.
     pub fn expose_mut<B: OwnedBufferMut>(&self, buffer: B) -> Region<B> {
-        self.lend(buffer, true)
+        self.expose_as(buffer, true)
     }
 
-    fn lend<B: OwnedBuffer>(&self, buffer: B, is_writable: bool) -> Region<B> {
-        let (buffer, shared) = (Owned::new(buffer), &self.shared);
+    fn expose_as<B: OwnedBuffer>(&self, buffer: B, is_writable: bool) -> Region<B> {
+        let buffer = Owned::new(buffer);
         let (len, element) = (buffer.bytes().len() as u64, buffer.shape().signature.to_bits());
-        let (WindowId(id), mark) = shared.endpoint.with(|core| {
-            let id = core.expose_region(self.id, Loan::new(buffer, is_writable));
-            (id, core.region_mark(shared.me, self.id))
-        });
-        if let Err(error) = shared.endpoint.start_progress_thread() {
-            tracing::debug!(target: "telpher", %error, "a region is served only while its runtime runs");
-        }
+        let (WindowId(id), mark) = region::expose(&self.channel, buffer, is_writable);
         let flags =
             RegionHandle::IS_REGION | if is_writable { RegionHandle::IS_WRITABLE } else { 0 };
         let handle = RegionHandle { mark, len, id, flags, element };
@@ -109,9 +101,8 @@ impl Peer {
     /// # Cancel safety
     /// It changes nothing.
     pub async fn region<T: Plain>(&self, handle: RegionHandle) -> Result<RemoteRegion<T>> {
-        self.shared.link(self.id).await?;
+        let mark = region::peers_mark(&self.channel).await?;
         let refuse = |cause| Error::Region { rank: self.world_rank(), cause };
-        let mark = self.shared.endpoint.with(|core| core.region_mark(self.id, self.shared.me));
         let is_ours = handle.mark == mark && handle.flags & RegionHandle::IS_REGION != 0;
         let len = isize::try_from(handle.len)
             .ok()
@@ -121,16 +112,9 @@ impl Peer {
         if !Signature::from_bits(handle.element).agrees(Signature::of::<T>()) {
             return Err(refuse("it holds another type"));
         }
-        let part = Part {
-            rank: self.rank(),
-            peer: self.id,
-            id: WindowId(handle.id),
-            len: len.cast_unsigned(),
-            reach: PartAccess::Frames,
-            is_counted_by_device: false,
-            is_writable: handle.flags & RegionHandle::IS_WRITABLE != 0,
-            turn: Turn::default(),
-        };
+        let (id, len) = (WindowId(handle.id), len.cast_unsigned());
+        let mut part = WindowPart::new(self.rank(), self.channel.peer, id, len, PartAccess::Frames);
+        part.is_writable = handle.flags & RegionHandle::IS_WRITABLE != 0;
         Ok(RemoteRegion { peer: self.clone(), part, element: PhantomData })
     }
 }
@@ -149,37 +133,30 @@ impl<B: OwnedBuffer> Region<B> {
     /// # Cancel safety
     /// Dropping the future loses no notification.
     pub fn notified(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
-        let context = Context::notifications(WindowId(self.handle.id));
-        let (peer, tag) = (&self.peer, tag.tag());
-        let receive =
-            Receive::new(Pattern { context, source: Some(peer.id), tag }, ViewMut::from(nowhere()));
+        let (peer, id, tag) = (&self.peer, WindowId(self.handle.id), tag.tag());
         async move {
-            let status = Driven::new(&peer.shared.endpoint, receive).await?;
+            let status = peer.channel.shared.notified(id, Some(peer.channel.peer), tag).await?;
             Ok(Status::new(peer.rank(), status.tag(), 0, status.signature()))
         }
     }
 
     /// Ends the peer's access, and returns the buffer once no access can land in it.
     ///
-    /// It does not wait for the peer, whose later accesses fail with [`Error::Region`]. One that is under
+    /// It does not wait for the peer, whose later accesses fail with [`Error::Region`]. An access that is under
     /// way fails too, and may have been done in part.
     ///
     /// # Cancel safety
     /// Dropping the future revokes the region and frees the buffer.
     pub async fn revoke(mut self) -> B {
         self.is_revoked = true;
-        let id = WindowId(self.handle.id);
-        self.peer.shared.endpoint.with(|core| core.revoke(self.peer.id, id)).restore()
+        region::revoke(&self.peer.channel, WindowId(self.handle.id)).restore()
     }
 }
 
 impl<B> Drop for Region<B> {
     fn drop(&mut self) {
-        // It is freed once the lock has been released.
-        let mut _buffer = None;
         if !self.is_revoked {
-            let (peer, id) = (&self.peer, WindowId(self.handle.id));
-            peer.shared.endpoint.tidy(|core| _buffer = Some(core.revoke(peer.id, id)));
+            region::revoke_and_free(&self.peer.channel, WindowId(self.handle.id));
         }
     }
 }
@@ -187,10 +164,10 @@ impl<B> Drop for Region<B> {
 impl<T: Plain> RemoteRegion<T> {
     /// The region, with all the operations of a window's part. Each can also fail with [`Error::Region`].
     pub fn target(&self) -> Target<'_, T> {
-        Target::new(&self.peer.shared, &self.part, 0)
+        Target(PartView::new(&self.peer.channel.shared, &self.part, 0))
     }
 
-    /// Whether its owner allows more than reading.
+    /// Whether the owner allows more than reading.
     pub fn is_writable(&self) -> bool {
         self.part.is_writable
     }

@@ -1,29 +1,22 @@
-//! Batches that many tasks fill, and that leave by themselves.
+//! Batches that many tasks fill, and that are sent automatically.
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use futures::FutureExt;
-use futures::future::{BoxFuture, Shared};
-use telpher_datatype::{Op, Plain, Reducible, bytes_of};
-use tokio::sync::{Mutex, MutexGuard};
+use telpher_datatype::{Op, Plain, Reducible};
 
-use super::{Batch, Fetched, Place, Window};
+use super::{Place, Window};
+use crate::ops::rma::{Rounds, Scaled};
 #[cfg(doc)]
-use crate::Target;
-use crate::{Error, Result, Values, ValuesMut};
+use crate::{Error, Target};
+use crate::{Result, Values, ValuesMut};
 
-/// The longest that operations are held back while more keep coming: a few round trips.
-const DELAY: Duration = Duration::from_micros(50);
-
-/// Sends the operations of many tasks together. It comes from [`Window::shared_batch`], and clones
-/// are cheap.
+/// Sends the operations of many tasks together. It comes from [`Window::shared_batch`], and clones are cheap.
 ///
-/// Each operation means what it does on a [`Target`], and completes once it has taken effect. Those of
-/// one batch on one part keep their order, but have none with those outside it. Each is held back until
-/// the other tasks that are ready have had a turn, and then only while operations keep coming, for 50 µs at
-/// most. So a lone one never waits for company. Those on a mapped part are done at once.
+/// Each operation means what it does on a [`Target`], and completes once it has taken effect. The operations of one
+/// batch on one part keep their order, but are not ordered with operations outside the batch. Each is held back until
+/// the other tasks that are ready have run, and then only while operations keep coming, for 50 µs at most. So a lone
+/// operation never waits for others. Operations on a mapped part are done at once.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -45,29 +38,13 @@ const DELAY: Duration = Duration::from_micros(50);
 ///
 /// # Cancel safety
 /// An operation that is dropped may be applied in part, or late, but before the next
-/// [fence](Window::fence). Until its round has ended, it counts as a handle on the window.
-pub struct SharedBatch<T: Plain>(Arc<Rounds<T>>);
-
-struct Rounds<T: Plain> {
-    window: Window<T>,
-    /// By rank, so that a target that has stopped or died affects no other.
-    open: Box<[Mutex<Option<Round<T>>>]>,
-}
-
-/// The operations on one part that leave together.
-struct Round<T: Plain> {
-    batch: Batch<T>,
-    joined: usize,
-    outcome: Outcome<T>,
-}
-
-type Outcome<T> = Shared<BoxFuture<'static, Result<Arc<Fetched<T>>>>>;
+/// [fence](Window::fence). Until it has been confirmed, it counts as a handle on the window.
+pub struct SharedBatch<T: Plain>(Arc<Rounds<T, Window<T>>>);
 
 impl<T: Plain> Window<T> {
     /// A [`SharedBatch`], for many tasks to use at once.
     pub fn shared_batch(&self) -> SharedBatch<T> {
-        let open = self.parts.parts.iter().map(|_| Mutex::default()).collect();
-        SharedBatch(Arc::new(Rounds { window: self.clone(), open }))
+        SharedBatch(Rounds::new(self.clone(), self.state.parts.len()))
     }
 }
 
@@ -85,13 +62,10 @@ impl<T: Plain> SharedBatch<T> {
         let data = data.into();
         async move {
             let target = self.0.window.on(rank)?;
-            if target.mapped().is_some() {
+            if target.0.mapped().is_some() {
                 return target.put(at, data).await;
             }
-            target.put_span(&at, &data)?;
-            let mut round = self.enter(rank).await;
-            round.batch().put(rank, at, data).await?;
-            round.leave().await.map(drop)
+            self.0.write(target.0, target.0.check_put(&at, &data)?, &data).await
         }
     }
 
@@ -105,36 +79,18 @@ impl<T: Plain> SharedBatch<T> {
         at: impl Place,
         into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let mut into = into.into();
+        let into = into.into();
         async move {
             let (target, len) = (self.0.window.on(rank)?, into.len());
-            target.get_span(&at, &into)?;
-            // A layout that selects parts of values has no place among a batch's results.
+            target.0.check_get(&at, &into)?;
+            // A layout that selects parts of values cannot be stored among a batch's results.
             let count =
                 len.checked_div(size_of::<T>()).filter(|count| count * size_of::<T>() == len);
-            let (Some(count), true) = (count, target.mapped().is_none()) else {
+            let (Some(count), true) = (count, target.0.mapped().is_none()) else {
                 return target.get(at, into).await;
             };
-            let mut round = self.enter(rank).await;
-            let ticket = round.batch().get(rank, at, count).await?;
-            into.unpack(0, bytes_of(round.leave().await?.get(&ticket)?));
-            Ok(())
+            self.0.get(target.0, at, count, into).await
         }
-    }
-
-    /// Joins the open round for `rank`, or opens one. Callers check their arguments first, so that a
-    /// bad operation opens none.
-    async fn enter(&self, rank: usize) -> Joined<'_, T> {
-        // Unconstrained, so that the first poll fixes the order.
-        let mut open = tokio::task::coop::unconstrained(self.0.open[rank].lock()).await;
-        let round = open.get_or_insert_with(|| {
-            let runtime = self.0.window.parts.world.shared.endpoint.runtime();
-            let task = runtime.spawn(self.0.clone().send(rank));
-            let outcome = task.map(|ended| ended.unwrap_or(Err(Error::RuntimeShutDown)));
-            Round { batch: self.0.window.batch(), joined: 0, outcome: outcome.boxed().shared() }
-        });
-        round.joined += 1;
-        Joined(open)
     }
 }
 
@@ -153,13 +109,10 @@ impl<T: Reducible> SharedBatch<T> {
         let data = data.into();
         async move {
             let target = self.0.window.on(rank)?;
-            if target.mapped().is_some() {
+            if target.0.mapped().is_some() {
                 return target.accumulate(at, op, data).await;
             }
-            target.accumulation(&at, op, &data)?;
-            let mut round = self.enter(rank).await;
-            round.batch().accumulate(rank, at, op, data).await?;
-            round.leave().await.map(drop)
+            self.0.write(target.0, target.0.check_accumulate(&at, op, &data)?, &data).await
         }
     }
 
@@ -177,51 +130,12 @@ impl<T: Reducible> SharedBatch<T> {
         let data = data.into();
         async move {
             let target = self.0.window.on(rank)?;
-            if target.mapped().is_some() {
+            if target.0.mapped().is_some() {
                 return target.add_scaled(at, scale, data).await;
             }
-            target.accumulation(&at, Op::Sum, &data)?;
-            let mut round = self.enter(rank).await;
-            round.batch().add_scaled(rank, at, scale, data).await?;
-            round.leave().await.map(drop)
+            let access = target.0.check_accumulate(&at, Op::Sum, &data)?;
+            self.0.write(target.0, access, &Scaled::new(data, scale)?).await
         }
-    }
-}
-
-/// A round that is open, and that this operation has to itself.
-struct Joined<'a, T: Plain>(MutexGuard<'a, Option<Round<T>>>);
-
-impl<T: Plain> Joined<'_, T> {
-    fn round(&mut self) -> &mut Round<T> {
-        self.0.as_mut().expect("only its own task ends a round")
-    }
-
-    fn batch(&mut self) -> &mut Batch<T> {
-        &mut self.round().batch
-    }
-
-    fn leave(mut self) -> Outcome<T> {
-        self.round().outcome.clone()
-    }
-}
-
-impl<T: Plain> Rounds<T> {
-    /// The task of one round.
-    async fn send(self: Arc<Self>, rank: usize) -> Result<Arc<Fetched<T>>> {
-        let (start, mut seen) = (Instant::now(), 1);
-        let round = loop {
-            tokio::task::yield_now().await;
-            let mut open = Joined(self.open[rank].lock().await);
-            let joined = open.round().joined;
-            if std::mem::replace(&mut seen, joined) == joined || start.elapsed() >= DELAY {
-                // Before the next round can open, which must not overtake this one.
-                open.batch().send().await;
-                if let Some(round) = open.0.take() {
-                    break round;
-                }
-            }
-        };
-        round.batch.finish().await.map(Arc::new)
     }
 }
 

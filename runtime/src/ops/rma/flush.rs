@@ -5,7 +5,7 @@ use crate::driver::{Operation, outline_operations};
 use crate::peer::PeerId;
 use crate::protocol::{Core, OpId, Recipient, WaiterId};
 
-/// A round trip to `peer`, behind all that this rank has started there.
+/// A round trip to `peer`, which is ordered behind every access that this rank has started there.
 pub(crate) struct Flush {
     pub peer: PeerId,
     pub key: OpId,

@@ -1,0 +1,91 @@
+//! Alltoall. Short blocks go by Bruck's algorithm as [records](super::records), and long blocks go pair by pair.
+//!
+//! A record's key is the distance that it has to travel. In step `k` it moves `2^k` ranks on, if that bit of its key is
+//! set. So a rank with few long blocks needs links to few other ranks.
+
+use telpher_datatype::{View, ViewMut};
+
+use super::{Blocks, Buffers, Collective, Comm, Duplex, Partition, RecordFormat, copy, elements};
+use crate::Result;
+use crate::driver::{Outline, pause_after_copying};
+use crate::protocol::CollectiveKind;
+
+/// A record is copied twice in each of log₂ p steps, whereas a block that goes directly costs one message.
+const RECORDS: RecordFormat = RecordFormat { short: 256 };
+
+#[inline(never)]
+pub(crate) fn alltoall(
+    comm: &Comm,
+    kind: CollectiveKind,
+    mut buffers: Buffers<'_>,
+    [data_partition, into_partition]: [Partition<'_>; 2],
+) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || async move {
+        let data = buffers.input();
+        let (len, elements) =
+            (data.len(), elements(&if data.is_empty() { buffers.into.as_view() } else { data }));
+        let collective = Collective::start(comm, kind)?.with_elements(elements);
+        let result = async {
+            let (data_starts, into_starts) = (&mut Vec::new(), &mut Vec::new());
+            let sent = collective.partition(("data", len), data_partition, data_starts)?;
+            let received =
+                collective.partition(("into", buffers.into.len()), into_partition, into_starts)?;
+            let me = comm.rank();
+            collective.check_own(&buffers, sent.get(me).len(), received.get(me).len())?;
+            let mut original = collective.scratch(if buffers.data.is_some() { 0 } else { len })?;
+            copy(&buffers.into, 0..original.len(), &mut original[..], 0).await;
+            let data = buffers.data.take().unwrap_or_else(|| original[..].into());
+            collective.alltoall((&data, sent), (&mut buffers.into, received)).await
+        };
+        let result = result.await;
+        collective.finish(result)
+    })
+}
+
+impl Collective<'_> {
+    pub async fn alltoall(
+        &self,
+        (data, sent): (&View<'_>, Blocks<'_>),
+        (into, received): (&mut ViewMut<'_>, Blocks<'_>),
+    ) -> Result<()> {
+        let group = self.everyone();
+        let (mut held, mut staying, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
+        for distance in 1..group.size {
+            let block = sent.get(group.after(distance));
+            RECORDS.write(&mut held, distance, (data, self.tag.elements), block.clone());
+            pause_after_copying(block.len().min(RECORDS.short)).await;
+        }
+        for step in group.doublings() {
+            let moves = |key| key < group.size && key & step != 0;
+            for record in RECORDS.read(&held) {
+                let next = if moves(record.key) { &mut leaving } else { &mut staying };
+                next.extend_from_slice(record.bytes);
+            }
+            pause_after_copying(held.len()).await;
+            let (to, from) =
+                ((group.after(step), &leaving[..]), (group.before(step), &mut staying));
+            let count = (1..group.size).filter(|&key| moves(key)).count();
+            self.exchange_records(RECORDS, Some(to), from, count, moves).await?;
+            std::mem::swap(&mut held, &mut staying);
+            staying.clear();
+            leaving.clear();
+        }
+        for record in RECORDS.read(&held) {
+            let rank = group.before(record.key);
+            self.deliver(rank, record, into, received.get(rank)).await?;
+        }
+
+        copy(data, sent.get(group.me), &mut *into, received.start(group.me)).await;
+        for distance in 1..group.size {
+            let half = |rank, blocks: Blocks<'_>| {
+                RECORDS.is_long(&blocks.get(rank)).then(|| (rank, blocks.get(rank).into()))
+            };
+            let (to, from) =
+                (half(group.after(distance), sent), half(group.before(distance), received));
+            if to.is_some() || from.is_some() {
+                self.exchange(Duplex(data, &mut *into), to, from).await?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,360 @@
+//! One step of a collective: a send, a receive, or both at once.
+
+use std::mem;
+use std::ops::Range;
+
+use super::{Collective, Duplex, Load, Span, Store};
+use crate::driver::{Driven, Operation, SlowPath, may_go_on};
+use crate::ops::descriptor;
+use crate::protocol::{
+    Appetite, CollectiveTag, Core, Destination, Envelope, MatchHeader, OpId, Pattern, Receipt,
+    ReceiveKind, Recipient, SendDescriptor, Source, WaiterId,
+};
+use crate::{Result, Status};
+
+/// The other rank of a message and the location of its bytes, or `None` for no message.
+type Edge = Option<(usize, Span)>;
+
+impl Collective<'_> {
+    /// Sends one part of `memory` while it receives another.
+    #[inline]
+    pub fn exchange<M: Load + Store>(
+        &self,
+        memory: M,
+        to: Edge,
+        from: Edge,
+    ) -> impl Future<Output = Result<()>> {
+        let exchange =
+            Exchange { collective: self, memory, send: Half::new(to), receive: Half::new(from) };
+        Driven::new(&self.comm.shared.endpoint, exchange)
+    }
+
+    /// Sends all of `ours` while it fills `theirs`.
+    pub async fn swap(&self, to: (usize, &[u8]), from: (usize, &mut [u8])) -> Result<()> {
+        match self.start_swap(to, from) {
+            Some(rest) => rest.await,
+            None => Ok(()),
+        }
+    }
+
+    /// Does as much of a [`swap`](Self::swap) as it can at once, and returns a future for the rest. A short collective
+    /// calls this directly, since each level of futures costs it a tenth of its time.
+    #[inline(always)]
+    pub fn start_swap(
+        &self,
+        (to, ours): (usize, &[u8]),
+        (from, theirs): (usize, &mut [u8]),
+    ) -> Option<impl Future<Output = Result<()>>> {
+        let pattern = self.pattern(from);
+        let mut reply = SwapReply { pattern, tag: &self.tag, into: theirs, has_arrived: false };
+        let mut is_sent = false;
+        if may_go_on(ours.len()) {
+            let source = (self.comm.peer(from), pattern.context);
+            self.comm.shared.endpoint.ask(
+                source,
+                &mut reply,
+                #[inline(always)]
+                |core| {
+                    let is_partner = move |rank| rank == to || rank == from;
+                    is_sent = self.check(core, is_partner).is_ok()
+                        && core.try_send(&self.descriptor(to, ours.len()), &ours);
+                    self.enter(core);
+                    is_sent && self.check(core, is_partner).is_ok()
+                },
+            );
+        }
+        if reply.has_arrived {
+            return None;
+        }
+        let to = (!is_sent).then(|| (to, (0..ours.len()).into()));
+        let from = Some((from, (0..theirs.len()).into()));
+        Some(self.exchange(Duplex(ours, theirs), to, from))
+    }
+
+    #[inline]
+    pub fn send(
+        &self,
+        to: usize,
+        memory: impl Load,
+        span: impl Into<Span>,
+    ) -> impl Future<Output = Result<()>> {
+        self.exchange(Duplex(memory, &mut [][..]), Some((to, span.into())), None)
+    }
+
+    #[inline]
+    pub fn receive(
+        &self,
+        from: usize,
+        memory: impl Store,
+        span: impl Into<Span>,
+    ) -> impl Future<Output = Result<()>> {
+        self.exchange(Duplex(&[][..], memory), None, Some((from, span.into())))
+    }
+
+    /// Copies a range of `memory` from one rank to another. It does nothing on other ranks, or if `from` is `to`.
+    pub async fn forward(
+        &self,
+        from: usize,
+        to: usize,
+        memory: impl Load + Store,
+        run: Range<usize>,
+    ) -> Result<()> {
+        match self.comm.rank() {
+            me if me == from && me != to => self.send(to, memory, run).await,
+            me if me == to && me != from => self.receive(from, memory, run).await,
+            _ => Ok(()),
+        }
+    }
+
+    /// A message of `len` bytes to `rank`.
+    #[inline]
+    pub fn descriptor(&self, rank: usize, len: usize) -> SendDescriptor {
+        let member = self.comm.state.group.member(rank);
+        let CollectiveTag { tag, len: total, elements: signature } = self.tag;
+        let header = MatchHeader { context: member.context.internal(), tag, signature, total };
+        descriptor(member.peer, header, len)
+    }
+
+    /// Matches the next message from `rank` in this collective.
+    #[inline]
+    pub fn pattern(&self, rank: usize) -> Pattern {
+        let source = Some(self.comm.peer(rank));
+        Pattern { context: self.comm.context.internal(), source, tag: Some(self.tag.tag) }
+    }
+
+    /// Tells the core which collective this rank is in, before any of its messages is posted.
+    #[inline]
+    pub fn enter(&self, core: &mut Core) {
+        core.enter_collective(self.comm.context, self.tag, self.is_alone);
+    }
+
+    /// Fails if it has become clear that the collective cannot finish. `is_partner` says which ranks this step
+    /// sends to or receives from.
+    #[inline]
+    pub fn check(&self, core: &Core, is_partner: impl Fn(usize) -> bool) -> Result<()> {
+        core.check_collective(self.comm.context, self.tag, is_partner)
+    }
+}
+
+/// Takes the other rank's message of a swap straight from its frame, if it arrives at once and has the expected form.
+struct SwapReply<'a> {
+    pattern: Pattern,
+    tag: &'a CollectiveTag,
+    into: &'a mut [u8],
+    has_arrived: bool,
+}
+
+impl Recipient for SwapReply<'_> {
+    #[inline(always)]
+    fn may_intercept(&self, header: MatchHeader) -> bool {
+        header.stamp() == *self.tag
+    }
+
+    #[inline(always)]
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
+        let is_taken = !self.has_arrived
+            && self.pattern.accepts(envelope)
+            && payload.len() == self.into.len()
+            && status.signature().agrees(self.tag.elements);
+        if is_taken {
+            self.into.copy_from_slice(payload);
+            self.has_arrived = true;
+        }
+        is_taken
+    }
+}
+
+struct Exchange<'a, M> {
+    collective: &'a Collective<'a>,
+    memory: M,
+    send: Half,
+    receive: Half,
+}
+
+/// The send or the receive of an [`Exchange`].
+struct Half {
+    rank: usize,
+    span: Span,
+    state: HalfState,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum HalfState {
+    New,
+    Posted(OpId),
+    Done,
+}
+
+impl Half {
+    /// The rank of a half that has no message.
+    const NOBODY: usize = usize::MAX;
+
+    #[inline]
+    fn new(half: Edge) -> Self {
+        let state = if half.is_some() { HalfState::New } else { HalfState::Done };
+        let (rank, span) = half.unwrap_or((Self::NOBODY, Span::default()));
+        Self { rank, span, state }
+    }
+}
+
+impl<M: Load + Store> Exchange<'_, M> {
+    #[inline]
+    fn descriptor(&self) -> SendDescriptor {
+        self.collective.descriptor(self.send.rank, self.send.span.len())
+    }
+
+    #[inline]
+    fn check(&self, core: &Core) -> Result<()> {
+        self.collective.check(core, |rank| rank == self.send.rank || rank == self.receive.rank)
+    }
+
+    #[inline]
+    fn is_done(&self) -> bool {
+        self.send.state == HalfState::Done && self.receive.state == HalfState::Done
+    }
+
+    #[inline]
+    fn advance(&mut self, core: &mut Core) -> Result<()> {
+        if let HalfState::Posted(key) = self.send.state
+            && let Some(result) = core.step_send(key, self)
+        {
+            self.send.state = HalfState::Done;
+            result?;
+        }
+        if let HalfState::Posted(key) = self.receive.state
+            && let Some(result) = core.step_receive(key, self)
+        {
+            self.receive.state = HalfState::Done;
+            result?;
+        }
+        Ok(())
+    }
+}
+
+impl<M: Load> Source for Exchange<'_, M> {
+    #[inline]
+    fn ready(&self, offset: usize) -> usize {
+        self.send.span.len() - offset
+    }
+
+    #[inline]
+    fn pack(&self, offset: usize, out: &mut [u8]) {
+        self.send.span.visit(offset, out.len(), |at, run| self.memory.load(at, &mut out[run]));
+    }
+
+    fn as_bytes(&self) -> Option<&[u8]> {
+        Some(&self.memory.bytes()?[self.send.span.as_one_run()?])
+    }
+}
+
+impl<M: Store> Destination for Exchange<'_, M> {
+    #[inline]
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        let Half { rank, ref span, .. } = self.receive;
+        if !message.signature().agrees(self.collective.tag.elements) {
+            Err(self.collective.wrong_elements(rank, message.signature()))
+        } else if message.len() == span.len() || span.is_limit && message.len() < span.len() {
+            Ok(())
+        } else {
+            Err(self.collective.wrong_length(rank, message.len(), span.len()))
+        }
+    }
+
+    #[inline]
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        self.receive.span.visit(offset, bytes.len(), |at, run| self.memory.store(at, &bytes[run]));
+    }
+
+    /// No collective offers its memory to be read.
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        None
+    }
+}
+
+impl<M: Store> Recipient for Exchange<'_, M> {
+    #[inline]
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
+        let is_taken = (self.send.state, self.receive.state) == (HalfState::Done, HalfState::New)
+            && self.collective.pattern(self.receive.rank).accepts(envelope)
+            && self.prepare(&status).is_ok();
+        if is_taken {
+            self.unpack(0, payload);
+            self.receive.state = HalfState::Done;
+        }
+        is_taken
+    }
+
+    #[inline]
+    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+        Some(self)
+    }
+
+    #[inline]
+    fn received(&mut self, _member: u32, _receipt: Receipt) -> Appetite {
+        self.receive.state = HalfState::Done;
+        Appetite::Step
+    }
+}
+
+impl<M: Load + Store> SlowPath for Exchange<'_, M> {}
+
+impl<M: Load + Store> Operation for Exchange<'_, M> {
+    type Output = Result<()>;
+
+    const OFFERS_PER_POLL: u32 = 4;
+
+    #[inline]
+    fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
+        self.collective.enter(core);
+        if let Err(error) = self.check(core) {
+            return Some(Err(error));
+        }
+        if self.send.state == HalfState::New && core.try_send(&self.descriptor(), self) {
+            self.send.state = HalfState::Done;
+        }
+        self.heard()
+    }
+
+    #[inline]
+    fn listens(&self) -> bool {
+        self.send.state == HalfState::Done
+    }
+
+    #[inline]
+    fn heard(&mut self) -> Option<Result<()>> {
+        self.is_done().then_some(Ok(()))
+    }
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.collective.enter(core);
+        if self.send.state == HalfState::New {
+            let key = core.post_send(self.descriptor(), self, waiter.into());
+            self.send.state = HalfState::Posted(key);
+        }
+        if self.receive.state == HalfState::New {
+            let pattern = self.collective.pattern(self.receive.rank);
+            let key = core.post_receive(pattern, ReceiveKind::Receive, None, waiter.into());
+            self.receive.state = HalfState::Posted(key);
+        }
+    }
+
+    #[inline]
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        let advanced = self.advance(core);
+        // The reason why the collective broke says more than the resulting error of one message.
+        let result = self.check(core).and(advanced);
+        if result.is_err() {
+            self.cancel(core);
+        }
+        self.is_done().then_some(result)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        if let HalfState::Posted(key) = mem::replace(&mut self.send.state, HalfState::Done) {
+            core.cancel_send(key);
+        }
+        if let HalfState::Posted(key) = mem::replace(&mut self.receive.state, HalfState::Done) {
+            core.cancel_receive(key);
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Gather and scatter. Short blocks go through a tree as [records](super::records), and long blocks go directly.
+
+use super::{
+    Blocks, Buffers, Collective, Comm, Partition, RankOrder, RecordFormat, Tree, copy, elements,
+};
+use crate::Result;
+use crate::driver::{Outline, pause_after_copying};
+use crate::protocol::{CollectiveArgs, CollectiveKind};
+
+/// A tree copies a block about log₂ p times, and saves the root one message. At this length the two costs are equal.
+const RECORDS: RecordFormat = RecordFormat { short: 2 << 10 };
+
+#[inline(never)]
+pub(crate) fn gather_or_scatter(
+    comm: &Comm,
+    kind: CollectiveKind,
+    root: usize,
+    mut buffers: Buffers<'_>,
+    partition: Partition<'_>,
+) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+    Outline::new(move || async move {
+        let gathers = matches!(kind, CollectiveKind::Gather | CollectiveKind::GatherVarying);
+        let is_root = comm.rank() == root;
+        // The buffer that other ranks' bytes come from or go to.
+        let (name, used) = match gathers == is_root {
+            true => ("into", buffers.into.as_view()),
+            false => ("data", buffers.input()),
+        };
+        let (len, elements) = (used.len(), elements(&used));
+        let collective = Collective::start(comm, CollectiveArgs { root, ..kind.into() })?
+            .with_elements(elements);
+        let result = async {
+            comm.member(root)?;
+            let starts = &mut Vec::new();
+            let blocks = is_root
+                .then(|| collective.partition((name, len), partition, starts))
+                .transpose()?;
+            if gathers {
+                collective.gather(root, &mut buffers, blocks).await
+            } else {
+                collective.scatter(root, &mut buffers, blocks).await
+            }
+        };
+        let result = result.await;
+        collective.finish(result)
+    })
+}
+
+impl Collective<'_> {
+    /// Only the root has `blocks`.
+    async fn gather(
+        &self,
+        root: usize,
+        buffers: &mut Buffers<'_>,
+        blocks: Option<Blocks<'_>>,
+    ) -> Result<()> {
+        if let (Some(blocks), Some(data)) = (blocks, &buffers.data) {
+            self.check_own(buffers, data.len(), blocks.get(root).len())?;
+            copy(data, 0..data.len(), &mut buffers.into, blocks.start(root)).await;
+        }
+        let (group, root_index) = self.by_host(RankOrder::Any, root);
+        let (tree, mut records) = (Tree::new(group, root_index), Vec::new());
+        for subtree in tree.subtrees().rev() {
+            let from = (group.rank(subtree.start), &mut records);
+            let is_below = |index| subtree.contains(&index);
+            self.exchange_records(RECORDS, None, from, subtree.len(), is_below).await?;
+        }
+
+        let (None, Some(blocks)) = (tree.parent, blocks) else {
+            let (data, parent) = (buffers.input(), tree.parent.unwrap_or(root));
+            let block = 0..data.len();
+            RECORDS.write(&mut records, group.me, (&data, self.tag.elements), block.clone());
+            self.send(parent, &records[..], 0..records.len()).await?;
+            if RECORDS.is_long(&block) {
+                self.send(root, &data, block).await?;
+            }
+            return Ok(());
+        };
+        for record in RECORDS.read(&records) {
+            let rank = group.rank(record.key);
+            self.deliver(rank, record, &mut buffers.into, blocks.get(rank)).await?;
+            if RECORDS.is_long(&blocks.get(rank)) {
+                self.receive(rank, &mut buffers.into, blocks.get(rank)).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Only the root has `blocks`.
+    async fn scatter(
+        &self,
+        root: usize,
+        buffers: &mut Buffers<'_>,
+        blocks: Option<Blocks<'_>>,
+    ) -> Result<()> {
+        let (group, root_index) = self.by_host(RankOrder::Any, root);
+        let (tree, mut records) = (Tree::new(group, root_index), Vec::new());
+        if let Some(parent) = tree.parent {
+            let (count, is_below) = (tree.indices.len(), |index| tree.indices.contains(&index));
+            self.exchange_records(RECORDS, None, (parent, &mut records), count, is_below).await?;
+        } else if let Some(blocks) = blocks {
+            if buffers.data.is_some() {
+                self.check_own(buffers, blocks.get(root).len(), buffers.into.len())?;
+            }
+            let data = buffers.input();
+            for index in (0..group.size).filter(|&index| index != group.me) {
+                let block = blocks.get(group.rank(index));
+                RECORDS.write(&mut records, index, (&data, self.tag.elements), block.clone());
+                pause_after_copying(block.len().min(RECORDS.short)).await;
+            }
+        }
+        // Records are in index order, so those of a subtree are contiguous.
+        for subtree in tree.subtrees() {
+            let end = |index| -> usize {
+                RECORDS.read(&records).take_while(|r| r.key < index).map(|r| r.bytes.len()).sum()
+            };
+            let run = end(subtree.start)..end(subtree.end);
+            self.send(group.rank(subtree.start), &records[..], run).await?;
+        }
+
+        let Some(blocks) = blocks else {
+            let all = 0..buffers.into.len();
+            let own = RECORDS.read(&records).find(|record| record.key == group.me);
+            let own = own.ok_or_else(|| self.disagreement(root, "sent no block for this rank"))?;
+            self.deliver(root, own, &mut buffers.into, all.clone()).await?;
+            if RECORDS.is_long(&all) {
+                self.receive(root, &mut buffers.into, all).await?;
+            }
+            return Ok(());
+        };
+        for rank in (1..group.size).map(|distance| group.rank(group.after(distance))) {
+            if RECORDS.is_long(&blocks.get(rank)) {
+                self.send(rank, buffers.input(), blocks.get(rank)).await?;
+            }
+        }
+        if let Some(data) = &buffers.data {
+            copy(data, blocks.get(root), &mut buffers.into, 0).await;
+        }
+        Ok(())
+    }
+}

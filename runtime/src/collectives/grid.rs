@@ -1,0 +1,162 @@
+//! The geometry of a Cartesian grid of ranks, and of the ghost cells of its blocks.
+
+use std::array::from_fn;
+
+use telpher_datatype::{Datatype, Element, Order};
+
+use super::halo::HaloState;
+use super::{Collective, Comm, digest};
+use crate::Result;
+use crate::protocol::{CollectiveArgs, CollectiveKind};
+
+/// Enough for a box stencil on ten axes.
+const MAX_NEIGHBOURS: usize = 1 << 16;
+
+/// The shape of a grid, and this rank's position in it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cartesian<const D: usize> {
+    pub shape: [usize; D],
+    periodic: [bool; D],
+    pub position: [usize; D],
+}
+
+impl<const D: usize> Cartesian<D> {
+    /// Duplicates `comm`, and lays its ranks out in `shape`, whose zeros are filled in.
+    pub async fn create(
+        comm: &Comm,
+        shape: [usize; D],
+        periodic: [bool; D],
+    ) -> Result<(Comm, Self)> {
+        let (size, full) = (comm.size(), complete(shape, comm.size()));
+        let len = digest(full.unwrap_or(shape).into_iter().chain(periodic.map(usize::from)));
+        let args = CollectiveArgs { len, ..CollectiveKind::Grid.into() };
+        let collective = Collective::start(comm, args)?;
+        let result = async {
+            collective.require(full.is_some(), || format!("{size} ranks do not form {shape:?}"))?;
+            let shape = full.unwrap_or(shape);
+            let grid = Self { shape, periodic, position: position(shape, comm.rank()) };
+            Ok((collective.dup().await?, grid))
+        };
+        let result = result.await;
+        collective.finish(result)
+    }
+
+    pub fn rank_at(&self, position: [usize; D]) -> Option<usize> {
+        let mut axes = position.into_iter().zip(self.shape);
+        axes.try_fold(0, |rank, (index, len)| (index < len).then(|| rank * len + index))
+    }
+
+    /// Plans the exchange of `width` layers of ghost cells, across edges and corners too if `is_box`.
+    pub async fn ghost_plan<T: Element>(
+        &self,
+        comm: &Comm,
+        interior: [usize; D],
+        width: usize,
+        is_box: bool,
+    ) -> Result<HaloState> {
+        let collective = Collective::start(comm, CollectiveKind::HaloPlan)?;
+        let result = async {
+            collective.require(interior.iter().all(|&len| len >= width), || {
+                format!("an interior of {interior:?} is thinner than {width} ghost cells")
+            })?;
+            let whole = interior.map(|len| len.saturating_add(width.saturating_mul(2)));
+            // The cells beside the boundary at `side`: inside it, or the ghosts outside.
+            let layer = |side: [isize; D], is_ghost: bool| {
+                let shape: [_; D] =
+                    from_fn(|axis| if side[axis] == 0 { interior[axis] } else { width });
+                let origin: [_; D] = from_fn(|axis| match (side[axis], is_ghost) {
+                    (-1, true) => 0,
+                    (1, true) => whole[axis] - width,
+                    (1, false) => interior[axis],
+                    _ => width,
+                });
+                Datatype::of::<T>().subarray(&whole, &shape, &origin, Order::C)
+            };
+            let (mut sends, mut receives) = (Vec::new(), Vec::new());
+            let offsets = self.offsets(is_box);
+            collective.require(offsets.is_some(), || {
+                format!("a box stencil on {D} axes gives a rank over {MAX_NEIGHBOURS} neighbours")
+            })?;
+            for towards in offsets.into_iter().flatten() {
+                let from = towards.map(|step| -step);
+                if let Some(rank) = self.rank_beside(towards) {
+                    sends.push((rank, layer(towards, false)?));
+                }
+                if let Some(rank) = self.rank_beside(from) {
+                    receives.push((rank, layer(from, true)?));
+                }
+            }
+            collective.plan_halo(sends, receives).await
+        };
+        let result = result.await;
+        collective.finish(result)?
+    }
+
+    /// The directions of the stencil along the axes that have neighbours, or `None` if there are too many. Every rank
+    /// has the same list.
+    fn offsets(&self, is_box: bool) -> Option<Vec<[isize; D]>> {
+        let mut offsets = vec![[0; D]];
+        for axis in (0..D).filter(|&axis| self.periodic[axis] || self.shape[axis] > 1) {
+            let bases = if is_box { offsets.len() } else { 1 };
+            if offsets.len() + 2 * bases > 1 + MAX_NEIGHBOURS {
+                return None;
+            }
+            for (base, step) in (0..bases).flat_map(|base| [(base, -1), (base, 1)]) {
+                let base = offsets[base];
+                offsets.push_mut(base)[axis] = step;
+            }
+        }
+        Some(offsets.split_off(1))
+    }
+
+    pub fn rank_beside(&self, offset: [isize; D]) -> Option<usize> {
+        let here = self.position;
+        self.rank_at(from_fn(|axis| match self.periodic[axis] {
+            true => {
+                let len = self.shape[axis];
+                (here[axis] + offset[axis].rem_euclid(len.cast_signed()).cast_unsigned()) % len
+            }
+            false => here[axis].checked_add_signed(offset[axis]).unwrap_or(usize::MAX),
+        }))
+    }
+}
+
+pub(crate) fn position<const D: usize>(shape: [usize; D], index: usize) -> [usize; D] {
+    from_fn(|axis| index / shape[axis + 1..].iter().product::<usize>() % shape[axis])
+}
+
+/// Replaces the zeros of `shape` so that it holds `size` ranks.
+fn complete<const D: usize>(shape: [usize; D], size: usize) -> Option<[usize; D]> {
+    let share = |rest: usize, &len: &usize| rest.is_multiple_of(len).then(|| rest / len);
+    let rest = shape.iter().filter(|&&len| len > 0).try_fold(size, share)?;
+    let mut factors = factorise(rest, shape.iter().filter(|&&len| len == 0).count(), rest)?;
+    Some(shape.map(|len| if len == 0 { factors.pop().unwrap_or(1) } else { len }))
+}
+
+/// `count` factors of `product` in ascending order. The largest is as small as possible, and at most `limit`.
+fn factorise(product: usize, count: usize, limit: usize) -> Option<Vec<usize>> {
+    let Some(others) = count.checked_sub(1) else { return (product == 1).then(Vec::new) };
+    (1..=limit).filter(|&last| product.is_multiple_of(last)).find_map(|last| {
+        let mut factors = factorise(product / last, others, last)?;
+        factors.push(last);
+        Some(factors)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn open_axes_get_the_most_even_share_of_the_ranks() {
+        assert_eq!(complete([0, 0], 72), Some([9, 8]));
+        assert_eq!(complete([0, 0, 0], 10_000), Some([25, 20, 20]));
+        assert_eq!(complete([0, 0, 0], 7), Some([7, 1, 1]));
+        assert_eq!(complete([0, 3, 0], 24), Some([4, 3, 2]));
+        assert_eq!(complete([2, 3], 6), Some([2, 3]));
+        assert_eq!(complete([], 1), Some([]));
+        for shape in [[2, 2], [0, 4], [usize::MAX, usize::MAX]] {
+            assert_eq!(complete(shape, 6), None);
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! Halo plans: the same sends and receives on one array, step after step.
+//!
+//! A plan has a communicator of its own, and each exchange is a collective of that communicator, though only neighbours
+//! exchange messages. So the messages need no user tags, and a rank that gives up fails the ranks that wait for it.
+
+use std::io;
+
+use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
+
+use super::{Blocks, Collective, Comm, copy, digest};
+use crate::driver::{Boxed, Driven, Operation, outline_operations};
+use crate::memory::Owned;
+use crate::protocol::{
+    CollectiveKind, CollectiveTag, Core, OpId, ReceiveKind, Recipient, Waiter, WaiterId,
+};
+use crate::{Error, Result};
+
+/// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help.
+const SHORT: usize = 8 << 10;
+
+/// The state behind a [`HaloPlan`](crate::HaloPlan).
+pub(crate) struct HaloState {
+    comm: Comm,
+    /// Receives first, so that they are posted first.
+    pub messages: Vec<HaloMessage>,
+}
+
+/// One message of a plan. A message from this rank to itself only waits in the buffer.
+pub(crate) struct HaloMessage {
+    rank: usize,
+    sent: Option<Datatype>,
+    received: Option<Datatype>,
+    /// `None` while the message is under way, and the core has the buffer.
+    buffer: Option<Owned>,
+    key: Option<OpId>,
+}
+
+impl Collective<'_> {
+    /// The inner error is one that all ranks agree on, so it leaves later collectives working.
+    pub(super) fn plan_halo(
+        &self,
+        sends: Vec<(usize, Datatype)>,
+        receives: Vec<(usize, Datatype)>,
+    ) -> Boxed<'_, Result<Result<HaloState>>> {
+        Box::pin(async move {
+            if let Some(error) = self.find_mismatch(&sends, &receives).await? {
+                return Ok(Err(error));
+            }
+            let me = self.comm.rank();
+            let (own, sends): (Vec<_>, Vec<_>) =
+                sends.into_iter().partition(|(rank, _)| *rank == me);
+            let mut own = own.into_iter().map(|(_, layout)| layout);
+            let mut messages = Vec::new();
+            for (rank, layout) in receives {
+                let sent = if rank == me { own.next() } else { None };
+                let buffer = Some(self.buffer(rank, layout.size())?);
+                messages.push(HaloMessage {
+                    rank,
+                    sent,
+                    received: Some(layout),
+                    buffer,
+                    key: None,
+                });
+            }
+            for (rank, layout) in sends {
+                let (buffer, sent) = (Some(self.buffer(rank, layout.size())?), Some(layout));
+                messages.push(HaloMessage { rank, sent, received: None, buffer, key: None });
+            }
+            Ok(Ok(HaloState { comm: self.dup().await?, messages }))
+        })
+    }
+
+    /// Each rank compares what every other rank plans to send to it with what it plans to receive.
+    async fn find_mismatch(
+        &self,
+        sends: &[(usize, Datatype)],
+        receives: &[(usize, Datatype)],
+    ) -> Result<Option<Error>> {
+        let size = self.comm.size();
+        let summarise = |messages: &[(usize, Datatype)]| {
+            let mut digests = vec![0; size];
+            for &(rank, ref layout) in messages {
+                self.comm.member(rank)?;
+                let elements = if layout.size() == 0 { 0 } else { layout.signature().to_bits() };
+                digests[rank] = digest([digests[rank], layout.size(), elements as usize]);
+            }
+            Ok::<_, Error>(digests)
+        };
+        let (sent, expected, mut offered) =
+            (summarise(sends)?, summarise(receives)?, vec![0usize; size]);
+        let blocks = Blocks::equal(size, size_of::<usize>());
+        self.alltoall((&View::from(&sent), blocks), (&mut ViewMut::from(&mut offered), blocks))
+            .await?;
+
+        let sender = (0..size).find(|&rank| offered[rank] != expected[rank]);
+        let receiver = self.agree(0, sender.is_none()).await?;
+        if let Some(rank) = sender {
+            let cause = "plans to send what this rank does not plan to receive";
+            return Ok(Some(self.disagreement(rank, cause)));
+        }
+        let cause = "plans to receive what another does not plan to send";
+        Ok(receiver.map(|rank| Error::Collective { rank, cause: cause.into() }))
+    }
+
+    fn buffer(&self, rank: usize, len: usize) -> Result<Owned> {
+        // The pool can fail where the heap does not, if locked memory is short.
+        let is_pooled = len > SHORT && rank != self.comm.rank();
+        if let Some(Ok(buffer)) = is_pooled.then(|| self.comm.shared.buffer::<u8>(len)) {
+            return Ok(Owned::new(buffer));
+        }
+        let action = || format!("allocate {len} bytes for a halo");
+        let buffer = zeroed_vec::<u8>(len).map(Owned::new);
+        buffer.ok_or_else(|| Error::system(action(), io::ErrorKind::OutOfMemory))
+    }
+}
+
+impl HaloState {
+    pub async fn plan(
+        comm: &Comm,
+        sends: Vec<(usize, Datatype)>,
+        receives: Vec<(usize, Datatype)>,
+    ) -> Result<Self> {
+        let collective = Collective::start(comm, CollectiveKind::HaloPlan)?;
+        let result = collective.plan_halo(sends, receives).await;
+        collective.finish(result)?
+    }
+
+    pub fn start<T: Element>(&mut self, array: &[T]) -> Result<Driven<'_, HaloExchange<'_>>> {
+        for HaloMessage { sent, received, buffer, .. } in &mut self.messages {
+            received.as_ref().map(|layout| layout.view(array)).transpose()?;
+            if let (Some(layout), Some(buffer)) = (sent, buffer) {
+                layout.view(array)?.pack(0, buffer.bytes_mut());
+            }
+        }
+        self.post()
+    }
+
+    /// Starts the sends, whose buffers are packed, and the receives.
+    fn post(&mut self) -> Result<Driven<'_, HaloExchange<'_>>> {
+        let Self { comm, messages } = self;
+        let mut collective = Collective::start(comm, CollectiveKind::Halo)?;
+        if !collective.is_alone {
+            // The previous exchange was forgotten, and still has the buffers. Neighbours may be waiting in that
+            // exchange.
+            collective.tag = CollectiveTag::numbered(collective.serial - 1);
+            let rank = comm.shared.me.index();
+            return collective.finish(Err(Error::CollectiveAbandoned { rank }));
+        }
+        let endpoint = &comm.shared.endpoint;
+        let exchange = endpoint.with(|core| HaloExchange::post(core, collective, messages));
+        let waiter = exchange.waiter;
+        Ok(Driven::resume(endpoint, exchange, waiter))
+    }
+}
+
+/// The messages of one exchange.
+pub(crate) struct HaloExchange<'a> {
+    collective: Collective<'a>,
+    messages: &'a mut [HaloMessage],
+    waiter: WaiterId,
+    pub pending: usize,
+}
+
+impl<'a> HaloExchange<'a> {
+    fn post(core: &mut Core, collective: Collective<'a>, messages: &'a mut [HaloMessage]) -> Self {
+        collective.enter(core);
+        let (waiter, mut pending) = (core.waiters.add_set(), 0);
+        for (member, message) in (0..).zip(messages.iter_mut()) {
+            let (rank, owner) = (message.rank, Waiter { waiter, member });
+            let is_own = rank == collective.comm.rank();
+            let Some(buffer) = message.buffer.take_if(|_| !is_own) else { continue };
+            let descriptor = collective.descriptor(rank, buffer.bytes().len());
+            if message.received.is_some() {
+                let pattern = collective.pattern(rank);
+                message.key =
+                    Some(core.post_receive(pattern, ReceiveKind::Receive, Some(buffer), owner));
+            } else if core.try_send(&descriptor, &buffer) {
+                message.buffer = Some(buffer);
+            } else {
+                let key = core.post_send(descriptor, &buffer, owner);
+                core.adopt(key, buffer);
+                message.key = Some(key);
+            }
+            pending += usize::from(message.key.is_some());
+        }
+        Self { collective, messages, waiter, pending }
+    }
+
+    /// Copies the received messages into `array`.
+    pub async fn unpack<T: Element>(&self, array: &mut [T]) -> Result<()> {
+        for HaloMessage { received, buffer, .. } in self.messages.iter() {
+            if let (Some(layout), Some(buffer)) = (received, buffer) {
+                let ghosts = layout.view_mut(array)?;
+                copy(buffer.bytes(), 0..layout.size(), ghosts, 0).await;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn finish(&mut self, result: Result<()>) -> Result<()> {
+        self.collective.set_result(result)
+    }
+
+    fn advance(&mut self, core: &mut Core) -> Result<()> {
+        while core.has_fuel()
+            && let Some(member) = core.waiters.next_news(self.waiter)
+        {
+            let message = &mut self.messages[member as usize];
+            let ended = message.key.and_then(|key| match message.received {
+                Some(_) => {
+                    core.step_owned_receive(key).map(|(r, buffer)| (r.map(drop), Some(buffer)))
+                }
+                None => core.step_owned_send(key),
+            });
+            if let Some((result, buffer)) = ended {
+                (message.key, message.buffer) = (None, buffer);
+                self.pending -= 1;
+                result?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Recipient for HaloExchange<'_> {}
+
+outline_operations!(HaloExchange<'_>);
+
+impl Operation for HaloExchange<'_> {
+    type Output = Result<()>;
+
+    /// The messages were posted when the exchange started.
+    fn post(&mut self, _core: &mut Core, _waiter: WaiterId) {}
+
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        let advanced = self.advance(core);
+        let is_partner = |rank| self.messages.iter().any(|message| message.rank == rank);
+        match self.collective.check(core, is_partner).and(advanced) {
+            Ok(()) => (self.pending == 0).then_some(Ok(())),
+            Err(error) => {
+                self.cancel(core);
+                Some(Err(error))
+            }
+        }
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        for message in self.messages.iter_mut().rev() {
+            match (message.key.take(), &message.received) {
+                (Some(key), Some(_)) => core.cancel_receive(key),
+                (Some(key), None) => core.cancel_send(key),
+                (None, _) => {}
+            }
+        }
+    }
+}

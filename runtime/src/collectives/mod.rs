@@ -1,0 +1,50 @@
+//! The algorithms of the collectives, built on sends and receives in their communicator's internal context.
+//!
+//! Each runs as a [`Collective`], which numbers it and tags its messages, and takes its steps through [`exchange`]. The
+//! algorithms work on a [`Subgroup`], so that those for several hosts are composed of those for one
+//! host. Making a communicator, a window or a halo plan is a collective too.
+
+mod allgather;
+mod alltoall;
+mod barrier;
+mod blocks;
+mod broadcast;
+mod buffers;
+mod collective;
+mod combine;
+mod comm;
+mod exchange;
+mod gather;
+pub(crate) mod grid;
+pub(crate) mod halo;
+mod memory;
+mod records;
+mod reduce;
+mod reduce_scatter;
+mod reductions;
+mod scan;
+mod split;
+mod subgroup;
+mod tree;
+mod wide_tree;
+pub(crate) mod window;
+
+pub(crate) use self::allgather::allgather;
+pub(crate) use self::alltoall::alltoall;
+pub(crate) use self::barrier::barrier;
+pub(crate) use self::blocks::Partition;
+use self::blocks::{Blocks, digest};
+pub(crate) use self::broadcast::broadcast;
+pub(crate) use self::buffers::Buffers;
+use self::buffers::elements;
+use self::collective::Collective;
+pub(crate) use self::combine::Fold;
+use self::combine::{Combiner, FusedReduction, Side};
+pub(crate) use self::comm::{Comm, CommState};
+pub(crate) use self::gather::gather_or_scatter;
+use self::memory::{Duplex, Load, PIECE, Span, Store, copy};
+use self::records::RecordFormat;
+use self::reduce::PartialResult;
+pub(crate) use self::reductions::reduction;
+use self::subgroup::{Hosts, RankOrder, Subgroup};
+use self::tree::Tree;

@@ -1,0 +1,144 @@
+//! The entry to all reductions: it checks their buffers, and hands the algorithms contiguous chunks.
+
+use telpher_datatype::{Plain, Signature, View, fits};
+
+use super::broadcast::CHAIN_SEGMENT;
+use super::reduce::SHORT;
+use super::{Buffers, Collective, Combiner, Comm, Fold, PartialResult, RankOrder, copy};
+use crate::Result;
+use crate::driver::Boxed;
+use crate::protocol::{CollectiveArgs, CollectiveKind};
+
+/// Long vectors are reduced a chunk at a time, which bounds the working memory and keeps it cached. A chunk
+/// has this much for each rank, within the bounds below.
+const CHUNK_PER_RANK: usize = 256 << 10;
+const MIN_CHUNK: usize = 1 << 20;
+const MAX_CHUNK: usize = 16 << 20;
+
+#[inline]
+pub(crate) async fn reduction<T: Plain>(
+    comm: &Comm,
+    kind: CollectiveKind,
+    root: usize,
+    op: impl Fold<T>,
+    mut buffers: Buffers<'_>,
+) -> Result<()> {
+    let len = buffers.data.as_ref().map_or(buffers.into.len(), View::len);
+    let args = CollectiveArgs { kind, op: op.op(), root, len };
+    let collective = Collective::start(comm, args)?.with_elements(Signature::of::<T>());
+    let fold = &|into: &mut [u8], other: &[u8], side| op.fold(into, other, side);
+    let fail = |error| collective.fail(error);
+    let combiner =
+        Combiner { unit: size_of::<T>().max(1), kernel: op.kernel().map_err(fail)?, fold };
+    collective.check_values::<T>(args, &buffers).map_err(fail)?;
+    // The commonest case is kept apart from the large futures of the others. Only this case is compiled in users'
+    // crates, since an `Outline` would add a tenth to its time.
+    if kind == CollectiveKind::Allreduce
+        && len <= SHORT
+        && collective.hosts(RankOrder::Any).is_none()
+        && buffers.data.as_ref().is_none_or(|data| data.as_bytes().is_some())
+        && let Some(result) = buffers.into.as_bytes_mut()
+    {
+        buffers.data.as_ref().inspect(|data| data.pack(0, result));
+        let everyone = collective.everyone();
+        collective.allreduce_by_doubling(everyone, &combiner, result).await.map_err(fail)?;
+    } else {
+        collective.reduce_in_chunks(args, &combiner, &mut buffers).await.map_err(fail)?;
+    }
+    collective.finish(Ok(()))
+}
+
+impl Collective<'_> {
+    /// Whether this rank's `into` gets a result.
+    #[inline]
+    fn has_result(&self, CollectiveArgs { kind, root, .. }: CollectiveArgs) -> bool {
+        match kind {
+            CollectiveKind::Reduce => self.comm.rank() == root,
+            CollectiveKind::ExclusiveScan => self.comm.rank() != 0,
+            _ => true,
+        }
+    }
+
+    #[inline]
+    fn check_values<T: Plain>(
+        &self,
+        args: CollectiveArgs,
+        Buffers { data, into }: &Buffers<'_>,
+    ) -> Result<()> {
+        let (size, len) = (self.comm.size(), args.len);
+        let check = |name, signature, len| {
+            self.require(fits::<T>(signature, len), || {
+                let values = std::any::type_name::<T>();
+                format!(
+                    "`{name}` holds {len} bytes of {signature}, and not whole values of `{values}`"
+                )
+            })
+        };
+        self.comm.member(args.root)?;
+        let parts = if args.kind == CollectiveKind::ReduceScatter { size } else { 1 };
+        self.require(parts == 1 || len.is_multiple_of(parts * size_of::<T>()), || {
+            format!("{} values do not divide among {size} ranks", len / size_of::<T>().max(1))
+        })?;
+        let Some(data) = data else { return check("into", into.signature(), len) };
+        check("data", data.signature(), len)?;
+        if !self.has_result(args) {
+            return Ok(());
+        }
+        check("into", into.signature(), into.len())?;
+        self.require(into.len().checked_mul(parts) == Some(len), || {
+            format!("the result has {} bytes, and `into` has {}", len / parts, into.len())
+        })
+    }
+
+    fn reduce_in_chunks<'a>(
+        &'a self,
+        args: CollectiveArgs,
+        combiner: &'a Combiner<'_>,
+        Buffers { data, into }: &'a mut Buffers<'_>,
+    ) -> Boxed<'a, Result<()>> {
+        Box::pin(async move {
+            let CollectiveArgs { kind, root, len, .. } = args;
+            let (me, size, has_result) =
+                (self.comm.rank(), self.comm.size(), self.has_result(args));
+            let chunk = match kind {
+                CollectiveKind::ReduceScatter => len.max(1),
+                CollectiveKind::Scan | CollectiveKind::ExclusiveScan => CHAIN_SEGMENT,
+                _ => (size * CHUNK_PER_RANK).clamp(MIN_CHUNK, MAX_CHUNK),
+            };
+            let chunk = chunk.next_multiple_of(combiner.unit);
+            let is_direct = has_result && into.len() == len && into.as_bytes_mut().is_some();
+            let mut staging = self.scratch(if is_direct { 0 } else { chunk.min(len) })?;
+
+            for start in (0..len.max(1)).step_by(chunk) {
+                let run = start..len.min(start + chunk);
+                let input = data.as_ref().and_then(View::as_bytes).map(|bytes| &bytes[run.clone()]);
+                if data.is_none() && !is_direct {
+                    copy(&*into, run.clone(), &mut staging[..], 0).await;
+                }
+                let values = match into.as_bytes_mut().filter(|_| is_direct) {
+                    Some(bytes) => &mut bytes[run.clone()],
+                    None => &mut staging[..run.len()],
+                };
+                if let (Some(data), None) = (&*data, input) {
+                    copy(data, run.clone(), &mut *values, 0).await;
+                }
+
+                let (partial, mut result) = (PartialResult { input, values }, 0..run.len());
+                match kind {
+                    CollectiveKind::Allreduce => self.allreduce(combiner, partial).await?,
+                    CollectiveKind::Reduce => self.reduce(root, combiner, partial).await?,
+                    CollectiveKind::ReduceScatter => {
+                        result = me * (len / size)..(me + 1) * (len / size);
+                        self.reduce_scatter(combiner, partial).await?;
+                    }
+                    _ => self.scan(kind, len, combiner, partial).await?,
+                }
+                if has_result && !is_direct {
+                    let at = if data.is_some() { start } else { start + result.start };
+                    copy(&staging[..], result, &mut *into, at).await;
+                }
+            }
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,55 @@
+//! Scans: by recursive doubling if short, and chunk by chunk along a chain of the ranks if long.
+
+use super::broadcast::CHAIN_SEGMENT;
+use super::{Collective, Combiner, Duplex, PartialResult, Side, copy};
+use crate::Result;
+use crate::protocol::CollectiveKind;
+
+impl Collective<'_> {
+    /// Scans one chunk of a vector of `len` bytes.
+    pub async fn scan(
+        &self,
+        kind: CollectiveKind,
+        len: usize,
+        combiner: &Combiner<'_>,
+        mut partial: PartialResult<'_>,
+    ) -> Result<()> {
+        partial.fill_all().await;
+        let (group, values) = (self.everyone(), partial.values);
+        let (all, is_exclusive) = (0..values.len(), kind == CollectiveKind::ExclusiveScan);
+        let half =
+            |rank: Option<usize>| Some((rank.filter(|&r| r < group.size)?, all.clone().into()));
+        // The combined values of the lower ranks that have been received so far.
+        let mut lower = self.scratch(all.len())?;
+        let (to, from) = (half(Some(group.me + 1)), half(group.me.checked_sub(1)));
+
+        // Filling the chain takes a step for each rank, and doubling takes log₂ p for each chunk.
+        if len / CHAIN_SEGMENT * group.doublings().count() >= group.size {
+            if let Some((from, span)) = from {
+                self.receive(from, &mut lower[..], span).await?;
+                combiner.combine(values, &lower, Side::Lower).await;
+            }
+            self.exchange(&mut *values, to, None).await?;
+        } else {
+            let mut theirs = self.scratch(all.len())?;
+            for distance in group.doublings() {
+                let (to, from) =
+                    (half(Some(group.me + distance)), half(group.me.checked_sub(distance)));
+                self.exchange(Duplex(&*values, &mut theirs[..]), to, from).await?;
+                if distance > group.me {
+                    continue;
+                }
+                combiner.combine(values, &theirs, Side::Lower).await;
+                if distance == 1 {
+                    std::mem::swap(&mut lower, &mut theirs);
+                } else if is_exclusive {
+                    combiner.combine(&mut lower, &theirs, Side::Lower).await;
+                }
+            }
+        }
+        if is_exclusive {
+            copy(&lower[..], all.clone(), values, 0).await;
+        }
+        Ok(())
+    }
+}

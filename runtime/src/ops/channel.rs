@@ -1,0 +1,29 @@
+//! How this side and one peer address each other, in one communicator or on one connection.
+
+use std::sync::Arc;
+
+use super::{Inbox, Shared};
+use crate::peer::PeerId;
+use crate::protocol::{Context, Pattern};
+
+/// The state behind a [`Peer`](crate::Peer).
+#[derive(Clone)]
+pub(crate) struct Channel {
+    pub shared: Arc<Shared>,
+    pub peer: PeerId,
+    /// The peer's rank in the communicator, or the number of its connection.
+    pub rank: u32,
+    /// The context in which this side receives.
+    pub context: Context,
+    /// The context in which the peer receives.
+    pub peer_context: Context,
+}
+
+impl Channel {
+    /// The peer's messages with `tag`, or with any tag if that is `None`.
+    #[inline]
+    pub fn inbox(&self, tag: Option<u64>) -> Inbox<'_> {
+        let pattern = Pattern { context: self.context, source: Some(self.peer), tag };
+        Inbox { shared: &self.shared, pattern }
+    }
+}

@@ -1,0 +1,41 @@
+//! A matched probe: a receive that stops once it has a message, and is resumed later with a buffer.
+
+use std::sync::Arc;
+
+use super::{FittedVec, Inbox, RecvOp, Shared};
+use crate::driver::Driven;
+use crate::protocol::{Destination, OpId, Pattern, WaiterId};
+use crate::{Result, Status};
+
+/// Dropping it returns the message to the queue, unless the receive has been resumed.
+pub(crate) struct ClaimedMessage {
+    pub shared: Arc<Shared>,
+    pub status: Status,
+    pattern: Pattern,
+    key: OpId,
+    /// Taken by the future that receives the message.
+    waiter: Option<WaiterId>,
+}
+
+impl ClaimedMessage {
+    pub async fn claim(inbox @ Inbox { shared, pattern }: Inbox<'_>) -> Result<Self> {
+        let mut probe = inbox.probe(true);
+        let status = (&mut probe).await?;
+        let key = probe.operation.key;
+        Ok(Self { shared: shared.clone(), status, pattern, key, waiter: probe.suspend() })
+    }
+
+    pub fn resume<D: Destination>(&mut self, into: D) -> Driven<'_, RecvOp<D>> {
+        let receive = RecvOp { key: self.key, ..RecvOp::new(self.pattern, into) };
+        let waiter = self.waiter.take().expect("a claim is received once");
+        Driven::resume(&self.shared.endpoint, receive, waiter)
+    }
+}
+
+impl Drop for ClaimedMessage {
+    fn drop(&mut self) {
+        if self.waiter.is_some() {
+            self.resume(FittedVec::<u8>::new(0)).cancel();
+        }
+    }
+}

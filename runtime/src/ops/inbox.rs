@@ -1,0 +1,86 @@
+//! The ways to receive. A peer, a communicator and a listener differ only in the sources that they accept.
+
+use std::sync::Arc;
+
+use futures::{Stream, StreamExt, stream};
+use telpher_datatype::{Plain, ViewMut};
+
+use super::{FittedVec, ProbeOp, RecvOp, RecvOwned, Shared};
+use crate::driver::Driven;
+use crate::memory::Owned;
+use crate::protocol::{AnyDestination, OpId, Pattern};
+use crate::{Error, OwnedBufferMut, Result, Status};
+
+/// The messages that match `pattern`.
+#[derive(Clone, Copy)]
+pub(crate) struct Inbox<'a> {
+    pub shared: &'a Arc<Shared>,
+    pub pattern: Pattern,
+}
+
+impl<'a> Inbox<'a> {
+    #[inline]
+    pub fn recv(self, into: ViewMut<'a>) -> Driven<'a, RecvOp<ViewMut<'a>>> {
+        Driven::new(&self.shared.endpoint, RecvOp::new(self.pattern, into))
+    }
+
+    pub async fn recv_vec<T: Plain>(self) -> Result<(Vec<T>, Status)> {
+        let mut into = FittedVec::new(self.shared.recv_vec_limit);
+        let receive = RecvOp::<AnyDestination<'_>>::new(self.pattern, &mut into);
+        let status = Driven::new(&self.shared.endpoint, receive).await?;
+        Ok((into.values, status))
+    }
+
+    pub async fn recv_owned<B: OwnedBufferMut>(self, buffer: B) -> (Result<Status>, B) {
+        let buffer = Some(Owned::new(buffer));
+        let receive = RecvOwned { pattern: self.pattern, buffer, key: OpId::UNSET };
+        let (result, buffer) = Driven::new(&self.shared.endpoint, receive).await;
+        (result, buffer.restore())
+    }
+
+    pub fn probe(self, claims: bool) -> Driven<'a, ProbeOp> {
+        let probe =
+            ProbeOp { pattern: self.pattern, claims, holds_message: false, key: OpId::UNSET };
+        Driven::new(&self.shared.endpoint, probe)
+    }
+
+    pub fn try_probe(self) -> Result<Option<Status>> {
+        self.shared.endpoint.look(|core| core.peek(self.pattern).transpose()).transpose()
+    }
+
+    #[cfg(feature = "serde")]
+    pub async fn recv_value<V: serde::de::DeserializeOwned>(self) -> Result<(V, Status)> {
+        /// Each level of nesting takes stack, and this many fit on a tokio thread.
+        const MAX_DEPTH: usize = 128;
+        let (bytes, status) = self.recv_vec::<u8>().await?;
+        let mut reader = rmp_serde::Deserializer::from_read_ref(&bytes);
+        reader.set_max_depth(MAX_DEPTH);
+        let failed = |cause| Error::Serde { message: Some(status), cause: format!("{cause}") };
+        Ok((V::deserialize(&mut reader).map_err(failed)?, status))
+    }
+
+    /// One [`recv_vec`](Self::recv_vec) after another, until no more can come. The stream keeps `owner` alive.
+    pub fn stream<T: Plain, O>(
+        self,
+        owner: O,
+    ) -> impl Stream<Item = Result<(Vec<T>, Status)>> + use<T, O> {
+        let pattern = self.pattern;
+        let next = move |state: Option<(Arc<Shared>, O)>| async move {
+            let (shared, owner) = state?;
+            let inbox = Inbox { shared: &shared, pattern };
+            let received = inbox.recv_vec().await;
+            let is_last = match &received {
+                Err(Error::NoPeers | Error::Closed) => return None,
+                // A long message that was cut off gives the same errors, and more messages may follow it.
+                Err(Error::PeerClosed { .. } | Error::PeerLost { .. }) => {
+                    pattern.source.is_some() && inbox.try_probe().is_err()
+                }
+                Err(Error::RuntimeShutDown) => true,
+                _ => false,
+            };
+            let has_ended = is_last && matches!(received, Err(Error::PeerClosed { .. }));
+            (!has_ended).then(|| (received, (!is_last).then_some((shared, owner))))
+        };
+        stream::unfold(Some((self.shared.clone(), owner)), next).fuse()
+    }
+}

@@ -1,0 +1,198 @@
+//! Receives and probes. [`Inbox`](super::Inbox) starts them.
+//!
+//! A receive first polls briefly for a message that it can take straight from its frame, which needs no record in the
+//! core. Failing that, the receive is posted and stepped until it completes.
+
+use std::io;
+
+use telpher_datatype::{Plain, Signature, ViewMut, bytes_of_mut, fits, zeroed_vec};
+
+use crate::driver::{Endpoint, Operation, may_go_on, outline_operations};
+use crate::memory::Owned;
+use crate::protocol::{
+    AnyDestination, Appetite, Core, Destination, Envelope, OpId, Pattern, Receipt, ReceiveKind,
+    Recipient, WaiterId, check_fit,
+};
+use crate::{Error, Result, Status};
+
+/// What the fast path's poll of up to half a microsecond counts as against the task's budget, in bytes copied. A loop
+/// of receives then yields within 0.7 ms.
+const FAST_PATH_COST: usize = 256;
+
+outline_operations!(RecvOp<ViewMut<'_>>, RecvOp<AnyDestination<'_>>, RecvOwned, ProbeOp);
+
+/// A receive into memory that stays with the future.
+pub(crate) struct RecvOp<D> {
+    pub pattern: Pattern,
+    pub into: D,
+    pub key: OpId,
+    /// Set if the message was unpacked straight from its frame. The core then has no record of the receive.
+    pub received: Option<Status>,
+    pub has_polled_peer: bool,
+}
+
+impl<D> RecvOp<D> {
+    #[inline]
+    pub fn new(pattern: Pattern, into: D) -> Self {
+        Self { pattern, into, key: OpId::UNSET, received: None, has_polled_peer: false }
+    }
+}
+
+impl<D: Destination> Recipient for RecvOp<D> {
+    #[inline(always)]
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
+        let is_taken = self.key == OpId::UNSET
+            && self.pattern.accepts(envelope)
+            && self.into.prepare(&status).is_ok();
+        if is_taken {
+            self.into.unpack(0, payload);
+            self.received = Some(status);
+        }
+        is_taken
+    }
+
+    #[inline]
+    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+        Some(&mut self.into)
+    }
+
+    #[inline]
+    fn received(&mut self, _member: u32, receipt: Receipt) -> Appetite {
+        self.received = Some(receipt.status);
+        Appetite::Step
+    }
+}
+
+impl<D: Destination> Operation for RecvOp<D> {
+    type Output = Result<Status>;
+
+    #[inline(always)]
+    fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
+        let peer = self.pattern.source.filter(|_| may_go_on(FAST_PATH_COST))?;
+        self.has_polled_peer = endpoint.ask((peer, self.pattern.context), self, |_| true);
+        // Copied field by field: one wide load of a value that has just been written stalls the processor.
+        self.received.as_ref().map(|s| Ok(Status::new(s.source(), s.tag(), s.len(), s.signature())))
+    }
+
+    #[inline]
+    fn listens(&self) -> bool {
+        !self.has_polled_peer
+    }
+
+    #[inline]
+    fn heard(&mut self) -> Option<Result<Status>> {
+        self.received.map(Ok)
+    }
+
+    #[inline]
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.key = core.post_receive(self.pattern, ReceiveKind::Receive, None, waiter.into());
+    }
+
+    #[inline]
+    fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
+        match self.received {
+            Some(status) => Some(Ok(status)),
+            None => core.step_receive(self.key, &mut self.into),
+        }
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        if self.received.is_none() {
+            core.cancel_receive(self.key);
+        }
+    }
+}
+
+/// A destination that allocates a vector of the length of the message.
+pub(crate) struct FittedVec<T> {
+    pub values: Vec<T>,
+    limit: usize,
+}
+
+impl<T> FittedVec<T> {
+    pub fn new(limit: usize) -> Self {
+        Self { values: Vec::new(), limit }
+    }
+}
+
+impl<T: Plain> Destination for FittedVec<T> {
+    fn prepare(&mut self, message: &Status) -> Result<()> {
+        if message.len() > self.limit {
+            return Err(Error::TooLong { message: *message, limit: self.limit });
+        }
+        check_fit(message, self.limit, Signature::of::<T>, fits::<T>)?;
+        self.values = zeroed_vec(message.count::<T>()).ok_or_else(|| {
+            Error::system(format!("allocate for {message}"), io::ErrorKind::OutOfMemory)
+        })?;
+        Ok(())
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
+        bytes_of_mut(&mut self.values)[offset..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Some(bytes_of_mut(&mut self.values))
+    }
+}
+
+/// A receive whose buffer goes to the core.
+pub(crate) struct RecvOwned {
+    pub pattern: Pattern,
+    pub buffer: Option<Owned>,
+    pub key: OpId,
+}
+
+impl Recipient for RecvOwned {}
+
+impl Operation for RecvOwned {
+    type Output = (Result<Status>, Owned);
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        let buffer = self.buffer.take();
+        self.key = core.post_receive(self.pattern, ReceiveKind::Receive, buffer, waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
+        core.step_owned_receive(self.key)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_receive(self.key);
+    }
+}
+
+/// A probe. A probe that `claims` is posted as a receive, and stops once it has matched a message.
+pub(crate) struct ProbeOp {
+    pub pattern: Pattern,
+    pub claims: bool,
+    pub holds_message: bool,
+    pub key: OpId,
+}
+
+impl Recipient for ProbeOp {}
+
+impl Operation for ProbeOp {
+    type Output = Result<Status>;
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        let kind = if self.claims { ReceiveKind::Receive } else { ReceiveKind::Probe };
+        self.key = core.post_receive(self.pattern, kind, None, waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
+        let result =
+            if self.claims { core.step_claim(self.key) } else { core.step_probe(self.key) };
+        self.holds_message = self.claims && matches!(result, Some(Ok(_)));
+        result
+    }
+
+    fn goes_on(&self) -> bool {
+        self.holds_message
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_receive(self.key);
+    }
+}

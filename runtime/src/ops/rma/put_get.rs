@@ -1,0 +1,167 @@
+//! Puts and gets, and the notifications that can follow a put.
+
+use telpher_datatype::{Plain, Signature, View, ViewMut};
+
+use super::{Locate, NO_DATA, PartView, nowhere, perform, publish};
+use crate::driver::{Driven, Outline};
+use crate::memory::{Exposed, Opcode};
+use crate::ops::{RecvOp, SendOp, Shared, descriptor};
+use crate::peer::PeerId;
+use crate::protocol::{
+    AccessDescriptor, AccessPath, AnyDestination, AnySource, Context, MatchHeader, PartAccess,
+    Pattern, WindowId,
+};
+use crate::{Result, Status};
+
+/// From this mean length on, each run of a target's layout gets a work request of its own, and the target's CPU is not
+/// involved. Shorter runs are packed into frames. The two paths cross here on soft-RoCE in an emulated machine: a put
+/// takes as long on either, and at half this length both a put and a get are faster packed. `docs/performance.md` has
+/// the figures. No hardware device has been measured.
+const OFFLOADED_RUN: usize = 2 << 10;
+
+impl<'a, T: Plain> PartView<'a, T> {
+    #[inline(always)]
+    pub fn put(self, at: impl Locate, data: View<'_>) -> impl Future<Output = Result<()>> + Send {
+        let view = self.by_fields();
+        async move {
+            if view.try_put(&at, &data).is_some() {
+                return Ok(());
+            }
+            view.untyped().transfer(&view.check_put(&at, &data)?, &data, &mut nowhere()).await
+        }
+    }
+
+    #[inline(always)]
+    pub fn get(
+        self,
+        at: impl Locate,
+        mut into: ViewMut<'_>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let view = self.by_fields();
+        async move {
+            if view.try_get(&at, &mut into).is_some() {
+                return Ok(());
+            }
+            view.untyped().transfer(&view.check_get(&at, &into)?, &NO_DATA, &mut into).await
+        }
+    }
+
+    pub fn put_notify(
+        self,
+        at: impl Locate,
+        data: View<'_>,
+        tag: u64,
+    ) -> impl Future<Output = Result<()>> + Send {
+        let view = self.by_fields();
+        async move {
+            let access = view.check_put(&at, &data)?;
+            let path @ AccessPath::Device(_) = view.untyped().path(&access) else {
+                view.untyped().transfer(&access, &data, &mut nowhere()).await?;
+                return view.notify(tag).await;
+            };
+            // A frame does not overtake the device's writes, so the notification need not wait a round trip for the
+            // put.
+            let into = &mut nowhere();
+            let mut put = view.untyped().start(&access, path, 0, &data, into);
+            put.issue().await?;
+            view.notify(tag).await?;
+            put.finish().await
+        }
+    }
+
+    /// A put to this rank's own part. It works even after the rank has closed.
+    #[inline]
+    pub fn write_local(self, at: impl Locate, data: View<'_>) -> Result<()> {
+        let access = self.check_put(&at, &data)?;
+        perform(self.local_memory(), &access, 0..access.len, &data, &mut nowhere())?;
+        publish(&access);
+        Ok(())
+    }
+
+    /// A get from this rank's own part. It works even after the rank has closed.
+    #[inline]
+    pub fn read_local(self, at: impl Locate, mut into: ViewMut<'_>) -> Result<()> {
+        let access = self.check_get(&at, &into)?;
+        perform(self.local_memory(), &access, 0..access.len, &NO_DATA, &mut into)
+    }
+
+    #[inline]
+    pub fn local_memory(self) -> &'a Exposed {
+        self.mapped().expect("a rank has its own part mapped").memory
+    }
+
+    #[inline(always)]
+    fn try_put(self, at: &impl Locate, data: &View<'_>) -> Option<()> {
+        let access = self.check_plain(at, Opcode::Put, data.signature(), data.len(), 1)?;
+        self.try_now(&access, data.as_bytes()?, &mut [])
+    }
+
+    #[inline(always)]
+    fn try_get(self, at: &impl Locate, into: &mut ViewMut<'_>) -> Option<()> {
+        let access = self.check_plain(at, Opcode::Get, into.signature(), into.len(), 1)?;
+        self.try_now(&access, &[], into.as_bytes_mut()?)
+    }
+
+    /// The fast path: a short access to a mapped part, without waiting. After `None`, the slow path waits for the
+    /// obstacle or reports it.
+    #[inline(always)]
+    pub(super) fn try_now(
+        self,
+        access: &AccessDescriptor<'_>,
+        data: &[u8],
+        fetched: &mut [u8],
+    ) -> Option<()> {
+        let mapped =
+            self.mapped().filter(|_| !access.verb.is_atomic() || self.part.updates.is_free())?;
+        mapped.try_now(access, data, fetched).then(|| publish(access))
+    }
+
+    /// A notification is an empty message in a context that belongs to the part.
+    async fn notify(self, tag: u64) -> Result<()> {
+        let (peer, context) = (self.part.peer, Context::notifications(self.part.id));
+        let header = MatchHeader { context, tag, signature: Signature::BYTES, total: 0 };
+        let send = SendOp::new(descriptor(peer, header, 0), View::from(NO_DATA));
+        Driven::new(&self.shared.endpoint, send).await
+    }
+}
+
+impl PartView<'_, u8> {
+    /// The slow path of a put or get.
+    #[inline(never)]
+    fn transfer(
+        self,
+        access: &AccessDescriptor<'_>,
+        from: AnySource<'_>,
+        into: AnyDestination<'_>,
+    ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        Outline::new(move || async move {
+            match self.mapped() {
+                Some(mapped) => mapped.copy(access, from, into).await,
+                None => self.start(access, self.path(access), 0, from, into).finish().await,
+            }
+        })
+    }
+
+    /// How a put or get reaches a part that is not mapped.
+    fn path(self, access: &AccessDescriptor<'_>) -> AccessPath {
+        let runs = access.site.layout.map_or(0, |layout| layout.runs().max_count());
+        let has_long_runs = runs <= access.len / OFFLOADED_RUN;
+        match self.part.reach {
+            PartAccess::Device(start) if has_long_runs => AccessPath::Device(start),
+            _ => AccessPath::Orders,
+        }
+    }
+}
+
+impl Shared {
+    /// Waits for a notification to `part`, which is one of this side's parts or regions.
+    pub async fn notified(
+        &self,
+        part: WindowId,
+        source: Option<PeerId>,
+        tag: Option<u64>,
+    ) -> Result<Status> {
+        let pattern = Pattern { context: Context::notifications(part), source, tag };
+        Driven::new(&self.endpoint, RecvOp::new(pattern, ViewMut::from(nowhere()))).await
+    }
+}

@@ -1,0 +1,223 @@
+//! Sends of borrowed, owned and buffered data.
+//!
+//! A send first tries `Core::try_send`, which writes a short message straight into a frame and keeps no record. Failing
+//! that, the send is posted to the core and stepped until it completes.
+
+use std::future::poll_fn;
+use std::io;
+
+use telpher_datatype::{Signature, View};
+
+use super::Channel;
+use crate::driver::{
+    Driven, Endpoint, Operation, Outline, may_go_on, outline_operations, pause_after_copying,
+};
+use crate::memory::Owned;
+use crate::peer::PeerId;
+use crate::protocol::{Core, MatchHeader, OpId, Recipient, SendDescriptor, Source, WaiterId};
+use crate::{Error, Result};
+
+/// How many bytes a buffered send copies between checks of the task's budget.
+const COPY_PIECE: usize = 512 << 10;
+
+/// Describes an ordinary send: not synchronous, and from data that can be read again.
+#[inline]
+pub(crate) fn descriptor(peer: PeerId, header: MatchHeader, len: usize) -> SendDescriptor {
+    SendDescriptor { peer, label: header, len, synchronous: false, replayable: true }
+}
+
+impl Channel {
+    #[inline]
+    pub fn descriptor(&self, tag: u64, signature: Signature, len: usize) -> SendDescriptor {
+        let header = MatchHeader { context: self.peer_context, tag, signature, total: 0 };
+        descriptor(self.peer, header, len)
+    }
+
+    #[inline]
+    pub fn send<'a>(&'a self, tag: u64, data: View<'a>) -> Driven<'a, SendOp<View<'a>>> {
+        Driven::new(&self.shared.endpoint, self.send_op(tag, data))
+    }
+
+    #[inline]
+    pub fn send_sync<'a>(&'a self, tag: u64, data: View<'a>) -> Driven<'a, SendOp<View<'a>>> {
+        let mut send = self.send_op(tag, data);
+        send.descriptor.synchronous = true;
+        Driven::new(&self.shared.endpoint, send)
+    }
+
+    #[inline]
+    pub fn send_owned(&self, tag: u64, buffer: Owned) -> Driven<'_, SendOwned> {
+        let descriptor = self.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
+        let send = SendOwned { descriptor, buffer: Some(buffer), key: OpId::UNSET };
+        Driven::new(&self.shared.endpoint, send)
+    }
+
+    #[inline(never)]
+    pub fn send_buffered(
+        &self,
+        tag: u64,
+        data: View<'_>,
+    ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
+        Outline::new(move || send_buffered(&self.shared.endpoint, self.send_op(tag, data)))
+    }
+
+    #[inline]
+    pub(super) fn send_op<'a>(&self, tag: u64, data: View<'a>) -> SendOp<View<'a>> {
+        SendOp::new(self.descriptor(tag, data.signature(), data.len()), data)
+    }
+}
+
+outline_operations!(SendOp<View<'_>>, SendOwned, SendBuffered<'_>);
+
+/// A send of borrowed bytes.
+pub(crate) struct SendOp<S> {
+    pub descriptor: SendDescriptor,
+    pub source: S,
+    pub key: OpId,
+}
+
+impl<S> SendOp<S> {
+    #[inline]
+    pub fn new(descriptor: SendDescriptor, source: S) -> Self {
+        Self { descriptor, source, key: OpId::UNSET }
+    }
+}
+
+impl<S> Recipient for SendOp<S> {}
+
+impl<S: Source> Operation for SendOp<S> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
+        let bytes = self.source.as_bytes().filter(|bytes| may_go_on(bytes.len()))?;
+        let descriptor = &self.descriptor;
+        endpoint
+            .with(
+                #[inline(always)]
+                move |core| core.is_near(descriptor.peer) && core.try_send(descriptor, &bytes),
+            )
+            .then_some(Ok(()))
+    }
+
+    #[inline]
+    fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
+        core.try_send(&self.descriptor, &self.source).then_some(Ok(()))
+    }
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.key = core.post_send(self.descriptor, &self.source, waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        core.step_send(self.key, &self.source)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_send(self.key);
+    }
+}
+
+/// A send whose buffer goes to the core, unless the message is short enough to be copied at once.
+pub(crate) struct SendOwned {
+    descriptor: SendDescriptor,
+    buffer: Option<Owned>,
+    key: OpId,
+}
+
+impl Recipient for SendOwned {}
+
+impl Operation for SendOwned {
+    type Output = (Result<()>, Owned);
+
+    fn attempt(&mut self, core: &mut Core) -> Option<Self::Output> {
+        let buffer = self.buffer.take_if(|buffer| core.try_send(&self.descriptor, buffer))?;
+        Some((Ok(()), buffer))
+    }
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        let buffer = self.buffer.take().expect("a send is posted once");
+        self.key = core.post_send(self.descriptor, &buffer, waiter.into());
+        core.adopt(self.key, buffer);
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
+        let (result, buffer) = core.step_owned_send(self.key)?;
+        Some((result, buffer.expect("the core has the buffer")))
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_send(self.key);
+    }
+}
+
+/// A buffered send. It is posted first, which fixes its order, and its data is copied afterwards without the lock.
+struct SendBuffered<'a> {
+    send: SendOp<View<'a>>,
+    state: BufferingState,
+}
+
+enum BufferingState {
+    Uncharged,
+    /// The budget for buffered bytes is used up, so the send waits as an ordinary send does.
+    Ordinary,
+    Copying,
+    Copied(Vec<u8>),
+}
+
+impl Recipient for SendBuffered<'_> {}
+
+impl Operation for SendBuffered<'_> {
+    /// `None` asks the caller to copy the data.
+    type Output = Option<Result<()>>;
+
+    fn attempt(&mut self, core: &mut Core) -> Option<Self::Output> {
+        self.send.attempt(core).map(Some)
+    }
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        self.send.post(core, waiter);
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
+        let key = self.send.key;
+        match std::mem::replace(&mut self.state, BufferingState::Ordinary) {
+            BufferingState::Uncharged if core.charge(key) => {
+                if core.needs_source(key) {
+                    self.state = BufferingState::Copying;
+                    return Some(None);
+                }
+            }
+            BufferingState::Copied(copy) => core.adopt(key, Owned::new(copy)),
+            _ => return self.send.step(core).map(Some),
+        }
+        Some(Some(core.detach(key)))
+    }
+
+    fn goes_on(&self) -> bool {
+        matches!(self.state, BufferingState::Copying)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        self.send.cancel(core);
+    }
+}
+
+async fn send_buffered(endpoint: &Endpoint, send: SendOp<View<'_>>) -> Result<()> {
+    let mut driven = Driven::new(endpoint, SendBuffered { send, state: BufferingState::Uncharged });
+    loop {
+        if let Some(result) = poll_fn(|cx| driven.poll_output(cx)).await {
+            return result;
+        }
+        let view = driven.operation.send.source.clone();
+        let mut copy = telpher_datatype::zeroed_vec::<u8>(view.len()).ok_or_else(|| {
+            Error::system(format!("copy {} bytes", view.len()), io::ErrorKind::OutOfMemory)
+        })?;
+        for offset in (0..copy.len()).step_by(COPY_PIECE) {
+            let piece = &mut copy[offset..view.len().min(offset + COPY_PIECE)];
+            view.pack(offset, piece);
+            pause_after_copying(piece.len()).await;
+        }
+        driven.operation.state = BufferingState::Copied(copy);
+    }
+}

@@ -1,0 +1,113 @@
+//! A send and a receive under one future, so that the message is unpacked straight into the receive's buffer.
+
+use telpher_datatype::{View, ViewMut};
+
+use super::{Channel, RecvOp, SendOp};
+use crate::driver::{Driven, Operation, outline_operations};
+use crate::protocol::{
+    Appetite, Core, Destination, Envelope, Receipt, Recipient, Source, WaiterId,
+};
+use crate::{Result, Status};
+
+pub(crate) struct SendRecv<'a> {
+    send: SendOp<View<'a>>,
+    receive: RecvOp<ViewMut<'a>>,
+    sent: Option<Result<()>>,
+    received: Option<Result<Status>>,
+    /// Lets the received message be put back, if the future is dropped before the send completes.
+    receipt: Option<Receipt>,
+}
+
+impl Channel {
+    #[inline]
+    pub fn sendrecv<'a>(
+        &'a self,
+        (send_tag, data): (u64, View<'a>),
+        (recv_tag, into): (Option<u64>, ViewMut<'a>),
+    ) -> Driven<'a, SendRecv<'a>> {
+        let send = self.send_op(send_tag, data);
+        let receive = RecvOp::new(self.inbox(recv_tag).pattern, into);
+        let both = SendRecv { send, receive, sent: None, received: None, receipt: None };
+        Driven::new(&self.shared.endpoint, both)
+    }
+}
+
+outline_operations!(SendRecv<'_>);
+
+impl Recipient for SendRecv<'_> {
+    #[inline]
+    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
+        self.receive.intercept(envelope, status, payload)
+    }
+
+    #[inline]
+    fn destination(&mut self, member: u32) -> Option<&mut dyn Destination> {
+        self.receive.destination(member)
+    }
+
+    #[inline]
+    fn received(&mut self, member: u32, receipt: Receipt) -> Appetite {
+        (self.received, self.receipt) = (Some(Ok(receipt.status)), Some(receipt));
+        self.receive.received(member, receipt)
+    }
+}
+
+impl Operation for SendRecv<'_> {
+    type Output = Result<Status>;
+
+    #[inline]
+    fn attempt(&mut self, core: &mut Core) -> Option<Result<Status>> {
+        self.sent = self.send.attempt(core);
+        None
+    }
+
+    #[inline]
+    fn listens(&self) -> bool {
+        self.sent.is_some()
+    }
+
+    #[inline]
+    fn heard(&mut self) -> Option<Result<Status>> {
+        self.receive.heard()
+    }
+
+    #[inline]
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        if self.sent.is_none() {
+            self.send.post(core, waiter);
+        }
+        self.receive.post(core, waiter);
+    }
+
+    #[inline]
+    fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
+        if self.sent.is_none() {
+            self.sent = self.send.step(core);
+        }
+        if let Some(Err(error)) = &self.sent {
+            let error = error.clone();
+            self.cancel(core);
+            return Some(Err(error));
+        }
+        // A failed receive lets the send finish, since the peer is waiting for that message.
+        if self.received.is_none() {
+            self.receipt = core.receipt(self.receive.key);
+            self.received = self.receive.step(core);
+        }
+        self.received.take_if(|_| self.sent.is_some())
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        if self.sent.is_none() {
+            self.send.cancel(core);
+        }
+        match (self.received.take(), self.receipt) {
+            (None, _) => self.receive.cancel(core),
+            (Some(result), Some(receipt)) => {
+                let (context, into) = (self.receive.pattern.context, self.receive.into.as_view());
+                core.put_back(context, receipt, result.map(|_| &into as &dyn Source));
+            }
+            (Some(_), None) => {}
+        }
+    }
+}
