@@ -6,7 +6,7 @@ use telpher_datatype::{Plain, ViewMut};
 use super::{Claim, Communicator, Listener, Messages, Requests, TagPattern};
 #[cfg(doc)]
 use crate::Peer;
-use crate::ops::{ClaimedMessage, Inbox, RequestSet};
+use crate::ops::{ClaimedMessage, Mailbox, RequestSet};
 use crate::protocol::Pattern;
 use crate::{OwnedBufferMut, Result, Status};
 
@@ -27,7 +27,7 @@ macro_rules! receives_from_any_peer {
                 tag: impl TagPattern,
                 into: impl Into<ViewMut<'a>>,
             ) -> impl Future<Output = Result<Status>> + Send {
-                self.inbox(tag).recv(into.into())
+                self.mailbox(tag).recv(into.into())
             }
 
             /// As [`Peer::recv_vec`], from any peer.
@@ -41,7 +41,7 @@ macro_rules! receives_from_any_peer {
                 &self,
                 tag: impl TagPattern,
             ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
-                self.inbox(tag).recv_vec()
+                self.mailbox(tag).recv_vec()
             }
 
             /// As [`Peer::recv_owned`], from any peer.
@@ -56,7 +56,7 @@ macro_rules! receives_from_any_peer {
                 tag: impl TagPattern,
                 buffer: B,
             ) -> impl Future<Output = (Result<Status>, B)> + Send {
-                self.inbox(tag).recv_owned(buffer)
+                self.mailbox(tag).recv_owned(buffer)
             }
 
             /// As [`Peer::recv_value`], from any peer.
@@ -71,12 +71,12 @@ macro_rules! receives_from_any_peer {
                 &self,
                 tag: impl TagPattern,
             ) -> impl Future<Output = Result<(V, Status)>> + Send {
-                self.inbox(tag).recv_value()
+                self.mailbox(tag).recv_value()
             }
 
             /// As [`Peer::messages`], from any peer. An error that concerns one peer does not end the stream.
             pub fn messages<T: Plain>(&self, tag: impl TagPattern) -> Messages<T> {
-                Messages::new(self.inbox(tag), self.clone())
+                Messages::new(self.mailbox(tag), self.clone())
             }
 
             /// As [`Peer::probe`], from any peer.
@@ -90,7 +90,7 @@ macro_rules! receives_from_any_peer {
                 &self,
                 tag: impl TagPattern,
             ) -> impl Future<Output = Result<Status>> + Send {
-                self.inbox(tag).probe(false)
+                self.mailbox(tag).probe(false)
             }
 
             /// As [`Peer::try_probe`], from any peer.
@@ -98,7 +98,7 @@ macro_rules! receives_from_any_peer {
             /// # Errors
             /// As [`recv`](Self::recv) when peers have gone.
             pub fn try_probe(&self, tag: impl TagPattern) -> Result<Option<Status>> {
-                self.inbox(tag).try_probe()
+                self.mailbox(tag).try_probe()
             }
 
             /// As [`Peer::claim`], from any peer.
@@ -112,7 +112,7 @@ macro_rules! receives_from_any_peer {
                 &self,
                 tag: impl TagPattern,
             ) -> impl Future<Output = Result<Claim>> + Send {
-                ClaimedMessage::claim(self.inbox(tag)).map_ok(Claim)
+                ClaimedMessage::claim(self.mailbox(tag)).map_ok(Claim)
             }
 
             /// An empty set of sends and receives that run together. See [`Requests`].
@@ -138,9 +138,9 @@ macro_rules! receives_from_any_peer {
             }
 
             #[inline]
-            fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
+            fn mailbox(&self, tag: impl TagPattern) -> Mailbox<'_> {
                 let (shared, context, _) = self.local_side();
-                Inbox { shared, pattern: Pattern { context, source: None, tag: tag.tag() } }
+                Mailbox { shared, pattern: Pattern { context, source: None, tag: tag.tag() } }
             }
         }
     };

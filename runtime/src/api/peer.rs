@@ -9,7 +9,7 @@ use telpher_datatype::{Pack, Plain, View, ViewMut};
 use super::{Claim, Requests, TagPattern};
 use crate::collectives::CommState;
 use crate::memory::Owned;
-use crate::ops::{Channel, ClaimedMessage, ConnectionGuard, Inbox, RequestSet};
+use crate::ops::{Channel, ClaimedMessage, ConnectionGuard, Mailbox, RequestSet};
 #[cfg(doc)]
 use crate::{Buffer, Communicator, Config, Error};
 use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
@@ -215,7 +215,7 @@ impl Peer {
         tag: impl TagPattern,
         into: impl Into<ViewMut<'a>>,
     ) -> impl Future<Output = Result<Status>> + Send {
-        self.inbox(tag).recv(into.into())
+        self.mailbox(tag).recv(into.into())
     }
 
     /// Receives a message of any length into a new vector.
@@ -239,7 +239,7 @@ impl Peer {
         &self,
         tag: impl TagPattern,
     ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
-        self.inbox(tag).recv_vec()
+        self.mailbox(tag).recv_vec()
     }
 
     /// Receives into a `Vec` or a [`Buffer`], and gives it back, at the same length, with the result.
@@ -257,7 +257,7 @@ impl Peer {
         tag: impl TagPattern,
         buffer: B,
     ) -> impl Future<Output = (Result<Status>, B)> + Send {
-        self.inbox(tag).recv_owned(buffer)
+        self.mailbox(tag).recv_owned(buffer)
     }
 
     /// Sends `data` to the peer and receives from it at the same time.
@@ -312,7 +312,7 @@ impl Peer {
     /// # Cancel safety
     /// It changes nothing.
     pub fn probe(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
-        self.inbox(tag).probe(false)
+        self.mailbox(tag).probe(false)
     }
 
     /// As [`probe`](Self::probe), but returns `None` rather than wait.
@@ -320,7 +320,7 @@ impl Peer {
     /// # Errors
     /// As [`probe`](Self::probe).
     pub fn try_probe(&self, tag: impl TagPattern) -> Result<Option<Status>> {
-        self.inbox(tag).try_probe()
+        self.mailbox(tag).try_probe()
     }
 
     /// Waits for a message as a receive does, and sets it aside for the holder of the [`Claim`].
@@ -343,7 +343,7 @@ impl Peer {
     /// # Cancel safety
     /// Dropping the future, or the claim, loses no message.
     pub fn claim(&self, tag: impl TagPattern) -> impl Future<Output = Result<Claim>> + Send {
-        ClaimedMessage::claim(self.inbox(tag)).map_ok(Claim)
+        ClaimedMessage::claim(self.mailbox(tag)).map_ok(Claim)
     }
 
     /// An empty set of sends and receives that run together, with this peer and the others of its
@@ -354,8 +354,8 @@ impl Peer {
     }
 
     #[inline]
-    pub(super) fn inbox(&self, tag: impl TagPattern) -> Inbox<'_> {
-        self.channel.inbox(tag.tag())
+    pub(super) fn mailbox(&self, tag: impl TagPattern) -> Mailbox<'_> {
+        self.channel.mailbox(tag.tag())
     }
 }
 

@@ -46,6 +46,6 @@ impl Peer {
         &self,
         tag: impl TagPattern,
     ) -> impl Future<Output = Result<(V, Status)>> + Send {
-        self.inbox(tag).recv_value()
+        self.mailbox(tag).recv_value()
     }
 }

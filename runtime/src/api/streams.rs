@@ -10,7 +10,7 @@ use telpher_datatype::Plain;
 
 use super::{Peer, TagPattern};
 use crate::driver::Boxed;
-use crate::ops::Inbox;
+use crate::ops::Mailbox;
 use crate::{Error, OwnedBuffer, Result, Status};
 
 impl Peer {
@@ -35,7 +35,7 @@ impl Peer {
     /// # Ok(()) }
     /// ```
     pub fn messages<T: Plain>(&self, tag: impl TagPattern) -> Messages<T> {
-        Messages::new(self.inbox(tag), self.clone())
+        Messages::new(self.mailbox(tag), self.clone())
     }
 
     /// A `Sink` that sends each buffer with `tag`, as [`send_owned`](Self::send_owned) does. See
@@ -57,8 +57,8 @@ pub struct Messages<T>(Pin<Box<dyn Stream<Item = Received<T>> + Send + Sync>>);
 
 impl<T: Plain> Messages<T> {
     /// The stream keeps `owner` alive.
-    pub(super) fn new(inbox: Inbox<'_>, owner: impl Send + Sync + 'static) -> Self {
-        Self(Box::pin(inbox.stream(owner)))
+    pub(super) fn new(mailbox: Mailbox<'_>, owner: impl Send + Sync + 'static) -> Self {
+        Self(Box::pin(mailbox.stream(owner)))
     }
 }
 

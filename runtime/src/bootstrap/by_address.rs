@@ -13,7 +13,7 @@ use super::client::{JoinOptions, MeetingClient};
 use super::socket::{self, ListenSocket, ServerAddress};
 use super::{rank_0, wire};
 use crate::config::Settings;
-use crate::config::place::{HostAndPort, Place};
+use crate::config::placement::{HostAndPort, Placement};
 use crate::{Error, Result};
 
 /// The ports at which ranks meet if the port that they are given is taken. Linux gives out none above 60,999 by itself,
@@ -25,7 +25,7 @@ const CANDIDATES: u16 = 8;
 
 /// Joins the meeting at `address`, or at a spare port of that machine if the address's port `is_taken`.
 pub(super) async fn meet(
-    place: &Place,
+    place: &Placement,
     (address, is_taken): (&HostAndPort, bool),
     settings: &Settings,
 ) -> Result<MeetingClient> {
@@ -83,7 +83,7 @@ fn spare_ports(port: u16) -> Vec<u16> {
 
 /// As [`meet`], in a job that is known to be on one machine, whatever host the address names.
 pub(super) async fn meet_here(
-    place: &Place,
+    place: &Placement,
     address: &HostAndPort,
     settings: &Settings,
 ) -> Result<MeetingClient> {
@@ -94,7 +94,7 @@ pub(super) async fn meet_here(
 }
 
 async fn join_meeting(
-    place @ &Place { rank, ranks, .. }: &Place,
+    place @ &Placement { rank, ranks, .. }: &Placement,
     addresses: Vec<ServerAddress>,
     &Settings { key, start_timeout: time_limit, .. }: &Settings,
     listeners: impl FnOnce() -> Result<Vec<ListenSocket>>,
@@ -133,7 +133,7 @@ fn listen(address: &HostAndPort) -> io::Result<ListenSocket> {
     }
 }
 
-fn job_socket(place: &Place, address: &HostAndPort) -> String {
+fn job_socket(place: &Placement, address: &HostAndPort) -> String {
     socket_name(format_args!("{}-{:08x}", address.port, wire::server_name(&place.job)))
 }
 

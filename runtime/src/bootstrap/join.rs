@@ -11,7 +11,7 @@ use super::client::{JoinOptions, MeetingClient, PausedClient};
 use super::socket::ServerAddress;
 use super::{Meeting, World, by_address, mesh, pmi};
 use crate::config::Settings;
-use crate::config::place::{Place, Way};
+use crate::config::placement::{Discovery, Placement};
 use crate::config::variables::{Environment, LAUNCHER, LAUNCHER_KEY, MEETING};
 use crate::descriptors;
 use crate::peer::PeerId;
@@ -21,13 +21,15 @@ use crate::{Error, Result};
 /// Joins the job that this process was started in, or starts a job of one rank if there is none.
 pub(crate) async fn join(settings: Settings) -> Result<World> {
     let environment = Environment::of_this_process();
-    let Some(place @ Place { way: Some(way), .. }) = &Place::read(&environment)? else {
+    let Some(placement @ Placement { discovery: Some(discovery), .. }) =
+        &Placement::read(&environment)?
+    else {
         return mesh::connect(&mut Alone { key: telpher_auth::nonce() }, settings).await;
     };
     let mut client = match ClientState::InUse.swap() {
         ClientState::NotJoined => {
-            descriptors::make_room_for(descriptors::for_job(place.ranks));
-            join_meeting(place, way, &environment, &settings).await?
+            descriptors::make_room_for(descriptors::for_job(placement.ranks));
+            join_meeting(placement, discovery, &environment, &settings).await?
         }
         ClientState::Kept(client) => client.resume(settings.start_timeout)?,
         ClientState::InUse => {
@@ -40,35 +42,37 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
         Err(error) => return Err(client.explain(error).await),
     };
     ClientState::Kept(client.pause()?).swap();
-    if matches!(way, Way::Launcher(_)) {
+    if matches!(discovery, Discovery::Launcher(_)) {
         _ = world.shared.endpoint.on_departure.set(ClientState::report_departure);
     }
     Ok(world)
 }
 
 async fn join_meeting(
-    place: &Place,
-    way: &Way,
+    placement: &Placement,
+    discovery: &Discovery,
     environment: &Environment,
     settings: &Settings,
 ) -> Result<MeetingClient> {
-    match way {
-        Way::Launcher(socket) => meet_launcher(place, socket, environment, settings).await,
-        &Way::Pmi(descriptor) => pmi::meet(place, descriptor, settings).await,
+    match discovery {
+        Discovery::Launcher(socket) => {
+            meet_launcher(placement, socket, environment, settings).await
+        }
+        &Discovery::Pmi(descriptor) => pmi::meet(placement, descriptor, settings).await,
         // Ranks of one machine that are given both an address and a key may be in network namespaces of their own.
-        Way::Address { address, is_one_machine: true, .. }
+        Discovery::Address { address, is_one_machine: true, .. }
             if !(environment.has(MEETING) && settings.key.is_some()) =>
         {
-            by_address::meet_here(place, address, settings).await
+            by_address::meet_here(placement, address, settings).await
         }
-        Way::Address { address, is_taken, .. } => {
-            by_address::meet(place, (address, *is_taken), settings).await
+        Discovery::Address { address, is_taken, .. } => {
+            by_address::meet(placement, (address, *is_taken), settings).await
         }
     }
 }
 
 async fn meet_launcher(
-    &Place { rank, ranks, .. }: &Place,
+    &Placement { rank, ranks, .. }: &Placement,
     socket: &str,
     environment: &Environment,
     settings: &Settings,

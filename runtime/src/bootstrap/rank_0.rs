@@ -15,7 +15,7 @@ use telpher_auth::Key;
 use super::client::MeetingClient;
 use super::server::{HANDSHAKE_LIMITS, MeetingServer};
 use super::socket;
-use crate::config::place::Place;
+use crate::config::placement::Placement;
 use crate::descriptors::make_room_for;
 use crate::peer::PeerId;
 use crate::transport::Identity;
@@ -23,7 +23,7 @@ use crate::{Error, Result};
 
 /// Starts a server that does not listen yet, and joins it as rank 0.
 pub(super) fn serve(
-    &Place { ranks, ref job, .. }: &Place,
+    &Placement { ranks, ref job, .. }: &Placement,
     key: Option<Key>,
     time_limit: Duration,
 ) -> Result<(Arc<MeetingServer>, MeetingClient)> {

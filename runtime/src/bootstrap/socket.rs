@@ -16,7 +16,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream, lookup_host};
 
 use crate::clock::timeout;
-use crate::config::place::HostAndPort;
+use crate::config::placement::HostAndPort;
 
 /// How long one attempt to connect may go unanswered. The kernel would try for two minutes, ever
 /// more rarely, while a name's next address or a machine that has just come up is waiting.

@@ -11,7 +11,7 @@ use super::client::JoinOptions;
 use super::server::{HANDSHAKE_LIMITS, MeetingServer};
 use super::socket::{ListenSocket, RemoteEnd, ServerAddress};
 use super::{Meeting, hex, rank_0, stream, wire};
-use crate::config::place::{HostAndPort, Place};
+use crate::config::placement::{HostAndPort, Placement};
 
 const TIME_LIMIT: Duration = Duration::from_secs(20);
 
@@ -180,8 +180,8 @@ async fn slot_is_given_out_once() {
 
 #[tokio::test]
 async fn rank_learns_why_the_meeting_failed_after_its_server_has_gone() {
-    let place = Place { rank: 0, ranks: 3, way: None, job: String::new() };
-    let (server, mut rank_0) = rank_0::serve(&place, key(), TIME_LIMIT).unwrap();
+    let placement = Placement { rank: 0, ranks: 3, discovery: None, job: String::new() };
+    let (server, mut rank_0) = rank_0::serve(&placement, key(), TIME_LIMIT).unwrap();
     let [_, network] = open(&server);
     let mut slow = options(&network, 1, 3).join().await.unwrap();
     drop(options(&network, 2, 3).join().await.unwrap());

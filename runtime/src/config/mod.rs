@@ -3,7 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod choice;
-pub(crate) mod place;
+pub(crate) mod placement;
 #[cfg(test)]
 mod tests;
 pub(crate) mod variables;

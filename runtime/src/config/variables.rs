@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use telpher_auth::Key;
 
-use super::place::Place;
+use super::placement::Placement;
 use super::{MOST_CONNECTIONS, TransportChoice};
 use crate::network::Network;
 use crate::warning::warn;
@@ -254,7 +254,7 @@ impl Environment {
     /// Warns once for the whole job, whose ranks share their environment.
     pub(super) fn warn_of_unknown_names(&self) {
         static WARNED: Once = Once::new();
-        if Place::read(self).ok().flatten().is_none_or(|place| place.rank == 0) {
+        if Placement::read(self).ok().flatten().is_none_or(|placement| placement.rank == 0) {
             WARNED.call_once(|| {
                 for name in self.unknown_names() {
                     let advice = advice(name);

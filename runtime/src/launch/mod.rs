@@ -32,7 +32,7 @@ use self::reaper::{RankAttributes, Reaper, Reapers};
 use self::signals::Signals;
 use self::supervisor::{Outcome, Policy};
 use crate::bootstrap::server::MeetingServer;
-use crate::config::place::Place;
+use crate::config::placement::Placement;
 use crate::config::variables::{self, Environment};
 use crate::{Config, Error, Result};
 
@@ -101,7 +101,7 @@ impl Launcher {
     /// instead of starting one.
     pub fn started_this_process() -> bool {
         // Invalid variables count as a launcher's, so that joining reports the error.
-        !matches!(Place::read(&Environment::of_this_process()), Ok(None))
+        !matches!(Placement::read(&Environment::of_this_process()), Ok(None))
     }
 
     /// The number of cores available to [`bind`](Self::bind): the physical cores that this thread may run on.

@@ -109,7 +109,7 @@ impl StreamState {
     fn receive(&self, mut buffer: Vec<u8>) -> Receiving {
         let (channel, tag) = (self.channel.clone(), Some(self.tag));
         buffer.resize(LONGEST, 0);
-        Box::pin(async move { (channel.inbox(tag).recv((&mut buffer).into()).await, buffer) })
+        Box::pin(async move { (channel.mailbox(tag).recv((&mut buffer).into()).await, buffer) })
     }
 
     /// The state that follows once a message has been received into `buffer`.

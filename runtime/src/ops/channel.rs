@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Inbox, Shared};
+use super::{Mailbox, Shared};
 use crate::peer::PeerId;
 use crate::protocol::{Context, Pattern};
 
@@ -22,8 +22,8 @@ pub(crate) struct Channel {
 impl Channel {
     /// The peer's messages with `tag`, or with any tag if that is `None`.
     #[inline]
-    pub fn inbox(&self, tag: Option<u64>) -> Inbox<'_> {
+    pub fn mailbox(&self, tag: Option<u64>) -> Mailbox<'_> {
         let pattern = Pattern { context: self.context, source: Some(self.peer), tag };
-        Inbox { shared: &self.shared, pattern }
+        Mailbox { shared: &self.shared, pattern }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{FittedVec, Inbox, RecvOp, Shared};
+use super::{FittedVec, Mailbox, RecvOp, Shared};
 use crate::driver::Driven;
 use crate::protocol::{Destination, OpId, Pattern, WaiterId};
 use crate::{Result, Status};
@@ -18,8 +18,8 @@ pub(crate) struct ClaimedMessage {
 }
 
 impl ClaimedMessage {
-    pub async fn claim(inbox @ Inbox { shared, pattern }: Inbox<'_>) -> Result<Self> {
-        let mut probe = inbox.probe(true);
+    pub async fn claim(mailbox @ Mailbox { shared, pattern }: Mailbox<'_>) -> Result<Self> {
+        let mut probe = mailbox.probe(true);
         let status = (&mut probe).await?;
         let key = probe.operation.key;
         Ok(Self { shared: shared.clone(), status, pattern, key, waiter: probe.suspend() })

@@ -9,7 +9,7 @@
 mod byte_stream;
 mod channel;
 mod claim;
-mod inbox;
+mod mailbox;
 mod recv;
 mod request_set;
 pub(crate) mod rma;
@@ -21,7 +21,7 @@ pub(crate) mod shared;
 pub(crate) use self::byte_stream::StreamState;
 pub(crate) use self::channel::Channel;
 pub(crate) use self::claim::ClaimedMessage;
-pub(crate) use self::inbox::Inbox;
+pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::recv::{FittedVec, ProbeOp, RecvOp, RecvOwned};
 pub(crate) use self::request_set::{RequestSet, RequestSlots};
 pub(crate) use self::send::{SendOp, descriptor};

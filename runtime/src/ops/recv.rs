@@ -1,4 +1,4 @@
-//! Receives and probes. [`Inbox`](super::Inbox) starts them.
+//! Receives and probes. [`Mailbox`](super::Mailbox) starts them.
 //!
 //! A receive first polls briefly for a message that it can take straight from its frame, which needs no record in the
 //! core. Failing that, the receive is posted and stepped until it completes.

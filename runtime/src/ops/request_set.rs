@@ -135,7 +135,7 @@ impl<'a> RequestSet<'a> {
         into: impl Into<ViewMut<'a>>,
     ) -> usize {
         if self.has(from) {
-            return self.post_recv(from.inbox(tag).pattern, into);
+            return self.post_recv(from.mailbox(tag).pattern, into);
         }
         let index = self.next_index();
         self.driven.operation.fail(index, Error::ForeignPeer);

@@ -26,7 +26,7 @@ impl Channel {
         (recv_tag, into): (Option<u64>, ViewMut<'a>),
     ) -> Driven<'a, SendRecv<'a>> {
         let send = self.send_op(send_tag, data);
-        let receive = RecvOp::new(self.inbox(recv_tag).pattern, into);
+        let receive = RecvOp::new(self.mailbox(recv_tag).pattern, into);
         let both = SendRecv { send, receive, sent: None, received: None, receipt: None };
         Driven::new(&self.shared.endpoint, both)
     }

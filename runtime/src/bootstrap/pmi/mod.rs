@@ -24,7 +24,7 @@ use super::rank_0;
 use super::server::MeetingServer;
 use super::socket::{ListenSocket, ServerAddress};
 use crate::config::Settings;
-use crate::config::place::Place;
+use crate::config::placement::Placement;
 use crate::network::{self, Reach};
 use crate::{Error, Result};
 
@@ -33,7 +33,7 @@ const ADDRESSES: &str = "tlph-at";
 
 /// Joins the meeting, and is then done with the launcher.
 pub(super) async fn meet(
-    place: &Place,
+    place: &Placement,
     descriptor: RawFd,
     settings: &Settings,
 ) -> Result<MeetingClient> {
@@ -49,7 +49,11 @@ pub(super) async fn meet(
     Ok(client)
 }
 
-async fn serve(pmi: &mut PmiClient, place: &Place, settings: &Settings) -> Result<MeetingClient> {
+async fn serve(
+    pmi: &mut PmiClient,
+    place: &Placement,
+    settings: &Settings,
+) -> Result<MeetingClient> {
     let secret = super::hex(nonce());
     let (key, socket) = key_and_socket(&secret, settings);
     let listener =
@@ -85,7 +89,11 @@ fn listen(server: &MeetingServer, settings: &Settings) -> Result<Vec<String>> {
     addresses.map_err(|cause| Error::system("listen for the ranks on other machines", cause))
 }
 
-async fn join(pmi: &mut PmiClient, place: &Place, settings: &Settings) -> Result<MeetingClient> {
+async fn join(
+    pmi: &mut PmiClient,
+    place: &Placement,
+    settings: &Settings,
+) -> Result<MeetingClient> {
     pmi.barrier().await?;
     let (key, socket) = key_and_socket(&pmi.get(SECRET).await?, settings);
     let options = |address| JoinOptions {

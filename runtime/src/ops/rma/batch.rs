@@ -9,7 +9,7 @@ use std::{io, mem};
 use telpher_datatype::{Plain, Signature, bytes_of_mut, zeroed_vec};
 use tokio::task::coop;
 
-use super::{Locate, LockWait, Mapped, NO_DATA, PartView, WindowPart, nowhere};
+use super::{Locate, LockWait, MappedPart, NO_DATA, PartView, WindowPart, nowhere};
 use crate::driver::{
     Driven, Endpoint, Operation, Outline, charge_for_copying, may_go_on, outline_operations,
     pause_after_copying,
@@ -123,7 +123,7 @@ impl Queues {
 
     /// The target's mapped memory, if an operation can go straight there without overtaking a queued one.
     #[inline(always)]
-    fn bypass<'a, T: Plain>(&self, view: PartView<'a, T>) -> Option<Mapped<'a>> {
+    fn bypass<'a, T: Plain>(&self, view: PartView<'a, T>) -> Option<MappedPart<'a>> {
         view.mapped().filter(|_| self.get(view).is_none())
     }
 

@@ -28,13 +28,13 @@ const STAGED_PIECE: usize = 4 << 10;
 const LOCK_TIMEOUT: Duration = Duration::from_micros(200);
 
 #[derive(Clone, Copy)]
-pub(crate) struct Mapped<'a> {
+pub(crate) struct MappedPart<'a> {
     pub shared: &'a Shared,
     pub memory: &'a Exposed,
     pub open_flag: &'a AtomicBool,
 }
 
-impl<'a> Mapped<'a> {
+impl<'a> MappedPart<'a> {
     /// Does a put or get, and yields whenever the task's budget is used up.
     pub fn copy(
         self,

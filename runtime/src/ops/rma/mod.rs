@@ -25,7 +25,7 @@ pub(crate) use self::check::Locate;
 pub(crate) use self::fast_first::FastFirst;
 pub(crate) use self::flush::Flush;
 pub(crate) use self::lock::{HeldLock, LockOp};
-use self::mapped::{LockWait, Mapped, perform, publish};
+use self::mapped::{LockWait, MappedPart, perform, publish};
 use self::part::{NO_DATA, nowhere};
 pub(crate) use self::part::{PartView, WindowPart};
 pub(crate) use self::rounds::Rounds;

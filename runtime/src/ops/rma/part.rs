@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use telpher_datatype::Plain;
 
-use super::{Mapped, UpdateOrder};
+use super::{MappedPart, UpdateOrder};
 use crate::ops::Shared;
 use crate::peer::PeerId;
 use crate::protocol::{PartAccess, WindowId};
@@ -76,9 +76,9 @@ impl<'a, T: Plain> PartView<'a, T> {
     }
 
     #[inline(always)]
-    pub fn mapped(self) -> Option<Mapped<'a>> {
+    pub fn mapped(self) -> Option<MappedPart<'a>> {
         let PartAccess::Mapped(memory, open_flag) = &self.part.reach else { return None };
-        Some(Mapped { shared: self.shared, memory, open_flag })
+        Some(MappedPart { shared: self.shared, memory, open_flag })
     }
 }
 

@@ -37,17 +37,17 @@ const SLURMS_OWN_STEPS: u32 = 0xffff_fff0;
 
 /// This process's rank, and how it finds the other ranks.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Place {
+pub(crate) struct Placement {
     pub rank: u32,
     pub ranks: u32,
     /// `None` in a job of one rank.
-    pub way: Option<Way>,
+    pub discovery: Option<Discovery>,
     /// Distinguishes the job from others that are given the same address. It may be empty.
     pub job: String,
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Way {
+pub(crate) enum Discovery {
     /// Telpher's launcher runs the bootstrap server, on the abstract socket of this name.
     Launcher(String),
     /// Rank 0 runs the server, and publishes its address through the PMI server on this descriptor.
@@ -110,7 +110,7 @@ fn rank_only(rank: &'static str) -> Names {
     Names { rank, job: &["PMIX_NAMESPACE", "ALPS_APP_ID", "PALS_APID", "FLUX_JOB_ID"], ..TELPHER }
 }
 
-impl Place {
+impl Placement {
     /// `None` for a process that no launcher has started.
     pub fn read(environment: &Environment) -> Result<Option<Self>> {
         let launchers = launchers(environment);
@@ -127,24 +127,28 @@ impl Place {
             None if ranks == 1 => 0,
             _ => number(environment, names.rank, 0..=ranks - 1)?,
         };
-        let way = if let Some(socket) = environment.get(LAUNCHER) {
-            Way::Launcher(socket.into())
+        let discovery = if let Some(socket) = environment.get(LAUNCHER) {
+            Discovery::Launcher(socket.into())
         } else if ranks == 1 {
             // An `mpiexec` that offers PMI on a port sets no size, so this size is an outer launcher's.
             if names.size != SIZE && environment.has("PMI_PORT") && environment.has("PMI_ID") {
                 return Err(Error::Startup { cause: PMI_ON_A_PORT.into() });
             }
-            return Ok(Some(Self { rank, ranks, way: None, job }));
+            return Ok(Some(Self { rank, ranks, discovery: None, job }));
         } else if names.rank == PMI.rank && environment.has("PMI_FD") {
-            Way::Pmi(number(environment, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
+            Discovery::Pmi(number(environment, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
         } else {
             let address = HostAndPort::read(environment)?;
             let address = address.ok_or_else(|| no_meeting_address(names, rank, ranks))?;
             let is_taken = !environment.has(MEETING)
                 && environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True");
-            Way::Address { address, is_one_machine: is_one_machine(environment, names), is_taken }
+            Discovery::Address {
+                address,
+                is_one_machine: is_one_machine(environment, names),
+                is_taken,
+            }
         };
-        Ok(Some(Self { rank, ranks, way: Some(way), job }))
+        Ok(Some(Self { rank, ranks, discovery: Some(discovery), job }))
     }
 }
 
@@ -350,15 +354,15 @@ mod tests {
     /// What the assignments come to, in a few words.
     fn read(assignments: &str) -> String {
         let variables = assignments.split(' ').filter_map(|variable| variable.split_once('='));
-        match Place::read(&variables.collect()) {
+        match Placement::read(&variables.collect()) {
             Ok(None) => "not launched".into(),
-            Ok(Some(Place { rank, ranks, way, .. })) => match way {
-                Some(Way::Address { address, is_one_machine, is_taken }) => {
+            Ok(Some(Placement { rank, ranks, discovery, .. })) => match discovery {
+                Some(Discovery::Address { address, is_one_machine, is_taken }) => {
                     let remark = if is_one_machine { ", one machine" } else { "" };
                     let beside = if is_taken { "beside " } else { "" };
                     format!("{rank}/{ranks} {beside}{address}{remark}")
                 }
-                Some(way) => format!("{rank}/{ranks} {way:?}"),
+                Some(discovery) => format!("{rank}/{ranks} {discovery:?}"),
                 None => format!("{rank}/{ranks} alone"),
             },
             Err(error) => error.to_string(),
@@ -366,7 +370,7 @@ mod tests {
     }
 
     #[test]
-    fn innermost_launcher_gives_the_place() {
+    fn innermost_launcher_gives_the_placement() {
         let mut assignments = format!("{MASTER} {STEP}");
         for (inner, expected) in [
             ("SLURM_PROCID=5", "5/6 head:29500"),
@@ -474,7 +478,7 @@ mod tests {
                 "TELPHER_RANK=0 TELPHER_SIZE=4 TELPHER_MEETING=a:7 PMIX_NAMESPACE=x {outer}"
             );
             let variables = all.split(' ').filter_map(|variable| variable.split_once('='));
-            Place::read(&variables.collect()).unwrap().unwrap().job
+            Placement::read(&variables.collect()).unwrap().unwrap().job
         };
         let mpirun = "PMIX_RANK=0 OMPI_COMM_WORLD_RANK=0 OMPI_COMM_WORLD_SIZE";
         assert_eq!([job("PMIX_RANK=0"), job(&format!("{mpirun}=2"))], ["", ""]);

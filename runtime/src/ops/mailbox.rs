@@ -13,12 +13,12 @@ use crate::{Error, OwnedBufferMut, Result, Status};
 
 /// The messages that match `pattern`.
 #[derive(Clone, Copy)]
-pub(crate) struct Inbox<'a> {
+pub(crate) struct Mailbox<'a> {
     pub shared: &'a Arc<Shared>,
     pub pattern: Pattern,
 }
 
-impl<'a> Inbox<'a> {
+impl<'a> Mailbox<'a> {
     #[inline]
     pub fn recv(self, into: ViewMut<'a>) -> Driven<'a, RecvOp<ViewMut<'a>>> {
         Driven::new(&self.shared.endpoint, RecvOp::new(self.pattern, into))
@@ -67,13 +67,13 @@ impl<'a> Inbox<'a> {
         let pattern = self.pattern;
         let next = move |state: Option<(Arc<Shared>, O)>| async move {
             let (shared, owner) = state?;
-            let inbox = Inbox { shared: &shared, pattern };
-            let received = inbox.recv_vec().await;
+            let mailbox = Mailbox { shared: &shared, pattern };
+            let received = mailbox.recv_vec().await;
             let is_last = match &received {
                 Err(Error::NoPeers | Error::Closed) => return None,
                 // A long message that was cut off gives the same errors, and more messages may follow it.
                 Err(Error::PeerClosed { .. } | Error::PeerLost { .. }) => {
-                    pattern.source.is_some() && inbox.try_probe().is_err()
+                    pattern.source.is_some() && mailbox.try_probe().is_err()
                 }
                 Err(Error::RuntimeShutDown) => true,
                 _ => false,
