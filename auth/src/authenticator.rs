@@ -86,7 +86,8 @@ impl Authenticator {
         let (hello, payload) = self.verify(Role::Connector, &self.challenge, bytes)?;
         self.parameters.check_hello(&hello, None)?;
         let Hello { from: peer, nonce: challenge, .. } = hello;
-        // An invitation's key ends with its link, which makes a recording useless. So `seen` does not grow with clients.
+        // An invitation's key ends with its link, which makes a recording useless. So `seen` does not grow with
+        // clients.
         if !self.invitations.contains_key(&peer) && !self.seen.insert(challenge) {
             return Err(Refusal::Replay(peer));
         }

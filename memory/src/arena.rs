@@ -137,11 +137,10 @@ impl Drop for Place {
 
 /// A range of an arena that this process owns. It is freed with the last handle to its mapping.
 ///
-/// A block is used either through slices, as a buffer is, or through the copies of its
-/// [`Mapping`], as a window is. The first use decides, and a use of the other kind panics. To
-/// [expose](Arena::expose) an unused block makes it a window, and peers can map only
-/// those. Taking the mapping's address and length is neither use. Whoever lets a device write to a
-/// block must hold no slice of it meanwhile.
+/// A block is used either through slices, as a buffer is, or through the copies of its [`Mapping`], as a window is. The
+/// first use decides, and a use of the other kind panics. To [expose](Arena::expose) an unused block makes it a window,
+/// and peers can map only those. Taking the mapping's address and length is neither use. Whoever lets a device write to
+/// a block must hold no slice of it meanwhile.
 #[derive(Debug)]
 pub struct Block {
     pages: Owner,

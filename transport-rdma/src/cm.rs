@@ -1,8 +1,7 @@
 //! Owners of rdma_cm's channel and ids.
 //!
-//! rdma_cm finds the device, GID and route for an IP address, and carries the handshake. It does not
-//! own the queue pairs, so that they can live in an endpoint's own context and take the smaller of
-//! two ports' packet sizes.
+//! rdma_cm finds the device, GID and route for an IP address, and carries the handshake. It does not own the queue
+//! pairs, so that they can live in an endpoint's own context and take the smaller of two ports' packet sizes.
 
 #![allow(unsafe_code)]
 

@@ -251,8 +251,7 @@ impl Endpoint {
     /// Maps the block at `offset` in the arena of `peer`. The mapping may outlive the link.
     ///
     /// # Errors
-    /// Unless the peer has [exposed](Self::expose) all `len` bytes for mapping, or if the arena
-    /// cannot be mapped.
+    /// Unless the peer has [exposed](Self::expose) all `len` bytes for mapping, or if the arena cannot be mapped.
     pub fn map(&mut self, peer: u32, offset: u64, len: usize) -> io::Result<Mapping> {
         self.channel(peer)?.arena()?.map(offset, len)
     }

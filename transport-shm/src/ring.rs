@@ -168,8 +168,7 @@ impl Producer {
         self.lane.status()
     }
 
-    /// Whether a body of `len` bytes fits now. If not, [`has_moved`](Self::has_moved) tells when
-    /// to ask again.
+    /// Whether a body of `len` bytes fits now. If not, [`has_moved`](Self::has_moved) tells when to ask again.
     #[inline(always)]
     pub fn has_room(&mut self, len: usize) -> bool {
         assert!(len <= self.max_body(), "a body is longer than the link allows");

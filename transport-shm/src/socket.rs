@@ -1,7 +1,6 @@
 //! Abstract Unix sockets, which have no file and vanish with their process.
 //!
-//! A link's socket carries its handshake and then its doorbell, and its hang-up is how a peer's
-//! death shows.
+//! A link's socket carries its handshake and then its doorbell, and its hang-up is how a peer's death shows.
 
 #![deny(unsafe_code)]
 

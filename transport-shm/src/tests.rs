@@ -22,14 +22,14 @@ impl Doorbell for Mute {
 
 struct Node {
     number: u32,
-    ready_mask: Memfd,
+    mask: Memfd,
     links: PollSet<Mute>,
 }
 
 impl Node {
     fn new(number: u32) -> Self {
-        let ready_mask = Memfd::create("test", ReadyMask::BYTES as u64).unwrap();
-        Self { number, links: PollSet::new(ReadyMask::map(&ready_mask).unwrap()), ready_mask }
+        let mask = Memfd::create("test", ReadyMask::BYTES as u64).unwrap();
+        Self { number, links: PollSet::new(ReadyMask::map(&mask).unwrap()), mask }
     }
 
     /// Returns the rings. This node sends in the first.
@@ -44,8 +44,8 @@ impl Node {
     }
 
     fn add(&mut self, peer: &Self, lanes: [Lane; 2]) {
-        let ready_mask = ReadyMask::map(&peer.ready_mask).unwrap();
-        self.links.insert(peer.number, Channel::new(Mute, lanes, 0, ready_mask, self.number));
+        let mask = ReadyMask::map(&peer.mask).unwrap();
+        self.links.insert(peer.number, Channel::new(Mute, lanes, 0, mask, self.number));
         assert_eq!(self.events(), [format!("{} Connected", peer.number)]);
     }
 
@@ -207,7 +207,7 @@ fn quiet_peers_are_parked_and_heard_again() {
 }
 
 #[test]
-fn a_handler_that_breaks_off_hears_every_peer_in_turn() {
+fn a_handler_that_breaks_off_polls_every_peer_in_turn() {
     let mut hub = Node::new(0);
     let mut peers = [1, 2, 3].map(Node::new);
     for peer in &mut peers {
@@ -227,7 +227,7 @@ fn a_handler_that_breaks_off_hears_every_peer_in_turn() {
 fn every_lap_takes_each_slot_once_even_across_the_wrap() {
     for slots in (1..=16).map(|bits| 1u32 << bits) {
         let geometry = Geometry::new(slots, 4 * LINE).unwrap();
-        let numbers = (0..slots).map(|turn| turn.wrapping_sub(slots / 3));
+        let numbers = (0..slots).map(|step| step.wrapping_sub(slots / 3));
         assert!(
             numbers.clone().all(|n| geometry.place(n) == geometry.place(n.wrapping_add(slots)))
         );

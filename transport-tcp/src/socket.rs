@@ -33,7 +33,7 @@ pub(crate) fn accept(listener: &OwnedFd, options: &Options) -> Result<(OwnedFd, 
     Ok((socket, SocketAddr::try_from(from.ok_or(Errno::CONNABORTED)?)?))
 }
 
-/// Starts to connect. [`write`] takes no bytes until the connection is made, and returns the error if it fails.
+/// Starts to connect. [`write()`] takes no bytes until the connection is made, and returns the error if it fails.
 pub(crate) fn dial(address: SocketAddr, options: &Options) -> Result<OwnedFd> {
     let socket = new(address.ip())?;
     tune(&socket, options)?;

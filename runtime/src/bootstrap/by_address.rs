@@ -31,13 +31,11 @@ pub(super) async fn meet(
 ) -> Result<MeetingClient> {
     let loopback = find_loopback(address, settings).await;
     let ports = if is_taken { spare_ports(address.port) } else { vec![address.port] };
-    let candidates: Vec<_> =
-        ports.into_iter().map(|port| HostAndPort { port, ..address.clone() }).collect();
-    let dial_address = |candidate: &HostAndPort| match (settings.key, loopback) {
-        (Some(_), _) => Ok(ServerAddress::Network(candidate.clone())),
-        (None, Some(at)) => {
-            Ok(ServerAddress::Local(socket_name(SocketAddr::new(at.ip(), candidate.port))))
-        }
+    let at_port = |port| HostAndPort { port, ..address.clone() };
+    let local = |port| loopback.map(|at| SocketAddr::new(at.ip(), port));
+    let dial_address = |&port: &u16| match (settings.key, local(port)) {
+        (Some(_), _) => Ok(ServerAddress::Network(at_port(port))),
+        (None, Some(at)) => Ok(ServerAddress::Local(socket_name(at))),
         (None, None) => {
             let cause = format!(
                 "the meeting at {address} is not on loopback, so it needs a key: set TELPHER_KEY to \
@@ -47,38 +45,26 @@ pub(super) async fn meet(
         }
     };
     // Rank 0 listens both ways, so that a rank that has a key when it should not, or the reverse, is told so.
-    let open = |candidate: &HostAndPort| match loopback
-        .map(|at| SocketAddr::new(at.ip(), candidate.port))
-    {
-        Some(at) => ListenSocket::network(at)
-            .and_then(|(listener, _)| Ok(vec![listener, ListenSocket::local(&socket_name(at))?])),
-        None => listen(candidate).map(|listener| vec![listener]),
+    let open = |port| match local(port) {
+        Some(at) => Ok(vec![ListenSocket::network(at)?.0, ListenSocket::local(&socket_name(at))?]),
+        None => listen(&at_port(port)).map(|listener| vec![listener]),
     };
-    join_meeting(
-        place,
-        candidates.iter().map(dial_address).collect::<Result<_>>()?,
-        settings,
-        || {
-            // A second rank 0 of the same job must fail, and not take the next port.
-            let own =
-                is_taken.then(|| ListenSocket::local(&job_socket(place, address))).transpose();
-            let own = own.map_err(|cause| cannot_listen(address, &cause))?;
-            let listeners = candidates[1..]
-                .iter()
-                .fold(open(&candidates[0]), |listeners, next| listeners.or_else(|_| open(next)));
-            let listeners = listeners.map_err(|cause| cannot_listen(&candidates[0], &cause))?;
-            Ok(listeners.into_iter().chain(own).collect())
-        },
-    )
-    .await
+    let open_first_free = || {
+        // A second rank 0 of the same job must fail, and not take the next port.
+        let own = is_taken.then(|| ListenSocket::local(&job_socket(place, address))).transpose();
+        let own = own.map_err(|cause| cannot_listen(address, &cause))?;
+        let opened = ports[1..].iter().fold(open(ports[0]), |it, &port| it.or_else(|_| open(port)));
+        let opened = opened.map_err(|cause| cannot_listen(&at_port(ports[0]), &cause))?;
+        Ok(opened.into_iter().chain(own).collect())
+    };
+    let addresses = ports.iter().map(dial_address).collect::<Result<_>>()?;
+    join_meeting(place, addresses, settings, open_first_free).await
 }
 
 /// Jobs whose own ports are close together have none in common.
 fn spare_ports(port: u16) -> Vec<u16> {
     let stride = SPARE_PORTS.len() as u16 / CANDIDATES;
-    (0..CANDIDATES)
-        .map(|candidate| SPARE_PORTS.start() + port % stride + candidate * stride)
-        .collect()
+    (0..CANDIDATES).map(|index| SPARE_PORTS.start() + port % stride + index * stride).collect()
 }
 
 /// As [`meet`], in a job that is known to be on one machine, whatever host the address names.
@@ -100,10 +86,8 @@ async fn join_meeting(
     listeners: impl FnOnce() -> Result<Vec<ListenSocket>>,
 ) -> Result<MeetingClient> {
     if rank != 0 {
-        let (job, server_name) = (place.job.clone(), "rank 0");
-        return JoinOptions { rank, ranks, key, job, addresses, server_name, time_limit }
-            .join()
-            .await;
+        let (job, server) = (place.job.clone(), "rank 0");
+        return JoinOptions { rank, ranks, key, job, addresses, server, time_limit }.join().await;
     }
     let listeners = listeners()?;
     let (server, client) = rank_0::serve(place, key, time_limit)?;

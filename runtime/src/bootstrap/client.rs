@@ -16,7 +16,7 @@ use telpher_auth::{Handshake, Key, Nonce, Refusal, codec};
 use super::Meeting;
 use super::socket::{self, ServerAddress, Socket};
 use super::stream;
-use super::wire::{self, Join, MeetingReply, MeetingRequest, another_job};
+use super::wire::{self, Gathered, Join, MeetingReply, MeetingRequest, another_job};
 use crate::clock::{monotonic, sleep, timeout};
 use crate::peer::PeerId;
 use crate::transport::Identity;
@@ -46,7 +46,7 @@ pub(super) struct JoinOptions {
     /// The server is at one of these. If there are several, the others may be anybody's.
     pub addresses: Vec<ServerAddress>,
     /// "the launcher" or "rank 0".
-    pub server_name: &'static str,
+    pub server: &'static str,
     pub time_limit: Duration,
 }
 
@@ -95,17 +95,17 @@ impl JoinOptions {
 
     /// The inner error is a refusal, which another attempt would only repeat.
     async fn dial(&self, address: &ServerAddress) -> io::Result<Result<MeetingClient>> {
-        let &Self { rank, ranks, key, server_name, time_limit, .. } = self;
-        let (mut connection, peer) = address.dial().await?;
+        let &Self { rank, ranks, key, server, time_limit, .. } = self;
+        let (mut socket, peer) = address.dial().await?;
         let refusal = |why: &dyn std::fmt::Display| {
-            Ok(Err(Error::Startup { cause: format!("cannot meet {server_name} {address}: {why}") }))
+            Ok(Err(Error::Startup { cause: format!("cannot meet {server} {address}: {why}") }))
         };
         if !peer.is_trusted(key.is_some()) {
             return refusal(&format_args!("its socket belongs to {peer}"));
         }
         let handshake =
             Handshake::connect(wire::parameters(key, rank), wire::server_name(&self.job));
-        let proof = stream::authenticate(&mut connection, handshake);
+        let proof = stream::authenticate(&mut socket, handshake);
         let is_a_guess = self.addresses.len() > 1;
         match if is_a_guess { timeout(SLACK, proof).await?? } else { proof.await? } {
             Ok(_) => {}
@@ -117,46 +117,40 @@ impl JoinOptions {
             Err(Refusal::Name { .. }) => return refusal(&another_job(&self.job)),
             Err(why) => return refusal(&why),
         }
-        stream::send(&mut connection, &Join { ranks, job: self.job.clone() }).await?;
-        let salt =
-            match stream::receive::<MeetingReply<Nonce>>(&mut connection, wire::MAX_LEN).await? {
-                Ok(salt) => salt,
-                Err(why) => return refusal(&why),
-            };
+        stream::send(&mut socket, &Join { ranks, job: self.job.clone() }).await?;
+        let reply: MeetingReply<Nonce> = stream::receive(&mut socket, wire::MAX_LEN).await?;
+        let salt = match reply {
+            Ok(salt) => salt,
+            Err(why) => return refusal(&why),
+        };
         let identity = Identity { me: PeerId(rank), ranks, key: wire::job_key(key, &salt).into() };
-        Ok(Ok(MeetingClient { connection, identity, server_name, time_limit }))
+        Ok(Ok(MeetingClient { socket, identity, server, time_limit }))
     }
 }
 
 /// A rank that holds its slot at the server. Dropping it leaves the meeting for good.
 pub(super) struct MeetingClient {
-    pub connection: Socket,
+    pub socket: Socket,
     pub identity: Identity,
     /// What errors call the server.
-    pub server_name: &'static str,
+    pub server: &'static str,
     pub time_limit: Duration,
 }
 
 /// A client that keeps its slot, and belongs to no tokio runtime.
 pub(super) struct PausedClient {
-    connection: OwnedFd,
+    socket: OwnedFd,
     identity: Identity,
-    server_name: &'static str,
+    server: &'static str,
     /// The start of the current second, and the departures seen in it.
     reports: (Duration, usize),
 }
 
 impl MeetingClient {
     pub fn pause(self) -> Result<PausedClient> {
-        let connection = self.connection.as_fd().try_clone_to_owned();
-        let connection = connection
-            .map_err(|cause| Error::system("keep the connection to the job's meeting", cause))?;
-        Ok(PausedClient {
-            connection,
-            identity: self.identity,
-            server_name: self.server_name,
-            reports: Default::default(),
-        })
+        let Self { socket, identity, server, .. } = self;
+        let socket = socket.as_fd().try_clone_to_owned().map_err(cannot_keep)?;
+        Ok(PausedClient { socket, identity, server, reports: Default::default() })
     }
 
     /// Finds the cause behind an error in joining.
@@ -175,29 +169,24 @@ impl MeetingClient {
     }
 
     /// Asks for an exchange or, without a contribution, for the cause of a failure.
-    async fn ask(
-        &mut self,
-        limit: Duration,
-        contribution: Option<Vec<u8>>,
-    ) -> Result<MeetingReply<Vec<Vec<u8>>>> {
+    async fn ask(&mut self, limit: Duration, data: Option<Vec<u8>>) -> Result<Gathered> {
         let nanos = limit.as_nanos() as u64;
-        let (request, count) = match contribution {
-            Some(contribution) => {
-                (MeetingRequest::Exchange { timeout: nanos, contribution }, self.identity.ranks)
-            }
-            None => (MeetingRequest::AwaitFailure { timeout: nanos }, 0),
+        let count = if data.is_some() { self.identity.ranks } else { 0 };
+        let request = match data {
+            Some(data) => MeetingRequest::Exchange { timeout: nanos, data },
+            None => MeetingRequest::AwaitFailure { timeout: nanos },
         };
         let reply = timeout(limit + SLACK, async {
             // A server that has hung up may have said why.
-            let _ = stream::send(&mut self.connection, &request).await;
-            wire::receive_gathered(&mut self.connection, count as usize).await
+            let _ = stream::send(&mut self.socket, &request).await;
+            wire::receive_gathered(&mut self.socket, count as usize).await
         });
         reply.await.flatten().map_err(|cause| {
             let cause = match cause.kind() {
                 io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-                    format!("{} left before all had joined", self.server_name)
+                    format!("{} left before all had joined", self.server)
                 }
-                _ => format!("{} has stopped answering: {cause}", self.server_name),
+                _ => format!("{} has stopped answering: {cause}", self.server),
             };
             Error::Startup { cause }
         })
@@ -215,21 +204,18 @@ impl PausedClient {
         if self.reports.1 <= MAX_REPORTS {
             let request =
                 codec::frame(&MeetingRequest::Departure { rank, at: at.as_nanos() as u64 });
-            _ = send(&self.connection, &request, SendFlags::NOSIGNAL);
+            _ = send(&self.socket, &request, SendFlags::NOSIGNAL);
         }
     }
 
     pub fn resume(self, time_limit: Duration) -> Result<MeetingClient> {
-        let connection = socket::adopt(self.connection);
-        let connection = connection
-            .map_err(|cause| Error::system("reuse the connection to the job's meeting", cause))?;
-        Ok(MeetingClient {
-            connection,
-            identity: self.identity,
-            server_name: self.server_name,
-            time_limit,
-        })
+        let socket = socket::adopt(self.socket).map_err(cannot_keep)?;
+        Ok(MeetingClient { socket, identity: self.identity, server: self.server, time_limit })
     }
+}
+
+fn cannot_keep(cause: io::Error) -> Error {
+    Error::system("keep the connection to the job's meeting", cause)
 }
 
 #[async_trait]
@@ -238,13 +224,11 @@ impl Meeting for MeetingClient {
         self.identity
     }
 
-    async fn exchange(&mut self, contribution: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.ask(self.time_limit, Some(contribution))
-            .await?
-            .map_err(|cause| Error::Startup { cause })
+    async fn exchange(&mut self, data: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.ask(self.time_limit, Some(data)).await?.map_err(|cause| Error::Startup { cause })
     }
 
     fn addresses(&self) -> Vec<IpAddr> {
-        socket::ends(&self.connection)
+        socket::ends(&self.socket)
     }
 }

@@ -85,7 +85,7 @@ async fn meet_launcher(
         key: Some(Key::from_passphrase(passphrase.as_bytes())),
         job: String::new(),
         addresses: vec![ServerAddress::Local(socket.into())],
-        server_name: "the launcher",
+        server: "the launcher",
         time_limit: settings.start_timeout,
     };
     options.join_if_open().await.map_err(|cause| Error::Startup {

@@ -29,13 +29,11 @@ pub(super) fn serve(
 ) -> Result<(Arc<MeetingServer>, MeetingClient)> {
     make_room_for(u64::from(ranks) + HANDSHAKE_LIMITS.capacity as u64);
     let server = Arc::new(MeetingServer::for_rank_0(ranks, key, job.clone()));
-    let connection = start(server.clone())
+    let socket = start(server.clone())
         .map_err(|cause| Error::system("start the meeting's server", cause))?;
     let identity = Identity { me: PeerId(0), ranks, key: server.job_key().into() };
-    Ok((
-        server,
-        MeetingClient { connection, identity, server_name: "the meeting's thread", time_limit },
-    ))
+    let client = MeetingClient { socket, identity, server: "the meeting's thread", time_limit };
+    Ok((server, client))
 }
 
 fn start(server: Arc<MeetingServer>) -> io::Result<socket::Socket> {
@@ -46,10 +44,10 @@ fn start(server: Arc<MeetingServer>) -> io::Result<socket::Socket> {
     // A thread that fails hangs up, which rank 0 reports.
     let serve = move || {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            let connection = socket::adopt(theirs.into())?;
+            let socket = socket::adopt(theirs.into())?;
             tokio::select! {
                 never = server.serve() => match never {},
-                () = server.serve_client(connection, slot) => io::Result::Ok(()),
+                () = server.serve_client(socket, slot) => io::Result::Ok(()),
             }
         })
     };

@@ -57,8 +57,7 @@ impl<'a> TransportSelection<'a> {
         other.site == self.own().site && other.shm.is_ok() && self.own().shm.is_ok()
     }
 
-    /// Opens the next of [`KINDS`] if it has been asked for, or if it `may_be_needed` and some other
-    /// rank will have it.
+    /// Opens the next of [`KINDS`] if it has been asked for, or if it `may_be_needed` and some other rank will have it.
     pub fn open(&mut self, kind: TransportKind, may_be_needed: bool) -> TransportAddress {
         let has_users = || match kind {
             TransportKind::Shm => self.identity.ranks > 1,

@@ -75,10 +75,8 @@ impl MeetingServer {
         let name = format!("telpher-job-{name}");
         let key = Key::from_passphrase(passphrase.as_bytes());
         let server = Self { is_a_rank: false, ..Self::for_rank_0(ranks, Some(key), String::new()) };
-        server.open(
-            ListenSocket::local(&name)
-                .map_err(|e| Error::system("open the launcher's socket", e))?,
-        );
+        let listener = ListenSocket::local(&name);
+        server.open(listener.map_err(|cause| Error::system("open the launcher's socket", cause))?);
         let size = (variables::SIZE, ranks.to_string());
         Ok((server, [size, (variables::LAUNCHER, name), (variables::LAUNCHER_KEY, passphrase)]))
     }
@@ -139,8 +137,8 @@ impl MeetingServer {
             select! {
                 Some(listener) = opened.recv() => incoming.push(listener.incoming()),
                 Some(accepted) = incoming.next(), if !handshakes.is_full() => match accepted {
-                    Ok((mut connection, peer)) => handshakes.push(peer, async move {
-                        (self.admit(&mut connection, peer).await, connection)
+                    Ok((mut socket, peer)) => handshakes.push(peer, async move {
+                        (self.admit(&mut socket, peer).await, socket)
                     }),
                     Err(error) if concerns_one_connection(&error) => {}
                     Err(error) => {
@@ -149,8 +147,8 @@ impl MeetingServer {
                     }
                 },
                 (peer, outcome) = handshakes.next() => match outcome {
-                    Ok((Ok(Ok(slot)), connection)) => clients.push(self.serve_client(connection, slot)),
-                    Ok((Ok(Err(cause)), _connection)) if warnings.next().is_some() => {
+                    Ok((Ok(Ok(slot)), socket)) => clients.push(self.serve_client(socket, slot)),
+                    Ok((Ok(Err(cause)), _socket)) if warnings.next().is_some() => {
                         warn(format_args!("the job's meeting has refused {peer}: {cause}"));
                     }
                     _ => {}
@@ -163,18 +161,18 @@ impl MeetingServer {
     /// Runs a client's handshake, and returns its slot or why it is refused.
     async fn admit(
         &self,
-        connection: &mut Socket,
+        socket: &mut Socket,
         peer: RemoteEnd,
-    ) -> io::Result<Result<RankSlot, String>> {
+    ) -> io::Result<MeetingReply<RankSlot>> {
         // An untrusted client is made to prove a key that nobody has, and so learns why it is refused.
         let key = if peer.is_trusted(self.key.is_some()) { self.key } else { Some(Key::random()) };
         let handshake = Handshake::accept(wire::parameters(key, wire::server_name(&self.job)));
-        let rank = match stream::authenticate(connection, handshake).await? {
+        let rank = match stream::authenticate(socket, handshake).await? {
             Ok(rank) => rank,
             Err(Refusal::Name { .. }) => return Ok(Err(another_job(&self.job))),
             Err(refusal) => return Ok(Err(refusal.to_string())),
         };
-        let Join { ranks: size, job } = stream::receive(connection, wire::MAX_LEN).await?;
+        let Join { ranks: size, job } = stream::receive(socket, wire::MAX_LEN).await?;
         let ranks = self.table.ranks;
         if self.is_a_rank && self.table.has_failed() {
             // The client may belong to the next job at this address, and will dial again.
@@ -187,37 +185,33 @@ impl MeetingServer {
         } else {
             Err(format!("rank {rank} was told of {size} ranks, but the job has {ranks}"))
         };
-        stream::send(connection, &slot.as_ref().map(|_| self.salt)).await?;
+        stream::send(socket, &slot.as_ref().map(|_| self.salt)).await?;
         Ok(slot)
     }
 
     /// Answers one rank until the meeting fails, as it does if that rank hangs up.
-    pub(super) async fn serve_client(&self, mut connection: Socket, mut slot: RankSlot) {
+    pub(super) async fn serve_client(&self, mut socket: Socket, mut slot: RankSlot) {
         let rank = slot.rank;
         self.set_replied(rank, 0);
-        let failure = self.serve_requests(&mut connection, &mut slot).await;
+        let failure = self.serve_requests(&mut socket, &mut slot).await;
         drop(slot);
         self.reply_to_others_first(rank, ABSENT).await;
         if let Ok(cause) = failure {
-            let _ = stream::send(&mut connection, &MeetingReply::<()>::Err(cause)).await;
+            let _ = stream::send(&mut socket, &MeetingReply::<()>::Err(cause)).await;
         }
         self.set_replied(rank, ABSENT);
     }
 
     /// Replies to one rank's requests. Returns why the meeting has failed.
-    async fn serve_requests(
-        &self,
-        connection: &mut Socket,
-        slot: &mut RankSlot,
-    ) -> io::Result<String> {
+    async fn serve_requests(&self, socket: &mut Socket, slot: &mut RankSlot) -> io::Result<String> {
         let (rank, mut exchanges) = (slot.rank, 0);
         loop {
             let request = select! {
-                request = stream::receive(connection, wire::MAX_LEN) => request?,
+                request = stream::receive(socket, wire::MAX_LEN) => request?,
                 cause = self.table.failure(), if self.is_a_rank => return Ok(cause),
             };
-            let (nanos, contribution) = match request {
-                MeetingRequest::Exchange { timeout, contribution } => (timeout, Some(contribution)),
+            let (nanos, data) = match request {
+                MeetingRequest::Exchange { timeout, data } => (timeout, Some(data)),
                 MeetingRequest::AwaitFailure { timeout } => (timeout, None),
                 MeetingRequest::Departure { rank: gone, at } => {
                     let at = Duration::from_nanos(at);
@@ -225,11 +219,11 @@ impl MeetingServer {
                     continue;
                 }
             };
-            exchanges += u64::from(contribution.is_some());
+            exchanges += u64::from(data.is_some());
             let limit = Duration::from_nanos(nanos);
             let reply = async {
-                match contribution {
-                    Some(contribution) => slot.exchange_within(contribution, limit).await,
+                match data {
+                    Some(data) => slot.exchange_within(data, limit).await,
                     None => match timeout(limit, self.table.failure()).await {
                         Ok(cause) => Err(cause),
                         Err(_) => Ok(wire::encode_gathered(&[])),
@@ -242,10 +236,10 @@ impl MeetingServer {
                     Err(cause) => return Ok(cause),
                 },
                 // A rank sends nothing while it waits for a reply, so this is a hang-up.
-                _ = connection.read_u8() => return Err(ErrorKind::UnexpectedEof.into()),
+                _ = socket.read_u8() => return Err(ErrorKind::UnexpectedEof.into()),
             };
             self.reply_to_others_first(rank, exchanges).await;
-            connection.write_all(&reply).await?;
+            socket.write_all(&reply).await?;
             self.set_replied(rank, exchanges);
         }
     }

@@ -50,8 +50,7 @@ impl Site {
     }
 }
 
-/// The name of an RDMA device of this machine that has an active port. It opens nothing, and needs no
-/// library.
+/// The name of an RDMA device of this machine that has an active port. It opens nothing, and needs no library.
 fn rdma_device() -> Option<String> {
     let list = |path: std::path::PathBuf| fs::read_dir(path).into_iter().flatten().flatten();
     let is_active = |port: fs::DirEntry| {

@@ -39,7 +39,7 @@ fn options(address: &ServerAddress, rank: u32, ranks: u32) -> JoinOptions {
         key: key(),
         job,
         addresses,
-        server_name: "rank 0",
+        server: "rank 0",
         time_limit: TIME_LIMIT,
     }
 }
@@ -60,12 +60,12 @@ async fn serving(ranks: u32, key: Option<Key>, clients: impl AsyncFnOnce(&[Serve
 
 /// Returns the job's key.
 async fn all_exchange(addresses: &[ServerAddress], ranks: u32) -> [u8; 16] {
-    let contribution = |rank: u32, round: usize| vec![rank as u8; rank as usize * round * 100_000];
+    let data = |rank: u32, round: usize| vec![rank as u8; rank as usize * round * 100_000];
     let clients = (0..ranks).zip(addresses.iter().cycle()).map(async |(rank, address)| {
         let mut client = options(address, rank, ranks).join().await.unwrap();
         for round in 0..3 {
-            let expected: Vec<_> = (0..ranks).map(|rank| contribution(rank, round)).collect();
-            assert!(client.exchange(contribution(rank, round)).await.unwrap() == expected);
+            let expected: Vec<_> = (0..ranks).map(|rank| data(rank, round)).collect();
+            assert!(client.exchange(data(rank, round)).await.unwrap() == expected);
             client = client.pause().unwrap().resume(TIME_LIMIT).unwrap();
         }
         client.identity().key
@@ -161,7 +161,7 @@ async fn contribution_that_is_too_long_is_not_waited_for() {
     serving(2, key(), async |[local, network]| {
         let mut honest = options(local, 0, 2).join().await.unwrap();
         let mut oversized = options(network, 1, 2).join().await.unwrap();
-        oversized.connection.write_all(&[0xff; 13]).await.unwrap();
+        oversized.socket.write_all(&[0xff; 13]).await.unwrap();
         let error = honest.exchange(vec![]).await.unwrap_err().to_string();
         assert!(error.contains("rank 1 left"), "{error}");
     })

@@ -1,8 +1,8 @@
 //! The messages between a meeting's server and its clients.
 //!
 //! After both sides have proved the key, the client sends a [`Join`], whose reply holds the job's salt. It then sends
-//! any number of [`MeetingRequest`]s. When the meeting fails, rank 0 replies to the next request without waiting for it, and
-//! hangs up.
+//! any number of [`MeetingRequest`]s. When the meeting fails, rank 0 replies to the next request without waiting for
+//! it, and hangs up.
 
 #![forbid(unsafe_code)]
 
@@ -25,6 +25,9 @@ pub(super) const MAX_LEN: usize = 1 << 20;
 /// The error says why the server refuses, or why the meeting has failed.
 pub(super) type MeetingReply<T> = Result<T, String>;
 
+/// Every rank's contribution, in rank order.
+pub(crate) type Gathered = MeetingReply<Vec<Vec<u8>>>;
+
 /// The job that the client believes it belongs to.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Join {
@@ -36,7 +39,7 @@ pub(super) struct Join {
 #[derive(Serialize, Deserialize)]
 pub(super) enum MeetingRequest {
     /// Asks for every rank's contribution.
-    Exchange { timeout: u64, contribution: Vec<u8> },
+    Exchange { timeout: u64, data: Vec<u8> },
     /// Asks for the cause of a failure that the client expects. If none comes in time, the reply has no contributions.
     AwaitFailure { timeout: u64 },
     /// Tells the launcher that the client saw `rank` leave, at this time of the monotonic clock. It gets no reply.
@@ -52,8 +55,8 @@ pub(super) fn encode_gathered(contributions: &[Vec<u8>]) -> Arc<[u8]> {
 pub(crate) async fn receive_gathered(
     from: &mut (impl AsyncRead + Unpin),
     count: usize,
-) -> io::Result<MeetingReply<Vec<Vec<u8>>>> {
-    match stream::receive::<MeetingReply<Vec<_>>>(from, (count + 1) * MAX_LEN).await? {
+) -> io::Result<Gathered> {
+    match stream::receive::<Gathered>(from, (count + 1) * MAX_LEN).await? {
         Ok(contributions) if contributions.len() != count => Err(codec::Malformed.into()),
         reply => Ok(reply),
     }

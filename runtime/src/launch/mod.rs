@@ -175,13 +175,13 @@ impl Launcher {
             let policy = self.check()?;
             let signals =
                 Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
-            let (host, invitation) = MeetingServer::for_launcher(self.ranks as u32)?;
+            let (server, variables) = MeetingServer::for_launcher(self.ranks as u32)?;
             let mut output = Output::new(self.ranks);
-            let reapers = self.start_ranks(&invitation, &mut output)?;
+            let reapers = self.start_ranks(&variables, &mut output)?;
             let relays =
                 output.relay().map_err(|cause| Error::system("relay the output", cause))?;
 
-            let outcome = supervisor::supervise(reapers, host, relays, signals, policy).await?;
+            let outcome = supervisor::supervise(reapers, server, relays, signals, policy).await?;
             if let (Outcome::Failed(failure), false) = (&outcome, self.keep_going) {
                 let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
             }
@@ -204,7 +204,7 @@ impl Launcher {
         Ok(Policy { keeps_going: self.keep_going, grace })
     }
 
-    fn start_ranks(&self, invitation: &[(&str, String)], output: &mut Output) -> Result<Reapers> {
+    fn start_ranks(&self, variables: &[(&str, String)], output: &mut Output) -> Result<Reapers> {
         let cores = if self.bind { cores::assign(&cores::allowed()?, self.ranks) } else { vec![] };
         // A rank costs the launcher four descriptors, and the usual soft limit is 1,024.
         let open_files = getrlimit(Resource::Nofile);
@@ -216,7 +216,7 @@ impl Launcher {
                 .arg0(self.name.as_ref().unwrap_or(&self.program))
                 .args(&self.args)
                 .envs(self.variables.iter().cloned())
-                .envs(invitation.iter().cloned())
+                .envs(variables.iter().cloned())
                 .env(variables::RANK, rank.to_string())
                 .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() });
             output.attach(&mut command)?;

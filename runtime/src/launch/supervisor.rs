@@ -59,7 +59,7 @@ impl Outcome {
 /// Returns once all of the job's processes have exited and `output` has relayed everything that they wrote.
 pub(super) async fn supervise(
     reapers: Reapers,
-    host: MeetingServer,
+    server: MeetingServer,
     output: impl Future<Output = io::Result<()>>,
     signals: Signals,
     policy: Policy,
@@ -67,7 +67,7 @@ pub(super) async fn supervise(
     let reapers = &reapers.0[..];
     let mut job = Job {
         reapers,
-        host: &host,
+        server: &server,
         signals: &signals,
         has_exited: vec![false; reapers.len()],
         failed_at: None,
@@ -82,7 +82,7 @@ pub(super) async fn supervise(
     };
     let (outcome, all_exited) = select! {
         biased;
-        never = host.serve() => match never {},
+        never = server.serve() => match never {},
         end = whole_job => end,
     };
 
@@ -115,7 +115,7 @@ async fn next_stop(signals: &Signals, reapers: &[Reaper]) -> CaughtSignal {
 
 struct Job<'a, R> {
     reapers: &'a [Reaper],
-    host: &'a MeetingServer,
+    server: &'a MeetingServer,
     signals: &'a Signals,
     has_exited: Vec<bool>,
     /// When the first failure was reported.
@@ -189,7 +189,7 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
     }
 
     fn departures(&self) -> Vec<Departure> {
-        self.host.departures(self.failed_at.unwrap_or_default())
+        self.server.departures(self.failed_at.unwrap_or_default())
     }
 
     /// Whether the rank that is blamed so far saw a rank leave for which `is_candidate` holds.
@@ -247,7 +247,7 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
         if let JobEvent::Exit(exit) = event {
             self.has_exited[exit.rank as usize] = true;
             self.failed_at = self.failed_at.or((!exit.status.success()).then(monotonic));
-            self.host.dismiss(exit.rank, &exit.how());
+            self.server.dismiss(exit.rank, &exit.how());
         }
         event
     }

@@ -4,9 +4,8 @@
 //! uses a queue pair that is connected to itself, and so needs no handshake. Each atomic must wait for the previous one
 //! anyway, so the pair carries one at a time.
 //!
-//! The pair's first two requests are a *trial* on a word whose value is known. Verbs does not say in
-//! which byte order an atomic's result comes, so no other atomic starts, on any link, until the trial
-//! has shown it.
+//! The pair's first two requests are a *trial* on a word whose value is known. Verbs does not say in which byte order
+//! an atomic's result comes, so no other atomic starts, on any link, until the trial has shown it.
 
 use std::collections::VecDeque;
 use std::mem;

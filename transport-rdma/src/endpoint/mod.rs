@@ -79,8 +79,7 @@ pub enum Event<'a> {
     Frame(Header, &'a [u8]),
     /// A call that returned `false` is worth making again.
     Room,
-    /// The bytes of an [`Endpoint::read`], or the old value of an [`Endpoint::atomic`] in the host's
-    /// byte order.
+    /// The bytes of an [`Endpoint::read`], or the old value of an [`Endpoint::atomic`] in the host's byte order.
     Read(Token, &'a [u8]),
     /// An [`Endpoint::read_into`] is complete.
     Filled(Token),

@@ -112,9 +112,8 @@ impl Device {
     /// # Safety
     /// The id that `port` came from still exists.
     pub(crate) unsafe fn open(port: Port, hooks: &Hooks) -> Result<Self> {
-        // SAFETY: neither call has preconditions. Kernels since 5.12 need no help across `fork`. On
-        // older ones the call fails only if another library has registered memory already, which
-        // leaves the choice to that library.
+        // SAFETY: neither call has preconditions. Kernels since 5.12 need no help across `fork`. On older ones the call
+        // fails only if another library has registered memory already, which leaves the choice to that library.
         unsafe {
             if sys::ibv_is_fork_initialized() == sys::IBV_FORK_DISABLED {
                 sys::ibv_fork_init();

@@ -371,8 +371,7 @@ impl RawQueuePair {
     fn destroy(self) -> bool {
         let is_destroyed = self.device.fork_guard().is_owner()
             && self.device.hooks().before_destroy().is_ok()
-            // SAFETY: the pair is live. The call cannot wait, since every event that was taken has
-            // been acknowledged.
+            // SAFETY: the pair is live. The call cannot wait, since every event that was taken has been acknowledged.
             && unsafe { sys::ibv_destroy_qp(self.pointer.as_ptr()) } == 0;
         if !is_destroyed {
             mem::forget(self);

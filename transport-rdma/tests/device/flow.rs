@@ -1,4 +1,4 @@
-//! Credits, full queues and the news that there is room again.
+//! Credits, full queues and the `Room` event.
 
 use std::time::{Duration, Instant};
 
@@ -8,7 +8,7 @@ use crate::harness::{Node, Seen, alone, drive, drive_for, mesh, next, probing};
 use crate::{receiver_not_ready, tiny};
 
 /// Has each `(from, to)` send `count` messages, each in a request of its own, and checks their order.
-/// A sender that is refused tries again only when it hears of room. `paused` starts two seconds late.
+/// A sender that is refused tries again only on `Room`. `paused` starts two seconds late.
 fn exchange(nodes: &mut [Node], pairs: &[(usize, usize)], count: u64, paused: Option<usize>) {
     let ranks = nodes.len();
     let mut sent = vec![vec![0; ranks]; ranks];
@@ -73,7 +73,7 @@ fn loss_of_a_peer_with_full_queues_leaves_the_others_working() {
 }
 
 #[test]
-fn drained_frames_arrive_before_the_news_that_their_sender_has_gone() {
+fn drained_frames_arrive_before_the_loss_of_their_sender() {
     let _alone = alone();
     let mut nodes = crate::pair();
     for number in 0..10 {

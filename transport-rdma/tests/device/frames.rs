@@ -75,7 +75,7 @@ fn small_message_costs_one_inline_request_and_no_allocation_or_registration() {
     (0..2).for_each(|from| one_way(nodes, from));
 
     let (before, allocations) = (nodes[0].hooks.counts(), ALLOCATIONS.get());
-    (0..2 * ROUNDS).for_each(|turn| one_way(nodes, turn % 2));
+    (0..2 * ROUNDS).for_each(|step| one_way(nodes, step % 2));
     assert_eq!(ALLOCATIONS.get(), allocations);
     let after = nodes[0].hooks.counts();
     assert_eq!(after.requests - before.requests, ROUNDS);

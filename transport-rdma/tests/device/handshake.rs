@@ -40,9 +40,9 @@ fn sides_that_connect_at_once_get_one_link() {
         nodes[first].endpoint.connect(1 - first as u32, addresses[1 - first]);
         nodes[1 - first].endpoint.connect(first as u32, addresses[first]);
         // The first side's request is sent, and perhaps refused, before the other's.
-        for turn in 0..head_start {
+        for step in 0..head_start {
             std::thread::sleep(Duration::from_millis(3));
-            nodes[if turn < 3 { first } else { (first + turn) % 2 }].endpoint.service();
+            nodes[if step < 3 { first } else { (first + step) % 2 }].endpoint.service();
         }
         assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected, Seen::Connected]);
         transfer_every_way(nodes, 100);

@@ -84,7 +84,7 @@ fn failure_at_any_step_of_setting_up_is_reported_and_leaves_nothing() {
                 Ok(mut nodes) => {
                     let address = nodes[0].endpoint.contact();
                     nodes[1].endpoint.connect(0, address);
-                    // The side that asked always hears, whichever side has failed.
+                    // The connector always gets `Lost`, whichever side has failed.
                     let ended = |node: &Node| matches!(node.seen.back(), Some((_, Seen::Lost(_))));
                     drive(&mut nodes, |nodes| ended(&nodes[1]) && ended(&nodes[failing as usize]));
                     let seen = format!("{:?}", nodes[failing as usize].seen);
@@ -103,16 +103,16 @@ fn either_side_can_be_dropped_at_any_point_of_the_handshake() {
     let _alone = alone();
     let before = Holdings::baseline();
     for dropped in 0..2 {
-        for turns in 0.. {
+        for steps in 0.. {
             let impatient =
                 |rank| Config { connect_timeout: Duration::from_secs(2), ..tiny(rank, 2) };
             let mut nodes = vec![Node::open(impatient(0)), Node::open(impatient(1))];
             let address = nodes[0].endpoint.contact();
             nodes[1].endpoint.connect(0, address);
-            for turn in 0..turns {
-                // A pause, so that each turn finds the next event, and the last leaves it untaken.
-                nodes[1 - turn % 2].endpoint.service();
-                nodes[1 - turn % 2].poll();
+            for step in 0..steps {
+                // A pause, so that each step finds the next event, and the last leaves it untaken.
+                nodes[1 - step % 2].endpoint.service();
+                nodes[1 - step % 2].poll();
                 thread::sleep(Duration::from_millis(5));
             }
             let connected = nodes.iter().all(|node| !node.seen.is_empty());
@@ -124,7 +124,7 @@ fn either_side_can_be_dropped_at_any_point_of_the_handshake() {
             if connected {
                 break;
             }
-            assert!(turns < 100, "the handshake makes no progress");
+            assert!(steps < 100, "the handshake makes no progress");
         }
     }
     assert_eq!(Holdings::now(), before);

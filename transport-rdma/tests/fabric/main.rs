@@ -28,7 +28,7 @@ fn across() -> Vec<Node> {
 #[test]
 fn link_follows_the_chosen_address_wherever_its_gid_is() {
     Cable::with([1500, 1500], |_| {
-        // The first address goes and comes back, so that the tables of the two ends are in no like order.
+        // Remove and restore the first address, so that the two ends' GID tables are in different orders.
         run("ip address add 203.0.113.1/24 dev wire0; ip address add 203.0.113.2/24 dev wire1
              ip address del 198.51.100.1/24 dev wire0
              ip address add fe80::1/64 dev wire0 nodad; ip address add fe80::2/64 dev wire1 nodad

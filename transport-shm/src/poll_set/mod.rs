@@ -243,7 +243,7 @@ impl<L: Doorbell> PollSet<L> {
         }
     }
 
-    /// Parks the active channels that are `quiet`, unless they cursor out to have events.
+    /// Parks the active channels that are `quiet`, unless they turn out to have events.
     #[cold]
     fn park(&mut self, mut quiet: impl FnMut(&mut Channel<L>) -> bool) {
         let mut active = mem::take(&mut self.active);

@@ -44,7 +44,7 @@ impl Doorbell for Rc<Bell> {
 
 struct Node {
     number: u32,
-    ready_mask: ReadyMask,
+    mask: ReadyMask,
     bell: Rc<Bell>,
     links: PollSet<Rc<Bell>>,
     /// The peer and number of each frame.
@@ -53,9 +53,9 @@ struct Node {
 
 impl Node {
     fn new(number: u32) -> Self {
-        let ready_mask = ReadyMask::default();
-        let links = PollSet::new(ready_mask.clone());
-        Self { number, ready_mask, bell: Rc::default(), links, received: Vec::new() }
+        let mask = ReadyMask::default();
+        let links = PollSet::new(mask.clone());
+        Self { number, mask, bell: Rc::default(), links, received: Vec::new() }
     }
 
     fn join(&mut self, other: &mut Self, slots: u32) {
@@ -65,9 +65,8 @@ impl Node {
     }
 
     fn add(&mut self, peer: &Self, lanes: [Lane; 2]) {
-        let (bell, ready_mask) = (Rc::clone(&peer.bell), peer.ready_mask.clone());
-        self.links
-            .insert(peer.number, Channel::new(bell, lanes, u32::MAX, ready_mask, self.number));
+        let (bell, mask) = (Rc::clone(&peer.bell), peer.mask.clone());
+        self.links.insert(peer.number, Channel::new(bell, lanes, u32::MAX, mask, self.number));
         self.poll();
     }
 

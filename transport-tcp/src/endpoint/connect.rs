@@ -17,9 +17,8 @@ use crate::poller::Source;
 use crate::socket::{self, Broken};
 
 impl Endpoint {
-    /// Starts to connect, to the first of `addresses` that works. It ends in
-    /// [`Connected`](Event::Connected) or [`Lost`](Event::Lost). The peer accepts by itself while it
-    /// is serviced.
+    /// Starts to connect, to the first of `addresses` that works. It ends in [`Connected`](Event::Connected) or
+    /// [`Lost`](Event::Lost). The peer accepts by itself while it is serviced.
     ///
     /// Both sides may ask at once. The call does nothing if there is a link or an attempt at one.
     /// A pair whose link has ended cannot be connected again.

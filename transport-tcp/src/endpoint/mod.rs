@@ -136,8 +136,7 @@ impl Endpoint {
         !self.dials.is_empty() || !self.listener.is_idle() || !self.events.is_empty()
     }
 
-    /// Has `fill` write a body of `len` bytes in place. The frame leaves by the next
-    /// [`submit`](Self::submit).
+    /// Has `fill` write a body of `len` bytes in place. The frame leaves by the next [`submit`](Self::submit).
     ///
     /// Returns `false`, without calling `fill`, if there is no room or no link.
     ///
@@ -180,9 +179,8 @@ impl Endpoint {
 
     /// Whether all that was sent would reach `peer` even if this process ended now.
     ///
-    /// Closing a socket that has unread bytes resets the connection, and discards what the peer has
-    /// not acknowledged. If the answer is no, the descriptor becomes readable when it may have
-    /// changed.
+    /// Closing a socket that has unread bytes resets the connection, and discards what the peer has not acknowledged.
+    /// If the answer is no, the descriptor becomes readable when it may have changed.
     pub fn is_drained(&mut self, peer: u32) -> bool {
         self.submit();
         let Some(link) = self.links.get(peer).filter(|link| !link.is_drained()) else {

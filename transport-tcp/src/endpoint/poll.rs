@@ -31,8 +31,7 @@ impl Endpoint {
 
     /// Asks that the next event make the descriptor readable.
     ///
-    /// The caller then polls once more, and sleeps only if that finds nothing. A wake-up uses the
-    /// request up.
+    /// The caller then polls once more, and sleeps only if that finds nothing. A wake-up uses the request up.
     pub fn arm(&mut self) {
         self.is_armed = true;
         if let Some(peer) = self.busy_poll.release() {

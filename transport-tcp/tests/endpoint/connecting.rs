@@ -70,13 +70,13 @@ fn threads_that_all_connect_to_each_other_get_one_link_for_each_pair() {
                 scope.spawn(move || {
                     let others = || (0..PEERS).filter(|&peer| peer != me);
                     others().for_each(|to| node.endpoint.connect(to, &[addresses[to as usize]]));
-                    let (mut linked, mut heard) = (vec![], vec![]);
-                    while heard.len() < others().count() {
+                    let (mut linked, mut received) = (vec![], vec![]);
+                    while received.len() < others().count() {
                         match node.next() {
                             Seen::Connected(peer) if node.send(peer, [0; 3], &[]) => {
                                 linked.push(peer)
                             }
-                            Seen::Frame(peer, ..) => heard.push(peer),
+                            Seen::Frame(peer, ..) => received.push(peer),
                             other => panic!("{other:?}"),
                         }
                     }

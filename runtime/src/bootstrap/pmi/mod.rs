@@ -102,7 +102,7 @@ async fn join(
         key: Some(key),
         job: place.job.clone(),
         addresses: vec![address],
-        server_name: "rank 0",
+        server: "rank 0",
         time_limit: settings.start_timeout,
     };
     let near = options(ServerAddress::Local(socket)).join_if_open().await.ok().transpose()?;

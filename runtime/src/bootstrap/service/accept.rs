@@ -14,11 +14,12 @@ use tokio::sync::SetOnce;
 use tokio::task::JoinSet;
 use tracing::Instrument;
 
+use super::ACCEPT_BACK_OFF;
 use super::same_user::UserCheck;
 use super::wire::{self, Admission, ListenerAddresses, Secrets, TransportChoice};
 use crate::bootstrap::handshakes::Handshakes;
 use crate::bootstrap::stream;
-use crate::clock::{sleep, sleep_until, timeout};
+use crate::clock::{sleep_until, timeout};
 use crate::config::Settings;
 use crate::driver::Endpoint;
 use crate::ops::shared::ConnectionGuard;
@@ -29,9 +30,6 @@ use crate::{Error, TransportKind};
 
 /// How long a client has to prove the key while others wait for room. It needs a few round trips.
 const GRACE: Duration = Duration::from_secs(1);
-
-/// How long to pause after `accept` has failed, as for want of descriptors.
-const ACCEPT_BACK_OFF: Duration = Duration::from_millis(100);
 
 /// The handle of that task. Dropping it frees the address, and closes the connections that nobody has accepted.
 pub(crate) struct AcceptTask {
@@ -103,17 +101,10 @@ impl AcceptLoop {
             socket.set_nonblocking(true)?;
             Ok((TcpStream::from_std(socket)?, from))
         };
-        let user_check =
-            self.user_check.as_ref().map(|it| Ok((it, Readable::new(it.socket.as_fd())?)));
-        let user_check = user_check.transpose().map_err(|error: io::Error| error)?;
-        let mut tell_secrets = std::pin::pin!(async {
-            let Some((user_check, readable)) = &user_check else {
-                return std::future::pending().await;
-            };
-            loop {
-                if readable.when_ready(|| user_check.answer()).await.is_err() {
-                    sleep(ACCEPT_BACK_OFF).await;
-                }
+        let mut user_check = std::pin::pin!(async {
+            match &self.user_check {
+                Some(check) => check.serve().await,
+                None => std::future::pending().await,
             }
         });
         let Settings { max_handshakes: capacity, connect_timeout: timeout, .. } = self.settings;
@@ -128,7 +119,7 @@ impl AcceptLoop {
                 readable.when_ready(accept).await
             };
             let (from, error) = tokio::select! {
-                never = &mut tell_secrets => return never,
+                failure = &mut user_check => return failure,
                 accepted = accept_after_pause, if !proving.is_full() => {
                     paused_until = accepted.is_err().then(|| Instant::now() + ACCEPT_BACK_OFF);
                     match accepted {
@@ -211,15 +202,9 @@ impl AcceptLoop {
 }
 
 fn expired(expiry: Expiry) -> io::Error {
-    match expiry {
-        Expiry::TimedOut => io::Error::new(
-            ErrorKind::TimedOut,
-            "it has not finished the handshake within TELPHER_CONNECT_TIMEOUT",
-        ),
-        Expiry::Evicted => {
-            io::Error::other("it was slow, and the listener is at TELPHER_MAX_HANDSHAKES")
-        }
-    }
+    let late = "it has not finished the handshake within TELPHER_CONNECT_TIMEOUT";
+    let evicted = "it was slow, and the listener is at TELPHER_MAX_HANDSHAKES";
+    io::Error::new(ErrorKind::TimedOut, if expiry == Expiry::Evicted { evicted } else { late })
 }
 
 fn warn_throttled(throttle: &mut Throttle, text: String) {

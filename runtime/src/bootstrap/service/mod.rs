@@ -20,6 +20,8 @@ mod listening;
 mod same_user;
 pub(crate) mod wire;
 
+use std::time::Duration;
+
 pub(crate) use accept::AcceptTask;
 pub(crate) use client::connect;
 pub(crate) use listening::{Listening, listen};
@@ -28,6 +30,9 @@ use crate::config::Settings;
 use crate::peer::PeerId;
 use crate::transport::Transport;
 use crate::transport::in_process::InProcess;
+
+/// How long to pause after `accept` has failed, as for want of descriptors.
+const ACCEPT_BACK_OFF: Duration = Duration::from_millis(100);
 
 /// A list that holds an endpoint's first transport, which leads to the endpoint itself.
 fn to_itself(me: PeerId, settings: &Settings) -> Vec<Box<dyn Transport>> {

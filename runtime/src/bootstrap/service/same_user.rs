@@ -6,6 +6,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr as UnixAddress, UnixListener};
 use std::sync::{Mutex, PoisonError};
@@ -18,6 +19,8 @@ use tokio::net::TcpStream;
 use super::wire::{Admission, client_handshake, listener_handshake};
 use crate::bootstrap::socket::{RemoteEnd, ServerAddress};
 use crate::bootstrap::{hex, stream};
+use crate::clock::sleep;
+use crate::transport::watch::Readable;
 
 /// Why a client is refused, as either side says it.
 const REFUSAL: &str = "a listener without a key refuses another user, and anyone who does not call \
@@ -25,7 +28,7 @@ const REFUSAL: &str = "a listener without a key refuses another user, and anyone
 
 pub(super) struct UserCheck {
     /// Non-blocking.
-    pub socket: UnixListener,
+    socket: UnixListener,
     name: Nonce,
     secret: [u8; 16],
     /// Closed to make room for an `accept`, since the clients that wait for the secret may hold all other descriptors.
@@ -40,8 +43,18 @@ impl UserCheck {
         Ok(Self { spare: Mutex::new(Some(socket.try_clone()?)), socket, name, secret: nonce() })
     }
 
+    /// Tells the secret to this user's clients, for as long as it is polled.
+    pub async fn serve(&self) -> io::Result<()> {
+        let readable = Readable::new(self.socket.as_fd())?;
+        loop {
+            if readable.when_ready(|| self.answer()).await.is_err() {
+                sleep(super::ACCEPT_BACK_OFF).await;
+            }
+        }
+    }
+
     /// Accepts one connection on the Unix socket, and sends the secret if it comes from this user.
-    pub fn answer(&self) -> io::Result<()> {
+    fn answer(&self) -> io::Result<()> {
         let mut spare = self.spare.lock().unwrap_or_else(PoisonError::into_inner);
         *spare = None;
         let result = self.tell_secret();
