@@ -100,18 +100,18 @@ async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Fabric) {
     let data = pattern(0, 2 * fabric.long());
     for can_replay in [true, false] {
         let packer = Recorded::new(data.clone(), can_replay);
-        let (packed, a) = (packer.packed(), a.clone());
+        let (packed, sender) = (packer.packed(), a.clone());
         let send = spawn(async move {
-            let result = a.send_packed(0, packer).await;
-            a.send(0, "next").await.and(result)
+            let result = sender.send_packed(0, packer).await;
+            sender.send(0, "next").await.and(result)
         });
         b.probe(0).await.unwrap();
         let mut dropped = Box::pin(b.recv_vec::<u8>(0));
         post(dropped.as_mut()).await;
         wait_until("the transfer is under way", || packed() > 500_000).await;
-        // Let the segments in flight arrive first. Otherwise the next receive could use them, and no replay would be
-        // needed.
-        fabric.settle().await;
+        // The next receive could use segments that are still in flight, and need no replay. The link is ordered, so the
+        // first segment has arrived once a later message has.
+        try_join!(a.send(1, ""), b.recv_vec::<u8>(1)).unwrap();
         drop(dropped);
 
         if can_replay {
