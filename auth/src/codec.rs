@@ -25,6 +25,12 @@ pub fn encode(message: &impl Serialize) -> Vec<u8> {
     postcard::to_allocvec(message).expect("a control message has a known length")
 }
 
+/// Encodes a message without allocating. Returns `None` if it does not fit `buffer`.
+#[inline]
+pub fn encode_into<'a>(message: &impl Serialize, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    Some(postcard::to_slice(message, buffer).ok()?)
+}
+
 /// Decodes a message.
 ///
 /// # Errors

@@ -11,7 +11,7 @@ use crate::Error;
 use crate::bootstrap::World;
 use crate::collectives::Comm;
 use crate::ops::{Channel, Shared};
-use crate::protocol::{Context, Member};
+use crate::protocol::{ContextId, Member};
 use crate::{Buffer, Result};
 
 /// The ranks of a job, or some of them, as one of them sees them.
@@ -135,7 +135,7 @@ impl Communicator {
     }
 
     #[inline]
-    pub(super) fn local_side(&self) -> (&Arc<Shared>, Context, usize) {
+    pub(super) fn local_side(&self) -> (&Arc<Shared>, ContextId, usize) {
         (&self.comm.shared, self.comm.context, self.rank())
     }
 }

@@ -6,12 +6,12 @@ use std::sync::Arc;
 use super::peer::{Peer, PeerKind};
 use crate::ops::{Channel, Shared};
 use crate::peer::PeerId;
-use crate::protocol::Context;
+use crate::protocol::ContextId;
 use crate::{Error, Result};
 
 impl Peer {
     pub(super) fn connected(shared: Arc<Shared>, peer: PeerId, rank: u32, kind: PeerKind) -> Self {
-        let (context, peer_context) = (Context::WORLD, Context::WORLD);
+        let (context, peer_context) = (ContextId::WORLD, ContextId::WORLD);
         Self { channel: Channel { shared, peer, rank, context, peer_context }, kind }
     }
 

@@ -9,7 +9,7 @@ use super::Communicator;
 use crate::Error;
 use crate::Result;
 use crate::collectives::halo::{HaloExchange, HaloState};
-use crate::driver::Driven;
+use crate::driver::OpFuture;
 
 /// Sends and receives on one array that are prepared once, from [`Communicator::halo_plan`] or
 /// [`Grid::ghost_plan`](crate::Grid::ghost_plan).
@@ -110,7 +110,7 @@ impl HaloPlan {
 
 /// An exchange that is under way, from [`HaloPlan::start`].
 #[must_use = "dropping an exchange unfinished breaks its plan"]
-pub struct Halo<'a>(Driven<'a, HaloExchange<'a>>);
+pub struct Halo<'a>(OpFuture<'a, HaloExchange<'a>>);
 
 impl Halo<'_> {
     /// Waits for the messages, and copies those that were received into `array`.

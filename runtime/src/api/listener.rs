@@ -11,7 +11,7 @@ use crate::Result;
 use crate::bootstrap::service::{AcceptTask, Listening};
 use crate::ops::{ConnectionGuard, Shared};
 use crate::peer::PeerId;
-use crate::protocol::{Context, LISTENER};
+use crate::protocol::{ContextId, LISTENER};
 
 /// Accepts connections at an address, from [`listen`](crate::listen).
 ///
@@ -91,7 +91,7 @@ impl Listener {
     /// [`Error::PeerClosed`] if the client has gone and been forgotten. That can happen as soon as its last message
     /// has been received.
     pub fn peer(&self, number: usize) -> Result<Peer> {
-        let id = self.shared.endpoint.with(|core| core.hold(number))?;
+        let id = self.shared.endpoint.with(|core| core.acquire_connection(number))?;
         Ok(self.client(id, number as u32))
     }
 
@@ -129,8 +129,8 @@ impl Listener {
     }
 
     #[inline]
-    pub(super) fn local_side(&self) -> (&Arc<Shared>, Context, usize) {
-        (&self.shared, Context::WORLD, LISTENER.index())
+    pub(super) fn local_side(&self) -> (&Arc<Shared>, ContextId, usize) {
+        (&self.shared, ContextId::WORLD, LISTENER.index())
     }
 }
 

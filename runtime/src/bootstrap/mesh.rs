@@ -23,7 +23,7 @@ use super::selection::{TransportSelection, unreachable};
 use super::site::Surroundings;
 use super::{Meeting, World};
 use crate::config::Settings;
-use crate::driver::{Driven, WaitPolicy};
+use crate::driver::{OpFuture, WaitPolicy};
 use crate::ops::rma::flush::Flush;
 use crate::ops::shared::Shared;
 use crate::peer::PeerId;
@@ -83,7 +83,10 @@ pub(crate) async fn connect_in(
     let spans_machines = infos.iter().any(|other| other.site.machine != info.site.machine);
     let world = World::start(transports, directory, hosts.into(), arena, &settings, wait_policy);
     if let Ok(world) = &world {
-        world.shared.endpoint.with(|core| core.shortage = shortage(&infos).unwrap_or_default());
+        world
+            .shared
+            .endpoint
+            .with(|core| core.set_departure_hint(shortage(&infos).unwrap_or_default()));
     }
     drop(infos);
 
@@ -117,7 +120,7 @@ pub(crate) async fn connect_in(
             warn(format_args!("{}", unused_device(&why)))
         }
         (None, _) if spans_machines => {
-            world.shared.endpoint.with(|core| core.warns_of_fallback = true)
+            world.shared.endpoint.with(|core| core.warn_of_next_fallback())
         }
         _ => {}
     }
@@ -151,7 +154,7 @@ async fn network_round_trip(shared: &Shared, peer: PeerId) -> Result<Duration> {
     let mut fastest = Duration::MAX;
     for _ in 0..4 {
         let start = Instant::now();
-        Driven::new(&shared.endpoint, Flush { peer, key: OpId::UNSET }).await?;
+        OpFuture::new(&shared.endpoint, Flush { peer, key: OpId::UNSET }).await?;
         fastest = fastest.min(start.elapsed());
     }
     Ok(fastest)

@@ -141,18 +141,18 @@ impl<'a> Collective<'a> {
         let (comm, tag) = (self.comm, self.tag);
         let abandoned = || Box::new(Error::CollectiveAbandoned { rank: comm.shared.me.index() });
         let error = self.sequence.broken.get_or_init(abandoned);
-        comm.shared.endpoint.tidy(|core| {
+        comm.shared.endpoint.with_unless_forked(|core| {
             if let Some(&(ours, theirs)) = self.sequence.mismatch.get().map(Box::as_ref) {
-                core.note_misfit(comm.context, ours, theirs);
+                core.note_mismatch(comm.context, ours, theirs);
             }
-            core.break_collectives(comm.context, tag, error);
+            core.abort_collectives(comm.context, tag, error);
         });
     }
 
     #[inline(never)]
     fn leave(&self) {
         let Comm { shared, context, .. } = self.comm;
-        shared.endpoint.tidy(|core| core.leave_collective(*context, self.tag));
+        shared.endpoint.with_unless_forked(|core| core.leave_collective(*context, self.tag));
         self.sequence.ended_otherwise.fetch_add(1, Ordering::Release);
     }
 }

@@ -6,7 +6,7 @@ use super::Hosts;
 use super::collective::CollectiveSequence;
 use crate::ops::Shared;
 use crate::peer::PeerId;
-use crate::protocol::{Context, Group, Member};
+use crate::protocol::{ContextId, Group, Member};
 use crate::{Error, Result};
 
 /// One handle on a communicator. It repeats what the fast paths need, which saves them a load.
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 pub(crate) struct Comm {
     pub shared: Arc<Shared>,
     /// The context in which this rank receives.
-    pub context: Context,
+    pub context: ContextId,
     pub state: Arc<CommState>,
 }
 
@@ -76,15 +76,15 @@ impl Drop for Comm {
 impl Drop for CommState {
     fn drop(&mut self) {
         let (context, next) = (self.group.member(self.rank).context, self.sequence.next());
-        if context == Context::WORLD {
+        if context == ContextId::WORLD {
             return;
         }
-        self.shared.endpoint.tidy(|core| {
+        self.shared.endpoint.with_unless_forked(|core| {
             let rank = self.shared.me.index();
             next.inspect(|&next| {
-                core.break_collectives(context, next, &Error::CollectiveAbandoned { rank })
+                core.abort_collectives(context, next, &Error::CollectiveAbandoned { rank })
             });
-            core.close_scope(context);
+            core.close_communicator(context);
         });
     }
 }

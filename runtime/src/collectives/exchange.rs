@@ -1,14 +1,15 @@
 //! One step of a collective: a send, a receive, or both at once.
 
 use std::mem;
+use std::ops::ControlFlow;
 use std::ops::Range;
 
 use super::{Collective, Duplex, Load, Span, Store};
-use crate::driver::{Driven, Operation, SlowPath, may_go_on};
+use crate::driver::{OpFuture, Operation, SlowPath, try_charge};
 use crate::ops::descriptor;
 use crate::protocol::{
-    Appetite, CollectiveTag, Core, Destination, Envelope, MatchHeader, OpId, Pattern, Receipt,
-    ReceiveKind, Recipient, SendDescriptor, Source, WaiterId,
+    CollectiveTag, Core, Destination, Envelope, MatchHeader, OpId, Pattern, Receipt, ReceiveKind,
+    Recipient, SendDescriptor, Source, WaiterId,
 };
 use crate::{Result, Status};
 
@@ -26,7 +27,7 @@ impl Collective<'_> {
     ) -> impl Future<Output = Result<()>> {
         let exchange =
             Exchange { collective: self, memory, send: Half::new(to), receive: Half::new(from) };
-        Driven::new(&self.comm.shared.endpoint, exchange)
+        OpFuture::new(&self.comm.shared.endpoint, exchange)
     }
 
     /// Sends all of `ours` while it fills `theirs`.
@@ -48,9 +49,9 @@ impl Collective<'_> {
         let pattern = self.pattern(from);
         let mut reply = SwapReply { pattern, tag: &self.tag, into: theirs, has_arrived: false };
         let mut is_sent = false;
-        if may_go_on(ours.len()) {
+        if try_charge(ours.len()) {
             let source = (self.comm.peer(from), pattern.context);
-            self.comm.shared.endpoint.ask(
+            self.comm.shared.endpoint.poll_peer(
                 source,
                 &mut reply,
                 #[inline(always)]
@@ -111,7 +112,7 @@ impl Collective<'_> {
     pub fn descriptor(&self, rank: usize, len: usize) -> SendDescriptor {
         let member = self.comm.state.group.member(rank);
         let CollectiveTag { tag, len: total, elements: signature } = self.tag;
-        let header = MatchHeader { context: member.context.internal(), tag, signature, total };
+        let header = MatchHeader { context: member.context.collectives(), tag, signature, total };
         descriptor(member.peer, header, len)
     }
 
@@ -119,7 +120,7 @@ impl Collective<'_> {
     #[inline]
     pub fn pattern(&self, rank: usize) -> Pattern {
         let source = Some(self.comm.peer(rank));
-        Pattern { context: self.comm.context.internal(), source, tag: Some(self.tag.tag) }
+        Pattern { context: self.comm.context.collectives(), source, tag: Some(self.tag.tag) }
     }
 
     /// Tells the core which collective this rank is in, before any of its messages is posted.
@@ -147,7 +148,7 @@ struct SwapReply<'a> {
 impl Recipient for SwapReply<'_> {
     #[inline(always)]
     fn may_intercept(&self, header: MatchHeader) -> bool {
-        header.stamp() == *self.tag
+        header.collective_tag() == *self.tag
     }
 
     #[inline(always)]
@@ -290,9 +291,9 @@ impl<M: Store> Recipient for Exchange<'_, M> {
     }
 
     #[inline]
-    fn received(&mut self, _member: u32, _receipt: Receipt) -> Appetite {
+    fn received(&mut self, _member: u32, _receipt: Receipt) -> ControlFlow<()> {
         self.receive.state = HalfState::Done;
-        Appetite::Step
+        ControlFlow::Break(())
     }
 }
 
@@ -301,7 +302,7 @@ impl<M: Load + Store> SlowPath for Exchange<'_, M> {}
 impl<M: Load + Store> Operation for Exchange<'_, M> {
     type Output = Result<()>;
 
-    const OFFERS_PER_POLL: u32 = 4;
+    const CPU_YIELDS_PER_POLL: u32 = 4;
 
     #[inline]
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
@@ -312,16 +313,16 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
         if self.send.state == HalfState::New && core.try_send(&self.descriptor(), self) {
             self.send.state = HalfState::Done;
         }
-        self.heard()
+        self.intercepted()
     }
 
     #[inline]
-    fn listens(&self) -> bool {
+    fn intercepts(&self) -> bool {
         self.send.state == HalfState::Done
     }
 
     #[inline]
-    fn heard(&mut self) -> Option<Result<()>> {
+    fn intercepted(&mut self) -> Option<Result<()>> {
         self.is_done().then_some(Ok(()))
     }
 

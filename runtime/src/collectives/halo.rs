@@ -8,7 +8,7 @@ use std::io;
 use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
 
 use super::{Blocks, Collective, Comm, copy, digest};
-use crate::driver::{Boxed, Driven, Operation, outline_operations};
+use crate::driver::{Boxed, OpFuture, Operation, outline_operations};
 use crate::memory::Owned;
 use crate::protocol::{
     CollectiveKind, CollectiveTag, Core, OpId, ReceiveKind, Recipient, Waiter, WaiterId,
@@ -125,7 +125,7 @@ impl HaloState {
         collective.finish(result)?
     }
 
-    pub fn start<T: Element>(&mut self, array: &[T]) -> Result<Driven<'_, HaloExchange<'_>>> {
+    pub fn start<T: Element>(&mut self, array: &[T]) -> Result<OpFuture<'_, HaloExchange<'_>>> {
         for HaloMessage { sent, received, buffer, .. } in &mut self.messages {
             received.as_ref().map(|layout| layout.view(array)).transpose()?;
             if let (Some(layout), Some(buffer)) = (sent, buffer) {
@@ -136,7 +136,7 @@ impl HaloState {
     }
 
     /// Starts the sends, whose buffers are packed, and the receives.
-    fn post(&mut self) -> Result<Driven<'_, HaloExchange<'_>>> {
+    fn post(&mut self) -> Result<OpFuture<'_, HaloExchange<'_>>> {
         let Self { comm, messages } = self;
         let mut collective = Collective::start(comm, CollectiveKind::Halo)?;
         if !collective.is_alone {
@@ -149,7 +149,7 @@ impl HaloState {
         let endpoint = &comm.shared.endpoint;
         let exchange = endpoint.with(|core| HaloExchange::post(core, collective, messages));
         let waiter = exchange.waiter;
-        Ok(Driven::resume(endpoint, exchange, waiter))
+        Ok(OpFuture::resume(endpoint, exchange, waiter))
     }
 }
 
@@ -164,9 +164,9 @@ pub(crate) struct HaloExchange<'a> {
 impl<'a> HaloExchange<'a> {
     fn post(core: &mut Core, collective: Collective<'a>, messages: &'a mut [HaloMessage]) -> Self {
         collective.enter(core);
-        let (waiter, mut pending) = (core.waiters.add_set(), 0);
+        let (waiter, mut pending) = (core.waiters().add_set(), 0);
         for (member, message) in (0..).zip(messages.iter_mut()) {
-            let (rank, owner) = (message.rank, Waiter { waiter, member });
+            let (rank, owner) = (message.rank, Waiter { id: waiter, index: member });
             let is_own = rank == collective.comm.rank();
             let Some(buffer) = message.buffer.take_if(|_| !is_own) else { continue };
             let descriptor = collective.descriptor(rank, buffer.bytes().len());
@@ -178,7 +178,7 @@ impl<'a> HaloExchange<'a> {
                 message.buffer = Some(buffer);
             } else {
                 let key = core.post_send(descriptor, &buffer, owner);
-                core.adopt(key, buffer);
+                core.give_buffer(key, buffer);
                 message.key = Some(key);
             }
             pending += usize::from(message.key.is_some());
@@ -202,8 +202,8 @@ impl<'a> HaloExchange<'a> {
     }
 
     fn advance(&mut self, core: &mut Core) -> Result<()> {
-        while core.has_fuel()
-            && let Some(member) = core.waiters.next_news(self.waiter)
+        while core.budget().has_left()
+            && let Some(member) = core.waiters().next_ready(self.waiter)
         {
             let message = &mut self.messages[member as usize];
             let ended = message.key.and_then(|key| match message.received {

@@ -9,7 +9,7 @@ use super::{Blocks, Collective, Comm};
 use crate::Result;
 use crate::driver::Boxed;
 use crate::ops::Shared;
-use crate::protocol::{CollectiveKind, Context, Core, Group, Member};
+use crate::protocol::{CollectiveKind, ContextId, Core, Group, Member};
 
 impl Comm {
     /// A communicator of the ranks with the same `color`, ordered by `key`. This rank claims to be on `host`.
@@ -31,12 +31,12 @@ impl Comm {
 /// The context of a communicator that is being made.
 struct ReservedContext<'a> {
     shared: &'a Shared,
-    context: Context,
+    context: ContextId,
 }
 
 impl Drop for ReservedContext<'_> {
     fn drop(&mut self) {
-        self.shared.endpoint.tidy(|core| core.end_choice(self.context));
+        self.shared.endpoint.with_unless_forked(|core| core.end_reservation(self.context));
     }
 }
 
@@ -50,7 +50,7 @@ impl Collective<'_> {
         let Comm { shared, state, .. } = self.comm;
         let (me, size) = (self.comm.rank(), self.comm.size());
         let reserved =
-            ReservedContext { shared, context: shared.endpoint.with(Core::choose_context) };
+            ReservedContext { shared, context: shared.endpoint.with(Core::reserve_context) };
         let context = reserved.context;
         let mut entries = vec![[0; 4]; size];
         entries[me] = [color as u64, key as u64, context.0.into(), host.into()];
@@ -61,7 +61,7 @@ impl Collective<'_> {
             (0..size).filter(|&rank| entries[rank][0] == color as u64).collect();
         ranks.sort_by_key(|&rank| entries[rank][1]);
         let member = |&rank: &usize| Member {
-            context: Context(entries[rank][2] as u32),
+            context: ContextId(entries[rank][2] as u32),
             ..state.group.member(rank)
         };
         let group = Arc::new(Group::new(ranks.iter().map(member).collect()));
@@ -69,7 +69,7 @@ impl Collective<'_> {
         let rank = group.rank_of(shared.me).filter(|&rank| group.member(rank).context == context);
         let rank = rank.ok_or_else(|| self.disagreement(me, "was left out by another"))?;
 
-        shared.endpoint.with(|core| core.open_scope(context, group.clone()));
+        shared.endpoint.with(|core| core.open_communicator(context, group.clone()));
         let comm = Comm::new(shared.clone(), group, rank, &hosts);
         // No rank may send until every rank can receive. A rank that cannot receive yet would miss the notice that this
         // rank has dropped the new communicator, so the abort that fails that rank's barrier must go first.

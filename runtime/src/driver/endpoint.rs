@@ -1,4 +1,4 @@
-//! One rank's state, under one lock.
+//! An endpoint: the state of one rank, listener or client, under one lock.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Weak};
@@ -9,154 +9,99 @@ use telpher_memory::ForkGuard;
 use tokio::sync::SetOnce;
 
 use super::home::Home;
-use super::task::{Task, run};
+use super::poll_state::PollState;
+use super::task::{EndpointTask, run};
 use super::wait_policy::WaitPolicy;
 use super::{Boxed, exit, watchdog};
 use crate::peer::PeerId;
-use crate::protocol::{Core, Notice, TICK, WaiterId};
+use crate::protocol::{Core, Notice, TICK};
 use crate::warning::{Throttle, warn};
 use crate::{Error, Result};
 
-/// Makes the system calls of [`Endpoint::look`] a small part of its cost.
-const LOOKS_PER_SERVICE: u32 = 256;
+/// Makes the system calls of [`Endpoint::poll_for`] a small part of its cost.
+const POLLS_PER_SERVICE: u32 = 256;
 
 pub(crate) struct Endpoint {
     engine: Mutex<Engine>,
-    /// Tells a future that spins with the lock that someone wants it.
+    /// Tells a future that spins while it holds the lock that another thread wants the lock.
     contended: AtomicBool,
     /// The result of closing, once everything has been freed.
     pub(super) closed: SetOnce<Result<()>>,
     /// The futures that wait for that, and will report it.
     closers: AtomicUsize,
-    /// Its runtime has shut down, and some thread is seeing it through closing.
+    /// Its runtime has shut down, and a thread is closing it instead.
     pub(super) is_left_to_thread: AtomicBool,
     pub(super) fork_guard: ForkGuard,
     pub(super) home: Home,
+    /// Its peers are all in this process, so it keeps to tokio's clock, which a simulation may have paused.
+    pub(super) is_in_process: bool,
     pub(super) this: Weak<Self>,
     losses: Mutex<Throttle>,
-    /// Called with each rank that this one sees leave, before any future hears of that.
+    /// Called with each rank that this one sees leave, before any future is woken for that.
     pub on_departure: OnceLock<fn(PeerId)>,
 }
 
+/// What the lock protects.
 pub(super) struct Engine {
     pub core: Core,
-    pub pace: WaitPolicy,
-    /// Its runtime is the multi-thread one.
-    pub has_workers: bool,
-    pub poller: Option<WaiterId>,
-    pub attendance: Attendance,
-    pub has_deputy: bool,
-    /// The deputy, while it sleeps with no timer.
-    pub deputy: Option<Waker>,
-    /// The last poller gave up after the whole spin time, so the task need not spin too.
-    pub has_spun: bool,
-    pub task: Sleep,
-    looks: u32,
+    pub state: PollState,
+    pub policy: WaitPolicy,
+    /// The calls of [`Endpoint::poll_for`] so far.
+    polls: u32,
     next_tick: Option<Instant>,
-    /// Its peers are all in this process, so it keeps to tokio's clock, which a simulation may have paused.
-    pub is_in_process: bool,
-    /// Its task is now the one on the service thread.
+    /// The endpoint's task is now the one on the progress thread.
     pub has_moved: bool,
     has_finished: bool,
 }
 
-/// Whether anyone has looked for events since the task, and since the deputy, last asked.
-#[derive(Default)]
-pub(super) struct Attendance {
-    for_task: bool,
-    for_deputy: bool,
-}
-
-impl Attendance {
-    /// Notes that a future has looked.
-    #[inline]
-    pub fn note_future(&mut self) {
-        (self.for_task, self.for_deputy) = (true, true);
-    }
-
-    pub fn note_task(&mut self) {
-        self.for_deputy = true;
-    }
-
-    pub fn take_for_task(&mut self) -> bool {
-        std::mem::take(&mut self.for_task)
-    }
-
-    pub fn take_for_deputy(&mut self) -> bool {
-        std::mem::take(&mut self.for_deputy)
-    }
-}
-
-/// How the endpoint's task is asleep.
-pub(super) enum Sleep {
-    /// It will be polled without being woken.
-    Awake,
-    Standby(Waker),
-    Armed(Waker),
-}
-
 impl Engine {
     pub fn wake_task(&mut self) {
-        if let Sleep::Standby(waker) | Sleep::Armed(waker) =
-            std::mem::replace(&mut self.task, Sleep::Awake)
-        {
-            self.core.waiters.due.push_back(waker);
-        }
+        self.state.wake_task().into_iter().for_each(|waker| self.core.waiters().wake_later(waker));
     }
 
-    /// Gives the core a tick if one is due. Returns when the next is, if it needs another.
-    pub fn tick_if_due(&mut self) -> Option<Instant> {
+    /// Gives the core a tick if one is due. Returns when the next is, if the core needs another.
+    pub fn tick_if_due(&mut self, endpoint: &Endpoint) -> Option<Instant> {
         if self.next_tick.is_none() && !self.core.needs_ticks() {
             return None;
         }
-        let now =
-            if self.is_in_process { tokio::time::Instant::now().into() } else { Instant::now() };
+        let now = if endpoint.is_in_process {
+            tokio::time::Instant::now().into()
+        } else {
+            Instant::now()
+        };
         if self.next_tick.take_if(|due| *due <= now).is_some() {
             self.core.tick();
         }
-        // Another runtime's clock may have set the last.
+        // The old deadline may have come from another runtime's clock.
         let next = self.next_tick.map_or(now + TICK, |due| due.min(now + TICK));
         self.next_tick = self.core.needs_ticks().then_some(next);
         self.next_tick
     }
 
-    /// Attends to the descriptors out of turn.
+    /// Services the transports without waiting for their descriptors to be reported readable.
     pub fn service(&mut self) {
-        self.core.service_all();
+        (0..self.core.transports().len()).for_each(|transport| _ = self.core.service(transport));
         // That may have used up the task's wake-up.
         self.wake_task();
-    }
-
-    #[inline]
-    fn needs_task(&self) -> bool {
-        match self.task {
-            Sleep::Awake => false,
-            Sleep::Standby(_) => {
-                self.poller.is_none() && (self.core.needs_events() || self.core.has_work())
-            }
-            Sleep::Armed(_) => self.core.has_outgrown_arming(),
-        }
     }
 }
 
 impl Endpoint {
     /// Starts the endpoint's task on the current runtime.
-    pub fn start(core: Core, pace: WaitPolicy, hang_report: Option<Duration>) -> Result<Arc<Self>> {
+    pub fn start(
+        core: Core,
+        policy: WaitPolicy,
+        hang_report: Option<Duration>,
+    ) -> Result<Arc<Self>> {
         let home = Home::current()?;
-        let is_in_process = core.transports.iter().all(|it| it.descriptor().is_none());
+        let is_in_process = core.transports().iter().all(|it| it.descriptor().is_none());
+        let state = PollState::new();
         let engine = Engine {
             core,
-            pace,
-            has_workers: home.has_workers,
-            poller: None,
-            attendance: Attendance::default(),
-            has_deputy: false,
-            deputy: None,
-            has_spun: true,
-            task: Sleep::Awake,
-            looks: 0,
+            state,
+            policy,
+            polls: 0,
             next_tick: None,
-            is_in_process,
             has_moved: false,
             has_finished: false,
         };
@@ -168,28 +113,29 @@ impl Endpoint {
             is_left_to_thread: AtomicBool::new(false),
             fork_guard: ForkGuard::new(),
             home,
+            is_in_process,
             this: this.clone(),
             losses: Mutex::default(),
             on_departure: OnceLock::new(),
         });
-        Task::start(endpoint.clone())?;
+        EndpointTask::start(endpoint.clone())?;
         exit::register(&endpoint);
-        if let Some(patience) = hang_report {
+        if let Some(timeout) = hang_report {
             let this = endpoint.this.clone();
-            endpoint.spawn_helper(move || Box::pin(watchdog::watch(this.upgrade(), patience)));
+            endpoint.spawn_side_task(move || Box::pin(watchdog::watch(this.upgrade(), timeout)));
         }
         Ok(endpoint)
     }
 
-    pub fn set_wait_policy(&self, pace: WaitPolicy) {
-        self.lock().pace = pace;
+    pub fn set_wait_policy(&self, policy: WaitPolicy) {
+        self.lock().policy = policy;
     }
 
     /// Runs `action` on the core, and then does whatever that has made necessary.
     #[inline(always)]
     pub fn with<R>(&self, action: impl FnOnce(&mut Core) -> R) -> R {
         let mut engine = self.lock();
-        engine.core.refuel();
+        engine.core.reset_budget();
         let result = action(&mut engine.core);
         self.unlock(engine);
         result
@@ -197,35 +143,35 @@ impl Endpoint {
 
     /// As [`with`](Self::with), for a destructor. In a forked child it does nothing: the rank is the
     /// parent's, and the thread that held the lock is not there to release it.
-    pub fn tidy(&self, action: impl FnOnce(&mut Core)) {
+    pub fn with_unless_forked(&self, action: impl FnOnce(&mut Core)) {
         if !self.fork_guard.is_forked_child() {
             self.with(action);
         }
     }
 
-    /// Takes events until `find` finds something, or there are none, or for one turn. It never waits.
+    /// Polls until `find` finds something, there are no more events, or the work budget runs out. It never waits.
     ///
-    /// It also looks at the descriptors now and then, so that a loop that never awaits still learns
+    /// It also services the transports now and then, so that a loop that never awaits still learns
     /// of a dead peer.
-    pub fn look<R>(&self, mut find: impl FnMut(&mut Core) -> Option<R>) -> Option<R> {
+    pub fn poll_for<R>(&self, mut find: impl FnMut(&mut Core) -> Option<R>) -> Option<R> {
         let mut engine = self.lock();
-        engine.attendance.note_future();
-        engine.looks = engine.looks.wrapping_add(1);
-        engine.core.refuel();
-        if engine.looks.is_multiple_of(LOOKS_PER_SERVICE) {
+        engine.state.on_future_poll();
+        engine.polls = engine.polls.wrapping_add(1);
+        engine.core.reset_budget();
+        if engine.polls.is_multiple_of(POLLS_PER_SERVICE) {
             engine.service();
-            engine.tick_if_due();
+            engine.tick_if_due(self);
         }
         let core = &mut engine.core;
         let mut found = find(core);
-        while found.is_none() && core.has_fuel() && core.drain(&mut ()) {
+        while found.is_none() && core.budget().has_left() && core.poll(&mut ()) {
             found = find(core);
         }
         self.unlock(engine);
         found
     }
 
-    /// Does what there is to do, for one turn at most. Returns whether there was anything.
+    /// Does what there is to do, within the work budget. Returns whether there was anything.
     pub fn run(&self) -> bool {
         self.with(run)
     }
@@ -249,7 +195,7 @@ impl Endpoint {
     }
 
     /// Closes an endpoint that has no handles left. After a panic, peers are to take it for dead.
-    pub fn let_go(&self) {
+    pub fn close_in_background(&self) {
         if self.fork_guard.is_forked_child() || self.closed.initialized() {
             return;
         } else if self.is_unwinding() {
@@ -264,7 +210,7 @@ impl Endpoint {
         if std::mem::replace(&mut engine.has_finished, true) {
             return;
         }
-        engine.core.refuel();
+        engine.core.reset_budget();
         engine.core.abort(&Error::RuntimeShutDown);
         let result = engine.core.finish_close();
         engine.wake_task();
@@ -286,19 +232,19 @@ impl Endpoint {
     fn begin_close(&self, is_awaited: bool) {
         self.keep_running();
         let mut engine = self.lock();
-        if engine.core.expects_calls() {
+        if engine.core.expects_connections() {
             // This rank may be the only one that can tell the others how its neighbours have ended.
-            engine.core.refuel();
+            engine.core.reset_budget();
             engine.service();
             run(&mut engine.core);
         }
-        engine.core.refuel();
+        engine.core.reset_budget();
         engine.core.close(&Error::Closed);
-        // Here and now, since the process may exit before the task is next polled.
+        // This is not left to the task, since the process may exit before that is next polled.
         engine.core.work();
         engine.core.advance_close();
         if !is_awaited {
-            engine.core.linger_all();
+            engine.core.linger();
         }
         engine.wake_task();
         self.unlock(engine);
@@ -331,45 +277,39 @@ impl Endpoint {
         self.contended.load(Ordering::Relaxed)
     }
 
-    /// Ends a turn: sends what it has queued, and sees to it that someone drives the rest.
+    /// Ends a critical section: sends what it has queued, and makes sure that someone polls for the rest.
     #[inline(always)]
     pub(super) fn unlock<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
-        engine.core.work();
-        engine.core.waiters.leave();
-        if engine.needs_task() {
+        let Engine { core, state, .. } = &mut *engine;
+        core.work();
+        core.waiters().leave();
+        if state.needs_task(|| core.needs_polling() || core.has_work(), || core.needs_rearming()) {
             engine.wake_task();
         }
-        if engine.deputy.is_some() {
-            let deputy = engine.deputy.take();
-            engine.core.waiters.due.extend(deputy);
+        if let Some(waker) = engine.state.disarm_progress_task() {
+            engine.core.waiters().wake_later(waker);
         }
         if engine.core.has_effects() {
             self.run_effects(engine);
         }
     }
 
-    /// Ends a turn of the deputy, which does not wake itself.
-    pub(super) fn unlock_for_deputy<'a>(&'a self, engine: MutexGuard<'a, Engine>) {
-        self.run_effects(engine);
-    }
-
-    /// Wakers, subscribers and allocators are other people's code, and may come back for the lock.
+    /// Releases the lock first: wakers, subscribers and allocators are other people's code, and may come back for it.
     #[inline(never)]
-    fn run_effects<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
+    pub(super) fn run_effects<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
         loop {
-            let effects = engine.core.take_effects();
+            let (wakers, effects) = (engine.core.waiters().take_due(), engine.core.take_effects());
             let has_more = engine.core.has_effects();
             drop(engine);
-            for notice in &effects.notices {
+            for notice in effects.notices() {
                 if let (&Notice::Departure(peer), Some(tell)) = (notice, self.on_departure.get()) {
                     tell(peer);
                 }
             }
             if !exit::is_exiting() {
-                effects.wakers.into_iter().for_each(Waker::wake);
+                wakers.into_iter().for_each(Waker::wake);
             }
-            effects.garbage.into_iter().for_each(|garbage| garbage.free());
-            effects.notices.into_iter().for_each(|notice| self.give(notice));
+            effects.free().into_iter().for_each(|notice| self.report(notice));
             if !has_more {
                 return;
             }
@@ -377,7 +317,7 @@ impl Endpoint {
         }
     }
 
-    fn give(&self, notice: Notice) {
+    fn report(&self, notice: Notice) {
         match notice {
             Notice::Warning(warning) => warn(format_args!("{warning}")),
             Notice::Loss(loss) => {

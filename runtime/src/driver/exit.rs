@@ -1,4 +1,4 @@
-//! The process's endpoints, and closing them when no task can see to that: as their runtime shuts down, or as the
+//! The process's endpoints, and closing them when no task can: as their runtime shuts down, or as the
 //! process exits.
 
 use std::collections::BTreeMap;
@@ -23,7 +23,7 @@ type Registry = BTreeMap<usize, Weak<Endpoint>>;
 
 static ENDPOINTS: Mutex<Registry> = Mutex::new(Registry::new());
 
-/// The process that has them. A forked child must leave them alone.
+/// The process that owns the endpoints. A forked child must leave them alone.
 static OWNER: OnceLock<ForkGuard> = OnceLock::new();
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
@@ -55,21 +55,21 @@ impl Drop for Endpoint {
 }
 
 fn open_endpoints() -> Vec<Arc<Endpoint>> {
-    // One of these may be the last, so none is dropped while the registry is locked.
+    // One of these may be the last reference, so none is dropped while the registry is locked.
     let all: Option<Vec<_>> =
         registry().map(|all| all.values().filter_map(Weak::upgrade).collect());
     all.into_iter().flatten().filter(|it| !it.closed.initialized()).collect()
 }
 
 impl Endpoint {
-    /// Takes closing as far as it goes now. Returns whether there was anything to do, unless it has closed.
+    /// Takes closing as far as it goes now. Returns whether there was anything to do, or `None` once it has closed.
     fn advance_close(&self, reason: &Error) -> Option<bool> {
         let mut engine = self.lock();
-        engine.core.refuel();
+        engine.core.reset_budget();
         engine.core.close(reason);
-        engine.core.linger_all();
+        engine.core.linger();
         engine.service();
-        engine.tick_if_due();
+        engine.tick_if_due(self);
         let is_busy = run(&mut engine.core);
         let is_closed = engine.core.advance_close();
         self.unlock(engine);
@@ -77,7 +77,7 @@ impl Endpoint {
     }
 
     /// The open endpoints that were started on the same runtime.
-    pub(super) fn neighbours(&self) -> Vec<Arc<Self>> {
+    pub(super) fn siblings(&self) -> Vec<Arc<Self>> {
         let mut all = open_endpoints();
         all.retain(|other| other.home.first.id() == self.home.first.id());
         all
@@ -87,26 +87,22 @@ impl Endpoint {
     pub(super) fn close_with_runtime(self: &Arc<Self>) -> bool {
         let reason = &Error::RuntimeShutDown;
         // Ranks within one process share the runtime, so there is nobody to wait for.
-        if self.advance_close(reason).is_none() || self.is_in_process() {
+        if self.advance_close(reason).is_none() || self.is_in_process {
             return true;
         } else if self.is_left_to_thread.swap(true, Ordering::Relaxed) {
             return false;
         }
         // Its peer may be one of the runtime's other endpoints, or be waiting for one.
-        let mut all = self.neighbours();
-        all.retain(|it| !it.is_in_process() && !it.is_left_to_thread.swap(true, Ordering::Relaxed));
+        let mut all = self.siblings();
+        all.retain(|it| !it.is_in_process && !it.is_left_to_thread.swap(true, Ordering::Relaxed));
         all.push(self.clone());
         let left = close_all(all, reason, Some(Instant::now() + SHUTDOWN));
         let closer = thread::Builder::new().name("telpher-closing".into());
         !left.is_empty() && closer.spawn(|| close_all(left, &Error::RuntimeShutDown, None)).is_err()
     }
-
-    fn is_in_process(&self) -> bool {
-        self.lock().is_in_process
-    }
 }
 
-/// Returns those that have not closed by `deadline`.
+/// Drives the closing of `endpoints` on this thread. Returns those that have not closed by `deadline`.
 fn close_all(
     mut endpoints: Vec<Arc<Endpoint>>,
     reason: &Error,
@@ -132,7 +128,7 @@ fn close_all(
 /// After a success, delivers what has been sent. After a failure, peers are to take this process for dead.
 fn on_exit(status: c_int) {
     let mut endpoints = if status == 0 { open_endpoints() } else { Vec::new() };
-    endpoints.retain(|endpoint| !endpoint.is_in_process());
+    endpoints.retain(|endpoint| !endpoint.is_in_process);
     if !endpoints.is_empty() {
         IS_EXITING.store(true, Ordering::Relaxed);
         // This thread's thread-locals have been destroyed, and a subscriber may need its own.

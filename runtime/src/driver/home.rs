@@ -1,8 +1,8 @@
 //! The runtime that an endpoint was started on, and moving its tasks away from that.
 //!
 //! A current-thread runtime runs only inside `block_on`. A program that waits on an endpoint from anywhere else may
-//! never go back there. So the tasks of all that runtime's endpoints then move to the service thread, for good. The endpoint still
-//! closes when its first runtime shuts down.
+//! never go back there. So the tasks of all that runtime's endpoints then move to the progress thread, for good. The
+//! endpoint still closes when its first runtime shuts down.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -14,21 +14,22 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 use tokio::task::AbortHandle;
 
 use super::Endpoint;
-use super::service_thread::ServiceThread;
-use super::task::Task;
+use super::progress_thread::ProgressThread;
+use super::task::EndpointTask;
 use crate::warning::warn;
 use crate::{Error, Result};
 
-type Start = Box<dyn Fn() -> BoxFuture<'static, ()> + Send>;
+type StartTask = Box<dyn Fn() -> BoxFuture<'static, ()> + Send>;
 
 pub(super) struct Home {
     pub first: Handle,
     pub has_workers: bool,
     /// Where the tasks have moved to, or `None` if they could not.
     second: OnceLock<Option<Handle>>,
-    helpers: Mutex<Vec<(Start, AbortHandle)>>,
+    side_tasks: Mutex<Vec<(StartTask, AbortHandle)>>,
+    /// The thread that started the endpoint.
     thread: ThreadId,
-    /// The last handle that `thread` has dropped outside any task was dropped in a panic, as in that of `main`.
+    /// `thread` was panicking when it last dropped a handle outside any task, as it is when `main` panics.
     has_panicked: AtomicBool,
 }
 
@@ -37,12 +38,12 @@ impl Home {
         let first =
             Handle::try_current().map_err(|cause| Error::Startup { cause: cause.to_string() })?;
         let has_workers = first.runtime_flavor() == RuntimeFlavor::MultiThread;
-        let (second, helpers, has_panicked) = Default::default();
+        let (second, side_tasks, has_panicked) = Default::default();
         Ok(Self {
             first,
             has_workers,
             second,
-            helpers,
+            side_tasks,
             thread: thread::current().id(),
             has_panicked,
         })
@@ -55,7 +56,7 @@ impl Home {
 }
 
 impl Endpoint {
-    /// Sees to it that the endpoint's tasks run while the caller waits.
+    /// Makes sure that the endpoint's tasks run while the caller waits.
     pub(super) fn keep_running(&self) {
         let Home { first, has_workers, second, .. } = &self.home;
         if !has_workers
@@ -63,7 +64,7 @@ impl Endpoint {
             && !Handle::try_current().is_ok_and(|here| here.id() == first.id())
         {
             // Its peers may be on the same runtime.
-            self.neighbours().iter().for_each(|endpoint| endpoint.move_once());
+            self.siblings().iter().for_each(|endpoint| endpoint.move_once());
             self.move_once();
         }
     }
@@ -80,13 +81,13 @@ impl Endpoint {
 
     #[cold]
     fn move_tasks(&self) -> Result<Handle> {
-        let thread = ServiceThread::get()?;
+        let thread = ProgressThread::get()?;
         let runtime = thread.runtime.clone();
         let _context = runtime.enter();
         let endpoint = self.this.upgrade().ok_or(Error::Closed)?;
-        Task::take_over(endpoint, thread)?;
-        let mut helpers = self.home.helpers.lock().unwrap_or_else(PoisonError::into_inner);
-        for (start, task) in helpers.iter_mut() {
+        EndpointTask::take_over(endpoint, thread)?;
+        let mut side_tasks = self.home.side_tasks.lock().unwrap_or_else(PoisonError::into_inner);
+        for (start, task) in side_tasks.iter_mut() {
             std::mem::replace(task, runtime.spawn(start()).abort_handle()).abort();
         }
         Ok(runtime.clone())
@@ -98,12 +99,12 @@ impl Endpoint {
         self.home.second.get().and_then(Option::as_ref).unwrap_or(&self.home.first)
     }
 
-    /// Runs a task beside the endpoint's own, which is started afresh if that moves. Call it before the endpoint is
+    /// Runs a task beside the endpoint's own. It is started afresh if the endpoint's tasks move. Call it before the endpoint is
     /// used. `start` must not keep the endpoint alive.
-    pub fn spawn_helper(&self, start: impl Fn() -> BoxFuture<'static, ()> + Send + 'static) {
+    pub fn spawn_side_task(&self, start: impl Fn() -> BoxFuture<'static, ()> + Send + 'static) {
         let task = self.home.first.spawn(start()).abort_handle();
-        let mut helpers = self.home.helpers.lock().unwrap_or_else(PoisonError::into_inner);
-        helpers.push((Box::new(start), task));
+        let mut side_tasks = self.home.side_tasks.lock().unwrap_or_else(PoisonError::into_inner);
+        side_tasks.push((Box::new(start), task));
     }
 
     /// Call it when one of the user's handles is dropped.

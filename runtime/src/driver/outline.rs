@@ -17,15 +17,13 @@ use std::task::{Context, Poll};
 
 use pin_project::pin_project;
 
-use super::{Driven, Operation};
+use super::{OpFuture, Operation};
 
 pub(crate) type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + Sync + 'a>>;
 
-/// A future that is yet to be made by the closure `S`. Both are compiled where this is made, and not where it
-/// is awaited.
+/// A closure `S` that makes a future. Both are compiled where the outline is made, and not where it is awaited.
 ///
-/// It is not the future itself because returning that from a function copies all of its state, which adds a
-/// fifth to a barrier.
+/// Returning the future itself would copy all of its state, which adds a fifth to the time of a barrier.
 pub(crate) struct Outline<S, F: Future> {
     start: S,
     poll: PollFn<S, F>,
@@ -59,7 +57,8 @@ impl<S, F: Future> IntoFuture for Outline<S, F> {
     }
 }
 
-/// With `poll` between them, the compiler copies `start` without the empty room of `future`.
+/// The order of the fields matters. With `poll` between them, the compiler copies `start` without also copying the
+/// large and still empty `future`.
 #[pin_project]
 #[repr(C)]
 pub(crate) struct Outlined<S, F: Future> {
@@ -84,8 +83,8 @@ impl<S, F: Future> Future for Outlined<S, F> {
 /// awaited behind one of the other boundaries.
 pub(crate) trait SlowPath: Operation + Sized {
     #[inline(never)]
-    fn poll(driven: &mut Driven<'_, Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        driven.take_turns(cx)
+    fn poll(future: &mut OpFuture<'_, Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        future.poll_slow(cx)
     }
 }
 
@@ -95,10 +94,10 @@ macro_rules! outline_operations {
         impl $crate::driver::SlowPath for $operation {
             #[inline(never)]
             fn poll(
-                driven: &mut $crate::driver::Driven<'_, Self>,
+                future: &mut $crate::driver::OpFuture<'_, Self>,
                 cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<Self::Output> {
-                driven.take_turns(cx)
+                future.poll_slow(cx)
             }
         }
     )+};

@@ -1,48 +1,49 @@
-//! The task that drives an endpoint while no future does, and that sees it through closing.
+//! The task that drives an endpoint while no future does, and that closes it.
 
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::endpoint::{Endpoint, Engine, Sleep};
-use super::service_thread::ServiceThread;
+use super::endpoint::{Endpoint, Engine};
+use super::poll_state::{TaskDuty, TaskState};
+use super::progress_thread::ProgressThread;
 use super::{Boxed, yield_now};
-use crate::protocol::Core;
-use crate::transport::watch::{Watch, Which};
+use crate::protocol::{Alarm, Core};
+use crate::transport::watch::{PickDescriptor, Watch};
 use crate::{Result, clock};
 
-/// How often the task looks in while futures do the polling. It is tokio's finest.
+/// How often a task on standby checks that futures are still polling. It is the resolution of tokio's timers.
 pub(super) const STANDBY: Duration = Duration::from_millis(1);
 
-pub(super) struct Task {
+pub(super) struct EndpointTask {
     endpoint: Arc<Endpoint>,
     descriptors: Vec<(usize, Watch)>,
     timer: Option<Pin<Box<tokio::time::Sleep>>>,
     is_timer_set: bool,
-    /// Runs only while the core needs ticks, until the next.
+    /// The core's next tick, while it needs ticks.
     clock: Option<(Instant, Boxed<'static, ()>)>,
     is_armed: bool,
     /// When it last had something to do, while it spins.
     idle_since: Option<Instant>,
-    /// Set for the one that has [taken over](super::home).
-    thread: Option<Arc<ServiceThread>>,
+    /// Set for the task that has [taken over](super::home) on the progress thread.
+    thread: Option<Arc<ProgressThread>>,
 }
 
-enum Next {
+enum NextStep {
     Yield,
     Standby,
     Sleep,
     Finish,
 }
 
-impl Task {
+impl EndpointTask {
     /// Starts the endpoint's first task, on the current runtime.
     pub fn start(endpoint: Arc<Endpoint>) -> Result<()> {
         let mut task = Self::new(endpoint, None)?;
         tokio::spawn(async move {
             (&mut task).await;
-            // If another has taken over, this one stays only to notice that its runtime shuts down.
+            // If another task has taken over, this one stays only to notice that its runtime shuts down.
             if task.endpoint.lock().has_moved {
                 task.descriptors.clear();
                 task.endpoint.closed.wait().await;
@@ -51,21 +52,21 @@ impl Task {
         Ok(())
     }
 
-    /// Replaces that with one on `thread`, whose runtime is the current one.
-    pub fn take_over(endpoint: Arc<Endpoint>, thread: Arc<ServiceThread>) -> Result<()> {
+    /// Replaces the first task with one on `thread`, whose runtime is the current one.
+    pub fn take_over(endpoint: Arc<Endpoint>, thread: Arc<ProgressThread>) -> Result<()> {
         let mut task = Self::new(endpoint.clone(), Some(thread))?;
         task.is_armed = true;
         let mut engine = endpoint.lock();
         engine.has_moved = true;
         engine.wake_task();
-        let old_alarm = engine.core.alarms.ticks.take();
+        let old_alarm = engine.core.waiters().alarm(Alarm::Ticks).take();
         endpoint.unlock(engine);
         drop(old_alarm);
         tokio::spawn(task);
         Ok(())
     }
 
-    fn new(endpoint: Arc<Endpoint>, thread: Option<Arc<ServiceThread>>) -> Result<Self> {
+    fn new(endpoint: Arc<Endpoint>, thread: Option<Arc<ProgressThread>>) -> Result<Self> {
         let descriptors = watch_transports(&endpoint.lock().core, |t| t.descriptor())?;
         Ok(Self {
             endpoint,
@@ -107,13 +108,13 @@ impl Task {
 
     /// Gives the core its ticks, or else asks to be woken when it needs them.
     fn keep_time(&mut self, engine: &mut Engine, cx: &mut Context<'_>) {
-        let Some(next) = engine.tick_if_due() else {
+        let Some(next) = engine.tick_if_due(&self.endpoint) else {
             self.clock = None;
-            engine.core.alarms.ticks.get_or_insert_with(|| cx.waker().clone());
+            engine.core.waiters().alarm(Alarm::Ticks).get_or_insert_with(|| cx.waker().clone());
             return;
         };
         self.clock.take_if(|(due, _)| *due != next);
-        let (_, clock) = self.clock.get_or_insert_with(|| match engine.is_in_process {
+        let (_, clock) = self.clock.get_or_insert_with(|| match self.endpoint.is_in_process {
             true => (next, Box::pin(tokio::time::sleep_until(next.into()))),
             false => (next, Box::pin(clock::sleep_until(next))),
         });
@@ -123,73 +124,64 @@ impl Task {
         }
     }
 
-    fn decide(&mut self, engine: &mut Engine, cx: &Context<'_>, has_ticked: bool) -> Next {
-        let is_closing = engine.core.is_closing();
+    fn decide(&mut self, engine: &mut Engine, cx: &Context<'_>, has_ticked: bool) -> NextStep {
         if has_ticked {
-            engine.core.lose_patience(false);
+            engine.core.fall_back_on_heap_reads(false);
         }
-        if engine.poller.is_some() && !is_closing {
-            if !has_ticked || engine.attendance.take_for_task() {
-                return Next::Standby;
-            }
-            engine.poller = None;
-        }
-        let has_been_polled = engine.attendance.take_for_task();
-        engine.attendance.note_task();
-        let has_spun = std::mem::take(&mut engine.has_spun);
-
+        let duty = engine.state.on_task_run(has_ticked, engine.core.is_closing());
+        let TaskDuty::Poll { has_future_polled, has_spun } = duty else { return NextStep::Standby };
         if run(&mut engine.core) {
             self.idle_since = Some(Instant::now());
-            if !engine.pace.spin.is_zero() || engine.core.is_turn_over() {
-                return Next::Yield;
+            if !engine.policy.spin.is_zero() || engine.core.must_yield() {
+                return NextStep::Yield;
             }
-        } else if has_spun || engine.pace.spin.is_zero() {
+        } else if has_spun || engine.policy.spin.is_zero() {
             self.idle_since = None;
-        } else if has_been_polled && !engine.core.needs_events() {
-            return Next::Standby;
-        } else if has_been_polled {
+        } else if has_future_polled && !engine.core.needs_polling() {
+            return NextStep::Standby;
+        } else if has_future_polled {
             self.idle_since = Some(Instant::now());
         }
         if engine.core.advance_close() {
-            return Next::Finish;
+            return NextStep::Finish;
         }
-        if self.idle_since.is_some_and(|since| since.elapsed() < engine.pace.spin)
-            || engine.core.lose_patience(true)
+        if self.idle_since.is_some_and(|since| since.elapsed() < engine.policy.spin)
+            || engine.core.fall_back_on_heap_reads(true)
         {
-            return Next::Yield;
+            return NextStep::Yield;
         }
 
         engine.core.arm(cx.waker());
         self.is_armed = true;
-        if run(&mut engine.core) { Next::Yield } else { Next::Sleep }
+        if run(&mut engine.core) { NextStep::Yield } else { NextStep::Sleep }
     }
 }
 
 /// Watches the transports' descriptors on the current runtime. Each comes with its transport's index.
-pub(super) fn watch_transports(core: &Core, which: Which) -> Result<Vec<(usize, Watch)>> {
+pub(super) fn watch_transports(core: &Core, which: PickDescriptor) -> Result<Vec<(usize, Watch)>> {
     let mut descriptors = Vec::new();
-    for (index, transport) in core.transports.iter().enumerate() {
+    for (index, transport) in core.transports().iter().enumerate() {
         descriptors.extend(Watch::new(&**transport, which)?.map(|watch| (index, watch)));
     }
     Ok(descriptors)
 }
 
-/// Does what there is to do, for one turn at most. Returns whether there was anything.
+/// Does what there is to do, within the work budget. Returns whether there was anything.
 pub(super) fn run(core: &mut Core) -> bool {
-    // First, or a peer that never stops sending would leave no fuel for it.
+    // Work comes first, or a peer that never stops sending would leave no budget for it.
     let mut any = core.has_work();
     core.work();
-    while core.has_work() | core.drain(&mut ()) {
+    while core.has_work() | core.poll(&mut ()) {
         any = true;
         core.work();
-        if core.is_turn_over() {
+        if core.must_yield() {
             break;
         }
     }
     any
 }
 
-impl Future for Task {
+impl Future for EndpointTask {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
@@ -199,7 +191,7 @@ impl Future for Task {
         let has_ticked = this.has_timer_fired(cx);
         let mut engine = match endpoint.try_lock() {
             Some(engine) => engine,
-            // Whoever has the lock is attending. Trying again at once may keep that very thread off its core.
+            // Whoever has the lock is polling. Waiting for the lock may keep that very thread off its CPU.
             None if has_ticked && !has_more => {
                 this.set_timer(cx);
                 return Poll::Pending;
@@ -207,37 +199,37 @@ impl Future for Task {
             None => endpoint.lock(),
         };
         if engine.has_moved && this.thread.is_none() {
-            // It may have taken events that the other is waiting for.
+            // This task may have taken events that its successor is waiting for.
             engine.wake_task();
             endpoint.unlock(engine);
             return Poll::Ready(());
         }
-        engine.core.refuel();
+        engine.core.reset_budget();
         this.keep_time(&mut engine, cx);
         let was_armed = std::mem::take(&mut this.is_armed);
         let next = this.decide(&mut engine, cx, has_ticked);
         if was_armed && !this.is_armed {
             engine.core.disarm();
         }
-        engine.task = match next {
-            Next::Standby => Sleep::Standby(cx.waker().clone()),
-            Next::Sleep => Sleep::Armed(cx.waker().clone()),
-            Next::Yield | Next::Finish => Sleep::Awake,
-        };
+        engine.state.set_task(match next {
+            NextStep::Standby => TaskState::Standby(cx.waker().clone()),
+            NextStep::Sleep => TaskState::Armed(cx.waker().clone()),
+            NextStep::Yield | NextStep::Finish => TaskState::Running,
+        });
         endpoint.unlock(engine);
 
         match next {
-            Next::Finish => return Poll::Ready(()),
-            Next::Yield => yield_now(cx),
+            NextStep::Finish => return Poll::Ready(()),
+            NextStep::Yield => yield_now(cx),
             _ if has_more => yield_now(cx),
-            Next::Standby if !this.is_timer_set => this.set_timer(cx),
-            Next::Standby | Next::Sleep => {}
+            NextStep::Standby if !this.is_timer_set => this.set_timer(cx),
+            NextStep::Standby | NextStep::Sleep => {}
         }
         Poll::Pending
     }
 }
 
-impl Drop for Task {
+impl Drop for EndpointTask {
     /// Runs when the endpoint has closed, and also when the runtime shuts down first.
     fn drop(&mut self) {
         if !self.endpoint.fork_guard.is_owner() {

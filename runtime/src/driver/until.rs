@@ -1,6 +1,6 @@
 //! Waiting for a link to reach some state.
 
-use super::{Driven, Endpoint, Operation, SlowPath};
+use super::{Endpoint, OpFuture, Operation, SlowPath};
 use crate::peer::PeerId;
 use crate::protocol::{Core, Recipient, WaiterId};
 
@@ -11,13 +11,13 @@ pub(crate) struct Until<F> {
 }
 
 impl Endpoint {
-    /// Waits until `check` gives something. It runs at once, and must by then have seen to it that `peer`
-    /// has a link. It runs again whenever that link has [news](Core::watch).
-    pub fn until<T, F>(&self, peer: PeerId, check: F) -> Driven<'_, Until<F>>
+    /// Waits until `check` gives something. It runs at once, and again whenever the link to `peer`
+    /// [changes](crate::protocol::Waiters::watch). It must start to connect if nothing else has.
+    pub fn until<T, F>(&self, peer: PeerId, check: F) -> OpFuture<'_, Until<F>>
     where
         F: FnMut(&mut Core) -> Option<T>,
     {
-        Driven::new(self, Until { peer, check, waiter: None })
+        OpFuture::new(self, Until { peer, check, waiter: None })
     }
 }
 
@@ -35,13 +35,13 @@ impl<T, F: FnMut(&mut Core) -> Option<T>> Operation for Until<F> {
         if output.is_some() {
             self.cancel(core);
         } else if self.waiter.is_none() {
-            self.waiter = core.waiters.current();
-            self.waiter.inspect(|&waiter| core.watch(self.peer, waiter));
+            self.waiter = core.waiters().current();
+            self.waiter.inspect(|&waiter| core.waiters().watch(self.peer, waiter));
         }
         output
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        self.waiter.take().inspect(|&waiter| core.unwatch(self.peer, waiter));
+        self.waiter.take().inspect(|&waiter| core.waiters().unwatch(self.peer, waiter));
     }
 }

@@ -1,43 +1,42 @@
-//! How long a rank goes on looking for an answer before it sleeps.
+//! How long a future goes on polling before it parks, and whether it lets other processes run meanwhile.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
-/// How often a waiting future offers its core to other ranks. With no taker, that lasts about as long
-/// as a spin.
-const OFFERS: u32 = 32;
+/// How often a waiting future yields its CPU. If nothing else is runnable, that lasts about as long as a spin.
+const MAX_CPU_YIELDS: u32 = 32;
 
-/// Ranks that only wait give a core back well within this. Whoever keeps it longer is computing, and a
-/// sleeper would have been woken sooner.
-const LONG_ABSENCE: Duration = Duration::from_micros(500);
+/// Ranks that only wait give a CPU back well within this. Whoever keeps it longer is computing, and a
+/// sleeping rank would have been woken sooner.
+const SLOW_YIELD: Duration = Duration::from_micros(500);
 
-/// After such an absence the rank sleeps instead for up to this many times as long, which bounds its loss.
-const ABSTINENCE: u32 = 16;
+/// After a slow yield, futures park instead of yielding for up to this many times as long, which bounds the loss.
+const MAX_BACKOFF_FACTOR: u32 = 16;
 
-/// How many offers that are soon returned make up for one that is not.
-const FORGIVENESS: u32 = 16;
+/// How many quick yields make up for a slow one.
+const SLOW_YIELD_PENALTY: u32 = 16;
 
 #[derive(Clone, Copy)]
 pub(crate) struct WaitPolicy {
-    /// How long to go on looking after the last event. Zero where that would only hold up the peer.
+    /// How long to go on polling after the last event. It is zero where that would only hold up the peer.
     pub(super) spin: Duration,
-    /// Whether to look again each time the core's other ranks have had a turn.
-    pub(super) shares_core: bool,
-    abstains_until: Option<Instant>,
-    /// Long absences, in units of offers. The first two cost nothing: making a link causes one.
-    grudge: u32,
+    /// Whether to poll again each time the CPU's other ranks have run.
+    pub(super) shares_cpu: bool,
+    backs_off_until: Option<Instant>,
+    /// Grows with each slow yield, and shrinks with each quick one. The first slow one causes no back-off, since
+    /// making a link causes one.
+    penalty: u32,
 }
 
 impl WaitPolicy {
-    /// How long a rank with a core of its own looks for an answer before it sleeps. A sleep and its
-    /// wake-up cost about as much.
+    /// How long a rank with a CPU of its own polls before it sleeps. A sleep and its wake-up cost about as much.
     pub const SPIN: Duration = Duration::from_micros(50);
 
     /// For a rank whose peers, if it has any, run on its own runtime.
     pub const SLEEPING: Self = Self::spinning(Duration::ZERO);
 
-    /// For a rank that has to share its core. A switch of processes costs a fifth of a sleep and its wake-up.
-    pub const SHARING: Self = Self { shares_core: true, ..Self::SLEEPING };
+    /// For a rank that has to share its CPU. A switch of processes costs a fifth of a sleep and its wake-up.
+    pub const SHARING: Self = Self { shares_cpu: true, ..Self::SLEEPING };
 
     /// For a listener or a client, which knows nothing of who else runs.
     pub fn of_service() -> Self {
@@ -48,26 +47,27 @@ impl WaitPolicy {
     }
 
     pub const fn spinning(spin: Duration) -> Self {
-        Self { spin, shares_core: false, abstains_until: None, grudge: 0 }
+        Self { spin, shares_cpu: false, backs_off_until: None, penalty: 0 }
     }
 
-    /// Whether a future that has made so many `offers` in vain should make another.
-    pub(super) fn allows_offer(&mut self, offers: u32) -> bool {
-        self.abstains_until.take_if(|until| *until <= Instant::now());
-        self.grudge = self.grudge.saturating_sub(self.abstains_until.is_none().into());
-        offers < OFFERS && self.abstains_until.is_none()
+    /// Whether a future that has yielded its CPU so many times in vain should do so again.
+    pub(super) fn allows_cpu_yield(&mut self, yields: u32) -> bool {
+        self.backs_off_until.take_if(|until| *until <= Instant::now());
+        self.penalty = self.penalty.saturating_sub(self.backs_off_until.is_none().into());
+        yields < MAX_CPU_YIELDS && self.backs_off_until.is_none()
     }
 
-    pub(super) fn abstain(&mut self, absence: Duration) {
-        let factor = (1 << (self.grudge / FORGIVENESS)) / 2;
-        self.grudge += if factor < ABSTINENCE { FORGIVENESS } else { 0 };
-        self.abstains_until = Some(Instant::now() + factor * absence.min(20 * LONG_ABSENCE));
+    /// Notes a yield that took `time`, which is too long.
+    pub(super) fn back_off(&mut self, time: Duration) {
+        let factor = (1 << (self.penalty / SLOW_YIELD_PENALTY)) / 2;
+        self.penalty += if factor < MAX_BACKOFF_FACTOR { SLOW_YIELD_PENALTY } else { 0 };
+        self.backs_off_until = Some(Instant::now() + factor * time.min(20 * SLOW_YIELD));
     }
 }
 
-/// Lets other processes have this core. Returns how long they kept it, if that was too long.
-pub(super) fn offer_core() -> Option<Duration> {
+/// Lets other processes have this CPU. Returns how long they kept it, if that was too long.
+pub(super) fn yield_cpu() -> Option<Duration> {
     let start = Instant::now();
     std::thread::yield_now();
-    Some(start.elapsed()).filter(|&absence| absence > LONG_ABSENCE)
+    Some(start.elapsed()).filter(|&time| time > SLOW_YIELD)
 }

@@ -1,13 +1,13 @@
 //! The lock that makes the accumulates and atomics on one part of a window atomic.
 //!
 //! It is one word in the part's own pages, so every rank that maps the part takes it directly, and
-//! the owner takes it for the ranks that send frames. It is held for one bounded copy, and never
+//! the target takes it for the ranks that send requests. It is held for one bounded copy, and never
 //! across an await. Nobody blocks on it:
 //!
-//! - A rank that cannot get it soon sends its operation to the owner instead.
-//! - The owner then *reserves* it. Its holder sees that on releasing, and tells the owner. Until the
-//!   owner has had its turn nobody else gets it, so ranks that are far away are not starved.
-//! - The word names its holder, and the owner frees it when its link to that rank ends.
+//! - A rank that cannot get it soon sends its operation to the target instead.
+//! - The target then *reserves* it. Its holder sees that on releasing, and tells the target. Until the
+//!   target has taken it nobody else can, so ranks on other hosts are not starved.
+//! - The word names its holder, and the target frees it when its link to that rank ends.
 
 #![forbid(unsafe_code)]
 
@@ -19,8 +19,8 @@ use crate::peer::PeerId;
 const FREE: u64 = 0;
 const RESERVED: u64 = 1 << 63;
 
-/// How often a rank looks before it gives up for now: about a microsecond's worth.
-const LOOKS: usize = 32;
+/// How often a rank tries before it gives up for now: about a microsecond's worth.
+const SPINS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(crate) struct AccumulateLock<'a>(pub &'a AtomicU64);
@@ -37,30 +37,30 @@ impl AccumulateLock<'_> {
 
     pub fn take_soon(self, rank: PeerId) -> bool {
         self.try_take(rank)
-            || (0..LOOKS).any(|_| {
+            || (0..SPINS).any(|_| {
                 std::hint::spin_loop();
                 self.0.load(Relaxed) == FREE && self.try_take(rank)
             })
     }
 
-    /// For the owner: takes it, or else reserves it and returns `false`.
-    pub fn take_or_reserve(self, owner: PeerId) -> bool {
-        self.try_take(owner)
-            || self.swap(RESERVED, held_by(owner))
-            || self.take_soon(owner)
+    /// For the target: takes it, or else reserves it and returns `false`.
+    pub fn take_or_reserve(self, target: PeerId) -> bool {
+        self.try_take(target)
+            || self.swap(RESERVED, held_by(target))
+            || self.take_soon(target)
             || self.0.fetch_or(RESERVED, SeqCst) & !RESERVED == FREE
-                && self.swap(RESERVED, held_by(owner))
+                && self.swap(RESERVED, held_by(target))
     }
 
-    /// Lets go, if `rank` holds it. Returns whether the owner has reserved it, and must be told.
+    /// Releases it, if `rank` holds it. Returns whether the target has reserved it, and must be told.
     #[inline]
     #[must_use]
     pub fn release(self, rank: PeerId) -> bool {
         !self.swap(held_by(rank), FREE) && self.swap(held_by(rank) | RESERVED, RESERVED)
     }
 
-    /// Returns once no thread of `rank`, which is this one, holds it. None may take it any more.
-    pub fn outwait(self, rank: PeerId) {
+    /// Waits until no thread of this process, which is `rank`, holds it. The caller has kept them from taking it again.
+    pub fn wait_for_release(self, rank: PeerId) {
         while self.0.load(SeqCst) & !RESERVED == held_by(rank) {
             std::thread::yield_now();
         }
@@ -76,26 +76,26 @@ impl AccumulateLock<'_> {
 mod tests {
     use super::*;
 
-    const OWNER: PeerId = PeerId(0);
+    const TARGET: PeerId = PeerId(0);
     const OTHER: PeerId = PeerId(1);
 
     #[test]
-    fn reserved_latch_goes_to_the_owner_next() {
-        let latch = AccumulateLock(&AtomicU64::new(FREE));
-        assert!(latch.try_take(OTHER));
-        assert!(!latch.take_or_reserve(OWNER));
-        assert!(latch.release(OTHER));
-        assert!(!latch.try_take(OTHER) && !latch.try_take(OWNER));
-        assert!(latch.take_or_reserve(OWNER));
-        assert!(!latch.release(OWNER));
-        assert!(latch.try_take(OTHER));
+    fn reserved_lock_goes_to_the_target_next() {
+        let lock = AccumulateLock(&AtomicU64::new(FREE));
+        assert!(lock.try_take(OTHER));
+        assert!(!lock.take_or_reserve(TARGET));
+        assert!(lock.release(OTHER));
+        assert!(!lock.try_take(OTHER) && !lock.try_take(TARGET));
+        assert!(lock.take_or_reserve(TARGET));
+        assert!(!lock.release(TARGET));
+        assert!(lock.try_take(OTHER));
     }
 
     #[test]
     fn only_its_holder_is_released() {
-        let latch = AccumulateLock(&AtomicU64::new(FREE));
-        assert!(latch.try_take(OWNER));
-        assert!(!latch.release(OTHER));
-        assert!(!latch.try_take(OTHER));
+        let lock = AccumulateLock(&AtomicU64::new(FREE));
+        assert!(lock.try_take(TARGET));
+        assert!(!lock.release(OTHER));
+        assert!(!lock.try_take(OTHER));
     }
 }

@@ -32,7 +32,7 @@ impl<T: Plain> Buffer<T> {
         const { assert!(align_of::<T>() <= 4096, "a buffer is aligned to a page at most") };
         let bytes = pages.block.bytes();
         assert!(size_of::<T>().checked_mul(len).is_some_and(|needed| needed <= bytes.len()));
-        assert!(Self::is_hollow(len) || bytes.as_ptr().cast::<T>().is_aligned());
+        assert!(Self::has_no_bytes(len) || bytes.as_ptr().cast::<T>().is_aligned());
         Self { pages, len, element: PhantomData }
     }
 
@@ -40,7 +40,7 @@ impl<T: Plain> Buffer<T> {
         self.pages
     }
 
-    fn is_hollow(len: usize) -> bool {
+    fn has_no_bytes(len: usize) -> bool {
         len == 0 || size_of::<T>() == 0
     }
 }
@@ -50,7 +50,7 @@ impl<T: Plain> Deref for Buffer<T> {
 
     fn deref(&self) -> &[T] {
         let bytes = NonNull::from(self.pages.block.bytes());
-        let start = if Self::is_hollow(self.len) { NonNull::dangling() } else { bytes.cast() };
+        let start = if Self::has_no_bytes(self.len) { NonNull::dangling() } else { bytes.cast() };
         // SAFETY: `new` checked the length and alignment of the bytes, which stay borrowed with
         // `self`, and any bytes make a valid `Plain` value.
         unsafe { slice::from_raw_parts(start.as_ptr(), self.len) }
@@ -60,7 +60,7 @@ impl<T: Plain> Deref for Buffer<T> {
 impl<T: Plain> DerefMut for Buffer<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         let bytes = NonNull::from(self.pages.block.bytes_mut());
-        let start = if Self::is_hollow(self.len) { NonNull::dangling() } else { bytes.cast() };
+        let start = if Self::has_no_bytes(self.len) { NonNull::dangling() } else { bytes.cast() };
         // SAFETY: as in `deref`, and a `Plain` value has no padding to leave in the bytes.
         unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.len) }
     }

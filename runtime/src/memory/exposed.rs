@@ -12,7 +12,7 @@ use telpher_memory::Mapping;
 use super::accessible::{reduce, start};
 use super::{Accessible, AccumulateLock, Location, Opcode};
 
-/// The latch has a cache line to itself, after the data.
+/// The accumulate lock has a cache line to itself, after the data.
 const LINE: usize = 64;
 
 /// Others may change these bytes at any time, so they are reached only by copies and kernels that
@@ -33,7 +33,7 @@ impl Exposed {
     /// If the mapping is shorter than the [`footprint`](Self::footprint), or is that of a buffer.
     pub fn new(mapping: Arc<Mapping>, len: usize) -> Self {
         assert!(mapping.len() >= Self::footprint(len));
-        // From its first copy on, a mapping refuses to lend slices.
+        // Once a mapping has been read by copy it refuses to lend slices, which would race with peers.
         mapping.read(0, &mut []);
         Self { mapping, len }
     }
@@ -45,23 +45,23 @@ impl Exposed {
 
     /// An empty part has no access that could need it, and no page for it.
     #[inline]
-    pub fn latch(&self) -> Option<AccumulateLock<'_>> {
+    pub fn accumulate_lock(&self) -> Option<AccumulateLock<'_>> {
         let word = self.mapping.as_ptr().wrapping_add(self.len.next_multiple_of(LINE));
         // SAFETY: the word is aligned, is within the footprint, and is only accessed atomically.
         (self.len > 0).then(|| AccumulateLock(unsafe { AtomicU64::from_ptr(word.cast()) }))
     }
 
-    /// As [`Accessible::perform`]. For an atomic verb the caller holds the latch.
+    /// As [`Accessible::perform`]. For an atomic opcode the caller holds the accumulate lock.
     #[inline(always)]
     pub fn perform(
         mut self: &Self,
-        verb: Opcode,
-        site: Location<'_>,
+        opcode: Opcode,
+        location: Location<'_>,
         offset: usize,
         data: &[u8],
         fetched: &mut [u8],
     ) -> Result<(), Error> {
-        Accessible::perform(&mut self, verb, site, offset, data, fetched)
+        Accessible::perform(&mut self, opcode, location, offset, data, fetched)
     }
 
     #[inline(always)]
@@ -94,34 +94,32 @@ impl Exposed {
 
 impl Accessible for &Exposed {
     #[inline(always)]
-    fn read(&self, site: Location<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
-        match site.layout {
-            Some(layout) => self.bytes().pack(layout, site.at, offset, into),
-            None => {
-                start(site.at, offset, into.len(), self.len).map(|at| self.mapping.read(at, into))
-            }
+    fn read(&self, location: Location<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+        match location.layout {
+            Some(layout) => self.bytes().pack(layout, location.at, offset, into),
+            None => start(location.at, offset, into.len(), self.len)
+                .map(|at| self.mapping.read(at, into)),
         }
     }
 
     #[inline(always)]
-    fn write(&mut self, site: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
-        match site.layout {
-            Some(layout) => self.bytes().unpack(layout, site.at, offset, from),
-            None => {
-                start(site.at, offset, from.len(), self.len).map(|at| self.mapping.write(at, from))
-            }
+    fn write(&mut self, location: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
+        match location.layout {
+            Some(layout) => self.bytes().unpack(layout, location.at, offset, from),
+            None => start(location.at, offset, from.len(), self.len)
+                .map(|at| self.mapping.write(at, from)),
         }
     }
 
     #[inline(always)]
     fn reduce(
         &mut self,
-        site: Location<'_>,
+        location: Location<'_>,
         offset: usize,
         reduction: Reduction,
         from: &[u8],
     ) -> Result<(), Error> {
-        reduce(self.bytes(), site, offset, reduction, from)
+        reduce(self.bytes(), location, offset, reduction, from)
     }
 
     #[inline]

@@ -23,38 +23,38 @@ impl Loan {
         self.buffer
     }
 
-    /// To a write, a buffer that is not writable has no bytes.
+    /// A buffer that is not writable counts as empty, so that every write is out of bounds.
     fn writable(&mut self) -> &mut [u8] {
         if self.is_writable { self.buffer.bytes_mut() } else { &mut [] }
     }
 }
 
 impl Accessible for &mut Loan {
-    fn read(&self, site: Location<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
+    fn read(&self, location: Location<'_>, offset: usize, into: &mut [u8]) -> Result<(), Error> {
         let (bytes, len) = (self.buffer.bytes(), into.len());
-        match site.layout {
-            Some(layout) => SharedBytes::pack_from(bytes, layout, site.at, offset, into),
-            None => start(site.at, offset, len, bytes.len())
+        match location.layout {
+            Some(layout) => SharedBytes::pack_from(bytes, layout, location.at, offset, into),
+            None => start(location.at, offset, len, bytes.len())
                 .map(|at| into.copy_from_slice(&bytes[at..][..len])),
         }
     }
 
-    fn write(&mut self, site: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
+    fn write(&mut self, location: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error> {
         let (bytes, len) = (self.writable(), from.len());
-        match site.layout {
-            Some(layout) => SharedBytes::from(bytes).unpack(layout, site.at, offset, from),
-            None => start(site.at, offset, len, bytes.len())
+        match location.layout {
+            Some(layout) => SharedBytes::from(bytes).unpack(layout, location.at, offset, from),
+            None => start(location.at, offset, len, bytes.len())
                 .map(|at| bytes[at..][..len].copy_from_slice(from)),
         }
     }
 
     fn reduce(
         &mut self,
-        site: Location<'_>,
+        location: Location<'_>,
         offset: usize,
         reduction: Reduction,
         from: &[u8],
     ) -> Result<(), Error> {
-        reduce(self.writable().into(), site, offset, reduction, from)
+        reduce(self.writable().into(), location, offset, reduction, from)
     }
 }

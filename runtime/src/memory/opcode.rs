@@ -17,7 +17,7 @@ pub(crate) enum Opcode {
 }
 
 impl Opcode {
-    /// Whether it is done under the part's latch.
+    /// Whether it is done under the part's accumulate lock.
     #[inline]
     pub fn is_atomic(self) -> bool {
         !matches!(self, Self::Put | Self::Get)
@@ -29,19 +29,19 @@ impl Opcode {
         !matches!(self, Self::Get | Self::GetAtomic)
     }
 
-    /// The bytes that it takes to the target, for each byte of the window.
+    /// The bytes that it sends to the target, for each byte of the window.
     #[inline]
     pub fn sends(self) -> usize {
         usize::from(self.writes()) + usize::from(matches!(self, Self::CompareAndSwap))
     }
 
-    /// The bytes that it brings back, for each byte of the window.
+    /// The bytes that it fetches, for each byte of the window.
     #[inline]
     pub fn fetches(self) -> usize {
         usize::from(!matches!(self, Self::Put | Self::Accumulate(_)))
     }
 
-    /// The form that travels, in 24 bits.
+    /// Its encoding, in 24 bits.
     #[inline]
     pub fn to_bits(self) -> u32 {
         match self {

@@ -71,12 +71,13 @@ impl StreamState {
             return Err(io::Error::new(io::ErrorKind::BrokenPipe, cause));
         }
         let longest = core.eager_limit(self.channel.peer).clamp(SHORTEST, LONGEST);
-        let is_sent =
-            |piece: &&[u8]| core.has_fuel() && core.try_send(&self.descriptor(piece), piece);
+        let is_sent = |piece: &&[u8]| {
+            core.budget().has_left() && core.try_send(&self.descriptor(piece), piece)
+        };
         match bytes.chunks(longest).take_while(is_sent).map(<[u8]>::len).sum() {
-            0 if !bytes.is_empty() && core.may_consign(self.channel.peer) => {
+            0 if !bytes.is_empty() && core.may_send_detached(self.channel.peer) => {
                 let piece = &bytes[..bytes.len().min(longest)];
-                Ok((piece.len(), Some(core.consign(self.descriptor(piece), piece)?)))
+                Ok((piece.len(), Some(core.send_detached(self.descriptor(piece), piece)?)))
             }
             sent => Ok((sent, None)),
         }
@@ -87,7 +88,7 @@ impl StreamState {
         if core.try_send(&descriptor, &&[][..]) {
             return Ok(None);
         }
-        match core.consign(descriptor, &[]) {
+        match core.send_detached(descriptor, &[]) {
             // A peer that has closed does not need the end marker.
             Err(Error::PeerClosed { .. }) => Ok(None),
             result => result.map(Some),
@@ -98,7 +99,7 @@ impl StreamState {
     fn wait_until(&mut self, is_clear: impl Fn(&mut Core) -> bool + Send + Sync + 'static) {
         let (shared, peer) = (self.channel.shared.clone(), self.channel.peer);
         let check = move |core: &mut Core| {
-            is_clear(core).then(|| match core.refusal(peer) {
+            is_clear(core).then(|| match core.check_open(peer) {
                 Err(Error::PeerClosed { .. }) => Ok(()),
                 result => result,
             })
@@ -179,7 +180,7 @@ impl StreamState {
             }
             let envelope = self.envelope();
             self.wait_until(move |core| {
-                core.may_consign(envelope.source) || core.is_stream_broken(envelope)
+                core.may_send_detached(envelope.source) || core.is_stream_broken(envelope)
             });
         }
     }
@@ -210,7 +211,7 @@ impl Drop for StreamState {
         let endpoint = &self.channel.shared.endpoint;
         endpoint.note_drop();
         let end = if endpoint.is_unwinding() { StreamEnd::Panicked } else { StreamEnd::Dropped };
-        endpoint.tidy(|core| {
+        endpoint.with_unless_forked(|core| {
             core.close_stream(self.envelope(), self.has_read_last);
             _ = self.send_end(core, end.signature());
         });

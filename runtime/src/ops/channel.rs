@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{Mailbox, Shared};
 use crate::peer::PeerId;
-use crate::protocol::{Context, Pattern};
+use crate::protocol::{ContextId, Pattern};
 
 /// The state behind a [`Peer`](crate::Peer).
 #[derive(Clone)]
@@ -14,9 +14,9 @@ pub(crate) struct Channel {
     /// The peer's rank in the communicator, or the number of its connection.
     pub rank: u32,
     /// The context in which this side receives.
-    pub context: Context,
+    pub context: ContextId,
     /// The context in which the peer receives.
-    pub peer_context: Context,
+    pub peer_context: ContextId,
 }
 
 impl Channel {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{FittedVec, Mailbox, RecvOp, Shared};
-use crate::driver::Driven;
+use crate::driver::OpFuture;
 use crate::protocol::{Destination, OpId, Pattern, WaiterId};
 use crate::{Result, Status};
 
@@ -25,10 +25,10 @@ impl ClaimedMessage {
         Ok(Self { shared: shared.clone(), status, pattern, key, waiter: probe.suspend() })
     }
 
-    pub fn resume<D: Destination>(&mut self, into: D) -> Driven<'_, RecvOp<D>> {
+    pub fn resume<D: Destination>(&mut self, into: D) -> OpFuture<'_, RecvOp<D>> {
         let receive = RecvOp { key: self.key, ..RecvOp::new(self.pattern, into) };
         let waiter = self.waiter.take().expect("a claim is received once");
-        Driven::resume(&self.shared.endpoint, receive, waiter)
+        OpFuture::resume(&self.shared.endpoint, receive, waiter)
     }
 }
 

@@ -6,7 +6,7 @@ use futures::{Stream, StreamExt, stream};
 use telpher_datatype::{Plain, ViewMut};
 
 use super::{FittedVec, ProbeOp, RecvOp, RecvOwned, Shared};
-use crate::driver::Driven;
+use crate::driver::OpFuture;
 use crate::memory::Owned;
 use crate::protocol::{AnyDestination, OpId, Pattern};
 use crate::{Error, OwnedBufferMut, Result, Status};
@@ -20,32 +20,32 @@ pub(crate) struct Mailbox<'a> {
 
 impl<'a> Mailbox<'a> {
     #[inline]
-    pub fn recv(self, into: ViewMut<'a>) -> Driven<'a, RecvOp<ViewMut<'a>>> {
-        Driven::new(&self.shared.endpoint, RecvOp::new(self.pattern, into))
+    pub fn recv(self, into: ViewMut<'a>) -> OpFuture<'a, RecvOp<ViewMut<'a>>> {
+        OpFuture::new(&self.shared.endpoint, RecvOp::new(self.pattern, into))
     }
 
     pub async fn recv_vec<T: Plain>(self) -> Result<(Vec<T>, Status)> {
         let mut into = FittedVec::new(self.shared.recv_vec_limit);
         let receive = RecvOp::<AnyDestination<'_>>::new(self.pattern, &mut into);
-        let status = Driven::new(&self.shared.endpoint, receive).await?;
+        let status = OpFuture::new(&self.shared.endpoint, receive).await?;
         Ok((into.values, status))
     }
 
     pub async fn recv_owned<B: OwnedBufferMut>(self, buffer: B) -> (Result<Status>, B) {
         let buffer = Some(Owned::new(buffer));
         let receive = RecvOwned { pattern: self.pattern, buffer, key: OpId::UNSET };
-        let (result, buffer) = Driven::new(&self.shared.endpoint, receive).await;
+        let (result, buffer) = OpFuture::new(&self.shared.endpoint, receive).await;
         (result, buffer.restore())
     }
 
-    pub fn probe(self, claims: bool) -> Driven<'a, ProbeOp> {
+    pub fn probe(self, claims: bool) -> OpFuture<'a, ProbeOp> {
         let probe =
             ProbeOp { pattern: self.pattern, claims, holds_message: false, key: OpId::UNSET };
-        Driven::new(&self.shared.endpoint, probe)
+        OpFuture::new(&self.shared.endpoint, probe)
     }
 
     pub fn try_probe(self) -> Result<Option<Status>> {
-        self.shared.endpoint.look(|core| core.peek(self.pattern).transpose()).transpose()
+        self.shared.endpoint.poll_for(|core| core.peek(self.pattern).transpose()).transpose()
     }
 
     #[cfg(feature = "serde")]

@@ -1,7 +1,7 @@
 //! The futures behind the public handles, and the state that those handles wrap.
 //!
 //! Most are an [`Operation`](crate::driver::Operation): a few calls on the protocol core, which
-//! [`Driven`](crate::driver::Driven) makes under the endpoint's lock until they give an output. A send starts in
+//! [`OpFuture`](crate::driver::OpFuture) makes under the endpoint's lock until they give an output. A send starts in
 //! [`send`], a receive in [`recv`], and a one-sided access in [`rma`].
 
 #![forbid(unsafe_code)]

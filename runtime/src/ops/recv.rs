@@ -4,14 +4,15 @@
 //! core. Failing that, the receive is posted and stepped until it completes.
 
 use std::io;
+use std::ops::ControlFlow;
 
 use telpher_datatype::{Plain, Signature, ViewMut, bytes_of_mut, fits, zeroed_vec};
 
-use crate::driver::{Endpoint, Operation, may_go_on, outline_operations};
+use crate::driver::{Endpoint, Operation, outline_operations, try_charge};
 use crate::memory::Owned;
 use crate::protocol::{
-    AnyDestination, Appetite, Core, Destination, Envelope, OpId, Pattern, Receipt, ReceiveKind,
-    Recipient, WaiterId, check_fit,
+    AnyDestination, Core, Destination, Envelope, OpId, Pattern, Receipt, ReceiveKind, Recipient,
+    WaiterId, check_fit,
 };
 use crate::{Error, Result, Status};
 
@@ -57,9 +58,9 @@ impl<D: Destination> Recipient for RecvOp<D> {
     }
 
     #[inline]
-    fn received(&mut self, _member: u32, receipt: Receipt) -> Appetite {
+    fn received(&mut self, _member: u32, receipt: Receipt) -> ControlFlow<()> {
         self.received = Some(receipt.status);
-        Appetite::Step
+        ControlFlow::Break(())
     }
 }
 
@@ -68,19 +69,19 @@ impl<D: Destination> Operation for RecvOp<D> {
 
     #[inline(always)]
     fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
-        let peer = self.pattern.source.filter(|_| may_go_on(FAST_PATH_COST))?;
-        self.has_polled_peer = endpoint.ask((peer, self.pattern.context), self, |_| true);
+        let peer = self.pattern.source.filter(|_| try_charge(FAST_PATH_COST))?;
+        self.has_polled_peer = endpoint.poll_peer((peer, self.pattern.context), self, |_| true);
         // Copied field by field: one wide load of a value that has just been written stalls the processor.
         self.received.as_ref().map(|s| Ok(Status::new(s.source(), s.tag(), s.len(), s.signature())))
     }
 
     #[inline]
-    fn listens(&self) -> bool {
+    fn intercepts(&self) -> bool {
         !self.has_polled_peer
     }
 
     #[inline]
-    fn heard(&mut self) -> Option<Result<Status>> {
+    fn intercepted(&mut self) -> Option<Result<Status>> {
         self.received.map(Ok)
     }
 
@@ -188,7 +189,7 @@ impl Operation for ProbeOp {
         result
     }
 
-    fn goes_on(&self) -> bool {
+    fn stays_posted(&self) -> bool {
         self.holds_message
     }
 

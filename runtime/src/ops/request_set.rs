@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::num::NonZero;
+use std::ops::ControlFlow;
 use std::task::{Context, Poll, ready};
 use std::{mem, ptr};
 
@@ -9,10 +10,9 @@ use slab::Slab;
 use telpher_datatype::{Signature, View, ViewMut};
 
 use super::{Channel, Shared};
-use crate::driver::{Driven, Operation, outline_operations};
+use crate::driver::{OpFuture, Operation, outline_operations};
 use crate::protocol::{
-    self, Appetite, Core, Destination, OpId, Pattern, Receipt, ReceiveKind, Recipient, Waiter,
-    WaiterId,
+    self, Core, Destination, OpId, Pattern, Receipt, ReceiveKind, Recipient, Waiter, WaiterId,
 };
 use crate::{Error, Result, Status};
 
@@ -22,7 +22,7 @@ pub(crate) struct RequestSet<'a> {
     shared: &'a Shared,
     /// This side's rank in its context.
     rank: usize,
-    driven: Driven<'a, SetOp<'a>>,
+    future: OpFuture<'a, SetOp<'a>>,
     added: usize,
 }
 
@@ -66,7 +66,7 @@ enum MemberData<'a> {
 
 struct SetOp<'a> {
     /// The context in which this side receives.
-    context: protocol::Context,
+    context: protocol::ContextId,
     waiter: WaiterId,
     slots: RequestSlots<'a>,
     /// How many members have not completed.
@@ -78,12 +78,12 @@ struct SetOp<'a> {
 }
 
 impl<'a> RequestSet<'a> {
-    pub fn new(shared: &'a Shared, context: protocol::Context, rank: usize) -> Self {
+    pub fn new(shared: &'a Shared, context: protocol::ContextId, rank: usize) -> Self {
         let Shared { endpoint, spare_request_slots, .. } = shared;
-        let waiter = endpoint.with(|core| core.waiters.add_set());
+        let waiter = endpoint.with(|core| core.waiters().add_set());
         let slots = spare_request_slots.take().recycle();
         let members = SetOp { context, waiter, slots, pending: 0, reported: 0, wants_all: false };
-        Self { shared, rank, driven: Driven::resume(endpoint, members, waiter), added: 0 }
+        Self { shared, rank, future: OpFuture::resume(endpoint, members, waiter), added: 0 }
     }
 
     #[inline]
@@ -96,8 +96,8 @@ impl<'a> RequestSet<'a> {
                 move |core| core.try_send(&descriptor, &bytes),
             )
         {
-            let status = Status::new(self.rank, tag, descriptor.len, descriptor.label.signature);
-            self.driven.operation.succeed(index, status, None);
+            let status = Status::new(self.rank, tag, descriptor.len, descriptor.header.signature);
+            self.future.operation.succeed(index, status, None);
         } else {
             self.post_send(index, to, tag, view);
         }
@@ -107,8 +107,8 @@ impl<'a> RequestSet<'a> {
     #[inline(never)]
     fn post_send(&mut self, index: usize, to: &Channel, tag: u64, view: View<'a>) {
         let descriptor = to.descriptor(tag, view.signature(), view.len());
-        let status = Status::new(self.rank, tag, descriptor.len, descriptor.label.signature);
-        let (is_ours, members) = (self.has(to), &mut self.driven.operation);
+        let status = Status::new(self.rank, tag, descriptor.len, descriptor.header.signature);
+        let (is_ours, members) = (self.has(to), &mut self.future.operation);
         if !is_ours {
             return members.fail(index, Error::ForeignPeer);
         }
@@ -138,17 +138,17 @@ impl<'a> RequestSet<'a> {
             return self.post_recv(from.mailbox(tag).pattern, into);
         }
         let index = self.next_index();
-        self.driven.operation.fail(index, Error::ForeignPeer);
+        self.future.operation.fail(index, Error::ForeignPeer);
         index
     }
 
     pub fn recv_any(&mut self, tag: Option<u64>, into: impl Into<ViewMut<'a>>) -> usize {
-        self.post_recv(Pattern { context: self.driven.operation.context, source: None, tag }, into)
+        self.post_recv(Pattern { context: self.future.operation.context, source: None, tag }, into)
     }
 
     /// The number of members that have not been reported.
     pub fn len(&self) -> usize {
-        let SetOp { slots, pending, .. } = &self.driven.operation;
+        let SetOp { slots, pending, .. } = &self.future.operation;
         pending + slots.successes.len() + slots.failures.len()
     }
 
@@ -156,7 +156,7 @@ impl<'a> RequestSet<'a> {
     #[inline]
     pub fn poll_all(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
         ready!(self.poll_until(cx, true));
-        let SetOp { slots, reported, .. } = &mut self.driven.operation;
+        let SetOp { slots, reported, .. } = &mut self.future.operation;
         if let Some(failure) = slots.failures.pop_front() {
             return Poll::Ready(Err(failure.error));
         }
@@ -169,19 +169,19 @@ impl<'a> RequestSet<'a> {
     #[inline]
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<(usize, Result<Status>)>> {
         ready!(self.poll_until(cx, false));
-        Poll::Ready(self.driven.operation.report())
+        Poll::Ready(self.future.operation.report())
     }
 
     #[inline(always)]
     fn has(&self, channel: &Channel) -> bool {
-        ptr::eq(self.shared, &*channel.shared) && self.driven.operation.context == channel.context
+        ptr::eq(self.shared, &*channel.shared) && self.future.operation.context == channel.context
     }
 
     /// The view is built last, and directly in its slot. Moving a view that has just been written stalls the processor
     /// for longer than the rest of this function takes.
     #[inline(always)]
     fn post_recv(&mut self, pattern: Pattern, into: impl Into<ViewMut<'a>>) -> usize {
-        let (index, members) = (self.next_index(), &mut self.driven.operation);
+        let (index, members) = (self.next_index(), &mut self.future.operation);
         let owner = members.next_owner();
         let member = members.insert(|| SetMember {
             index,
@@ -203,19 +203,19 @@ impl<'a> RequestSet<'a> {
     }
 
     fn poll_until(&mut self, cx: &mut Context<'_>, wants_all: bool) -> Poll<()> {
-        self.driven.operation.wants_all = wants_all;
-        if self.driven.operation.is_satisfied() {
+        self.future.operation.wants_all = wants_all;
+        if self.future.operation.is_satisfied() {
             Poll::Ready(())
         } else {
-            self.driven.poll_output(cx)
+            self.future.poll_output(cx)
         }
     }
 }
 
 impl Drop for RequestSet<'_> {
     fn drop(&mut self) {
-        self.driven.cancel();
-        let slots = mem::take(&mut self.driven.operation.slots);
+        self.future.cancel();
+        let slots = mem::take(&mut self.future.operation.slots);
         if slots.members.capacity().max(slots.successes.capacity()) <= RequestSlots::KEPT {
             self.shared.spare_request_slots.give(slots.recycle());
         }
@@ -247,7 +247,7 @@ impl RequestSlots<'_> {
 impl<'a> SetOp<'a> {
     #[inline(always)]
     fn next_owner(&self) -> Waiter {
-        Waiter { waiter: self.waiter, member: self.slots.numbers.vacant_key() as u32 }
+        Waiter { id: self.waiter, index: self.slots.numbers.vacant_key() as u32 }
     }
 
     /// If `make` panics, there is no new member.
@@ -325,9 +325,9 @@ impl Recipient for SetOp<'_> {
     }
 
     #[inline(always)]
-    fn received(&mut self, member: u32, receipt: Receipt) -> Appetite {
+    fn received(&mut self, member: u32, receipt: Receipt) -> ControlFlow<()> {
         self.complete_receive(member, receipt);
-        if self.is_satisfied() { Appetite::Step } else { Appetite::More }
+        if self.is_satisfied() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }
 
@@ -344,7 +344,7 @@ impl Operation for SetOp<'_> {
     #[inline]
     fn step(&mut self, core: &mut Core) -> Option<()> {
         while !self.is_satisfied() {
-            let number = core.waiters.next_news(self.waiter)?;
+            let number = core.waiters().next_ready(self.waiter)?;
             let member = self.slots.members.get_mut(number as usize).and_then(Option::as_mut);
             let Some(SetMember { index, key, order: None, data }) = member else { continue };
             let (index, key) = (*index, *key);
@@ -369,14 +369,14 @@ impl Operation for SetOp<'_> {
                     }
                 }
             }
-            if !core.has_fuel() && !self.is_satisfied() {
+            if !core.budget().has_left() && !self.is_satisfied() {
                 return None;
             }
         }
         Some(())
     }
 
-    fn goes_on(&self) -> bool {
+    fn stays_posted(&self) -> bool {
         true
     }
 

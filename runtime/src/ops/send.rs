@@ -10,7 +10,7 @@ use telpher_datatype::{Signature, View};
 
 use super::Channel;
 use crate::driver::{
-    Driven, Endpoint, Operation, Outline, may_go_on, outline_operations, pause_after_copying,
+    Endpoint, OpFuture, Operation, Outline, outline_operations, pause_after_copying, try_charge,
 };
 use crate::memory::Owned;
 use crate::peer::PeerId;
@@ -23,7 +23,7 @@ const COPY_PIECE: usize = 512 << 10;
 /// Describes an ordinary send: not synchronous, and from data that can be read again.
 #[inline]
 pub(crate) fn descriptor(peer: PeerId, header: MatchHeader, len: usize) -> SendDescriptor {
-    SendDescriptor { peer, label: header, len, synchronous: false, replayable: true }
+    SendDescriptor { peer, header, len, synchronous: false, replayable: true }
 }
 
 impl Channel {
@@ -34,22 +34,22 @@ impl Channel {
     }
 
     #[inline]
-    pub fn send<'a>(&'a self, tag: u64, data: View<'a>) -> Driven<'a, SendOp<View<'a>>> {
-        Driven::new(&self.shared.endpoint, self.send_op(tag, data))
+    pub fn send<'a>(&'a self, tag: u64, data: View<'a>) -> OpFuture<'a, SendOp<View<'a>>> {
+        OpFuture::new(&self.shared.endpoint, self.send_op(tag, data))
     }
 
     #[inline]
-    pub fn send_sync<'a>(&'a self, tag: u64, data: View<'a>) -> Driven<'a, SendOp<View<'a>>> {
+    pub fn send_sync<'a>(&'a self, tag: u64, data: View<'a>) -> OpFuture<'a, SendOp<View<'a>>> {
         let mut send = self.send_op(tag, data);
         send.descriptor.synchronous = true;
-        Driven::new(&self.shared.endpoint, send)
+        OpFuture::new(&self.shared.endpoint, send)
     }
 
     #[inline]
-    pub fn send_owned(&self, tag: u64, buffer: Owned) -> Driven<'_, SendOwned> {
+    pub fn send_owned(&self, tag: u64, buffer: Owned) -> OpFuture<'_, SendOwned> {
         let descriptor = self.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
         let send = SendOwned { descriptor, buffer: Some(buffer), key: OpId::UNSET };
-        Driven::new(&self.shared.endpoint, send)
+        OpFuture::new(&self.shared.endpoint, send)
     }
 
     #[inline(never)]
@@ -90,12 +90,14 @@ impl<S: Source> Operation for SendOp<S> {
 
     #[inline(always)]
     fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
-        let bytes = self.source.as_bytes().filter(|bytes| may_go_on(bytes.len()))?;
+        let bytes = self.source.as_bytes().filter(|bytes| try_charge(bytes.len()))?;
         let descriptor = &self.descriptor;
         endpoint
             .with(
                 #[inline(always)]
-                move |core| core.is_near(descriptor.peer) && core.try_send(descriptor, &bytes),
+                move |core| {
+                    core.has_fast_path(descriptor.peer) && core.try_send(descriptor, &bytes)
+                },
             )
             .then_some(Ok(()))
     }
@@ -138,7 +140,7 @@ impl Operation for SendOwned {
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let buffer = self.buffer.take().expect("a send is posted once");
         self.key = core.post_send(self.descriptor, &buffer, waiter.into());
-        core.adopt(self.key, buffer);
+        core.give_buffer(self.key, buffer);
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
@@ -182,19 +184,19 @@ impl Operation for SendBuffered<'_> {
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
         let key = self.send.key;
         match std::mem::replace(&mut self.state, BufferingState::Ordinary) {
-            BufferingState::Uncharged if core.charge(key) => {
+            BufferingState::Uncharged if core.charge_buffered(key) => {
                 if core.needs_source(key) {
                     self.state = BufferingState::Copying;
                     return Some(None);
                 }
             }
-            BufferingState::Copied(copy) => core.adopt(key, Owned::new(copy)),
+            BufferingState::Copied(copy) => core.give_buffer(key, Owned::new(copy)),
             _ => return self.send.step(core).map(Some),
         }
         Some(Some(core.detach(key)))
     }
 
-    fn goes_on(&self) -> bool {
+    fn stays_posted(&self) -> bool {
         matches!(self.state, BufferingState::Copying)
     }
 
@@ -204,12 +206,13 @@ impl Operation for SendBuffered<'_> {
 }
 
 async fn send_buffered(endpoint: &Endpoint, send: SendOp<View<'_>>) -> Result<()> {
-    let mut driven = Driven::new(endpoint, SendBuffered { send, state: BufferingState::Uncharged });
+    let mut future =
+        OpFuture::new(endpoint, SendBuffered { send, state: BufferingState::Uncharged });
     loop {
-        if let Some(result) = poll_fn(|cx| driven.poll_output(cx)).await {
+        if let Some(result) = poll_fn(|cx| future.poll_output(cx)).await {
             return result;
         }
-        let view = driven.operation.send.source.clone();
+        let view = future.operation.send.source.clone();
         let mut copy = telpher_datatype::zeroed_vec::<u8>(view.len()).ok_or_else(|| {
             Error::system(format!("copy {} bytes", view.len()), io::ErrorKind::OutOfMemory)
         })?;
@@ -218,6 +221,6 @@ async fn send_buffered(endpoint: &Endpoint, send: SendOp<View<'_>>) -> Result<()
             view.pack(offset, piece);
             pause_after_copying(piece.len()).await;
         }
-        driven.operation.state = BufferingState::Copied(copy);
+        future.operation.state = BufferingState::Copied(copy);
     }
 }

@@ -12,7 +12,7 @@ use std::task::{Context, Poll, ready};
 use telpher_datatype::Pack;
 
 use super::{Channel, SendOp};
-use crate::driver::{Driven, Operation, outline_operations};
+use crate::driver::{OpFuture, Operation, outline_operations};
 use crate::protocol::{Core, Recipient, SendDescriptor, Source, WaiterId};
 use crate::{Error, Result};
 
@@ -26,10 +26,10 @@ impl Channel {
         let send =
             SendOp::new(descriptor, Staging { range: 0..0, bytes: shared.spare_staging.take() });
         let operation = SendPacked { send, wanted: Some(0), is_finished: false };
-        let mut driven = Driven::new(&shared.endpoint, operation);
+        let mut future = OpFuture::new(&shared.endpoint, operation);
         let result = poll_fn(|cx| {
             loop {
-                let SendPacked { send, wanted, .. } = &mut driven.operation;
+                let SendPacked { send, wanted, .. } = &mut future.operation;
                 if let Some(offset) = *wanted {
                     let filled = send.source.poll_fill(cx, &mut packer, offset, descriptor.len);
                     if filled.map_err(|cause| Error::Packer { cause: Arc::new(cause) })?.is_ready()
@@ -37,13 +37,13 @@ impl Channel {
                         *wanted = None;
                     }
                 }
-                if let Some(result) = ready!(driven.poll_output(cx)) {
+                if let Some(result) = ready!(future.poll_output(cx)) {
                     return Poll::Ready(result);
                 }
             }
         });
         let result = result.await;
-        shared.spare_staging.give(std::mem::take(&mut driven.operation.send.source.bytes));
+        shared.spare_staging.give(std::mem::take(&mut future.operation.send.source.bytes));
         result
     }
 }
@@ -127,7 +127,7 @@ impl Operation for SendPacked {
         is_new.then(|| self.wanted = Some(wanted)).map(|()| None)
     }
 
-    fn goes_on(&self) -> bool {
+    fn stays_posted(&self) -> bool {
         !self.is_finished
     }
 

@@ -1,12 +1,12 @@
 //! A send and a receive under one future, so that the message is unpacked straight into the receive's buffer.
 
+use std::ops::ControlFlow;
+
 use telpher_datatype::{View, ViewMut};
 
 use super::{Channel, RecvOp, SendOp};
-use crate::driver::{Driven, Operation, outline_operations};
-use crate::protocol::{
-    Appetite, Core, Destination, Envelope, Receipt, Recipient, Source, WaiterId,
-};
+use crate::driver::{OpFuture, Operation, outline_operations};
+use crate::protocol::{Core, Destination, Envelope, Receipt, Recipient, Source, WaiterId};
 use crate::{Result, Status};
 
 pub(crate) struct SendRecv<'a> {
@@ -24,11 +24,11 @@ impl Channel {
         &'a self,
         (send_tag, data): (u64, View<'a>),
         (recv_tag, into): (Option<u64>, ViewMut<'a>),
-    ) -> Driven<'a, SendRecv<'a>> {
+    ) -> OpFuture<'a, SendRecv<'a>> {
         let send = self.send_op(send_tag, data);
         let receive = RecvOp::new(self.mailbox(recv_tag).pattern, into);
         let both = SendRecv { send, receive, sent: None, received: None, receipt: None };
-        Driven::new(&self.shared.endpoint, both)
+        OpFuture::new(&self.shared.endpoint, both)
     }
 }
 
@@ -46,7 +46,7 @@ impl Recipient for SendRecv<'_> {
     }
 
     #[inline]
-    fn received(&mut self, member: u32, receipt: Receipt) -> Appetite {
+    fn received(&mut self, member: u32, receipt: Receipt) -> ControlFlow<()> {
         (self.received, self.receipt) = (Some(Ok(receipt.status)), Some(receipt));
         self.receive.received(member, receipt)
     }
@@ -62,13 +62,13 @@ impl Operation for SendRecv<'_> {
     }
 
     #[inline]
-    fn listens(&self) -> bool {
+    fn intercepts(&self) -> bool {
         self.sent.is_some()
     }
 
     #[inline]
-    fn heard(&mut self) -> Option<Result<Status>> {
-        self.receive.heard()
+    fn intercepted(&mut self) -> Option<Result<Status>> {
+        self.receive.intercepted()
     }
 
     #[inline]

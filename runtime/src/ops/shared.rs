@@ -34,7 +34,7 @@ impl Shared {
         settings: &Settings,
         policy: WaitPolicy,
     ) -> Result<Arc<Self>> {
-        core.scatter_window_ids(u128::from_le_bytes(telpher_auth::nonce()) as u32);
+        core.randomise_window_ids(u128::from_le_bytes(telpher_auth::nonce()) as u32);
         Ok(Arc::new(Self {
             me: core.me(),
             endpoint: Endpoint::start(core, policy, settings.hang_report)?,
@@ -62,7 +62,7 @@ impl Shared {
     #[inline(never)]
     pub fn link(&self, peer: PeerId) -> Outline<impl Sized, impl Future<Output = Result<Route>>> {
         self.until(peer, move |core| {
-            core.engage(peer);
+            core.connect(peer);
             core.step_link(peer)
         })
     }
@@ -71,8 +71,8 @@ impl Shared {
     #[inline(never)]
     pub fn closed(&self, peer: PeerId) -> Outline<impl Sized, impl Future<Output = Error>> {
         self.until(peer, move |core| {
-            core.engage(peer);
-            core.refusal(peer).err()
+            core.connect(peer);
+            core.check_open(peer).err()
         })
     }
 
@@ -108,13 +108,13 @@ impl Shared {
     /// Fails if nothing more can be sent to `peer`.
     #[cold]
     pub fn check_open(&self, peer: PeerId) -> Result<()> {
-        self.endpoint.with(|core| core.refusal(peer))
+        self.endpoint.with(|core| core.check_open(peer))
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        self.endpoint.let_go();
+        self.endpoint.close_in_background();
     }
 }
 
@@ -129,11 +129,11 @@ pub(crate) struct ConnectionGuard {
 impl Drop for ConnectionGuard {
     fn drop(&mut self) {
         let has_failed = self.endpoint.is_unwinding();
-        self.endpoint.tidy(|core| {
+        self.endpoint.with_unless_forked(|core| {
             if self.is_users {
                 core.note_drop(self.peer, has_failed);
             }
-            core.let_go(self.peer);
+            core.release_connection(self.peer);
         });
     }
 }

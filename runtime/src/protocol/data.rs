@@ -1,11 +1,10 @@
 //! Where an operation's bytes come from and go to.
 //!
-//! The core keeps no reference to borrowed memory. A future lends it for the length of one call,
+//! The protocol keeps no reference to borrowed memory. A future lends it for the length of one call,
 //! from inside its own poll, which is why forgetting a future is sound.
 
 use telpher_datatype::{Signature, View, ViewMut};
 
-use super::{Envelope, MatchHeader, Receipt, StreamEnd};
 use crate::memory::Owned;
 use crate::{Error, Result, Status};
 
@@ -16,7 +15,7 @@ pub(crate) trait Source {
 
     fn pack(&self, offset: usize, out: &mut [u8]);
 
-    /// All of the bytes, if that is how they lie in memory.
+    /// All of the bytes, if they are contiguous.
     #[inline]
     fn as_bytes(&self) -> Option<&[u8]> {
         None
@@ -25,7 +24,7 @@ pub(crate) trait Source {
 
 /// The memory of a receive or a get.
 pub(crate) trait Destination {
-    /// Makes ready for a message, or says why it does not fit. If its sender cancels that message,
+    /// Prepares for a message, or says why it does not fit. If its sender cancels that message,
     /// this is called again for another.
     fn prepare(&mut self, message: &Status) -> Result<()>;
 
@@ -35,48 +34,11 @@ pub(crate) trait Destination {
     fn as_bytes_mut(&mut self) -> Option<&mut [u8]>;
 }
 
-/// Any source, in a future. The slow paths that take one are compiled once.
+/// A source of any type, for the slow paths of futures, so that those are compiled only once.
 pub(crate) type AnySource<'a> = &'a (dyn Source + Sync);
 
 /// The same for a destination.
 pub(crate) type AnyDestination<'a> = &'a mut (dyn Destination + Send + Sync);
-
-/// The destinations of the future that is being polled, so that its data skips the scratch pool.
-pub(crate) trait Recipient {
-    /// Takes a short message for a receive that has not been posted, if that receive accepts it.
-    #[inline]
-    fn intercept(&mut self, _envelope: Envelope, _status: Status, _payload: &[u8]) -> bool {
-        false
-    }
-
-    /// Whether it may be offered a message with `label` that the core has not looked at.
-    #[inline(always)]
-    fn may_intercept(&self, label: MatchHeader) -> bool {
-        StreamEnd::of(label.signature).is_none()
-    }
-
-    #[inline]
-    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
-        None
-    }
-
-    /// Takes the result of a receive whose destination has been filled, in place of a later step.
-    /// It is called only for a member that has given a destination.
-    #[inline]
-    fn received(&mut self, _member: u32, _receipt: Receipt) -> Appetite {
-        unreachable!("a sink that has destinations takes their results")
-    }
-}
-
-/// What a future wants once it has been given a result.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Appetite {
-    /// It has other receives, and nothing to report yet.
-    More,
-    Step,
-}
-
-impl Recipient for () {}
 
 /// Checks a message against a buffer of `capacity` bytes. `accepts` compares the element types.
 #[inline]

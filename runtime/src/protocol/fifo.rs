@@ -5,17 +5,24 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 
-use super::Job;
+use super::table::{OpId, OpRef};
 
 /// An item of a [`Fifo`].
-pub(super) trait Item {
+pub(super) trait Withdrawable {
     /// The operation that may withdraw it. An operation has at most one item in each queue.
-    fn job(&self) -> Option<Job>;
+    fn op(&self) -> Option<OpRef>;
 }
 
-impl Item for Job {
-    fn job(&self) -> Option<Job> {
+impl Withdrawable for OpRef {
+    fn op(&self) -> Option<OpRef> {
         Some(*self)
+    }
+}
+
+/// Only sends are queued by their id alone.
+impl Withdrawable for OpId {
+    fn op(&self) -> Option<OpRef> {
+        Some(OpRef::Send(*self))
     }
 }
 
@@ -28,15 +35,15 @@ pub(super) struct Fifo<T> {
 
 #[derive(Clone, Default)]
 struct Withdrawn {
-    /// How many items of each operation have been withdrawn. They are its oldest.
-    counts: HashMap<Job, usize>,
+    /// How many items of each operation have been withdrawn. They are that operation's oldest.
+    counts: HashMap<OpRef, usize>,
     total: usize,
 }
 
 impl Withdrawn {
-    /// Forgets `item` if it is withdrawn, and returns whether it was. It is the oldest of its operation.
-    fn take(&mut self, item: &impl Item) -> bool {
-        let Some(Entry::Occupied(mut count)) = item.job().map(|job| self.counts.entry(job)) else {
+    /// Forgets `item` if it is withdrawn, and returns whether it was. `item` must be its operation's oldest.
+    fn take(&mut self, item: &impl Withdrawable) -> bool {
+        let Some(Entry::Occupied(mut count)) = item.op().map(|op| self.counts.entry(op)) else {
             return false;
         };
         *count.get_mut() -= 1;
@@ -54,7 +61,7 @@ impl<T> Default for Fifo<T> {
     }
 }
 
-impl<T: Item> Fifo<T> {
+impl<T: Withdrawable> Fifo<T> {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.items.is_empty()
@@ -89,13 +96,13 @@ impl<T: Item> Fifo<T> {
         item
     }
 
-    /// Removes the item of `job`, which must have one here.
-    pub fn withdraw(&mut self, job: Job) {
-        if self.items.front().and_then(T::job) == Some(job) {
+    /// Removes the item of `op`, which must have one here.
+    pub fn withdraw(&mut self, op: OpRef) {
+        if self.items.front().and_then(T::op) == Some(op) {
             self.pop_front();
-        } else if self.items.pop_back_if(|item| item.job() == Some(job)).is_none() {
+        } else if self.items.pop_back_if(|item| item.op() == Some(op)).is_none() {
             let withdrawn = self.withdrawn.get_or_insert_default();
-            *withdrawn.counts.entry(job).or_default() += 1;
+            *withdrawn.counts.entry(op).or_default() += 1;
             withdrawn.total += 1;
             if 2 * withdrawn.total > self.items.len() {
                 self.items.retain(|item| !withdrawn.take(item));
@@ -116,7 +123,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::protocol::{OpId, seeded};
+    use crate::protocol::tests::seeded;
 
     proptest! {
         #![proptest_config(seeded())]
@@ -125,15 +132,15 @@ mod tests {
         fn it_behaves_as_a_list(steps in vec(0..14u64, 0..200)) {
             let (mut fifo, mut list) = (Fifo::default(), VecDeque::new());
             for step in steps {
-                let job = Job::Send(OpId::from_bits(step));
+                let op = OpRef::Send(OpId::from_bits(step));
                 if step >= 12 {
                     prop_assert_eq!(fifo.pop_front(), list.pop_front());
-                } else if list.contains(&job) {
-                    fifo.withdraw(job);
-                    list.retain(|other| *other != job);
+                } else if list.contains(&op) {
+                    fifo.withdraw(op);
+                    list.retain(|other| *other != op);
                 } else {
-                    fifo.push_back(job);
-                    list.push_back(job);
+                    fifo.push_back(op);
+                    list.push_back(op);
                 }
                 prop_assert!(fifo.iter().eq(&list));
                 prop_assert_eq!((fifo.len(), fifo.front()), (list.len(), list.front()));

@@ -26,7 +26,7 @@ impl Config {
 impl Communicator {
     /// Counts everything that this rank holds.
     pub fn audit(&self) -> Audit {
-        self.comm.shared.endpoint.with(|core| core.audit())
+        self.comm.shared.endpoint.with(|core| Audit::of(core))
     }
 
     /// Keeps the progress thread from starting. The rank must not have made a window yet.
@@ -54,7 +54,7 @@ impl Communicator {
 impl Listener {
     /// Counts everything that the listener holds.
     pub fn audit(&self) -> Audit {
-        self.shared.endpoint.with(|core| core.audit())
+        self.shared.endpoint.with(|core| Audit::of(core))
     }
 }
 
@@ -62,7 +62,7 @@ impl Listener {
 impl Peer {
     /// Counts everything that this side holds.
     pub fn audit(&self) -> Audit {
-        self.channel.shared.endpoint.with(|core| core.audit())
+        self.channel.shared.endpoint.with(|core| Audit::of(core))
     }
 
     /// Ends this side, with all its links, as a crash does.
@@ -72,7 +72,10 @@ impl Peer {
 
     /// Sends any frame at all. Returns `false` if the link has no room.
     pub fn send_frame(&self, header: [u64; 3], body: &[u8]) -> bool {
-        self.channel.shared.endpoint.with(|core| core.send_frame(self.channel.peer, header, body))
+        self.channel
+            .shared
+            .endpoint
+            .with(|core| Audit::send_frame(core, self.channel.peer, header, body))
     }
 
     /// Whether this rank can read the peer's heap, and so fetch an owned `Vec` or a buffered message while the peer
@@ -81,7 +84,7 @@ impl Peer {
     /// That takes a shared-memory link, and a permission that a container may withhold. It is `false` until the pair
     /// has [connected](Self::route).
     pub fn is_memory_readable(&self) -> bool {
-        self.channel.shared.endpoint.with(|core| core.can_read_heap(self.channel.peer))
+        self.channel.shared.endpoint.with(|core| Audit::can_read_heap(core, self.channel.peer))
     }
 }
 

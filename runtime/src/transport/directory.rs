@@ -7,20 +7,20 @@ use foldhash::HashMap;
 use super::TransportKind;
 use crate::peer::PeerId;
 
-/// The ways to each rank, the best first.
+/// A table with a row for each rank and a column for each transport, the best transport first.
 pub(crate) struct Directory {
     pub me: PeerId,
     pub ranks: u32,
     pub columns: Vec<Column>,
 }
 
-/// One transport's addresses. A rank takes eight bytes besides its own.
+/// One transport's addresses. Each rank takes eight bytes besides its address.
 pub(crate) struct Column {
     pub kind: TransportKind,
     /// Its index among this rank's transports, or why this rank does not have it.
     own: Result<usize, String>,
     /// By rank. Empty if the transport needs no addresses.
-    entries: Vec<Entry>,
+    entries: Vec<StoredListing>,
     bytes: Vec<u8>,
 }
 
@@ -35,7 +35,7 @@ pub(crate) enum Listing<'a> {
 }
 
 #[derive(Clone, Copy)]
-enum Entry {
+enum StoredListing {
     At { start: u32, len: u16 },
     Absent { start: u32, len: u16 },
     Elsewhere,
@@ -53,12 +53,14 @@ impl Directory {
         let text = |start: u32, len: u16| &bytes[start as usize..][..len.into()];
         let on = |rank: PeerId, cause: &str| format!("on rank {}, {cause}", rank.0);
         match (own, entries.get(peer.index())) {
-            (_, Some(Entry::Elsewhere)) => Err("the ranks are on different hosts".to_owned()),
+            (_, Some(StoredListing::Elsewhere)) => {
+                Err("the ranks are on different hosts".to_owned())
+            }
             (Err(cause), _) => Err(on(self.me, cause)),
-            (_, Some(&Entry::Absent { start, len })) => {
+            (_, Some(&StoredListing::Absent { start, len })) => {
                 Err(on(peer, &String::from_utf8_lossy(text(start, len))))
             }
-            (&Ok(index), Some(&Entry::At { start, len })) => Ok((index, text(start, len))),
+            (&Ok(index), Some(&StoredListing::At { start, len })) => Ok((index, text(start, len))),
             (&Ok(index), None) => Ok((index, &[])),
         }
     }
@@ -81,13 +83,13 @@ impl Column {
         let entry = |listing| match listing {
             Listing::At(address) => {
                 let (start, len) = store(address);
-                Entry::At { start, len }
+                StoredListing::At { start, len }
             }
             Listing::Absent(cause) => {
                 let (start, len) = *causes.entry(cause).or_insert_with(|| store(cause.as_bytes()));
-                Entry::Absent { start, len }
+                StoredListing::Absent { start, len }
             }
-            Listing::Elsewhere => Entry::Elsewhere,
+            Listing::Elsewhere => StoredListing::Elsewhere,
         };
         let entries = listings.into_iter().map(entry).collect();
         bytes.shrink_to_fit();
@@ -119,6 +121,6 @@ mod tests {
         assert_eq!(cause(0, 999), "on rank 999, there is no device");
         assert_eq!(cause(1, 1), "on rank 0, it is broken");
         assert_eq!(cause(1, 2), "the ranks are on different hosts");
-        assert_eq!((size_of::<Entry>(), directory.columns[0].bytes.len()), (8, 22));
+        assert_eq!((size_of::<StoredListing>(), directory.columns[0].bytes.len()), (8, 22));
     }
 }

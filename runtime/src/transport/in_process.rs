@@ -29,55 +29,55 @@ pub(crate) struct InProcess {
     /// Those of the ranks from `first` on.
     mailboxes: Arc<[Mailbox]>,
     first: PeerId,
-    links: Vec<State>,
+    links: Vec<LinkState>,
     depth: usize,
-    /// The batch that is being handed over, and how many of its letters have been.
-    batch: Batch,
-    handed: usize,
+    /// The batch that is being delivered, and how many of its items have been.
+    batch: FrameBatch,
+    delivered: usize,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
+enum LinkState {
     Unused,
     /// This side has asked for the link, and has yet to report it.
-    Asked,
+    Requested,
     Up,
     Ended,
 }
 
 #[derive(Default)]
 struct Mailbox {
-    has_letters: AtomicBool,
+    has_items: AtomicBool,
     has_closed: OnceLock<bool>,
-    inbox: Mutex<Inbox>,
+    state: Mutex<MailboxState>,
 }
 
 #[derive(Default)]
-struct Inbox {
-    batch: Batch,
+struct MailboxState {
+    batch: FrameBatch,
     /// The senders that found it full.
     refused: Vec<PeerId>,
     waker: Option<Waker>,
     /// Its owner has gone.
-    is_shut: bool,
+    is_closed: bool,
 }
 
 #[derive(Default)]
-struct Batch {
-    letters: Vec<Letter>,
+struct FrameBatch {
+    items: Vec<MailboxItem>,
     /// It never shrinks, so that it is zeroed only once.
     bodies: Vec<u8>,
     used: usize,
 }
 
-enum Letter {
+enum MailboxItem {
     Connected(PeerId),
     Frame(PeerId, Header, ops::Range<usize>),
     Room(PeerId),
     Lost(PeerId),
 }
 
-impl Letter {
+impl MailboxItem {
     fn sender(&self) -> PeerId {
         let (Self::Connected(peer) | Self::Frame(peer, ..) | Self::Room(peer) | Self::Lost(peer)) =
             *self;
@@ -86,15 +86,15 @@ impl Letter {
 }
 
 impl Mailbox {
-    fn lock(&self) -> MutexGuard<'_, Inbox> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
+    fn lock(&self) -> MutexGuard<'_, MailboxState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn post(&self, mut inbox: MutexGuard<'_, Inbox>, letter: Letter) {
-        inbox.batch.letters.push(letter);
-        self.has_letters.store(true, Ordering::Release);
-        let waker = inbox.waker.take();
-        drop(inbox);
+    fn post(&self, mut state: MutexGuard<'_, MailboxState>, item: MailboxItem) {
+        state.batch.items.push(item);
+        self.has_items.store(true, Ordering::Release);
+        let waker = state.waker.take();
+        drop(state);
         if let Some(waker) = waker {
             waker.wake();
         }
@@ -106,15 +106,15 @@ impl InProcess {
     pub fn mesh(ranks: ops::Range<u32>, settings: &Settings) -> impl Iterator<Item = Self> + use<> {
         let mailboxes: Arc<[Mailbox]> = ranks.clone().map(|_| Mailbox::default()).collect();
         let (first, depth) = (PeerId(ranks.start), settings.queue_depth.unwrap_or(BATCH_FRAMES));
-        let state = |is_own| if is_own { State::Up } else { State::Unused };
+        let state = |is_own| if is_own { LinkState::Up } else { LinkState::Unused };
         ranks.clone().map(move |me| Self {
             me: PeerId(me),
             links: ranks.clone().map(|rank| state(rank == me)).collect(),
             mailboxes: mailboxes.clone(),
             first,
             depth,
-            batch: Batch::default(),
-            handed: 0,
+            batch: FrameBatch::default(),
+            delivered: 0,
         })
     }
 
@@ -127,62 +127,64 @@ impl InProcess {
     }
 
     /// Returns `false` if `peer` has gone.
-    fn notify(&self, peer: PeerId, letter: Letter) -> bool {
+    fn notify(&self, peer: PeerId, item: MailboxItem) -> bool {
         let mailbox = self.mailbox(peer);
-        let inbox = mailbox.lock();
-        let is_open = !inbox.is_shut;
+        let state = mailbox.lock();
+        let is_open = !state.is_closed;
         if is_open {
-            mailbox.post(inbox, letter);
+            mailbox.post(state, item);
         }
         is_open
     }
 
-    /// Swaps the batch that has been handed over for the next.
+    /// Swaps the batch that has been delivered for the next.
     fn collect(&mut self) {
-        self.batch.letters.clear();
-        (self.batch.used, self.handed) = (0, 0);
+        self.batch.items.clear();
+        (self.batch.used, self.delivered) = (0, 0);
         let mailbox = &self.mailboxes[self.place(self.me)];
-        let mut inbox = mailbox.lock();
-        mem::swap(&mut inbox.batch, &mut self.batch);
-        mailbox.has_letters.store(false, Ordering::Relaxed);
+        let mut state = mailbox.lock();
+        mem::swap(&mut state.batch, &mut self.batch);
+        mailbox.has_items.store(false, Ordering::Relaxed);
         // Mailboxes are locked one at a time, so that no order among them is needed.
-        while let Some(sender) = inbox.refused.pop() {
-            drop(inbox);
-            self.notify(sender, Letter::Room(self.me));
-            inbox = mailbox.lock();
-            if self.is_full(&inbox.batch, MAX_BODY) {
+        while let Some(sender) = state.refused.pop() {
+            drop(state);
+            self.notify(sender, MailboxItem::Room(self.me));
+            state = mailbox.lock();
+            if self.is_full(&state.batch, MAX_BODY) {
                 break;
             }
         }
     }
 
-    fn is_full(&self, batch: &Batch, len: usize) -> bool {
-        batch.letters.len() >= self.depth || batch.used + len > BATCH_BYTES
+    fn is_full(&self, batch: &FrameBatch, len: usize) -> bool {
+        batch.items.len() >= self.depth || batch.used + len > BATCH_BYTES
     }
 
     /// Out of line, so that an empty poll sets up no stack frame.
     #[inline(never)]
-    fn hand_over(&mut self, handler: Handler<'_>) -> bool {
-        if self.handed == self.batch.letters.len() {
+    fn deliver(&mut self, handler: Handler<'_>) -> bool {
+        if self.delivered == self.batch.items.len() {
             self.collect();
         }
-        while let Some(letter) = self.batch.letters.get(self.handed) {
-            self.handed += 1;
-            let peer = letter.sender();
+        while let Some(item) = self.batch.items.get(self.delivered) {
+            self.delivered += 1;
+            let peer = item.sender();
             let state = &mut self.links[peer.index() - self.first.index()];
-            let event = match letter {
-                Letter::Connected(_) if matches!(state, State::Unused | State::Asked) => {
-                    *state = State::Up;
+            let event = match item {
+                MailboxItem::Connected(_)
+                    if matches!(state, LinkState::Unused | LinkState::Requested) =>
+                {
+                    *state = LinkState::Up;
                     Event::Connected(peer)
                 }
-                Letter::Connected(_) => continue,
-                _ if *state != State::Up => continue,
-                Letter::Frame(_, header, body) => {
+                MailboxItem::Connected(_) => continue,
+                _ if *state != LinkState::Up => continue,
+                MailboxItem::Frame(_, header, body) => {
                     Event::Frame { peer, header: *header, body: &self.batch.bodies[body.clone()] }
                 }
-                Letter::Room(_) => Event::Room(peer),
-                Letter::Lost(_) => {
-                    *state = State::Ended;
+                MailboxItem::Room(_) => Event::Room(peer),
+                MailboxItem::Lost(_) => {
+                    *state = LinkState::Ended;
                     Event::Lost { peer, cause: ENDED.into() }
                 }
             };
@@ -200,32 +202,32 @@ impl DataPath for InProcess {
     }
 
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
-        if self.links[self.place(peer)] != State::Up {
+        if self.links[self.place(peer)] != LinkState::Up {
             return false;
         }
         let mailbox = self.mailbox(peer);
-        let mut inbox = mailbox.lock();
-        if self.is_full(&inbox.batch, len) {
-            if !inbox.refused.contains(&self.me) {
-                inbox.refused.push(self.me);
+        let mut state = mailbox.lock();
+        if self.is_full(&state.batch, len) {
+            if !state.refused.contains(&self.me) {
+                state.refused.push(self.me);
             }
             return false;
         }
-        let batch = &mut inbox.batch;
+        let batch = &mut state.batch;
         let body = batch.used..batch.used + len;
         if batch.bodies.len() < body.end {
             batch.bodies.resize(body.end, 0);
         }
         fill(&mut batch.bodies[body.clone()]);
         batch.used = body.end;
-        mailbox.post(inbox, Letter::Frame(self.me, header, body));
+        mailbox.post(state, MailboxItem::Frame(self.me, header, body));
         true
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
-        let has_letters = self.handed < self.batch.letters.len()
-            || self.mailbox(self.me).has_letters.load(Ordering::Acquire);
-        has_letters && self.hand_over(handler)
+        let has_items = self.delivered < self.batch.items.len()
+            || self.mailbox(self.me).has_items.load(Ordering::Acquire);
+        has_items && self.deliver(handler)
     }
 }
 
@@ -240,12 +242,13 @@ impl Connecting for InProcess {
 
     fn connect(&mut self, peer: PeerId, _address: &[u8]) {
         let place = self.place(peer);
-        if matches!(self.links[place], State::Unused | State::Ended) {
-            let has_ended = mem::replace(&mut self.links[place], State::Asked) == State::Ended;
-            // First, so that it comes before whatever the peer sends.
-            self.notify(self.me, Letter::Connected(peer));
-            if has_ended || !self.notify(peer, Letter::Connected(self.me)) {
-                self.notify(self.me, Letter::Lost(peer));
+        if matches!(self.links[place], LinkState::Unused | LinkState::Ended) {
+            let has_ended =
+                mem::replace(&mut self.links[place], LinkState::Requested) == LinkState::Ended;
+            // This side is told first, so that the event comes before whatever the peer sends.
+            self.notify(self.me, MailboxItem::Connected(peer));
+            if has_ended || !self.notify(peer, MailboxItem::Connected(self.me)) {
+                self.notify(self.me, MailboxItem::Lost(peer));
             }
         }
     }
@@ -261,9 +264,9 @@ impl Connecting for InProcess {
 
     fn disconnect(&mut self, peer: PeerId) {
         let place = self.place(peer);
-        if matches!(self.links[place], State::Asked | State::Up) {
-            self.links[place] = State::Ended;
-            self.notify(peer, Letter::Lost(self.me));
+        if matches!(self.links[place], LinkState::Requested | LinkState::Up) {
+            self.links[place] = LinkState::Ended;
+            self.notify(peer, MailboxItem::Lost(self.me));
         }
     }
 }
@@ -280,11 +283,11 @@ impl Waking for InProcess {
 
 impl Drop for InProcess {
     fn drop(&mut self) {
-        let shut = Inbox { is_shut: true, ..Inbox::default() };
-        let unread = mem::replace(&mut *self.mailbox(self.me).lock(), shut).batch.letters;
-        for letter in self.batch.letters[self.handed..].iter().chain(&unread) {
-            if let Letter::Connected(caller) = *letter {
-                self.notify(caller, Letter::Lost(self.me));
+        let closed = MailboxState { is_closed: true, ..MailboxState::default() };
+        let unread = mem::replace(&mut *self.mailbox(self.me).lock(), closed).batch.items;
+        for item in self.batch.items[self.delivered..].iter().chain(&unread) {
+            if let MailboxItem::Connected(caller) = *item {
+                self.notify(caller, MailboxItem::Lost(self.me));
             }
         }
         for place in 0..self.links.len() as u32 {

@@ -21,12 +21,14 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Waker;
 
+use serde::{Deserialize, Serialize};
+
 use crate::TransportKind;
 use crate::memory::{Pages, Registrar};
 use crate::peer::PeerId;
 
 /// The version of everything that crosses a link. Handshakes refuse any other.
-pub(crate) const WIRE_VERSION: u16 = 6;
+pub(crate) const WIRE_VERSION: u16 = 7;
 
 /// Who this endpoint is, as its transports tell those that they connect to.
 #[derive(Clone, Copy)]
@@ -51,7 +53,7 @@ pub(crate) type Taker<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> bool;
 pub(crate) type Handler<'a> = &'a mut dyn FnMut(Event<'_>) -> ControlFlow<()>;
 
 /// A place in a peer's memory. Adding `n` to `address` names the byte `n` further on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Remote {
     pub address: u64,
     /// Means something only to the transport that made it.
@@ -71,7 +73,7 @@ impl Remote {
 pub(crate) struct Token(pub [u64; 2]);
 
 /// What a device can do to an aligned 8-byte word, in host byte order. It returns the old value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Atomic {
     Add(u64),
     CompareAndSwap { expected: u64, new: u64 },
@@ -177,6 +179,11 @@ pub(crate) trait DataPath {
     /// This also sees frames that their sender has not yet [submitted](Self::submit).
     fn poll_peer(&mut self, _peer: PeerId, _take: Taker<'_>) -> Option<bool> {
         None
+    }
+
+    /// Whether the transport accepts bytes that it cannot write yet. It must then be polled to write them.
+    fn is_buffering(&self) -> bool {
+        false
     }
 
     /// Whether all that was sent would reach `peer` even if this process ended now.

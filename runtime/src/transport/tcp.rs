@@ -146,6 +146,10 @@ impl DataPath for Tcp {
         !self.fork_guard.is_forked_child() && self.endpoint.poll_spinning(translate)
     }
 
+    fn is_buffering(&self) -> bool {
+        true
+    }
+
     fn is_drained(&mut self, peer: PeerId) -> bool {
         self.own().is_none_or(|own| own.is_drained(peer.0))
     }

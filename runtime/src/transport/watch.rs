@@ -13,13 +13,13 @@ use super::Transport;
 use crate::{Error, Result};
 
 /// [`Waking::descriptor`](super::Waking::descriptor) or [`Waking::listener`](super::Waking::listener).
-pub(crate) type Which = fn(&dyn Transport) -> Option<BorrowedFd<'_>>;
+pub(crate) type PickDescriptor = fn(&dyn Transport) -> Option<BorrowedFd<'_>>;
 
 pub(crate) struct Watch(AsyncFd<OwnedFd>);
 
 impl Watch {
     /// Watches the descriptor that `which` picks, if the transport has it.
-    pub fn new(transport: &dyn Transport, which: Which) -> Result<Option<Self>> {
+    pub fn new(transport: &dyn Transport, which: PickDescriptor) -> Result<Option<Self>> {
         let watch = |descriptor: OwnedFd| {
             // SAFETY: an `OwnedFd` stays open and the same, and nothing can reach this one but to
             // drop it.

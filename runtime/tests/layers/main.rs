@@ -7,23 +7,40 @@ use std::path::Path;
 
 use source::Source;
 
-const LAYERS: &[Layers] = &[Layers {
-    parent: "crate",
-    only_reexports: true,
-    rows: &[
-        "testing",
-        "api",
-        "launch",
-        "bootstrap collectives",
-        "ops",
-        "driver",
-        "protocol",
-        "transport",
-        "config memory",
-        "error network route stats",
-        "clock descriptors peer status warning",
-    ],
-}];
+const LAYERS: &[Layers] = &[
+    Layers {
+        parent: "crate",
+        only_reexports: true,
+        rows: &[
+            "testing",
+            "api",
+            "launch",
+            "bootstrap collectives",
+            "ops",
+            "driver",
+            "protocol",
+            "transport",
+            "config memory",
+            "error network route stats",
+            "clock descriptors peer status warning",
+        ],
+    },
+    Layers {
+        parent: "crate::protocol",
+        only_reexports: true,
+        rows: &[
+            "core",
+            "connect context membership rma tagged",
+            "cx report",
+            "link",
+            "group wire",
+            "budget data fifo",
+            "table",
+        ],
+    },
+    Layers { parent: "crate::protocol::tagged", only_reexports: true, rows: &["receiver sender"] },
+    Layers { parent: "crate::protocol::rma", only_reexports: true, rows: &["origin target"] },
+];
 
 /// The crates that only some modules may name, with those modules.
 const ADAPTERS: &[(&str, &[&str])] = &[

@@ -78,13 +78,14 @@ async fn client_past_its_budget_blocks_neither_its_own_accesses_nor_others(fabri
 // The kinds of frame.
 const EAGER: u64 = 1;
 const RMA_REQUEST: u64 = 3;
-const RMA_REPLY: u64 = 4;
-const RTS: u64 = 5;
-const HELLO: u64 = 16;
-const GOSSIP: u64 = 17;
+const RMA_RESPONSE: u64 = 4;
+const GOSSIP: u64 = 6;
+const CONTROL: u64 = 7;
 
-fn words(words: [u64; 2]) -> Vec<u8> {
-    words.map(u64::to_le_bytes).concat()
+/// The body of a control frame that is an RTS with tag 0, for a message of `len` bytes.
+fn rts(signature: u32, len: u64) -> Vec<u8> {
+    let (variant, header, send) = (1u8, ([0u8; 4], 0u64, signature.to_le_bytes(), 0u64), [0u32; 2]);
+    postcard::to_allocvec(&(variant, header, send, len, None::<()>)).unwrap()
 }
 
 async fn malformed_frame_closes_that_connection_alone(fabric: &Fabric) {
@@ -92,14 +93,15 @@ async fn malformed_frame_closes_that_connection_alone(fabric: &Fabric) {
     let bystander = accepted(fabric, &listener).await;
     let frames = [
         ([0xff, 0, 0], vec![]),
-        ([RTS, 0, 0], vec![1, 2, 3]),
-        ([RTS, 0, 0], words([0, u64::MAX])),
+        ([CONTROL, 0, 0], vec![1, 2, 3]),
+        ([CONTROL, 0, 0], rts(0, u64::MAX)),
         ([RMA_REQUEST, u64::MAX, 0], vec![0; 8]),
-        ([RMA_REPLY | 1 << 32, 0, 0], vec![]),
-        ([HELLO, 1, 1], vec![]),
+        ([RMA_RESPONSE | 1 << 32, 0, 0], vec![]),
+        // A second `Hello`.
+        ([CONTROL, 0, 0], vec![0, 1, 1]),
         ([GOSSIP, 0, 0], vec![]),
         // In a job, this gossip would say that rank 1 has died.
-        ([GOSSIP, 0, 0], vec![1, 0, 0, 0, 1]),
+        ([GOSSIP, 0, 0], vec![1, 1, 1]),
     ];
     for (header, body) in frames {
         let (client, server) = accepted(fabric, &listener).await;
@@ -127,7 +129,7 @@ async fn absurd_length_is_an_error_for_one_receive(fabric: &Fabric) {
     let (_client, server) = accepted(fabric, &listener).await;
     server.send(0, &[0u8]).await.unwrap();
     let signature = listener.recv_vec::<u8>(Any).await.unwrap().1.signature().to_bits();
-    assert!(server.send_frame([RTS, 0, signature.into()], &words([0, 1 << 60])));
+    assert!(server.send_frame([CONTROL, 0, 0], &rts(signature, 1 << 60)));
     let error = listener.recv_vec::<u8>(Any).await.unwrap_err();
     assert!(matches!(error, Error::TooLong { message, .. } if message.source() == 1), "{error}");
 }

@@ -60,7 +60,7 @@ impl AcceptTask {
             Arc::new(AcceptLoop { socket, user_check, addresses, endpoint, settings, is_shut });
         let span = tracing::debug_span!(target: "telpher", "listener", %address);
         let weak = Arc::downgrade(&inner);
-        inner.endpoint.spawn_helper(move || {
+        inner.endpoint.spawn_side_task(move || {
             Box::pin(AcceptLoop::run(weak.upgrade()).instrument(span.clone()))
         });
         Self { address, inner, fork_guard: ForkGuard::new() }
@@ -80,7 +80,7 @@ impl Drop for AcceptTask {
     fn drop(&mut self) {
         self.shut();
         let has_failed = self.inner.endpoint.is_unwinding();
-        self.inner.endpoint.tidy(|core| core.stop_accepting(has_failed));
+        self.inner.endpoint.with_unless_forked(|core| core.stop_accepting(has_failed));
     }
 }
 
@@ -180,7 +180,7 @@ impl AcceptLoop {
     async fn admit(&self, mut socket: TcpStream, address: SocketAddr) -> io::Result<()> {
         let salt = nonce();
         let Secrets { ticket, mark } = Secrets::new(self.settings.key, &salt);
-        let session = Session { address, mark, passed_over: Vec::new() };
+        let session = Session { address, nonce: mark, passed_over: Vec::new() };
         let Some(id) = self.endpoint.with(|core| core.invite(session, ticket)) else {
             let limit = self.settings.max_connections;
             stream::send(&mut socket, &Admission::Full(limit as u32)).await?;
@@ -195,7 +195,7 @@ impl AcceptLoop {
         let choice: TransportChoice = stream::receive(&mut socket, wire::MAX_LEN).await?;
         let is_link = choice.kind() == TransportKind::Tcp;
         let socket = is_link.then(|| socket.into_std()).transpose()?.map(Into::into);
-        self.endpoint.with(|core| core.settle_session(id, choice.passed_over(), socket));
+        self.endpoint.with(|core| core.note_choice(id, choice.passed_over(), socket));
         let linked = self.endpoint.until(id, |core| core.step_link(id)).await;
         linked.map(drop).map_err(|error| io::Error::new(ErrorKind::ConnectionReset, error))
     }

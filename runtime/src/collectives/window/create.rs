@@ -71,10 +71,10 @@ impl WindowState {
         let memory = Exposed::new(pages.block.mapping().clone(), len);
         let is_counters = rights == Rights::Atomic;
         let (id, has_device_atomics, reach) = endpoint.with(|core| {
-            core.refusal(*me)?;
-            let id = core.expose(pages, memory.clone(), self.comm.state.group.clone());
-            let has_device_atomics = is_counters && core.count_by_device(id);
-            Ok::<_, Error>((id, has_device_atomics, core.reach_mapped(*me, id, memory)))
+            core.check_open(*me)?;
+            let id = core.expose_part(pages, memory.clone(), self.comm.state.group.clone());
+            let has_device_atomics = is_counters && core.use_device_atomics(id);
+            Ok::<_, Error>((id, has_device_atomics, core.map_part(*me, id, memory)))
         })?;
         let info = PartInfo {
             id: id.0,
@@ -90,7 +90,7 @@ impl WindowState {
         let endpoint = &self.comm.shared.endpoint;
         endpoint
             .start_progress_thread()
-            .inspect_err(|_| endpoint.with(|core| core.withdraw(id)))?;
+            .inspect_err(|_| endpoint.with(|core| core.free_part(id)))?;
         Ok(info)
     }
 
@@ -114,7 +114,7 @@ impl WindowState {
             // The remote address depends on the link's transport.
             comm.shared.link(comm.peer(rank)).await?;
             let mut info = own.copied().unwrap_or_default();
-            let find = |core: &mut Core| core.window_address(WindowId(info.id), comm.peer(rank));
+            let find = |core: &mut Core| core.part_address(WindowId(info.id), comm.peer(rank));
             if let Some(Remote { address, key }) = own.and_then(|_| endpoint.with(find)) {
                 (info.address, info.key, info.has_remote) = (address, key, true.into());
             }
@@ -136,10 +136,10 @@ impl WindowState {
                 refuse("names another element type");
             }
             let reach = endpoint.with(|core| {
-                let is_usable =
-                    info.has_remote != 0 && (info.has_device_atomics == 0 || core.counts_at(peer));
+                let is_usable = info.has_remote != 0
+                    && (info.has_device_atomics == 0 || core.has_device_atomics(peer));
                 let remote = is_usable.then_some(Remote { address: info.address, key: info.key });
-                core.reach(peer, WindowId(info.id), remote, info.len as usize)
+                core.part_access(peer, WindowId(info.id), remote, info.len as usize)
             });
             self.add_part(rank, &info, reach);
         }
@@ -147,9 +147,9 @@ impl WindowState {
         // This rank now commits to keeping its part for the others. The barrier ensures that no rank has the window
         // before all have committed, and by then each has every description.
         let Some(id) = own.map(|own| WindowId(own.id)) else { return collective.barrier().await };
-        endpoint.with(|core| core.share(id, comm.context, collective.tag))?;
+        endpoint.with(|core| core.share_part(id, comm.context, collective.tag))?;
         collective.barrier().await?;
-        endpoint.with(|core| core.finish_making(id));
+        endpoint.with(|core| core.finish_part(id));
         Ok(())
     }
 }

@@ -9,7 +9,7 @@ use futures::future::try_join_all;
 use telpher_datatype::Plain;
 
 use super::{Collective, Comm};
-use crate::driver::{Driven, Outline};
+use crate::driver::{OpFuture, Outline};
 use crate::ops::rma::{Flush, PartView, WindowPart};
 use crate::protocol::{CollectiveKind, Core, OpId};
 use crate::{Error, Result};
@@ -92,8 +92,8 @@ impl WindowState {
     ) -> Outline<impl Sized, impl Future<Output = Result<Option<usize>>>> {
         Outline::new(move || async move {
             let endpoint = &self.comm.shared.endpoint;
-            let flush = |peer| Driven::new(endpoint, Flush { peer, key: OpId::UNSET });
-            try_join_all(endpoint.with(Core::loose_ends).into_iter().map(flush)).await?;
+            let flush = |peer| OpFuture::new(endpoint, Flush { peer, key: OpId::UNSET });
+            try_join_all(endpoint.with(Core::unflushed_targets).into_iter().map(flush)).await?;
             // Orders the stores that dropped puts and batches have made to mapped parts.
             fence(Ordering::SeqCst);
             collective.agree(self.serial << 2 | purpose as u64, is_ready).await
@@ -103,8 +103,8 @@ impl WindowState {
 
 impl Drop for WindowState {
     fn drop(&mut self) {
-        self.comm.shared.endpoint.tidy(|core| {
-            self.parts.iter().flatten().for_each(|part| core.release(part.peer, part.id));
+        self.comm.shared.endpoint.with_unless_forked(|core| {
+            self.parts.iter().flatten().for_each(|part| core.release_part(part.peer, part.id));
         });
     }
 }

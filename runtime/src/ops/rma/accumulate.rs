@@ -107,7 +107,7 @@ impl<T: Plain> PartView<'_, T> {
         self.fetch(at, || Ok(Opcode::GetAtomic), [], Self::WHOLE)
     }
 
-    /// The grain of an access that must not split its value.
+    /// The element_size of an access that must not split its value.
     const WHOLE: usize = {
         assert!(
             0 < size_of::<T>() && size_of::<T>() <= LONGEST_VALUE,
@@ -125,7 +125,7 @@ impl<T: Plain> PartView<'_, T> {
         at: usize,
         opcode: impl Fn() -> Result<Opcode, telpher_datatype::Error> + Send,
         operands: [T; N],
-        grain: usize,
+        element_size: usize,
     ) -> impl Future<Output = Result<T>> + Send {
         let view = self.by_fields();
         async move {
@@ -133,14 +133,14 @@ impl<T: Plain> PartView<'_, T> {
             {
                 let mut old = [zeroed()];
                 if let Ok(opcode) = opcode()
-                    && let Some(access) = view.check_plain(&at, opcode, found, len, grain)
+                    && let Some(access) = view.check_plain(&at, opcode, found, len, element_size)
                     && view.try_now(&access, bytes_of(&operands), bytes_of_mut(&mut old)).is_some()
                 {
                     return Ok(old[0]);
                 }
             }
             let (opcode, mut old) = (opcode()?, [zeroed()]);
-            let access = view.check(&at, opcode, found, len, grain)?;
+            let access = view.check(&at, opcode, found, len, element_size)?;
             view.untyped()
                 .update(&access, &bytes_of(&operands), &mut bytes_of_mut(&mut old))
                 .await?;
@@ -161,7 +161,7 @@ impl PartView<'_, u8> {
         Outline::new(move || async move {
             let guard = self.part.updates.lock().await;
             let Some(mapped) = self.mapped() else {
-                let mut posted = self.start(access, AccessPath::Orders, 0, from, into);
+                let mut posted = self.start(access, AccessPath::Requests, 0, from, into);
                 posted.issue().await?;
                 drop(guard);
                 return posted.finish().await;
@@ -169,7 +169,7 @@ impl PartView<'_, u8> {
             // The guard is held until the owner has answered, since the next update may go straight to the mapping.
             let done = mapped.try_long(access, from, into, true).await?;
             if done < access.len {
-                self.start(access, AccessPath::Orders, done, from, into).finish().await?;
+                self.start(access, AccessPath::Requests, done, from, into).finish().await?;
             }
             Ok(())
         })

@@ -11,8 +11,8 @@ use tokio::task::coop;
 
 use super::{Locate, LockWait, MappedPart, NO_DATA, PartView, WindowPart, nowhere};
 use crate::driver::{
-    Driven, Endpoint, Operation, Outline, charge_for_copying, may_go_on, outline_operations,
-    pause_after_copying,
+    Endpoint, OpFuture, Operation, Outline, charge_for_copying, outline_operations,
+    pause_after_copying, try_charge,
 };
 use crate::memory::{Opcode, zeroed};
 use crate::protocol::{AccessDescriptor, AnySource, BatchPause, Core, OpId, Recipient, WaiterId};
@@ -117,7 +117,7 @@ impl Queues {
     pub fn open<T>(&mut self, view: PartView<'_, T>) -> OpId {
         let WindowPart { rank, peer, id: window, .. } = *view.part;
         self.keys.resize(self.keys.len().max(rank + 1), None);
-        let open = || view.shared.endpoint.with(|core| core.open_lot(peer, window));
+        let open = || view.shared.endpoint.with(|core| core.open_batch(peer, window));
         *self.keys[rank].get_or_insert_with(open)
     }
 
@@ -138,7 +138,7 @@ impl Queues {
     ) -> bool {
         match (self.get(view), view.mapped()) {
             (Some(key), _) => {
-                may_go_on(access.len) && fill(&view.shared.endpoint, key, *access, data, done)
+                try_charge(access.len) && fill(&view.shared.endpoint, key, *access, data, done)
             }
             (None, Some(mapped)) => mapped.try_now(access, data, &mut []),
             (None, None) => false,
@@ -157,7 +157,7 @@ impl Queues {
     ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
         Outline::new(move || async move {
             if let Some(mapped) = self.bypass(view) {
-                if !access.verb.is_atomic() {
+                if !access.opcode.is_atomic() {
                     return mapped.copy(&access, from, &mut nowhere()).await;
                 }
                 done = mapped.try_long(&access, from, &mut nowhere(), false).await?;
@@ -183,7 +183,7 @@ impl Queues {
             loop {
                 let (before, timed_out) = (done, lock_wait.is_over());
                 let fill =
-                    |core: &mut Core| core.fill_lot(key, access, &mut done, &from, timed_out);
+                    |core: &mut Core| core.fill_batch(key, access, &mut done, &from, timed_out);
                 let pause = self.endpoint.with(fill)?;
                 charge_for_copying(done - before);
                 let Some(pause) = pause else { return Ok(()) };
@@ -201,7 +201,8 @@ impl Queues {
         let endpoint = &self.endpoint;
         for &key in self.keys.iter().flatten() {
             let mut lock_wait = LockWait::default();
-            while let Some(pause) = endpoint.with(|core| core.send_lot(key, lock_wait.is_over())) {
+            while let Some(pause) = endpoint.with(|core| core.send_batch(key, lock_wait.is_over()))
+            {
                 self.wait_out(pause, key, &mut lock_wait).await;
             }
         }
@@ -213,10 +214,10 @@ impl Queues {
         Outline::new(move || async move {
             self.send().await;
             for &key in self.keys.iter().flatten() {
-                self.until(key, Core::is_lot_settled).await;
+                self.until(key, Core::is_batch_settled).await;
             }
             let finish = |key: Option<OpId>| match key {
-                Some(key) => self.endpoint.with(|core| core.finish_lot(key)),
+                Some(key) => self.endpoint.with(|core| core.finish_batch(key)),
                 None => Ok(Vec::new()),
             };
             // Every per-target batch is ended, even if an earlier one fails.
@@ -226,21 +227,21 @@ impl Queues {
 
     async fn wait_out(&self, pause: BatchPause, key: OpId, lock_wait: &mut LockWait) {
         match pause {
-            BatchPause::Fuel => tokio::task::yield_now().await,
+            BatchPause::Budget => tokio::task::yield_now().await,
             BatchPause::Locked => lock_wait.wait().await,
-            BatchPause::Room => self.until(key, Core::lot_has_room).await,
+            BatchPause::Room => self.until(key, Core::batch_has_room).await,
         }
     }
 
-    fn until(&self, key: OpId, is_over: fn(&mut Core, OpId) -> bool) -> Driven<'_, QueueWait> {
-        Driven::new(&self.endpoint, QueueWait { key, is_over })
+    fn until(&self, key: OpId, is_over: fn(&mut Core, OpId) -> bool) -> OpFuture<'_, QueueWait> {
+        OpFuture::new(&self.endpoint, QueueWait { key, is_over })
     }
 }
 
 impl Drop for Queues {
     fn drop(&mut self) {
         for key in self.keys.drain(..).flatten() {
-            self.endpoint.tidy(|core| core.abandon_lot(key));
+            self.endpoint.with_unless_forked(|core| core.abandon_batch(key));
         }
     }
 }
@@ -253,7 +254,7 @@ fn fill(
     data: &[u8],
     done: &mut usize,
 ) -> bool {
-    endpoint.with(|core| matches!(core.fill_lot(key, &access, done, &data, false), Ok(None)))
+    endpoint.with(|core| matches!(core.fill_batch(key, &access, done, &data, false), Ok(None)))
 }
 
 /// Waits until `is_over` holds for a per-target batch.
@@ -274,7 +275,7 @@ impl Operation for QueueWait {
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        core.watch_lot(self.key, Some(waiter.into()));
+        core.watch_batch(self.key, Some(waiter.into()));
     }
 
     fn step(&mut self, core: &mut Core) -> Option<()> {
@@ -282,6 +283,6 @@ impl Operation for QueueWait {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.watch_lot(self.key, None);
+        core.watch_batch(self.key, None);
     }
 }

@@ -43,7 +43,7 @@ impl<T: Plain> PartView<'_, T> {
         self.check(place, Opcode::Get, into.signature(), into.len(), 1)
     }
 
-    /// Checks an access of `len` bytes whose element type is `found`. It may be split only at multiples of `grain`
+    /// Checks an access of `len` bytes whose element type is `found`. It may be split only at multiples of `element_size`
     /// bytes.
     pub fn check<'p>(
         self,
@@ -51,14 +51,14 @@ impl<T: Plain> PartView<'_, T> {
         opcode: Opcode,
         found: Signature,
         len: usize,
-        grain: usize,
+        element_size: usize,
     ) -> Result<AccessDescriptor<'p>> {
         if opcode.writes() && !self.part.is_writable {
             return Err(Error::Region { rank: self.part.rank, cause: "it is read-only" });
         }
-        let site = match place.split() {
+        let location = match place.split() {
             (at, Some(layout)) if len > 0 || layout.size() > 0 => {
-                self.check_layout(at, layout, opcode, (found, len), grain)?
+                self.check_layout(at, layout, opcode, (found, len), element_size)?
             }
             _ if !accepts::<T>(opcode, found, len) => return Err(Self::wrong_type(found, len)),
             (at, _) => {
@@ -67,7 +67,7 @@ impl<T: Plain> PartView<'_, T> {
             }
         };
         let WindowPart { peer, id: window, .. } = *self.part;
-        Ok(AccessDescriptor { peer, window, verb: opcode, site, len, grain })
+        Ok(AccessDescriptor { peer, window, opcode, location, len, element_size })
     }
 
     /// As [`check`](Self::check), for the commonest access: a valid one to consecutive values.
@@ -81,13 +81,13 @@ impl<T: Plain> PartView<'_, T> {
         opcode: Opcode,
         found: Signature,
         len: usize,
-        grain: usize,
+        element_size: usize,
     ) -> Option<AccessDescriptor<'static>> {
         let (at, None) = place.split() else { return None };
         let at = self.start_of(at, len).filter(|_| accepts::<T>(opcode, found, len))?;
         let WindowPart { peer, id: window, .. } = *self.part;
-        let site = Location { at, layout: None };
-        Some(AccessDescriptor { peer, window, verb: opcode, site, len, grain })
+        let location = Location { at, layout: None };
+        Some(AccessDescriptor { peer, window, opcode, location, len, element_size })
     }
 
     /// The byte at which the offset `at` lies, if `len` bytes from there are within the part.
@@ -103,7 +103,7 @@ impl<T: Plain> PartView<'_, T> {
         layout: &'p Datatype,
         opcode: Opcode,
         (found, len): (Signature, usize),
-        grain: usize,
+        element_size: usize,
     ) -> Result<Location<'p>> {
         use telpher_datatype::Error::{Lengths, Mismatch, OutOfBounds};
 
@@ -122,8 +122,8 @@ impl<T: Plain> PartView<'_, T> {
             checked => checked?,
         }
         let runs = layout.runs();
-        if !runs.grain().is_multiple_of(grain) {
-            return Err(Error::Misaligned { alignment: grain });
+        if !runs.grain().is_multiple_of(element_size) {
+            return Err(Error::Misaligned { alignment: element_size });
         }
         // The origin may be past the end, though no byte of the layout is.
         let origin = self.base + at * size_of::<T>();

@@ -27,6 +27,6 @@ impl Operation for Flush {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.remove_access(self.key);
+        core.cancel_flush(self.key);
     }
 }

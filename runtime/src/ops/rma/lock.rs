@@ -2,7 +2,7 @@
 
 use super::PartView;
 use crate::Result;
-use crate::driver::{Driven, Endpoint, Operation, outline_operations};
+use crate::driver::{Endpoint, OpFuture, Operation, outline_operations};
 use crate::peer::PeerId;
 use crate::protocol::{Core, OpId, Recipient, WaiterId, WindowId};
 
@@ -16,7 +16,7 @@ impl<'a> PartView<'a, u8> {
     pub async fn lock(self, is_exclusive: bool) -> Result<HeldLock<'a>> {
         let (endpoint, peer, window) = (&*self.shared.endpoint, self.part.peer, self.part.id);
         let request = LockOp { peer, window, is_exclusive, key: OpId::UNSET };
-        let mut waiting = Driven::new(endpoint, request);
+        let mut waiting = OpFuture::new(endpoint, request);
         (&mut waiting).await?;
         Ok(HeldLock { endpoint, request: waiting.operation })
     }
@@ -53,6 +53,6 @@ impl Operation for LockOp {
 impl Drop for HeldLock<'_> {
     fn drop(&mut self) {
         let LockOp { peer, window, key, .. } = self.request;
-        self.endpoint.tidy(|core| core.unlock(peer, window, key));
+        self.endpoint.with_unless_forked(|core| core.unlock(peer, window, key));
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use tokio::task::coop;
 
 use crate::Result;
-use crate::driver::{charge_for_copying, may_go_on};
+use crate::driver::{charge_for_copying, try_charge};
 use crate::memory::{AccumulateLock, Exposed, Opcode};
 use crate::ops::Shared;
 use crate::peer::PeerId;
@@ -62,12 +62,12 @@ impl<'a> MappedPart<'a> {
     /// Does a short access at once, if the task has budget left and any accumulate lock that it needs is free.
     #[inline(always)]
     pub fn try_now(self, access: &AccessDescriptor<'_>, data: &[u8], fetched: &mut [u8]) -> bool {
-        let is_atomic = access.verb.is_atomic();
-        let may = may_go_on(access.len) && self.is_open();
+        let is_atomic = access.opcode.is_atomic();
+        let may = try_charge(access.len) && self.is_open();
         if !may || is_atomic && !self.lock(access.peer, AccumulateLock::try_take) {
             return false;
         }
-        let is_done = self.memory.perform(access.verb, access.site, 0, data, fetched).is_ok();
+        let is_done = self.memory.perform(access.opcode, access.location, 0, data, fetched).is_ok();
         if is_atomic {
             self.unlock(access.peer);
         }
@@ -87,7 +87,9 @@ impl<'a> MappedPart<'a> {
         let (mut done, mut lock_wait) = (0, LockWait::default());
         while done < access.len && !lock_wait.is_over() {
             coop::consume_budget().await;
-            let piece = done..access.len.min(done + LOCKED_PIECE / access.grain * access.grain);
+            let piece = done..access
+                .len
+                .min(done + LOCKED_PIECE / access.element_size * access.element_size);
             self.check_open(access)?;
             let take = if waits { AccumulateLock::take_soon } else { AccumulateLock::try_take };
             if self.lock(access.peer, take) {
@@ -108,7 +110,7 @@ impl<'a> MappedPart<'a> {
     /// Takes the accumulate lock of a part that was open just now, unless the part has closed since.
     #[inline(always)]
     fn lock(self, owner: PeerId, take: impl FnOnce(AccumulateLock<'a>, PeerId) -> bool) -> bool {
-        let is_taken = self.memory.latch().is_some_and(|lock| take(lock, self.shared.me));
+        let is_taken = self.memory.accumulate_lock().is_some_and(|lock| take(lock, self.shared.me));
         // Closing clears the flag and then waits for the lock, so at least one side sees the other.
         if is_taken && !self.is_open() {
             self.unlock(owner);
@@ -119,7 +121,7 @@ impl<'a> MappedPart<'a> {
 
     #[inline(always)]
     fn unlock(self, owner: PeerId) {
-        if self.memory.latch().is_some_and(|lock| lock.release(self.shared.me)) {
+        if self.memory.accumulate_lock().is_some_and(|lock| lock.release(self.shared.me)) {
             announce_unlocked(self.shared, owner);
         }
     }
@@ -136,13 +138,13 @@ impl<'a> MappedPart<'a> {
 
 #[cold]
 fn announce_unlocked(shared: &Shared, owner: PeerId) {
-    shared.endpoint.with(|core| core.announce_unlatched(owner));
+    shared.endpoint.with(|core| core.notify_lock_released(owner));
 }
 
 /// Ends a put. Whatever this rank reads next, the target can already see the data.
 #[inline(always)]
 pub(super) fn publish(access: &AccessDescriptor<'_>) {
-    if matches!(access.verb, Opcode::Put) {
+    if matches!(access.opcode, Opcode::Put) {
         telpher_memory::finish_stores();
     }
 }
@@ -177,8 +179,8 @@ pub(super) fn perform(
     };
     let times = |each| piece.start * each..piece.end * each;
     let (data, fetched) =
-        (&data[times(access.verb.sends())], &mut fetched[times(access.verb.fetches())]);
-    Ok(memory.perform(access.verb, access.site, piece.start, data, fetched)?)
+        (&data[times(access.opcode.sends())], &mut fetched[times(access.opcode.fetches())]);
+    Ok(memory.perform(access.opcode, access.location, piece.start, data, fetched)?)
 }
 
 #[inline(never)]
@@ -190,15 +192,15 @@ fn staged(
     into: &mut dyn Destination,
 ) -> Result<()> {
     let (mut data, mut fetched) = ([0; STAGED_PIECE], [0; STAGED_PIECE]);
-    let step = STAGED_PIECE / access.grain * access.grain;
+    let step = STAGED_PIECE / access.element_size * access.element_size;
     for offset in piece.clone().step_by(step) {
         let len = step.min(piece.end - offset);
-        let data = &mut data[..len * access.verb.sends()];
-        let fetched = &mut fetched[..len * access.verb.fetches()];
+        let data = &mut data[..len * access.opcode.sends()];
+        let fetched = &mut fetched[..len * access.opcode.fetches()];
         if !data.is_empty() {
             from.pack(offset, data);
         }
-        memory.perform(access.verb, access.site, offset, data, fetched)?;
+        memory.perform(access.opcode, access.location, offset, data, fetched)?;
         if !fetched.is_empty() {
             into.unpack(offset, fetched);
         }

@@ -2,10 +2,10 @@
 
 use super::PartView;
 use crate::Result;
-use crate::driver::{Driven, Operation, outline_operations};
+use crate::driver::{OpFuture, Operation, outline_operations};
 use crate::protocol::{
-    AccessDescriptor, AccessPath, AnyDestination, AnySource, Core, Destination, OpId, Recipient,
-    Stage, WaiterId,
+    AccessDescriptor, AccessPath, AccessProgress, AnyDestination, AnySource, Core, Destination,
+    OpId, Recipient, WaiterId,
 };
 
 impl<'a> PartView<'a, u8> {
@@ -20,12 +20,12 @@ impl<'a> PartView<'a, u8> {
     ) -> PostedAccess<'a, 's> {
         let (key, pauses, has_ended) = (OpId::UNSET, false, false);
         let operation = AccessOp { access, path, done, from, into, key, pauses, has_ended };
-        PostedAccess(Driven::new(&self.shared.endpoint, operation))
+        PostedAccess(OpFuture::new(&self.shared.endpoint, operation))
     }
 }
 
 /// An access that is posted to the core by its first poll.
-pub(super) struct PostedAccess<'a, 's>(Driven<'a, AccessOp<'s>>);
+pub(super) struct PostedAccess<'a, 's>(OpFuture<'a, AccessOp<'s>>);
 
 impl PostedAccess<'_, '_> {
     /// Waits until the whole access has been sent, which fixes its order at the target.
@@ -65,7 +65,7 @@ impl Operation for AccessOp<'_> {
 
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
         self.has_ended = self.access.len == 0;
-        self.has_ended.then(|| core.refusal(self.access.peer))
+        self.has_ended.then(|| core.check_open(self.access.peer))
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
@@ -74,16 +74,16 @@ impl Operation for AccessOp<'_> {
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
         match core.step_access(self.key, self.access, self.path, &self.from, self.into) {
-            Stage::Issuing => None,
-            Stage::Issued => self.pauses.then_some(Ok(())),
-            Stage::Done(result) => {
+            AccessProgress::Issuing => None,
+            AccessProgress::Issued => self.pauses.then_some(Ok(())),
+            AccessProgress::Done(result) => {
                 self.has_ended = true;
                 Some(result)
             }
         }
     }
 
-    fn goes_on(&self) -> bool {
+    fn stays_posted(&self) -> bool {
         !self.has_ended
     }
 

@@ -3,12 +3,12 @@
 use telpher_datatype::{Plain, Signature, View, ViewMut};
 
 use super::{Locate, NO_DATA, PartView, nowhere, perform, publish};
-use crate::driver::{Driven, Outline};
+use crate::driver::{OpFuture, Outline};
 use crate::memory::{Exposed, Opcode};
 use crate::ops::{RecvOp, SendOp, Shared, descriptor};
 use crate::peer::PeerId;
 use crate::protocol::{
-    AccessDescriptor, AccessPath, AnyDestination, AnySource, Context, MatchHeader, PartAccess,
+    AccessDescriptor, AccessPath, AnyDestination, AnySource, ContextId, MatchHeader, PartAccess,
     Pattern, WindowId,
 };
 use crate::{Result, Status};
@@ -112,16 +112,16 @@ impl<'a, T: Plain> PartView<'a, T> {
         fetched: &mut [u8],
     ) -> Option<()> {
         let mapped =
-            self.mapped().filter(|_| !access.verb.is_atomic() || self.part.updates.is_free())?;
+            self.mapped().filter(|_| !access.opcode.is_atomic() || self.part.updates.is_free())?;
         mapped.try_now(access, data, fetched).then(|| publish(access))
     }
 
     /// A notification is an empty message in a context that belongs to the part.
     async fn notify(self, tag: u64) -> Result<()> {
-        let (peer, context) = (self.part.peer, Context::notifications(self.part.id));
+        let (peer, context) = (self.part.peer, ContextId::notifications(self.part.id));
         let header = MatchHeader { context, tag, signature: Signature::BYTES, total: 0 };
         let send = SendOp::new(descriptor(peer, header, 0), View::from(NO_DATA));
-        Driven::new(&self.shared.endpoint, send).await
+        OpFuture::new(&self.shared.endpoint, send).await
     }
 }
 
@@ -144,11 +144,11 @@ impl PartView<'_, u8> {
 
     /// How a put or get reaches a part that is not mapped.
     fn path(self, access: &AccessDescriptor<'_>) -> AccessPath {
-        let runs = access.site.layout.map_or(0, |layout| layout.runs().max_count());
+        let runs = access.location.layout.map_or(0, |layout| layout.runs().max_count());
         let has_long_runs = runs <= access.len / OFFLOADED_RUN;
         match self.part.reach {
             PartAccess::Device(start) if has_long_runs => AccessPath::Device(start),
-            _ => AccessPath::Orders,
+            _ => AccessPath::Requests,
         }
     }
 }
@@ -161,7 +161,7 @@ impl Shared {
         source: Option<PeerId>,
         tag: Option<u64>,
     ) -> Result<Status> {
-        let pattern = Pattern { context: Context::notifications(part), source, tag };
-        Driven::new(&self.endpoint, RecvOp::new(pattern, ViewMut::from(nowhere()))).await
+        let pattern = Pattern { context: ContextId::notifications(part), source, tag };
+        OpFuture::new(&self.endpoint, RecvOp::new(pattern, ViewMut::from(nowhere()))).await
     }
 }

@@ -12,7 +12,7 @@ pub(crate) fn expose(to: &Channel, buffer: Owned, is_writable: bool) -> (WindowI
     let Channel { ref shared, peer, .. } = *to;
     let region = shared.endpoint.with(|core| {
         let id = core.expose_region(peer, Loan::new(buffer, is_writable));
-        (id, core.region_mark(shared.me, peer))
+        (id, core.region_fingerprint(shared.me, peer))
     });
     if let Err(error) = shared.endpoint.start_progress_thread() {
         tracing::debug!(target: "telpher", %error, "a region is served only while its runtime runs");
@@ -23,16 +23,16 @@ pub(crate) fn expose(to: &Channel, buffer: Owned, is_writable: bool) -> (WindowI
 /// Connects if need be, and returns the mark of the regions that the peer exposes to this side.
 pub(crate) async fn peers_mark(&Channel { ref shared, peer, .. }: &Channel) -> Result<u64> {
     shared.link(peer).await?;
-    Ok(shared.endpoint.with(|core| core.region_mark(peer, shared.me)))
+    Ok(shared.endpoint.with(|core| core.region_fingerprint(peer, shared.me)))
 }
 
 pub(crate) fn revoke(channel: &Channel, id: WindowId) -> Owned {
-    channel.shared.endpoint.with(|core| core.revoke(channel.peer, id))
+    channel.shared.endpoint.with(|core| core.revoke(id))
 }
 
 /// As [`revoke`], for a destructor.
 pub(crate) fn revoke_and_free(channel: &Channel, id: WindowId) {
     // The buffer is freed after the lock has been released.
     let mut _buffer = None;
-    channel.shared.endpoint.tidy(|core| _buffer = Some(core.revoke(channel.peer, id)));
+    channel.shared.endpoint.with_unless_forked(|core| _buffer = Some(core.revoke(id)));
 }

@@ -1,5 +1,6 @@
 //! A future without tokio. It is polled only when it has been woken, so a lost wake-up is a stall.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Wake, Waker};
@@ -8,12 +9,12 @@ use telpher_datatype::{Signature, View};
 
 use crate::peer::PeerId;
 use crate::protocol::{
-    AccessDescriptor, AccessPath, Appetite, Context, Core, Destination, MatchHeader, OpId, Pattern,
-    Receipt, Recipient, SendDescriptor, Stage, WaiterId,
+    AccessDescriptor, AccessPath, AccessProgress, ContextId, Core, Destination, MatchHeader, OpId,
+    Pattern, Receipt, Recipient, SendDescriptor, WaiterId,
 };
 use crate::{Error, Result, Status};
 
-pub enum Task {
+pub enum ActorOp {
     Send(View<'static>),
     SendOwned,
     Receive(Fitted),
@@ -29,8 +30,8 @@ pub enum Task {
 pub type Outcome = Result<(Option<Status>, Vec<u8>)>;
 
 pub struct Actor {
-    task: Task,
-    pub key: OpId,
+    op: ActorOp,
+    pub id: OpId,
     waiter: WaiterId,
     woken: Arc<Flag>,
 }
@@ -66,7 +67,7 @@ impl Destination for Fitted {
     }
 }
 
-impl Recipient for Task {
+impl Recipient for ActorOp {
     fn destination(&mut self, _: u32) -> Option<&mut dyn Destination> {
         match self {
             Self::Receive(into) | Self::Access(.., into) => Some(into),
@@ -74,33 +75,32 @@ impl Recipient for Task {
         }
     }
 
-    fn received(&mut self, _: u32, Receipt { status, .. }: Receipt) -> Appetite {
+    fn received(&mut self, _: u32, Receipt { status, .. }: Receipt) -> ControlFlow<()> {
         let Self::Receive(into) = self else { unreachable!("only a receive gets a message") };
         *self = Self::Received(status, std::mem::take(&mut into.0));
-        Appetite::Step
+        ControlFlow::Break(())
     }
 }
 
-pub fn parcel(to: usize, tag: u64, len: usize) -> SendDescriptor {
-    let label =
-        MatchHeader { context: Context::WORLD, tag, signature: Signature::of::<u8>(), total: 0 };
-    SendDescriptor { peer: PeerId(to as u32), label, len, synchronous: false, replayable: true }
+pub fn descriptor(to: usize, tag: u64, len: usize) -> SendDescriptor {
+    let header =
+        MatchHeader { context: ContextId::WORLD, tag, signature: Signature::of::<u8>(), total: 0 };
+    SendDescriptor { peer: PeerId(to as u32), header, len, synchronous: false, replayable: true }
 }
 
 pub fn pattern(source: Option<usize>) -> Pattern {
-    Pattern { context: Context::WORLD, source: source.map(|rank| PeerId(rank as u32)), tag: None }
+    Pattern { context: ContextId::WORLD, source: source.map(|rank| PeerId(rank as u32)), tag: None }
 }
 
-/// Runs `action` as one turn with the core.
-pub fn turn<R>(core: &mut Core, action: impl FnOnce(&mut Core) -> R) -> R {
-    core.refuel();
+/// Runs `action` as one critical section, as the driver does.
+pub fn locked<R>(core: &mut Core, action: impl FnOnce(&mut Core) -> R) -> R {
+    core.reset_budget();
     let result = action(core);
     core.work();
-    core.waiters.leave();
+    core.waiters().leave();
     while core.has_effects() {
-        let effects = core.take_effects();
-        effects.wakers.into_iter().for_each(Waker::wake);
-        effects.garbage.into_iter().for_each(|garbage| garbage.free());
+        core.waiters().take_due().into_iter().for_each(Waker::wake);
+        core.take_effects().free();
     }
     result
 }
@@ -108,35 +108,35 @@ pub fn turn<R>(core: &mut Core, action: impl FnOnce(&mut Core) -> R) -> R {
 impl Actor {
     pub fn post(
         core: &mut Core,
-        task: Task,
+        op: ActorOp,
         post: impl FnOnce(&mut Core, WaiterId) -> OpId,
     ) -> Self {
-        let waiter = core.waiters.add();
-        let key = turn(core, |core| post(core, waiter));
-        Self { task, key, waiter, woken: Arc::new(Flag(AtomicBool::new(true))) }
+        let waiter = core.waiters().add();
+        let id = locked(core, |core| post(core, waiter));
+        Self { op, id, waiter, woken: Arc::new(Flag(AtomicBool::new(true))) }
     }
 
     pub fn is_woken(&self) -> bool {
         self.woken.0.load(Ordering::Relaxed)
     }
 
-    /// Steps, and takes events up to `looks` times. The actor is finished once this gives a result.
-    pub fn poll(&mut self, core: &mut Core, looks: usize) -> Option<Outcome> {
-        turn(core, |core| {
-            core.waiters.enter(self.waiter);
-            for look in 0.. {
-                core.waiters.take_stirred();
+    /// Steps, and polls up to `polls` times. The actor is finished once this gives a result.
+    pub fn poll(&mut self, core: &mut Core, polls: usize) -> Option<Outcome> {
+        locked(core, |core| {
+            core.waiters().enter(self.waiter);
+            for count in 0.. {
+                core.waiters().take_had_event();
                 if let Some(outcome) = self.step(core) {
-                    core.waiters.remove(self.waiter);
+                    core.waiters().remove(self.waiter);
                     return Some(outcome);
                 }
                 core.work();
-                if core.is_turn_over() || core.waiters.is_stirred() {
+                if core.must_yield() || core.waiters().must_step() {
                     break;
                 }
-                if look == looks || !core.drain(&mut self.task) {
+                if count == polls || !core.poll(&mut self.op) {
                     self.woken.0.store(false, Ordering::Relaxed);
-                    core.waiters.park(self.waiter, self.woken.clone().into());
+                    core.waiters().park(self.waiter, self.woken.clone().into());
                     break;
                 }
             }
@@ -146,38 +146,40 @@ impl Actor {
 
     fn step(&mut self, core: &mut Core) -> Option<Outcome> {
         let nothing = |()| (None, Vec::new());
-        Some(match &mut self.task {
-            Task::Send(data) => core.step_send(self.key, data)?.map(nothing),
-            Task::SendOwned => core.step_owned_send(self.key)?.0.map(nothing),
-            Task::Access(span, way, from, into) => {
-                let Stage::Done(result) = core.step_access(self.key, span, *way, from, into) else {
+        Some(match &mut self.op {
+            ActorOp::Send(data) => core.step_send(self.id, data)?.map(nothing),
+            ActorOp::SendOwned => core.step_owned_send(self.id)?.0.map(nothing),
+            ActorOp::Access(access, path, from, into) => {
+                let AccessProgress::Done(result) =
+                    core.step_access(self.id, access, *path, from, into)
+                else {
                     return None;
                 };
                 result.map(|()| (None, std::mem::take(&mut into.0)))
             }
-            Task::Wait => core.step_wait(self.key)?.map(nothing),
-            Task::Receive(into) => {
-                core.step_receive(self.key, into)?.map(|s| (Some(s), std::mem::take(&mut into.0)))
+            ActorOp::Wait => core.step_wait(self.id)?.map(nothing),
+            ActorOp::Receive(into) => {
+                core.step_receive(self.id, into)?.map(|s| (Some(s), std::mem::take(&mut into.0)))
             }
-            Task::Received(status, bytes) => Ok((Some(*status), std::mem::take(bytes))),
-            Task::ReceiveOwned => {
-                let (result, buffer) = core.step_owned_receive(self.key)?;
+            ActorOp::Received(status, bytes) => Ok((Some(*status), std::mem::take(bytes))),
+            ActorOp::ReceiveOwned => {
+                let (result, buffer) = core.step_owned_receive(self.id)?;
                 result.map(|status| (Some(status), buffer.bytes()[..status.len()].to_vec()))
             }
         })
     }
 
     pub fn cancel(self, core: &mut Core) {
-        turn(core, |core| {
-            core.waiters.enter(self.waiter);
-            match self.task {
-                Task::Send(_) | Task::SendOwned => core.cancel_send(self.key),
-                Task::Receive(_) | Task::ReceiveOwned => core.cancel_receive(self.key),
-                Task::Access(span, way, ..) => core.cancel_access(self.key, &span, way),
-                Task::Wait => drop(core.remove_access(self.key)),
-                Task::Received(..) => unreachable!("the poll that got the result returned it"),
+        locked(core, |core| {
+            core.waiters().enter(self.waiter);
+            match self.op {
+                ActorOp::Send(_) | ActorOp::SendOwned => core.cancel_send(self.id),
+                ActorOp::Receive(_) | ActorOp::ReceiveOwned => core.cancel_receive(self.id),
+                ActorOp::Access(access, path, ..) => core.cancel_access(self.id, &access, path),
+                ActorOp::Wait => core.cancel_flush(self.id),
+                ActorOp::Received(..) => unreachable!("the poll that got the result returned it"),
             }
-            core.waiters.remove(self.waiter);
+            core.waiters().remove(self.waiter);
         });
     }
 }

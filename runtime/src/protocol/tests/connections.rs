@@ -3,13 +3,13 @@
 use fastrand::Rng;
 use telpher_datatype::View;
 
-use super::actor::{Actor, Fitted, Outcome, Task, parcel, pattern, turn};
+use super::actor::{Actor, ActorOp, Fitted, Outcome, descriptor, locked, pattern};
 use super::for_each_seed;
 use super::network::Network;
 use crate::Error;
 use crate::config::Settings;
 use crate::peer::PeerId;
-use crate::protocol::{Core, LISTENER, ReceiveKind};
+use crate::protocol::{Audit, Core, LISTENER, ReceiveKind};
 
 /// The listener's id, and those of its clients.
 const IDS: usize = 3;
@@ -70,7 +70,7 @@ impl Simulation {
     }
 
     fn on<R>(&mut self, id: usize, action: impl FnOnce(&mut Core) -> R) -> R {
-        turn(self.cores[id].as_mut().unwrap(), action)
+        locked(self.cores[id].as_mut().unwrap(), action)
     }
 
     fn is_current(&self, connection: usize) -> bool {
@@ -81,7 +81,7 @@ impl Simulation {
     fn connect(&mut self) {
         let listener = self.cores[0].as_mut().unwrap();
         let Some((id, core)) = self.network.client(listener, &self.settings) else { return };
-        // The last client with this id must not get another turn, since its port is now the new one's.
+        // The last client with this id must not be polled again, since its port is now the new one's.
         self.cores[id.index()] = Some(core);
         self.actors.retain(|(owner, ..)| *owner != id.index());
         for old in self.connections.iter_mut().filter(|old| old.id == id.index()) {
@@ -108,10 +108,10 @@ impl Simulation {
         true
     }
 
-    fn let_go(&mut self, index: usize) {
+    fn release(&mut self, index: usize) {
         let (id, connection) = (PeerId(self.connections[index].id as u32), index);
         let is_made = self.on(0, |core| core.transport_kind(id).is_some());
-        self.on(0, |core| core.let_go(id));
+        self.on(0, |core| core.release_connection(id));
         let connection = &mut self.connections[connection];
         connection.handles -= 1;
         connection.has_ended[1] |= connection.handles == 0 && (connection.is_accepted || !is_made);
@@ -122,7 +122,7 @@ impl Simulation {
         let Connection { id, handles, .. } = self.connections[index];
         let is_listener = self.random.bool();
         if is_listener && handles == 0 {
-            let held = self.on(0, |core| core.hold(index + 1));
+            let held = self.on(0, |core| core.acquire_connection(index + 1));
             assert!(held.iter().all(|peer| peer.index() == id && self.is_current(index)));
             return self.connections[index].handles += usize::from(held.is_ok());
         } else if !self.is_current(index) {
@@ -139,7 +139,7 @@ impl Simulation {
                     Purpose::Receive(connection) => connection == Some(index),
                 };
                 if handles > 1 || !self.actors.iter().any(|a| a.0 == 0 && concerns(a.1)) {
-                    self.let_go(index);
+                    self.release(index);
                 }
             }
             12 | 13 => {}
@@ -158,11 +158,12 @@ impl Simulation {
     fn start_send(&mut self, me: usize, peer: usize, connection: usize) {
         let (number, len) =
             (self.messages.len(), [0, 900, 1100, DATA.len()][self.random.usize(0..4)]);
-        let (view, parcel) = (View::from(&DATA[..len]), parcel(peer, number as u64, len));
-        let actor =
-            Actor::post(self.cores[me].as_mut().unwrap(), Task::Send(view.clone()), |core, w| {
-                core.post_send(parcel, &view, w.into())
-            });
+        let (view, desc) = (View::from(&DATA[..len]), descriptor(peer, number as u64, len));
+        let actor = Actor::post(
+            self.cores[me].as_mut().unwrap(),
+            ActorOp::Send(view.clone()),
+            |core, w| core.post_send(desc, &view, w.into()),
+        );
         self.actors.push((me, Purpose::Send(number), actor));
         let is_to_listener = peer == LISTENER.index();
         self.messages.push(Message {
@@ -177,7 +178,7 @@ impl Simulation {
     fn start_receive(&mut self, me: usize, source: Option<usize>, connection: Option<usize>) {
         let actor = Actor::post(
             self.cores[me].as_mut().unwrap(),
-            Task::Receive(Fitted::default()),
+            ActorOp::Receive(Fitted::default()),
             |core, w| core.post_receive(pattern(source), ReceiveKind::Receive, None, w.into()),
         );
         self.actors.push((me, Purpose::Receive(connection), actor));
@@ -219,7 +220,7 @@ impl Simulation {
     fn drive(&mut self, id: usize) -> bool {
         self.cores[id].is_some()
             && self.on(id, |core| {
-                let any = core.has_work() | core.drain(&mut ());
+                let any = core.has_work() | core.poll(&mut ());
                 core.advance_close();
                 any || core.has_work()
             })
@@ -310,10 +311,10 @@ impl Simulation {
     }
 
     fn check_everything_is_back(&mut self) {
-        let listener = self.on(0, |core| core.audit());
+        let listener = self.on(0, |core| Audit::of(core));
         for &Connection { id, .. } in self.connections.iter().filter(|c| c.has_ended == [false; 2])
         {
-            let client = self.cores[id].as_ref().unwrap().audit();
+            let client = Audit::of(self.cores[id].as_ref().unwrap());
             assert_eq!(
                 (listener.credit[id], listener.lent[id]),
                 (client.lent[0], client.credit[0])
@@ -321,10 +322,10 @@ impl Simulation {
         }
         while self.accept() {}
         for index in 0..self.connections.len() {
-            (0..self.connections[index].handles).for_each(|_| self.let_go(index));
+            (0..self.connections[index].handles).for_each(|_| self.release(index));
         }
         self.settle();
-        for audit in self.cores.iter().flatten().map(Core::audit) {
+        for audit in self.cores.iter().flatten().map(Audit::of) {
             assert_eq!((audit.records, audit.messages, audit.connections), (0, 0, 0));
         }
     }

@@ -3,14 +3,16 @@
 //! It must not panic, touch a region that it has not exposed for writing to that peer, fail another
 //! connection, or keep anything once the link has ended.
 
+use telpher_auth::codec;
 use telpher_datatype::View;
 
-use super::actor::{Actor, Fitted, Task, parcel, pattern, turn};
+use super::actor::{Actor, ActorOp, Fitted, descriptor, locked, pattern};
 use super::network::Network;
 use crate::config::Settings;
 use crate::memory::{Loan, Location, Opcode, Owned};
 use crate::peer::PeerId;
-use crate::protocol::{AccessDescriptor, AccessPath, Core, LISTENER, ReceiveKind, WindowId};
+use crate::protocol::wire::{Control, MAX_CONTROL};
+use crate::protocol::{AccessDescriptor, AccessPath, Audit, Core, LISTENER, ReceiveKind, WindowId};
 
 static DATA: [u8; 120_000] = [7; _];
 
@@ -21,7 +23,7 @@ impl Input<'_> {
         self.0.split_off_first().map_or(0, |&byte| byte)
     }
 
-    /// Small numbers, keys and pairs of halves are short to spell.
+    /// Small numbers, ids and pairs of halves are short to spell.
     fn word(&mut self) -> u64 {
         match self.byte() {
             small @ ..128 => u64::from(small % 16) << (small / 64 * 3),
@@ -31,7 +33,8 @@ impl Input<'_> {
     }
 
     fn frame(&mut self) -> ([u64; 3], Vec<u8>) {
-        let (kind, flags, field) = (self.byte() % 21, self.byte() % 8, self.word());
+        // Half are control frames.
+        let (kind, flags, field) = ((self.byte() % 14).min(7), self.byte() % 8, self.word());
         let header =
             [u64::from(kind) | u64::from(flags) << 8 | field << 32, self.word(), self.word()];
         let (shape, mut body) = (self.byte(), Vec::new());
@@ -42,6 +45,14 @@ impl Input<'_> {
             let width = if shape & 0x40 == 0 { 8 } else { [1, 4, 8][usize::from(self.byte() % 3)] };
             body.extend(&self.word().to_le_bytes()[..width]);
         }
+        if kind == Control::HEADER[0] as u8 && shape & 0x20 == 0 {
+            // A variant, and as much of the input as its fields take. That is often well formed.
+            let spelled = [&[flags + shape % 8], &self.0[..self.0.len().min(MAX_CONTROL)]].concat();
+            if let Ok((_, rest)) = codec::decode_prefix::<Control>(&spelled) {
+                body = spelled[..spelled.len() - rest.len()].into();
+                self.0 = &self.0[body.len() - 1..];
+            }
+        }
         (header, body)
     }
 }
@@ -51,24 +62,35 @@ fn operations(core: &mut Core, peer: PeerId) -> Vec<Actor> {
     let mut actors = Vec::new();
     for is_owned in [false, true] {
         let (view, owned) = (View::from(&DATA), || is_owned.then(|| Owned::new(DATA.to_vec())));
-        let task = if is_owned { Task::SendOwned } else { Task::Send(view.clone()) };
-        actors.push(Actor::post(core, task, |core, waiter| {
-            let key = core.post_send(parcel(peer.index(), 0, DATA.len()), &view, waiter.into());
-            owned().into_iter().for_each(|buffer| core.adopt(key, buffer));
-            key
+        let op = if is_owned { ActorOp::SendOwned } else { ActorOp::Send(view.clone()) };
+        actors.push(Actor::post(core, op, |core, waiter| {
+            let id = core.post_send(descriptor(peer.index(), 0, DATA.len()), &view, waiter.into());
+            owned().into_iter().for_each(|buffer| core.give_buffer(id, buffer));
+            id
         }));
-        let task = if is_owned { Task::ReceiveOwned } else { Task::Receive(Fitted::default()) };
+        let op = if is_owned { ActorOp::ReceiveOwned } else { ActorOp::Receive(Fitted::default()) };
         let pattern = pattern(is_owned.then_some(peer.index()));
-        actors.push(Actor::post(core, task, |core, waiter| {
+        actors.push(Actor::post(core, op, |core, waiter| {
             core.post_receive(pattern, ReceiveKind::Receive, owned(), waiter.into())
         }));
     }
-    for verb in [Opcode::Get, Opcode::Put] {
-        let site = Location { at: 0, layout: None };
-        let span = AccessDescriptor { peer, window: WindowId(0), verb, site, len: 16, grain: 1 };
-        let task =
-            Task::Access(span, AccessPath::Orders, View::from(&DATA[..16]), Fitted(vec![0; 16]));
-        actors.push(Actor::post(core, task, |core, w| core.post_access(&span, 0, w.into())));
+    for opcode in [Opcode::Get, Opcode::Put] {
+        let location = Location { at: 0, layout: None };
+        let access = AccessDescriptor {
+            peer,
+            window: WindowId(0),
+            opcode,
+            location,
+            len: 16,
+            element_size: 1,
+        };
+        let op = ActorOp::Access(
+            access,
+            AccessPath::Requests,
+            View::from(&DATA[..16]),
+            Fitted(vec![0; 16]),
+        );
+        actors.push(Actor::post(core, op, |core, w| core.post_access(&access, 0, w.into())));
     }
     actors
 }
@@ -78,7 +100,7 @@ fn settle(network: &Network, cores: &mut [Core]) {
     while std::mem::take(&mut any) {
         for (id, core) in cores.iter_mut().enumerate() {
             (0..3).for_each(|from| any |= network.lock().deliver(from, id));
-            any |= turn(core, |core| core.has_work() | core.drain(&mut ()));
+            any |= locked(core, |core| core.has_work() | core.poll(&mut ()));
         }
     }
 }
@@ -99,7 +121,7 @@ pub(crate) fn frames(bytes: &[u8]) {
     let other = if victim == 0 { PeerId(2) } else { core.me() };
     let regions = [(bad, true), (bad, false), (other, true)].map(|(peer, is_writable)| {
         let loan = Loan::new(Owned::new(DATA[..128].to_vec()), is_writable);
-        (peer, turn(core, |core| core.expose_region(peer, loan)))
+        locked(core, |core| core.expose_region(peer, loan))
     });
     let mut actors = operations(core, bad);
     while !input.0.is_empty() {
@@ -109,7 +131,7 @@ pub(crate) fn frames(bytes: &[u8]) {
                 let (header, body) = input.frame();
                 network.lock().inject(bad.index(), victim, header, body);
             }
-            9 | 10 => _ = turn(core, |core| core.drain(&mut ())),
+            9 | 10 => _ = locked(core, |core| core.poll(&mut ())),
             11 => while network.lock().deliver(victim, bad.index()) {},
             12 if actors.is_empty() => actors = operations(core, bad),
             _ if actors.is_empty() => {}
@@ -118,23 +140,23 @@ pub(crate) fn frames(bytes: &[u8]) {
             _ => {}
         }
     }
-    while turn(core, |core| core.drain(&mut ())) {}
+    while locked(core, |core| core.poll(&mut ())) {}
 
     network.lock().remove(bad.index());
     while network.lock().deliver(bad.index(), victim) {}
-    while turn(core, |core| core.has_work() | core.drain(&mut ())) {}
+    while locked(core, |core| core.has_work() | core.poll(&mut ())) {}
     actors.into_iter().for_each(|actor| actor.cancel(core));
-    let buffers = regions.map(|(peer, id)| turn(core, |core| core.revoke(peer, id)));
+    let buffers = regions.map(|id| locked(core, |core| core.revoke(id)));
     assert!(buffers[1..].iter().all(|buffer| buffer.bytes() == &DATA[..128]));
     if victim == 0 {
-        assert!(core.refusal(other).is_ok());
-        turn(core, |core| core.hang_up(bad));
-        turn(core, |core| core.let_go(bad));
-        assert_eq!(core.audit().connections, 1);
+        assert!(core.check_open(other).is_ok());
+        locked(core, |core| core.hang_up(bad));
+        locked(core, |core| core.release_connection(bad));
+        assert_eq!(Audit::of(core).connections, 1);
     } else {
-        turn(core, |core| core.abort(&crate::Error::Closed));
+        locked(core, |core| core.abort(&crate::Error::Closed));
     }
-    let audit = core.audit();
+    let audit = Audit::of(core);
     assert_eq!((audit.records, audit.messages), (0, 0));
 }
 

@@ -6,13 +6,13 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 use telpher_datatype::View;
 
-use super::actor::{Actor, Fitted, Outcome, Task, parcel, pattern, turn};
+use super::actor::{Actor, ActorOp, Fitted, Outcome, descriptor, locked, pattern};
 use super::for_each_seed;
 use super::network::{Capability, Network};
 use crate::config::Settings;
 use crate::memory::Owned;
 use crate::peer::PeerId;
-use crate::protocol::{Core, ReceiveKind};
+use crate::protocol::{Audit, Core, ReceiveKind};
 use crate::transport::directory::{Column, Directory};
 use crate::{Error, TransportKind};
 
@@ -113,22 +113,22 @@ impl Job {
     fn send(&mut self, from: usize, to: usize) {
         let longest = [8, 1000, BYTES.len()][self.random.usize(0..3)];
         let (number, len) = (self.messages.len(), self.random.usize(0..=longest));
-        let (parcel, view) = (parcel(to, number as u64, len), View::from(&BYTES[..len]));
+        let (desc, view) = (descriptor(to, number as u64, len), View::from(&BYTES[..len]));
         let (core, is_buffered) = (&mut self.cores[from], self.random.bool());
-        let mut has_completed = turn(core, |core| core.try_send(&parcel, &view));
+        let mut has_completed = locked(core, |core| core.try_send(&desc, &view));
         if !has_completed && is_buffered {
-            let waiter = core.waiters.add();
-            has_completed = turn(core, |core| {
-                let key = core.post_send(parcel, &view, waiter.into());
-                if core.charge(key) && core.needs_source(key) {
-                    core.adopt(key, Owned::new(BYTES[..len].to_vec()));
+            let waiter = core.waiters().add();
+            has_completed = locked(core, |core| {
+                let id = core.post_send(desc, &view, waiter.into());
+                if core.charge_buffered(id) && core.needs_source(id) {
+                    core.give_buffer(id, Owned::new(BYTES[..len].to_vec()));
                 }
-                core.detach(key).is_ok()
+                core.detach(id).is_ok()
             });
-            core.waiters.remove(waiter);
+            core.waiters().remove(waiter);
         } else if !has_completed {
-            let actor = Actor::post(core, Task::Send(view.clone()), |core, waiter| {
-                core.post_send(parcel, &view, waiter.into())
+            let actor = Actor::post(core, ActorOp::Send(view.clone()), |core, waiter| {
+                core.post_send(desc, &view, waiter.into())
             });
             self.actors.push((from, Purpose::Send(number), actor));
         }
@@ -144,8 +144,8 @@ impl Job {
     }
 
     fn receive(&mut self, rank: usize, source: Option<usize>) {
-        let task = Task::Receive(Fitted::default());
-        let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
+        let op = ActorOp::Receive(Fitted::default());
+        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
             core.post_receive(pattern(source), ReceiveKind::Receive, None, waiter.into())
         });
         self.used.extend(source.map(|source| pair(rank, source)));
@@ -156,7 +156,7 @@ impl Job {
         // As the driver does, it first takes what has arrived.
         while is_clean && self.drive(rank) {}
         let end = if is_clean { Core::close } else { Core::abort };
-        turn(&mut self.cores[rank], |core| end(core, &Error::Closed));
+        locked(&mut self.cores[rank], |core| end(core, &Error::Closed));
         self.lives[rank] = if is_clean { Life::Closing } else { Life::Dead };
         if !is_clean {
             self.networks.iter().for_each(|network| network.lock().remove(rank));
@@ -168,8 +168,8 @@ impl Job {
             return false;
         }
         let core = &mut self.cores[rank];
-        let any = turn(core, |core| core.has_work() | core.drain(&mut ()));
-        let is_closed = turn(core, Core::advance_close);
+        let any = locked(core, |core| core.has_work() | core.poll(&mut ()));
+        let is_closed = locked(core, Core::advance_close);
         let has_work = core.has_work();
         if is_closed {
             self.lives[rank] = Life::Closed;
@@ -220,7 +220,7 @@ impl Job {
         }
     }
 
-    fn wander(&mut self) {
+    fn run_at_random(&mut self) {
         for _ in 0..self.random.usize(0..300) {
             let (rank, other) = (self.random.usize(0..RANKS), self.random.usize(0..RANKS));
             match self.random.usize(0..12) {
@@ -249,7 +249,7 @@ impl Job {
             if !any && !self.cores.iter().any(Core::needs_ticks) {
                 return;
             } else if !any {
-                self.cores.iter_mut().for_each(|core| turn(core, Core::tick));
+                self.cores.iter_mut().for_each(|core| locked(core, Core::tick));
             }
         }
     }
@@ -295,7 +295,7 @@ impl Job {
                 4 => self.receive(rank, None),
                 _ => self.receive(rank, Some(other)),
             }
-            self.wander();
+            self.run_at_random();
         }
         // A rank that was alone may have sent to itself since.
         self.alone.clear();
@@ -343,7 +343,7 @@ fn pairs_that_talk_come_to_one_link_and_the_others_to_none() {
         job.run(0, false);
         for (a, b) in (0..RANKS).flat_map(|b| (0..b).map(move |a| (a, b))) {
             assert_eq!(
-                job.cores[a].links.get(PeerId(b as u32)).is_some(),
+                Audit::has_link(&job.cores[a], PeerId(b as u32)),
                 job.used.contains(&(a, b))
             );
         }
@@ -365,7 +365,7 @@ fn every_rank_hears_once_of_a_death() {
         }
         let victim = job.random.usize(0..RANKS);
         job.end(victim, false);
-        job.wander();
+        job.run_at_random();
         job.receive_the_rest();
         job.reports.sort_unstable();
         assert_eq!(
@@ -381,7 +381,7 @@ fn ranks_that_close_deliver_their_messages_and_are_not_taken_for_lost() {
 }
 
 #[test]
-fn rank_that_closes_while_it_greets_spreads_no_false_rumour() {
+fn rank_that_closes_while_it_greets_spreads_no_false_suspicion() {
     for seed in [1055, 1185, 1595] {
         Job::new(seed, false).run(1 + seed as usize % (RANKS - 1), false);
     }

@@ -3,29 +3,30 @@
 //! The fuzz targets are built with the parts that they need.
 #![cfg_attr(not(test), allow(dead_code))]
 
-mod actor;
+pub(super) mod actor;
 #[cfg(test)]
 mod connections;
 #[cfg(test)]
-mod fairness;
+pub(super) mod fixture;
 pub(crate) mod hostile;
 #[cfg(test)]
 mod links;
-mod network;
-#[cfg(test)]
-mod pair;
-#[cfg(test)]
-mod parts;
+pub(super) mod network;
 #[cfg(test)]
 mod race;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
-mod untold;
-#[cfg(test)]
 mod updates;
 #[cfg(test)]
 mod violations;
+
+/// The settings of property tests: the same cases in every run.
+#[cfg(test)]
+pub(super) fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
 
 /// `TELPHER_TEST_SEEDS=FIRST..END` runs other seeds than the usual ones.
 pub(crate) fn for_each_seed(run: fn(u64)) {

@@ -10,12 +10,12 @@ use std::task::Waker;
 
 use telpher_memory::{Arena, Mapping};
 
-use super::actor::turn;
+use super::actor::locked;
 use crate::TransportKind;
 use crate::config::Settings;
 use crate::memory::{Exposed, Pages};
 use crate::peer::PeerId;
-use crate::protocol::{CollectiveTag, Context, Core, LISTENER, Session, WindowId};
+use crate::protocol::{CollectiveTag, ContextId, Core, LISTENER, Session, WindowId};
 use crate::transport::directory::{Column, Directory};
 use crate::transport::in_process::InProcess;
 use crate::transport::{
@@ -36,7 +36,7 @@ pub struct Network(Arc<Mutex<State>>);
 pub struct State {
     /// By sender and receiver.
     wires: Vec<Vec<Wire>>,
-    inboxes: Vec<VecDeque<Arrival>>,
+    inboxes: Vec<VecDeque<Inbound>>,
     regions: Vec<Region>,
     depth: usize,
     /// How many more direct copies succeed.
@@ -68,7 +68,7 @@ enum Item {
     HangUp,
 }
 
-enum Arrival {
+enum Inbound {
     Frame(PeerId, Header, Vec<u8>),
     Read(PeerId, Token, Vec<u8>),
     Other(Event<'static>),
@@ -94,18 +94,27 @@ pub fn pages(len: usize, is_window: bool) -> Pages {
     }
 }
 
-/// Gives a rank a part of `len` bytes, whose window is still being made.
-pub fn expose_unshared(core: &mut Core, len: usize) -> (WindowId, Exposed) {
+pub fn window_memory(len: usize) -> (Pages, Exposed) {
     let pages = pages(Exposed::footprint(len), true);
     let memory = Exposed::new(pages.block.mapping().clone(), len);
-    (core.expose(pages, memory.clone(), core.world()), memory)
+    (pages, memory)
+}
+
+pub fn session() -> Session {
+    Session { address: ([0; 4], 0).into(), nonce: 0, passed_over: Vec::new() }
+}
+
+/// Gives a rank a part of `len` bytes, whose window is still being made.
+pub fn expose_unshared(core: &mut Core, len: usize) -> (WindowId, Exposed) {
+    let (pages, memory) = window_memory(len);
+    (core.expose_part(pages, memory.clone(), core.world()), memory)
 }
 
 /// Gives a rank a part of `len` bytes.
 pub fn expose(core: &mut Core, len: usize) -> (WindowId, Exposed) {
     let (id, memory) = expose_unshared(core, len);
-    core.share(id, Context::WORLD, CollectiveTag::numbered(0)).unwrap();
-    core.finish_making(id);
+    core.share_part(id, ContextId::WORLD, CollectiveTag::numbered(0)).unwrap();
+    core.finish_part(id);
     (id, memory)
 }
 
@@ -141,13 +150,12 @@ impl Network {
     /// A new client of `listener`, with its id, if there is room. The link has yet to be made, and the
     /// listener has one handle on it.
     pub fn client(&self, listener: &mut Core, settings: &Settings) -> Option<(PeerId, Core)> {
-        let session = Session { address: ([0; 4], 0).into(), mark: 0, passed_over: Vec::new() };
-        let id = turn(listener, |core| core.invite(session.clone(), [0; 16]))?;
-        turn(listener, |core| core.settle_session(id, Vec::new(), None));
+        let id = locked(listener, |core| core.invite(session(), [0; 16]))?;
+        locked(listener, |core| core.note_choice(id, Vec::new(), None));
         self.lock().renew(id.index());
         let mut core = self.service(Directory::local(id, id.0 + 1), settings);
-        core.add_connection(LISTENER, 0, session);
-        turn(&mut core, |core| core.engage(LISTENER));
+        core.add_connection(LISTENER, 0, session());
+        locked(&mut core, |core| core.connect(LISTENER));
         Some((id, core))
     }
 
@@ -165,14 +173,14 @@ impl Network {
         let core = |rank: usize| {
             let directory = Directory::local(PeerId(rank as u32), ranks as u32);
             let mut core = Core::new(vec![self.port(rank, capability)], directory, settings);
-            (0..ranks as u32).for_each(|peer| core.engage(PeerId(peer)));
+            (0..ranks as u32).for_each(|peer| core.connect(PeerId(peer)));
             core
         };
         let mut cores: Vec<_> = (0..ranks).map(core).collect();
-        while cores.iter().any(Core::is_linking) {
+        while cores.iter().any(Core::is_connecting) {
             for (rank, core) in cores.iter_mut().enumerate() {
                 (0..ranks).for_each(|from| while self.lock().deliver(from, rank) {});
-                turn(core, |core| core.drain(&mut ()));
+                locked(core, |core| core.poll(&mut ()));
             }
         }
         cores
@@ -199,8 +207,8 @@ impl State {
     fn renew(&mut self, id: usize) {
         (self.wires[0][id], self.wires[id][0], self.inboxes[id]) = Default::default();
         self.inboxes[0].retain(|arrival| match arrival {
-            Arrival::Frame(peer, ..)
-            | Arrival::Other(
+            Inbound::Frame(peer, ..)
+            | Inbound::Other(
                 Event::Connected(peer) | Event::Room(peer) | Event::Lost { peer, .. },
             ) => peer.index() != id,
             _ => true,
@@ -209,7 +217,14 @@ impl State {
 
     /// Has `to` find a frame that `from` has never sent.
     pub fn inject(&mut self, from: usize, to: usize, header: Header, body: Vec<u8>) {
-        self.inboxes[to].push_back(Arrival::Frame(PeerId(from as u32), header, body));
+        self.inboxes[to].push_back(Inbound::Frame(PeerId(from as u32), header, body));
+    }
+
+    /// Takes the frames off a wire, which is left empty.
+    pub fn take_frames(&mut self, from: usize, to: usize) -> Vec<(Header, Vec<u8>)> {
+        let frame =
+            |item| if let Item::Frame(header, body) = item { Some((header, body)) } else { None };
+        self.wires[from][to].items.drain(..).filter_map(frame).collect()
     }
 
     fn cut(&mut self, from: usize, to: usize) {
@@ -224,7 +239,7 @@ impl State {
     fn report_connection(&mut self, rank: usize, peer: usize) {
         let wire = &mut self.wires[rank][peer];
         if !wire.is_cut && !std::mem::replace(&mut wire.is_connected, true) {
-            self.inboxes[rank].push_back(Arrival::Other(Event::Connected(PeerId(peer as u32))));
+            self.inboxes[rank].push_back(Inbound::Other(Event::Connected(PeerId(peer as u32))));
         }
     }
 
@@ -234,7 +249,7 @@ impl State {
         } else if self.wires[from][to].is_blocked || self.wires[to][from].is_cut {
             self.wires[from][to].is_calling = false;
             let lost = Event::Lost { peer: PeerId(to as u32), cause: "refused".to_owned() };
-            self.inboxes[from].push_back(Arrival::Other(lost));
+            self.inboxes[from].push_back(Inbound::Other(lost));
         } else {
             self.report_connection(to, from);
             self.wires[to][from].items.push_back(Item::Answer);
@@ -250,31 +265,31 @@ impl State {
             Item::Call => self.on_call(from, to),
             Item::Answer => self.report_connection(to, from),
             Item::Frame(header, body) => {
-                self.inboxes[to].push_back(Arrival::Frame(origin, header, body))
+                self.inboxes[to].push_back(Inbound::Frame(origin, header, body))
             }
             Item::HangUp => {
                 let lost = Event::Lost { peer: origin, cause: "it hung up".to_owned() };
-                self.inboxes[to].push_back(Arrival::Other(lost));
+                self.inboxes[to].push_back(Inbound::Other(lost));
             }
             Item::Read(at, len, token, Some(mut pages)) => {
                 if is_up {
                     pages.block.bytes_mut()[..len].copy_from_slice(&self.read(at, len));
                 }
                 let event = Event::ReadInto { peer, token, pages, complete: is_up };
-                self.inboxes[from].push_back(Arrival::Other(event));
+                self.inboxes[from].push_back(Inbound::Other(event));
             }
             Item::OwnAtomic(at, atomic, token) => {
                 let old = Ok(self.count(at, atomic));
-                self.inboxes[from].push_back(Arrival::Other(Event::OwnAtomic { token, old }));
+                self.inboxes[from].push_back(Inbound::Other(Event::OwnAtomic { token, old }));
             }
             _ if !is_up => {}
             Item::Atomic(at, atomic, token) => {
                 let old = self.count(at, atomic).to_ne_bytes();
-                self.inboxes[from].push_back(Arrival::Read(peer, token, old.into()));
+                self.inboxes[from].push_back(Inbound::Read(peer, token, old.into()));
             }
             Item::Read(at, len, token, None) => {
                 let bytes = self.read(at, len);
-                self.inboxes[from].push_back(Arrival::Read(peer, token, bytes));
+                self.inboxes[from].push_back(Inbound::Read(peer, token, bytes));
             }
             Item::Write(at, bytes) => match self.contents(at) {
                 Contents::Window(memory) => memory.write(at.address as usize, &bytes),
@@ -282,11 +297,11 @@ impl State {
             },
             Item::Flush(probe, token) => {
                 self.read(probe, 1);
-                self.inboxes[from].push_back(Arrival::Other(Event::Flushed { peer, token }));
+                self.inboxes[from].push_back(Inbound::Other(Event::Flushed { peer, token }));
             }
         }
         if std::mem::take(&mut self.wires[from][to].was_refused) {
-            self.inboxes[from].push_back(Arrival::Other(Event::Room(peer)));
+            self.inboxes[from].push_back(Inbound::Other(Event::Room(peer)));
         }
         true
     }
@@ -368,13 +383,13 @@ impl DataPath for Port {
             };
             any = true;
             let flow = match arrival {
-                Arrival::Frame(peer, header, body) => {
+                Inbound::Frame(peer, header, body) => {
                     handler(Event::Frame { peer, header, body: &body })
                 }
-                Arrival::Read(peer, token, bytes) => {
+                Inbound::Read(peer, token, bytes) => {
                     handler(Event::Read { peer, token, bytes: &bytes })
                 }
-                Arrival::Other(event) => handler(event),
+                Inbound::Other(event) => handler(event),
             };
             if flow.is_break() {
                 return true;
@@ -425,7 +440,7 @@ impl Connecting for Port {
         // As on RDMA, a pair that has been connected cannot be again.
         if wire.is_cut || wire.is_connected && has_hung_up {
             let lost = Event::Lost { peer, cause: "spent".to_owned() };
-            state.inboxes[self.me].push_back(Arrival::Other(lost));
+            state.inboxes[self.me].push_back(Inbound::Other(lost));
         } else if !wire.is_connected && !std::mem::replace(&mut wire.is_calling, true) {
             wire.items.push_back(Item::Call);
         }

@@ -2,13 +2,13 @@
 
 use loom::sync::{Arc, Mutex};
 
-use super::actor::{Actor, Fitted, Task, parcel, pattern, turn};
+use super::actor::{Actor, ActorOp, Fitted, descriptor, locked, pattern};
 use super::network::{Capability, Network};
 use crate::config::Settings;
 use crate::protocol::{Core, ReceiveKind};
 
 fn receive(core: &mut Core) -> Actor {
-    Actor::post(core, Task::Receive(Fitted::default()), |core, waiter| {
+    Actor::post(core, ActorOp::Receive(Fitted::default()), |core, waiter| {
         core.post_receive(pattern(None), ReceiveKind::Receive, None, waiter.into())
     })
 }
@@ -23,10 +23,10 @@ fn receive_dropped_while_another_thread_matches_it_loses_nothing() {
         let driver = loom::thread::spawn(move || {
             for tag in 0..2 {
                 let data = telpher_datatype::View::from("data");
-                assert!(turn(&mut driver_core.lock().unwrap(), |c| c
-                    .try_send(&parcel(0, tag, 4), &data)));
+                assert!(locked(&mut driver_core.lock().unwrap(), |c| c
+                    .try_send(&descriptor(0, tag, 4), &data)));
                 assert!(wires.lock().deliver(0, 0));
-                turn(&mut driver_core.lock().unwrap(), |core| core.drain(&mut ()));
+                locked(&mut driver_core.lock().unwrap(), |core| core.poll(&mut ()));
             }
         });
 

@@ -5,22 +5,22 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use telpher_datatype::View;
 
-use super::actor::{Actor, Fitted, Outcome, Task, parcel, pattern, turn};
+use super::actor::{Actor, ActorOp, Fitted, Outcome, descriptor, locked, pattern};
 use super::for_each_seed;
 use super::network::{Capability, Network, expose, pages};
 use crate::Error;
 use crate::config::Settings;
 use crate::memory::{Buffer, Location, Opcode, Owned};
 use crate::peer::PeerId;
-use crate::protocol::inflow::LOOKAHEAD;
+use crate::protocol::cx::WIDE_LOOKAHEAD;
 use crate::protocol::{
-    AccessDescriptor, AccessPath, Core, PartAccess, ReceiveKind, SendDescriptor, WindowId,
+    AccessDescriptor, AccessPath, Audit, Core, PartAccess, ReceiveKind, SendDescriptor, WindowId,
 };
 use crate::transport::Remote;
 
 const RANKS: usize = 3;
 const OPERATIONS: usize = 40;
-const LONGEST: usize = LOOKAHEAD + 150_000;
+const LONGEST: usize = WIDE_LOOKAHEAD + 150_000;
 
 /// Message `n` is this from offset `n`. A window holds it from offset 0, before and after any put.
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
@@ -91,8 +91,8 @@ impl Simulation {
                     &mut [],
                 )
                 .unwrap();
-            let remote = core.window_address(id, PeerId(0));
-            let reach = core.reach(PeerId(0), id, remote, LONGEST);
+            let remote = core.part_address(id, PeerId(0));
+            let reach = core.part_access(PeerId(0), id, remote, LONGEST);
             (id, if let PartAccess::Device(remote) = reach { Some(remote) } else { None })
         });
         let (windows, drops) = (windows.collect(), random.u8(0..4) > 0);
@@ -125,28 +125,28 @@ impl Simulation {
     }
 
     fn start_send(&mut self, from: usize, to: usize) {
-        let (number, len, way) = (self.messages.len(), self.random_len(), self.random.u8(0..4));
+        let (number, len, mode) = (self.messages.len(), self.random_len(), self.random.u8(0..4));
         let bytes: &'static [u8] = &NOISE[number..][..len];
-        let parcel = SendDescriptor { synchronous: way == 1, ..parcel(to, number as u64, len) };
-        let (view, buffer) = (View::from(bytes), (way >= 2).then(|| self.owned(bytes)));
+        let desc = SendDescriptor { synchronous: mode == 1, ..descriptor(to, number as u64, len) };
+        let (view, buffer) = (View::from(bytes), (mode >= 2).then(|| self.owned(bytes)));
         let core = &mut self.cores[from];
-        let mut has_completed = turn(core, |core| core.try_send(&parcel, &view));
-        if !has_completed && way == 3 {
-            let waiter = core.waiters.add();
-            let key = turn(core, |core| core.post_send(parcel, &view, waiter.into()));
-            has_completed = turn(core, |core| {
-                if core.charge(key) && core.needs_source(key) {
-                    core.adopt(key, Owned::new(bytes.to_vec()));
+        let mut has_completed = locked(core, |core| core.try_send(&desc, &view));
+        if !has_completed && mode == 3 {
+            let waiter = core.waiters().add();
+            let id = locked(core, |core| core.post_send(desc, &view, waiter.into()));
+            has_completed = locked(core, |core| {
+                if core.charge_buffered(id) && core.needs_source(id) {
+                    core.give_buffer(id, Owned::new(bytes.to_vec()));
                 }
-                core.detach(key).is_ok()
+                core.detach(id).is_ok()
             });
-            core.waiters.remove(waiter);
+            core.waiters().remove(waiter);
         } else if !has_completed {
-            let task = if way == 2 { Task::SendOwned } else { Task::Send(view.clone()) };
-            let actor = Actor::post(core, task, |core, waiter| {
-                let key = core.post_send(parcel, &view, waiter.into());
-                buffer.into_iter().for_each(|buffer| core.adopt(key, buffer));
-                key
+            let op = if mode == 2 { ActorOp::SendOwned } else { ActorOp::Send(view.clone()) };
+            let actor = Actor::post(core, op, |core, waiter| {
+                let id = core.post_send(desc, &view, waiter.into());
+                buffer.into_iter().for_each(|buffer| core.give_buffer(id, buffer));
+                id
             });
             self.actors.push((from, Purpose::Send(number), actor));
         }
@@ -155,7 +155,7 @@ impl Simulation {
             to,
             len,
             has_completed,
-            is_buffered: way == 3,
+            is_buffered: mode == 3,
             received_by: None,
         });
     }
@@ -166,9 +166,12 @@ impl Simulation {
             1 => Some(Owned::new(Buffer::<u8>::new(pages(LONGEST, false), LONGEST))),
             _ => None,
         };
-        let task =
-            if buffer.is_some() { Task::ReceiveOwned } else { Task::Receive(Fitted::default()) };
-        let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
+        let op = if buffer.is_some() {
+            ActorOp::ReceiveOwned
+        } else {
+            ActorOp::Receive(Fitted::default())
+        };
+        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
             core.post_receive(pattern(source), ReceiveKind::Receive, buffer, waiter.into())
         });
         self.actors.push((rank, Purpose::Receive(source, self.receives_posted), actor));
@@ -178,15 +181,26 @@ impl Simulation {
     fn start_access(&mut self, rank: usize, owner: usize) {
         let len = self.random_len().max(1);
         let (at, (window, remote)) = (self.random.usize(0..=LONGEST - len), self.windows[owner]);
-        let (verb, site) =
+        let (opcode, location) =
             ([Opcode::Put, Opcode::Get][self.random.usize(0..2)], Location { at, layout: None });
-        let span =
-            AccessDescriptor { peer: PeerId(owner as u32), window, verb, site, len, grain: 1 };
-        let (from, into) = (View::from(&NOISE[at..][..len]), Fitted(vec![0; len * verb.fetches()]));
-        let task =
-            Task::Access(span, remote.map_or(AccessPath::Orders, AccessPath::Device), from, into);
-        let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
-            core.post_access(&span, 0, waiter.into())
+        let access = AccessDescriptor {
+            peer: PeerId(owner as u32),
+            window,
+            opcode,
+            location,
+            len,
+            element_size: 1,
+        };
+        let (from, into) =
+            (View::from(&NOISE[at..][..len]), Fitted(vec![0; len * opcode.fetches()]));
+        let op = ActorOp::Access(
+            access,
+            remote.map_or(AccessPath::Requests, AccessPath::Device),
+            from,
+            into,
+        );
+        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
+            core.post_access(&access, 0, waiter.into())
         });
         self.actors.push((rank, Purpose::Access { owner, at }, actor));
     }
@@ -225,8 +239,8 @@ impl Simulation {
 
     /// What the rank's own task does. Returns whether there was anything.
     fn drive(&mut self, rank: usize) -> bool {
-        turn(&mut self.cores[rank], |core| {
-            let any = core.has_work() | core.drain(&mut ());
+        locked(&mut self.cores[rank], |core| {
+            let any = core.has_work() | core.poll(&mut ());
             core.advance_close();
             any || core.has_work()
         })
@@ -238,7 +252,9 @@ impl Simulation {
         match self.random.u8(0..40) {
             0..20 => _ = self.network.lock().deliver(rank, other),
             20..26 => _ = self.drive(rank),
-            26 => _ = turn(&mut self.cores[rank], |core| core.lose_patience(other == 0)),
+            26 => {
+                _ = locked(&mut self.cores[rank], |core| core.fall_back_on_heap_reads(other == 0))
+            }
             _ if self.actors.is_empty() => {}
             27 if self.drops => {
                 let (rank, _, actor) = self.actors.swap_remove(index);
@@ -256,7 +272,7 @@ impl Simulation {
             for rank in 0..RANKS {
                 (0..RANKS).for_each(|to| any |= self.network.lock().deliver(rank, to));
                 any |= self.drive(rank)
-                    || turn(&mut self.cores[rank], |core| core.lose_patience(false));
+                    || locked(&mut self.cores[rank], |core| core.fall_back_on_heap_reads(false));
             }
             for index in (0..self.actors.len())
                 .rev()
@@ -281,7 +297,7 @@ impl Simulation {
                 _ if operation == ends_at => {
                     let is_clean = self.random.bool();
                     let end = if is_clean { Core::close } else { Core::abort };
-                    turn(&mut self.cores[rank], |core| end(core, &Error::Closed));
+                    locked(&mut self.cores[rank], |core| end(core, &Error::Closed));
                     self.ended = Some((rank, is_clean));
                 }
                 0..3 => self.start_send(rank, other),
@@ -342,14 +358,14 @@ impl Simulation {
         for (core, (owner, window)) in
             (0..RANKS).flat_map(|rank| (0..).zip(self.windows.clone()).map(move |w| (rank, w)))
         {
-            turn(&mut self.cores[core], |core| core.release(PeerId(owner), window.0));
+            locked(&mut self.cores[core], |core| core.release_part(PeerId(owner), window.0));
         }
         self.settle();
         if let Some((rank, _)) = self.ended {
             assert!(self.cores[rank].advance_close(), "closing hangs");
-            _ = turn(&mut self.cores[rank], Core::finish_close);
+            _ = locked(&mut self.cores[rank], Core::finish_close);
         }
-        let audits: Vec<_> = self.cores.iter().map(Core::audit).collect();
+        let audits: Vec<_> = self.cores.iter().map(Audit::of).collect();
         for (rank, audit) in audits.iter().enumerate() {
             assert_eq!(
                 (audit.records, audit.messages, audit.buffered_bytes),

@@ -1,4 +1,4 @@
-//! Three ranks updating one part at random, while its latch is taken behind their backs, locks change
+//! Three ranks updating one part at random, while its accumulate lock is taken behind their backs, locks change
 //! hands, futures are dropped and a rank ends. No update may be lost, repeated or reordered.
 
 use std::sync::LazyLock;
@@ -6,14 +6,14 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use telpher_datatype::{Datatype, Op, Reduction, View, bytes_of, bytes_of_mut};
 
-use super::actor::{Actor, Fitted, Task, turn};
+use super::actor::{Actor, ActorOp, Fitted, locked};
 use super::for_each_seed;
 use super::network::{Capability, Network, expose};
 use crate::Error;
 use crate::config::Settings;
 use crate::memory::{Exposed, Location, Opcode};
 use crate::peer::PeerId;
-use crate::protocol::{AccessDescriptor, AccessPath, Core, OpId, WindowId};
+use crate::protocol::{AccessDescriptor, AccessPath, Audit, Core, OpId, WindowId};
 use crate::transport::{Atomic, Remote};
 
 const RANKS: usize = 3;
@@ -50,13 +50,13 @@ struct Simulation {
     /// A word that the owner's device counts in, if there is a device.
     counter: Option<(WindowId, Remote)>,
     actors: Vec<(usize, Purpose, Actor)>,
-    lots: [OpId; RANKS],
+    batches: [OpId; RANKS],
     /// For each word, the additions that must have been applied by the end, and that may have been.
     bounds: Vec<(u64, u64)>,
     tickets: Vec<u64>,
     locks: Vec<(usize, OpId, bool)>,
-    /// The rank that holds the latch, as one that has the part mapped would.
-    latched_by: Option<usize>,
+    /// The rank that holds the accumulate lock, as one that has the part mapped would.
+    lock_holder: Option<usize>,
     dead: Option<usize>,
 }
 
@@ -68,16 +68,16 @@ impl Simulation {
         let settings = Settings { near_wrap: true, ..Settings::default() };
         let mut cores = network.cores(capability, &settings);
         let (part, (word, _)) = (expose(&mut cores[0], 8 * WORDS), expose(&mut cores[0], 8));
-        let counter = cores[0].count_by_device(word).then(|| cores[0].window_address(word, OWNER));
+        let counter = cores[0].use_device_atomics(word).then(|| cores[0].part_address(word, OWNER));
         let counter = counter.flatten().map(|start| (word, start));
         if counter.is_none() {
-            cores.iter_mut().for_each(|core| turn(core, |core| core.release(OWNER, word)));
+            cores.iter_mut().for_each(|core| locked(core, |core| core.release_part(OWNER, word)));
         }
         // The owner's batch has the part mapped.
-        cores[0].reach_mapped(OWNER, part.0, part.1.clone());
-        let lots = std::array::from_fn(|rank| cores[rank].open_lot(OWNER, part.0));
+        cores[0].map_part(OWNER, part.0, part.1.clone());
+        let batches = std::array::from_fn(|rank| cores[rank].open_batch(OWNER, part.0));
         let (actors, tickets, locks) = Default::default();
-        let (bounds, latched_by, dead) = (vec![(0, 0); WORDS], None, None);
+        let (bounds, lock_holder, dead) = (vec![(0, 0); WORDS], None, None);
         Self {
             random,
             network,
@@ -85,25 +85,32 @@ impl Simulation {
             part,
             counter,
             actors,
-            lots,
+            batches,
             bounds,
             tickets,
             locks,
-            latched_by,
+            lock_holder,
             dead,
         }
     }
 
     fn random_addition(&mut self, fetches: bool) -> (AccessDescriptor<'static>, usize, usize) {
         let sum = Reduction::of::<u64>(Op::Sum).unwrap();
-        let verb = if fetches { Opcode::GetAccumulate(sum) } else { Opcode::Accumulate(sum) };
+        let opcode = if fetches { Opcode::GetAccumulate(sum) } else { Opcode::Accumulate(sum) };
         let (layout, step, count) = match self.random.usize(0..3 * LAYOUTS.len()) {
             n if n < LAYOUTS.len() => (Some(&LAYOUTS[n]), n + 2, WORDS / (n + 2)),
             n => (None, 1, if n % 8 == 0 { WORDS } else { n }),
         };
-        let (site, window) = (Location { at: 0, layout }, self.part.0);
+        let (location, window) = (Location { at: 0, layout }, self.part.0);
         (
-            AccessDescriptor { peer: OWNER, window, verb, site, len: 8 * count, grain: 8 },
+            AccessDescriptor {
+                peer: OWNER,
+                window,
+                opcode,
+                location,
+                len: 8 * count,
+                element_size: 8,
+            },
             step,
             step * count,
         )
@@ -119,13 +126,13 @@ impl Simulation {
         &mut self,
         rank: usize,
         purpose: Purpose,
-        span: AccessDescriptor<'static>,
-        way: AccessPath,
+        access: AccessDescriptor<'static>,
+        path: AccessPath,
     ) {
-        let into = Fitted(vec![0; span.len * span.verb.fetches()]);
-        let task = Task::Access(span, way, View::from(&ONES[..span.len / 8]), into);
-        let actor = Actor::post(&mut self.cores[rank], task, |core, waiter| {
-            core.post_access(&span, 0, waiter.into())
+        let into = Fitted(vec![0; access.len * access.opcode.fetches()]);
+        let op = ActorOp::Access(access, path, View::from(&ONES[..access.len / 8]), into);
+        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
+            core.post_access(&access, 0, waiter.into())
         });
         self.actors.push((rank, purpose, actor));
     }
@@ -133,31 +140,38 @@ impl Simulation {
     fn start_something(&mut self, rank: usize) {
         match (self.random.u8(0..8), self.counter) {
             (0, Some((window, start))) => {
-                let (verb, site) = (Opcode::CompareAndSwap, Location { at: 0, layout: None });
-                let span = AccessDescriptor { peer: OWNER, window, verb, site, len: 8, grain: 8 };
-                let way = AccessPath::Atomic(Atomic::Add(1), (rank == 2).then_some(start));
-                self.start(rank, Purpose::Count, span, way);
+                let (opcode, location) = (Opcode::CompareAndSwap, Location { at: 0, layout: None });
+                let access = AccessDescriptor {
+                    peer: OWNER,
+                    window,
+                    opcode,
+                    location,
+                    len: 8,
+                    element_size: 8,
+                };
+                let path = AccessPath::Atomic(Atomic::Add(1), (rank == 2).then_some(start));
+                self.start(rank, Purpose::Count, access, path);
             }
             (1 | 2, _) => {
                 let (window, is_exclusive) = (self.part.0, self.random.bool());
-                let actor = Actor::post(&mut self.cores[rank], Task::Wait, |core, waiter| {
+                let actor = Actor::post(&mut self.cores[rank], ActorOp::Wait, |core, waiter| {
                     core.post_lock(OWNER, window, is_exclusive, waiter.into())
                 });
                 self.actors.push((rank, Purpose::Lock { is_exclusive }, actor));
             }
             (3 | 4, _) => {
-                let ((span, step, _), mut done) = (self.random_addition(false), 0);
-                let (key, insists) = (self.lots[rank], self.random.bool());
+                let ((access, step, _), mut done) = (self.random_addition(false), 0);
+                let (id, insists) = (self.batches[rank], self.random.bool());
                 let fill = |core: &mut Core| {
-                    core.fill_lot(key, &span, &mut done, &bytes_of(&ONES), insists)
+                    core.fill_batch(id, &access, &mut done, &bytes_of(&ONES), insists)
                 };
-                turn(&mut self.cores[rank], fill).unwrap();
+                locked(&mut self.cores[rank], fill).unwrap();
                 self.bound(step, step * done / 8, (u64::from(rank != 2), 1));
             }
             (kind, _) => {
-                let (span, step, end) = self.random_addition(kind == 5);
+                let (access, step, end) = self.random_addition(kind == 5);
                 self.bound(step, end, (0, 1));
-                self.start(rank, Purpose::Add { step, end }, span, AccessPath::Orders);
+                self.start(rank, Purpose::Add { step, end }, access, AccessPath::Requests);
             }
         }
     }
@@ -182,26 +196,26 @@ impl Simulation {
                     self.locks.iter().all(|held| !held.2 && !is_exclusive),
                     "two hold one lock"
                 );
-                self.locks.push((rank, actor.key, is_exclusive));
+                self.locks.push((rank, actor.id, is_exclusive));
             }
             Purpose::Flush => {}
         }
     }
 
     fn unlock(&mut self, rank: usize, lock: OpId) {
-        turn(&mut self.cores[rank], |core| core.unlock(OWNER, self.part.0, lock));
+        locked(&mut self.cores[rank], |core| core.unlock(OWNER, self.part.0, lock));
     }
 
-    fn toggle_latch(&mut self, rank: usize) {
-        let latch = self.part.1.latch().unwrap();
-        match self.latched_by {
-            None if self.dead != Some(rank) && latch.try_take(PeerId(rank as u32)) => {
-                self.latched_by = Some(rank);
+    fn toggle_accumulate_lock(&mut self, rank: usize) {
+        let lock = self.part.1.accumulate_lock().unwrap();
+        match self.lock_holder {
+            None if self.dead != Some(rank) && lock.try_take(PeerId(rank as u32)) => {
+                self.lock_holder = Some(rank);
             }
             Some(holder) => {
-                self.latched_by = None;
-                if latch.release(PeerId(holder as u32)) {
-                    turn(&mut self.cores[holder], |core| core.announce_unlatched(OWNER));
+                self.lock_holder = None;
+                if lock.release(PeerId(holder as u32)) {
+                    locked(&mut self.cores[holder], |core| core.notify_lock_released(OWNER));
                 }
             }
             None => {}
@@ -209,13 +223,13 @@ impl Simulation {
     }
 
     fn words(&self) -> Vec<u64> {
-        let (mut words, site) = (vec![0; WORDS], Location { at: 0, layout: None });
-        self.part.1.perform(Opcode::Get, site, 0, &[], bytes_of_mut(&mut words)).unwrap();
+        let (mut words, location) = (vec![0; WORDS], Location { at: 0, layout: None });
+        self.part.1.perform(Opcode::Get, location, 0, &[], bytes_of_mut(&mut words)).unwrap();
         words
     }
 
     fn drive(&mut self, rank: usize) -> bool {
-        turn(&mut self.cores[rank], |core| core.has_work() | core.drain(&mut ()) | core.has_work())
+        locked(&mut self.cores[rank], |core| core.has_work() | core.poll(&mut ()) | core.has_work())
     }
 
     fn random_step(&mut self) {
@@ -224,7 +238,7 @@ impl Simulation {
         match self.random.u8(0..48) {
             0..20 => _ = self.network.lock().deliver(rank, other),
             20..28 => _ = self.drive(rank),
-            28 => self.toggle_latch(rank),
+            28 => self.toggle_accumulate_lock(rank),
             29 if !self.locks.is_empty() => {
                 let (rank, lock, _) = self.locks.swap_remove(index % self.locks.len());
                 self.unlock(rank, lock);
@@ -232,10 +246,10 @@ impl Simulation {
             _ if self.actors.is_empty() => {}
             30 if other == 0 => {
                 let (rank, purpose, actor) = self.actors.swap_remove(index);
-                let key = actor.key;
+                let id = actor.id;
                 actor.cancel(&mut self.cores[rank]);
                 if let Purpose::Lock { .. } = purpose {
-                    self.unlock(rank, key);
+                    self.unlock(rank, id);
                 }
             }
             _ if self.actors[index].2.is_woken() => self.poll(index),
@@ -269,20 +283,24 @@ impl Simulation {
         for operation in 0..60 {
             let rank = self.random.usize(0..RANKS);
             if operation == dies_at {
-                // With its latch and its locks still held.
-                turn(&mut self.cores[2], |core| core.abort(&Error::Closed));
+                // With its accumulate lock and its locks still held.
+                locked(&mut self.cores[2], |core| core.abort(&Error::Closed));
                 self.locks.retain(|lock| lock.0 != 2);
-                (self.dead, self.latched_by) = (Some(2), self.latched_by.filter(|&rank| rank != 2));
+                (self.dead, self.lock_holder) =
+                    (Some(2), self.lock_holder.filter(|&rank| rank != 2));
             } else if self.dead != Some(rank) {
                 self.start_something(rank);
             }
-            let latched = self.latched_by.map(|_| self.words());
+            let before = self.lock_holder.map(|_| self.words());
             self.drive(0);
-            assert!(latched.is_none_or(|words| words == self.words()), "the latch was ignored");
+            assert!(
+                before.is_none_or(|words| words == self.words()),
+                "the accumulate lock was ignored"
+            );
             (0..self.random.usize(0..40)).for_each(|_| self.random_step());
         }
-        if self.latched_by.is_some() {
-            self.toggle_latch(0);
+        if self.lock_holder.is_some() {
+            self.toggle_accumulate_lock(0);
         }
         self.fence();
         assert!(self.words().iter().zip(&self.bounds).all(|(word, b)| (b.0..=b.1).contains(word)));
@@ -293,13 +311,13 @@ impl Simulation {
 
     fn fence(&mut self) {
         for rank in 0..RANKS {
-            turn(&mut self.cores[rank], |core| core.abandon_lot(self.lots[rank]));
-            for peer in turn(&mut self.cores[rank], Core::loose_ends) {
+            locked(&mut self.cores[rank], |core| core.abandon_batch(self.batches[rank]));
+            for peer in locked(&mut self.cores[rank], Core::unflushed_targets) {
                 let post = |core: &mut Core, waiter: _| core.post_flush(peer, From::from(waiter));
                 self.actors.push((
                     rank,
                     Purpose::Flush,
-                    Actor::post(&mut self.cores[rank], Task::Wait, post),
+                    Actor::post(&mut self.cores[rank], ActorOp::Wait, post),
                 ));
             }
         }
@@ -309,16 +327,19 @@ impl Simulation {
     fn check_everything_is_back(&mut self) {
         let windows = [Some(self.part.0), self.counter.map(|counter| counter.0)];
         for core in &mut self.cores {
-            windows.iter().flatten().for_each(|&id| turn(core, |core| core.release(OWNER, id)));
+            windows
+                .iter()
+                .flatten()
+                .for_each(|&id| locked(core, |core| core.release_part(OWNER, id)));
         }
         self.settle();
         for (rank, core) in self.cores.iter().enumerate() {
-            assert_eq!(core.audit().records, 0, "rank {rank}");
+            assert_eq!(Audit::of(core).records, 0, "rank {rank}");
         }
     }
 }
 
 #[test]
-fn random_updates_are_applied_once_whoever_holds_the_latch() {
+fn random_updates_are_applied_once_whoever_holds_the_accumulate_lock() {
     for_each_seed(|seed| Simulation::new(seed).run());
 }

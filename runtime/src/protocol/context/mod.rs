@@ -1,0 +1,292 @@
+//! The communicators that this rank is in, and the aborts that keep their collectives from hanging.
+//!
+//! Each member of a communicator chooses the context in which it receives, and tells the others. So there is nothing
+//! to agree on, and tasks may make communicators at the same time.
+//!
+//! A rank that cannot finish a collective sends `Abort` to every member, which fails that collective and all later
+//! ones. Members that have no link get it [later](deferred).
+
+mod collectives;
+mod deferred;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use self::collectives::{CollectiveLog, disagreement};
+use self::deferred::{DeferredAborts, LocalAbort};
+use super::cx::Cx;
+use super::group::Group;
+use super::wire::{AbortCause, CollectiveTag, ContextId, ContextRange};
+use crate::peer::PeerId;
+use crate::{Error, Result};
+
+pub(crate) struct Contexts {
+    /// By the context of the user's messages.
+    open: HashMap<ContextId, ContextState>,
+    /// How many of those have collectives that cannot finish.
+    aborted: usize,
+    /// A collective that is under way may have been aborted.
+    must_recheck: bool,
+    newest: ContextId,
+    reserved: Vec<Reservation>,
+    deferred: DeferredAborts,
+}
+
+struct ContextState {
+    group: Arc<Group>,
+    log: CollectiveLog,
+}
+
+/// The context of a communicator that is being made.
+struct Reservation {
+    context: ContextId,
+    /// What other ranks have dropped since it was reserved, which may include that communicator.
+    dropped: Vec<(PeerId, ContextRange)>,
+}
+
+impl Contexts {
+    /// New contexts are numbered from after `newest`.
+    pub fn new(newest: ContextId) -> Self {
+        let (open, reserved, deferred) = Default::default();
+        Self { open, aborted: 0, must_recheck: false, newest, reserved, deferred }
+    }
+
+    /// The component's one event: the futures of all collectives must [`check_collective`](Self::check_collective) again. Any method
+    /// that takes `&mut self` may cause it.
+    #[inline]
+    pub fn take_must_recheck(&mut self) -> bool {
+        std::mem::take(&mut self.must_recheck)
+    }
+
+    pub fn world(&self) -> Arc<Group> {
+        self.open[&ContextId::WORLD].group.clone()
+    }
+
+    /// A context for a new communicator. Ids come round again only after 2^30 of them. It counts as in use until
+    /// [`end_reservation`](Self::end_reservation), since other members may open theirs first.
+    pub fn reserve_context(&mut self) -> ContextId {
+        loop {
+            self.newest = self.newest.next();
+            if !self.open.contains_key(&self.newest) {
+                self.reserved.push(Reservation { context: self.newest, dropped: Vec::new() });
+                return self.newest;
+            }
+        }
+    }
+
+    /// Notes that a reserved context has been opened, or never will be.
+    pub fn end_reservation(&mut self, context: ContextId) {
+        self.reserved.retain(|reservation| reservation.context != context);
+    }
+
+    pub fn open(&mut self, context: ContextId, group: Arc<Group>) {
+        self.open.insert(context, ContextState { group, log: CollectiveLog::default() });
+        if let Some(reservation) = self.reserved.iter_mut().find(|it| it.context == context) {
+            for (peer, range) in std::mem::take(&mut reservation.dropped) {
+                self.note_departed(context, peer, range);
+            }
+        }
+    }
+
+    pub fn close(&mut self, context: ContextId) {
+        self.aborted -=
+            usize::from(self.open.remove(&context).is_some_and(|it| it.log.is_aborted()));
+    }
+
+    /// Notes that this rank is in the collective with `tag`. `is_alone` says that all earlier ones had ended when
+    /// it started. If not, [`leave_collective`](Self::leave_collective) must follow.
+    #[inline]
+    pub fn enter(&mut self, me: PeerId, context: ContextId, tag: CollectiveTag, is_alone: bool) {
+        if let Some(other) =
+            self.open.get_mut(&context).and_then(|it| it.log.enter(me, tag, is_alone))
+        {
+            self.note_abort(context, tag, AbortCause::Disagreed([(me, tag), other]));
+        }
+    }
+
+    pub fn leave_collective(&mut self, context: ContextId, tag: CollectiveTag) {
+        self.open.entry(context).and_modify(|state| state.log.leave(tag));
+    }
+
+    /// Checks the tag of a collective's message as it arrives, whether or not this rank was going to receive from
+    /// its sender. Returns `false` if it disagrees, and is to be dropped.
+    #[inline]
+    pub fn check_message(
+        &mut self,
+        me: PeerId,
+        context: ContextId,
+        theirs: (PeerId, CollectiveTag),
+    ) -> bool {
+        let other = self.open.get_mut(&context.base()).and_then(|it| it.log.on_message(me, theirs));
+        if let Some(other) = other {
+            self.note_abort(context, other.1, AbortCause::Disagreed([other, theirs]));
+        }
+        other.is_none()
+    }
+
+    /// Fails if the collective with `tag` cannot finish. `is_partner` says which ranks its present step sends to or
+    /// receives from.
+    #[inline]
+    pub fn check_collective(
+        &self,
+        cx: &Cx,
+        context: ContextId,
+        tag: CollectiveTag,
+        is_partner: impl Fn(usize) -> bool,
+    ) -> Result<()> {
+        if self.aborted == 0 { Ok(()) } else { self.find_abort(cx, context, tag, &is_partner) }
+    }
+
+    #[cold]
+    fn find_abort(
+        &self,
+        Cx { links, .. }: &Cx,
+        context: ContextId,
+        tag: CollectiveTag,
+        is_partner: &dyn Fn(usize) -> bool,
+    ) -> Result<()> {
+        let Some(ContextState { log, group }) = self.open.get(&context) else { return Ok(()) };
+        let departed = log.departed().find(|&rank| is_partner(rank));
+        let left = departed.map(|rank| AbortCause::Left(group.member(rank).peer));
+        let Some(cause) = log.abort_cause(tag).or(left) else { return Ok(()) };
+        Err(match cause {
+            _ if let Some(reason) = links.closing() => reason.clone(),
+            AbortCause::Lost(peer) => match links.check_open(peer) {
+                Err(own @ Error::PeerLost { .. }) => own,
+                _ => links.lost_error(peer, "another rank lost touch with it".into()),
+            },
+            AbortCause::Closed(peer) => links.closed_error(peer),
+            AbortCause::Left(peer) => Error::CollectiveAbandoned { rank: peer.index() },
+            AbortCause::Disagreed(parties) => disagreement(parties, links.me(), tag),
+        })
+    }
+
+    /// Tells the other members that this rank will take no part in the collective with `tag`, nor in any later one.
+    pub fn abort(&mut self, cx: &mut Cx, context: ContextId, tag: CollectiveTag, error: &Error) {
+        let Some(state) = self.open.get(&context).filter(|_| cx.links.closing().is_none()) else {
+            return;
+        };
+        let (me, peer) = (cx.links.me(), |rank| PeerId(rank as u32));
+        let cause = state.log.abort_cause(tag).unwrap_or(match *error {
+            Error::PeerLost { rank, .. } => AbortCause::Lost(peer(rank)),
+            Error::PeerClosed { rank, .. } => AbortCause::Closed(peer(rank)),
+            Error::CollectiveAbandoned { rank } => AbortCause::Left(peer(rank)),
+            // The disagreement may be over a later collective, which was under way at the same time.
+            Error::Collective { rank, .. } => state
+                .log
+                .disagreement()
+                .unwrap_or(AbortCause::Disagreed([(me, tag), (peer(rank), tag)])),
+            _ => AbortCause::Left(me),
+        });
+        if let Error::CollectiveAbandoned { rank } | Error::PeerClosed { rank, .. } = *error {
+            cx.report_departure(peer(rank));
+        }
+        self.note_abort(context, tag, cause);
+        self.broadcast(cx, context, tag, cause);
+    }
+
+    /// Aborts the next collective of every communicator, for a rank that is about to close.
+    pub fn abort_all(&self, cx: &mut Cx) {
+        let mut open: Vec<_> = self.open.iter().collect();
+        open.sort_unstable_by_key(|(context, _)| context.0);
+        for (&context, ContextState { group, log }) in open {
+            let cause = AbortCause::Closed(cx.links.me());
+            LocalAbort::new(group, context, log.next_tag(), cause).send_to_linked(cx);
+        }
+    }
+
+    fn broadcast(
+        &mut self,
+        cx: &mut Cx,
+        context: ContextId,
+        tag: CollectiveTag,
+        cause: AbortCause,
+    ) {
+        let Some(state) = self.open.get(&context) else { return };
+        let abort = LocalAbort::new(&state.group, context, tag, cause);
+        if !abort.send_to_linked(cx) {
+            self.deferred.add(abort, |context| self.open.contains_key(&context));
+        }
+    }
+
+    /// Handles another member's `Abort`.
+    #[cold]
+    pub fn on_abort(
+        &mut self,
+        cx: &mut Cx,
+        context: ContextId,
+        tag: CollectiveTag,
+        cause: AbortCause,
+    ) {
+        let is_new = self.note_abort(context, tag, cause);
+        // A rank that closes tells only its links, and those members may never enter the collective.
+        if is_new && matches!(cause, AbortCause::Closed(_)) && cx.links.closing().is_none() {
+            self.broadcast(cx, context.base(), CollectiveTag::numbered(tag.sequence()), cause);
+        }
+    }
+
+    /// Notes that the collectives from `first` on cannot finish. Returns whether that is new.
+    #[cold]
+    pub fn note_abort(
+        &mut self,
+        context: ContextId,
+        first: CollectiveTag,
+        cause: AbortCause,
+    ) -> bool {
+        let Some(ContextState { log, .. }) = self.open.get_mut(&context.base()) else {
+            return false;
+        };
+        let is_new = log.abort_cause(first).is_none();
+        if is_new {
+            self.aborted += usize::from(!log.is_aborted());
+            self.must_recheck |= log.abort(first, cause);
+        }
+        is_new
+    }
+
+    /// Fails the collectives of every communicator that has `peer`, which has died. Even one that does not need
+    /// `peer` may be waiting for a rank that has learnt of the death, and so will never come.
+    pub fn on_peer_lost(&mut self, peer: PeerId) {
+        for state in self.open.values_mut().filter(|state| state.group.rank_of(peer).is_some()) {
+            self.aborted += usize::from(!state.log.is_aborted());
+            state.log.note_lost(peer);
+        }
+        self.must_recheck = true;
+    }
+
+    /// Sends a peer whose link has just come up the aborts that it has missed.
+    pub fn on_link_up(&self, cx: &mut Cx, peer: PeerId) {
+        if cx.links.closing().is_none() {
+            let in_use = self.open.keys().copied().chain(self.reserved.iter().map(|it| it.context));
+            self.deferred.send_to(cx, peer, in_use, self.newest);
+        }
+    }
+
+    /// Handles a peer's `Dropped`.
+    #[cold]
+    pub fn on_dropped(&mut self, peer: PeerId, range: ContextRange) {
+        self.reserved.iter_mut().for_each(|reservation| reservation.dropped.push((peer, range)));
+        for context in self.open.keys().copied().collect::<Vec<_>>() {
+            self.note_departed(context, peer, range);
+        }
+    }
+
+    /// Counts `peer` as having left a communicator, if its own context for that communicator is in `range`.
+    fn note_departed(&mut self, context: ContextId, peer: PeerId, range: ContextRange) {
+        if let Some(ContextState { group, log }) = self.open.get_mut(&context)
+            && let Some(rank) = group.rank_of(peer)
+            && range.contains(group.member(rank).context)
+        {
+            self.aborted += usize::from(!log.is_aborted());
+            self.must_recheck |= log.note_departed(rank);
+        }
+    }
+
+    #[cfg(any(test, feature = "test-hooks"))]
+    pub fn records(&self) -> usize {
+        self.reserved.len()
+    }
+}

@@ -1,0 +1,567 @@
+//! What futures and the driver call. Most of it goes straight to one component, whose method has the documentation.
+
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::task::Waker;
+
+use delegate::delegate;
+
+use super::Core;
+use crate::memory::{Exposed, Loan, Owned, Pages};
+use crate::peer::PeerId;
+use crate::protocol::budget::Budget;
+use crate::protocol::cx::{Alarm, Effects, Receipt, Waiter, Waiters};
+use crate::protocol::data::{Destination, Source};
+use crate::protocol::group::{Group, Member};
+use crate::protocol::link::{LISTENER, Link, Role};
+use crate::protocol::membership::Session;
+use crate::protocol::report::{Pending, hang_report};
+use crate::protocol::rma::origin::{AccessPath, AccessProgress, BatchPause, PartAccess};
+use crate::protocol::rma::target::{PartMemory, PartPhase};
+use crate::protocol::table::{OpId, OpRef};
+use crate::protocol::tagged::receiver::ReceiveKind;
+use crate::protocol::tagged::sender::SendDescriptor;
+use crate::protocol::wire::{
+    AbortCause, AccessDescriptor, CollectiveTag, Command, ContextId, Control, Envelope, Pattern,
+    WindowId,
+};
+use crate::transport::{Remote, Transport};
+use crate::{Error, PeerStats, Result, Route, Status, TransportKind};
+
+/// Sends: see [`Sender`](super::Sender).
+impl Core {
+    delegate! {
+        to self.sender {
+            pub fn eager_limit(&self, [&self.cx], peer: PeerId) -> usize;
+            #[inline(always)]
+            pub fn try_send(&mut self, [&mut self.cx], desc: &SendDescriptor, source: &impl Source) -> bool;
+            pub fn give_buffer(&mut self, [&mut self.cx], id: OpId, buffer: Owned);
+            pub fn wanted_offset(&self, id: OpId) -> Option<usize>;
+            pub fn step_send(&mut self, [&mut self.cx], id: OpId, source: &impl Source) -> Option<Result<()>>;
+            pub fn step_owned_send(&mut self, id: OpId) -> Option<(Result<()>, Option<Owned>)>;
+            pub fn cancel_send(&mut self, [&mut self.cx], id: OpId);
+            pub fn charge_buffered(&mut self, [&mut self.cx], id: OpId) -> bool;
+            pub fn needs_source(&self, id: OpId) -> bool;
+            pub fn detach(&mut self, [&mut self.cx], id: OpId) -> Result<()>;
+            pub fn may_send_detached(&self, peer: PeerId) -> bool;
+            pub fn is_sending(&self, id: OpId) -> bool;
+        }
+    }
+
+    /// Whether short messages to and from `peer` can take the fast path.
+    #[inline(always)]
+    pub fn has_fast_path(&self, peer: PeerId) -> bool {
+        self.cx.links.get(peer).is_some_and(Link::has_fast_path)
+    }
+
+    pub fn post_send(
+        &mut self,
+        desc: SendDescriptor,
+        source: &impl Source,
+        waiter: Waiter,
+    ) -> OpId {
+        self.prepare_send(&desc, source);
+        self.sender.post(&mut self.cx, desc, source, Some(waiter))
+    }
+
+    pub fn send_detached(&mut self, desc: SendDescriptor, bytes: &[u8]) -> Result<OpId> {
+        self.prepare_send(&desc, &bytes);
+        self.sender.send_detached(&mut self.cx, desc, bytes)
+    }
+
+    fn prepare_send(&mut self, desc: &SendDescriptor, source: &impl Source) {
+        self.connect(desc.peer);
+        // A program that only sends has had no reason to poll for the credit that came back.
+        while self.sender.lacks_credit(&self.cx.links[desc.peer], desc, source)
+            && self.cx.budget.has_left()
+            && self.poll(&mut ())
+        {}
+    }
+}
+
+/// Receives and byte streams: see [`Receiver`](super::Receiver).
+impl Core {
+    delegate! {
+        to self.receiver {
+            pub fn is_nothing_queued(&self) -> bool;
+            pub fn step_receive(&mut self, [&mut self.cx], id: OpId, into: &mut dyn Destination) -> Option<Result<Status>>;
+            pub fn step_owned_receive(&mut self, [&mut self.cx], id: OpId) -> Option<(Result<Status>, Owned)>;
+            pub fn step_probe(&mut self, [&mut self.cx], id: OpId) -> Option<Result<Status>>;
+            pub fn step_claim(&mut self, [&mut self.cx], id: OpId) -> Option<Result<Status>>;
+            pub fn cancel_receive(&mut self, [&mut self.cx], id: OpId);
+            pub fn receipt(&self, id: OpId) -> Option<Receipt>;
+            pub fn fall_back_on_heap_reads(&mut self, [&mut self.cx], is_idle: bool) -> bool;
+            pub fn is_stream_broken(&self, envelope: Envelope) -> bool;
+            pub fn close_stream(&mut self, [&mut self.cx], envelope: Envelope, has_read_last: bool);
+        }
+    }
+
+    #[inline(always)]
+    pub fn post_receive(
+        &mut self,
+        pattern: Pattern,
+        kind: ReceiveKind,
+        buffer: Option<Owned>,
+        waiter: Waiter,
+    ) -> OpId {
+        pattern.source.inspect(|&peer| self.connect(peer));
+        self.receiver.post(&mut self.cx, pattern, kind, buffer, waiter)
+    }
+
+    pub fn peek(&mut self, pattern: Pattern) -> Result<Option<Status>> {
+        pattern.source.inspect(|&peer| self.connect(peer));
+        self.receiver.peek(&mut self.cx, pattern)
+    }
+
+    #[cold]
+    pub fn put_back(&mut self, context: ContextId, receipt: Receipt, outcome: Result<&dyn Source>) {
+        let rank = receipt.status.source();
+        let source = match self.cx.links.role() {
+            // A client that has been forgotten has no handle, so only receives from any peer can want its message.
+            Role::Listener => self.connections.find(&self.cx, rank).or(Some(LISTENER)),
+            Role::Rank | Role::Client => self.receiver.member_of(context, rank),
+        };
+        if let Some(source) =
+            source.filter(|&it| !self.is_closing() && !self.cx.links[it].is_hung_up())
+        {
+            let envelope = Envelope { context, source, tag: receipt.status.tag() };
+            self.receiver.put_back(&mut self.cx, envelope, receipt, outcome);
+            self.free_if_unused(source);
+        }
+    }
+
+    pub fn open_stream(&mut self, envelope: Envelope) {
+        self.connect(envelope.source);
+        self.receiver.open_stream(&mut self.cx, envelope);
+    }
+}
+
+/// Communicators and collectives: see [`Contexts`](super::Contexts).
+impl Core {
+    delegate! {
+        to self.contexts {
+            pub fn world(&self) -> Arc<Group>;
+            pub fn reserve_context(&mut self) -> ContextId;
+            pub fn end_reservation(&mut self, context: ContextId);
+            pub fn check_collective(
+                &self, [&self.cx], context: ContextId, tag: CollectiveTag, is_partner: impl Fn(usize) -> bool,
+            ) -> Result<()>;
+            pub fn leave_collective(&mut self, context: ContextId, tag: CollectiveTag);
+        }
+    }
+
+    pub fn open_communicator(&mut self, context: ContextId, group: Arc<Group>) {
+        self.receiver.open_context(context, group.clone());
+        self.contexts.open(context, group);
+        self.on_context_events();
+    }
+
+    pub fn close_communicator(&mut self, context: ContextId) {
+        self.contexts.close(context);
+        self.receiver.close_context(&mut self.cx, context);
+    }
+
+    #[inline]
+    pub fn enter_collective(&mut self, context: ContextId, tag: CollectiveTag, is_alone: bool) {
+        self.contexts.enter(self.me(), context, tag, is_alone);
+        self.on_context_events();
+    }
+
+    /// Notes that the blocks which this rank and another have for each other do not fit together.
+    pub fn note_mismatch(
+        &mut self,
+        context: ContextId,
+        ours: CollectiveTag,
+        theirs: (PeerId, CollectiveTag),
+    ) {
+        self.contexts.note_abort(context, ours, AbortCause::Disagreed([(self.me(), ours), theirs]));
+        self.on_context_events();
+    }
+
+    pub fn abort_collectives(&mut self, context: ContextId, tag: CollectiveTag, error: &Error) {
+        self.contexts.abort(&mut self.cx, context, tag, error);
+        self.on_context_events();
+    }
+}
+
+/// One-sided operations at their origin: see [`Origin`](super::Origin).
+impl Core {
+    delegate! {
+        to self.origin {
+            pub fn part_access(
+                &mut self, [&mut self.cx], peer: PeerId, part: WindowId, remote: Option<Remote>, len: usize,
+            ) -> PartAccess;
+            pub fn map_part(&mut self, [&self.cx], peer: PeerId, part: WindowId, memory: Exposed) -> PartAccess;
+            pub fn release_part(&mut self, [&mut self.cx], peer: PeerId, part: WindowId);
+            pub fn post_access(&mut self, [&self.cx], desc: &AccessDescriptor<'_>, done: usize, waiter: Waiter) -> OpId;
+            pub fn step_access(
+                &mut self, [&mut self.cx], id: OpId, desc: &AccessDescriptor<'_>, path: AccessPath,
+                from: &impl Source, into: &mut dyn Destination,
+            ) -> AccessProgress;
+            pub fn cancel_access(&mut self, [&mut self.cx], id: OpId, desc: &AccessDescriptor<'_>, path: AccessPath);
+            pub fn unflushed_targets(&mut self, [&mut self.cx]) -> Vec<PeerId>;
+            pub fn post_flush(&mut self, [&mut self.cx], peer: PeerId, waiter: Waiter) -> OpId;
+            pub fn post_lock(
+                &mut self, [&mut self.cx], peer: PeerId, part: WindowId, is_exclusive: bool, waiter: Waiter,
+            ) -> OpId;
+            pub fn step_wait(&mut self, [&mut self.cx], id: OpId) -> Option<Result<()>>;
+            pub fn cancel_lock(&mut self, [&mut self.cx], peer: PeerId, part: WindowId, lock: OpId);
+            pub fn open_batch(&mut self, [&self.cx], peer: PeerId, part: WindowId) -> OpId;
+            pub fn reserve_results(&mut self, id: OpId, len: usize) -> Option<usize>;
+            pub fn watch_batch(&mut self, id: OpId, waiter: Option<Waiter>);
+            pub fn batch_has_room(&mut self, [&mut self.cx], id: OpId) -> bool;
+            pub fn is_batch_settled(&mut self, id: OpId) -> bool;
+            pub fn finish_batch(&mut self, id: OpId) -> Result<Vec<u8>>;
+            pub fn abandon_batch(&mut self, [&mut self.cx], id: OpId);
+        }
+    }
+
+    /// Whether this rank's device can ask that of `peer` for atomics.
+    pub fn has_device_atomics(&mut self, peer: PeerId) -> bool {
+        self.check_open(peer).is_ok()
+            && self.cx.links.transport(peer).offload().is_some_and(|it| it.has_atomics())
+    }
+
+    /// Tells a target that this rank has released an accumulate lock which that target had reserved.
+    pub fn notify_lock_released(&mut self, target: PeerId) {
+        self.cx.links.queue_control(target, Control::AccumulateLockReleased);
+    }
+
+    pub fn cancel_flush(&mut self, id: OpId) {
+        self.origin.remove(&mut self.cx, id);
+    }
+
+    pub fn unlock(&mut self, peer: PeerId, window: WindowId, lock: OpId) {
+        self.origin.command(&mut self.cx, peer, window, Command::Unlock { lock });
+    }
+
+    /// Copies an access into a batch from `done` on, and advances `done`. Full packets are sent.
+    #[inline(always)]
+    pub fn fill_batch(
+        &mut self,
+        id: OpId,
+        desc: &AccessDescriptor<'_>,
+        done: &mut usize,
+        from: &impl Source,
+        force: bool,
+    ) -> Result<Option<BatchPause>> {
+        while let Some(is_full) = self.origin.add_to_batch(&mut self.cx, id, desc, from, done)? {
+            let pause = if is_full { self.send_batch(id, force) } else { None };
+            if *done == desc.len {
+                return Ok(None);
+            } else if pause.is_some() || !self.cx.budget.has_left() {
+                return Ok(pause.or(Some(BatchPause::Budget)));
+            }
+        }
+        Ok(Some(BatchPause::Room))
+    }
+
+    pub fn send_batch(&mut self, id: OpId, force: bool) -> Option<BatchPause> {
+        let pause = self
+            .origin
+            .has_open_packet(id)
+            .then(|| self.origin.send_batch(&mut self.cx, id, force))?;
+        if pause != Some(BatchPause::Room) {
+            // A loop that fills a batch may have no other reason to poll for responses, or for others' requests.
+            self.poll(&mut ());
+        }
+        pause
+    }
+}
+
+/// Windows and regions at their target: see [`RmaTarget`](super::RmaTarget).
+impl Core {
+    delegate! {
+        to self.target {
+            pub fn randomise_window_ids(&mut self, random: u32);
+            pub fn use_device_atomics(&mut self, [&mut self.cx], part: WindowId) -> bool;
+            pub fn part_address(&self, [&self.cx], part: WindowId, peer: PeerId) -> Option<Remote>;
+        }
+    }
+
+    /// Exposes memory that lies in `pages` to a group that is making a window.
+    pub fn expose_part(&mut self, pages: Pages, exposed: Exposed, group: Arc<Group>) -> WindowId {
+        self.expose(PartMemory::Window { pages, exposed }, group)
+    }
+
+    /// Lets `peer` reach `loan`, unless it has gone. Either way, the loan is kept until it is revoked.
+    pub fn expose_region(&mut self, peer: PeerId, loan: Loan) -> WindowId {
+        self.connect(peer);
+        let group = Group::new([Member { peer, context: ContextId::WORLD }].into());
+        self.expose(PartMemory::Region(loan), Arc::new(group))
+    }
+
+    fn expose(&mut self, memory: PartMemory, group: Arc<Group>) -> WindowId {
+        let mut id = self.target.next_id();
+        // The context of a part's notifications has fewer bits than its id, and so comes round again.
+        while self.receiver.has_context(ContextId::notifications(id)) {
+            id = self.target.next_id();
+        }
+        self.target.expose(&self.cx, id, memory, &group);
+        self.receiver.open_context(ContextId::notifications(id), group);
+        id
+    }
+
+    /// Notes that this rank enters the barrier of the collective that is making a window, unless that has failed.
+    pub fn share_part(
+        &mut self,
+        part: WindowId,
+        context: ContextId,
+        tag: CollectiveTag,
+    ) -> Result<()> {
+        // A member that has already aborted the collective will send nothing more to release its hold.
+        self.check_collective(context, tag, |_| false)?;
+        self.target.set_phase(part, PartPhase::Sharing(context, tag));
+        Ok(())
+    }
+
+    /// Notes that this rank has passed that barrier.
+    pub fn finish_part(&mut self, part: WindowId) {
+        self.target.set_phase(part, PartPhase::Made);
+    }
+
+    pub fn free_part(&mut self, part: WindowId) {
+        self.target.free(&mut self.cx, part);
+        self.on_target_events();
+    }
+
+    pub fn revoke(&mut self, region: WindowId) -> Owned {
+        let buffer = self.target.revoke(&mut self.cx, region);
+        self.on_target_events();
+        buffer
+    }
+
+    /// Tells the regions that `owner` has exposed to `user` from those of any other pair, connection or direction.
+    /// One of the two is this endpoint.
+    pub fn region_fingerprint(&self, owner: PeerId, user: PeerId) -> u64 {
+        let session = self.connections.session(if owner == self.me() { user } else { owner });
+        session.map_or(0, |session| session.nonce) ^ (u64::from(owner.0) << 32 | u64::from(user.0))
+    }
+}
+
+/// The connections of a listener or a client: see [`Connections`](super::Connections).
+impl Core {
+    delegate! {
+        to self.connections {
+            pub fn add_connection(&mut self, [&mut self.cx], peer: PeerId, number: u32, session: Session);
+            pub fn acquire_connection(&mut self, [&self.cx], number: usize) -> Result<PeerId>;
+            pub fn note_drop(&mut self, peer: PeerId, is_panicking: bool);
+        }
+    }
+
+    /// Makes room for a client, whose transports may then connect with `ticket`. Returns its id, with one handle.
+    /// There is none if the listener is full, or accepts no more.
+    pub fn invite(&mut self, session: Session, ticket: [u8; 16]) -> Option<PeerId> {
+        while let Some(peer) = self.connections.evict(&mut self.cx) {
+            self.close_if_unheld(peer);
+        }
+        let peer = self.connections.admit(&mut self.cx, session)?;
+        self.cx
+            .links
+            .transports_mut()
+            .iter_mut()
+            .for_each(|transport| transport.invite(peer, ticket));
+        Some(peer)
+    }
+
+    /// Takes a client's reasons for its choice of transport, and its socket if that is to carry the link.
+    pub fn note_choice(
+        &mut self,
+        peer: PeerId,
+        passed_over: Vec<(TransportKind, String)>,
+        socket: Option<OwnedFd>,
+    ) {
+        self.connections.note_choice(peer, passed_over);
+        let links = &mut self.cx.links;
+        if let Some(socket) =
+            socket.filter(|_| !links.has_connected(peer) && !links[peer].has_ended())
+            && let Some(tcp) =
+                links.transports().iter().position(|it| it.kind() == TransportKind::Tcp)
+        {
+            links.transports_mut()[tcp].adopt(peer, socket);
+            self.connector.expect(&mut self.cx, peer, tcp);
+        }
+    }
+
+    /// The oldest connection that nobody has accepted, with a handle, and its number.
+    pub fn accept(&mut self) -> Option<Result<(PeerId, u32)>> {
+        match self.cx.links.closing() {
+            Some(reason) => Some(Err(reason.clone())),
+            None => self
+                .connections
+                .accept()
+                .map(|peer| Ok((peer, self.cx.links.number_of(peer) as u32))),
+        }
+    }
+
+    /// Turns away later clients, and closes the connections that only the accept queue has.
+    pub fn stop_accepting(&mut self, is_panicking: bool) {
+        self.connections.stop_accepting();
+        while let Some(peer) = self.connections.pop_queued() {
+            self.connections.note_drop(peer, is_panicking);
+            self.close_if_unheld(peer);
+        }
+    }
+
+    /// Gives up a handle. The last one closes a connection that has been accepted.
+    pub fn release_connection(&mut self, peer: PeerId) {
+        self.connections.release(peer);
+        self.close_if_unheld(peer);
+    }
+
+    /// The result of [hanging up](Self::hang_up), once the link has been disconnected.
+    pub fn step_hang_up(&mut self, peer: PeerId) -> Option<Result<()>> {
+        self.cx.links[peer].is_disconnected().then(|| self.cx.links[peer].take_undelivered())
+    }
+}
+
+/// Links, and what the user can learn of them: see [`Links`](super::Links) and
+/// [`Connector`](super::Connector).
+impl Core {
+    delegate! {
+        to self.cx.links {
+            pub fn me(&self) -> PeerId;
+            pub fn check_open(&self, peer: PeerId) -> Result<()>;
+            pub fn address_of(&self, peer: PeerId) -> Option<SocketAddr>;
+            pub fn set_departure_hint(&mut self, hint: String);
+            pub fn expects_connections(&self) -> bool;
+            pub fn transports(&self) -> &[Box<dyn Transport>];
+            pub fn arm(&mut self, waker: &Waker);
+        }
+        to self.connector {
+            pub fn connect(&mut self, [&mut self.cx], peer: PeerId);
+            pub fn transport_kind(&self, [&self.cx.links], peer: PeerId) -> Option<TransportKind>;
+            pub fn why_rdma_failed(&self, [&self.cx.links], peer: PeerId) -> Option<String>;
+            pub fn warn_of_next_fallback(&mut self);
+        }
+    }
+
+    /// The route of the link to `peer`, or why it will never have one, once that is known.
+    pub fn step_link(&self, peer: PeerId) -> Option<Result<Route>> {
+        self.route(peer).map(Ok).or_else(|| self.check_open(peer).err().map(Err))
+    }
+
+    pub(super) fn route(&self, peer: PeerId) -> Option<Route> {
+        let Some(Session { passed_over, .. }) = self.connections.session(peer) else {
+            return self.connector.route(&self.cx.links, peer);
+        };
+        Some(Route { transport: self.transport_kind(peer)?, passed_over: passed_over.clone() })
+    }
+
+    pub fn stats(&self, peer: PeerId) -> PeerStats {
+        let (transport, unacknowledged_sends) =
+            (self.transport_kind(peer), self.sender.awaiting_fin(peer));
+        let stats = self.cx.links.get(peer).map(Link::stats).unwrap_or_default();
+        PeerStats { transport, unacknowledged_sends, ..stats }
+    }
+
+    fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {
+        self.receiver.pending().chain(self.sender.pending(&self.cx)).chain(self.origin.pending())
+    }
+
+    /// The operations that are waiting for something.
+    pub fn unfinished(&self) -> Vec<OpRef> {
+        self.pending().map(|(op, _)| op).collect()
+    }
+
+    pub fn hang_report(&self) -> String {
+        hang_report(
+            &self.cx.links,
+            self.pending().map(|(_, item)| item),
+            self.receiver.unexpected(),
+        )
+    }
+}
+
+/// What the driver needs to decide who polls, and when to sleep.
+impl Core {
+    /// Starts a critical section.
+    #[inline]
+    pub fn reset_budget(&mut self) {
+        self.cx.budget = Budget::FULL;
+    }
+
+    #[inline]
+    pub fn budget(&self) -> &Budget {
+        &self.cx.budget
+    }
+
+    /// Whether the critical section should end, because its budget is used up or another task should run.
+    #[inline]
+    pub fn must_yield(&self) -> bool {
+        self.cx.budget.must_yield() || self.cx.waiters.is_any_due()
+    }
+
+    #[inline]
+    pub fn waiters(&mut self) -> &mut Waiters {
+        &mut self.cx.waiters
+    }
+
+    /// Whether there are wakers or [effects](Self::take_effects) for when the lock has been released.
+    #[inline]
+    pub fn has_effects(&self) -> bool {
+        self.cx.waiters.is_any_due() || !self.cx.effects.is_empty()
+    }
+
+    pub fn take_effects(&mut self) -> Effects {
+        std::mem::take(&mut self.cx.effects)
+    }
+
+    /// Whether a task or a peer is likely to be held up if nobody polls.
+    #[inline]
+    pub fn needs_polling(&self) -> bool {
+        self.cx.waiters.is_any_parked()
+            || self.cx.links.is_any_full()
+            || self.sender.needs_polling()
+            || self.receiver.needs_polling()
+            || self.origin.needs_polling()
+            || !self.linger.hanging_up().is_empty()
+            || self.is_closing()
+    }
+
+    /// Whether anything may be left for the endpoint's task, such as bytes that a socket could not write.
+    #[inline]
+    pub fn may_need_task(&self) -> bool {
+        self.needs_polling() || self.cx.links.has_buffering_link()
+    }
+
+    pub fn disarm(&mut self) {
+        self.cx.links.transports_mut().iter_mut().for_each(|transport| transport.disarm());
+    }
+
+    /// Whether something has come up since [`arm`](Self::arm) that no event of a transport need follow.
+    #[inline]
+    pub fn needs_rearming(&self) -> bool {
+        self.has_work() || self.cx.links.needs_arming() || self.receiver.may_fall_back()
+    }
+
+    /// Lets a transport attend to its descriptor. Returns whether that may still be readable.
+    pub fn service(&mut self, transport: usize) -> bool {
+        let cx = &mut self.cx;
+        let Some(transport) = cx.links.transports_mut().get_mut(transport) else { return false };
+        let has_more = transport.service();
+        if cx.waiters.alarm(Alarm::Connecting).is_some() && transport.is_handshaking() {
+            cx.waiters.raise(Alarm::Connecting);
+        }
+        // No event says that a socket has drained.
+        self.linger.hanging_up().iter().for_each(|&peer| cx.links.schedule(peer));
+        has_more
+    }
+
+    /// Whether a link is being made, which a peer may be waiting for.
+    pub fn is_connecting(&self) -> bool {
+        self.connector.pending() > 0 || self.transports().iter().any(|it| it.is_handshaking())
+    }
+
+    /// Whether peers may be waiting for this endpoint to apply their requests, or to finish making a link.
+    pub fn needs_progress_thread(&self) -> bool {
+        self.target.has_parts() && !self.transports().is_empty() || self.is_connecting()
+    }
+
+    /// Whether that may come to be so without a call by the user. It also holds for a service, where starting the
+    /// thread's task for each region would cost more than the access.
+    pub fn may_need_progress_thread(&self) -> bool {
+        self.expects_connections() || !self.is_closing() && self.cx.links.role() != Role::Rank
+    }
+}

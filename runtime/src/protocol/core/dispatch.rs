@@ -1,0 +1,480 @@
+//! Frames in and frames out: polling the transports and passing each event to its component, and flushing the links.
+
+use std::ops::ControlFlow;
+
+use super::Core;
+use crate::Error;
+use crate::peer::PeerId;
+use crate::protocol::cx::Recipient;
+use crate::protocol::link::{RESUMED_PER_PASS, ReadFor, Role};
+use crate::protocol::rma::target::IncomingRequest;
+use crate::protocol::table::{OpId, OpRef};
+use crate::protocol::tagged::receiver::Arrival;
+use crate::protocol::wire::{
+    AbortCause, Checked, CollectiveTag, ContextId, Control, Credit, Data, Frame, Lane, MatchHeader,
+    Violation,
+};
+use crate::transport::{Event, Handler, Transport};
+
+/// A busy transport is polled first, but for one poll in this many, so that it starves no other.
+const POLLS_PER_ROTATION: u8 = 8;
+
+/// One fast-path wait in this many polls all links first, so that a busy peer starves no other.
+const PEER_POLLS_PER_POLL: u8 = 8;
+
+#[derive(Default)]
+pub(super) struct PollOrder {
+    first_transport: usize,
+    busy_polls: u8,
+    peer_polls: u8,
+}
+
+/// Frames in.
+impl Core {
+    /// Handles a bounded number of events, and returns whether there were any.
+    ///
+    /// It stops at an event for the future that is being polled. What follows is often for an operation that the same
+    /// task is about to post, which can then take it without a copy.
+    #[inline]
+    pub fn poll(&mut self, recipient: &mut impl Recipient) -> bool {
+        self.poll_with(|transport, handler| transport.poll(handler), recipient)
+    }
+
+    /// As [`poll`](Self::poll), for a caller that is spinning.
+    #[inline]
+    pub fn poll_spinning(&mut self, recipient: &mut impl Recipient) -> bool {
+        self.poll_with(|transport, handler| transport.poll_spinning(handler), recipient)
+    }
+
+    #[inline(always)]
+    fn poll_with(
+        &mut self,
+        poll: impl Fn(&mut dyn Transport, Handler<'_>) -> bool,
+        recipient: &mut impl Recipient,
+    ) -> bool {
+        // Handlers need all of `self`, and never call a transport.
+        let mut transports = std::mem::take(self.cx.links.transports_mut());
+        let (mut any, count) = (false, transports.len());
+        for step in 0..count {
+            let index = self.poll_order.first_transport + step;
+            let index = if index < count { index } else { index - count };
+            any |= poll(&mut *transports[index], &mut |event| {
+                self.on_event(index, event, recipient);
+                if self.must_pause() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            });
+            if any && self.must_pause() {
+                let order = &mut self.poll_order;
+                order.busy_polls = order.busy_polls.wrapping_add(1);
+                let next = index + usize::from(order.busy_polls.is_multiple_of(POLLS_PER_ROTATION));
+                order.first_transport = if next < count { next } else { 0 };
+                break;
+            }
+        }
+        // The placeholder is empty. Forgetting it keeps a call to its destructor out of this loop.
+        std::mem::forget(std::mem::replace(self.cx.links.transports_mut(), transports));
+        if any {
+            self.receiver.after_events(&mut self.cx);
+        }
+        any
+    }
+
+    #[inline]
+    fn must_pause(&self) -> bool {
+        self.cx.waiters.must_step() || self.cx.budget.must_yield()
+    }
+
+    /// The fast path of a receive that is not posted: gives `recipient` a brief chance to
+    /// [intercept](Recipient::intercept) the next message from `peer`. Returns `true` if it has waited in vain.
+    #[inline(always)]
+    pub fn poll_peer(
+        &mut self,
+        peer: PeerId,
+        context: ContextId,
+        recipient: &mut impl Recipient,
+    ) -> bool {
+        let is_quiet =
+            self.receiver.may_bypass(peer) && !self.has_work() && !self.cx.links.is_any_full();
+        if !is_quiet || !self.has_fast_path(peer) {
+            return false;
+        }
+        self.poll_order.peer_polls = self.poll_order.peer_polls.wrapping_add(1);
+        if self.poll_order.peer_polls.is_multiple_of(PEER_POLLS_PER_POLL)
+            && self.poll_out_of_line(recipient)
+        {
+            return false;
+        }
+        self.receiver.poll_peer(&mut self.cx, peer, context, recipient)
+    }
+
+    #[inline(never)]
+    fn poll_out_of_line(&mut self, recipient: &mut impl Recipient) -> bool {
+        self.poll(recipient)
+    }
+
+    #[inline(always)]
+    fn is_up(&self, peer: PeerId, transport: usize) -> bool {
+        self.cx.links.get(peer).is_some_and(|link| link.is_up_on(transport))
+    }
+
+    /// An eager message is handled in line, and all else out of line.
+    #[inline(always)]
+    fn on_event(&mut self, transport: usize, event: Event<'_>, recipient: &mut impl Recipient) {
+        if let Event::Frame { peer, header, body } = event
+            && let Some(header) = MatchHeader::of_eager(header)
+            && self.is_up(peer, transport)
+        {
+            std::mem::forget(event);
+            self.cx.budget.spend_frame(body.len());
+            if let Err(violation) = self.on_eager(peer, header, body, recipient) {
+                self.on_violation(peer, violation);
+            }
+        } else {
+            self.on_other_event(transport, event, recipient);
+        }
+    }
+
+    #[inline(never)]
+    fn on_other_event(
+        &mut self,
+        transport: usize,
+        event: Event<'_>,
+        recipient: &mut dyn Recipient,
+    ) {
+        match event {
+            Event::Frame { peer, header, body } if self.is_up(peer, transport) => {
+                self.cx.budget.spend_frame(body.len());
+                let result = Frame::decode(header, body).and_then(|frame| match frame {
+                    Frame::Data(data) => self.on_data(peer, data, body, recipient),
+                    Frame::Control(control) => self.on_control(peer, control),
+                });
+                result.unwrap_or_else(|violation| self.on_violation(peer, violation));
+            }
+            Event::Room(peer) if self.is_up(peer, transport) => self.cx.links.on_room(peer),
+            Event::Read { peer, token, bytes } if self.is_up(peer, transport) => {
+                self.on_read_ended(peer);
+                let cx = &mut self.cx;
+                cx.budget.spend_frame(bytes.len());
+                match ReadFor::from_token(token) {
+                    (ReadFor::Message(id), at) => {
+                        self.receiver.on_segment(cx, (peer, id), at, bytes, recipient)
+                    }
+                    (ReadFor::Access(id), at) => {
+                        self.origin.on_fetched(cx, peer, id, Some(at), bytes, recipient)
+                    }
+                }
+            }
+            Event::ReadInto { peer, token, pages, complete } => {
+                self.on_read_ended(peer);
+                self.receiver.on_read_into(&mut self.cx, peer, token, pages, complete);
+            }
+            Event::Flushed { peer, token } if self.is_up(peer, transport) => {
+                self.on_read_ended(peer);
+                self.origin.on_confirmed(&mut self.cx, peer, OpId::from_bits(token.0[0]));
+            }
+            Event::OwnAtomic { token, old } => {
+                let failure = self.target.on_device_atomic(&mut self.cx, token, old);
+                self.on_target_events();
+                failure.inspect(|(peer, error)| self.end_link(*peer, error));
+            }
+            Event::Lost { peer, cause } if self.is_up(peer, transport) => self.on_lost(peer, cause),
+            event => self.on_connecting_event(transport, event),
+        }
+    }
+
+    fn on_read_ended(&mut self, peer: PeerId) {
+        self.origin.retry_requests(&mut self.cx, peer);
+        self.cx.links.on_read_ended(peer);
+    }
+
+    /// Handles an event of a transport that does not carry the link to its peer.
+    #[cold]
+    fn on_connecting_event(&mut self, transport: usize, event: Event<'_>) {
+        let cx = &mut self.cx;
+        cx.budget.spend_frame(0);
+        match event {
+            Event::Warning(warning) => cx.effects.warn(warning),
+            Event::Connected(peer) => {
+                self.connector.on_connected(cx, peer, transport);
+                self.ring.on_reached(peer);
+            }
+            Event::Lost { peer, cause } => {
+                let was_last = self.connector.on_lost(cx, peer, transport, &cause);
+                // A client that has chosen its transport tries no other.
+                if was_last && self.connections.has_chosen(peer) {
+                    self.on_lost(peer, cause);
+                }
+            }
+            Event::Room(peer) if self.connector.is_pending(peer) => cx.links.schedule(peer),
+            Event::Frame { peer, header, body } if self.connector.is_pending(peer) => {
+                match Frame::decode(header, body)
+                    .and_then(|it| self.connector.on_frame(cx, peer, transport, it))
+                {
+                    Ok(event) => {
+                        event.into_iter().for_each(|event| self.on_connect_event(peer, event))
+                    }
+                    Err(violation) => self.on_violation(peer, violation),
+                }
+            }
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn on_data(
+        &mut self,
+        peer: PeerId,
+        data: Data,
+        body: &[u8],
+        recipient: &mut dyn Recipient,
+    ) -> Checked {
+        let cx = &mut self.cx;
+        match data {
+            Data::Eager(header) => self.on_eager(peer, header, body, recipient)?,
+            Data::Segment { send, offset } => {
+                self.receiver.on_segment(cx, (peer, send), offset, body, recipient)
+            }
+            Data::Request { window, command } => {
+                let result =
+                    self.target.on_request(cx, IncomingRequest { peer, window, command, body });
+                self.on_target_events();
+                result?;
+            }
+            Data::Response { done } => self.origin.on_response(cx, peer, body, done, recipient)?,
+            Data::Rejection => self.origin.on_rejection(cx, peer)?,
+            Data::Gossip => {
+                self.ring.on_gossip(cx, peer, body)?;
+                self.on_ring_events();
+                self.receiver.on_departures(&mut self.cx);
+            }
+        }
+        Ok(())
+    }
+
+    fn on_control(&mut self, peer: PeerId, control: Control) -> Checked {
+        let cx = &mut self.cx;
+        match control {
+            // This side has closed without waiting for the answer to its own `Hello`.
+            Control::Hello { .. } if cx.links.closing().is_some() => {}
+            Control::Hello { .. } => return Err(Violation("a second greeting")),
+            Control::Rts { header, send, len, buffer } => {
+                let lane = header.context.lane();
+                match self.admit(peer, header, len, Credit::RTS)? {
+                    Some(arrival) => self.receiver.on_rts(&mut self.cx, arrival, send, buffer)?,
+                    None => self.receiver.on_dropped_rts(&mut self.cx, peer, lane, send),
+                }
+                self.cx.links.return_credit(peer, lane);
+            }
+            Control::LateBuffer { send, buffer } => {
+                self.receiver.on_late_buffer(cx, (peer, send), buffer)
+            }
+            Control::Cts { send, resume, end } => {
+                self.sender.on_cts(cx, peer, send, resume, end)?
+            }
+            Control::Fin { send } => self.sender.on_fin(cx, peer, send, Ok(())),
+            Control::Decline { send } => {
+                cx.report_departure(peer);
+                let error = Error::CommunicatorDropped { rank: cx.links.number_of(peer) };
+                self.sender.on_fin(cx, peer, send, Err(error));
+            }
+            Control::Cancel { send, needs_fin } => {
+                self.receiver.on_cancel(cx, (peer, send), needs_fin)
+            }
+            Control::Credit { lane, credit } => cx.links.on_credit(peer, lane, credit),
+            Control::LockGranted { lock } => self.origin.on_confirmed(cx, peer, lock),
+            Control::AccumulateLockReleased => self.target.on_accumulate_lock_released(cx),
+            Control::Abort { .. } | Control::Dropped(_) if cx.links.role() != Role::Rank => {
+                return Err(Violation("the abort of a collective outside a job"));
+            }
+            Control::Abort { context, tag, cause } => {
+                self.on_abort(peer, context, CollectiveTag::of_tag(tag), cause)
+            }
+            Control::Dropped(range) => {
+                self.contexts.on_dropped(peer, range);
+                self.on_context_events();
+            }
+            Control::Closing { has_stopped_sending } => {
+                self.on_peer_closing(peer, has_stopped_sending)
+            }
+            Control::Goodbye => self.end_link(peer, &self.cx.links.closed_error(peer)),
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn on_eager(
+        &mut self,
+        peer: PeerId,
+        header: MatchHeader,
+        body: &[u8],
+        recipient: &mut (impl Recipient + ?Sized),
+    ) -> Checked {
+        if let Some(arrival) = self.admit(peer, header, body.len(), Credit::eager(body.len()))? {
+            self.receiver.on_eager(&mut self.cx, arrival, body, recipient);
+        }
+        self.cx.links.return_credit(peer, header.context.lane());
+        Ok(())
+    }
+
+    /// Checks an eager message or an RTS that has this length and cost. Returns `None` if it is to be dropped.
+    #[inline(always)]
+    fn admit(
+        &mut self,
+        peer: PeerId,
+        header: MatchHeader,
+        len: usize,
+        cost: Credit,
+    ) -> Checked<Option<Arrival>> {
+        let message = self.receiver.admit(&mut self.cx, peer, header, len, cost)?;
+        if message.is_some()
+            && header.context.lane() == Lane::Collectives
+            && !self.contexts.check_message(
+                self.me(),
+                header.context,
+                (peer, header.collective_tag()),
+            )
+        {
+            self.on_context_events();
+            return Ok(None);
+        }
+        Ok(message)
+    }
+
+    #[cold]
+    fn on_abort(
+        &mut self,
+        peer: PeerId,
+        context: ContextId,
+        tag: CollectiveTag,
+        cause: AbortCause,
+    ) {
+        self.target.on_abort(&mut self.cx, peer, context, tag);
+        self.on_target_events();
+        self.contexts.on_abort(&mut self.cx, context, tag, cause);
+        self.on_context_events();
+        // The program may stop polling once it has its error, so a death is passed on now.
+        if let AbortCause::Lost(lost) = cause {
+            self.ring.on_reported_loss(&mut self.cx, lost);
+            self.on_ring_events();
+            self.receiver.on_departures(&mut self.cx);
+        }
+    }
+}
+
+/// Frames out.
+impl Core {
+    /// Whether [`work`](Self::work) has something to do now.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        self.cx.links.scheduled() > 0 || self.cx.runnable() > 0
+    }
+
+    /// Runs the operations that own their memory, flushes the scheduled links, and submits what has been sent.
+    #[inline(always)]
+    pub fn work(&mut self) {
+        if self.has_work() {
+            self.pass();
+        }
+        self.cx.links.submit();
+    }
+
+    /// What becomes ready during a pass is left for the next.
+    #[inline(never)]
+    fn pass(&mut self) {
+        for _ in 0..self.cx.runnable() {
+            match self.cx.budget.has_left().then(|| self.cx.pop_runnable()).flatten() {
+                Some(OpRef::Send(id)) => self.sender.run_owned(&mut self.cx, id),
+                Some(OpRef::Receive(id)) => self.receiver.run_owned(&mut self.cx, id),
+                Some(OpRef::Access(_)) | None => break,
+            }
+        }
+        // Even with no budget left, so that a FIN leaves with the poll that made it.
+        for _ in 0..self.cx.links.scheduled() {
+            let Some(peer) = self.cx.links.pop_scheduled() else { break };
+            self.flush(peer);
+            if self.cx.links[peer].is_hung_up() {
+                self.announce_close(peer);
+                self.cx.links.submit();
+                self.end_if_drained(peer, &Error::Closed);
+            }
+        }
+    }
+
+    /// Sends what waits for a link, the most urgent first, for as long as there is room.
+    pub(super) fn flush(&mut self, peer: PeerId) {
+        if self.cx.links[peer].needs_connector() && !self.advance_connect(peer) {
+            return;
+        }
+        // The link still counts as scheduled here, since the responses leave below.
+        let applied = self.target.apply_deferred(&mut self.cx, peer);
+        self.on_target_events();
+        applied.err().inspect(|&violation| self.on_violation(peer, violation));
+        let cx = &mut self.cx;
+        cx.links.unschedule(peer);
+        if cx.links[peer].has_ended() {
+            return self.disconnect(peer);
+        } else if applied == Ok(false) {
+            cx.links.schedule(peer);
+        }
+        self.origin.resume_batches(cx, peer);
+        // Gossip goes before the control frames, since the peer reads nothing after a `Goodbye`.
+        if !self.ring.flush(cx, peer) {
+            return;
+        }
+        match cx.links.flush_control(&mut cx.budget, peer) {
+            Ok(true) => {}
+            Ok(false) => return,
+            Err(violation) => return self.on_violation(peer, violation),
+        }
+        let is_flushed = self.sender.flush(cx, peer, Lane::Collectives)
+            && self.sender.flush(cx, peer, Lane::Notifications)
+            && self.flush_bulk(peer);
+        if !self.cx.links[peer].is_full() {
+            self.resume_stalled(peer);
+            if !is_flushed || self.cx.links[peer].stalled() > 0 {
+                self.cx.links.schedule(peer);
+            }
+        }
+    }
+
+    /// Makes the calls to transports that a new link needs. Returns whether the link has come up or has ended.
+    #[cold]
+    fn advance_connect(&mut self, peer: PeerId) -> bool {
+        // The link still counts as scheduled here, since the caller does whatever this gives it to do.
+        if let Some(event) = self.connector.advance(&mut self.cx, peer) {
+            self.on_connect_event(peer, event);
+        }
+        self.cx.links.disconnect_unwanted(peer);
+        self.cx.links.unschedule(peer);
+        self.cx.links.has_connected(peer) || self.cx.links[peer].has_ended()
+    }
+
+    /// Sends the user's messages and one-sided traffic, which take turns to go first. Returns `false` if room or the
+    /// work budget ran out.
+    fn flush_bulk(&mut self, peer: PeerId) -> bool {
+        let cx = &mut self.cx;
+        let messages_first = cx.links[peer].do_messages_go_first();
+        let are_flushed = [messages_first, !messages_first].map(|is_messages| {
+            let spent = cx.budget.spent();
+            let is_flushed = match is_messages {
+                true => self.sender.flush(cx, peer, Lane::User),
+                false => self.target.flush(cx, peer) && self.origin.flush(cx, peer),
+            };
+            if cx.budget.spent() > spent {
+                cx.links[peer].note_served(is_messages);
+            }
+            is_flushed
+        });
+        are_flushed == [true; 2]
+    }
+
+    fn resume_stalled(&mut self, peer: PeerId) {
+        for _ in 0..RESUMED_PER_PASS {
+            match self.cx.links[peer].pop_stalled() {
+                Some(OpRef::Send(id)) => self.sender.resume(&mut self.cx, id),
+                Some(OpRef::Receive(id)) => self.receiver.resume(&mut self.cx, id),
+                Some(OpRef::Access(id)) => self.origin.resume(&mut self.cx, id),
+                None => break,
+            }
+        }
+    }
+}

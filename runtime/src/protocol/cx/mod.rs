@@ -1,0 +1,68 @@
+//! What every component works on.
+
+mod effects;
+mod reassembly;
+mod recipient;
+mod scratch;
+mod waiters;
+
+use std::collections::VecDeque;
+
+pub(super) use self::effects::log;
+pub(crate) use self::effects::{Effects, Garbage, Notice};
+pub(crate) use self::reassembly::Reassembly;
+#[cfg(test)]
+pub(crate) use self::reassembly::WIDE_LOOKAHEAD;
+pub(crate) use self::recipient::{Receipt, Recipient};
+pub(crate) use self::scratch::{Payload, Scratch};
+pub(crate) use self::waiters::{Alarm, Waiter, WaiterId, Waiters};
+use super::budget::Budget;
+use super::link::{Links, Role};
+use super::table::OpRef;
+use crate::peer::PeerId;
+
+/// The resources that the components share. Each is a type that keeps its own state private.
+pub(crate) struct Cx {
+    pub links: Links,
+    pub budget: Budget,
+    pub waiters: Waiters,
+    pub scratch: Scratch,
+    pub effects: Effects,
+    /// Operations that own their memory and can go on. Whoever next holds the lock runs them.
+    runnable: VecDeque<OpRef>,
+}
+
+impl Cx {
+    pub fn new(links: Links) -> Self {
+        let (budget, waiters, scratch, effects, runnable) = Default::default();
+        Self { links, budget, waiters, scratch, effects, runnable }
+    }
+
+    /// Lets an operation go on. If it borrows its memory only its own future can do that, which is woken.
+    #[inline]
+    pub fn mark_ready(&mut self, op: OpRef, owns_memory: bool, waiter: Option<Waiter>) {
+        if !owns_memory {
+            waiter.into_iter().for_each(|waiter| self.waiters.notify(waiter));
+        } else if self.runnable.back() != Some(&op) {
+            self.runnable.push_back(op);
+        }
+    }
+
+    #[inline]
+    pub fn runnable(&self) -> usize {
+        self.runnable.len()
+    }
+
+    /// The next operation to run. It may have ended since it was marked ready.
+    pub fn pop_runnable(&mut self) -> Option<OpRef> {
+        self.runnable.pop_front()
+    }
+
+    /// Tells the launcher that `peer` has left, so that it does not blame this rank for the failures that follow.
+    pub fn report_departure(&mut self, peer: PeerId) {
+        let links = &self.links;
+        if links.role() == Role::Rank && links.closing().is_none() && peer != links.me() {
+            self.effects.notify(Notice::Departure(peer));
+        }
+    }
+}

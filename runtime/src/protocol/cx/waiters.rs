@@ -1,0 +1,231 @@
+//! The futures and tasks that wait on the protocol, and how they are woken.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::task::Waker;
+
+use arrayvec::ArrayVec;
+use slab::Slab;
+
+use crate::peer::PeerId;
+
+/// Names one future, which may wait on any number of operations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct WaiterId(u32);
+
+/// The future that an operation belongs to, and the operation's index among that future's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Waiter {
+    pub id: WaiterId,
+    pub index: u32,
+}
+
+impl From<WaiterId> for Waiter {
+    fn from(id: WaiterId) -> Self {
+        Self { id, index: 0 }
+    }
+}
+
+/// A rare change that wakes one of the driver's tasks, since no event of a transport need follow it.
+#[derive(Clone, Copy)]
+pub(crate) enum Alarm {
+    /// A link is being made, or the endpoint has begun to close.
+    Connecting,
+    /// The protocol has begun to need ticks.
+    Ticks,
+}
+
+#[derive(Default)]
+pub(crate) struct Waiters {
+    slots: Slab<WaiterSlot>,
+    /// The ready queues of request sets that have gone, for reuse.
+    spare_queues: Vec<VecDeque<u32>>,
+    /// The future whose poll is running.
+    current: Option<WaiterId>,
+    /// The current future has been notified, and must step before more events are handled.
+    must_step: bool,
+    /// An event has concerned the current future, though it need not step yet.
+    had_event: bool,
+    parked: usize,
+    /// The futures that wait for a change in the link to a peer.
+    watchers: BTreeSet<(PeerId, WaiterId)>,
+    alarms: [Option<Waker>; 2],
+    /// To be woken once the endpoint's lock is released.
+    due: VecDeque<Waker>,
+}
+
+struct WaiterSlot {
+    waker: Option<Waker>,
+    /// For a request set, the indices of the operations that were notified. Some may be repeated, or have ended.
+    ready: Option<VecDeque<u32>>,
+}
+
+impl Waiters {
+    #[inline]
+    pub fn add(&mut self) -> WaiterId {
+        WaiterId(self.slots.insert(WaiterSlot { waker: None, ready: None }) as u32)
+    }
+
+    /// Adds a waiter that wants to know which of its operations are [ready](Self::next_ready).
+    pub fn add_set(&mut self) -> WaiterId {
+        let ready = Some(self.spare_queues.pop().unwrap_or_default());
+        WaiterId(self.slots.insert(WaiterSlot { waker: None, ready }) as u32)
+    }
+
+    /// Removes a waiter that is not parked.
+    #[inline]
+    pub fn remove(&mut self, id: WaiterId) {
+        let slot = self.slots.remove(id.0 as usize);
+        debug_assert!(slot.waker.is_none());
+        if let Some(mut ready) = slot.ready {
+            ready.clear();
+            self.spare_queues.push(ready);
+        }
+    }
+
+    /// Starts a future's poll. Returns the waker that it had parked with, unless it has been notified since.
+    #[inline]
+    pub fn enter(&mut self, id: WaiterId) -> Option<Waker> {
+        (self.current, self.must_step) = (Some(id), false);
+        let waker = self.slots[id.0 as usize].waker.take();
+        self.parked -= usize::from(waker.is_some());
+        waker
+    }
+
+    #[inline]
+    pub fn leave(&mut self) {
+        (self.current, self.must_step, self.had_event) = (None, false, false);
+    }
+
+    pub fn park(&mut self, id: WaiterId, waker: Waker) {
+        self.slots[id.0 as usize].waker = Some(waker);
+        self.parked += 1;
+    }
+
+    #[inline]
+    pub fn is_any_parked(&self) -> bool {
+        self.parked > 0
+    }
+
+    /// The future whose poll is running.
+    pub fn current(&self) -> Option<WaiterId> {
+        self.current
+    }
+
+    #[inline]
+    pub fn is_current(&self, waiter: Waiter) -> bool {
+        self.current == Some(waiter.id)
+    }
+
+    /// Whether the current future must step before more events are handled.
+    #[inline]
+    pub fn must_step(&self) -> bool {
+        self.must_step
+    }
+
+    /// Whether any event has concerned the current future since it last asked.
+    #[inline]
+    pub fn take_had_event(&mut self) -> bool {
+        std::mem::take(&mut self.must_step) | std::mem::take(&mut self.had_event)
+    }
+
+    /// Notes that the current future has been handed a result directly.
+    #[inline]
+    pub fn note_delivery(&mut self, must_step: bool) {
+        (self.must_step, self.had_event) = (self.must_step | must_step, true);
+    }
+
+    /// Lets more events be handled before the current future steps, unless it `had_to_step` before the last.
+    pub fn defer_step(&mut self, had_to_step: bool) {
+        (self.must_step, self.had_event) = (had_to_step, self.had_event | self.must_step);
+    }
+
+    /// The index of the next operation of a request set that has been notified.
+    #[inline]
+    pub fn next_ready(&mut self, id: WaiterId) -> Option<u32> {
+        self.slots[id.0 as usize].ready.as_mut()?.pop_front()
+    }
+
+    #[inline]
+    pub fn notify(&mut self, waiter: Waiter) {
+        self.must_step |= self.is_current(waiter);
+        let slot = &mut self.slots[waiter.id.0 as usize];
+        if let Some(ready) = &mut slot.ready {
+            if ready.len() == ready.capacity() {
+                drop_repeats(ready);
+            }
+            ready.push_back(waiter.index);
+        }
+        if let Some(waker) = slot.waker.take() {
+            self.parked -= 1;
+            self.due.push_back(waker);
+        }
+    }
+
+    /// Has a future notified when the link to `peer` comes up, starts to refuse sends, delivers a detached send,
+    /// or ends. A listener's link to itself stands for new connections.
+    pub fn watch(&mut self, peer: PeerId, id: WaiterId) {
+        self.watchers.insert((peer, id));
+    }
+
+    pub fn unwatch(&mut self, peer: PeerId, id: WaiterId) {
+        self.watchers.remove(&(peer, id));
+    }
+
+    pub fn notify_watchers(&mut self, peer: PeerId) {
+        let watchers = std::mem::take(&mut self.watchers);
+        let of_peer = watchers.range((peer, WaiterId(0))..=(peer, WaiterId(u32::MAX)));
+        of_peer.for_each(|&(_, id)| self.notify(id.into()));
+        self.watchers = watchers;
+    }
+
+    /// The waker that the next [`raise`](Self::raise) of `alarm` takes.
+    pub fn alarm(&mut self, alarm: Alarm) -> &mut Option<Waker> {
+        &mut self.alarms[alarm as usize]
+    }
+
+    pub fn raise(&mut self, alarm: Alarm) {
+        self.due.extend(self.alarms[alarm as usize].take());
+    }
+
+    pub fn wake_later(&mut self, waker: Waker) {
+        self.due.push_back(waker);
+    }
+
+    #[inline]
+    pub fn is_any_due(&self) -> bool {
+        !self.due.is_empty()
+    }
+
+    /// The next wakers to wake. They come in batches, so that taking them allocates nothing.
+    pub fn take_due(&mut self) -> ArrayVec<Waker, 32> {
+        self.due.drain(..self.due.len().min(32)).collect()
+    }
+
+    #[cfg(any(test, feature = "test-hooks"))]
+    pub fn records(&self) -> usize {
+        self.slots.len() + self.watchers.len()
+    }
+}
+
+/// A peer can cause any number of repeats while a request set is not polled.
+#[cold]
+fn drop_repeats(ready: &mut VecDeque<u32>) {
+    let mut seen = foldhash::HashSet::default();
+    ready.retain(|&index| seen.insert(index));
+    ready.reserve(ready.len());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeated_notifications_take_bounded_memory_and_keep_their_order() {
+        let mut waiters = Waiters::default();
+        let id = waiters.add_set();
+        (0..100_000).for_each(|count| waiters.notify(Waiter { id, index: 9 - count % 10 }));
+        let ready: Vec<_> = std::iter::from_fn(|| waiters.next_ready(id)).collect();
+        assert!(ready.len() <= 64, "{}", ready.len());
+        assert!(ready[..10].iter().copied().eq((0..10).rev()));
+    }
+}

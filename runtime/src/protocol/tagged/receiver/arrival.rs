@@ -1,0 +1,384 @@
+//! Messages as they arrive: matching each to a posted receive, or keeping it in the unexpected queue.
+
+use super::transfer::TransferId;
+use super::{ReceiveState, Receiver};
+use crate::peer::PeerId;
+use crate::protocol::cx::{Cx, Payload, Receipt, Recipient, log};
+use crate::protocol::data::Destination;
+use crate::protocol::report::Pending;
+use crate::protocol::table::OpId;
+use crate::protocol::wire::{
+    Checked, ContextId, Control, Credit, Envelope, Lane, MatchHeader, Pattern, RemoteBuffer,
+    Violation,
+};
+use crate::{Error, Status};
+
+const OVERDRAWN: Violation = Violation("a message that it had no credit for");
+const NO_MEMBER: Violation = Violation("a message for a communicator that it is no member of");
+
+/// An eager message or an RTS that has been [admitted](Receiver::admit).
+#[derive(Clone, Copy)]
+pub(crate) struct Arrival {
+    pub(super) envelope: Envelope,
+    pub(super) status: Status,
+}
+
+pub(super) struct Message {
+    pub envelope: Envelope,
+    pub status: Status,
+    /// Its place among all arrivals, to which a dropped receive returns it.
+    pub order: u64,
+    /// The receive that has matched it. Without one it is in the unexpected queue.
+    pub receive: Option<OpId>,
+    pub body: MessageBody,
+}
+
+pub(super) enum MessageBody {
+    Eager(Payload),
+    /// The id of its send.
+    Rendezvous(OpId),
+    /// It had been consumed, and has been [put back](Receiver::put_back). Its sender has already had its credit.
+    Returned(Result<Vec<u8>, Box<Error>>),
+}
+
+impl Message {
+    pub fn transfer(&self) -> Option<TransferId> {
+        let MessageBody::Rendezvous(send) = self.body else { return None };
+        Some((self.envelope.source, send))
+    }
+
+    fn cost(&self) -> Credit {
+        match self.body {
+            MessageBody::Eager(_) => Credit::eager(self.status.len()),
+            MessageBody::Rendezvous(_) | MessageBody::Returned(_) => Credit::RTS,
+        }
+    }
+}
+
+impl Receiver {
+    /// Whether a new receive would be the first in its queue, and so would the next message.
+    #[inline]
+    pub fn is_nothing_queued(&self) -> bool {
+        self.posted.is_empty() && self.unexpected.is_empty() && !self.has_seen_departure
+    }
+
+    /// Whether the next message from `peer` may bypass the queues, and go to a receive that is not posted.
+    #[inline(always)]
+    pub fn may_bypass(&self, peer: PeerId) -> bool {
+        self.posted.is_empty()
+            && self.unexpected.is_empty()
+            && (self.streams.is_empty() || !self.is_discarding(peer))
+    }
+
+    /// The fast path: gives `recipient` a brief chance to intercept the next message from `peer`. Anything unusual
+    /// is left for the general path. Returns `true` if no frame came.
+    #[inline(always)]
+    pub fn poll_peer(
+        &self,
+        cx: &mut Cx,
+        peer: PeerId,
+        context: ContextId,
+        recipient: &mut impl Recipient,
+    ) -> bool {
+        let Some(rank) = self.rank_in(cx, context, peer) else { return false };
+        let intercept = |header: MatchHeader, body: &[u8]| {
+            let envelope = Envelope { context: header.context, source: peer, tag: header.tag };
+            let status = Status::new(rank, header.tag, body.len(), header.signature);
+            recipient.may_intercept(header) && recipient.intercept(envelope, status, body)
+        };
+        cx.links.poll_peer(&mut cx.budget, peer, context.lane(), intercept).is_none()
+    }
+
+    /// Spends the sender's credit for a message, and checks that it is a member. Returns `None` if the message is to
+    /// be dropped, because this side is closing or has dropped the stream that the message belongs to.
+    #[inline(always)]
+    pub fn admit(
+        &mut self,
+        cx: &mut Cx,
+        source: PeerId,
+        header: MatchHeader,
+        len: usize,
+        cost: Credit,
+    ) -> Checked<Option<Arrival>> {
+        let MatchHeader { context, tag, signature, .. } = header;
+        let link = &mut cx.links[source];
+        if !link.window_mut(context.lane()).spend(cost) {
+            return Err(OVERDRAWN);
+        }
+        link.count_received(len);
+        let rank = self.rank_in(cx, context, source).ok_or(NO_MEMBER)?;
+        let envelope = Envelope { context, source, tag };
+        let is_wanted = takes_messages_from(cx, source)
+            && (self.streams.is_empty() || self.screen_for_streams(cx, envelope, signature));
+        Ok(is_wanted
+            .then_some(Arrival { envelope, status: Status::new(rank, tag, len, signature) }))
+    }
+
+    /// Handles an eager message that has been admitted.
+    #[inline(always)]
+    pub fn on_eager(
+        &mut self,
+        cx: &mut Cx,
+        arrival: Arrival,
+        payload: &[u8],
+        recipient: &mut (impl Recipient + ?Sized),
+    ) {
+        if self.is_nothing_queued()
+            && recipient.intercept(arrival.envelope, arrival.status, payload)
+        {
+            cx.waiters.note_delivery(true);
+        } else {
+            self.match_eager(cx, arrival, payload, recipient);
+        }
+    }
+
+    #[inline]
+    fn match_eager(
+        &mut self,
+        cx: &mut Cx,
+        arrival: Arrival,
+        payload: &[u8],
+        recipient: &mut (impl Recipient + ?Sized),
+    ) {
+        self.rematch_displaced(cx);
+        let Arrival { envelope, status } = arrival;
+        let receive = self.posted.take(envelope).map(|slot| self.receives.id_at(slot));
+        if let Some(id) = receive
+            && let waiter = self.receives[id].waiter
+            && cx.waiters.is_current(waiter)
+            && let Some(into) = recipient.destination(waiter.index)
+            && into.prepare(&status).is_ok()
+        {
+            into.unpack(0, payload);
+            self.receives.discard(id);
+            let receipt = Receipt { status, order: self.next_order() };
+            cx.waiters.note_delivery(recipient.received(waiter.index, receipt).is_break());
+        } else {
+            let body = MessageBody::Eager(Payload::copy(payload, &mut cx.scratch));
+            let slot = self.keep(cx, arrival, body);
+            self.place(cx, slot, receive);
+        }
+    }
+
+    /// Handles an RTS that has been admitted.
+    pub fn on_rts(
+        &mut self,
+        cx: &mut Cx,
+        arrival: Arrival,
+        send: OpId,
+        buffer: Option<RemoteBuffer>,
+    ) -> Checked {
+        let Arrival { envelope, status } = arrival;
+        if self.transfers.message((envelope.source, send)).is_some() {
+            return Err(Violation("the same message twice"));
+        }
+        let link = &mut cx.links[envelope.source];
+        link.stats_mut().rendezvous_received += 1;
+        log!(cx, TRACE, peer = link.number(), tag = status.tag(), len = status.len(); "announcement received");
+        self.rematch_displaced(cx);
+        let slot = self.keep(cx, arrival, MessageBody::Rendezvous(send));
+        self.transfers.insert((envelope.source, send), slot, status, buffer);
+        self.match_or_queue(cx, slot);
+        Ok(())
+    }
+
+    /// Handles an RTS that was not admitted. Its sender needs a FIN if the message was for a dropped stream. In the
+    /// other cases, closing or an abort ends the send.
+    pub fn on_dropped_rts(&self, cx: &mut Cx, source: PeerId, lane: Lane, send: OpId) {
+        if takes_messages_from(cx, source) && lane == Lane::User {
+            cx.links.queue_control(source, Control::Fin { send });
+        }
+    }
+
+    /// Handles a segment of a rendezvous message, or what a device has read of one.
+    pub fn on_segment(
+        &mut self,
+        cx: &mut Cx,
+        transfer: TransferId,
+        offset: usize,
+        bytes: &[u8],
+        recipient: &mut dyn Recipient,
+    ) {
+        let Some(transfer) = self.transfers.get_mut(transfer) else { return };
+        let id = self.messages[transfer.message()].receive;
+        let into = id.map(|id| &self.receives[id]).and_then(|receive| match receive.buffer {
+            Some(slot) => self.buffers[slot].as_mut().map(|buffer| buffer as &mut dyn Destination),
+            None if cx.waiters.is_current(receive.waiter) => {
+                recipient.destination(receive.waiter.index)
+            }
+            None => None,
+        });
+        if transfer.accept(cx, offset, bytes, into)
+            && let Some(id) = id
+        {
+            self.receives[id].mark_ready(cx, id);
+        }
+    }
+
+    pub fn on_late_buffer(&mut self, cx: &mut Cx, transfer: TransferId, buffer: RemoteBuffer) {
+        let Some(transfer) = self.transfers.get_mut(transfer) else { return };
+        transfer.set_buffer(buffer);
+        self.messages[transfer.message()]
+            .receive
+            .inspect(|&id| self.receives[id].mark_ready(cx, id));
+    }
+
+    /// Has transfers stop waiting for segments, and read their senders' heaps: all of them if this side `is_idle`,
+    /// and otherwise those that have not moved since the last call. Returns whether there were any.
+    pub fn fall_back_on_heap_reads(&mut self, cx: &mut Cx, is_idle: bool) -> bool {
+        let mut any = false;
+        self.transfers.stop_awaiting_segments(is_idle, |slot| {
+            if let Some(id) = self.messages[slot].receive {
+                self.receives[id].mark_ready(cx, id);
+                any = true;
+            }
+        });
+        any
+    }
+
+    /// Whether [`fall_back_on_heap_reads`](Self::fall_back_on_heap_reads) may have something to do.
+    #[inline]
+    pub fn may_fall_back(&self) -> bool {
+        self.transfers.is_any_awaiting_segments()
+    }
+
+    /// Forgets a rendezvous message whose send has been dropped.
+    pub fn on_cancel(&mut self, cx: &mut Cx, (peer, send): TransferId, needs_fin: bool) {
+        if let Some(slot) = self.transfers.message((peer, send)) {
+            if let Some(id) = self.messages[slot].receive {
+                // More cancellations may follow. Polling goes on, so that the receives are matched again only once.
+                let (had_to_step, budget) = (cx.waiters.must_step(), cx.budget);
+                self.replace_message(cx, id, slot);
+                cx.waiters.defer_step(had_to_step);
+                cx.budget = budget;
+            } else {
+                self.drop_unexpected(cx, slot);
+            }
+        }
+        if needs_fin {
+            cx.links.queue_after_reads(peer, Control::Fin { send });
+        }
+    }
+
+    /// Makes the record of a message, which is in no queue yet.
+    pub(super) fn keep(&mut self, cx: &mut Cx, arrival: Arrival, body: MessageBody) -> usize {
+        let (Arrival { envelope, status }, order) = (arrival, self.next_order());
+        cx.links.hold_message(envelope.source);
+        self.messages.insert(Message { envelope, status, order, receive: None, body })
+    }
+
+    /// Gives a message to the oldest receive that accepts it, or else puts it in the unexpected queue.
+    pub(super) fn match_or_queue(&mut self, cx: &mut Cx, slot: usize) {
+        let receive = self.posted.take(self.messages[slot].envelope);
+        self.place(cx, slot, receive.map(|slot| self.receives.id_at(slot)));
+    }
+
+    fn place(&mut self, cx: &mut Cx, slot: usize, receive: Option<OpId>) {
+        if let Some(id) = receive {
+            return self.pair(cx, id, slot);
+        }
+        self.queue_message(cx, slot);
+        let Message { envelope, status, .. } = self.messages[slot];
+        if envelope.context != ContextId::WORLD && !self.has_context(envelope.context) {
+            return self.decline(cx, slot);
+        }
+        while let Some(probe) = self.probes.take(envelope) {
+            let id = self.receives.id_at(probe);
+            self.receives[id].state = ReceiveState::Done(status);
+            cx.waiters.notify(self.receives[id].waiter);
+        }
+    }
+
+    /// Matches a receive and a message, neither of which is in a queue.
+    #[inline]
+    pub(super) fn pair(&mut self, cx: &mut Cx, id: OpId, slot: usize) {
+        self.messages[slot].receive = Some(id);
+        self.receives[id].state = ReceiveState::Matched(slot);
+        self.note_match(id, slot);
+        self.receives[id].mark_ready(cx, id);
+    }
+
+    /// Puts a message in its place in the unexpected queue, where it takes up credit.
+    #[inline]
+    pub(super) fn queue_message(&mut self, cx: &mut Cx, slot: usize) {
+        let message = &mut self.messages[slot];
+        let Message { envelope, order, .. } = *message;
+        message.receive = None;
+        cx.links[envelope.source].window_mut(envelope.context.lane()).hold(message.cost());
+        self.unexpected.insert(envelope, slot, order);
+    }
+
+    /// Takes a message out of the unexpected queue, which frees its credit.
+    pub(super) fn dequeue_message(&mut self, cx: &mut Cx, slot: usize) {
+        let message = &self.messages[slot];
+        let (source, lane) = (message.envelope.source, message.envelope.context.lane());
+        self.unexpected.remove(slot);
+        cx.links[source].window_mut(lane).release(message.cost());
+        cx.links.return_credit(source, lane);
+    }
+
+    /// Frees a message that is in no queue. Returns the id of its send if it came by rendezvous.
+    pub(super) fn free_message(&mut self, cx: &mut Cx, slot: usize) -> Option<OpId> {
+        let Message { envelope, body, .. } = self.messages.remove(slot);
+        cx.links.release_message(envelope.source);
+        match body {
+            MessageBody::Eager(payload) => payload.recycle(&mut cx.scratch),
+            MessageBody::Returned(_) => {}
+            MessageBody::Rendezvous(send) => {
+                self.transfers.remove(cx, (envelope.source, send));
+                return Some(send);
+            }
+        }
+        None
+    }
+
+    /// The same for a message in the unexpected queue.
+    pub(super) fn drop_unexpected(&mut self, cx: &mut Cx, slot: usize) -> Option<OpId> {
+        self.dequeue_message(cx, slot);
+        self.free_message(cx, slot)
+    }
+
+    /// Drops an unexpected message whose context has been closed, and fails its send if that is still waiting.
+    #[cold]
+    pub(super) fn decline(&mut self, cx: &mut Cx, slot: usize) {
+        let source = self.messages[slot].envelope.source;
+        if let Some(send) = self.drop_unexpected(cx, slot) {
+            cx.links.queue_after_reads(source, Control::Decline { send });
+        }
+    }
+
+    /// Drops the unexpected messages of a connection that this side hangs up. Its `Goodbye` fails their sends.
+    pub(super) fn drop_messages_from(&mut self, cx: &mut Cx, peer: PeerId) {
+        let from_peer = Pattern { context: ContextId::WORLD, source: Some(peer), tag: None };
+        while cx.links[peer].messages() > 0
+            && let Some(slot) = self.first_unexpected(from_peer)
+        {
+            self.drop_unexpected(cx, slot);
+        }
+        if cx.links[peer].window(Lane::Notifications).held().messages > 0 {
+            for slot in self.scan_unexpected(|envelope| envelope.source == peer) {
+                self.drop_unexpected(cx, slot);
+            }
+        }
+    }
+
+    /// It takes time in proportion to all messages, so callers avoid it where they can.
+    pub(super) fn scan_unexpected(&self, is_wanted: impl Fn(Envelope) -> bool) -> Vec<usize> {
+        let unmatched = self.messages.iter().filter(|(_, message)| message.receive.is_none());
+        unmatched.filter(|(_, message)| is_wanted(message.envelope)).map(|(slot, _)| slot).collect()
+    }
+
+    /// The unexpected messages, for a hang report.
+    pub fn unexpected(&self) -> impl Iterator<Item = Pending> {
+        self.scan_unexpected(|_| true).into_iter().map(|slot| {
+            let message = &self.messages[slot];
+            let why = message.transfer().map_or("", |_| ", whose sender is waiting");
+            Pending::Message(message.envelope.pattern(0), why)
+        })
+    }
+}
+
+#[inline(always)]
+fn takes_messages_from(cx: &Cx, source: PeerId) -> bool {
+    cx.links.closing().is_none() && !cx.links[source].is_hung_up()
+}

@@ -1,0 +1,479 @@
+//! Receives and probes, from posting to their result.
+
+mod arrival;
+mod contexts;
+mod matcher;
+mod queues;
+mod rematch;
+mod streams;
+#[cfg(test)]
+mod tests;
+mod transfer;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+pub(crate) use self::arrival::Arrival;
+use self::arrival::{Message, MessageBody};
+use self::contexts::MatchingContext;
+use self::matcher::{Posted, Unexpected};
+use self::rematch::MatchIndex;
+use self::streams::Streams;
+use self::transfer::{Pull, TransferId, Transfers};
+use crate::memory::{Owned, Pages};
+use crate::peer::PeerId;
+use crate::protocol::cx::{Cx, Garbage, Receipt, Waiter, log};
+use crate::protocol::data::Destination;
+use crate::protocol::link::Role;
+use crate::protocol::report::Pending;
+use crate::protocol::table::{OpId, OpRef, Table};
+use crate::protocol::wire::{ContextId, Control, Lane, Pattern};
+use crate::transport::Token;
+use crate::{Error, Result, Status};
+
+pub(crate) struct Receiver {
+    receives: Table<ReceiveRecord>,
+    /// The memory of the receives that own theirs. A slot is empty while its buffer is in use, or a device has it.
+    buffers: Slab<Option<Owned>>,
+    /// The messages that have arrived, until a receive has finished with them. They are named by their slot.
+    messages: Slab<Message>,
+    transfers: Transfers,
+    posted: Posted,
+    probes: Posted,
+    unexpected: Unexpected,
+    match_index: Option<MatchIndex>,
+    /// Numbers both arrivals and postings.
+    last_order: u64,
+    contexts: HashMap<ContextId, MatchingContext>,
+    streams: HashMap<PeerId, Streams>,
+    /// Some peer, or this side, has closed or gone. Until then no receive need check that a message can come.
+    has_seen_departure: bool,
+    /// Some receives from any rank wait only for what this rank has sent to itself.
+    awaits_loopback: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReceiveKind {
+    /// Takes a message. If the sender cancels that, the receive waits for another.
+    Receive,
+    /// Has told its caller which message it holds, and so cannot change to another.
+    Claim,
+    /// Reports a message that no receive has matched, and leaves it.
+    Probe,
+}
+
+struct ReceiveRecord {
+    pattern: Pattern,
+    order: u64,
+    kind: ReceiveKind,
+    waiter: Waiter,
+    state: ReceiveState,
+    /// Its slot in `buffers`, if it owns its memory.
+    buffer: Option<usize>,
+    is_stalled: bool,
+}
+
+enum ReceiveState {
+    Posted,
+    /// It holds the message in this slot.
+    Matched(usize),
+    /// It is to be [matched again](rematch).
+    Displaced,
+    Done(Status),
+    Failed(Box<Error>),
+}
+
+impl ReceiveRecord {
+    /// Whether it has no result yet.
+    fn is_open(&self) -> bool {
+        !matches!(self.state, ReceiveState::Done(_) | ReceiveState::Failed(_))
+    }
+
+    #[inline]
+    fn matched(&self) -> Option<usize> {
+        if let ReceiveState::Matched(slot) = self.state { Some(slot) } else { None }
+    }
+
+    #[inline]
+    fn mark_ready(&self, cx: &mut Cx, id: OpId) {
+        cx.mark_ready(OpRef::Receive(id), self.buffer.is_some(), Some(self.waiter));
+    }
+}
+
+impl Receiver {
+    pub fn new(first_serial: u32) -> Self {
+        Self {
+            receives: Table::new(first_serial),
+            buffers: Slab::new(),
+            messages: Slab::new(),
+            transfers: Transfers::default(),
+            posted: Posted::default(),
+            probes: Posted::default(),
+            unexpected: Unexpected::default(),
+            match_index: None,
+            last_order: 0,
+            contexts: HashMap::default(),
+            streams: HashMap::default(),
+            has_seen_departure: false,
+            awaits_loopback: false,
+        }
+    }
+
+    #[inline]
+    fn next_order(&mut self) -> u64 {
+        self.last_order += 1;
+        self.last_order
+    }
+
+    /// Posts a receive or a probe. A source that it names must have a link.
+    #[inline(always)]
+    pub fn post(
+        &mut self,
+        cx: &mut Cx,
+        pattern: Pattern,
+        kind: ReceiveKind,
+        buffer: Option<Owned>,
+        waiter: Waiter,
+    ) -> OpId {
+        self.rematch_displaced(cx);
+        let order = self.next_order();
+        let buffer = buffer.map(|buffer| self.buffers.insert(Some(buffer)));
+        let id = self.receives.insert_with(|| ReceiveRecord {
+            pattern: pattern.by_fields(),
+            order,
+            kind,
+            waiter,
+            state: ReceiveState::Posted,
+            buffer,
+            is_stalled: false,
+        });
+        if kind == ReceiveKind::Receive && self.unexpected.is_empty() && !self.has_seen_departure {
+            self.posted.insert(pattern.by_fields(), id.slot(), order);
+        } else {
+            self.match_or_post(cx, id);
+        }
+        id
+    }
+
+    /// Finds a message for a receive that is in no queue, or else queues the receive in its original place.
+    fn match_or_post(&mut self, cx: &mut Cx, id: OpId) {
+        let ReceiveRecord { pattern, order, kind, .. } = self.receives[id];
+        self.receives[id].state = match self.first_unexpected(pattern) {
+            Some(slot) if kind == ReceiveKind::Probe => {
+                ReceiveState::Done(self.messages[slot].status)
+            }
+            Some(slot) => {
+                self.dequeue_message(cx, slot);
+                return self.pair(cx, id, slot);
+            }
+            None if let Some(error) = self.why_none_can_come(cx, pattern) => {
+                ReceiveState::Failed(error.into())
+            }
+            None => {
+                self.receives[id].state = ReceiveState::Posted;
+                let queue =
+                    if kind == ReceiveKind::Probe { &mut self.probes } else { &mut self.posted };
+                return queue.insert(pattern, id.slot(), order);
+            }
+        };
+        self.receives[id].mark_ready(cx, id);
+    }
+
+    #[inline]
+    fn first_unexpected(&mut self, pattern: Pattern) -> Option<usize> {
+        self.unexpected.first(pattern, |slot| self.messages[slot].envelope)
+    }
+
+    /// Lets a receive go on that was waiting for room.
+    pub fn resume(&mut self, cx: &mut Cx, id: OpId) {
+        self.receives[id].is_stalled = false;
+        self.receives[id].mark_ready(cx, id);
+    }
+
+    fn unstall(&mut self, cx: &mut Cx, id: OpId, peer: PeerId) {
+        cx.links[peer].unstall(OpRef::Receive(id), &mut self.receives[id].is_stalled);
+    }
+
+    /// The oldest message that `pattern` accepts and no receive has matched.
+    pub fn peek(&mut self, cx: &mut Cx, pattern: Pattern) -> Result<Option<Status>> {
+        self.rematch_displaced(cx);
+        if let Some(slot) = self.first_unexpected(pattern) {
+            return Ok(Some(self.messages[slot].status));
+        }
+        self.why_none_can_come(cx, pattern)
+            .map_or(Ok(None), |error| Err(self.report(pattern, error)))
+    }
+
+    /// The result of a probe, or of a receive that holds no message. Its record is gone once this returns one.
+    #[inline]
+    pub fn step_probe(&mut self, cx: &mut Cx, id: OpId) -> Option<Result<Status>> {
+        let ReceiveRecord { ref state, order, pattern, .. } = self.receives[id];
+        let result = match state {
+            ReceiveState::Posted | ReceiveState::Matched(_) => return None,
+            ReceiveState::Displaced => {
+                self.rematch_displaced_up_to(cx, order);
+                return None;
+            }
+            &ReceiveState::Done(status) => Ok(status),
+            ReceiveState::Failed(error) => Err(Error::clone(error)),
+        };
+        if result.is_err() && self.retry_if_returned(cx, id) {
+            return None;
+        }
+        self.receives.discard(id);
+        Some(result.map_err(|error| self.report(pattern, error)))
+    }
+
+    /// Goes on with a receive that has failed for want of a message, if one has since come back to the queue.
+    #[cold]
+    fn retry_if_returned(&mut self, cx: &mut Cx, id: OpId) -> bool {
+        let ReceiveRecord { pattern, kind, .. } = self.receives[id];
+        self.rematch_displaced(cx);
+        let is_found = kind != ReceiveKind::Claim
+            && pattern.context.lane() != Lane::Collectives
+            && self.first_unexpected(pattern).is_some();
+        if is_found {
+            self.match_or_post(cx, id);
+        }
+        is_found
+    }
+
+    /// Turns a receive that has a message into a claim on it. Its record is gone only on an error.
+    pub fn step_claim(&mut self, cx: &mut Cx, id: OpId) -> Option<Result<Status>> {
+        let Some(slot) = self.receives[id].matched() else { return self.step_probe(cx, id) };
+        self.receives[id].kind = ReceiveKind::Claim;
+        Some(Ok(self.messages[slot].status))
+    }
+
+    /// Lets a receive go on. Its record is gone once this returns its result.
+    #[inline]
+    pub fn step_receive(
+        &mut self,
+        cx: &mut Cx,
+        id: OpId,
+        into: &mut dyn Destination,
+    ) -> Option<Result<Status>> {
+        match self.receives[id].matched() {
+            Some(slot) => self.consume(cx, id, slot, into),
+            None => self.step_probe(cx, id),
+        }
+    }
+
+    /// Copies as much of a receive's message as has arrived. Completes the receive if that is all of it.
+    fn consume(
+        &mut self,
+        cx: &mut Cx,
+        id: OpId,
+        slot: usize,
+        into: &mut dyn Destination,
+    ) -> Option<Result<Status>> {
+        let Message { status, envelope, ref body, .. } = self.messages[slot];
+        let result = match body {
+            MessageBody::Eager(payload) => {
+                into.prepare(&status).map(|()| into.unpack(0, payload.bytes()))
+            }
+            &MessageBody::Rendezvous(send) => self.pull(cx, id, (envelope.source, send), into)?,
+            MessageBody::Returned(Ok(bytes)) => {
+                into.prepare(&status).map(|()| into.unpack(0, bytes))
+            }
+            MessageBody::Returned(Err(error)) => Err(Error::clone(error)),
+        };
+        if result.as_ref().is_err_and(|error| self.outlives_sender(cx, id, error)) {
+            self.replace_message(cx, id, slot);
+            return None;
+        }
+        if let Some(send) = self.free_message(cx, slot) {
+            log!(cx, TRACE, peer = cx.links.number_of(envelope.source), tag = status.tag(); "rendezvous received");
+            cx.links.queue_after_reads(envelope.source, Control::Fin { send });
+            self.unstall(cx, id, envelope.source);
+        } else {
+            cx.budget.spend_frame(status.len());
+        }
+        let pattern = self.receives.remove(id).pattern;
+        Some(result.map(|()| status).map_err(|error| self.report(pattern, error)))
+    }
+
+    /// Brings more of a rendezvous message. Returns a result once all of it is there, or if it cannot be.
+    fn pull(
+        &mut self,
+        cx: &mut Cx,
+        id: OpId,
+        transfer: TransferId,
+        into: &mut dyn Destination,
+    ) -> Option<Result<()>> {
+        match self.transfers.pull(cx, transfer, into) {
+            Pull::Done(result) => return Some(result),
+            Pull::Waiting => {}
+            Pull::OutOfBudget => self.receives[id].mark_ready(cx, id),
+            Pull::LinkFull => {
+                cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].is_stalled)
+            }
+        }
+        None
+    }
+
+    /// Whether a receive goes on as if the send had been dropped. A listener's receive from any peer does,
+    /// so that a client which ends in the middle of a message is no error to the server.
+    #[cold]
+    fn outlives_sender(&self, cx: &Cx, id: OpId, error: &Error) -> bool {
+        let ReceiveRecord { pattern, kind, .. } = self.receives[id];
+        matches!(error, Error::PeerLost { .. } | Error::PeerClosed { .. } | Error::Closed)
+            && cx.links.role() == Role::Listener
+            && pattern.source.is_none()
+            && kind == ReceiveKind::Receive
+    }
+
+    /// What a receive would consume if it completed now.
+    #[inline]
+    pub fn receipt(&self, id: OpId) -> Option<Receipt> {
+        let Message { status, order, .. } = self.messages[self.receives[id].matched()?];
+        Some(Receipt { status, order })
+    }
+
+    /// As [`step_receive`](Self::step_receive), for a receive that was posted with a buffer.
+    pub fn step_owned_receive(&mut self, cx: &mut Cx, id: OpId) -> Option<(Result<Status>, Owned)> {
+        let (slot, mut buffer) = self.take_buffer(cx, id)?;
+        let Some(result) = self.step_receive(cx, id, &mut buffer) else {
+            self.buffers[slot] = Some(buffer);
+            return None;
+        };
+        self.buffers.remove(slot);
+        Some((result, buffer))
+    }
+
+    /// Brings the message of a receive that owns its memory, if that receive is still there. Its future is woken
+    /// once it has only to collect the result.
+    pub fn run_owned(&mut self, cx: &mut Cx, id: OpId) {
+        let Some((slot, mut buffer)) = self.take_buffer(cx, id) else { return };
+        let is_ready = match self.transfer_of(id) {
+            Some(transfer) => self.pull(cx, id, transfer, &mut buffer).is_some(),
+            None => !matches!(self.receives[id].state, ReceiveState::Posted),
+        };
+        self.buffers[slot] = Some(buffer);
+        if is_ready {
+            cx.waiters.notify(self.receives[id].waiter);
+        }
+    }
+
+    /// The rendezvous message that a receive holds.
+    fn transfer_of(&self, id: OpId) -> Option<TransferId> {
+        self.messages[self.receives[id].matched()?].transfer()
+    }
+
+    /// Takes a receive's own buffer out of its slot, unless a device has it or should be given it now.
+    fn take_buffer(&mut self, cx: &mut Cx, id: OpId) -> Option<(usize, Owned)> {
+        let slot = self.receives.get(id)?.buffer?;
+        let mut buffer = self.buffers[slot].take()?;
+        let Some(transfer) =
+            self.transfer_of(id).filter(|&it| self.transfers.can_read_into(cx, it, &mut buffer))
+        else {
+            return Some((slot, buffer));
+        };
+        if let Err(buffer) = self.transfers.read_into(cx, id, transfer, buffer) {
+            self.buffers[slot] = Some(buffer);
+            cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].is_stalled);
+        }
+        None
+    }
+
+    /// Takes back the pages that a device has read into. `is_complete` is false if the read failed.
+    pub fn on_read_into(
+        &mut self,
+        cx: &mut Cx,
+        peer: PeerId,
+        token: Token,
+        pages: Pages,
+        is_complete: bool,
+    ) {
+        let Some((id, send, buffer)) = self.transfers.reclaim(token, pages) else { return };
+        let Some(slot) = self.receives.get(id).and_then(|receive| receive.buffer) else {
+            return cx.effects.free_later([Garbage::Buffer(buffer)]);
+        };
+        self.buffers[slot] = Some(buffer);
+        if self.transfer_of(id) == Some((peer, send)) {
+            self.transfers.on_read_into(cx, (peer, send), is_complete);
+        }
+        self.receives[id].mark_ready(cx, id);
+    }
+
+    /// Whether a device still has the pages of some receive.
+    pub fn has_lent_pages(&self) -> bool {
+        self.transfers.lent() > 0
+    }
+
+    /// Ends the receive of a future that has been dropped, and passes its message on.
+    pub fn cancel_receive(&mut self, cx: &mut Cx, id: OpId) {
+        let slot = self.dequeue_receive(cx, id);
+        let buffer = self.receives.remove(id).buffer.and_then(|slot| self.buffers.remove(slot));
+        cx.effects.free_later(buffer.map(Garbage::Buffer));
+        let Some(slot) = slot else { return };
+        if cx.links[self.messages[slot].envelope.source].is_hung_up() {
+            self.free_message(cx, slot);
+        } else {
+            self.restart_transfer(cx, slot);
+            self.give_back(cx, slot);
+        }
+    }
+
+    /// Has a rendezvous message start again from its first byte, for another receive.
+    fn restart_transfer(&mut self, cx: &mut Cx, slot: usize) {
+        self.messages[slot].transfer().inspect(|&transfer| self.transfers.restart(cx, transfer));
+    }
+
+    /// Fails the receives that `is_hit` accepts. One that holds a message drops it.
+    fn fail(&mut self, cx: &mut Cx, error: &Error, is_hit: impl Fn(&ReceiveRecord) -> bool) {
+        for id in self.receives.select(is_hit) {
+            self.dequeue_receive(cx, id).map(|slot| self.free_message(cx, slot));
+            self.receives[id].state = ReceiveState::Failed(Box::new(error.clone()));
+            cx.waiters.notify(self.receives[id].waiter);
+        }
+    }
+
+    /// Takes a receive out of whatever queue it is in. Returns the message that it holds.
+    fn dequeue_receive(&mut self, cx: &mut Cx, id: OpId) -> Option<usize> {
+        let ReceiveRecord { pattern, kind, order, ref state, .. } = self.receives[id];
+        match *state {
+            ReceiveState::Displaced => self.posted.remove_displaced(order),
+            ReceiveState::Posted if kind == ReceiveKind::Probe => {
+                self.probes.remove(pattern, id.slot())
+            }
+            ReceiveState::Posted => self.posted.remove(pattern, id.slot()),
+            ReceiveState::Matched(slot) => {
+                self.unstall(cx, id, self.messages[slot].envelope.source)
+            }
+            ReceiveState::Done(_) | ReceiveState::Failed(_) => {}
+        }
+        self.receives[id].matched()
+    }
+
+    /// Wakes the futures of all receives in a lane.
+    pub fn wake_lane(&self, cx: &mut Cx, lane: Lane) {
+        for id in self.receives.select(|receive| receive.pattern.context.lane() == lane) {
+            cx.waiters.notify(self.receives[id].waiter);
+        }
+    }
+
+    /// Whether some receive goes on without its future being polled.
+    #[inline]
+    pub fn needs_polling(&self) -> bool {
+        !self.buffers.is_empty()
+    }
+
+    pub fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {
+        let ids =
+            self.receives.select(|receive| receive.is_open() && receive.kind != ReceiveKind::Claim);
+        ids.into_iter().map(|id| {
+            let begun = ", which has begun (both sides must poll)";
+            let held =
+                self.receives[id].matched().map(|slot| self.messages[slot].envelope.pattern(0));
+            let (pattern, why) = held.map_or((self.receives[id].pattern, ""), |held| (held, begun));
+            (OpRef::Receive(id), Pending::Message(pattern, why))
+        })
+    }
+
+    /// The records of receives, and the messages.
+    #[cfg(any(test, feature = "test-hooks"))]
+    pub fn records(&self) -> (usize, usize) {
+        (self.receives.len() + self.buffers.len() + self.transfers.lent(), self.messages.len())
+    }
+}

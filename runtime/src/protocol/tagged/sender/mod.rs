@@ -1,0 +1,402 @@
+//! Sends, from posting to their result.
+//!
+//! An eager message leaves at once if there is credit and room. Otherwise a copy of it waits in its link's send queue,
+//! as does the RTS of a long message. So a send that is never polled again holds up no other.
+
+mod detached;
+mod rendezvous;
+#[cfg(test)]
+mod tests;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use crate::config::Settings;
+use crate::memory::Owned;
+use crate::peer::PeerId;
+use crate::protocol::cx::{Cx, Garbage, Payload, Waiter};
+use crate::protocol::data::Source;
+use crate::protocol::link::Link;
+use crate::protocol::report::Pending;
+use crate::protocol::table::{OpId, OpRef, Table};
+use crate::protocol::wire::{Control, Credit, Data, Envelope, Lane, MatchHeader};
+use crate::{Error, Result};
+
+pub(crate) struct Sender {
+    eager_limit: usize,
+    sends: Table<SendRecord>,
+    /// The bytes of the sends that own theirs. A slot is empty while its buffer is in use.
+    buffers: Slab<Option<Owned>>,
+    peers: HashMap<PeerId, PeerSends>,
+    /// The budget for the copies that buffered sends make, and how much of it is in use.
+    buffered_limit: usize,
+    buffered_bytes: usize,
+    has_warned_of_budget: bool,
+}
+
+/// A send, apart from its bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct SendDescriptor {
+    pub peer: PeerId,
+    pub header: MatchHeader,
+    pub len: usize,
+    /// It completes only once it has been received, however short it is.
+    pub synchronous: bool,
+    /// Its source can produce the same bytes twice.
+    pub replayable: bool,
+}
+
+struct SendRecord {
+    desc: SendDescriptor,
+    /// `None` once the send is detached, or its future has been dropped.
+    waiter: Option<Waiter>,
+    state: SendState,
+    /// The copy of a queued eager message, whose byte credit is already spent.
+    copy: Option<Payload>,
+    /// Its slot in `buffers`, if it owns its bytes.
+    buffer: Option<usize>,
+    /// What it counts against the budget, if it is a buffered send.
+    charge: usize,
+    /// The offset of the next segment, the most that this has been, and how far the receiver has cleared it to go.
+    sent: usize,
+    furthest: usize,
+    cleared: usize,
+    /// The receiver has the buffer's address, and may be reading it.
+    is_exposed: bool,
+    is_stalled: bool,
+    /// Nothing is lost if the peer closes without it.
+    is_dispensable: bool,
+}
+
+enum SendState {
+    Queued,
+    /// Its RTS has left.
+    AwaitingFin,
+    /// It has failed, but keeps its buffer until the receiver's FIN.
+    Cancelling(Box<Error>),
+    Done(Result<(), Box<Error>>),
+}
+
+#[derive(Default)]
+struct PeerSends {
+    awaiting_fin: usize,
+    /// The detached sends that have not been delivered.
+    detached: usize,
+    /// The segments that have left, not counting repeats.
+    segments: u64,
+    has_warned_of_credit: bool,
+}
+
+impl SendRecord {
+    fn is_done(&self) -> bool {
+        matches!(self.state, SendState::Done(_))
+    }
+}
+
+impl Sender {
+    pub fn new(settings: &Settings, first_serial: u32) -> Self {
+        Self {
+            eager_limit: settings.eager_limit,
+            sends: Table::new(first_serial),
+            buffers: Slab::new(),
+            peers: HashMap::default(),
+            buffered_limit: settings.buffered_bytes,
+            buffered_bytes: 0,
+            has_warned_of_budget: false,
+        }
+    }
+
+    /// The longest message to `peer` that is eager.
+    pub fn eager_limit(&self, cx: &Cx, peer: PeerId) -> usize {
+        cx.links.get(peer).map_or(usize::MAX, Link::max_body).min(self.eager_limit)
+    }
+
+    #[inline]
+    fn is_eager(&self, link: &Link, desc: &SendDescriptor, source: &impl Source) -> bool {
+        !desc.synchronous
+            && (desc.len <= self.eager_limit || desc.header.context.lane() == Lane::Collectives)
+            && desc.len <= link.max_body()
+            && source.ready(0) >= desc.len
+    }
+
+    /// Sends an eager message if nothing stands in its way, without making a record of it.
+    #[inline(always)]
+    pub fn try_send(&self, cx: &mut Cx, desc: &SendDescriptor, source: &impl Source) -> bool {
+        let SendDescriptor { peer, header, len, .. } = *desc;
+        let Some(link) = cx.links.get(peer).filter(|link| self.is_eager(link, desc, source)) else {
+            return false;
+        };
+        let (lane, cost) = (header.context.lane(), Credit::eager(len));
+        let is_sent = link.is_open()
+            && link.queue(lane).front().is_none()
+            && link.queue(lane).covers(cost)
+            && cx.links.send_from(
+                &mut cx.budget,
+                peer,
+                Data::Eager(header).encode(),
+                source,
+                0..len,
+            );
+        if is_sent {
+            let link = &mut cx.links[peer];
+            link.count_sent(len);
+            link.queue_mut(lane).spend(cost);
+        }
+        is_sent
+    }
+
+    /// Whether the link has too little credit for a send.
+    pub fn lacks_credit(&self, link: &Link, desc: &SendDescriptor, source: &impl Source) -> bool {
+        let cost =
+            if self.is_eager(link, desc, source) { Credit::eager(desc.len) } else { Credit::RTS };
+        !link.queue(desc.header.context.lane()).covers(cost)
+    }
+
+    /// Queues a send to a peer that has a link. It leaves when that link is next flushed, if it can.
+    pub fn post(
+        &mut self,
+        cx: &mut Cx,
+        desc: SendDescriptor,
+        source: &impl Source,
+        waiter: Option<Waiter>,
+    ) -> OpId {
+        let (peer, lane) = (desc.peer, desc.header.context.lane());
+        let error = cx.links.check_open(peer).err();
+        let link = &mut cx.links[peer];
+        let queue = link.queue(lane);
+        let must_wait =
+            self.lacks_credit(link, &desc, source) || queue.credit().messages <= queue.len();
+        link.stats_mut().credit_stalls += u64::from(link.has_connected() && must_wait);
+        let is_copied = error.is_none()
+            && self.is_eager(link, &desc, source)
+            && link.queue_mut(lane).reserve_bytes(desc.len);
+        let id = self.sends.insert(SendRecord {
+            desc,
+            waiter,
+            state: error.map_or(SendState::Queued, |error| SendState::Done(Err(error.into()))),
+            copy: is_copied
+                .then(|| Payload::fill(desc.len, &mut cx.scratch, |out| source.pack(0, out))),
+            buffer: None,
+            charge: 0,
+            sent: 0,
+            furthest: 0,
+            cleared: 0,
+            is_exposed: false,
+            is_stalled: false,
+            is_dispensable: false,
+        });
+        if link.is_open() {
+            link.queue_mut(lane).push(id);
+            cx.links.schedule(peer);
+        } else if let Some(waiter) = waiter {
+            cx.waiters.notify(waiter);
+        }
+        id
+    }
+
+    /// Charges the copies that waited for a link against the credit that the peer has now granted. A copy that does
+    /// not fit that credit, or the transport's frames, goes by rendezvous instead.
+    pub fn on_link_up(&mut self, cx: &mut Cx, peer: PeerId) {
+        let link = &mut cx.links[peer];
+        for id in link.queued_sends().collect::<Vec<_>>() {
+            let send = &mut self.sends[id];
+            let (len, lane) = (send.desc.len, send.desc.header.context.lane());
+            let misfits =
+                |_: &mut _| len > link.max_body() || !link.queue_mut(lane).reserve_bytes(len);
+            let Some(copy) = send.copy.take_if(misfits) else { continue };
+            if send.waiter.is_none() && send.buffer.is_none() {
+                send.buffer = Some(self.buffers.insert(Some(Owned::new(copy.bytes().to_vec()))));
+            }
+            copy.recycle(&mut cx.scratch);
+        }
+    }
+
+    /// Sends a lane's queue while there is credit. Returns `false` if room or the work budget ran out.
+    pub fn flush(&mut self, cx: &mut Cx, peer: PeerId, lane: Lane) -> bool {
+        while let Some(id) = cx.links[peer].queue(lane).front() {
+            if !cx.links[peer].queue(lane).covers(Credit::RTS) {
+                self.warn_of_credit(cx, peer, lane);
+                break;
+            }
+            let SendRecord { desc: SendDescriptor { header, len, .. }, ref copy, .. } =
+                self.sends[id];
+            let frame = Data::Eager(header).encode();
+            let has_left = match copy {
+                Some(copy) => cx.links.send_bytes(&mut cx.budget, peer, frame, copy.bytes()),
+                None => self.send_rts(cx, id),
+            };
+            if !has_left {
+                return false;
+            }
+            cx.links[peer].count_sent(len);
+            cx.links[peer].queue_mut(lane).pop_sent();
+            if let Some(copy) = self.sends[id].copy.take() {
+                copy.recycle(&mut cx.scratch);
+                self.finish(cx, id, Ok(()));
+            }
+            if !cx.budget.has_left() {
+                return false;
+            }
+        }
+        true
+    }
+
+    fn warn_of_credit(&mut self, cx: &mut Cx, peer: PeerId, lane: Lane) {
+        if std::mem::replace(&mut self.peers.entry(peer).or_default().has_warned_of_credit, true) {
+            return;
+        }
+        let peer = cx.links.name(&[peer]);
+        cx.effects.warn(match lane {
+            Lane::Notifications => format!(
+                "notifying puts to {peer} are waiting: it holds {} notifications from this side that it \
+                 has not awaited",
+                Credit::NOTIFICATIONS.messages
+            ),
+            Lane::User | Lane::Collectives => format!(
+                "sends to {peer} are waiting: it holds as many messages from this side as it will \
+                 without receiving them (its limit is TELPHER_UNEXPECTED_MESSAGES)"
+            ),
+        });
+    }
+
+    /// Lets a borrowed send go on. Its record is gone once this returns its result.
+    pub fn step_send(&mut self, cx: &mut Cx, id: OpId, source: &impl Source) -> Option<Result<()>> {
+        self.send_segments(cx, id, source);
+        self.step_owned_send(id).map(|(result, _)| result)
+    }
+
+    /// Removes a send that is done. Returns its result, with its buffer if it owns one.
+    pub fn step_owned_send(&mut self, id: OpId) -> Option<(Result<()>, Option<Owned>)> {
+        let SendRecord { state: SendState::Done(result), buffer, .. } =
+            self.sends[id].is_done().then(|| self.sends.remove(id))?
+        else {
+            unreachable!("the send is done");
+        };
+        Some((result.map_err(|error| *error), buffer.and_then(|slot| self.buffers.remove(slot))))
+    }
+
+    /// Removes a send that is done, and frees its buffer. Returns its result.
+    fn discard(&mut self, cx: &mut Cx, id: OpId) -> Option<Result<()>> {
+        let (result, buffer) = self.step_owned_send(id)?;
+        cx.effects.free_later(buffer.map(Garbage::Buffer));
+        Some(result)
+    }
+
+    /// Withdraws the send of a future that has been dropped.
+    pub fn cancel_send(&mut self, cx: &mut Cx, id: OpId) {
+        self.fail(cx, id, Error::Closed);
+        if self.discard(cx, id).is_none() {
+            self.sends[id].waiter = None;
+        }
+    }
+
+    /// Ends a send from this side, so that its message does not arrive unless it already has.
+    fn fail(&mut self, cx: &mut Cx, id: OpId, error: Error) {
+        let send = &mut self.sends[id];
+        let SendDescriptor { peer, header, len, .. } = send.desc;
+        match send.state {
+            SendState::Queued => {
+                let queue = cx.links[peer].queue_mut(header.context.lane());
+                queue.withdraw(id);
+                if let Some(copy) = send.copy.take() {
+                    queue.add_credit(Credit { messages: 0, ..Credit::eager(len) });
+                    copy.recycle(&mut cx.scratch);
+                }
+            }
+            SendState::AwaitingFin => {
+                cx.links
+                    .queue_control(peer, Control::Cancel { send: id, needs_fin: send.is_exposed });
+                if send.is_exposed {
+                    return send.state = SendState::Cancelling(Box::new(error));
+                }
+            }
+            SendState::Cancelling(_) | SendState::Done(_) => return,
+        }
+        self.finish(cx, id, Err(error));
+    }
+
+    /// Completes a send that is in no queue, and whose memory the receiver no longer reads.
+    fn finish(&mut self, cx: &mut Cx, id: OpId, result: Result<()>) {
+        let send = &mut self.sends[id];
+        let (peer, state) = (send.desc.peer, std::mem::replace(&mut send.state, SendState::Queued));
+        if !matches!(state, SendState::Queued) {
+            self.peers.entry(peer).and_modify(|sends| sends.awaiting_fin -= 1);
+        }
+        let result = if let SendState::Cancelling(error) = state {
+            Err(error)
+        } else {
+            result.map_err(Box::new)
+        };
+        send.state = SendState::Done(result);
+        cx.links[peer].unstall(OpRef::Send(id), &mut send.is_stalled);
+        let (charge, is_dispensable) = (std::mem::take(&mut send.charge), send.is_dispensable);
+        self.buffered_bytes -= charge;
+        if let Some(waiter) = send.waiter {
+            cx.waiters.notify(waiter);
+        } else if let Some(result) = self.discard(cx, id).filter(|_| charge > 0) {
+            self.on_detached_done(cx, peer, result, is_dispensable);
+        }
+    }
+
+    /// Fails the sends that a future waits for, to `peer` or to all. Detached sends go on.
+    pub fn fail_awaited(&mut self, cx: &mut Cx, peer: Option<PeerId>, error: &Error) {
+        let is_hit =
+            |send: &SendRecord| send.waiter.is_some() && peer.is_none_or(|it| it == send.desc.peer);
+        self.sends.select(is_hit).into_iter().for_each(|id| self.fail(cx, id, error.clone()));
+    }
+
+    /// Fails every send to a peer that will read no more, of frames or of this side's memory.
+    pub fn fail_all_to(&mut self, cx: &mut Cx, peer: PeerId, error: &Error) {
+        for id in cx.links[peer].queued_sends().collect::<Vec<_>>() {
+            self.fail(cx, id, error.clone());
+        }
+        if self.awaiting_fin(peer) > 0 {
+            for id in self.sends.select(|send| send.desc.peer == peer && !send.is_done()) {
+                self.finish(cx, id, Err(error.clone()));
+            }
+        }
+    }
+
+    /// Wakes the futures of all sends in a lane.
+    pub fn wake_lane(&self, cx: &mut Cx, lane: Lane) {
+        for id in self.sends.select(|send| send.desc.header.context.lane() == lane) {
+            self.sends[id].waiter.inspect(|&waiter| cx.waiters.notify(waiter));
+        }
+    }
+
+    /// Forgets a connection whose id is to be used again.
+    pub fn forget(&mut self, peer: PeerId) {
+        self.peers.remove(&peer);
+    }
+
+    pub fn awaiting_fin(&self, peer: PeerId) -> usize {
+        self.peers.get(&peer).map_or(0, |sends| sends.awaiting_fin)
+    }
+
+    /// Whether some send goes on without its future being polled.
+    #[inline]
+    pub fn needs_polling(&self) -> bool {
+        self.buffered_bytes > 0 || !self.buffers.is_empty()
+    }
+
+    pub fn pending(&self, cx: &Cx) -> impl Iterator<Item = (OpRef, Pending)> {
+        self.sends.select(|send| !send.is_done()).into_iter().map(|id| {
+            let SendRecord { desc: SendDescriptor { peer, header, .. }, ref state, .. } =
+                self.sends[id];
+            let why = match state {
+                SendState::Queued if !cx.links.has_connected(peer) => ", which waits for the link",
+                SendState::Queued if cx.links[peer].is_full() => ", which waits for it to poll",
+                SendState::Queued => ", which waits for it to receive earlier messages",
+                _ => ", which it has not received",
+            };
+            let envelope = Envelope { context: header.context, source: peer, tag: header.tag };
+            (OpRef::Send(id), Pending::Send(envelope, why))
+        })
+    }
+
+    #[cfg(any(test, feature = "test-hooks"))]
+    pub fn records(&self) -> usize {
+        let counted = self.peers.values().map(|sends| sends.awaiting_fin + sends.detached);
+        self.sends.len() + self.buffers.len() + counted.sum::<usize>()
+    }
+}

@@ -1,0 +1,155 @@
+//! The sender's side of a long or synchronous message: RTS, then segments for each CTS, until the FIN.
+
+use super::{SendDescriptor, SendState, Sender};
+use crate::memory::Owned;
+use crate::peer::PeerId;
+use crate::protocol::cx::{Cx, log};
+use crate::protocol::data::Source;
+use crate::protocol::table::{OpId, OpRef};
+use crate::protocol::wire::{Checked, Control, Data, RemoteBuffer, Violation};
+use crate::{Error, Result};
+
+/// The bytes that follow an RTS without waiting for a CTS, in case the receive is already waiting. That is about
+/// as much as can be copied before the CTS is back. A receiver that is not ready drops them, and asks again.
+const HEAD_START: usize = 64 << 10;
+
+impl Sender {
+    /// Returns `false` if there is no room.
+    pub(super) fn send_rts(&mut self, cx: &mut Cx, id: OpId) -> bool {
+        let SendDescriptor { peer, header, len, replayable, .. } = self.sends[id].desc;
+        let buffer = self.expose(cx, id);
+        if !cx.links.send_control(
+            &mut cx.budget,
+            peer,
+            &Control::Rts { header, send: id, len, buffer },
+        ) {
+            return false;
+        }
+        let (send, to_peer) = (&mut self.sends[id], self.peers.entry(peer).or_default());
+        (send.state, send.is_exposed) = (SendState::AwaitingFin, buffer.is_some());
+        to_peer.awaiting_fin += 1;
+        cx.links[peer].stats_mut().rendezvous_sent += 1;
+        let (peer, is_offered) = (cx.links[peer].number(), buffer.is_some());
+        log!(cx, TRACE, peer = peer, tag = header.tag, len = len, is_offered = is_offered; "announced");
+        // Behind other long messages there is no round trip to hide.
+        if to_peer.awaiting_fin == 1 && replayable && buffer.is_none_or(|buffer| buffer.is_heap) {
+            send.cleared = len.min(HEAD_START);
+            self.mark_ready(cx, id);
+        }
+        true
+    }
+
+    /// The address at which the receiver can read the send's own buffer, if it can.
+    fn expose(&self, cx: &mut Cx, id: OpId) -> Option<RemoteBuffer> {
+        let buffer = self.buffers[self.sends[id].buffer?].as_ref()?;
+        let peer = self.sends[id].desc.peer;
+        let at = match buffer.pages() {
+            Some(pages) => cx.links.transport(peer).expose(peer, pages)?,
+            None => cx.links.transport(peer).expose_heap(peer, buffer.bytes())?,
+        };
+        Some(RemoteBuffer { at, is_heap: buffer.pages().is_none() })
+    }
+
+    /// Gives a send its bytes for good, so that it goes on without its future being polled.
+    pub fn give_buffer(&mut self, cx: &mut Cx, id: OpId, buffer: Owned) {
+        self.sends[id].buffer = Some(self.buffers.insert(Some(buffer)));
+        if matches!(self.sends[id].state, SendState::AwaitingFin) {
+            if let Some(buffer) = self.expose(cx, id) {
+                self.sends[id].is_exposed = true;
+                cx.links.queue_control(
+                    self.sends[id].desc.peer,
+                    Control::LateBuffer { send: id, buffer },
+                );
+            }
+            self.mark_ready(cx, id);
+        }
+    }
+
+    /// Handles a CTS. One for a send that has ended is ignored.
+    pub fn on_cts(
+        &mut self,
+        cx: &mut Cx,
+        peer: PeerId,
+        id: OpId,
+        resume: Option<usize>,
+        end: usize,
+    ) -> Checked {
+        let Some(send) = self.sends.get_mut(id) else { return Ok(()) };
+        if send.desc.peer != peer || !matches!(send.state, SendState::AwaitingFin) {
+            return Ok(());
+        } else if end > send.desc.len || resume.is_some_and(|resume| resume > end) {
+            return Err(Violation("a request for bytes beyond the end of a message"));
+        }
+        match resume {
+            Some(resume) if resume != send.sent && !send.desc.replayable => {
+                self.fail(cx, id, Error::CannotReplay { rank: cx.links.number_of(peer) });
+                return Ok(());
+            }
+            Some(resume) => (send.sent, send.cleared) = (resume, end),
+            None => send.cleared = send.cleared.max(end),
+        }
+        self.mark_ready(cx, id);
+        Ok(())
+    }
+
+    /// The offset of the next segment, if the receiver has cleared it.
+    pub fn wanted_offset(&self, id: OpId) -> Option<usize> {
+        let send = &self.sends[id];
+        (matches!(send.state, SendState::AwaitingFin) && send.sent < send.cleared)
+            .then_some(send.sent)
+    }
+
+    /// Sends the segments that the receiver has cleared, as far as room, the work budget and the source allow.
+    pub(super) fn send_segments(&mut self, cx: &mut Cx, id: OpId, source: &impl Source) {
+        while let Some(offset) = self.wanted_offset(id) {
+            let send = &mut self.sends[id];
+            let peer = send.desc.peer;
+            let longest = cx.links[peer].segment_len(send.desc.len);
+            let len = (send.cleared - offset).min(longest).min(source.ready(offset));
+            if len == 0 {
+                return;
+            } else if !cx.budget.has_left() {
+                return self.mark_ready(cx, id);
+            }
+            let header = Data::Segment { send: id, offset }.encode();
+            if !cx.links.send_from(&mut cx.budget, peer, header, source, offset..offset + len) {
+                return cx.links[peer].stall(OpRef::Send(id), &mut send.is_stalled);
+            }
+            send.sent += len;
+            if send.sent > send.furthest {
+                send.furthest = send.sent;
+                self.peers.entry(peer).and_modify(|sends| sends.segments += 1);
+            }
+        }
+    }
+
+    /// Sends the segments of a send that owns its bytes, if it is still there.
+    pub fn run_owned(&mut self, cx: &mut Cx, id: OpId) {
+        let Some(slot) = self.sends.get(id).and_then(|send| send.buffer) else { return };
+        if let Some(buffer) = self.buffers[slot].take() {
+            self.send_segments(cx, id, &buffer);
+            self.buffers[slot] = Some(buffer);
+        }
+    }
+
+    /// Lets a send go on that was waiting for room.
+    pub fn resume(&mut self, cx: &mut Cx, id: OpId) {
+        self.sends[id].is_stalled = false;
+        self.mark_ready(cx, id);
+    }
+
+    fn mark_ready(&self, cx: &mut Cx, id: OpId) {
+        cx.mark_ready(OpRef::Send(id), self.sends[id].buffer.is_some(), self.sends[id].waiter);
+    }
+
+    /// Completes a send that its receiver has finished with, or has declined.
+    pub fn on_fin(&mut self, cx: &mut Cx, peer: PeerId, id: OpId, result: Result<()>) {
+        if let Some(send) = self.sends.get(id)
+            && send.desc.peer == peer
+            && matches!(send.state, SendState::AwaitingFin | SendState::Cancelling(_))
+        {
+            log!(cx, TRACE, peer = cx.links.number_of(peer), tag = send.desc.header.tag; "acknowledged");
+            self.finish(cx, id, result);
+        }
+    }
+}

@@ -1,0 +1,23 @@
+//! What crosses a link, and its encoding.
+
+mod collective_tag;
+mod credit;
+mod envelope;
+mod frame;
+mod layouts;
+mod packet;
+
+pub(crate) use self::collective_tag::{AbortCause, CollectiveArgs, CollectiveKind, CollectiveTag};
+pub(crate) use self::credit::{Credit, INLINE_PAYLOAD};
+pub(crate) use self::envelope::{
+    ContextId, ContextRange, Envelope, Lane, MatchHeader, Pattern, StreamEnd, WILDCARD_MASKS,
+};
+pub(crate) use self::frame::{
+    Checked, Command, Control, Data, Frame, MAX_CONTROL, RemoteBuffer, Violation, WindowId, decode,
+    encode,
+};
+pub(crate) use self::layouts::{LayoutCache, LayoutSlot, SentLayouts};
+pub(crate) use self::packet::{
+    AccessDescriptor, OUTSIDE, Packet, PacketBuilder, PacketSummary, REQUEST_COST, REQUEST_WINDOW,
+    SinglePiece,
+};
