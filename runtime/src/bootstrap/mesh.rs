@@ -154,7 +154,7 @@ async fn network_round_trip(shared: &Shared, peer: PeerId) -> Result<Duration> {
     let mut fastest = Duration::MAX;
     for _ in 0..4 {
         let start = Instant::now();
-        OpFuture::new(&shared.endpoint, Flush { peer, key: OpId::UNSET }).await?;
+        OpFuture::new(&shared.endpoint, Flush { peer, id: OpId::UNSET }).await?;
         fastest = fastest.min(start.elapsed());
     }
     Ok(fastest)

@@ -216,14 +216,14 @@ impl<M: Load + Store> Exchange<'_, M> {
 
     #[inline]
     fn advance(&mut self, core: &mut Core) -> Result<()> {
-        if let HalfState::Posted(key) = self.send.state
-            && let Some(result) = core.step_send(key, self)
+        if let HalfState::Posted(id) = self.send.state
+            && let Some(result) = core.step_send(id, self)
         {
             self.send.state = HalfState::Done;
             result?;
         }
-        if let HalfState::Posted(key) = self.receive.state
-            && let Some(result) = core.step_receive(key, self)
+        if let HalfState::Posted(id) = self.receive.state
+            && let Some(result) = core.step_receive(id, self)
         {
             self.receive.state = HalfState::Done;
             result?;
@@ -286,12 +286,12 @@ impl<M: Store> Recipient for Exchange<'_, M> {
     }
 
     #[inline]
-    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+    fn destination(&mut self, _index: u32) -> Option<&mut dyn Destination> {
         Some(self)
     }
 
     #[inline]
-    fn received(&mut self, _member: u32, _receipt: Receipt) -> ControlFlow<()> {
+    fn received(&mut self, _index: u32, _receipt: Receipt) -> ControlFlow<()> {
         self.receive.state = HalfState::Done;
         ControlFlow::Break(())
     }
@@ -329,13 +329,13 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         self.collective.enter(core);
         if self.send.state == HalfState::New {
-            let key = core.post_send(self.descriptor(), self, waiter.into());
-            self.send.state = HalfState::Posted(key);
+            let id = core.post_send(self.descriptor(), self, waiter.into());
+            self.send.state = HalfState::Posted(id);
         }
         if self.receive.state == HalfState::New {
             let pattern = self.collective.pattern(self.receive.rank);
-            let key = core.post_receive(pattern, ReceiveKind::Receive, None, waiter.into());
-            self.receive.state = HalfState::Posted(key);
+            let id = core.post_receive(pattern, ReceiveKind::Receive, None, waiter.into());
+            self.receive.state = HalfState::Posted(id);
         }
     }
 
@@ -351,11 +351,11 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        if let HalfState::Posted(key) = mem::replace(&mut self.send.state, HalfState::Done) {
-            core.cancel_send(key);
+        if let HalfState::Posted(id) = mem::replace(&mut self.send.state, HalfState::Done) {
+            core.cancel_send(id);
         }
-        if let HalfState::Posted(key) = mem::replace(&mut self.receive.state, HalfState::Done) {
-            core.cancel_receive(key);
+        if let HalfState::Posted(id) = mem::replace(&mut self.receive.state, HalfState::Done) {
+            core.cancel_receive(id);
         }
     }
 }

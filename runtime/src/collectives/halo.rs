@@ -32,7 +32,7 @@ pub(crate) struct HaloMessage {
     received: Option<Datatype>,
     /// `None` while the message is under way, and the core has the buffer.
     buffer: Option<Owned>,
-    key: Option<OpId>,
+    id: Option<OpId>,
 }
 
 impl Collective<'_> {
@@ -54,17 +54,11 @@ impl Collective<'_> {
             for (rank, layout) in receives {
                 let sent = if rank == me { own.next() } else { None };
                 let buffer = Some(self.buffer(rank, layout.size())?);
-                messages.push(HaloMessage {
-                    rank,
-                    sent,
-                    received: Some(layout),
-                    buffer,
-                    key: None,
-                });
+                messages.push(HaloMessage { rank, sent, received: Some(layout), buffer, id: None });
             }
             for (rank, layout) in sends {
                 let (buffer, sent) = (Some(self.buffer(rank, layout.size())?), Some(layout));
-                messages.push(HaloMessage { rank, sent, received: None, buffer, key: None });
+                messages.push(HaloMessage { rank, sent, received: None, buffer, id: None });
             }
             Ok(Ok(HaloState { comm: self.dup().await?, messages }))
         })
@@ -165,23 +159,23 @@ impl<'a> HaloExchange<'a> {
     fn post(core: &mut Core, collective: Collective<'a>, messages: &'a mut [HaloMessage]) -> Self {
         collective.enter(core);
         let (waiter, mut pending) = (core.waiters().add_set(), 0);
-        for (member, message) in (0..).zip(messages.iter_mut()) {
-            let (rank, owner) = (message.rank, Waiter { id: waiter, index: member });
+        for (index, message) in (0..).zip(messages.iter_mut()) {
+            let (rank, owner) = (message.rank, Waiter { id: waiter, index });
             let is_own = rank == collective.comm.rank();
             let Some(buffer) = message.buffer.take_if(|_| !is_own) else { continue };
-            let descriptor = collective.descriptor(rank, buffer.bytes().len());
+            let desc = collective.descriptor(rank, buffer.bytes().len());
             if message.received.is_some() {
                 let pattern = collective.pattern(rank);
-                message.key =
+                message.id =
                     Some(core.post_receive(pattern, ReceiveKind::Receive, Some(buffer), owner));
-            } else if core.try_send(&descriptor, &buffer) {
+            } else if core.try_send(&desc, &buffer) {
                 message.buffer = Some(buffer);
             } else {
-                let key = core.post_send(descriptor, &buffer, owner);
-                core.give_buffer(key, buffer);
-                message.key = Some(key);
+                let id = core.post_send(desc, &buffer, owner);
+                core.give_buffer(id, buffer);
+                message.id = Some(id);
             }
-            pending += usize::from(message.key.is_some());
+            pending += usize::from(message.id.is_some());
         }
         Self { collective, messages, waiter, pending }
     }
@@ -203,17 +197,17 @@ impl<'a> HaloExchange<'a> {
 
     fn advance(&mut self, core: &mut Core) -> Result<()> {
         while core.budget().has_left()
-            && let Some(member) = core.waiters().next_ready(self.waiter)
+            && let Some(index) = core.waiters().next_ready(self.waiter)
         {
-            let message = &mut self.messages[member as usize];
-            let ended = message.key.and_then(|key| match message.received {
+            let message = &mut self.messages[index as usize];
+            let ended = message.id.and_then(|id| match message.received {
                 Some(_) => {
-                    core.step_owned_receive(key).map(|(r, buffer)| (r.map(drop), Some(buffer)))
+                    core.step_owned_receive(id).map(|(r, buffer)| (r.map(drop), Some(buffer)))
                 }
-                None => core.step_owned_send(key),
+                None => core.step_owned_send(id),
             });
             if let Some((result, buffer)) = ended {
-                (message.key, message.buffer) = (None, buffer);
+                (message.id, message.buffer) = (None, buffer);
                 self.pending -= 1;
                 result?;
             }
@@ -246,9 +240,9 @@ impl Operation for HaloExchange<'_> {
 
     fn cancel(&mut self, core: &mut Core) {
         for message in self.messages.iter_mut().rev() {
-            match (message.key.take(), &message.received) {
-                (Some(key), Some(_)) => core.cancel_receive(key),
-                (Some(key), None) => core.cancel_send(key),
+            match (message.id.take(), &message.received) {
+                (Some(id), Some(_)) => core.cancel_receive(id),
+                (Some(id), None) => core.cancel_send(id),
                 (None, _) => {}
             }
         }

@@ -64,7 +64,7 @@ impl StreamState {
     }
 
     /// Sends as much as needs no waiting, or else hands one message to the core as a detached send. Returns the number
-    /// of bytes taken, and the key of any detached send.
+    /// of bytes taken, and the id of any detached send.
     fn send(&self, core: &mut Core, bytes: &[u8]) -> io::Result<(usize, Option<OpId>)> {
         if core.is_stream_broken(self.envelope()) {
             let cause = "the other side has dropped its byte stream";
@@ -84,11 +84,11 @@ impl StreamState {
     }
 
     fn send_end(&self, core: &mut Core, signature: Signature) -> Result<Option<OpId>> {
-        let descriptor = self.channel.descriptor(self.tag, signature, 0);
-        if core.try_send(&descriptor, &&[][..]) {
+        let desc = self.channel.descriptor(self.tag, signature, 0);
+        if core.try_send(&desc, &&[][..]) {
             return Ok(None);
         }
-        match core.send_detached(descriptor, &[]) {
+        match core.send_detached(desc, &[]) {
             // A peer that has closed does not need the end marker.
             Err(Error::PeerClosed { .. }) => Ok(None),
             result => result.map(Some),
@@ -172,8 +172,8 @@ impl StreamState {
             let (sent, waiting) =
                 self.channel.shared.endpoint.with(|core| self.send(core, bytes))?;
             charge_for_copying(sent);
-            if let Some(key) = waiting {
-                self.wait_until(move |core| !core.is_sending(key));
+            if let Some(id) = waiting {
+                self.wait_until(move |core| !core.is_sending(id));
             }
             if sent > 0 || bytes.is_empty() {
                 return Poll::Ready(Ok(sent));
@@ -195,10 +195,10 @@ impl StreamState {
     pub fn poll_shutdown(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         ready!(self.poll_flush(cx))?;
         if !mem::replace(&mut self.is_shut, true)
-            && let Some(key) =
+            && let Some(id) =
                 self.channel.shared.endpoint.with(|core| self.send_end(core, Signature::BYTES))?
         {
-            self.wait_until(move |core| !core.is_sending(key));
+            self.wait_until(move |core| !core.is_sending(id));
         }
         self.poll_flush(cx)
     }

@@ -12,7 +12,7 @@ pub(crate) struct ClaimedMessage {
     pub shared: Arc<Shared>,
     pub status: Status,
     pattern: Pattern,
-    key: OpId,
+    id: OpId,
     /// Taken by the future that receives the message.
     waiter: Option<WaiterId>,
 }
@@ -21,12 +21,12 @@ impl ClaimedMessage {
     pub async fn claim(mailbox @ Mailbox { shared, pattern }: Mailbox<'_>) -> Result<Self> {
         let mut probe = mailbox.probe(true);
         let status = (&mut probe).await?;
-        let key = probe.operation.key;
-        Ok(Self { shared: shared.clone(), status, pattern, key, waiter: probe.suspend() })
+        let id = probe.operation.id;
+        Ok(Self { shared: shared.clone(), status, pattern, id, waiter: probe.suspend() })
     }
 
     pub fn resume<D: Destination>(&mut self, into: D) -> OpFuture<'_, RecvOp<D>> {
-        let receive = RecvOp { key: self.key, ..RecvOp::new(self.pattern, into) };
+        let receive = RecvOp { id: self.id, ..RecvOp::new(self.pattern, into) };
         let waiter = self.waiter.take().expect("a claim is received once");
         OpFuture::resume(&self.shared.endpoint, receive, waiter)
     }

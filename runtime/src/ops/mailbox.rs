@@ -33,14 +33,14 @@ impl<'a> Mailbox<'a> {
 
     pub async fn recv_owned<B: OwnedBufferMut>(self, buffer: B) -> (Result<Status>, B) {
         let buffer = Some(Owned::new(buffer));
-        let receive = RecvOwned { pattern: self.pattern, buffer, key: OpId::UNSET };
+        let receive = RecvOwned { pattern: self.pattern, buffer, id: OpId::UNSET };
         let (result, buffer) = OpFuture::new(&self.shared.endpoint, receive).await;
         (result, buffer.restore())
     }
 
     pub fn probe(self, claims: bool) -> OpFuture<'a, ProbeOp> {
         let probe =
-            ProbeOp { pattern: self.pattern, claims, holds_message: false, key: OpId::UNSET };
+            ProbeOp { pattern: self.pattern, claims, holds_message: false, id: OpId::UNSET };
         OpFuture::new(&self.shared.endpoint, probe)
     }
 

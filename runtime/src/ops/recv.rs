@@ -26,7 +26,7 @@ outline_operations!(RecvOp<ViewMut<'_>>, RecvOp<AnyDestination<'_>>, RecvOwned, 
 pub(crate) struct RecvOp<D> {
     pub pattern: Pattern,
     pub into: D,
-    pub key: OpId,
+    pub id: OpId,
     /// Set if the message was unpacked straight from its frame. The core then has no record of the receive.
     pub received: Option<Status>,
     pub has_polled_peer: bool,
@@ -35,14 +35,14 @@ pub(crate) struct RecvOp<D> {
 impl<D> RecvOp<D> {
     #[inline]
     pub fn new(pattern: Pattern, into: D) -> Self {
-        Self { pattern, into, key: OpId::UNSET, received: None, has_polled_peer: false }
+        Self { pattern, into, id: OpId::UNSET, received: None, has_polled_peer: false }
     }
 }
 
 impl<D: Destination> Recipient for RecvOp<D> {
     #[inline(always)]
     fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
-        let is_taken = self.key == OpId::UNSET
+        let is_taken = self.id == OpId::UNSET
             && self.pattern.accepts(envelope)
             && self.into.prepare(&status).is_ok();
         if is_taken {
@@ -53,12 +53,12 @@ impl<D: Destination> Recipient for RecvOp<D> {
     }
 
     #[inline]
-    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+    fn destination(&mut self, _index: u32) -> Option<&mut dyn Destination> {
         Some(&mut self.into)
     }
 
     #[inline]
-    fn received(&mut self, _member: u32, receipt: Receipt) -> ControlFlow<()> {
+    fn received(&mut self, _index: u32, receipt: Receipt) -> ControlFlow<()> {
         self.received = Some(receipt.status);
         ControlFlow::Break(())
     }
@@ -87,20 +87,20 @@ impl<D: Destination> Operation for RecvOp<D> {
 
     #[inline]
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_receive(self.pattern, ReceiveKind::Receive, None, waiter.into());
+        self.id = core.post_receive(self.pattern, ReceiveKind::Receive, None, waiter.into());
     }
 
     #[inline]
     fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
         match self.received {
             Some(status) => Some(Ok(status)),
-            None => core.step_receive(self.key, &mut self.into),
+            None => core.step_receive(self.id, &mut self.into),
         }
     }
 
     fn cancel(&mut self, core: &mut Core) {
         if self.received.is_none() {
-            core.cancel_receive(self.key);
+            core.cancel_receive(self.id);
         }
     }
 }
@@ -142,7 +142,7 @@ impl<T: Plain> Destination for FittedVec<T> {
 pub(crate) struct RecvOwned {
     pub pattern: Pattern,
     pub buffer: Option<Owned>,
-    pub key: OpId,
+    pub id: OpId,
 }
 
 impl Recipient for RecvOwned {}
@@ -152,15 +152,15 @@ impl Operation for RecvOwned {
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let buffer = self.buffer.take();
-        self.key = core.post_receive(self.pattern, ReceiveKind::Receive, buffer, waiter.into());
+        self.id = core.post_receive(self.pattern, ReceiveKind::Receive, buffer, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
-        core.step_owned_receive(self.key)
+        core.step_owned_receive(self.id)
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_receive(self.key);
+        core.cancel_receive(self.id);
     }
 }
 
@@ -169,7 +169,7 @@ pub(crate) struct ProbeOp {
     pub pattern: Pattern,
     pub claims: bool,
     pub holds_message: bool,
-    pub key: OpId,
+    pub id: OpId,
 }
 
 impl Recipient for ProbeOp {}
@@ -179,12 +179,11 @@ impl Operation for ProbeOp {
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let kind = if self.claims { ReceiveKind::Receive } else { ReceiveKind::Probe };
-        self.key = core.post_receive(self.pattern, kind, None, waiter.into());
+        self.id = core.post_receive(self.pattern, kind, None, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
-        let result =
-            if self.claims { core.step_claim(self.key) } else { core.step_probe(self.key) };
+        let result = if self.claims { core.step_claim(self.id) } else { core.step_probe(self.id) };
         self.holds_message = self.claims && matches!(result, Some(Ok(_)));
         result
     }
@@ -194,6 +193,6 @@ impl Operation for ProbeOp {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_receive(self.key);
+        core.cancel_receive(self.id);
     }
 }

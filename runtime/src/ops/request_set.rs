@@ -12,7 +12,7 @@ use telpher_datatype::{Signature, View, ViewMut};
 use super::{Channel, Shared};
 use crate::driver::{OpFuture, Operation, outline_operations};
 use crate::protocol::{
-    self, Core, Destination, OpId, Pattern, Receipt, ReceiveKind, Recipient, Waiter, WaiterId,
+    ContextId, Core, Destination, OpId, Pattern, Receipt, ReceiveKind, Recipient, Waiter, WaiterId,
 };
 use crate::{Error, Result, Status};
 
@@ -53,7 +53,7 @@ struct Failed {
 
 struct SetMember<'a> {
     index: usize,
-    key: OpId,
+    id: OpId,
     /// The arrival order of a receive's message, once the receive has completed.
     order: Option<NonZero<u64>>,
     data: MemberData<'a>,
@@ -66,7 +66,7 @@ enum MemberData<'a> {
 
 struct SetOp<'a> {
     /// The context in which this side receives.
-    context: protocol::ContextId,
+    context: ContextId,
     waiter: WaiterId,
     slots: RequestSlots<'a>,
     /// How many members have not completed.
@@ -78,7 +78,7 @@ struct SetOp<'a> {
 }
 
 impl<'a> RequestSet<'a> {
-    pub fn new(shared: &'a Shared, context: protocol::ContextId, rank: usize) -> Self {
+    pub fn new(shared: &'a Shared, context: ContextId, rank: usize) -> Self {
         let Shared { endpoint, spare_request_slots, .. } = shared;
         let waiter = endpoint.with(|core| core.waiters().add_set());
         let slots = spare_request_slots.take().recycle();
@@ -89,14 +89,14 @@ impl<'a> RequestSet<'a> {
     #[inline]
     pub fn send(&mut self, to: &Channel, tag: u64, data: impl Into<View<'a>>) -> usize {
         let (view, index) = (data.into(), self.next_index());
-        let descriptor = to.descriptor(tag, view.signature(), view.len());
+        let desc = to.descriptor(tag, view.signature(), view.len());
         if let Some(bytes) = view.as_bytes().filter(|_| self.has(to))
             && self.shared.endpoint.with(
                 #[inline(always)]
-                move |core| core.try_send(&descriptor, &bytes),
+                move |core| core.try_send(&desc, &bytes),
             )
         {
-            let status = Status::new(self.rank, tag, descriptor.len, descriptor.header.signature);
+            let status = Status::new(self.rank, tag, desc.len, desc.header.signature);
             self.future.operation.succeed(index, status, None);
         } else {
             self.post_send(index, to, tag, view);
@@ -106,21 +106,21 @@ impl<'a> RequestSet<'a> {
 
     #[inline(never)]
     fn post_send(&mut self, index: usize, to: &Channel, tag: u64, view: View<'a>) {
-        let descriptor = to.descriptor(tag, view.signature(), view.len());
-        let status = Status::new(self.rank, tag, descriptor.len, descriptor.header.signature);
+        let desc = to.descriptor(tag, view.signature(), view.len());
+        let status = Status::new(self.rank, tag, desc.len, desc.header.signature);
         let (is_ours, members) = (self.has(to), &mut self.future.operation);
         if !is_ours {
             return members.fail(index, Error::ForeignPeer);
         }
         self.shared.endpoint.with(|core| {
-            if core.try_send(&descriptor, &view) {
+            if core.try_send(&desc, &view) {
                 return members.succeed(index, status, None);
             }
-            let owner = members.next_owner();
-            let key = core.post_send(descriptor, &view, owner);
+            let waiter = members.next_waiter();
+            let id = core.post_send(desc, &view, waiter);
             members.insert(|| SetMember {
                 index,
-                key,
+                id,
                 order: None,
                 data: MemberData::Send(view, status),
             });
@@ -182,16 +182,16 @@ impl<'a> RequestSet<'a> {
     #[inline(always)]
     fn post_recv(&mut self, pattern: Pattern, into: impl Into<ViewMut<'a>>) -> usize {
         let (index, members) = (self.next_index(), &mut self.future.operation);
-        let owner = members.next_owner();
+        let waiter = members.next_waiter();
         let member = members.insert(|| SetMember {
             index,
-            key: OpId::UNSET,
+            id: OpId::UNSET,
             order: None,
             data: MemberData::Receive(into.into()),
         });
         self.shared.endpoint.with(
             #[inline(always)]
-            move |core| member.key = core.post_receive(pattern, ReceiveKind::Receive, None, owner),
+            move |core| member.id = core.post_receive(pattern, ReceiveKind::Receive, None, waiter),
         );
         index
     }
@@ -246,7 +246,7 @@ impl RequestSlots<'_> {
 
 impl<'a> SetOp<'a> {
     #[inline(always)]
-    fn next_owner(&self) -> Waiter {
+    fn next_waiter(&self) -> Waiter {
         Waiter { id: self.waiter, index: self.slots.numbers.vacant_key() as u32 }
     }
 
@@ -317,16 +317,16 @@ impl Succeeded {
 
 impl Recipient for SetOp<'_> {
     #[inline]
-    fn destination(&mut self, member: u32) -> Option<&mut dyn Destination> {
-        match &mut self.slots.members[member as usize].as_mut()?.data {
+    fn destination(&mut self, number: u32) -> Option<&mut dyn Destination> {
+        match &mut self.slots.members[number as usize].as_mut()?.data {
             MemberData::Receive(into) => Some(into),
             MemberData::Send(..) => None,
         }
     }
 
     #[inline(always)]
-    fn received(&mut self, member: u32, receipt: Receipt) -> ControlFlow<()> {
-        self.complete_receive(member, receipt);
+    fn received(&mut self, number: u32, receipt: Receipt) -> ControlFlow<()> {
+        self.complete_receive(number, receipt);
         if self.is_satisfied() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
     }
 }
@@ -346,15 +346,15 @@ impl Operation for SetOp<'_> {
         while !self.is_satisfied() {
             let number = core.waiters().next_ready(self.waiter)?;
             let member = self.slots.members.get_mut(number as usize).and_then(Option::as_mut);
-            let Some(SetMember { index, key, order: None, data }) = member else { continue };
-            let (index, key) = (*index, *key);
+            let Some(SetMember { index, id, order: None, data }) = member else { continue };
+            let (index, id) = (*index, *id);
             let (result, receipt) = match data {
                 MemberData::Send(view, status) => {
-                    (core.step_send(key, view).map(|r| r.map(|()| *status)), None)
+                    (core.step_send(id, view).map(|r| r.map(|()| *status)), None)
                 }
                 MemberData::Receive(into) => {
-                    let receipt = core.receipt(key);
-                    (core.step_receive(key, into), receipt)
+                    let receipt = core.receipt(id);
+                    (core.step_receive(id, into), receipt)
                 }
             };
             match (result, receipt) {
@@ -390,8 +390,8 @@ impl Operation for SetOp<'_> {
         pending.sort_unstable_by_key(|member| member.index);
         for member in pending.into_iter().rev() {
             match member.data {
-                MemberData::Send(..) => core.cancel_send(member.key),
-                MemberData::Receive(_) => core.cancel_receive(member.key),
+                MemberData::Send(..) => core.cancel_send(member.id),
+                MemberData::Receive(_) => core.cancel_receive(member.id),
             }
         }
         let unreported = successes.iter().filter_map(|&Succeeded { status, receive, .. }| {

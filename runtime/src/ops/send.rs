@@ -41,14 +41,14 @@ impl Channel {
     #[inline]
     pub fn send_sync<'a>(&'a self, tag: u64, data: View<'a>) -> OpFuture<'a, SendOp<View<'a>>> {
         let mut send = self.send_op(tag, data);
-        send.descriptor.synchronous = true;
+        send.desc.synchronous = true;
         OpFuture::new(&self.shared.endpoint, send)
     }
 
     #[inline]
     pub fn send_owned(&self, tag: u64, buffer: Owned) -> OpFuture<'_, SendOwned> {
-        let descriptor = self.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
-        let send = SendOwned { descriptor, buffer: Some(buffer), key: OpId::UNSET };
+        let desc = self.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
+        let send = SendOwned { desc, buffer: Some(buffer), id: OpId::UNSET };
         OpFuture::new(&self.shared.endpoint, send)
     }
 
@@ -71,15 +71,15 @@ outline_operations!(SendOp<View<'_>>, SendOwned, SendBuffered<'_>);
 
 /// A send of borrowed bytes.
 pub(crate) struct SendOp<S> {
-    pub descriptor: SendDescriptor,
+    pub desc: SendDescriptor,
     pub source: S,
-    pub key: OpId,
+    pub id: OpId,
 }
 
 impl<S> SendOp<S> {
     #[inline]
-    pub fn new(descriptor: SendDescriptor, source: S) -> Self {
-        Self { descriptor, source, key: OpId::UNSET }
+    pub fn new(desc: SendDescriptor, source: S) -> Self {
+        Self { desc, source, id: OpId::UNSET }
     }
 }
 
@@ -91,40 +91,38 @@ impl<S: Source> Operation for SendOp<S> {
     #[inline(always)]
     fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
         let bytes = self.source.as_bytes().filter(|bytes| try_charge(bytes.len()))?;
-        let descriptor = &self.descriptor;
+        let desc = &self.desc;
         endpoint
             .with(
                 #[inline(always)]
-                move |core| {
-                    core.has_fast_path(descriptor.peer) && core.try_send(descriptor, &bytes)
-                },
+                move |core| core.has_fast_path(desc.peer) && core.try_send(desc, &bytes),
             )
             .then_some(Ok(()))
     }
 
     #[inline]
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
-        core.try_send(&self.descriptor, &self.source).then_some(Ok(()))
+        core.try_send(&self.desc, &self.source).then_some(Ok(()))
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_send(self.descriptor, &self.source, waiter.into());
+        self.id = core.post_send(self.desc, &self.source, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        core.step_send(self.key, &self.source)
+        core.step_send(self.id, &self.source)
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_send(self.key);
+        core.cancel_send(self.id);
     }
 }
 
 /// A send whose buffer goes to the core, unless the message is short enough to be copied at once.
 pub(crate) struct SendOwned {
-    descriptor: SendDescriptor,
+    desc: SendDescriptor,
     buffer: Option<Owned>,
-    key: OpId,
+    id: OpId,
 }
 
 impl Recipient for SendOwned {}
@@ -133,23 +131,23 @@ impl Operation for SendOwned {
     type Output = (Result<()>, Owned);
 
     fn attempt(&mut self, core: &mut Core) -> Option<Self::Output> {
-        let buffer = self.buffer.take_if(|buffer| core.try_send(&self.descriptor, buffer))?;
+        let buffer = self.buffer.take_if(|buffer| core.try_send(&self.desc, buffer))?;
         Some((Ok(()), buffer))
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let buffer = self.buffer.take().expect("a send is posted once");
-        self.key = core.post_send(self.descriptor, &buffer, waiter.into());
-        core.give_buffer(self.key, buffer);
+        self.id = core.post_send(self.desc, &buffer, waiter.into());
+        core.give_buffer(self.id, buffer);
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
-        let (result, buffer) = core.step_owned_send(self.key)?;
+        let (result, buffer) = core.step_owned_send(self.id)?;
         Some((result, buffer.expect("the core has the buffer")))
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_send(self.key);
+        core.cancel_send(self.id);
     }
 }
 
@@ -182,18 +180,18 @@ impl Operation for SendBuffered<'_> {
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
-        let key = self.send.key;
+        let id = self.send.id;
         match std::mem::replace(&mut self.state, BufferingState::Ordinary) {
-            BufferingState::Uncharged if core.charge_buffered(key) => {
-                if core.needs_source(key) {
+            BufferingState::Uncharged if core.charge_buffered(id) => {
+                if core.needs_source(id) {
                     self.state = BufferingState::Copying;
                     return Some(None);
                 }
             }
-            BufferingState::Copied(copy) => core.give_buffer(key, Owned::new(copy)),
+            BufferingState::Copied(copy) => core.give_buffer(id, Owned::new(copy)),
             _ => return self.send.step(core).map(Some),
         }
-        Some(Some(core.detach(key)))
+        Some(Some(core.detach(id)))
     }
 
     fn stays_posted(&self) -> bool {

@@ -20,18 +20,16 @@ const STAGING_BYTES: usize = 32 << 10;
 
 impl Channel {
     pub async fn send_packed(&self, tag: u64, mut packer: impl Pack) -> Result<()> {
-        let (shared, descriptor) =
-            (&self.shared, self.descriptor(tag, packer.signature(), packer.len()));
-        let descriptor = SendDescriptor { replayable: packer.can_replay(), ..descriptor };
-        let send =
-            SendOp::new(descriptor, Staging { range: 0..0, bytes: shared.spare_staging.take() });
+        let (shared, desc) = (&self.shared, self.descriptor(tag, packer.signature(), packer.len()));
+        let desc = SendDescriptor { replayable: packer.can_replay(), ..desc };
+        let send = SendOp::new(desc, Staging { range: 0..0, bytes: shared.spare_staging.take() });
         let operation = SendPacked { send, wanted: Some(0), is_finished: false };
         let mut future = OpFuture::new(&shared.endpoint, operation);
         let result = poll_fn(|cx| {
             loop {
                 let SendPacked { send, wanted, .. } = &mut future.operation;
                 if let Some(offset) = *wanted {
-                    let filled = send.source.poll_fill(cx, &mut packer, offset, descriptor.len);
+                    let filled = send.source.poll_fill(cx, &mut packer, offset, desc.len);
                     if filled.map_err(|cause| Error::Packer { cause: Arc::new(cause) })?.is_ready()
                     {
                         *wanted = None;
@@ -122,7 +120,7 @@ impl Operation for SendPacked {
             self.is_finished = true;
             return Some(Some(result));
         }
-        let wanted = core.wanted_offset(self.send.key)?;
+        let wanted = core.wanted_offset(self.send.id)?;
         let is_new = self.send.source.ready(wanted) == 0 && self.wanted != Some(wanted);
         is_new.then(|| self.wanted = Some(wanted)).map(|()| None)
     }

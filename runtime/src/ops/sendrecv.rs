@@ -41,14 +41,14 @@ impl Recipient for SendRecv<'_> {
     }
 
     #[inline]
-    fn destination(&mut self, member: u32) -> Option<&mut dyn Destination> {
-        self.receive.destination(member)
+    fn destination(&mut self, index: u32) -> Option<&mut dyn Destination> {
+        self.receive.destination(index)
     }
 
     #[inline]
-    fn received(&mut self, member: u32, receipt: Receipt) -> ControlFlow<()> {
+    fn received(&mut self, index: u32, receipt: Receipt) -> ControlFlow<()> {
         (self.received, self.receipt) = (Some(Ok(receipt.status)), Some(receipt));
-        self.receive.received(member, receipt)
+        self.receive.received(index, receipt)
     }
 }
 
@@ -91,7 +91,7 @@ impl Operation for SendRecv<'_> {
         }
         // A failed receive lets the send finish, since the peer is waiting for that message.
         if self.received.is_none() {
-            self.receipt = core.receipt(self.receive.key);
+            self.receipt = core.receipt(self.receive.id);
             self.received = self.receive.step(core);
         }
         self.received.take_if(|_| self.sent.is_some())

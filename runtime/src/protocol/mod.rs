@@ -37,9 +37,9 @@ mod wire;
 #[cfg(any(test, feature = "test-hooks"))]
 pub use self::core::Audit;
 pub(crate) use self::core::Core;
-pub(crate) use self::cx::{Alarm, Notice, Receipt, Recipient, Waiter, WaiterId};
 #[cfg(any(test, doc))]
 pub(crate) use self::cx::Waiters;
+pub(crate) use self::cx::{Alarm, Notice, Receipt, Recipient, Waiter, WaiterId};
 pub(crate) use self::data::{AnyDestination, AnySource, Destination, Source, check_fit};
 pub(crate) use self::group::{Group, Member};
 pub(crate) use self::link::LISTENER;

@@ -30,7 +30,7 @@ impl Communicator {
     }
 
     /// Keeps the progress thread from starting. The rank must not have made a window yet.
-    pub fn forgo_service_thread(&self) {
+    pub fn disable_progress_thread(&self) {
         self.comm.shared.endpoint.disable_progress_thread();
     }
 

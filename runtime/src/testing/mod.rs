@@ -58,14 +58,14 @@ pub struct Rank {
     config: Config,
     machine: Option<usize>,
     rdma_device: Option<String>,
-    deaf_on: Vec<TransportKind>,
+    unreachable_on: Vec<TransportKind>,
 }
 
 impl Rank {
     /// A rank that sees this machine as it is.
     pub fn new(config: Config) -> Self {
         let rdma_device = Surroundings::of_this_process().rdma_device;
-        Self { config, machine: None, rdma_device, deaf_on: Vec::new() }
+        Self { config, machine: None, rdma_device, unreachable_on: Vec::new() }
     }
 
     /// Makes the rank believe that it runs on the machine with this number.
@@ -79,12 +79,12 @@ impl Rank {
     }
 
     /// Makes connections to the rank fail on these transports. The rank can still connect to others.
-    pub fn deaf_on(self, transports: &[TransportKind]) -> Self {
-        Self { deaf_on: transports.into(), ..self }
+    pub fn unreachable_on(self, transports: &[TransportKind]) -> Self {
+        Self { unreachable_on: transports.into(), ..self }
     }
 
     async fn start(self, mut meeting: LocalMeeting) -> Result<Communicator> {
-        let Self { config, machine, rdma_device, deaf_on } = self;
+        let Self { config, machine, rdma_device, unreachable_on } = self;
         #[cfg(feature = "rdma")]
         let config = match config.rdma_hooks {
             Some(_) => config,
@@ -95,15 +95,15 @@ impl Rank {
         if let Some(machine) = machine {
             surroundings.site.machine = machine.to_le_bytes().into();
         }
-        let (identity, twin_settings) = (meeting.identity(), settings.clone());
+        let (identity, spare_settings) = (meeting.identity(), settings.clone());
         surroundings.address_of = Box::new(move |transport| {
-            if !deaf_on.contains(&transport.kind()) {
+            if !unreachable_on.contains(&transport.kind()) {
                 return transport.address();
             }
-            // Nobody listens at the address of a twin that is closed at once.
+            // A second instance of the transport is closed at once, so nobody listens at its address.
             let peers = Peers::Ranks(Reach::Loopback);
-            let twin = open(transport.kind(), identity, peers, &twin_settings, &Arena::new());
-            twin.expect("the transport has been opened once").address()
+            let spare = open(transport.kind(), identity, peers, &spare_settings, &Arena::new());
+            spare.expect("the transport has been opened once").address()
         });
         mesh::connect_in(surroundings, &mut meeting, settings).await.map(Communicator::world)
     }

@@ -59,7 +59,7 @@ async fn pairs_on_one_host_share_memory_and_others_fall_back_on_tcp(_: &Fabric) 
 }
 
 async fn pair_whose_shared_memory_fails_falls_back_on_tcp_and_says_why(_: &Fabric) {
-    let job = job([rank_on(0), rank_on(0), rank_on(0).deaf_on(&[Shm]), rank_on(0)]).await;
+    let job = job([rank_on(0), rank_on(0), rank_on(0).unreachable_on(&[Shm]), rank_on(0)]).await;
     let (dialer, acceptor) = (route(&job, 0, 2).await, route(&job, 2, 0).await);
     assert_eq!((dialer.transport(), acceptor.transport()), (Tcp, Tcp));
     assert!(reason(&dialer, Shm).contains("another network namespace, or gone"), "{dialer}");
@@ -71,8 +71,9 @@ async fn pair_whose_shared_memory_fails_falls_back_on_tcp_and_says_why(_: &Fabri
 /// One end connects over shared memory while the other connects over TCP.
 async fn simultaneous_connects_that_fail_differently_agree_on_a_transport(_: &Fabric) {
     for round in 0..40 {
-        let is_deaf = |rank| rank == round % 2 * 2;
-        let rank = |rank| rank_on(0).deaf_on(if is_deaf(rank) { &[Shm] } else { &[] });
+        let is_unreachable = |rank| rank == round % 2 * 2;
+        let rank =
+            |rank| rank_on(0).unreachable_on(if is_unreachable(rank) { &[Shm] } else { &[] });
         let job = job((0..4).map(rank)).await;
         let [a, b] = [(0, 2), (2, 0)].map(|(from, to)| {
             let peer = job[from].peer(to).unwrap();
@@ -91,8 +92,8 @@ async fn simultaneous_connects_that_fail_differently_agree_on_a_transport(_: &Fa
 }
 
 async fn rank_that_no_transport_reaches_fails_every_ranks_start_with_each_cause(_: &Fabric) {
-    let deaf = || rank_on(0).deaf_on(&[Shm, Tcp]);
-    for result in start([rank_on(0), rank_on(0), deaf(), rank_on(0)]).await {
+    let unreachable = || rank_on(0).unreachable_on(&[Shm, Tcp]);
+    for result in start([rank_on(0), rank_on(0), unreachable(), rank_on(0)]).await {
         let Err(Error::Startup { cause, .. }) = result else { panic!("{result:?}") };
         let parts = ["rank 1 cannot reach rank 2", "over shm, ", "over rdma, ", "over tcp, "];
         assert!(parts.iter().all(|part| cause.contains(part)), "{cause}");
@@ -121,7 +122,7 @@ async fn no_warning_on_one_machine_or_without_a_device_or_for_a_named_transport(
     let device = |rank: Rank| rank.with_device(Some("mlx5_0"));
     let over_tcp =
         |machine| Rank::new(Config::new().network("127.0.0.1").transport(Tcp)).on_machine(machine);
-    link_every_pair(&job([rank_on(0), rank_on(0).deaf_on(&[Shm])].map(device)).await).await;
+    link_every_pair(&job([rank_on(0), rank_on(0).unreachable_on(&[Shm])].map(device)).await).await;
     link_every_pair(&job([0, 1].map(rank_on)).await).await;
     link_every_pair(&job([0, 1].map(over_tcp).map(device)).await).await;
     assert_eq!(warnings::count(""), 0);
@@ -143,17 +144,18 @@ mod with_device {
     }
 
     async fn pairs_that_cannot_share_memory_use_rdma(_: &Fabric) {
-        let job = job([rank_on(0), rank_on(0), rank_on(0).deaf_on(&[Shm]), rank_on(1)]).await;
-        let (far, deaf) = (route(&job, 1, 3).await, route(&job, 0, 2).await);
+        let job =
+            job([rank_on(0), rank_on(0), rank_on(0).unreachable_on(&[Shm]), rank_on(1)]).await;
+        let (far, near) = (route(&job, 1, 3).await, route(&job, 0, 2).await);
         assert_eq!(far.to_string(), "rdma (not shm: the ranks are on different hosts)");
-        assert_eq!(deaf.transport(), Rdma);
-        assert!(reason(&deaf, Shm).contains("or gone"), "{deaf}");
+        assert_eq!(near.transport(), Rdma);
+        assert!(reason(&near, Shm).contains("or gone"), "{near}");
         assert_eq!(route(&job, 0, 1).await.transport(), Shm);
         assert_eq!(warnings::count(""), 0);
     }
 
     async fn pairs_whose_rdma_fails_fall_back_on_tcp_with_one_warning(_: &Fabric) {
-        let job = job((0..4).map(|machine| rank_on(machine).deaf_on(&[Rdma]))).await;
+        let job = job((0..4).map(|machine| rank_on(machine).unreachable_on(&[Rdma]))).await;
         let fallen = route(&job, 0, 2).await;
         assert_eq!(fallen.transport(), Tcp);
         assert!(reason(&fallen, Rdma).contains("the connection was refused"), "{fallen}");
@@ -165,7 +167,7 @@ mod with_device {
     async fn rank_warns_once_of_rdma_that_fails_only_after_the_start(_: &Fabric) {
         // The ring reaches ranks 2 and 4 by shared memory.
         let rank = |(rank, machine)| match rank {
-            2 | 4 => rank_on(machine).deaf_on(&[Rdma]),
+            2 | 4 => rank_on(machine).unreachable_on(&[Rdma]),
             _ => rank_on(machine),
         };
         let job = job([0, 1, 1, 2, 2, 3].into_iter().enumerate().map(rank)).await;

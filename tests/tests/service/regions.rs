@@ -28,7 +28,7 @@ mod of_a_listener {
     telpher_harness::service!(handle_is_of_no_use_to_another_client);
 }
 
-const MARK: usize = 0;
+const FINGERPRINT: usize = 0;
 const LEN: usize = 1;
 const ID: usize = 2;
 const FLAGS: usize = 3;
@@ -103,7 +103,7 @@ async fn forged_handle_reaches_nothing_outside_its_region(fabric: &Fabric) {
     let region = a.expose_mut(vec![SENTINEL; 64]);
     assert_refused(b.region::<u8>(RegionHandle::default()).await);
     assert_refused(a.region::<u8>(region.handle()).await);
-    for (word, value) in [(MARK, 12345), (LEN, u64::MAX), (ID, u64::MAX)] {
+    for (word, value) in [(FINGERPRINT, 12345), (LEN, u64::MAX), (ID, u64::MAX)] {
         assert_refused(b.region::<u8>(forge(region.handle(), |w| w[word] = value).await).await);
     }
 
@@ -127,9 +127,9 @@ async fn handle_is_of_no_use_to_another_client(fabric: &Fabric) {
     let (secret, own) = (friend.0.expose_mut(b"secret".to_vec()), thief.0.expose(vec![0u8]));
     assert_refused(thief.1.region::<u8>(secret.handle()).await);
 
-    let mut mark = 0;
-    forge(own.handle(), |words| mark = words[MARK]).await;
-    let stolen = forge(secret.handle(), |words| words[MARK] = mark).await;
+    let mut fingerprint = 0;
+    forge(own.handle(), |words| fingerprint = words[FINGERPRINT]).await;
+    let stolen = forge(secret.handle(), |words| words[FINGERPRINT] = fingerprint).await;
     let (there, mut text) = (thief.1.region::<u8>(stolen).await.unwrap(), [0u8; 6]);
     assert_refused(there.target().get(0, &mut text).await);
     assert_refused(there.target().put(0, "stolen").await);

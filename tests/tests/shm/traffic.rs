@@ -20,7 +20,7 @@ pub async fn exchange_with_busy_senders(world: &Communicator) -> bool {
     let (me, len) = (world.rank(), 4 << 20);
     let peer = world.peer(1 - me).unwrap();
     // A window would start the progress thread, which would send the message for a busy sender.
-    world.forgo_service_thread();
+    world.disable_progress_thread();
     let flags = world.window::<u8>(2).await.unwrap();
     let mut read_alone = false;
     for sender in [0, 1] {

@@ -18,7 +18,7 @@ use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct RegionHandle {
-    mark: u64,
+    fingerprint: u64,
     len: u64,
     id: u64,
     flags: u32,
@@ -83,10 +83,10 @@ impl Peer {
     fn expose_as<B: OwnedBuffer>(&self, buffer: B, is_writable: bool) -> Region<B> {
         let buffer = Owned::new(buffer);
         let (len, element) = (buffer.bytes().len() as u64, buffer.shape().signature.to_bits());
-        let (WindowId(id), mark) = region::expose(&self.channel, buffer, is_writable);
+        let (WindowId(id), fingerprint) = region::expose(&self.channel, buffer, is_writable);
         let flags =
             RegionHandle::IS_REGION | if is_writable { RegionHandle::IS_WRITABLE } else { 0 };
-        let handle = RegionHandle { mark, len, id, flags, element };
+        let handle = RegionHandle { fingerprint, len, id, flags, element };
         Region { peer: self.clone(), handle, is_revoked: false, buffer: PhantomData }
     }
 
@@ -101,9 +101,10 @@ impl Peer {
     /// # Cancel safety
     /// It changes nothing.
     pub async fn region<T: Plain>(&self, handle: RegionHandle) -> Result<RemoteRegion<T>> {
-        let mark = region::peers_mark(&self.channel).await?;
+        let fingerprint = region::peers_fingerprint(&self.channel).await?;
         let refuse = |cause| Error::Region { rank: self.world_rank(), cause };
-        let is_ours = handle.mark == mark && handle.flags & RegionHandle::IS_REGION != 0;
+        let is_ours =
+            handle.fingerprint == fingerprint && handle.flags & RegionHandle::IS_REGION != 0;
         let len = isize::try_from(handle.len)
             .ok()
             .filter(|_| is_ours && WindowId(handle.id) != WindowId::NONE);

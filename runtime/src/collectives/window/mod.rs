@@ -92,7 +92,7 @@ impl WindowState {
     ) -> Outline<impl Sized, impl Future<Output = Result<Option<usize>>>> {
         Outline::new(move || async move {
             let endpoint = &self.comm.shared.endpoint;
-            let flush = |peer| OpFuture::new(endpoint, Flush { peer, key: OpId::UNSET });
+            let flush = |peer| OpFuture::new(endpoint, Flush { peer, id: OpId::UNSET });
             try_join_all(endpoint.with(Core::unflushed_targets).into_iter().map(flush)).await?;
             // Orders the stores that dropped puts and batches have made to mapped parts.
             fence(Ordering::SeqCst);

@@ -107,7 +107,7 @@ impl<T: Plain> PartView<'_, T> {
         self.fetch(at, || Ok(Opcode::GetAtomic), [], Self::WHOLE)
     }
 
-    /// The element_size of an access that must not split its value.
+    /// The element size of an access that must not split its value.
     const WHOLE: usize = {
         assert!(
             0 < size_of::<T>() && size_of::<T>() <= LONGEST_VALUE,

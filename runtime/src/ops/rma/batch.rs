@@ -39,7 +39,7 @@ impl<T: Plain> Operations<T> {
     const PIECE: usize = (256 << 10) / (size_of::<T>() + 1) + 1;
 
     pub fn new(endpoint: Arc<Endpoint>) -> Self {
-        Self { queues: Queues { endpoint, keys: Vec::new() }, values: Vec::new(), gets: Vec::new() }
+        Self { queues: Queues { endpoint, ids: Vec::new() }, values: Vec::new(), gets: Vec::new() }
     }
 
     /// Adds a get of `count` values. Returns where they will be in the result of [`finish`](Self::finish).
@@ -74,8 +74,8 @@ impl<T: Plain> Operations<T> {
             if let Some(mapped) = self.queues.bypass(view) {
                 mapped.copy(&access, &NO_DATA, &mut bytes_of_mut(&mut all[values.clone()])).await?;
             } else {
-                let key = self.queues.open(view);
-                let start = view.shared.endpoint.with(|core| core.reserve_results(key, len));
+                let id = self.queues.open(view);
+                let start = view.shared.endpoint.with(|core| core.reserve_results(id, len));
                 let start = start.ok_or_else(no_memory)?;
                 self.queues.add(view.untyped(), &access, 0, &NO_DATA).await?;
                 let get = PendingGet { rank: view.part.rank, start, values: values.clone() };
@@ -105,20 +105,20 @@ impl<T: Plain> Operations<T> {
 pub(crate) struct Queues {
     endpoint: Arc<Endpoint>,
     /// By rank. A mapped part has none until an accumulate has found its accumulate lock taken.
-    keys: Vec<Option<OpId>>,
+    ids: Vec<Option<OpId>>,
 }
 
 impl Queues {
     #[inline(always)]
     fn get<T>(&self, view: PartView<'_, T>) -> Option<OpId> {
-        *self.keys.get(view.part.rank)?
+        *self.ids.get(view.part.rank)?
     }
 
     pub fn open<T>(&mut self, view: PartView<'_, T>) -> OpId {
         let WindowPart { rank, peer, id: window, .. } = *view.part;
-        self.keys.resize(self.keys.len().max(rank + 1), None);
+        self.ids.resize(self.ids.len().max(rank + 1), None);
         let open = || view.shared.endpoint.with(|core| core.open_batch(peer, window));
-        *self.keys[rank].get_or_insert_with(open)
+        *self.ids[rank].get_or_insert_with(open)
     }
 
     /// The target's mapped memory, if an operation can go straight there without overtaking a queued one.
@@ -137,8 +137,8 @@ impl Queues {
         done: &mut usize,
     ) -> bool {
         match (self.get(view), view.mapped()) {
-            (Some(key), _) => {
-                try_charge(access.len) && fill(&view.shared.endpoint, key, *access, data, done)
+            (Some(id), _) => {
+                try_charge(access.len) && fill(&view.shared.endpoint, id, *access, data, done)
             }
             (None, Some(mapped)) => mapped.try_now(access, data, &mut []),
             (None, None) => false,
@@ -179,18 +179,18 @@ impl Queues {
     ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
         Outline::new(move || async move {
             coop::consume_budget().await;
-            let (key, mut lock_wait) = (self.open(view), LockWait::default());
+            let (id, mut lock_wait) = (self.open(view), LockWait::default());
             loop {
                 let (before, timed_out) = (done, lock_wait.is_over());
                 let fill =
-                    |core: &mut Core| core.fill_batch(key, access, &mut done, &from, timed_out);
+                    |core: &mut Core| core.fill_batch(id, access, &mut done, &from, timed_out);
                 let pause = self.endpoint.with(fill)?;
                 charge_for_copying(done - before);
                 let Some(pause) = pause else { return Ok(()) };
                 if done > before {
                     lock_wait = LockWait::default();
                 }
-                self.wait_out(pause, key, &mut lock_wait).await;
+                self.wait_out(pause, id, &mut lock_wait).await;
                 coop::consume_budget().await;
             }
         })
@@ -199,11 +199,10 @@ impl Queues {
     /// Sends the buffers that are partly full.
     pub async fn send(&self) {
         let endpoint = &self.endpoint;
-        for &key in self.keys.iter().flatten() {
+        for &id in self.ids.iter().flatten() {
             let mut lock_wait = LockWait::default();
-            while let Some(pause) = endpoint.with(|core| core.send_batch(key, lock_wait.is_over()))
-            {
-                self.wait_out(pause, key, &mut lock_wait).await;
+            while let Some(pause) = endpoint.with(|core| core.send_batch(id, lock_wait.is_over())) {
+                self.wait_out(pause, id, &mut lock_wait).await;
             }
         }
     }
@@ -213,35 +212,35 @@ impl Queues {
     fn finish(&mut self) -> Outline<impl Sized, impl Future<Output = Result<Vec<Vec<u8>>>>> {
         Outline::new(move || async move {
             self.send().await;
-            for &key in self.keys.iter().flatten() {
-                self.until(key, Core::is_batch_settled).await;
+            for &id in self.ids.iter().flatten() {
+                self.until(id, Core::is_batch_settled).await;
             }
-            let finish = |key: Option<OpId>| match key {
-                Some(key) => self.endpoint.with(|core| core.finish_batch(key)),
+            let finish = |id: Option<OpId>| match id {
+                Some(id) => self.endpoint.with(|core| core.finish_batch(id)),
                 None => Ok(Vec::new()),
             };
             // Every per-target batch is ended, even if an earlier one fails.
-            self.keys.drain(..).map(finish).collect::<Vec<_>>().into_iter().collect()
+            self.ids.drain(..).map(finish).collect::<Vec<_>>().into_iter().collect()
         })
     }
 
-    async fn wait_out(&self, pause: BatchPause, key: OpId, lock_wait: &mut LockWait) {
+    async fn wait_out(&self, pause: BatchPause, id: OpId, lock_wait: &mut LockWait) {
         match pause {
             BatchPause::Budget => tokio::task::yield_now().await,
             BatchPause::Locked => lock_wait.wait().await,
-            BatchPause::Room => self.until(key, Core::batch_has_room).await,
+            BatchPause::Room => self.until(id, Core::batch_has_room).await,
         }
     }
 
-    fn until(&self, key: OpId, is_over: fn(&mut Core, OpId) -> bool) -> OpFuture<'_, QueueWait> {
-        OpFuture::new(&self.endpoint, QueueWait { key, is_over })
+    fn until(&self, id: OpId, is_over: fn(&mut Core, OpId) -> bool) -> OpFuture<'_, QueueWait> {
+        OpFuture::new(&self.endpoint, QueueWait { id, is_over })
     }
 }
 
 impl Drop for Queues {
     fn drop(&mut self) {
-        for key in self.keys.drain(..).flatten() {
-            self.endpoint.with_unless_forked(|core| core.abandon_batch(key));
+        for id in self.ids.drain(..).flatten() {
+            self.endpoint.with_unless_forked(|core| core.abandon_batch(id));
         }
     }
 }
@@ -249,17 +248,17 @@ impl Drop for Queues {
 #[inline(never)]
 fn fill(
     endpoint: &Endpoint,
-    key: OpId,
+    id: OpId,
     access: AccessDescriptor<'_>,
     data: &[u8],
     done: &mut usize,
 ) -> bool {
-    endpoint.with(|core| matches!(core.fill_batch(key, &access, done, &data, false), Ok(None)))
+    endpoint.with(|core| matches!(core.fill_batch(id, &access, done, &data, false), Ok(None)))
 }
 
 /// Waits until `is_over` holds for a per-target batch.
 struct QueueWait {
-    key: OpId,
+    id: OpId,
     is_over: fn(&mut Core, OpId) -> bool,
 }
 
@@ -271,11 +270,11 @@ impl Operation for QueueWait {
     type Output = ();
 
     fn attempt(&mut self, core: &mut Core) -> Option<()> {
-        (self.is_over)(core, self.key).then_some(())
+        (self.is_over)(core, self.id).then_some(())
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        core.watch_batch(self.key, Some(waiter.into()));
+        core.watch_batch(self.id, Some(waiter.into()));
     }
 
     fn step(&mut self, core: &mut Core) -> Option<()> {
@@ -283,6 +282,6 @@ impl Operation for QueueWait {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.watch_batch(self.key, None);
+        core.watch_batch(self.id, None);
     }
 }

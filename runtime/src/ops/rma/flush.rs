@@ -8,7 +8,7 @@ use crate::protocol::{Core, OpId, Recipient, WaiterId};
 /// A round trip to `peer`, which is ordered behind every access that this rank has started there.
 pub(crate) struct Flush {
     pub peer: PeerId,
-    pub key: OpId,
+    pub id: OpId,
 }
 
 impl Recipient for Flush {}
@@ -19,14 +19,14 @@ impl Operation for Flush {
     type Output = Result<()>;
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_flush(self.peer, waiter.into());
+        self.id = core.post_flush(self.peer, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        core.step_wait(self.key)
+        core.step_wait(self.id)
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_flush(self.key);
+        core.cancel_flush(self.id);
     }
 }

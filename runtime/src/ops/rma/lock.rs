@@ -15,7 +15,7 @@ pub(crate) struct HeldLock<'a> {
 impl<'a> PartView<'a, u8> {
     pub async fn lock(self, is_exclusive: bool) -> Result<HeldLock<'a>> {
         let (endpoint, peer, window) = (&*self.shared.endpoint, self.part.peer, self.part.id);
-        let request = LockOp { peer, window, is_exclusive, key: OpId::UNSET };
+        let request = LockOp { peer, window, is_exclusive, id: OpId::UNSET };
         let mut waiting = OpFuture::new(endpoint, request);
         (&mut waiting).await?;
         Ok(HeldLock { endpoint, request: waiting.operation })
@@ -27,7 +27,7 @@ pub(crate) struct LockOp {
     pub peer: PeerId,
     window: WindowId,
     pub is_exclusive: bool,
-    key: OpId,
+    id: OpId,
 }
 
 impl Recipient for LockOp {}
@@ -38,21 +38,21 @@ impl Operation for LockOp {
     type Output = Result<()>;
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_lock(self.peer, self.window, self.is_exclusive, waiter.into());
+        self.id = core.post_lock(self.peer, self.window, self.is_exclusive, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        core.step_wait(self.key)
+        core.step_wait(self.id)
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_lock(self.peer, self.window, self.key);
+        core.cancel_lock(self.peer, self.window, self.id);
     }
 }
 
 impl Drop for HeldLock<'_> {
     fn drop(&mut self) {
-        let LockOp { peer, window, key, .. } = self.request;
-        self.endpoint.with_unless_forked(|core| core.unlock(peer, window, key));
+        let LockOp { peer, window, id, .. } = self.request;
+        self.endpoint.with_unless_forked(|core| core.unlock(peer, window, id));
     }
 }

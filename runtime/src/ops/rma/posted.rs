@@ -18,8 +18,8 @@ impl<'a> PartView<'a, u8> {
         from: AnySource<'s>,
         into: AnyDestination<'s>,
     ) -> PostedAccess<'a, 's> {
-        let (key, pauses, has_ended) = (OpId::UNSET, false, false);
-        let operation = AccessOp { access, path, done, from, into, key, pauses, has_ended };
+        let (id, pauses, has_ended) = (OpId::UNSET, false, false);
+        let operation = AccessOp { access, path, done, from, into, id, pauses, has_ended };
         PostedAccess(OpFuture::new(&self.shared.endpoint, operation))
     }
 }
@@ -46,7 +46,7 @@ struct AccessOp<'s> {
     done: usize,
     from: AnySource<'s>,
     into: AnyDestination<'s>,
-    key: OpId,
+    id: OpId,
     /// The operation gives an output once the access has been issued, and stays posted.
     pauses: bool,
     has_ended: bool,
@@ -55,7 +55,7 @@ struct AccessOp<'s> {
 outline_operations!(AccessOp<'_>);
 
 impl Recipient for AccessOp<'_> {
-    fn destination(&mut self, _member: u32) -> Option<&mut dyn Destination> {
+    fn destination(&mut self, _index: u32) -> Option<&mut dyn Destination> {
         Some(self.into)
     }
 }
@@ -69,11 +69,11 @@ impl Operation for AccessOp<'_> {
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.key = core.post_access(self.access, self.done, waiter.into());
+        self.id = core.post_access(self.access, self.done, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        match core.step_access(self.key, self.access, self.path, &self.from, self.into) {
+        match core.step_access(self.id, self.access, self.path, &self.from, self.into) {
             AccessProgress::Issuing => None,
             AccessProgress::Issued => self.pauses.then_some(Ok(())),
             AccessProgress::Done(result) => {
@@ -88,6 +88,6 @@ impl Operation for AccessOp<'_> {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_access(self.key, self.access, self.path);
+        core.cancel_access(self.id, self.access, self.path);
     }
 }

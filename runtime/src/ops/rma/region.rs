@@ -1,13 +1,13 @@
 //! Exposing a buffer to one peer, and taking it back.
 //!
-//! A region's handle carries a *mark*, which names the direction and the connection that it was made for.
+//! A region's handle carries a *fingerprint*, which names the direction and the connection that it was made for.
 
 use crate::Result;
 use crate::memory::{Loan, Owned};
 use crate::ops::Channel;
 use crate::protocol::WindowId;
 
-/// Returns the id and the mark of the new region.
+/// Returns the id and the fingerprint of the new region.
 pub(crate) fn expose(to: &Channel, buffer: Owned, is_writable: bool) -> (WindowId, u64) {
     let Channel { ref shared, peer, .. } = *to;
     let region = shared.endpoint.with(|core| {
@@ -20,8 +20,8 @@ pub(crate) fn expose(to: &Channel, buffer: Owned, is_writable: bool) -> (WindowI
     region
 }
 
-/// Connects if need be, and returns the mark of the regions that the peer exposes to this side.
-pub(crate) async fn peers_mark(&Channel { ref shared, peer, .. }: &Channel) -> Result<u64> {
+/// Connects if need be, and returns the fingerprint of the regions that the peer exposes to this side.
+pub(crate) async fn peers_fingerprint(&Channel { ref shared, peer, .. }: &Channel) -> Result<u64> {
     shared.link(peer).await?;
     Ok(shared.endpoint.with(|core| core.region_fingerprint(peer, shared.me)))
 }
