@@ -1,12 +1,12 @@
 //! A stream of bytes over a peer's messages.
 
+use std::io;
 use std::pin::Pin;
 use std::task::{Context, Poll};
-use std::{fmt, io};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::Peer;
+use super::{Peer, impl_debug};
 #[cfg(doc)]
 use crate::Error;
 use crate::ops::StreamState;
@@ -85,11 +85,4 @@ impl AsyncWrite for ByteStream {
     }
 }
 
-impl fmt::Debug for ByteStream {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ByteStream")
-            .field("peer", &self.peer)
-            .field("tag", &self.state.tag)
-            .finish()
-    }
-}
+impl_debug!([] ByteStream, |stream| ByteStream { peer: stream.peer, tag: stream.state.tag });

@@ -3,7 +3,7 @@
 use telpher_datatype::{Element, ViewMut};
 
 use super::values::{Input, ValuesMut, buffers};
-use crate::collectives::{self, Partition};
+use crate::collectives::{Partition, allgather, alltoall, barrier, broadcast, gather_or_scatter};
 use crate::protocol::CollectiveKind::{
     Alltoall, AlltoallVarying, Gather, GatherVarying, Scatter, ScatterVarying,
 };
@@ -33,7 +33,7 @@ impl Communicator {
     /// [`Error::CollectiveAbandoned`]. Its messages and windows go on working, as do other communicators.
     #[inline]
     pub fn barrier(&self) -> impl Future<Output = Result<()>> + Send {
-        collectives::barrier(&self.comm).into_future()
+        barrier(&self.comm).into_future()
     }
 
     /// Copies `values` from the rank `root` to every other.
@@ -57,7 +57,7 @@ impl Communicator {
         root: usize,
         values: impl Into<ViewMut<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        collectives::broadcast(&self.comm, root, values.into()).into_future()
+        broadcast(&self.comm, root, values.into()).into_future()
     }
 
     /// Fills `into` on the rank `root` with the `data` of every rank, in rank order. On other ranks `into` is not
@@ -86,7 +86,7 @@ impl Communicator {
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let (buffers, partition) = (buffers(data, into), Partition::equal::<T>());
-        collectives::gather_or_scatter(&self.comm, Gather, root, buffers, partition).into_future()
+        gather_or_scatter(&self.comm, Gather, root, buffers, partition).into_future()
     }
 
     /// As [`gather`](Self::gather), where rank `r` has `counts[r]` values. The counts add up to `into`. Only the
@@ -118,8 +118,7 @@ impl Communicator {
         counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
         let (buffers, partition) = (buffers(data, into), Partition::counts::<T>(counts));
-        collectives::gather_or_scatter(&self.comm, GatherVarying, root, buffers, partition)
-            .into_future()
+        gather_or_scatter(&self.comm, GatherVarying, root, buffers, partition).into_future()
     }
 
     /// Splits the `data` of the rank `root` into equal blocks, and fills each rank's `into` with its own.
@@ -149,7 +148,7 @@ impl Communicator {
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let (buffers, partition) = (buffers(data, into), Partition::equal::<T>());
-        collectives::gather_or_scatter(&self.comm, Scatter, root, buffers, partition).into_future()
+        gather_or_scatter(&self.comm, Scatter, root, buffers, partition).into_future()
     }
 
     /// As [`scatter`](Self::scatter), where rank `r` gets `counts[r]` values. The counts add up to `data`. Only the
@@ -181,8 +180,7 @@ impl Communicator {
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let (buffers, partition) = (buffers(data, into), Partition::counts::<T>(counts));
-        collectives::gather_or_scatter(&self.comm, ScatterVarying, root, buffers, partition)
-            .into_future()
+        gather_or_scatter(&self.comm, ScatterVarying, root, buffers, partition).into_future()
     }
 
     /// Fills `into` with the `data` of every rank, in rank order.
@@ -208,8 +206,7 @@ impl Communicator {
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        collectives::allgather(&self.comm, buffers(data, into), Partition::equal::<T>())
-            .into_future()
+        allgather(&self.comm, buffers(data, into), Partition::equal::<T>()).into_future()
     }
 
     /// As [`allgather`](Self::allgather), where rank `r` has `counts[r]` values. The counts add up to `into`.
@@ -240,7 +237,7 @@ impl Communicator {
         counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
         let partition = Partition::counts::<T>(counts);
-        collectives::allgather(&self.comm, buffers(data, into), partition).into_future()
+        allgather(&self.comm, buffers(data, into), partition).into_future()
     }
 
     /// Splits `data` and `into` into equal blocks, one for each rank. Block `r` of `data` goes to rank `r`, and
@@ -268,7 +265,7 @@ impl Communicator {
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
         let partitions = [Partition::equal::<T>(); 2];
-        collectives::alltoall(&self.comm, Alltoall, buffers(data, into), partitions).into_future()
+        alltoall(&self.comm, Alltoall, buffers(data, into), partitions).into_future()
     }
 
     /// As [`alltoall`](Self::alltoall), where `data_counts[r]` values go to rank `r`, and `into_counts[r]` come
@@ -302,7 +299,6 @@ impl Communicator {
         into_counts: &'a [usize],
     ) -> impl Future<Output = Result<()>> + Send {
         let partitions = [data_counts, into_counts].map(Partition::counts::<T>);
-        collectives::alltoall(&self.comm, AlltoallVarying, buffers(data, into), partitions)
-            .into_future()
+        alltoall(&self.comm, AlltoallVarying, buffers(data, into), partitions).into_future()
     }
 }

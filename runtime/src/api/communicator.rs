@@ -1,10 +1,10 @@
 //! A rank's handle on its job.
 
-use std::fmt;
 use std::sync::Arc;
 
 use telpher_datatype::Plain;
 
+use super::impl_debug;
 use super::peer::{Peer, PeerKind};
 #[cfg(doc)]
 use crate::Error;
@@ -140,9 +140,4 @@ impl Communicator {
     }
 }
 
-impl fmt::Debug for Communicator {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut communicator = f.debug_struct("Communicator");
-        communicator.field("rank", &self.rank()).field("size", &self.size()).finish()
-    }
-}
+impl_debug!([] Communicator, |comm| Communicator { rank: comm.rank(), size: comm.size() });

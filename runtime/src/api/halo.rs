@@ -1,10 +1,8 @@
 //! Halo plans: the same sends and receives on one array, step after step.
 
-use std::fmt;
-
 use telpher_datatype::{Datatype, Element};
 
-use super::Communicator;
+use super::{Communicator, impl_debug};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
@@ -121,20 +119,10 @@ impl Halo<'_> {
     /// # Cancel safety
     /// Not cancel safe. Once an exchange is dropped unfinished, or fails, the plan's later ones fail on every rank.
     pub async fn finish<T: Element>(mut self, array: &mut [T]) -> Result<()> {
-        (&mut self.0).await.or_else(|error| self.0.operation.finish(Err(error)))?;
-        let result = self.0.operation.unpack(array).await;
-        self.0.operation.finish(result)
+        HaloExchange::finish(&mut self.0, array).await
     }
 }
 
-impl fmt::Debug for HaloPlan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("HaloPlan").field("messages", &self.0.messages.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!([] HaloPlan, |plan| HaloPlan { messages: plan.0.messages.len(), .. });
 
-impl fmt::Debug for Halo<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Halo").field("pending", &self.0.operation.pending).finish_non_exhaustive()
-    }
-}
+impl_debug!([] Halo<'_>, |halo| Halo { pending: halo.0.operation.pending, .. });

@@ -1,9 +1,9 @@
 //! A server's handle on its clients.
 
-use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use super::impl_debug;
 use super::peer::{Peer, PeerKind};
 #[cfg(doc)]
 use crate::Error;
@@ -118,14 +118,9 @@ impl Listener {
 
     /// The core has already counted the handle that this makes.
     fn client(&self, peer: PeerId, number: u32) -> Peer {
-        let guard =
-            ConnectionGuard { endpoint: self.shared.endpoint.clone(), peer, is_users: true };
-        Peer::connected(
-            self.shared.clone(),
-            peer,
-            number,
-            PeerKind::Client { _guard: guard.into() },
-        )
+        let endpoint = self.shared.endpoint.clone();
+        let _guard = Arc::new(ConnectionGuard { endpoint, peer, is_users: true });
+        Peer::connected(self.shared.clone(), peer, number, PeerKind::Client { _guard })
     }
 
     #[inline]
@@ -140,8 +135,4 @@ impl Drop for Listener {
     }
 }
 
-impl fmt::Debug for Listener {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Listener").field("address", &self.address()).finish()
-    }
-}
+impl_debug!([] Listener, |listener| Listener { address: listener.address() });

@@ -116,7 +116,9 @@ impl Peer {
         tag: u64,
         data: impl Into<View<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.channel.send_sync(tag, data.into())
+        let mut send = self.channel.send(tag, data.into());
+        send.operation.desc.synchronous = true;
+        send
     }
 
     /// Copies `data` and completes without waiting for the peer, however long it is.

@@ -1,13 +1,12 @@
 //! Many sends and receives under one future.
 
-use std::fmt;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures::Stream;
 use telpher_datatype::{View, ViewMut};
 
-use super::{Peer, TagPattern};
+use super::{Peer, TagPattern, impl_debug};
 #[cfg(doc)]
 use crate::Communicator;
 use crate::ops::RequestSet;
@@ -141,8 +140,4 @@ impl Stream for Requests<'_> {
     }
 }
 
-impl fmt::Debug for Requests<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Requests").field("len", &self.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!([] Requests<'_>, |requests| Requests { len: requests.len(), .. });

@@ -175,10 +175,8 @@ impl Config {
     pub fn in_process(&self, ranks: usize) -> Result<Vec<Communicator>> {
         let settings = self.resolve()?;
         let transports = in_process::open(ranks, &settings)?.map(|queues| Box::new(queues) as _);
-        Ok(in_process::start(transports.collect(), &settings)?
-            .into_iter()
-            .map(Communicator::world)
-            .collect())
+        let worlds = in_process::start(transports.collect(), &settings)?;
+        Ok(worlds.into_iter().map(Communicator::world).collect())
     }
 
     /// As [`listen`](crate::listen), with these settings.

@@ -1,6 +1,5 @@
 //! Messages as a `Stream` and a `Sink`.
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
@@ -8,7 +7,7 @@ use std::task::{Context, Poll, ready};
 use futures::{Sink, Stream};
 use telpher_datatype::Plain;
 
-use super::{Peer, TagPattern};
+use super::{Peer, TagPattern, impl_debug};
 use crate::driver::Boxed;
 use crate::ops::Mailbox;
 use crate::{Error, OwnedBuffer, Result, Status};
@@ -70,11 +69,7 @@ impl<T> Stream for Messages<T> {
     }
 }
 
-impl<T> fmt::Debug for Messages<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Messages").finish_non_exhaustive()
-    }
-}
+impl_debug!([T] Messages<T>, |_| Messages { .. });
 
 /// A `Sink` of messages, from [`Peer::sink`]. Closing it only flushes it, and leaves the peer as it is.
 ///
@@ -113,9 +108,4 @@ impl<B: OwnedBuffer> Sink<B> for MessageSink<B> {
     }
 }
 
-impl<B> fmt::Debug for MessageSink<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { peer, tag, .. } = self;
-        f.debug_struct("MessageSink").field("peer", peer).field("tag", tag).finish()
-    }
-}
+impl_debug!([B] MessageSink<B>, |sink| MessageSink { peer: sink.peer, tag: sink.tag });

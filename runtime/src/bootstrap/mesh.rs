@@ -23,11 +23,9 @@ use super::selection::{TransportSelection, unreachable};
 use super::site::Surroundings;
 use super::{Meeting, World};
 use crate::config::Settings;
-use crate::driver::{OpFuture, WaitPolicy};
-use crate::ops::rma::flush::Flush;
+use crate::driver::WaitPolicy;
 use crate::ops::shared::Shared;
 use crate::peer::PeerId;
-use crate::protocol::OpId;
 use crate::transport::open::KINDS;
 use crate::warning::{unused_device, warn};
 use crate::{Error, Result, TransportKind, clock, descriptors};
@@ -154,7 +152,7 @@ async fn network_round_trip(shared: &Shared, peer: PeerId) -> Result<Duration> {
     let mut fastest = Duration::MAX;
     for _ in 0..4 {
         let start = Instant::now();
-        OpFuture::new(&shared.endpoint, Flush { peer, id: OpId::UNSET }).await?;
+        shared.flush(peer).await?;
         fastest = fastest.min(start.elapsed());
     }
     Ok(fastest)

@@ -1,7 +1,7 @@
 //! How a reduction combines two values: a built-in operation, or the user's function.
 
 use telpher_datatype::derived::reduce_bytes_with;
-use telpher_datatype::{Op, Plain, Reducible, Reduction};
+use telpher_datatype::{Op, Plain, Reducible, Reduction, View};
 
 use super::{Load, PIECE, RankOrder, Store};
 use crate::Result;
@@ -125,12 +125,9 @@ impl<'a> FusedReduction<'a> {
 }
 
 impl Load for FusedReduction<'_> {
-    fn load(&self, at: usize, out: &mut [u8]) {
-        self.input.unwrap_or(self.partial).load(at, out);
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        Some(self.input.unwrap_or(self.partial))
+    #[inline]
+    fn view(&self) -> View<'_> {
+        self.input.unwrap_or(self.partial).into()
     }
 }
 

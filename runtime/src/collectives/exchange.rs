@@ -1,8 +1,7 @@
 //! One step of a collective: a send, a receive, or both at once.
 
 use std::mem;
-use std::ops::ControlFlow;
-use std::ops::Range;
+use std::ops::{ControlFlow, Range};
 
 use super::{Collective, Duplex, Load, Span, Store};
 use crate::driver::{OpFuture, Operation, SlowPath, try_charge};
@@ -240,11 +239,12 @@ impl<M: Load> Source for Exchange<'_, M> {
 
     #[inline]
     fn pack(&self, offset: usize, out: &mut [u8]) {
-        self.send.span.visit(offset, out.len(), |at, run| self.memory.load(at, &mut out[run]));
+        let view = self.memory.view();
+        self.send.span.visit(offset, out.len(), |at, run| view.pack(at, &mut out[run]));
     }
 
     fn as_bytes(&self) -> Option<&[u8]> {
-        Some(&self.memory.bytes()?[self.send.span.as_one_run()?])
+        Some(&self.memory.view().as_bytes()?[self.send.span.as_one_run()?])
     }
 }
 

@@ -53,8 +53,8 @@ impl Collective<'_> {
             let mut messages = Vec::new();
             for (rank, layout) in receives {
                 let sent = if rank == me { own.next() } else { None };
-                let buffer = Some(self.buffer(rank, layout.size())?);
-                messages.push(HaloMessage { rank, sent, received: Some(layout), buffer, id: None });
+                let (buffer, received) = (Some(self.buffer(rank, layout.size())?), Some(layout));
+                messages.push(HaloMessage { rank, sent, received, buffer, id: None });
             }
             for (rank, layout) in sends {
                 let (buffer, sent) = (Some(self.buffer(rank, layout.size())?), Some(layout));
@@ -166,8 +166,8 @@ impl<'a> HaloExchange<'a> {
             let desc = collective.descriptor(rank, buffer.bytes().len());
             if message.received.is_some() {
                 let pattern = collective.pattern(rank);
-                message.id =
-                    Some(core.post_receive(pattern, ReceiveKind::Receive, Some(buffer), owner));
+                let id = core.post_receive(pattern, ReceiveKind::Receive, Some(buffer), owner);
+                message.id = Some(id);
             } else if core.try_send(&desc, &buffer) {
                 message.buffer = Some(buffer);
             } else {
@@ -180,19 +180,18 @@ impl<'a> HaloExchange<'a> {
         Self { collective, messages, waiter, pending }
     }
 
-    /// Copies the received messages into `array`.
-    pub async fn unpack<T: Element>(&self, array: &mut [T]) -> Result<()> {
-        for HaloMessage { received, buffer, .. } in self.messages.iter() {
+    /// Waits for the messages, and copies those that were received into `array`.
+    pub async fn finish<T: Element>(this: &mut OpFuture<'_, Self>, array: &mut [T]) -> Result<()> {
+        (&mut *this).await.map_err(|error| this.operation.collective.fail(error))?;
+        let Self { collective, messages, .. } = &mut this.operation;
+        for HaloMessage { received, buffer, .. } in messages.iter() {
             if let (Some(layout), Some(buffer)) = (received, buffer) {
-                let ghosts = layout.view_mut(array)?;
+                let ghosts =
+                    layout.view_mut(array).map_err(|error| collective.fail(error.into()))?;
                 copy(buffer.bytes(), 0..layout.size(), ghosts, 0).await;
             }
         }
-        Ok(())
-    }
-
-    pub fn finish(&mut self, result: Result<()>) -> Result<()> {
-        self.collective.set_result(result)
+        collective.set_result(Ok(()))
     }
 
     fn advance(&mut self, core: &mut Core) -> Result<()> {

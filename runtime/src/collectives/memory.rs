@@ -15,10 +15,7 @@ pub(super) const PIECE: usize = 32 << 10;
 
 /// Packed bytes that can be read at any offset.
 pub(super) trait Load {
-    fn load(&self, at: usize, out: &mut [u8]);
-
-    /// All the bytes, if they are contiguous in memory.
-    fn bytes(&self) -> Option<&[u8]>;
+    fn view(&self) -> View<'_>;
 }
 
 /// Packed bytes that can be written. The bytes of one message come in order.
@@ -79,12 +76,8 @@ pub(super) struct Duplex<L, S>(pub L, pub S);
 
 impl<L: Load, S> Load for Duplex<L, S> {
     #[inline]
-    fn load(&self, at: usize, out: &mut [u8]) {
-        self.0.load(at, out);
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        self.0.bytes()
+    fn view(&self) -> View<'_> {
+        self.0.view()
     }
 }
 
@@ -97,12 +90,8 @@ impl<L, S: Store> Store for Duplex<L, S> {
 
 impl Load for [u8] {
     #[inline]
-    fn load(&self, at: usize, out: &mut [u8]) {
-        out.copy_from_slice(&self[at..][..out.len()]);
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        Some(self)
+    fn view(&self) -> View<'_> {
+        self.into()
     }
 }
 
@@ -122,23 +111,15 @@ impl Store for Vec<u8> {
 
 impl Load for View<'_> {
     #[inline]
-    fn load(&self, at: usize, out: &mut [u8]) {
-        self.pack(at, out);
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        self.as_bytes()
+    fn view(&self) -> View<'_> {
+        self.clone()
     }
 }
 
 impl Load for ViewMut<'_> {
     #[inline]
-    fn load(&self, at: usize, out: &mut [u8]) {
-        self.as_view().pack(at, out);
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        self.as_view().as_bytes()
+    fn view(&self) -> View<'_> {
+        self.as_view()
     }
 }
 
@@ -151,23 +132,15 @@ impl Store for ViewMut<'_> {
 
 impl<L: Load + ?Sized> Load for &L {
     #[inline]
-    fn load(&self, at: usize, out: &mut [u8]) {
-        L::load(self, at, out);
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        L::bytes(self)
+    fn view(&self) -> View<'_> {
+        L::view(self)
     }
 }
 
 impl<L: Load + ?Sized> Load for &mut L {
     #[inline]
-    fn load(&self, at: usize, out: &mut [u8]) {
-        L::load(self, at, out);
-    }
-
-    fn bytes(&self) -> Option<&[u8]> {
-        L::bytes(self)
+    fn view(&self) -> View<'_> {
+        L::view(self)
     }
 }
 
@@ -183,11 +156,11 @@ pub(super) async fn copy(from: impl Load, run: Range<usize>, mut into: impl Stor
     let mut staging = Vec::new();
     for offset in (0..run.len()).step_by(PIECE) {
         let (start, len) = (run.start + offset, PIECE.min(run.len() - offset));
-        if let Some(bytes) = from.bytes() {
+        if let Some(bytes) = from.view().as_bytes() {
             into.store(at + offset, &bytes[start..][..len]);
         } else {
             staging.resize(len, 0);
-            from.load(start, &mut staging);
+            from.view().pack(start, &mut staging);
             into.store(at + offset, &staging);
         }
         pause_after_copying(len).await;

@@ -8,9 +8,9 @@
 use std::ops::Range;
 
 use bytes::{Buf, BufMut};
-use telpher_datatype::{Signature, ViewMut};
+use telpher_datatype::{Signature, View, ViewMut};
 
-use super::{Collective, Duplex, Load, Span};
+use super::{Collective, Duplex, Span};
 use crate::Result;
 use crate::driver::pause_after_copying;
 
@@ -43,7 +43,7 @@ impl RecordFormat {
         self,
         records: &mut Vec<u8>,
         key: usize,
-        (from, elements): (impl Load, Signature),
+        (from, elements): (&View<'_>, Signature),
         block: Range<usize>,
     ) {
         records.put_u32_le(key as u32);
@@ -52,7 +52,7 @@ impl RecordFormat {
         if !self.is_long(&block) {
             let start = records.len();
             records.resize(start + block.len(), 0);
-            from.load(block.start, &mut records[start..]);
+            from.pack(block.start, &mut records[start..]);
         }
     }
 

@@ -18,6 +18,7 @@ const MIN_ORDERED_BLOCK: usize = 4 << 10;
 
 /// A rank's input to a reduction, and its result so far.
 pub(super) struct PartialResult<'a> {
+    pub combiner: &'a Combiner<'a>,
     /// The input, until it has been copied into `values`.
     pub input: Option<&'a [u8]>,
     pub values: &'a mut [u8],
@@ -53,36 +54,27 @@ impl Combiner<'_> {
 }
 
 impl Collective<'_> {
-    pub async fn allreduce(
-        &self,
-        combiner: &Combiner<'_>,
-        mut partial: PartialResult<'_>,
-    ) -> Result<()> {
-        let Some(hosts) = self.hosts(combiner.order()) else {
-            return self.allreduce_in(self.everyone(), combiner, &mut partial).await;
+    pub async fn allreduce(&self, mut partial: PartialResult<'_>) -> Result<()> {
+        let Some(hosts) = self.hosts(partial.combiner.order()) else {
+            return self.allreduce_in(self.everyone(), &mut partial).await;
         };
-        self.reduce_in(hosts.local(), 0, combiner, &mut partial).await?;
+        self.reduce_in(hosts.local(), 0, &mut partial).await?;
         if let Some(leaders) = hosts.leaders() {
-            self.allreduce_in(leaders, combiner, &mut partial).await?;
+            self.allreduce_in(leaders, &mut partial).await?;
         }
         let all = 0..partial.values.len();
         self.broadcast_in(hosts.local(), 0, &mut partial.values.into(), all).await
     }
 
-    pub async fn reduce(
-        &self,
-        root: usize,
-        combiner: &Combiner<'_>,
-        mut partial: PartialResult<'_>,
-    ) -> Result<()> {
+    pub async fn reduce(&self, root: usize, mut partial: PartialResult<'_>) -> Result<()> {
         let all = 0..partial.values.len();
-        let Some(hosts) = self.hosts(combiner.order()).filter(|_| all.len() > SHORT) else {
-            let (group, root) = self.by_host(combiner.order(), root);
-            return self.reduce_in(group, root, combiner, &mut partial).await;
+        let Some(hosts) = self.hosts(partial.combiner.order()).filter(|_| all.len() > SHORT) else {
+            let (group, root) = self.by_host(partial.combiner.order(), root);
+            return self.reduce_in(group, root, &mut partial).await;
         };
-        self.reduce_in(hosts.local(), 0, combiner, &mut partial).await?;
+        self.reduce_in(hosts.local(), 0, &mut partial).await?;
         if let Some(leaders) = hosts.leaders() {
-            self.reduce_in(leaders, hosts.host_of(root), combiner, &mut partial).await?;
+            self.reduce_in(leaders, hosts.host_of(root), &mut partial).await?;
         }
         self.forward(hosts.leader_of(root), root, partial.values, all).await
     }
@@ -90,16 +82,15 @@ impl Collective<'_> {
     pub async fn allreduce_in(
         &self,
         group: Subgroup<'_>,
-        combiner: &Combiner<'_>,
         partial: &mut PartialResult<'_>,
     ) -> Result<()> {
-        let len = partial.values.len();
+        let (combiner, len) = (partial.combiner, partial.values.len());
         if combiner.is_short(len, group) {
             partial.fill_all().await;
             return self.allreduce_by_doubling(group, combiner, partial.values).await;
         }
         let blocks = combiner.blocks(len, group);
-        self.reduce_scatter_in(group, combiner, partial, blocks).await?;
+        self.reduce_scatter_in(group, partial, blocks).await?;
         self.allgather_in(group, &mut ViewMut::from(&mut *partial.values), blocks).await
     }
 
@@ -150,14 +141,13 @@ impl Collective<'_> {
         &self,
         group: Subgroup<'_>,
         root: usize,
-        combiner: &Combiner<'_>,
         partial: &mut PartialResult<'_>,
     ) -> Result<()> {
         let (tree, all) = (Tree::new(group, root), 0..partial.values.len());
-        let mut sent = all.clone();
+        let (combiner, mut sent) = (partial.combiner, all.clone());
         if !combiner.is_short(all.len(), group) {
             let blocks = combiner.blocks(all.len(), group);
-            self.reduce_scatter_in(group, combiner, partial, blocks).await?;
+            self.reduce_scatter_in(group, partial, blocks).await?;
             for subtree in tree.subtrees().rev() {
                 let child = group.rank(subtree.start);
                 self.receive(child, &mut *partial.values, blocks.run(subtree)).await?;

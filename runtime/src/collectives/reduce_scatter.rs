@@ -2,32 +2,25 @@
 
 use telpher_datatype::Reduction;
 
-use super::{
-    Blocks, Collective, Combiner, Duplex, FusedReduction, PartialResult, RankOrder, Side, Subgroup,
-};
+use super::{Blocks, Collective, Duplex, FusedReduction, PartialResult, RankOrder, Side, Subgroup};
 use crate::Result;
 
 impl Collective<'_> {
     /// Leaves this rank's block of the result at that block's position in `values`.
-    pub async fn reduce_scatter(
-        &self,
-        combiner: &Combiner<'_>,
-        mut partial: PartialResult<'_>,
-    ) -> Result<()> {
+    pub async fn reduce_scatter(&self, mut partial: PartialResult<'_>) -> Result<()> {
         let (everyone, len) = (self.everyone(), partial.values.len());
         let blocks = Blocks::equal(everyone.size, len / everyone.size);
-        if combiner.kernel.is_none() && combiner.is_short(len, everyone) {
-            return self.allreduce(combiner, partial).await;
+        if partial.combiner.kernel.is_none() && partial.combiner.is_short(len, everyone) {
+            return self.allreduce(partial).await;
         }
         let Some(hosts) = self.hosts(RankOrder::ByRank) else {
-            return self.reduce_scatter_in(everyone, combiner, &mut partial, blocks).await;
+            return self.reduce_scatter_in(everyone, &mut partial, blocks).await;
         };
         let local = hosts.local();
-        self.reduce_in(local, 0, combiner, &mut partial).await?;
+        self.reduce_in(local, 0, &mut partial).await?;
         if let Some(leaders) = hosts.leaders() {
             let starts = hosts.starts(blocks);
-            self.reduce_scatter_in(leaders, combiner, &mut partial, Blocks::Listed(&starts))
-                .await?;
+            self.reduce_scatter_in(leaders, &mut partial, Blocks::Listed(&starts)).await?;
         }
         let run = blocks.run(local.rank(0)..local.rank(0) + local.size);
         self.broadcast_in(local, 0, &mut partial.values.into(), run).await
@@ -37,13 +30,12 @@ impl Collective<'_> {
     pub async fn reduce_scatter_in(
         &self,
         group: Subgroup<'_>,
-        combiner: &Combiner<'_>,
         partial: &mut PartialResult<'_>,
         blocks: Blocks<'_>,
     ) -> Result<()> {
-        match combiner.kernel {
+        match partial.combiner.kernel {
             Some(kernel) => self.reduce_scatter_by_halving(group, kernel, partial, blocks).await?,
-            None => self.reduce_scatter_in_rank_order(group, combiner, partial, blocks).await?,
+            None => self.reduce_scatter_in_rank_order(group, partial, blocks).await?,
         }
         partial.input = None;
         Ok(())
@@ -76,11 +68,10 @@ impl Collective<'_> {
     async fn reduce_scatter_in_rank_order(
         &self,
         group: Subgroup<'_>,
-        combiner: &Combiner<'_>,
         partial: &mut PartialResult<'_>,
         blocks: Blocks<'_>,
     ) -> Result<()> {
-        let own = blocks.get(group.me);
+        let (combiner, own) = (partial.combiner, blocks.get(group.me));
         partial.fill(own.clone()).await;
         let (mut theirs, mut above) = (self.scratch(own.len())?, self.scratch(own.len())?);
         for distance in 1..group.size {

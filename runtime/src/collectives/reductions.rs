@@ -123,15 +123,16 @@ impl Collective<'_> {
                     copy(data, run.clone(), &mut *values, 0).await;
                 }
 
-                let (partial, mut result) = (PartialResult { input, values }, 0..run.len());
+                let partial = PartialResult { combiner, input, values };
+                let mut result = 0..run.len();
                 match kind {
-                    CollectiveKind::Allreduce => self.allreduce(combiner, partial).await?,
-                    CollectiveKind::Reduce => self.reduce(root, combiner, partial).await?,
+                    CollectiveKind::Allreduce => self.allreduce(partial).await?,
+                    CollectiveKind::Reduce => self.reduce(root, partial).await?,
                     CollectiveKind::ReduceScatter => {
                         result = me * (len / size)..(me + 1) * (len / size);
-                        self.reduce_scatter(combiner, partial).await?;
+                        self.reduce_scatter(partial).await?;
                     }
-                    _ => self.scan(kind, len, combiner, partial).await?,
+                    _ => self.scan(kind, len, partial).await?,
                 }
                 if has_result && !is_direct {
                     let at = if data.is_some() { start } else { start + result.start };

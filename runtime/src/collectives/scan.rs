@@ -1,7 +1,7 @@
 //! Scans: by recursive doubling if short, and chunk by chunk along a chain of the ranks if long.
 
 use super::broadcast::CHAIN_SEGMENT;
-use super::{Collective, Combiner, Duplex, PartialResult, Side, copy};
+use super::{Collective, Duplex, PartialResult, Side, copy};
 use crate::Result;
 use crate::protocol::CollectiveKind;
 
@@ -11,11 +11,10 @@ impl Collective<'_> {
         &self,
         kind: CollectiveKind,
         len: usize,
-        combiner: &Combiner<'_>,
         mut partial: PartialResult<'_>,
     ) -> Result<()> {
         partial.fill_all().await;
-        let (group, values) = (self.everyone(), partial.values);
+        let (group, PartialResult { combiner, values, .. }) = (self.everyone(), partial);
         let (all, is_exclusive) = (0..values.len(), kind == CollectiveKind::ExclusiveScan);
         let half =
             |rank: Option<usize>| Some((rank.filter(|&r| r < group.size)?, all.clone().into()));

@@ -39,13 +39,6 @@ impl Channel {
     }
 
     #[inline]
-    pub fn send_sync<'a>(&'a self, tag: u64, data: View<'a>) -> OpFuture<'a, SendOp<View<'a>>> {
-        let mut send = self.send_op(tag, data);
-        send.desc.synchronous = true;
-        OpFuture::new(&self.shared.endpoint, send)
-    }
-
-    #[inline]
     pub fn send_owned(&self, tag: u64, buffer: Owned) -> OpFuture<'_, SendOwned> {
         let desc = self.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
         let send = SendOwned { desc, buffer: Some(buffer), id: OpId::UNSET };

@@ -13,15 +13,16 @@ use telpher_datatype::Pack;
 
 use super::{Channel, SendOp};
 use crate::driver::{OpFuture, Operation, outline_operations};
-use crate::protocol::{Core, Recipient, SendDescriptor, Source, WaiterId};
+use crate::protocol::{Core, Recipient, Source, WaiterId};
 use crate::{Error, Result};
 
 const STAGING_BYTES: usize = 32 << 10;
 
 impl Channel {
     pub async fn send_packed(&self, tag: u64, mut packer: impl Pack) -> Result<()> {
-        let (shared, desc) = (&self.shared, self.descriptor(tag, packer.signature(), packer.len()));
-        let desc = SendDescriptor { replayable: packer.can_replay(), ..desc };
+        let shared = &self.shared;
+        let mut desc = self.descriptor(tag, packer.signature(), packer.len());
+        desc.replayable = packer.can_replay();
         let send = SendOp::new(desc, Staging { range: 0..0, bytes: shared.spare_staging.take() });
         let operation = SendPacked { send, wanted: Some(0), is_finished: false };
         let mut future = OpFuture::new(&shared.endpoint, operation);

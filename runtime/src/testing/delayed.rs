@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::ops::ControlFlow::Continue;
 use std::task::Waker;
 
+use delegate::delegate;
+
 use crate::TransportKind;
 use crate::peer::PeerId;
 use crate::transport::in_process::InProcess;
@@ -33,12 +35,11 @@ impl Delayed {
 }
 
 impl DataPath for Delayed {
-    fn max_body(&self, peer: PeerId) -> usize {
-        self.inner.max_body(peer)
-    }
-
-    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
-        self.inner.send(peer, header, len, fill)
+    delegate! {
+        to self.inner {
+            fn max_body(&self, peer: PeerId) -> usize;
+            fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
+        }
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
@@ -67,20 +68,13 @@ impl DataPath for Delayed {
 }
 
 impl Connecting for Delayed {
-    fn kind(&self) -> TransportKind {
-        self.inner.kind()
-    }
-
-    fn address(&self) -> Vec<u8> {
-        self.inner.address()
-    }
-
-    fn connect(&mut self, peer: PeerId, address: &[u8]) {
-        self.inner.connect(peer, address);
-    }
-
-    fn disconnect(&mut self, peer: PeerId) {
-        self.inner.disconnect(peer);
+    delegate! {
+        to self.inner {
+            fn kind(&self) -> TransportKind;
+            fn address(&self) -> Vec<u8>;
+            fn connect(&mut self, peer: PeerId, address: &[u8]);
+            fn disconnect(&mut self, peer: PeerId);
+        }
     }
 }
 

@@ -1,10 +1,12 @@
 //! Accumulates and atomics.
 
-use telpher_datatype::{Op, Plain, Reducible};
+use telpher_datatype::{Op, Plain, Reducible, Reduction};
 
 use super::{Place, Target};
 #[cfg(doc)]
 use crate::Error;
+use crate::memory::Opcode;
+use crate::ops::rma::{NO_DATA, PartView, Scaled, nowhere};
 use crate::{Result, Values, ValuesMut};
 
 impl<T: Reducible> Target<'_, T> {
@@ -43,7 +45,17 @@ impl<T: Reducible> Target<'_, T> {
         op: Op,
         data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.0.accumulate(at, op, data.into())
+        let (view, data) = (self.0.by_fields(), data.into());
+        async move {
+            if let (Some(access), Some(bytes)) =
+                (view.check_plain_accumulate(&at, op, &data), data.as_bytes())
+                && view.try_now(&access, bytes, &mut []).is_some()
+            {
+                return Ok(());
+            }
+            let access = view.check_accumulate(&at, op, &data)?;
+            view.untyped().update(&access, &data, &mut nowhere()).await
+        }
     }
 
     /// Adds `scale` times each value of `data` to its counterpart at a [`Place`], atomically as
@@ -69,7 +81,12 @@ impl<T: Reducible> Target<'_, T> {
         scale: T,
         data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.0.add_scaled(at, scale, data.into())
+        let (view, data) = (self.0.by_fields(), data.into());
+        async move {
+            let scaled = Scaled::new(data, scale)?;
+            let access = view.check_accumulate(&at, Op::Sum, &scaled.data)?;
+            view.untyped().update(&access, &scaled, &mut nowhere()).await
+        }
     }
 
     /// As [`accumulate`](Self::accumulate), and fills `old` with the values as they were.
@@ -99,7 +116,17 @@ impl<T: Reducible> Target<'_, T> {
         data: impl Values<'b, T>,
         old: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.0.get_accumulate(at, op, data.into(), old.into())
+        let (view, data, mut old) = (self.0.by_fields(), data.into(), old.into());
+        async move {
+            if old.len() != data.len() {
+                let (into, from) = (old.len(), data.len());
+                return Err(telpher_datatype::Error::Lengths { into, from }.into());
+            }
+            let opcode = Opcode::GetAccumulate(Reduction::of::<T>(op)?);
+            view.check_update(&at, opcode, old.signature(), old.len())?;
+            let access = view.check_update(&at, opcode, data.signature(), data.len())?;
+            view.untyped().update(&access, &data, &mut old).await
+        }
     }
 
     /// As [`get`](Self::get), but atomic for each value and in order, as
@@ -115,7 +142,11 @@ impl<T: Reducible> Target<'_, T> {
         at: impl Place,
         into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.0.get_atomic(at, into.into())
+        let (view, mut into) = (self.0.by_fields(), into.into());
+        async move {
+            let access = view.check_update(&at, Opcode::GetAtomic, into.signature(), into.len())?;
+            view.untyped().update(&access, &NO_DATA, &mut into).await
+        }
     }
 
     /// Sets the value `a` at offset `at` to `op(a, value)`, and returns `a`. It is atomic as
@@ -179,7 +210,8 @@ impl<T: Plain> Target<'_, T> {
     /// As [`fetch_and_op`](Self::fetch_and_op), whose cancel safety it shares.
     #[inline]
     pub fn swap(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        self.0.swap(at, value)
+        let opcode = || Ok(Opcode::GetAccumulate(Reduction::of::<u8>(Op::Replace)?));
+        self.0.fetch(at, opcode, [value], PartView::<T>::WHOLE)
     }
 
     /// Returns the value at offset `at`, and replaces it with `new` if it has the same bits as `expected`.
@@ -203,7 +235,7 @@ impl<T: Plain> Target<'_, T> {
         expected: T,
         new: T,
     ) -> impl Future<Output = Result<T>> + Send {
-        self.0.compare_and_swap(at, expected, new)
+        self.0.fetch(at, || Ok(Opcode::CompareAndSwap), [expected, new], PartView::<T>::WHOLE)
     }
 
     /// The value at offset `at`.
@@ -215,6 +247,6 @@ impl<T: Plain> Target<'_, T> {
     /// It changes nothing.
     #[inline]
     pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
-        self.0.load(at)
+        self.0.fetch(at, || Ok(Opcode::GetAtomic), [], PartView::<T>::WHOLE)
     }
 }

@@ -1,12 +1,11 @@
 //! Many small operations, collected into few messages.
 
-use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use telpher_datatype::{Op, Plain, Reducible};
 
-use super::{Place, Target, Window};
+use super::{Place, Target, Window, impl_debug};
 use crate::memory::Opcode;
 use crate::ops::rma::{FastFirst, Operations, Scaled};
 use crate::{Error, Result, Values};
@@ -185,8 +184,4 @@ impl<T: Reducible> Batch<T> {
     }
 }
 
-impl<T: Plain> fmt::Debug for Batch<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batch").field("window", &self.window).finish_non_exhaustive()
-    }
-}
+impl_debug!([T: Plain] Batch<T>, |batch| Batch { window: batch.window, .. });

@@ -1,15 +1,13 @@
 //! Advisory locks on a part.
 
-use std::fmt;
-
 use futures::TryFutureExt;
 use telpher_datatype::Plain;
 
-use super::Target;
+use super::{Target, impl_debug};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
-use crate::ops::rma::{HeldLock, LockOp};
+use crate::ops::rma::HeldLock;
 
 /// A lock on one part of a window, from [`Target::lock`] or [`Target::lock_shared`]. Dropping it unlocks.
 #[must_use = "dropping the guard unlocks at once"]
@@ -41,7 +39,7 @@ impl<'a, T: Plain> Target<'a, T> {
     /// # Cancel safety
     /// Dropping the future gives up its place in the queue, or the lock.
     pub fn lock(self) -> impl Future<Output = Result<WindowGuard<'a>>> + Send {
-        self.0.untyped().lock(true).map_ok(WindowGuard)
+        self.0.shared.lock(self.0.part, true).map_ok(WindowGuard)
     }
 
     /// As [`lock`](Self::lock), but any number of tasks can hold shared locks at once. A request waits
@@ -50,14 +48,8 @@ impl<'a, T: Plain> Target<'a, T> {
     /// # Errors
     /// As [`lock`](Self::lock), whose cancel safety it shares.
     pub fn lock_shared(self) -> impl Future<Output = Result<WindowGuard<'a>>> + Send {
-        self.0.untyped().lock(false).map_ok(WindowGuard)
+        self.0.shared.lock(self.0.part, false).map_ok(WindowGuard)
     }
 }
 
-impl fmt::Debug for WindowGuard<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let LockOp { peer, is_exclusive, .. } = self.0.request;
-        let mut guard = f.debug_struct("WindowGuard");
-        guard.field("rank", &peer.0).field("exclusive", &is_exclusive).finish()
-    }
-}
+impl_debug!([] WindowGuard<'_>, |Self(lock)| WindowGuard { rank: lock.peer.0, exclusive: lock.is_exclusive });

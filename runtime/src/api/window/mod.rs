@@ -8,7 +8,6 @@ mod region;
 mod shared_batch;
 mod target;
 
-use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
@@ -20,7 +19,7 @@ pub use self::lock::WindowGuard;
 pub use self::region::{Region, RegionHandle, RemoteRegion};
 pub use self::shared_batch::SharedBatch;
 pub use self::target::{Place, Target};
-use super::{Communicator, TagPattern};
+use super::{Communicator, TagPattern, impl_debug};
 use crate::collectives::window::WindowState;
 use crate::memory::Rights;
 use crate::ops::rma::PartView;
@@ -271,8 +270,4 @@ impl<T> Clone for Window<T> {
     }
 }
 
-impl<T: Plain> fmt::Debug for Window<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Window").field("len", &self.len()).finish_non_exhaustive()
-    }
-}
+impl_debug!([T: Plain] Window<T>, |window| Window { len: window.len(), .. });

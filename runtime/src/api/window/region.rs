@@ -1,13 +1,13 @@
 //! Regions: a buffer that one peer may reach, until its owner takes it back.
 
-use std::fmt;
 use std::marker::PhantomData;
 
 use telpher_datatype::{Plain, Signature};
 
-use super::Target;
-use crate::memory::Owned;
-use crate::ops::rma::{PartView, WindowPart, region};
+use super::{Target, impl_debug};
+use crate::memory::{Loan, Owned};
+use crate::ops::Channel;
+use crate::ops::rma::{PartView, WindowPart};
 use crate::protocol::{PartAccess, WindowId};
 use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern};
 
@@ -18,6 +18,7 @@ use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct RegionHandle {
+    /// Names the connection and the direction that the region was exposed for.
     fingerprint: u64,
     len: u64,
     id: u64,
@@ -28,6 +29,17 @@ pub struct RegionHandle {
 impl RegionHandle {
     const IS_REGION: u32 = 1;
     const IS_WRITABLE: u32 = 2;
+
+    // These are not methods of `Region`, which is generic and so is compiled in users' crates.
+    fn revoke(self, peer: &Peer) -> Owned {
+        peer.channel.shared.endpoint.with(|core| core.revoke(WindowId(self.id)))
+    }
+
+    fn revoke_and_free(self, peer: &Peer) {
+        // The buffer is freed after the lock has been released.
+        let (id, mut _buffer) = (WindowId(self.id), None);
+        peer.channel.shared.endpoint.with_unless_forked(|core| _buffer = Some(core.revoke(id)));
+    }
 }
 
 /// A buffer that one peer may reach, from [`Peer::expose`] or [`Peer::expose_mut`].
@@ -81,13 +93,23 @@ impl Peer {
     }
 
     fn expose_as<B: OwnedBuffer>(&self, buffer: B, is_writable: bool) -> Region<B> {
-        let buffer = Owned::new(buffer);
+        let handle = self.expose_owned(Owned::new(buffer), is_writable);
+        Region { peer: self.clone(), handle, is_revoked: false, buffer: PhantomData }
+    }
+
+    fn expose_owned(&self, buffer: Owned, is_writable: bool) -> RegionHandle {
         let (len, element) = (buffer.bytes().len() as u64, buffer.shape().signature.to_bits());
-        let (WindowId(id), fingerprint) = region::expose(&self.channel, buffer, is_writable);
+        let Channel { ref shared, peer, .. } = self.channel;
+        let (WindowId(id), fingerprint) = shared.endpoint.with(|core| {
+            let id = core.expose_region(peer, Loan::new(buffer, is_writable));
+            (id, core.region_fingerprint(shared.me, peer))
+        });
+        if let Err(error) = shared.endpoint.start_progress_thread() {
+            tracing::debug!(target: "telpher", %error, "a region is served only while its runtime runs");
+        }
         let flags =
             RegionHandle::IS_REGION | if is_writable { RegionHandle::IS_WRITABLE } else { 0 };
-        let handle = RegionHandle { fingerprint, len, id, flags, element };
-        Region { peer: self.clone(), handle, is_revoked: false, buffer: PhantomData }
+        RegionHandle { fingerprint, len, id, flags, element }
     }
 
     /// The region that this peer has sent `handle` for, as values of `T`. See [`Region`] for an example.
@@ -101,20 +123,19 @@ impl Peer {
     /// # Cancel safety
     /// It changes nothing.
     pub async fn region<T: Plain>(&self, handle: RegionHandle) -> Result<RemoteRegion<T>> {
-        let fingerprint = region::peers_fingerprint(&self.channel).await?;
-        let refuse = |cause| Error::Region { rank: self.world_rank(), cause };
-        let is_ours =
-            handle.fingerprint == fingerprint && handle.flags & RegionHandle::IS_REGION != 0;
-        let len = isize::try_from(handle.len)
-            .ok()
-            .filter(|_| is_ours && WindowId(handle.id) != WindowId::NONE);
-        let len =
-            len.ok_or(refuse("its handle was given to another peer or connection, or is forged"))?;
-        if !Signature::from_bits(handle.element).agrees(Signature::of::<T>()) {
-            return Err(refuse("it holds another type"));
+        let Channel { ref shared, peer, .. } = self.channel;
+        shared.link(peer).await?;
+        let fingerprint = shared.endpoint.with(|core| core.region_fingerprint(peer, shared.me));
+        let refuse = |cause| Err(Error::Region { rank: self.world_rank(), cause });
+        let id = WindowId(handle.id);
+        let is_region = handle.flags & RegionHandle::IS_REGION != 0 && id != WindowId::NONE;
+        if !is_region || handle.fingerprint != fingerprint || isize::try_from(handle.len).is_err() {
+            return refuse("its handle was given to another peer or connection, or is forged");
+        } else if !Signature::from_bits(handle.element).agrees(Signature::of::<T>()) {
+            return refuse("it holds another type");
         }
-        let (id, len) = (WindowId(handle.id), len.cast_unsigned());
-        let mut part = WindowPart::new(self.rank(), self.channel.peer, id, len, PartAccess::Frames);
+        let mut part =
+            WindowPart::new(self.rank(), peer, id, handle.len as usize, PartAccess::Frames);
         part.is_writable = handle.flags & RegionHandle::IS_WRITABLE != 0;
         Ok(RemoteRegion { peer: self.clone(), part, element: PhantomData })
     }
@@ -150,14 +171,14 @@ impl<B: OwnedBuffer> Region<B> {
     /// Dropping the future revokes the region and frees the buffer.
     pub async fn revoke(mut self) -> B {
         self.is_revoked = true;
-        region::revoke(&self.peer.channel, WindowId(self.handle.id)).restore()
+        self.handle.revoke(&self.peer).restore()
     }
 }
 
 impl<B> Drop for Region<B> {
     fn drop(&mut self) {
         if !self.is_revoked {
-            region::revoke_and_free(&self.peer.channel, WindowId(self.handle.id));
+            self.handle.revoke_and_free(&self.peer);
         }
     }
 }
@@ -174,16 +195,10 @@ impl<T: Plain> RemoteRegion<T> {
     }
 }
 
-impl<B> fmt::Debug for Region<B> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Region").field("peer", &self.peer).field("handle", &self.handle).finish()
-    }
-}
+impl_debug!([B] Region<B>, |region| Region { peer: region.peer, handle: region.handle });
 
-impl<T: Plain> fmt::Debug for RemoteRegion<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (len, is_writable) = (self.target().len(), self.is_writable());
-        let mut region = f.debug_struct("RemoteRegion");
-        region.field("peer", &self.peer).field("len", &len).field("writable", &is_writable).finish()
-    }
-}
+impl_debug!([T: Plain] RemoteRegion<T>, |region| RemoteRegion {
+    peer: region.peer,
+    len: region.target().len(),
+    writable: region.is_writable()
+});

@@ -1,11 +1,10 @@
 //! Batches that many tasks fill, and that are sent automatically.
 
-use std::fmt;
 use std::sync::Arc;
 
 use telpher_datatype::{Op, Plain, Reducible};
 
-use super::{Place, Window};
+use super::{Place, Window, impl_debug};
 use crate::ops::rma::{Rounds, Scaled};
 #[cfg(doc)]
 use crate::{Error, Target};
@@ -39,6 +38,7 @@ use crate::{Result, Values, ValuesMut};
 /// # Cancel safety
 /// An operation that is dropped may be applied in part, or late, but before the next
 /// [fence](Window::fence). Until it has been confirmed, it counts as a handle on the window.
+#[derive(Clone)]
 pub struct SharedBatch<T: Plain>(Arc<Rounds<T, Window<T>>>);
 
 impl<T: Plain> Window<T> {
@@ -84,12 +84,11 @@ impl<T: Plain> SharedBatch<T> {
             let (target, len) = (self.0.window.on(rank)?, into.len());
             target.0.check_get(&at, &into)?;
             // A layout that selects parts of values cannot be stored among a batch's results.
-            let count =
-                len.checked_div(size_of::<T>()).filter(|count| count * size_of::<T>() == len);
-            let (Some(count), true) = (count, target.0.mapped().is_none()) else {
+            let is_whole = size_of::<T>() > 0 && len.is_multiple_of(size_of::<T>());
+            if target.0.mapped().is_some() || !is_whole {
                 return target.get(at, into).await;
-            };
-            self.0.get(target.0, at, count, into).await
+            }
+            self.0.get(target.0, at, len / size_of::<T>(), into).await
         }
     }
 }
@@ -139,14 +138,4 @@ impl<T: Reducible> SharedBatch<T> {
     }
 }
 
-impl<T: Plain> Clone for SharedBatch<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<T: Plain> fmt::Debug for SharedBatch<T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SharedBatch").field("window", &self.0.window).finish_non_exhaustive()
-    }
-}
+impl_debug!([T: Plain] SharedBatch<T>, |batch| SharedBatch { window: batch.0.window, .. });

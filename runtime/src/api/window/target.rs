@@ -1,10 +1,9 @@
 //! One part of a window, with its puts and gets.
 
-use std::fmt;
-
 use telpher_datatype::{Datatype, Plain};
 
-use crate::ops::rma::{Locate, PartView};
+use super::impl_debug;
+use crate::ops::rma::{Locate, NO_DATA, PartView, nowhere};
 #[cfg(doc)]
 use crate::{Error, Window};
 use crate::{Result, Values, ValuesMut};
@@ -93,7 +92,13 @@ impl<T: Plain> Target<'_, T> {
         at: impl Place,
         data: impl Values<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.0.put(at, data.into())
+        let (view, data) = (self.0.by_fields(), data.into());
+        async move {
+            if view.try_put(&at, &data).is_some() {
+                return Ok(());
+            }
+            view.untyped().transfer(&view.check_put(&at, &data)?, &data, &mut nowhere()).await
+        }
     }
 
     /// Fills `into` with the values at a [`Place`]. See [`put`](Self::put) for an example.
@@ -109,7 +114,13 @@ impl<T: Plain> Target<'_, T> {
         at: impl Place,
         into: impl ValuesMut<'b, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.0.get(at, into.into())
+        let (view, mut into) = (self.0.by_fields(), into.into());
+        async move {
+            if view.try_get(&at, &mut into).is_some() {
+                return Ok(());
+            }
+            view.untyped().transfer(&view.check_get(&at, &into)?, &NO_DATA, &mut into).await
+        }
     }
 
     /// As [`put`](Self::put), and the target's [`Window::notified`] then completes with `tag` once the data is there.
@@ -138,7 +149,8 @@ impl<T: Plain> Target<'_, T> {
         data: impl Values<'b, T>,
         tag: u64,
     ) -> impl Future<Output = Result<()>> + Send {
-        self.0.put_notify(at, data.into(), tag)
+        let (view, data) = (self.0.by_fields(), data.into());
+        async move { view.untyped().put_notify(&view.check_put(&at, &data)?, &data, tag).await }
     }
 }
 
@@ -150,8 +162,4 @@ impl<T> Clone for Target<'_, T> {
 
 impl<T> Copy for Target<'_, T> {}
 
-impl<T: Plain> fmt::Debug for Target<'_, T> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Target").field("rank", &self.rank()).field("len", &self.len()).finish()
-    }
-}
+impl_debug!([T: Plain] Target<'_, T>, |target| Target { rank: target.rank(), len: target.len() });

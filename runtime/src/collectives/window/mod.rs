@@ -9,9 +9,9 @@ use futures::future::try_join_all;
 use telpher_datatype::Plain;
 
 use super::{Collective, Comm};
-use crate::driver::{OpFuture, Outline};
-use crate::ops::rma::{Flush, PartView, WindowPart};
-use crate::protocol::{CollectiveKind, Core, OpId};
+use crate::driver::Outline;
+use crate::ops::rma::{PartView, WindowPart};
+use crate::protocol::{CollectiveKind, Core};
 use crate::{Error, Result};
 
 /// The state behind a [`Window`](crate::Window). Dropping it releases every rank's part.
@@ -91,9 +91,8 @@ impl WindowState {
         is_ready: bool,
     ) -> Outline<impl Sized, impl Future<Output = Result<Option<usize>>>> {
         Outline::new(move || async move {
-            let endpoint = &self.comm.shared.endpoint;
-            let flush = |peer| OpFuture::new(endpoint, Flush { peer, id: OpId::UNSET });
-            try_join_all(endpoint.with(Core::unflushed_targets).into_iter().map(flush)).await?;
+            let targets = self.comm.shared.endpoint.with(Core::unflushed_targets);
+            try_join_all(targets.into_iter().map(|peer| self.comm.shared.flush(peer))).await?;
             // Orders the stores that dropped puts and batches have made to mapped parts.
             fence(Ordering::SeqCst);
             collective.agree(self.serial << 2 | purpose as u64, is_ready).await

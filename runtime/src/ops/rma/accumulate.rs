@@ -1,10 +1,8 @@
 //! Accumulates and atomics, which are together called *updates*.
 
-use telpher_datatype::{
-    Op, Plain, Reducible, Reduction, Signature, View, ViewMut, bytes_of, bytes_of_mut,
-};
+use telpher_datatype::{Op, Plain, Reducible, Reduction, Signature, View, bytes_of, bytes_of_mut};
 
-use super::{Locate, NO_DATA, PartView, nowhere};
+use super::PartView;
 use crate::Result;
 use crate::driver::Outline;
 use crate::memory::{Opcode, zeroed};
@@ -14,64 +12,6 @@ use crate::protocol::{AccessDescriptor, AccessPath, AnyDestination, AnySource, S
 const LONGEST_VALUE: usize = 16;
 
 impl<T: Reducible> PartView<'_, T> {
-    #[inline(always)]
-    pub fn accumulate(
-        self,
-        at: impl Locate,
-        op: Op,
-        data: View<'_>,
-    ) -> impl Future<Output = Result<()>> + Send {
-        let view = self.by_fields();
-        async move {
-            if let (Some(access), Some(bytes)) =
-                (view.check_plain_accumulate(&at, op, &data), data.as_bytes())
-                && view.try_now(&access, bytes, &mut []).is_some()
-            {
-                return Ok(());
-            }
-            let access = view.check_accumulate(&at, op, &data)?;
-            view.untyped().update(&access, &data, &mut nowhere()).await
-        }
-    }
-
-    pub async fn add_scaled(self, at: impl Locate, scale: T, data: View<'_>) -> Result<()> {
-        let scaled = Scaled::new(data, scale)?;
-        let access = self.check_accumulate(&at, Op::Sum, &scaled.data)?;
-        self.untyped().update(&access, &scaled, &mut nowhere()).await
-    }
-
-    pub fn get_accumulate(
-        self,
-        at: impl Locate,
-        op: Op,
-        data: View<'_>,
-        mut old: ViewMut<'_>,
-    ) -> impl Future<Output = Result<()>> + Send {
-        let view = self.by_fields();
-        async move {
-            if old.len() != data.len() {
-                let (into, from) = (old.len(), data.len());
-                return Err(telpher_datatype::Error::Lengths { into, from }.into());
-            }
-            let opcode = Opcode::GetAccumulate(Reduction::of::<T>(op)?);
-            view.check_update(&at, opcode, old.signature(), old.len())?;
-            let access = view.check_update(&at, opcode, data.signature(), data.len())?;
-            view.untyped().update(&access, &data, &mut old).await
-        }
-    }
-
-    pub fn get_atomic(
-        self,
-        at: impl Locate,
-        mut into: ViewMut<'_>,
-    ) -> impl Future<Output = Result<()>> + Send {
-        let view = self.by_fields();
-        async move {
-            let access = view.check_update(&at, Opcode::GetAtomic, into.signature(), into.len())?;
-            view.untyped().update(&access, &NO_DATA, &mut into).await
-        }
-    }
-
     /// `op` is a closure so that a constant operation is still a constant inside the future.
     #[inline(always)]
     pub fn fetch_and_op(
@@ -86,29 +26,8 @@ impl<T: Reducible> PartView<'_, T> {
 }
 
 impl<T: Plain> PartView<'_, T> {
-    #[inline(always)]
-    pub fn swap(self, at: usize, value: T) -> impl Future<Output = Result<T>> + Send {
-        let opcode = || Ok(Opcode::GetAccumulate(Reduction::of::<u8>(Op::Replace)?));
-        self.fetch(at, opcode, [value], Self::WHOLE)
-    }
-
-    #[inline(always)]
-    pub fn compare_and_swap(
-        self,
-        at: usize,
-        expected: T,
-        new: T,
-    ) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Opcode::CompareAndSwap), [expected, new], Self::WHOLE)
-    }
-
-    #[inline(always)]
-    pub fn load(self, at: usize) -> impl Future<Output = Result<T>> + Send {
-        self.fetch(at, || Ok(Opcode::GetAtomic), [], Self::WHOLE)
-    }
-
     /// The element size of an access that must not split its value.
-    const WHOLE: usize = {
+    pub const WHOLE: usize = {
         assert!(
             0 < size_of::<T>() && size_of::<T>() <= LONGEST_VALUE,
             "an atomic value has 1 to 16 bytes"
@@ -120,7 +39,7 @@ impl<T: Plain> PartView<'_, T> {
     ///
     /// This is not an `async fn`, whose state would be copied when it is returned.
     #[inline(always)]
-    fn fetch<const N: usize>(
+    pub fn fetch<const N: usize>(
         self,
         at: usize,
         opcode: impl Fn() -> Result<Opcode, telpher_datatype::Error> + Send,
@@ -152,7 +71,7 @@ impl<T: Plain> PartView<'_, T> {
 impl PartView<'_, u8> {
     /// The slow path of an update.
     #[inline(never)]
-    fn update(
+    pub fn update(
         self,
         access: &AccessDescriptor<'_>,
         from: AnySource<'_>,

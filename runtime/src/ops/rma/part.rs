@@ -10,11 +10,11 @@ use crate::peer::PeerId;
 use crate::protocol::{PartAccess, WindowId};
 
 /// The data of an access that sends none.
-pub(super) const NO_DATA: &[u8] = &[];
+pub(crate) const NO_DATA: &[u8] = &[];
 
 /// The destination of an access that fetches nothing.
 #[inline(always)]
-pub(super) fn nowhere() -> &'static mut [u8] {
+pub(crate) fn nowhere() -> &'static mut [u8] {
     &mut []
 }
 
@@ -59,7 +59,7 @@ impl<'a, T: Plain> PartView<'a, T> {
     /// A copy for a future to hold. If the view is moved in whole, the compiler may copy the future's unused state
     /// along with it, which doubles the time of a short access.
     #[inline(always)]
-    pub(super) fn by_fields(self) -> Self {
+    pub fn by_fields(self) -> Self {
         Self::new(self.shared, self.part, self.base)
     }
 

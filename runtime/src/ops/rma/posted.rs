@@ -9,7 +9,7 @@ use crate::protocol::{
 };
 
 impl<'a> PartView<'a, u8> {
-    /// Prepares to post an access, of which the first `done` bytes have been done already.
+    /// The future of an access, which is posted by its first poll. The first `done` bytes have been done already.
     pub(super) fn start<'s>(
         self,
         access: &'s AccessDescriptor<'s>,
@@ -17,30 +17,27 @@ impl<'a> PartView<'a, u8> {
         done: usize,
         from: AnySource<'s>,
         into: AnyDestination<'s>,
-    ) -> PostedAccess<'a, 's> {
+    ) -> OpFuture<'a, AccessOp<'s>> {
         let (id, pauses, has_ended) = (OpId::UNSET, false, false);
         let operation = AccessOp { access, path, done, from, into, id, pauses, has_ended };
-        PostedAccess(OpFuture::new(&self.shared.endpoint, operation))
+        OpFuture::new(&self.shared.endpoint, operation)
     }
 }
 
-/// An access that is posted to the core by its first poll.
-pub(super) struct PostedAccess<'a, 's>(OpFuture<'a, AccessOp<'s>>);
-
-impl PostedAccess<'_, '_> {
+impl OpFuture<'_, AccessOp<'_>> {
     /// Waits until the whole access has been sent, which fixes its order at the target.
-    pub async fn issue(&mut self) -> Result<()> {
-        self.0.operation.pauses = true;
-        (&mut self.0).await
+    pub(super) async fn issue(&mut self) -> Result<()> {
+        self.operation.pauses = true;
+        self.await
     }
 
-    pub async fn finish(mut self) -> Result<()> {
-        self.0.operation.pauses = false;
-        if self.0.operation.has_ended { Ok(()) } else { (&mut self.0).await }
+    pub(super) async fn finish(mut self) -> Result<()> {
+        self.operation.pauses = false;
+        if self.operation.has_ended { Ok(()) } else { (&mut self).await }
     }
 }
 
-struct AccessOp<'s> {
+pub(super) struct AccessOp<'s> {
     access: &'s AccessDescriptor<'s>,
     path: AccessPath,
     done: usize,

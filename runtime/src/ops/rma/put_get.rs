@@ -1,4 +1,4 @@
-//! Puts and gets, and the notifications that can follow a put.
+//! The fast and slow paths of puts and gets, and the notifications that can follow a put.
 
 use telpher_datatype::{Plain, Signature, View, ViewMut};
 
@@ -20,55 +20,6 @@ use crate::{Result, Status};
 const OFFLOADED_RUN: usize = 2 << 10;
 
 impl<'a, T: Plain> PartView<'a, T> {
-    #[inline(always)]
-    pub fn put(self, at: impl Locate, data: View<'_>) -> impl Future<Output = Result<()>> + Send {
-        let view = self.by_fields();
-        async move {
-            if view.try_put(&at, &data).is_some() {
-                return Ok(());
-            }
-            view.untyped().transfer(&view.check_put(&at, &data)?, &data, &mut nowhere()).await
-        }
-    }
-
-    #[inline(always)]
-    pub fn get(
-        self,
-        at: impl Locate,
-        mut into: ViewMut<'_>,
-    ) -> impl Future<Output = Result<()>> + Send {
-        let view = self.by_fields();
-        async move {
-            if view.try_get(&at, &mut into).is_some() {
-                return Ok(());
-            }
-            view.untyped().transfer(&view.check_get(&at, &into)?, &NO_DATA, &mut into).await
-        }
-    }
-
-    pub fn put_notify(
-        self,
-        at: impl Locate,
-        data: View<'_>,
-        tag: u64,
-    ) -> impl Future<Output = Result<()>> + Send {
-        let view = self.by_fields();
-        async move {
-            let access = view.check_put(&at, &data)?;
-            let path @ AccessPath::Device(_) = view.untyped().path(&access) else {
-                view.untyped().transfer(&access, &data, &mut nowhere()).await?;
-                return view.notify(tag).await;
-            };
-            // A frame does not overtake the device's writes, so the notification need not wait a round trip for the
-            // put.
-            let into = &mut nowhere();
-            let mut put = view.untyped().start(&access, path, 0, &data, into);
-            put.issue().await?;
-            view.notify(tag).await?;
-            put.finish().await
-        }
-    }
-
     /// A put to this rank's own part. It works even after the rank has closed.
     #[inline]
     pub fn write_local(self, at: impl Locate, data: View<'_>) -> Result<()> {
@@ -91,13 +42,13 @@ impl<'a, T: Plain> PartView<'a, T> {
     }
 
     #[inline(always)]
-    fn try_put(self, at: &impl Locate, data: &View<'_>) -> Option<()> {
+    pub fn try_put(self, at: &impl Locate, data: &View<'_>) -> Option<()> {
         let access = self.check_plain(at, Opcode::Put, data.signature(), data.len(), 1)?;
         self.try_now(&access, data.as_bytes()?, &mut [])
     }
 
     #[inline(always)]
-    fn try_get(self, at: &impl Locate, into: &mut ViewMut<'_>) -> Option<()> {
+    pub fn try_get(self, at: &impl Locate, into: &mut ViewMut<'_>) -> Option<()> {
         let access = self.check_plain(at, Opcode::Get, into.signature(), into.len(), 1)?;
         self.try_now(&access, &[], into.as_bytes_mut()?)
     }
@@ -105,7 +56,7 @@ impl<'a, T: Plain> PartView<'a, T> {
     /// The fast path: a short access to a mapped part, without waiting. After `None`, the slow path waits for the
     /// obstacle or reports it.
     #[inline(always)]
-    pub(super) fn try_now(
+    pub fn try_now(
         self,
         access: &AccessDescriptor<'_>,
         data: &[u8],
@@ -115,20 +66,12 @@ impl<'a, T: Plain> PartView<'a, T> {
             self.mapped().filter(|_| !access.opcode.is_atomic() || self.part.updates.is_free())?;
         mapped.try_now(access, data, fetched).then(|| publish(access))
     }
-
-    /// A notification is an empty message in a context that belongs to the part.
-    async fn notify(self, tag: u64) -> Result<()> {
-        let (peer, context) = (self.part.peer, ContextId::notifications(self.part.id));
-        let header = MatchHeader { context, tag, signature: Signature::BYTES, total: 0 };
-        let send = SendOp::new(descriptor(peer, header, 0), View::from(NO_DATA));
-        OpFuture::new(&self.shared.endpoint, send).await
-    }
 }
 
 impl PartView<'_, u8> {
     /// The slow path of a put or get.
     #[inline(never)]
-    fn transfer(
+    pub fn transfer(
         self,
         access: &AccessDescriptor<'_>,
         from: AnySource<'_>,
@@ -140,6 +83,33 @@ impl PartView<'_, u8> {
                 None => self.start(access, self.path(access), 0, from, into).finish().await,
             }
         })
+    }
+
+    /// A put, followed by a notification with `tag`.
+    pub async fn put_notify(
+        self,
+        access: &AccessDescriptor<'_>,
+        data: AnySource<'_>,
+        tag: u64,
+    ) -> Result<()> {
+        let into = &mut nowhere();
+        let path @ AccessPath::Device(_) = self.path(access) else {
+            self.transfer(access, data, into).await?;
+            return self.notify(tag).await;
+        };
+        // A frame does not overtake the device's writes, so the notification need not wait a round trip for the put.
+        let mut put = self.start(access, path, 0, data, into);
+        put.issue().await?;
+        self.notify(tag).await?;
+        put.finish().await
+    }
+
+    /// A notification is an empty message in a context that belongs to the part.
+    async fn notify(self, tag: u64) -> Result<()> {
+        let (peer, context) = (self.part.peer, ContextId::notifications(self.part.id));
+        let header = MatchHeader { context, tag, signature: Signature::BYTES, total: 0 };
+        let send = SendOp::new(descriptor(peer, header, 0), View::from(NO_DATA));
+        OpFuture::new(&self.shared.endpoint, send).await
     }
 
     /// How a put or get reaches a part that is not mapped.
