@@ -338,6 +338,15 @@ impl Error {
         Self::System { action: action.into(), cause: Arc::new(cause.into()) }
     }
 
+    pub(crate) fn startup(cause: impl Into<String>) -> Self {
+        Self::Startup { cause: cause.into() }
+    }
+
+    /// `allowed` completes the sentence "it must be".
+    pub(crate) fn setting(name: &'static str, value: impl ToString, allowed: &str) -> Self {
+        Self::Setting { name, value: value.to_string(), expected: format!("it must be {allowed}") }
+    }
+
     pub(crate) fn undelivered((count, cause): (usize, Self)) -> Self {
         Self::Undelivered { count, cause: Box::new(cause) }
     }

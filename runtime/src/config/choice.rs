@@ -27,15 +27,10 @@ pub enum TransportChoice {
 }
 
 impl TransportChoice {
-    const NAMED: [Self; 4] = [
-        Self::Auto,
-        Self::Only(TransportKind::Shm),
-        Self::Only(TransportKind::Rdma),
-        Self::Only(TransportKind::Tcp),
-    ];
-
     pub(super) fn named(name: &str) -> Option<Self> {
-        Self::NAMED.into_iter().find(|choice| choice.to_string().eq_ignore_ascii_case(name.trim()))
+        let kinds = [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp];
+        let mut choices = kinds.map(Self::Only).into_iter().chain([Self::Auto]);
+        choices.find(|choice| choice.to_string().eq_ignore_ascii_case(name.trim()))
     }
 
     pub(super) fn only(self) -> Option<TransportKind> {

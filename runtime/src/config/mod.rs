@@ -182,7 +182,7 @@ impl Config {
     /// # Errors
     /// [`Error::Setting`](crate::Error::Setting) for a bad value.
     pub fn describe(&self) -> Result<Vec<(String, String)>> {
-        Ok(self.resolve()?.describe())
+        Ok(self.resolve()?.description)
     }
 
     /// Combines the builder's values, the environment and the defaults, and checks the result.
@@ -196,34 +196,32 @@ impl Config {
     pub(crate) fn resolve_in(&self, env: &Environment) -> Result<Settings> {
         use variables::*;
 
-        let mut settings = Settings::default();
-        let Settings { transport, queue_depth, network, hang_report, .. } = &mut settings;
-        *transport = TRANSPORT.choose(self.transport, env)?.unwrap_or_default().only();
-        *queue_depth = QUEUE_DEPTH.choose(self.queue_depth, env)?;
-        let named = NETWORK.choose(self.network.clone(), env)?;
-        *network = named.and_then(|text| Network::parse(&text)).unwrap_or_default();
-        *hang_report = HANG_REPORT.choose(self.hang_report, env)?.filter(|after| !after.is_zero());
-        EAGER_LIMIT.apply(self.eager_limit, env, &mut settings.eager_limit)?;
-        UNEXPECTED_BYTES.apply(self.unexpected_bytes, env, &mut settings.unexpected_bytes)?;
-        UNEXPECTED_MESSAGES.apply(
-            self.unexpected_messages,
-            env,
-            &mut settings.unexpected_messages,
-        )?;
-        BUFFERED_BYTES.apply(self.buffered_bytes, env, &mut settings.buffered_bytes)?;
-        RECV_VEC_LIMIT.apply(self.recv_vec_limit, env, &mut settings.recv_vec_limit)?;
-        LINK_TIMEOUT.apply(self.link_timeout, env, &mut settings.link_timeout)?;
-        START_TIMEOUT.apply(self.start_timeout, env, &mut settings.start_timeout)?;
-        CONNECT_TIMEOUT.apply(self.connect_timeout, env, &mut settings.connect_timeout)?;
-        MAX_CONNECTIONS.apply(self.max_connections, env, &mut settings.max_connections)?;
-        MAX_HANDSHAKES.apply(self.max_handshakes, env, &mut settings.max_handshakes)?;
-        KEYLESS.apply(self.keyless, env, &mut settings.is_keyless)?;
+        let mut read = Reader { env, description: Vec::new() };
+        let seconds = Duration::from_secs;
         Ok(Settings {
+            transport: read.optional(TRANSPORT, self.transport)?.and_then(TransportChoice::only),
+            eager_limit: read.or(EAGER_LIMIT, self.eager_limit, 8 << 10)?,
+            unexpected_bytes: read.or(UNEXPECTED_BYTES, self.unexpected_bytes, 8 << 20)?,
+            unexpected_messages: read.or(UNEXPECTED_MESSAGES, self.unexpected_messages, 1 << 18)?,
+            buffered_bytes: read.or(BUFFERED_BYTES, self.buffered_bytes, 256 << 20)?,
+            recv_vec_limit: read.or(RECV_VEC_LIMIT, self.recv_vec_limit, 16 << 30)?,
+            queue_depth: read.optional(QUEUE_DEPTH, self.queue_depth)?,
+            network: read
+                .optional(NETWORK, self.network.clone())?
+                .and_then(|text| Network::parse(&text))
+                .unwrap_or_default(),
+            link_timeout: read.or(LINK_TIMEOUT, self.link_timeout, seconds(30))?,
+            start_timeout: read.or(START_TIMEOUT, self.start_timeout, seconds(300))?,
+            connect_timeout: read.or(CONNECT_TIMEOUT, self.connect_timeout, seconds(30))?,
+            max_connections: read.or(MAX_CONNECTIONS, self.max_connections, 1 << 14)?,
+            max_handshakes: read.or(MAX_HANDSHAKES, self.max_handshakes, 256)?,
+            hang_report: read.optional(HANG_REPORT, self.hang_report)?.filter(|t| !t.is_zero()),
+            is_keyless: read.or(KEYLESS, self.keyless, false)?,
+            description: read.description,
             key: self.key.or(env.key()?),
             near_wrap: self.near_wrap,
             #[cfg(feature = "rdma")]
             rdma_hooks: self.rdma_hooks.clone().unwrap_or_default(),
-            ..settings
         })
     }
 }
@@ -248,6 +246,8 @@ pub(crate) struct Settings {
     pub max_handshakes: usize,
     pub hang_report: Option<Duration>,
     pub is_keyless: bool,
+    /// The variable of each setting above, and the value as that variable would give it.
+    pub description: Vec<(String, String)>,
     /// The key that a rank proves at start-up. The key of the job's links is derived from it.
     pub key: Option<Key>,
     /// Starts every counter that can wrap just short of wrapping. Only tests set it.
@@ -259,51 +259,6 @@ pub(crate) struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        Self {
-            transport: None,
-            eager_limit: 8 << 10,
-            unexpected_bytes: 8 << 20,
-            unexpected_messages: 1 << 18,
-            buffered_bytes: 256 << 20,
-            recv_vec_limit: 16 << 30,
-            queue_depth: None,
-            network: Network::default(),
-            link_timeout: Duration::from_secs(30),
-            start_timeout: Duration::from_secs(300),
-            connect_timeout: Duration::from_secs(30),
-            max_connections: 1 << 14,
-            max_handshakes: 256,
-            hang_report: None,
-            is_keyless: false,
-            key: None,
-            near_wrap: false,
-            #[cfg(feature = "rdma")]
-            rdma_hooks: telpher_rdma::Hooks::default(),
-        }
-    }
-}
-
-impl Settings {
-    /// Each setting's variable, and its value as the variable would give it.
-    pub fn describe(&self) -> Vec<(String, String)> {
-        use variables::*;
-
-        vec![
-            TRANSPORT.row(self.transport.map(TransportChoice::Only)),
-            EAGER_LIMIT.row(Some(self.eager_limit)),
-            UNEXPECTED_BYTES.row(Some(self.unexpected_bytes)),
-            UNEXPECTED_MESSAGES.row(Some(self.unexpected_messages)),
-            BUFFERED_BYTES.row(Some(self.buffered_bytes)),
-            RECV_VEC_LIMIT.row(Some(self.recv_vec_limit)),
-            QUEUE_DEPTH.row(self.queue_depth),
-            NETWORK.row(Some(self.network.to_string())),
-            LINK_TIMEOUT.row(Some(self.link_timeout)),
-            START_TIMEOUT.row(Some(self.start_timeout)),
-            CONNECT_TIMEOUT.row(Some(self.connect_timeout)),
-            MAX_CONNECTIONS.row(Some(self.max_connections)),
-            MAX_HANDSHAKES.row(Some(self.max_handshakes)),
-            HANG_REPORT.row(self.hang_report),
-            KEYLESS.row(Some(self.is_keyless)),
-        ]
+        Config::new().resolve_in(&Environment::default()).expect("the defaults are valid")
     }
 }

@@ -112,66 +112,63 @@ fn rank_only(rank: &'static str) -> Names {
 
 impl Placement {
     /// `None` for a process that no launcher has started.
-    pub fn read(environment: &Environment) -> Result<Option<Self>> {
-        let launchers = launchers(environment);
+    pub fn read(env: &Environment) -> Result<Option<Self>> {
+        let launchers = launchers(env);
         let Some(&names) = launchers.first() else {
-            return incomplete_placement(environment)
-                .map_or(Ok(None), |cause| Err(Error::Startup { cause }));
+            return incomplete_placement(env).map(Error::startup).map_or(Ok(None), Err);
         };
-        if names.size == SIZE && names.rank != RANK && !environment.has(SIZE) {
-            return Err(Error::Startup { cause: unknown_launcher(names.rank) });
+        if names.size == SIZE && names.rank != RANK && !env.has(SIZE) {
+            return Err(Error::startup(format!(
+                "{} shows that a launcher has started this process, but not how many others (set {SIZE} \
+                 and {MEETING}, or use `mpirun`, `mpiexec` or `srun`; to run alone, set {SIZE}=1)",
+                names.rank
+            )));
         }
-        let ranks = number(environment, names.size, 1..=MAX_RANKS)?;
-        let job = job_name(environment, &launchers, ranks);
-        let rank = match environment.get(names.rank) {
+        let ranks = number(env, names.size, 1..=MAX_RANKS)?;
+        let job = job_name(env, &launchers, ranks);
+        let rank = match env.get(names.rank) {
             None if ranks == 1 => 0,
-            _ => number(environment, names.rank, 0..=ranks - 1)?,
+            _ => number(env, names.rank, 0..=ranks - 1)?,
         };
-        let discovery = if let Some(socket) = environment.get(LAUNCHER) {
+        let discovery = if let Some(socket) = env.get(LAUNCHER) {
             Discovery::Launcher(socket.into())
         } else if ranks == 1 {
             // An `mpiexec` that offers PMI on a port sets no size, so this size is an outer launcher's.
-            if names.size != SIZE && environment.has("PMI_PORT") && environment.has("PMI_ID") {
-                return Err(Error::Startup { cause: PMI_ON_A_PORT.into() });
+            if names.size != SIZE && env.has("PMI_PORT") && env.has("PMI_ID") {
+                return Err(Error::startup(PMI_ON_A_PORT));
             }
             return Ok(Some(Self { rank, ranks, discovery: None, job }));
-        } else if names.rank == PMI.rank && environment.has("PMI_FD") {
-            Discovery::Pmi(number(environment, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
+        } else if names.rank == PMI.rank && env.has("PMI_FD") {
+            Discovery::Pmi(number(env, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
         } else {
-            let address = HostAndPort::read(environment)?;
+            let address = HostAndPort::read(env)?;
             let address = address.ok_or_else(|| no_meeting_address(names, rank, ranks))?;
-            let is_taken = !environment.has(MEETING)
-                && environment.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True");
-            Discovery::Address {
-                address,
-                is_one_machine: is_one_machine(environment, names),
-                is_taken,
-            }
+            let is_one_machine = is_one_machine(env, names);
+            let is_taken =
+                !env.has(MEETING) && env.get("TORCHELASTIC_USE_AGENT_STORE") == Some("True");
+            Discovery::Address { address, is_one_machine, is_taken }
         };
         Ok(Some(Self { rank, ranks, discovery: Some(discovery), job }))
     }
 }
 
 /// The launchers whose variables are set, the innermost first. The first decides.
-fn launchers(environment: &Environment) -> Vec<Names> {
-    let has = |name| environment.has(name);
+fn launchers(env: &Environment) -> Vec<Names> {
+    let has = |name| env.has(name);
     let gives = |names: Names| has(names.rank) && has(names.size);
-    let has_pmi = gives(PMI) && !is_pmi_left_over(environment);
+    let has_pmi = gives(PMI) && !is_pmi_left_over(env);
     let is_slurms = |namespace: &str| namespace.starts_with("slurm.");
+    let is_rank_in_step = |name| has("SLURM_STEP_ID") && env.get(name) == env.get(SLURM.rank);
     let lone_rank = RANKS_WITHOUT_SIZE.into_iter().find(|&name| match name {
-        "PMIX_RANK" if environment.get("PMIX_NAMESPACE").is_some_and(is_slurms) => false,
+        "PMIX_RANK" if env.get("PMIX_NAMESPACE").is_some_and(is_slurms) => false,
         "PMIX_RANK" | "OMPI_COMM_WORLD_RANK" if gives(OPEN_MPI) => false,
         "PMI_RANK" if gives(PMI) => false,
         // On a Cray, `srun` sets these too.
-        "ALPS_APP_PE" | "PALS_RANKID"
-            if has("SLURM_STEP_ID") && environment.get(name) == environment.get(SLURM.rank) =>
-        {
-            false
-        }
+        "ALPS_APP_PE" | "PALS_RANKID" if is_rank_in_step(name) => false,
         name => has(name),
     });
-    let completes_lone_rank = lone_rank.is_some() && environment.get(SIZE) != Some("1");
-    let is_alone_in_pod = environment.get(POD.size) == Some("1");
+    let completes_lone_rank = lone_rank.is_some() && env.get(SIZE) != Some("1");
+    let is_alone_in_pod = env.get(POD.size) == Some("1");
     let candidates = [
         (TELPHER, has(LAUNCHER) || has(RANK) || has(SIZE) && !completes_lone_rank),
         (TORCHRUN, gives(TORCHRUN) && has("TORCHELASTIC_RUN_ID")),
@@ -181,8 +178,8 @@ fn launchers(environment: &Environment) -> Vec<Names> {
         (POD, gives(POD) && !is_alone_in_pod),
         (PMI, has_pmi),
         (rank_only(lone_rank.unwrap_or(RANK)), lone_rank.is_some()),
-        (SLURM_STEP, gives(SLURM_STEP) && is_slurm_task(environment)),
-        (SLURM, gives(SLURM) && is_slurm_task(environment)),
+        (SLURM_STEP, gives(SLURM_STEP) && is_slurm_task(env)),
+        (SLURM, gives(SLURM) && is_slurm_task(env)),
         (POD, gives(POD)),
     ];
     candidates.into_iter().filter_map(|(names, applies)| applies.then_some(names)).collect()
@@ -190,69 +187,62 @@ fn launchers(environment: &Environment) -> Vec<Names> {
 
 /// The user's name for the job, or else that of the innermost launcher that has one. An outer launcher counts only if
 /// it has started the same number of processes, as when a wrapper passes its rank and size on.
-fn job_name(environment: &Environment, launchers: &[Names], ranks: u32) -> String {
+fn job_name(env: &Environment, launchers: &[Names], ranks: u32) -> String {
     let has_as_many = |names: &&Names| {
-        names.size != SIZE && environment.get(names.size).is_some_and(|n| n.parse() == Ok(ranks))
+        names.size != SIZE && env.get(names.size).is_some_and(|n| n.parse() == Ok(ranks))
     };
     let mut ours = launchers[..1].iter().chain(launchers[1..].iter().filter(has_as_many));
     let named = ours.find(|names| !names.job.is_empty()).map_or(&[][..], |names| names.job);
-    let variables = if environment.has(JOB) { &[JOB] } else { named }.iter();
-    let assignment = |name: &&str| Some(format!("{name}={:?}", environment.get(name)?));
+    let variables = if env.has(JOB) { &[JOB] } else { named }.iter();
+    let assignment = |name: &&str| Some(format!("{name}={:?}", env.get(name)?));
     variables.filter_map(assignment).collect::<Vec<_>>().join(" ")
 }
 
 /// Whether the PMI variables were left by Slurm, and either belong to another step or describe a single process. A
 /// shell in an allocation has such variables, and `srun` passes them on unless it sets its own.
-fn is_pmi_left_over(environment: &Environment) -> bool {
-    let (job, step) = (environment.get("SLURM_JOB_ID"), environment.get("SLURM_STEP_ID"));
-    let tasks = environment.get(SLURM_STEP.size).filter(|&tasks| tasks != "1");
+fn is_pmi_left_over(env: &Environment) -> bool {
+    let (job, step) = (env.get("SLURM_JOB_ID"), env.get("SLURM_STEP_ID"));
+    let tasks = env.get(SLURM_STEP.size).filter(|&tasks| tasks != "1");
     let is_of_another_step = tasks.is_some()
-        && environment.get("PMI_JOBID").zip(job.zip(step)).is_some_and(|(id, (job, step))| {
+        && env.get("PMI_JOBID").zip(job.zip(step)).is_some_and(|(id, (job, step))| {
             id.strip_prefix(job).and_then(|id| id.strip_prefix('.')).is_some_and(|id| id != step)
         });
-    let is_mpiexecs = environment.has("MPI_LOCALNRANKS") || environment.has("FLUX_TASK_RANK");
-    let is_under_slurm = job.is_some() || environment.has(SLURM.rank);
-    is_under_slurm && !is_mpiexecs && (environment.get(PMI.size) == Some("1") || is_of_another_step)
-}
-
-fn unknown_launcher(rank: &str) -> String {
-    format!(
-        "{rank} shows that a launcher has started this process, but not how many others (set {SIZE} \
-         and {MEETING}, or use `mpirun`, `mpiexec` or `srun`; to run alone, set {SIZE}=1)"
-    )
+    let is_mpiexecs = env.has("MPI_LOCALNRANKS") || env.has("FLUX_TASK_RANK");
+    let is_under_slurm = job.is_some() || env.has(SLURM.rank);
+    is_under_slurm && !is_mpiexecs && (env.get(PMI.size) == Some("1") || is_of_another_step)
 }
 
 /// Whether `srun` has started this process as a task. A batch script and an interactive shell have
 /// the variables of task 0 too, but each is one process.
-fn is_slurm_task(environment: &Environment) -> bool {
-    let step = environment.get("SLURM_STEP_ID").or(environment.get("SLURM_STEPID"));
-    let tasks = environment.get(SLURM_STEP.size);
+fn is_slurm_task(env: &Environment) -> bool {
+    let step = env.get("SLURM_STEP_ID").or(env.get("SLURM_STEPID"));
+    let tasks = env.get(SLURM_STEP.size);
     let is_shell = step.is_some_and(|step| step.parse().is_ok_and(|n: u32| n >= SLURMS_OWN_STEPS))
-        || (environment.has("SLURM_PTY_PORT") && tasks == Some("1"));
-    let is_script = step.is_none() && tasks.is_none() && environment.has("SLURM_JOB_ID");
-    environment.get(SLURM.rank) != Some("0") || !(is_shell || is_script)
+        || (env.has("SLURM_PTY_PORT") && tasks == Some("1"));
+    let is_script = step.is_none() && tasks.is_none() && env.has("SLURM_JOB_ID");
+    env.get(SLURM.rank) != Some("0") || !(is_shell || is_script)
 }
 
-fn is_one_machine(environment: &Environment, names: Names) -> bool {
+fn is_one_machine(env: &Environment, names: Names) -> bool {
     match names.local_size {
-        Some(local_size) => environment.get(local_size) == environment.get(names.size),
-        None => names.rank == SLURM.rank && environment.get("SLURM_STEP_NUM_NODES") == Some("1"),
+        Some(local_size) => env.get(local_size) == env.get(names.size),
+        None => names.rank == SLURM.rank && env.get("SLURM_STEP_NUM_NODES") == Some("1"),
     }
 }
 
 /// The error for a process that seems to be one of several, but has not been told its rank or the size.
-fn incomplete_placement(environment: &Environment) -> Option<String> {
-    let offers_pmi = environment.has("PMI_PORT") || environment.has("PMI_FD");
-    if offers_pmi && !is_pmi_left_over(environment) {
+fn incomplete_placement(env: &Environment) -> Option<String> {
+    let offers_pmi = env.has("PMI_PORT") || env.has("PMI_FD");
+    if offers_pmi && !is_pmi_left_over(env) {
         return Some(PMI_ON_A_PORT.into());
     }
     // A batch script sets these for the tasks that it starts, and may run other programs too.
-    if environment.has("SLURM_JOB_ID") {
+    if env.has("SLURM_JOB_ID") {
         return None;
     }
-    let has_address = environment.has("MASTER_ADDR");
-    let (given, missing) = match (environment.get(POD.rank), environment.get(POD.size)) {
-        _ if environment.has(MEETING) => (MEETING.into(), format!("{RANK} and {SIZE}")),
+    let has_address = env.has("MASTER_ADDR");
+    let (given, missing) = match (env.get(POD.rank), env.get(POD.size)) {
+        _ if env.has(MEETING) => (MEETING.into(), format!("{RANK} and {SIZE}")),
         (Some(_), None) if has_address => ("RANK".to_owned(), POD.size.into()),
         (None, Some(size)) if has_address && size != "1" => (POD.size.into(), "RANK".into()),
         _ => return None,
@@ -271,49 +261,37 @@ fn no_meeting_address(names: Names, rank: u32, ranks: u32) -> Error {
         }
         _ => "set TELPHER_MEETING to a host:port of rank 0",
     };
-    let cause = format!(
+    Error::startup(format!(
         "{} and {} make this process rank {rank} of {ranks}, but there is no launcher or address \
          at which to meet the others ({remedy})",
         names.rank, names.size
-    );
-    Error::Startup { cause }
+    ))
 }
 
-fn number(
-    environment: &Environment,
-    name: &'static str,
-    range: RangeInclusive<u32>,
-) -> Result<u32> {
-    let expected = || format!("a number from {} to {}", range.start(), range.end());
-    let text = environment.get(name).ok_or_else(|| Error::Startup {
-        cause: format!(
-            "other variables make this process one of a job, but {name} is not set (set it to {}, or \
-             unset the rank, size and address)",
-            expected()
-        ),
-    })?;
-    text.parse().ok().filter(|number| range.contains(number)).ok_or_else(|| Error::Setting {
-        name,
-        value: text.into(),
-        expected: format!("it must be {}", expected()),
-    })
+fn number(env: &Environment, name: &'static str, range: RangeInclusive<u32>) -> Result<u32> {
+    let allowed = format!("a number from {} to {}", range.start(), range.end());
+    let Some(text) = env.get(name) else {
+        return Err(Error::startup(format!(
+            "other variables make this process one of a job, but {name} is not set (set it to {allowed}, or \
+             unset the rank, size and address)"
+        )));
+    };
+    let number = text.parse().ok().filter(|number| range.contains(number));
+    number.ok_or_else(|| Error::setting(name, text, &allowed))
 }
 
 impl HostAndPort {
-    fn read(environment: &Environment) -> Result<Option<Self>> {
-        let refuse = |name, value: &str, expected: &str| Error::Setting {
-            name,
-            value: value.into(),
-            expected: format!("it must be {expected}"),
-        };
-        if let Some(text) = environment.get(MEETING) {
-            let expected = "a host and a port, such as node1:7000 or [fd00::1]:7000";
-            return Self::parse(text).map(Some).ok_or_else(|| refuse(MEETING, text, expected));
+    fn read(env: &Environment) -> Result<Option<Self>> {
+        if let Some(text) = env.get(MEETING) {
+            let allowed = "a host and a port, such as node1:7000 or [fd00::1]:7000";
+            return Self::parse(text)
+                .map(Some)
+                .ok_or_else(|| Error::setting(MEETING, text, allowed));
         }
-        let Some(host) = environment.get("MASTER_ADDR") else { return Ok(None) };
-        let port = number(environment, "MASTER_PORT", 1..=u16::MAX.into())? as u16;
-        let expected = "a host's name or IP address, without a port";
-        Self::new(host, port).map(Some).ok_or_else(|| refuse("MASTER_ADDR", host, expected))
+        let Some(host) = env.get("MASTER_ADDR") else { return Ok(None) };
+        let port = number(env, "MASTER_PORT", 1..=u16::MAX.into())? as u16;
+        let allowed = "a host's name or IP address, without a port";
+        Self::new(host, port).map(Some).ok_or_else(|| Error::setting("MASTER_ADDR", host, allowed))
     }
 
     fn parse(text: &str) -> Option<Self> {

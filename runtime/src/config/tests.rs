@@ -96,7 +96,7 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
         .max_handshakes(11)
         .hang_report(Duration::from_secs(12))
         .keyless(true);
-    let rows = resolve(config.clone(), &[]).unwrap().describe();
+    let rows = resolve(config.clone(), &[]).unwrap().description;
     let values: Vec<_> = rows.iter().map(|(_, value)| value).collect();
     assert_eq!(
         values,
@@ -120,10 +120,10 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
     );
 
     for config in [config, Config::new()] {
-        let rows = resolve(config, &[]).unwrap().describe();
+        let rows = resolve(config, &[]).unwrap().description;
         let environment: Environment = rows.iter().cloned().collect();
         assert_eq!(environment.unknown_names().count(), 0);
-        assert_eq!(Config::new().resolve_in(&environment).unwrap().describe(), rows);
+        assert_eq!(Config::new().resolve_in(&environment).unwrap().description, rows);
     }
 }
 

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::sync::Once;
+use std::sync::{LazyLock, Once};
 use std::time::Duration;
 
 use telpher_auth::Key;
 
 use super::placement::Placement;
-use super::{MOST_CONNECTIONS, TransportChoice};
+use super::{MOST_CONNECTIONS, Settings, TransportChoice};
 use crate::network::Network;
 use crate::warning::warn;
 use crate::{Error, Result};
@@ -34,9 +34,8 @@ pub(super) const UNEXPECTED_BYTES: Variable<usize> = size("TELPHER_UNEXPECTED_BY
 pub(super) const UNEXPECTED_MESSAGES: Variable<usize> = Variable {
     name: "TELPHER_UNEXPECTED_MESSAGES",
     expected: "it must be a count from 1 to 1073741824",
-    parse: parse_size,
     allows: |messages| (1..=1 << 30).contains(messages),
-    show: ToString::to_string,
+    ..QUEUE_DEPTH
 };
 pub(super) const BUFFERED_BYTES: Variable<usize> = size("TELPHER_BUFFERED_BYTES");
 pub(super) const RECV_VEC_LIMIT: Variable<usize> = size("TELPHER_RECV_VEC_LIMIT");
@@ -52,7 +51,7 @@ pub(super) const NETWORK: Variable<String> = Variable {
     expected: "it must name interfaces, subnets or addresses, such as eth0 or ib0,10.1.0.0/16",
     parse: |text| Some(text.into()),
     allows: |text| Network::parse(text).is_some(),
-    show: String::clone,
+    show: |text| Network::parse(text).map_or_else(|| text.clone(), |network| network.to_string()),
 };
 pub(super) const LINK_TIMEOUT: Variable<Duration> = Variable {
     name: "TELPHER_LINK_TIMEOUT",
@@ -78,7 +77,7 @@ pub(super) const HANG_REPORT: Variable<Duration> = Variable {
         _ => parse_time(text),
     },
     allows: |time| time.is_zero() || (START_TIMEOUT.allows)(time),
-    ..START_TIMEOUT
+    show: |time| if time.is_zero() { AUTO.into() } else { (START_TIMEOUT.show)(time) },
 };
 pub(super) const MAX_CONNECTIONS: Variable<usize> = Variable {
     name: "TELPHER_MAX_CONNECTIONS",
@@ -104,33 +103,14 @@ pub(crate) const GRACE: Variable<Duration> = Variable {
     ..START_TIMEOUT
 };
 
-const KNOWN: &[&str] = &[
-    RANK,
-    SIZE,
-    LAUNCHER,
-    LAUNCHER_KEY,
-    MEETING,
-    JOB,
-    KEY,
-    GRACE.name,
-    TRANSPORT.name,
-    EAGER_LIMIT.name,
-    UNEXPECTED_BYTES.name,
-    UNEXPECTED_MESSAGES.name,
-    BUFFERED_BYTES.name,
-    RECV_VEC_LIMIT.name,
-    QUEUE_DEPTH.name,
-    NETWORK.name,
-    LINK_TIMEOUT.name,
-    START_TIMEOUT.name,
-    CONNECT_TIMEOUT.name,
-    HANG_REPORT.name,
-    MAX_CONNECTIONS.name,
-    MAX_HANDSHAKES.name,
-    KEYLESS.name,
-    // The datatype crate's tests read this variable.
-    "TELPHER_DATATYPE_CASES",
-];
+/// The variables that are not behind a setting. The datatype crate's tests read the last.
+const OTHERS: [&str; 9] =
+    [RANK, SIZE, LAUNCHER, LAUNCHER_KEY, MEETING, JOB, KEY, GRACE.name, "TELPHER_DATATYPE_CASES"];
+
+static KNOWN: LazyLock<Vec<String>> = LazyLock::new(|| {
+    let settings = Settings::default().description.into_iter().map(|(name, _)| name);
+    settings.chain(OTHERS.map(String::from)).collect()
+});
 
 /// The value that leaves a setting to Telpher, as if the variable were not set.
 const AUTO: &str = "auto";
@@ -159,17 +139,27 @@ impl<T> Variable<T> {
             built => Ok(built.or(typed)),
         }
     }
+}
 
-    /// Replaces the default in `setting`, if the builder or the environment has a value.
-    pub fn apply(&self, built: Option<T>, env: &Environment, setting: &mut T) -> Result<()> {
-        if let Some(value) = self.choose(built, env)? {
-            *setting = value;
-        }
-        Ok(())
+/// Chooses the value of one setting after another, and describes each choice.
+pub(super) struct Reader<'a> {
+    pub env: &'a Environment,
+    pub description: Vec<(String, String)>,
+}
+
+impl Reader<'_> {
+    /// Reads a setting that has no default.
+    pub fn optional<T>(&mut self, variable: Variable<T>, built: Option<T>) -> Result<Option<T>> {
+        let value = variable.choose(built, self.env)?;
+        let shown = value.as_ref().map_or_else(|| AUTO.into(), variable.show);
+        self.description.push((variable.name.into(), shown));
+        Ok(value)
     }
 
-    pub fn row(&self, value: Option<T>) -> (String, String) {
-        (self.name.into(), value.as_ref().map_or_else(|| AUTO.into(), self.show))
+    pub fn or<T>(&mut self, variable: Variable<T>, built: Option<T>, default: T) -> Result<T> {
+        let value = variable.choose(built, self.env)?.unwrap_or(default);
+        self.description.push((variable.name.into(), (variable.show)(&value)));
+        Ok(value)
     }
 }
 
@@ -214,6 +204,7 @@ fn parse_time(text: &str) -> Option<Duration> {
 /// The variables of a process. An empty variable counts as not set.
 ///
 /// The type is not `Debug`, since it holds the key.
+#[derive(Default)]
 pub(crate) struct Environment {
     texts: BTreeMap<String, String>,
     /// The key, if it is not valid UTF-8. Lossy conversion could make two such keys equal.
@@ -236,19 +227,20 @@ impl Environment {
     pub fn key(&self) -> Result<Option<Key>> {
         match self.get(KEY) {
             // A user who writes `auto` expects Telpher to generate a secret, and it does not.
-            Some(text) if text.eq_ignore_ascii_case(AUTO) => Err(Error::Setting {
-                name: KEY,
-                value: text.into(),
-                expected: "it must be a secret of your own, or not be set".into(),
-            }),
+            Some(text) if text.eq_ignore_ascii_case(AUTO) => {
+                Err(Error::setting(KEY, text, "a secret of your own, or not be set"))
+            }
             secret => Ok(self.raw_key.or(secret.map(|text| Key::from_passphrase(text.as_bytes())))),
         }
     }
 
     pub(super) fn unknown_names(&self) -> impl Iterator<Item = &str> {
-        let names =
-            self.texts.keys().map(String::as_str).filter(|name| name.starts_with("TELPHER_"));
-        names.filter(|name| !KNOWN.contains(name) && !name.starts_with("TELPHER_TEST_"))
+        let is_unknown = |name: &&String| {
+            name.starts_with("TELPHER_")
+                && !name.starts_with("TELPHER_TEST_")
+                && !KNOWN.contains(name)
+        };
+        self.texts.keys().filter(is_unknown).map(String::as_str)
     }
 
     /// Warns once for the whole job, whose ranks share their environment.
@@ -269,15 +261,12 @@ impl Environment {
 pub(super) fn advice(unknown: &str) -> String {
     /// A name that needs more edits than this is not taken for a typo.
     const MAX_TYPOS: usize = 3;
-    let distances = KNOWN.iter().map(|known| (strsim::osa_distance(unknown, known), known));
-    match distances.min() {
-        Some((typos, known))
-            if typos <= MAX_TYPOS && 3 * typos + "TELPHER_".len() < known.len() =>
-        {
-            format!("did you mean {known}?")
-        }
-        _ => "`telpher info` lists them".into(),
-    }
+    KNOWN
+        .iter()
+        .map(|known| (strsim::osa_distance(unknown, known), known))
+        .min()
+        .filter(|&(typos, known)| typos <= MAX_TYPOS && 3 * typos + "TELPHER_".len() < known.len())
+        .map_or("`telpher info` lists them".into(), |(_, known)| format!("did you mean {known}?"))
 }
 
 /// A later variable replaces an earlier one of the same name.
