@@ -19,7 +19,6 @@ mod supervisor;
 
 use std::ffi::{OsStr, OsString};
 use std::fmt;
-use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
@@ -30,7 +29,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use self::output::Output;
 use self::reaper::{RankAttributes, Reaper, Reapers};
 use self::signals::Signals;
-use self::supervisor::{Outcome, Policy};
+use self::supervisor::Job;
 use crate::bootstrap::server::MeetingServer;
 use crate::config::placement::Placement;
 use crate::config::variables::{self, Environment};
@@ -74,9 +73,8 @@ impl Launcher {
 
     /// A job of one rank that runs `program`, which is looked for in `PATH` as a shell would.
     pub fn new(program: impl AsRef<OsStr>) -> Self {
-        let program = program.as_ref().into();
         Self {
-            program,
+            program: program.as_ref().into(),
             name: None,
             args: vec![],
             variables: vec![],
@@ -172,7 +170,7 @@ impl Launcher {
 
     fn run_job(&self) -> BoxFuture<'_, Result<u8>> {
         Box::pin(async {
-            let policy = self.check()?;
+            let grace = self.check()?;
             let signals =
                 Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
             let (server, variables) = MeetingServer::for_launcher(self.ranks as u32)?;
@@ -180,28 +178,20 @@ impl Launcher {
             let reapers = self.start_ranks(&variables, &mut output)?;
             let relays =
                 output.relay().map_err(|cause| Error::system("relay the output", cause))?;
-
-            let outcome = supervisor::supervise(reapers, server, relays, signals, policy).await?;
-            if let (Outcome::Failed(failure), false) = (&outcome, self.keep_going) {
-                let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
-            }
-            Ok(outcome.status())
+            Job::new(&reapers, &server, &signals).supervise(relays, self.keep_going, grace).await
         })
     }
 
     /// Validates the settings here, so that a bad one is reported once and not by every rank.
-    fn check(&self) -> Result<Policy> {
+    /// Returns the grace period, if one is set.
+    fn check(&self) -> Result<Option<Duration>> {
         if !(1..=Self::MAX_RANKS).contains(&self.ranks) {
-            return Err(Error::Setting {
-                name: "the number of ranks",
-                value: self.ranks.to_string(),
-                expected: format!("it must be from 1 to {}", Self::MAX_RANKS),
-            });
+            let allowed = format!("from 1 to {}", Self::MAX_RANKS);
+            return Err(Error::setting("the number of ranks", self.ranks, &allowed));
         }
         let environment = std::env::vars_os().chain(self.variables.iter().cloned()).collect();
         Config::new().resolve_in(&environment)?;
-        let grace = variables::GRACE.choose(None, &environment)?;
-        Ok(Policy { keeps_going: self.keep_going, grace })
+        variables::GRACE.choose(None, &environment)
     }
 
     fn start_ranks(&self, variables: &[(&str, String)], output: &mut Output) -> Result<Reapers> {

@@ -16,7 +16,6 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};

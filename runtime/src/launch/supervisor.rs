@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::pin::pin;
 use std::time::{Duration, Instant};
 
-use futures::stream::{self, Stream, StreamExt};
+use futures::stream::{self, BoxStream, SelectAll, StreamExt};
 use rustix::process::Signal;
 use tokio::select;
 
@@ -32,95 +32,24 @@ const GRACE: Duration = Duration::from_secs(2);
 /// How long to wait for killed processes to exit, which includes freeing their memory.
 const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Copy)]
-pub(super) struct Policy {
-    pub keeps_going: bool,
-    /// Overrides both [`GRACE`] and [`LONG_GRACE`].
-    pub grace: Option<Duration>,
-}
-
-/// Why a job ended.
-pub(super) enum Outcome {
-    Succeeded,
-    Failed(Exit),
-    Stopped(CaughtSignal),
-}
-
-impl Outcome {
-    pub fn status(&self) -> u8 {
-        match self {
-            Self::Succeeded => 0,
-            Self::Failed(exit) => exit.code(),
-            Self::Stopped(caught) => 128 + caught.signal.as_raw() as u8,
-        }
-    }
-}
-
-/// Returns once all of the job's processes have exited and `output` has relayed everything that they wrote.
-pub(super) async fn supervise(
-    reapers: Reapers,
-    server: MeetingServer,
-    output: impl Future<Output = io::Result<()>>,
-    signals: Signals,
-    policy: Policy,
-) -> Result<Outcome> {
-    let reapers = &reapers.0[..];
-    let mut job = Job {
-        reapers,
-        server: &server,
-        signals: &signals,
-        has_exited: vec![false; reapers.len()],
-        failed_at: None,
-        reports: stream::select_all(
-            (0..).zip(reapers.iter()).map(|(rank, reaper)| reports(rank, reaper)),
-        ),
-    };
-    let whole_job = async {
-        let outcome = job.run(policy.keeps_going).await;
-        let all_exited = job.end(&outcome, policy.grace).await;
-        (outcome, all_exited)
-    };
-    let (outcome, all_exited) = select! {
-        biased;
-        never = server.serve() => match never {},
-        end = whole_job => end,
-    };
-
-    // Wait indefinitely for a slow reader of the output, unless the job was stopped or has left processes behind.
-    let hurry = !all_exited || matches!(outcome, Outcome::Stopped(_));
-    select! {
-        written = output => written.map_err(|cause| Error::system("write the output", cause))?,
-        () = sleep(GRACE), if hurry => {}
-        caught = next_stop(&signals, &[]) => return Ok(Outcome::Stopped(caught)),
-    }
-    Ok(outcome)
-}
-
-/// Yields the rank's exit, and ends once all of its descendants have exited.
-fn reports(rank: u32, reaper: &Reaper) -> impl Stream<Item = Exit> + Unpin {
-    let exit = stream::once(async move { Exit { rank, status: reaper.status().await } });
-    Box::pin(exit.chain(stream::once(reaper.wait_for_descendants()).filter_map(async |()| None)))
-}
-
-/// Waits for a signal that stops the job, and passes on the others.
-async fn next_stop(signals: &Signals, reapers: &[Reaper]) -> CaughtSignal {
-    loop {
-        let caught = signals.next().await;
-        if caught.stops_the_job() {
-            return caught;
-        }
-        reapers.iter().for_each(|reaper| reaper.signal(caught.signal));
-    }
-}
-
-struct Job<'a, R> {
+/// The ranks of a job that has been started.
+pub(super) struct Job<'a> {
     reapers: &'a [Reaper],
     server: &'a MeetingServer,
     signals: &'a Signals,
     has_exited: Vec<bool>,
     /// When the first failure was reported.
     failed_at: Option<Duration>,
-    reports: R,
+    /// The failures among which the root cause is sought.
+    failures: Vec<Exit>,
+    reports: SelectAll<BoxStream<'a, Exit>>,
+}
+
+/// Why a job ended.
+enum Outcome {
+    Succeeded,
+    Failed(Exit),
+    Stopped(CaughtSignal),
 }
 
 /// What ended a wait.
@@ -131,22 +60,66 @@ enum JobEvent {
     TimeUp,
 }
 
-impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
+impl<'a> Job<'a> {
+    pub fn new(reapers: &'a Reapers, server: &'a MeetingServer, signals: &'a Signals) -> Self {
+        let reapers = &reapers.0[..];
+        let reports = (0..).zip(reapers).map(|(rank, reaper)| reports(rank, reaper)).collect();
+        let has_exited = vec![false; reapers.len()];
+        Self { reapers, server, signals, has_exited, failed_at: None, failures: vec![], reports }
+    }
+
+    /// Returns the launcher's exit status, once all of the job's processes have exited and `output` has relayed
+    /// everything that they wrote. `grace` overrides both [`GRACE`] and [`LONG_GRACE`].
+    pub async fn supervise(
+        mut self,
+        output: impl Future<Output = io::Result<()>>,
+        keeps_going: bool,
+        grace: Option<Duration>,
+    ) -> Result<u8> {
+        let server = self.server;
+        let whole_job = async {
+            let outcome = self.run(keeps_going).await;
+            let all_exited = self.end(&outcome, grace).await;
+            (outcome, all_exited)
+        };
+        let (mut outcome, all_exited) = select! {
+            biased;
+            never = server.serve() => match never {},
+            end = whole_job => end,
+        };
+
+        // Wait indefinitely for a slow reader of the output, unless the job was stopped or has left processes behind.
+        let hurry = !all_exited || matches!(outcome, Outcome::Stopped(_));
+        select! {
+            written = output => written.map_err(|cause| Error::system("write the output", cause))?,
+            () = sleep(GRACE), if hurry => {}
+            caught = next_stop(self.signals, &[]) => outcome = Outcome::Stopped(caught),
+        }
+        Ok(match outcome {
+            Outcome::Succeeded => 0,
+            Outcome::Failed(exit) if keeps_going => exit.code(),
+            Outcome::Failed(exit) => {
+                announce(exit);
+                exit.code()
+            }
+            Outcome::Stopped(caught) => 128 + caught.signal.as_raw() as u8,
+        })
+    }
+
     /// Waits until there is a reason to end the job.
     async fn run(&mut self, keeps_going: bool) -> Outcome {
-        let (mut failures, mut first) = (Vec::new(), None);
+        let mut first = None;
         for _ in self.reapers {
             match self.next(std::future::pending()).await {
                 JobEvent::Exit(exit) if exit.status.success() => {}
                 JobEvent::Exit(exit) if keeps_going => {
-                    let _ = io::stderr().write_all(format!("telpher: {exit}\n").as_bytes());
+                    announce(exit);
                     let waited = first.get_or_insert_with(Instant::now).elapsed();
-                    if failures.is_empty()
+                    if self.failures.is_empty()
                         || waited < BLAME_WINDOW
-                        || waited < LONG_BLAME_WINDOW
-                            && self.blamed_saw_leave(&failures, |r| r == exit.rank)
+                        || waited < LONG_BLAME_WINDOW && self.blamed_saw_leave(|r| r == exit.rank)
                     {
-                        failures.push(exit);
+                        self.failures.push(exit);
                     }
                 }
                 JobEvent::Exit(exit) => return self.find_root_cause(exit).await,
@@ -156,36 +129,32 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
         }
         match self.next(sleep(LINGER)).await {
             JobEvent::Stop(caught) => Outcome::Stopped(caught),
-            _ if failures.is_empty() => Outcome::Succeeded,
-            _ => Outcome::Failed(blame(&failures, &self.departures())),
+            _ if self.failures.is_empty() => Outcome::Succeeded,
+            _ => Outcome::Failed(blame(&self.failures, &self.departures())),
         }
     }
 
     /// Collects the failures that closely follow `first`, and picks the root cause.
     async fn find_root_cause(&mut self, first: Exit) -> Outcome {
-        let (mut failures, start) = (vec![first], Instant::now());
+        self.failures.push(first);
+        let start = Instant::now();
         loop {
             let is_late = start.elapsed() >= BLAME_WINDOW;
-            if is_late
-                && !self.blamed_saw_leave(&failures, |rank| {
-                    self.has_exited.get(rank as usize) == Some(&false)
-                })
-            {
+            let is_running = |rank| self.has_exited.get(rank as usize) == Some(&false);
+            if is_late && !self.blamed_saw_leave(is_running) {
                 break;
             }
-            match self
-                .next(sleep_until(start + if is_late { LONG_BLAME_WINDOW } else { BLAME_WINDOW }))
-                .await
-            {
+            let window = if is_late { LONG_BLAME_WINDOW } else { BLAME_WINDOW };
+            match self.next(sleep_until(start + window)).await {
                 JobEvent::Exit(exit) if exit.status.success() => {}
-                JobEvent::Exit(exit) => failures.push(exit),
+                JobEvent::Exit(exit) => self.failures.push(exit),
                 // The rank probably failed from the same signal, which reached it a moment sooner.
                 JobEvent::Stop(caught) => return Outcome::Stopped(caught),
                 JobEvent::TimeUp if !is_late => {}
                 JobEvent::AllExited | JobEvent::TimeUp => break,
             }
         }
-        Outcome::Failed(blame(&failures, &self.departures()))
+        Outcome::Failed(blame(&self.failures, &self.departures()))
     }
 
     fn departures(&self) -> Vec<Departure> {
@@ -193,18 +162,17 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
     }
 
     /// Whether the rank that is blamed so far saw a rank leave for which `is_candidate` holds.
-    fn blamed_saw_leave(&self, failures: &[Exit], is_candidate: impl Fn(u32) -> bool) -> bool {
+    fn blamed_saw_leave(&self, is_candidate: impl Fn(u32) -> bool) -> bool {
         let departures = self.departures();
-        let blamed = blame(failures, &departures).rank;
+        let blamed = blame(&self.failures, &departures).rank;
         departures.iter().any(|seen| seen.witness == blamed && is_candidate(seen.rank))
     }
 
     /// Ends the remaining processes, and returns whether all have exited.
     async fn end(&mut self, outcome: &Outcome, grace: Option<Duration>) -> bool {
         let (request, usual_grace) = match outcome {
-            Outcome::Stopped(caught) => {
-                ((!caught.from_terminal).then_some(caught.signal), LONG_GRACE)
-            }
+            Outcome::Stopped(caught) if caught.from_terminal => (None, LONG_GRACE),
+            Outcome::Stopped(caught) => (Some(caught.signal), LONG_GRACE),
             _ => (Some(Signal::TERM), GRACE),
         };
         // `SIGCONT` follows, since a stopped process would not handle the first signal.
@@ -229,9 +197,8 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
         loop {
             match self.next(&mut time).await {
                 JobEvent::AllExited => return true,
-                JobEvent::TimeUp | JobEvent::Stop(CaughtSignal { from_terminal: true, .. }) => {
-                    return false;
-                }
+                JobEvent::TimeUp => return false,
+                JobEvent::Stop(caught) if caught.from_terminal => return false,
                 JobEvent::Exit(_) | JobEvent::Stop(_) => {}
             }
         }
@@ -251,4 +218,25 @@ impl<R: Stream<Item = Exit> + Unpin> Job<'_, R> {
         }
         event
     }
+}
+
+/// Yields the rank's exit, and ends once all of its descendants have exited.
+fn reports(rank: u32, reaper: &Reaper) -> BoxStream<'_, Exit> {
+    let exit = stream::once(async move { Exit { rank, status: reaper.status().await } });
+    exit.chain(stream::once(reaper.wait_for_descendants()).filter_map(async |()| None)).boxed()
+}
+
+/// Waits for a signal that stops the job, and passes on the others.
+async fn next_stop(signals: &Signals, reapers: &[Reaper]) -> CaughtSignal {
+    loop {
+        let caught = signals.next().await;
+        if caught.stops_the_job() {
+            return caught;
+        }
+        reapers.iter().for_each(|reaper| reaper.signal(caught.signal));
+    }
+}
+
+fn announce(failure: Exit) {
+    let _ = io::stderr().write_all(format!("telpher: {failure}\n").as_bytes());
 }
