@@ -3,8 +3,6 @@
 //! Machines that were started from one snapshot have the same boot id, and the same numbers for their namespaces. So
 //! each rank binds an abstract socket, which only processes in its own network namespace can reach.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};

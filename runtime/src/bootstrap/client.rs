@@ -1,8 +1,6 @@
 //! A rank's side of a meeting.
 
-#![forbid(unsafe_code)]
-
-use std::io;
+use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::time::Duration;
@@ -16,7 +14,7 @@ use telpher_auth::{Handshake, Key, Nonce, Refusal, codec};
 use super::Meeting;
 use super::socket::{self, ServerAddress, Socket};
 use super::stream;
-use super::wire::{self, Gathered, Join, MeetingReply, MeetingRequest, another_job};
+use super::wire::{self, Join, MeetingReply, MeetingRequest, another_job};
 use crate::clock::{monotonic, sleep, timeout};
 use crate::peer::PeerId;
 use crate::transport::Identity;
@@ -43,46 +41,42 @@ pub(super) struct JoinOptions {
     pub ranks: u32,
     pub key: Option<Key>,
     pub job: String,
-    /// The server is at one of these. If there are several, the others may be anybody's.
-    pub addresses: Vec<ServerAddress>,
-    /// "the launcher" or "rank 0".
+    /// What errors call the server, such as "the launcher".
     pub server: &'static str,
     pub time_limit: Duration,
 }
 
 impl JoinOptions {
-    /// Joins a meeting that may not have begun.
-    pub async fn join(&self) -> Result<MeetingClient> {
-        self.dial_until(|_| false).await.unwrap_or_else(|cause| {
+    /// Joins a meeting that may not have begun. The server is at one of `addresses`, and the others may be anybody's.
+    pub async fn join(&self, addresses: &[ServerAddress]) -> Result<MeetingClient> {
+        self.dial_until(addresses, &[]).await.unwrap_or_else(|cause| {
             let late = super::describe_missing([0], self.time_limit);
-            let cause = format!("{late}: nothing answers {}: {cause}", self.addresses[0]);
-            Err(Error::Startup { cause })
+            Err(Error::startup(format!("{late}: nothing answers {}: {cause}", addresses[0])))
         })
     }
 
     /// Joins a meeting that has begun. The outer error says why it is out of this rank's reach.
-    pub async fn join_if_open(&self) -> io::Result<Result<MeetingClient>> {
-        use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
-        self.dial_until(|e| {
-            matches!(e.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable)
-        })
-        .await
+    pub async fn join_if_open(&self, address: &ServerAddress) -> io::Result<Result<MeetingClient>> {
+        use ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable};
+        let final_errors = [ConnectionRefused, HostUnreachable, NetworkUnreachable];
+        self.dial_until(std::slice::from_ref(address), &final_errors).await
     }
 
     async fn dial_until(
         &self,
-        is_final: fn(&io::Error) -> bool,
+        addresses: &[ServerAddress],
+        final_errors: &[ErrorKind],
     ) -> io::Result<Result<MeetingClient>> {
-        let mut failure = io::ErrorKind::TimedOut.into();
+        let mut failure = ErrorKind::TimedOut.into();
         let attempts = async {
             let mut pause = REDIAL[0];
             loop {
                 // All at once, since a stranger may never answer.
-                let attempts = self.addresses.iter().map(|address| self.dial(address));
+                let attempts = addresses.iter().map(|at| self.dial(at, addresses.len() > 1));
                 let mut attempts: FuturesUnordered<_> = attempts.collect();
                 while let Some(outcome) = attempts.next().await {
                     match outcome {
-                        Err(error) if !is_final(&error) => failure = error,
+                        Err(error) if !final_errors.contains(&error.kind()) => failure = error,
                         outcome => return outcome,
                     }
                 }
@@ -94,11 +88,15 @@ impl JoinOptions {
     }
 
     /// The inner error is a refusal, which another attempt would only repeat.
-    async fn dial(&self, address: &ServerAddress) -> io::Result<Result<MeetingClient>> {
-        let &Self { rank, ranks, key, server, time_limit, .. } = self;
+    async fn dial(
+        &self,
+        address: &ServerAddress,
+        is_a_guess: bool,
+    ) -> io::Result<Result<MeetingClient>> {
+        let &Self { rank, ranks, key, server, .. } = self;
         let (mut socket, peer) = address.dial().await?;
         let refusal = |why: &dyn std::fmt::Display| {
-            Ok(Err(Error::Startup { cause: format!("cannot meet {server} {address}: {why}") }))
+            Ok(Err(Error::startup(format!("cannot meet {server} {address}: {why}"))))
         };
         if !peer.is_trusted(key.is_some()) {
             return refusal(&format_args!("its socket belongs to {peer}"));
@@ -106,7 +104,6 @@ impl JoinOptions {
         let handshake =
             Handshake::connect(wire::parameters(key, rank), wire::server_name(&self.job));
         let proof = stream::authenticate(&mut socket, handshake);
-        let is_a_guess = self.addresses.len() > 1;
         match if is_a_guess { timeout(SLACK, proof).await?? } else { proof.await? } {
             Ok(_) => {}
             Err(why @ (Refusal::Stranger | Refusal::Purpose | Refusal::Name { .. }))
@@ -118,23 +115,26 @@ impl JoinOptions {
             Err(why) => return refusal(&why),
         }
         stream::send(&mut socket, &Join { ranks, job: self.job.clone() }).await?;
-        let reply: MeetingReply<Nonce> = stream::receive(&mut socket, wire::MAX_LEN).await?;
-        let salt = match reply {
-            Ok(salt) => salt,
-            Err(why) => return refusal(&why),
-        };
-        let identity = Identity { me: PeerId(rank), ranks, key: wire::job_key(key, &salt).into() };
-        Ok(Ok(MeetingClient { socket, identity, server, time_limit }))
+        match stream::receive::<MeetingReply<Nonce>>(&mut socket, wire::MAX_LEN).await? {
+            Ok(salt) => Ok(Ok(self.client(socket, &salt))),
+            Err(why) => refusal(&why),
+        }
+    }
+
+    /// The client that has been given its slot on `socket`.
+    pub fn client(&self, socket: Socket, salt: &Nonce) -> MeetingClient {
+        let &Self { rank, ranks, key, server, time_limit, .. } = self;
+        let identity = Identity { me: PeerId(rank), ranks, key: wire::job_key(key, salt).into() };
+        MeetingClient { socket, identity, server, time_limit }
     }
 }
 
 /// A rank that holds its slot at the server. Dropping it leaves the meeting for good.
 pub(super) struct MeetingClient {
     pub socket: Socket,
-    pub identity: Identity,
-    /// What errors call the server.
-    pub server: &'static str,
-    pub time_limit: Duration,
+    identity: Identity,
+    server: &'static str,
+    time_limit: Duration,
 }
 
 /// A client that keeps its slot, and belongs to no tokio runtime.
@@ -161,15 +161,11 @@ impl MeetingClient {
         if !matches!(error, Error::PeerLost { .. }) {
             return error;
         }
-        match self.ask(DEPARTURE_TIMEOUT, None).await {
-            Ok(Ok(_)) => error,
-            Ok(Err(cause)) => Error::Startup { cause },
-            Err(lost) => lost,
-        }
+        self.ask(DEPARTURE_TIMEOUT, None).await.err().unwrap_or(error)
     }
 
-    /// Asks for an exchange or, without a contribution, for the cause of a failure.
-    async fn ask(&mut self, limit: Duration, data: Option<Vec<u8>>) -> Result<Gathered> {
+    /// Asks for an exchange or, without a contribution, waits for the meeting to fail.
+    async fn ask(&mut self, limit: Duration, data: Option<Vec<u8>>) -> Result<Vec<Vec<u8>>> {
         let nanos = limit.as_nanos() as u64;
         let count = if data.is_some() { self.identity.ranks } else { 0 };
         let request = match data {
@@ -181,15 +177,13 @@ impl MeetingClient {
             let _ = stream::send(&mut self.socket, &request).await;
             wire::receive_gathered(&mut self.socket, count as usize).await
         });
-        reply.await.flatten().map_err(|cause| {
-            let cause = match cause.kind() {
-                io::ErrorKind::UnexpectedEof | io::ErrorKind::ConnectionReset => {
-                    format!("{} left before all had joined", self.server)
-                }
-                _ => format!("{} has stopped answering: {cause}", self.server),
-            };
-            Error::Startup { cause }
-        })
+        let reply = reply.await.flatten().map_err(|cause| match cause.kind() {
+            ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset => {
+                format!("{} left before all had joined", self.server)
+            }
+            _ => format!("{} has stopped answering: {cause}", self.server),
+        });
+        reply.flatten().map_err(Error::startup)
     }
 }
 
@@ -225,7 +219,7 @@ impl Meeting for MeetingClient {
     }
 
     async fn exchange(&mut self, data: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.ask(self.time_limit, Some(data)).await?.map_err(|cause| Error::Startup { cause })
+        self.ask(self.time_limit, Some(data)).await
     }
 
     fn addresses(&self) -> Vec<IpAddr> {

@@ -1,7 +1,5 @@
 //! What ranks exchange while they start, in order: [`EndpointInfo`], [`NetworkAddresses`] and [`Report`].
 
-#![forbid(unsafe_code)]
-
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
@@ -21,7 +19,7 @@ pub(super) struct EndpointInfo {
     /// The index in [`KINDS`] of the transport that the rank asks for by name. Any other index means in-process.
     transport: Option<usize>,
     pub site: Site,
-    /// Whether shared memory will do decides what else is opened, so this address is exchanged first.
+    /// Exchanged before the other addresses, since RDMA is opened only for peers that cannot share memory.
     pub shm: TransportAddress,
     /// The two ends of the rank's connection to the meeting, if that crosses a network.
     pub met_at: Vec<IpAddr>,
@@ -41,6 +39,7 @@ impl EndpointInfo {
         site: Site,
         shm: TransportAddress,
         met_at: Vec<IpAddr>,
+        beacon: [u8; 16],
     ) -> Self {
         let index = |named| KINDS.iter().position(|&kind| kind == named).unwrap_or(KINDS.len());
         let allowed = sched_getaffinity(None).unwrap_or_else(|_| CpuSet::new());
@@ -49,15 +48,11 @@ impl EndpointInfo {
             site,
             shm,
             met_at,
-            beacon: [0; 16],
+            beacon,
             descriptors: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
             cores: (0..CpuSet::MAX_CPU).filter(|&i| allowed.is_set(i)).map(|i| i as u16).collect(),
             parallelism: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
         }
-    }
-
-    pub fn with_beacon(self, beacon: [u8; 16]) -> Self {
-        Self { beacon, ..self }
     }
 
     pub fn transport(&self) -> Option<TransportKind> {

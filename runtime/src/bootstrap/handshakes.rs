@@ -1,11 +1,9 @@
 //! Runs the handshakes of accepted connections, within the limits of an [`Acceptor`].
 
-#![forbid(unsafe_code)]
-
 use std::time::Instant;
 
 use futures::StreamExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesUnordered;
 use telpher_auth::{Acceptor, AcceptorLimits, Expiry, HandshakeId};
 use tokio::select;
@@ -53,19 +51,14 @@ impl<'a, A: Send + 'a, T> Handshakes<'a, A, T> {
                 _ = cancel.send(expiry);
             }
             let deadline = self.acceptor.deadline();
-            let timer = async {
-                match deadline {
-                    Some(deadline) => sleep_until(deadline).await,
-                    None => std::future::pending().await,
-                }
-            };
             select! {
                 biased;
                 Some((id, finished)) = self.running.next() => {
                     self.acceptor.remove(id);
                     return finished;
                 }
-                () = timer => {}
+                Some(()) = async { OptionFuture::from(deadline.map(sleep_until)).await } => {}
+                else => std::future::pending().await,
             }
         }
     }

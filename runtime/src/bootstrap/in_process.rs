@@ -1,7 +1,5 @@
 //! A job whose ranks are tasks of one process.
 
-#![forbid(unsafe_code)]
-
 use std::sync::Arc;
 
 use telpher_memory::Arena;
@@ -37,14 +35,8 @@ pub(crate) fn start(
     let hosts: Arc<[u32]> = vec![0; transports.len()].into();
     let start = |(me, transport)| {
         let directory = Directory::local(PeerId(me), ranks);
-        World::start(
-            vec![transport],
-            directory,
-            hosts.clone(),
-            Arena::new(),
-            settings,
-            WaitPolicy::SLEEPING,
-        )
+        let policy = WaitPolicy::SLEEPING;
+        World::start(vec![transport], directory, hosts.clone(), Arena::new(), settings, policy)
     };
     let job: Vec<_> = (0..).zip(transports).map(start).collect::<Result<_>>()?;
     // As between processes, each rank starts with a link to the next.

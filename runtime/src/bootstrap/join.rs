@@ -1,7 +1,5 @@
 //! How a process becomes a rank of the job that it was started in.
 
-#![forbid(unsafe_code)]
-
 use std::sync::{Mutex, PoisonError};
 
 use async_trait::async_trait;
@@ -14,6 +12,7 @@ use crate::config::Settings;
 use crate::config::placement::{Discovery, Placement};
 use crate::config::variables::{Environment, LAUNCHER, LAUNCHER_KEY, MEETING};
 use crate::descriptors;
+use crate::network::Network;
 use crate::peer::PeerId;
 use crate::transport::Identity;
 use crate::{Error, Result};
@@ -21,20 +20,22 @@ use crate::{Error, Result};
 /// Joins the job that this process was started in, or starts a job of one rank if there is none.
 pub(crate) async fn join(settings: Settings) -> Result<World> {
     let environment = Environment::of_this_process();
-    let Some(placement @ Placement { discovery: Some(discovery), .. }) =
-        &Placement::read(&environment)?
+    let Some(Placement { rank, ranks, discovery: Some(discovery), job }) =
+        Placement::read(&environment)?
     else {
         return mesh::connect(&mut Alone { key: telpher_auth::nonce() }, settings).await;
     };
+    let Settings { key, start_timeout: time_limit, .. } = settings;
     let mut client = match ClientState::InUse.swap() {
         ClientState::NotJoined => {
-            descriptors::make_room_for(descriptors::for_job(placement.ranks));
-            join_meeting(placement, discovery, &environment, &settings).await?
+            descriptors::make_room_for(descriptors::for_job(ranks));
+            let options = JoinOptions { rank, ranks, key, job, server: "rank 0", time_limit };
+            meet(options, &discovery, &environment, &settings.network).await?
         }
-        ClientState::Kept(client) => client.resume(settings.start_timeout)?,
+        ClientState::Kept(client) => client.resume(time_limit)?,
         ClientState::InUse => {
             let cause = "an earlier `init` in this process has failed, or is still running";
-            return Err(Error::Startup { cause: cause.into() });
+            return Err(Error::startup(cause));
         }
     };
     let world = match mesh::connect(&mut client, settings).await {
@@ -48,51 +49,40 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
     Ok(world)
 }
 
-async fn join_meeting(
-    placement: &Placement,
+async fn meet(
+    options: JoinOptions,
     discovery: &Discovery,
     environment: &Environment,
-    settings: &Settings,
+    network: &Network,
 ) -> Result<MeetingClient> {
+    // Ranks of one machine that are given both an address and a key may be in network namespaces of their own.
+    let needs_tcp = environment.has(MEETING) && options.key.is_some();
     match discovery {
-        Discovery::Launcher(socket) => {
-            meet_launcher(placement, socket, environment, settings).await
-        }
-        &Discovery::Pmi(descriptor) => pmi::meet(placement, descriptor, settings).await,
-        // Ranks of one machine that are given both an address and a key may be in network namespaces of their own.
-        Discovery::Address { address, is_one_machine: true, .. }
-            if !(environment.has(MEETING) && settings.key.is_some()) =>
-        {
-            by_address::meet_here(placement, address, settings).await
+        Discovery::Launcher(socket) => meet_launcher(options, socket, environment).await,
+        &Discovery::Pmi(descriptor) => pmi::meet(options, descriptor, network).await,
+        Discovery::Address { address, is_one_machine: true, .. } if !needs_tcp => {
+            by_address::meet_here(options, address).await
         }
         Discovery::Address { address, is_taken, .. } => {
-            by_address::meet(placement, (address, *is_taken), settings).await
+            by_address::meet(options, address, *is_taken).await
         }
     }
 }
 
 async fn meet_launcher(
-    &Placement { rank, ranks, .. }: &Placement,
+    options: JoinOptions,
     socket: &str,
     environment: &Environment,
-    settings: &Settings,
 ) -> Result<MeetingClient> {
     let cause = format!("{LAUNCHER_KEY} does not hold the key that the launcher put there");
     let passphrase = environment.get(LAUNCHER_KEY).ok_or(Error::Startup { cause })?;
-    let options = JoinOptions {
-        rank,
-        ranks,
-        key: Some(Key::from_passphrase(passphrase.as_bytes())),
-        job: String::new(),
-        addresses: vec![ServerAddress::Local(socket.into())],
-        server: "the launcher",
-        time_limit: settings.start_timeout,
-    };
-    options.join_if_open().await.map_err(|cause| Error::Startup {
-        cause: format!(
+    let key = Some(Key::from_passphrase(passphrase.as_bytes()));
+    let options = JoinOptions { key, job: String::new(), server: "the launcher", ..options };
+    options.join_if_open(&ServerAddress::Local(socket.into())).await.map_err(|cause| {
+        Error::startup(format!(
             "the launcher that {LAUNCHER} names cannot be reached: {cause} (has it ended, or is \
              this process in another network namespace?)"
-        ),
+        ))
     })?
 }
 

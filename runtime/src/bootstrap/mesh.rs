@@ -9,8 +9,6 @@
 //!
 //! Every other pair connects when it is first used.
 
-#![forbid(unsafe_code)]
-
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
@@ -48,9 +46,9 @@ pub(crate) async fn connect_in(
     let mut selection = TransportSelection::new(identity, &settings, &surroundings);
     let shm = selection.open(TransportKind::Shm, true);
     let beacon = (identity.ranks > 1).then(Beacon::new).transpose()?;
-    let info =
-        EndpointInfo::of_this_rank(&settings, surroundings.site.clone(), shm, meeting.addresses());
-    let info = info.with_beacon(beacon.as_ref().map_or([0; 16], |beacon| beacon.name));
+    let site = surroundings.site.clone();
+    let name = beacon.as_ref().map_or([0; 16], |beacon| beacon.name);
+    let info = EndpointInfo::of_this_rank(&settings, site, shm, meeting.addresses(), name);
     selection.infos = allgather(meeting, &info).await?;
     let named = named_transport(&selection.infos)?;
     let first_on_host = find_host(&mut selection.infos, me.index(), |name| {
@@ -81,10 +79,8 @@ pub(crate) async fn connect_in(
     let spans_machines = infos.iter().any(|other| other.site.machine != info.site.machine);
     let world = World::start(transports, directory, hosts.into(), arena, &settings, wait_policy);
     if let Ok(world) = &world {
-        world
-            .shared
-            .endpoint
-            .with(|core| core.set_departure_hint(shortage(&infos).unwrap_or_default()));
+        let hint = shortage(&infos).unwrap_or_default();
+        world.shared.endpoint.with(|core| core.set_departure_hint(hint));
     }
     drop(infos);
 
@@ -124,9 +120,8 @@ pub(crate) async fn connect_in(
     }
     if can_spin {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
-        world.shared.endpoint.set_wait_policy(WaitPolicy::spinning(
-            round_trip.saturating_mul(4).clamp(WaitPolicy::SPIN, LONGEST_SPIN),
-        ));
+        let spin = round_trip.saturating_mul(4).clamp(WaitPolicy::SPIN, LONGEST_SPIN);
+        world.shared.endpoint.set_wait_policy(WaitPolicy::spinning(spin));
     } else if reports.iter().all(|report| report.is_crowded) {
         _ = world.shared.is_crowded.set(());
     }
@@ -163,11 +158,9 @@ async fn allgather<T: Serialize + DeserializeOwned>(
     own: &T,
 ) -> Result<Vec<T>> {
     let all = meeting.exchange(codec::encode(own)).await?;
-    let malformed =
-        |rank| Error::Startup { cause: format!("rank {rank} sent malformed endpoint info") };
-    let decode =
-        |(rank, bytes): (usize, Vec<u8>)| codec::decode(&bytes).map_err(|_| malformed(rank));
-    all.into_iter().enumerate().map(decode).collect()
+    let malformed = |rank| Error::startup(format!("rank {rank} sent malformed endpoint info"));
+    let decode = |(bytes, rank): (Vec<u8>, u32)| codec::decode(&bytes).map_err(|_| malformed(rank));
+    all.into_iter().zip(0..).map(decode).collect()
 }
 
 /// The transport that ranks ask for by name. They must all mean the same one.
@@ -198,8 +191,8 @@ fn find_host(infos: &mut [EndpointInfo], me: usize, reaches: impl Fn([u8; 16]) -
 
 /// What to add to errors, if some rank may have too few descriptors for a link to every other.
 fn shortage(infos: &[EndpointInfo]) -> Option<String> {
-    let (limit, rank) = infos.iter().map(|info| info.descriptors).zip(0..).min()?;
-    let (rank, needed): (u32, _) = (rank, descriptors::for_job(infos.len() as u32));
+    let (limit, rank) = infos.iter().map(|info| info.descriptors).zip(0u32..).min()?;
+    let needed = descriptors::for_job(infos.len() as u32);
     (limit < needed).then(|| {
         format!(
             " (rank {rank} may have only {limit} files open, and links to all ranks can take {needed}: \
@@ -215,13 +208,13 @@ mod tests {
 
     #[test]
     fn ranks_have_one_host_only_under_one_kernel_and_in_one_network_namespace() {
-        let info = |(machine, namespace): (&str, &str)| {
+        let info = |(rank, (machine, namespace)): (u8, (&str, &str))| {
             let site = Site { machine: machine.into(), namespace: namespace.into() };
-            EndpointInfo::of_this_rank(&Settings::default(), site, Ok(Vec::new()), Vec::new())
+            EndpointInfo::of_this_rank(&Settings::default(), site, Ok(vec![]), vec![], [rank; 16])
         };
         let sites = [("a", "1"), ("b", "1"), ("a", "2"), ("b", "1"), ("a", "1"), ("a", "1")];
         // The last is on a copy of the first's machine.
-        let infos = || (0..).zip(sites).map(|(rank, site)| info(site).with_beacon([rank; 16]));
+        let infos = || (0..).zip(sites).map(info);
         let host =
             |me| find_host(&mut Vec::from_iter(infos()), me, |[rank, ..]| (rank == 5) == (me == 5));
         assert_eq!([0, 1, 2, 3, 4, 5].map(host), [0, 1, 2, 1, 0, 5]);

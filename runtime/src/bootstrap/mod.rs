@@ -4,6 +4,8 @@
 //! Telpher's launcher, or else in [`rank_0`]. Launchers differ only in how the clients learn the server's address and
 //! key. Through the server, ranks then exchange what they need to [make links](mesh).
 
+#![forbid(unsafe_code)]
+
 mod beacon;
 mod by_address;
 mod client;
@@ -28,7 +30,6 @@ mod tests;
 pub(crate) mod wire;
 mod world;
 
-use std::fmt::Write;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -59,10 +60,10 @@ fn describe_missing(missing: impl IntoIterator<Item = u32>, waited: Duration) ->
     const NAMED: usize = 16;
     let mut missing = missing.into_iter();
     let named: Vec<_> = missing.by_ref().take(NAMED).map(|rank| rank.to_string()).collect();
-    let mut who =
-        format!("{} {}", if named.len() == 1 { "rank" } else { "ranks" }, named.join(", "));
+    let noun = if named.len() == 1 { "rank" } else { "ranks" };
+    let mut who = format!("{noun} {}", named.join(", "));
     if let more @ 1.. = missing.count() {
-        let _ = write!(who, " and {more} more");
+        who += &format!(" and {more} more");
     }
     let waited = humantime::format_duration(waited);
     format!("{who} did not come within {waited} (TELPHER_START_TIMEOUT sets the limit)")

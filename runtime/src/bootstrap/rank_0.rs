@@ -3,36 +3,28 @@
 //! The server has a thread of its own, so that it answers whatever the program's runtime is doing, and between one
 //! `init` and the next. The thread ends when any rank leaves.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::Duration;
 
-use telpher_auth::Key;
-
-use super::client::MeetingClient;
+use super::client::{JoinOptions, MeetingClient};
 use super::server::{HANDSHAKE_LIMITS, MeetingServer};
-use super::socket;
-use crate::config::placement::Placement;
+use super::socket::{self, ListenSocket};
 use crate::descriptors::make_room_for;
-use crate::peer::PeerId;
-use crate::transport::Identity;
 use crate::{Error, Result};
 
-/// Starts a server that does not listen yet, and joins it as rank 0.
+/// Starts a server on `listeners`, and joins it as rank 0.
 pub(super) fn serve(
-    &Placement { ranks, ref job, .. }: &Placement,
-    key: Option<Key>,
-    time_limit: Duration,
+    options: JoinOptions,
+    listeners: impl IntoIterator<Item = ListenSocket>,
 ) -> Result<(Arc<MeetingServer>, MeetingClient)> {
-    make_room_for(u64::from(ranks) + HANDSHAKE_LIMITS.capacity as u64);
-    let server = Arc::new(MeetingServer::for_rank_0(ranks, key, job.clone()));
+    make_room_for(u64::from(options.ranks) + HANDSHAKE_LIMITS.capacity as u64);
+    let server = Arc::new(MeetingServer::for_rank_0(options.ranks, options.key, &options.job));
     let socket = start(server.clone())
         .map_err(|cause| Error::system("start the meeting's server", cause))?;
-    let identity = Identity { me: PeerId(0), ranks, key: server.job_key().into() };
-    let client = MeetingClient { socket, identity, server: "the meeting's thread", time_limit };
+    listeners.into_iter().for_each(|listener| server.open(listener));
+    let options = JoinOptions { server: "the meeting's thread", ..options };
+    let client = options.client(socket, &server.salt);
     Ok((server, client))
 }
 

@@ -1,16 +1,14 @@
 //! Which transports a rank opens, and which of them each of its pairs has in common.
 
-#![forbid(unsafe_code)]
-
 use telpher_memory::Arena;
 
 use super::endpoint_info::{EndpointInfo, NetworkAddresses, Report, TransportAddress};
 use super::site::Surroundings;
+use super::world::to_itself;
 use crate::config::Settings;
 use crate::network::Reach;
 use crate::peer::PeerId;
 use crate::transport::directory::{Column, Directory, Listing};
-use crate::transport::in_process::InProcess;
 use crate::transport::open::{KINDS, Peers, cause_of, open};
 use crate::transport::{Identity, Transport};
 use crate::{Error, Result, TransportKind};
@@ -30,17 +28,14 @@ pub(super) struct TransportSelection<'a> {
 
 impl<'a> TransportSelection<'a> {
     pub fn new(identity: Identity, settings: &Settings, surroundings: &'a Surroundings) -> Self {
-        let me = identity.me.0;
-        let to_itself = InProcess::mesh(me..me + 1, settings).map(|own| Box::new(own) as Box<_>);
-        let (infos, arena, outcomes) = (Vec::new(), Arena::new(), Vec::new());
         Self {
             identity,
             settings: settings.clone(),
             surroundings,
-            infos,
-            arena,
-            transports: to_itself.collect(),
-            outcomes,
+            infos: Vec::new(),
+            arena: Arena::new(),
+            transports: to_itself(identity.me, settings),
+            outcomes: Vec::new(),
         }
     }
 
@@ -91,14 +86,11 @@ impl<'a> TransportSelection<'a> {
                 None => &self.infos[rank].shm,
             };
             for rank in std::iter::once(me.index()).chain(0..self.infos.len()) {
-                if let (true, Err(cause)) =
-                    (self.infos[rank].transport() == Some(kind), opened(rank))
+                if self.infos[rank].transport() == Some(kind)
+                    && let Err(cause) = opened(rank)
                 {
-                    let place = if rank == me.index() {
-                        String::new()
-                    } else {
-                        format!("on rank {rank}, ")
-                    };
+                    let is_me = rank == me.index();
+                    let place = if is_me { String::new() } else { format!("on rank {rank}, ") };
                     return Err(Error::Transport { transport: kind, cause: place + cause });
                 }
             }
@@ -107,11 +99,8 @@ impl<'a> TransportSelection<'a> {
                 (_, Ok(address)) => Listing::At(address),
                 (_, Err(cause)) => Listing::Absent(cause),
             };
-            columns.push(Column::new(
-                kind,
-                own.clone(),
-                self.infos.iter().enumerate().map(listing),
-            ));
+            let listings = self.infos.iter().enumerate().map(listing);
+            columns.push(Column::new(kind, own.clone(), listings));
         }
         Ok(Directory { me, ranks, columns })
     }
@@ -122,11 +111,11 @@ impl<'a> TransportSelection<'a> {
         for (peer, info) in (0..).map(PeerId).zip(&self.infos).filter(|(peer, _)| *peer != me) {
             let routes = || (0..KINDS.len()).map(|column| directory.look_up(column, peer));
             if report.failure.is_none() && routes().all(|route| route.is_err()) {
-                let causes = KINDS.iter().zip(routes().filter_map(Result::err));
-                let allowed =
-                    causes.filter(|(kind, _)| info.accepts(**kind) && self.own().accepts(**kind));
-                let causes: Vec<_> =
-                    allowed.map(|(kind, why)| format!("over {kind}, {why}")).collect();
+                let causes = KINDS.into_iter().zip(routes().filter_map(Result::err));
+                let causes: Vec<_> = causes
+                    .filter(|&(kind, _)| info.accepts(kind) && self.own().accepts(kind))
+                    .map(|(kind, why)| format!("over {kind}, {why}"))
+                    .collect();
                 report.failure = Some(unreachable(me, peer, &causes.join("; ")));
             }
             // A user who names a transport needs no warning of an unused device.

@@ -1,7 +1,5 @@
 //! The server of a meeting. It runs in Telpher's launcher or, under any other launcher, in rank 0.
 
-#![forbid(unsafe_code)]
-
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::sync::PoisonError;
@@ -56,7 +54,7 @@ pub(crate) struct MeetingServer {
     /// What a client must prove. Without a key, only this user on this machine is let in.
     key: Option<Key>,
     job: String,
-    salt: Nonce,
+    pub(super) salt: Nonce,
     pub(super) table: SlotTable,
     /// Whether this is rank 0, and not a launcher that outlives the ranks.
     is_a_rank: bool,
@@ -74,18 +72,18 @@ impl MeetingServer {
         let (name, passphrase) = (super::hex(nonce()), super::hex(nonce()));
         let name = format!("telpher-job-{name}");
         let key = Key::from_passphrase(passphrase.as_bytes());
-        let server = Self { is_a_rank: false, ..Self::for_rank_0(ranks, Some(key), String::new()) };
+        let server = Self { is_a_rank: false, ..Self::for_rank_0(ranks, Some(key), "") };
         let listener = ListenSocket::local(&name);
         server.open(listener.map_err(|cause| Error::system("open the launcher's socket", cause))?);
         let size = (variables::SIZE, ranks.to_string());
         Ok((server, [size, (variables::LAUNCHER, name), (variables::LAUNCHER_KEY, passphrase)]))
     }
 
-    pub(super) fn for_rank_0(ranks: u32, key: Option<Key>, job: String) -> Self {
+    pub(super) fn for_rank_0(ranks: u32, key: Option<Key>, job: &str) -> Self {
         let (to_open, opened) = mpsc::unbounded_channel();
         Self {
             key,
-            job,
+            job: job.into(),
             salt: nonce(),
             table: SlotTable::new(ranks),
             is_a_rank: true,
@@ -94,10 +92,6 @@ impl MeetingServer {
             to_open,
             opened: Mutex::new(opened),
         }
-    }
-
-    pub(super) fn job_key(&self) -> Key {
-        wire::job_key(self.key, &self.salt)
     }
 
     /// Accepts connections from `listener` too, whether or not the server is already running.
@@ -130,8 +124,8 @@ impl MeetingServer {
     pub async fn serve(&self) -> Infallible {
         let mut opened = self.opened.lock().await;
         let mut incoming = SelectAll::new();
-        let (mut handshakes, mut clients) =
-            (Handshakes::new(HANDSHAKE_LIMITS), FuturesUnordered::new());
+        let mut handshakes = Handshakes::new(HANDSHAKE_LIMITS);
+        let mut clients = FuturesUnordered::new();
         let mut warnings = 0..MOST_WARNINGS;
         loop {
             select! {

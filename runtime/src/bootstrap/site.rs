@@ -1,7 +1,5 @@
 //! Where a rank runs.
 
-#![forbid(unsafe_code)]
-
 use std::fs;
 use std::os::unix::ffi::OsStringExt;
 

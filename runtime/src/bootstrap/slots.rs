@@ -1,7 +1,6 @@
 //! A server's record of its meeting: a slot for each rank, and the rules for absent and departed ranks.
 
-#![forbid(unsafe_code)]
-
+use std::mem;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,8 +15,12 @@ pub(crate) struct SlotTable {
     state: watch::Sender<TableState>,
 }
 
+#[derive(Default)]
 struct TableState {
-    slots: Vec<SlotState>,
+    /// By rank, whether the slot has been given out.
+    is_taken: Vec<bool>,
+    /// By rank, for the current exchange.
+    contributions: Vec<Option<Vec<u8>>>,
     /// How many exchanges have been completed.
     round: u64,
     /// The encoded reply to the last exchange. The next exchange cannot complete before every rank has read it.
@@ -26,33 +29,25 @@ struct TableState {
     failure: Option<String>,
 }
 
-#[derive(Clone, Default)]
-struct SlotState {
-    taken: bool,
-    contribution: Option<Vec<u8>>,
-}
-
 impl SlotTable {
     pub fn new(ranks: u32) -> Self {
-        let slots = vec![SlotState::default(); ranks as usize];
-        let state = TableState { slots, round: 0, reply: Arc::default(), failure: None };
+        let (is_taken, contributions) = (vec![false; ranks as usize], vec![None; ranks as usize]);
+        let state = TableState { is_taken, contributions, ..TableState::default() };
         Self { ranks, state: watch::Sender::new(state) }
     }
 
     /// Gives out the slot of `rank`, once, or says why not.
     pub fn claim(&self, rank: u32) -> Result<RankSlot, String> {
-        let mut refusal = None;
+        let mut was_taken = None;
         self.state.send_if_modified(|state| {
-            match state.slots.get_mut(rank as usize) {
-                None => refusal = Some(format!("a job of {} has no rank {rank}", self.ranks)),
-                Some(entry) if entry.taken => {
-                    refusal = Some(format!("another process has already joined as rank {rank}"));
-                }
-                Some(entry) => entry.taken = true,
-            }
+            was_taken = state.is_taken.get_mut(rank as usize).map(|slot| mem::replace(slot, true));
             false
         });
-        refusal.map_or_else(|| Ok(RankSlot { table: self.clone(), rank }), Err)
+        match was_taken {
+            None => Err(format!("a job of {} has no rank {rank}", self.ranks)),
+            Some(true) => Err(format!("another process has already joined as rank {rank}")),
+            Some(false) => Ok(RankSlot { table: self.clone(), rank }),
+        }
     }
 
     /// Fails every exchange that is not yet complete. `how` is such as "exited with status 1".
@@ -61,12 +56,12 @@ impl SlotTable {
     }
 
     pub fn fail(&self, cause: String) {
-        self.state.send_if_modified(|state| state.fail(|_| cause));
+        self.state.send_if_modified(|state| state.fail(cause));
     }
 
     /// Whether every slot has been given out.
     pub fn is_full(&self) -> bool {
-        self.state.borrow().slots.iter().all(|entry| entry.taken)
+        !self.state.borrow().is_taken.contains(&false)
     }
 
     pub fn has_failed(&self) -> bool {
@@ -86,8 +81,7 @@ impl TableState {
     fn try_complete(&mut self) -> bool {
         let is_complete = self.failure.is_none() && self.missing().next().is_none();
         if is_complete {
-            let all: Vec<_> =
-                self.slots.iter_mut().filter_map(|entry| entry.contribution.take()).collect();
+            let all: Vec<_> = self.contributions.iter_mut().filter_map(Option::take).collect();
             self.reply = wire::encode_gathered(&all);
             self.round += 1;
         }
@@ -95,18 +89,14 @@ impl TableState {
     }
 
     /// Returns whether this is the first failure.
-    fn fail(&mut self, cause: impl FnOnce(&Self) -> String) -> bool {
+    fn fail(&mut self, cause: String) -> bool {
         let is_first = self.failure.is_none();
-        if is_first {
-            self.failure = Some(cause(self));
-        }
+        self.failure.get_or_insert(cause);
         is_first
     }
 
     fn missing(&self) -> impl Iterator<Item = u32> {
-        (0..)
-            .zip(&self.slots)
-            .filter_map(|(rank, entry)| entry.contribution.is_none().then_some(rank))
+        (0..).zip(&self.contributions).filter_map(|(rank, data)| data.is_none().then_some(rank))
     }
 }
 
@@ -127,15 +117,14 @@ impl RankSlot {
         let mut round = 0;
         self.table.state.send_if_modified(|state| {
             round = state.round;
-            state.slots[self.rank as usize].contribution = Some(contribution);
+            state.contributions[self.rank as usize] = Some(contribution);
             state.try_complete()
         });
         let is_over = |state: &TableState| state.round > round || state.failure.is_some();
         drop(crate::clock::timeout(time_limit, changes.wait_for(is_over)).await);
 
         self.table.state.send_if_modified(|state| {
-            !is_over(state)
-                && state.fail(|state| super::describe_missing(state.missing(), time_limit))
+            !is_over(state) && state.fail(super::describe_missing(state.missing(), time_limit))
         });
         let state = changes.borrow();
         match &state.failure {

@@ -1,7 +1,5 @@
 //! The sockets of a meeting: abstract Unix sockets, which leave nothing behind, and TCP.
 
-#![forbid(unsafe_code)]
-
 use std::fmt;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -10,7 +8,7 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix;
 use std::time::Duration;
 
-use futures::stream::{self, BoxStream, StreamExt};
+use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, getsockname, sockopt};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream, lookup_host};
@@ -68,7 +66,7 @@ impl fmt::Display for RemoteEnd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::User(user) => write!(f, "a process of user {user}"),
-            Self::Address(at) => SocketAddr::new(at.ip().to_canonical(), at.port()).fmt(f),
+            Self::Address(at) => canonical(*at).fmt(f),
         }
     }
 }
@@ -81,41 +79,17 @@ pub(super) enum ListenSocket {
 
 impl ListenSocket {
     pub fn local(name: &str) -> io::Result<Self> {
-        let address = unix::net::SocketAddr::from_abstract_name(name)?;
-        let listener = unix::net::UnixListener::bind_addr(&address)?;
-        listener.set_nonblocking(true)?;
-        Ok(Self::Local(listener))
+        bind_local(name).map(Self::Local)
     }
 
-    /// Also returns the port, which the kernel chooses if `address` has none.
-    pub fn network(address: SocketAddr) -> io::Result<(Self, u16)> {
-        let listener = Self::bind(address)?;
-        let port = listener.local_addr()?.port();
-        Ok((Self::Network(listener), port))
-    }
-
-    /// A socket that listens at `address`, and does not block.
-    pub fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
-        let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
-        // The connections of the last job at this address may linger for a minute.
-        sockopt::set_socket_reuseaddr(&socket, true)?;
-        // Accepted connections inherit this.
-        sockopt::set_tcp_nodelay(&socket, true)?;
-        if address.is_ipv6() {
-            sockopt::set_ipv6_v6only(&socket, false)?;
-        }
-        rustix::net::bind(&socket, &address)?;
-        // The kernel cuts this down to its own limit.
-        rustix::net::listen(&socket, i32::MAX)?;
-        Ok(socket.into())
+    pub fn network(address: SocketAddr) -> io::Result<Self> {
+        bind(address).map(Self::Network)
     }
 
     /// Listens at every address of this machine.
     pub fn everywhere(port: u16) -> io::Result<Self> {
-        let at = |ip: IpAddr| Ok(Self::network((ip, port).into())?.0);
-        at(Ipv6Addr::UNSPECIFIED.into()).or_else(|error: io::Error| match error.kind() {
+        let at = |ip: IpAddr| Self::network((ip, port).into());
+        at(Ipv6Addr::UNSPECIFIED.into()).or_else(|error| match error.kind() {
             io::ErrorKind::AddrInUse => Err(error),
             _ => at(Ipv4Addr::UNSPECIFIED.into()),
         })
@@ -129,13 +103,42 @@ impl ListenSocket {
             }),
             Self::Network(listener) => TcpListener::from_std(listener).map(|listener| {
                 let incoming = stream::poll_fn(move |cx| listener.poll_accept(cx).map(Some));
-                incoming
-                    .map(|accepted| accepted.map(|(stream, from)| network(stream, from)))
-                    .boxed()
+                incoming.map_ok(|(stream, from)| network(stream, from)).boxed()
             }),
         };
         incoming.unwrap_or_else(|error| stream::iter([Err(error)]).boxed())
     }
+}
+
+/// A socket that listens at `address`, and does not block.
+pub(super) fn bind(address: SocketAddr) -> io::Result<std::net::TcpListener> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    let socket = rustix::net::socket_with(family, SocketType::STREAM, flags, None)?;
+    // The connections of the last job at this address may linger for a minute.
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    // Accepted connections inherit this.
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    if address.is_ipv6() {
+        sockopt::set_ipv6_v6only(&socket, false)?;
+    }
+    rustix::net::bind(&socket, &address)?;
+    // The kernel cuts this down to its own limit.
+    rustix::net::listen(&socket, i32::MAX)?;
+    Ok(socket.into())
+}
+
+/// An abstract socket that listens, and does not block.
+pub(super) fn bind_local(name: &str) -> io::Result<unix::net::UnixListener> {
+    let address = unix::net::SocketAddr::from_abstract_name(name)?;
+    let listener = unix::net::UnixListener::bind_addr(&address)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+/// Undoes the mapping of an IPv4 address into IPv6.
+pub(super) fn canonical(address: SocketAddr) -> SocketAddr {
+    SocketAddr::new(address.ip().to_canonical(), address.port())
 }
 
 /// Where a client finds its server.

@@ -1,7 +1,5 @@
 //! The proof of the key, and control messages, on a tokio stream.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 
 use serde::Serialize;

@@ -7,11 +7,11 @@ use futures::future::join_all;
 use telpher_auth::{Handshake, Key, Parameters, Refusal, nonce};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::client::JoinOptions;
+use super::client::{JoinOptions, MeetingClient};
 use super::server::{HANDSHAKE_LIMITS, MeetingServer};
-use super::socket::{ListenSocket, RemoteEnd, ServerAddress};
+use super::socket::{self, ListenSocket, RemoteEnd, ServerAddress};
 use super::{Meeting, hex, rank_0, stream, wire};
-use crate::config::placement::{HostAndPort, Placement};
+use crate::config::placement::HostAndPort;
 
 const TIME_LIMIT: Duration = Duration::from_secs(20);
 
@@ -22,8 +22,9 @@ fn key() -> Option<Key> {
 /// Listens on a socket of each kind.
 fn open(server: &MeetingServer) -> [ServerAddress; 2] {
     let name = format!("telpher-test-{}", hex(nonce()));
-    let (listener, port) = ListenSocket::network((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-    server.open(listener);
+    let listener = socket::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
+    let port = listener.local_addr().unwrap().port();
+    server.open(ListenSocket::Network(listener));
     server.open(ListenSocket::local(&name).unwrap());
     [
         ServerAddress::Local(name),
@@ -31,26 +32,22 @@ fn open(server: &MeetingServer) -> [ServerAddress; 2] {
     ]
 }
 
-fn options(address: &ServerAddress, rank: u32, ranks: u32) -> JoinOptions {
-    let (job, addresses) = (String::new(), vec![address.clone()]);
-    JoinOptions {
-        rank,
-        ranks,
-        key: key(),
-        job,
-        addresses,
-        server: "rank 0",
-        time_limit: TIME_LIMIT,
-    }
+fn options(rank: u32, ranks: u32) -> JoinOptions {
+    let job = String::new();
+    JoinOptions { rank, ranks, key: key(), job, server: "rank 0", time_limit: TIME_LIMIT }
 }
 
-async fn refusal(options: JoinOptions) -> String {
-    options.join().await.err().unwrap().to_string()
+async fn join(address: &ServerAddress, options: JoinOptions) -> crate::Result<MeetingClient> {
+    options.join(std::slice::from_ref(address)).await
+}
+
+async fn refusal(address: &ServerAddress, options: JoinOptions) -> String {
+    join(address, options).await.err().unwrap().to_string()
 }
 
 /// Runs `clients` at a meeting of `ranks`.
 async fn serving(ranks: u32, key: Option<Key>, clients: impl AsyncFnOnce(&[ServerAddress; 2])) {
-    let server = MeetingServer::for_rank_0(ranks, key, String::new());
+    let server = MeetingServer::for_rank_0(ranks, key, "");
     let addresses = open(&server);
     tokio::select! {
         never = server.serve() => match never {},
@@ -62,7 +59,7 @@ async fn serving(ranks: u32, key: Option<Key>, clients: impl AsyncFnOnce(&[Serve
 async fn all_exchange(addresses: &[ServerAddress], ranks: u32) -> [u8; 16] {
     let data = |rank: u32, round: usize| vec![rank as u8; rank as usize * round * 100_000];
     let clients = (0..ranks).zip(addresses.iter().cycle()).map(async |(rank, address)| {
-        let mut client = options(address, rank, ranks).join().await.unwrap();
+        let mut client = join(address, options(rank, ranks)).await.unwrap();
         for round in 0..3 {
             let expected: Vec<_> = (0..ranks).map(|rank| data(rank, round)).collect();
             assert!(client.exchange(data(rank, round)).await.unwrap() == expected);
@@ -92,7 +89,7 @@ async fn clients_exchange_contributions_of_any_length_and_each_job_has_its_own_k
 async fn wrong_clients_are_refused_and_the_job_goes_on() {
     serving(2, key(), async |addresses| {
         for address in addresses {
-            let right = || options(address, 0, 2);
+            let right = || options(0, 2);
             for (wrong, expected) in [
                 (JoinOptions { key: Some(Key::random()), ..right() }, "does not hold the same key"),
                 (
@@ -102,7 +99,7 @@ async fn wrong_clients_are_refused_and_the_job_goes_on() {
                 (JoinOptions { rank: 2, ..right() }, "has no rank 2"),
                 (JoinOptions { job: "other".into(), ..right() }, "belongs to another job"),
             ] {
-                let refusal = refusal(wrong).await;
+                let refusal = refusal(address, wrong).await;
                 assert!(refusal.contains(expected), "{refusal}");
             }
 
@@ -127,9 +124,9 @@ async fn wrong_clients_are_refused_and_the_job_goes_on() {
 async fn key_that_everybody_knows_opens_only_the_local_socket() {
     serving(2, None, async |[local, network]| {
         let well_known = Some(wire::parameters(None, 0).key);
-        let refusal = refusal(JoinOptions { key: well_known, ..options(network, 1, 2) }).await;
+        let refusal = refusal(network, JoinOptions { key: well_known, ..options(1, 2) }).await;
         assert!(refusal.contains("does not hold the same key"), "{refusal}");
-        assert!(JoinOptions { key: None, ..options(local, 1, 2) }.join().await.is_ok());
+        assert!(join(local, JoinOptions { key: None, ..options(1, 2) }).await.is_ok());
     })
     .await;
 }
@@ -159,8 +156,8 @@ async fn connections_that_say_nothing_make_way_for_ranks() {
 #[tokio::test]
 async fn contribution_that_is_too_long_is_not_waited_for() {
     serving(2, key(), async |[local, network]| {
-        let mut honest = options(local, 0, 2).join().await.unwrap();
-        let mut oversized = options(network, 1, 2).join().await.unwrap();
+        let mut honest = join(local, options(0, 2)).await.unwrap();
+        let mut oversized = join(network, options(1, 2)).await.unwrap();
         oversized.socket.write_all(&[0xff; 13]).await.unwrap();
         let error = honest.exchange(vec![]).await.unwrap_err().to_string();
         assert!(error.contains("rank 1 left"), "{error}");
@@ -171,8 +168,8 @@ async fn contribution_that_is_too_long_is_not_waited_for() {
 #[tokio::test]
 async fn slot_is_given_out_once() {
     serving(2, key(), async |[local, network]| {
-        let _joined = options(local, 1, 2).join().await.unwrap();
-        let refusal = refusal(options(network, 1, 2)).await;
+        let _joined = join(local, options(1, 2)).await.unwrap();
+        let refusal = refusal(network, options(1, 2)).await;
         assert!(refusal.contains("already joined as rank 1"), "{refusal}");
     })
     .await;
@@ -180,11 +177,10 @@ async fn slot_is_given_out_once() {
 
 #[tokio::test]
 async fn rank_learns_why_the_meeting_failed_after_its_server_has_gone() {
-    let placement = Placement { rank: 0, ranks: 3, discovery: None, job: String::new() };
-    let (server, mut rank_0) = rank_0::serve(&placement, key(), TIME_LIMIT).unwrap();
+    let (server, mut rank_0) = rank_0::serve(options(0, 3), []).unwrap();
     let [_, network] = open(&server);
-    let mut slow = options(&network, 1, 3).join().await.unwrap();
-    drop(options(&network, 2, 3).join().await.unwrap());
+    let mut slow = join(&network, options(1, 3)).await.unwrap();
+    drop(join(&network, options(2, 3)).await.unwrap());
     let first = rank_0.exchange(vec![]).await.unwrap_err().to_string();
     assert!(first.contains("rank 2 left"), "{first}");
 

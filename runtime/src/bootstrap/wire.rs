@@ -4,8 +4,6 @@
 //! any number of [`MeetingRequest`]s. When the meeting fails, rank 0 replies to the next request without waiting for
 //! it, and hangs up.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 use std::sync::Arc;
 

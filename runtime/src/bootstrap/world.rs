@@ -1,7 +1,5 @@
 //! What starting a rank gives: the parts of its world communicator.
 
-#![forbid(unsafe_code)]
-
 use std::sync::Arc;
 
 use telpher_memory::Arena;
@@ -11,9 +9,11 @@ use crate::config::Settings;
 use crate::driver::WaitPolicy;
 use crate::memory::Pool;
 use crate::ops::shared::Shared;
+use crate::peer::PeerId;
 use crate::protocol::{Core, Group};
 use crate::transport::Transport;
 use crate::transport::directory::Directory;
+use crate::transport::in_process::InProcess;
 
 /// A running rank, and its view of the job. Dropping it closes the rank.
 pub(crate) struct World {
@@ -43,4 +43,9 @@ impl World {
         }
         Ok(Self { shared, group, hosts })
     }
+}
+
+/// A list that holds an endpoint's first transport, which leads to the endpoint itself.
+pub(super) fn to_itself(me: PeerId, settings: &Settings) -> Vec<Box<dyn Transport>> {
+    InProcess::mesh(me.0..me.0 + 1, settings).map(|own| Box::new(own) as _).collect()
 }

@@ -2,14 +2,13 @@
 //!
 //! No error quotes a line, since some hold the job's key.
 
-#![forbid(unsafe_code)]
-
 use std::fmt::Display;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::time::{Duration, Instant};
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
+use crate::bootstrap::client::JoinOptions;
 use crate::bootstrap::describe_missing;
 use crate::bootstrap::socket::Socket;
 use crate::clock::{timeout, timeout_at};
@@ -59,18 +58,13 @@ impl PmiReply {
 }
 
 impl PmiClient {
-    pub async fn start(
-        socket: Socket,
-        rank: u32,
-        ranks: u32,
-        time_limit: Duration,
-    ) -> Result<Self> {
+    pub async fn start(socket: Socket, options: &JoinOptions) -> Result<Self> {
         let mut client = Self {
             socket: BufReader::new(socket),
             unfinished: vec![],
-            rank,
-            ranks,
-            time_limit,
+            rank: options.rank,
+            ranks: options.ranks,
+            time_limit: options.time_limit,
             store: String::new(),
             longest_key: 0,
             longest_value: 0,
@@ -149,16 +143,14 @@ impl PmiClient {
         if self.barriers_left == self.barriers_entered {
             return Ok(());
         }
-        let cause = if missing.is_empty() {
-            format!(
-                "some rank did not come within {}, and the launcher does not say which \
-                 (TELPHER_START_TIMEOUT sets the limit)",
-                humantime::format_duration(time_limit)
-            )
-        } else {
-            describe_missing(missing, time_limit)
-        };
-        Err(Error::Startup { cause })
+        if !missing.is_empty() {
+            return Err(Error::startup(describe_missing(missing, time_limit)));
+        }
+        Err(Error::startup(format!(
+            "some rank did not come within {}, and the launcher does not say which \
+             (TELPHER_START_TIMEOUT sets the limit)",
+            humantime::format_duration(time_limit)
+        )))
     }
 
     async fn leaves_barrier_by(&mut self, deadline: Instant) -> Result<bool> {
@@ -225,12 +217,8 @@ impl PmiClient {
         (&mut self.socket).take(room).read_until(b'\n', &mut self.unfinished).await?;
         if self.unfinished.last() != Some(&b'\n') {
             let is_full = self.unfinished.len() == LONGEST_LINE;
-            return Err(if is_full {
-                io::ErrorKind::InvalidData
-            } else {
-                io::ErrorKind::BrokenPipe
-            }
-            .into());
+            let kind = if is_full { ErrorKind::InvalidData } else { ErrorKind::BrokenPipe };
+            return Err(kind.into());
         }
         let reply = PmiReply(String::from_utf8_lossy(&std::mem::take(&mut self.unfinished)).into());
         self.barriers_left +=
@@ -241,12 +229,12 @@ impl PmiClient {
 
 /// `what` is such as "refused `put`".
 pub(super) fn failure(what: impl Display) -> Error {
-    Error::Startup { cause: format!("the launcher's PMI server {what}") }
+    Error::startup(format!("the launcher's PMI server {what}"))
 }
 
 fn lost(cause: io::Error) -> Error {
     match cause.kind() {
-        io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset => failure(
+        ErrorKind::BrokenPipe | ErrorKind::ConnectionReset => failure(
             "has hung up (has the job been ended, or has another process joined as this rank?)",
         ),
         _ => failure(format_args!("cannot be understood: {cause}")),

@@ -10,10 +10,9 @@
 //! 4. After a third, the other ranks join there.
 
 mod client;
-mod descriptor;
 
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::os::fd::RawFd;
 
 use telpher_auth::{Key, nonce};
@@ -22,10 +21,9 @@ use self::client::PmiClient;
 use super::client::{JoinOptions, MeetingClient};
 use super::rank_0;
 use super::server::MeetingServer;
-use super::socket::{ListenSocket, ServerAddress};
-use crate::config::Settings;
-use crate::config::placement::Placement;
-use crate::network::{self, Reach};
+use super::socket::{self, ListenSocket, ServerAddress};
+use crate::descriptors::inherited_socket;
+use crate::network::{self, Network, Reach};
 use crate::{Error, Result};
 
 const SECRET: &str = "tlph-key";
@@ -33,15 +31,20 @@ const ADDRESSES: &str = "tlph-at";
 
 /// Joins the meeting, and is then done with the launcher.
 pub(super) async fn meet(
-    place: &Placement,
+    options: JoinOptions,
     descriptor: RawFd,
-    settings: &Settings,
+    network: &Network,
 ) -> Result<MeetingClient> {
-    let socket = descriptor::inherited(descriptor)?;
-    let mut pmi = PmiClient::start(socket, place.rank, place.ranks, settings.start_timeout).await?;
-    let client = match place.rank {
-        0 => serve(&mut pmi, place, settings).await?,
-        _ => join(&mut pmi, place, settings).await?,
+    let socket = inherited_socket(descriptor).and_then(socket::adopt).map_err(|cause| {
+        Error::startup(format!(
+            "PMI_FD is {descriptor}, which is not the launcher's socket: {cause} (has a wrapper \
+             closed it, as `sudo` and Python's `subprocess` do?)"
+        ))
+    })?;
+    let mut pmi = PmiClient::start(socket, &options).await?;
+    let client = match options.rank {
+        0 => serve(&mut pmi, options, network).await?,
+        _ => join(&mut pmi, options, network).await?,
     };
     // `mpiexec` ends the job when a rank exits without having finalized. So an error skips this, and success does it
     // now, since the program may later exit in any way that it likes.
@@ -51,35 +54,35 @@ pub(super) async fn meet(
 
 async fn serve(
     pmi: &mut PmiClient,
-    place: &Placement,
-    settings: &Settings,
+    mut options: JoinOptions,
+    network: &Network,
 ) -> Result<MeetingClient> {
     let secret = super::hex(nonce());
-    let (key, socket) = key_and_socket(&secret, settings);
+    let socket = use_secret(&mut options, &secret);
     let listener =
         ListenSocket::local(&socket).map_err(|cause| Error::system("open the meeting", cause))?;
-    let (server, client) = rank_0::serve(place, Some(key), settings.start_timeout)?;
-    server.open(listener);
+    let (server, client) = rank_0::serve(options, [listener])?;
     pmi.put(SECRET, &secret).await?;
     pmi.barrier().await?;
 
     pmi.barrier().await?;
     if !server.table.is_full() {
-        pmi.put(ADDRESSES, &listen(&server, settings)?.join(",")).await?;
+        pmi.put(ADDRESSES, &listen(&server, network)?.join(",")).await?;
     }
     pmi.barrier().await?;
     Ok(client)
 }
 
 /// Listens at each address that other machines might reach, and returns those addresses.
-fn listen(server: &MeetingServer, settings: &Settings) -> Result<Vec<String>> {
-    let networks = settings.network.listening(Reach::Network).map_err(|cause| Error::Startup {
-        cause: format!("rank 0 cannot be met by the ranks on other machines: {cause}"),
+fn listen(server: &MeetingServer, network: &Network) -> Result<Vec<String>> {
+    let networks = network.listening(Reach::Network).map_err(|cause| {
+        Error::startup(format!("rank 0 cannot be met by the ranks on other machines: {cause}"))
     })?;
     let open = |ip: IpAddr| {
-        let (listener, port) = ListenSocket::network((ip, 0).into())?;
-        server.open(listener);
-        Ok(SocketAddr::new(ip, port).to_string())
+        let listener = socket::bind((ip, 0).into())?;
+        let address = listener.local_addr()?;
+        server.open(ListenSocket::Network(listener));
+        Ok(address.to_string())
     };
     // An address that is still tentative cannot be bound, and the others may do.
     let (opened, failed): (Vec<io::Result<_>>, _) =
@@ -91,21 +94,12 @@ fn listen(server: &MeetingServer, settings: &Settings) -> Result<Vec<String>> {
 
 async fn join(
     pmi: &mut PmiClient,
-    place: &Placement,
-    settings: &Settings,
+    mut options: JoinOptions,
+    network: &Network,
 ) -> Result<MeetingClient> {
     pmi.barrier().await?;
-    let (key, socket) = key_and_socket(&pmi.get(SECRET).await?, settings);
-    let options = |address| JoinOptions {
-        rank: place.rank,
-        ranks: place.ranks,
-        key: Some(key),
-        job: place.job.clone(),
-        addresses: vec![address],
-        server: "rank 0",
-        time_limit: settings.start_timeout,
-    };
-    let near = options(ServerAddress::Local(socket)).join_if_open().await.ok().transpose()?;
+    let socket = use_secret(&mut options, &pmi.get(SECRET).await?);
+    let near = options.join_if_open(&ServerAddress::Local(socket)).await.ok().transpose()?;
     pmi.barrier().await?;
 
     pmi.barrier().await?;
@@ -114,21 +108,22 @@ async fn join(
     }
     let addresses: Result<_, _> = pmi.get(ADDRESSES).await?.split(',').map(str::parse).collect();
     let mut addresses = addresses.map_err(|_| client::failure("garbled rank 0's addresses"))?;
-    let ours = settings.network.listening(Reach::Network).unwrap_or_default();
-    network::order(&mut addresses, &ours, &settings.network.preferred());
-    let far = options(ServerAddress::AnyOf(addresses));
-    far.join_if_open().await.map_err(|cause| Error::Startup {
-        cause: format!(
-            "rank {} cannot reach rank 0 {}: {cause} (TELPHER_NETWORK names the network that the \
-             ranks share)",
-            place.rank, far.addresses[0]
-        ),
+    let ours = network.listening(Reach::Network).unwrap_or_default();
+    network::order(&mut addresses, &ours, &network.preferred());
+    let far = ServerAddress::AnyOf(addresses);
+    options.join_if_open(&far).await.map_err(|cause| {
+        Error::startup(format!(
+            "rank {} cannot reach rank 0 {far}: {cause} (TELPHER_NETWORK names the network that the ranks share)",
+            options.rank
+        ))
     })?
 }
 
+/// Sets the key that follows from rank 0's `secret`, and returns the name of rank 0's socket.
+///
 /// A key that the user has given counts too, for those who do not trust the launcher's channel.
-fn key_and_socket(secret: &str, settings: &Settings) -> (Key, String) {
+fn use_secret(options: &mut JoinOptions, secret: &str) -> String {
     let shared = Key::from_passphrase(secret.as_bytes());
-    let socket = format!("telpher-job-{}", super::hex(shared.mac(&[b"telpher socket"])));
-    (settings.key.map_or(shared, |given| given.derive(secret.as_bytes())), socket)
+    options.key = Some(options.key.map_or(shared, |given| given.derive(secret.as_bytes())));
+    format!("telpher-job-{}", super::hex(shared.mac(&[b"telpher socket"])))
 }

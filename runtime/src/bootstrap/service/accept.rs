@@ -18,6 +18,7 @@ use super::ACCEPT_BACK_OFF;
 use super::same_user::UserCheck;
 use super::wire::{self, Admission, ListenerAddresses, Secrets, TransportChoice};
 use crate::bootstrap::handshakes::Handshakes;
+use crate::bootstrap::socket::canonical;
 use crate::bootstrap::stream;
 use crate::clock::{sleep_until, timeout};
 use crate::config::Settings;
@@ -31,33 +32,24 @@ use crate::{Error, TransportKind};
 /// How long a client has to prove the key while others wait for room. It needs a few round trips.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// The handle of that task. Dropping it frees the address, and closes the connections that nobody has accepted.
+/// The handle of the accepting task. Dropping it frees the address, and closes the connections that nobody has accepted.
 pub(crate) struct AcceptTask {
     pub address: SocketAddr,
     inner: Arc<AcceptLoop>,
     fork_guard: ForkGuard,
 }
 
-struct AcceptLoop {
-    socket: TcpListener,
-    user_check: Option<UserCheck>,
-    addresses: ListenerAddresses,
-    endpoint: Arc<Endpoint>,
-    settings: Settings,
-    is_shut: SetOnce<()>,
+pub(super) struct AcceptLoop {
+    pub socket: TcpListener,
+    pub user_check: Option<UserCheck>,
+    pub addresses: ListenerAddresses,
+    pub endpoint: Arc<Endpoint>,
+    pub settings: Settings,
+    pub is_shut: SetOnce<()>,
 }
 
 impl AcceptTask {
-    pub(super) fn open(
-        (socket, user_check): (TcpListener, Option<UserCheck>),
-        address: SocketAddr,
-        addresses: ListenerAddresses,
-        endpoint: Arc<Endpoint>,
-        settings: &Settings,
-    ) -> Self {
-        let (settings, is_shut) = (settings.clone(), SetOnce::new());
-        let inner =
-            Arc::new(AcceptLoop { socket, user_check, addresses, endpoint, settings, is_shut });
+    pub(super) fn spawn(address: SocketAddr, inner: Arc<AcceptLoop>) -> Self {
         let span = tracing::debug_span!(target: "telpher", "listener", %address);
         let weak = Arc::downgrade(&inner);
         inner.endpoint.spawn_side_task(move || {
@@ -109,8 +101,14 @@ impl AcceptLoop {
         });
         let Settings { max_handshakes: capacity, connect_timeout: timeout, .. } = self.settings;
         let mut proving = Handshakes::new(AcceptorLimits { capacity, timeout, grace: GRACE });
-        let (mut linking, mut throttle, mut paused_until) =
-            (JoinSet::new(), Throttle::default(), None);
+        let mut linking = JoinSet::new();
+        let mut paused_until = None;
+        let mut throttle = Throttle::default();
+        let mut warn_throttled = |text| {
+            if let Some(warning) = throttle.admit(text, Instant::now()) {
+                warn(format_args!("{warning}"));
+            }
+        };
         loop {
             let accept_after_pause = async {
                 if let Some(time) = paused_until.filter(|&time| time > Instant::now()) {
@@ -123,21 +121,16 @@ impl AcceptLoop {
                 accepted = accept_after_pause, if !proving.is_full() => {
                     paused_until = accepted.is_err().then(|| Instant::now() + ACCEPT_BACK_OFF);
                     match accepted {
-                        Ok((socket, from)) => {
-                            let from = SocketAddr::new(from.ip().to_canonical(), from.port());
-                            proving.push(from, self.prove(socket));
-                        }
-                        Err(cause) => {
-                            let error = Error::system("accept a connection", cause);
-                            warn_throttled(&mut throttle, error.to_string());
-                        }
+                        Ok((socket, from)) => proving.push(canonical(from), self.prove(socket)),
+                        Err(cause) => warn_throttled(Error::system("accept a connection", cause).to_string()),
                     }
                     continue;
                 }
                 (from, proved) = proving.next() => match proved.map_err(expired).flatten() {
                     Ok(socket) => {
                         let span = tracing::debug_span!(target: "telpher", "accept", %from);
-                        linking.spawn(self.clone().link(socket, from).instrument(span));
+                        let link = self.clone().link(socket, from).instrument(span);
+                        linking.spawn(async move { (from, link.await) });
                         continue;
                     }
                     Err(error) => (from, error),
@@ -152,7 +145,7 @@ impl AcceptLoop {
             let hang_ups =
                 [ErrorKind::UnexpectedEof, ErrorKind::ConnectionReset, ErrorKind::BrokenPipe];
             if !hang_ups.contains(&error.kind()) {
-                warn_throttled(&mut throttle, format!("refused a connection from {from}: {error}"));
+                warn_throttled(format!("refused a connection from {from}: {error}"));
             }
         }
     }
@@ -167,13 +160,9 @@ impl AcceptLoop {
         Ok(socket)
     }
 
-    async fn link(
-        self: Arc<Self>,
-        socket: TcpStream,
-        from: SocketAddr,
-    ) -> (SocketAddr, io::Result<()>) {
+    async fn link(self: Arc<Self>, socket: TcpStream, from: SocketAddr) -> io::Result<()> {
         let linked = timeout(self.settings.connect_timeout, self.admit(socket, from)).await;
-        (from, linked.unwrap_or_else(|_| Err(expired(Expiry::TimedOut))))
+        linked.map_err(|_| expired(Expiry::TimedOut))?
     }
 
     /// Gives a client an id, and waits for its link.
@@ -184,9 +173,8 @@ impl AcceptLoop {
         let Some(id) = self.endpoint.with(|core| core.invite(session, ticket)) else {
             let limit = self.settings.max_connections;
             stream::send(&mut socket, &Admission::Full(limit as u32)).await?;
-            return Err(io::Error::other(format!(
-                "there are {limit} (raise TELPHER_MAX_CONNECTIONS)"
-            )));
+            let cause = format!("there are {limit} (raise TELPHER_MAX_CONNECTIONS)");
+            return Err(io::Error::other(cause));
         };
         let _guard = ConnectionGuard { endpoint: self.endpoint.clone(), peer: id, is_users: false };
         let addresses = self.addresses.clone();
@@ -205,10 +193,4 @@ fn expired(expiry: Expiry) -> io::Error {
     let late = "it has not finished the handshake within TELPHER_CONNECT_TIMEOUT";
     let evicted = "it was slow, and the listener is at TELPHER_MAX_HANDSHAKES";
     io::Error::new(ErrorKind::TimedOut, if expiry == Expiry::Evicted { evicted } else { late })
-}
-
-fn warn_throttled(throttle: &mut Throttle, text: String) {
-    if let Some(warning) = throttle.admit(text, Instant::now()) {
-        warn(format_args!("{warning}"));
-    }
 }

@@ -8,11 +8,12 @@ use futures::future::BoxFuture;
 use telpher_auth::Refusal;
 use telpher_auth::codec::{Malformed, Reason};
 use telpher_memory::Arena;
-use tokio::net::{TcpStream, ToSocketAddrs, lookup_host};
+use tokio::net::{ToSocketAddrs, lookup_host};
 use tracing::Instrument;
 
+use super::same_user;
 use super::wire::{self, Admission, Secrets, TransportChoice};
-use super::{same_user, to_itself};
+use crate::bootstrap::world::to_itself;
 use crate::bootstrap::{socket, stream};
 use crate::clock::timeout;
 use crate::config::Settings;
@@ -57,9 +58,7 @@ fn dial_each(
             };
             tracing::debug!(target: "telpher", %address, %error, "cannot connect");
             let (kind, cause) = match error.kind() {
-                ErrorKind::UnexpectedEof => {
-                    (ErrorKind::ConnectionReset, "it has hung up".to_owned())
-                }
+                ErrorKind::UnexpectedEof => (ErrorKind::ConnectionReset, "it has hung up".into()),
                 kind => (kind, error.to_string()),
             };
             // A name may have an address of each family, and the listener only one of them.
@@ -73,9 +72,8 @@ fn dial_each(
 
 async fn dial(address: SocketAddr, settings: &Settings) -> io::Result<Arc<Shared>> {
     let mut socket = socket::connect(address).await?;
-    stream::authenticate(&mut socket, wire::client_handshake(settings.key))
-        .await?
-        .map_err(refused)?;
+    let handshake = wire::client_handshake(settings.key);
+    stream::authenticate(&mut socket, handshake).await?.map_err(refused)?;
     let mut admission = stream::receive(&mut socket, wire::MAX_LEN).await?;
     if let Admission::ProveUser { socket: name } = admission {
         same_user::respond(&mut socket, name).await?;
@@ -99,11 +97,15 @@ async fn dial(address: SocketAddr, settings: &Settings) -> io::Result<Arc<Shared
         let attempt = TransportAttempt { identity, session, settings };
         let why = match (attempt.open(kind, offered), kind) {
             (Err(why), _) => why,
-            (Ok((tcp, _)), TransportKind::Tcp) => return attempt.adopt(socket, tcp, &choice).await,
+            // The socket itself becomes the link.
+            (Ok((mut tcp, _)), TransportKind::Tcp) => {
+                stream::send(&mut socket, &choice).await?;
+                tcp.adopt(LISTENER, socket.into_std()?.into());
+                let reset = |error| io::Error::new(ErrorKind::ConnectionReset, cause_of(error));
+                return attempt.link(tcp, &[]).await.map_err(reset);
+            }
             (Ok((transport, at)), _) => match attempt.upgrade(transport, &at).await {
-                Ok(client) => {
-                    return stream::send(&mut socket, &choice).await.map(|()| client);
-                }
+                Ok(client) => return stream::send(&mut socket, &choice).await.map(|()| client),
                 Err(why) => why,
             },
         };
@@ -159,19 +161,6 @@ impl TransportAttempt<'_> {
         let limit = self.settings.connect_timeout / shares;
         let linked = timeout(limit, self.link(transport, address)).await;
         linked.map_err(|_| format!("there was no answer in {limit:?}"))?.map_err(cause_of)
-    }
-
-    /// Makes the socket itself the link.
-    async fn adopt(
-        self,
-        mut socket: TcpStream,
-        mut tcp: Box<dyn Transport>,
-        choice: &TransportChoice,
-    ) -> io::Result<Arc<Shared>> {
-        stream::send(&mut socket, choice).await?;
-        tcp.adopt(LISTENER, socket.into_std()?.into());
-        let reset = |error| io::Error::new(ErrorKind::ConnectionReset, cause_of(error));
-        self.link(tcp, &[]).await.map_err(reset)
     }
 
     async fn link(self, transport: Box<dyn Transport>, address: &[u8]) -> Result<Arc<Shared>> {

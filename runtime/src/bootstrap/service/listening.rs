@@ -8,10 +8,11 @@ use telpher_auth::nonce;
 use telpher_memory::Arena;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
+use super::accept::{AcceptLoop, AcceptTask};
 use super::same_user::UserCheck;
-use super::{AcceptTask, to_itself};
 use crate::bootstrap::site::Surroundings;
-use crate::bootstrap::socket::ListenSocket;
+use crate::bootstrap::socket::bind;
+use crate::bootstrap::world::to_itself;
 use crate::config::{Settings, variables};
 use crate::descriptors::make_room_for;
 use crate::ops::shared::Shared;
@@ -48,7 +49,7 @@ fn listen_at_first(addresses: Vec<SocketAddr>, settings: &Settings) -> Result<Li
             );
             return Err(Error::Setting { name: variables::KEY, value: String::new(), expected });
         }
-        match ListenSocket::bind(address).and_then(|socket| Ok((socket.local_addr()?, socket))) {
+        match bind(address).and_then(|socket| Ok((socket.local_addr()?, socket))) {
             Ok((address, socket)) => return start(socket, address, settings),
             Err(cause) => failure = Error::system(format!("listen at {address}"), cause),
         }
@@ -83,10 +84,10 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
         opened.map(|transport| transports.push_mut(transport).address())
     });
     if let Some(transport) = settings.transport {
-        let opened =
-            KINDS.iter().position(|&kind| kind == transport).map(|index| addresses[index].clone());
-        let opened =
-            opened.unwrap_or_else(|| Err("a listener's peers are other processes".to_owned()));
+        let opened = match KINDS.iter().position(|&kind| kind == transport) {
+            Some(index) => addresses[index].clone(),
+            None => Err("a listener's peers are other processes".to_owned()),
+        };
         opened.map_err(|cause| Error::Transport { transport, cause })?;
     } else if let ([_, Err(why), _], false) = (&addresses, is_loopback(address))
         && let Some(device) = Surroundings::of_this_process().rdma_device
@@ -97,13 +98,13 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
     let directory = Directory { me: LISTENER, ranks: identity.ranks, columns };
     let core = Core::for_connections(transports, directory, settings);
     let shared = Shared::start_service(core, settings)?;
-    let addresses = addresses.map(|opened| opened.map_err(Into::into));
-    let accept_task = AcceptTask::open(
-        (socket, user_check),
-        address,
-        addresses,
-        shared.endpoint.clone(),
-        settings,
-    );
-    Ok(Listening { shared, accept_task })
+    let accept_loop = Arc::new(AcceptLoop {
+        socket,
+        user_check,
+        addresses: addresses.map(|opened| opened.map_err(Into::into)),
+        endpoint: shared.endpoint.clone(),
+        settings: settings.clone(),
+        is_shut: Default::default(),
+    });
+    Ok(Listening { shared, accept_task: AcceptTask::spawn(address, accept_loop) })
 }

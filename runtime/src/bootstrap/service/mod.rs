@@ -12,8 +12,6 @@
 //!
 //! If the choice is TCP, the same socket goes on to carry the link. Otherwise it is closed.
 
-#![forbid(unsafe_code)]
-
 mod accept;
 mod client;
 mod listening;
@@ -26,15 +24,5 @@ pub(crate) use accept::AcceptTask;
 pub(crate) use client::connect;
 pub(crate) use listening::{Listening, listen};
 
-use crate::config::Settings;
-use crate::peer::PeerId;
-use crate::transport::Transport;
-use crate::transport::in_process::InProcess;
-
 /// How long to pause after `accept` has failed, as for want of descriptors.
 const ACCEPT_BACK_OFF: Duration = Duration::from_millis(100);
-
-/// A list that holds an endpoint's first transport, which leads to the endpoint itself.
-fn to_itself(me: PeerId, settings: &Settings) -> Vec<Box<dyn Transport>> {
-    InProcess::mesh(me.0..me.0 + 1, settings).map(|own| Box::new(own) as _).collect()
-}

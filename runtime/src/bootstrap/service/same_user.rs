@@ -7,8 +7,7 @@
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
-use std::os::linux::net::SocketAddrExt;
-use std::os::unix::net::{SocketAddr as UnixAddress, UnixListener};
+use std::os::unix::net::UnixListener;
 use std::sync::{Mutex, PoisonError};
 
 use rustix::net::{SendFlags, send, sockopt};
@@ -17,7 +16,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use super::wire::{Admission, client_handshake, listener_handshake};
-use crate::bootstrap::socket::{RemoteEnd, ServerAddress};
+use crate::bootstrap::socket::{RemoteEnd, ServerAddress, bind_local, canonical};
 use crate::bootstrap::{hex, stream};
 use crate::clock::sleep;
 use crate::transport::watch::Readable;
@@ -38,8 +37,7 @@ pub(super) struct UserCheck {
 impl UserCheck {
     pub fn new() -> io::Result<Self> {
         let name = nonce();
-        let socket = UnixListener::bind_addr(&UnixAddress::from_abstract_name(socket_name(name))?)?;
-        socket.set_nonblocking(true)?;
+        let socket = bind_local(&socket_name(name))?;
         Ok(Self { spare: Mutex::new(Some(socket.try_clone()?)), socket, name, secret: nonce() })
     }
 
@@ -74,10 +72,8 @@ impl UserCheck {
     pub async fn challenge(&self, socket: &mut TcpStream) -> io::Result<()> {
         stream::send(socket, &Admission::ProveUser { socket: self.name }).await?;
         let key = bound_key(self.secret, socket.peer_addr()?, socket.local_addr()?);
-        stream::authenticate(socket, listener_handshake(Some(key)))
-            .await?
-            .map(drop)
-            .map_err(refused)
+        let outcome = stream::authenticate(socket, listener_handshake(Some(key))).await?;
+        outcome.map(drop).map_err(refused)
     }
 }
 
@@ -89,11 +85,10 @@ pub(super) async fn respond(socket: &mut TcpStream, name: Nonce) -> io::Result<(
     let ask = async {
         ServerAddress::Local(socket_name(name)).dial().await?.0.read_exact(&mut secret).await
     };
-    match ask.await {
-        Err(error) if !matches!(error.kind(), ConnectionRefused | UnexpectedEof) => {
-            return Err(error);
-        }
-        _ => {}
+    if let Err(error) = ask.await
+        && !matches!(error.kind(), ConnectionRefused | UnexpectedEof)
+    {
+        return Err(error);
     }
     let key = bound_key(secret, socket.local_addr()?, socket.peer_addr()?);
     stream::authenticate(socket, client_handshake(Some(key))).await?.map(drop).map_err(refused)
@@ -108,6 +103,5 @@ fn socket_name(name: Nonce) -> String {
 }
 
 fn bound_key(secret: [u8; 16], client: SocketAddr, listener: SocketAddr) -> Key {
-    let plain = |end: SocketAddr| SocketAddr::new(end.ip().to_canonical(), end.port());
-    Key::from(secret).derive(format!("{} {}", plain(client), plain(listener)).as_bytes())
+    Key::from(secret).derive(format!("{} {}", canonical(client), canonical(listener)).as_bytes())
 }
