@@ -96,11 +96,8 @@ impl<T> Acceptor<T> {
 
     fn time_limit(&self) -> (Duration, Expiry) {
         let AcceptorLimits { timeout, grace, .. } = self.limits;
-        if self.is_full() && grace < timeout {
-            (grace, Expiry::Evicted)
-        } else {
-            (timeout, Expiry::TimedOut)
-        }
+        let evicts = self.is_full() && grace < timeout;
+        if evicts { (grace, Expiry::Evicted) } else { (timeout, Expiry::TimedOut) }
     }
 }
 

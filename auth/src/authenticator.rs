@@ -71,7 +71,8 @@ impl Authenticator {
     pub fn sign(&self, attempt: &Attempt, payload: &impl Serialize) -> Vec<u8> {
         let mut message = self.parameters.encode_hello(attempt.peer, attempt.nonce);
         message.extend(codec::encode(payload));
-        message.extend(attempt.role.prove(self.key_of(attempt.peer), &attempt.challenge, &message));
+        let transcript = attempt.role.transcript(&attempt.challenge, &message);
+        message.extend(self.key_of(attempt.peer).mac(&transcript));
         message
     }
 
@@ -116,9 +117,9 @@ impl Authenticator {
         let (hello, rest) = self.parameters.decode_hello(bytes)?;
         let (payload, rest) = codec::decode_prefix(rest)?;
         let proof = rest.first_chunk().ok_or(Refusal::Stranger)?;
-        let message = &bytes[..bytes.len() - rest.len()];
-        prover.verify(self.key_of(hello.from), challenge, message, proof)?;
-        Ok((hello, payload))
+        let transcript = prover.transcript(challenge, &bytes[..bytes.len() - rest.len()]);
+        let is_proved = self.key_of(hello.from).verifies(&transcript, proof);
+        if is_proved { Ok((hello, payload)) } else { Err(Refusal::Key) }
     }
 
     fn key_of(&self, peer: u32) -> Key {

@@ -12,7 +12,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::codec::{self, Malformed, Preamble};
-use crate::key::{Key, Mac, Nonce};
+use crate::key::{Key, Nonce};
 
 /// The start of every hello.
 pub const MAGIC: &[u8] = b"TLPH";
@@ -115,25 +115,11 @@ pub(crate) enum Role {
 }
 
 impl Role {
-    /// `message` is this side's hello, with any payload.
-    pub fn prove(self, key: Key, challenge: &[u8], message: &[u8]) -> Mac {
-        key.mac(&[self.label(), challenge, message])
-    }
-
-    pub fn verify(
-        self,
-        key: Key,
-        challenge: &[u8],
-        message: &[u8],
-        proof: &Mac,
-    ) -> Result<(), Refusal> {
-        key.verifies(&[self.label(), challenge, message], proof).then_some(()).ok_or(Refusal::Key)
-    }
-
-    fn label(self) -> &'static [u8] {
+    /// What this side's proof is the MAC of. `message` is its hello, with any payload.
+    pub fn transcript<'a>(self, challenge: &'a [u8], message: &'a [u8]) -> [&'a [u8]; 3] {
         match self {
-            Self::Connector => b"telpher connector",
-            Self::Acceptor => b"telpher acceptor",
+            Self::Connector => [b"telpher connector", challenge, message],
+            Self::Acceptor => [b"telpher acceptor", challenge, message],
         }
     }
 }

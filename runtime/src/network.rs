@@ -84,6 +84,7 @@ impl Network {
     fn listening_among(&self, locals: &[LocalAddress], reach: Reach) -> Result<Vec<IpNet>, String> {
         let all = || locals.iter().map(|local| local.address);
         let is_loopback = |address: &IpNet| address.addr().is_loopback();
+        let is_auto = self.selectors.is_empty();
         let mut addresses = match reach {
             // The setting is meant for a cluster, so it is no error if a one-machine job lacks that network.
             Reach::Loopback => {
@@ -91,14 +92,12 @@ impl Network {
                 let first = named.into_iter().chain(all()).find(is_loopback);
                 vec![first.ok_or("the loopback interface is down")?]
             }
-            Reach::Network if self.selectors.is_empty() => {
-                all().filter(|a| !is_loopback(a)).collect()
-            }
+            Reach::Network if is_auto => all().filter(|a| !is_loopback(a)).collect(),
             Reach::Network => self.named_among(locals)?,
         };
         // A link-local IPv6 address is unusable without a scope id, which differs from machine to machine.
         addresses.retain(|a| !matches!(a.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
-        if self.selectors.is_empty() {
+        if is_auto {
             let is_near = |own: &IpNet| self.proven.iter().any(|proven| own.contains(proven));
             addresses.sort_by_cached_key(|own| (!self.proven.contains(&own.addr()), !is_near(own)));
         }
@@ -138,10 +137,8 @@ fn locals() -> Result<Vec<LocalAddress>, String> {
             IfAddr::V4(address) => address.prefixlen,
             IfAddr::V6(address) => address.prefixlen,
         };
-        Some(LocalAddress {
-            address: IpNet::new(interface.ip(), prefix).ok()?,
-            interface: interface.name,
-        })
+        let address = IpNet::new(interface.ip(), prefix).ok()?;
+        Some(LocalAddress { interface: interface.name, address })
     };
     Ok(interfaces.into_iter().filter_map(local).collect())
 }

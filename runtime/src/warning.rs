@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::fmt::Arguments;
+use std::fmt::Display;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
@@ -12,7 +12,7 @@ use tracing::subscriber::NoSubscriber;
 ///
 /// Warnings explain stalls and slow paths, so a program without a subscriber needs them too.
 #[cold]
-pub(crate) fn warn(message: Arguments<'_>) {
+pub(crate) fn warn(message: impl Display) {
     if tracing::dispatcher::get_default(|current| current.is::<NoSubscriber>()) {
         // One write, so that the lines of several ranks do not interleave.
         let _ = std::io::stderr().write_all(format!("telpher: warning: {message}\n").as_bytes());
@@ -43,7 +43,7 @@ impl Throttle {
             return None;
         }
         self.last = Some(now);
-        Some(match std::mem::take(&mut self.unreported) {
+        Some(match self.take_unreported() {
             0 => warning,
             more => format!("{warning} (and {more} more since the last such warning)"),
         })

@@ -148,12 +148,12 @@ impl Handshake {
         let (hello, proof) = self.parameters.decode_hello(&self.input)?;
         let proof = proof.first_chunk().ok_or(Refusal::Stranger)?;
         let prover = if self.dialled.is_some() { Role::Acceptor } else { Role::Connector };
-        let verdict =
-            prover.verify(self.parameters.key, &self.hello, &self.input[..HELLO_END], proof);
+        let transcript = prover.transcript(&self.hello, &self.input[..HELLO_END]);
+        let is_proved = self.parameters.key.verifies(&transcript, proof);
         if self.dialled.is_none() {
-            self.output.extend(verdict.map(|()| self.proof(Role::Acceptor)).unwrap_or_default());
+            self.output.extend(if is_proved { self.proof(Role::Acceptor) } else { Mac::default() });
         }
-        verdict.map(|()| hello.from)
+        if is_proved { Ok(hello.from) } else { Err(Refusal::Key) }
     }
 
     fn send_hello(&mut self, peer: u32) {
@@ -162,6 +162,6 @@ impl Handshake {
     }
 
     fn proof(&self, role: Role) -> Mac {
-        role.prove(self.parameters.key, &self.input[..HELLO_END], &self.hello)
+        self.parameters.key.mac(&role.transcript(&self.input[..HELLO_END], &self.hello))
     }
 }

@@ -66,8 +66,8 @@ impl EndpointInfo {
     /// Whether the ranks that compete with this one for cores outnumber those cores.
     pub fn is_crowded_by(&self, infos: &[Self]) -> bool {
         let own: BTreeSet<_> = self.cores.iter().collect();
-        let competes = |c: &&Self| {
-            c.site.machine == self.site.machine && c.cores.iter().any(|c| own.contains(c))
+        let competes = |other: &&Self| {
+            other.site.machine == self.site.machine && other.cores.iter().any(|i| own.contains(i))
         };
         let competitors: Vec<_> = infos.iter().filter(competes).collect();
         let cores: BTreeSet<_> = competitors.iter().flat_map(|info| &info.cores).collect();

@@ -55,7 +55,7 @@ pub(crate) async fn connect_in(
         beacon.as_ref().is_some_and(|beacon| beacon.reaches(name))
     });
     selection.settings.network.proven =
-        selection.infos.iter().flat_map(|c| c.met_at.clone()).collect();
+        selection.infos.iter().flat_map(|info| info.met_at.clone()).collect();
 
     let needs_rdma = selection.others().any(|info| !selection.shares_memory_with(info));
     let [_, network @ ..] = KINDS;
@@ -98,6 +98,7 @@ pub(crate) async fn connect_in(
     }
     let reports = allgather(meeting, &report).await?;
     let world = world?;
+    let endpoint = &world.shared.endpoint;
     if let Some(cause) = report.failure.or_else(|| reports.iter().find_map(|r| r.failure.clone())) {
         return Err(match named {
             Some(transport) => Error::Transport { transport, cause },
@@ -110,18 +111,14 @@ pub(crate) async fn connect_in(
 
     // Only the lowest rank with an unused device warns, for the whole job.
     match (reports.iter().position(|report| report.unused_device.is_some()), report.unused_device) {
-        (Some(rank), Some(why)) if rank == me.index() => {
-            warn(format_args!("{}", unused_device(&why)))
-        }
-        (None, _) if spans_machines => {
-            world.shared.endpoint.with(|core| core.warn_of_next_fallback())
-        }
+        (Some(rank), Some(why)) if rank == me.index() => warn(unused_device(&why)),
+        (None, _) if spans_machines => endpoint.with(|core| core.warn_of_next_fallback()),
         _ => {}
     }
     if can_spin {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
         let spin = round_trip.saturating_mul(4).clamp(WaitPolicy::SPIN, LONGEST_SPIN);
-        world.shared.endpoint.set_wait_policy(WaitPolicy::spinning(spin));
+        endpoint.set_wait_policy(WaitPolicy::spinning(spin));
     } else if reports.iter().all(|report| report.is_crowded) {
         _ = world.shared.is_crowded.set(());
     }
@@ -165,7 +162,7 @@ async fn allgather<T: Serialize + DeserializeOwned>(
 
 /// The transport that ranks ask for by name. They must all mean the same one.
 fn named_transport(infos: &[EndpointInfo]) -> Result<Option<TransportKind>> {
-    let mut named = infos.iter().enumerate().filter_map(|(rank, c)| Some((rank, c.transport()?)));
+    let mut named = (0u32..).zip(infos).filter_map(|(rank, info)| Some((rank, info.transport()?)));
     let Some((first, transport)) = named.next() else { return Ok(None) };
     let cause = match named.find(|(_, other)| *other != transport) {
         Some((rank, other)) => format!("rank {first} asks for it, and rank {rank} for {other}"),

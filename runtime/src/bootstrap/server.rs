@@ -5,8 +5,8 @@ use std::io::{self, ErrorKind};
 use std::sync::PoisonError;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::{FuturesUnordered, SelectAll};
+use futures::{FutureExt, StreamExt};
 use telpher_auth::{AcceptorLimits, Handshake, Key, Nonce, Refusal, nonce};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::select;
@@ -204,24 +204,19 @@ impl MeetingServer {
                 request = stream::receive(socket, wire::MAX_LEN) => request?,
                 cause = self.table.failure(), if self.is_a_rank => return Ok(cause),
             };
-            let (nanos, data) = match request {
-                MeetingRequest::Exchange { timeout, data } => (timeout, Some(data)),
-                MeetingRequest::AwaitFailure { timeout } => (timeout, None),
+            let reply = match request {
+                MeetingRequest::Exchange { timeout, data } => {
+                    exchanges += 1;
+                    slot.exchange_within(data, Duration::from_nanos(timeout)).boxed()
+                }
+                MeetingRequest::AwaitFailure { timeout: nanos } => {
+                    let failure = timeout(Duration::from_nanos(nanos), self.table.failure());
+                    failure.map(|cause| cause.map_or(Ok(wire::encode_gathered(&[])), Err)).boxed()
+                }
                 MeetingRequest::Departure { rank: gone, at } => {
                     let at = Duration::from_nanos(at);
                     self.note_departure(Departure { witness: rank, rank: gone, at });
                     continue;
-                }
-            };
-            exchanges += u64::from(data.is_some());
-            let limit = Duration::from_nanos(nanos);
-            let reply = async {
-                match data {
-                    Some(data) => slot.exchange_within(data, limit).await,
-                    None => match timeout(limit, self.table.failure()).await {
-                        Ok(cause) => Err(cause),
-                        Err(_) => Ok(wire::encode_gathered(&[])),
-                    },
                 }
             };
             let reply = select! {

@@ -18,15 +18,13 @@ type Pids = ArrayVec<Pid, 4096>;
 /// This process's descendants, parents before their children. It is empty if `/proc` cannot tell.
 pub(super) fn descendants() -> Pids {
     let mut found = Pids::new();
-    if proc_is_in_our_pid_namespace() {
-        let mut parent = Some(getpid());
-        let mut visited = 0;
-        while let Some(pid) = parent {
-            // A process that has just ended has no children.
-            let _ = add_children(pid, &mut found);
-            parent = found.get(visited).copied();
-            visited += 1;
-        }
+    let mut parent = proc_is_in_our_pid_namespace().then(getpid);
+    let mut visited = 0;
+    while let Some(pid) = parent {
+        // A process that has just ended has no children.
+        let _ = add_children(pid, &mut found);
+        parent = found.get(visited).copied();
+        visited += 1;
     }
     found
 }

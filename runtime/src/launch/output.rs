@@ -117,10 +117,9 @@ fn relay(mut sources: Vec<RankStream>, sink: BorrowedFd<'_>, end: &PipeReader) -
             };
             write_all(sink, &source.unfinished[..finished])?;
             source.unfinished.drain(..finished);
-            source.due = (!source.unfinished.is_empty()).then(|| {
-                let same_line = source.due.filter(|_| finished == 0);
-                same_line.unwrap_or_else(|| Instant::now() + LINE_TIMEOUT)
-            });
+            let same_line = source.due.filter(|_| finished == 0);
+            let due = || same_line.unwrap_or_else(|| Instant::now() + LINE_TIMEOUT);
+            source.due = (!source.unfinished.is_empty()).then(due);
         }
         sources.retain(|source| source.pipe.is_some());
     }

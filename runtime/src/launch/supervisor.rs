@@ -185,7 +185,7 @@ impl<'a> Job<'a> {
         self.reapers.iter().for_each(Reaper::kill);
         let all_exited = self.all_exit_within(KILL_TIMEOUT).await;
         if !all_exited {
-            warn(format_args!("some of the job's processes were killed, but have not yet exited"));
+            warn("some of the job's processes were killed, but have not yet exited");
         }
         all_exited
     }

@@ -82,7 +82,7 @@ impl AcceptLoop {
         tokio::select! {
             biased;
             _ = this.is_shut.wait() => {}
-            Err(cause) = this.clone().serve() => warn(format_args!("{}", Error::system("listen", cause))),
+            Err(cause) = this.clone().serve() => warn(Error::system("listen", cause)),
         }
     }
 
@@ -106,7 +106,7 @@ impl AcceptLoop {
         let mut throttle = Throttle::default();
         let mut warn_throttled = |text| {
             if let Some(warning) = throttle.admit(text, Instant::now()) {
-                warn(format_args!("{warning}"));
+                warn(warning);
             }
         };
         loop {
@@ -168,8 +168,8 @@ impl AcceptLoop {
     /// Gives a client an id, and waits for its link.
     async fn admit(&self, mut socket: TcpStream, address: SocketAddr) -> io::Result<()> {
         let salt = nonce();
-        let Secrets { ticket, mark } = Secrets::new(self.settings.key, &salt);
-        let session = Session { address, nonce: mark, passed_over: Vec::new() };
+        let Secrets { ticket, nonce } = Secrets::new(self.settings.key, &salt);
+        let session = Session { address, nonce, passed_over: Vec::new() };
         let Some(id) = self.endpoint.with(|core| core.invite(session, ticket)) else {
             let limit = self.settings.max_connections;
             stream::send(&mut socket, &Admission::Full(limit as u32)).await?;

@@ -88,12 +88,12 @@ async fn dial(address: SocketAddr, settings: &Settings) -> io::Result<Arc<Shared
             return Err(io::Error::new(ErrorKind::QuotaExceeded, cause));
         }
     };
-    let Secrets { ticket, mark } = Secrets::new(settings.key, &salt);
+    let Secrets { ticket, nonce } = Secrets::new(settings.key, &salt);
     let identity = Identity { me, ranks: me.0 + 1, key: ticket };
     let mut passed_over = Vec::new();
     for (kind, offered) in KINDS.into_iter().zip(addresses) {
         let choice = TransportChoice::after(&passed_over);
-        let session = Session { address, nonce: mark, passed_over: passed_over.clone() };
+        let session = Session { address, nonce, passed_over: passed_over.clone() };
         let attempt = TransportAttempt { identity, session, settings };
         let why = match (attempt.open(kind, offered), kind) {
             (Err(why), _) => why,

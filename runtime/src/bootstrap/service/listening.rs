@@ -92,7 +92,7 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
     } else if let ([_, Err(why), _], false) = (&addresses, is_loopback(address))
         && let Some(device) = Surroundings::of_this_process().rdma_device
     {
-        warn(format_args!("{}", unused_device(&format!("the listener has {device}, but {why}"))));
+        warn(unused_device(&format!("the listener has {device}, but {why}")));
     }
     tracing::debug!(target: "telpher", %address, "listening");
     let directory = Directory { me: LISTENER, ranks: identity.ranks, columns };

@@ -86,13 +86,13 @@ pub(crate) fn listener_handshake(key: Option<Key>) -> Handshake {
 pub(super) struct Secrets {
     /// The key of the connection's link.
     pub ticket: [u8; 16],
-    pub mark: u64,
+    pub nonce: u64,
 }
 
 impl Secrets {
     pub fn new(key: Option<Key>, salt: &Nonce) -> Self {
         let ticket = key_or_public(key).derive(salt);
-        Self { ticket: ticket.into(), mark: u128::from_le_bytes(ticket.mac(&[b"mark"])) as u64 }
+        Self { ticket: ticket.into(), nonce: u128::from_le_bytes(ticket.mac(&[b"mark"])) as u64 }
     }
 }
 
