@@ -32,7 +32,7 @@ use crate::{Error, TransportKind};
 /// How long a client has to prove the key while others wait for room. It needs a few round trips.
 const GRACE: Duration = Duration::from_secs(1);
 
-/// The handle of the accepting task. Dropping it frees the address, and closes the connections that nobody has accepted.
+/// The accepting task. Dropping it frees the address, and closes the connections that nobody has accepted.
 pub(crate) struct AcceptTask {
     pub address: SocketAddr,
     inner: Arc<AcceptLoop>,
