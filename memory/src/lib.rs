@@ -11,6 +11,7 @@ mod mapping;
 mod memfd;
 mod ordering;
 mod peer_arena;
+mod remote;
 
 use std::sync::atomic::fence;
 
@@ -20,3 +21,4 @@ pub use mapping::{Mapping, prefetch_for_write};
 pub use memfd::Memfd;
 pub use ordering::{finish_loads, finish_stores};
 pub use peer_arena::PeerArena;
+pub use remote::{Atomic, Remote};

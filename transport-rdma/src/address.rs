@@ -1,13 +1,14 @@
 //! Finds the IP addresses that lead to RDMA ports.
 
-#![allow(unsafe_code)]
+#![forbid(unsafe_code)]
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::Arc;
-use std::{io, iter, ptr};
+
+use if_addrs::Interface;
 
 use crate::cm::{Channel, Id};
-use crate::verbs::{Port, checked, device_names};
+use crate::verbs::{Port, device_names};
 use crate::{Error, Result};
 
 /// An id that is bound to an address of a usable port.
@@ -31,14 +32,19 @@ pub(crate) fn bind(channel: &Arc<Channel>, wanted: Option<IpAddr>) -> Result<Bou
         Some(address) if !others.is_empty() => {
             Error::WrongAddress { address, usable: others.join(", ") }
         }
-        _ => Error::NoAddress { devices: device_names().join(", ") },
+        _ => Error::Unusable(format!(
+            "no IP address belongs to an active InfiniBand or RoCE port of {} (give the port's network interface \
+             an address, and check its state with `rdma link`)",
+            device_names().join(", ")
+        )),
     })
 }
 
 /// Binds to each address of a usable port, best first.
 pub(crate) fn usable(channel: &Arc<Channel>) -> Result<impl Iterator<Item = Result<Bound>>> {
-    let mut addresses =
-        local().map_err(|cause| Error::System { action: "list network interfaces", cause })?;
+    let interfaces = if_addrs::get_if_addrs()
+        .map_err(|cause| Error::System { action: "list network interfaces", cause })?;
+    let mut addresses: Vec<_> = interfaces.iter().filter_map(address_of).collect();
     // IPv4 is what clusters route, and a link-local address reaches only one segment.
     addresses.sort_by_key(|address| match address.ip() {
         IpAddr::V4(ip) => (ip.is_link_local(), 4),
@@ -53,74 +59,13 @@ pub(crate) fn usable(channel: &Arc<Channel>) -> Result<impl Iterator<Item = Resu
     }))
 }
 
-/// The addresses of the interfaces that are up, loopback aside.
-fn local() -> io::Result<Vec<SocketAddr>> {
-    let mut list = ptr::null_mut();
-    // SAFETY: the entries and their addresses are valid until the list is freed.
-    unsafe {
-        checked(libc::getifaddrs(&mut list))?;
-        let addresses = iter::successors(list.as_ref(), |entry| entry.ifa_next.as_ref())
-            .filter(|entry| entry.ifa_flags & libc::IFF_UP as u32 != 0)
-            .filter_map(|entry| decode(entry.ifa_addr))
-            .filter(|address| !address.ip().is_loopback())
-            .collect();
-        libc::freeifaddrs(list);
-        Ok(addresses)
-    }
-}
-
-/// # Safety
-/// `address` is null, or points to a socket address of the family that it states.
-unsafe fn decode(address: *const libc::sockaddr) -> Option<SocketAddr> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match i32::from(address.as_ref()?.sa_family) {
-            libc::AF_INET => {
-                let v4 = address.cast::<libc::sockaddr_in>().read_unaligned();
-                Some((Ipv4Addr::from(v4.sin_addr.s_addr.to_ne_bytes()), 0).into())
-            }
-            libc::AF_INET6 => {
-                let v6 = address.cast::<libc::sockaddr_in6>().read_unaligned();
-                Some(SocketAddrV6::new(v6.sin6_addr.s6_addr.into(), 0, 0, v6.sin6_scope_id).into())
-            }
-            _ => None,
+/// The address to bind to, unless the interface is down or the address is a loopback one.
+fn address_of(interface: &Interface) -> Option<SocketAddr> {
+    match interface.ip() {
+        _ if !interface.is_oper_up() || interface.is_loopback() => None,
+        IpAddr::V6(ip) if ip.is_unicast_link_local() => {
+            Some(SocketAddrV6::new(ip, 0, 0, interface.index?).into())
         }
-    }
-}
-
-/// A socket address as C has it.
-#[repr(C)]
-pub(crate) union RawAddress {
-    v4: libc::sockaddr_in,
-    v6: libc::sockaddr_in6,
-}
-
-impl RawAddress {
-    pub fn as_mut_ptr(&mut self) -> *mut libc::sockaddr {
-        ptr::from_mut(self).cast()
-    }
-}
-
-impl From<SocketAddr> for RawAddress {
-    fn from(address: SocketAddr) -> Self {
-        match address {
-            SocketAddr::V4(address) => Self {
-                v4: libc::sockaddr_in {
-                    sin_family: libc::AF_INET as _,
-                    sin_port: address.port().to_be(),
-                    sin_addr: libc::in_addr { s_addr: u32::from_ne_bytes(address.ip().octets()) },
-                    sin_zero: [0; 8],
-                },
-            },
-            SocketAddr::V6(address) => Self {
-                v6: libc::sockaddr_in6 {
-                    sin6_family: libc::AF_INET6 as _,
-                    sin6_port: address.port().to_be(),
-                    sin6_flowinfo: 0,
-                    sin6_addr: libc::in6_addr { s6_addr: address.ip().octets() },
-                    sin6_scope_id: address.scope_id(),
-                },
-            },
-        }
+        ip => Some((ip, 0).into()),
     }
 }

@@ -13,22 +13,17 @@ use std::time::Duration;
 use std::{io, mem, slice};
 
 use rdma_sys::{self as sys, rdma_cm_event_type as kind};
-use telpher_memory::ForkGuard;
+use socket2::SockAddr;
 
-use crate::address::RawAddress;
-use crate::verbs::{Device, Port, checked, created, found_event, set_nonblocking, step, string};
+use crate::verbs::{
+    Device, Owned, Port, checked, created, found_event, set_nonblocking, step, string,
+};
 use crate::{Hooks, Result};
 
 pub(crate) struct Channel {
-    raw: NonNull<sys::rdma_event_channel>,
+    raw: Owned<sys::rdma_event_channel, ()>,
     hooks: Hooks,
-    fork_guard: ForkGuard,
 }
-
-// SAFETY: librdmacm is thread-safe, and the pointer does not change.
-unsafe impl Send for Channel {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for Channel {}
 
 /// One end of a connection, or a listener. Dropping a connected one tells the peer.
 pub(crate) struct Id {
@@ -65,10 +60,10 @@ pub(crate) enum Progress {
 impl Channel {
     pub fn new(hooks: &Hooks) -> Result<Arc<Self>> {
         let raw = step(hooks, "open rdma_cm, which needs the rdma_ucm module", || {
-            // SAFETY: it has no preconditions.
-            created(unsafe { sys::rdma_create_event_channel() })
+            // SAFETY: the call has no preconditions, and each of the channel's ids holds a reference to it.
+            unsafe { Owned::new(sys::rdma_create_event_channel(), sys::rdma_destroy_event_channel) }
         })?;
-        let channel = Self { raw, hooks: hooks.clone(), fork_guard: ForkGuard::new() };
+        let channel = Self { raw, hooks: hooks.clone() };
         set_nonblocking(hooks, channel.as_fd())?;
         Ok(Arc::new(channel))
     }
@@ -141,15 +136,6 @@ impl AsFd for Channel {
     }
 }
 
-impl Drop for Channel {
-    fn drop(&mut self) {
-        if self.fork_guard.is_owner() {
-            // SAFETY: its ids held references, and so have gone.
-            unsafe { sys::rdma_destroy_event_channel(self.raw.as_ptr()) };
-        }
-    }
-}
-
 impl Id {
     pub fn new(channel: &Arc<Channel>) -> Result<Self> {
         let raw = step(&channel.hooks, "create an rdma_cm id", || {
@@ -179,9 +165,8 @@ impl Id {
 
     /// Binds to `address`, and returns the RDMA port that it belongs to, if any.
     pub fn bind(&mut self, address: SocketAddr) -> Option<Port> {
-        let id = self.raw.as_ptr();
-        // SAFETY: the id is live, and the address outlives the call.
-        unsafe { checked(sys::rdma_bind_addr(id, RawAddress::from(address).as_mut_ptr())).ok()? };
+        // SAFETY: the id is live, and the address outlives the call, which only reads it.
+        checked(unsafe { sys::rdma_bind_addr(self.raw.as_ptr(), as_raw(&address.into())) }).ok()?;
         self.port().ok()
     }
 
@@ -219,10 +204,14 @@ impl Id {
         limit: Duration,
     ) -> Result<()> {
         from.set_port(0);
-        let (mut from, mut to) = (RawAddress::from(from), RawAddress::from(to));
-        // SAFETY: the id is live, and the addresses outlive the call.
+        // SAFETY: the id is live, and the addresses outlive the call, which only reads them.
         self.call("resolve the peer's address", |id| unsafe {
-            sys::rdma_resolve_addr(id, from.as_mut_ptr(), to.as_mut_ptr(), milliseconds(limit))
+            sys::rdma_resolve_addr(
+                id,
+                as_raw(&from.into()),
+                as_raw(&to.into()),
+                milliseconds(limit),
+            )
         })
     }
 
@@ -271,7 +260,7 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
-        if !self.channel.fork_guard.is_owner() {
+        if !self.channel.raw.fork_guard.is_owner() {
             return;
         }
         // SAFETY: the id is live. Neither call waits: not for the peer, and not for an event, since
@@ -298,6 +287,10 @@ fn parameters(qp_num: u32, read_depth: u8, data: &[u8]) -> sys::rdma_conn_param 
         srq: 1,
         qp_num,
     }
+}
+
+fn as_raw(address: &SockAddr) -> *mut libc::sockaddr {
+    address.as_ptr().cast_mut().cast()
 }
 
 fn milliseconds(duration: Duration) -> i32 {

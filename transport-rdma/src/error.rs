@@ -14,22 +14,9 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The machine has no RDMA device, or no driver for it.
-    #[error(
-        "no RDMA device was found (install `ibverbs-providers`; without an RDMA card, make a \
-         soft-RoCE device with `rdma link add rxe0 type rxe netdev INTERFACE`)"
-    )]
-    NoDevice,
-
-    /// No IP address leads to a device.
-    #[error(
-        "no IP address belongs to an active InfiniBand or RoCE port of {devices} (give the port's \
-         network interface an address, and check its state with `rdma link`)"
-    )]
-    NoAddress {
-        /// The names of the devices that were found.
-        devices: String,
-    },
+    /// No device can serve this endpoint. The text says why.
+    #[error("{0}")]
+    Unusable(String),
 
     /// The address that was asked for does not lead to a device.
     #[error("{address} does not belong to an active InfiniBand or RoCE port ({usable})")]
@@ -54,15 +41,6 @@ pub enum Error {
         limit: usize,
         /// The bytes that the process had pinned already.
         pinned: usize,
-    },
-
-    /// The device's queues cannot hold the least that so many peers need.
-    #[error("the queues of {device} are too small for {peers} peers")]
-    TooManyPeers {
-        /// The device's name.
-        device: String,
-        /// The number of peers.
-        peers: usize,
     },
 
     /// The kernel or the device refused something.

@@ -41,13 +41,10 @@ pub(crate) struct Layout {
     pub slot_bytes: usize,
     /// The messages that one peer may have on their way here.
     pub window: usize,
-    pub send_slots: usize,
     /// The entries of each send queue.
     pub send_depth: usize,
-    /// What a card pins for all the queues.
-    pub queue_bytes: usize,
-    /// The page that the loopback registers.
-    pub loopback_bytes: usize,
+    /// The unit in which memory is pinned.
+    page: usize,
 }
 
 /// The bytes that the pools and queues should take, at most, of a locked-memory `limit`.
@@ -79,50 +76,32 @@ impl Layout {
         if widest.min(send_depth) < MIN_DEPTH {
             return None;
         }
-        let mut slot_bytes = LARGEST_SLOT;
+        let page = device.page;
+        let mut most = Self { peers, slot_bytes: LARGEST_SLOT, window: widest, send_depth, page };
         loop {
-            let fit =
-                |send_depth| Self::fit(peers, budget, slot_bytes, widest, send_depth, device.page);
-            let mut layout = fit(send_depth);
+            let mut layout = most.narrowed_to(budget);
             // A send queue takes a page however short it is.
-            while layout.queue_bytes > budget / 4 && layout.send_depth * SEND_BYTES > device.page {
-                layout = fit(layout.send_depth / 2);
+            while layout.queue_bytes() > budget / 4 && layout.send_depth * SEND_BYTES > page {
+                layout = Self { send_depth: layout.send_depth / 2, ..most }.narrowed_to(budget);
             }
-            if layout.bytes() <= budget || slot_bytes == SMALLEST_SLOT {
+            if layout.bytes() <= budget || most.slot_bytes == SMALLEST_SLOT {
                 return Some(layout);
             }
-            slot_bytes /= 2;
+            most.slot_bytes /= 2;
         }
     }
 
-    /// The layout with these sizes that has the most slots within `budget`, or else the fewest.
-    fn fit(
-        peers: usize,
-        budget: usize,
-        slot_bytes: usize,
-        widest: usize,
-        send_depth: usize,
-        page: usize,
-    ) -> Self {
-        let with_window = |window: usize| {
-            // Enough to fill the windows of two peers, and one to keep for each other peer.
-            let send_slots = (window * peers.min(2)).min(send_depth) + peers - 1;
-            let layout = Self {
-                peers,
-                slot_bytes,
-                window,
-                send_slots,
-                send_depth,
-                queue_bytes: 0,
-                loopback_bytes: page,
-            };
-            Self { queue_bytes: layout.pinned_by_queues(page), ..layout }
-        };
-        let mut layouts = (MIN_DEPTH..=widest).rev().map(with_window);
-        layouts.find(|layout| layout.bytes() <= budget).unwrap_or_else(|| with_window(MIN_DEPTH))
+    /// Narrows the window until the layout is within `budget`, or the window is the least.
+    fn narrowed_to(mut self, budget: usize) -> Self {
+        while self.bytes() > budget && self.window > MIN_DEPTH {
+            self.window -= 1;
+        }
+        self
     }
 
-    fn pinned_by_queues(&self, page: usize) -> usize {
+    /// What a card pins for all the queues.
+    pub fn queue_bytes(&self) -> usize {
+        let page = self.page;
         let ring = |entries: usize, bytes: usize| (entries.next_power_of_two() * bytes).max(page);
         // Each queue has a doorbell record, a cache line long. The shared ones keep an entry spare.
         let doorbells = ((self.peers + 3) * 64).next_multiple_of(page);
@@ -137,17 +116,22 @@ impl Layout {
         self.peers * (self.window + credits::RESERVE)
     }
 
+    /// Enough to fill the windows of two peers, and one to keep for each other peer.
+    pub fn send_slots(&self) -> usize {
+        (self.window * self.peers.min(2)).min(self.send_depth) + self.peers - 1
+    }
+
     pub fn slots(&self) -> usize {
-        self.receive_slots() + self.send_slots
+        self.receive_slots() + self.send_slots()
     }
 
     pub fn pool_bytes(&self) -> usize {
         self.slots() * self.slot_bytes
     }
 
-    /// All that counts against the locked-memory limit.
+    /// All that counts against the locked-memory limit. The loopback registers one page.
     pub fn bytes(&self) -> usize {
-        self.pool_bytes() + self.queue_bytes + self.loopback_bytes
+        self.pool_bytes() + self.queue_bytes() + self.page
     }
 
     pub fn completions(&self) -> usize {
@@ -157,7 +141,7 @@ impl Layout {
     /// The send slots that one link may hold. A peer that has stopped answering holds its own until
     /// the retries run out, and one such peer should not even slow the others meanwhile.
     pub fn send_slots_per_link(&self) -> usize {
-        (self.send_slots + 1 - self.peers) / self.peers.min(2)
+        (self.send_slots() + 1 - self.peers) / self.peers.min(2)
     }
 }
 
@@ -195,7 +179,7 @@ mod tests {
                 layout.slot_bytes >> 10,
                 layout.window,
                 layout.pool_bytes() >> 10,
-                layout.queue_bytes >> 10,
+                layout.queue_bytes() >> 10,
             )
         };
         assert_eq!(sizes(1, 64 << 10), (0, 7, 7, 20));
@@ -213,7 +197,7 @@ mod tests {
             let layout = plan(peers, 8 << 20);
             let send_queues = peers * (layout.send_depth * 256).max(4096) + 4096;
             let queues = send_queues + layout.completions() * 64 + layout.receive_slots() * 32;
-            assert!(queues <= layout.queue_bytes && layout.bytes() <= 8 << 20, "{layout:?}");
+            assert!(queues <= layout.queue_bytes() && layout.bytes() <= 8 << 20, "{layout:?}");
         }
     }
 
@@ -237,7 +221,7 @@ mod tests {
             prop_assert!(layout.completions() > layout.receive_slots() + peers * layout.send_depth);
             prop_assert!(layout.receive_slots() <= SOFT_ROCE.receives);
             prop_assert!(layout.window >= MIN_DEPTH && layout.send_slots_per_link() >= 2);
-            prop_assert!(layout.send_slots >= peers - 1 + layout.send_slots_per_link());
+            prop_assert!(layout.send_slots() >= peers - 1 + layout.send_slots_per_link());
             prop_assert!(
                 layout.bytes() <= budget
                     || (layout.slot_bytes, layout.window) == (SMALLEST_SLOT, MIN_DEPTH)

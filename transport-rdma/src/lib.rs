@@ -6,7 +6,8 @@
 //!
 //! | Module | Job |
 //! | --- | --- |
-//! | `verbs`, `cm`, `address` | Own the C objects, and every buffer that the device may touch. All `unsafe` is here. |
+//! | `verbs`, `cm` | Own the C objects, and every buffer that the device may touch. All `unsafe` is here. |
+//! | `address` | Finds the IP addresses that lead to RDMA ports. |
 //! | `layout` | Sizes the queues and pools to fit the device and the locked-memory limit. |
 //! | `handshake`, `wire`, `credits` | What crosses a link, and when it may. |
 //! | `endpoint` | Connects, sends, polls and tears down. |
@@ -19,8 +20,6 @@ mod credits;
 mod endpoint;
 mod error;
 mod handshake;
-#[cfg_attr(feature = "test-hooks", path = "hooks/strict.rs")]
-#[cfg_attr(not(feature = "test-hooks"), path = "hooks/none.rs")]
 mod hooks;
 mod layout;
 mod verbs;
@@ -32,5 +31,6 @@ pub use error::{Error, Result};
 pub use hooks::Hooks;
 #[cfg(feature = "test-hooks")]
 pub use hooks::{Counts, Rules};
-pub use verbs::{Access, Anonymous, Atomic, Device, Memory, Region, Remote};
+pub use telpher_memory::{Atomic, Remote};
+pub use verbs::{Access, Anonymous, Device, Memory, Region};
 pub use wire::Header;

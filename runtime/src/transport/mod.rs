@@ -21,7 +21,7 @@ use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::task::Waker;
 
-use serde::{Deserialize, Serialize};
+pub(crate) use telpher_memory::{Atomic, Remote};
 
 use crate::TransportKind;
 use crate::memory::{Pages, Registrar};
@@ -52,32 +52,9 @@ pub(crate) type Taker<'a> = &'a mut dyn FnMut(&Header, &[u8]) -> bool;
 /// Takes one event, and says whether the caller wants more.
 pub(crate) type Handler<'a> = &'a mut dyn FnMut(Event<'_>) -> ControlFlow<()>;
 
-/// A place in a peer's memory. Adding `n` to `address` names the byte `n` further on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Remote {
-    pub address: u64,
-    /// Means something only to the transport that made it.
-    pub key: u32,
-}
-
-impl Remote {
-    /// The place `offset` bytes further on. An address from a bad peer wraps, and the transport
-    /// refuses the result.
-    pub fn at(self, offset: usize) -> Self {
-        Self { address: self.address.wrapping_add(offset as u64), ..self }
-    }
-}
-
 /// Names an offloaded operation when it completes. A transport does not look inside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Token(pub [u64; 2]);
-
-/// What a device can do to an aligned 8-byte word, in host byte order. It returns the old value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Atomic {
-    Add(u64),
-    CompareAndSwap { expected: u64, new: u64 },
-}
 
 /// Something that happened on the link to one peer.
 #[cfg_attr(not(any(test, feature = "rdma")), expect(dead_code, reason = "only RDMA offloads"))]

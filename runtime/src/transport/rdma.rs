@@ -52,10 +52,7 @@ impl Rdma {
             first_sequence: if settings.near_wrap { u32::MAX - 10 } else { 0 },
             hooks: settings.rdma_hooks.clone(),
         };
-        let named = settings
-            .network
-            .named()
-            .map_err(|cause| Error::Transport { transport: TransportKind::Rdma, cause })?;
+        let named = settings.network.named().map_err(unusable)?;
         let mut named = named.iter().map(|address| address.addr());
         let mut endpoint = Endpoint::open(config(named.next()));
         while let (Err(verbs::Error::WrongAddress { .. }), Some(next)) = (&endpoint, named.next()) {
@@ -92,7 +89,7 @@ fn replacement_pages(forfeited: Pages) -> Pages {
     Pages { registrations: Vec::new(), block: block.expect("there is address space for a buffer") }
 }
 
-fn unusable(cause: verbs::Error) -> Error {
+fn unusable(cause: impl ToString) -> Error {
     Error::Transport { transport: TransportKind::Rdma, cause: cause.to_string() }
 }
 
@@ -131,13 +128,9 @@ impl DataPath for Rdma {
                 verbs::Event::Filled(token) => give_back(token, true),
                 verbs::Event::Abandoned(token) => give_back(token, false),
                 verbs::Event::Forfeited([key, _]) => {
-                    let (token, pages) = self.lent.remove(key as usize);
-                    Event::ReadInto {
-                        peer,
-                        token,
-                        pages: replacement_pages(pages),
-                        complete: false,
-                    }
+                    let (token, forfeited) = self.lent.remove(key as usize);
+                    let pages = replacement_pages(forfeited);
+                    Event::ReadInto { peer, token, pages, complete: false }
                 }
                 verbs::Event::Flushed(token) => Event::Flushed { peer, token: Token(token) },
                 verbs::Event::OwnAtomic(token, old) => {
@@ -157,8 +150,7 @@ impl DataPath for Rdma {
     }
 
     fn expose(&self, _peer: PeerId, pages: &Pages) -> Option<Remote> {
-        let verbs::Remote { address, key } = self.region(pages)?.remote();
-        Some(Remote { address, key })
+        self.region(pages).map(Region::remote)
     }
 
     fn offload(&mut self) -> Option<&mut dyn Offload> {
@@ -219,15 +211,15 @@ impl Waking for Rdma {
 
 impl Offload for Rdma {
     fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool {
-        self.own().is_some_and(|own| own.write(peer.0, to.into(), len, fill))
+        self.own().is_some_and(|own| own.write(peer.0, to, len, fill))
     }
 
     fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool {
-        self.own().is_some_and(|own| own.flush(peer.0, probe.into(), token.0))
+        self.own().is_some_and(|own| own.flush(peer.0, probe, token.0))
     }
 
     fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
-        self.own().is_some_and(|own| own.read(peer.0, from.into(), len, token.0))
+        self.own().is_some_and(|own| own.read(peer.0, from, len, token.0))
     }
 
     fn has_atomics(&self) -> bool {
@@ -235,12 +227,12 @@ impl Offload for Rdma {
     }
 
     fn atomic(&mut self, peer: PeerId, at: Remote, atomic: Atomic, token: Token) -> bool {
-        self.own().is_some_and(|own| own.atomic(peer.0, at.into(), atomic.into(), token.0))
+        self.own().is_some_and(|own| own.atomic(peer.0, at, atomic, token.0))
     }
 
     fn own_atomic(&mut self, at: Remote, atomic: Atomic, token: Token) {
         if let Some(own) = self.own() {
-            own.own_atomic(at.into(), atomic.into(), token.0);
+            own.own_atomic(at, atomic, token.0);
         }
     }
 
@@ -255,27 +247,12 @@ impl Offload for Rdma {
         let key = [self.lent.vacant_key() as u64, 0];
         let region = self.region(&pages).expect("`expose` accepts the pages");
         if self.fork_guard.is_forked_child()
-            || !self.endpoint.read_into(peer.0, from.into(), len, region, 0, key)
+            || !self.endpoint.read_into(peer.0, from, len, region, 0, key)
         {
             return Err(pages);
         }
         self.lent.insert((token, pages));
         Ok(())
-    }
-}
-
-impl From<Remote> for verbs::Remote {
-    fn from(Remote { address, key }: Remote) -> Self {
-        Self { address, key }
-    }
-}
-
-impl From<Atomic> for verbs::Atomic {
-    fn from(atomic: Atomic) -> Self {
-        match atomic {
-            Atomic::Add(value) => Self::Add(value),
-            Atomic::CompareAndSwap { expected, new } => Self::CompareAndSwap { expected, new },
-        }
     }
 }
 

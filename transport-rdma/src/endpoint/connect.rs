@@ -24,7 +24,7 @@ use crate::Contact;
 use crate::cm::{Id, Progress};
 use crate::credits::Credits;
 use crate::handshake::{Capabilities, Rejection};
-use crate::verbs::{QueuePair, Request};
+use crate::verbs::{QueuePair, Request, step};
 
 type StepResult = Result<(), Box<dyn std::error::Error>>;
 
@@ -87,7 +87,9 @@ impl Endpoint {
             return Err("the device has failed".into());
         }
         let (depth, first) = (self.layout.send_depth, self.config.first_sequence);
-        self.poller.start_ticking()?;
+        if !self.poller.ticking {
+            step(self.device.hooks(), "start a timer", || self.poller.set_ticking(true))?;
+        }
         let receives = self.receives.open(peer, &self.device, self.layout)?;
         let pair = QueuePair::new(&self.device, &self.completions, receives, depth, first);
         let pair = pair.inspect_err(|_| self.receives.close(peer))?;

@@ -18,10 +18,8 @@ impl Endpoint {
             let (ip, mtu) = (address.ip(), 128 << port.mtu);
             let chosen = if ip == self.address.ip() { ", in use" } else { "" };
             let (name, number) = (port.name, port.number);
-            facts.push((
-                "address",
-                format!("{ip} on {name} port {number}, {kind}, MTU {mtu}{chosen}"),
-            ));
+            let fact = format!("{ip} on {name} port {number}, {kind}, MTU {mtu}{chosen}");
+            facts.push(("address", fact));
         }
         let (layout, limits) = (self.layout, self.device.limits());
         let locked = match locked_memory_limit() {
@@ -32,7 +30,7 @@ impl Endpoint {
         facts.extend([
             ("locked-memory limit", locked),
             ("pools", format!("{bytes} in slots of {slot}, for {} ranks", layout.peers + 1)),
-            ("room for queues", Bytes(layout.queue_bytes).to_string()),
+            ("room for queues", Bytes(layout.queue_bytes()).to_string()),
             ("messages in flight", format!("{} for each peer", layout.window)),
             ("reads in flight", format!("{} for each peer", limits.read_depth)),
             ("atomics", if limits.has_atomics { "yes" } else { "no" }.into()),

@@ -1,5 +1,6 @@
 //! The state of the link to one peer.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::net::SocketAddr;
 use std::time::Instant;
@@ -88,43 +89,29 @@ impl Link {
 
 /// The links, by peer.
 pub(super) struct Links {
-    entries: Vec<LinkEntry>,
+    entries: Vec<Option<Box<Link>>>,
+    /// The peers whose link has ended, and whose share of the [receive queue](super::receives) is never granted again.
+    spent: BTreeSet<u32>,
     /// Includes the peer of every link that has not been announced. Others are pruned lazily.
     recent: Vec<u32>,
     /// Whether a peer's number can be used again.
     reuses: bool,
 }
 
-enum LinkEntry {
-    Vacant,
-    Linked(Box<Link>),
-    /// The link has ended, and its share of the [receive queue](super::receives) is never granted again.
-    Spent,
-}
-
 impl Links {
     pub fn new(ranks: u32, reuses: bool) -> Self {
-        Self {
-            entries: (0..ranks).map(|_| LinkEntry::Vacant).collect(),
-            recent: Vec::new(),
-            reuses,
-        }
+        let entries = (0..ranks).map(|_| None).collect();
+        Self { entries, spent: BTreeSet::new(), recent: Vec::new(), reuses }
     }
 
     #[inline]
     pub fn get(&self, peer: u32) -> Option<&Link> {
-        match self.entries.get(peer as usize)? {
-            LinkEntry::Linked(link) => Some(link),
-            _ => None,
-        }
+        self.entries.get(peer as usize)?.as_deref()
     }
 
     #[inline]
     pub fn get_mut(&mut self, peer: u32) -> Option<&mut Link> {
-        match self.entries.get_mut(peer as usize)? {
-            LinkEntry::Linked(link) => Some(link),
-            _ => None,
-        }
+        self.entries.get_mut(peer as usize)?.as_deref_mut()
     }
 
     /// The link, if it can carry requests.
@@ -134,7 +121,7 @@ impl Links {
     }
 
     pub fn is_vacant(&self, peer: u32) -> bool {
-        matches!(self.entries.get(peer as usize), Some(LinkEntry::Vacant))
+        matches!(self.entries.get(peer as usize), Some(None)) && !self.spent.contains(&peer)
     }
 
     pub fn insert(&mut self, peer: u32, link: Link) {
@@ -142,7 +129,7 @@ impl Links {
         recent.retain(|&peer| self.is_unannounced(peer));
         recent.push(peer);
         self.recent = recent;
-        self.entries[peer as usize] = LinkEntry::Linked(Box::new(link));
+        self.entries[peer as usize] = Some(Box::new(link));
     }
 
     pub fn has_unannounced(&self) -> bool {
@@ -155,14 +142,10 @@ impl Links {
 
     /// Forgets a link. An attempt that came to nothing can be made again.
     pub fn remove(&mut self, peer: u32) -> Option<Link> {
-        let after = if self.get(peer)?.announced && !self.reuses {
-            LinkEntry::Spent
-        } else {
-            LinkEntry::Vacant
-        };
-        match mem::replace(&mut self.entries[peer as usize], after) {
-            LinkEntry::Linked(link) => Some(*link),
-            _ => None,
+        let link = self.entries.get_mut(peer as usize)?.take()?;
+        if link.announced && !self.reuses {
+            self.spent.insert(peer);
         }
+        Some(*link)
     }
 }

@@ -138,13 +138,15 @@ impl Endpoint {
     /// If there is no usable device, or not even the smallest pools can be registered.
     pub fn open(config: Config) -> Result<Self> {
         if device_names().is_empty() {
-            return Err(Error::NoDevice);
+            let cause = "no RDMA device was found (install `ibverbs-providers`; without an RDMA card, make a \
+                         soft-RoCE device with `rdma link add rxe0 type rxe netdev INTERFACE`)";
+            return Err(Error::Unusable(cause.into()));
         }
         let channel = Channel::new(&config.hooks)?;
         let Bound { id: mut listener, mut address, .. } = address::bind(&channel, config.address)?;
         let device = listener.open_device()?;
         let (layout, mut slots, loopback) = register_pools(&device, &config)?;
-        let free = slots.split_off(slots.len() - layout.send_slots);
+        let free = slots.split_off(slots.len() - layout.send_slots());
         let free = SendSlots::new(free, layout.peers, layout.send_slots_per_link());
         let completions = Arc::new(CompletionQueue::new(&device, layout.completions())?);
         let receives = match config.connections {
@@ -199,17 +201,18 @@ fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>
         None => (config.ranks as usize).saturating_sub(1),
     };
     let peers = peers.max(1);
+    let too_small = || format!("the queues of {} are too small for {peers} peers", device.name());
     let plan = |budget| {
         Layout::plan(peers, budget, config.queue_depth, device.limits())
-            .ok_or_else(|| Error::TooManyPeers { device: device.name().into(), peers })
+            .ok_or_else(|| Error::Unusable(too_small()))
     };
     let register = |layout: Layout| {
-        let count = if config.connections.is_some() { layout.send_slots } else { layout.slots() };
+        let count = if config.connections.is_some() { layout.send_slots() } else { layout.slots() };
         let slots = Slot::pool(device, count, layout.slot_bytes, Access::Local)?;
         let loopback = Loopback::new(device)?;
         // The queues are created later. Only a trial registration tells whether they will fit, since a process may be
         // exempt from the limit.
-        Slot::pool(device, 1, layout.queue_bytes, Access::Local)?;
+        Slot::pool(device, 1, layout.queue_bytes(), Access::Local)?;
         Ok((layout, slots, loopback))
     };
     let mut layout = plan(layout::budget(peers, locked_memory_limit()))?;

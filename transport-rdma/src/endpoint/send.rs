@@ -144,10 +144,7 @@ impl Endpoint {
         let most = self.device.limits().message;
         for done in (0..len.max(1)).step_by(most) {
             let request = Request {
-                operation: Operation::Read(Remote {
-                    address: from.address.wrapping_add(done as u64),
-                    ..from
-                }),
+                operation: Operation::Read(from.at(done)),
                 buffer: Buffer::Region(into.clone(), offset + done),
                 len: most.min(len - done),
                 awaited: (len - done <= most).then_some(Awaited::Filled(token)),

@@ -33,9 +33,8 @@ const WAKER: u64 = 4;
 pub(super) struct Poller {
     epoll: OwnedFd,
     timer: OwnedFd,
-    ticking: bool,
+    pub ticking: bool,
     waker: OwnedFd,
-    device: Device,
 }
 
 impl Poller {
@@ -52,33 +51,20 @@ impl Poller {
                 (TIMER, timer.as_fd()),
                 (WAKER, waker.as_fd()),
             ] {
-                epoll::add(
-                    &epoll,
-                    descriptor,
-                    epoll::EventData::new_u64(source),
-                    epoll::EventFlags::IN,
-                )?;
+                let data = epoll::EventData::new_u64(source);
+                epoll::add(&epoll, descriptor, data, epoll::EventFlags::IN)?;
             }
-            Ok(Self { epoll, timer, ticking: false, waker, device: device.clone() })
+            Ok(Self { epoll, timer, ticking: false, waker })
         })
     }
 
-    pub fn start_ticking(&mut self) -> Result<()> {
-        if !self.ticking {
-            step(self.device.hooks(), "start a timer", || {
-                let every = Itimerspec { it_interval: TICK, it_value: TICK };
-                Ok(time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &every)?)
-            })?;
-            self.ticking = true;
-        }
+    /// Starts or stops the timer. It fails only for bad arguments.
+    pub fn set_ticking(&mut self, ticking: bool) -> io::Result<()> {
+        let period = if ticking { TICK } else { NOW };
+        let every = Itimerspec { it_interval: period, it_value: period };
+        time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &every)?;
+        self.ticking = ticking;
         Ok(())
-    }
-
-    fn stop_ticking(&mut self) {
-        let never = Itimerspec { it_interval: NOW, it_value: NOW };
-        // It fails only for bad arguments.
-        let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &never);
-        self.ticking = false;
     }
 
     /// Wakes whoever sleeps, since the backlog has grown with no completion to announce it.
@@ -107,7 +93,7 @@ impl Endpoint {
     /// [`poll`](Self::poll) has returned `false`. Arm again after each [`service`](Self::service).
     pub fn arm(&mut self) {
         if !self.config.hooks.allows_probes() && self.poller.ticking && !self.is_handshaking() {
-            self.poller.stop_ticking();
+            let _ = self.poller.set_ticking(false);
         }
         if !self.armed {
             self.armed = true;

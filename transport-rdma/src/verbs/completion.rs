@@ -2,12 +2,11 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::{self, NonNull};
-use std::{fmt, io};
+use std::{fmt, io, ptr};
 
 use rdma_sys::{self as sys, ibv_wc_status as status};
 
-use super::{Device, checked, created, found_event, set_nonblocking, step, string};
+use super::{Device, Owned, checked, found_event, set_nonblocking, step, string};
 use crate::Result;
 
 /// Marks the id of a receive. A failed completion has no valid opcode, so the id has to tell.
@@ -40,37 +39,33 @@ pub(crate) struct Sent {
 #[derive(Clone, Copy)]
 pub(crate) struct Status(status::Type);
 
+/// Each field depends on the next, and so must be dropped first.
 pub(crate) struct CompletionQueue {
-    raw: NonNull<sys::ibv_cq>,
-    channel: CompletionChannel,
-}
-
-struct CompletionChannel {
-    raw: NonNull<sys::ibv_comp_channel>,
+    raw: Owned<sys::ibv_cq>,
+    channel: Owned<sys::ibv_comp_channel>,
     device: Device,
 }
-
-// SAFETY: libibverbs is thread-safe, and neither pointer changes.
-unsafe impl Send for CompletionQueue {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
     pub fn new(device: &Device, entries: usize) -> Result<Self> {
         let (hooks, context) = (device.hooks(), device.context());
-        let raw = step(hooks, "create a completion channel", || {
-            // SAFETY: the context is open.
-            created(unsafe { sys::ibv_create_comp_channel(context) })
+        let channel = step(hooks, "create a completion channel", || {
+            // SAFETY: the context is open. Should the channel's one queue not have been destroyed, the destructor
+            // is refused.
+            unsafe {
+                Owned::new(sys::ibv_create_comp_channel(context), sys::ibv_destroy_comp_channel)
+            }
         })?;
-        let channel = CompletionChannel { raw, device: device.clone() };
-        set_nonblocking(hooks, channel.as_fd())?;
-        let raw = step(hooks, "create a completion queue", || {
-            // SAFETY: the channel belongs to the context.
-            created(unsafe {
-                sys::ibv_create_cq(context, entries as _, ptr::null_mut(), channel.raw.as_ptr(), 0)
-            })
+        // SAFETY: the channel belongs to the context, and each of the queue's pairs holds a reference to the queue.
+        // The destructor cannot wait, since every event that is taken is acknowledged.
+        let raw = step(hooks, "create a completion queue", || unsafe {
+            let raw =
+                sys::ibv_create_cq(context, entries as _, ptr::null_mut(), channel.as_ptr(), 0);
+            Owned::new(raw, sys::ibv_destroy_cq)
         })?;
-        Ok(Self { raw, channel })
+        let queue = Self { raw, channel, device: device.clone() };
+        set_nonblocking(hooks, queue.as_fd())?;
+        Ok(queue)
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
@@ -88,7 +83,7 @@ impl CompletionQueue {
             // SAFETY: the provider has just filled this entry in.
             let (queue_pair, completion) = unsafe { decode(entry.as_ptr()) };
             if let Completion::Sent(sent) = &completion {
-                self.channel.device.hooks().after_completion(queue_pair, sent.sequence.into());
+                self.device.hooks().after_completion(queue_pair, sent.sequence.into());
             }
             each(queue_pair, completion);
         }
@@ -106,7 +101,7 @@ impl CompletionQueue {
         let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live. The event is acknowledged on the queue that it names.
         unsafe {
-            let code = sys::ibv_get_cq_event(self.channel.raw.as_ptr(), &mut queue, &mut context);
+            let code = sys::ibv_get_cq_event(self.channel.as_ptr(), &mut queue, &mut context);
             let found = found_event(code)?;
             if found {
                 sys::ibv_ack_cq_events(queue, 1);
@@ -147,33 +142,8 @@ unsafe fn decode(entry: *const sys::ibv_wc) -> (u32, Completion) {
 
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
-    }
-}
-
-impl Drop for CompletionQueue {
-    fn drop(&mut self) {
-        if self.channel.device.fork_guard().is_owner() {
-            // SAFETY: its queue pairs held references, and so have gone. It cannot wait, since every
-            // event that was taken has been acknowledged.
-            unsafe { sys::ibv_destroy_cq(self.raw()) };
-        }
-    }
-}
-
-impl AsFd for CompletionChannel {
-    fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel.
-        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
-    }
-}
-
-impl Drop for CompletionChannel {
-    fn drop(&mut self) {
-        if self.device.fork_guard().is_owner() {
-            // SAFETY: its one queue has gone. If that could not be destroyed, this call is refused.
-            unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
-        }
+        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
     }
 }
 

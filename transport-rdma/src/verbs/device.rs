@@ -1,16 +1,15 @@
 //! An open device with its protection domain.
 
 use std::mem::{self, MaybeUninit};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::{fmt, io, slice};
 
 use rdma_sys::{self as sys, ibv_event_type as event};
-
 use telpher_memory::ForkGuard;
 
-use super::{checked, created, found_event, set_nonblocking, step, string};
+use super::{Owned, checked, created, found_event, set_nonblocking, step, string};
 use crate::{Hooks, Result};
 
 /// An endpoint's device, with which memory is [registered](Self::register).
@@ -21,16 +20,15 @@ use crate::{Hooks, Result};
 pub struct Device(Arc<Opened>);
 
 struct Opened {
-    domain: NonNull<sys::ibv_pd>,
-    context: Context,
+    // Declared first, so that it is destroyed before its context.
+    domain: Owned<sys::ibv_pd>,
+    context: Owned<sys::ibv_context>,
     port: Port,
     limits: Limits,
     hooks: Hooks,
 }
 
-struct Context(NonNull<sys::ibv_context>, ForkGuard);
-
-// SAFETY: libibverbs is thread-safe, and neither pointer changes.
+// SAFETY: libibverbs is thread-safe, and no pointer changes.
 unsafe impl Send for Opened {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for Opened {}
@@ -120,16 +118,14 @@ impl Device {
             }
         }
         let context = step(hooks, "open the RDMA device", || {
-            // SAFETY: the caller's id keeps the device in the library's list.
-            created(unsafe { sys::ibv_open_device(port.device.as_ptr()) })
+            // SAFETY: the caller's id keeps the device in the library's list. The context's objects hold a `Device`.
+            unsafe { Owned::new(sys::ibv_open_device(port.device.as_ptr()), sys::ibv_close_device) }
         })?;
-        let context = Context(context, ForkGuard::new());
-        set_nonblocking(hooks, context.as_fd())?;
         let device = step(hooks, "query the RDMA device", || {
             // SAFETY: the context is open, and zeroes are valid attributes.
             unsafe {
                 let mut device = mem::zeroed();
-                checked(sys::ibv_query_device(context.0.as_ptr(), &mut device)).map(|()| device)
+                checked(sys::ibv_query_device(context.as_ptr(), &mut device)).map(|()| device)
             }
         })?;
         let count = |limit: i32| limit.max(0) as usize;
@@ -144,10 +140,12 @@ impl Device {
             page: rustix::param::page_size(),
         });
         let domain = step(hooks, "allocate a protection domain", || {
-            // SAFETY: the context is open.
-            created(unsafe { sys::ibv_alloc_pd(context.0.as_ptr()) })
+            // SAFETY: the context is open, and everything in the domain holds a `Device`.
+            unsafe { Owned::new(sys::ibv_alloc_pd(context.as_ptr()), sys::ibv_dealloc_pd) }
         })?;
-        Ok(Self(Arc::new(Opened { domain, context, port, limits, hooks: hooks.clone() })))
+        let device = Self(Arc::new(Opened { domain, context, port, limits, hooks: hooks.clone() }));
+        set_nonblocking(hooks, device.async_fd())?;
+        Ok(device)
     }
 
     /// The device's name, such as `mlx5_0`.
@@ -168,11 +166,11 @@ impl Device {
     }
 
     pub(super) fn fork_guard(&self) -> ForkGuard {
-        self.0.context.1
+        self.0.context.fork_guard
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {
-        self.0.context.0.as_ptr()
+        self.0.context.as_ptr()
     }
 
     pub(super) fn domain(&self) -> *mut sys::ibv_pd {
@@ -181,7 +179,8 @@ impl Device {
 
     /// Readable while [`next_async_event`](Self::next_async_event) has something.
     pub(crate) fn async_fd(&self) -> BorrowedFd<'_> {
-        self.0.context.as_fd()
+        // SAFETY: the descriptor is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
     }
 
     /// Takes an asynchronous event, and acknowledges it so that it cannot hold up a teardown.
@@ -229,31 +228,6 @@ impl PartialEq for Device {
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Device").field(&self.name()).finish()
-    }
-}
-
-impl Drop for Opened {
-    fn drop(&mut self) {
-        if self.context.1.is_owner() {
-            // SAFETY: everything in the domain held a reference to it, and so has gone.
-            unsafe { sys::ibv_dealloc_pd(self.domain.as_ptr()) };
-        }
-    }
-}
-
-impl AsFd for Context {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open as long as the context.
-        unsafe { BorrowedFd::borrow_raw((*self.0.as_ptr()).async_fd) }
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        if self.1.is_owner() {
-            // SAFETY: the domain, and with it every other object of this context, has gone.
-            unsafe { sys::ibv_close_device(self.0.as_ptr()) };
-        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::{fmt, mem, slice};
 
 use rdma_sys::{self as sys, ibv_access_flags as Flags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use telpher_memory::ForkGuard;
+use telpher_memory::{ForkGuard, Remote};
 
 use super::{Device, created, step};
 use crate::{Error, Result};
@@ -83,15 +83,6 @@ pub enum Access {
     ReadWrite,
     /// Read it, and do atomics on it if the device has them.
     Atomic,
-}
-
-/// A place in a peer's registered memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Remote {
-    /// The address, in the peer's address space.
-    pub address: u64,
-    /// The key of the region that holds it.
-    pub key: u32,
 }
 
 /// Registered memory. The device loses its access when the last clone is dropped.
@@ -231,7 +222,7 @@ impl Slot {
 
     /// The slot's first byte, as the target of a request. Its holder must leave it alone meanwhile.
     pub fn remote(&self) -> Remote {
-        Remote { address: self.start().addr() as u64, ..self.region.remote() }
+        self.region.remote().at(self.offset)
     }
 
     #[inline]

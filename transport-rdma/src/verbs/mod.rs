@@ -23,18 +23,53 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 
+use telpher_memory::ForkGuard;
+
 pub(crate) use completion::{Completion, CompletionQueue, Received, Sent, Status};
 pub use device::Device;
 pub(crate) use device::{AsyncEvent, Limits, Port, device_names};
 pub(crate) use memory::Slot;
-pub use memory::{Access, Anonymous, Memory, Region, Remote};
+pub use memory::{Access, Anonymous, Memory, Region};
 pub(crate) use queue_pair::{Path, QueuePair};
 pub(crate) use receive::ReceiveQueue;
-pub use request::Atomic;
 pub(crate) use request::{Buffer, Operation, Request};
 pub(crate) use send_slots::SendSlots;
 
 use crate::{Error, Hooks, Result};
+
+/// An object of libibverbs or librdmacm, which is destroyed on drop, except in a forked child.
+pub(crate) struct Owned<T, R = c_int> {
+    raw: NonNull<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> R,
+    pub fork_guard: ForkGuard,
+}
+
+// SAFETY: both libraries are thread-safe, and the pointer does not change.
+unsafe impl<T, R> Send for Owned<T, R> {}
+// SAFETY: as for `Send`.
+unsafe impl<T, R> Sync for Owned<T, R> {}
+
+impl<T, R> Owned<T, R> {
+    /// # Safety
+    /// `raw` is what a constructor has just returned, and `destroy` is its destructor. The result is dropped after the
+    /// objects that depend on it, and before those that it depends on.
+    pub unsafe fn new(raw: *mut T, destroy: unsafe extern "C" fn(*mut T) -> R) -> io::Result<Self> {
+        Ok(Self { raw: created(raw)?, destroy, fork_guard: ForkGuard::new() })
+    }
+
+    pub fn as_ptr(&self) -> *mut T {
+        self.raw.as_ptr()
+    }
+}
+
+impl<T, R> Drop for Owned<T, R> {
+    fn drop(&mut self) {
+        if self.fork_guard.is_owner() {
+            // SAFETY: the promise of `new`'s caller.
+            unsafe { (self.destroy)(self.as_ptr()) };
+        }
+    }
+}
 
 /// Takes one step of setting something up. A test can make it fail.
 pub(crate) fn step<T>(

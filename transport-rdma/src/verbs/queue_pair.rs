@@ -129,20 +129,17 @@ impl<T> QueuePair<T> {
             _receives: receives.shared.clone(),
             device: device.clone(),
         };
-        // Room for a full queue, a credit and a probe.
-        let requests = VecDeque::with_capacity(depth + 2);
-        let (posted, unsignaled, reads, slots) = (0, 0, 0, 0);
-        let raw = Some(raw);
         Ok(Self {
-            raw,
+            raw: Some(raw),
             is_leaked: false,
-            requests,
-            posted,
+            // Room for a full queue, a credit and a probe.
+            requests: VecDeque::with_capacity(depth + 2),
+            posted: 0,
             first,
-            unsignaled,
-            reads,
+            unsignaled: 0,
+            reads: 0,
             atomics: 0,
-            slots,
+            slots: 0,
             depth,
             inline,
             number,

@@ -3,22 +3,9 @@
 use std::mem;
 
 use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
+use telpher_memory::{Atomic, Remote};
 
-use super::{Region, Remote, Slot};
-
-/// What a device can do to an aligned 8-byte word. It returns the old value.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Atomic {
-    /// Adds this, wrapping.
-    Add(u64),
-    /// Replaces the word if it has the expected value.
-    CompareAndSwap {
-        /// The value that the word must have.
-        expected: u64,
-        /// The value that it then gets.
-        new: u64,
-    },
-}
+use super::{Region, Slot};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
@@ -58,13 +45,8 @@ pub(crate) struct Request<T> {
 impl<T> Request<T> {
     /// A write of nothing, which the peer's device acknowledges without troubling its process.
     pub fn probe(awaited: T) -> Self {
-        let awaited = Some(awaited);
-        Self {
-            operation: Operation::Write(Remote::default()),
-            buffer: Buffer::None,
-            len: 0,
-            awaited,
-        }
+        let operation = Operation::Write(Remote::default());
+        Self { operation, buffer: Buffer::None, len: 0, awaited: Some(awaited) }
     }
 
     /// Whether posting copies the bytes, so that the slot is free at once.

@@ -1,4 +1,4 @@
-//! The hooks of a build under test: a strict card in front of the real device.
+//! Test hooks: a strict card in front of the real device. Without the `test-hooks` feature they compile to nothing.
 //!
 //! Soft-RoCE frees a send queue's entries when they are acknowledged, and has generous limits. A
 //! card frees them only when a completion is polled, and refuses what is over its limits. These
@@ -8,6 +8,7 @@
 //! a read, so the hooks refuse those unless they are fenced.
 
 #![forbid(unsafe_code)]
+#![cfg_attr(not(feature = "test-hooks"), allow(dead_code))]
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
@@ -20,7 +21,7 @@ use crate::verbs::Limits;
 /// The card that an endpoint under test appears to have. Clones share one card.
 ///
 /// The default is no card at all, so that a build with these hooks behaves as one without them
-/// until a test asks for [rules](Self::new).
+/// until a test asks for rules.
 #[derive(Clone, Debug, Default)]
 pub struct Hooks(Option<Arc<Mutex<MockCard>>>);
 
@@ -115,17 +116,21 @@ fn require(holds: bool, rule: &'static str) -> io::Result<()> {
 
 impl Hooks {
     /// Hooks that enforce `rules`.
+    #[cfg(any(test, feature = "test-hooks"))]
     pub fn new(rules: Rules) -> Self {
         Self(Some(Arc::new(Mutex::new(MockCard { rules, ..MockCard::default() }))))
     }
 
     /// The counts so far.
+    #[cfg(feature = "test-hooks")]
     pub fn counts(&self) -> Counts {
         self.card().map(|card| card.counts).unwrap_or_default()
     }
 
+    #[inline(always)]
     fn card(&self) -> Option<MutexGuard<'_, MockCard>> {
-        Some(self.0.as_ref()?.lock().unwrap_or_else(PoisonError::into_inner))
+        let card = if cfg!(any(test, feature = "test-hooks")) { self.0.as_ref() } else { None };
+        Some(card?.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Whether the rules, if there are any, pass `test`.
@@ -151,10 +156,8 @@ impl Hooks {
     }
 
     pub(crate) fn before_create(&self, inline: u32) -> io::Result<()> {
-        require(
-            self.allow(|rules| inline as usize <= rules.inline),
-            "too much inline data asked for",
-        )
+        let fits = self.allow(|rules| inline as usize <= rules.inline);
+        require(fits, "too much inline data asked for")
     }
 
     /// Returns the inline size that the card grants.
@@ -180,10 +183,12 @@ impl Hooks {
         require(self.allow(|rules| rules.destroys), "injected failure")
     }
 
+    #[inline]
     pub(crate) fn allows_probes(&self) -> bool {
         self.allow(|rules| rules.probes)
     }
 
+    #[inline]
     pub(crate) fn before_post(
         &self,
         pair: u32,
@@ -228,6 +233,7 @@ impl Hooks {
         Ok(())
     }
 
+    #[inline]
     pub(crate) fn after_completion(&self, pair: u32, id: u64) {
         if let Some(mut card) = self.card()
             && let Some(queue) = card.pairs.get_mut(&pair)
@@ -236,6 +242,7 @@ impl Hooks {
         }
     }
 
+    #[inline]
     pub(crate) fn after_atomic(&self, result: u64) -> u64 {
         self.card().map_or(result, |card| (card.rules.atomic_result)(result))
     }
