@@ -6,14 +6,15 @@ use std::io;
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 
+use telpher_auth::Key;
+use telpher_memory::{Arena, Block, ForkGuard, Mapping};
+
 use crate::handshake::Handshaker;
 use crate::link::Link;
 use crate::poll_set::{Channel, PollSet};
 use crate::reactor::Reactor;
 use crate::streaming::{self, Copier};
 use crate::{Event, Header, HeapAccess};
-use telpher_auth::Key;
-use telpher_memory::{Arena, Block, ForkGuard, Mapping};
 
 /// Who an endpoint is, and how large it makes the rings of the links that it asks for.
 #[derive(Clone, Copy, Debug)]
@@ -83,7 +84,7 @@ impl Endpoint {
 
     /// Readable only while a connection waits to be accepted, which [`service`](Self::service) does.
     pub fn listener(&self) -> BorrowedFd<'_> {
-        self.reactor.listener()
+        self.reactor.listener.as_fd()
     }
 
     /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
@@ -264,6 +265,6 @@ impl Endpoint {
 impl AsFd for Endpoint {
     /// Readable after a wake-up and, armed or not, when a link needs attention.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.reactor.as_fd()
+        self.reactor.epoll.as_fd()
     }
 }

@@ -7,7 +7,7 @@
 #![forbid(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd};
 
 use rustix::io::Errno;
 use telpher_auth::codec::Malformed;
@@ -22,7 +22,7 @@ use crate::heap::Heap;
 use crate::link::Link;
 use crate::poll_set::Channel;
 use crate::segment::{Lane, ReadyMask};
-use crate::socket::{Name, Socket};
+use crate::socket::{Files, Name, Socket};
 use crate::vendor::VENDOR;
 
 /// This endpoint's part in every handshake.
@@ -42,12 +42,6 @@ pub(crate) enum StepError {
     /// A queue in the kernel is full. Nothing signals when it has room again.
     Busy(io::Error),
     Failed(String),
-}
-
-/// The descriptors that came with a greeting, in order.
-pub(crate) struct Files {
-    fds: std::vec::IntoIter<OwnedFd>,
-    truncated: bool,
 }
 
 impl Handshaker {
@@ -89,10 +83,6 @@ impl Handshaker {
                 _ => Ok((attempt, greeting, files)),
             }
         }))
-    }
-
-    pub fn send_reply(&self, socket: &Socket, attempt: &Attempt) -> Result<(), StepError> {
-        self.send(socket, attempt, None)
     }
 
     /// Reads and checks the acceptor's greeting, once it is there.
@@ -147,7 +137,8 @@ impl Handshaker {
         reason
     }
 
-    fn send(
+    /// Sends this side's greeting. Only the connector's has `rings`.
+    pub fn send(
         &self,
         socket: &Socket,
         attempt: &Attempt,
@@ -169,12 +160,8 @@ impl Handshaker {
 
     fn read(&self, socket: &Socket) -> Option<Result<(Vec<u8>, Files), String>> {
         let mut bytes = [0; greeting::MAX_LEN];
-        let message = socket.receive(&mut bytes)?;
-        let files = Files { fds: message.fds.into_iter(), truncated: message.truncated };
-        Some(
-            greeting::decode(self.options.version, &bytes[..message.len])
-                .map(|signed| (signed, files)),
-        )
+        let (len, files) = socket.receive(&mut bytes)?;
+        Some(greeting::decode(self.options.version, &bytes[..len]).map(|signed| (signed, files)))
     }
 }
 
@@ -190,7 +177,7 @@ pub(crate) fn dial(name: Name) -> Result<Socket, StepError> {
 }
 
 pub(crate) fn check_user(socket: &Socket) -> io::Result<()> {
-    let (ours, theirs) = (rustix::process::geteuid().as_raw(), socket.credentials()?.user);
+    let (ours, theirs) = (rustix::process::geteuid().as_raw(), socket.credentials()?.uid);
     if ours == theirs {
         return Ok(());
     }
@@ -211,15 +198,5 @@ impl StepError {
 impl From<io::Error> for StepError {
     fn from(error: io::Error) -> Self {
         Self::Failed(error.to_string())
-    }
-}
-
-impl Files {
-    fn next(&mut self) -> io::Result<Memfd> {
-        match self.fds.next() {
-            Some(fd) => Memfd::adopt(fd),
-            None if self.truncated => Err(cannot("receive shared memory")(Errno::MFILE)),
-            None => Err(io::Error::other("the handshake came without shared memory")),
-        }
     }
 }

@@ -4,8 +4,6 @@
 //! reused, or belong to another namespace, so each call first reads the peer's cookie: a random word whose address and
 //! value came in the handshake.
 
-#![deny(unsafe_code)]
-
 use std::{fmt, io};
 
 use rustix::io::Errno;

@@ -3,12 +3,12 @@
 //! An [`Endpoint`] carries frames to other processes of the same user on one machine. It never blocks, and needs no
 //! privilege, no file system and no particular executor.
 
+mod describe;
 mod endpoint;
 mod geometry;
 mod greeting;
 mod handshake;
 mod heap;
-mod limits;
 mod link;
 mod poll_set;
 mod reactor;
@@ -20,8 +20,8 @@ mod streaming;
 mod tests;
 mod vendor;
 
+pub use describe::describe;
 pub use endpoint::{Endpoint, Options};
 pub use heap::{Denial, HeapAccess};
-pub use limits::Limits;
 pub use poll_set::Event;
 pub use ring::Header;

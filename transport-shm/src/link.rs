@@ -6,10 +6,11 @@ use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
+use telpher_memory::PeerArena;
+
 use crate::heap::{Heap, HeapAccess};
 use crate::poll_set::{Channel, Doorbell};
 use crate::socket::Socket;
-use telpher_memory::PeerArena;
 
 /// What a [`Channel`] holds besides its rings.
 #[derive(Debug)]

@@ -5,23 +5,21 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
-
 use telpher_auth::{Acceptor, AcceptorLimits, Attempt, HandshakeId, tie_break};
+use telpher_memory::limits::cannot;
 
-use crate::greeting::Greeting;
-use crate::handshake::{self, Files, Handshaker, StepError};
+use crate::handshake::{self, Handshaker, StepError};
 use crate::link::Link;
 use crate::poll_set::{Channel, PollSet};
 use crate::segment::Lane;
 use crate::socket::{self, Name, Socket};
-use telpher_memory::limits::cannot;
 
 /// Epoll's tokens. Each lower token is a peer's number.
 const LISTENER: u64 = 1 << 32;
@@ -46,8 +44,8 @@ pub(crate) struct Reactor {
     pub handshaker: Handshaker,
     /// Attempts to connect that have failed, with the cause, until they are reported.
     pub failures: VecDeque<(u32, String)>,
-    epoll: Arc<OwnedFd>,
-    listener: OwnedFd,
+    pub epoll: Arc<OwnedFd>,
+    pub listener: OwnedFd,
     timer: OwnedFd,
     /// Closed when no descriptor is left, so that a connection can be accepted and told so.
     spare: Option<OwnedFd>,
@@ -125,10 +123,6 @@ impl Reactor {
         self.failures.retain(|(other, _)| *other != peer);
     }
 
-    pub fn listener(&self) -> BorrowedFd<'_> {
-        self.listener.as_fd()
-    }
-
     pub fn is_empty(&self) -> bool {
         let is_accepting = self.has_backlog || !self.acceptor.is_empty();
         !is_accepting && self.pending.is_empty() && self.failures.is_empty()
@@ -143,22 +137,20 @@ impl Reactor {
         };
         let mut more = events.len() == BATCH;
         for epoll::Event { data, flags, .. } in events.iter().copied() {
-            let token = data.u64();
-            let peer = u32::try_from(token).ok();
-            if let Some(peer) = peer.filter(|&peer| links.get(peer).is_some()) {
-                more |= on_link_socket(peer, flags, links);
-                continue;
-            }
-            match (token, peer) {
-                (_, Some(peer)) => self.resume(peer, links),
-                (LISTENER, _) => self.accept(links),
-                (TIMER, _) => {
+            match data.u64() {
+                LISTENER => self.accept(links),
+                TIMER => {
                     self.accept(links);
                     for peer in Vec::from_iter(self.pending.keys().copied()) {
                         self.resume(peer, links);
                     }
                 }
-                _ => self.read_request(token - ACCEPTED, links),
+                token @ ACCEPTED.. => self.read_request(token - ACCEPTED, links),
+                peer if links.get(peer as u32).is_some() => {
+                    more |= on_link_socket(peer as u32, flags, links);
+                    continue;
+                }
+                peer => self.resume(peer as u32, links),
             }
             // A greeting may have a doorbell or a hang-up behind it.
             more = true;
@@ -208,22 +200,11 @@ impl Reactor {
         let request =
             self.acceptor.get_mut(id).and_then(|socket| self.handshaker.read_request(socket));
         let Some(request) = request else { return };
-        let Some(socket) = self.acceptor.remove(id) else { return };
-        match request {
-            Ok((attempt, greeting, files)) => {
-                self.on_request(socket, attempt, (greeting, files), links)
-            }
-            Err(reason) => drop(self.handshaker.refuse(&socket, reason)),
-        }
-    }
-
-    fn on_request(
-        &mut self,
-        mut socket: Socket,
-        attempt: Attempt,
-        theirs: (Greeting, Files),
-        links: &mut Links,
-    ) {
+        let Some(mut socket) = self.acceptor.remove(id) else { return };
+        let (attempt, greeting, files) = match request {
+            Ok(request) => request,
+            Err(reason) => return drop(self.handshaker.refuse(&socket, reason)),
+        };
         let peer = attempt.peer;
         socket.unwatch();
         if links.get(peer).is_some() {
@@ -232,7 +213,7 @@ impl Reactor {
             && !tie_break::decides(self.handshaker.options.me, peer)
         {
             ours.duplicate = Some(socket);
-        } else if let Ok(channel) = self.handshaker.open(socket, theirs, None) {
+        } else if let Ok(channel) = self.handshaker.open(socket, (greeting, files), None) {
             self.disconnect(peer);
             self.start(attempt, Step::SendReply(Box::new(channel)), links);
         }
@@ -278,7 +259,7 @@ impl Reactor {
                     };
                 }
                 Step::SendReply(channel) => {
-                    match self.handshaker.send_reply(&channel.link.socket, &attempt) {
+                    match self.handshaker.send(&channel.link.socket, &attempt, None) {
                         Ok(()) => return self.establish(peer, *channel, links),
                         Err(error) => {
                             pending.step = Step::SendReply(channel);
@@ -326,12 +307,6 @@ impl Reactor {
     }
 }
 
-impl AsFd for Reactor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
-    }
-}
-
 /// Drains a link's doorbell, or notes its hang-up. Returns whether there may be more to read.
 fn on_link_socket(peer: u32, flags: EventFlags, links: &mut Links) -> bool {
     let Some(channel) = links.get_mut(peer) else { return false };
@@ -341,5 +316,5 @@ fn on_link_socket(peer: u32, flags: EventFlags, links: &mut Links) -> bool {
         links.end(peer, "its process has ended or closed the link".to_owned());
         return false;
     }
-    channel.link.socket.receive(&mut rings).is_some_and(|read| read.len == rings.len())
+    channel.link.socket.receive(&mut rings).is_some_and(|(len, _)| len == rings.len())
 }

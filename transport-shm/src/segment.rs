@@ -16,12 +16,11 @@ use std::slice;
 use std::sync::Arc;
 pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
+use telpher_memory::{ForkGuard, Mapping, Memfd, prefetch_for_write};
+
 use crate::geometry::{Geometry, LINE, STATUS_BYTES};
 use crate::ring::{Slot, Status};
 use crate::vendor::{VENDOR, Vendor};
-use telpher_memory::ForkGuard;
-use telpher_memory::Memfd;
-use telpher_memory::{Mapping, prefetch_for_write};
 
 const _: () = assert!(size_of::<Slot>() == LINE as usize && align_of::<Slot>() <= LINE as usize);
 const _: () = assert!(size_of::<Status>() <= STATUS_BYTES as usize);

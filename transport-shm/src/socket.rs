@@ -2,8 +2,6 @@
 //!
 //! A link's socket carries its handshake and then its doorbell, and its hang-up is how a peer's death shows.
 
-#![deny(unsafe_code)]
-
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -16,8 +14,8 @@ use rustix::net::{
     SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, SocketAddrUnix, SocketFlags,
     SocketType,
 };
-
-use telpher_memory::ForkGuard;
+use telpher_memory::limits::cannot;
+use telpher_memory::{ForkGuard, Memfd};
 
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
@@ -43,22 +41,21 @@ pub(crate) fn listen(name: Name) -> Result<OwnedFd> {
     Ok(listener)
 }
 
-/// The process at the other end, as this process's namespaces number it.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Credentials {
-    /// Zero if the process is not visible from here.
-    pub pid: i32,
-    pub user: u32,
+/// The descriptors that came with a message, in order.
+pub(crate) struct Files {
+    fds: std::vec::IntoIter<OwnedFd>,
+    /// Some were dropped on the way.
+    truncated: bool,
 }
 
-/// What one read has brought.
-#[derive(Debug)]
-pub(crate) struct Received {
-    /// Zero after a hang-up.
-    pub len: usize,
-    pub fds: Vec<OwnedFd>,
-    /// Some descriptors were dropped on the way.
-    pub truncated: bool,
+impl Files {
+    pub fn next(&mut self) -> io::Result<Memfd> {
+        match self.fds.next() {
+            Some(fd) => Memfd::adopt(fd),
+            None if self.truncated => Err(cannot("receive shared memory")(Errno::MFILE)),
+            None => Err(io::Error::other("the handshake came without shared memory")),
+        }
+    }
 }
 
 /// A connected socket that never blocks.
@@ -102,15 +99,16 @@ impl Socket {
         }
     }
 
+    /// The process at the other end, as this process's namespaces number it. Its pid is zero if they cannot see it.
     #[allow(unsafe_code)]
-    pub fn credentials(&self) -> io::Result<Credentials> {
+    pub fn credentials(&self) -> io::Result<libc::ucred> {
         // rustix cannot represent the pid 0 of a process in another namespace.
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
         let mut len = size_of_val(&peer) as libc::socklen_t;
         let (fd, into) = (self.fd.as_raw_fd(), (&raw mut peer).cast());
         // SAFETY: The kernel writes at most `len` bytes, and any bits are a valid `ucred`.
         match unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_PEERCRED, into, &mut len) } {
-            0 => Ok(Credentials { pid: peer.pid, user: peer.uid }),
+            0 => Ok(peer),
             _ => Err(io::Error::last_os_error()),
         }
     }
@@ -125,8 +123,8 @@ impl Socket {
         net::sendmsg(&self.fd, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
-    /// Reads what is there. `None` means nothing yet.
-    pub fn receive(&self, into: &mut [u8]) -> Option<Received> {
+    /// Reads what is there, and returns its length, which is zero after a hang-up. `None` means nothing yet.
+    pub fn receive(&self, into: &mut [u8]) -> Option<(usize, Files)> {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_FDS))];
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let into = &mut [IoSliceMut::new(into)];
@@ -140,8 +138,8 @@ impl Socket {
             RecvAncillaryMessage::ScmRights(fds) => Some(fds),
             _ => None,
         });
-        let fds = rights.flatten().collect();
-        Some(Received { len, fds, truncated: flags.contains(ReturnFlags::CTRUNC) })
+        let fds = Vec::from_iter(rights.flatten()).into_iter();
+        Some((len, Files { fds, truncated: flags.contains(ReturnFlags::CTRUNC) }))
     }
 }
 

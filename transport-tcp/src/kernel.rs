@@ -41,14 +41,8 @@ impl Info {
         // SAFETY: the struct holds only integers, and the kernel writes at most `len` bytes of it.
         unsafe {
             let mut info: Self = std::mem::zeroed();
-            let value = (&raw mut info).cast();
-            libc::getsockopt(
-                socket.as_raw_fd(),
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                value,
-                &mut len,
-            );
+            let (fd, value) = (socket.as_raw_fd(), (&raw mut info).cast());
+            libc::getsockopt(fd, libc::IPPROTO_TCP, libc::TCP_INFO, value, &mut len);
             info
         }
     }

@@ -4,7 +4,7 @@
 //! nothing more.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
@@ -56,7 +56,7 @@ impl Source {
 }
 
 pub(crate) struct Poller {
-    epoll: OwnedFd,
+    pub epoll: OwnedFd,
     waker: OwnedFd,
     timer: OwnedFd,
     timer_time: Option<Instant>,
@@ -117,12 +117,6 @@ impl Poller {
         if events.iter().any(|&(source, _)| source == Source::Timer) {
             self.timer_time = None;
         }
-    }
-}
-
-impl AsFd for Poller {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.epoll.as_fd()
     }
 }
 

@@ -7,8 +7,9 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Once;
 use std::task::Waker;
 
+use delegate::delegate;
 use telpher_memory::{Arena, Mapping};
-use telpher_shm::{Denial, Endpoint, HeapAccess, Limits, Options};
+use telpher_shm::{Denial, Endpoint, HeapAccess, Options};
 
 use super::{
     Connecting, DataPath, Direct, Event, Fill, Handler, Header, Identity, Remote, Taker,
@@ -63,26 +64,7 @@ impl Shm {
 pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     let alone = Identity { me: PeerId(0), ranks: 1, key: [0; 16] };
     Shm::open(alone, &Settings::default(), &Arena::new())?;
-    let limits = Limits::of_this_process();
-    let bytes = |count: u64| match count {
-        ..0x2800 => format!("{count} bytes"),
-        0x2800..0xa0_0000 => format!("{} KiB", count >> 10),
-        _ => format!("{} MiB", count >> 20),
-    };
-    let single_copy = match limits.heap_denial {
-        None => "process_vm_readv, where a trial on the peer succeeds".to_owned(),
-        Some(denial) => format!("pool buffers only ({denial})"),
-    };
-    let facts = [
-        ("frames in flight", limits.depth.to_string()),
-        ("longest frame", bytes(limits.max_body as u64)),
-        ("memory per pair, at most", bytes(limits.link_bytes as u64)),
-        ("largest window or buffer", bytes(limits.memory)),
-        ("open-file limit", limits.descriptors.to_string()),
-        ("file size limit", limits.file_size.map_or_else(|| "none".to_owned(), bytes)),
-        ("single copy", single_copy),
-    ];
-    Ok(facts.map(|(name, value)| (name.to_owned(), value)).into())
+    Ok(telpher_shm::describe().map(|(name, value)| (name.to_owned(), value)).into())
 }
 
 #[inline]
@@ -105,12 +87,12 @@ impl DataPath for Shm {
         8 << 10
     }
 
-    fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
-        self.endpoint.send(peer.0, header, len, fill)
-    }
-
-    fn send_bytes(&mut self, peer: PeerId, header: &Header, body: &[u8]) -> bool {
-        self.endpoint.send_bytes(peer.0, header, body)
+    delegate! {
+        to self.endpoint {
+            fn send(&mut self, #[newtype] peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
+            fn send_bytes(&mut self, #[newtype] peer: PeerId, header: &Header, body: &[u8]) -> bool;
+            fn submit(&mut self);
+        }
     }
 
     fn can_poll_peer(&self) -> bool {
@@ -119,10 +101,6 @@ impl DataPath for Shm {
 
     fn poll_peer(&mut self, peer: PeerId, take: Taker<'_>) -> Option<bool> {
         self.endpoint.poll_peer(peer.0, |header, body| take(&header, body))
-    }
-
-    fn submit(&mut self) {
-        self.endpoint.submit();
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
@@ -163,20 +141,13 @@ impl Connecting for Shm {
         self.endpoint.address().to_vec()
     }
 
-    fn connect(&mut self, peer: PeerId, address: &[u8]) {
-        self.endpoint.connect(peer.0, address);
-    }
-
-    fn invite(&mut self, peer: PeerId, key: [u8; 16]) {
-        self.endpoint.invite(peer.0, key.into());
-    }
-
-    fn is_handshaking(&self) -> bool {
-        self.endpoint.is_handshaking()
-    }
-
-    fn disconnect(&mut self, peer: PeerId) {
-        self.endpoint.disconnect(peer.0);
+    delegate! {
+        to self.endpoint {
+            fn connect(&mut self, #[newtype] peer: PeerId, address: &[u8]);
+            fn invite(&mut self, #[newtype] peer: PeerId, #[into] key: [u8; 16]);
+            fn is_handshaking(&self) -> bool;
+            fn disconnect(&mut self, #[newtype] peer: PeerId);
+        }
     }
 }
 

@@ -3,8 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::task::Waker;
@@ -29,14 +28,10 @@ pub(crate) struct Tcp {
     /// The networks on which the endpoint listens.
     networks: Vec<IpNet>,
     proven: BTreeSet<IpAddr>,
-    refusals: Refusals,
+    /// Limits the warnings of refusals. `None` for a service, where a connection's own error says why it has ended.
+    throttle: Option<Throttle>,
     /// A forked child that drops its handles tries to close the rank, and must not reach the sockets.
     fork_guard: ForkGuard,
-}
-
-struct Refusals {
-    /// `None` for a service, where a connection's own error says why it has ended, and no warning is needed.
-    throttle: Option<Throttle>,
 }
 
 impl Tcp {
@@ -54,13 +49,11 @@ impl Tcp {
             link_timeout: settings.link_timeout,
             connect_timeout: settings.start_timeout,
         };
-        let endpoint = Endpoint::open(options).map_err(|cause| unusable(cause.to_string()))?;
-        let refusals = Refusals { throttle: reach.map(|_| Throttle::default()) };
         Ok(Self {
-            endpoint,
+            endpoint: Endpoint::open(options).map_err(|cause| unusable(cause.to_string()))?,
             networks,
             proven: settings.network.preferred(),
-            refusals,
+            throttle: reach.map(|_| Throttle::default()),
             fork_guard: ForkGuard::new(),
         })
     }
@@ -93,14 +86,14 @@ fn unusable(cause: String) -> Error {
     Error::Transport { transport: TransportKind::Tcp, cause }
 }
 
-impl Refusals {
-    #[inline]
-    fn translate(
-        &mut self,
-        peer: PeerId,
-        event: telpher_tcp::Event<'_>,
-        handler: Handler<'_>,
-    ) -> ControlFlow<()> {
+/// Adapts `handler` to the endpoint's events.
+#[inline]
+fn translating(
+    throttle: &mut Option<Throttle>,
+    handler: Handler<'_>,
+) -> impl FnMut(u32, telpher_tcp::Event<'_>) -> ControlFlow<()> {
+    move |peer, event| {
+        let peer = PeerId(peer);
         handler(match event {
             telpher_tcp::Event::Connected => Event::Connected(peer),
             telpher_tcp::Event::Frame(header, body) => Event::Frame { peer, header, body },
@@ -108,7 +101,7 @@ impl Refusals {
             telpher_tcp::Event::Lost(cause) => Event::Lost { peer, cause },
             telpher_tcp::Event::Refused(refusal) => {
                 let warning = format!("rank {} {refusal}", peer.0);
-                match self.throttle.as_mut().and_then(|t| t.admit(warning, Instant::now())) {
+                match throttle.as_mut().and_then(|t| t.admit(warning, Instant::now())) {
                     Some(warning) => Event::Warning(warning),
                     None => return ControlFlow::Continue(()),
                 }
@@ -133,17 +126,13 @@ impl DataPath for Tcp {
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
-        let translate = |peer, event: telpher_tcp::Event<'_>| {
-            self.refusals.translate(PeerId(peer), event, handler)
-        };
-        !self.fork_guard.is_forked_child() && self.endpoint.poll(translate)
+        let handler = translating(&mut self.throttle, handler);
+        !self.fork_guard.is_forked_child() && self.endpoint.poll(handler)
     }
 
     fn poll_spinning(&mut self, handler: Handler<'_>) -> bool {
-        let translate = |peer, event: telpher_tcp::Event<'_>| {
-            self.refusals.translate(PeerId(peer), event, handler)
-        };
-        !self.fork_guard.is_forked_child() && self.endpoint.poll_spinning(translate)
+        let handler = translating(&mut self.throttle, handler);
+        !self.fork_guard.is_forked_child() && self.endpoint.poll_spinning(handler)
     }
 
     fn is_buffering(&self) -> bool {
