@@ -53,11 +53,11 @@ pub use isa::Isa;
 pub use layout::{Datatype, Distribution, Order, Runs};
 pub use pack::{Pack, StreamPacker};
 pub use primitive::Primitive;
-pub use reduce::{Located, Op, Operand, Reducer, Reducible, Reduction, reduce, reduce_with};
+pub use reduce::{Located, Op, Operand, Reducible, Reduction, reduce, reduce_with};
 pub use segments::{Segment, Segments};
 pub use signature::Signature;
 pub use telpher_derive::{Element, Plain};
-pub use view::{View, ViewMut};
+pub use view::{Reducer, View, ViewMut};
 // Only the runtime needs these. They are not part of the API.
 #[doc(hidden)]
 pub use {element::zeroed_vec, signature::fits, view::SharedBytes};

@@ -5,7 +5,6 @@ use std::task::{Context, Poll, ready};
 use std::{fmt, io};
 
 use futures::Stream;
-use pin_project::pin_project;
 
 use crate::{Signature, View};
 
@@ -136,60 +135,26 @@ forward!(&mut P, Box<P>);
 /// assert_eq!(packer.len(), 8000);
 /// ```
 pub struct StreamPacker<S, B> {
+    stream: Pin<Box<S>>,
     signature: Signature,
-    chunks: Pin<Box<Chunks<S, B>>>,
+    len: usize,
+    /// How many bytes have been packed.
+    offset: usize,
+    chunk: Option<B>,
+    /// How many bytes of `chunk` have been packed.
+    used: usize,
     /// An error that followed some written bytes, to be returned by the next call.
     failure: Option<io::Error>,
 }
 
-/// Reads a stream of chunks as `len` bytes.
-#[pin_project]
-struct Chunks<S, B> {
-    #[pin]
-    stream: S,
-    len: usize,
-    /// How many bytes have been read.
-    offset: usize,
-    current: Option<B>,
-    /// How many bytes of the current chunk have been read.
-    used: usize,
-}
-
-impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> Chunks<S, B> {
-    /// Copies from the current chunk, first fetching the next if it is used up. An empty chunk gives 0.
-    fn poll_read(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        out: &mut [u8],
-    ) -> Poll<io::Result<usize>> {
-        let this = self.project();
-        if this.current.as_ref().is_none_or(|chunk| *this.used >= chunk.as_ref().len()) {
-            let wrong = |kind, how| {
-                let cause = format!("the stream has {how} than the {} bytes promised", this.len);
-                Poll::Ready(Err(io::Error::new(kind, cause)))
-            };
-            match ready!(this.stream.poll_next(cx)).transpose()? {
-                None => return wrong(io::ErrorKind::UnexpectedEof, "fewer"),
-                Some(chunk) if chunk.as_ref().len() > *this.len - *this.offset => {
-                    return wrong(io::ErrorKind::InvalidData, "more");
-                }
-                chunk => (*this.current, *this.used) = (chunk, 0),
-            }
-        }
-        let rest = this.current.as_ref().map_or(&[][..], |chunk| &chunk.as_ref()[*this.used..]);
-        let len = rest.len().min(out.len());
-        out[..len].copy_from_slice(&rest[..len]);
-        *this.used += len;
-        *this.offset += len;
-        Poll::Ready(Ok(len))
-    }
-}
+// A chunk is never pinned.
+impl<S, B> Unpin for StreamPacker<S, B> {}
 
 impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> StreamPacker<S, B> {
     /// A message of `len` untyped bytes.
     pub fn new(len: usize, stream: S) -> Self {
-        let chunks = Box::pin(Chunks { stream, len, offset: 0, current: None, used: 0 });
-        Self { signature: Signature::BYTES, chunks, failure: None }
+        let (stream, signature) = (Box::pin(stream), Signature::BYTES);
+        Self { stream, signature, len, offset: 0, chunk: None, used: 0, failure: None }
     }
 
     /// Says what the elements are, so that a receiver can check them.
@@ -197,11 +162,34 @@ impl<S: Stream<Item = io::Result<B>>, B: AsRef<[u8]>> StreamPacker<S, B> {
     pub fn with_signature(self, signature: Signature) -> Self {
         Self { signature, ..self }
     }
+
+    /// Copies from the current chunk, first fetching the next if it is used up. An empty chunk gives 0.
+    fn poll_read(&mut self, cx: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
+        if self.chunk.as_ref().is_none_or(|chunk| self.used >= chunk.as_ref().len()) {
+            let wrong = |kind, how| {
+                let cause = format!("the stream has {how} than the {} bytes promised", self.len);
+                Poll::Ready(Err(io::Error::new(kind, cause)))
+            };
+            match ready!(self.stream.as_mut().poll_next(cx)).transpose()? {
+                None => return wrong(io::ErrorKind::UnexpectedEof, "fewer"),
+                Some(chunk) if chunk.as_ref().len() > self.len - self.offset => {
+                    return wrong(io::ErrorKind::InvalidData, "more");
+                }
+                chunk => (self.chunk, self.used) = (chunk, 0),
+            }
+        }
+        let rest = self.chunk.as_ref().map_or(&[][..], |chunk| &chunk.as_ref()[self.used..]);
+        let len = rest.len().min(out.len());
+        out[..len].copy_from_slice(&rest[..len]);
+        self.used += len;
+        self.offset += len;
+        Poll::Ready(Ok(len))
+    }
 }
 
 impl<S: Stream<Item = io::Result<B>> + Send, B: AsRef<[u8]> + Send> Pack for StreamPacker<S, B> {
     fn len(&self) -> usize {
-        self.chunks.len
+        self.len
     }
 
     fn signature(&self) -> Signature {
@@ -216,14 +204,14 @@ impl<S: Stream<Item = io::Result<B>> + Send, B: AsRef<[u8]> + Send> Pack for Str
     ) -> Poll<io::Result<usize>> {
         if let Some(failure) = self.failure.take() {
             return Poll::Ready(Err(failure));
-        } else if offset != self.chunks.offset {
+        } else if offset != self.offset {
             let cause = "a stream can only be packed in order";
             return Poll::Ready(Err(io::Error::new(io::ErrorKind::NotSeekable, cause)));
         }
         // Small chunks are gathered, so that each does not take a frame of its own.
-        let (room, mut filled) = (out.len().min(self.chunks.len - offset), 0);
+        let (room, mut filled) = (out.len().min(self.len - offset), 0);
         while filled < room {
-            match self.chunks.as_mut().poll_read(cx, &mut out[filled..room]) {
+            match self.poll_read(cx, &mut out[filled..room]) {
                 Poll::Ready(Ok(len)) => filled += len,
                 stopped if filled == 0 => return stopped,
                 Poll::Pending => break,
@@ -240,8 +228,8 @@ impl<S: Stream<Item = io::Result<B>> + Send, B: AsRef<[u8]> + Send> Pack for Str
 impl<S, B> fmt::Debug for StreamPacker<S, B> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StreamPacker")
-            .field("len", &self.chunks.len)
-            .field("offset", &self.chunks.offset)
+            .field("len", &self.len)
+            .field("offset", &self.offset)
             .finish_non_exhaustive()
     }
 }

@@ -54,13 +54,8 @@ pub struct Segments<P> {
 impl<P: Pack> Segments<P> {
     /// Segments of `size` bytes (1 if that is 0), and a shorter last one.
     pub fn new(packer: P, size: usize) -> Self {
-        Self {
-            end: packer.len(),
-            packer,
-            size: size.max(1),
-            next: Segment { offset: 0, bytes: Vec::new() },
-            filled: 0,
-        }
+        let next = Segment { offset: 0, bytes: Vec::new() };
+        Self { end: packer.len(), packer, size: size.max(1), next, filled: 0 }
     }
 
     fn poll_fill(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Segment>> {

@@ -35,12 +35,11 @@ impl<'a> Struct<'a> {
             let mut skip = None;
             for attribute in named(&field.attrs, "telpher") {
                 attribute.parse_nested_meta(|meta| {
-                    skip = Some(meta.path.span());
-                    if meta.path.is_ident("skip") {
-                        Ok(())
-                    } else {
-                        Err(meta.error("expected `skip`"))
+                    if !meta.path.is_ident("skip") {
+                        return Err(meta.error("expected `skip`"));
                     }
+                    skip = Some(meta.path.span());
+                    Ok(())
                 })?;
             }
             if skip.is_none() {

@@ -10,10 +10,11 @@
 mod input;
 
 use input::{Field, Struct};
-use proc_macro2::{Span, TokenStream};
+use proc_macro::TokenStream;
+use proc_macro2::{Span, TokenStream as TokenStream2};
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{DeriveInput, Error, Ident, Result, parse_macro_input, parse_quote};
+use syn::{Error, Ident, Result, parse_quote};
 
 /// Describes a struct by its fields, in the order of their declaration, leaving out padding.
 ///
@@ -22,22 +23,14 @@ use syn::{DeriveInput, Error, Ident, Result, parse_macro_input, parse_quote};
 /// | `#[telpher(skip)]` | a field | It is neither sent nor received, and can be of any type. |
 /// | `#[telpher(crate = path)]` | the struct | Names `telpher_datatype`, where neither it nor `telpher` is a dependency. |
 #[proc_macro_derive(Element, attributes(telpher))]
-pub fn derive_element(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
-    let input = parse_macro_input!(input as DeriveInput);
-    Struct::parse(&input)
-        .map(|input| element(&input))
-        .unwrap_or_else(Error::into_compile_error)
-        .into()
+pub fn derive_element(input: TokenStream) -> TokenStream {
+    derive(input, |parsed| Ok(element(parsed)))
 }
 
 /// Marks a `#[repr(C)]` struct of plain fields, without padding, as plain data. It implements `Element` too.
 #[proc_macro_derive(Plain, attributes(telpher))]
-pub fn derive_plain(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
-    let input = parse_macro_input!(input as DeriveInput);
-    Struct::parse(&input)
-        .and_then(|input| plain(&input))
-        .unwrap_or_else(Error::into_compile_error)
-        .into()
+pub fn derive_plain(input: TokenStream) -> TokenStream {
+    derive(input, plain)
 }
 
 /// Replaces the item with the attribute's arguments, after a derive above has seen the original. Only for testing the
@@ -45,15 +38,17 @@ pub fn derive_plain(input: proc_macro::TokenStream) -> proc_macro::TokenStream {
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]
 #[proc_macro_attribute]
-pub fn replace(
-    with: proc_macro::TokenStream,
-    _: proc_macro::TokenStream,
-) -> proc_macro::TokenStream {
+pub fn replace(with: TokenStream, _: TokenStream) -> TokenStream {
     with
 }
 
+fn derive(input: TokenStream, expand: fn(&Struct<'_>) -> Result<TokenStream2>) -> TokenStream {
+    let code = syn::parse(input).and_then(|input| expand(&Struct::parse(&input)?));
+    code.unwrap_or_else(Error::into_compile_error).into()
+}
+
 /// A slice of the fields' descriptions, each made by `describe`, which is a method of `Fields`.
-fn described(fields: &[Field<'_>], describe: &TokenStream) -> TokenStream {
+fn described(fields: &[Field<'_>], describe: &TokenStream2) -> TokenStream2 {
     let this = Ident::new("this", Span::mixed_site());
     let fields = fields.iter().map(|Field { member, ty }| {
         // A raw pointer, since a field may be unaligned, and since a reference would be coerced through `Deref`.
@@ -63,7 +58,7 @@ fn described(fields: &[Field<'_>], describe: &TokenStream) -> TokenStream {
     quote!(&[#(#fields),*])
 }
 
-fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream {
+fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream2 {
     let name = &input.ident;
     let mut generics = input.generics.clone();
     if !generics.params.is_empty() {
@@ -95,7 +90,7 @@ fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream {
     }
 }
 
-fn plain(parsed: &Struct<'_>) -> Result<TokenStream> {
+fn plain(parsed: &Struct<'_>) -> Result<TokenStream2> {
     let Struct { input, fields, root, .. } = parsed;
     let name = &input.ident;
     if let Some(span) = parsed.skipped {

@@ -101,13 +101,10 @@ impl Passes {
                 // SAFETY: every move lies within a field, and each loop was chosen for its moves.
                 unsafe {
                     match pass {
-                        Pass::Moves { others, loops, .. } => loops[usize::from(PACK)](
-                            pointers.memory,
-                            pointers.packed,
-                            &places,
-                            size,
-                            others,
-                        ),
+                        Pass::Moves { others, loops, .. } => {
+                            let copy = loops[usize::from(PACK)];
+                            copy(pointers.memory, pointers.packed, &places, size, others)
+                        }
                         Pass::Long(_) => {
                             isa.run(LongField { pointers, places, size, len: lead.len })
                         }

@@ -51,14 +51,11 @@ impl Shuffle {
         };
 
         let (mut offsets, mut moves) = (Vec::new(), 0);
-        body.walk_each(
-            0,
-            Places::Strided { count: group, stride },
-            &mut |at: isize, len: usize| {
-                offsets.extend(at..at + len.cast_signed());
-                moves += moves_in(len).count();
-            },
-        );
+        let records = Places::Strided { count: group, stride };
+        body.walk_each(0, records, &mut |at: isize, len: usize| {
+            offsets.extend(at..at + len.cast_signed());
+            moves += moves_in(len).count();
+        });
         let (mut unpack, mut pack, mut start) = (Vec::new(), Vec::new(), 0);
         while start < offsets.len() {
             let chunks = Chunk::new(&offsets[start..], start);
@@ -72,11 +69,8 @@ impl Shuffle {
         let pays = moves > pack.len() * if moves > MOVES { 1 } else { 2 }
             && (group > 1 || body.node.is_some());
         let narrow = pack.iter().all(|chunk| chunk.stored >> 32 == 0);
-        (pays && pack.len() <= MAX_CHUNKS).then(|| Self {
-            group,
-            chunks: [unpack.into(), pack.into()],
-            narrow,
-        })
+        let fits = pack.len() <= MAX_CHUNKS;
+        (pays && fits).then(|| Self { group, chunks: [unpack.into(), pack.into()], narrow })
     }
 }
 
@@ -93,11 +87,8 @@ impl Chunk {
         [false, true].map(|pack| {
             let mut chunk = Self { at: low, start, loaded: 0, stored: 0, sources: [0; 64] };
             for (packed, offset) in offsets[..len].iter().enumerate() {
-                let (from, to) = if pack {
-                    (offset.abs_diff(low), packed)
-                } else {
-                    (packed, offset.abs_diff(low))
-                };
+                let memory = offset.abs_diff(low);
+                let (from, to) = if pack { (memory, packed) } else { (packed, memory) };
                 chunk.loaded |= 1 << from;
                 chunk.stored |= 1 << to;
                 chunk.sources[to] = from as u8;

@@ -15,7 +15,7 @@ pub(super) const PADDING: Kinds = 1 << 31;
 
 /// A pattern of bytes that recurs without end, so that it serves for a type and for any array of it.
 #[derive(Clone)]
-pub(super) struct ByteMap {
+pub(crate) struct ByteMap {
     /// Every kind that occurs in the pattern.
     pub kinds: Kinds,
     pub period: usize,
@@ -107,12 +107,8 @@ impl ByteMap {
         while !range.is_empty() {
             let (part, end) = &self.parts[i];
             let next = range.start + (end - phase).min(range.len());
-            part.search(
-                kinds,
-                if skip > 0 { skip % part.period } else { 0 },
-                range.start..next,
-                visit,
-            )?;
+            let part_phase = if skip > 0 { skip % part.period } else { 0 };
+            part.search(kinds, part_phase, range.start..next, visit)?;
             (i, phase) = if *end == self.period { (0, 0) } else { (i + 1, *end) };
             (skip, range.start) = (0, next);
         }

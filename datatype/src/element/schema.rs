@@ -17,7 +17,7 @@ pub(crate) struct Schema {
     pub one: Datatype,
     /// As many elements as a slice can hold. The layout of a shorter slice is a prefix of it.
     pub slice: Datatype,
-    map: ByteMap,
+    pub map: ByteMap,
 }
 
 /// Which values are valid in the bytes that a layout selects.
@@ -94,11 +94,6 @@ impl Schema {
             plan.walk(0, plan.body.size, &mut search);
         }
         search.found
-    }
-
-    /// Normalises each `bool` in `run` to 0 or 1. `run` starts `at` bytes from the start of some element.
-    pub fn repair_bools(&self, at: isize, run: &mut [u8]) {
-        self.map.repair_bools(at, run);
     }
 }
 

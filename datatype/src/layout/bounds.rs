@@ -27,12 +27,8 @@ impl Bounds {
 
     pub fn of(primitive: Primitive) -> Self {
         let size = primitive.size();
-        Self {
-            size,
-            data: Some(Span { low: 0, high: size.cast_signed() }),
-            markers: None,
-            alignment: size,
-        }
+        let data = Some(Span { low: 0, high: size.cast_signed() });
+        Self { size, data, markers: None, alignment: size }
     }
 
     /// The bounds of `count` copies, the first at `at` and the others `stride` bytes apart.
@@ -72,17 +68,15 @@ impl Bounds {
     }
 
     pub fn resized(self, low: isize, extent: isize) -> Result<Self, Error> {
-        Ok(Self {
-            markers: Some(Span { low, high: low.checked_add(extent).ok_or(Error::Overflow)? }),
-            ..self
-        })
+        let high = low.checked_add(extent).ok_or(Error::Overflow)?;
+        Ok(Self { markers: Some(Span { low, high }), ..self })
     }
 
     /// Makes sure that the methods below cannot overflow.
     pub fn checked(self) -> Result<Self, Error> {
         let [data, markers] = [self.data, self.markers].map(Option::unwrap_or_default);
-        fit(data.high as i128 - data.low as i128
-            + (self.alignment - 1) as i128 * i128::from(self.markers.is_none()))?;
+        let most_padding = if self.markers.is_none() { self.alignment - 1 } else { 0 };
+        fit(data.high as i128 - data.low as i128 + most_padding as i128)?;
         fit(markers.high as i128 - markers.low as i128)?;
         Ok(self)
     }

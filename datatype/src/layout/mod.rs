@@ -71,18 +71,15 @@ impl Shape {
     /// The inner layouts, each with its number of instances, in packing order.
     fn children(&self) -> impl Iterator<Item = (usize, &Datatype)> {
         // Only the count of an empty inner layout can saturate. Any other count that large has overflowed the size.
-        let (only, fields) = match self {
-            Self::Primitive(_) => (None, &[][..]),
-            Self::Vector { count, block, of, .. } => {
-                (Some((count.saturating_mul(*block), of)), &[][..])
+        let only = match self {
+            Self::Primitive(_) | Self::Struct(_) => None,
+            Self::Vector { count, block, of, .. } => Some((count.saturating_mul(*block), of)),
+            Self::Indexed { blocks, of } => {
+                Some((blocks.iter().fold(0, |sum, block| block.count.saturating_add(sum)), of))
             }
-            Self::Indexed { blocks, of } => (
-                Some((blocks.iter().fold(0, |sum, block| block.count.saturating_add(sum)), of)),
-                &[][..],
-            ),
-            Self::Struct(fields) => (None, &fields[..]),
-            Self::Resized { of, .. } => (Some((1, of)), &[][..]),
+            Self::Resized { of, .. } => Some((1, of)),
         };
+        let fields = if let Self::Struct(fields) = self { &fields[..] } else { &[] };
         only.into_iter().chain(fields.iter().map(|(block, of)| (block.count, of)))
     }
 
@@ -139,14 +136,8 @@ impl Datatype {
         if depth as usize > Self::MAX_DEPTH {
             return Err(Error::TooDeep);
         }
-        Ok(Self(Arc::new(Description {
-            shape,
-            bounds,
-            sequence,
-            primitives,
-            depth,
-            plan: OnceLock::new(),
-        })))
+        let plan = OnceLock::new();
+        Ok(Self(Arc::new(Description { shape, bounds, sequence, primitives, depth, plan })))
     }
 
     /// The number of bytes of data, which is the length when packed.

@@ -12,7 +12,8 @@ const SHAPES: usize = 64;
 impl fmt::Debug for Datatype {
     /// With `{:#?}`, a second line gives the size and bounds.
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        Printer { f, budget: SHAPES }.layout(self)?;
+        let mut budget = SHAPES;
+        f.write_str(&describe(1, self, &mut budget))?;
         if f.alternate() {
             let (size, low, extent) = (self.size(), self.lower_bound(), self.extent());
             write!(f, "\nsize {size}, lower bound {low}, extent {extent}")?;
@@ -23,64 +24,41 @@ impl fmt::Debug for Datatype {
     }
 }
 
-struct Printer<'a, 'b> {
-    f: &'a mut Formatter<'b>,
-    budget: usize,
+/// The text for `count` instances of `layout`. Each shape that it shows takes one from `budget`.
+fn describe(count: usize, layout: &Datatype, budget: &mut usize) -> String {
+    if count != 1 {
+        return format!("[{}; {count}]", describe(1, layout, budget));
+    } else if *budget == 0 {
+        return "..".into();
+    }
+    *budget -= 1;
+    match &layout.0.shape {
+        Shape::Primitive(primitive) => primitive.to_string(),
+        Shape::Vector { count: 1, block, of, .. } => describe(*block, of, budget),
+        Shape::Vector { count, block, stride, of } => {
+            format!("vector({count}, stride {stride} B) of {}", describe(*block, of, budget))
+        }
+        Shape::Indexed { blocks, of } => {
+            let blocks = list(blocks, |Block { at, count }| format!("{count} at {at} B"));
+            format!("indexed({blocks}) of {}", describe(1, of, budget))
+        }
+        Shape::Struct(fields) => {
+            let fields = list(fields, |(Block { at, count }, of)| {
+                format!("at {at} B: {}", describe(*count, of, budget))
+            });
+            format!("struct {{{fields}}}")
+        }
+        Shape::Resized { lower_bound, extent, of } => {
+            let of = describe(1, of, budget);
+            format!("resized(from {lower_bound} B, extent {extent} B) of {of}")
+        }
+    }
 }
 
-impl Printer<'_, '_> {
-    fn layout(&mut self, layout: &Datatype) -> fmt::Result {
-        let Some(budget) = self.budget.checked_sub(1) else { return self.f.write_str("..") };
-        self.budget = budget;
-        match &layout.0.shape {
-            Shape::Primitive(primitive) => write!(self.f, "{primitive}"),
-            Shape::Vector { count: 1, block, of, .. } => self.block(*block, of),
-            Shape::Vector { count, block, stride, of } => {
-                write!(self.f, "vector({count}, stride {stride} B) of ")?;
-                self.block(*block, of)
-            }
-            Shape::Indexed { blocks, of } => {
-                self.f.write_str("indexed(")?;
-                self.list(blocks, |this, Block { at, count }| write!(this.f, "{count} at {at} B"))?;
-                self.f.write_str(") of ")?;
-                self.layout(of)
-            }
-            Shape::Struct(fields) => {
-                self.f.write_str("struct {")?;
-                self.list(fields, |this, (Block { at, count }, of)| {
-                    write!(this.f, "at {at} B: ")?;
-                    this.block(*count, of)
-                })?;
-                self.f.write_str("}")
-            }
-            Shape::Resized { lower_bound, extent, of } => {
-                write!(self.f, "resized(from {lower_bound} B, extent {extent} B) of ")?;
-                self.layout(of)
-            }
-        }
-    }
-
-    fn block(&mut self, count: usize, of: &Datatype) -> fmt::Result {
-        if count == 1 {
-            return self.layout(of);
-        }
-        self.f.write_str("[")?;
-        self.layout(of)?;
-        write!(self.f, "; {count}]")
-    }
-
-    fn list<T>(
-        &mut self,
-        entries: &[T],
-        print: impl Fn(&mut Self, &T) -> fmt::Result,
-    ) -> fmt::Result {
-        for (i, entry) in entries.iter().take(ENTRIES).enumerate() {
-            self.f.write_str(if i == 0 { "" } else { ", " })?;
-            print(self, entry)?;
-        }
-        match entries.len().saturating_sub(ENTRIES) {
-            0 => Ok(()),
-            more => write!(self.f, " and {more} more"),
-        }
+fn list<T>(entries: &[T], describe: impl FnMut(&T) -> String) -> String {
+    let shown = Vec::from_iter(entries.iter().take(ENTRIES).map(describe)).join(", ");
+    match entries.len().saturating_sub(ENTRIES) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }

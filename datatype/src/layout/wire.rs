@@ -144,8 +144,6 @@ struct Decoder<'a> {
     layouts: Vec<Datatype>,
 }
 
-const TRUNCATED: Error = Error::Malformed("it ends too soon");
-
 impl Decoder<'_> {
     fn shape(&mut self) -> Result<Shape, Error> {
         Ok(match self.byte()? {
@@ -214,6 +212,6 @@ impl Decoder<'_> {
     }
 
     fn byte(&mut self) -> Result<u8, Error> {
-        self.rest.split_off_first().copied().ok_or(TRUNCATED)
+        self.rest.split_off_first().copied().ok_or(Error::Malformed("it ends too soon"))
     }
 }

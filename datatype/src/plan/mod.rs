@@ -63,19 +63,14 @@ impl Plan {
         element: TypeId,
         check: &dyn Fn() -> Result<Validity, Error>,
     ) -> Result<Validity, Error> {
-        let find = |checked_types: &[(TypeId, Validity)]| {
-            checked_types.iter().find(|entry| entry.0 == element).copied()
-        };
-        if let Some((_, validity)) =
-            find(&self.checked_types.read().unwrap_or_else(PoisonError::into_inner))
-        {
+        let checked = self.checked_types.read().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&(_, validity)) = checked.iter().find(|(id, _)| *id == element) {
             return Ok(validity);
         }
+        drop(checked);
         let validity = check()?;
-        self.checked_types
-            .write()
-            .unwrap_or_else(PoisonError::into_inner)
-            .push((element, validity));
+        let mut checked = self.checked_types.write().unwrap_or_else(PoisonError::into_inner);
+        checked.push((element, validity));
         Ok(validity)
     }
 }

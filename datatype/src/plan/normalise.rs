@@ -81,23 +81,18 @@ impl Part {
         let offset = |part: &Self| {
             i32::try_from(part.at - first.at).ok().filter(|_| same(&part.body, &first.body))
         };
+        // Each part relative to the first, with the packed offset at which it ends.
         let ends = parts.iter().scan(0, |end, part| {
             *end += part.body.size;
-            Some((part, *end))
+            Some((Self { at: part.at - first.at, body: part.body.clone() }, *end))
         });
         let form = if let Some(offsets) = parts.iter().map(offset).collect() {
             Form::Repeat { places: Spacing::Listed(offsets), body: first.body.clone() }
         } else if parts.iter().all(|part| part.body.node.is_none()) {
-            equal_blocks(parts).unwrap_or_else(|| {
-                Form::Runs(ends.map(|(part, end)| Run { at: part.at - first.at, end }).collect())
-            })
+            let runs = ends.map(|(Self { at, .. }, end)| Run { at, end });
+            equal_blocks(parts).unwrap_or_else(|| Form::Runs(runs.collect()))
         } else {
-            Form::Sequence(
-                ends.map(|(part, end)| {
-                    (Self { at: part.at - first.at, body: part.body.clone() }, end)
-                })
-                .collect(),
-            )
+            Form::Sequence(ends.collect())
         };
         Self::node(first.at, parts.iter().map(|part| part.body.size).sum(), form)
     }

@@ -175,10 +175,8 @@ impl Node {
                 let first = runs.partition_point(|run| run.end <= skip);
                 let last = first + runs[first..].partition_point(|run| run.end < end);
                 let start = |i: usize| i.checked_sub(1).map_or(0, |before| runs[before].end);
-                visitor.run(
-                    at + runs[first].at + (skip - start(first)).cast_signed(),
-                    runs[first].end.min(end) - skip,
-                );
+                let cut = (skip - start(first)).cast_signed();
+                visitor.run(at + runs[first].at + cut, runs[first].end.min(end) - skip);
                 if last > first {
                     visitor.runs(at, &runs[first + 1..last], runs[first].end);
                     visitor.run(at + runs[last].at, end - start(last));
@@ -187,12 +185,8 @@ impl Node {
             Form::Sequence(parts) => {
                 let mut parts = parts[parts.partition_point(|(_, end)| *end <= skip)..].iter();
                 while let Some((part, part_end)) = parts.next().filter(|_| skip < end) {
-                    part.body.walk(
-                        at + part.at,
-                        skip - (part_end - part.body.size),
-                        end.min(*part_end) - skip,
-                        visitor,
-                    );
+                    let cut = skip - (part_end - part.body.size);
+                    part.body.walk(at + part.at, cut, end.min(*part_end) - skip, visitor);
                     skip = *part_end;
                 }
             }

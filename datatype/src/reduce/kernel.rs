@@ -1,6 +1,7 @@
 //! The one loop behind every reduction, and the table of its instances.
 
 use std::array;
+use std::ops::{BitAnd, BitOr, BitXor};
 
 use super::arithmetic::{Bf16, F16, F32, F64, Number, extreme_located};
 use crate::isa::Kernel;
@@ -19,7 +20,7 @@ const GROUP: usize = 4;
 
 /// A row of `len` bytes at each of `places` from `into`, to be combined with consecutive rows at `from`.
 #[derive(Clone, Copy)]
-pub(super) struct Rows<'a> {
+pub(crate) struct Rows<'a> {
     pub into: *mut u8,
     pub from: *const u8,
     pub places: Places<'a>,
@@ -27,7 +28,7 @@ pub(super) struct Rows<'a> {
 }
 
 /// An instance of [`combine`].
-pub(super) type Combine = unsafe fn(Isa, &Rows<'_>);
+pub(crate) type Combine = unsafe fn(Isa, &Rows<'_>);
 
 /// Sets each `a` in the rows to `op(a, b)`.
 ///
@@ -35,7 +36,7 @@ pub(super) type Combine = unsafe fn(Isa, &Rows<'_>);
 /// Each row is a whole number of `T`s, at any alignment, and any bytes are a valid `T`. The rows of `into` can be read
 /// and written. The rows of `from` can be read, and do not overlap them.
 #[inline(always)]
-pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T, T) -> T) {
+pub(crate) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl FnMut(T, T) -> T) {
     if let Rows { into, from, places: Places::Strided { count: 1, .. }, len } = *rows {
         let (into, from) = (into.cast::<T>(), from.cast::<T>());
         if len == size_of::<T>() {
@@ -52,8 +53,7 @@ pub(super) unsafe fn combine<T: Copy>(isa: Isa, rows: &Rows<'_>, mut op: impl Fn
     unsafe { combine_many(isa, rows, op) }
 }
 
-/// Reduces a single row. It is separate from [`combine_many`], whose prologue takes a twentieth as long as adding 8
-/// KiB.
+/// Reduces a single row. It is separate from [`combine_many`], whose prologue would add 5% to a sum of 8 KiB.
 ///
 /// # Safety
 /// As for [`combine`], with one row of `count` elements.
@@ -134,12 +134,8 @@ impl<T: Copy, F: FnMut(T, T) -> T> Row<'_, T, F> {
         // SAFETY: these are the two parts of the row, which is longer than a line.
         unsafe {
             isa.run(Row { into, from, count: misaligned, op });
-            isa.run(Row {
-                into: into.add(misaligned),
-                from: from.add(misaligned),
-                count: count - misaligned,
-                op,
-            });
+            let (into, from) = (into.add(misaligned), from.add(misaligned));
+            isa.run(Row { into, from, count: count - misaligned, op });
         }
     }
 }
@@ -169,29 +165,23 @@ macro_rules! kernel {
 /// The kernel for `op` on `operand`, if that is defined. Where the bits come out the same, types share a kernel.
 pub(super) fn select(op: Op, operand: Operand) -> Option<Combine> {
     use Primitive as P;
-    macro_rules! by_type {
-        ($function:ident, $number:expr) => {
-            match $number {
-                P::U8 => $function::<u8>(op),
-                P::U16 => $function::<u16>(op),
-                P::U32 => $function::<u32>(op),
-                P::U64 => $function::<u64>(op),
-                P::I8 => $function::<i8>(op),
-                P::I16 => $function::<i16>(op),
-                P::I32 => $function::<i32>(op),
-                P::I64 => $function::<i64>(op),
-                P::F16 => $function::<F16>(op),
-                P::Bf16 => $function::<Bf16>(op),
-                P::F32 => $function::<F32>(op),
-                P::F64 => $function::<F64>(op),
-                P::U128 | P::I128 | P::Bool => None,
-            }
-        };
-    }
     match (op, operand) {
         (Op::Replace, _) => Some(kernel!(u8, |_, b| b)),
-        (Op::Min | Op::Max, Operand::Real(number)) => by_type!(extreme, number),
-        (Op::Min | Op::Max, Operand::Located(number)) => by_type!(located, number),
+        (Op::Min | Op::Max, Operand::Real(number) | Operand::Located(number)) => match number {
+            P::U8 => extreme::<u8>(op, operand),
+            P::U16 => extreme::<u16>(op, operand),
+            P::U32 => extreme::<u32>(op, operand),
+            P::U64 => extreme::<u64>(op, operand),
+            P::I8 => extreme::<i8>(op, operand),
+            P::I16 => extreme::<i16>(op, operand),
+            P::I32 => extreme::<i32>(op, operand),
+            P::I64 => extreme::<i64>(op, operand),
+            P::F16 => extreme::<F16>(op, operand),
+            P::Bf16 => extreme::<Bf16>(op, operand),
+            P::F32 => extreme::<F32>(op, operand),
+            P::F64 => extreme::<F64>(op, operand),
+            P::U128 | P::I128 | P::Bool => None,
+        },
         (_, Operand::Real(P::U8 | P::I8)) => integer::<u8>(op),
         (_, Operand::Real(P::U16 | P::I16)) => integer::<u16>(op),
         (_, Operand::Real(P::U32 | P::I32)) => integer::<u32>(op),
@@ -206,20 +196,14 @@ pub(super) fn select(op: Op, operand: Operand) -> Option<Combine> {
     }
 }
 
-fn extreme<T: Number>(op: Op) -> Option<Combine> {
-    Some(if op == Op::Max {
-        kernel!(T, T::extreme::<true>)
-    } else {
-        kernel!(T, T::extreme::<false>)
-    })
-}
-
-fn located<T: Number>(op: Op) -> Option<Combine> {
-    Some(if op == Op::Max {
-        kernel!(_, extreme_located::<true, T>)
-    } else {
-        kernel!(_, extreme_located::<false, T>)
-    })
+fn extreme<T: Number>(op: Op, operand: Operand) -> Option<Combine> {
+    match (op, operand) {
+        (Op::Min, Operand::Real(_)) => Some(kernel!(T, T::extreme::<false>)),
+        (Op::Max, Operand::Real(_)) => Some(kernel!(T, T::extreme::<true>)),
+        (Op::Min, Operand::Located(_)) => Some(kernel!(_, extreme_located::<false, T>)),
+        (Op::Max, Operand::Located(_)) => Some(kernel!(_, extreme_located::<true, T>)),
+        _ => None,
+    }
 }
 
 fn arithmetic<T: Number>(op: Op) -> Option<Combine> {
@@ -232,12 +216,7 @@ fn arithmetic<T: Number>(op: Op) -> Option<Combine> {
 
 fn integer<T>(op: Op) -> Option<Combine>
 where
-    T: Number
-        + From<bool>
-        + Eq
-        + std::ops::BitAnd<Output = T>
-        + std::ops::BitOr<Output = T>
-        + std::ops::BitXor<Output = T>,
+    T: Number + From<bool> + Eq + BitAnd<Output = T> + BitOr<Output = T> + BitXor<Output = T>,
 {
     #[inline(always)]
     fn truth<T: From<bool> + Eq>(value: T) -> bool {

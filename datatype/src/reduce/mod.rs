@@ -1,14 +1,12 @@
-//! Element-wise reductions, on slices and fused with unpacking.
+//! Element-wise reductions.
 #![allow(unsafe_code)]
 
 mod arithmetic;
-mod kernel;
+pub(crate) mod kernel;
 mod op;
-mod reducer;
 
 use kernel::{Combine, Rows};
 pub use op::{Located, Op, Operand, Reducible};
-pub use reducer::Reducer;
 
 use crate::plan::Places;
 use crate::sequence::Sequence;
@@ -93,8 +91,8 @@ fn one_row(into: &mut [u8], from: &[u8]) -> Result<Rows<'static>, Error> {
 pub struct Reduction {
     op: Op,
     operand: Operand,
-    isa: Isa,
-    kernel: Combine,
+    pub(crate) isa: Isa,
+    pub(crate) kernel: Combine,
 }
 
 impl Reduction {
@@ -189,7 +187,7 @@ impl Reduction {
         Ok(())
     }
 
-    fn signature(self) -> Signature {
+    pub(crate) fn signature(self) -> Signature {
         match self.operand {
             Operand::Real(primitive) | Operand::Complex(primitive) => Signature::uniform(primitive),
             Operand::Located(value) => {

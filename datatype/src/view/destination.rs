@@ -3,7 +3,6 @@ use std::marker::PhantomData;
 
 use super::Selection;
 use crate::element::{Schema, Validity};
-use crate::plan::{Part, Visit};
 use crate::{Datatype, Element, Error, Isa, Signature, View};
 
 /// Borrowed memory to unpack into: a whole slice, or what a [`Datatype`] selects in one.
@@ -21,11 +20,11 @@ use crate::{Datatype, Element, Error, Isa, Signature, View};
 /// # Ok::<(), telpher_datatype::Error>(())
 /// ```
 pub struct ViewMut<'a> {
-    selection: Selection,
+    pub(super) selection: Selection,
     /// The schema of the buffer's elements. It is a function so that a view of plain data never has to look it up.
     schema: fn() -> &'static Schema,
     /// If there are `bool`s, the selection is not marked dense, and [`unpack`](Self::unpack) repairs them.
-    validity: Validity,
+    pub(super) validity: Validity,
     /// The size of an element if the view is a slice of plain ones, and otherwise 0.
     unit: u32,
     buffer: PhantomData<&'a mut [u8]>,
@@ -166,16 +165,15 @@ impl ViewMut<'_> {
     /// [`Error::PastEnd`], and then nothing is stored.
     #[inline]
     pub fn try_unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.check_segment(offset, bytes.len()).map(|()| self.unpack(offset, bytes))
+        self.selection.check_segment(offset, bytes.len()).map(|()| self.unpack(offset, bytes))
     }
 
     fn repair_bools(&mut self, offset: usize, len: usize) {
         let (schema, origin) = ((self.schema)(), self.selection.base);
-        self.walk(offset, len, &mut |at: isize, len| {
+        self.selection.walk(offset, len, &mut |at: isize, len| {
             // SAFETY: the run is of selected bytes, which are ours alone.
-            schema.repair_bools(at, unsafe {
-                std::slice::from_raw_parts_mut(origin.wrapping_offset(at), len)
-            });
+            let run = unsafe { std::slice::from_raw_parts_mut(origin.wrapping_offset(at), len) };
+            schema.map.repair_bools(at, run);
         });
     }
 
@@ -198,41 +196,6 @@ impl ViewMut<'_> {
     pub fn with_isa(mut self, isa: Isa) -> Self {
         self.selection.isa = Some(isa);
         self
-    }
-
-    /// What [`with_isa`](Self::with_isa) chose.
-    pub(crate) fn chosen_isa(&self) -> Option<Isa> {
-        self.selection.isa
-    }
-
-    pub(crate) fn check_segment(&self, offset: usize, len: usize) -> Result<(), Error> {
-        self.selection.check_segment(offset, len)
-    }
-
-    /// Checks that the view is made of whole elements of `size` bytes with that signature, any value of which is valid.
-    pub(crate) fn check_elements(&self, signature: Signature, size: usize) -> Result<(), Error> {
-        let grain = self.selection.plan().map_or(self.len(), |plan| plan.body.summary().grain);
-        if self.is_empty() {
-            Ok(())
-        } else if !signature.agrees(self.signature()) {
-            Err(Error::Mismatch { layout: self.signature(), used_with: signature })
-        } else if self.validity == Validity::Bools {
-            Err(Error::ReducesBools)
-        } else if !grain.is_multiple_of(size) || !self.len().is_multiple_of(size) {
-            Err(Error::PartialElement { size })
-        } else {
-            Ok(())
-        }
-    }
-
-    /// The address from which [`walk`](Self::walk) counts.
-    pub(crate) fn origin(&mut self) -> *mut u8 {
-        self.selection.base
-    }
-
-    /// Visits `len` packed bytes from `offset` on. The range must be within the view.
-    pub(crate) fn walk(&self, offset: usize, len: usize, visitor: &mut impl Visit) {
-        self.selection.plan().unwrap_or(&Part::run(0, self.len())).walk(offset, len, visitor);
     }
 }
 

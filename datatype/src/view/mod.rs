@@ -4,6 +4,7 @@
 mod destination;
 #[cfg(feature = "ndarray")]
 mod ndarray;
+mod reducer;
 mod shared;
 mod source;
 
@@ -11,11 +12,12 @@ use std::any::TypeId;
 use std::fmt;
 
 pub use destination::ViewMut;
+pub use reducer::Reducer;
 pub use shared::SharedBytes;
 pub use source::View;
 
 use crate::element::{Schema, Validity};
-use crate::plan::Part;
+use crate::plan::{Part, Visit};
 use crate::{Datatype, Element, Error, Isa, Signature};
 
 /// What [`View`] and [`ViewMut`] have in common: bytes of one buffer, which are initialised and outlive the view.
@@ -40,14 +42,8 @@ impl Selection {
     fn slice<T: Element>(base: *mut T, len: usize) -> Self {
         let (base, signature) = (base.cast(), Signature::of::<T>());
         if T::PLAIN {
-            return Self {
-                base,
-                len: len * size_of::<T>(),
-                signature,
-                dense: true,
-                isa: None,
-                layout: None,
-            };
+            let len = len * size_of::<T>();
+            return Self { base, len, signature, dense: true, isa: None, layout: None };
         }
         let Schema { one, slice, .. } = Schema::of::<T>();
         Self { signature, ..Self::new(base, len * one.size(), slice) }
@@ -82,10 +78,8 @@ impl Selection {
             plan.validity(TypeId::of::<T>(), &|| Schema::of::<T>().check_layout(layout))?
         };
         // The origin itself may be outside the buffer, though no byte of the layout is.
-        Ok((
-            Self::new(base.cast::<u8>().wrapping_add(origin as usize), layout.size(), layout),
-            validity,
-        ))
+        let origin = base.cast::<u8>().wrapping_add(origin as usize);
+        Ok((Self::new(origin, layout.size(), layout), validity))
     }
 
     #[inline]
@@ -93,20 +87,19 @@ impl Selection {
         let plan = layout.plan();
         let dense = plan.root.body.node.is_none() || len == 0;
         let base = if dense && len > 0 { origin.wrapping_offset(plan.root.at) } else { origin };
-        Self {
-            base,
-            len,
-            signature: plan.signature,
-            dense,
-            isa: None,
-            layout: Some(layout.clone()),
-        }
+        let layout = Some(layout.clone());
+        Self { base, len, signature: plan.signature, dense, isa: None, layout }
     }
 
     /// The plan, unless the bytes are dense.
     #[inline]
     fn plan(&self) -> Option<&Part> {
         self.layout.as_ref().filter(|_| !self.dense).map(|layout| &layout.plan().root)
+    }
+
+    /// Visits `len` packed bytes from `offset` on, at offsets from `base`. The range must be within the selection.
+    fn walk(&self, offset: usize, len: usize, visitor: &mut impl Visit) {
+        self.plan().unwrap_or(&Part::run(0, self.len)).walk(offset, len, visitor);
     }
 
     #[inline]

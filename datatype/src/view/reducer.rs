@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::kernel::{self, Rows};
+use crate::element::Validity;
 use crate::plan::{Body, Node, Places, Visit};
+use crate::reduce::kernel::{self, Rows};
 use crate::{Error, Isa, Plain, Reduction, Signature, ViewMut};
 
 /// Unpacks by reducing: each element that arrives is combined with the element at its destination, with no intermediate
@@ -54,7 +55,7 @@ impl<'a> ViewMut<'a> {
     /// - [`Error::PartialElement`] if its runs are not whole elements.
     /// - [`Error::ReducesBools`] if it has `bool`s.
     pub fn reducer(self, reduction: Reduction) -> Result<Reducer<'a>, Error> {
-        let size = reduction.operand.size();
+        let size = reduction.operand().size();
         Reducer::new(self, reduction.signature(), size, Operation::BuiltIn(reduction))
     }
 
@@ -80,6 +81,22 @@ impl<'a> ViewMut<'a> {
         let operation = Operation::Closure(Box::new(combine));
         Reducer::new(self, Signature::of::<T>(), size_of::<T>(), operation)
     }
+
+    /// Checks that the view is made of whole elements of `size` bytes with that signature, any value of which is valid.
+    fn check_elements(&self, signature: Signature, size: usize) -> Result<(), Error> {
+        let grain = self.selection.plan().map_or(self.len(), |plan| plan.body.summary().grain);
+        if self.is_empty() {
+            Ok(())
+        } else if !signature.agrees(self.signature()) {
+            Err(Error::Mismatch { layout: self.signature(), used_with: signature })
+        } else if self.validity == Validity::Bools {
+            Err(Error::ReducesBools)
+        } else if !grain.is_multiple_of(size) || !self.len().is_multiple_of(size) {
+            Err(Error::PartialElement { size })
+        } else {
+            Ok(())
+        }
+    }
 }
 
 impl<'a> Reducer<'a> {
@@ -90,7 +107,7 @@ impl<'a> Reducer<'a> {
         operation: Operation<'a>,
     ) -> Result<Self, Error> {
         into.check_elements(signature, size)?;
-        let isa = into.chosen_isa().unwrap_or_else(|| match operation {
+        let isa = into.selection.isa.unwrap_or_else(|| match operation {
             Operation::BuiltIn(reduction) => reduction.isa,
             Operation::Closure(_) => Isa::detect(),
         });
@@ -102,7 +119,7 @@ impl<'a> Reducer<'a> {
     /// # Errors
     /// [`Error::PastEnd`], and then nothing is applied.
     pub fn reduce(&mut self, offset: usize, bytes: &[u8]) -> Result<(), Error> {
-        self.into.check_segment(offset, bytes.len())?;
+        self.into.selection.check_segment(offset, bytes.len())?;
         if bytes.is_empty() {
             return Ok(());
         }
@@ -144,12 +161,12 @@ impl<'a> Reducer<'a> {
     /// Reduces `bytes`, which are whole elements that start at an element boundary `offset` and lie within the view.
     fn apply(&mut self, offset: usize, bytes: &[u8]) {
         let mut applier = Applier {
-            origin: self.into.origin(),
+            origin: self.into.selection.base,
             from: bytes.as_ptr(),
             operation: &mut self.operation,
             isa: self.isa,
         };
-        self.into.walk(offset, bytes.len(), &mut applier);
+        self.into.selection.walk(offset, bytes.len(), &mut applier);
     }
 }
 
