@@ -7,7 +7,7 @@ mod model;
 
 use std::path::{Path, PathBuf};
 
-use model::{Spec, bounds_of, check_transfers};
+use model::{Constructor, Spec, bounds_of, check_transfers};
 use serde_json::Value;
 use telpher_datatype::{Datatype, Distribution, Order, Primitive};
 
@@ -46,35 +46,30 @@ fn parse(json: &Value) -> Spec {
         let fields = counts("blocks").into_iter().zip(at()).zip(list(&json["of"], parse));
         return Spec::Struct(fields.map(|((count, at), of)| (count, at, of)).collect());
     }
-    let (of, bytes) = (Box::new(parse(&json["of"])), kind.starts_with('h'));
+    let bytes = kind.starts_with('h');
     let order = if json["order"] == "F" { Order::Fortran } else { Order::C };
-    match kind.trim_start_matches('h') {
-        "contiguous" => Spec::Contiguous { count: count("count"), of },
-        "vector" => Spec::Vector {
-            count: count("count"),
-            block: count("block"),
-            stride: offset("stride"),
-            bytes,
-            of,
-        },
-        "indexed" => Spec::Indexed { blocks: counts("blocks"), at: at(), bytes, of },
-        "indexed_block" => Spec::IndexedBlock { block: count("block"), at: at(), bytes, of },
-        "subarray" => Spec::Subarray {
-            shape: counts("shape"),
-            part: counts("part"),
-            start: counts("start"),
-            order,
-            of,
-        },
+    let constructor = match kind.trim_start_matches('h') {
+        "contiguous" => Constructor::Contiguous { count: count("count") },
+        "vector" => {
+            let (count, block) = (count("count"), count("block"));
+            Constructor::Vector { count, block, stride: offset("stride"), bytes }
+        }
+        "indexed" => Constructor::Indexed { blocks: counts("blocks"), at: at(), bytes },
+        "indexed_block" => Constructor::IndexedBlock { block: count("block"), at: at(), bytes },
+        "subarray" => {
+            let [shape, part, start] = ["shape", "part", "start"].map(counts);
+            Constructor::Subarray { shape, part, start, order }
+        }
         "darray" => {
             let spread =
                 (0..).zip(counts("chunk")).map(|(i, n)| distribution(&json["spread"][i], n));
             let (shape, grid, rank) = (counts("shape"), counts("grid"), count("rank"));
-            Spec::Darray { shape, spread: spread.collect(), grid, rank, order, of }
+            Constructor::Darray { shape, spread: spread.collect(), grid, rank, order }
         }
-        "resized" => Spec::Resized { lower_bound: offset("lb"), extent: offset("extent"), of },
+        "resized" => Constructor::Resized { lower_bound: offset("lb"), extent: offset("extent") },
         _ => panic!("unknown kind {kind}"),
-    }
+    };
+    constructor.of(parse(&json["of"]))
 }
 
 fn check(case: &Value) {
@@ -96,7 +91,7 @@ fn check(case: &Value) {
 
     // The interpreter that the property tests trust is held to the same answers.
     assert_eq!(spec.type_map().bounds(), bounds, "the model of {one:?}");
-    let model = Spec::Contiguous { count: number(&case["count"]), of: Box::new(spec) }.type_map();
+    let model = Constructor::Contiguous { count: number(&case["count"]) }.of(spec).type_map();
     assert_eq!(model.offsets(), offsets, "the model of {one:?}");
 }
 

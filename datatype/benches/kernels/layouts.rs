@@ -5,7 +5,7 @@ use std::hint::black_box;
 
 use telpher_datatype::{Datatype, Isa, Order};
 
-use crate::{Table, aligned, median_times};
+use crate::{Table, aligned};
 
 /// The size of a transport's frame.
 const SEGMENT: usize = 16 << 10;
@@ -45,15 +45,12 @@ fn compare(table: &Table, name: &str, layout: &Datatype, [pack, unpack]: [ByHand
     let packed = aligned(&mut storage.1, layout.size());
     memory.iter_mut().zip(0..).for_each(|(byte, i): (_, u32)| *byte = (i % 251) as u8);
     pack(memory, packed);
-    assert!(
-        *packed == layout.view(memory).unwrap().to_vec(),
-        "{name}: the loop and the layout disagree"
-    );
+    let by_layout = layout.view(memory).unwrap().to_vec();
+    assert!(*packed == by_layout, "{name}: the loop and the layout disagree");
 
-    let variants: Vec<_> = variants().collect();
-    let times = median_times(1 + variants.len(), |i| {
+    table.row(name, &Vec::from_iter(variants()), |variant| {
         let (memory, packed) = black_box((&mut *memory, &mut *packed));
-        let Some(&(isa, size)) = i.checked_sub(1).map(|i| &variants[i]) else {
+        let Some((isa, size)) = variant else {
             pack(memory, packed);
             return unpack(memory, packed);
         };
@@ -62,7 +59,6 @@ fn compare(table: &Table, name: &str, layout: &Datatype, [pack, unpack]: [ByHand
         let mut view = layout.view_mut(memory).unwrap().with_isa(isa);
         packed.chunks(size).enumerate().for_each(|(i, segment)| view.unpack(i * size, segment));
     });
-    table.row(name, &times);
 }
 
 /// Each vector instruction set on the whole message, and then the widest in segments.
@@ -193,14 +189,11 @@ fn touching(table: &Table) {
         let chosen = |i: &u32| (i.wrapping_mul(0x9e37_79b9) >> 7).wrapping_mul(*i) >> 30 < quarters;
         let narrow: Vec<_> = (0..32768).filter(chosen).collect();
         let at = Vec::from_iter(narrow.iter().map(|&at| at as isize));
-        case!(
-            table,
-            name,
-            Datatype::of::<f64>().indexed_block(1, &at),
-            |cursor| for &at in &narrow {
+        case!(table, name, Datatype::of::<f64>().indexed_block(1, &at), |cursor| {
+            for &at in &narrow {
                 cursor.copy(8 * at as usize, 8);
             }
-        );
+        });
     }
     let runs: Vec<_> = (0..16384).flat_map(|i| [(16 * i, 4), (16 * i + 8, 8)]).collect();
     case!(table, "touching/4+8 of 16", Datatype::from_runs(&runs), |cursor| for i in 0..16384 {
@@ -211,32 +204,22 @@ fn touching(table: &Table) {
 
 fn irregular(table: &Table) {
     let f64s = Datatype::of::<f64>();
-    case!(table, "nested/transpose", f64s.strided(&[150, 150], &[8, 1200]), |cursor| for column in
-        0..150
-    {
+    let transpose = f64s.strided(&[150, 150], &[8, 1200]);
+    case!(table, "nested/transpose", transpose, |cursor| for column in 0..150 {
         (0..150).for_each(|row| cursor.copy(8 * column + 1200 * row, 8));
     });
-    case!(table, "nested/short rows", f64s.strided(&[1000, 10], &[256, 24]), |cursor| for row in
-        0..1000
-    {
+    let short_rows = f64s.strided(&[1000, 10], &[256, 24]);
+    case!(table, "nested/short rows", short_rows, |cursor| for row in 0..1000 {
         (0..10).for_each(|i| cursor.copy(256 * row + 24 * i, 8));
     });
-    case!(
-        table,
-        "nested/ghost layer",
-        f64s.subarray(&[36; 3], &[32, 32, 2], &[2; 3], Order::C),
-        |cursor| for z in 2..34 {
-            (2..34).for_each(|y| cursor.copy(8 * ((z * 36 + y) * 36 + 2), 16));
-        }
-    );
-    case!(
-        table,
-        "nested/reversed",
-        Datatype::of::<f32>().vector(1 << 15, 1, -1).unwrap().hindexed_block(1, &[1 << 17]),
-        |cursor| {
-            (0..1 << 15).for_each(|i| cursor.copy((1 << 17) - 4 * i, 4));
-        }
-    );
+    let ghost_layer = f64s.subarray(&[36; 3], &[32, 32, 2], &[2; 3], Order::C);
+    case!(table, "nested/ghost layer", ghost_layer, |cursor| for z in 2..34 {
+        (2..34).for_each(|y| cursor.copy(8 * ((z * 36 + y) * 36 + 2), 16));
+    });
+    let reversed = Datatype::of::<f32>().vector(1 << 15, 1, -1).unwrap();
+    case!(table, "nested/reversed", reversed.hindexed_block(1, &[1 << 17]), |cursor| {
+        (0..1 << 15).for_each(|i| cursor.copy((1 << 17) - 4 * i, 4));
+    });
 
     let triangle: Vec<_> = (0..200).map(|row| (1600 * row as isize, 8 * (row + 1))).collect();
     let ragged: Vec<_> =

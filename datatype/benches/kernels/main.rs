@@ -44,8 +44,10 @@ impl Table {
         name.contains(&self.filter)
     }
 
-    /// The first time is the hand-written loop's.
-    fn row(&self, name: &str, times: &[f64]) {
+    /// Times `step` with each of `variants`, and prints its ratio to `step(None)`, which is the hand-written loop.
+    fn row<V: Copy>(&self, name: &str, variants: &[V], mut step: impl FnMut(Option<V>)) {
+        let variant = |i: usize| i.checked_sub(1).map(|i| variants[i]);
+        let times = median_times(1 + variants.len(), |i| step(variant(i)));
         let ratios =
             String::from_iter(times[1..].iter().map(|time| format!("{:12.2}", time / times[0])));
         println!("{name:40}{:12.0}{ratios}", times[0]);

@@ -6,7 +6,7 @@ use telpher_datatype::{
     Datatype, Isa, Op, Reducible, Reduction, bytes_of, bytes_of_mut, zeroed_vec,
 };
 
-use crate::{Table, median_times};
+use crate::Table;
 
 const BYTES: usize = 8 << 10;
 
@@ -21,21 +21,14 @@ fn dense<T: Reducible>(table: &Table, op: Op, skew: usize, by_hand: impl Fn(T, T
     let (into, from) =
         storage[start..][..2 * BYTES / size_of::<T>()].split_at_mut(BYTES / size_of::<T>());
     let isas: Vec<_> = Isa::available().skip(1).collect();
-    let times = median_times(1 + isas.len(), |i| {
-        match (i.checked_sub(1), black_box((&mut *into, &*from))) {
-            (None, (into, from)) => {
-                into.iter_mut().zip(from).for_each(|(a, b)| *a = by_hand(*a, *b))
-            }
-            (Some(i), (into, from)) => {
-                Reduction::of::<T>(black_box(op))
-                    .unwrap()
-                    .with_isa(isas[i])
-                    .apply(bytes_of(from), bytes_of_mut(into))
-                    .unwrap();
-            }
-        }
+    table.row(&name, &isas, |isa| {
+        let (into, from) = black_box((&mut *into, &*from));
+        let Some(isa) = isa else {
+            return into.iter_mut().zip(from).for_each(|(a, b)| *a = by_hand(*a, *b));
+        };
+        let reduction = Reduction::of::<T>(black_box(op)).unwrap().with_isa(isa);
+        reduction.apply(bytes_of(from), bytes_of_mut(into)).unwrap();
     });
-    table.row(&name, &times);
 }
 
 /// A sum into `BLOCK` of every `STRIDE` doubles.
@@ -47,29 +40,19 @@ fn fused<const BLOCK: usize, const STRIDE: usize>(table: &Table) {
     let count = 16384 / STRIDE;
     let layout = Datatype::of::<f64>().vector(count, BLOCK, STRIDE as isize).unwrap();
     let (mut into, from) = (vec![0.0; count * STRIDE], vec![0.0; count * BLOCK]);
-    let sums: Vec<_> = Isa::available()
-        .skip(1)
-        .map(|isa| Reduction::of::<f64>(Op::Sum).unwrap().with_isa(isa))
-        .collect();
-    let times = median_times(1 + sums.len(), |i| {
-        match (i.checked_sub(1), black_box((&mut into[..], &from[..]))) {
-            (None, (into, from)) => {
-                for (into, from) in
-                    into.as_chunks_mut::<STRIDE>().0.iter_mut().zip(from.as_chunks::<BLOCK>().0)
-                {
-                    into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
-                }
-            }
-            (Some(i), (into, from)) => layout
-                .view_mut(into)
-                .unwrap()
-                .reducer(sums[i])
-                .unwrap()
-                .reduce(0, bytes_of(from))
-                .unwrap(),
+    let sum = Reduction::of::<f64>(Op::Sum).unwrap();
+    let sums: Vec<_> = Isa::available().skip(1).map(|isa| sum.with_isa(isa)).collect();
+    table.row(&name, &sums, |sum| {
+        let (into, from) = black_box((&mut into[..], &from[..]));
+        if let Some(sum) = sum {
+            let mut reducer = layout.view_mut(into).unwrap().reducer(sum).unwrap();
+            return reducer.reduce(0, bytes_of(from)).unwrap();
+        }
+        let (rows, blocks) = (into.as_chunks_mut::<STRIDE>().0, from.as_chunks::<BLOCK>().0);
+        for (into, from) in rows.iter_mut().zip(blocks) {
+            into.iter_mut().zip(from).for_each(|(a, b)| *a += b);
         }
     });
-    table.row(&name, &times);
 }
 
 pub fn run(table: &Table) {

@@ -4,26 +4,19 @@ use telpher_datatype::{
     Datatype, Distribution, Error, Order, Signature, View, ViewMut, fits, zeroed_vec,
 };
 
-use crate::model::bounds_of;
-use crate::{doubling, f64s, i32s, received};
+use crate::model::{bounds_of, noise};
+use crate::{doubling, f64s, i32s, received, u8s};
 
 #[test]
 fn a_negative_stride_packs_backwards_from_its_origin() {
     let values: Vec<i32> = (0..64).collect();
     let backwards = i32s().vector(64, 1, -1).unwrap();
     assert_eq!((backwards.lower_bound(), backwards.extent()), (-252, 256));
-    assert_eq!(
-        received::<i32>(backwards.view_at(&values, 63).unwrap()),
-        Vec::from_iter((0..64).rev())
-    );
-    assert_eq!(
-        backwards.view(&values).unwrap_err(),
-        Error::OutOfBounds { start: -252, end: 4, len: 256 }
-    );
-    assert_eq!(
-        backwards.view_at(&values, 64).unwrap_err(),
-        Error::OutOfBounds { start: 4, end: 260, len: 256 }
-    );
+    let packed = received::<i32>(backwards.view_at(&values, 63).unwrap());
+    assert_eq!(packed, Vec::from_iter((0..64).rev()));
+    let outside = |start, end| Error::OutOfBounds { start, end, len: 256 };
+    assert_eq!(backwards.view(&values).unwrap_err(), outside(-252, 4));
+    assert_eq!(backwards.view_at(&values, 64).unwrap_err(), outside(4, 260));
     assert!(matches!(backwards.view_at(&values, usize::MAX), Err(Error::OutOfBounds { .. })));
 }
 
@@ -38,10 +31,8 @@ fn empty_layouts_have_no_bounds_and_still_match() {
         let empty = empty.unwrap();
         assert_eq!(bounds_of(&empty), [0; 5]);
         assert_eq!(bounds_of(&empty.vector(usize::MAX, usize::MAX, 1).unwrap()), [0; 5]);
-        assert_eq!(
-            bounds_of(&Datatype::structure(&[(1, -80, &empty), (1, 8, &i32s())]).unwrap()),
-            [4, 8, 4, 8, 4]
-        );
+        let beside = Datatype::structure(&[(1, -80, &empty), (1, 8, &i32s())]).unwrap();
+        assert_eq!(bounds_of(&beside), [4, 8, 4, 8, 4]);
 
         let three = Datatype::structure(&[(1, 16, &empty)]).unwrap().contiguous(3).unwrap();
         let sent = three.view::<i32>(&[]).unwrap();
@@ -105,8 +96,8 @@ fn a_size_equal_to_the_extent_does_not_make_a_layout_dense() {
 #[test]
 fn lengths_past_2_and_4_gib_are_exact() {
     // A prime period, so that an offset cut to 31 or 32 bits reads the wrong bytes.
-    let period = crate::model::noise(65521, 1);
-    let run = |len| Datatype::of::<u8>().contiguous(len).unwrap();
+    let period = noise(65521, 1);
+    let run = |len| u8s().contiguous(len).unwrap();
     for len in [(1 << 31) + 100, (1 << 32) + 1] {
         let repeats = run(period.len()).hvector(len / period.len(), 1, 0).unwrap();
         let layout =
@@ -125,17 +116,14 @@ fn lengths_past_2_and_4_gib_are_exact() {
 
 #[test]
 fn memory_and_seeking_do_not_follow_the_element_count() {
-    let huge = Datatype::of::<u8>()
-        .indexed_block(1, &[2, 0, 3])
-        .unwrap()
-        .strided(&[1 << 30, 1 << 30], &[0, 0])
-        .unwrap();
+    let huge =
+        u8s().indexed_block(1, &[2, 0, 3]).unwrap().strided(&[1 << 30, 1 << 30], &[0, 0]).unwrap();
     let mut last = [0; 5];
     huge.view(b"abcd").unwrap().pack((3 << 60) - 5, &mut last);
     assert_eq!(&last, b"adcad");
 
     let shared = doubling(60);
-    let mut buffer = crate::model::noise(shared.true_extent(), 1);
+    let mut buffer = noise(shared.true_extent(), 1);
     shared.view(&buffer).unwrap().pack(shared.size() - 2, &mut last[..2]);
     assert_eq!(last[..2], [buffer[120], buffer[122]]);
     assert_eq!(shared.view_mut(&mut buffer).unwrap_err(), Error::Overlap);
@@ -144,7 +132,8 @@ fn memory_and_seeking_do_not_follow_the_element_count() {
 #[test]
 fn overflow_is_an_error() {
     let (huge, far) = (f64s().contiguous(1 << 59).unwrap(), isize::MAX);
-    for (i, layout) in [
+    let cyclic = [Distribution::Cyclic(usize::MAX)];
+    let layouts = [
         f64s().vector(1 << 40, 1 << 40, 1),
         f64s().hvector(1 << 40, 1 << 40, 0),
         f64s().contiguous(usize::MAX),
@@ -158,17 +147,9 @@ fn overflow_is_an_error() {
         f64s().resized(0, far).unwrap().contiguous(2),
         Datatype::structure(&[(1, 0, &huge), (1, 0, &huge)]),
         f64s().subarray(&[1 << 40, 1 << 40], &[1, 1], &[0, 0], Order::C),
-        f64s().darray(
-            &[usize::MAX],
-            &[Distribution::Cyclic(usize::MAX)],
-            &[usize::MAX],
-            5,
-            Order::C,
-        ),
-    ]
-    .into_iter()
-    .enumerate()
-    {
+        f64s().darray(&[usize::MAX], &cyclic, &[usize::MAX], 5, Order::C),
+    ];
+    for (i, layout) in layouts.into_iter().enumerate() {
         assert_eq!(layout.unwrap_err(), Error::Overflow, "case {i}");
     }
 }
@@ -177,7 +158,7 @@ fn overflow_is_an_error() {
 fn inner_layouts_may_lie_at_the_ends_of_the_address_range() {
     let source: Vec<u8> = (0..200).collect();
     for (m, extent) in [(isize::MAX - 3, 3), (isize::MIN + 1, -3)] {
-        let far = Datatype::of::<u8>().hindexed_block(1, &[m, m + 2]).unwrap();
+        let far = u8s().hindexed_block(1, &[m, m + 2]).unwrap();
         let far = far.resized(0, extent).unwrap();
         for count in [1, 3, 16, 17] {
             let expected = (0..count as isize).flat_map(|i| [0, 2].map(|at| 100 + i * extent + at));
@@ -191,7 +172,7 @@ fn inner_layouts_may_lie_at_the_ends_of_the_address_range() {
     }
 
     let m = isize::MAX - 3;
-    let far = Datatype::of::<u8>().hindexed_block(1, &[m, m + 2]).unwrap();
+    let far = u8s().hindexed_block(1, &[m, m + 2]).unwrap();
     let near = far.hindexed_block(3, &[-m]).unwrap();
     assert_eq!(near.view(&source).unwrap().to_vec(), [0, 2, 3, 5, 6, 8]);
 
@@ -219,16 +200,12 @@ fn each_constructor_takes_its_stated_number_of_levels() {
 
 #[test]
 fn nesting_is_limited_and_the_deepest_layout_works() {
-    let deeper =
-        |inner: Datatype| Datatype::structure(&[(1, 2, &inner), (1, 0, &Datatype::of::<u8>())]);
-    let deepest =
-        (0..Datatype::MAX_DEPTH).try_fold(Datatype::of::<u8>(), |inner, _| deeper(inner)).unwrap();
+    let deeper = |inner: Datatype| Datatype::structure(&[(1, 2, &inner), (1, 0, &u8s())]);
+    let deepest = (0..Datatype::MAX_DEPTH).try_fold(u8s(), |inner, _| deeper(inner)).unwrap();
     let deepest = Datatype::decode(&deepest.encode()).unwrap();
-    let mut buffer = crate::model::noise(2 * Datatype::MAX_DEPTH + 1, 1);
-    assert_eq!(
-        deepest.view(&buffer).unwrap().to_vec(),
-        Vec::from_iter(buffer.iter().copied().rev().step_by(2))
-    );
+    let mut buffer = noise(2 * Datatype::MAX_DEPTH + 1, 1);
+    let expected = Vec::from_iter(buffer.iter().copied().rev().step_by(2));
+    assert_eq!(deepest.view(&buffer).unwrap().to_vec(), expected);
     assert!(deepest.view_mut(&mut buffer).is_ok());
     assert_eq!(deeper(deepest).unwrap_err(), Error::TooDeep);
 }
@@ -270,9 +247,9 @@ fn debug_reads_like_the_description() {
 #[test]
 fn only_a_narrow_layout_is_searched_for_overlap_in_shared_bytes() {
     let write = |pairs: usize| {
-        let (mut bytes, u8) = (vec![0; 3 * pairs], Datatype::of::<u8>());
+        let mut bytes = vec![0; 3 * pairs];
         // Its second half covers the first, which only a search shows.
-        let overlapping = u8.vector(pairs, 1, 3).unwrap().hindexed(&[1, 1], &[0, 0]).unwrap();
+        let overlapping = u8s().vector(pairs, 1, 3).unwrap().hindexed(&[1, 1], &[0, 0]).unwrap();
         let shared = telpher_datatype::SharedBytes::from(&mut bytes[..]);
         shared.unpack(&overlapping, 0, 0, &vec![7; overlapping.size()]).map(|()| bytes[3])
     };

@@ -2,11 +2,11 @@
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use telpher_datatype::{Datatype, Isa, Op, Primitive, Reduction, bytes_of};
+use telpher_datatype::{Datatype, Op, Primitive, Reduction, bytes_of};
 
-use crate::model::{Spec, bounds_of, check_transfers, noise};
+use crate::model::{Constructor, Spec, bounds_of, check_transfers, noise};
 use crate::strategies::{bulk, config, nested};
-use crate::{guarded, received};
+use crate::{guarded, on_every_isa, received, u8s};
 
 const PRIMITIVES: &[Primitive] = &[Primitive::U8, Primitive::I16, Primitive::I32, Primitive::F64];
 
@@ -23,26 +23,16 @@ fn check(spec: &Spec, size: usize, cut: [Index; 2]) {
     let start = cut[0].index(offsets.len() + 1);
     let mut out = vec![0; cut[1].index(offsets.len() - start + 1)];
     view.pack(start, &mut out);
-    assert!(
-        out.iter()
-            .zip(&offsets[start..])
-            .all(|(byte, &at)| *byte == source[origin.strict_add_signed(at)])
-    );
-    assert_eq!(
-        view.as_bytes().is_some(),
-        offsets.is_sorted_by(|a, b| a + 1 == *b),
-        "just the dense skip the packer"
-    );
-    assert_eq!(
-        layout.view_at(&source[..source.len().saturating_sub(1)], origin).is_ok(),
-        offsets.is_empty()
-    );
+    let byte_at = |&at: &isize| source[origin.strict_add_signed(at)];
+    assert!(out == Vec::from_iter(offsets[start..][..out.len()].iter().map(byte_at)));
+    let is_dense = offsets.is_sorted_by(|a, b| a + 1 == *b);
+    assert_eq!(view.as_bytes().is_some(), is_dense, "just the dense skip the packer");
+    let too_short = &source[..source.len().saturating_sub(1)];
+    assert_eq!(layout.view_at(too_short, origin).is_ok(), offsets.is_empty());
 
     let decoded = Datatype::decode(&layout.encode()).unwrap();
-    assert_eq!(
-        (bounds_of(&decoded), decoded.signature()),
-        (bounds_of(&layout), layout.signature())
-    );
+    assert_eq!(bounds_of(&decoded), bounds_of(&layout));
+    assert_eq!(decoded.signature(), layout.signature());
     assert!(decoded.view_at(&source, origin).unwrap().to_vec() == view.to_vec());
 }
 
@@ -119,14 +109,9 @@ proptest! {
 fn every_block_length_is_copied_exactly() {
     for len in (1..=200).chain([255, 256, 257, 1023, 1024, 2047, 2048, 2049, 5000]) {
         for stride in [len + 1, 2 * len, -len, len + 77] {
-            let of = Box::new(Spec::Primitive(Primitive::U8));
-            let spec = Spec::Vector {
-                count: if len < 64 { 131 } else { 19 },
-                block: len as usize,
-                stride,
-                bytes: true,
-                of,
-            };
+            let count = if len < 64 { 131 } else { 19 };
+            let vector = Constructor::Vector { count, block: len as usize, stride, bytes: true };
+            let spec = vector.of(Spec::Primitive(Primitive::U8));
             check_transfers(&spec.build().unwrap(), &spec.type_map().offsets(), &[1000]);
         }
     }
@@ -137,10 +122,8 @@ fn no_kernel_touches_a_byte_next_to_its_own() {
     let (page, memory, frame) = (rustix::param::page_size(), guarded::pages(3), guarded::pages(1));
     guarded::forbid(&mut memory[page..2 * page]);
     let lens = (1..=9).chain([12, 24, 31, 33, 63, 65, 100]);
-    for (len, gap, isa) in lens.flat_map(|len| {
-        [1, 8].into_iter().flat_map(move |gap| Isa::available().map(move |isa| (len, gap, isa)))
-    }) {
-        let regular = Datatype::of::<u8>().hvector(17, len, (len + gap) as isize).unwrap();
+    for ((len, gap), isa) in on_every_isa(lens.flat_map(|len| [(len, 1), (len, 8)])) {
+        let regular = u8s().hvector(17, len, (len + gap) as isize).unwrap();
         let irregular =
             Datatype::from_runs(&[(0, 1), (2, 5), (9, len), (10 + len as isize, 2)]).unwrap();
         for layout in [regular, irregular] {

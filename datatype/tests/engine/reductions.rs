@@ -8,7 +8,7 @@ use telpher_datatype::{
 };
 
 use crate::model::noise;
-use crate::{f64s, guarded, i32s};
+use crate::{f64s, guarded, i32s, on_every_isa};
 
 /// Reduces the `T`s in the bytes `from` into those in `into`, with `isa`.
 #[track_caller]
@@ -19,9 +19,7 @@ fn apply<T: Reducible>(op: Op, isa: Isa, from: &[u8], into: &mut [u8]) {
 /// Checks `op` on every pair of `values`, bit for bit. Each pair passes through every lane and through the tail.
 fn check_pairs<T: Reducible + Debug>(op: Op, values: &[T], expected: impl Fn(T, T) -> T) {
     let pairs: Vec<_> = values.iter().flat_map(|&a| values.iter().map(move |&b| (a, b))).collect();
-    for (isa, first) in
-        Isa::available().flat_map(|isa| (0..pairs.len()).map(move |first| (isa, first)))
-    {
+    for (first, isa) in on_every_isa(0..pairs.len()) {
         let lanes = || pairs.iter().cycle().skip(first).take(256 / size_of::<T>() * 2 - 1);
         let (mut into, from): (Vec<T>, Vec<T>) = lanes().map(|pair| (pair.0, pair.1)).unzip();
         apply::<T>(op, isa, bytes_of(&from), bytes_of_mut(&mut into));
@@ -42,8 +40,7 @@ fn every_reduction() -> impl Iterator<Item = Reduction> {
 fn integers_wrap_at_every_length_and_alignment() {
     fn check<T: Reducible>(a: T, b: T, sum: T) {
         let [a, b, sum] = [a, b, sum].map(|value| bytes_of(&[value; 257]).to_vec());
-        for (isa, start) in Isa::available().flat_map(|isa| (0..64).map(move |start| (isa, start)))
-        {
+        for (start, isa) in on_every_isa(0..64) {
             for len in (0..=257).map(|count| count * size_of::<T>()) {
                 let [mut into, expected] = [&a, &sum]
                     .map(|middle| [&[0x55; 64][..start], &middle[..len], &[0x55; 64]].concat());
@@ -88,17 +85,9 @@ macro_rules! check_floats {
     ($type:ty, $nan:literal, $from:expr) => {{
         let (nan, infinity) = (<$type>::from_bits($nan), <$type>::INFINITY);
         let odd_nans = [<$type>::from_bits(infinity.to_bits() + 1), <$type>::from_bits(!0)];
-        let numbers = [
-            $from(0.0),
-            $from(-0.0),
-            $from(1.5),
-            $from(-3.0),
-            <$type>::from_bits(1),
-            <$type>::MAX,
-            infinity,
-            -infinity,
-        ];
-        let values = [&numbers[..], &odd_nans].concat();
+        let ordinary = [0.0, -0.0, 1.5, -3.0].map($from);
+        let extreme = [<$type>::from_bits(1), <$type>::MAX, infinity, -infinity];
+        let values = [&ordinary[..], &extreme, &odd_nans].concat();
         let rule = |op: fn($type, $type) -> $type| {
             move |a: $type, b: $type| {
                 if a.is_nan() || b.is_nan() || op(a, b).is_nan() { nan } else { op(a, b) }
@@ -146,21 +135,15 @@ fn half_precision_rounds_as_the_half_crate_does() {
         ($type:ty, $nan:literal) => {
             check_floats!($type, $nan, <$type>::from_f32);
             let all: Vec<_> = (0..=u16::MAX).map(<$type>::from_bits).collect();
-            for (seed, (op, exact)) in (0..12).zip(
-                [(Op::Sum, (|a, b| a + b) as fn(f32, f32) -> f32), (Op::Product, |a, b| a * b)]
-                    .iter()
-                    .cycle(),
-            ) {
+            for (seed, op) in (0..12).zip([Op::Sum, Op::Product].iter().cycle()) {
+                let exact = |a: f32, b: f32| if *op == Op::Sum { a + b } else { a * b };
                 let (mut into, mut from) = (all.clone(), all.clone());
                 bytes_of_mut(&mut from).copy_from_slice(&noise(1 << 17, seed));
                 reduce(*op, &from, &mut into).unwrap();
                 for ((a, b), found) in all.iter().zip(from).zip(into) {
                     let expected = <$type>::from_f32(exact(a.to_f32(), b.to_f32()));
-                    assert_eq!(
-                        found.to_bits(),
-                        if expected.is_nan() { $nan } else { expected.to_bits() },
-                        "{op} of {a} and {b}"
-                    );
+                    let expected = if expected.is_nan() { $nan } else { expected.to_bits() };
+                    assert_eq!(found.to_bits(), expected, "{op} of {a} and {b}");
                 }
             }
         };
@@ -174,18 +157,14 @@ fn half_precision_rounds_as_the_half_crate_does() {
 fn complex_numbers_add_and_multiply() {
     use num_complex::Complex;
     let parts = [(0.1, -0.7), (3.0, 4.0), (-1e10, 1e-10)];
-    let (doubles, singles) = (
-        parts.map(|(re, im)| Complex::new(re, im)),
-        parts.map(|(re, im)| Complex::new(re as f32, im as f32)),
-    );
+    let doubles = parts.map(|(re, im)| Complex::new(re, im));
+    let singles = parts.map(|(re, im)| Complex::new(re as f32, im as f32));
     check_pairs(Op::Sum, &doubles, |a, b| a + b);
     check_pairs(Op::Product, &doubles, |a, b| a * b);
     check_pairs(Op::Sum, &singles, |a, b| a + b);
     check_pairs(Op::Product, &singles, |a, b| a * b);
-    assert_eq!(
-        crate::received::<f64>(f64s().vector(3, 1, 2).unwrap().view(&doubles).unwrap()),
-        [0.1, 3.0, -1e10]
-    );
+    let real_parts = f64s().vector(3, 1, 2).unwrap().view(&doubles).unwrap();
+    assert_eq!(crate::received::<f64>(real_parts), [0.1, 3.0, -1e10]);
 }
 
 #[test]
@@ -197,11 +176,8 @@ fn every_instruction_set_gives_the_scalar_bits() {
         let spike = |byte: u8| [0, 0, 0xff, byte][usize::from(byte >> 6)];
         let spiked = |seed| Vec::from_iter(noise(5000, seed).into_iter().map(spike));
         let (start, from) = (spiked(seed), spiked(!seed));
-        for (count, shift) in (0..70)
-            .chain([127, 129, 2048 / size, 4099 / size])
-            .filter(|count| count * size < 4900)
-            .zip(seed as usize..)
-        {
+        let counts = (0..70).chain([127, 129, 2048 / size, 4099 / size]);
+        for (count, shift) in counts.filter(|count| count * size < 4900).zip(seed as usize..) {
             let result = |isa| {
                 let mut into = start[..count * size + 100].to_vec();
                 let (len, reduction) = (count * size, reduction.with_isa(isa));
@@ -221,13 +197,11 @@ fn misaligned_elements_against_an_inaccessible_page_reduce_correctly() {
     fn check<T: Reducible + From<u8>>(counts: std::ops::RangeInclusive<usize>) {
         let (window, frame) = (guarded::pages(1), guarded::pages(1));
         let page = window.len();
-        for (count, isa) in counts.flat_map(|count| Isa::available().map(move |isa| (count, isa))) {
+        for (count, isa) in on_every_isa(counts) {
             let values =
                 |first: u8| bytes_of(&Vec::from_iter((first..).take(count).map(T::from))).to_vec();
-            let (len, sums) = (
-                count * size_of::<T>(),
-                Vec::from_iter((0..count as u8).map(|i| T::from(2 * i + 11))),
-            );
+            let len = count * size_of::<T>();
+            let sums = Vec::from_iter((0..count as u8).map(|i| T::from(2 * i + 11)));
             // Every byte offset of a cache line, with the payload 3 bytes into its frame or at the frame's end.
             for (at, payload) in
                 (page - len - 64..=page - len).flat_map(|at| [(at, 3), (at, page - len)])
@@ -289,27 +263,20 @@ fn a_reducer_uses_the_instruction_set_of_its_view_or_else_of_its_reduction() {
 
 #[test]
 fn a_reduction_that_makes_no_sense_is_refused() {
-    assert_eq!(
-        reduce(Op::BitAnd, &[1.0], &mut [1.0]).unwrap_err().to_string(),
-        "BitAnd is not defined on f64"
-    );
+    let undefined = reduce(Op::BitAnd, &[1.0], &mut [1.0]).unwrap_err();
+    assert_eq!(undefined.to_string(), "BitAnd is not defined on f64");
     assert_eq!(reduce(Op::Sum, &[1, 2], &mut [1]), Err(Error::Lengths { into: 4, from: 8 }));
     assert!(Reduction::new(Op::Min, Operand::Complex(Primitive::F64)).is_err());
     assert!(Reduction::of::<Located<i32>>(Op::Sum).is_err());
 
     let sum = Reduction::of::<f64>(Op::Sum).unwrap();
-    assert_eq!(sum.apply(&[0; 12], &mut [0; 12]), Err(Error::PartialElement { size: 8 }));
+    let partial = |size| Error::PartialElement { size };
+    assert_eq!(sum.apply(&[0; 12], &mut [0; 12]), Err(partial(8)));
     assert!(matches!(i32s().view_mut(&mut [0]).unwrap().reducer(sum), Err(Error::Mismatch { .. })));
-    assert_eq!(
-        ViewMut::from(&mut [0_u8; 12]).reducer(sum).unwrap_err(),
-        Error::PartialElement { size: 8 }
-    );
+    assert_eq!(ViewMut::from(&mut [0_u8; 12]).reducer(sum).unwrap_err(), partial(8));
     let product = Reduction::new(Op::Product, Operand::Complex(Primitive::F64)).unwrap();
     let split = f64s().vector(2, 1, 2).unwrap();
-    assert_eq!(
-        split.view_mut(&mut [0.0; 3]).unwrap().reducer(product).unwrap_err(),
-        Error::PartialElement { size: 16 }
-    );
+    assert_eq!(split.view_mut(&mut [0.0; 3]).unwrap().reducer(product).unwrap_err(), partial(16));
 }
 
 #[test]

@@ -10,6 +10,11 @@ use crate::{f64s, i32s};
 #[repr(C)]
 struct Pair(i32, f32);
 
+/// The error for a layout of `L`s on a buffer of `B`s.
+fn mismatch<L: Plain, B: Plain>() -> Error {
+    Error::Mismatch { layout: Signature::of::<L>(), used_with: Signature::of::<B>() }
+}
+
 #[test]
 fn a_primitive_matches_only_itself_and_bytes() {
     for &sent in Primitive::ALL {
@@ -18,11 +23,8 @@ fn a_primitive_matches_only_itself_and_bytes() {
             let layout = Datatype::from(wanted).contiguous(16 / wanted.size()).unwrap();
             let into = layout.view_mut(&mut buffer).unwrap();
             let matches = sent == wanted || sent == Primitive::U8 || wanted == Primitive::U8;
-            assert_eq!(
-                into.accepts(Datatype::from(sent).signature(), 16),
-                matches,
-                "{sent} into {wanted}"
-            );
+            let signature = Datatype::from(sent).signature();
+            assert_eq!(into.accepts(signature, 16), matches, "{sent} into {wanted}");
         }
     }
 }
@@ -62,10 +64,7 @@ fn a_message_may_end_in_the_middle_of_a_layout_but_not_of_an_element() {
 #[test]
 fn a_layout_of_one_primitive_is_refused_on_a_buffer_of_another() {
     let error = f64s().view(&[0.0_f32; 2]).unwrap_err();
-    assert_eq!(
-        error,
-        Error::Mismatch { layout: Signature::of::<f64>(), used_with: Signature::of::<f32>() }
-    );
+    assert_eq!(error, mismatch::<f64, f32>());
     assert_eq!(error.to_string(), "the layout holds f64, but is used with f32");
     assert!(f64s().view(bytes_of(&[0.0_f32; 2])).is_ok());
     assert!(Datatype::from_runs(&[(1, 3)]).unwrap().view(&[0.0]).is_ok());
@@ -87,10 +86,7 @@ fn bytes_at_the_start_of_a_struct_match_only_bytes() {
 fn each_number_of_a_layout_must_lie_on_one_of_its_type() {
     let at = |layout: Datatype, offset| layout.hindexed_block(1, &[offset]).unwrap();
     let named = [Named::default(); 3];
-    assert_eq!(
-        f64s().view(&named).unwrap_err(),
-        Error::Mismatch { layout: Signature::of::<f64>(), used_with: Signature::of::<Named>() }
-    );
+    assert_eq!(f64s().view(&named).unwrap_err(), mismatch::<f64, Named>());
     for offset in 0..=32 {
         assert_eq!(at(i32s(), offset).view(&named).is_ok(), offset % 12 == 8, "at {offset}");
         assert!(at(Datatype::of::<[u8; 4]>(), offset).view(&named).is_ok());

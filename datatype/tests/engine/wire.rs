@@ -14,13 +14,10 @@ use crate::{doubling, f64s};
 #[test]
 fn the_wire_form_follows_the_description() {
     assert_eq!(f64s().vector(1000, 3, -5).unwrap().encode(), [1, 9, 0x80, 0, 0xe8, 0x07, 3, 79]);
-    assert!(
-        f64s().subarray(&[130; 3], &[128, 128, 1], &[1; 3], Order::C).unwrap().encode().len() < 48
-    );
-    assert!(
-        f64s().indexed_block(3, &Vec::from_iter((0..1000).map(|i| 7 * i))).unwrap().encode().len()
-            < 1010
-    );
+    let face = f64s().subarray(&[130; 3], &[128, 128, 1], &[1; 3], Order::C).unwrap();
+    assert!(face.encode().len() < 48);
+    let list = f64s().indexed_block(3, &Vec::from_iter((0..1000).map(|i| 7 * i))).unwrap();
+    assert!(list.encode().len() < 1010);
 
     let shared = doubling(60).encode();
     assert!(shared.len() < 1000);
@@ -41,14 +38,10 @@ fn malformed_bytes_are_refused() {
     ] {
         assert_eq!(Datatype::decode(bytes).unwrap_err(), Error::Malformed(why), "{bytes:?}");
     }
-    assert_eq!(
-        Datatype::decode(&[&[1, 9, 0x80, 0][..], &most, &[1, 0]].concat()).unwrap_err(),
-        Error::Overflow
-    );
-    assert_eq!(
-        Datatype::decode(&[vec![1, 9], [0x84, 0, 0, 2].repeat(100_000)].concat()).unwrap_err(),
-        Error::TooDeep
-    );
+    let too_long = [&[1, 9, 0x80, 0][..], &most, &[1, 0]].concat();
+    assert_eq!(Datatype::decode(&too_long).unwrap_err(), Error::Overflow);
+    let too_deep = [vec![1, 9], [0x84, 0, 0, 2].repeat(100_000)].concat();
+    assert_eq!(Datatype::decode(&too_deep).unwrap_err(), Error::TooDeep);
 }
 
 proptest! {

@@ -1,144 +1,120 @@
 //! Layouts as plain data, and a naive interpreter of them that lists every element as the MPI standard's type maps do.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
+use std::iter::repeat;
+
 use telpher_datatype::{Datatype, Distribution, Error, Isa, Order, Primitive};
 
-/// A layout's description. `bytes` selects the `h` form of a constructor, whose offsets count bytes.
+/// A layout's description.
 #[derive(Clone, Debug)]
 pub enum Spec {
     Primitive(Primitive),
-    Contiguous {
-        count: usize,
-        of: Box<Spec>,
-    },
-    Vector {
-        count: usize,
-        block: usize,
-        stride: isize,
-        bytes: bool,
-        of: Box<Spec>,
-    },
-    Indexed {
-        blocks: Vec<usize>,
-        at: Vec<isize>,
-        bytes: bool,
-        of: Box<Spec>,
-    },
-    IndexedBlock {
-        block: usize,
-        at: Vec<isize>,
-        bytes: bool,
-        of: Box<Spec>,
-    },
     Struct(Vec<(usize, isize, Spec)>),
-    Strided {
-        counts: Vec<usize>,
-        strides: Vec<isize>,
-        of: Box<Spec>,
-    },
-    Subarray {
-        shape: Vec<usize>,
-        part: Vec<usize>,
-        start: Vec<usize>,
-        order: Order,
-        of: Box<Spec>,
-    },
-    Darray {
-        shape: Vec<usize>,
-        spread: Vec<Distribution>,
-        grid: Vec<usize>,
-        rank: usize,
-        order: Order,
-        of: Box<Spec>,
-    },
-    Resized {
-        lower_bound: isize,
-        extent: isize,
-        of: Box<Spec>,
-    },
+    Nested(Constructor, Box<Spec>),
 }
+
+/// A constructor that takes one inner layout. `bytes` selects its `h` form, whose offsets count bytes.
+#[derive(Clone, Debug)]
+pub enum Constructor {
+    Contiguous { count: usize },
+    Vector { count: usize, block: usize, stride: isize, bytes: bool },
+    Indexed { blocks: Vec<usize>, at: Vec<isize>, bytes: bool },
+    IndexedBlock { block: usize, at: Vec<isize>, bytes: bool },
+    Strided { counts: Vec<usize>, strides: Vec<isize> },
+    Subarray { shape: Shape, part: Shape, start: Vec<usize>, order: Order },
+    Darray { shape: Shape, spread: Vec<Distribution>, grid: Shape, rank: usize, order: Order },
+    Resized { lower_bound: isize, extent: isize },
+}
+
+/// A length for each axis.
+type Shape = Vec<usize>;
 
 impl Spec {
     pub fn build(&self) -> Result<Datatype, Error> {
         match self {
             Self::Primitive(primitive) => Ok((*primitive).into()),
-            Self::Contiguous { count, of } => of.build()?.contiguous(*count),
-            Self::Vector { count, block, stride, bytes: false, of } => {
-                of.build()?.vector(*count, *block, *stride)
-            }
-            Self::Vector { count, block, stride, bytes: true, of } => {
-                of.build()?.hvector(*count, *block, *stride)
-            }
-            Self::Indexed { blocks, at, bytes: false, of } => of.build()?.indexed(blocks, at),
-            Self::Indexed { blocks, at, bytes: true, of } => of.build()?.hindexed(blocks, at),
-            Self::IndexedBlock { block, at, bytes: false, of } => {
-                of.build()?.indexed_block(*block, at)
-            }
-            Self::IndexedBlock { block, at, bytes: true, of } => {
-                of.build()?.hindexed_block(*block, at)
-            }
             Self::Struct(fields) => {
                 let built: Vec<_> = fields.iter().map(|f| f.2.build()).collect::<Result<_, _>>()?;
                 let fields = fields.iter().zip(&built).map(|(&(count, at, _), of)| (count, at, of));
                 Datatype::structure(&Vec::from_iter(fields))
             }
-            Self::Strided { counts, strides, of } => of.build()?.strided(counts, strides),
-            Self::Subarray { shape, part, start, order, of } => {
-                of.build()?.subarray(shape, part, start, *order)
-            }
-            Self::Darray { shape, spread, grid, rank, order, of } => {
-                of.build()?.darray(shape, spread, grid, *rank, *order)
-            }
-            Self::Resized { lower_bound, extent, of } => of.build()?.resized(*lower_bound, *extent),
+            Self::Nested(constructor, of) => constructor.clone().build(&of.build()?),
         }
     }
 
     pub fn type_map(&self) -> TypeMap {
         match self {
-            Self::Primitive(primitive) => {
-                TypeMap { elements: vec![(0, *primitive)], markers: None }
-            }
-            Self::Contiguous { count, of } => of.type_map().blocks([(*count, 0)], true),
-            Self::Vector { count, block, stride, bytes, of } => {
-                of.type_map().blocks((0..*count as isize).map(|i| (*block, i * stride)), *bytes)
-            }
-            Self::Indexed { blocks, at, bytes, of } => {
-                of.type_map().blocks(blocks.iter().copied().zip(at.clone()), *bytes)
-            }
-            Self::IndexedBlock { block, at, bytes, of } => {
-                of.type_map().blocks(at.iter().map(|at| (*block, *at)), *bytes)
+            &Self::Primitive(primitive) => {
+                TypeMap { elements: vec![(0, primitive)], markers: None }
             }
             Self::Struct(fields) => {
                 let mut all = TypeMap::default();
-                fields.iter().for_each(|(count, at, of)| {
-                    all.add(&of.type_map().blocks([(*count, *at)], true), 0)
-                });
+                for (count, at, of) in fields {
+                    all.add(&of.type_map().blocks([(*count, *at)], true), 0);
+                }
                 all
             }
-            Self::Strided { counts, strides, of } => {
-                counts.iter().zip(strides).rfold(of.type_map(), |inner, (count, stride)| {
+            Self::Nested(constructor, of) => constructor.clone().type_map(of.type_map()),
+        }
+    }
+}
+
+impl Constructor {
+    pub fn of(self, inner: Spec) -> Spec {
+        Spec::Nested(self, Box::new(inner))
+    }
+
+    fn build(self, of: &Datatype) -> Result<Datatype, Error> {
+        match self {
+            Self::Contiguous { count } => of.contiguous(count),
+            Self::Vector { count, block, stride, bytes: false } => of.vector(count, block, stride),
+            Self::Vector { count, block, stride, bytes: true } => of.hvector(count, block, stride),
+            Self::Indexed { blocks, at, bytes: false } => of.indexed(&blocks, &at),
+            Self::Indexed { blocks, at, bytes: true } => of.hindexed(&blocks, &at),
+            Self::IndexedBlock { block, at, bytes: false } => of.indexed_block(block, &at),
+            Self::IndexedBlock { block, at, bytes: true } => of.hindexed_block(block, &at),
+            Self::Strided { counts, strides } => of.strided(&counts, &strides),
+            Self::Subarray { shape, part, start, order } => {
+                of.subarray(&shape, &part, &start, order)
+            }
+            Self::Darray { shape, spread, grid, rank, order } => {
+                of.darray(&shape, &spread, &grid, rank, order)
+            }
+            Self::Resized { lower_bound, extent } => of.resized(lower_bound, extent),
+        }
+    }
+
+    fn type_map(self, of: TypeMap) -> TypeMap {
+        match self {
+            Self::Contiguous { count } => of.blocks([(count, 0)], true),
+            Self::Vector { count, block, stride, bytes } => {
+                of.blocks((0..count as isize).map(|i| (block, i * stride)), bytes)
+            }
+            Self::Indexed { blocks, at, bytes } => of.blocks(blocks.into_iter().zip(at), bytes),
+            Self::IndexedBlock { block, at, bytes } => of.blocks(repeat(block).zip(at), bytes),
+            Self::Strided { counts, strides } => {
+                counts.iter().zip(strides).rfold(of, |inner, (count, stride)| {
                     inner.blocks((0..*count as isize).map(|i| (1, i * stride)), true)
                 })
             }
-            Self::Subarray { shape, part, start, order, of } => {
-                of.type_map().array(shape, *order, |axis, i| {
-                    (start[axis]..start[axis] + part[axis]).contains(&i)
-                })
+            Self::Subarray { shape, part, start, order } => {
+                let takes = |axis: usize, i| (start[axis]..start[axis] + part[axis]).contains(&i);
+                of.array(&shape, order, takes)
             }
-            Self::Darray { shape, spread, grid, rank, order, of } => {
-                of.type_map().array(shape, *order, |axis, i| {
+            Self::Darray { shape, spread, grid, rank, order } => {
+                of.array(&shape, order, |axis, i| {
                     let chunk = match spread[axis] {
                         Distribution::None => shape[axis],
                         Distribution::Block => shape[axis].div_ceil(grid[axis]),
                         Distribution::BlockOf(chunk) | Distribution::Cyclic(chunk) => chunk,
                         other => panic!("the model lacks {other:?}"),
                     };
-                    i / chunk % grid[axis]
-                        == rank / grid[axis + 1..].iter().product::<usize>() % grid[axis]
+                    let position = rank / grid[axis + 1..].iter().product::<usize>() % grid[axis];
+                    i / chunk % grid[axis] == position
                 })
             }
-            Self::Resized { lower_bound, extent, of } => {
-                TypeMap { markers: Some((*lower_bound, lower_bound + extent)), ..of.type_map() }
+            Self::Resized { lower_bound, extent } => {
+                TypeMap { markers: Some((lower_bound, lower_bound + extent)), ..of }
             }
         }
     }
@@ -208,13 +184,8 @@ impl TypeMap {
 
 /// Size, lower bound, extent, true lower bound and true extent.
 pub fn bounds_of(layout: &Datatype) -> [isize; 5] {
-    [
-        layout.size() as isize,
-        layout.lower_bound(),
-        layout.extent(),
-        layout.true_lower_bound(),
-        layout.true_extent() as isize,
-    ]
+    let (size, true_extent) = (layout.size() as isize, layout.true_extent() as isize);
+    [size, layout.lower_bound(), layout.extent(), layout.true_lower_bound(), true_extent]
 }
 
 /// Bytes that depend on their position and on `seed`.
