@@ -81,10 +81,8 @@ async fn main() -> Result<()> {
         let error = error.unwrap_or(0.0);
         println!("{} steps in {elapsed:.1?}, at most {error:.1e} from the exact decay", args.steps);
         ensure!(error < 1e-12, "the result is wrong");
-        println!(
-            "rms {:?}",
-            (whole.iter().map(|u| u * u).sum::<f64>() / whole.len() as f64).sqrt()
-        );
+        let mean_square = whole.iter().map(|u| u * u).sum::<f64>() / whole.len() as f64;
+        println!("rms {:?}", mean_square.sqrt());
     }
     Ok(world.close().await?)
 }
@@ -180,10 +178,8 @@ impl Grid {
     }
 
     fn cells_before(&self, rank: usize) -> usize {
-        (0..rank)
-            .filter_map(|rank| self.block(rank))
-            .map(|b| b.shape.iter().product::<usize>())
-            .sum()
+        let blocks = (0..rank).filter_map(|rank| self.block(rank));
+        blocks.map(|block| block.shape.iter().product::<usize>()).sum()
     }
 
     fn initial(&self, point: [usize; 3]) -> f64 {

@@ -6,29 +6,23 @@ use std::process::ExitCode;
 use telpher::datatype::Isa;
 use telpher::{Config, Error, Launcher, TransportKind};
 
-/// Lists the transports, their devices and limits, the vector instructions in use, and the settings.
-#[derive(clap::Args)]
-pub struct Info {}
-
-impl Info {
-    pub fn run(self) -> anyhow::Result<ExitCode> {
-        let settings = Config::new().describe()?;
-        let machine = [
-            ("cores".to_owned(), Launcher::cores()?.to_string()),
-            ("vector instructions".to_owned(), Isa::detect().to_string()),
-        ];
-        section(concat!("telpher ", env!("CARGO_PKG_VERSION")), &machine)?;
-        for transport in [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp] {
-            let (state, facts) = match transport.describe() {
-                Ok(facts) => ("usable", facts),
-                Err(Error::Transport { cause, .. }) => ("unusable", vec![("cause".into(), cause)]),
-                Err(error) => ("unusable", vec![("cause".into(), error.to_string())]),
-            };
-            section(&format!("\n{transport}: {state}"), &facts)?;
-        }
-        section("\nsettings", &settings)?;
-        Ok(ExitCode::SUCCESS)
+pub fn run() -> anyhow::Result<ExitCode> {
+    let settings = Config::new().describe()?;
+    let machine = [
+        ("cores".to_owned(), Launcher::cores()?.to_string()),
+        ("vector instructions".to_owned(), Isa::detect().to_string()),
+    ];
+    section(concat!("telpher ", env!("CARGO_PKG_VERSION")), &machine)?;
+    for transport in [TransportKind::Shm, TransportKind::Rdma, TransportKind::Tcp] {
+        let (state, facts) = match transport.describe() {
+            Ok(facts) => ("usable", facts),
+            Err(Error::Transport { cause, .. }) => ("unusable", vec![("cause".into(), cause)]),
+            Err(error) => ("unusable", vec![("cause".into(), error.to_string())]),
+        };
+        section(&format!("\n{transport}: {state}"), &facts)?;
     }
+    section("\nsettings", &settings)?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn section(title: &str, facts: &[(String, String)]) -> io::Result<()> {

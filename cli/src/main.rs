@@ -20,7 +20,8 @@ enum Command {
     Run(run::Run),
     Check(check::Check),
     Bench(bench::Bench),
-    Info(info::Info),
+    /// Lists the transports, their devices and limits, the vector instructions in use, and the settings.
+    Info,
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -29,7 +30,7 @@ async fn main() -> ExitCode {
         Command::Run(run) => run.run().await,
         Command::Check(check) => check.run().await,
         Command::Bench(bench) => bench.run().await,
-        Command::Info(info) => info.run(),
+        Command::Info => info::run(),
     };
     status.unwrap_or_else(|error| {
         // A reader that closed our output, as `head` does, needs no error message.

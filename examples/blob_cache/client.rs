@@ -19,10 +19,8 @@ pub async fn run(config: &Config, address: &str, rounds: u64) -> Result<()> {
     let mut server = connect(config, address).await?;
     for _ in 0..rounds {
         let key = fastrand::u64(..KEYS);
-        match timeout(REQUEST_TIMEOUT, use_value(&server, key))
-            .await
-            .context("the server is stuck")?
-        {
+        let result = timeout(REQUEST_TIMEOUT, use_value(&server, key)).await;
+        match result.context("the server is stuck")? {
             Ok(outcome) => println!("{outcome} {key}"),
             Err(error) => match error.downcast_ref() {
                 Some(Error::PeerLost { .. } | Error::PeerClosed { .. }) => {

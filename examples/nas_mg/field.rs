@@ -85,11 +85,8 @@ impl Field {
             let at = self.block.offset(first) - 1;
             // The eight rows around this one are summed once, for three points each.
             sum_rows(&mut beside, &from.cells, [at - dy, at + dy, at - dz, at + dz]);
-            sum_rows(
-                &mut diagonal,
-                &from.cells,
-                [at - dz - dy, at - dz + dy, at + dz - dy, at + dz + dy],
-            );
+            let diagonals = [at - dz - dy, at - dz + dy, at + dz - dy, at + dz + dy];
+            sum_rows(&mut diagonal, &from.cells, diagonals);
 
             let (own, sums) = (&from.cells[at..][..len], &mut self.cells[at..][..len]);
             for x in 1..len - 1 {

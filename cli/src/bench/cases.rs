@@ -20,6 +20,13 @@ pub struct Case {
     pub work: Work,
 }
 
+impl Case {
+    /// Whether it runs in a task spawned on tokio's default runtime, as every `+multi-thread` variant does.
+    pub fn is_multi_thread(&self) -> bool {
+        self.name.contains("+multi-thread")
+    }
+}
+
 /// One step of a case. A number is a length in bytes, unless it says otherwise.
 #[derive(Clone, Copy)]
 pub enum Work {
@@ -27,13 +34,8 @@ pub enum Work {
     PingPong(usize),
     /// A ping-pong between pool buffers, which the operations own.
     Owned(usize),
-    /// A ping-pong in a task spawned on tokio's default runtime.
-    MultiThread(usize),
     /// A ping-pong on a bare tokio socket, without Telpher.
-    PlainTcp {
-        len: usize,
-        is_multi_thread: bool,
-    },
+    PlainTcp(usize),
     /// An 8-byte ping-pong over a connection whose server also has this many idle clients.
     Service(usize),
     /// A ping-pong in which each sender first computes for [`PAUSE`]. That time is not counted.
@@ -47,10 +49,9 @@ pub enum Work {
     /// Like [`Work::Match`], with receives from any source.
     MatchAny(usize),
     /// This many messages with different tags, which arrive first and are received in reverse order.
-    Unexpected {
-        depth: usize,
-        from_any: bool,
-    },
+    Unexpected(usize),
+    /// Like [`Work::Unexpected`], with receives from any source.
+    UnexpectedAny(usize),
     /// A timer of 1 ms, while a message of this length arrives on its thread. The figure is the 99th
     /// percentile of its lateness.
     Lateness(usize),
@@ -85,32 +86,18 @@ impl Work {
     pub fn operations(self) -> usize {
         use Work::*;
         match self {
-            PingPong(_)
-            | Owned(_)
-            | MultiThread(_)
-            | PlainTcp { .. }
-            | Service(_)
-            | Asleep(_)
-            | Typed(_) => 2,
+            PingPong(_) | Owned(_) | PlainTcp(_) | Service(_) | Asleep(_) | Typed(_) => 2,
             Stream(_) => IN_FLIGHT,
-            Match(count)
-            | MatchAny(count)
-            | Unexpected { depth: count, .. }
-            | Scatter(count)
-            | ScatterUnbatched(count) => count,
+            Match(depth) | MatchAny(depth) | Unexpected(depth) | UnexpectedAny(depth) => depth,
+            Scatter(count) | ScatterUnbatched(count) => count,
             Lateness(_) | Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..)
             | Barrier | Allreduce(_) => 1,
         }
     }
 
-    /// Whether it runs in a task spawned on tokio's default runtime.
-    pub fn is_multi_thread(self) -> bool {
-        matches!(self, Self::MultiThread(_) | Self::PlainTcp { is_multi_thread: true, .. })
-    }
-
     /// Whether both ranks must be on one machine.
     pub fn needs_loopback(self) -> bool {
-        matches!(self, Self::PlainTcp { .. } | Self::Service(_))
+        matches!(self, Self::PlainTcp(_) | Self::Service(_))
     }
 
     /// The part of an operation's time that is not counted.
@@ -124,7 +111,7 @@ impl Work {
         match self {
             PingPong(len)
             | Owned(len)
-            | PlainTcp { len, .. }
+            | PlainTcp(len)
             | Stream(len)
             | Put(len)
             | Get(len)
@@ -177,7 +164,7 @@ pub const TWO_RANKS: &[Case] = &[
     case("coll/allreduce-1M", 50, Work::Allreduce(MIB)),
     case("service/8", 5000, Work::Service(0)),
     case("service/8+idle-peers", 5000, Work::Service(500)),
-    case("latency/8+multi-thread", 20_000, Work::MultiThread(8)),
+    case("latency/8+multi-thread", 20_000, Work::PingPong(8)),
 ];
 
 /// Cases for two ranks that run only if they are asked for, since they take long or much memory, or
@@ -187,10 +174,10 @@ pub const ON_REQUEST: &[Case] = &[
     case("depth/posted-100000", 1, Work::Match(100_000)),
     case("depth/posted-any-1000", 100, Work::MatchAny(1000)),
     case("depth/posted-any-100000", 1, Work::MatchAny(100_000)),
-    case("depth/unexpected-1000", 100, Work::Unexpected { depth: 1000, from_any: false }),
-    case("depth/unexpected-100000", 1, Work::Unexpected { depth: 100_000, from_any: false }),
-    case("depth/unexpected-any-1000", 100, Work::Unexpected { depth: 1000, from_any: true }),
-    case("depth/unexpected-any-100000", 1, Work::Unexpected { depth: 100_000, from_any: true }),
+    case("depth/unexpected-1000", 100, Work::Unexpected(1000)),
+    case("depth/unexpected-100000", 1, Work::Unexpected(100_000)),
+    case("depth/unexpected-any-1000", 100, Work::UnexpectedAny(1000)),
+    case("depth/unexpected-any-100000", 1, Work::UnexpectedAny(100_000)),
     case("brief/latency-8", 500, Work::PingPong(8)),
     case("brief/put-1M", 4, Work::Put(MIB)),
     case("timer/idle", 1, Work::Lateness(0)),
@@ -200,11 +187,11 @@ pub const ON_REQUEST: &[Case] = &[
 /// The extra cases for two ranks under `--transport tcp`. Each `+tokio` is the baseline for the case before it.
 pub const TCP: &[Case] = &[
     case("tcp/8", 5000, Work::PingPong(8)),
-    case("tcp/8+tokio", 5000, Work::PlainTcp { len: 8, is_multi_thread: false }),
+    case("tcp/8+tokio", 5000, Work::PlainTcp(8)),
     case("tcp/1M", 100, Work::PingPong(MIB)),
-    case("tcp/1M+tokio", 100, Work::PlainTcp { len: MIB, is_multi_thread: false }),
-    case("tcp/8+multi-thread", 5000, Work::MultiThread(8)),
-    case("tcp/8+multi-thread+tokio", 5000, Work::PlainTcp { len: 8, is_multi_thread: true }),
+    case("tcp/1M+tokio", 100, Work::PlainTcp(MIB)),
+    case("tcp/8+multi-thread", 5000, Work::PingPong(8)),
+    case("tcp/8+multi-thread+tokio", 5000, Work::PlainTcp(8)),
 ];
 
 pub const CROWDED: &[Case] = &[

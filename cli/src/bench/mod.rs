@@ -57,7 +57,7 @@ impl Bench {
         let report =
             Report::new(world.rank(), self.csv, cases.len(), &job::describe(&world).await?)?;
         let (spawned, plain): (Vec<_>, _) =
-            cases.into_iter().partition(|case| case.work.is_multi_thread());
+            cases.into_iter().partition(|case| case.is_multi_thread());
 
         run_cases(world, plain, report.clone()).await?;
         if !spawned.is_empty() {

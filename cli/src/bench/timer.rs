@@ -23,14 +23,8 @@ pub struct Timer<'a> {
 
 impl<'a> Timer<'a> {
     pub fn new(world: &'a Communicator, case: &'a Case, report: &'a Report) -> Self {
-        Self {
-            world,
-            case,
-            report,
-            start: None,
-            seconds: Vec::with_capacity(1 + TRIALS),
-            figure: None,
-        }
+        let seconds = Vec::with_capacity(1 + TRIALS);
+        Self { world, case, report, start: None, seconds, figure: None }
     }
 
     /// Ends the trial that is running, and waits for all ranks. Then it starts the next trial and

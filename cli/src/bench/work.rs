@@ -27,13 +27,8 @@ impl Arenas {
             let start = arena.as_ptr().addr().wrapping_neg() % PAGE;
             &mut arena[start..][..LEN]
         });
-        Ok(Pair {
-            world,
-            is_root: world.rank() == 0,
-            peer: world.peer(world.rank() ^ 1)?,
-            from,
-            into,
-        })
+        let peer = world.peer(world.rank() ^ 1)?;
+        Ok(Pair { world, is_root: world.rank() == 0, peer, from, into })
     }
 }
 
@@ -45,10 +40,8 @@ pub async fn run(
     timer: &mut Timer<'_>,
 ) -> Result<()> {
     match work {
-        Work::PingPong(len) | Work::MultiThread(len) => {
-            arenas.pair(world)?.ping_pong(len, timer).await
-        }
-        Work::PlainTcp { len, .. } => arenas.pair(world)?.plain_tcp(len, timer).await,
+        Work::PingPong(len) => arenas.pair(world)?.ping_pong(len, timer).await,
+        Work::PlainTcp(len) => arenas.pair(world)?.plain_tcp(len, timer).await,
         Work::Service(idle) => arenas.pair(world)?.service(idle, timer).await,
         Work::Owned(len) => arenas.pair(world)?.owned(len, timer).await,
         Work::Asleep(len) => arenas.pair(world)?.asleep(len, timer).await,
@@ -56,9 +49,8 @@ pub async fn run(
         Work::Stream(len) => arenas.pair(world)?.stream(len, timer).await,
         Work::Match(depth) => arenas.pair(world)?.posted(depth, false, timer).await,
         Work::MatchAny(depth) => arenas.pair(world)?.posted(depth, true, timer).await,
-        Work::Unexpected { depth, from_any } => {
-            arenas.pair(world)?.unexpected(depth, from_any, timer).await
-        }
+        Work::Unexpected(depth) => arenas.pair(world)?.unexpected(depth, false, timer).await,
+        Work::UnexpectedAny(depth) => arenas.pair(world)?.unexpected(depth, true, timer).await,
         Work::Lateness(len) => arenas.pair(world)?.lateness(len, timer).await,
         Work::Pack(layout) => arenas.pair(world)?.pack(layout, timer).await,
         Work::Put(len) => arenas.pair(world)?.put(len, timer).await,

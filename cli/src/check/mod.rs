@@ -17,7 +17,6 @@ use anyhow::{Context, Result, anyhow};
 use telpher::{Communicator, Counters, Window};
 
 use self::operation::{Exchange, Operation};
-use self::plan::Pass;
 use crate::job::{self, Job};
 
 /// One step takes a few seconds at worst, on an emulated device or an oversubscribed machine.
@@ -63,7 +62,7 @@ impl Check {
                 {
                     break 'passes;
                 }
-                checker.verify(operation, Pass(passes)).await?;
+                checker.verify(operation, passes).await?;
                 if passes == 0 {
                     say(format!("  {:<28}ok", operation.name()))?;
                 }
@@ -92,21 +91,16 @@ struct Checker {
 impl Checker {
     async fn new(world: &Communicator) -> Result<Self> {
         let window = world.window(payload::guarded_len(plan::longest(world.size()))).await?;
-        Ok(Self {
-            world: world.clone(),
-            window,
-            counters: world.counters(1).await?,
-            exchanges: 0,
-            seed: 0,
-        })
+        let counters = world.counters(1).await?;
+        Ok(Self { world: world.clone(), window, counters, exchanges: 0, seed: 0 })
     }
 
     /// Returns once `operation` has worked from every rank to every rank, itself included.
-    async fn verify(&mut self, operation: Operation, pass: Pass) -> Result<()> {
+    async fn verify(&mut self, operation: Operation, pass: u64) -> Result<()> {
         let (me, ranks) = (self.world.rank(), self.world.size());
         for distance in 0..if operation.is_collective() { 1 } else { ranks } {
             let (to, from) = ((me + distance) % ranks, (me + ranks - distance) % ranks);
-            for len in pass.lengths(operation, ranks) {
+            for len in plan::lengths(pass, operation, ranks) {
                 self.exchanges += 1;
                 let exchange = Exchange {
                     world: &self.world,

@@ -104,13 +104,10 @@ impl Exchange<'_> {
             let (mut batch, rank, mut end) = (self.window.batch(), self.to.rank(), self.len);
             while end > 0 {
                 let start = end.saturating_sub([8, 8, 24, 1000][end % 7 % 4]);
+                let piece = &data[start..end];
                 match start % 3 {
-                    0 => {
-                        batch
-                            .accumulate(rank, GUARD + start, Op::Replace, &data[start..end])
-                            .await?
-                    }
-                    _ => batch.put(rank, GUARD + start, &data[start..end]).await?,
+                    0 => batch.accumulate(rank, GUARD + start, Op::Replace, piece).await?,
+                    _ => batch.put(rank, GUARD + start, piece).await?,
                 }
                 end = start;
             }

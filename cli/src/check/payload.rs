@@ -1,6 +1,6 @@
 //! Data that shows any byte that is wrong, misplaced, stale or from another rank.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 /// The bytes on each side of a destination that must not change. An odd number, so that the
 /// destination is not aligned.
@@ -43,9 +43,8 @@ pub fn verify_guarded(buffer: &[u8], expected: &[u8]) -> Result<()> {
 }
 
 pub fn verify_untouched<'a>(mut bytes: impl Iterator<Item = &'a u8>) -> Result<()> {
-    if bytes.any(|&byte| byte != UNTOUCHED) {
-        bail!("wrong data: memory beside the destination was written to");
-    }
+    let is_untouched = bytes.all(|&byte| byte == UNTOUCHED);
+    ensure!(is_untouched, "wrong data: memory beside the destination was written to");
     Ok(())
 }
 

@@ -16,7 +16,7 @@ async fn every_operation_notices_wrong_data() {
         let mut checkers = checkers(2).await;
         // With different seeds, each rank receives data that it does not expect from the other.
         checkers[1].seed = 1;
-        let ranks = checkers.iter_mut().map(|checker| Box::pin(checker.verify(operation, Pass(0))));
+        let ranks = checkers.iter_mut().map(|checker| Box::pin(checker.verify(operation, 0)));
         let Err(error) = select_all(ranks).await.0 else { panic!("{} passed", operation.name()) };
         let error = format!("{error:#}");
         assert!(error.starts_with(operation.name()) && error.contains("wrong data"), "{error}");
@@ -26,7 +26,7 @@ async fn every_operation_notices_wrong_data() {
 #[tokio::test(start_paused = true)]
 async fn message_that_never_comes_fails_the_check() {
     let mut checkers = checkers(2).await;
-    let error = checkers[0].verify(Operation::Send, Pass(0)).await.unwrap_err();
+    let error = checkers[0].verify(Operation::Send, 0).await.unwrap_err();
     assert!(format!("{error:#}").contains("from rank 1: it has not finished"), "{error:#}");
 }
 
