@@ -3,6 +3,7 @@
 //! The protocol keeps no reference to borrowed memory. A future lends it for the length of one call,
 //! from inside its own poll, which is why forgetting a future is sound.
 
+use delegate::delegate;
 use telpher_datatype::{Signature, View, ViewMut};
 
 use crate::memory::Owned;
@@ -58,30 +59,22 @@ pub(crate) fn check_fit(
 }
 
 impl<S: Source + ?Sized> Source for &S {
-    fn ready(&self, offset: usize) -> usize {
-        S::ready(self, offset)
-    }
-
-    fn pack(&self, offset: usize, out: &mut [u8]) {
-        S::pack(self, offset, out);
-    }
-
-    fn as_bytes(&self) -> Option<&[u8]> {
-        S::as_bytes(self)
+    delegate! {
+        to (**self) {
+            fn ready(&self, offset: usize) -> usize;
+            fn pack(&self, offset: usize, out: &mut [u8]);
+            fn as_bytes(&self) -> Option<&[u8]>;
+        }
     }
 }
 
 impl<D: Destination + ?Sized> Destination for &mut D {
-    fn prepare(&mut self, message: &Status) -> Result<()> {
-        D::prepare(self, message)
-    }
-
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
-        D::unpack(self, offset, bytes);
-    }
-
-    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
-        D::as_bytes_mut(self)
+    delegate! {
+        to (**self) {
+            fn prepare(&mut self, message: &Status) -> Result<()>;
+            fn unpack(&mut self, offset: usize, bytes: &[u8]);
+            fn as_bytes_mut(&mut self) -> Option<&mut [u8]>;
+        }
     }
 }
 

@@ -16,11 +16,14 @@ mod route;
 #[cfg(test)]
 mod tests;
 
+use std::os::fd::OwnedFd;
+
 use foldhash::{HashMap, HashSet};
 use telpher_auth::tie_break;
 
 use super::cx::{Alarm, Cx, log};
 use super::wire::{Checked, Control, Credit, Frame, Violation};
+use crate::TransportKind;
 use crate::peer::PeerId;
 use crate::transport::directory::Directory;
 
@@ -107,11 +110,16 @@ impl Connector {
         }
     }
 
-    /// Counts `transport` as an attempt that is under way, so that the failure of another is not the last.
-    pub fn expect(&mut self, cx: &mut Cx, peer: PeerId, transport: usize) {
-        self.pending_link(cx, peer)
-            .into_iter()
-            .for_each(|pending| pending.attempt = Some(transport));
+    /// Gives TCP a socket that is to carry the link. It counts as an attempt that is under way, so that the failure of
+    /// another transport is not the last.
+    pub fn adopt(&mut self, cx: &mut Cx, peer: PeerId, socket: OwnedFd) {
+        let tcp = cx.links.transports().iter().position(|it| it.kind() == TransportKind::Tcp);
+        if let Some(tcp) = tcp
+            && let Some(pending) = self.pending_link(cx, peer)
+        {
+            pending.attempt = Some(tcp);
+            cx.links.transports_mut()[tcp].adopt(peer, socket);
+        }
     }
 
     /// Gives `peer` a link if it has none. Returns `None` if that has come up or has ended.

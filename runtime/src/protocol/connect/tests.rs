@@ -1,5 +1,4 @@
 use super::*;
-use crate::TransportKind;
 use crate::config::Settings;
 use crate::protocol::link::Role;
 use crate::protocol::tests::fixture::{Fixture, ME, PEER, RANKS};

@@ -15,7 +15,7 @@ const MAX_ENDED: usize = 1024;
 const HORIZON: i64 = 1 << 32;
 
 /// A rank, and its tag for a collective.
-type Party = (PeerId, CollectiveTag);
+pub(super) type Party = (PeerId, CollectiveTag);
 
 #[derive(Default)]
 pub(super) struct CollectiveLog {
@@ -46,20 +46,11 @@ impl CollectiveLog {
         if is_alone {
             self.base = Some(tag);
         }
-        if is_alone && self.later.is_empty() {
-            None
-        } else {
-            self.enter_overlapping(me, tag, is_alone)
-        }
+        if is_alone && self.later.is_empty() { None } else { self.compare_own(me, tag, is_alone) }
     }
 
     #[inline(never)]
-    fn enter_overlapping(
-        &mut self,
-        me: PeerId,
-        tag: CollectiveTag,
-        is_alone: bool,
-    ) -> Option<Party> {
+    fn compare_own(&mut self, me: PeerId, tag: CollectiveTag, is_alone: bool) -> Option<Party> {
         if is_alone {
             self.forget_ended(0);
             self.later.remove(&tag.sequence()).filter(|(_, first)| !first.agrees(tag))
@@ -117,9 +108,7 @@ impl CollectiveLog {
     }
 
     pub fn disagreement(&self) -> Option<AbortCause> {
-        self.aborted
-            .map(|(_, cause)| cause)
-            .filter(|cause| matches!(cause, AbortCause::Disagreed(_)))
+        Some(self.aborted?.1).filter(|cause| matches!(cause, AbortCause::Disagreed(_)))
     }
 
     /// Returns whether this rank has entered any of the collectives that this aborts.

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use self::collectives::{CollectiveLog, disagreement};
+use self::collectives::{CollectiveLog, Party, disagreement};
 use self::deferred::{DeferredAborts, LocalAbort};
 use super::cx::Cx;
 use super::group::Group;
@@ -100,9 +100,8 @@ impl Contexts {
     /// it started. If not, [`leave_collective`](Self::leave_collective) must follow.
     #[inline]
     pub fn enter(&mut self, me: PeerId, context: ContextId, tag: CollectiveTag, is_alone: bool) {
-        if let Some(other) =
-            self.open.get_mut(&context).and_then(|it| it.log.enter(me, tag, is_alone))
-        {
+        let Some(state) = self.open.get_mut(&context) else { return };
+        if let Some(other) = state.log.enter(me, tag, is_alone) {
             self.note_abort(context, tag, AbortCause::Disagreed([(me, tag), other]));
         }
     }
@@ -114,12 +113,7 @@ impl Contexts {
     /// Checks the tag of a collective's message as it arrives, whether or not this rank was going to receive from
     /// its sender. Returns `false` if it disagrees, and is to be dropped.
     #[inline]
-    pub fn check_message(
-        &mut self,
-        me: PeerId,
-        context: ContextId,
-        theirs: (PeerId, CollectiveTag),
-    ) -> bool {
+    pub fn check_message(&mut self, me: PeerId, context: ContextId, theirs: Party) -> bool {
         let other = self.open.get_mut(&context.base()).and_then(|it| it.log.on_message(me, theirs));
         if let Some(other) = other {
             self.note_abort(context, other.1, AbortCause::Disagreed([other, theirs]));
@@ -170,22 +164,20 @@ impl Contexts {
             return;
         };
         let (me, peer) = (cx.links.me(), |rank| PeerId(rank as u32));
+        let disagreed = |rank| AbortCause::Disagreed([(me, tag), (peer(rank), tag)]);
         let cause = state.log.abort_cause(tag).unwrap_or(match *error {
             Error::PeerLost { rank, .. } => AbortCause::Lost(peer(rank)),
             Error::PeerClosed { rank, .. } => AbortCause::Closed(peer(rank)),
             Error::CollectiveAbandoned { rank } => AbortCause::Left(peer(rank)),
             // The disagreement may be over a later collective, which was under way at the same time.
-            Error::Collective { rank, .. } => state
-                .log
-                .disagreement()
-                .unwrap_or(AbortCause::Disagreed([(me, tag), (peer(rank), tag)])),
+            Error::Collective { rank, .. } => state.log.disagreement().unwrap_or(disagreed(rank)),
             _ => AbortCause::Left(me),
         });
         if let Error::CollectiveAbandoned { rank } | Error::PeerClosed { rank, .. } = *error {
             cx.report_departure(peer(rank));
         }
         self.note_abort(context, tag, cause);
-        self.broadcast(cx, context, tag, cause);
+        self.send_abort(cx, context, tag, cause);
     }
 
     /// Aborts the next collective of every communicator, for a rank that is about to close.
@@ -198,7 +190,7 @@ impl Contexts {
         }
     }
 
-    fn broadcast(
+    fn send_abort(
         &mut self,
         cx: &mut Cx,
         context: ContextId,
@@ -224,7 +216,7 @@ impl Contexts {
         let is_new = self.note_abort(context, tag, cause);
         // A rank that closes tells only its links, and those members may never enter the collective.
         if is_new && matches!(cause, AbortCause::Closed(_)) && cx.links.closing().is_none() {
-            self.broadcast(cx, context.base(), CollectiveTag::numbered(tag.sequence()), cause);
+            self.send_abort(cx, context.base(), CollectiveTag::numbered(tag.sequence()), cause);
         }
     }
 

@@ -39,11 +39,8 @@ impl Audit {
             up().map(|link| link.map(pairs)).collect()
         };
         let (receives, messages) = receiver.records();
-        assert_eq!(
-            links().map(Link::messages).sum::<usize>(),
-            messages,
-            "the links have lost count"
-        );
+        let counted: usize = links().map(Link::messages).sum();
+        assert_eq!(counted, messages, "the links have lost count of their messages");
         let shared =
             cx.waiters.records() + cx.scratch.records() + links().map(Link::stalled).sum::<usize>();
         let one_sided = origin.records() + target.records();

@@ -122,9 +122,7 @@ impl Core {
             Role::Listener => self.connections.find(&self.cx, rank).or(Some(LISTENER)),
             Role::Rank | Role::Client => self.receiver.member_of(context, rank),
         };
-        if let Some(source) =
-            source.filter(|&it| !self.is_closing() && !self.cx.links[it].is_hung_up())
-        {
+        if let Some(source) = source.filter(|&source| self.cx.links.takes_messages_from(source)) {
             let envelope = Envelope { context, source, tag: receipt.status.tag() };
             self.receiver.put_back(&mut self.cx, envelope, receipt, outcome);
             self.free_if_unused(source);
@@ -258,10 +256,10 @@ impl Core {
     }
 
     pub fn send_batch(&mut self, id: OpId, force: bool) -> Option<BatchPause> {
-        let pause = self
-            .origin
-            .has_open_packet(id)
-            .then(|| self.origin.send_batch(&mut self.cx, id, force))?;
+        if !self.origin.has_open_packet(id) {
+            return None;
+        }
+        let pause = self.origin.send_batch(&mut self.cx, id, force);
         if pause != Some(BatchPause::Room) {
             // A loop that fills a batch may have no other reason to poll for responses, or for others' requests.
             self.poll(&mut ());
@@ -357,11 +355,7 @@ impl Core {
             self.close_if_unheld(peer);
         }
         let peer = self.connections.admit(&mut self.cx, session)?;
-        self.cx
-            .links
-            .transports_mut()
-            .iter_mut()
-            .for_each(|transport| transport.invite(peer, ticket));
+        self.cx.links.for_each_transport(|transport| transport.invite(peer, ticket));
         Some(peer)
     }
 
@@ -373,26 +367,17 @@ impl Core {
         socket: Option<OwnedFd>,
     ) {
         self.connections.note_choice(peer, passed_over);
-        let links = &mut self.cx.links;
-        if let Some(socket) =
-            socket.filter(|_| !links.has_connected(peer) && !links[peer].has_ended())
-            && let Some(tcp) =
-                links.transports().iter().position(|it| it.kind() == TransportKind::Tcp)
-        {
-            links.transports_mut()[tcp].adopt(peer, socket);
-            self.connector.expect(&mut self.cx, peer, tcp);
+        if let Some(socket) = socket {
+            self.connector.adopt(&mut self.cx, peer, socket);
         }
     }
 
     /// The oldest connection that nobody has accepted, with a handle, and its number.
     pub fn accept(&mut self) -> Option<Result<(PeerId, u32)>> {
-        match self.cx.links.closing() {
-            Some(reason) => Some(Err(reason.clone())),
-            None => self
-                .connections
-                .accept()
-                .map(|peer| Ok((peer, self.cx.links.number_of(peer) as u32))),
+        if let Some(reason) = self.cx.links.closing() {
+            return Some(Err(reason.clone()));
         }
+        self.connections.accept().map(|peer| Ok((peer, self.cx.links.number_of(peer) as u32)))
     }
 
     /// Turns away later clients, and closes the connections that only the accept queue has.
@@ -466,11 +451,8 @@ impl Core {
     }
 
     pub fn hang_report(&self) -> String {
-        hang_report(
-            &self.cx.links,
-            self.pending().map(|(_, item)| item),
-            self.receiver.unexpected(),
-        )
+        let awaited = self.pending().map(|(_, item)| item);
+        hang_report(&self.cx.links, awaited, self.receiver.unexpected())
     }
 }
 
@@ -527,7 +509,7 @@ impl Core {
     }
 
     pub fn disarm(&mut self) {
-        self.cx.links.transports_mut().iter_mut().for_each(|transport| transport.disarm());
+        self.cx.links.for_each_transport(|transport| transport.disarm());
     }
 
     /// Whether something has come up since [`arm`](Self::arm) that no event of a transport need follow.

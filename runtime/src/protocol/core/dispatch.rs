@@ -206,12 +206,10 @@ impl Core {
             }
             Event::Room(peer) if self.connector.is_pending(peer) => cx.links.schedule(peer),
             Event::Frame { peer, header, body } if self.connector.is_pending(peer) => {
-                match Frame::decode(header, body)
-                    .and_then(|it| self.connector.on_frame(cx, peer, transport, it))
-                {
-                    Ok(event) => {
-                        event.into_iter().for_each(|event| self.on_connect_event(peer, event))
-                    }
+                let frame = Frame::decode(header, body);
+                match frame.and_then(|frame| self.connector.on_frame(cx, peer, transport, frame)) {
+                    Ok(Some(event)) => self.on_connect_event(peer, event),
+                    Ok(None) => {}
                     Err(violation) => self.on_violation(peer, violation),
                 }
             }
@@ -325,14 +323,9 @@ impl Core {
         cost: Credit,
     ) -> Checked<Option<Arrival>> {
         let message = self.receiver.admit(&mut self.cx, peer, header, len, cost)?;
-        if message.is_some()
-            && header.context.lane() == Lane::Collectives
-            && !self.contexts.check_message(
-                self.me(),
-                header.context,
-                (peer, header.collective_tag()),
-            )
-        {
+        let (context, theirs) = (header.context, (peer, header.collective_tag()));
+        let is_checked = message.is_some() && context.lane() == Lane::Collectives;
+        if is_checked && !self.contexts.check_message(self.me(), context, theirs) {
             self.on_context_events();
             return Ok(None);
         }
@@ -407,7 +400,9 @@ impl Core {
         // The link still counts as scheduled here, since the responses leave below.
         let applied = self.target.apply_deferred(&mut self.cx, peer);
         self.on_target_events();
-        applied.err().inspect(|&violation| self.on_violation(peer, violation));
+        if let Err(violation) = applied {
+            self.on_violation(peer, violation);
+        }
         let cx = &mut self.cx;
         cx.links.unschedule(peer);
         if cx.links[peer].has_ended() {

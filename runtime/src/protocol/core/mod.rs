@@ -369,12 +369,9 @@ impl Core {
     /// Takes each link as far towards its end as it can go. Returns whether all have got there.
     pub fn advance_close(&mut self) -> bool {
         // Gossip about a `Goodbye` makes other ranks turn this one away, so none is said while links are being made.
-        let Some(reason) =
-            self.cx.links.closing().filter(|_| self.connector.pending() == 0).cloned()
-        else {
-            return false;
-        };
-        self.record_exit(true);
+        let reason = self.cx.links.closing().filter(|_| self.connector.pending() == 0);
+        let Some(reason) = reason.cloned() else { return false };
+        self.cx.links.for_each_transport(|transport| transport.record_exit(true));
         self.cx.links.peers().for_each(|peer| self.announce_close(peer));
         self.ring.announce_slow_close(&mut self.cx);
         self.cx.links.submit();
@@ -395,14 +392,6 @@ impl Core {
         self.disconnect(peer);
     }
 
-    fn record_exit(&mut self, is_clean: bool) {
-        self.cx
-            .links
-            .transports_mut()
-            .iter_mut()
-            .for_each(|transport| transport.record_exit(is_clean));
-    }
-
     /// Lets every connection of an endpoint that is closing give up on a stuck peer.
     pub fn linger(&mut self) {
         self.cx.links.peers().for_each(|peer| self.linger.start(&mut self.cx, peer));
@@ -411,7 +400,7 @@ impl Core {
     /// Closes without delivering anything more. Peers take this endpoint for dead.
     pub fn abort(&mut self, reason: &Error) {
         self.close(reason);
-        self.record_exit(false);
+        self.cx.links.for_each_transport(|transport| transport.record_exit(false));
         self.target.abandon_windows(&mut self.cx);
         for peer in self.cx.links.peers() {
             self.end_link(peer, reason);

@@ -227,6 +227,12 @@ impl Links {
         self.closing.as_ref()
     }
 
+    /// Whether this side still receives from `peer`, which has a link.
+    #[inline(always)]
+    pub fn takes_messages_from(&self, peer: PeerId) -> bool {
+        self.closing.is_none() && !self[peer].is_hung_up()
+    }
+
     pub fn begin_close(&mut self, reason: &Error) {
         self.closing = Some(reason.clone());
     }

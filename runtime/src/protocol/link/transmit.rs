@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::task::Waker;
 
+use telpher_auth::codec;
+
 use super::Links;
 use crate::peer::PeerId;
 use crate::protocol::budget::Budget;
 use crate::protocol::data::Source;
-use crate::protocol::wire::{
-    Checked, Control, Credit, Lane, MAX_CONTROL, MatchHeader, Violation, encode,
-};
+use crate::protocol::wire::{Checked, Control, Credit, Lane, MatchHeader, Violation, encode};
 use crate::transport::{Fill, Header, Transport};
 
 /// How many stalled operations one pass resumes on a link. Resuming them all for one frame's room would take
@@ -29,6 +29,10 @@ impl Links {
     #[inline(always)]
     pub fn transports_mut(&mut self) -> &mut Vec<Box<dyn Transport>> {
         &mut self.transports
+    }
+
+    pub fn for_each_transport(&mut self, mut action: impl FnMut(&mut dyn Transport)) {
+        self.transports.iter_mut().for_each(|transport| action(&mut **transport));
     }
 
     /// The transport of a link that has come up.
@@ -57,13 +61,9 @@ impl Links {
     /// Sends the first frame on a connection that is to carry the link. Returns `false` if there is no room.
     pub fn send_hello(&mut self, peer: PeerId, transport: usize) -> bool {
         self.read_limits(peer, transport);
-        let (hello, buffer) =
-            (Control::Hello { credit: self.initial_credit }, &mut [0; MAX_CONTROL]);
-        let is_sent = self.transport_to_submit(transport).send_bytes(
-            peer,
-            &Control::HEADER,
-            encode(&hello, buffer),
-        );
+        let hello = codec::encode(&Control::Hello { credit: self.initial_credit });
+        let is_sent =
+            self.transport_to_submit(transport).send_bytes(peer, &Control::HEADER, &hello);
         self.was_refused |= !is_sent;
         is_sent
     }
@@ -262,7 +262,7 @@ impl Links {
     /// Asks every transport for a wake-up. The caller polls once more before it sleeps.
     pub fn arm(&mut self, waker: &Waker) {
         self.was_refused = false;
-        self.transports.iter_mut().for_each(|transport| transport.arm(waker));
+        self.for_each_transport(|transport| transport.arm(waker));
     }
 
     /// Whether a transport has refused something since [`arm`](Self::arm), and must be armed again to report room.

@@ -7,10 +7,11 @@ use std::task::{Wake, Waker};
 
 use telpher_datatype::{Signature, View};
 
+use crate::memory::Owned;
 use crate::peer::PeerId;
 use crate::protocol::{
     AccessDescriptor, AccessPath, AccessProgress, ContextId, Core, Destination, MatchHeader, OpId,
-    Pattern, Receipt, Recipient, SendDescriptor, WaiterId,
+    Pattern, Receipt, ReceiveKind, Recipient, SendDescriptor, Waiter, WaiterId,
 };
 use crate::{Error, Result, Status};
 
@@ -105,15 +106,70 @@ pub fn locked<R>(core: &mut Core, action: impl FnOnce(&mut Core) -> R) -> R {
     result
 }
 
+/// What the endpoint's task does. Returns whether there was anything.
+pub fn drive(core: &mut Core) -> bool {
+    locked(core, |core| {
+        let any = core.has_work() | core.poll(&mut ());
+        core.advance_close();
+        any || core.has_work()
+    })
+}
+
+/// Makes a buffered send, in two critical sections as its future does. Returns whether it has succeeded.
+pub fn send_buffered(core: &mut Core, desc: SendDescriptor, bytes: &'static [u8]) -> bool {
+    let Actor { id, waiter, .. } = Actor::send(core, desc, bytes, None);
+    let result = locked(core, |core| {
+        if core.charge_buffered(id) && core.needs_source(id) {
+            core.give_buffer(id, Owned::new(bytes.to_vec()));
+        }
+        core.detach(id)
+    });
+    core.waiters().remove(waiter);
+    result.is_ok()
+}
+
 impl Actor {
     pub fn post(
         core: &mut Core,
         op: ActorOp,
-        post: impl FnOnce(&mut Core, WaiterId) -> OpId,
+        post: impl FnOnce(&mut Core, Waiter) -> OpId,
     ) -> Self {
         let waiter = core.waiters().add();
-        let id = locked(core, |core| post(core, waiter));
+        let id = locked(core, |core| post(core, waiter.into()));
         Self { op, id, waiter, woken: Arc::new(Flag(AtomicBool::new(true))) }
+    }
+
+    /// Posts a send of `bytes`, or of `buffer` if there is one.
+    pub fn send(
+        core: &mut Core,
+        desc: SendDescriptor,
+        bytes: &'static [u8],
+        buffer: Option<Owned>,
+    ) -> Self {
+        let op = if buffer.is_some() { ActorOp::SendOwned } else { ActorOp::Send(bytes.into()) };
+        Self::post(core, op, |core, waiter| {
+            let id = core.post_send(desc, &View::from(bytes), waiter);
+            buffer.into_iter().for_each(|buffer| core.give_buffer(id, buffer));
+            id
+        })
+    }
+
+    pub fn receive(core: &mut Core, source: Option<usize>, buffer: Option<Owned>) -> Self {
+        let op =
+            buffer.as_ref().map_or(ActorOp::Receive(Fitted::default()), |_| ActorOp::ReceiveOwned);
+        let (pattern, kind) = (pattern(source), ReceiveKind::Receive);
+        Self::post(core, op, |core, waiter| core.post_receive(pattern, kind, buffer, waiter))
+    }
+
+    pub fn access(
+        core: &mut Core,
+        desc: AccessDescriptor<'static>,
+        path: AccessPath,
+        from: View<'static>,
+    ) -> Self {
+        let op =
+            ActorOp::Access(desc, path, from, Fitted(vec![0; desc.len * desc.opcode.fetches()]));
+        Self::post(core, op, |core, waiter| core.post_access(&desc, 0, waiter))
     }
 
     pub fn is_woken(&self) -> bool {

@@ -1,15 +1,14 @@
 //! A listener whose clients come, talk, close and die at random, and whose ids are used again.
 
 use fastrand::Rng;
-use telpher_datatype::View;
 
-use super::actor::{Actor, ActorOp, Fitted, Outcome, descriptor, locked, pattern};
+use super::actor::{Actor, Outcome, descriptor, drive, locked};
 use super::for_each_seed;
 use super::network::Network;
 use crate::Error;
 use crate::config::Settings;
 use crate::peer::PeerId;
-use crate::protocol::{Audit, Core, LISTENER, ReceiveKind};
+use crate::protocol::{Audit, Core, LISTENER};
 
 /// The listener's id, and those of its clients.
 const IDS: usize = 3;
@@ -158,12 +157,8 @@ impl Simulation {
     fn start_send(&mut self, me: usize, peer: usize, connection: usize) {
         let (number, len) =
             (self.messages.len(), [0, 900, 1100, DATA.len()][self.random.usize(0..4)]);
-        let (view, desc) = (View::from(&DATA[..len]), descriptor(peer, number as u64, len));
-        let actor = Actor::post(
-            self.cores[me].as_mut().unwrap(),
-            ActorOp::Send(view.clone()),
-            |core, w| core.post_send(desc, &view, w.into()),
-        );
+        let desc = descriptor(peer, number as u64, len);
+        let actor = Actor::send(self.cores[me].as_mut().unwrap(), desc, &DATA[..len], None);
         self.actors.push((me, Purpose::Send(number), actor));
         let is_to_listener = peer == LISTENER.index();
         self.messages.push(Message {
@@ -176,11 +171,7 @@ impl Simulation {
     }
 
     fn start_receive(&mut self, me: usize, source: Option<usize>, connection: Option<usize>) {
-        let actor = Actor::post(
-            self.cores[me].as_mut().unwrap(),
-            ActorOp::Receive(Fitted::default()),
-            |core, w| core.post_receive(pattern(source), ReceiveKind::Receive, None, w.into()),
-        );
+        let actor = Actor::receive(self.cores[me].as_mut().unwrap(), source, None);
         self.actors.push((me, Purpose::Receive(connection), actor));
     }
 
@@ -218,12 +209,7 @@ impl Simulation {
     }
 
     fn drive(&mut self, id: usize) -> bool {
-        self.cores[id].is_some()
-            && self.on(id, |core| {
-                let any = core.has_work() | core.poll(&mut ());
-                core.advance_close();
-                any || core.has_work()
-            })
+        self.cores[id].as_mut().is_some_and(drive)
     }
 
     fn random_step(&mut self) {

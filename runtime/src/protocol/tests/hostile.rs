@@ -4,15 +4,14 @@
 //! connection, or keep anything once the link has ended.
 
 use telpher_auth::codec;
-use telpher_datatype::View;
 
-use super::actor::{Actor, ActorOp, Fitted, descriptor, locked, pattern};
+use super::actor::{Actor, descriptor, locked};
 use super::network::Network;
 use crate::config::Settings;
 use crate::memory::{Loan, Location, Opcode, Owned};
 use crate::peer::PeerId;
-use crate::protocol::wire::{Control, MAX_CONTROL};
-use crate::protocol::{AccessDescriptor, AccessPath, Audit, Core, LISTENER, ReceiveKind, WindowId};
+use crate::protocol::wire::Control;
+use crate::protocol::{AccessDescriptor, AccessPath, Audit, Core, LISTENER, WindowId};
 
 static DATA: [u8; 120_000] = [7; _];
 
@@ -47,7 +46,7 @@ impl Input<'_> {
         }
         if kind == Control::HEADER[0] as u8 && shape & 0x20 == 0 {
             // A variant, and as much of the input as its fields take. That is often well formed.
-            let spelled = [&[flags + shape % 8], &self.0[..self.0.len().min(MAX_CONTROL)]].concat();
+            let spelled = [&[flags + shape % 8], &self.0[..self.0.len().min(64)]].concat();
             if let Ok((_, rest)) = codec::decode_prefix::<Control>(&spelled) {
                 body = spelled[..spelled.len() - rest.len()].into();
                 self.0 = &self.0[body.len() - 1..];
@@ -61,18 +60,9 @@ impl Input<'_> {
 fn operations(core: &mut Core, peer: PeerId) -> Vec<Actor> {
     let mut actors = Vec::new();
     for is_owned in [false, true] {
-        let (view, owned) = (View::from(&DATA), || is_owned.then(|| Owned::new(DATA.to_vec())));
-        let op = if is_owned { ActorOp::SendOwned } else { ActorOp::Send(view.clone()) };
-        actors.push(Actor::post(core, op, |core, waiter| {
-            let id = core.post_send(descriptor(peer.index(), 0, DATA.len()), &view, waiter.into());
-            owned().into_iter().for_each(|buffer| core.give_buffer(id, buffer));
-            id
-        }));
-        let op = if is_owned { ActorOp::ReceiveOwned } else { ActorOp::Receive(Fitted::default()) };
-        let pattern = pattern(is_owned.then_some(peer.index()));
-        actors.push(Actor::post(core, op, |core, waiter| {
-            core.post_receive(pattern, ReceiveKind::Receive, owned(), waiter.into())
-        }));
+        let owned = || is_owned.then(|| Owned::new(DATA.to_vec()));
+        actors.push(Actor::send(core, descriptor(peer.index(), 0, DATA.len()), &DATA, owned()));
+        actors.push(Actor::receive(core, is_owned.then_some(peer.index()), owned()));
     }
     for opcode in [Opcode::Get, Opcode::Put] {
         let location = Location { at: 0, layout: None };
@@ -84,13 +74,7 @@ fn operations(core: &mut Core, peer: PeerId) -> Vec<Actor> {
             len: 16,
             element_size: 1,
         };
-        let op = ActorOp::Access(
-            access,
-            AccessPath::Requests,
-            View::from(&DATA[..16]),
-            Fitted(vec![0; 16]),
-        );
-        actors.push(Actor::post(core, op, |core, w| core.post_access(&access, 0, w.into())));
+        actors.push(Actor::access(core, access, AccessPath::Requests, DATA[..16].into()));
     }
     actors
 }

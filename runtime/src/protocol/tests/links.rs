@@ -6,13 +6,12 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 use telpher_datatype::View;
 
-use super::actor::{Actor, ActorOp, Fitted, Outcome, descriptor, locked, pattern};
+use super::actor::{Actor, Outcome, descriptor, locked, send_buffered};
 use super::for_each_seed;
 use super::network::{Capability, Network};
 use crate::config::Settings;
-use crate::memory::Owned;
 use crate::peer::PeerId;
-use crate::protocol::{Audit, Core, ReceiveKind};
+use crate::protocol::{Audit, Core};
 use crate::transport::directory::{Column, Directory};
 use crate::{Error, TransportKind};
 
@@ -117,20 +116,13 @@ impl Job {
         let (core, is_buffered) = (&mut self.cores[from], self.random.bool());
         let mut has_completed = locked(core, |core| core.try_send(&desc, &view));
         if !has_completed && is_buffered {
-            let waiter = core.waiters().add();
-            has_completed = locked(core, |core| {
-                let id = core.post_send(desc, &view, waiter.into());
-                if core.charge_buffered(id) && core.needs_source(id) {
-                    core.give_buffer(id, Owned::new(BYTES[..len].to_vec()));
-                }
-                core.detach(id).is_ok()
-            });
-            core.waiters().remove(waiter);
+            has_completed = send_buffered(core, desc, &BYTES[..len]);
         } else if !has_completed {
-            let actor = Actor::post(core, ActorOp::Send(view.clone()), |core, waiter| {
-                core.post_send(desc, &view, waiter.into())
-            });
-            self.actors.push((from, Purpose::Send(number), actor));
+            self.actors.push((
+                from,
+                Purpose::Send(number),
+                Actor::send(core, desc, &BYTES[..len], None),
+            ));
         }
         self.used.insert(pair(from, to));
         self.messages.push(Message {
@@ -144,10 +136,7 @@ impl Job {
     }
 
     fn receive(&mut self, rank: usize, source: Option<usize>) {
-        let op = ActorOp::Receive(Fitted::default());
-        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
-            core.post_receive(pattern(source), ReceiveKind::Receive, None, waiter.into())
-        });
+        let actor = Actor::receive(&mut self.cores[rank], source, None);
         self.used.extend(source.map(|source| pair(rank, source)));
         self.actors.push((rank, Purpose::Receive(source), actor));
     }

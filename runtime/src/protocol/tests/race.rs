@@ -2,15 +2,13 @@
 
 use loom::sync::{Arc, Mutex};
 
-use super::actor::{Actor, ActorOp, Fitted, descriptor, locked, pattern};
+use super::actor::{Actor, descriptor, locked};
 use super::network::{Capability, Network};
 use crate::config::Settings;
-use crate::protocol::{Core, ReceiveKind};
+use crate::protocol::Core;
 
 fn receive(core: &mut Core) -> Actor {
-    Actor::post(core, ActorOp::Receive(Fitted::default()), |core, waiter| {
-        core.post_receive(pattern(None), ReceiveKind::Receive, None, waiter.into())
-    })
+    Actor::receive(core, None, None)
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use fastrand::Rng;
 use telpher_datatype::View;
 
-use super::actor::{Actor, ActorOp, Fitted, Outcome, descriptor, locked, pattern};
+use super::actor::{Actor, Outcome, descriptor, drive, locked, send_buffered};
 use super::for_each_seed;
 use super::network::{Capability, Network, expose, pages};
 use crate::Error;
@@ -14,7 +14,7 @@ use crate::memory::{Buffer, Location, Opcode, Owned};
 use crate::peer::PeerId;
 use crate::protocol::cx::WIDE_LOOKAHEAD;
 use crate::protocol::{
-    AccessDescriptor, AccessPath, Audit, Core, PartAccess, ReceiveKind, SendDescriptor, WindowId,
+    AccessDescriptor, AccessPath, Audit, Core, PartAccess, SendDescriptor, WindowId,
 };
 use crate::transport::Remote;
 
@@ -132,23 +132,9 @@ impl Simulation {
         let core = &mut self.cores[from];
         let mut has_completed = locked(core, |core| core.try_send(&desc, &view));
         if !has_completed && mode == 3 {
-            let waiter = core.waiters().add();
-            let id = locked(core, |core| core.post_send(desc, &view, waiter.into()));
-            has_completed = locked(core, |core| {
-                if core.charge_buffered(id) && core.needs_source(id) {
-                    core.give_buffer(id, Owned::new(bytes.to_vec()));
-                }
-                core.detach(id).is_ok()
-            });
-            core.waiters().remove(waiter);
+            has_completed = send_buffered(core, desc, bytes);
         } else if !has_completed {
-            let op = if mode == 2 { ActorOp::SendOwned } else { ActorOp::Send(view.clone()) };
-            let actor = Actor::post(core, op, |core, waiter| {
-                let id = core.post_send(desc, &view, waiter.into());
-                buffer.into_iter().for_each(|buffer| core.give_buffer(id, buffer));
-                id
-            });
-            self.actors.push((from, Purpose::Send(number), actor));
+            self.actors.push((from, Purpose::Send(number), Actor::send(core, desc, bytes, buffer)));
         }
         self.messages.push(Message {
             from,
@@ -166,14 +152,7 @@ impl Simulation {
             1 => Some(Owned::new(Buffer::<u8>::new(pages(LONGEST, false), LONGEST))),
             _ => None,
         };
-        let op = if buffer.is_some() {
-            ActorOp::ReceiveOwned
-        } else {
-            ActorOp::Receive(Fitted::default())
-        };
-        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
-            core.post_receive(pattern(source), ReceiveKind::Receive, buffer, waiter.into())
-        });
+        let actor = Actor::receive(&mut self.cores[rank], source, buffer);
         self.actors.push((rank, Purpose::Receive(source, self.receives_posted), actor));
         self.receives_posted += 1;
     }
@@ -191,17 +170,8 @@ impl Simulation {
             len,
             element_size: 1,
         };
-        let (from, into) =
-            (View::from(&NOISE[at..][..len]), Fitted(vec![0; len * opcode.fetches()]));
-        let op = ActorOp::Access(
-            access,
-            remote.map_or(AccessPath::Requests, AccessPath::Device),
-            from,
-            into,
-        );
-        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
-            core.post_access(&access, 0, waiter.into())
-        });
+        let path = remote.map_or(AccessPath::Requests, AccessPath::Device);
+        let actor = Actor::access(&mut self.cores[rank], access, path, NOISE[at..][..len].into());
         self.actors.push((rank, Purpose::Access { owner, at }, actor));
     }
 
@@ -237,21 +207,12 @@ impl Simulation {
         }
     }
 
-    /// What the rank's own task does. Returns whether there was anything.
-    fn drive(&mut self, rank: usize) -> bool {
-        locked(&mut self.cores[rank], |core| {
-            let any = core.has_work() | core.poll(&mut ());
-            core.advance_close();
-            any || core.has_work()
-        })
-    }
-
     fn random_step(&mut self) {
         let (rank, other) = (self.random.usize(0..RANKS), self.random.usize(0..RANKS));
         let index = self.random.usize(0..self.actors.len().max(1));
         match self.random.u8(0..40) {
             0..20 => _ = self.network.lock().deliver(rank, other),
-            20..26 => _ = self.drive(rank),
+            20..26 => _ = drive(&mut self.cores[rank]),
             26 => {
                 _ = locked(&mut self.cores[rank], |core| core.fall_back_on_heap_reads(other == 0))
             }
@@ -271,7 +232,7 @@ impl Simulation {
         while std::mem::take(&mut any) {
             for rank in 0..RANKS {
                 (0..RANKS).for_each(|to| any |= self.network.lock().deliver(rank, to));
-                any |= self.drive(rank)
+                any |= drive(&mut self.cores[rank])
                     || locked(&mut self.cores[rank], |core| core.fall_back_on_heap_reads(false));
             }
             for index in (0..self.actors.len())

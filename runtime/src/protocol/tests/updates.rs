@@ -4,9 +4,9 @@
 use std::sync::LazyLock;
 
 use fastrand::Rng;
-use telpher_datatype::{Datatype, Op, Reduction, View, bytes_of, bytes_of_mut};
+use telpher_datatype::{Datatype, Op, Reduction, bytes_of, bytes_of_mut};
 
-use super::actor::{Actor, ActorOp, Fitted, locked};
+use super::actor::{Actor, ActorOp, locked};
 use super::for_each_seed;
 use super::network::{Capability, Network, expose};
 use crate::Error;
@@ -129,11 +129,8 @@ impl Simulation {
         access: AccessDescriptor<'static>,
         path: AccessPath,
     ) {
-        let into = Fitted(vec![0; access.len * access.opcode.fetches()]);
-        let op = ActorOp::Access(access, path, View::from(&ONES[..access.len / 8]), into);
-        let actor = Actor::post(&mut self.cores[rank], op, |core, waiter| {
-            core.post_access(&access, 0, waiter.into())
-        });
+        let actor =
+            Actor::access(&mut self.cores[rank], access, path, ONES[..access.len / 8].into());
         self.actors.push((rank, purpose, actor));
     }
 
@@ -155,7 +152,7 @@ impl Simulation {
             (1 | 2, _) => {
                 let (window, is_exclusive) = (self.part.0, self.random.bool());
                 let actor = Actor::post(&mut self.cores[rank], ActorOp::Wait, |core, waiter| {
-                    core.post_lock(OWNER, window, is_exclusive, waiter.into())
+                    core.post_lock(OWNER, window, is_exclusive, waiter)
                 });
                 self.actors.push((rank, Purpose::Lock { is_exclusive }, actor));
             }
@@ -313,7 +310,7 @@ impl Simulation {
         for rank in 0..RANKS {
             locked(&mut self.cores[rank], |core| core.abandon_batch(self.batches[rank]));
             for peer in locked(&mut self.cores[rank], Core::unflushed_targets) {
-                let post = |core: &mut Core, waiter: _| core.post_flush(peer, From::from(waiter));
+                let post = |core: &mut Core, waiter| core.post_flush(peer, waiter);
                 self.actors.push((
                     rank,
                     Purpose::Flush,

@@ -26,7 +26,7 @@ const GOSSIP: u8 = 6;
 const CONTROL: u8 = 7;
 
 /// The longest body of a control frame. Every link can carry this much.
-pub(crate) const MAX_CONTROL: usize = 64;
+const MAX_CONTROL: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Frame {

@@ -13,8 +13,7 @@ pub(crate) use self::envelope::{
     ContextId, ContextRange, Envelope, Lane, MatchHeader, Pattern, StreamEnd, WILDCARD_MASKS,
 };
 pub(crate) use self::frame::{
-    Checked, Command, Control, Data, Frame, MAX_CONTROL, RemoteBuffer, Violation, WindowId, decode,
-    encode,
+    Checked, Command, Control, Data, Frame, RemoteBuffer, Violation, WindowId, decode, encode,
 };
 pub(crate) use self::layouts::{LayoutCache, LayoutSlot, SentLayouts};
 pub(crate) use self::packet::{

@@ -330,14 +330,8 @@ impl<'a> Packet<'a> {
                     return Err(MALFORMED);
                 }
                 response.resize(end, 0);
-                let done = memory.perform(
-                    opcode,
-                    Location { at, layout },
-                    offset,
-                    data,
-                    &mut response[start..],
-                );
-                done.map_err(|_| OUTSIDE)?;
+                let (location, fetched) = (Location { at, layout }, &mut response[start..]);
+                memory.perform(opcode, location, offset, data, fetched).map_err(|_| OUTSIDE)?;
             }
         }
         if self.data.is_empty() && response.len() == limit { Ok(()) } else { Err(MALFORMED) }

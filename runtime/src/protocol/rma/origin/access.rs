@@ -235,9 +235,8 @@ impl Origin {
         let Issuing { id, desc, .. } = *op;
         let (peer, at, token) = (desc.peer, desc.location.at, ReadFor::Access(id).token(0));
         if let Some(start) = start {
-            let is_started = cx
-                .links
-                .offload_read(peer, |device| device.atomic(peer, start.at(at), atomic, token));
+            let word = start.at(at);
+            let is_started = cx.links.offload_read(peer, |it| it.atomic(peer, word, atomic, token));
             return if is_started { desc.len } else { 0 };
         }
         let buffer = &mut [0; _];
@@ -338,10 +337,8 @@ impl Origin {
 
     /// The targets of accesses that have given the device writes, and no flush. Their futures may be forgotten.
     pub(super) fn writing_targets(&self) -> impl Iterator<Item = PeerId> {
-        self.accesses
-            .select(|access| access.needs_flush)
-            .into_iter()
-            .map(|id| self.accesses[id].peer)
+        let ids = self.accesses.select(|access| access.needs_flush);
+        ids.into_iter().map(|id| self.accesses[id].peer)
     }
 
     pub fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {

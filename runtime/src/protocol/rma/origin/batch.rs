@@ -194,9 +194,7 @@ impl Origin {
     }
 
     fn send_batches_to(&mut self, cx: &mut Cx, peer: PeerId) {
-        while let Some(id) =
-            self.targets.get_mut(peer).and_then(|target| target.open_batches.pop_first())
-        {
+        while let Some(id) = self.targets.get_mut(peer).and_then(|it| it.open_batches.pop_first()) {
             self.send_packet(cx, id, true);
         }
     }
@@ -216,9 +214,9 @@ impl Origin {
     pub(super) fn release_batched(&mut self, cx: &mut Cx, peer: PeerId, len: usize) {
         self.targets.or_default(peer).batched -= len;
         self.batched -= len;
-        std::mem::take(&mut self.awaiting_room)
-            .into_iter()
-            .for_each(|peer| cx.links.schedule(peer));
+        while let Some(peer) = self.awaiting_room.pop_first() {
+            cx.links.schedule(peer);
+        }
     }
 
     /// Wakes a few of the batches that wait for room, or else sends open packets so that there will be some.
@@ -303,10 +301,9 @@ impl Origin {
     }
 
     pub(super) fn on_batch_fetched(&mut self, id: OpId, bytes: &[u8]) {
-        self.batches
-            .get_mut(id)
-            .into_iter()
-            .for_each(|batch| batch.fetched.extend_from_slice(bytes));
+        if let Some(batch) = self.batches.get_mut(id) {
+            batch.fetched.extend_from_slice(bytes);
+        }
     }
 
     pub(super) fn on_batch_confirmed(&mut self, cx: &mut Cx, peer: PeerId, id: OpId) {

@@ -111,10 +111,8 @@ impl Origin {
         if is_open {
             target.mapped.insert(part, memory.clone());
         }
-        PartAccess::Mapped(
-            memory,
-            target.is_open.get_or_insert_with(|| Arc::new(is_open.into())).clone(),
-        )
+        let flag = target.is_open.get_or_insert_with(|| Arc::new(is_open.into()));
+        PartAccess::Mapped(memory, flag.clone())
     }
 
     /// Tells `peer` that this rank has finished with one of its parts.

@@ -152,15 +152,11 @@ impl RequestStreams {
     /// Sends the first request of the queue, if it can go.
     pub fn flush_next(&mut self, cx: &mut Cx, peer: PeerId) -> Flushed {
         let is_due = |it: &QueuedRequest| cx.links[peer].have_reads_ended(it.after_reads);
-        let Some(stream) =
-            self.by_target.get_mut(peer).filter(|it| it.queue.front().is_some_and(is_due))
-        else {
-            return Flushed::Nothing;
-        };
+        let stream = self.by_target.get_mut(peer).filter(|it| it.queue.front().is_some_and(is_due));
+        let Some(stream) = stream else { return Flushed::Nothing };
         let queued = stream.queue.pop_front().expect("the queue is not empty");
-        if !stream
-            .try_send(cx, peer, queued.request, &mut |body| body.copy_from_slice(&queued.body))
-        {
+        let fill = &mut |body: &mut [u8]| body.copy_from_slice(&queued.body);
+        if !stream.try_send(cx, peer, queued.request, fill) {
             stream.queue.push_front(queued);
             return if cx.links[peer].is_full() { Flushed::LinkFull } else { Flushed::Nothing };
         }

@@ -145,10 +145,7 @@ impl RmaTarget {
                 part.locks.lock(cx, (peer, lock), is_exclusive);
             }
             Command::Unlock { lock } => {
-                self.parts
-                    .get_mut(&window)
-                    .into_iter()
-                    .for_each(|part| part.locks.unlock(cx, (peer, lock)));
+                self.parts.entry(window).and_modify(|part| part.locks.unlock(cx, (peer, lock)));
             }
             Command::UnlockAll => self.unlock_all(cx, peer),
             Command::Release => self.release(cx, peer, window),
@@ -279,18 +276,18 @@ impl RmaTarget {
             let rest = &response.bytes[response.sent..];
             let part = &rest[..rest.len().min(cx.links[peer].max_body())];
             let done = if part.len() == rest.len() { response.done } else { 0 };
-            let header =
-                if response.is_rejection { Data::Rejection } else { Data::Response { done } }
-                    .encode();
-            if !cx.budget.has_left() || !cx.links.send_bytes(&mut cx.budget, peer, header, part) {
+            let frame =
+                if response.is_rejection { Data::Rejection } else { Data::Response { done } };
+            if !cx.budget.has_left()
+                || !cx.links.send_bytes(&mut cx.budget, peer, frame.encode(), part)
+            {
                 return false;
             }
             *held -= done as usize * REQUEST_COST + part.len();
             response.sent += part.len();
-            responses
-                .pop_front_if(|_| done > 0)
-                .into_iter()
-                .for_each(|it| cx.scratch.give(it.bytes));
+            if let Some(sent) = responses.pop_front_if(|_| done > 0) {
+                cx.scratch.give(sent.bytes);
+            }
         }
         true
     }

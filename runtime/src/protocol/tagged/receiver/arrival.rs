@@ -108,7 +108,7 @@ impl Receiver {
         link.count_received(len);
         let rank = self.rank_in(cx, context, source).ok_or(NO_MEMBER)?;
         let envelope = Envelope { context, source, tag };
-        let is_wanted = takes_messages_from(cx, source)
+        let is_wanted = cx.links.takes_messages_from(source)
             && (self.streams.is_empty() || self.screen_for_streams(cx, envelope, signature));
         Ok(is_wanted
             .then_some(Arrival { envelope, status: Status::new(rank, tag, len, signature) }))
@@ -185,7 +185,7 @@ impl Receiver {
     /// Handles an RTS that was not admitted. Its sender needs a FIN if the message was for a dropped stream. In the
     /// other cases, closing or an abort ends the send.
     pub fn on_dropped_rts(&self, cx: &mut Cx, source: PeerId, lane: Lane, send: OpId) {
-        if takes_messages_from(cx, source) && lane == Lane::User {
+        if cx.links.takes_messages_from(source) && lane == Lane::User {
             cx.links.queue_control(source, Control::Fin { send });
         }
     }
@@ -218,9 +218,9 @@ impl Receiver {
     pub fn on_late_buffer(&mut self, cx: &mut Cx, transfer: TransferId, buffer: RemoteBuffer) {
         let Some(transfer) = self.transfers.get_mut(transfer) else { return };
         transfer.set_buffer(buffer);
-        self.messages[transfer.message()]
-            .receive
-            .inspect(|&id| self.receives[id].mark_ready(cx, id));
+        if let Some(id) = self.messages[transfer.message()].receive {
+            self.receives[id].mark_ready(cx, id);
+        }
     }
 
     /// Has transfers stop waiting for segments, and read their senders' heaps: all of them if this side `is_idle`,
@@ -376,9 +376,4 @@ impl Receiver {
             Pending::Message(message.envelope.pattern(0), why)
         })
     }
-}
-
-#[inline(always)]
-fn takes_messages_from(cx: &Cx, source: PeerId) -> bool {
-    cx.links.closing().is_none() && !cx.links[source].is_hung_up()
 }

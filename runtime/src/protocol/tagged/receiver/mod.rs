@@ -364,9 +364,8 @@ impl Receiver {
     fn take_buffer(&mut self, cx: &mut Cx, id: OpId) -> Option<(usize, Owned)> {
         let slot = self.receives.get(id)?.buffer?;
         let mut buffer = self.buffers[slot].take()?;
-        let Some(transfer) =
-            self.transfer_of(id).filter(|&it| self.transfers.can_read_into(cx, it, &mut buffer))
-        else {
+        let is_readable = |&transfer: &_| self.transfers.can_read_into(cx, transfer, &mut buffer);
+        let Some(transfer) = self.transfer_of(id).filter(is_readable) else {
             return Some((slot, buffer));
         };
         if let Err(buffer) = self.transfers.read_into(cx, id, transfer, buffer) {

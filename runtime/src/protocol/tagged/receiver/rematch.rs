@@ -95,11 +95,8 @@ impl Receiver {
             received.pack(0, &mut copy);
             Ok(copy)
         });
-        let slot = self.keep(
-            cx,
-            Arrival { envelope, status },
-            MessageBody::Returned(copy.map_err(Box::new)),
-        );
+        let body = MessageBody::Returned(copy.map_err(Box::new));
+        let slot = self.keep(cx, Arrival { envelope, status }, body);
         self.messages[slot].order = order;
         self.give_back(cx, slot);
     }
@@ -175,10 +172,8 @@ impl Receiver {
         for slot in slots {
             self.queue_message(cx, slot);
             let envelope = self.messages[slot].envelope;
-            while let Some(posted) =
-                self.posted.take(envelope).or_else(|| self.probes.take(envelope))
-            {
-                self.displace(cx, self.receives.id_at(posted));
+            while let Some(at) = self.posted.take(envelope).or_else(|| self.probes.take(envelope)) {
+                self.displace(cx, self.receives.id_at(at));
             }
         }
     }

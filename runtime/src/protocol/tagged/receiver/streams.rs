@@ -40,12 +40,8 @@ impl Receiver {
     pub fn open_stream(&mut self, cx: &mut Cx, envelope: Envelope) {
         self.rematch_displaced(cx);
         let is_broken = self.has_queued_end(envelope);
-        let open = self
-            .streams
-            .entry(envelope.source)
-            .or_default()
-            .open
-            .entry((envelope.context, envelope.tag));
+        let streams = self.streams.entry(envelope.source).or_default();
+        let open = streams.open.entry((envelope.context, envelope.tag));
         open.or_insert(OpenStreams { count: 0, is_broken }).count += 1;
     }
 

@@ -98,10 +98,8 @@ impl Transfers {
     }
 
     pub fn remove(&mut self, cx: &mut Cx, id: TransferId) {
-        self.records
-            .remove(self.slots.remove(&id).expect(EXISTS))
-            .reassembly
-            .restart(&mut cx.scratch);
+        let slot = self.slots.remove(&id).expect(EXISTS);
+        self.records.remove(slot).reassembly.restart(&mut cx.scratch);
     }
 
     /// Forgets what has arrived, so that another receive gets the message from its first byte.
@@ -171,9 +169,7 @@ impl Transfers {
             && !status.is_empty()
             && !cx.links[peer].has_ended()
             && cx.links.transport(peer).offload().is_some()
-            && buffer
-                .pages()
-                .is_some_and(|pages| cx.links.transport(peer).expose(peer, pages).is_some())
+            && buffer.pages().and_then(|it| cx.links.transport(peer).expose(peer, it)).is_some()
             && buffer.prepare(&status).is_ok()
     }
 
@@ -278,10 +274,9 @@ impl Transfer {
         from: RemoteBuffer,
         into: &mut dyn Destination,
     ) -> Option<Pull> {
-        cx.links
-            .transport(peer)
-            .direct()
-            .filter(|direct| !from.is_heap || direct.reads_heap(peer))?;
+        if from.is_heap && !cx.links.transport(peer).direct()?.reads_heap(peer) {
+            return None;
+        }
         while let rest @ 1.. = self.status.len() - self.reassembly.arrived() {
             if !cx.budget.has_left() {
                 return Some(Pull::OutOfBudget);

@@ -127,16 +127,11 @@ impl Sender {
             return false;
         };
         let (lane, cost) = (header.context.lane(), Credit::eager(len));
+        let frame = Data::Eager(header).encode();
         let is_sent = link.is_open()
             && link.queue(lane).front().is_none()
             && link.queue(lane).covers(cost)
-            && cx.links.send_from(
-                &mut cx.budget,
-                peer,
-                Data::Eager(header).encode(),
-                source,
-                0..len,
-            );
+            && cx.links.send_from(&mut cx.budget, peer, frame, source, 0..len);
         if is_sent {
             let link = &mut cx.links[peer];
             link.count_sent(len);
@@ -170,12 +165,12 @@ impl Sender {
         let is_copied = error.is_none()
             && self.is_eager(link, &desc, source)
             && link.queue_mut(lane).reserve_bytes(desc.len);
+        let copy = || Payload::fill(desc.len, &mut cx.scratch, |out| source.pack(0, out));
         let id = self.sends.insert(SendRecord {
             desc,
             waiter,
             state: error.map_or(SendState::Queued, |error| SendState::Done(Err(error.into()))),
-            copy: is_copied
-                .then(|| Payload::fill(desc.len, &mut cx.scratch, |out| source.pack(0, out))),
+            copy: is_copied.then(copy),
             buffer: None,
             charge: 0,
             sent: 0,
@@ -267,12 +262,12 @@ impl Sender {
 
     /// Removes a send that is done. Returns its result, with its buffer if it owns one.
     pub fn step_owned_send(&mut self, id: OpId) -> Option<(Result<()>, Option<Owned>)> {
-        let SendRecord { state: SendState::Done(result), buffer, .. } =
-            self.sends[id].is_done().then(|| self.sends.remove(id))?
-        else {
-            unreachable!("the send is done");
-        };
-        Some((result.map_err(|error| *error), buffer.and_then(|slot| self.buffers.remove(slot))))
+        let send = self.sends[id].is_done().then(|| self.sends.remove(id))?;
+        let SendState::Done(result) = send.state else { unreachable!("the send is done") };
+        Some((
+            result.map_err(|error| *error),
+            send.buffer.and_then(|slot| self.buffers.remove(slot)),
+        ))
     }
 
     /// Removes a send that is done, and frees its buffer. Returns its result.

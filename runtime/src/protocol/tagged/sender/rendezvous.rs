@@ -18,11 +18,8 @@ impl Sender {
     pub(super) fn send_rts(&mut self, cx: &mut Cx, id: OpId) -> bool {
         let SendDescriptor { peer, header, len, replayable, .. } = self.sends[id].desc;
         let buffer = self.expose(cx, id);
-        if !cx.links.send_control(
-            &mut cx.budget,
-            peer,
-            &Control::Rts { header, send: id, len, buffer },
-        ) {
+        let rts = Control::Rts { header, send: id, len, buffer };
+        if !cx.links.send_control(&mut cx.budget, peer, &rts) {
             return false;
         }
         let (send, to_peer) = (&mut self.sends[id], self.peers.entry(peer).or_default());
@@ -55,11 +52,9 @@ impl Sender {
         self.sends[id].buffer = Some(self.buffers.insert(Some(buffer)));
         if matches!(self.sends[id].state, SendState::AwaitingFin) {
             if let Some(buffer) = self.expose(cx, id) {
-                self.sends[id].is_exposed = true;
-                cx.links.queue_control(
-                    self.sends[id].desc.peer,
-                    Control::LateBuffer { send: id, buffer },
-                );
+                let send = &mut self.sends[id];
+                send.is_exposed = true;
+                cx.links.queue_control(send.desc.peer, Control::LateBuffer { send: id, buffer });
             }
             self.mark_ready(cx, id);
         }
