@@ -5,10 +5,10 @@
 //! | Party | Polls | Otherwise |
 //! | --- | --- | --- |
 //! | The *poller*, one waiting future | while it is polled, until it finishes or has spun for long enough | Other futures park at once, and the poller wakes them. |
-//! | The endpoint's task | when there is no poller, or the poller has not polled for a tick | It is [on standby or armed](TaskState). |
-//! | The progress task | when nobody has polled for a tick, and peers may be waiting | It checks once a tick, or sleeps. |
+//! | The endpoint's task | when there is no poller, or the poller has not polled for a standby period | It is [on standby or armed](TaskState). |
+//! | The progress task | when nobody has polled for such a period, and peers may be waiting | It checks once a period, or sleeps. |
 //!
-//! The ticks are needed because a future can stop being polled without being dropped, and a runtime can stop running
+//! The timers are needed because a future can stop being polled without being dropped, and a runtime can stop running
 //! its tasks while the program computes.
 
 use std::mem::{replace, take};
@@ -109,9 +109,9 @@ impl PollState {
     }
 
     /// Closing does not wait for a poller, whose operation has failed and which may never be polled again.
-    pub fn on_task_run(&mut self, has_ticked: bool, is_closing: bool) -> TaskDuty {
+    pub fn on_task_run(&mut self, has_timer_fired: bool, is_closing: bool) -> TaskDuty {
         if self.has_poller() && !is_closing {
-            if !has_ticked || take(&mut self.has_future_polled) {
+            if !has_timer_fired || take(&mut self.has_future_polled) {
                 return TaskDuty::StandBy;
             }
             self.poller = None;
@@ -193,7 +193,7 @@ mod tests {
 
     /// A state in which the first future is the poller, and has polled.
     fn polling() -> (PollState, [WaiterId; 2]) {
-        let (mut state, mut waiters) = (PollState::default(), Waiters::default());
+        let (mut state, mut waiters) = (PollState::new(), Waiters::default());
         let futures = [waiters.add(), waiters.add()];
         state.volunteer(futures[0], false);
         state.on_future_poll();
@@ -211,13 +211,13 @@ mod tests {
     }
 
     #[test]
-    fn task_takes_over_from_a_poller_that_misses_a_whole_tick() {
+    fn task_takes_over_from_a_poller_that_misses_a_whole_period() {
         let (mut state, _) = polling();
         assert_eq!(state.on_task_run(true, false), TaskDuty::StandBy);
         assert_eq!(state.on_task_run(false, false), TaskDuty::StandBy);
         assert_eq!(
             state.on_task_run(true, false),
-            TaskDuty::Poll { has_future_polled: false, has_spun: false }
+            TaskDuty::Poll { has_future_polled: false, has_spun: true }
         );
         assert!(!state.has_poller());
     }
@@ -225,6 +225,7 @@ mod tests {
     #[test]
     fn poller_that_gives_up_wakes_the_task_and_spares_it_the_spin() {
         let (mut state, _) = polling();
+        state.has_spun = false;
         state.set_task(TaskState::Standby(Waker::noop().clone()));
         assert!(!state.needs_task(|| true, || true));
         state.give_up();

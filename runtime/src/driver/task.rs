@@ -89,7 +89,7 @@ impl EndpointTask {
         has_more
     }
 
-    fn has_timer_fired(&mut self, cx: &mut Context<'_>) -> bool {
+    fn poll_timer(&mut self, cx: &mut Context<'_>) -> bool {
         let timer = self.timer.as_mut().filter(|_| self.is_timer_set);
         let has_fired = timer.is_some_and(|timer| timer.as_mut().poll(cx).is_ready());
         self.is_timer_set &= !has_fired;
@@ -124,11 +124,11 @@ impl EndpointTask {
         }
     }
 
-    fn decide(&mut self, engine: &mut Engine, cx: &Context<'_>, has_ticked: bool) -> NextStep {
-        if has_ticked {
+    fn decide(&mut self, engine: &mut Engine, cx: &Context<'_>, has_timer_fired: bool) -> NextStep {
+        if has_timer_fired {
             engine.core.fall_back_on_heap_reads(false);
         }
-        let duty = engine.state.on_task_run(has_ticked, engine.core.is_closing());
+        let duty = engine.state.on_task_run(has_timer_fired, engine.core.is_closing());
         let TaskDuty::Poll { has_future_polled, has_spun } = duty else { return NextStep::Standby };
         if run(&mut engine.core) {
             self.idle_since = Some(Instant::now());
@@ -188,11 +188,11 @@ impl Future for EndpointTask {
         let this = self.get_mut();
         let has_more = this.service(cx);
         let endpoint = this.endpoint.clone();
-        let has_ticked = this.has_timer_fired(cx);
+        let has_timer_fired = this.poll_timer(cx);
         let mut engine = match endpoint.try_lock() {
             Some(engine) => engine,
             // Whoever has the lock is polling. Waiting for the lock may keep that very thread off its CPU.
-            None if has_ticked && !has_more => {
+            None if has_timer_fired && !has_more => {
                 this.set_timer(cx);
                 return Poll::Pending;
             }
@@ -207,7 +207,7 @@ impl Future for EndpointTask {
         engine.core.reset_budget();
         this.keep_time(&mut engine, cx);
         let was_armed = std::mem::take(&mut this.is_armed);
-        let next = this.decide(&mut engine, cx, has_ticked);
+        let next = this.decide(&mut engine, cx, has_timer_fired);
         if was_armed && !this.is_armed {
             engine.core.disarm();
         }

@@ -12,7 +12,7 @@ pub(crate) struct Until<F> {
 
 impl Endpoint {
     /// Waits until `check` gives something. It runs at once, and again whenever the link to `peer`
-    /// [changes](crate::protocol::Waiters::watch). It must start to connect if nothing else has.
+    /// [changes](crate::protocol::Waiters::watch). `check` must start to connect if nothing else has.
     pub fn until<T, F>(&self, peer: PeerId, check: F) -> OpFuture<'_, Until<F>>
     where
         F: FnMut(&mut Core) -> Option<T>,

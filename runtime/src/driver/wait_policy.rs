@@ -23,8 +23,8 @@ pub(crate) struct WaitPolicy {
     /// Whether to poll again each time the CPU's other ranks have run.
     pub(super) shares_cpu: bool,
     backs_off_until: Option<Instant>,
-    /// Grows with each slow yield, and shrinks with each quick one. The first slow one causes no back-off, since
-    /// making a link causes one.
+    /// Grows with each slow yield, and shrinks with each quick one. The first two slow yields cause no back-off,
+    /// since making a link causes one.
     penalty: u32,
 }
 

@@ -54,8 +54,8 @@ impl Contexts {
         Self { open, aborted: 0, must_recheck: false, newest, reserved, deferred }
     }
 
-    /// The component's one event: the futures of all collectives must [`check_collective`](Self::check_collective) again. Any method
-    /// that takes `&mut self` may cause it.
+    /// The component's one event: the futures of all collectives must [`check_collective`](Self::check_collective) again. It can follow
+    /// `open`, `enter`, `check_message`, and whatever notes an abort, a death or a dropped communicator.
     #[inline]
     pub fn take_must_recheck(&mut self) -> bool {
         std::mem::take(&mut self.must_recheck)

@@ -174,7 +174,9 @@ impl Core {
             Event::OwnAtomic { token, old } => {
                 let failure = self.target.on_device_atomic(&mut self.cx, token, old);
                 self.on_target_events();
-                failure.inspect(|(peer, error)| self.end_link(*peer, error));
+                if let Some((peer, error)) = failure {
+                    self.end_link(peer, &error);
+                }
             }
             Event::Lost { peer, cause } if self.is_up(peer, transport) => self.on_lost(peer, cause),
             event => self.on_connecting_event(transport, event),
@@ -348,7 +350,6 @@ impl Core {
         if let AbortCause::Lost(lost) = cause {
             self.ring.on_reported_loss(&mut self.cx, lost);
             self.on_ring_events();
-            self.receiver.on_departures(&mut self.cx);
         }
     }
 }

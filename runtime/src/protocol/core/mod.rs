@@ -112,7 +112,11 @@ impl Core {
     fn on_connect_event(&mut self, peer: PeerId, event: ConnectEvent) {
         match event {
             ConnectEvent::Agreed { transport, credit } => self.bring_up(peer, transport, credit),
-            ConnectEvent::Unreachable => self.ring.on_unreachable(&mut self.cx, peer),
+            ConnectEvent::Unreachable => {
+                if self.ring.on_unreachable(&mut self.cx, peer) {
+                    self.give_up(peer);
+                }
+            }
             ConnectEvent::PeerClosed => {
                 self.ring.record(&mut self.cx, peer, Fate::Closed);
                 self.end_link(peer, &self.cx.links.closed_error(peer));
@@ -130,13 +134,16 @@ impl Core {
                     self.cx.links.schedule(peer);
                 }
                 RingEvent::Gone(peer) => self.release_parts_of(peer),
-                RingEvent::GiveUp(peer, true) => {
-                    self.end_link(peer, &self.cx.links.closed_error(peer))
-                }
-                RingEvent::GiveUp(peer, false) => {
-                    self.on_lost(peer, self.connector.why_unreachable(&self.cx.links, peer));
-                }
             }
+        }
+    }
+
+    /// Ends the link to a peer that no transport reaches.
+    fn give_up(&mut self, peer: PeerId) {
+        if self.ring.has_closed(peer) {
+            self.end_link(peer, &self.cx.links.closed_error(peer));
+        } else {
+            self.on_lost(peer, self.connector.why_unreachable(&self.cx.links, peer));
         }
     }
 
@@ -258,7 +265,7 @@ impl Core {
         self.on_ring_events();
     }
 
-    /// Tells the transports about a link that has ended, and frees its id if it can.
+    /// If the link has ended, tells the transports, and frees its id once nothing refers to that.
     fn disconnect(&mut self, peer: PeerId) {
         if self.cx.links.disconnect(peer) {
             self.linger.on_disconnected(peer);
@@ -274,7 +281,9 @@ impl Core {
             self.receiver.forget(peer);
             self.origin.forget(peer);
         }
-        self.connections.evict_excess().inspect(|&peer| self.close_if_unheld(peer));
+        if let Some(evicted) = self.connections.evict_excess() {
+            self.close_if_unheld(evicted);
+        }
     }
 
     /// Closes a connection that neither a handle nor the accept queue has.
@@ -432,7 +441,8 @@ impl Core {
         for peer in self.linger.tick(&mut self.cx, |peer| self.sender.progress(peer)) {
             self.end_link(peer, &Error::Closed);
         }
-        self.ring.tick(&mut self.cx);
-        self.on_ring_events();
+        for peer in self.ring.tick(&mut self.cx) {
+            self.give_up(peer);
+        }
     }
 }

@@ -17,7 +17,7 @@ pub(crate) use self::state::Link;
 use self::state::Phase;
 pub(crate) use self::transmit::RESUMED_PER_PASS;
 use super::table::PeerMap;
-use super::wire::{Control, Credit};
+use super::wire::{Control, Credit, Lane};
 use crate::config::Settings;
 use crate::peer::PeerId;
 use crate::transport::Transport;
@@ -245,7 +245,7 @@ impl Links {
         let link = &mut self[peer];
         let (phase, control) = if !owes_delivery {
             (Phase::SaidGoodbye, Control::Goodbye)
-        } else if link.queued_sends().next().is_none() {
+        } else if Lane::ALL.iter().all(|&lane| link.queue(lane).front().is_none()) {
             (Phase::StoppedSending, Control::Closing { has_stopped_sending: true })
         } else {
             return false;
@@ -289,7 +289,7 @@ impl Links {
         self.ended == self.peers.len()
     }
 
-    /// Tells the transports about a link that has just ended. Returns whether it had.
+    /// Tells the transports about a link that has ended. Returns `false` if it is open, or they have been told already.
     pub fn disconnect(&mut self, peer: PeerId) -> bool {
         let link = &mut self[peer];
         if link.phase != Phase::Ended {

@@ -22,7 +22,7 @@ pub(crate) struct Link {
     /// `None` in a job.
     pub(super) address: Option<SocketAddr>,
 
-    /// An index into the endpoint's transports, followed by what that transport has said of the link.
+    /// An index into the endpoint's transports. The next four fields are cached from that transport.
     pub(super) transport: usize,
     pub(super) max_body: usize,
     pub(super) min_segment: usize,
@@ -210,7 +210,7 @@ impl Link {
         !self.has_connected() || self.unwanted != 0
     }
 
-    /// Has new operations fail with `error`. A link that this side has hung up keeps the error for that.
+    /// Has new operations fail with `error`. If this side has hung up, they go on failing with `Error::Closed`.
     pub fn refuse(&mut self, error: &Error) {
         if !self.is_hung_up {
             self.error = Some(Box::new(error.clone()));

@@ -11,6 +11,7 @@ use foldhash::HashMap;
 
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Notice};
+use crate::protocol::table::PeerMap;
 use crate::protocol::wire::Credit;
 use crate::{Error, Result, TransportKind};
 
@@ -26,7 +27,7 @@ const MESSAGE_BYTES: usize = 160;
 /// It stays empty in a job.
 #[derive(Default)]
 pub(crate) struct Connections {
-    by_peer: HashMap<PeerId, Connection>,
+    by_peer: PeerMap<Connection>,
     by_number: HashMap<u32, PeerId>,
     free_ids: BTreeSet<PeerId>,
     last_number: u32,
@@ -100,7 +101,7 @@ impl Connections {
         let (&place, _) = self.departed.first_key_value().filter(|_| must_drop)?;
         self.note_departed(place, None);
         let peer = self.queue[&place];
-        if self.by_peer[&peer].handles == 0 {
+        if self.by_peer.get(peer)?.handles == 0 {
             cx.effects.notify(Notice::Loss(format!(
                 "dropped {} message(s) from {}, which has gone, to make room for new clients: they \
                  had not been received (receive every tag, or raise TELPHER_MAX_CONNECTIONS)",
@@ -119,29 +120,29 @@ impl Connections {
         Some(peer)
     }
 
-    /// The same, if there are too many such.
+    /// Evicts the oldest connection that has ended and left no messages, if the accept queue has too many of those.
     pub fn evict_excess(&mut self) -> Option<PeerId> {
         (self.spent.len() > MAX_SPENT).then(|| self.evict_spent())?
     }
 
     pub fn session(&self, peer: PeerId) -> Option<&Session> {
-        self.by_peer.get(&peer).map(|connection| &connection.session)
+        self.by_peer.get(peer).map(|connection| &connection.session)
     }
 
     /// Notes that a client has chosen its transport, and why it has passed over the better ones.
     pub fn note_choice(&mut self, peer: PeerId, passed_over: Vec<(TransportKind, String)>) {
-        if let Some(connection) = self.by_peer.get_mut(&peer) {
+        if let Some(connection) = self.by_peer.get_mut(peer) {
             (connection.session.passed_over, connection.has_chosen) = (passed_over, true);
         }
     }
 
     pub fn has_chosen(&self, peer: PeerId) -> bool {
-        self.by_peer.get(&peer).is_some_and(|connection| connection.has_chosen)
+        self.by_peer.get(peer).is_some_and(|connection| connection.has_chosen)
     }
 
     /// Queues a link that has just come up for [`accept`](Self::accept).
     pub fn on_link_up(&mut self, cx: &mut Cx, peer: PeerId) {
-        if let Some(connection) = self.by_peer.get_mut(&peer).filter(|_| self.is_accepting) {
+        if let Some(connection) = self.by_peer.get_mut(peer).filter(|_| self.is_accepting) {
             self.last_place += 1;
             connection.place = Some(self.last_place);
             self.queue.insert(self.last_place, peer);
@@ -152,7 +153,7 @@ impl Connections {
     /// Takes the oldest connection out of the accept queue, and gives it a handle.
     pub fn accept(&mut self) -> Option<PeerId> {
         let peer = self.pop_queued()?;
-        self.by_peer.get_mut(&peer)?.handles += 1;
+        self.by_peer.get_mut(peer)?.handles += 1;
         Some(peer)
     }
 
@@ -165,7 +166,7 @@ impl Connections {
     }
 
     pub fn dequeue(&mut self, peer: PeerId) {
-        if let Some(place) = self.by_peer.get_mut(&peer).and_then(|it| it.place.take()) {
+        if let Some(place) = self.by_peer.get_mut(peer).and_then(|it| it.place.take()) {
             self.queue.remove(&place);
             self.spent.remove(&place);
             self.note_departed(place, None);
@@ -189,22 +190,28 @@ impl Connections {
         let closed = Error::PeerClosed { rank: number, address: None, hint: String::new() };
         let peer =
             self.find(cx, number).ok_or_else(|| cx.links.closing().cloned().unwrap_or(closed))?;
-        self.by_peer.entry(peer).and_modify(|connection| connection.handles += 1);
+        if let Some(connection) = self.by_peer.get_mut(peer) {
+            connection.handles += 1;
+        }
         Ok(peer)
     }
 
     pub fn release(&mut self, peer: PeerId) {
-        self.by_peer.entry(peer).and_modify(|connection| connection.handles -= 1);
+        if let Some(connection) = self.by_peer.get_mut(peer) {
+            connection.handles -= 1;
+        }
     }
 
     /// Notes whether one of the user's handles is being dropped in a panic.
     pub fn note_drop(&mut self, peer: PeerId, is_panicking: bool) {
-        self.by_peer.entry(peer).and_modify(|connection| connection.has_panicked = is_panicking);
+        if let Some(connection) = self.by_peer.get_mut(peer) {
+            connection.has_panicked = is_panicking;
+        }
     }
 
     /// If neither a handle nor the accept queue has the connection: whether its last handle was dropped in a panic.
     pub fn unheld(&self, peer: PeerId) -> Option<bool> {
-        let connection = self.by_peer.get(&peer)?;
+        let connection = self.by_peer.get(peer)?;
         (connection.handles == 0 && connection.place.is_none()).then_some(connection.has_panicked)
     }
 
@@ -212,7 +219,7 @@ impl Connections {
     pub fn free_if_unused(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
         let link = &mut cx.links[peer];
         let is_over = |connection: &&Connection| connection.handles == 0 && link.is_disconnected();
-        let Some(&Connection { place, .. }) = self.by_peer.get(&peer).filter(is_over) else {
+        let Some(&Connection { place, .. }) = self.by_peer.get(peer).filter(is_over) else {
             return false;
         };
         let (number, messages, Credit { bytes, .. }) =
@@ -220,7 +227,8 @@ impl Connections {
         if let Some(place) = place {
             // A message may have been put back since the last call, so the place can move either way.
             self.note_departed(place, (messages > 0).then_some(bytes + messages * MESSAGE_BYTES));
-            _ = if messages > 0 { self.spent.remove(&place) } else { self.spent.insert(place) };
+            self.spent.remove(&place);
+            self.spent.extend((messages == 0).then_some(place));
             return false;
         }
         if let Err(lost) = link.take_undelivered() {
@@ -228,7 +236,7 @@ impl Connections {
         }
         if messages == 0 {
             cx.links.clear(peer);
-            self.by_peer.remove(&peer);
+            self.by_peer.remove(peer);
             self.by_number.remove(&(number as u32));
             self.free_ids.insert(peer);
         }

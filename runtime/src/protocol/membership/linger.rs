@@ -25,7 +25,7 @@ pub(crate) struct Linger {
 
 #[derive(Default)]
 struct Lingering {
-    /// What the sender said of the link at the last tick.
+    /// The value of `progress` at the last [tick](Linger::tick).
     progress: (u64, usize),
     /// The fewest bytes that the transport has had left to deliver, since this side said `Goodbye`.
     least_backlog: Option<usize>,
@@ -73,10 +73,11 @@ impl Linger {
     pub fn tick(&mut self, cx: &mut Cx, progress: impl Fn(PeerId) -> (u64, usize)) -> Vec<PeerId> {
         if self.is_warning_ahead(cx) {
             self.closing_ticks += 1;
-            let open: Vec<_> =
-                cx.links.peers().filter(|&peer| !cx.links[peer].has_ended()).collect();
-            if self.closing_ticks == WARNING_TICKS && !open.is_empty() {
-                let peers = cx.links.name(&open);
+            let is_late =
+                |&peer: &_| self.closing_ticks == WARNING_TICKS && !cx.links[peer].has_ended();
+            let late: Vec<_> = cx.links.peers().filter(is_late).collect();
+            if !late.is_empty() {
+                let peers = cx.links.name(&late);
                 cx.effects
                     .warn(format!("closing is waiting for {peers} to take what has been sent"));
             }

@@ -22,6 +22,7 @@ use crate::Error;
 use crate::peer::PeerId;
 use crate::protocol::cx::{Alarm, Cx};
 use crate::protocol::link::Role;
+use crate::protocol::table::PeerMap;
 use crate::protocol::wire::{Checked, Data, Violation, decode};
 
 /// How many ticks the rank before an unreachable one waits for gossip about it. A hop takes tens of microseconds.
@@ -39,7 +40,7 @@ pub(crate) struct Ring {
     /// The ranks, in the order in which their fates have changed.
     log: Vec<PeerId>,
     /// How much of the log each peer that gets gossip has been sent.
-    sent: HashMap<PeerId, usize>,
+    sent: PeerMap<usize>,
     relays: Vec<PeerId>,
     /// How far ahead on the ring the successor is, and the furthest rank that has been probed.
     successor: u32,
@@ -69,8 +70,6 @@ pub(crate) enum RingEvent {
     Suspect(PeerId),
     /// This rank has gone without ever having had a link to this one.
     Gone(PeerId),
-    /// The link to this unreachable peer is to end: as closed if the flag is set, and otherwise as lost.
-    GiveUp(PeerId, bool),
 }
 
 impl Ring {
@@ -91,7 +90,7 @@ impl Ring {
         }
     }
 
-    /// Any method that takes `&mut self` may leave events.
+    /// Events follow `repair`, `on_gossip`, `on_reported_loss` and `on_unreachable`.
     pub fn next_event(&mut self) -> Option<RingEvent> {
         self.events.pop_front()
     }
@@ -145,7 +144,7 @@ impl Ring {
 
     fn add_relay(&mut self, cx: &mut Cx, peer: PeerId) {
         let is_open_rank = cx.links.role() == Role::Rank && cx.links.closing().is_none();
-        if is_open_rank && cx.links.has_connected(peer) && !self.sent.contains_key(&peer) {
+        if is_open_rank && cx.links.has_connected(peer) && self.sent.get(peer).is_none() {
             self.sent.insert(peer, 0);
             self.relays.push(peer);
             cx.links.schedule(peer);
@@ -155,6 +154,7 @@ impl Ring {
     /// Notes what the end of a link says of its peer. A loss says nothing unless the link `was_confirmed`.
     pub fn on_link_ended(&mut self, cx: &mut Cx, peer: PeerId, error: &Error, was_confirmed: bool) {
         self.unreachable.remove(&peer);
+        self.presumed.remove(&peer);
         match error {
             _ if !cx.links.has_connected(peer) => {}
             Error::PeerClosed { .. } => self.record(cx, peer, Fate::Closed),
@@ -191,7 +191,7 @@ impl Ring {
                     self.log.push(me);
                 }
                 // The peer gets the whole log, since its search for a successor may stop at this rank.
-                self.sent.entry(peer).or_insert(0);
+                self.sent.or_default(peer);
                 cx.links.schedule(peer);
             }
         }
@@ -204,7 +204,7 @@ impl Ring {
     }
 
     fn send_gossip(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
-        let Some(sent) = self.sent.get_mut(&peer) else { return true };
+        let Some(sent) = self.sent.get_mut(peer) else { return true };
         for ranks in self.log[*sent..].chunks(cx.links[peer].max_body() / MAX_ITEM_LEN - 1) {
             let item = |&rank: &PeerId| Some((rank, self.fates[rank.index()]?));
             let items: Vec<_> = ranks.iter().filter_map(item).collect();
@@ -255,7 +255,8 @@ impl Ring {
     }
 
     /// Handles a peer that no transport reaches. It may have closed, so gossip is awaited before it counts as lost.
-    pub fn on_unreachable(&mut self, cx: &mut Cx, peer: PeerId) {
+    /// Returns `true` if there is nothing to wait for, and its link is to end now.
+    pub fn on_unreachable(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
         let exit = cx.links.transports().iter().find_map(|it| it.has_closed_cleanly(peer));
         if let Some(has_closed) = exit {
             self.record(cx, peer, if has_closed { Fate::Closed } else { Fate::Lost });
@@ -264,11 +265,12 @@ impl Ring {
             || cx.links.closing().is_some()
             || cx.links.role() != Role::Rank
         {
-            return self.give_up(peer);
+            return true;
         }
         self.unreachable.entry(peer).or_insert(0);
         cx.waiters.raise(Alarm::Ticks);
         self.repair(cx);
+        false
     }
 
     /// Notes that `peer` has connected to this rank.
@@ -280,8 +282,8 @@ impl Ring {
         !self.unreachable.is_empty()
     }
 
-    /// Gives up the unreachable ranks about which no gossip has come in time.
-    pub fn tick(&mut self, cx: &mut Cx) {
+    /// Returns the unreachable ranks about which no gossip has come in time. Their links are to end.
+    pub fn tick(&mut self, cx: &mut Cx) -> Vec<PeerId> {
         let is_overdue = |(&peer, ticks): (&PeerId, &mut u32)| {
             *ticks += 1;
             let presumed = self.presumed.get(&peer).copied();
@@ -290,15 +292,16 @@ impl Ring {
         };
         let mut overdue: Vec<_> = self.unreachable.iter_mut().filter_map(is_overdue).collect();
         overdue.sort_unstable();
-        for (peer, presumed) in overdue {
-            presumed.inspect(|&fate| self.record(cx, peer, fate));
-            self.give_up(peer);
+        for &(peer, presumed) in &overdue {
+            if let Some(fate) = presumed {
+                self.record(cx, peer, fate);
+            }
         }
+        overdue.into_iter().map(|(peer, _)| peer).collect()
     }
 
-    fn give_up(&mut self, peer: PeerId) {
-        self.presumed.remove(&peer);
-        let has_closed = matches!(self.fate(peer), Some(Fate::Closed | Fate::PresumedClosed));
-        self.events.push_back(RingEvent::GiveUp(peer, has_closed));
+    /// Whether `peer` is known or presumed to have closed.
+    pub fn has_closed(&self, peer: PeerId) -> bool {
+        matches!(self.fate(peer), Some(Fate::Closed | Fate::PresumedClosed))
     }
 }

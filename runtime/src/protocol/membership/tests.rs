@@ -38,11 +38,9 @@ fn unreachable_rank_is_presumed_to_have_ended_as_the_one_before_it() {
         };
         cx.links.end(PEER);
         ring.on_link_ended(cx, PEER, &error, true);
-        ring.on_unreachable(cx, PeerId(2));
-        ring.tick(cx);
-        assert!(events(ring).iter().all(|event| matches!(event, RingEvent::Connect(_))));
-        ring.tick(cx);
-        assert_eq!(events(ring), [RingEvent::GiveUp(PeerId(2), has_closed)]);
+        assert!(!ring.on_unreachable(cx, PeerId(2)));
+        assert_eq!([ring.tick(cx), ring.tick(cx)], [vec![], vec![PeerId(2)]]);
+        assert_eq!(ring.has_closed(PeerId(2)), has_closed);
     }
 }
 

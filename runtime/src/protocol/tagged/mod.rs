@@ -4,7 +4,7 @@
 //!
 //! ```text
 //! sender::rendezvous               receiver::transfer
-//! RTS, and the first 64 KiB   ->   matches; keeps those bytes only if its receive is being polled
+//! RTS, and the first 64 KiB   ->   matches; drops those bytes unless its receive has asked for them
 //!                             <-   CTS, up to 512 KiB ahead of the data, from the receive's own poll
 //! Segment ...                 ->   unpacked as they come
 //!                             <-   FIN, from the receive's last poll

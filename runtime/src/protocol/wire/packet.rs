@@ -56,10 +56,10 @@ pub(crate) struct AccessDescriptor<'a> {
 /// What a request's header says of its packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct PacketSummary {
-    /// The lengths of their data, and of their response.
+    /// The lengths of the pieces' data, and of the response.
     pub data: usize,
     pub fetched: usize,
-    /// Whether any needs the accumulate lock.
+    /// Whether any piece needs the accumulate lock.
     pub is_atomic: bool,
 }
 

@@ -82,8 +82,8 @@ impl RmaTarget {
         Self { parts, last_id, incoming, awaiting_lock, freed }
     }
 
-    /// The component's one event: a part has been freed, so no more notifications to it are wanted. Any method that
-    /// takes `&mut self` may cause it.
+    /// The component's one event: a part has been freed, so no more notifications to it are wanted. It can follow
+    /// any request, and whatever frees, revokes or releases a part.
     #[inline]
     pub fn next_freed(&mut self) -> Option<WindowId> {
         self.freed.pop()

@@ -1,5 +1,6 @@
 //! Messages as they arrive: matching each to a posted receive, or keeping it in the unexpected queue.
 
+use super::streams::Streams;
 use super::transfer::TransferId;
 use super::{ReceiveState, Receiver};
 use crate::peer::PeerId;
@@ -67,7 +68,7 @@ impl Receiver {
     pub fn may_bypass(&self, peer: PeerId) -> bool {
         self.posted.is_empty()
             && self.unexpected.is_empty()
-            && (self.streams.is_empty() || !self.is_discarding(peer))
+            && !self.streams.get(peer).is_some_and(Streams::is_discarding)
     }
 
     /// The fast path: gives `recipient` a brief chance to intercept the next message from `peer`. Anything unusual
@@ -109,7 +110,8 @@ impl Receiver {
         let rank = self.rank_in(cx, context, source).ok_or(NO_MEMBER)?;
         let envelope = Envelope { context, source, tag };
         let is_wanted = cx.links.takes_messages_from(source)
-            && (self.streams.is_empty() || self.screen_for_streams(cx, envelope, signature));
+            && (self.streams.get(source).is_none()
+                || self.screen_for_streams(cx, envelope, signature));
         Ok(is_wanted
             .then_some(Arrival { envelope, status: Status::new(rank, tag, len, signature) }))
     }

@@ -159,7 +159,9 @@ impl Receiver {
     /// Fails the receives that wait for a new message from a peer that will start no more.
     pub fn on_peer_stopped(&mut self, cx: &mut Cx, peer: PeerId, error: &Error) {
         self.has_seen_departure = true;
-        self.streams.entry(peer).and_modify(|streams| streams.forget_dropped());
+        if let Some(streams) = self.streams.get_mut(peer) {
+            streams.forget_dropped();
+        }
         if cx.links[peer].note_stopped_sending() {
             self.fail_posted(cx, error, |pattern| pattern.source == Some(peer));
             // A listener's receives from any peer wait for future clients too.

@@ -26,7 +26,7 @@ use crate::protocol::cx::{Cx, Garbage, Receipt, Waiter, log};
 use crate::protocol::data::Destination;
 use crate::protocol::link::Role;
 use crate::protocol::report::Pending;
-use crate::protocol::table::{OpId, OpRef, Table};
+use crate::protocol::table::{OpId, OpRef, PeerMap, Table};
 use crate::protocol::wire::{ContextId, Control, Lane, Pattern};
 use crate::transport::Token;
 use crate::{Error, Result, Status};
@@ -45,7 +45,7 @@ pub(crate) struct Receiver {
     /// Numbers both arrivals and postings.
     last_order: u64,
     contexts: HashMap<ContextId, MatchingContext>,
-    streams: HashMap<PeerId, Streams>,
+    streams: PeerMap<Streams>,
     /// Some peer, or this side, has closed or gone. Until then no receive need check that a message can come.
     has_seen_departure: bool,
     /// Some receives from any rank wait only for what this rank has sent to itself.
@@ -113,7 +113,7 @@ impl Receiver {
             match_index: None,
             last_order: 0,
             contexts: HashMap::default(),
-            streams: HashMap::default(),
+            streams: PeerMap::default(),
             has_seen_departure: false,
             awaits_loopback: false,
         }

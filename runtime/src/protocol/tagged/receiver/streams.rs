@@ -29,6 +29,12 @@ struct OpenStreams {
 }
 
 impl Streams {
+    /// Whether some of the peer's messages are for a stream that this side has dropped.
+    #[inline]
+    pub fn is_discarding(&self) -> bool {
+        !self.dropped.is_empty()
+    }
+
     /// For a link on which no more messages can come.
     pub fn forget_dropped(&mut self) {
         self.dropped = HashMap::default();
@@ -40,7 +46,7 @@ impl Receiver {
     pub fn open_stream(&mut self, cx: &mut Cx, envelope: Envelope) {
         self.rematch_displaced(cx);
         let is_broken = self.has_queued_end(envelope);
-        let streams = self.streams.entry(envelope.source).or_default();
+        let streams = self.streams.or_default(envelope.source);
         let open = streams.open.entry((envelope.context, envelope.tag));
         open.or_insert(OpenStreams { count: 0, is_broken }).count += 1;
     }
@@ -55,7 +61,7 @@ impl Receiver {
 
     /// Whether the peer has dropped its end of an open stream.
     pub fn is_stream_broken(&self, Envelope { context, source, tag }: Envelope) -> bool {
-        let open = self.streams.get(&source).and_then(|streams| streams.open.get(&(context, tag)));
+        let open = self.streams.get(source).and_then(|streams| streams.open.get(&(context, tag)));
         open.is_some_and(|open| open.is_broken)
     }
 
@@ -70,20 +76,15 @@ impl Receiver {
                 cx.links.queue_after_reads(source, Control::Fin { send });
             }
         }
-        let open = self.streams.get_mut(&source).and_then(|streams| streams.open.remove(&name));
+        let open = self.streams.get_mut(source).and_then(|streams| streams.open.remove(&name));
         let OpenStreams { count, is_broken } = open.unwrap_or_default();
         let next = (count > 1)
             .then(|| OpenStreams { count: count - 1, is_broken: self.has_queued_end(envelope) });
-        let streams = self.streams.entry(source).or_default();
+        let streams = self.streams.or_default(source);
         streams.open.extend(next.map(|next| (name, next)));
         if !is_broken && !cx.links.has_stopped_sending(source) {
             *streams.dropped.entry(name).or_default() += 1;
         }
-    }
-
-    /// Whether some of the messages from `peer` are for a stream that this side has dropped.
-    pub(super) fn is_discarding(&self, peer: PeerId) -> bool {
-        self.streams.get(&peer).is_some_and(|streams| !streams.dropped.is_empty())
     }
 
     /// Notes a message that has arrived. Returns `false` if it is for a stream that this side has dropped.
@@ -96,7 +97,7 @@ impl Receiver {
     ) -> bool {
         let (name, is_last) =
             ((envelope.context, envelope.tag), StreamEnd::of(signature).is_some());
-        let Some(streams) = self.streams.get_mut(&envelope.source) else { return true };
+        let Some(streams) = self.streams.get_mut(envelope.source) else { return true };
         if let Some(count) = streams.dropped.get_mut(&name) {
             *count -= usize::from(is_last);
             if *count == 0 {
@@ -113,6 +114,6 @@ impl Receiver {
 
     /// Forgets a connection whose id is to be used again.
     pub fn forget(&mut self, peer: PeerId) {
-        self.streams.remove(&peer);
+        self.streams.remove(peer);
     }
 }

@@ -36,11 +36,11 @@ impl Sender {
         send.copy.is_none() && matches!(send.state, SendState::Queued | SendState::AwaitingFin)
     }
 
-    /// Takes over a charged send that no longer needs its future. Fails if the send already has.
+    /// Takes over a charged send that no longer needs its future. If the send has already ended, this gives its result.
     pub fn detach(&mut self, cx: &mut Cx, id: OpId) -> Result<()> {
         self.discard(cx, id).unwrap_or_else(|| {
             self.sends[id].waiter = None;
-            self.peers.entry(self.sends[id].desc.peer).or_default().detached += 1;
+            self.peers.or_default(self.sends[id].desc.peer).detached += 1;
             Ok(())
         })
     }
@@ -83,7 +83,7 @@ impl Sender {
         result: Result<()>,
         is_dispensable: bool,
     ) {
-        self.peers.entry(peer).and_modify(|sends| sends.detached -= 1);
+        self.peers.or_default(peer).detached -= 1;
         match result {
             Err(Error::PeerClosed { .. }) if is_dispensable => {}
             Err(cause) => cx.links.note_lost_send(peer, cause),
@@ -98,12 +98,12 @@ impl Sender {
 
     /// Whether `peer` has yet to get a detached send.
     pub fn owes_delivery(&self, peer: PeerId) -> bool {
-        self.progress(peer).1 > 0
+        self.peers.get(peer).is_some_and(|sends| sends.detached > 0)
     }
 
     /// The segments that `peer` has been sent, and the detached sends that it has yet to get.
     pub fn progress(&self, peer: PeerId) -> (u64, usize) {
-        self.peers.get(&peer).map_or((0, 0), |sends| (sends.segments, sends.detached))
+        self.peers.get(peer).map_or((0, 0), |sends| (sends.segments, sends.detached))
     }
 
     #[cfg(any(test, feature = "test-hooks"))]

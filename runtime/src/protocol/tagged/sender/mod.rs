@@ -8,7 +8,6 @@ mod rendezvous;
 #[cfg(test)]
 mod tests;
 
-use foldhash::HashMap;
 use slab::Slab;
 
 use crate::config::Settings;
@@ -18,7 +17,7 @@ use crate::protocol::cx::{Cx, Garbage, Payload, Waiter};
 use crate::protocol::data::Source;
 use crate::protocol::link::Link;
 use crate::protocol::report::Pending;
-use crate::protocol::table::{OpId, OpRef, Table};
+use crate::protocol::table::{OpId, OpRef, PeerMap, Table};
 use crate::protocol::wire::{Control, Credit, Data, Envelope, Lane, MatchHeader};
 use crate::{Error, Result};
 
@@ -27,7 +26,7 @@ pub(crate) struct Sender {
     sends: Table<SendRecord>,
     /// The bytes of the sends that own theirs. A slot is empty while its buffer is in use.
     buffers: Slab<Option<Owned>>,
-    peers: HashMap<PeerId, PeerSends>,
+    peers: PeerMap<PeerSends>,
     /// The budget for the copies that buffered sends make, and how much of it is in use.
     buffered_limit: usize,
     buffered_bytes: usize,
@@ -99,7 +98,7 @@ impl Sender {
             eager_limit: settings.eager_limit,
             sends: Table::new(first_serial),
             buffers: Slab::new(),
-            peers: HashMap::default(),
+            peers: PeerMap::default(),
             buffered_limit: settings.buffered_bytes,
             buffered_bytes: 0,
             has_warned_of_budget: false,
@@ -237,7 +236,7 @@ impl Sender {
     }
 
     fn warn_of_credit(&mut self, cx: &mut Cx, peer: PeerId, lane: Lane) {
-        if std::mem::replace(&mut self.peers.entry(peer).or_default().has_warned_of_credit, true) {
+        if std::mem::replace(&mut self.peers.or_default(peer).has_warned_of_credit, true) {
             return;
         }
         let peer = cx.links.name(&[peer]);
@@ -315,7 +314,7 @@ impl Sender {
         let send = &mut self.sends[id];
         let (peer, state) = (send.desc.peer, std::mem::replace(&mut send.state, SendState::Queued));
         if !matches!(state, SendState::Queued) {
-            self.peers.entry(peer).and_modify(|sends| sends.awaiting_fin -= 1);
+            self.peers.or_default(peer).awaiting_fin -= 1;
         }
         let result = if let SendState::Cancelling(error) = state {
             Err(error)
@@ -361,11 +360,11 @@ impl Sender {
 
     /// Forgets a connection whose id is to be used again.
     pub fn forget(&mut self, peer: PeerId) {
-        self.peers.remove(&peer);
+        self.peers.remove(peer);
     }
 
     pub fn awaiting_fin(&self, peer: PeerId) -> usize {
-        self.peers.get(&peer).map_or(0, |sends| sends.awaiting_fin)
+        self.peers.get(peer).map_or(0, |sends| sends.awaiting_fin)
     }
 
     /// Whether some send goes on without its future being polled.

@@ -22,7 +22,7 @@ impl Sender {
         if !cx.links.send_control(&mut cx.budget, peer, &rts) {
             return false;
         }
-        let (send, to_peer) = (&mut self.sends[id], self.peers.entry(peer).or_default());
+        let (send, to_peer) = (&mut self.sends[id], self.peers.or_default(peer));
         (send.state, send.is_exposed) = (SendState::AwaitingFin, buffer.is_some());
         to_peer.awaiting_fin += 1;
         cx.links[peer].stats_mut().rendezvous_sent += 1;
@@ -113,7 +113,7 @@ impl Sender {
             send.sent += len;
             if send.sent > send.furthest {
                 send.furthest = send.sent;
-                self.peers.entry(peer).and_modify(|sends| sends.segments += 1);
+                self.peers.or_default(peer).segments += 1;
             }
         }
     }
