@@ -338,6 +338,10 @@ impl Error {
         Self::System { action: action.into(), cause: Arc::new(cause.into()) }
     }
 
+    pub(crate) fn out_of_memory(action: String) -> Self {
+        Self::system(action, io::ErrorKind::OutOfMemory)
+    }
+
     pub(crate) fn startup(cause: impl Into<String>) -> Self {
         Self::Startup { cause: cause.into() }
     }

@@ -8,7 +8,7 @@ use super::peer::{Peer, PeerKind};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
-use crate::bootstrap::service::{AcceptTask, Listening};
+use crate::bootstrap::service::AcceptTask;
 use crate::ops::{ConnectionGuard, Shared};
 use crate::peer::PeerId;
 use crate::protocol::{ContextId, LISTENER};
@@ -43,14 +43,10 @@ use crate::protocol::{ContextId, LISTENER};
 #[derive(Clone)]
 pub struct Listener {
     pub(crate) shared: Arc<Shared>,
-    accept_task: Arc<AcceptTask>,
+    pub(super) accept_task: Arc<AcceptTask>,
 }
 
 impl Listener {
-    pub(super) fn new(Listening { shared, accept_task }: Listening) -> Self {
-        Self { shared, accept_task: Arc::new(accept_task) }
-    }
-
     /// The address that it listens at, with the port that the system chose if it was given 0.
     #[doc(alias = "local_addr")]
     pub fn address(&self) -> SocketAddr {

@@ -195,7 +195,8 @@ impl Config {
     /// As [`listen`](crate::listen), whose cancel safety it shares.
     pub async fn listen(&self, address: impl ToSocketAddrs) -> Result<Listener> {
         let settings = self.resolve()?;
-        Ok(Listener::new(service::listen(address, &settings).await?))
+        let (shared, accept_task) = service::listen(address, &settings).await?;
+        Ok(Listener { shared, accept_task: accept_task.into() })
     }
 
     /// As [`connect`](crate::connect), with these settings. [`listen`](Self::listen) has an example.

@@ -124,7 +124,10 @@ impl JoinOptions {
     /// The client that has been given its slot on `socket`.
     pub fn client(&self, socket: Socket, salt: &Nonce) -> MeetingClient {
         let &Self { rank, ranks, key, server, time_limit, .. } = self;
-        let identity = Identity { me: PeerId(rank), ranks, key: wire::job_key(key, salt).into() };
+        // Two jobs that are given the same key get different keys for their links, and a job that is given none has a
+        // salt that only its ranks have seen.
+        let key = stream::key_or_public(key).derive(salt).into();
+        let identity = Identity { me: PeerId(rank), ranks, key };
         MeetingClient { socket, identity, server, time_limit }
     }
 }

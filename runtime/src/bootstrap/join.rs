@@ -6,6 +6,7 @@ use async_trait::async_trait;
 use telpher_auth::Key;
 
 use super::client::{JoinOptions, MeetingClient, PausedClient};
+use super::site::Surroundings;
 use super::socket::ServerAddress;
 use super::{Meeting, World, by_address, mesh, pmi};
 use crate::config::Settings;
@@ -19,11 +20,11 @@ use crate::{Error, Result};
 
 /// Joins the job that this process was started in, or starts a job of one rank if there is none.
 pub(crate) async fn join(settings: Settings) -> Result<World> {
-    let environment = Environment::of_this_process();
+    let (environment, here) = (Environment::of_this_process(), Surroundings::of_this_process());
     let Some(Placement { rank, ranks, discovery: Some(discovery), job }) =
         Placement::read(&environment)?
     else {
-        return mesh::connect(&mut Alone { key: telpher_auth::nonce() }, settings).await;
+        return mesh::connect(here, &mut Alone { key: telpher_auth::nonce() }, settings).await;
     };
     let Settings { key, start_timeout: time_limit, .. } = settings;
     let mut client = match ClientState::InUse.swap() {
@@ -38,7 +39,7 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
             return Err(Error::startup(cause));
         }
     };
-    let world = match mesh::connect(&mut client, settings).await {
+    let world = match mesh::connect(here, &mut client, settings).await {
         Ok(world) => world,
         Err(error) => return Err(client.explain(error).await),
     };

@@ -24,7 +24,7 @@ use crate::config::Settings;
 use crate::driver::WaitPolicy;
 use crate::ops::shared::Shared;
 use crate::peer::PeerId;
-use crate::transport::open::KINDS;
+use crate::transport::open::{KINDS, cause_of};
 use crate::warning::{unused_device, warn};
 use crate::{Error, Result, TransportKind, clock, descriptors};
 
@@ -32,11 +32,7 @@ use crate::{Error, Result, TransportKind, clock, descriptors};
 const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// Starts this rank, once every rank of the meeting can.
-pub(crate) async fn connect(meeting: &mut dyn Meeting, settings: Settings) -> Result<World> {
-    connect_in(Surroundings::of_this_process(), meeting, settings).await
-}
-
-pub(crate) async fn connect_in(
+pub(crate) async fn connect(
     surroundings: Surroundings,
     meeting: &mut dyn Meeting,
     settings: Settings,
@@ -127,12 +123,8 @@ pub(crate) async fn connect_in(
 
 /// Waits for the link to `peer`. Returns its round trip if it crosses a network, or why it failed.
 async fn try_link(shared: &Shared, peer: PeerId, limit: Duration) -> Result<Duration, String> {
-    match clock::timeout(limit, network_round_trip(shared, peer)).await {
-        Ok(Ok(round_trip)) => Ok(round_trip),
-        Ok(Err(Error::PeerLost { cause, .. })) => Err(cause),
-        Ok(Err(error)) => Err(error.to_string()),
-        Err(_) => Err("there was no answer within TELPHER_START_TIMEOUT".to_owned()),
-    }
+    let linked = clock::timeout(limit, network_round_trip(shared, peer)).await;
+    linked.map_err(|_| "there was no answer within TELPHER_START_TIMEOUT")?.map_err(cause_of)
 }
 
 /// Links to `peer`, and measures the round trip to it. That is zero unless it crosses a network.

@@ -55,7 +55,7 @@ pub(crate) struct MeetingServer {
     key: Option<Key>,
     job: String,
     pub(super) salt: Nonce,
-    pub(super) table: SlotTable,
+    pub table: SlotTable,
     /// Whether this is rank 0, and not a launcher that outlives the ranks.
     is_a_rank: bool,
     /// For each rank, the number of exchanges whose reply it has been sent.
@@ -97,11 +97,6 @@ impl MeetingServer {
     /// Accepts connections from `listener` too, whether or not the server is already running.
     pub(super) fn open(&self, listener: ListenSocket) {
         let _ = self.to_open.send(listener);
-    }
-
-    /// Tells the ranks that wait for `rank` that it will not come, and how it ended.
-    pub fn dismiss(&self, rank: u32, how: &str) {
-        self.table.leave(rank, how);
     }
 
     /// The reported departures that may explain a failure at `failed_at`.

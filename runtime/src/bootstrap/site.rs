@@ -19,11 +19,13 @@ type AddressOf = dyn Fn(&dyn Transport) -> Vec<u8> + Send + Sync;
 
 impl Surroundings {
     pub fn of_this_process() -> Self {
-        Self {
-            site: Site::of_this_process(),
-            rdma_device: rdma_device(),
-            address_of: Box::new(|transport| transport.address()),
-        }
+        // Without /proc, the host's name is the best that there is.
+        let name = |_| rustix::system::uname().nodename().to_bytes().to_vec();
+        let machine = fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(name);
+        let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
+        let site = Site { machine, namespace: namespace.into_os_string().into_vec() };
+        let address_of = Box::new(|transport: &dyn Transport| transport.address());
+        Self { site, rdma_device: rdma_device(), address_of }
     }
 }
 
@@ -34,18 +36,6 @@ pub(crate) struct Site {
     pub machine: Vec<u8>,
     /// The same for all ranks of a machine that are in one network namespace. The two fields together name a *host*.
     pub namespace: Vec<u8>,
-}
-
-impl Site {
-    pub fn of_this_process() -> Self {
-        // Without /proc, the host's name is the best that there is.
-        let name = |_| rustix::system::uname().nodename().to_bytes().to_vec();
-        let namespace = fs::read_link("/proc/thread-self/ns/net").unwrap_or_default();
-        Self {
-            machine: fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_else(name),
-            namespace: namespace.into_os_string().into_vec(),
-        }
-    }
 }
 
 /// The name of an RDMA device of this machine that has an active port. It opens nothing, and needs no library.

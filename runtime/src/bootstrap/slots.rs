@@ -1,7 +1,7 @@
 //! A server's record of its meeting: a slot for each rank, and the rules for absent and departed ranks.
 
-use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -12,13 +12,13 @@ use super::wire;
 #[derive(Clone)]
 pub(crate) struct SlotTable {
     pub ranks: u32,
+    /// By rank, whether the slot has been given out.
+    is_taken: Arc<[AtomicBool]>,
     state: watch::Sender<TableState>,
 }
 
 #[derive(Default)]
 struct TableState {
-    /// By rank, whether the slot has been given out.
-    is_taken: Vec<bool>,
     /// By rank, for the current exchange.
     contributions: Vec<Option<Vec<u8>>>,
     /// How many exchanges have been completed.
@@ -31,19 +31,14 @@ struct TableState {
 
 impl SlotTable {
     pub fn new(ranks: u32) -> Self {
-        let (is_taken, contributions) = (vec![false; ranks as usize], vec![None; ranks as usize]);
-        let state = TableState { is_taken, contributions, ..TableState::default() };
-        Self { ranks, state: watch::Sender::new(state) }
+        let is_taken = (0..ranks).map(|_| false.into()).collect();
+        let state = TableState { contributions: vec![None; ranks as usize], ..Default::default() };
+        Self { ranks, is_taken, state: watch::Sender::new(state) }
     }
 
     /// Gives out the slot of `rank`, once, or says why not.
     pub fn claim(&self, rank: u32) -> Result<RankSlot, String> {
-        let mut was_taken = None;
-        self.state.send_if_modified(|state| {
-            was_taken = state.is_taken.get_mut(rank as usize).map(|slot| mem::replace(slot, true));
-            false
-        });
-        match was_taken {
+        match self.is_taken.get(rank as usize).map(|slot| slot.swap(true, SeqCst)) {
             None => Err(format!("a job of {} has no rank {rank}", self.ranks)),
             Some(true) => Err(format!("another process has already joined as rank {rank}")),
             Some(false) => Ok(RankSlot { table: self.clone(), rank }),
@@ -61,7 +56,7 @@ impl SlotTable {
 
     /// Whether every slot has been given out.
     pub fn is_full(&self) -> bool {
-        !self.state.borrow().is_taken.contains(&false)
+        self.is_taken.iter().all(|slot| slot.load(SeqCst))
     }
 
     pub fn has_failed(&self) -> bool {

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-use telpher_auth::{Key, Nonce, Parameters, codec};
+use telpher_auth::{Key, Parameters, codec};
 use tokio::io::AsyncRead;
 
 use super::stream::{self, key_or_public};
@@ -68,12 +68,6 @@ pub(super) fn server_name(job: &str) -> u32 {
 
 pub(super) fn parameters(key: Option<Key>, me: u32) -> Parameters {
     Parameters { key: key_or_public(key), version: VERSION, purpose: *b"meet", me }
-}
-
-/// The key of one job's links. Two jobs that are given the same key get different ones, and a job that is given none
-/// has a salt that only its ranks have seen.
-pub(super) fn job_key(key: Option<Key>, salt: &Nonce) -> Key {
-    key_or_public(key).derive(salt)
 }
 
 /// Why a side that belongs to the job named `ours` refuses the other side.

@@ -28,8 +28,7 @@ pub(crate) fn allgather(
         let collective =
             Collective::start(comm, args)?.with_elements(elements(&buffers.into.as_view()));
         let result = async {
-            let starts = &mut Vec::new();
-            let blocks = collective.partition(("into", buffers.into.len()), partition, starts)?;
+            let blocks = &collective.partition("into", buffers.into.len(), partition)?;
             if let Some(data) = &buffers.data {
                 let own = blocks.get(comm.rank());
                 collective.check_own(&buffers, data.len(), own.len())?;
@@ -44,17 +43,15 @@ pub(crate) fn allgather(
 
 impl Collective<'_> {
     /// Gives every rank all blocks of `values`. Each rank starts with its own block there.
-    pub async fn allgather(&self, values: &mut ViewMut<'_>, blocks: Blocks<'_>) -> Result<()> {
+    pub async fn allgather(&self, values: &mut ViewMut<'_>, blocks: &Blocks) -> Result<()> {
         let Some(hosts) = self.hosts(RankOrder::ByRank) else {
             return self.allgather_in(self.everyone(), values, blocks).await;
         };
         let (local, all) = (hosts.local(), 0..values.len());
-        let starts: Vec<_> =
-            (0..=local.size).map(|index| blocks.start(local.rank(0) + index)).collect();
-        self.allgather_in(local, values, Blocks::Listed(&starts)).await?;
+        let starts = (0..=local.size).map(|index| blocks.start(local.rank(0) + index));
+        self.allgather_in(local, values, &Blocks::Listed(starts.collect())).await?;
         if let Some(leaders) = hosts.leaders() {
-            let starts = hosts.starts(blocks);
-            self.allgather_in(leaders, values, Blocks::Listed(&starts)).await?;
+            self.allgather_in(leaders, values, &hosts.merge(blocks)).await?;
         }
         self.broadcast_in(local, 0, values, all).await
     }
@@ -64,7 +61,7 @@ impl Collective<'_> {
         &self,
         group: Subgroup<'_>,
         values: &mut ViewMut<'_>,
-        blocks: Blocks<'_>,
+        blocks: &Blocks,
     ) -> Result<()> {
         for distances in group.halvings().rev() {
             let (to, from) = (group.before(distances.start), group.after(distances.start));

@@ -26,10 +26,8 @@ pub(crate) fn alltoall(
             (data.len(), elements(&if data.is_empty() { buffers.into.as_view() } else { data }));
         let collective = Collective::start(comm, kind)?.with_elements(elements);
         let result = async {
-            let (data_starts, into_starts) = (&mut Vec::new(), &mut Vec::new());
-            let sent = collective.partition(("data", len), data_partition, data_starts)?;
-            let received =
-                collective.partition(("into", buffers.into.len()), into_partition, into_starts)?;
+            let sent = &collective.partition("data", len, data_partition)?;
+            let received = &collective.partition("into", buffers.into.len(), into_partition)?;
             let me = comm.rank();
             collective.check_own(&buffers, sent.get(me).len(), received.get(me).len())?;
             let mut original = collective.scratch(if buffers.data.is_some() { 0 } else { len })?;
@@ -45,8 +43,8 @@ pub(crate) fn alltoall(
 impl Collective<'_> {
     pub async fn alltoall(
         &self,
-        (data, sent): (&View<'_>, Blocks<'_>),
-        (into, received): (&mut ViewMut<'_>, Blocks<'_>),
+        (data, sent): (&View<'_>, &Blocks),
+        (into, received): (&mut ViewMut<'_>, &Blocks),
     ) -> Result<()> {
         let group = self.everyone();
         let (mut held, mut staying, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
@@ -77,7 +75,7 @@ impl Collective<'_> {
 
         copy(data, sent.get(group.me), &mut *into, received.start(group.me)).await;
         for distance in 1..group.size {
-            let half = |rank, blocks: Blocks<'_>| {
+            let half = |rank, blocks: &Blocks| {
                 RECORDS.is_long(&blocks.get(rank)).then(|| (rank, blocks.get(rank).into()))
             };
             let (to, from) =

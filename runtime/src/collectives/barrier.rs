@@ -1,6 +1,8 @@
 //! The barrier, by dissemination: in step `k` each rank signals the rank that is `2^k` after it.
 
-use super::{Collective, Comm, RankOrder, Span, Subgroup, Tree};
+use scopeguard::ScopeGuard;
+
+use super::{Collective, Comm, Hosts, RankOrder, Span, Subgroup, Tree};
 use crate::Result;
 use crate::driver::Outline;
 use crate::protocol::CollectiveKind;
@@ -33,7 +35,7 @@ impl Collective<'_> {
     pub async fn barrier(&self) -> Result<()> {
         let group = self.everyone();
         match self.hosts(RankOrder::Any) {
-            Some(hosts) => Box::pin(self.barrier_by_host(hosts.local(), hosts.leaders())).await,
+            Some(hosts) => Box::pin(self.barrier_by_host(hosts)).await,
             None if self.is_crowded(group) => {
                 self.allreduce_by_wide_tree(group, None, &mut []).await
             }
@@ -43,17 +45,9 @@ impl Collective<'_> {
 
     /// A barrier that aborts the collective if it fails or is dropped, before any other local of the caller is dropped.
     pub async fn barrier_or_abort(&self) -> Result<()> {
-        struct AbortOnDrop<'a>(&'a Collective<'a>);
-
-        impl Drop for AbortOnDrop<'_> {
-            fn drop(&mut self) {
-                self.0.abort();
-            }
-        }
-
-        let guard = AbortOnDrop(self);
+        let abort = scopeguard::guard((), |()| self.abort());
         self.barrier().await.map_err(|error| self.fail(error))?;
-        std::mem::forget(guard);
+        ScopeGuard::into_inner(abort);
         Ok(())
     }
 
@@ -65,18 +59,15 @@ impl Collective<'_> {
         Ok(())
     }
 
-    async fn barrier_by_host(
-        &self,
-        local: Subgroup<'_>,
-        leaders: Option<Subgroup<'_>>,
-    ) -> Result<()> {
+    async fn barrier_by_host(&self, hosts: &Hosts) -> Result<()> {
+        let local = hosts.local();
         let tree = Tree::new(local, 0);
         for subtree in tree.subtrees().rev() {
             self.receive(local.rank(subtree.start), &mut [][..], Span::default()).await?;
         }
         if let Some(parent) = tree.parent {
             self.swap((parent, &[]), (parent, &mut [])).await?;
-        } else if let Some(leaders) = leaders {
+        } else if let Some(leaders) = hosts.leaders() {
             self.disseminate(leaders).await?;
         }
         for subtree in tree.subtrees() {

@@ -9,15 +9,14 @@ use crate::Result;
 use crate::status::packed_size;
 
 /// Consecutive blocks, measured in packed bytes.
-#[derive(Clone, Copy)]
-pub(super) enum Blocks<'a> {
+pub(super) enum Blocks {
     /// `count` blocks from `start` on, which share `len` bytes as evenly as whole `unit`s allow.
     Even { start: usize, len: usize, unit: usize, count: usize },
     /// The offset at which each block begins, and at which the last ends.
-    Listed(&'a [usize]),
+    Listed(Vec<usize>),
 }
 
-impl Blocks<'_> {
+impl Blocks {
     /// `count` blocks of `len` bytes each.
     pub fn equal(count: usize, len: usize) -> Self {
         Self::shares(0..count * len, len, count)
@@ -27,26 +26,26 @@ impl Blocks<'_> {
         Self::Even { start: run.start, len: run.len(), unit: unit.max(1), count }
     }
 
-    pub fn start(self, block: usize) -> usize {
-        match self {
+    pub fn start(&self, block: usize) -> usize {
+        match *self {
             Self::Even { start, len, unit, count } => {
                 let (each, over) = (len / unit / count, len / unit % count);
                 start + (each * block + over.min(block)) * unit
             }
-            Self::Listed(starts) => starts[block],
+            Self::Listed(ref starts) => starts[block],
         }
     }
 
-    pub fn get(self, block: usize) -> Range<usize> {
+    pub fn get(&self, block: usize) -> Range<usize> {
         self.run(block..block + 1)
     }
 
-    pub fn run(self, blocks: Range<usize>) -> Range<usize> {
+    pub fn run(&self, blocks: Range<usize>) -> Range<usize> {
         self.start(blocks.start)..self.start(blocks.end)
     }
 
     /// The blocks of the ranks at these `distances` after this rank, round the ring of `group`.
-    pub fn around(self, group: Subgroup<'_>, distances: Range<usize>) -> Span {
+    pub fn around(&self, group: Subgroup<'_>, distances: Range<usize>) -> Span {
         let first = group.after(distances.start);
         let end = first + distances.len();
         let (head, tail) = (first..end.min(group.size), 0..end.saturating_sub(group.size));
@@ -74,13 +73,8 @@ impl<'a> Partition<'a> {
 }
 
 impl Collective<'_> {
-    /// Splits the `len` bytes of the argument called `name`. `starts` is storage for the result.
-    pub fn partition<'a>(
-        &self,
-        (name, len): (&str, usize),
-        partition: Partition<'_>,
-        starts: &'a mut Vec<usize>,
-    ) -> Result<Blocks<'a>> {
+    /// Splits the `len` bytes of the argument called `name`.
+    pub fn partition(&self, name: &str, len: usize, partition: Partition<'_>) -> Result<Blocks> {
         let size = self.comm.size();
         let (counts, unit) = match partition {
             Partition::Counts(counts, unit) => (counts, unit),
@@ -102,7 +96,7 @@ impl Collective<'_> {
             };
             format!("the counts add up to {total} values, and `{name}` has {has}")
         })?;
-        starts.push(0);
+        let mut starts = vec![0];
         counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count * unit));
         Ok(Blocks::Listed(starts))
     }

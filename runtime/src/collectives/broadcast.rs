@@ -56,7 +56,7 @@ impl Collective<'_> {
         if !is_whole && run.len() / CHAIN_SEGMENT >= group.size {
             return self.broadcast_by_chain(group, root, values, run).await;
         }
-        let blocks = Blocks::shares(run.clone(), 1, group.size);
+        let blocks = &Blocks::shares(run.clone(), 1, group.size);
         let part = |indices| if is_whole { run.clone() } else { blocks.run(indices) };
         let tree = Tree::new(group, root);
         if let Some(parent) = tree.parent {

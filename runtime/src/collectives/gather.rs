@@ -31,14 +31,11 @@ pub(crate) fn gather_or_scatter(
             .with_elements(elements);
         let result = async {
             comm.member(root)?;
-            let starts = &mut Vec::new();
-            let blocks = is_root
-                .then(|| collective.partition((name, len), partition, starts))
-                .transpose()?;
+            let blocks = is_root.then(|| collective.partition(name, len, partition)).transpose()?;
             if gathers {
-                collective.gather(root, &mut buffers, blocks).await
+                collective.gather(root, &mut buffers, blocks.as_ref()).await
             } else {
-                collective.scatter(root, &mut buffers, blocks).await
+                collective.scatter(root, &mut buffers, blocks.as_ref()).await
             }
         };
         let result = result.await;
@@ -52,7 +49,7 @@ impl Collective<'_> {
         &self,
         root: usize,
         buffers: &mut Buffers<'_>,
-        blocks: Option<Blocks<'_>>,
+        blocks: Option<&Blocks>,
     ) -> Result<()> {
         if let (Some(blocks), Some(data)) = (blocks, &buffers.data) {
             self.check_own(buffers, data.len(), blocks.get(root).len())?;
@@ -91,7 +88,7 @@ impl Collective<'_> {
         &self,
         root: usize,
         buffers: &mut Buffers<'_>,
-        blocks: Option<Blocks<'_>>,
+        blocks: Option<&Blocks>,
     ) -> Result<()> {
         let (group, root_index) = self.by_host(RankOrder::Any, root);
         let (tree, mut records) = (Tree::new(group, root_index), Vec::new());

@@ -3,8 +3,6 @@
 //! A plan has a communicator of its own, and each exchange is a collective of that communicator, though only neighbours
 //! exchange messages. So the messages need no user tags, and a rank that gives up fails the ranks that wait for it.
 
-use std::io;
-
 use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
 
 use super::{Blocks, Collective, Comm, copy, digest};
@@ -82,7 +80,7 @@ impl Collective<'_> {
         };
         let (sent, expected, mut offered) =
             (summarise(sends)?, summarise(receives)?, vec![0usize; size]);
-        let blocks = Blocks::equal(size, size_of::<usize>());
+        let blocks = &Blocks::equal(size, size_of::<usize>());
         self.alltoall((&View::from(&sent), blocks), (&mut ViewMut::from(&mut offered), blocks))
             .await?;
 
@@ -102,9 +100,8 @@ impl Collective<'_> {
         if let Some(Ok(buffer)) = is_pooled.then(|| self.comm.shared.buffer::<u8>(len)) {
             return Ok(Owned::new(buffer));
         }
-        let action = || format!("allocate {len} bytes for a halo");
         let buffer = zeroed_vec::<u8>(len).map(Owned::new);
-        buffer.ok_or_else(|| Error::system(action(), io::ErrorKind::OutOfMemory))
+        buffer.ok_or_else(|| Error::out_of_memory(format!("allocate {len} bytes for a halo")))
     }
 }
 

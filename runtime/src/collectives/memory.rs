@@ -1,6 +1,5 @@
 //! The memory that a collective sends from and receives into.
 
-use std::io;
 use std::ops::{Deref, DerefMut, Range};
 
 use telpher_datatype::{View, ViewMut, zeroed_vec};
@@ -189,10 +188,8 @@ impl Collective<'_> {
         let spares = &self.comm.shared.spare_scratch;
         let mut long = if len > ScratchBuffer::SHORT { spares.take() } else { Vec::new() };
         if len > ScratchBuffer::SHORT.max(long.len()) {
-            long = zeroed_vec(len).ok_or_else(|| {
-                let action = format!("allocate {len} bytes for `{}`", self.tag.name());
-                Error::system(action, io::ErrorKind::OutOfMemory)
-            })?;
+            let action = || format!("allocate {len} bytes for `{}`", self.tag.name());
+            long = zeroed_vec(len).ok_or_else(|| Error::out_of_memory(action()))?;
         }
         Ok(ScratchBuffer { len, short: [0; _], long, spares })
     }

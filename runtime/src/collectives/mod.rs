@@ -1,8 +1,8 @@
 //! The algorithms of the collectives, built on sends and receives in their communicator's internal context.
 //!
 //! Each runs as a [`Collective`], which numbers it and tags its messages, and takes its steps through [`exchange`]. The
-//! algorithms work on a [`Subgroup`], so that those for several hosts are composed of those for one
-//! host. Making a communicator, a window or a halo plan is a collective too.
+//! algorithms work on a [`Subgroup`], so that those for several hosts are composed of those for one host. Making
+//! a communicator, a window or a halo plan is a collective too.
 
 mod allgather;
 mod alltoall;

@@ -47,10 +47,6 @@ impl Combiner<'_> {
     pub fn is_short(&self, len: usize, group: Subgroup<'_>) -> bool {
         len <= SHORT || self.order() == RankOrder::ByRank && len / group.size < MIN_ORDERED_BLOCK
     }
-
-    fn blocks(&self, len: usize, group: Subgroup<'_>) -> Blocks<'static> {
-        Blocks::shares(0..len, self.unit, group.size)
-    }
 }
 
 impl Collective<'_> {
@@ -89,7 +85,7 @@ impl Collective<'_> {
             partial.fill_all().await;
             return self.allreduce_by_doubling(group, combiner, partial.values).await;
         }
-        let blocks = combiner.blocks(len, group);
+        let blocks = &Blocks::shares(0..len, combiner.unit, group.size);
         self.reduce_scatter_in(group, partial, blocks).await?;
         self.allgather_in(group, &mut ViewMut::from(&mut *partial.values), blocks).await
     }
@@ -146,7 +142,7 @@ impl Collective<'_> {
         let (tree, all) = (Tree::new(group, root), 0..partial.values.len());
         let (combiner, mut sent) = (partial.combiner, all.clone());
         if !combiner.is_short(all.len(), group) {
-            let blocks = combiner.blocks(all.len(), group);
+            let blocks = &Blocks::shares(all.clone(), combiner.unit, group.size);
             self.reduce_scatter_in(group, partial, blocks).await?;
             for subtree in tree.subtrees().rev() {
                 let child = group.rank(subtree.start);

@@ -1,7 +1,5 @@
 //! The two algorithms of reduce-scatter. In both, each rank sends every block but its own once.
 
-use telpher_datatype::Reduction;
-
 use super::{Blocks, Collective, Duplex, FusedReduction, PartialResult, RankOrder, Side, Subgroup};
 use crate::Result;
 
@@ -9,7 +7,7 @@ impl Collective<'_> {
     /// Leaves this rank's block of the result at that block's position in `values`.
     pub async fn reduce_scatter(&self, mut partial: PartialResult<'_>) -> Result<()> {
         let (everyone, len) = (self.everyone(), partial.values.len());
-        let blocks = Blocks::equal(everyone.size, len / everyone.size);
+        let blocks = &Blocks::equal(everyone.size, len / everyone.size);
         if partial.combiner.kernel.is_none() && partial.combiner.is_short(len, everyone) {
             return self.allreduce(partial).await;
         }
@@ -19,36 +17,25 @@ impl Collective<'_> {
         let local = hosts.local();
         self.reduce_in(local, 0, &mut partial).await?;
         if let Some(leaders) = hosts.leaders() {
-            let starts = hosts.starts(blocks);
-            self.reduce_scatter_in(leaders, &mut partial, Blocks::Listed(&starts)).await?;
+            self.reduce_scatter_in(leaders, &mut partial, &hosts.merge(blocks)).await?;
         }
         let run = blocks.run(local.rank(0)..local.rank(0) + local.size);
         self.broadcast_in(local, 0, &mut partial.values.into(), run).await
     }
 
     /// As [`reduce_scatter`](Self::reduce_scatter), with a block for each index of `group`. It consumes the input.
+    ///
+    /// In each of about log₂ p rounds, a rank passes on the farther half of the blocks that it still has. That changes
+    /// the order of the ranks, so it needs an operation that commutes.
     pub async fn reduce_scatter_in(
         &self,
         group: Subgroup<'_>,
         partial: &mut PartialResult<'_>,
-        blocks: Blocks<'_>,
+        blocks: &Blocks,
     ) -> Result<()> {
-        match partial.combiner.kernel {
-            Some(kernel) => self.reduce_scatter_by_halving(group, kernel, partial, blocks).await?,
-            None => self.reduce_scatter_in_rank_order(group, partial, blocks).await?,
-        }
-        partial.input = None;
-        Ok(())
-    }
-
-    /// In each of about log₂ p rounds, a rank passes on the farther half of the blocks that it still has.
-    async fn reduce_scatter_by_halving(
-        &self,
-        group: Subgroup<'_>,
-        kernel: Reduction,
-        partial: &mut PartialResult<'_>,
-        blocks: Blocks<'_>,
-    ) -> Result<()> {
+        let Some(kernel) = partial.combiner.kernel else {
+            return self.reduce_scatter_in_rank_order(group, partial, blocks).await;
+        };
         // The first round neither sends this block nor combines anything into it.
         if group.size % 2 == 1 {
             partial.fill(blocks.get(group.after(group.size / 2))).await;
@@ -60,6 +47,7 @@ impl Collective<'_> {
             let fused = FusedReduction::new(kernel, partial.input.take(), partial.values);
             self.exchange(fused, Some(to), Some(from)).await?;
         }
+        partial.input = None;
         Ok(())
     }
 
@@ -69,7 +57,7 @@ impl Collective<'_> {
         &self,
         group: Subgroup<'_>,
         partial: &mut PartialResult<'_>,
-        blocks: Blocks<'_>,
+        blocks: &Blocks,
     ) -> Result<()> {
         let (combiner, own) = (partial.combiner, blocks.get(group.me));
         partial.fill(own.clone()).await;
@@ -90,6 +78,7 @@ impl Collective<'_> {
         if group.me + 1 < group.size {
             combiner.combine(&mut partial.values[own], &above, Side::Higher).await;
         }
+        partial.input = None;
         Ok(())
     }
 }

@@ -18,12 +18,13 @@ impl Collective<'_> {
         let (all, is_exclusive) = (0..values.len(), kind == CollectiveKind::ExclusiveScan);
         let half =
             |rank: Option<usize>| Some((rank.filter(|&r| r < group.size)?, all.clone().into()));
+        let edges = |gap| (half(Some(group.me + gap)), half(group.me.checked_sub(gap)));
         // The combined values of the lower ranks that have been received so far.
         let mut lower = self.scratch(all.len())?;
-        let (to, from) = (half(Some(group.me + 1)), half(group.me.checked_sub(1)));
 
         // Filling the chain takes a step for each rank, and doubling takes log₂ p for each chunk.
         if len / CHAIN_SEGMENT * group.doublings().count() >= group.size {
+            let (to, from) = edges(1);
             if let Some((from, span)) = from {
                 self.receive(from, &mut lower[..], span).await?;
                 combiner.combine(values, &lower, Side::Lower).await;
@@ -32,8 +33,7 @@ impl Collective<'_> {
         } else {
             let mut theirs = self.scratch(all.len())?;
             for distance in group.doublings() {
-                let (to, from) =
-                    (half(Some(group.me + distance)), half(group.me.checked_sub(distance)));
+                let (to, from) = edges(distance);
                 self.exchange(Duplex(&*values, &mut theirs[..]), to, from).await?;
                 if distance > group.me {
                     continue;

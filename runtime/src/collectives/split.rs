@@ -3,12 +3,12 @@
 
 use std::sync::Arc;
 
+use scopeguard::defer;
 use telpher_datatype::ViewMut;
 
 use super::{Blocks, Collective, Comm};
 use crate::Result;
 use crate::driver::Boxed;
-use crate::ops::Shared;
 use crate::protocol::{CollectiveKind, ContextId, Core, Group, Member};
 
 impl Comm {
@@ -28,18 +28,6 @@ impl Comm {
     }
 }
 
-/// The context of a communicator that is being made.
-struct ReservedContext<'a> {
-    shared: &'a Shared,
-    context: ContextId,
-}
-
-impl Drop for ReservedContext<'_> {
-    fn drop(&mut self) {
-        self.shared.endpoint.with_unless_forked(|core| core.end_reservation(self.context));
-    }
-}
-
 impl Collective<'_> {
     /// A communicator of the same ranks.
     pub(super) fn dup(&self) -> Boxed<'_, Result<Comm>> {
@@ -49,12 +37,11 @@ impl Collective<'_> {
     async fn split(&self, color: usize, key: usize, host: u32) -> Result<Comm> {
         let Comm { shared, state, .. } = self.comm;
         let (me, size) = (self.comm.rank(), self.comm.size());
-        let reserved =
-            ReservedContext { shared, context: shared.endpoint.with(Core::reserve_context) };
-        let context = reserved.context;
+        let context = shared.endpoint.with(Core::reserve_context);
+        defer!(shared.endpoint.with_unless_forked(|core| core.end_reservation(context)));
         let mut entries = vec![[0; 4]; size];
         entries[me] = [color as u64, key as u64, context.0.into(), host.into()];
-        let blocks = Blocks::equal(size, size_of_val(&entries[me]));
+        let blocks = &Blocks::equal(size, size_of_val(&entries[me]));
         self.allgather(&mut ViewMut::from(&mut entries), blocks).await?;
 
         let mut ranks: Vec<_> =

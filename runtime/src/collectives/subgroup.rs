@@ -106,9 +106,9 @@ impl Hosts {
         self.leaders[self.host_of(rank)] as usize
     }
 
-    /// The offset at which each host's blocks begin, and at which the last host's end. The hosts must be in rank order.
-    pub fn starts(&self, blocks: Blocks<'_>) -> Vec<usize> {
-        self.host_starts.iter().map(|&start| blocks.start(start as usize)).collect()
+    /// Merges the `blocks` of each host's ranks into one block. The hosts must be in rank order.
+    pub fn merge(&self, blocks: &Blocks) -> Blocks {
+        Blocks::Listed(self.host_starts.iter().map(|&start| blocks.start(start as usize)).collect())
     }
 
     /// This host's ranks.

@@ -47,7 +47,7 @@ impl Output {
     pub fn attach(&mut self, command: &mut Command) -> io::Result<()> {
         let pipe_into = |sources: &mut Vec<RankStream>| {
             let (pipe, writer) = io::pipe()?;
-            sources.push(RankStream { pipe: Some(pipe), unfinished: vec![], due: None });
+            sources.push(RankStream { pipe, has_ended: false, unfinished: vec![], due: None });
             io::Result::Ok(writer)
         };
         if let Some(sources) = &mut self.out {
@@ -92,8 +92,8 @@ impl Output {
 
 /// One stream of one rank.
 struct RankStream {
-    /// `None` after end of file.
-    pipe: Option<PipeReader>,
+    pipe: PipeReader,
+    has_ended: bool,
     unfinished: Vec<u8>,
     /// When `unfinished` is written even without a newline.
     due: Option<Instant>,
@@ -121,7 +121,7 @@ fn relay(mut sources: Vec<RankStream>, sink: BorrowedFd<'_>, end: &PipeReader) -
             let due = || same_line.unwrap_or_else(|| Instant::now() + LINE_TIMEOUT);
             source.due = (!source.unfinished.is_empty()).then(due);
         }
-        sources.retain(|source| source.pipe.is_some());
+        sources.retain(|source| !source.has_ended);
     }
     Ok(())
 }
@@ -129,12 +129,10 @@ fn relay(mut sources: Vec<RankStream>, sink: BorrowedFd<'_>, end: &PipeReader) -
 impl RankStream {
     /// Reads once from the pipe, and returns how many bytes of `unfinished` are ready to be written.
     fn read(&mut self, chunk: &mut [u8]) -> io::Result<usize> {
-        let len = self.pipe.as_ref().map_or(Ok(0), |mut pipe| pipe.read(chunk))?;
+        let len = self.pipe.read(chunk)?;
         let before = self.unfinished.len();
         self.unfinished.extend(&chunk[..len]);
-        if len == 0 {
-            self.pipe = None;
-        }
+        self.has_ended = len == 0;
         Ok(match chunk[..len].iter().rposition(|&byte| byte == b'\n') {
             Some(newline) => before + newline + 1,
             None if len == 0 || before + len > MAX_LINE_LEN => before + len,
@@ -144,9 +142,8 @@ impl RankStream {
 
     /// Everything that the rank has written and that has not been relayed, including what is still in the pipe.
     fn rest(mut self) -> io::Result<Vec<u8>> {
-        if let Some(pipe) = &self.pipe {
-            pipe.take(ioctl_fionread(pipe)?).read_to_end(&mut self.unfinished)?;
-        }
+        let waiting = ioctl_fionread(&self.pipe)?;
+        self.pipe.take(waiting).read_to_end(&mut self.unfinished)?;
         Ok(self.unfinished)
     }
 }
@@ -154,7 +151,7 @@ impl RankStream {
 /// Sleeps until a source is readable or a line is due, and says which sources are readable.
 /// `None` means that `end` has closed.
 fn wait_for(sources: &[RankStream], end: &PipeReader) -> io::Result<Option<Vec<bool>>> {
-    let pipes = sources.iter().filter_map(|source| source.pipe.as_ref()).chain([end]);
+    let pipes = sources.iter().map(|source| &source.pipe).chain([end]);
     let mut pipes: Vec<_> = pipes.map(|pipe| PollFd::new(pipe, PollFlags::IN)).collect();
     let due = sources.iter().filter_map(|source| source.due).min();
     let timeout = due.map(|due| due.saturating_duration_since(Instant::now()));

@@ -214,7 +214,7 @@ impl<'a> Job<'a> {
         if let JobEvent::Exit(exit) = event {
             self.has_exited[exit.rank as usize] = true;
             self.failed_at = self.failed_at.or((!exit.status.success()).then(monotonic));
-            self.server.dismiss(exit.rank, &exit.how());
+            self.server.table.leave(exit.rank, &exit.how());
         }
         event
     }

@@ -3,7 +3,6 @@
 //! A receive first polls briefly for a message that it can take straight from its frame, which needs no record in the
 //! core. Failing that, the receive is posted and stepped until it completes.
 
-use std::io;
 use std::ops::ControlFlow;
 
 use telpher_datatype::{Plain, Signature, ViewMut, bytes_of_mut, fits, zeroed_vec};
@@ -123,9 +122,8 @@ impl<T: Plain> Destination for FittedVec<T> {
             return Err(Error::TooLong { message: *message, limit: self.limit });
         }
         check_fit(message, self.limit, Signature::of::<T>, fits::<T>)?;
-        self.values = zeroed_vec(message.count::<T>()).ok_or_else(|| {
-            Error::system(format!("allocate for {message}"), io::ErrorKind::OutOfMemory)
-        })?;
+        let no_memory = || Error::out_of_memory(format!("allocate for {message}"));
+        self.values = zeroed_vec(message.count::<T>()).ok_or_else(no_memory)?;
         Ok(())
     }
 

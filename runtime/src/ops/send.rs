@@ -4,9 +4,8 @@
 //! that, the send is posted to the core and stepped until it completes.
 
 use std::future::poll_fn;
-use std::io;
 
-use telpher_datatype::{Signature, View};
+use telpher_datatype::{Signature, View, zeroed_vec};
 
 use super::Channel;
 use crate::driver::{
@@ -204,9 +203,8 @@ async fn send_buffered(endpoint: &Endpoint, send: SendOp<View<'_>>) -> Result<()
             return result;
         }
         let view = future.operation.send.source.clone();
-        let mut copy = telpher_datatype::zeroed_vec::<u8>(view.len()).ok_or_else(|| {
-            Error::system(format!("copy {} bytes", view.len()), io::ErrorKind::OutOfMemory)
-        })?;
+        let no_memory = || Error::out_of_memory(format!("copy {} bytes", view.len()));
+        let mut copy = zeroed_vec::<u8>(view.len()).ok_or_else(no_memory)?;
         for offset in (0..copy.len()).step_by(COPY_PIECE) {
             let piece = &mut copy[offset..view.len().min(offset + COPY_PIECE)];
             view.pack(offset, piece);

@@ -105,7 +105,7 @@ impl Rank {
             let spare = open(transport.kind(), identity, peers, &spare_settings, &Arena::new());
             spare.expect("the transport has been opened once").address()
         });
-        mesh::connect_in(surroundings, &mut meeting, settings).await.map(Communicator::world)
+        mesh::connect(surroundings, &mut meeting, settings).await.map(Communicator::world)
     }
 }
 

@@ -123,8 +123,9 @@ impl<T: Reducible> Target<'_, T> {
                 return Err(telpher_datatype::Error::Lengths { into, from }.into());
             }
             let opcode = Opcode::GetAccumulate(Reduction::of::<T>(op)?);
-            view.check_update(&at, opcode, old.signature(), old.len())?;
-            let access = view.check_update(&at, opcode, data.signature(), data.len())?;
+            let check = |found| view.check(&at, opcode, found, data.len(), T::OPERAND.size());
+            check(old.signature())?;
+            let access = check(data.signature())?;
             view.untyped().update(&access, &data, &mut old).await
         }
     }
@@ -144,7 +145,8 @@ impl<T: Reducible> Target<'_, T> {
     ) -> impl Future<Output = Result<()>> + Send {
         let (view, mut into) = (self.0.by_fields(), into.into());
         async move {
-            let access = view.check_update(&at, Opcode::GetAtomic, into.signature(), into.len())?;
+            let (found, len) = (into.signature(), into.len());
+            let access = view.check(&at, Opcode::GetAtomic, found, len, T::OPERAND.size())?;
             view.untyped().update(&access, &NO_DATA, &mut into).await
         }
     }

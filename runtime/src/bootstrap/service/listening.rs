@@ -23,13 +23,9 @@ use crate::transport::open::{KINDS, Peers, cause_of, open};
 use crate::warning::{unused_device, warn};
 use crate::{Error, Result, TransportKind};
 
-/// A listener that has started.
-pub(crate) struct Listening {
-    pub shared: Arc<Shared>,
-    pub accept_task: AcceptTask,
-}
+/// A listener's endpoint, and the task that accepts its clients.
+type Listening = (Arc<Shared>, AcceptTask);
 
-/// Starts a listener's endpoint, and the task that accepts its clients.
 pub(crate) async fn listen(address: impl ToSocketAddrs, settings: &Settings) -> Result<Listening> {
     listen_at_first(lookup_host(address).await.map_err(unresolved)?.collect(), settings)
 }
@@ -106,5 +102,5 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
         settings: settings.clone(),
         is_shut: Default::default(),
     });
-    Ok(Listening { shared, accept_task: AcceptTask::spawn(address, accept_loop) })
+    Ok((shared, AcceptTask::spawn(address, accept_loop)))
 }

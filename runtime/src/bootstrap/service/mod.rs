@@ -22,7 +22,7 @@ use std::time::Duration;
 
 pub(crate) use accept::AcceptTask;
 pub(crate) use client::connect;
-pub(crate) use listening::{Listening, listen};
+pub(crate) use listening::listen;
 
 /// How long to pause after `accept` has failed, as for want of descriptors.
 const ACCEPT_BACK_OFF: Duration = Duration::from_millis(100);

@@ -1,10 +1,10 @@
 //! Batches. The core holds a per-target batch for each rank that a user's batch reaches, and this module fills those
 //! and waits for them.
 
+use std::mem;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
-use std::{io, mem};
 
 use telpher_datatype::{Plain, Signature, bytes_of_mut, zeroed_vec};
 use tokio::task::coop;
@@ -57,8 +57,7 @@ impl<T: Plain> Operations<T> {
             let len = len.ok_or_else(|| view.out_of_bounds(at.split().0, count))?;
             let access = view.check(&at, Opcode::Get, found, len, 1)?;
 
-            let no_memory =
-                || Error::system(format!("hold {count} values"), io::ErrorKind::OutOfMemory);
+            let no_memory = || Error::out_of_memory(format!("hold {count} values"));
             let all = &mut self.values;
             all.try_reserve(count).map_err(|_| no_memory())?;
             let values = all.len()..all.len() + count;

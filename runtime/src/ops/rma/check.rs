@@ -43,8 +43,8 @@ impl<T: Plain> PartView<'_, T> {
         self.check(place, Opcode::Get, into.signature(), into.len(), 1)
     }
 
-    /// Checks an access of `len` bytes whose element type is `found`. It may be split only at multiples of `element_size`
-    /// bytes.
+    /// Checks an access of `len` bytes whose element type is `found`. It may be split only at multiples of
+    /// `element_size` bytes.
     pub fn check<'p>(
         self,
         place: &'p impl Locate,
@@ -162,17 +162,7 @@ impl<T: Reducible> PartView<'_, T> {
         data: &View<'_>,
     ) -> Result<AccessDescriptor<'p>> {
         let opcode = Opcode::Accumulate(Reduction::of::<T>(op)?);
-        self.check_update(at, opcode, data.signature(), data.len())
-    }
-
-    pub fn check_update<'p>(
-        self,
-        at: &'p impl Locate,
-        opcode: Opcode,
-        found: Signature,
-        len: usize,
-    ) -> Result<AccessDescriptor<'p>> {
-        self.check(at, opcode, found, len, T::OPERAND.size())
+        self.check(at, opcode, data.signature(), data.len(), T::OPERAND.size())
     }
 }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use tokio::sync::{Mutex, MutexGuard};
+use tokio::sync::Mutex;
 use tokio::task::coop;
 
 /// A fair lock. An update holds it until all of the update has been applied or sent. An update that completes within
@@ -15,29 +15,16 @@ pub(crate) struct UpdateOrder {
     queue: Mutex<()>,
 }
 
-pub(crate) struct UpdateGuard<'a> {
-    _queue: MutexGuard<'a, ()>,
-    _contender: Contender<'a>,
-}
-
-struct Contender<'a>(&'a AtomicUsize);
-
 impl UpdateOrder {
     #[inline]
     pub fn is_free(&self) -> bool {
         self.contenders.load(Acquire) == 0
     }
 
-    /// The first poll joins the queue, even if the task has used up its budget.
-    pub async fn lock(&self) -> UpdateGuard<'_> {
+    /// Returns a guard. The first poll joins the queue, even if the task has used up its budget.
+    pub async fn lock(&self) -> impl Sized {
         self.contenders.fetch_add(1, Relaxed);
-        let contender = Contender(&self.contenders);
-        UpdateGuard { _queue: coop::unconstrained(self.queue.lock()).await, _contender: contender }
-    }
-}
-
-impl Drop for Contender<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Release);
+        let contender = scopeguard::guard((), |()| _ = self.contenders.fetch_sub(1, Release));
+        (coop::unconstrained(self.queue.lock()).await, contender)
     }
 }
