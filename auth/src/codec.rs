@@ -3,7 +3,7 @@
 //! A decoded value takes memory in proportion to its input, whatever lengths that input claims. On a stream each
 //! message is a [`frame`], whose length is checked before anything is allocated for it.
 
-use std::{fmt, io};
+use std::io;
 
 use serde::{Deserialize, Serialize};
 
@@ -91,7 +91,8 @@ impl Preamble {
 }
 
 /// Why a peer has refused something. It ends up in logs, so it is cut short and made printable, on decoding too.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{0}")]
 #[serde(from = "String")]
 pub struct Reason(String);
 
@@ -104,12 +105,6 @@ impl From<String> for Reason {
     fn from(text: String) -> Self {
         let printable = |byte: u8| if matches!(byte, b' '..=b'~') { byte.into() } else { '?' };
         Self(text.bytes().take(Self::MAX_LEN).map(printable).collect())
-    }
-}
-
-impl fmt::Display for Reason {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
 

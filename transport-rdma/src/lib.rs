@@ -26,7 +26,7 @@ mod verbs;
 mod wire;
 
 pub use contact::Contact;
-pub use endpoint::{Config, Endpoint, Event, Token};
+pub use endpoint::{Config, Endpoint, Event, Handler, Token};
 pub use error::{Error, Result};
 pub use hooks::Hooks;
 #[cfg(feature = "test-hooks")]

@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 use std::io;
-use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::Relaxed;
 
 use telpher_auth::Key;
 use telpher_memory::{Arena, Block, ForkGuard, Mapping};
@@ -13,8 +13,9 @@ use crate::handshake::Handshaker;
 use crate::link::Link;
 use crate::poll_set::{Channel, PollSet};
 use crate::reactor::Reactor;
+use crate::segment::ReadyMask;
 use crate::streaming::{self, Copier};
-use crate::{Event, Header, HeapAccess};
+use crate::{Event, Handler, Header, HeapAccess};
 
 /// Who an endpoint is, and how large it makes the rings of the links that it asks for.
 #[derive(Clone, Copy, Debug)]
@@ -56,7 +57,7 @@ impl Endpoint {
     pub fn open(options: Options, arena: &Arena) -> io::Result<Self> {
         let handshaker = Handshaker::new(options, arena)?;
         Ok(Self {
-            links: PollSet::new(handshaker.ready_mask()?),
+            links: PollSet::new(ReadyMask::map(&handshaker.ready_mask)?),
             reactor: Reactor::open(handshaker)?,
             copiers: Vec::new(),
             fork_guard: ForkGuard::new(),
@@ -102,7 +103,7 @@ impl Endpoint {
     /// The longest body of a frame to `peer`, at least 64 bytes, if the link is up.
     #[inline]
     pub fn max_body(&self, peer: u32) -> Option<usize> {
-        self.links.get(peer).map(Channel::max_body)
+        self.links.get(peer).map(|channel| channel.geometry().max_body())
     }
 
     /// Sends a frame whose body `fill` writes in place. [`submit`](Self::submit) must follow.
@@ -134,7 +135,7 @@ impl Endpoint {
     #[inline(never)]
     fn send_long(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
         self.copiers.resize(self.copiers.len().max(peer as usize + 1), Copier::default());
-        let is_large = self.links.get(peer).is_some_and(Channel::outgrows_cache);
+        let is_large = self.links.get(peer).is_some_and(|link| link.geometry().outgrows_cache());
         let fill = |frame: &mut [u8]| self.copiers[peer as usize].copy(frame, body, is_large);
         !self.fork_guard.is_forked_child() && self.links.send(peer, *header, body.len(), fill)
     }
@@ -160,17 +161,14 @@ impl Endpoint {
     ///
     /// Returns whether there were any. It makes no system call, unless to wake a peer.
     #[inline]
-    pub fn poll(&mut self, handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    pub fn poll(&mut self, handler: impl Handler) -> bool {
         !(self.links.is_idle() && self.reactor.failures.is_empty()) && self.deliver(handler)
     }
 
     /// As [`poll`](Self::poll), but waits about 100 nanoseconds for an event. A caller that spins
     /// on this spends its time in a tight loop, and so sees a frame sooner.
     #[inline]
-    pub fn poll_spinning(
-        &mut self,
-        handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> bool {
+    pub fn poll_spinning(&mut self, handler: impl Handler) -> bool {
         if self.reactor.failures.is_empty() && !self.fork_guard.is_forked_child() {
             self.links.poll_spinning(handler)
         } else {
@@ -180,7 +178,7 @@ impl Endpoint {
 
     /// Out of line, so that a caller who spins does not set up its stack frame for nothing.
     #[inline(never)]
-    fn deliver(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    fn deliver(&mut self, mut handler: impl Handler) -> bool {
         if self.fork_guard.is_forked_child() {
             return false;
         }
@@ -218,13 +216,13 @@ impl Endpoint {
     /// The peer can read any block. It can also map a block that has lent no slice, and such a block never lends one
     /// afterwards.
     pub fn expose(&self, peer: u32, block: &Block) -> Option<u64> {
-        self.links.get(peer).filter(|channel| channel.peer_maps_arena())?;
+        self.links.get(peer).filter(|channel| channel.theirs().lacks_arena.load(Relaxed) == 0)?;
         self.reactor.handshaker.arena.expose(block)
     }
 
     /// Whether `peer` can read this process's ordinary memory, if the link is up.
     pub fn peer_heap_access(&self, peer: u32) -> Option<HeapAccess> {
-        self.links.get(peer).map(Channel::peer_heap_access)
+        Some(HeapAccess::from_word(self.links.get(peer)?.theirs().heap_access.load(Relaxed)))
     }
 
     /// Whether this process can read the ordinary memory of `peer`, as far as is known.
@@ -246,7 +244,9 @@ impl Endpoint {
     /// # Errors
     /// If the range is outside the arena, the arena cannot be mapped, or the peer has disconnected.
     pub fn read_arena(&mut self, peer: u32, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.channel(peer)?.read_arena(offset, into)
+        let channel = self.channel(peer)?;
+        channel.arena()?.read(offset, into)?;
+        channel.check_open()
     }
 
     /// Maps the block at `offset` in the arena of `peer`. The mapping may outlive the link.

@@ -25,6 +25,9 @@ use crate::segment::{Lane, ReadyMask};
 use crate::socket::{Files, Name, Socket};
 use crate::vendor::VENDOR;
 
+/// The kind of error of a step that has found a queue in the kernel full. Nothing signals when it has room again.
+pub(crate) const BUSY: io::ErrorKind = io::ErrorKind::ResourceBusy;
+
 /// This endpoint's part in every handshake.
 #[derive(Debug)]
 pub(crate) struct Handshaker {
@@ -33,15 +36,7 @@ pub(crate) struct Handshaker {
     pub arena: Arena,
     geometry: Geometry,
     cookie: Box<u64>,
-    ready_mask: Memfd,
-}
-
-/// Why a step has not been taken.
-#[derive(Debug)]
-pub(crate) enum StepError {
-    /// A queue in the kernel is full. Nothing signals when it has room again.
-    Busy(io::Error),
-    Failed(String),
+    pub ready_mask: Memfd,
 }
 
 impl Handshaker {
@@ -56,44 +51,22 @@ impl Handshaker {
         Ok(Self { options, authenticator, arena: arena.clone(), geometry, cookie, ready_mask })
     }
 
-    pub fn ready_mask(&self) -> io::Result<ReadyMask> {
-        ReadyMask::map(&self.ready_mask)
-    }
-
     /// Sends the connector's greeting. Returns the outgoing and the incoming lane.
-    pub fn send_request(&self, socket: &Socket, attempt: &Attempt) -> Result<[Lane; 2], StepError> {
+    pub fn send_request(&self, socket: &Socket, attempt: &Attempt) -> io::Result<[Lane; 2]> {
         let rings = Memfd::create("telpher-rings", self.geometry.link_bytes() as u64)?;
         let lanes = Lane::pair(&rings, self.geometry)?;
         self.send(socket, attempt, Some(&rings))?;
         Ok(lanes)
     }
 
-    /// Reads and checks the connector's greeting, once it is there.
-    pub fn read_request(
-        &mut self,
-        socket: &Socket,
-    ) -> Option<Result<(Attempt, Greeting, Files), String>> {
-        let Options { me, peers, .. } = self.options;
-        Some(self.read(socket)?.and_then(|(signed, files)| {
-            let (attempt, greeting) = self.authenticator.check_request(&signed).map_err(explain)?;
-            match attempt.peer {
-                peer if peer == me || peer >= peers => {
-                    Err(format!("rank {peer} has reached rank {me} of {peers}"))
-                }
-                _ => Ok((attempt, greeting, files)),
-            }
-        }))
-    }
-
-    /// Reads and checks the acceptor's greeting, once it is there.
-    pub fn read_reply(
-        &self,
-        socket: &Socket,
-        attempt: &Attempt,
-    ) -> Option<Result<(Greeting, Files), String>> {
-        Some(self.read(socket)?.and_then(|(signed, files)| {
-            Ok((self.authenticator.check_reply(attempt, &signed).map_err(explain)?, files))
-        }))
+    /// Checks the connector's greeting.
+    pub fn check_request(&mut self, signed: &[u8]) -> io::Result<(Attempt, Greeting)> {
+        let (attempt, greeting) = self.authenticator.check_request(signed).map_err(explain)?;
+        let (peer, Options { me, peers, .. }) = (attempt.peer, self.options);
+        if peer == me || peer >= peers {
+            return Err(io::Error::other(format!("rank {peer} has reached rank {me} of {peers}")));
+        }
+        Ok((attempt, greeting))
     }
 
     /// Makes the channel. The connector passes its `lanes`, and the acceptor maps those that the greeting describes.
@@ -102,22 +75,14 @@ impl Handshaker {
         socket: Socket,
         (greeting, mut files): (Greeting, Files),
         lanes: Option<[Lane; 2]>,
-    ) -> Result<Channel<Link>, String> {
-        let parts = (|| {
-            let ready_mask = ReadyMask::map(&files.next()?)?;
-            let rings = match lanes {
-                Some(lanes) => (lanes, self.options.first_frame),
-                None => {
-                    let geometry = Geometry::new(greeting.slots, greeting.bulk);
-                    let geometry = geometry.ok_or_else(|| io::Error::other(explain(Malformed)))?;
-                    let [theirs, ours] = Lane::pair(&files.next()?, geometry)?;
-                    ([ours, theirs], greeting.first)
-                }
-            };
-            io::Result::Ok((ready_mask, rings, socket.credentials()?.pid))
-        })();
-        let (ready_mask, (lanes, first), pid) =
-            parts.map_err(|error| self.refuse(&socket, error))?;
+    ) -> io::Result<Channel<Link>> {
+        let first = if lanes.is_some() { self.options.first_frame } else { greeting.first };
+        let parts = files.next().and_then(|file| {
+            let ready_mask = ReadyMask::map(&file)?;
+            let lanes = lanes.map_or_else(|| acceptors_lanes(&greeting, &mut files), Ok)?;
+            Ok((ready_mask, lanes, socket.credentials()?.pid))
+        });
+        let (ready_mask, lanes, pid) = parts.inspect_err(|error| self.refuse(&socket, error))?;
         // Frames need no arena, so the peer's is dropped when descriptors run short. The kernel hands out the lowest
         // free number, so a high number means that many are taken.
         let affordable =
@@ -129,12 +94,10 @@ impl Handshaker {
         Ok(channel)
     }
 
-    /// Tells the other side why it gets no link, and returns that reason.
-    pub fn refuse(&self, socket: &Socket, reason: impl ToString) -> String {
-        let reason = reason.to_string();
-        let _ =
-            socket.send(&greeting::encode(self.options.version, Err(reason.clone().into())), &[]);
-        reason
+    /// Tells the other side why it gets no link.
+    pub fn refuse(&self, socket: &Socket, reason: impl ToString) {
+        let refusal = greeting::encode(self.options.version, Err(reason.to_string().into()));
+        let _ = socket.send(&refusal, &[]);
     }
 
     /// Sends this side's greeting. Only the connector's has `rings`.
@@ -143,7 +106,7 @@ impl Handshaker {
         socket: &Socket,
         attempt: &Attempt,
         rings: Option<&Memfd>,
-    ) -> Result<(), StepError> {
+    ) -> io::Result<()> {
         let (slots, bulk) = (self.geometry.slots(), self.geometry.bulk());
         let cookie = [&raw const *self.cookie as u64, *self.cookie];
         let ours = Greeting { slots, bulk, first: self.options.first_frame, cookie };
@@ -153,24 +116,33 @@ impl Handshaker {
         let fds: Vec<_> = files.into_iter().flatten().collect();
         socket.send(&bytes, &fds).map_err(|errno| match errno {
             // The other side may have said why before it hung up.
-            Errno::PIPE if let Some(Err(cause)) = self.read(socket) => StepError::Failed(cause),
-            errno => StepError::new("pass on shared memory", errno),
+            Errno::PIPE if let Some(Err(cause)) = self.read(socket) => cause,
+            errno => step_error("pass on shared memory", errno),
         })
     }
 
-    fn read(&self, socket: &Socket) -> Option<Result<(Vec<u8>, Files), String>> {
+    /// Reads the other side's signed greeting, once it is there.
+    pub fn read(&self, socket: &Socket) -> Option<io::Result<(Vec<u8>, Files)>> {
         let mut bytes = [0; greeting::MAX_LEN];
         let (len, files) = socket.receive(&mut bytes)?;
         Some(greeting::decode(self.options.version, &bytes[..len]).map(|signed| (signed, files)))
     }
 }
 
-pub(crate) fn dial(name: Name) -> Result<Socket, StepError> {
+/// Maps the rings that a connector has sent. Returns the outgoing and the incoming lane.
+fn acceptors_lanes(greeting: &Greeting, files: &mut Files) -> io::Result<[Lane; 2]> {
+    let geometry =
+        Geometry::new(greeting.slots, greeting.bulk).ok_or_else(|| explain(Malformed))?;
+    let [incoming, outgoing] = Lane::pair(&files.next()?, geometry)?;
+    Ok([outgoing, incoming])
+}
+
+pub(crate) fn dial(name: Name) -> io::Result<Socket> {
     let socket = Socket::connect(name).map_err(|errno| match errno {
-        Errno::CONNREFUSED => StepError::Failed(
-            "the peer is on another machine, in another network namespace, or gone".to_owned(),
+        Errno::CONNREFUSED => io::Error::other(
+            "the peer is on another machine, in another network namespace, or gone",
         ),
-        errno => StepError::new("connect", errno),
+        errno => step_error("connect", errno),
     })?;
     check_user(&socket)?;
     Ok(socket)
@@ -184,19 +156,10 @@ pub(crate) fn check_user(socket: &Socket) -> io::Result<()> {
     Err(io::Error::other(format!("memory is not shared between users {ours} and {theirs}")))
 }
 
-impl StepError {
-    fn new(action: &'static str, errno: Errno) -> Self {
-        match errno {
-            // The backlog is full, or this user's processes have more descriptors in flight than this process may have
-            // open. Many ranks that connect at once bring about both.
-            Errno::AGAIN | Errno::TOOMANYREFS => Self::Busy(cannot(action)(errno)),
-            _ => cannot(action)(errno).into(),
-        }
-    }
-}
-
-impl From<io::Error> for StepError {
-    fn from(error: io::Error) -> Self {
-        Self::Failed(error.to_string())
-    }
+fn step_error(action: &'static str, errno: Errno) -> io::Error {
+    let error = cannot(action)(errno);
+    // The backlog is full, or this user's processes have more descriptors in flight than this process may have open.
+    // Many ranks that connect at once bring about both.
+    let is_busy = matches!(errno, Errno::AGAIN | Errno::TOOMANYREFS);
+    if is_busy { io::Error::new(BUSY, error) } else { error }
 }

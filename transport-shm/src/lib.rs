@@ -23,5 +23,5 @@ mod vendor;
 pub use describe::describe;
 pub use endpoint::{Endpoint, Options};
 pub use heap::{Denial, HeapAccess};
-pub use poll_set::Event;
+pub use poll_set::{Event, Handler};
 pub use ring::Header;

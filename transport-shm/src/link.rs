@@ -35,22 +35,9 @@ impl Channel<Link> {
         self.ours().lacks_arena.store(self.link.arena.is_none().into(), Relaxed);
     }
 
-    pub fn peer_heap_access(&self) -> HeapAccess {
-        HeapAccess::from_word(self.theirs().heap_access.load(Relaxed))
-    }
-
-    pub fn peer_maps_arena(&self) -> bool {
-        self.theirs().lacks_arena.load(Relaxed) == 0
-    }
-
     pub fn arena(&mut self) -> io::Result<&mut PeerArena> {
         let missing = || io::Error::new(io::ErrorKind::Unsupported, "the peer's arena is not here");
         self.link.arena.as_mut().ok_or_else(missing)
-    }
-
-    pub fn read_arena(&mut self, offset: u64, into: &mut [u8]) -> io::Result<()> {
-        self.arena()?.read(offset, into)?;
-        self.check_open()
     }
 
     pub fn read_heap(&mut self, address: u64, into: &mut [u8]) -> io::Result<()> {
@@ -62,7 +49,7 @@ impl Channel<Link> {
     }
 
     /// Fails if the peer has left the link, and so may have freed what has just been read.
-    fn check_open(&self) -> io::Result<()> {
+    pub fn check_open(&self) -> io::Result<()> {
         fence(Acquire);
         match self.theirs().closed.load(Relaxed) {
             0 => Ok(()),

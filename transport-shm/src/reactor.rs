@@ -15,7 +15,8 @@ use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerF
 use telpher_auth::{Acceptor, AcceptorLimits, Attempt, HandshakeId, tie_break};
 use telpher_memory::limits::cannot;
 
-use crate::handshake::{self, Handshaker, StepError};
+use crate::greeting::explain;
+use crate::handshake::{self, BUSY, Handshaker};
 use crate::link::Link;
 use crate::poll_set::{Channel, PollSet};
 use crate::segment::Lane;
@@ -110,7 +111,7 @@ impl Reactor {
         }
         match address.try_into() {
             Ok(name) => self.start(Attempt::connect(peer, name), Step::Dial(name), links),
-            Err(_) => self.fail(peer, "the address is not one of shared memory".to_owned()),
+            Err(_) => self.fail(peer, "the address is not one of shared memory"),
         }
         // A quick peer has replied already, and a thread that sleeps has not asked that peer for a notification.
         if links.get(peer).is_some() {
@@ -187,8 +188,7 @@ impl Reactor {
         if let Err(error) =
             handshake::check_user(&socket).and_then(|()| self.watch(&mut socket, token))
         {
-            self.handshaker.refuse(&socket, error);
-            return;
+            return self.handshaker.refuse(&socket, error);
         }
         let now = Instant::now();
         let id = self.acceptor.insert(socket, now);
@@ -197,13 +197,14 @@ impl Reactor {
     }
 
     fn read_request(&mut self, id: HandshakeId, links: &mut Links) {
-        let request =
-            self.acceptor.get_mut(id).and_then(|socket| self.handshaker.read_request(socket));
-        let Some(request) = request else { return };
+        let message = self.acceptor.get_mut(id).and_then(|socket| self.handshaker.read(socket));
+        let Some(message) = message else { return };
         let Some(mut socket) = self.acceptor.remove(id) else { return };
-        let (attempt, greeting, files) = match request {
+        let check =
+            |(signed, files): (Vec<u8>, _)| Ok((self.handshaker.check_request(&signed)?, files));
+        let ((attempt, greeting), files) = match message.and_then(check) {
             Ok(request) => request,
-            Err(reason) => return drop(self.handshaker.refuse(&socket, reason)),
+            Err(reason) => return self.handshaker.refuse(&socket, reason),
         };
         let peer = attempt.peer;
         socket.unwatch();
@@ -225,69 +226,69 @@ impl Reactor {
         self.resume(attempt.peer, links);
     }
 
-    /// Takes a handshake as far as it goes without waiting.
     fn resume(&mut self, peer: u32, links: &mut Links) {
-        let Some(mut pending) = self.pending.remove(&peer) else { return };
-        let attempt = pending.attempt;
-        let error = loop {
+        if let Err(cause) = self.advance(peer, links) {
+            self.fail(peer, cause);
+        }
+    }
+
+    /// Takes a handshake as far as it goes without waiting.
+    fn advance(&mut self, peer: u32, links: &mut Links) -> io::Result<()> {
+        let Some(mut pending) = self.pending.remove(&peer) else { return Ok(()) };
+        let (handshaker, attempt) = (&self.handshaker, &pending.attempt);
+        let (step, error) = loop {
             pending.step = match pending.step {
                 Step::Dial(name) => match handshake::dial(name) {
                     Ok(socket) => Step::SendRequest(socket),
-                    Err(error) => break error,
+                    Err(error) => break (Step::Dial(name), Some(error)),
                 },
-                Step::SendRequest(mut socket) => {
-                    match self.handshaker.send_request(&socket, &attempt) {
-                        Ok(lanes) => match self.watch(&mut socket, peer.into()) {
-                            Ok(()) => Step::ReadReply(socket, lanes),
-                            Err(error) => return self.fail(peer, error.to_string()),
-                        },
-                        Err(error) => {
-                            pending.step = Step::SendRequest(socket);
-                            break error;
-                        }
+                Step::SendRequest(mut socket) => match handshaker.send_request(&socket, attempt) {
+                    Ok(lanes) => {
+                        self.watch(&mut socket, peer.into())?;
+                        Step::ReadReply(socket, lanes)
                     }
-                }
+                    Err(error) => break (Step::SendRequest(socket), Some(error)),
+                },
                 Step::ReadReply(socket, lanes) => {
-                    let Some(reply) = self.handshaker.read_reply(&socket, &attempt) else {
-                        pending.step = Step::ReadReply(socket, lanes);
-                        return drop(self.pending.insert(peer, pending));
+                    let Some((signed, files)) = handshaker.read(&socket).transpose()? else {
+                        break (Step::ReadReply(socket, lanes), None);
                     };
-                    let open = |theirs| self.handshaker.open(socket, theirs, Some(lanes));
-                    return match reply.and_then(open) {
-                        Ok(channel) => self.establish(peer, channel, links),
-                        Err(cause) => self.fail(peer, cause),
-                    };
+                    let reply = handshaker.authenticator.check_reply(attempt, &signed);
+                    let channel =
+                        handshaker.open(socket, (reply.map_err(explain)?, files), Some(lanes))?;
+                    return self.establish(peer, channel, links);
                 }
                 Step::SendReply(channel) => {
-                    match self.handshaker.send(&channel.link.socket, &attempt, None) {
+                    match handshaker.send(&channel.link.socket, attempt, None) {
                         Ok(()) => return self.establish(peer, *channel, links),
-                        Err(error) => {
-                            pending.step = Step::SendReply(channel);
-                            break error;
-                        }
+                        Err(error) => break (Step::SendReply(channel), Some(error)),
                     }
                 }
             };
         };
-        match error {
-            StepError::Busy(_) if pending.started.elapsed() < RETRY_TIMEOUT => {
-                self.pending.insert(peer, pending);
-                self.set_timer(RETRY);
+        if let Some(error) = error {
+            if error.kind() != BUSY || pending.started.elapsed() >= RETRY_TIMEOUT {
+                return Err(error);
             }
-            StepError::Busy(error) => self.fail(peer, error.to_string()),
-            StepError::Failed(cause) => self.fail(peer, cause),
+            self.set_timer(RETRY);
         }
+        self.pending.insert(peer, PendingLink { step, ..pending });
+        Ok(())
     }
 
-    fn establish(&mut self, peer: u32, mut channel: Channel<Link>, links: &mut Links) {
-        match self.watch(&mut channel.link.socket, peer.into()) {
-            Ok(()) => links.insert(peer, channel),
-            Err(error) => self.fail(peer, error.to_string()),
-        }
+    fn establish(
+        &self,
+        peer: u32,
+        mut channel: Channel<Link>,
+        links: &mut Links,
+    ) -> io::Result<()> {
+        self.watch(&mut channel.link.socket, peer.into())?;
+        links.insert(peer, channel);
+        Ok(())
     }
 
-    fn fail(&mut self, peer: u32, cause: String) {
-        self.failures.push_back((peer, cause));
+    fn fail(&mut self, peer: u32, cause: impl ToString) {
+        self.failures.push_back((peer, cause.to_string()));
         self.wake_sleeper();
     }
 

@@ -154,10 +154,6 @@ impl Producer {
     }
 
     #[inline]
-    pub fn max_body(&self) -> usize {
-        self.lane.geometry().max_body()
-    }
-
     pub fn geometry(&self) -> Geometry {
         self.lane.geometry()
     }
@@ -171,8 +167,8 @@ impl Producer {
     /// Whether a body of `len` bytes fits now. If not, [`has_moved`](Self::has_moved) tells when to ask again.
     #[inline(always)]
     pub fn has_room(&mut self, len: usize) -> bool {
-        assert!(len <= self.max_body(), "a body is longer than the link allows");
         let geometry = self.lane.geometry();
+        assert!(len <= geometry.max_body(), "a body is longer than the link allows");
         let (_, end) = self.next.advance(len, geometry);
         if end.since(self.released).fits(geometry) {
             return true;

@@ -17,5 +17,5 @@ mod listener;
 mod poller;
 mod socket;
 
-pub use endpoint::{Endpoint, Event, Options};
+pub use endpoint::{Endpoint, Event, Handler, Options};
 pub use frame::{Header, MAX_BODY};

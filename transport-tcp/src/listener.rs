@@ -32,10 +32,8 @@ pub(crate) struct Listener {
     has_failed: bool,
 }
 
-pub(crate) struct Incoming {
-    pub pending: PendingLink,
-    pub from: SocketAddr,
-}
+/// An accepted connection, and where it has come from.
+type Incoming = (PendingLink, SocketAddr);
 
 impl Listener {
     /// Listens at each address that allows it. It is an error if all refuse.
@@ -85,8 +83,8 @@ impl Listener {
                     }
                 };
                 poller.add(&socket, Source::Incoming(self.acceptor.next_id()))?;
-                let pending = PendingLink::new(socket, options, None);
-                self.acceptor.insert(Incoming { pending, from }, Instant::now());
+                self.acceptor
+                    .insert((PendingLink::new(socket, options, None), from), Instant::now());
             }
         }
         self.set_timer(poller);
@@ -105,7 +103,8 @@ impl Listener {
 
     /// Advances a handshake. If that ends it, returns the connection with the peer's number or the failure.
     pub fn advance(&mut self, id: HandshakeId) -> Option<(Incoming, Result<u32, Failure>)> {
-        let outcome = self.acceptor.get_mut(id)?.pending.prove().transpose()?;
+        let (pending, _) = self.acceptor.get_mut(id)?;
+        let outcome = pending.prove().transpose()?;
         Some((self.acceptor.remove(id)?, outcome))
     }
 
@@ -113,9 +112,9 @@ impl Listener {
     pub fn on_timer(&mut self, poller: &mut Poller) -> Vec<(SocketAddr, Failure)> {
         self.has_backlog |= std::mem::take(&mut self.has_failed);
         let (now, mut expired) = (Instant::now(), Vec::new());
-        while let Some((incoming, expiry)) = self.acceptor.expire(now) {
+        while let Some(((_, from), expiry)) = self.acceptor.expire(now) {
             let limit = if expiry == Expiry::Evicted { LIMITS.grace } else { LIMITS.timeout };
-            expired.push((incoming.from, Failure::Slow(limit)));
+            expired.push((from, Failure::Slow(limit)));
         }
         self.set_timer(poller);
         expired

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::ops::ControlFlow::{self, Continue};
 
-use super::{Endpoint, Event, Pending, Token};
+use super::{Endpoint, Event, Handler, Pending, Token};
 use crate::layout::LOOPBACK_DEPTH;
 use crate::verbs::{Buffer, Device, Operation, QueuePair, Request, Sent, Slot};
 use crate::{Access, Atomic, Remote, Result};
@@ -132,7 +132,7 @@ impl Endpoint {
     pub(super) fn retire_own(
         &mut self,
         sent: &Sent,
-        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+        handler: &mut impl Handler,
     ) -> ControlFlow<()> {
         let Loopback { state, pair, queue, result, .. } = &mut self.loopback;
         let request = pair.as_mut().and_then(|pair| pair.retire(sent));
@@ -189,10 +189,7 @@ impl Endpoint {
 
     /// Fails the oldest atomic that has not ended, and has the next step fail the next.
     #[cold]
-    pub(super) fn refuse_own(
-        &mut self,
-        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> ControlFlow<()> {
+    pub(super) fn refuse_own(&mut self, handler: &mut impl Handler) -> ControlFlow<()> {
         let Some((.., token)) = self.loopback.queue.pop_front() else { return Continue(()) };
         self.backlog.push_front(Pending::Refused);
         let cause = self.loopback.failure().unwrap_or_default().into();

@@ -21,6 +21,7 @@ mod tests;
 use std::collections::VecDeque;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -96,6 +97,11 @@ pub enum Event<'a> {
     /// The link has ended or could not be made, for this reason. Nothing follows.
     Lost(String),
 }
+
+/// Takes one event with its peer, and says whether the caller wants more.
+pub trait Handler: FnMut(u32, Event<'_>) -> ControlFlow<()> {}
+
+impl<F: FnMut(u32, Event<'_>) -> ControlFlow<()>> Handler for F {}
 
 /// Reliable links to peers, over one RDMA device.
 ///

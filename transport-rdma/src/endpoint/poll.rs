@@ -4,7 +4,7 @@ use std::ops::ControlFlow::{self, Continue};
 use std::{io, mem};
 
 use super::link::{Awaited, Link};
-use super::{Endpoint, Event};
+use super::{Endpoint, Event, Handler};
 use crate::verbs::{Buffer, Completion, Operation, Received, Request, Sent, Slot, Status};
 use crate::wire;
 
@@ -31,7 +31,7 @@ impl Endpoint {
     /// Returns `false` if there was nothing to do, which takes no system call. After `true`, which
     /// may come without any event, poll again before sleeping.
     #[inline]
-    pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    pub fn poll(&mut self, mut handler: impl Handler) -> bool {
         if self.backlog.is_empty() {
             match self.take_completions() {
                 Ok(0) => return false,
@@ -70,11 +70,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn step(
-        &mut self,
-        pending: Pending,
-        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> ControlFlow<()> {
+    fn step(&mut self, pending: Pending, handler: &mut impl Handler) -> ControlFlow<()> {
         match pending {
             Pending::Message(peer, received, at) => self.deliver(peer, received, at, handler),
             Pending::Sent(peer, sent) if peer == self.config.rank => {
@@ -101,7 +97,7 @@ impl Endpoint {
         peer: u32,
         received: Received,
         at: usize,
-        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
+        handler: &mut impl Handler,
     ) -> ControlFlow<()> {
         let Some(link) = self.links.get_mut(peer).filter(|link| !link.muted) else {
             self.receives.release(Some(peer), received);
@@ -151,12 +147,7 @@ impl Endpoint {
     }
 
     /// Frees what the requests up to `sent` held. Only the last of them can be awaited.
-    fn retire(
-        &mut self,
-        peer: u32,
-        sent: &Sent,
-        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> ControlFlow<()> {
+    fn retire(&mut self, peer: u32, sent: &Sent, handler: &mut impl Handler) -> ControlFlow<()> {
         let Some(link) = self.links.get_mut(peer) else { return Continue(()) };
         let mut flow = Continue(());
         while let Some(Request { buffer, len, awaited, .. }) = link.pair.retire(sent) {
@@ -195,11 +186,7 @@ impl Endpoint {
 
     /// Frees what a closed link's requests held, and then the link.
     #[cold]
-    fn reclaim(
-        &mut self,
-        peer: u32,
-        handler: &mut impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> ControlFlow<()> {
+    fn reclaim(&mut self, peer: u32, handler: &mut impl Handler) -> ControlFlow<()> {
         while let Some(link) = self.links.get_mut(peer)
             && let Some(request) = link.pair.abandon()
         {

@@ -5,6 +5,7 @@ use std::ops::ControlFlow::{self, Continue};
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use super::{ASLEEP, GROUPS, SPINS_ON_ONE};
+use crate::geometry::Geometry;
 use crate::ring::{Consumer, Corrupt, Header, Producer, Status};
 use crate::segment::{Lane, ReadyMask, fence};
 
@@ -105,12 +106,8 @@ impl<L: Doorbell> Channel<L> {
         }
     }
 
-    pub fn max_body(&self) -> usize {
-        self.producer.max_body()
-    }
-
-    pub fn outgrows_cache(&self) -> bool {
-        self.producer.geometry().outgrows_cache()
+    pub fn geometry(&self) -> Geometry {
+        self.producer.geometry()
     }
 
     /// Notifies the peer if it has asked for that. A fence must come between the ring's update and this call.

@@ -38,6 +38,11 @@ const ALWAYS_ACTIVE: usize = 8;
 const SPINS_ON_ONE: usize = 256;
 const SPINS_ON_ALL: usize = 16;
 
+/// Takes one event with its peer, and says whether the caller wants more.
+pub trait Handler: FnMut(u32, Event<'_>) -> ControlFlow<()> {}
+
+impl<F: FnMut(u32, Event<'_>) -> ControlFlow<()>> Handler for F {}
+
 /// All the channels of an endpoint, by peer.
 #[derive(Debug)]
 pub(crate) struct PollSet<L> {
@@ -148,10 +153,7 @@ impl<L: Doorbell> PollSet<L> {
 
     /// As [`poll`](Self::poll), but waits a short while for an event.
     #[inline]
-    pub fn poll_spinning(
-        &mut self,
-        mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> bool {
+    pub fn poll_spinning(&mut self, mut handler: impl Handler) -> bool {
         if let [peer] = self.active[..]
             && self.is_idle()
             && let Some(channel) = self.get_mut(peer).filter(|channel| !channel.blocked)
@@ -167,19 +169,14 @@ impl<L: Doorbell> PollSet<L> {
     }
 
     #[cold]
-    fn lose(
-        &mut self,
-        peer: u32,
-        cause: String,
-        mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) {
+    fn lose(&mut self, peer: u32, cause: String, mut handler: impl Handler) {
         self.remove(peer);
         let _ = handler(peer, Event::Lost(cause));
     }
 
     /// Hands over a bounded number of events, and says whether there were any.
     #[inline]
-    pub fn poll(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    pub fn poll(&mut self, mut handler: impl Handler) -> bool {
         if self.ready_mask.word().load(Relaxed) & !ASLEEP != 0 {
             self.activate_ready(self.ready_mask.word().fetch_and(ASLEEP, Acquire));
         }

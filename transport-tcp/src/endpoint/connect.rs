@@ -11,7 +11,7 @@ use telpher_auth::{HandshakeId, tie_break};
 
 use super::{Endpoint, Event};
 use crate::dial::Dial;
-use crate::handshake::{Failure, PendingLink, TICK, Verdict};
+use crate::handshake::{Failure, TICK, Verdict};
 use crate::link::Link;
 use crate::poller::Source;
 use crate::socket::{self, Broken};
@@ -24,11 +24,9 @@ impl Endpoint {
     /// A pair whose link has ended cannot be connected again.
     pub fn connect(&mut self, peer: u32, addresses: &[SocketAddr]) {
         match self.verdict_on(peer) {
-            Verdict::Unknown => {
-                self.events.push_back((peer, Event::Lost(Failure::Unknown.to_string())));
-            }
+            Verdict::Unknown => self.lose(peer, Failure::Unknown),
             Verdict::Spent if self.gone.contains(&peer) => {
-                self.events.push_back((peer, Event::Lost("its connection has ended".to_owned())));
+                self.lose(peer, "its connection has ended")
             }
             Verdict::Accepted if !self.dials.contains_key(&peer) => {
                 self.dials.insert(peer, Dial::new(peer, addresses));
@@ -55,7 +53,7 @@ impl Endpoint {
         let tuned = socket::tune(&socket, &self.options);
         match tuned.and_then(|()| self.poller.add(&socket, Source::Peer(peer))) {
             Ok(()) => self.start_link(peer, socket),
-            Err(cause) => self.lose(peer, Broken::from(cause).to_string()),
+            Err(cause) => self.lose(peer, Broken::from(cause)),
         }
         self.poller.wake();
     }
@@ -70,11 +68,18 @@ impl Endpoint {
     }
 
     pub(super) fn advance_incoming(&mut self, id: HandshakeId) {
-        match self.listener.advance(id) {
-            Some((incoming, Ok(peer))) => self.answer(peer, incoming.pending, incoming.from),
+        let Some(((pending, from), outcome)) = self.listener.advance(id) else { return };
+        let peer = match outcome {
+            Ok(peer) => peer,
             // Peers hang up when their connections cross.
-            None | Some((_, Err(Failure::Broken(Broken::HungUp)))) => {}
-            Some((incoming, Err(failure))) => self.report_refusal(incoming.from, failure),
+            Err(Failure::Broken(Broken::HungUp)) => return,
+            Err(failure) => return self.report_refusal(from, failure),
+        };
+        let verdict = self.verdict_on(peer);
+        match (verdict, pending.send_verdict(verdict)) {
+            (Verdict::Accepted, true) => self.start_link(peer, pending.socket),
+            (Verdict::Unknown, _) => self.report_refusal(from, Failure::Unknown),
+            _ => {}
         }
     }
 
@@ -90,20 +95,11 @@ impl Endpoint {
         }
     }
 
-    fn answer(&mut self, peer: u32, pending: PendingLink, from: SocketAddr) {
-        let verdict = self.verdict_on(peer);
-        match (verdict, pending.send_verdict(verdict)) {
-            (Verdict::Accepted, true) => self.start_link(peer, pending.socket),
-            (Verdict::Unknown, _) => self.report_refusal(from, Failure::Unknown),
-            _ => {}
-        }
-    }
-
     fn start_link(&mut self, peer: u32, socket: OwnedFd) {
         // Frames may have come with the edge that ended the handshake. Registering again makes a new edge.
         if let Err(cause) = self.poller.unmute(&socket, peer) {
             self.gone.insert(peer);
-            return self.lose(peer, Broken::from(cause).to_string());
+            return self.lose(peer, Broken::from(cause));
         }
         self.dials.remove(&peer);
         self.outbox.allocate();

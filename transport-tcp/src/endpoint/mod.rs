@@ -6,6 +6,7 @@ mod service;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
+use std::ops::ControlFlow;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
@@ -56,6 +57,11 @@ pub enum Event<'a> {
     /// Somebody has been turned away, as this says. The peer is the endpoint itself.
     Refused(String),
 }
+
+/// Takes one event with its peer, and says whether the caller wants more.
+pub trait Handler: FnMut(u32, Event<'_>) -> ControlFlow<()> {}
+
+impl<F: FnMut(u32, Event<'_>) -> ControlFlow<()>> Handler for F {}
 
 /// Reliable links to a fixed set of peers, over TCP.
 ///
@@ -219,9 +225,9 @@ impl Endpoint {
         }
     }
 
-    fn lose(&mut self, peer: u32, cause: String) {
+    fn lose(&mut self, peer: u32, cause: impl ToString) {
         self.forget(peer);
-        self.events.push_back((peer, Event::Lost(cause)));
+        self.events.push_back((peer, Event::Lost(cause.to_string())));
     }
 }
 

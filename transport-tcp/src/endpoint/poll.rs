@@ -1,8 +1,6 @@
 //! Reading links in turn, handing over events, and going to sleep.
 
-use std::ops::ControlFlow;
-
-use super::{Endpoint, Event};
+use super::{Endpoint, Event, Handler};
 use crate::busy_poll::PollAction;
 use crate::poller::Source;
 
@@ -15,17 +13,14 @@ impl Endpoint {
     /// Returns whether there were any, or may be more. Finding nothing takes no system call, except shortly after
     /// [`poll_spinning`](Self::poll_spinning) has been busy with one link.
     #[inline]
-    pub fn poll(&mut self, handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    pub fn poll(&mut self, handler: impl Handler) -> bool {
         self.poll_and_deliver(false, handler)
     }
 
     /// As [`poll`](Self::poll), for a caller that is spinning. Shortly after any traffic it makes a
     /// system call, which finds a frame sooner than the descriptor would.
     #[inline]
-    pub fn poll_spinning(
-        &mut self,
-        handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> bool {
+    pub fn poll_spinning(&mut self, handler: impl Handler) -> bool {
         self.poll_and_deliver(true, handler)
     }
 
@@ -45,11 +40,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn poll_and_deliver(
-        &mut self,
-        is_spinning: bool,
-        handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>,
-    ) -> bool {
+    fn poll_and_deliver(&mut self, is_spinning: bool, handler: impl Handler) -> bool {
         if !self.has_leftovers() {
             match self.busy_poll.next_action(is_spinning) {
                 PollAction::Skip => return false,
@@ -99,7 +90,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn deliver(&mut self, mut handler: impl FnMut(u32, Event<'_>) -> ControlFlow<()>) -> bool {
+    fn deliver(&mut self, mut handler: impl Handler) -> bool {
         let mut any = false;
         for _ in 0..STEPS {
             let from = self.inbox.peer();
@@ -110,7 +101,7 @@ impl Endpoint {
                     Ok((header, body)) => handler(from, Event::Frame(header, body)),
                     Err(cause) => {
                         self.warn(format!("closed the link to rank {from}: {cause}"));
-                        self.lose(from, cause.to_string());
+                        self.lose(from, cause);
                         continue;
                     }
                 }
@@ -152,7 +143,7 @@ impl Endpoint {
                 self.inbox.extend(len);
                 self.note_traffic(peer);
             }
-            Err(cause) => self.lose(peer, cause.to_string()),
+            Err(cause) => self.lose(peer, cause),
         }
     }
 
