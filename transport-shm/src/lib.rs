@@ -11,7 +11,6 @@ mod handshake;
 mod heap;
 mod link;
 mod poll_set;
-mod reactor;
 mod ring;
 mod segment;
 mod socket;

@@ -1,11 +1,8 @@
-//! The epoll set over every socket, which drives handshakes, drains doorbells and notices hang-ups.
-
-#![forbid(unsafe_code)]
+//! Making and ending links, and the epoll set that drives handshakes, drains doorbells and notices hang-ups.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -14,12 +11,14 @@ use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use telpher_auth::{Acceptor, AcceptorLimits, Attempt, HandshakeId, tie_break};
 use telpher_memory::limits::cannot;
+use telpher_memory::{Arena, ForkGuard};
 
+use super::{Endpoint, Options};
 use crate::greeting::explain;
 use crate::handshake::{self, BUSY, Handshaker};
 use crate::link::Link;
 use crate::poll_set::{Channel, PollSet};
-use crate::segment::Lane;
+use crate::segment::{Lane, ReadyMask};
 use crate::socket::{self, Name, Socket};
 
 /// Epoll's tokens. Each lower token is a peer's number.
@@ -40,25 +39,9 @@ const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
 const NOW: Timespec = Timespec { tv_sec: 0, tv_nsec: 0 };
 
-#[derive(Debug)]
-pub(crate) struct Reactor {
-    pub handshaker: Handshaker,
-    /// Attempts to connect that have failed, with the cause, until they are reported.
-    pub failures: VecDeque<(u32, String)>,
-    pub epoll: Arc<OwnedFd>,
-    pub listener: OwnedFd,
-    timer: OwnedFd,
-    /// Closed when no descriptor is left, so that a connection can be accepted and told so.
-    spare: Option<OwnedFd>,
-    pending: BTreeMap<u32, PendingLink>,
-    acceptor: Acceptor<Socket>,
-    /// Connections may be waiting that the listener will not report again.
-    has_backlog: bool,
-}
-
 /// A handshake with a known peer.
 #[derive(Debug)]
-struct PendingLink {
+pub(super) struct PendingLink {
     attempt: Attempt,
     step: Step,
     started: Instant,
@@ -75,10 +58,14 @@ enum Step {
     SendReply(Box<Channel<Link>>),
 }
 
-type Links = PollSet<Link>;
-
-impl Reactor {
-    pub fn open(handshaker: Handshaker) -> io::Result<Self> {
+impl Endpoint {
+    /// Starts to listen. Peers can map the blocks that `arena` hands out from now on.
+    ///
+    /// # Errors
+    /// If the system denies a memfd, a socket or a descriptor. The error names the limit.
+    pub fn open(options: Options, arena: &Arena) -> io::Result<Self> {
+        let handshaker = Handshaker::new(options, arena)?;
+        let links = PollSet::new(ReadyMask::map(&handshaker.ready_mask)?);
         let name = *handshaker.authenticator.challenge();
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(cannot("create an epoll set"))?;
         let listener = socket::listen(name).map_err(cannot("listen on a Unix socket"))?;
@@ -90,9 +77,12 @@ impl Reactor {
         }
         // Only this user gets as far as the acceptor, and a peer that is paused must not time out. So the oldest
         // connection goes only when another fills the pool, and then at once.
-        let capacity = handshaker.options.peers as usize + EXTRA_HANDSHAKES + 1;
+        let capacity = options.peers as usize + EXTRA_HANDSHAKES + 1;
         let limits = AcceptorLimits { capacity, timeout: Duration::MAX, grace: Duration::ZERO };
         Ok(Self {
+            links,
+            copiers: Vec::new(),
+            fork_guard: ForkGuard::new(),
             handshaker,
             failures: VecDeque::new(),
             epoll: Arc::new(epoll),
@@ -105,32 +95,50 @@ impl Reactor {
         })
     }
 
-    pub fn connect(&mut self, peer: u32, address: &[u8], links: &mut Links) {
-        if links.get(peer).is_some() || self.pending.contains_key(&peer) {
+    /// Starts to connect, which ends in [`Connected`](crate::Event::Connected) or [`Lost`](crate::Event::Lost).
+    ///
+    /// It does nothing if the link is up or on its way. Both sides may connect at once.
+    pub fn connect(&mut self, peer: u32, address: &[u8]) {
+        let is_known = self.links.get(peer).is_some() || self.pending.contains_key(&peer);
+        if is_known || !self.fork_guard.is_owner() {
             return;
         }
         match address.try_into() {
-            Ok(name) => self.start(Attempt::connect(peer, name), Step::Dial(name), links),
+            Ok(name) => self.start(Attempt::connect(peer, name), Step::Dial(name)),
             Err(_) => self.fail(peer, "the address is not one of shared memory"),
         }
         // A quick peer has replied already, and a thread that sleeps has not asked that peer for a notification.
-        if links.get(peer).is_some() {
+        if self.links.get(peer).is_some() {
             self.wake_sleeper();
         }
     }
 
+    /// Ends the link or the attempt, with no further event. The peer still gets what was sent.
     pub fn disconnect(&mut self, peer: u32) {
+        self.handshaker.authenticator.revoke(peer);
+        self.drop_attempt(peer);
+        self.links.remove(peer);
+    }
+
+    fn drop_attempt(&mut self, peer: u32) {
         self.pending.remove(&peer);
         self.failures.retain(|(other, _)| *other != peer);
     }
 
-    pub fn is_empty(&self) -> bool {
+    /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
+    pub fn is_handshaking(&self) -> bool {
         let is_accepting = self.has_backlog || !self.acceptor.is_empty();
-        !is_accepting && self.pending.is_empty() && self.failures.is_empty()
+        let is_connecting = !self.pending.is_empty() || !self.failures.is_empty();
+        is_accepting || is_connecting || self.links.has_unannounced()
     }
 
-    /// Deals with the sockets that are ready. Returns whether more may be.
-    pub fn service(&mut self, links: &mut Links) -> bool {
+    /// Deals with wake-ups, handshakes and hang-ups, whose events [`poll`](Self::poll) then has.
+    ///
+    /// Returns whether the descriptor may still be readable.
+    pub fn service(&mut self) -> bool {
+        if self.fork_guard.is_forked_child() {
+            return false;
+        }
         let mut events = [MaybeUninit::uninit(); BATCH];
         let events = match epoll::wait(&self.epoll, &mut events, Some(&NOW)) {
             Ok((events, _)) => events,
@@ -139,19 +147,19 @@ impl Reactor {
         let mut more = events.len() == BATCH;
         for epoll::Event { data, flags, .. } in events.iter().copied() {
             match data.u64() {
-                LISTENER => self.accept(links),
+                LISTENER => self.accept(),
                 TIMER => {
-                    self.accept(links);
+                    self.accept();
                     for peer in Vec::from_iter(self.pending.keys().copied()) {
-                        self.resume(peer, links);
+                        self.resume(peer);
                     }
                 }
-                token @ ACCEPTED.. => self.read_request(token - ACCEPTED, links),
-                peer if links.get(peer as u32).is_some() => {
-                    more |= on_link_socket(peer as u32, flags, links);
+                token @ ACCEPTED.. => self.read_request(token - ACCEPTED),
+                peer if self.links.get(peer as u32).is_some() => {
+                    more |= self.on_link_socket(peer as u32, flags);
                     continue;
                 }
-                peer => self.resume(peer as u32, links),
+                peer => self.resume(peer as u32),
             }
             // A greeting may have a doorbell or a hang-up behind it.
             more = true;
@@ -159,11 +167,11 @@ impl Reactor {
         more
     }
 
-    fn accept(&mut self, links: &mut Links) {
+    fn accept(&mut self) {
         self.has_backlog = false;
         for _ in 0..BATCH {
             match Socket::accept(&self.listener) {
-                Ok(socket) => self.admit(socket, links),
+                Ok(socket) => self.admit(socket),
                 Err(Errno::AGAIN) => return,
                 Err(errno @ (Errno::MFILE | Errno::NFILE)) => {
                     // The kernel reports this even if no connection is waiting.
@@ -183,7 +191,7 @@ impl Reactor {
         self.set_timer(RETRY);
     }
 
-    fn admit(&mut self, mut socket: Socket, links: &mut Links) {
+    fn admit(&mut self, mut socket: Socket) {
         let token = ACCEPTED + self.acceptor.next_id();
         if let Err(error) =
             handshake::check_user(&socket).and_then(|()| self.watch(&mut socket, token))
@@ -192,11 +200,11 @@ impl Reactor {
         }
         let now = Instant::now();
         let id = self.acceptor.insert(socket, now);
-        self.read_request(id, links);
+        self.read_request(id);
         while self.acceptor.expire(now).is_some() {}
     }
 
-    fn read_request(&mut self, id: HandshakeId, links: &mut Links) {
+    fn read_request(&mut self, id: HandshakeId) {
         let message = self.acceptor.get_mut(id).and_then(|socket| self.handshaker.read(socket));
         let Some(message) = message else { return };
         let Some(mut socket) = self.acceptor.remove(id) else { return };
@@ -208,32 +216,32 @@ impl Reactor {
         };
         let peer = attempt.peer;
         socket.unwatch();
-        if links.get(peer).is_some() {
+        if self.links.get(peer).is_some() {
             self.handshaker.refuse(&socket, format!("rank {peer} is connected already"));
         } else if let Some(ours) = self.pending.get_mut(&peer)
             && !tie_break::decides(self.handshaker.options.me, peer)
         {
             ours.duplicate = Some(socket);
         } else if let Ok(channel) = self.handshaker.open(socket, (greeting, files), None) {
-            self.disconnect(peer);
-            self.start(attempt, Step::SendReply(Box::new(channel)), links);
+            self.drop_attempt(peer);
+            self.start(attempt, Step::SendReply(Box::new(channel)));
         }
     }
 
-    fn start(&mut self, attempt: Attempt, step: Step, links: &mut Links) {
+    fn start(&mut self, attempt: Attempt, step: Step) {
         let pending = PendingLink { attempt, step, started: Instant::now(), duplicate: None };
         self.pending.insert(attempt.peer, pending);
-        self.resume(attempt.peer, links);
+        self.resume(attempt.peer);
     }
 
-    fn resume(&mut self, peer: u32, links: &mut Links) {
-        if let Err(cause) = self.advance(peer, links) {
+    fn resume(&mut self, peer: u32) {
+        if let Err(cause) = self.advance(peer) {
             self.fail(peer, cause);
         }
     }
 
     /// Takes a handshake as far as it goes without waiting.
-    fn advance(&mut self, peer: u32, links: &mut Links) -> io::Result<()> {
+    fn advance(&mut self, peer: u32) -> io::Result<()> {
         let Some(mut pending) = self.pending.remove(&peer) else { return Ok(()) };
         let (handshaker, attempt) = (&self.handshaker, &pending.attempt);
         let (step, error) = loop {
@@ -256,11 +264,11 @@ impl Reactor {
                     let reply = handshaker.authenticator.check_reply(attempt, &signed);
                     let channel =
                         handshaker.open(socket, (reply.map_err(explain)?, files), Some(lanes))?;
-                    return self.establish(peer, channel, links);
+                    return self.establish(peer, channel);
                 }
                 Step::SendReply(channel) => {
                     match handshaker.send(&channel.link.socket, attempt, None) {
-                        Ok(()) => return self.establish(peer, *channel, links),
+                        Ok(()) => return self.establish(peer, *channel),
                         Err(error) => break (Step::SendReply(channel), Some(error)),
                     }
                 }
@@ -276,14 +284,9 @@ impl Reactor {
         Ok(())
     }
 
-    fn establish(
-        &self,
-        peer: u32,
-        mut channel: Channel<Link>,
-        links: &mut Links,
-    ) -> io::Result<()> {
+    fn establish(&mut self, peer: u32, mut channel: Channel<Link>) -> io::Result<()> {
         self.watch(&mut channel.link.socket, peer.into())?;
-        links.insert(peer, channel);
+        self.links.insert(peer, channel);
         Ok(())
     }
 
@@ -306,16 +309,16 @@ impl Reactor {
         // It fails only for bad arguments.
         let _ = time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
     }
-}
 
-/// Drains a link's doorbell, or notes its hang-up. Returns whether there may be more to read.
-fn on_link_socket(peer: u32, flags: EventFlags, links: &mut Links) -> bool {
-    let Some(channel) = links.get_mut(peer) else { return false };
-    let mut rings = [0; 64];
-    if flags != EventFlags::IN {
-        channel.link.socket.unwatch();
-        links.end(peer, "its process has ended or closed the link".to_owned());
-        return false;
+    /// Drains a link's doorbell, or notes its hang-up. Returns whether there may be more to read.
+    fn on_link_socket(&mut self, peer: u32, flags: EventFlags) -> bool {
+        let Some(channel) = self.links.get_mut(peer) else { return false };
+        let mut rings = [0; 64];
+        if flags != EventFlags::IN {
+            channel.link.socket.unwatch();
+            self.links.end(peer, "its process has ended or closed the link".to_owned());
+            return false;
+        }
+        channel.link.socket.receive(&mut rings).is_some_and(|(len, _)| len == rings.len())
     }
-    channel.link.socket.receive(&mut rings).is_some_and(|(len, _)| len == rings.len())
 }

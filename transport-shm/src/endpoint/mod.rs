@@ -2,18 +2,22 @@
 
 #![forbid(unsafe_code)]
 
+mod connect;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use telpher_auth::Key;
-use telpher_memory::{Arena, Block, ForkGuard, Mapping};
+use telpher_auth::{Acceptor, Key};
+use telpher_memory::{Block, ForkGuard, Mapping};
 
+use self::connect::PendingLink;
 use crate::handshake::Handshaker;
 use crate::link::Link;
 use crate::poll_set::{Channel, PollSet};
-use crate::reactor::Reactor;
-use crate::segment::ReadyMask;
+use crate::socket::Socket;
 use crate::streaming::{self, Copier};
 use crate::{Event, Handler, Header, HeapAccess};
 
@@ -43,61 +47,38 @@ pub struct Options {
 #[derive(Debug)]
 pub struct Endpoint {
     links: PollSet<Link>,
-    reactor: Reactor,
     /// Indexed by peer. It grows when a peer is first sent a long body.
     copiers: Vec<Copier>,
     fork_guard: ForkGuard,
+    handshaker: Handshaker,
+    /// Attempts to connect that have failed, with the cause, until they are reported.
+    failures: VecDeque<(u32, String)>,
+    /// Watches every socket, and the timer.
+    epoll: Arc<OwnedFd>,
+    listener: OwnedFd,
+    timer: OwnedFd,
+    /// Closed when no descriptor is left, so that a connection can be accepted and told so.
+    spare: Option<OwnedFd>,
+    pending: BTreeMap<u32, PendingLink>,
+    acceptor: Acceptor<Socket>,
+    /// Connections may be waiting that the listener will not report again.
+    has_backlog: bool,
 }
 
 impl Endpoint {
-    /// Starts to listen. Peers can map the blocks that `arena` hands out from now on.
-    ///
-    /// # Errors
-    /// If the system denies a memfd, a socket or a descriptor. The error names the limit.
-    pub fn open(options: Options, arena: &Arena) -> io::Result<Self> {
-        let handshaker = Handshaker::new(options, arena)?;
-        Ok(Self {
-            links: PollSet::new(ReadyMask::map(&handshaker.ready_mask)?),
-            reactor: Reactor::open(handshaker)?,
-            copiers: Vec::new(),
-            fork_guard: ForkGuard::new(),
-        })
-    }
-
     /// What a peer passes to [`connect`](Self::connect) to reach this endpoint.
     pub fn address(&self) -> &[u8] {
-        self.reactor.handshaker.authenticator.challenge()
-    }
-
-    /// Starts to connect, which ends in [`Event::Connected`] or [`Event::Lost`].
-    ///
-    /// It does nothing if the link is up or on its way. Both sides may connect at once.
-    pub fn connect(&mut self, peer: u32, address: &[u8]) {
-        if self.fork_guard.is_owner() {
-            self.reactor.connect(peer, address, &mut self.links);
-        }
+        self.handshaker.authenticator.challenge()
     }
 
     /// Has `peer` prove `key` in place of the endpoint's, until it is [disconnected](Self::disconnect).
     pub fn invite(&mut self, peer: u32, key: Key) {
-        self.reactor.handshaker.authenticator.invite(peer, key);
+        self.handshaker.authenticator.invite(peer, key);
     }
 
     /// Readable only while a connection waits to be accepted, which [`service`](Self::service) does.
     pub fn listener(&self) -> BorrowedFd<'_> {
-        self.reactor.listener.as_fd()
-    }
-
-    /// Whether a connection has been begun or accepted, and its outcome has yet to be handed over.
-    pub fn is_handshaking(&self) -> bool {
-        !self.reactor.is_empty() || self.links.has_unannounced()
-    }
-
-    /// Ends the link or the attempt, with no further event. The peer still gets what was sent.
-    pub fn disconnect(&mut self, peer: u32) {
-        self.reactor.handshaker.authenticator.revoke(peer);
-        self.reactor.disconnect(peer);
-        self.links.remove(peer);
+        self.listener.as_fd()
     }
 
     /// The longest body of a frame to `peer`, at least 64 bytes, if the link is up.
@@ -162,14 +143,14 @@ impl Endpoint {
     /// Returns whether there were any. It makes no system call, unless to wake a peer.
     #[inline]
     pub fn poll(&mut self, handler: impl Handler) -> bool {
-        !(self.links.is_idle() && self.reactor.failures.is_empty()) && self.deliver(handler)
+        !(self.links.is_idle() && self.failures.is_empty()) && self.deliver(handler)
     }
 
     /// As [`poll`](Self::poll), but waits about 100 nanoseconds for an event. A caller that spins
     /// on this spends its time in a tight loop, and so sees a frame sooner.
     #[inline]
     pub fn poll_spinning(&mut self, handler: impl Handler) -> bool {
-        if self.reactor.failures.is_empty() && !self.fork_guard.is_forked_child() {
+        if self.failures.is_empty() && !self.fork_guard.is_forked_child() {
             self.links.poll_spinning(handler)
         } else {
             self.deliver(handler)
@@ -182,7 +163,7 @@ impl Endpoint {
         if self.fork_guard.is_forked_child() {
             return false;
         }
-        if let Some((peer, cause)) = self.reactor.failures.pop_front() {
+        if let Some((peer, cause)) = self.failures.pop_front() {
             let _ = handler(peer, Event::Lost(cause));
             return true;
         }
@@ -204,20 +185,13 @@ impl Endpoint {
         }
     }
 
-    /// Deals with wake-ups, handshakes and hang-ups, whose events [`poll`](Self::poll) then has.
-    ///
-    /// Returns whether the descriptor may still be readable.
-    pub fn service(&mut self) -> bool {
-        !self.fork_guard.is_forked_child() && self.reactor.service(&mut self.links)
-    }
-
     /// The offset at which `peer` finds `block` in this endpoint's arena, if it can reach it.
     ///
     /// The peer can read any block. It can also map a block that has lent no slice, and such a block never lends one
     /// afterwards.
     pub fn expose(&self, peer: u32, block: &Block) -> Option<u64> {
         self.links.get(peer).filter(|channel| channel.theirs().lacks_arena.load(Relaxed) == 0)?;
-        self.reactor.handshaker.arena.expose(block)
+        self.handshaker.arena.expose(block)
     }
 
     /// Whether `peer` can read this process's ordinary memory, if the link is up.
@@ -265,6 +239,6 @@ impl Endpoint {
 impl AsFd for Endpoint {
     /// Readable after a wake-up and, armed or not, when a link needs attention.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.reactor.epoll.as_fd()
+        self.epoll.as_fd()
     }
 }
