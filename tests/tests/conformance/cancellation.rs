@@ -8,35 +8,22 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use telpher::{Any, Communicator, Error};
 use telpher_harness::fabric::{
-    Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, spawn,
+    Fabric, Pairs, drop_after, ends, eventually, poll_counts, poll_once, post, spawn,
 };
 use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern};
-use telpher_harness::{assert_err, conformance};
+use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
 
 use crate::collectives::duplicates;
 use crate::messages::{Receiving, Sending};
 
-conformance!(
-    put_or_get_dropped_at_any_step_leaves_the_link_usable,
-    window_dropped_at_any_step_of_its_creation_frees_every_part,
-    window_that_a_rank_never_joins_frees_every_part,
-    dup_dropped_at_any_step_leaves_nobody_waiting,
-    forgotten_futures_never_touch_their_buffers_again;
-    pairs:
-    send_dropped_at_any_step_arrives_whole_or_not_at_all,
-    receive_dropped_at_any_step_loses_no_message,
-    receives_that_time_out_see_every_message_once_and_in_order,
-    dropped_receive_passes_its_message_to_the_next_posted,
-    receive_goes_on_waiting_in_its_place_when_its_send_is_dropped,
-    panic_in_mid_transfer_loses_no_message,
-);
+tests_below!(conformance);
 
 fn sizes(fabric: &Fabric) -> [usize; 3] {
     [8, fabric.eager_limit() + 1, if fabric.is_emulated() { fabric.long() } else { 16 << 20 }]
 }
 
-async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Fabric) {
+async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Pairs) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     let ways = [
@@ -80,7 +67,7 @@ async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Fabric) {
     }
 }
 
-async fn receive_dropped_at_any_step_loses_no_message(fabric: &Fabric) {
+async fn receive_dropped_at_any_step_loses_no_message(fabric: &Pairs) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     let ways = [
@@ -238,7 +225,7 @@ async fn within<F: Future>(limit: Duration, mut future: Pin<&mut F>) -> Option<F
     }
 }
 
-async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Fabric) {
+async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let (count, words) = (fabric.times(100_000), fabric.eager_limit() / 8);
     let len = move |number: usize| [1, words, words + 1, 3][number % 4];
@@ -262,7 +249,7 @@ async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Fab
     send.await;
 }
 
-async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Fabric) {
+async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for len in sizes(fabric) {
         let data = pattern(0, len);
@@ -278,7 +265,7 @@ async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Fabric) 
     }
 }
 
-async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &Fabric) {
+async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let (mut first, mut second) = (pin!(b.recv_vec::<u8>(0)), pin!(b.recv_vec::<u8>(0)));
     post(first.as_mut()).await;
@@ -343,7 +330,7 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
     let _ = join!(ranks[0].close(), ranks[1].close());
 }
 
-async fn panic_in_mid_transfer_loses_no_message(fabric: &Fabric) {
+async fn panic_in_mid_transfer_loses_no_message(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, fabric.long());
     let receive = async {

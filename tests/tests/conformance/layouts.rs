@@ -3,24 +3,11 @@
 use ndarray::{Array3, s};
 use telpher::datatype::{Datatype, Distribution, Element, Error as LayoutError, Order};
 use telpher::{Error, Peer};
-use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, post};
+use telpher_harness::fabric::{Pairs, post};
+use telpher_harness::tests_below;
 use tokio::{join, try_join};
 
-conformance!(
-    pairs:
-    every_layout_is_received_by_every_other,
-    short_message_fills_the_start_of_a_layout,
-    empty_layouts_travel_as_messages_that_match,
-    negative_stride_travels_backwards,
-    empty_blocks_travel_as_nothing,
-    resized_bounds_space_the_repeats,
-    layout_that_only_looks_dense_is_packed,
-    struct_fields_travel_without_their_padding,
-    mismatched_layouts_are_refused_on_both_paths,
-    array_views_travel_as_they_are,
-    datatype_may_be_dropped_in_mid_transfer,
-);
+tests_below!(conformance);
 
 const GAP: f64 = -1.0;
 
@@ -64,7 +51,7 @@ fn cases(k: usize) -> Result<Vec<Case>, LayoutError> {
     ])
 }
 
-async fn every_layout_is_received_by_every_other(fabric: &Fabric) {
+async fn every_layout_is_received_by_every_other(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for k in [1, fabric.eager_limit() / 96 + 1, if fabric.is_emulated() { 400 } else { 7000 }] {
         let (cases, source) = (cases(k).unwrap(), Vec::from_iter((0..48 * k).map(|i| i as f64)));
@@ -81,7 +68,7 @@ async fn every_layout_is_received_by_every_other(fabric: &Fabric) {
     }
 }
 
-async fn short_message_fills_the_start_of_a_layout(fabric: &Fabric) {
+async fn short_message_fills_the_start_of_a_layout(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let layout = Datatype::of::<f64>().vector(1000, 3, 5).unwrap();
     for count in [4, 2999] {
@@ -104,7 +91,7 @@ async fn short_message_fills_the_start_of_a_layout(fabric: &Fabric) {
     assert!(into.iter().enumerate().all(|(i, &byte)| (byte == 1) == (i < written)));
 }
 
-async fn empty_layouts_travel_as_messages_that_match(fabric: &Fabric) {
+async fn empty_layouts_travel_as_messages_that_match(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let int = Datatype::of::<i32>();
     for empty in [int.contiguous(0), int.hvector(0, 1, 8), int.indexed(&[0], &[0])] {
@@ -143,7 +130,7 @@ async fn round_trip(
     Ok(())
 }
 
-async fn negative_stride_travels_backwards(fabric: &Fabric) {
+async fn negative_stride_travels_backwards(fabric: &Pairs) {
     let pair = fabric.pair().await;
     for count in [64, fabric.long() / 4] {
         let layout = Datatype::of::<i32>().vector(count, 1, -1).unwrap();
@@ -153,7 +140,7 @@ async fn negative_stride_travels_backwards(fabric: &Fabric) {
     }
 }
 
-async fn empty_blocks_travel_as_nothing(fabric: &Fabric) {
+async fn empty_blocks_travel_as_nothing(fabric: &Pairs) {
     let pair = fabric.pair().await;
     let two = Datatype::of::<i32>().indexed(&[0, 2, 0], &[-100, 1, 1000]).unwrap();
     assert_eq!((two.size(), two.lower_bound(), two.extent()), (8, 4, 8));
@@ -163,7 +150,7 @@ async fn empty_blocks_travel_as_nothing(fabric: &Fabric) {
     }
 }
 
-async fn resized_bounds_space_the_repeats(fabric: &Fabric) {
+async fn resized_bounds_space_the_repeats(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let backwards = Datatype::of::<[u8; 4]>().resized(6, -9).unwrap();
     let unpadded = Datatype::of::<i32>().resized(0, 6).unwrap().contiguous(1).unwrap();
@@ -190,7 +177,7 @@ async fn resized_bounds_space_the_repeats(fabric: &Fabric) {
     }
 }
 
-async fn layout_that_only_looks_dense_is_packed(fabric: &Fabric) {
+async fn layout_that_only_looks_dense_is_packed(fabric: &Pairs) {
     let pair = fabric.pair().await;
     let int = Datatype::of::<i32>();
     let interleaved = int.vector(2, 1, 3).unwrap().resized(0, 8).unwrap();
@@ -215,7 +202,7 @@ struct Particle {
     id: i32,
 }
 
-async fn struct_fields_travel_without_their_padding(fabric: &Fabric) {
+async fn struct_fields_travel_without_their_padding(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for count in [2, 20_000] {
         let particle = |id: i32, scratch| Particle {
@@ -233,7 +220,7 @@ async fn struct_fields_travel_without_their_padding(fabric: &Fabric) {
     }
 }
 
-async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Fabric) {
+async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for count in [2, fabric.eager_limit()] {
         let (floats, mut integers) = (vec![1.0f64; 2 * count], vec![0i32; 30 * count]);
@@ -249,7 +236,7 @@ async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Fabric) {
     }
 }
 
-async fn array_views_travel_as_they_are(fabric: &Fabric) {
+async fn array_views_travel_as_they_are(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for n in [2, 30] {
         let source =
@@ -263,7 +250,7 @@ async fn array_views_travel_as_they_are(fabric: &Fabric) {
     }
 }
 
-async fn datatype_may_be_dropped_in_mid_transfer(fabric: &Fabric) {
+async fn datatype_may_be_dropped_in_mid_transfer(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let count = fabric.long() / 8;
     let source: Vec<_> = (0..2 * count as u64).collect();

@@ -6,22 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use telpher::Error;
-use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, ends, poll_once, post, spawn, wait_until};
+use telpher_harness::fabric::{Fabric, Pairs, ends, poll_once, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::warnings;
+use telpher_harness::{tests_below, warnings};
 use tokio::{join, try_join};
 
-conformance!(
-    past_the_byte_budget_only_headers_are_sent,
-    past_the_message_limit_senders_wait_with_a_warning,
-    buffered_send_past_its_budget_waits_with_a_warning,
-    all_to_all_traffic_finishes_with_full_queues;
-    pairs:
-    sends_dropped_while_they_wait_for_credit_give_it_back,
-    recv_vec_refuses_a_message_above_its_limit,
-    budgets_may_be_unlimited,
-);
+tests_below!(conformance);
 
 async fn past_the_byte_budget_only_headers_are_sent(fabric: &Fabric) {
     let config = fabric.roomy_config().eager_limit(1024).unexpected_bytes(64 << 10);
@@ -77,7 +67,7 @@ async fn past_the_message_limit_senders_wait_with_a_warning(fabric: &Fabric) {
     assert_eq!(warnings::count("TELPHER_UNEXPECTED_MESSAGES"), 1);
 }
 
-async fn sends_dropped_while_they_wait_for_credit_give_it_back(fabric: &Fabric) {
+async fn sends_dropped_while_they_wait_for_credit_give_it_back(fabric: &Pairs) {
     let (a, b) = fabric.pair_with(fabric.config().unexpected_messages(1)).await;
     a.send(0, "fills the limit").await.unwrap();
     for len in fabric.lengths() {
@@ -109,7 +99,7 @@ async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
     assert_eq!(warnings::count("TELPHER_BUFFERED_BYTES"), 1);
 }
 
-async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Fabric) {
+async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Pairs) {
     let (a, b) = fabric.pair_with(fabric.config().recv_vec_limit(20_000)).await;
     let data = pattern(0, 20_001);
     let (sent, received) = join!(a.send(0, &data), b.recv_vec::<u8>(0));
@@ -117,7 +107,7 @@ async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Fabric) {
     assert_same(&try_join!(a.send(0, &data[1..]), b.recv_vec::<u8>(0)).unwrap().1.0, &data[1..]);
 }
 
-async fn budgets_may_be_unlimited(fabric: &Fabric) {
+async fn budgets_may_be_unlimited(fabric: &Pairs) {
     let config = fabric.config().unexpected_bytes(usize::MAX).buffered_bytes(usize::MAX);
     let (a, b) = fabric.pair_with(config.unexpected_messages(4)).await;
     let data = pattern(0, 100);

@@ -3,23 +3,12 @@
 use std::pin::pin;
 
 use telpher::{Any, Communicator, Error, Peer, Status};
-use telpher_harness::fabric::{Fabric, poll_once, post, wait_until};
+use telpher_harness::fabric::{Fabric, Pairs, poll_once, post, wait_until};
 use telpher_harness::payload::{Guarded, assert_same, pattern};
-use telpher_harness::{assert_err, conformance};
+use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
 
-conformance!(
-    every_send_reaches_the_sender_itself,
-    bad_rank_is_refused;
-    pairs:
-    every_send_reaches_every_receive,
-    short_buffer_gets_the_true_length_and_the_sender_completes,
-    other_element_type_is_refused_and_bytes_match_anything,
-    synchronous_send_waits_for_its_receive,
-    buffered_send_completes_before_any_receive,
-    sendrecv_swaps_long_messages,
-    owned_buffers_move_without_being_polled,
-);
+tests_below!(conformance);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Sending {
@@ -122,7 +111,7 @@ async fn cross(fabric: &Fabric, [sender, receiver]: [&Communicator; 2], (to, fro
     }
 }
 
-async fn every_send_reaches_every_receive(fabric: &Fabric) {
+async fn every_send_reaches_every_receive(fabric: &Pairs) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     cross(fabric, [&ranks[1], &ranks[0]], (b, a)).await;
@@ -133,7 +122,7 @@ async fn every_send_reaches_the_sender_itself(fabric: &Fabric) {
     cross(fabric, [&one, &one], (one.peer(1).unwrap(), one.peer(1).unwrap())).await;
 }
 
-async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Fabric) {
+async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Pairs) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     let ways = [
@@ -170,7 +159,7 @@ async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Fab
     }
 }
 
-async fn other_element_type_is_refused_and_bytes_match_anything(fabric: &Fabric) {
+async fn other_element_type_is_refused_and_bytes_match_anything(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for count in [2, fabric.eager_limit()] {
         let (floats, mut integers) = (vec![1.0f64; count], vec![0i32; 2 * count]);
@@ -197,7 +186,7 @@ async fn other_element_type_is_refused_and_bytes_match_anything(fabric: &Fabric)
     );
 }
 
-async fn synchronous_send_waits_for_its_receive(fabric: &Fabric) {
+async fn synchronous_send_waits_for_its_receive(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for len in [0, 8] {
         let data = pattern(0, len);
@@ -211,7 +200,7 @@ async fn synchronous_send_waits_for_its_receive(fabric: &Fabric) {
     }
 }
 
-async fn buffered_send_completes_before_any_receive(fabric: &Fabric) {
+async fn buffered_send_completes_before_any_receive(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let lengths = fabric.lengths().repeat(3);
     for (seed, &len) in lengths.iter().enumerate() {
@@ -222,7 +211,7 @@ async fn buffered_send_completes_before_any_receive(fabric: &Fabric) {
     }
 }
 
-async fn sendrecv_swaps_long_messages(fabric: &Fabric) {
+async fn sendrecv_swaps_long_messages(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for len in fabric.lengths() {
         let (first, second) = (pattern(1, len), pattern(2, len / 2));
@@ -237,7 +226,7 @@ async fn sendrecv_swaps_long_messages(fabric: &Fabric) {
     }
 }
 
-async fn owned_buffers_move_without_being_polled(fabric: &Fabric) {
+async fn owned_buffers_move_without_being_polled(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, fabric.long());
 

@@ -9,19 +9,12 @@ use std::task::{Context, Poll};
 use futures::StreamExt;
 use telpher::Error;
 use telpher::datatype::{Pack, StreamPacker};
-use telpher_harness::fabric::{Fabric, post, spawn, wait_until};
+use telpher_harness::fabric::{Pairs, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, conformance};
+use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
 
-conformance!(
-    pairs:
-    packer_that_waits_streams_its_message_and_keeps_its_place,
-    packer_is_asked_for_little_until_the_receive_is_polled,
-    dropped_receive_starts_a_packer_again_or_fails_it,
-    failed_packer_withdraws_its_message,
-    packer_may_use_the_rank_that_sends_it,
-);
+tests_below!(conformance);
 
 /// Packs a vector in uneven pieces, and counts them.
 pub struct Recorded {
@@ -65,7 +58,7 @@ impl Pack for Recorded {
     }
 }
 
-async fn packer_that_waits_streams_its_message_and_keeps_its_place(fabric: &Fabric) {
+async fn packer_that_waits_streams_its_message_and_keeps_its_place(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for len in fabric.lengths() {
         let data = pattern(0, len);
@@ -82,7 +75,7 @@ async fn packer_that_waits_streams_its_message_and_keeps_its_place(fabric: &Fabr
     }
 }
 
-async fn packer_is_asked_for_little_until_the_receive_is_polled(fabric: &Fabric) {
+async fn packer_is_asked_for_little_until_the_receive_is_polled(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, 2 * fabric.long());
     let packer = Recorded::new(data.clone(), false);
@@ -95,7 +88,7 @@ async fn packer_is_asked_for_little_until_the_receive_is_polled(fabric: &Fabric)
     assert_eq!(packed(), data.len());
 }
 
-async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Fabric) {
+async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, 2 * fabric.long());
     for can_replay in [true, false] {
@@ -126,7 +119,7 @@ async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Fabric) {
     }
 }
 
-async fn failed_packer_withdraws_its_message(fabric: &Fabric) {
+async fn failed_packer_withdraws_its_message(fabric: &Pairs) {
     /// Claims to have given this many bytes, whatever it is asked for.
     struct Miscounting(usize);
 
@@ -159,7 +152,7 @@ async fn failed_packer_withdraws_its_message(fabric: &Fabric) {
     assert_eq!(try_join!(send, b.recv_vec::<u8>(0)).unwrap().1.0, b"next");
 }
 
-async fn packer_may_use_the_rank_that_sends_it(fabric: &Fabric) {
+async fn packer_may_use_the_rank_that_sends_it(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let relayed =
         futures::stream::iter(0..3).then(async |_| Ok(a.recv_vec::<u8>(1).await.unwrap().0));

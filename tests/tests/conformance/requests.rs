@@ -4,21 +4,14 @@ use std::pin::{Pin, pin};
 
 use futures::StreamExt;
 use telpher::Error;
-use telpher_harness::fabric::{Fabric, poll_once, post};
+use telpher_harness::fabric::{Pairs, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, conformance};
+use telpher_harness::{assert_err, tests_below};
 use tokio::try_join;
 
-conformance!(
-    pairs:
-    members_are_posted_as_they_are_added,
-    stream_reports_members_as_they_complete_and_can_be_refilled,
-    awaiting_stops_at_an_error_and_can_go_on,
-    dropped_stream_loses_no_message_that_it_has_not_reported,
-    peer_of_another_rank_is_refused,
-);
+tests_below!(conformance);
 
-async fn members_are_posted_as_they_are_added(fabric: &Fabric) {
+async fn members_are_posted_as_they_are_added(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let (long, mut reply) = (pattern(0, fabric.long()), [0u8; 5]);
     let mut requests = a.requests();
@@ -35,7 +28,7 @@ async fn members_are_posted_as_they_are_added(fabric: &Fabric) {
     assert_eq!(&reply, b"first");
 }
 
-async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Fabric) {
+async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let mut buffers = [[0u64]; 6];
     let mut requests = b.requests();
@@ -56,7 +49,7 @@ async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Fa
     assert_eq!(buffers.concat(), [0, 10, 20, 30, 40, 50]);
 }
 
-async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Fabric) {
+async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let [mut first, mut second, mut third] = [[0u8; 2]; 3];
     let mut requests = b.requests();
@@ -74,7 +67,7 @@ async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Fabric) {
     assert_eq!([first, second, third], [*b"ok", [0; 2], *b"no"]);
 }
 
-async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Fabric) {
+async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for is_late in [false, true] {
         let mut buffers = [[0u64]; 4];
@@ -96,7 +89,7 @@ async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Fabri
     }
 }
 
-async fn peer_of_another_rank_is_refused(fabric: &Fabric) {
+async fn peer_of_another_rank_is_refused(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let mut requests = a.requests();
     requests.send(&b, 0, "");

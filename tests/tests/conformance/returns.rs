@@ -4,22 +4,12 @@ use std::pin::pin;
 
 use futures::StreamExt;
 use telpher::{Any, Error, Peer};
-use telpher_harness::fabric::{Fabric, ends, poll_once, post};
+use telpher_harness::fabric::{Fabric, Pairs, ends, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, conformance};
+use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
 
-conformance!(
-    dropped_receive_from_any_rank_leaves_a_death_to_the_next,
-    returned_message_comes_before_the_close_of_its_sender;
-    pairs:
-    later_receives_are_rematched_when_an_earlier_one_is_dropped,
-    receives_are_rematched_across_wildcards_and_long_messages,
-    receives_are_rematched_when_a_send_is_dropped,
-    dropped_sendrecv_returns_the_message_that_it_had_received,
-    dropped_set_returns_what_it_has_not_reported_in_order,
-    message_that_did_not_fit_is_still_reported,
-);
+tests_below!(conformance);
 
 /// Returns once all that `from` has posted has arrived at `at`.
 async fn arrive(from: &Peer, at: &Peer) {
@@ -30,7 +20,7 @@ async fn next(peer: &Peer) -> u64 {
     peer.recv_vec::<u64>(Any).await.unwrap().0[0]
 }
 
-async fn later_receives_are_rematched_when_an_earlier_one_is_dropped(fabric: &Fabric) {
+async fn later_receives_are_rematched_when_an_earlier_one_is_dropped(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for (posted, sent, dropped) in [(2, 2, 0), (4, 4, 1), (4, 3, 0), (4, 6, 2), (3, 2, 1)] {
         let mut receives: Vec<_> = (0..posted).map(|_| Box::pin(b.recv_vec::<u64>(0))).collect();
@@ -55,7 +45,7 @@ async fn later_receives_are_rematched_when_an_earlier_one_is_dropped(fabric: &Fa
     }
 }
 
-async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Fabric) {
+async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let messages = [0, 1, 2].map(|seed| pattern(seed, fabric.long() + seed));
     let mut sends = a.requests();
@@ -78,7 +68,7 @@ async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Fabr
     assert_same(&last.unwrap().0, &messages[2]);
 }
 
-async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Fabric) {
+async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let (mut first, mut second) = (pin!(b.recv_vec::<u64>(0)), pin!(b.recv_vec::<u64>(0)));
     post(first.as_mut()).await;
@@ -92,7 +82,7 @@ async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Fabric) {
     assert_eq!((second.await.unwrap().0, first.await.unwrap().0), (vec![2], vec![1]));
 }
 
-async fn dropped_sendrecv_returns_the_message_that_it_had_received(fabric: &Fabric) {
+async fn dropped_sendrecv_returns_the_message_that_it_had_received(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let unwanted = pattern(0, fabric.long());
     for len in [0, 8, fabric.long()] {
@@ -116,7 +106,7 @@ async fn dropped_sendrecv_returns_the_message_that_it_had_received(fabric: &Fabr
     }
 }
 
-async fn dropped_set_returns_what_it_has_not_reported_in_order(fabric: &Fabric) {
+async fn dropped_set_returns_what_it_has_not_reported_in_order(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for is_early in [true, false] {
         let mut buffers = [[0u64; 2]; 5];
@@ -148,7 +138,7 @@ async fn dropped_set_returns_what_it_has_not_reported_in_order(fabric: &Fabric) 
     }
 }
 
-async fn message_that_did_not_fit_is_still_reported(fabric: &Fabric) {
+async fn message_that_did_not_fit_is_still_reported(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let (long, mut into) = (pattern(0, fabric.long()), [0u8; 1]);
     tokio::select! {
