@@ -100,15 +100,11 @@ async fn check_every_route(ranks: Vec<Communicator>) {
     // Two faces are long, and the others are short. Some go to the rank itself.
     let plan = async |rank: usize| {
         let grid = ranks[rank].grid([2, 1], [true; 2]).await?;
-        Ok::<_, telpher::Error>((
-            grid.ghost_plan::<u64>([3, 2000], 1, Stencil::Box).await?,
-            vec![0u64; 5 * 2002],
-        ))
+        grid.ghost_plan::<u64>([3, 2000], 1, Stencil::Box).await
     };
     let (mut ours, mut theirs) = try_join!(plan(0), plan(1)).unwrap();
-    let halo = async || {
-        try_join!(ours.0.exchange(&mut ours.1), theirs.0.exchange(&mut theirs.1)).map(drop)
-    };
+    let (mut here, mut there) = (vec![0u64; 5 * 2002], vec![0u64; 5 * 2002]);
+    let halo = async || try_join!(ours.exchange(&mut here), theirs.exchange(&mut there)).map(drop);
     assert_eq!(allocations(halo).await, 0, "halo");
 }
 

@@ -19,10 +19,8 @@ async fn paused_time_advances_only_by_the_programs_own_sleeps() {
         sleep(hour).await;
         a.send(0, &vec![0u8; 8 << 20]).await
     };
-    timeout(2 * hour, async { tokio::try_join!(send, b.recv_vec::<u8>(Any)) })
-        .await
-        .unwrap()
-        .unwrap();
+    let transfer = async { tokio::try_join!(send, b.recv_vec::<u8>(Any)) };
+    timeout(2 * hour, transfer).await.unwrap().unwrap();
     assert_eq!(start.elapsed(), 2 * hour);
 }
 
@@ -39,21 +37,22 @@ fn ranks_need_neither_timers_nor_io() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn token_goes_round_two_hundred_ranks() {
-    let tasks = telpher::in_process(200).unwrap().into_iter().map(|world| {
-        tokio::spawn(async move {
-            let (rank, size, mut token) = (world.rank(), world.size(), [0]);
-            if rank > 0 {
-                world.recv(0, &mut token).await?;
-            }
-            world.peer((rank + 1) % size)?.send(0, &[token[0] + rank]).await?;
-            if rank == 0 {
-                world.recv(0, &mut token).await?;
-            }
-            world.barrier().await?;
-            world.close().await.map(|()| token[0])
-        })
+    let tasks = telpher::in_process(200).unwrap().into_iter().map(|world| async move {
+        let (rank, size, mut token) = (world.rank(), world.size(), [0]);
+        if rank > 0 {
+            world.recv(0, &mut token).await?;
+        }
+        world.peer((rank + 1) % size)?.send(0, &[token[0] + rank]).await?;
+        if rank == 0 {
+            world.recv(0, &mut token).await?;
+        }
+        world.barrier().await?;
+        world.close().await.map(|()| token[0])
     });
-    let tokens = timeout(Duration::from_secs(60), try_join_all(tasks)).await.unwrap().unwrap();
+    let tokens = timeout(Duration::from_secs(60), try_join_all(tasks.map(tokio::spawn)))
+        .await
+        .unwrap()
+        .unwrap();
     assert_eq!(*tokens[0].as_ref().unwrap(), (0..200).sum());
 }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use telpher::datatype::{Datatype, Op};
 use telpher::{Config, Error, Stencil};
-use telpher_harness::fabric::{Fabric, ends};
+use telpher_harness::fabric::{Fabric, ends, transfer};
 use telpher_harness::{assert_err, tests_below};
 use tokio::task::coop::unconstrained;
 
@@ -58,11 +58,7 @@ async fn many_queued_sends_are_dropped_in_any_order(_: &Fabric) {
     drop_in_random_order(sends);
     assert_eq!(a.stats().queued_sends, 0);
     b.recv_vec::<u8>(1).await.unwrap();
-    tokio::try_join!(a.send(0, "last"), async {
-        assert_eq!(b.recv_vec::<u8>(0).await?.0, b"last");
-        Ok(())
-    })
-    .unwrap();
+    assert_eq!(transfer(a.send(0, "last"), b.recv_vec::<u8>(0)).await.unwrap().0, b"last");
 }
 
 async fn many_matched_receives_are_dropped_in_any_order(_: &Fabric) {
@@ -154,8 +150,7 @@ async fn ghost_plan_of_many_axes_works_or_is_refused(_: &Fabric) {
     let world = telpher::in_process(1).unwrap().remove(0);
     let grid = world.grid([1; 24], [true; 24]).await.unwrap();
     grid.ghost_plan::<u8>([1; 24], 1, Stencil::Star).await.unwrap();
-    let result = grid.ghost_plan::<u8>([1; 24], 1, Stencil::Box).await;
-    assert_err!(result, Error::Arguments { .. });
+    assert_err!(grid.ghost_plan::<u8>([1; 24], 1, Stencil::Box).await, Error::Arguments { .. });
 
     let grid = world.grid([1; 24], [false; 24]).await.unwrap();
     grid.ghost_plan::<u8>([1; 24], 1, Stencil::Box).await.unwrap();

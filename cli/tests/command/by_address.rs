@@ -6,7 +6,7 @@ use std::process::Command;
 
 use crate::joining::{THREE, greet, greeted, greeter};
 use crate::process::{DEADLINE, Running, Start, eventually, listens_beyond_loopback, telpher};
-use crate::program::{Program, WithVariables, announce};
+use crate::program::{Program, WithVariables, announce, case};
 
 const KEY: &str = "TELPHER_KEY=open-sesame";
 
@@ -104,9 +104,8 @@ fn torchrun_keeps_its_port_and_one_machine_needs_no_key() {
     let store = TcpListener::bind(meeting.address).unwrap();
     let torchrun = "RANK=# WORLD_SIZE=3 TORCHELASTIC_RUN_ID=none TORCHELASTIC_USE_AGENT_STORE=True";
     let port = meeting.address.port();
-    for rest in
-        [meeting.master(), format!("MASTER_ADDR=0.0.0.0 MASTER_PORT={port} LOCAL_WORLD_SIZE=3")]
-    {
+    let everywhere = format!("MASTER_ADDR=0.0.0.0 MASTER_PORT={port} LOCAL_WORLD_SIZE=3");
+    for rest in [meeting.master(), everywhere] {
         assert_eq!(greeted(start_three(&program, &format!("{torchrun} {rest}"))), THREE);
     }
     for untouched in [store, meeting.held] {
@@ -234,12 +233,8 @@ fn meeting_off_loopback_needs_a_key() {
     let meeting = Meeting::new();
     let everywhere = format!("TELPHER_KEY= TELPHER_MEETING=0.0.0.0:{}", meeting.address.port());
     for rank in [0, 1] {
-        meeting
-            .rank(&program, rank)
-            .variables(&everywhere)
-            .finish()
-            .exits(1)
-            .says("set TELPHER_KEY");
+        let done = meeting.rank(&program, rank).variables(&everywhere).finish();
+        done.exits(1).says("set TELPHER_KEY");
     }
 }
 
@@ -253,10 +248,8 @@ fn key_can_come_from_the_builder_and_is_never_shown() {
     });
     let meeting = Meeting::new();
     let ranks = [(0, KEY), (1, "TELPHER_KEY="), (2, "TELPHER_KEY=overridden")];
-    assert_eq!(
-        greeted(ranks.map(|(rank, key)| meeting.rank(&program, rank).variables(key).start())),
-        THREE
-    );
+    let start = |(rank, key)| meeting.rank(&program, rank).variables(key).start();
+    assert_eq!(greeted(ranks.map(start)), THREE);
     assert_eq!(greeted([program.job(3, &[]).start()]), THREE);
 
     let info = telpher(&["info"]).variables(KEY).finish().exits(0);
@@ -278,12 +271,9 @@ fn check_and_bench_join_the_job() {
 
 #[test]
 fn batch_script_is_one_process_and_can_start_a_job() {
-    let program = Program::new(async || {
-        greet(match &*crate::program::case() {
-            "init" => telpher::init().await?,
-            _ => telpher::launch(3).await?,
-        })
-        .await
+    let program = Program::new(async || match &*case() {
+        "init" => greet(telpher::init().await?).await,
+        _ => greet(telpher::launch(3).await?).await,
     });
     let meeting = Meeting::new();
     let script = format!("SLURM_JOB_ID=1 SLURM_NTASKS=8 SLURM_PROCID=0 {}", meeting.master());
@@ -371,7 +361,7 @@ fn pmi_variables_of_a_slurm_shell_are_not_those_of_its_programs() {
 #[test]
 fn rank_with_paused_time_waits_for_a_late_one() {
     let program = Program::new(async || {
-        if crate::program::rank() == crate::program::case().parse::<usize>()? {
+        if crate::program::rank() == case().parse::<usize>()? {
             std::thread::sleep(std::time::Duration::from_millis(200));
         }
         tokio::time::pause();

@@ -1,6 +1,6 @@
 //! Jobs whose ranks may open few descriptors.
 
-use crate::process::Start;
+use crate::process::{Start, TELPHER};
 use crate::program::Program;
 
 fn all_to_all() -> Program {
@@ -31,9 +31,8 @@ fn low_soft_limit_is_raised() {
 fn low_hard_limit_is_named_in_every_error() {
     let program = all_to_all();
     for transport in ["auto", "tcp"] {
-        let run = ["run", "--keep-going", "-n", "32", "--", "prlimit", "--nofile=36"];
-        let mut job = program.under(&[&[crate::process::TELPHER], &run[..]].concat());
-        let err = job.env("TELPHER_TRANSPORT", transport).finish().exits(1).err;
+        let run = [TELPHER, "run", "--keep-going", "-n", "32", "--", "prlimit", "--nofile=36"];
+        let err = program.under(&run).env("TELPHER_TRANSPORT", transport).finish().exits(1).err;
         let errors: Vec<_> = err.lines().filter(|line| !line.starts_with("telpher: ")).collect();
         assert!(errors.len() == 32 && errors.iter().all(|e| e.contains("ulimit -n")), "{err}");
     }

@@ -9,16 +9,12 @@ use crate::process::{
 /// Starts three ranks. Each is a wrapper script with a child, and with a daemon that has left its parent, session and
 /// environment. Rank 1 and its descendants ignore `HUP`, `INT` and `TERM`.
 fn start_job_with_daemons() -> (Running, Vec<Pid>) {
-    let job = script(
-        3,
-        "[ $TELPHER_RANK = 1 ] && trap '' HUP INT TERM
+    let wrapper = "[ $TELPHER_RANK = 1 ] && trap '' HUP INT TERM
          (env -i setsid sh -c 'echo pid $$; exec sleep 1000' &)
          echo pid $$
          sh -c 'echo pid $$; exec sleep 1000'
-         exit 0",
-    )
-    .env("TELPHER_GRACE", "2s")
-    .start();
+         exit 0";
+    let job = script(3, wrapper).env("TELPHER_GRACE", "2s").start();
     let pids = job.pids(9);
     assert!(pids.iter().copied().all(is_alive));
     (job, pids)

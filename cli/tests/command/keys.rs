@@ -72,11 +72,8 @@ fn listener_without_a_key_serves_only_its_own_user() {
 #[test]
 fn listener_without_a_key_takes_as_many_clients_as_it_has_descriptors_for() {
     let program = service();
-    let server = program
-        .under(&["prlimit", "--nofile=40"])
-        .case("listen")
-        .env("TELPHER_TRANSPORT", "tcp")
-        .start();
+    let mut limited = program.under(&["prlimit", "--nofile=40"]);
+    let server = limited.case("listen").env("TELPHER_TRANSPORT", "tcp").start();
     let address = server.after("at ");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let visit = async |_| telpher::connect(&address).await?.close().await;

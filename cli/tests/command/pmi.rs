@@ -35,41 +35,33 @@ impl ServerState {
             line.split(' ').map(|word| word.split_once('=').unwrap()).collect();
         let command = words["cmd"];
         self.commands.entry(rank).or_default().push(command.into());
-        let found = |value: Option<String>| value.ok_or(());
+        // The reply's further words, or `None` if the command fails.
         let (reply, result) = match command {
-            "init" => ("response_to_init", Ok("pmi_version=1 pmi_subversion=1".into())),
+            "init" => ("response_to_init", Some("pmi_version=1 pmi_subversion=1".into())),
             "get_maxes" => {
-                ("maxes", Ok(format!("keylen_max={LONGEST_KEY} vallen_max={LONGEST_VALUE}")))
+                ("maxes", Some(format!("keylen_max={LONGEST_KEY} vallen_max={LONGEST_VALUE}")))
             }
-            "get_my_kvsname" => ("my_kvsname", Ok("kvsname=job".into())),
+            "get_my_kvsname" => ("my_kvsname", Some("kvsname=job".into())),
             "put" => {
                 let (key, value) = (words["key"], words["value"]);
                 let fits = key.len() < LONGEST_KEY && value.len() < LONGEST_VALUE;
                 let is_new = self.pending.insert(key.into(), value.into()).is_none();
-                (
-                    "put_result",
-                    found((fits && is_new && words["kvsname"] == "job").then(String::new)),
-                )
+                ("put_result", (fits && is_new && words["kvsname"] == "job").then(String::new))
             }
-            "get" => {
-                ("get_result", found(self.store.get(words["key"]).map(|v| format!("value={v}"))))
+            "get" => ("get_result", self.store.get(words["key"]).map(|v| format!("value={v}"))),
+            "publish_name" => {
+                ("publish_result", self.names.insert(words["service"].into()).then(String::new))
             }
-            "publish_name" => (
-                "publish_result",
-                found(self.names.insert(words["service"].into()).then(String::new)),
-            ),
             "lookup_name" => {
-                ("lookup_result", found(self.names.get(words["service"]).map(|_| "port=x".into())))
+                ("lookup_result", self.names.get(words["service"]).map(|_| "port=x".into()))
             }
-            "finalize" => ("finalize_ack", Ok(String::new())),
+            "finalize" => ("finalize_ack", Some(String::new())),
             "barrier_in" => return self.enter_barrier(to),
             _ => panic!("PMI has no `{command}`"),
         };
-        let _ = match result {
-            Ok(words) if !self.refused.contains(&command) => {
-                writeln!(to, "cmd={reply} rc=0 {words}")
-            }
-            _ => writeln!(to, "cmd={reply} rc=-1 msg=no"),
+        let _ = match result.filter(|_| !self.refused.contains(&command)) {
+            Some(words) => writeln!(to, "cmd={reply} rc=0 {words}"),
+            None => writeln!(to, "cmd={reply} rc=-1 msg=no"),
         };
     }
 
@@ -124,9 +116,8 @@ fn ranks_join_twice_and_ask_no_more_of_the_launcher_in_a_larger_job() {
         let running: Vec<_> =
             (0..ranks).map(|rank| server.start(&mut program.alone(), rank)).collect();
         let lines = greeted(running);
-        assert!(
-            lines.len() == ranks && lines.iter().all(|line| line.contains(&format!("of {ranks}")))
-        );
+        assert_eq!(lines.len(), ranks);
+        assert!(lines.iter().all(|line| line.contains(&format!("of {ranks}"))));
         assert!((0..ranks).all(|rank| server.commands(rank).last().unwrap() == "finalize"));
         [0, 1, ranks - 1].map(|rank| server.commands(rank))
     });

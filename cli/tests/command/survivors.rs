@@ -203,10 +203,8 @@ fn rank_that_is_paused_or_killed_in_an_accumulate_blocks_no_other_forever() {
                 eventually("it has stopped", || is_stopped(victim));
                 let mut add = pin!(target.fetch_add(count, 1));
                 if timeout(Duration::from_millis(500), &mut add).await.is_err() {
-                    kill_process(
-                        victim,
-                        if case() == "kill" { Signal::KILL } else { Signal::CONT },
-                    )?;
+                    let signal = if case() == "kill" { Signal::KILL } else { Signal::CONT };
+                    kill_process(victim, signal)?;
                     println!("counted {additions}");
                     assert_eq!(add.await? + 1, additions);
                     break;

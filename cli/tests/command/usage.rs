@@ -22,9 +22,8 @@ fn bad_flags_are_refused_with_the_reason() {
 
 #[test]
 fn bad_setting_is_reported_once_and_starts_nothing() {
-    for mut command in
-        [script(4, "echo started"), telpher(&["check"]), telpher(&["bench"]), telpher(&["info"])]
-    {
+    let others = ["check", "bench", "info"].map(|name| telpher(&[name]));
+    for mut command in [script(4, "echo started")].into_iter().chain(others) {
         let done = command.env("TELPHER_EAGER_LIMIT", "lots").finish().exits(1);
         let done = done.says("TELPHER_EAGER_LIMIT cannot be `lots`");
         assert_eq!((done.err.lines().count(), &*done.out), (1, ""));

@@ -118,11 +118,8 @@ impl Source {
                         segments.push(name.to_string());
                     }
                     let len = 3 * segments.len() - 2;
-                    paths.extend((len > 1).then_some(NamedPath {
-                        segments,
-                        binding: None,
-                        location,
-                    }));
+                    let path = NamedPath { segments, binding: None, location };
+                    paths.extend((len > 1).then_some(path));
                     len
                 }
             };

@@ -179,21 +179,12 @@ impl Fabric {
     }
 
     pub async fn connect(&self, ranks: usize, config: Config) -> Vec<Communicator> {
-        let over_rdma =
-            |rank| self.links == Links::Rdma || self.links == Links::Mixed && rank + 1 == ranks;
         if self.links == Links::InProcess {
             return config.in_process(ranks).unwrap();
         }
-        let choice = |rank| {
-            if over_rdma(rank) {
-                TransportChoice::Only(TransportKind::Rdma)
-            } else if self.links == Links::Tcp
-                || self.links == Links::ShmAndTcp && rank + 1 == ranks
-            {
-                TransportChoice::Only(TransportKind::Tcp)
-            } else {
-                TransportChoice::Auto
-            }
+        let choice = |rank| match (self.links, rank + 1 == ranks) {
+            (Links::Shm, _) | (Links::ShmAndTcp | Links::Mixed, false) => TransportChoice::Auto,
+            _ => TransportChoice::Only(self.transport()),
         };
         let configs: Vec<_> =
             (0..ranks).map(|rank| config.clone().transport(choice(rank))).collect();
@@ -275,6 +266,23 @@ pub async fn poll_once<F: Future + ?Sized>(future: Pin<&mut F>) -> Poll<F::Outpu
 /// Polls a future once, which posts it, and checks that it has to wait.
 pub async fn post<F: Future + ?Sized>(future: Pin<&mut F>) {
     assert!(poll_once(future).await.is_pending(), "it did not wait");
+}
+
+/// [Posts](post) a future, and returns it to be awaited or dropped later.
+pub async fn posted<F: Future>(future: F) -> Pin<Box<F>> {
+    let mut future = Box::pin(future);
+    post(future.as_mut()).await;
+    future
+}
+
+/// Runs a send that must succeed together with its receive, and returns the receive's result.
+pub async fn transfer<T>(
+    send: impl Future<Output = telpher::Result<()>>,
+    receive: impl Future<Output = T>,
+) -> T {
+    let (sent, received) = tokio::join!(send, receive);
+    sent.unwrap();
+    received
 }
 
 /// Polls a future up to `polls` times and drops it. Returns its result if it got that far.

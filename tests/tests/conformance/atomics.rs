@@ -1,8 +1,10 @@
 //! Accumulates and atomics.
 
-use futures::future::{join_all, try_join_all};
+use std::pin::Pin;
+
+use futures::future::{join_all, maybe_done, try_join_all};
 use telpher::datatype::{Located, Op, Plain, Reducible, View, bytes_of, bytes_of_mut, reduce};
-use telpher::{Communicator, Error, Window};
+use telpher::{Communicator, Error};
 use telpher_harness::fabric::{Fabric, Links, drop_after, spawn};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, tests_below};
@@ -15,8 +17,7 @@ tests_below!(one_sided);
 async fn every_reduction_gives_the_local_result_and_the_old_values(fabric: &Fabric) {
     async fn check<T: Reducible + Default>(ranks: &[Communicator; 3]) {
         let windows = windows::<T, 3>(ranks, [37; 3]).await;
-        let (mut before, mut data, mut old) =
-            ([T::default(); 37], [T::default(); 37], [T::default(); 37]);
+        let [mut before, mut data, mut old] = [[T::default(); 37]; 3];
         for (number, &op) in Op::ALL.iter().enumerate() {
             let (origin, owner) = [(0, 0), (0, 1), (1, 2), (2, 0)][number % 4];
             bytes_of_mut(&mut before).copy_from_slice(&pattern(number, 37 * size_of::<T>()));
@@ -89,17 +90,15 @@ async fn accumulates_and_fetch_adds_on_one_word_lose_nothing(fabric: &Fabric) {
         T: Reducible + Default + Ord + From<u16>,
     {
         let windows = windows::<T, 4>(ranks, [1024, 0, 0, 0]).await;
-        let work = windows.clone().map(|window| {
-            spawn(async move {
-                let (target, mut fetched) = (window.on(0)?, Vec::new());
-                for _ in 0..rounds {
-                    target.accumulate(0, Op::Sum, &[T::from(1); 1024]).await?;
-                    fetched.push(target.fetch_add(0, T::from(1)).await?);
-                }
-                Ok::<_, Error>(fetched)
-            })
+        let work = windows.clone().map(|window| async move {
+            let (target, mut fetched) = (window.on(0)?, Vec::new());
+            for _ in 0..rounds {
+                target.accumulate(0, Op::Sum, &[T::from(1); 1024]).await?;
+                fetched.push(target.fetch_add(0, T::from(1)).await?);
+            }
+            Ok::<_, Error>(fetched)
         });
-        let mut fetched = try_join_all(work).await.unwrap().concat();
+        let mut fetched = try_join_all(work.map(spawn)).await.unwrap().concat();
         fetched.sort_unstable();
         assert!(fetched.is_sorted_by(|a, b| a < b), "a value was fetched twice");
         let (sums, each) = (contents(&windows[0]), 4 * rounds as u16);
@@ -113,23 +112,21 @@ async fn accumulates_and_fetch_adds_on_one_word_lose_nothing(fabric: &Fabric) {
 async fn fetch_adds_are_a_permutation_and_no_read_is_torn(fabric: &Fabric) {
     let rounds = fabric.times(50_000);
     let windows = windows::<u64, 3>(&fabric.ranks().await, [2, 0, 0]).await;
-    let work = windows.clone().into_iter().enumerate().map(|(rank, window)| {
-        spawn(async move {
-            let (target, mut fetched) = (window.on(0)?, Vec::new());
-            for round in 0..rounds {
-                fetched.push(target.fetch_add(0, 1).await?);
-                if round % 8 < 2 {
-                    let word = match rank == round / 8 % 3 {
-                        true => target.swap(1, [0, u64::MAX][round % 2]).await?,
-                        false => target.load(1).await?,
-                    };
-                    assert!(word == 0 || word == u64::MAX, "{word:x} is torn");
-                }
+    let work = windows.clone().into_iter().enumerate().map(|(rank, window)| async move {
+        let (target, mut fetched) = (window.on(0)?, Vec::new());
+        for round in 0..rounds {
+            fetched.push(target.fetch_add(0, 1).await?);
+            if round % 8 < 2 {
+                let word = match rank == round / 8 % 3 {
+                    true => target.swap(1, [0, u64::MAX][round % 2]).await?,
+                    false => target.load(1).await?,
+                };
+                assert!(word == 0 || word == u64::MAX, "{word:x} is torn");
             }
-            Ok::<_, Error>(fetched)
-        })
+        }
+        Ok::<_, Error>(fetched)
     });
-    let mut fetched = try_join_all(work).await.unwrap().concat();
+    let mut fetched = try_join_all(work.map(spawn)).await.unwrap().concat();
     fetched.sort_unstable();
     assert!(fetched.into_iter().eq(0..3 * rounds as u64));
 }
@@ -137,18 +134,16 @@ async fn fetch_adds_are_a_permutation_and_no_read_is_torn(fabric: &Fabric) {
 async fn compare_and_swap_lets_one_rank_win_each_round(fabric: &Fabric) {
     let rounds = fabric.times(3000) as u64;
     let windows = windows::<[u64; 2], 3>(&fabric.ranks().await, [0, 1, 0]).await;
-    let work = windows.clone().map(|window| {
-        spawn(async move {
-            let mut wins = 0;
-            for round in 0..rounds {
-                let old = window.on(1)?.compare_and_swap(0, [round; 2], [round + 1; 2]).await?;
-                assert!(old[0] == old[1] && old[0] >= round);
-                wins += u64::from(old[0] == round);
-            }
-            Ok::<_, Error>(wins)
-        })
+    let work = windows.clone().map(|window| async move {
+        let mut wins = 0;
+        for round in 0..rounds {
+            let old = window.on(1)?.compare_and_swap(0, [round; 2], [round + 1; 2]).await?;
+            assert!(old[0] == old[1] && old[0] >= round);
+            wins += u64::from(old[0] == round);
+        }
+        Ok::<_, Error>(wins)
     });
-    assert_eq!(try_join_all(work).await.unwrap().iter().sum::<u64>(), rounds);
+    assert_eq!(try_join_all(work.map(spawn)).await.unwrap().iter().sum::<u64>(), rounds);
     assert_eq!(contents(&windows[1]), [[rounds; 2]]);
 }
 
@@ -183,15 +178,13 @@ async fn accumulates_from_one_origin_apply_in_the_order_of_first_polls(fabric: &
         assert_eq!(last.unwrap(), ((), 10, (), 110));
 
         // More than a task's budget allows in one poll.
-        let swaps = (1..=1000).map(|number| target.swap(0, number));
-        let mut swaps: Vec<_> =
-            swaps.map(|swap| futures::future::maybe_done(Box::pin(swap))).collect();
+        let swaps = (1..=1000).map(|number| maybe_done(Box::pin(target.swap(0, number))));
+        let mut swaps: Vec<_> = swaps.collect();
         for swap in &mut swaps {
             _ = futures::poll!(swap);
         }
         join_all(swaps.iter_mut().rev()).await;
-        let old =
-            swaps.iter_mut().map(|swap| std::pin::Pin::new(swap).take_output().unwrap().unwrap());
+        let old = swaps.iter_mut().map(|swap| Pin::new(swap).take_output().unwrap().unwrap());
         assert!(old.eq([100].into_iter().chain(1..1000)));
     }
 }
@@ -220,8 +213,7 @@ async fn dropped_accumulate_leaves_whole_values_by_the_fence(fabric: &Fabric) {
 
 async fn byte_window_has_typed_views(fabric: &Fabric) {
     let [bytes, there] = windows::<u8, 2>(&fabric.ranks().await, [3, 30]).await;
-    let (words, halves): (Window<u64>, Window<i16>) =
-        (bytes.view(8).unwrap(), bytes.view(2).unwrap());
+    let (words, halves) = (bytes.view::<u64>(8).unwrap(), bytes.view::<i16>(2).unwrap());
     assert_eq!((words.len(), words.on(1).unwrap().len(), halves.on(1).unwrap().len()), (0, 2, 14));
     assert_eq!(words.on(1).unwrap().fetch_add(1, u64::MAX).await.unwrap(), 0);
     assert_eq!(halves.on(1).unwrap().swap(7, 0).await.unwrap(), -1);
@@ -241,25 +233,22 @@ async fn counters_hand_out_each_ticket_once(fabric: &Fabric) {
     let counters = try_join_all(ranks.iter().map(|world| world.counters(3))).await.unwrap();
     let has_device = matches!(fabric.links, Links::Rdma | Links::Mixed);
     assert_eq!(counters[2].on(0).unwrap().uses_device(), has_device);
-    let work = counters.iter().cloned().zip(0..).map(|(counters, rank)| {
-        spawn(async move {
-            let (mut tickets, mut swapped, mut wins) = (Vec::new(), Vec::new(), 0);
-            for round in 0..rounds {
-                tickets.push(counters.on(0)?.fetch_add(0, 1).await?);
-                wins += u64::from(
-                    counters.on(0)?.compare_and_swap(1, round, round + 1).await? == round,
-                );
-                if round % 10 == 0 {
-                    swapped.push(counters.on(0)?.swap(2, 1 + 3 * round / 10 + rank).await?);
-                }
+    let work = counters.iter().cloned().zip(0..).map(|(counters, rank)| async move {
+        let (mut tickets, mut swapped, mut wins) = (Vec::new(), Vec::new(), 0);
+        for round in 0..rounds {
+            tickets.push(counters.on(0)?.fetch_add(0, 1).await?);
+            let old = counters.on(0)?.compare_and_swap(1, round, round + 1).await?;
+            wins += u64::from(old == round);
+            if round % 10 == 0 {
+                swapped.push(counters.on(0)?.swap(2, 1 + 3 * round / 10 + rank).await?);
             }
-            assert_err!(counters.on(0)?.load(3).await, Error::OutOfBounds { .. });
-            counters.fence().await?;
-            Ok::<_, Error>((tickets, swapped, wins))
-        })
+        }
+        assert_err!(counters.on(0)?.load(3).await, Error::OutOfBounds { .. });
+        counters.fence().await?;
+        Ok::<_, Error>((tickets, swapped, wins))
     });
     let (mut tickets, mut swapped, mut wins) = (Vec::new(), Vec::new(), 0);
-    for result in try_join_all(work).await.unwrap() {
+    for result in try_join_all(work.map(spawn)).await.unwrap() {
         tickets.extend(result.0);
         swapped.extend(result.1);
         wins += result.2;

@@ -55,10 +55,8 @@ async fn random_batches_do_what_their_operations_do_one_by_one(fabric: &Fabric) 
             .unwrap();
         }
         let fetched = batch.finish().await.unwrap();
-        assert!(
-            gets.iter().all(|(ticket, data)| fetched.get(ticket).unwrap() == data),
-            "seed {seed}"
-        );
+        let agrees = gets.iter().all(|(ticket, data)| fetched.get(ticket).unwrap() == data);
+        assert!(agrees, "seed {seed}");
         assert!(batched.each_ref().map(contents) == single.each_ref().map(contents), "seed {seed}");
     }
 }
@@ -66,16 +64,14 @@ async fn random_batches_do_what_their_operations_do_one_by_one(fabric: &Fabric) 
 async fn batches_of_all_ranks_lose_no_increment(fabric: &Fabric) {
     let updates = fabric.times(300_000);
     let windows = windows::<u64, 3>(&fabric.ranks().await, [1000; 3]).await;
-    let work = windows.clone().map(|window| {
-        spawn(async move {
-            let mut batch = window.batch();
-            for update in 0..updates {
-                batch.accumulate(update % 3, update * 7 % 1000, Op::Sum, &[1u64]).await?;
-            }
-            batch.finish().await
-        })
+    let work = windows.clone().map(|window| async move {
+        let mut batch = window.batch();
+        for update in 0..updates {
+            batch.accumulate(update % 3, update * 7 % 1000, Op::Sum, &[1u64]).await?;
+        }
+        batch.finish().await
     });
-    try_join_all(work).await.unwrap();
+    try_join_all(work.map(spawn)).await.unwrap();
     for window in &windows {
         assert_eq!(contents(window), [3 * updates as u64 / 3000; 1000]);
     }
@@ -84,10 +80,8 @@ async fn batches_of_all_ranks_lose_no_increment(fabric: &Fabric) {
 async fn data_is_copied_in_and_may_be_misaligned(fabric: &Fabric) {
     let [window, there] = windows::<f32, 2>(&fabric.ranks().await, [0, 12]).await;
     let (mut batch, mut values) = (window.batch().as_if_contended(), [1.5f32; 8]);
-    batch
-        .put(1, (0, &Datatype::from_runs(&[(0, 3)]).unwrap()), View::from(&[0u8; 3]))
-        .await
-        .unwrap();
+    let three_bytes = Datatype::from_runs(&[(0, 3)]).unwrap();
+    batch.put(1, (0, &three_bytes), View::from(&[0u8; 3])).await.unwrap();
     for at in 1..=4 {
         batch.accumulate(1, at, Op::Sum, &values).await.unwrap();
         values.fill(1.0);
@@ -242,10 +236,8 @@ async fn shared_batch_serves_many_tasks(fabric: &Fabric) {
         spawn(async move {
             let mut back = [0; 2];
             batch.put(rank, at, &[task; 2]).await?;
-            try_join!(
-                batch.accumulate(rank, 0, Op::Sum, &[1usize]),
-                batch.get(rank, at, &mut back)
-            )?;
+            let count = batch.accumulate(rank, 0, Op::Sum, &[1usize]);
+            try_join!(count, batch.get(rank, at, &mut back))?;
             assert_eq!(back, [task; 2]);
             Ok::<_, Error>(())
         })

@@ -8,14 +8,16 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use telpher::{Any, Communicator, Error};
 use telpher_harness::fabric::{
-    Fabric, Pairs, drop_after, ends, eventually, poll_counts, poll_once, post, spawn,
+    Fabric, Pairs, drop_after, ends, eventually, poll_counts, poll_once, post, posted, spawn,
+    transfer,
 };
 use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern};
 use telpher_harness::{assert_err, tests_below};
+use tokio::time::timeout;
 use tokio::{join, try_join};
 
 use crate::collectives::duplicates;
-use crate::messages::{Receiving, Sending};
+use crate::messages::{Receiving, Sending, product};
 
 tests_below!(conformance);
 
@@ -34,9 +36,7 @@ async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Pairs) {
         (Sending::Pool, Receiving::Borrowed),
         (Sending::Pool, Receiving::Pool),
     ];
-    for (len, (sending, receiving)) in
-        sizes(fabric).into_iter().flat_map(|len| ways.map(|w| (len, w)))
-    {
+    for (len, (sending, receiving)) in product(&sizes(fabric), &ways) {
         let expected = pattern(len, len);
         let mut into = vec![0; len];
         for polls in poll_counts() {
@@ -78,9 +78,7 @@ async fn receive_dropped_at_any_step_loses_no_message(fabric: &Pairs) {
         (Sending::Pool, Receiving::Borrowed),
         (Sending::Pool, Receiving::Pool),
     ];
-    for (len, (sending, receiving)) in
-        sizes(fabric).into_iter().flat_map(|len| ways.map(|w| (len, w)))
-    {
+    for (len, (sending, receiving)) in product(&sizes(fabric), &ways) {
         let data = pattern(len, len);
         let (mut first, mut second) = (vec![0; len], vec![0; len]);
         for polls in poll_counts() {
@@ -253,9 +251,8 @@ async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for len in sizes(fabric) {
         let data = pattern(0, len);
-        let (mut first, mut second) = (Box::pin(b.recv_vec::<u8>(0)), pin!(b.recv_vec::<u8>(Any)));
-        post(first.as_mut()).await;
-        post(second.as_mut()).await;
+        let first = posted(b.recv_vec::<u8>(0)).await;
+        let second = posted(b.recv_vec::<u8>(Any)).await;
         let receive = async {
             fabric.settle().await;
             drop(first);
@@ -267,12 +264,10 @@ async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Pairs) {
 
 async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
-    let (mut first, mut second) = (pin!(b.recv_vec::<u8>(0)), pin!(b.recv_vec::<u8>(0)));
-    post(first.as_mut()).await;
-    post(second.as_mut()).await;
+    let mut first = posted(b.recv_vec::<u8>(0)).await;
+    let second = posted(b.recv_vec::<u8>(0)).await;
     let long = pattern(0, fabric.long());
-    let mut send = Box::pin(a.send(0, &long));
-    post(send.as_mut()).await;
+    let send = posted(a.send(0, &long)).await;
     fabric.settle().await;
     post(first.as_mut()).await;
     drop(send);
@@ -289,9 +284,8 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
         try_join!(ranks[1].window::<u8>(0), ranks[0].window::<u8>(fabric.long())).unwrap();
     for (tag, len) in (0..).step_by(3).zip([8, fabric.eager_limit() + 1, fabric.long()]) {
         let (data, mut into, mut got) = (pattern(0, len), vec![0; len], vec![0; len]);
-        let mut receive = Box::pin(b.recv(tag, &mut into));
+        let receive = posted(b.recv(tag, &mut into)).await;
         let mut get = Box::pin(window.on(0).unwrap().get(0, &mut got));
-        post(receive.as_mut()).await;
         let _ = poll_once(get.as_mut()).await;
         std::mem::forget((receive, get));
         into.fill(SENTINEL);
@@ -303,25 +297,20 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
         let _ = poll_once(send.as_mut()).await;
         std::mem::forget(send);
         source.fill(SENTINEL);
-        if let Ok(received) =
-            tokio::time::timeout(Duration::from_millis(50), b.recv_vec::<u8>(tag + 1)).await
-        {
+        if let Ok(received) = timeout(Duration::from_millis(50), b.recv_vec::<u8>(tag + 1)).await {
             assert_same(&received.unwrap().0, &data);
         }
 
         let (mut in_set, mut set) = (vec![0; len], ranks[1].requests());
         set.recv(&b, 100 + tag, &mut in_set);
-        let mut owned = Box::pin(b.recv_owned(200 + tag, vec![0u8; len]));
-        post(owned.as_mut()).await;
+        let owned = posted(b.recv_owned(200 + tag, vec![0u8; len])).await;
         std::mem::forget((set, owned));
         in_set.fill(SENTINEL);
         try_join!(a.send_buffered(100 + tag, &data), a.send_buffered(200 + tag, &data)).unwrap();
 
         // The forgotten futures block nothing else, even if one of them was driving progress.
-        assert_same(
-            &try_join!(a.send(tag + 2, &data), b.recv_vec::<u8>(tag + 2)).unwrap().1.0,
-            &data,
-        );
+        let received = transfer(a.send(tag + 2, &data), b.recv_vec::<u8>(tag + 2)).await;
+        assert_same(&received.unwrap().0, &data);
         assert_untouched(&into);
         assert_untouched(&got);
         assert_untouched(&in_set);
@@ -337,8 +326,7 @@ async fn panic_in_mid_transfer_loses_no_message(fabric: &Pairs) {
         let unwinds = AssertUnwindSafe(async {
             b.probe(0).await.unwrap();
             let mut into = vec![0u8; data.len()];
-            let mut receive = pin!(b.recv(0, &mut into));
-            post(receive.as_mut()).await;
+            let _receive = posted(b.recv(0, &mut into)).await;
             std::panic::resume_unwind(Box::new("on purpose"));
         });
         assert!(unwinds.catch_unwind().await.unwrap_err().is::<&str>());

@@ -1,12 +1,10 @@
 //! Ranks that close, are dropped or die.
 
-use std::pin::pin;
-
 use telpher::{Any, Communicator, Error, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
-use telpher_harness::fabric::{Fabric, ends, poll_once, post, wait_until};
+use telpher_harness::fabric::{Fabric, ends, poll_once, posted, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below, warnings};
+use telpher_harness::{assert_err, block_on, tests_below, warnings};
 use tokio::{join, try_join};
 
 tests_below!(conformance);
@@ -47,12 +45,9 @@ async fn ranks_that_close_on_each_others_buffered_sends_report_them(fabric: &Fab
     for (from, to) in [(0, 1), (1, 0), (0, 0)] {
         ranks[from].peer(to).unwrap().send_buffered(0, &long).await.unwrap();
     }
-    let results = join!(ranks[0].close(), ranks[1].close());
-    let (Err(Error::Undelivered { count: 2, .. }), Err(Error::Undelivered { count: 1, .. })) =
-        results
-    else {
-        panic!("{results:?}");
-    };
+    let (zero, one) = join!(ranks[0].close(), ranks[1].close());
+    assert_err!(zero, Error::Undelivered { count: 2, .. });
+    assert_err!(one, Error::Undelivered { count: 1, .. });
 }
 
 async fn lost_buffered_sends_are_a_warning_if_nobody_closes(fabric: &Fabric) {
@@ -79,8 +74,7 @@ async fn errors_around(
             join!(waiting_operations(&peer, &long), pool_send, world.barrier());
         Vec::from_iter(messages.into_iter().chain([sent, barrier]))
     };
-    let mut pending = pin!(all());
-    post(pending.as_mut()).await;
+    let pending = posted(all()).await;
     fabric.settle().await;
     end(&world, (other, other_window)).await;
 
@@ -122,8 +116,7 @@ async fn peer_that_dies_fails_the_operations_that_need_it(fabric: &Fabric) {
 
 async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &Fabric) {
     let [world, one, two, three] = fabric.unaudited().await;
-    let mut waiting = pin!(world.recv_vec::<u8>(Any));
-    post(waiting.as_mut()).await;
+    let waiting = posted(world.recv_vec::<u8>(Any)).await;
     kill(one);
     assert_err!(waiting.await, Error::PeerLost { rank: 1, .. });
 
@@ -134,8 +127,7 @@ async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &
     assert_eq!(world.recv_vec::<u8>(Any).await.unwrap().0, b"before dying");
     assert_err!(world.recv_vec::<u8>(Any).await, Error::PeerLost { rank: 2, .. });
 
-    let mut waiting = pin!(world.recv_vec::<u8>(Any));
-    post(waiting.as_mut()).await;
+    let waiting = posted(world.recv_vec::<u8>(Any)).await;
     three.peer(0).unwrap().send(0, "alive").await.unwrap();
     assert_eq!(waiting.await.unwrap().0, b"alive");
     let (closed, received) = join!(three.close(), world.recv_vec::<u8>(Any));
@@ -145,9 +137,7 @@ async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &
 /// Starts a long send from `world` to rank 0, which is never polled again.
 async fn abandon_long_send(fabric: &Fabric, world: &Communicator) -> impl Send + use<> {
     let (peer, long) = (world.peer(0).unwrap(), pattern(0, fabric.long()));
-    let mut send = Box::pin(async move { peer.send(0, &long).await });
-    post(send.as_mut()).await;
-    send
+    posted(async move { peer.send(0, &long).await }).await
 }
 
 async fn dead_peers_long_message_keeps_its_place(fabric: &Fabric) {
@@ -169,9 +159,8 @@ async fn any_source_receive_fails_if_its_sender_dies_midway(fabric: &Fabric) {
     let [world, one, _two] = fabric.unaudited().await;
     let _send = abandon_long_send(fabric, &one).await;
     world.probe(0).await.unwrap();
-    let (mut midway, mut waiting) = (pin!(world.recv_vec::<u8>(0)), pin!(world.recv_vec::<u8>(1)));
-    post(midway.as_mut()).await;
-    post(waiting.as_mut()).await;
+    let midway = posted(world.recv_vec::<u8>(0)).await;
+    let waiting = posted(world.recv_vec::<u8>(1)).await;
     one.crash();
     assert_err!(waiting.await, Error::PeerLost { rank: 1, .. });
     assert_err!(midway.await, Error::PeerLost { rank: 1, .. });
@@ -181,16 +170,13 @@ async fn peer_that_is_delivering_its_last_messages_fails_other_waits(fabric: &Fa
     let [world, other] = fabric.unaudited().await;
     let (peer, long) = (world.peer(1).unwrap(), pattern(0, fabric.long()));
     other.peer(0).unwrap().send_buffered(0, &long).await.unwrap();
-    let mut waits =
-        pin!(async { join!(world.barrier(), peer.recv_vec::<u8>(1), world.recv_vec::<u8>(1)) });
-    post(waits.as_mut()).await;
+    let waits = async { join!(world.barrier(), peer.recv_vec::<u8>(1), world.recv_vec::<u8>(1)) };
+    let waits = posted(waits).await;
     let survive = async {
-        let results = waits.await;
-        let (Err(Error::PeerClosed { .. }), Err(Error::PeerClosed { .. }), Err(Error::NoPeers)) =
-            results
-        else {
-            panic!("{results:?}");
-        };
+        let (barrier, from_peer, from_any) = waits.await;
+        assert_err!(barrier, Error::PeerClosed { .. });
+        assert_err!(from_peer, Error::PeerClosed { .. });
+        assert_err!(from_any, Error::NoPeers);
         assert_err!(peer.try_probe(1), Error::PeerClosed { rank: 1, .. });
         peer.recv_vec::<u8>(0).await
     };
@@ -215,19 +201,15 @@ async fn last_rank_still_receives_what_it_sent_to_itself(fabric: &Fabric) {
 
 async fn runtime_that_shuts_down_in_mid_transfer_closes_its_ranks(fabric: &Fabric) {
     let start = || {
-        let runtime = telpher_harness::current_thread();
-        runtime.block_on(async {
+        block_on(async {
             let ranks = fabric.unaudited().await;
             let (a, b) = ends(&ranks);
             let (from, into) =
                 (ranks[0].buffer::<u8>(fabric.long()), ranks[1].buffer::<u8>(fabric.long()));
             let probing = b.clone();
-            let mut send = Box::pin(async move { a.send_owned(0, from.unwrap()).await.0 });
-            let mut receive = Box::pin(async move { b.recv_owned(0, into.unwrap()).await.0 });
-            post(send.as_mut()).await;
+            let send = posted(async move { a.send_owned(0, from.unwrap()).await.0 }).await;
             probing.probe(0).await.unwrap();
-            post(receive.as_mut()).await;
-            (send, receive)
+            (send, posted(async move { b.recv_owned(0, into.unwrap()).await.0 }).await)
         })
     };
     let (mut send, mut receive) = std::thread::scope(|scope| scope.spawn(start).join().unwrap());

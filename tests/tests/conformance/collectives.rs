@@ -8,7 +8,7 @@ use futures::FutureExt;
 use futures::future::{BoxFuture, join_all, try_join_all};
 use telpher::datatype::{Located, Op, View};
 use telpher::{Communicator, Error, InPlace, Result};
-use telpher_harness::fabric::{Fabric, Links, Variant, poll_once, post, spawn};
+use telpher_harness::fabric::{Fabric, Links, Variant, alone, poll_once, post, posted, spawn};
 use telpher_harness::{assert_err, suite, tests_below};
 use tokio::{join, try_join};
 
@@ -67,8 +67,7 @@ async fn dropped_collective_fails_later_ones_on_every_rank(fabric: &Fabric) {
 
 async fn death_fails_a_barrier_on_ranks_that_never_hear_from_the_dead_one(fabric: &Fabric) {
     let [dead, survivors @ ..] = fabric.unaudited::<4>().await;
-    let mut barriers = pin!(join_all(survivors.iter().map(Communicator::barrier)));
-    post(barriers.as_mut()).await;
+    let barriers = posted(join_all(survivors.iter().map(Communicator::barrier))).await;
     kill(dead);
     for result in barriers.await {
         assert_err!(result, Error::PeerLost { rank: 0, .. });
@@ -112,10 +111,8 @@ async fn ranks_that_disagree_get_an_error_that_says_on_what(fabric: &Fabric) {
             });
             let errors = errors.await;
             assert!(errors.iter().any(|error| error.contains($expected)), "{errors:?}");
-            assert!(
-                errors.iter().all(|error| error.starts_with("the collective failed")),
-                "{errors:?}"
-            );
+            let has_failed = |error: &String| error.starts_with("the collective failed");
+            assert!(errors.iter().all(has_failed), "{errors:?}");
         };
     }
     disagree!("`allreduce` another reduction", |world, odd| {
@@ -145,9 +142,8 @@ async fn ranks_that_disagree_get_an_error_that_says_on_what(fabric: &Fabric) {
     disagree!(
         "rank 2 has a block of 0 bytes in `alltoall_varying`, where this rank has 1",
         |world, odd| {
-            world
-                .alltoall_varying(&vec![0u8; 3 - odd], &[1 - odd, 1, 1], &mut [0; 3], &[1; 3])
-                .await
+            let data = vec![0u8; 3 - odd];
+            world.alltoall_varying(&data, &[1 - odd, 1, 1], &mut [0; 3], &[1; 3]).await
         }
     );
 }
@@ -184,10 +180,8 @@ async fn bad_arguments_on_one_rank_fail_the_others(fabric: &Fabric) {
                 _ => $world.barrier().boxed(),
             });
             let errors = errors.await;
-            assert!(
-                errors[0].contains($expected) && errors[1].starts_with("rank 0 failed"),
-                "{errors:?}"
-            );
+            assert!(errors[0].contains($expected), "{errors:?}");
+            assert!(errors[1].starts_with("rank 0 failed"), "{errors:?}");
         };
     }
     refuse!("there is no rank 2 among 2", |world| world.broadcast(2, &mut [0]));
@@ -260,8 +254,7 @@ async fn panic_in_a_users_reduction_fails_the_others(fabric: &Fabric) {
     one.reduce(0, |a: u8, _: u8| a, &[1], &mut []).await.unwrap();
     assert!(root.await.unwrap_err().is_panic());
     for world in [zero, one] {
-        let result = world.barrier().await;
-        assert_err!(result, Error::CollectiveAbandoned { rank: 0, .. });
+        assert_err!(world.barrier().await, Error::CollectiveAbandoned { rank: 0, .. });
     }
 }
 
@@ -293,7 +286,7 @@ async fn sums_have_the_same_bits_on_every_rank_whatever_the_timing(fabric: &Fabr
 
 #[test]
 fn sums_have_the_same_bits_whether_or_not_ranks_share_cores() {
-    telpher_harness::fabric::alone(async {
+    alone(async {
         for size in (3..=40).chain([63, 64, 255, 300, 600]) {
             let mut results = Vec::new();
             for is_crowded in [false, true] {
@@ -315,7 +308,7 @@ fn sums_have_the_same_bits_whether_or_not_ranks_share_cores() {
 
 #[test]
 fn rank_with_an_empty_block_hides_no_disagreement_about_those_that_it_passes_on() {
-    telpher_harness::fabric::alone(async {
+    alone(async {
         let (job, counts) = (telpher::in_process(4).unwrap(), [1, 0, 0, 1]);
         let (mut into, mut none) = ([0f32; 2], [[0u32; 0]; 3]);
         let [one, two, three] = &mut none;

@@ -1,13 +1,11 @@
 //! Communicators that are made from others.
 
-use std::pin::pin;
-
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::Op;
 use telpher::{Any, Communicator, Error, InPlace};
-use telpher_harness::fabric::{Fabric, post, spawn, wait_until};
+use telpher_harness::fabric::{Fabric, posted, spawn, transfer, wait_until};
 use telpher_harness::{assert_err, tests_below};
-use tokio::{join, try_join};
+use tokio::try_join;
 
 use crate::reference;
 
@@ -25,8 +23,7 @@ async fn messages_of_one_communicator_never_match_in_another(fabric: &Fabric) {
     drop(alone.dup().await.unwrap());
     let (ours, theirs) = try_join!(zero.dup(), one.dup()).unwrap();
 
-    let mut wildcard = pin!(one.recv_vec::<u8>(Any));
-    post(wildcard.as_mut()).await;
+    let wildcard = posted(one.recv_vec::<u8>(Any)).await;
     for len in [1, fabric.long()] {
         let (peer, data) = (ours.peer(1).unwrap(), vec![7u8; len]);
         let (_, (got, _)) = try_join!(peer.send(0, &data), theirs.recv_vec::<u8>(Any)).unwrap();
@@ -94,9 +91,8 @@ async fn dropped_communicator_frees_its_messages_and_hangs_nobody(fabric: &Fabri
         peer.send(tag, "early").await.unwrap();
     }
     let claim = theirs.claim(0).await.unwrap();
-    let (mut early, mut barrier) = (pin!(peer.send(2, &long)), pin!(ours.barrier()));
-    post(early.as_mut()).await;
-    post(barrier.as_mut()).await;
+    let early = posted(peer.send(2, &long)).await;
+    let barrier = posted(ours.barrier()).await;
     theirs.probe(2).await.unwrap();
     drop(theirs);
     drop(claim);
@@ -112,9 +108,8 @@ async fn dropped_communicator_frees_its_messages_and_hangs_nobody(fabric: &Fabri
 async fn death_fails_only_the_communicators_that_had_the_rank(fabric: &Fabric) {
     let job: [_; 4] = fabric.unaudited().await;
     let [a, b, c, d]: [_; 4] = split(&job, |rank| (rank / 2, 0)).await.try_into().unwrap();
-    let (mut unaffected, mut affected) = (pin!(a.recv_vec::<u8>(Any)), pin!(c.recv_vec::<u8>(Any)));
-    post(unaffected.as_mut()).await;
-    post(affected.as_mut()).await;
+    let unaffected = posted(a.recv_vec::<u8>(Any)).await;
+    let affected = posted(c.recv_vec::<u8>(Any)).await;
     d.crash();
     assert_err!(affected.await, Error::PeerLost { rank: 3, .. });
     assert_err!(c.recv_vec::<u8>(Any).await, Error::NoPeers);
@@ -122,8 +117,7 @@ async fn death_fails_only_the_communicators_that_had_the_rank(fabric: &Fabric) {
     assert_err!(job[0].recv_vec::<u8>(Any).await, Error::PeerLost { rank: 3, .. });
 
     let peer = b.peer(0).unwrap();
-    let (sent, received) = join!(peer.send(0, "still here"), unaffected);
-    sent.and(received).unwrap();
+    transfer(peer.send(0, "still here"), unaffected).await.unwrap();
     try_join!(a.barrier(), b.barrier()).unwrap();
 }
 

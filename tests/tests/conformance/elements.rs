@@ -72,10 +72,8 @@ async fn message_that_ends_inside_a_value_is_refused(fabric: &Pairs) {
 async fn reduction_of_bytes_against_numbers_fails_on_both_ranks(fabric: &Fabric) {
     let [zero, one] = fabric.unaudited().await;
     let (mut bytes, mut word) = ([255u8, 0, 0, 0, 0, 0, 0, 0], [1u64]);
-    let results = join!(
-        zero.allreduce(Op::Sum, InPlace, &mut bytes),
-        one.allreduce(Op::Sum, InPlace, &mut word)
-    );
+    let of_bytes = zero.allreduce(Op::Sum, InPlace, &mut bytes);
+    let results = join!(of_bytes, one.allreduce(Op::Sum, InPlace, &mut word));
     assert_disagrees(results.0, &["bytes", "u64"]);
     assert_disagrees(results.1, &["bytes", "u64"]);
 }

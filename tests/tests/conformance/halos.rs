@@ -15,9 +15,8 @@ async fn ghost_cells_get_their_neighbours_values_as_they_were_at_the_start(fabri
     for (size, interior, width) in cases {
         let job = fabric.job(size, fabric.config()).await;
         for (stencil, periodic) in [(Stencil::Box, [true, true]), (Stencil::Star, [true, false])] {
-            let ranks = job.iter().cloned();
-            join_all(ranks.map(|world| spawn(exchange(world, interior, width, stencil, periodic))))
-                .await;
+            let start = |world| spawn(exchange(world, interior, width, stencil, periodic));
+            join_all(job.iter().cloned().map(start)).await;
         }
     }
 }
@@ -44,21 +43,16 @@ async fn exchange(
     };
     for step in 1..=3 {
         let value = |(y, x): (usize, usize)| (step << 40 | y << 20 | x) as u64;
-        let initial = (0..rows * row)
-            .map(cell)
-            .map(|(ghosts, at)| at.filter(|_| ghosts == 0).map_or(0, value));
-        let mut cells: Vec<_> = initial.collect();
+        let initial = |(ghosts, at): (_, Option<_>)| at.filter(|_| ghosts == 0).map_or(0, value);
+        let mut cells: Vec<_> = (0..rows * row).map(cell).map(initial).collect();
         let halo = plan.start(&cells).unwrap();
         cells.fill(1);
         halo.finish(&mut cells).await.unwrap();
         for (index, &got) in cells.iter().enumerate() {
             let (ghosts, point) = cell(index);
             let is_filled = ghosts == 1 || ghosts == 2 && stencil == Stencil::Box;
-            assert_eq!(
-                got,
-                point.filter(|_| is_filled).map_or(1, value),
-                "cell {index} of {grid:?}"
-            );
+            let expected = point.filter(|_| is_filled).map_or(1, value);
+            assert_eq!(got, expected, "cell {index} of {grid:?}");
         }
     }
 }

@@ -3,9 +3,9 @@
 use ndarray::{Array3, s};
 use telpher::datatype::{Datatype, Distribution, Element, Error as LayoutError, Order};
 use telpher::{Error, Peer};
-use telpher_harness::fabric::{Pairs, post};
-use telpher_harness::tests_below;
-use tokio::{join, try_join};
+use telpher_harness::fabric::{Pairs, posted, transfer};
+use telpher_harness::{assert_err, tests_below};
+use tokio::try_join;
 
 tests_below!(conformance);
 
@@ -80,10 +80,8 @@ async fn short_message_fills_the_start_of_a_layout(fabric: &Pairs) {
 
     // Twenty bytes end inside the third value.
     let mut into = vec![0u8; 40_000];
-    let (sent, received) =
-        join!(a.send(0, &[1u8; 20]), b.recv(0, layout.view_mut(&mut into).unwrap()));
-    sent.unwrap();
-    let written = match received {
+    let receive = b.recv(0, layout.view_mut(&mut into).unwrap());
+    let written = match transfer(a.send(0, &[1u8; 20]), receive).await {
         Err(Error::TypeMismatch { .. }) => 0,
         received => received.unwrap().len(),
     };
@@ -228,9 +226,8 @@ async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Pairs) {
         let to = Datatype::of::<i32>().vector(10 * count, 2, 3).unwrap();
         let particles = vec![Particle { id: 1, ..Particle::default() }; count];
         for data in [from.view(&floats).unwrap(), (&particles).into()] {
-            let (sent, received) =
-                join!(a.send(0, data), b.recv(0, to.view_mut(&mut integers).unwrap()));
-            assert!(matches!((sent, received), (Ok(()), Err(Error::TypeMismatch { .. }))));
+            let receive = b.recv(0, to.view_mut(&mut integers).unwrap());
+            assert_err!(transfer(a.send(0, data), receive).await, Error::TypeMismatch { .. });
             assert!(integers.iter().all(|&value| value == 0));
         }
     }
@@ -255,8 +252,7 @@ async fn datatype_may_be_dropped_in_mid_transfer(fabric: &Pairs) {
     let count = fabric.long() / 8;
     let source: Vec<_> = (0..2 * count as u64).collect();
     let layout = Datatype::of::<u64>().vector(count, 1, 2).unwrap();
-    let mut send = Box::pin(a.send(0, layout.view(&source).unwrap()));
-    post(send.as_mut()).await;
+    let send = posted(a.send(0, layout.view(&source).unwrap())).await;
     drop(layout);
     let ((), (received, _)) = try_join!(send, b.recv_vec::<u64>(0)).unwrap();
     assert!(received.into_iter().eq((0..2 * count as u64).step_by(2)));

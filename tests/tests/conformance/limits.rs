@@ -6,10 +6,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use telpher::Error;
-use telpher_harness::fabric::{Fabric, Pairs, ends, poll_once, post, spawn, wait_until};
+use telpher_harness::fabric::{
+    Fabric, Pairs, ends, poll_once, post, posted, spawn, transfer, wait_until,
+};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{tests_below, warnings};
-use tokio::{join, try_join};
+use telpher_harness::{assert_err, tests_below, warnings};
+use tokio::try_join;
 
 tests_below!(conformance);
 
@@ -74,10 +76,8 @@ async fn sends_dropped_while_they_wait_for_credit_give_it_back(fabric: &Pairs) {
         post(pin!(a.send(0, &pattern(0, len)))).await;
     }
     let receive = async { Ok([b.recv_vec::<u8>(0).await?.0, b.recv_vec::<u8>(0).await?.0]) };
-    assert_eq!(
-        try_join!(a.send(0, "last"), receive).unwrap().1,
-        [&b"fills the limit"[..], b"last"]
-    );
+    let ((), received) = try_join!(a.send(0, "last"), receive).unwrap();
+    assert_eq!(received, [&b"fills the limit"[..], b"last"]);
 }
 
 async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
@@ -87,12 +87,10 @@ async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
     for _ in 0..2 {
         a.send_buffered(0, &data).await.unwrap();
         a.send_buffered(0, &data).await.unwrap();
-        let mut third = pin!(a.send_buffered(0, &data));
-        post(third.as_mut()).await;
+        let mut third = posted(a.send_buffered(0, &data)).await;
         fabric.settle().await;
         assert!(poll_once(third.as_mut()).await.is_pending());
-        let (sent, received) = join!(third, join_all((0..3).map(|_| b.recv_vec::<u8>(0))));
-        sent.unwrap();
+        let received = transfer(third, join_all((0..3).map(|_| b.recv_vec::<u8>(0)))).await;
         received.into_iter().for_each(|result| assert_same(&result.unwrap().0, &data));
         wait_until("the copies are freed", || ranks[0].audit().buffered_bytes == 0).await;
     }
@@ -102,8 +100,8 @@ async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
 async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Pairs) {
     let (a, b) = fabric.pair_with(fabric.config().recv_vec_limit(20_000)).await;
     let data = pattern(0, 20_001);
-    let (sent, received) = join!(a.send(0, &data), b.recv_vec::<u8>(0));
-    assert!(matches!((sent, received), (Ok(()), Err(Error::TooLong { limit: 20_000, .. }))));
+    let result = transfer(a.send(0, &data), b.recv_vec::<u8>(0)).await;
+    assert_err!(result, Error::TooLong { limit: 20_000, .. });
     assert_same(&try_join!(a.send(0, &data[1..]), b.recv_vec::<u8>(0)).unwrap().1.0, &data[1..]);
 }
 
@@ -120,25 +118,22 @@ async fn budgets_may_be_unlimited(fabric: &Pairs) {
 
 async fn all_to_all_traffic_finishes_with_full_queues(fabric: &Fabric) {
     let (rounds, lengths) = (fabric.times(300), [0, 40, fabric.eager_limit(), 40_000]);
-    let ranks = fabric.ranks::<4>().await.map(|world| {
-        spawn(async move {
-            let peers: Vec<_> = (0..world.size()).map(|rank| world.peer(rank).unwrap()).collect();
-            let outgoing = lengths.map(|len| pattern(world.rank(), len));
-            let expected: Vec<_> =
-                (0..4).map(|rank| lengths.map(|len| pattern(rank, len))).collect();
-            for _ in 0..rounds {
-                let mut incoming = vec![lengths.map(|len| vec![0; len]); 4];
-                let mut requests = world.requests();
-                for (peer, incoming) in peers.iter().zip(&mut incoming) {
-                    for (from, into) in outgoing.iter().zip(incoming) {
-                        requests.send(peer, 0, from);
-                        requests.recv(peer, 0, into);
-                    }
+    let ranks = fabric.ranks::<4>().await.map(|world| async move {
+        let peers: Vec<_> = (0..world.size()).map(|rank| world.peer(rank).unwrap()).collect();
+        let outgoing = lengths.map(|len| pattern(world.rank(), len));
+        let expected: Vec<_> = (0..4).map(|rank| lengths.map(|len| pattern(rank, len))).collect();
+        for _ in 0..rounds {
+            let mut incoming = vec![lengths.map(|len| vec![0; len]); 4];
+            let mut requests = world.requests();
+            for (peer, incoming) in peers.iter().zip(&mut incoming) {
+                for (from, into) in outgoing.iter().zip(incoming) {
+                    requests.send(peer, 0, from);
+                    requests.recv(peer, 0, into);
                 }
-                requests.await.unwrap();
-                assert!(incoming == expected);
             }
-        })
+            requests.await.unwrap();
+            assert!(incoming == expected);
+        }
     });
-    join_all(ranks).await;
+    join_all(ranks.map(spawn)).await;
 }

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use futures::future::{join_all, try_join_all};
 use telpher::{Any, Communicator, Error};
-use telpher_harness::fabric::{Fabric, poll_once, post, spawn, wait_until};
+use telpher_harness::fabric::{Fabric, poll_once, post, posted, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
@@ -105,8 +105,7 @@ async fn receive_from_any_rank_hears_of_a_death_without_a_link(fabric: &Fabric) 
     wait_until("rank 1 links to rank 3", || ranks[1].peer(3).unwrap().transport().is_some()).await;
     let victim = ranks.remove(3);
 
-    let mut waiting = pin!(ranks[0].recv_vec::<u8>(Any));
-    post(waiting.as_mut()).await;
+    let waiting = posted(ranks[0].recv_vec::<u8>(Any)).await;
     kill(victim);
     assert_err!(waiting.await, Error::PeerLost { rank: 3, .. });
     assert!(!linked(&ranks[0]).contains(&3));

@@ -1,11 +1,9 @@
 //! Wildcards, probes and claims.
 
-use std::pin::pin;
-
 use futures::StreamExt;
 use futures::future::join_all;
 use telpher::{Any, Error};
-use telpher_harness::fabric::{Fabric, Pairs, ends, poll_once, post, spawn};
+use telpher_harness::fabric::{Fabric, Pairs, ends, poll_once, posted, spawn};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, suite, tests_below};
 use tokio::{join, try_join};
@@ -26,15 +24,13 @@ async fn any_source_gets_each_senders_messages_once_and_in_order(fabric: &Fabric
     for number in &mut numbers {
         requests.recv_any(Any, number);
     }
-    let senders = [one, two].map(|world| {
-        spawn(async move {
-            let peer = world.peer(0).unwrap();
-            for number in 0..each {
-                peer.send(number as u64, &[world.rank(), number]).await.unwrap();
-            }
-        })
+    let senders = [one, two].map(|world| async move {
+        let peer = world.peer(0).unwrap();
+        for number in 0..each {
+            peer.send(number as u64, &[world.rank(), number]).await.unwrap();
+        }
     });
-    let (_, completions) = join!(join_all(senders), requests.collect::<Vec<_>>());
+    let (_, completions) = join!(join_all(senders.map(spawn)), requests.collect::<Vec<_>>());
 
     for completion in completions {
         let status = completion.result.unwrap();
@@ -65,9 +61,8 @@ async fn receive_takes_only_its_source_and_tag(fabric: &Fabric) {
 
 async fn wildcard_never_sees_internal_traffic(fabric: &Fabric) {
     let [zero, one] = fabric.ranks().await;
-    let (mut receive, mut probe) = (pin!(zero.recv_vec::<u8>(Any)), pin!(one.probe(Any)));
-    post(receive.as_mut()).await;
-    post(probe.as_mut()).await;
+    let receive = posted(zero.recv_vec::<u8>(Any)).await;
+    let mut probe = posted(one.probe(Any)).await;
 
     try_join!(zero.barrier(), one.barrier()).unwrap();
     let (here, there) = try_join!(zero.window::<u8>(8), one.window::<u8>(8)).unwrap();
@@ -76,7 +71,7 @@ async fn wildcard_never_sees_internal_traffic(fabric: &Fabric) {
     drop((here, there));
     try_join!(zero.barrier(), one.barrier()).unwrap();
 
-    assert!(poll_once(probe).await.is_pending());
+    assert!(poll_once(probe.as_mut()).await.is_pending());
     one.peer(0).unwrap().send(3, "the user's").await.unwrap();
     assert_eq!(receive.await.unwrap().0, b"the user's");
 }
@@ -105,9 +100,8 @@ async fn probe_reports_a_message_and_leaves_it(fabric: &Fabric) {
 
 async fn probe_does_not_report_a_message_that_a_receive_has_matched(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
-    let (mut probe, mut receive) = (pin!(b.probe(0)), Box::pin(b.recv_vec::<u8>(0)));
-    post(probe.as_mut()).await;
-    post(receive.as_mut()).await;
+    let mut probe = posted(b.probe(0)).await;
+    let receive = posted(b.recv_vec::<u8>(0)).await;
     a.send(0, "1").await.unwrap();
     fabric.settle().await;
     assert!(poll_once(probe.as_mut()).await.is_pending());
@@ -150,8 +144,7 @@ async fn each_message_is_claimed_by_one_task(fabric: &Fabric) {
 async fn dropped_claim_returns_its_message_to_its_place(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
-    let mut send = pin!(a.send(0, &long));
-    post(send.as_mut()).await;
+    let send = posted(a.send(0, &long)).await;
     a.send(0, "second").await.unwrap();
 
     let (first, second) = (b.claim(0).await.unwrap(), b.claim(0).await.unwrap());
@@ -165,8 +158,7 @@ async fn dropped_claim_returns_its_message_to_its_place(fabric: &Pairs) {
 async fn claim_fails_if_its_send_is_dropped(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
-    let mut send = Box::pin(a.send(0, &long));
-    post(send.as_mut()).await;
+    let send = posted(a.send(0, &long)).await;
     let claim = b.claim(0).await.unwrap();
     drop(send);
     assert_err!(claim.recv_vec::<u8>().await, Error::Withdrawn { rank: 0, .. });

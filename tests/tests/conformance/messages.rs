@@ -1,9 +1,7 @@
 //! Every way of sending, into every way of receiving.
 
-use std::pin::pin;
-
 use telpher::{Any, Communicator, Error, Peer, Status};
-use telpher_harness::fabric::{Fabric, Pairs, poll_once, post, wait_until};
+use telpher_harness::fabric::{Fabric, Pairs, poll_once, posted, spawn, transfer, wait_until};
 use telpher_harness::payload::{Guarded, assert_same, pattern};
 use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
@@ -94,16 +92,19 @@ impl Receiving {
     }
 }
 
+/// Every pair of an item of `left` and an item of `right`.
+pub fn product<A: Copy, B: Copy>(left: &[A], right: &[B]) -> Vec<(A, B)> {
+    left.iter().flat_map(|&a| right.iter().map(move |&b| (a, b))).collect()
+}
+
 async fn cross(fabric: &Fabric, [sender, receiver]: [&Communicator; 2], (to, from): (Peer, Peer)) {
     for len in fabric.lengths() {
         let data = pattern(len, len);
-        for (sending, receiving) in
-            Sending::ALL.into_iter().flat_map(|s| Receiving::ALL.map(|r| (s, r)))
-        {
+        for (sending, receiving) in product(&Sending::ALL, &Receiving::ALL) {
             let mut into = Guarded::new(len + 5);
             let send = sending.send(sender, &to, u64::MAX, &data);
-            let ((), status) =
-                try_join!(send, receiving.recv(receiver, &from, u64::MAX, into.inside())).unwrap();
+            let receive = receiving.recv(receiver, &from, u64::MAX, into.inside());
+            let ((), status) = try_join!(send, receive).unwrap();
             let found = (status.source(), status.tag(), status.len());
             assert_eq!(found, (sender.rank(), u64::MAX, len), "{sending:?} to {receiving:?}");
             into.assert_holds(&data);
@@ -132,9 +133,7 @@ async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Pai
     ];
     for len in [100, fabric.eager_limit() + 1, fabric.long()] {
         let data = pattern(0, len);
-        for (capacity, is_early) in
-            [0, 1, len - 1].into_iter().flat_map(|c| [(c, true), (c, false)])
-        {
+        for (capacity, is_early) in product(&[0, 1, len - 1], &[true, false]) {
             for (sending, receiving) in ways {
                 let mut into = Guarded::new(capacity);
                 let receive = async {
@@ -163,35 +162,29 @@ async fn other_element_type_is_refused_and_bytes_match_anything(fabric: &Pairs) 
     let (a, b) = fabric.pair().await;
     for count in [2, fabric.eager_limit()] {
         let (floats, mut integers) = (vec![1.0f64; count], vec![0i32; 2 * count]);
-        let (sent, received) = join!(a.send(0, &floats), b.recv(0, &mut integers));
-        sent.unwrap();
-        let error = received.unwrap_err();
+        let error = transfer(a.send(0, &floats), b.recv(0, &mut integers)).await.unwrap_err();
         assert!(matches!(error, Error::TypeMismatch { .. }));
         assert!(error.to_string().contains("holds f64, and cannot be received as i32"), "{error}");
         assert!(integers.iter().all(|&value| value == 0));
 
-        let (sent, received) = join!(a.send(0, &floats), b.recv_vec::<u64>(0));
-        assert!(matches!((sent, received), (Ok(()), Err(Error::TypeMismatch { .. }))));
-        let (sent, (received, _)) = join!(a.send(0, &floats), b.recv_owned(0, integers));
-        assert!(matches!((sent, received), (Ok(()), Err(Error::TypeMismatch { .. }))));
+        let result = transfer(a.send(0, &floats), b.recv_vec::<u64>(0)).await;
+        assert_err!(result, Error::TypeMismatch { .. });
+        let (received, _) = transfer(a.send(0, &floats), b.recv_owned(0, integers)).await;
+        assert_err!(received, Error::TypeMismatch { .. });
 
         let ((), (bytes, _)) = try_join!(a.send(0, &floats), b.recv_vec::<u8>(0)).unwrap();
         let ((), (back, _)) = try_join!(a.send(0, &bytes), b.recv_vec::<f64>(0)).unwrap();
         assert_eq!(back, floats);
     }
-    let (sent, received) = join!(a.send(0, &[0u8; 7]), b.recv_vec::<f64>(0));
-    assert!(
-        matches!((sent, received), (Ok(()), Err(Error::TypeMismatch { .. }))),
-        "part of a value"
-    );
+    let part_of_a_value = transfer(a.send(0, &[0u8; 7]), b.recv_vec::<f64>(0)).await;
+    assert_err!(part_of_a_value, Error::TypeMismatch { .. });
 }
 
 async fn synchronous_send_waits_for_its_receive(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     for len in [0, 8] {
         let data = pattern(0, len);
-        let mut send = pin!(a.send_sync(0, &data));
-        post(send.as_mut()).await;
+        let mut send = posted(a.send_sync(0, &data)).await;
         let claim = b.claim(0).await.unwrap();
         fabric.settle().await;
         assert!(poll_once(send.as_mut()).await.is_pending());
@@ -216,11 +209,8 @@ async fn sendrecv_swaps_long_messages(fabric: &Pairs) {
     for len in fabric.lengths() {
         let (first, second) = (pattern(1, len), pattern(2, len / 2));
         let (mut at_a, mut at_b) = (Guarded::new(len), Guarded::new(len));
-        try_join!(
-            a.sendrecv(1, &first, 2, at_a.inside()),
-            b.sendrecv(2, &second, Any, at_b.inside())
-        )
-        .unwrap();
+        let from_a = a.sendrecv(1, &first, 2, at_a.inside());
+        try_join!(from_a, b.sendrecv(2, &second, Any, at_b.inside())).unwrap();
         at_a.assert_holds(&second);
         at_b.assert_holds(&first);
     }
@@ -230,17 +220,15 @@ async fn owned_buffers_move_without_being_polled(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, fabric.long());
 
-    let mut send = Box::pin(a.send_owned(0, data.clone()));
-    post(send.as_mut()).await;
+    let send = posted(a.send_owned(0, data.clone())).await;
     assert_same(&b.recv_vec::<u8>(0).await.unwrap().0, &data);
     send.await.0.unwrap();
 
     // A packer shows how far the transfer has come while the receive is not polled.
-    let mut receive = pin!(b.recv_owned(0, vec![0u8; data.len()]));
-    post(receive.as_mut()).await;
+    let receive = posted(b.recv_owned(0, vec![0u8; data.len()])).await;
     let packer = crate::packers::Recorded::new(data.clone(), true);
     let (packed, len) = (packer.packed(), data.len());
-    let send = telpher_harness::fabric::spawn(async move { a.send_packed(0, packer).await });
+    let send = spawn(async move { a.send_packed(0, packer).await });
     wait_until("all is packed", || packed() >= len).await;
     assert_same(&receive.await.1, &data);
     send.await.unwrap();

@@ -5,10 +5,12 @@ use std::pin::pin;
 use futures::StreamExt;
 use telpher::datatype::{Datatype, View};
 use telpher::{Any, Communicator, Peer};
-use telpher_harness::fabric::{Fabric, Links, Pairs, Variant, post, spawn};
+use telpher_harness::fabric::{Fabric, Links, Pairs, Variant, post, posted, spawn};
 use telpher_harness::payload::pattern;
 use telpher_harness::tests_below;
 use tokio::{join, try_join};
+
+use crate::messages::product;
 
 tests_below!(conformance);
 
@@ -20,9 +22,8 @@ fn lengths(fabric: &Fabric, period: usize) -> Vec<usize> {
     let (eager, long) =
         (fabric.eager_limit(), if fabric.is_emulated() { 64 << 10 } else { 1 << 20 });
     let mut short = [8, eager - 1, eager, eager + 1, 0].into_iter().cycle();
-    (0..BATCH)
-        .map(|k| if k % period == BATCH / 2 % period { long } else { short.next().unwrap() })
-        .collect()
+    let is_long = |k| k % period == BATCH / 2 % period;
+    (0..BATCH).map(|k| if is_long(k) { long } else { short.next().unwrap() }).collect()
 }
 
 async fn send_numbered(world: Communicator, lengths: Vec<usize>, batches: usize) {
@@ -99,9 +100,7 @@ async fn kth_late_receive_gets_the_kth_send(fabric: &Fabric) {
 /// It moves 16 GiB each time, so it runs once for each transport that is not emulated.
 #[test]
 fn order_holds_when_every_sixth_message_is_long_and_strided() {
-    for (links, is_late) in
-        [Links::Shm, Links::Tcp].into_iter().flat_map(|l| [(l, false), (l, true)])
-    {
+    for (links, is_late) in product(&[Links::Shm, Links::Tcp], &[false, true]) {
         Fabric::of_ranks(links, Variant::Threads)
             .run(async |fabric| check_order(fabric, is_late, 6).await);
     }
@@ -125,10 +124,8 @@ async fn first_poll_fixes_the_order(fabric: &Pairs) {
     post(made_first.as_mut()).await;
     a.send(0, "1").await.unwrap();
     a.send(0, "2").await.unwrap();
-    assert_eq!(
-        (made_first.await.unwrap().0, made_second.await.unwrap().0),
-        (b"2".into(), b"1".into())
-    );
+    assert_eq!(made_first.await.unwrap().0, b"2");
+    assert_eq!(made_second.await.unwrap().0, b"1");
 }
 
 async fn first_poll_fixes_the_order_when_the_task_has_no_budget(fabric: &Pairs) {
@@ -147,12 +144,10 @@ async fn first_poll_fixes_the_order_when_the_task_has_no_budget(fabric: &Pairs) 
 async fn send_that_is_not_polled_again_blocks_no_other(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
-    let mut idle = pin!(a.send(1, &long));
-    let mut its_receive = pin!(b.recv_vec::<u8>(1));
     // Poll until the CTS has allowed the send more data than the link has room for.
-    post(idle.as_mut()).await;
+    let mut idle = posted(a.send(1, &long)).await;
     b.probe(1).await.unwrap();
-    post(its_receive.as_mut()).await;
+    let its_receive = posted(b.recv_vec::<u8>(1)).await;
     fabric.settle().await;
     post(idle.as_mut()).await;
 
@@ -168,8 +163,7 @@ async fn receive_that_is_not_polled_again_blocks_no_other(fabric: &Pairs) {
         async move { a.send(1, &long).await }
     });
     b.probe(1).await.unwrap();
-    let mut idle = pin!(b.recv_vec::<u8>(1));
-    post(idle.as_mut()).await;
+    let idle = posted(b.recv_vec::<u8>(1)).await;
 
     assert_eq!(join!(a.send(0, &long), next_len(&b)).1, long.len());
     assert!(try_join!(its_send, idle).unwrap().1.0 == long);

@@ -1,11 +1,9 @@
 //! Several collectives under way on one communicator.
 
-use std::pin::pin;
-
 use futures::future::{join_all, try_join_all};
 use telpher::datatype::Op;
 use telpher::{Communicator, Error, InPlace};
-use telpher_harness::fabric::{Fabric, post};
+use telpher_harness::fabric::{Fabric, posted};
 use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
 
@@ -30,8 +28,7 @@ async fn collectives_pair_up_in_the_order_of_their_first_polls(fabric: &Fabric) 
 
 async fn later_collective_finishes_while_an_earlier_one_is_not_polled(fabric: &Fabric) {
     let [zero, one] = fabric.ranks().await;
-    let mut first = pin!(sum(&zero, 1));
-    post(first.as_mut()).await;
+    let first = posted(sum(&zero, 1)).await;
     let second = async { Ok::<_, Error>((sum(&one, 1).await?, sum(&one, 10).await?)) };
     assert_eq!(try_join!(sum(&zero, 10), second).unwrap(), (20, (2, 20)));
     assert_eq!(first.await.unwrap(), 2);
@@ -63,14 +60,11 @@ async fn collectives_of_every_kind_overlap(fabric: &Fabric) {
 
 async fn dropped_collective_fails_the_later_ones_and_spares_the_earlier(fabric: &Fabric) {
     let [zero, one] = fabric.unaudited().await;
-    let (mut earlier, mut later) = (pin!(sum(&zero, 1)), pin!(zero.barrier()));
-    let mut dropped = Box::pin(zero.barrier());
-    post(earlier.as_mut()).await;
-    post(dropped.as_mut()).await;
-    post(later.as_mut()).await;
+    let earlier = posted(sum(&zero, 1)).await;
+    let dropped = posted(zero.barrier()).await;
+    let later = posted(zero.barrier()).await;
     drop(dropped);
-    let result = later.await;
-    assert_err!(result, Error::CollectiveAbandoned { rank: 0, .. });
+    assert_err!(later.await, Error::CollectiveAbandoned { rank: 0, .. });
     assert_eq!(try_join!(earlier, sum(&one, 1)).unwrap(), (2, 2));
     // What was sent before the drop may complete two barriers.
     let result = one.barrier().await.and(one.barrier().await).and(one.barrier().await);
@@ -93,9 +87,8 @@ async fn disagreement_shows_among_overlapping_collectives(fabric: &Fabric) {
 
 async fn earlier_collective_that_is_dropped_for_a_disagreement_says_what_that_was(fabric: &Fabric) {
     let [zero, one, two] = fabric.unaudited().await;
-    let (mut kept, mut dropped) = (pin!(zero.barrier()), Box::pin(one.barrier()));
-    post(kept.as_mut()).await;
-    post(dropped.as_mut()).await;
+    let _kept = posted(zero.barrier()).await;
+    let dropped = posted(one.barrier()).await;
     let (mut short, mut long) = ([0u8; 1], [0u8; 2]);
     join!(zero.broadcast(0, &mut short), one.broadcast(0, &mut long)).1.unwrap_err();
     drop(dropped);

@@ -1,18 +1,17 @@
 //! Users' own packers.
 
 use std::io;
-use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::{Context, Poll};
 
-use futures::StreamExt;
+use futures::{StreamExt, stream};
 use telpher::Error;
 use telpher::datatype::{Pack, StreamPacker};
-use telpher_harness::fabric::{Pairs, post, spawn, wait_until};
+use telpher_harness::fabric::{Pairs, posted, spawn, transfer, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, tests_below};
-use tokio::{join, try_join};
+use tokio::try_join;
 
 tests_below!(conformance);
 
@@ -62,11 +61,10 @@ async fn packer_that_waits_streams_its_message_and_keeps_its_place(fabric: &Pair
     let (a, b) = fabric.pair().await;
     for len in fabric.lengths() {
         let data = pattern(0, len);
-        let chunks =
-            futures::stream::iter(data.chunks(10_007).map(<[u8]>::to_vec)).then(async |chunk| {
-                tokio::task::yield_now().await;
-                Ok(chunk)
-            });
+        let chunks = stream::iter(data.chunks(10_007).map(<[u8]>::to_vec)).then(async |chunk| {
+            tokio::task::yield_now().await;
+            Ok(chunk)
+        });
         let send = a.send_packed(0, StreamPacker::new(len, Box::pin(chunks)));
         let receive = async { Ok([b.recv_vec::<u8>(0).await?.0, b.recv_vec::<u8>(0).await?.0]) };
         let (_, _, [first, second]) = try_join!(biased; send, a.send(0, "after"), receive).unwrap();
@@ -99,8 +97,7 @@ async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Pairs) {
             sender.send(0, "next").await.and(result)
         });
         b.probe(0).await.unwrap();
-        let mut dropped = Box::pin(b.recv_vec::<u8>(0));
-        post(dropped.as_mut()).await;
+        let dropped = posted(b.recv_vec::<u8>(0)).await;
         wait_until("the transfer is under way", || packed() > 500_000).await;
         // The next receive could use segments that are still in flight, and need no replay. The link is ordered, so the
         // first segment has arrived once a later message has.
@@ -140,8 +137,7 @@ async fn failed_packer_withdraws_its_message(fabric: &Pairs) {
 
     let (a, b) = fabric.pair().await;
     let send = async {
-        let chunks =
-            futures::stream::iter([Ok(vec![0u8; 100_000]), Err(io::Error::other("disk failed"))]);
+        let chunks = stream::iter([Ok(vec![0u8; 100_000]), Err(io::Error::other("disk failed"))]);
         let error = a.send_packed(0, StreamPacker::new(200_000, chunks)).await.unwrap_err();
         assert_eq!(error.to_string(), "the packer failed: disk failed");
         for count in [0, 11] {
@@ -154,16 +150,13 @@ async fn failed_packer_withdraws_its_message(fabric: &Pairs) {
 
 async fn packer_may_use_the_rank_that_sends_it(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
-    let relayed =
-        futures::stream::iter(0..3).then(async |_| Ok(a.recv_vec::<u8>(1).await.unwrap().0));
-    let mut send = pin!(a.send_packed(0, StreamPacker::new(6, Box::pin(relayed))));
-    post(send.as_mut()).await;
+    let relayed = stream::iter(0..3).then(async |_| Ok(a.recv_vec::<u8>(1).await.unwrap().0));
+    let send = posted(a.send_packed(0, StreamPacker::new(6, Box::pin(relayed)))).await;
     let other = async {
         for part in ["re", "la", "y!"] {
             b.send(1, part).await.unwrap();
         }
         b.recv_vec::<u8>(0).await.unwrap().0
     };
-    let (sent, received) = join!(send, other);
-    assert_eq!((sent.unwrap(), received), ((), b"relay!".into()));
+    assert_eq!(transfer(send, other).await, b"relay!");
 }

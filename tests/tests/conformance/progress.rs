@@ -15,23 +15,21 @@ tests_below!(conformance);
 async fn no_wake_up_is_lost_around_the_end_of_the_spin(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     let rounds = fabric.times(10_000);
-    let sides = [(a, 0), (b, 1)].map(|(peer, side)| {
-        spawn(async move {
-            let mut random = fastrand::Rng::with_seed(side as u64);
-            for round in 0..2 * rounds {
-                if round % 2 == side {
-                    let until = Instant::now() + Duration::from_micros(random.u64(0..100));
-                    while Instant::now() < until {
-                        tokio::task::yield_now().await;
-                    }
-                    peer.send(0, &[round]).await.unwrap();
-                } else {
-                    assert_eq!(peer.recv_vec::<usize>(0).await.unwrap().0, [round]);
+    let sides = [(a, 0), (b, 1)].map(|(peer, side)| async move {
+        let mut random = fastrand::Rng::with_seed(side as u64);
+        for round in 0..2 * rounds {
+            if round % 2 == side {
+                let until = Instant::now() + Duration::from_micros(random.u64(0..100));
+                while Instant::now() < until {
+                    tokio::task::yield_now().await;
                 }
+                peer.send(0, &[round]).await.unwrap();
+            } else {
+                assert_eq!(peer.recv_vec::<usize>(0).await.unwrap().0, [round]);
             }
-        })
+        }
     });
-    join_all(sides).await;
+    join_all(sides.map(spawn)).await;
 }
 
 /// Counts the polls of a future.

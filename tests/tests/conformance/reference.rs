@@ -176,9 +176,8 @@ impl Case<'_> {
         let (me, size) = (world.rank(), world.size());
         let op = if is_ordered { compose } else { u64::wrapping_add };
         let reduced = |ranks: usize, indices: Range<usize>| -> Vec<u64> {
-            indices
-                .filter_map(|index| (0..ranks).map(|rank| value(rank, index)).reduce(op))
-                .collect()
+            let at = |index| (0..ranks).map(|rank| value(rank, index)).reduce(op);
+            indices.filter_map(at).collect()
         };
         macro_rules! reduce {
             ($buffers:tt, $method:ident($($root:expr)?)) => {

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use futures::StreamExt;
 use telpher::{Any, Error, Peer};
-use telpher_harness::fabric::{Fabric, Pairs, ends, poll_once, post};
+use telpher_harness::fabric::{Fabric, Pairs, ends, post, posted};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
@@ -53,12 +53,9 @@ async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Pair
         sends.send(&a, tag, message);
     }
     arrive(&a, &b).await;
-    let mut first = Box::pin(b.recv_vec::<u8>(5));
-    let mut second = pin!(b.recv_vec::<u8>(Any));
-    let mut third = pin!(b.recv_owned(6, vec![0u8; fabric.long() + 2]));
-    post(first.as_mut()).await;
-    post(second.as_mut()).await;
-    post(third.as_mut()).await;
+    let first = posted(b.recv_vec::<u8>(5)).await;
+    let second = posted(b.recv_vec::<u8>(Any)).await;
+    let third = posted(b.recv_owned(6, vec![0u8; fabric.long() + 2])).await;
     drop(first);
 
     let (sent, second, (status, third), last) = join!(sends, second, third, b.recv_vec::<u8>(6));
@@ -70,11 +67,9 @@ async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Pair
 
 async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
-    let (mut first, mut second) = (pin!(b.recv_vec::<u64>(0)), pin!(b.recv_vec::<u64>(0)));
-    post(first.as_mut()).await;
-    post(second.as_mut()).await;
-    let mut withdrawn = Box::pin(a.send_sync(0, &[0u64]));
-    post(withdrawn.as_mut()).await;
+    let first = posted(b.recv_vec::<u64>(0)).await;
+    let second = posted(b.recv_vec::<u64>(0)).await;
+    let withdrawn = posted(a.send_sync(0, &[0u64])).await;
     a.send(0, &[1u64]).await.unwrap();
     drop(withdrawn);
     arrive(&a, &b).await;
@@ -145,27 +140,23 @@ async fn message_that_did_not_fit_is_still_reported(fabric: &Pairs) {
         result = b.sendrecv(1, &long, 0, &mut into) => panic!("{result:?}"),
         result = a.send_sync(0, &long) => result.unwrap(),
     }
-    let result = b.recv_vec::<u8>(0).await.map(|(_, status)| status);
-    assert_err!(result, Error::Truncated { capacity: 1, .. });
+    assert_err!(b.recv_vec::<u8>(0).await, Error::Truncated { capacity: 1, .. });
 }
 
 async fn dropped_receive_from_any_rank_leaves_a_death_to_the_next(fabric: &Fabric) {
     let ranks: [_; 3] = fabric.unaudited().await;
-    let mut receive = Box::pin(ranks[0].recv_vec::<u8>(0));
-    assert!(poll_once(receive.as_mut()).await.is_pending());
+    let receive = posted(ranks[0].recv_vec::<u8>(0)).await;
     ranks[1].crash();
     ranks[0].peer(1).unwrap().closed().await;
     drop(receive);
-    let result = ranks[0].recv_vec::<u8>(0).await;
-    assert_err!(result, Error::PeerLost { rank: 1, .. });
+    assert_err!(ranks[0].recv_vec::<u8>(0).await, Error::PeerLost { rank: 1, .. });
 }
 
 async fn returned_message_comes_before_the_close_of_its_sender(fabric: &Fabric) {
     let ranks = fabric.unaudited().await;
     let (a, b) = ends(&ranks);
-    let (mut first, mut second) = (Box::pin(b.recv_vec::<u64>(0)), pin!(b.recv_vec::<u64>(0)));
-    post(first.as_mut()).await;
-    post(second.as_mut()).await;
+    let first = posted(b.recv_vec::<u64>(0)).await;
+    let second = posted(b.recv_vec::<u64>(0)).await;
     a.send(0, &[7u64]).await.unwrap();
     ranks[0].close().await.unwrap();
     b.closed().await;

@@ -2,10 +2,10 @@
 
 use std::pin::pin;
 
-use futures::future::try_join_all;
+use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Datatype, Op};
 use telpher::{Any, Error, Window};
-use telpher_harness::fabric::{Fabric, poll_once, post, spawn};
+use telpher_harness::fabric::{Fabric, poll_once, post, posted, spawn};
 use telpher_harness::{assert_err, suite, tests_below};
 use tokio::runtime::Builder;
 use tokio::{join, try_join};
@@ -76,15 +76,14 @@ async fn notifications_match_within_their_window_alone(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
     let (first, second) =
         (windows::<u8, 3>(&ranks, [1; 3]).await, windows::<u8, 3>(&ranks, [1; 3]).await);
-    let mut message = pin!(ranks[0].recv_vec::<u8>(Any));
-    post(message.as_mut()).await;
+    let mut message = posted(ranks[0].recv_vec::<u8>(Any)).await;
     for (window, tag) in [(&second[1], 1), (&first[1], 2), (&first[2], 1), (&first[0], 3)] {
         window.on(0).unwrap().put_notify(0, "x", tag).await.unwrap();
     }
     assert_eq!(first[0].notified(1).await.unwrap().source(), 2);
     assert_eq!(first[0].notified_by(0, Any).await.unwrap().tag(), 3);
     assert_err!(first[0].notified_by(3, Any).await, Error::NoSuchRank { .. });
-    assert!(poll_once(message).await.is_pending());
+    assert!(poll_once(message.as_mut()).await.is_pending());
     // The two unreceived notifications must be freed with their windows, or the final audit finds them.
 }
 
@@ -92,8 +91,7 @@ async fn one_sided_traffic_passes_unreceived_messages(fabric: &Fabric) {
     let ranks = fabric.ranks_with(fabric.config().unexpected_messages(4)).await;
     let [window, there] = windows::<u64, 2>(&ranks, [0, 1]).await;
     let (peer, target) = (ranks[0].peer(1).unwrap(), window.on(1).unwrap());
-    let mut sends = pin!(try_join_all((0..8).map(|_| peer.send(0, ""))));
-    post(sends.as_mut()).await;
+    let sends = posted(try_join_all((0..8).map(|_| peer.send(0, "")))).await;
 
     let guard = target.lock().await.unwrap();
     target.fetch_add(0, 1).await.unwrap();
@@ -106,25 +104,23 @@ async fn one_sided_traffic_passes_unreceived_messages(fabric: &Fabric) {
 async fn exclusive_lock_keeps_every_other_task_out(fabric: &Fabric) {
     let rounds = fabric.times(1000);
     let windows = windows::<usize, 3>(&fabric.ranks().await, [2, 0, 0]).await;
-    let work = windows.iter().chain(&windows).cloned().map(|window| {
-        spawn(async move {
-            let (target, mut pair) = (window.on(0)?, [0usize; 2]);
-            for _ in 0..rounds {
-                let guard = target.lock().await?;
-                target.get(0, &mut pair).await?;
-                target.put(0, &[pair[0] + 1]).await?;
-                tokio::task::yield_now().await;
-                target.put(1, &[pair[1] + 1]).await?;
-                drop(guard);
+    let work = windows.iter().chain(&windows).cloned().map(|window| async move {
+        let (target, mut pair) = (window.on(0)?, [0usize; 2]);
+        for _ in 0..rounds {
+            let guard = target.lock().await?;
+            target.get(0, &mut pair).await?;
+            target.put(0, &[pair[0] + 1]).await?;
+            tokio::task::yield_now().await;
+            target.put(1, &[pair[1] + 1]).await?;
+            drop(guard);
 
-                let _guard = target.lock_shared().await?;
-                target.get(0, &mut pair).await?;
-                assert_eq!(pair[0], pair[1]);
-            }
-            Ok::<_, Error>(())
-        })
+            let _guard = target.lock_shared().await?;
+            target.get(0, &mut pair).await?;
+            assert_eq!(pair[0], pair[1]);
+        }
+        Ok::<_, Error>(())
     });
-    try_join_all(work).await.unwrap();
+    try_join_all(work.map(spawn)).await.unwrap();
     assert_eq!(contents(&windows[0]), [6 * rounds; 2]);
 }
 
@@ -132,9 +128,8 @@ async fn shared_locks_wait_only_for_exclusive_ones(fabric: &Fabric) {
     let windows = windows::<u8, 3>(&fabric.ranks().await, [0; 3]).await;
     let [own, near, far] = windows.each_ref().map(|window| window.on(0).unwrap());
     let readers = try_join!(own.lock_shared(), near.lock_shared(), far.lock_shared()).unwrap();
-    let (mut writer, mut late_reader) = (Box::pin(far.lock()), pin!(far.lock_shared()));
-    post(writer.as_mut()).await;
-    post(late_reader.as_mut()).await;
+    let mut writer = posted(far.lock()).await;
+    let mut late_reader = posted(far.lock_shared()).await;
     fabric.settle().await;
     post(writer.as_mut()).await;
     post(late_reader.as_mut()).await;
@@ -150,8 +145,7 @@ async fn locks_of_a_rank_that_dies_are_released(fabric: &Fabric) {
     let ranks = fabric.unaudited().await;
     let windows = windows::<u8, 3>(&ranks, [1; 3]).await;
     let _held = windows[2].on(0).unwrap().lock().await.unwrap();
-    let mut waiting = pin!(windows[1].on(0).unwrap().lock());
-    post(waiting.as_mut()).await;
+    let waiting = posted(windows[1].on(0).unwrap().lock()).await;
     ranks[2].crash();
     drop(waiting.await.unwrap());
 }
@@ -172,9 +166,8 @@ async fn waiting_on_a_target_that_dies_fails(fabric: &Fabric) {
     let ranks = fabric.unaudited().await;
     let [window, there] = windows::<u64, 2>(&ranks, [1; 2]).await;
     let (_held, target) = (there.on(1).unwrap().lock().await.unwrap(), window.on(1).unwrap());
-    let mut waiting =
-        pin!(async { join!(target.lock(), window.notified_by(1, Any), window.fence()) });
-    post(waiting.as_mut()).await;
+    let all = async { join!(target.lock(), window.notified_by(1, Any), window.fence()) };
+    let waiting = posted(all).await;
     ranks[1].crash();
     let (locked, notified, fenced) = waiting.await;
     let results = [
@@ -219,8 +212,7 @@ async fn fences_of_different_windows_do_not_meet(fabric: &Fabric) {
 async fn part_is_lent_only_when_no_rank_can_reach_it(fabric: &Fabric) {
     let mut windows = windows::<u32, 3>(&fabric.ranks().await, [2, 0, 3]).await;
     let batch = windows[1].batch();
-    for window in futures::future::join_all(windows.iter_mut().map(|w| w.lend(|_| panic!()))).await
-    {
+    for window in join_all(windows.iter_mut().map(|w| w.lend(|_| panic!()))).await {
         assert_err!(window, Error::WindowInUse { rank: 1, .. });
     }
     drop(batch);

@@ -110,10 +110,8 @@ async fn layout_selects_one_field_of_structs(fabric: &Fabric) {
     assert_eq!(contents(&there), [0.0, 1.5, 2.5].map(|mass| Particle { id: 0, mass }));
 
     let ids = numbers().hindexed_block(1, &[0, 16]).unwrap();
-    assert_err!(
-        window.on(1).unwrap().put((1, &ids), View::from(&[1.5, 2.5])).await,
-        Error::Datatype(_)
-    );
+    let mistyped = window.on(1).unwrap().put((1, &ids), View::from(&[1.5, 2.5])).await;
+    assert_err!(mistyped, Error::Datatype(_));
 }
 
 async fn bad_layouts_fail_at_the_origin(fabric: &Fabric) {

@@ -71,9 +71,8 @@ async fn check_visibility(fabric: &Fabric, ranks: [Communicator; 3], period: usi
     let longest = fabric.long() / 16;
     let every_other = Datatype::of::<usize>().vector(longest, 1, 2).unwrap();
     for (writer, reader, owner) in [(0, 1, 2), (2, 0, 1)] {
-        let windows =
-            windows::<usize, 3>(&ranks, [0, 1, 2].map(|r| usize::from(r == owner) * 2 * longest))
-                .await;
+        let lengths = [0, 1, 2].map(|rank| usize::from(rank == owner) * 2 * longest);
+        let windows = windows::<usize, 3>(&ranks, lengths).await;
         let to_reader = ranks[writer].peer(reader).unwrap();
         let to_writer = ranks[reader].peer(writer).unwrap();
         let (rounds, window, layout) =
@@ -191,10 +190,9 @@ async fn part_lives_until_every_rank_has_dropped_the_window(fabric: &Fabric) {
 async fn creation_that_fails_on_one_rank_fails_on_all_and_breaks_nothing(fabric: &Fabric) {
     let [zero, one] = fabric.ranks().await;
     for absurd in [usize::MAX, 1 << 55] {
-        let results = join!(zero.window::<u64>(8), one.window::<u64>(absurd));
-        let (Err(Error::Collective { rank: 1, .. }), Err(Error::System { .. })) = results else {
-            panic!("{results:?}");
-        };
+        let (here, there) = join!(zero.window::<u64>(8), one.window::<u64>(absurd));
+        assert_err!(here, Error::Collective { rank: 1, .. });
+        assert_err!(there, Error::System { .. });
         assert_err!(one.buffer::<u64>(absurd), Error::System { .. });
     }
     let results = join!(zero.window::<u64>(8), one.window::<f64>(8));
@@ -224,7 +222,6 @@ async fn region_of_another_job_with_the_same_ranks_is_refused(fabric: &Fabric) {
     let regions = [&old, &new].map(|job| job[0].peer(1).unwrap().expose(vec![7u8]));
     let get =
         async |handle| new[1].peer(0)?.region::<u8>(handle).await?.target().get(0, &mut [0]).await;
-    let result = get(regions[0].handle()).await;
-    assert_err!(result, Error::Region { .. });
+    assert_err!(get(regions[0].handle()).await, Error::Region { .. });
     get(regions[1].handle()).await.unwrap();
 }

@@ -34,12 +34,8 @@ fn flood(kind: TransportKind, count: usize, words: usize, limit: usize) {
         // What the manual states for a waiting header, and the rings.
         let budget = 3 * (limit * if is_long { 400 } else { 200 } + MIB);
         let (held, sender) = (resident() - before, clients[0].0.resident());
-        eprintln!(
-            "{kind}: {} KiB of {} KiB held, {} KiB at a sender",
-            held >> 10,
-            budget >> 10,
-            sender >> 10
-        );
+        let [held_kib, budget_kib, sender_kib] = [held, budget, sender].map(|bytes| bytes >> 10);
+        eprintln!("{kind}: {held_kib} KiB of {budget_kib} KiB held, {sender_kib} KiB at a sender");
         assert!(is_full() && held < budget && sender < 16 * MIB);
 
         let (mut next, mut values) = ([0; 3], vec![0u64; words]);
@@ -132,10 +128,8 @@ fn server_with_idle_peers_uses_no_processor(kind: TransportKind) {
         sleep(Duration::from_secs(4)).await;
         let share = (used() - start.0).div_duration_f64(start.1.elapsed());
         let each = ((descriptors() - before.0) / count, (resident() - before.1) / count);
-        eprintln!(
-            "{kind}: {:.4}% of a core; descriptors and bytes for each peer {each:?}",
-            share * 100.0
-        );
+        let percent = share * 100.0;
+        eprintln!("{kind}: {percent:.4}% of a core; descriptors and bytes for each peer {each:?}");
         assert!(share < 0.01);
         listener.close().await.unwrap();
         clients.finish().await;

@@ -33,10 +33,8 @@ fn eight_ranks_with_tiny_queues_exchange_all_to_all_while_one_pauses() {
             };
             let receive = async |peer: Peer| {
                 for number in 0..EACH {
-                    assert_eq!(
-                        peer.recv_vec::<u32>(0).await.unwrap().0,
-                        [peer.rank() as u32, number]
-                    );
+                    let (message, _) = peer.recv_vec::<u32>(0).await.unwrap();
+                    assert_eq!(message, [peer.rank() as u32, number]);
                 }
             };
             tokio::join!(

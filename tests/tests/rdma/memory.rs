@@ -6,6 +6,7 @@ use rustix::process::{Resource, Rlimit, setrlimit};
 use telpher::{Error, TransportKind};
 use telpher_harness::fork::outlive_a_child_that_drops_everything;
 use telpher_harness::payload::{assert_same, pattern};
+use telpher_harness::process::pinned;
 
 use crate::{job, join, over_rdma};
 
@@ -65,12 +66,10 @@ fn memory_that_is_freed_and_allocated_again_carries_fresh_data() {
     const LEN: usize = 256 << 10;
     job(2, None, async |rank| {
         let world = join(over_rdma()).await;
-        let (peer, pinned) = (world.peer(1 - rank).unwrap(), telpher_harness::process::pinned());
+        let (peer, before) = (world.peer(1 - rank).unwrap(), pinned());
         for round in 0..100 {
             let (data, mut buffer) = (pattern(round, LEN), world.buffer::<u8>(LEN).unwrap());
-            assert!(
-                (pinned + LEN..=pinned + 2 * LEN).contains(&telpher_harness::process::pinned())
-            );
+            assert!((before + LEN..=before + 2 * LEN).contains(&pinned()));
             if rank == 0 {
                 buffer.copy_from_slice(&data);
                 peer.send_owned(0, buffer).await.0.unwrap();

@@ -11,7 +11,7 @@ use hyper::service::service_fn;
 use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use telpher::Error;
-use telpher_harness::fabric::{Fabric, eventually, post, spawn};
+use telpher_harness::fabric::{Fabric, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::tests_below;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -155,10 +155,7 @@ async fn dropped_stream_breaks_the_pipe_and_leaves_its_tag_clean(fabric: &Fabric
     assert_eq!(written.unwrap_err().kind(), ErrorKind::BrokenPipe);
     a.send(1, "other tags go on").await.unwrap();
     b.recv_vec::<u8>(1).await.unwrap();
-    eventually(|| {
-        Some(b.audit()).filter(|a| a.messages > 0).map_or(Ok(()), |a| Err(format!("{a:?}")))
-    })
-    .await;
+    wait_until("the old stream's messages are freed", || b.audit().messages == 0).await;
 
     let (mut reader, mut read) = (b.byte_stream(0), Vec::new());
     drop(writer);

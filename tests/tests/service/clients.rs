@@ -6,7 +6,7 @@ use std::pin::pin;
 
 use futures::future::join_all;
 use telpher::{Any, Error};
-use telpher_harness::fabric::{Fabric, drop_after, poll_counts, post, spawn};
+use telpher_harness::fabric::{Fabric, drop_after, poll_counts, post, posted, spawn};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
@@ -69,9 +69,8 @@ async fn client_reconnects_to_a_restarted_server_and_gets_nothing_old(fabric: &F
     try_join!(old.probe(0), old_client.probe(0)).unwrap();
     old_client.crash();
     drop(listener);
-    assert!(
-        matches!(old.closed().await, Error::PeerLost { address: Some(at), .. } if at == address)
-    );
+    let end = old.closed().await;
+    assert!(matches!(end, Error::PeerLost { address: Some(at), .. } if at == address));
 
     let config = || fabric.for_service(fabric.config());
     let refused = config().connect(address).await.unwrap_err();
@@ -108,12 +107,10 @@ async fn new_client_gets_nothing_of_one_that_has_gone(fabric: &Fabric) {
 async fn receive_from_any_client_outlives_one_that_dies_in_mid_message(fabric: &Fabric) {
     let listener = fabric.listen(fabric.config()).await;
     let (long, mut into) = (pattern(0, fabric.long()), vec![0u8; fabric.long()]);
-    let mut receive = pin!(listener.recv(0, &mut into));
-    post(receive.as_mut()).await;
+    let mut receive = posted(listener.recv(0, &mut into)).await;
     for is_clean in [false, true] {
         let victim = fabric.client(&listener).await;
-        let mut send = pin!(victim.send(0, &long));
-        post(send.as_mut()).await;
+        let _send = posted(victim.send(0, &long)).await;
         victim.send(1, "").await.unwrap();
         listener.recv_vec::<u8>(1).await.unwrap();
         post(receive.as_mut()).await;
@@ -135,8 +132,7 @@ async fn slow_client_blocks_no_other_once_its_message_is_claimed(fabric: &Fabric
     let listener = fabric.listen(fabric.config()).await;
     let (slow, quick) = (fabric.client(&listener).await, fabric.client(&listener).await);
     let long = pattern(0, fabric.long());
-    let mut send = pin!(slow.send(0, &long));
-    post(send.as_mut()).await;
+    let send = posted(slow.send(0, &long)).await;
     let claimed = spawn(listener.claim(0).await.unwrap().recv_vec::<u8>());
     let (_, (received, _)) = try_join!(quick.send(0, &long), listener.recv_vec::<u8>(0)).unwrap();
     assert_same(&received, &long);

@@ -1,9 +1,8 @@
 //! Counters, hang reports and traces.
 
-use std::pin::pin;
 use std::time::Duration;
 
-use telpher_harness::fabric::{Fabric, Pairs, post, wait_until};
+use telpher_harness::fabric::{Fabric, Pairs, posted, wait_until};
 use telpher_harness::payload::pattern;
 use telpher_harness::{tests_below, warnings};
 use tokio::try_join;
@@ -38,9 +37,8 @@ async fn stats_count_messages_paths_queues_and_stalls(fabric: &Pairs) {
 async fn hang_report_shows_a_mistyped_tag(fabric: &Pairs) {
     let (a, b) = fabric.pair().await;
     assert!(b.hang_report().ends_with(" is waiting for: nothing"), "{}", b.hang_report());
-    let (mut send, mut receive) = (pin!(a.send_sync(71, "")), pin!(b.recv_vec::<u8>(17)));
-    post(send.as_mut()).await;
-    post(receive.as_mut()).await;
+    let send = posted(a.send_sync(71, "")).await;
+    let _receive = posted(b.recv_vec::<u8>(17)).await;
     b.probe(71).await.unwrap();
     let report = b.hang_report();
     let [_, waiting, _, unasked] = report.lines().collect::<Vec<_>>()[..] else {
@@ -54,8 +52,7 @@ async fn hang_report_shows_a_mistyped_tag(fabric: &Pairs) {
 
 async fn hang_report_comes_once_after_the_set_time(fabric: &Pairs) {
     let (a, b) = fabric.pair_with(fabric.config().hang_report(Duration::from_millis(40))).await;
-    let mut receive = pin!(b.recv_vec::<u8>(17));
-    post(receive.as_mut()).await;
+    let receive = posted(b.recv_vec::<u8>(17)).await;
     wait_until("it is logged", || warnings::count("with tag 17") > 0).await;
     tokio::time::sleep(Duration::from_millis(150)).await;
     assert_eq!(warnings::count("with tag 17"), 1);

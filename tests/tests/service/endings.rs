@@ -5,9 +5,9 @@ use std::task::Poll;
 
 use telpher::{Any, Error, Peer, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
-use telpher_harness::fabric::{Fabric, poll_once, post};
+use telpher_harness::fabric::{Fabric, poll_once, posted};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, block_on, tests_below};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::{join, try_join};
 
@@ -22,11 +22,8 @@ async fn each_way(fabric: &Fabric, test: impl AsyncFn(Peer, Peer)) {
     for is_server_first in [true, false] {
         let server = fabric.client_with(&listener, fabric.roomy_config()).await;
         let client = listener.accept().await.unwrap();
-        if is_server_first {
-            test(client, server).await
-        } else {
-            test(server, client).await
-        }
+        let (first, second) = if is_server_first { (client, server) } else { (server, client) };
+        test(first, second).await;
         assert_works((&bystander.0, &bystander.1)).await;
         assert_becomes_idle(&listener, 1).await;
     }
@@ -54,8 +51,7 @@ async fn closing_a_listener_delivers_to_every_client(fabric: &Fabric) {
     for (client, _) in &pairs {
         client.send_buffered(0, &long).await.unwrap();
     }
-    let mut waiting = pin!(async { join!(listener.accept(), listener.probe(Any)) });
-    post(waiting.as_mut()).await;
+    let waiting = posted(async { join!(listener.accept(), listener.probe(Any)) }).await;
     let receive = async {
         for (_, server) in &pairs {
             assert_same(&server.recv_vec::<u8>(0).await?.0, &long);
@@ -76,25 +72,16 @@ async fn errors_around(fabric: &Fabric, peer: &Peer, other: &Peer, end: impl Fut
     let (region, long) = (remote::<u8>(peer, &theirs).await, pattern(0, fabric.long()));
     let lock = region.target().lock().await.unwrap();
     let all = async || {
-        let (messages, notified, locked, closed) = join!(
-            waiting_operations(peer, &long),
-            mine.notified(0),
-            region.target().lock(),
-            peer.closed()
-        );
-        Vec::from_iter(messages.into_iter().chain([
-            notified.map(drop),
-            locked.map(drop),
-            Err(closed),
-        ]))
+        let (messages, target) = (waiting_operations(peer, &long), region.target());
+        let (messages, notified, locked, closed) =
+            join!(messages, mine.notified(0), target.lock(), peer.closed());
+        let others = [notified.map(drop), locked.map(drop), Err(closed)];
+        Vec::from_iter(messages.into_iter().chain(others))
     };
-    let mut results = {
-        let mut pending = pin!(all());
-        post(pending.as_mut()).await;
-        fabric.settle().await;
-        end.await;
-        pending.await
-    };
+    let pending = posted(all()).await;
+    fabric.settle().await;
+    end.await;
+    let mut results = pending.await;
     results.extend(all().await);
     results.extend([
         peer.send(0, "").await,
@@ -165,17 +152,14 @@ async fn dropped_connection_that_is_never_read_ends_in_time(fabric: &Fabric) {
 
 async fn runtime_that_shuts_down_in_mid_transfer_closes_its_connections(fabric: &Fabric) {
     let start = || {
-        let runtime = telpher_harness::current_thread();
-        runtime.block_on(async {
+        block_on(async {
             let listener = fabric.listen(fabric.config()).await;
             let (a, b) = accepted(fabric, &listener).await;
             let (region, probing) = (a.expose_mut(vec![5u8; 8]), b.clone());
             let (from, into) = (vec![1u8; 2 * fabric.long()], vec![0u8; 2 * fabric.long()]);
-            let mut send = Box::pin(async move { a.send_owned(0, from).await.0 });
-            let mut receive = Box::pin(async move { b.recv_owned(0, into).await.0 });
-            post(send.as_mut()).await;
+            let send = posted(async move { a.send_owned(0, from).await.0 }).await;
             probing.probe(0).await.unwrap();
-            post(receive.as_mut()).await;
+            let receive = posted(async move { b.recv_owned(0, into).await.0 }).await;
             (listener, region, send, receive)
         })
     };

@@ -105,10 +105,8 @@ async fn both_sides_know_the_route_and_a_named_transport_has_no_fallback(_: &Fab
     let client = listener.accept().await.unwrap();
     for peer in [client, server] {
         let route = peer.route().await.unwrap().to_string();
-        assert!(
-            route.starts_with("tcp (not shm: at the listener, the transport is set"),
-            "{route}"
-        );
+        let expected = "tcp (not shm: at the listener, the transport is set";
+        assert!(route.starts_with(expected), "{route}");
     }
     let refused = only(TransportKind::Shm).connect(listener.address()).await;
     assert_fails(refused, ErrorKind::Unsupported, "over shm, at the listener");

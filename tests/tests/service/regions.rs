@@ -95,9 +95,8 @@ async fn forged_handle_reaches_nothing_outside_its_region(fabric: &Pairs) {
 
     let longer = forge(region.handle(), |words| words[LEN] = 1 << 40).await;
     let another = forge(region.handle(), |words| words[ID] ^= 0x100).await;
-    for (handle, at, len) in
-        [(longer, 60, 5), (longer, 1 << 39, 1), (longer, 64, 1 << 18), (another, 0, 1)]
-    {
+    let accesses = [(longer, 60, 5), (longer, 1 << 39, 1), (longer, 64, 1 << 18), (another, 0, 1)];
+    for (handle, at, len) in accesses {
         let (there, mut into) = (b.region::<u8>(handle).await.unwrap(), vec![7u8; len]);
         assert_refused(there.target().put(at, &into).await);
         assert_refused(there.target().get(at, &mut into).await);

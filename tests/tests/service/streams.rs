@@ -7,7 +7,7 @@ use bytes::Bytes;
 use futures::{SinkExt, StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use telpher::{Any, Error};
-use telpher_harness::fabric::{Fabric, drop_after, post, spawn};
+use telpher_harness::fabric::{Fabric, drop_after, post, spawn, transfer};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, tests_below};
 use tokio::{join, try_join};
@@ -97,8 +97,8 @@ async fn values_travel_and_bad_ones_are_errors(fabric: &Fabric) {
     // Another type, an array that claims 2³² elements, and one that nests without end.
     let deep = b"\x81\xa6Branch\x91".repeat(50_000);
     for bytes in [&b"\x07"[..], b"\x81\xa6Branch\xdd\xff\xff\xff\xff", &deep] {
-        let (sent, received) = join!(a.send(0, bytes), b.recv_value::<Tree>(0));
-        assert!(matches!((sent, received), (Ok(()), Err(Error::Serde { message: Some(_), .. }))));
+        let result = transfer(a.send(0, bytes), b.recv_value::<Tree>(0)).await;
+        assert_err!(result, Error::Serde { message: Some(_), .. });
     }
     assert_works((&a, &b)).await;
 }
