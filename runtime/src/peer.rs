@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 /// An endpoint's index for one of its peers. In a job it is the peer's rank in the world.
 ///
 /// A listener is 0. It gives each client a free id, which the client also uses for itself.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub(crate) struct PeerId(pub u32);
 
 impl PeerId {

@@ -1,6 +1,6 @@
 //! An endpoint: the state of one rank, listener or client, under one lock.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -27,8 +27,8 @@ pub(crate) struct Endpoint {
     contended: AtomicBool,
     /// The result of closing, once everything has been freed.
     pub(super) closed: SetOnce<Result<()>>,
-    /// The futures that wait for that, and will report it.
-    closers: AtomicUsize,
+    /// Each future that waits for that, and will report it, holds a clone.
+    closers: Arc<()>,
     /// Its runtime has shut down, and a thread is closing it instead.
     pub(super) is_left_to_thread: AtomicBool,
     pub(super) fork_guard: ForkGuard,
@@ -64,10 +64,9 @@ impl Engine {
         if self.next_tick.is_none() && !self.core.needs_ticks() {
             return None;
         }
-        let now = if endpoint.is_in_process {
-            tokio::time::Instant::now().into()
-        } else {
-            Instant::now()
+        let now = match endpoint.is_in_process {
+            true => tokio::time::Instant::now().into(),
+            false => Instant::now(),
         };
         if self.next_tick.take_if(|due| *due <= now).is_some() {
             self.core.tick();
@@ -95,10 +94,9 @@ impl Endpoint {
     ) -> Result<Arc<Self>> {
         let home = Home::current()?;
         let is_in_process = core.transports().iter().all(|it| it.descriptor().is_none());
-        let state = PollState::new();
         let engine = Engine {
             core,
-            state,
+            state: PollState::new(),
             policy,
             polls: 0,
             next_tick: None,
@@ -109,7 +107,7 @@ impl Endpoint {
             engine: Mutex::new(engine),
             contended: AtomicBool::new(false),
             closed: SetOnce::new(),
-            closers: AtomicUsize::new(0),
+            closers: Arc::default(),
             is_left_to_thread: AtomicBool::new(false),
             fork_guard: ForkGuard::new(),
             home,
@@ -178,17 +176,8 @@ impl Endpoint {
 
     /// Closes, and waits until every link has ended and everything has been freed.
     pub fn close(&self) -> Boxed<'_, Result<()>> {
-        struct Closer<'a>(&'a AtomicUsize);
-
-        impl Drop for Closer<'_> {
-            fn drop(&mut self) {
-                self.0.fetch_sub(1, Ordering::Relaxed);
-            }
-        }
-
         Box::pin(async {
-            self.closers.fetch_add(1, Ordering::Relaxed);
-            let _closer = Closer(&self.closers);
+            let _closer = self.closers.clone();
             self.begin_close(true);
             self.closed.wait().await.clone()
         })
@@ -215,7 +204,7 @@ impl Endpoint {
         let result = engine.core.finish_close();
         engine.wake_task();
         self.unlock(engine);
-        if let (Err(error), 0) = (&result, self.closers.load(Ordering::Relaxed)) {
+        if let (Err(error), 1) = (&result, Arc::strong_count(&self.closers)) {
             warn(format_args!("{error}"));
         }
         let unreported =
@@ -301,7 +290,7 @@ impl Endpoint {
             let (wakers, effects) = (engine.core.waiters().take_due(), engine.core.take_effects());
             let has_more = engine.core.has_effects();
             drop(engine);
-            for notice in effects.notices() {
+            for notice in &effects.notices {
                 if let (&Notice::Departure(peer), Some(tell)) = (notice, self.on_departure.get()) {
                     tell(peer);
                 }

@@ -39,14 +39,8 @@ impl Home {
             Handle::try_current().map_err(|cause| Error::Startup { cause: cause.to_string() })?;
         let has_workers = first.runtime_flavor() == RuntimeFlavor::MultiThread;
         let (second, side_tasks, has_panicked) = Default::default();
-        Ok(Self {
-            first,
-            has_workers,
-            second,
-            side_tasks,
-            thread: thread::current().id(),
-            has_panicked,
-        })
+        let thread = thread::current().id();
+        Ok(Self { first, has_workers, second, side_tasks, thread, has_panicked })
     }
 
     /// A runtime cancels new tasks from the start of its shutdown on.

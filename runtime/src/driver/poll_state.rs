@@ -11,7 +11,7 @@
 //! The timers are needed because a future can stop being polled without being dropped, and a runtime can stop running
 //! its tasks while the program computes.
 
-use std::mem::{replace, take};
+use std::mem::take;
 use std::task::Waker;
 
 use crate::protocol::WaiterId;
@@ -20,7 +20,10 @@ use crate::protocol::WaiterId;
 pub(super) struct PollState {
     poller: Option<WaiterId>,
     task: TaskState,
-    progress_task: ProgressState,
+    pub has_progress_task: bool,
+    /// Set while the progress task has the transports armed. Any other party's critical section may disarm them, and
+    /// so must wake it.
+    progress_waker: Option<Waker>,
     /// A future has polled since the task last asked.
     has_future_polled: bool,
     /// A future or the task has polled since the progress task last asked.
@@ -37,16 +40,6 @@ pub(super) enum TaskState {
     /// It sleeps on a timer. Futures are polling, so the transports are not armed, and peers pay for no wake-ups.
     Standby(Waker),
     /// It sleeps on the transports' descriptors. It has no timer, so nothing hides a lost wake-up.
-    Armed(Waker),
-}
-
-#[derive(Default)]
-enum ProgressState {
-    #[default]
-    Absent,
-    /// It runs, or sleeps on a timer or on the transports' listeners.
-    Watching,
-    /// It has armed the transports. Any other party's critical section may disarm them, and so must wake it.
     Armed(Waker),
 }
 
@@ -157,32 +150,21 @@ impl PollState {
 
 /// The progress task.
 impl PollState {
-    pub fn has_progress_task(&self) -> bool {
-        !matches!(self.progress_task, ProgressState::Absent)
-    }
-
-    pub fn set_has_progress_task(&mut self, has_one: bool) {
-        self.progress_task = if has_one { ProgressState::Watching } else { ProgressState::Absent };
-    }
-
     /// Whether anyone else has polled since the last call.
     pub fn take_has_anyone_polled(&mut self) -> bool {
         take(&mut self.has_anyone_polled)
     }
 
     pub fn arm_progress_task(&mut self, waker: Waker) {
-        self.progress_task = ProgressState::Armed(waker);
+        self.progress_waker = Some(waker);
     }
 
     /// Returns its waker, if it had armed the transports.
     #[inline]
     pub fn disarm_progress_task(&mut self) -> Option<Waker> {
-        let ProgressState::Armed(_) = self.progress_task else { return None };
-        let ProgressState::Armed(waker) = replace(&mut self.progress_task, ProgressState::Watching)
-        else {
-            return None;
-        };
-        Some(waker)
+        // Every critical section calls this, so the usual case stores nothing.
+        self.progress_waker.as_ref()?;
+        self.progress_waker.take()
     }
 }
 

@@ -15,17 +15,16 @@ use tokio::time::{Instant, Sleep};
 
 use super::endpoint::{Endpoint, Engine};
 use super::progress_thread::ProgressThread;
-use super::task::{STANDBY, run, watch_transports};
+use super::task::{Descriptors, STANDBY, run};
 use super::yield_now;
 use crate::Result;
 use crate::protocol::Alarm;
-use crate::transport::watch::Watch;
 
 struct ProgressTask {
     endpoint: Arc<Endpoint>,
-    listeners: Vec<(usize, Watch)>,
+    listeners: Descriptors,
     /// They wake its thread for all traffic, so it watches them only from when it takes over until it is not needed.
-    descriptors: Option<Vec<(usize, Watch)>>,
+    descriptors: Option<Descriptors>,
     timer: Pin<Box<Sleep>>,
     sleep: SleepsOn,
     _thread: Arc<ProgressThread>,
@@ -44,7 +43,7 @@ impl Endpoint {
     pub fn start_progress_thread(self: &Arc<Self>) -> Result<()> {
         self.with(|core| core.waiters().raise(Alarm::Connecting));
         let needs_one = |engine: &Engine| {
-            !engine.state.has_progress_task()
+            !engine.state.has_progress_task
                 && engine.core.transports().iter().any(|it| it.descriptor().is_some())
         };
         if !needs_one(&self.lock()) {
@@ -57,20 +56,20 @@ impl Endpoint {
         if needs_one(&engine) {
             runtime.spawn(ProgressTask {
                 endpoint: self.clone(),
-                listeners: watch_transports(&engine.core, |transport| transport.listener())?,
+                listeners: Descriptors::watch(&engine.core, |transport| transport.listener())?,
                 descriptors: None,
                 timer: Box::pin(tokio::time::sleep(STANDBY)),
                 sleep: SleepsOn::Listeners,
                 _thread: thread,
             });
-            engine.state.set_has_progress_task(true);
+            engine.state.has_progress_task = true;
         }
         Ok(())
     }
 
     #[cfg(feature = "test-hooks")]
     pub fn disable_progress_thread(&self) {
-        self.lock().state.set_has_progress_task(true);
+        self.lock().state.has_progress_task = true;
     }
 }
 
@@ -92,7 +91,7 @@ impl Future for ProgressTask {
         let poll = if !is_accepting && !engine.core.needs_progress_thread() {
             (this.sleep, this.descriptors) = (SleepsOn::Listeners, None);
             let stays = engine.core.may_need_progress_thread();
-            engine.state.set_has_progress_task(stays);
+            engine.state.has_progress_task = stays;
             *engine.core.waiters().alarm(Alarm::Connecting) = stays.then(|| cx.waker().clone());
             if stays { Poll::Pending } else { Poll::Ready(()) }
         } else if engine.state.take_has_anyone_polled()
@@ -134,7 +133,7 @@ impl ProgressTask {
     fn take_over(&mut self, engine: &mut Engine, cx: &mut Context<'_>) -> bool {
         if self.descriptors.is_none() {
             self.descriptors =
-                watch_transports(&engine.core, |transport| transport.descriptor()).ok();
+                Descriptors::watch(&engine.core, |transport| transport.descriptor()).ok();
         }
         let has_more = match &self.descriptors {
             Some(descriptors) => service(descriptors, engine, cx),
@@ -155,14 +154,10 @@ impl ProgressTask {
 }
 
 /// Lets the transports attend to those of `descriptors` that are readable. Returns whether there is more.
-fn service(descriptors: &[(usize, Watch)], engine: &mut Engine, cx: &mut Context<'_>) -> bool {
-    let mut has_more = false;
-    for (index, descriptor) in descriptors {
-        has_more |= descriptor.poll(cx, || {
-            // This may disarm the transports, and an armed task relies on them.
-            engine.wake_task();
-            engine.core.service(*index)
-        });
-    }
-    has_more
+fn service(descriptors: &Descriptors, engine: &mut Engine, cx: &mut Context<'_>) -> bool {
+    descriptors.poll(cx, |transport| {
+        // This may disarm the transports, and an armed task relies on them.
+        engine.wake_task();
+        engine.core.service(transport)
+    })
 }

@@ -18,7 +18,7 @@ pub(super) const STANDBY: Duration = Duration::from_millis(1);
 
 pub(super) struct EndpointTask {
     endpoint: Arc<Endpoint>,
-    descriptors: Vec<(usize, Watch)>,
+    descriptors: Descriptors,
     timer: Option<Pin<Box<tokio::time::Sleep>>>,
     is_timer_set: bool,
     /// The core's next tick, while it needs ticks.
@@ -45,7 +45,7 @@ impl EndpointTask {
             (&mut task).await;
             // If another task has taken over, this one stays only to notice that its runtime shuts down.
             if task.endpoint.lock().has_moved {
-                task.descriptors.clear();
+                task.descriptors.0.clear();
                 task.endpoint.closed.wait().await;
             }
         });
@@ -67,7 +67,7 @@ impl EndpointTask {
     }
 
     fn new(endpoint: Arc<Endpoint>, thread: Option<Arc<ProgressThread>>) -> Result<Self> {
-        let descriptors = watch_transports(&endpoint.lock().core, |t| t.descriptor())?;
+        let descriptors = Descriptors::watch(&endpoint.lock().core, |t| t.descriptor())?;
         Ok(Self {
             endpoint,
             descriptors,
@@ -78,15 +78,6 @@ impl EndpointTask {
             idle_since: None,
             thread,
         })
-    }
-
-    /// Lets transports attend to their descriptors. Returns whether any has more to do.
-    fn service(&mut self, cx: &mut Context<'_>) -> bool {
-        let mut has_more = false;
-        for (index, descriptor) in &self.descriptors {
-            has_more |= descriptor.poll(cx, || self.endpoint.lock().core.service(*index));
-        }
-        has_more
     }
 
     fn poll_timer(&mut self, cx: &mut Context<'_>) -> bool {
@@ -157,13 +148,26 @@ impl EndpointTask {
     }
 }
 
-/// Watches the transports' descriptors on the current runtime. Each comes with its transport's index.
-pub(super) fn watch_transports(core: &Core, which: PickDescriptor) -> Result<Vec<(usize, Watch)>> {
-    let mut descriptors = Vec::new();
-    for (index, transport) in core.transports().iter().enumerate() {
-        descriptors.extend(Watch::new(&**transport, which)?.map(|watch| (index, watch)));
+/// Descriptors that the current runtime watches, each with its transport's index.
+pub(super) struct Descriptors(Vec<(usize, Watch)>);
+
+impl Descriptors {
+    pub fn watch(core: &Core, which: PickDescriptor) -> Result<Self> {
+        let mut descriptors = Vec::new();
+        for (index, transport) in core.transports().iter().enumerate() {
+            descriptors.extend(Watch::new(&**transport, which)?.map(|watch| (index, watch)));
+        }
+        Ok(Self(descriptors))
     }
-    Ok(descriptors)
+
+    /// Calls `service` for each transport whose descriptor is readable. Returns whether any has more to do.
+    pub fn poll(&self, cx: &mut Context<'_>, mut service: impl FnMut(usize) -> bool) -> bool {
+        let mut has_more = false;
+        for (index, descriptor) in &self.0 {
+            has_more |= descriptor.poll(cx, || service(*index));
+        }
+        has_more
+    }
 }
 
 /// Does what there is to do, within the work budget. Returns whether there was anything.
@@ -186,7 +190,7 @@ impl Future for EndpointTask {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let this = self.get_mut();
-        let has_more = this.service(cx);
+        let has_more = this.descriptors.poll(cx, |index| this.endpoint.lock().core.service(index));
         let endpoint = this.endpoint.clone();
         let has_timer_fired = this.poll_timer(cx);
         let mut engine = match endpoint.try_lock() {
@@ -234,12 +238,12 @@ impl Drop for EndpointTask {
     fn drop(&mut self) {
         if !self.endpoint.fork_guard.is_owner() {
             // A forked child shares its parent's epoll set, and the lock's holder may not exist here.
-            return std::mem::forget(std::mem::take(&mut self.descriptors));
+            return std::mem::forget(std::mem::take(&mut self.descriptors.0));
         }
         let endpoint = &self.endpoint;
         let is_closing = endpoint.lock().core.is_closing();
         let has_failed = std::thread::panicking() || !is_closing && endpoint.is_unwinding();
-        self.descriptors.clear();
+        self.descriptors.0.clear();
         if has_failed || endpoint.close_with_runtime() {
             endpoint.finish();
         }

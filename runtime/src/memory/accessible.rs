@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use telpher_datatype::{Error, Reduction, SharedBytes};
+use telpher_datatype::{Error, SharedBytes};
 
 use super::{Location, Opcode};
 
@@ -13,13 +13,8 @@ pub(crate) trait Accessible {
 
     fn write(&mut self, location: Location<'_>, offset: usize, from: &[u8]) -> Result<(), Error>;
 
-    fn reduce(
-        &mut self,
-        location: Location<'_>,
-        offset: usize,
-        reduction: Reduction,
-        from: &[u8],
-    ) -> Result<(), Error>;
+    /// The bytes that reductions may change.
+    fn writable_bytes(&mut self) -> SharedBytes<'_>;
 
     /// Prefetches the cache line at `at`, if that is worth while.
     #[inline]
@@ -43,7 +38,11 @@ pub(crate) trait Accessible {
         match opcode {
             Opcode::Put => self.write(location, offset, data),
             Opcode::Accumulate(reduction) | Opcode::GetAccumulate(reduction) => {
-                self.reduce(location, offset, reduction, data)
+                let bytes = self.writable_bytes();
+                match location.layout {
+                    Some(layout) => bytes.reduce_into(layout, location.at, offset, reduction, data),
+                    None => bytes.reduce(location.at.saturating_add(offset), reduction, data),
+                }
             }
             Opcode::CompareAndSwap => match data.split_at(fetched.len()) {
                 (expected, new) if expected == fetched => self.write(location, offset, new),
@@ -60,18 +59,4 @@ pub(super) fn start(at: usize, offset: usize, len: usize, total: usize) -> Resul
     let offset = at.saturating_add(offset);
     let is_inside = offset <= total && len <= total - offset;
     if is_inside { Ok(offset) } else { Err(Error::PastEnd { offset, len, total }) }
-}
-
-#[inline(always)]
-pub(super) fn reduce(
-    bytes: SharedBytes<'_>,
-    location: Location<'_>,
-    offset: usize,
-    reduction: Reduction,
-    from: &[u8],
-) -> Result<(), Error> {
-    match location.layout {
-        Some(layout) => bytes.reduce_into(layout, location.at, offset, reduction, from),
-        None => bytes.reduce(location.at.saturating_add(offset), reduction, from),
-    }
 }

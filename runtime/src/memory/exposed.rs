@@ -6,10 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::{ptr, slice};
 
-use telpher_datatype::{Error, Plain, Reduction, SharedBytes};
+use telpher_datatype::{Error, Plain, SharedBytes};
 use telpher_memory::Mapping;
 
-use super::accessible::{reduce, start};
+use super::accessible::start;
 use super::{Accessible, AccumulateLock, Location, Opcode};
 
 /// The accumulate lock has a cache line to itself, after the data.
@@ -112,14 +112,8 @@ impl Accessible for &Exposed {
     }
 
     #[inline(always)]
-    fn reduce(
-        &mut self,
-        location: Location<'_>,
-        offset: usize,
-        reduction: Reduction,
-        from: &[u8],
-    ) -> Result<(), Error> {
-        reduce(self.bytes(), location, offset, reduction, from)
+    fn writable_bytes(&mut self) -> SharedBytes<'_> {
+        self.bytes()
     }
 
     #[inline]

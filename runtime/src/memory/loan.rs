@@ -2,9 +2,9 @@
 
 #![forbid(unsafe_code)]
 
-use telpher_datatype::{Error, Reduction, SharedBytes};
+use telpher_datatype::{Error, SharedBytes};
 
-use super::accessible::{reduce, start};
+use super::accessible::start;
 use super::{Accessible, Location, Owned};
 
 /// A buffer that a peer may read, and perhaps write. Only the endpoint that holds it touches it.
@@ -48,13 +48,7 @@ impl Accessible for &mut Loan {
         }
     }
 
-    fn reduce(
-        &mut self,
-        location: Location<'_>,
-        offset: usize,
-        reduction: Reduction,
-        from: &[u8],
-    ) -> Result<(), Error> {
-        reduce(self.writable().into(), location, offset, reduction, from)
+    fn writable_bytes(&mut self) -> SharedBytes<'_> {
+        self.writable().into()
     }
 }

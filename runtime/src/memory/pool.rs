@@ -30,7 +30,7 @@ impl Pool {
     /// Zeroed pages for `count` values of `size` bytes. Pages that a device will not register are
     /// still good for frames, so that is only a warning.
     pub fn allocate(&self, count: usize, size: usize, rights: Rights) -> Result<Pages> {
-        // Only a window is written by others, and it has a accumulate lock as well.
+        // Only a window is written by others, and it has an accumulate lock as well.
         let footprint = |len| if rights == Rights::Read { len } else { Exposed::footprint(len) };
         let block = count.checked_mul(size).map(footprint).ok_or(io::ErrorKind::OutOfMemory.into());
         let block = block.and_then(|len| self.arena.allocate(len)).map_err(|cause| {

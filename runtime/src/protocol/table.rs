@@ -48,6 +48,12 @@ pub(super) struct Table<T> {
     next_serial: u32,
 }
 
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self::new(0)
+    }
+}
+
 impl<T> Table<T> {
     pub fn new(first_serial: u32) -> Self {
         Self { slots: Vec::new(), vacant: Vec::new(), next_serial: first_serial }

@@ -85,6 +85,6 @@ impl Operation for AccessOp<'_> {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_access(self.id, self.access, self.path);
+        core.cancel_access(self.id);
     }
 }

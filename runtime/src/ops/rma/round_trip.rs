@@ -70,7 +70,7 @@ impl Operation for RoundTrip {
 
     fn cancel(&mut self, core: &mut Core) {
         match self.kind {
-            TripKind::Flush => core.cancel_flush(self.id),
+            TripKind::Flush => core.cancel_access(self.id),
             TripKind::Lock { window, .. } => core.cancel_lock(self.peer, window, self.id),
         }
     }

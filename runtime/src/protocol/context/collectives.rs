@@ -30,10 +30,10 @@ pub(super) struct CollectiveLog {
     /// The first collective that cannot finish, and why. Nor can any after it.
     aborted: Option<(CollectiveTag, AbortCause)>,
     /// The first member to have died. No collective can finish since.
-    lost: Option<PeerId>,
+    pub lost: Option<PeerId>,
     /// The ranks of members that dropped the communicator, at an unknown time, before they had a link to this rank.
     /// Only a collective that exchanges a message with one of them is known to be unable to finish.
-    departed: Vec<usize>,
+    pub departed: Vec<usize>,
 }
 
 impl CollectiveLog {
@@ -115,21 +115,6 @@ impl CollectiveLog {
     pub fn abort(&mut self, first: CollectiveTag, cause: AbortCause) -> bool {
         self.aborted = Some((first, cause));
         self.newest.is_some_and(|newest| !newest.precedes(first))
-    }
-
-    pub fn note_lost(&mut self, peer: PeerId) {
-        self.lost.get_or_insert(peer);
-    }
-
-    /// Returns whether that is new.
-    pub fn note_departed(&mut self, rank: usize) -> bool {
-        let is_new = !self.departed.contains(&rank);
-        self.departed.extend(is_new.then_some(rank));
-        is_new
-    }
-
-    pub fn departed(&self) -> impl Iterator<Item = usize> {
-        self.departed.iter().copied()
     }
 }
 

@@ -8,10 +8,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::Abort;
 use crate::peer::PeerId;
 use crate::protocol::cx::Cx;
 use crate::protocol::group::Group;
-use crate::protocol::wire::{AbortCause, CollectiveTag, ContextId, ContextRange, Control};
+use crate::protocol::wire::{ContextId, ContextRange, Control};
 
 /// The most dropped communicators whose aborts are kept. Each keeps its group, so a program that makes
 /// communicators in a loop needs a bound.
@@ -22,61 +23,43 @@ const HORIZON: u32 = 1 << 31;
 
 #[derive(Default)]
 pub(super) struct DeferredAborts {
-    aborts: VecDeque<LocalAbort>,
+    /// Each comes with the members of its communicator.
+    aborts: VecDeque<(Abort, Arc<Group>)>,
     has_forgotten: bool,
 }
 
-/// An abort that this rank sends.
-pub(super) struct LocalAbort {
-    group: Arc<Group>,
-    context: ContextId,
-    tag: CollectiveTag,
-    cause: AbortCause,
-}
-
-impl LocalAbort {
-    pub fn new(
-        group: &Arc<Group>,
-        context: ContextId,
-        tag: CollectiveTag,
-        cause: AbortCause,
-    ) -> Self {
-        Self { group: group.clone(), context, tag, cause }
-    }
-
+impl Abort {
     /// Sends it to the members that have a link. Returns whether all have one.
-    pub fn send_to_linked(&self, cx: &mut Cx) -> bool {
-        let mut unsent = self.group.size() - 1;
+    pub(super) fn send_to_linked(self, cx: &mut Cx, group: &Group) -> bool {
+        let mut unsent = group.size() - 1;
         for peer in cx.links.peers() {
-            if peer != cx.links.me() && cx.links.has_connected(peer) && self.send_to(cx, peer) {
-                unsent -= 1;
-            }
+            let is_linked = peer != cx.links.me() && cx.links.has_connected(peer);
+            unsent -= usize::from(is_linked && self.send_to(cx, group, peer));
         }
         unsent == 0
     }
 
     /// Returns `false` if `peer` is no member.
-    fn send_to(&self, cx: &mut Cx, peer: PeerId) -> bool {
-        let Some(rank) = self.group.rank_of(peer) else { return false };
-        let context = self.group.member(rank).context;
-        cx.links
-            .queue_control(peer, Control::Abort { context, tag: self.tag.tag, cause: self.cause });
+    fn send_to(self, cx: &mut Cx, group: &Group, peer: PeerId) -> bool {
+        let Some(rank) = group.rank_of(peer) else { return false };
+        let (context, tag) = (group.member(rank).context, self.tag.tag);
+        cx.links.queue_control(peer, Control::Abort { context, tag, cause: self.cause });
         true
     }
 }
 
 impl DeferredAborts {
     /// `is_open` says which contexts this rank has not dropped.
-    pub fn add(&mut self, abort: LocalAbort, is_open: impl Fn(ContextId) -> bool) {
+    pub fn add(&mut self, abort: Abort, group: &Arc<Group>, is_open: impl Fn(ContextId) -> bool) {
         // The abort of a communicator's earliest collective implies the others.
-        if let Some(known) = self.aborts.iter_mut().find(|known| known.context == abort.context) {
-            if abort.tag.precedes(known.tag) {
-                *known = abort;
+        if let Some(known) = self.aborts.iter_mut().find(|(it, _)| it.context == abort.context) {
+            if abort.tag.precedes(known.0.tag) {
+                *known = (abort, group.clone());
             }
             return;
         }
-        self.aborts.push_back(abort);
-        let is_dropped = |abort: &LocalAbort| !is_open(abort.context);
+        self.aborts.push_back((abort, group.clone()));
+        let is_dropped = |(abort, _): &(Abort, _)| !is_open(abort.context);
         if self.aborts.iter().filter(|abort| is_dropped(abort)).count() > MAX_DROPPED {
             self.aborts.iter().position(is_dropped).map(|oldest| self.aborts.remove(oldest));
             self.has_forgotten = true;
@@ -92,9 +75,9 @@ impl DeferredAborts {
         in_use: impl Iterator<Item = ContextId>,
         newest: ContextId,
     ) {
-        self.aborts.iter().for_each(|abort| _ = abort.send_to(cx, peer));
+        self.aborts.iter().for_each(|(abort, group)| _ = abort.send_to(cx, group, peer));
         if self.has_forgotten {
-            let kept = in_use.chain(self.aborts.iter().map(|abort| abort.context));
+            let kept = in_use.chain(self.aborts.iter().map(|(abort, _)| abort.context));
             for range in ranges_without(kept, newest) {
                 cx.links.queue_control(peer, Control::Dropped(range));
             }

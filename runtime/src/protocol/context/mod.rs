@@ -16,7 +16,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use self::collectives::{CollectiveLog, Party, disagreement};
-use self::deferred::{DeferredAborts, LocalAbort};
+use self::deferred::DeferredAborts;
 use super::cx::Cx;
 use super::group::Group;
 use super::wire::{AbortCause, CollectiveTag, ContextId, ContextRange};
@@ -33,6 +33,14 @@ pub(crate) struct Contexts {
     newest: ContextId,
     reserved: Vec<Reservation>,
     deferred: DeferredAborts,
+}
+
+/// The collective with `tag` cannot finish, nor can any later one in its context.
+#[derive(Clone, Copy)]
+pub(crate) struct Abort {
+    pub context: ContextId,
+    pub tag: CollectiveTag,
+    pub cause: AbortCause,
 }
 
 struct ContextState {
@@ -54,8 +62,8 @@ impl Contexts {
         Self { open, aborted: 0, must_recheck: false, newest, reserved, deferred }
     }
 
-    /// The component's one event: the futures of all collectives must [`check_collective`](Self::check_collective) again. It can follow
-    /// `open`, `enter`, `check_message`, and whatever notes an abort, a death or a dropped communicator.
+    /// The component's one event: the futures of all collectives must [check](Self::check_collective) again. It can
+    /// follow `open`, `enter`, `check_message`, and whatever notes an abort, a death or a dropped communicator.
     #[inline]
     pub fn take_must_recheck(&mut self) -> bool {
         std::mem::take(&mut self.must_recheck)
@@ -102,7 +110,8 @@ impl Contexts {
     pub fn enter(&mut self, me: PeerId, context: ContextId, tag: CollectiveTag, is_alone: bool) {
         let Some(state) = self.open.get_mut(&context) else { return };
         if let Some(other) = state.log.enter(me, tag, is_alone) {
-            self.note_abort(context, tag, AbortCause::Disagreed([(me, tag), other]));
+            let cause = AbortCause::Disagreed([(me, tag), other]);
+            self.note_abort(Abort { context, tag, cause });
         }
     }
 
@@ -116,7 +125,8 @@ impl Contexts {
     pub fn check_message(&mut self, me: PeerId, context: ContextId, theirs: Party) -> bool {
         let other = self.open.get_mut(&context.base()).and_then(|it| it.log.on_message(me, theirs));
         if let Some(other) = other {
-            self.note_abort(context, other.1, AbortCause::Disagreed([other, theirs]));
+            let cause = AbortCause::Disagreed([other, theirs]);
+            self.note_abort(Abort { context, tag: other.1, cause });
         }
         other.is_none()
     }
@@ -143,7 +153,7 @@ impl Contexts {
         is_partner: &dyn Fn(usize) -> bool,
     ) -> Result<()> {
         let Some(ContextState { log, group }) = self.open.get(&context) else { return Ok(()) };
-        let departed = log.departed().find(|&rank| is_partner(rank));
+        let departed = log.departed.iter().copied().find(|&rank| is_partner(rank));
         let left = departed.map(|rank| AbortCause::Left(group.member(rank).peer));
         let Some(cause) = log.abort_cause(tag).or(left) else { return Ok(()) };
         Err(match cause {
@@ -176,8 +186,8 @@ impl Contexts {
         if let Error::CollectiveAbandoned { rank } | Error::PeerClosed { rank, .. } = *error {
             cx.report_departure(peer(rank));
         }
-        self.note_abort(context, tag, cause);
-        self.send_abort(cx, context, tag, cause);
+        self.note_abort(Abort { context, tag, cause });
+        self.send_abort(cx, Abort { context, tag, cause });
     }
 
     /// Aborts the next collective of every communicator, for a rank that is about to close.
@@ -185,56 +195,37 @@ impl Contexts {
         let mut open: Vec<_> = self.open.iter().collect();
         open.sort_unstable_by_key(|(context, _)| context.0);
         for (&context, ContextState { group, log }) in open {
-            let cause = AbortCause::Closed(cx.links.me());
-            LocalAbort::new(group, context, log.next_tag(), cause).send_to_linked(cx);
+            let (tag, cause) = (log.next_tag(), AbortCause::Closed(cx.links.me()));
+            Abort { context, tag, cause }.send_to_linked(cx, group);
         }
     }
 
-    fn send_abort(
-        &mut self,
-        cx: &mut Cx,
-        context: ContextId,
-        tag: CollectiveTag,
-        cause: AbortCause,
-    ) {
-        let Some(state) = self.open.get(&context) else { return };
-        let abort = LocalAbort::new(&state.group, context, tag, cause);
-        if !abort.send_to_linked(cx) {
-            self.deferred.add(abort, |context| self.open.contains_key(&context));
+    fn send_abort(&mut self, cx: &mut Cx, abort: Abort) {
+        let Some(ContextState { group, .. }) = self.open.get(&abort.context) else { return };
+        if !abort.send_to_linked(cx, group) {
+            self.deferred.add(abort, group, |context| self.open.contains_key(&context));
         }
     }
 
     /// Handles another member's `Abort`.
     #[cold]
-    pub fn on_abort(
-        &mut self,
-        cx: &mut Cx,
-        context: ContextId,
-        tag: CollectiveTag,
-        cause: AbortCause,
-    ) {
-        let is_new = self.note_abort(context, tag, cause);
+    pub fn on_abort(&mut self, cx: &mut Cx, abort: Abort) {
+        let is_new = self.note_abort(abort);
         // A rank that closes tells only its links, and those members may never enter the collective.
-        if is_new && matches!(cause, AbortCause::Closed(_)) && cx.links.closing().is_none() {
-            self.send_abort(cx, context.base(), CollectiveTag::numbered(tag.sequence()), cause);
+        if is_new && matches!(abort.cause, AbortCause::Closed(_)) && cx.links.closing().is_none() {
+            let tag = CollectiveTag::numbered(abort.tag.sequence());
+            self.send_abort(cx, Abort { context: abort.context.base(), tag, ..abort });
         }
     }
 
-    /// Notes that the collectives from `first` on cannot finish. Returns whether that is new.
+    /// Returns whether the abort is new.
     #[cold]
-    pub fn note_abort(
-        &mut self,
-        context: ContextId,
-        first: CollectiveTag,
-        cause: AbortCause,
-    ) -> bool {
-        let Some(ContextState { log, .. }) = self.open.get_mut(&context.base()) else {
-            return false;
-        };
-        let is_new = log.abort_cause(first).is_none();
+    pub fn note_abort(&mut self, Abort { context, tag, cause }: Abort) -> bool {
+        let Some(state) = self.open.get_mut(&context.base()) else { return false };
+        let is_new = state.log.abort_cause(tag).is_none();
         if is_new {
-            self.aborted += usize::from(!log.is_aborted());
-            self.must_recheck |= log.abort(first, cause);
+            self.aborted += usize::from(!state.log.is_aborted());
+            self.must_recheck |= state.log.abort(tag, cause);
         }
         is_new
     }
@@ -244,7 +235,7 @@ impl Contexts {
     pub fn on_peer_lost(&mut self, peer: PeerId) {
         for state in self.open.values_mut().filter(|state| state.group.rank_of(peer).is_some()) {
             self.aborted += usize::from(!state.log.is_aborted());
-            state.log.note_lost(peer);
+            state.log.lost.get_or_insert(peer);
         }
         self.must_recheck = true;
     }
@@ -273,7 +264,10 @@ impl Contexts {
             && range.contains(group.member(rank).context)
         {
             self.aborted += usize::from(!log.is_aborted());
-            self.must_recheck |= log.note_departed(rank);
+            if !log.departed.contains(&rank) {
+                log.departed.push(rank);
+                self.must_recheck = true;
+            }
         }
     }
 

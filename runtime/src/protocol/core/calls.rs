@@ -11,6 +11,7 @@ use super::Core;
 use crate::memory::{Exposed, Loan, Owned, Pages};
 use crate::peer::PeerId;
 use crate::protocol::budget::Budget;
+use crate::protocol::context::Abort;
 use crate::protocol::cx::{Alarm, Effects, Receipt, Waiter, Waiters};
 use crate::protocol::data::{Destination, Source};
 use crate::protocol::group::{Group, Member};
@@ -173,7 +174,8 @@ impl Core {
         ours: CollectiveTag,
         theirs: (PeerId, CollectiveTag),
     ) {
-        self.contexts.note_abort(context, ours, AbortCause::Disagreed([(self.me(), ours), theirs]));
+        let cause = AbortCause::Disagreed([(self.me(), ours), theirs]);
+        self.contexts.note_abort(Abort { context, tag: ours, cause });
         self.on_context_events();
     }
 
@@ -197,7 +199,7 @@ impl Core {
                 &mut self, [&mut self.cx], id: OpId, desc: &AccessDescriptor<'_>, path: AccessPath,
                 from: &impl Source, into: &mut dyn Destination,
             ) -> AccessProgress;
-            pub fn cancel_access(&mut self, [&mut self.cx], id: OpId, desc: &AccessDescriptor<'_>, path: AccessPath);
+            pub fn cancel_access(&mut self, [&mut self.cx], id: OpId);
             pub fn unflushed_targets(&mut self, [&mut self.cx]) -> Vec<PeerId>;
             pub fn post_flush(&mut self, [&mut self.cx], peer: PeerId, waiter: Waiter) -> OpId;
             pub fn post_lock(
@@ -224,10 +226,6 @@ impl Core {
     /// Tells a target that this rank has released an accumulate lock which that target had reserved.
     pub fn notify_lock_released(&mut self, target: PeerId) {
         self.cx.links.queue_control(target, Control::AccumulateLockReleased);
-    }
-
-    pub fn cancel_flush(&mut self, id: OpId) {
-        self.origin.remove(&mut self.cx, id);
     }
 
     pub fn unlock(&mut self, peer: PeerId, window: WindowId, lock: OpId) {
@@ -273,6 +271,9 @@ impl Core {
     delegate! {
         to self.target {
             pub fn randomise_window_ids(&mut self, random: u32);
+            /// Notes that this rank has passed the barrier of the collective that is making a window.
+            #[call(set_phase)]
+            pub fn finish_part(&mut self, part: WindowId, [PartPhase::Made]);
             pub fn use_device_atomics(&mut self, [&mut self.cx], part: WindowId) -> bool;
             pub fn part_address(&self, [&self.cx], part: WindowId, peer: PeerId) -> Option<Remote>;
         }
@@ -312,11 +313,6 @@ impl Core {
         self.check_collective(context, tag, |_| false)?;
         self.target.set_phase(part, PartPhase::Sharing(context, tag));
         Ok(())
-    }
-
-    /// Notes that this rank has passed that barrier.
-    pub fn finish_part(&mut self, part: WindowId) {
-        self.target.set_phase(part, PartPhase::Made);
     }
 
     pub fn free_part(&mut self, part: WindowId) {
@@ -435,10 +431,9 @@ impl Core {
     }
 
     pub fn stats(&self, peer: PeerId) -> PeerStats {
-        let (transport, unacknowledged_sends) =
-            (self.transport_kind(peer), self.sender.awaiting_fin(peer));
+        let unacknowledged_sends = self.sender.awaiting_fin(peer);
         let stats = self.cx.links.get(peer).map(Link::stats).unwrap_or_default();
-        PeerStats { transport, unacknowledged_sends, ..stats }
+        PeerStats { transport: self.transport_kind(peer), unacknowledged_sends, ..stats }
     }
 
     fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {

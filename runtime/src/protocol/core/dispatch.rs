@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use super::Core;
 use crate::Error;
 use crate::peer::PeerId;
+use crate::protocol::context::Abort;
 use crate::protocol::cx::Recipient;
 use crate::protocol::link::{RESUMED_PER_PASS, ReadFor, Role};
 use crate::protocol::rma::target::IncomingRequest;
@@ -129,17 +130,12 @@ impl Core {
                 self.on_violation(peer, violation);
             }
         } else {
-            self.on_other_event(transport, event, recipient);
+            self.on_any_event(transport, event, recipient);
         }
     }
 
     #[inline(never)]
-    fn on_other_event(
-        &mut self,
-        transport: usize,
-        event: Event<'_>,
-        recipient: &mut dyn Recipient,
-    ) {
+    fn on_any_event(&mut self, transport: usize, event: Event<'_>, recipient: &mut dyn Recipient) {
         match event {
             Event::Frame { peer, header, body } if self.is_up(peer, transport) => {
                 self.cx.budget.spend_frame(body.len());
@@ -227,20 +223,19 @@ impl Core {
         body: &[u8],
         recipient: &mut dyn Recipient,
     ) -> Checked {
-        let cx = &mut self.cx;
+        let Self { cx, receiver, origin, target, .. } = self;
         match data {
             Data::Eager(header) => self.on_eager(peer, header, body, recipient)?,
             Data::Segment { send, offset } => {
-                self.receiver.on_segment(cx, (peer, send), offset, body, recipient)
+                receiver.on_segment(cx, (peer, send), offset, body, recipient)
             }
             Data::Request { window, command } => {
-                let result =
-                    self.target.on_request(cx, IncomingRequest { peer, window, command, body });
+                let result = target.on_request(cx, IncomingRequest { peer, window, command, body });
                 self.on_target_events();
                 result?;
             }
-            Data::Response { done } => self.origin.on_response(cx, peer, body, done, recipient)?,
-            Data::Rejection => self.origin.on_rejection(cx, peer)?,
+            Data::Response { done } => origin.on_response(cx, peer, body, done, recipient)?,
+            Data::Rejection => origin.on_rejection(cx, peer)?,
             Data::Gossip => {
                 self.ring.on_gossip(cx, peer, body)?;
                 self.on_ring_events();
@@ -251,7 +246,7 @@ impl Core {
     }
 
     fn on_control(&mut self, peer: PeerId, control: Control) -> Checked {
-        let cx = &mut self.cx;
+        let Self { cx, sender, receiver, .. } = self;
         match control {
             // This side has closed without waiting for the answer to its own `Hello`.
             Control::Hello { .. } if cx.links.closing().is_some() => {}
@@ -265,20 +260,16 @@ impl Core {
                 self.cx.links.return_credit(peer, lane);
             }
             Control::LateBuffer { send, buffer } => {
-                self.receiver.on_late_buffer(cx, (peer, send), buffer)
+                receiver.on_late_buffer(cx, (peer, send), buffer)
             }
-            Control::Cts { send, resume, end } => {
-                self.sender.on_cts(cx, peer, send, resume, end)?
-            }
-            Control::Fin { send } => self.sender.on_fin(cx, peer, send, Ok(())),
+            Control::Cts { send, resume, end } => sender.on_cts(cx, peer, send, resume, end)?,
+            Control::Fin { send } => sender.on_fin(cx, peer, send, Ok(())),
             Control::Decline { send } => {
                 cx.report_departure(peer);
                 let error = Error::CommunicatorDropped { rank: cx.links.number_of(peer) };
-                self.sender.on_fin(cx, peer, send, Err(error));
+                sender.on_fin(cx, peer, send, Err(error));
             }
-            Control::Cancel { send, needs_fin } => {
-                self.receiver.on_cancel(cx, (peer, send), needs_fin)
-            }
+            Control::Cancel { send, needs_fin } => receiver.on_cancel(cx, (peer, send), needs_fin),
             Control::Credit { lane, credit } => cx.links.on_credit(peer, lane, credit),
             Control::LockGranted { lock } => self.origin.on_confirmed(cx, peer, lock),
             Control::AccumulateLockReleased => self.target.on_accumulate_lock_released(cx),
@@ -286,7 +277,7 @@ impl Core {
                 return Err(Violation("the abort of a collective outside a job"));
             }
             Control::Abort { context, tag, cause } => {
-                self.on_abort(peer, context, CollectiveTag::of_tag(tag), cause)
+                self.on_abort(peer, Abort { context, tag: CollectiveTag::of_tag(tag), cause })
             }
             Control::Dropped(range) => {
                 self.contexts.on_dropped(peer, range);
@@ -335,19 +326,13 @@ impl Core {
     }
 
     #[cold]
-    fn on_abort(
-        &mut self,
-        peer: PeerId,
-        context: ContextId,
-        tag: CollectiveTag,
-        cause: AbortCause,
-    ) {
-        self.target.on_abort(&mut self.cx, peer, context, tag);
+    fn on_abort(&mut self, peer: PeerId, abort: Abort) {
+        self.target.on_abort(&mut self.cx, peer, abort.context, abort.tag);
         self.on_target_events();
-        self.contexts.on_abort(&mut self.cx, context, tag, cause);
+        self.contexts.on_abort(&mut self.cx, abort);
         self.on_context_events();
         // The program may stop polling once it has its error, so a death is passed on now.
-        if let AbortCause::Lost(lost) = cause {
+        if let AbortCause::Lost(lost) = abort.cause {
             self.ring.on_reported_loss(&mut self.cx, lost);
             self.on_ring_events();
         }

@@ -339,10 +339,9 @@ impl Core {
         self.receiver.close(cx, reason);
         for peer in cx.links.peers() {
             if !self.send_closing(peer) && !self.cx.links.has_connected(peer) {
+                let credit = self.cx.links.initial_credit();
                 match self.connector.close(peer) {
-                    Some(transport) => {
-                        self.bring_up(peer, transport, self.cx.links.initial_credit())
-                    }
+                    Some(transport) => self.bring_up(peer, transport, credit),
                     None => self.end_link(peer, reason),
                 }
             }

@@ -7,7 +7,7 @@ use crate::transport::Transport;
 #[derive(Default)]
 pub(crate) struct Effects {
     garbage: Vec<Garbage>,
-    notices: Vec<Notice>,
+    pub notices: Vec<Notice>,
 }
 
 /// Something that may take system calls to free.
@@ -33,12 +33,8 @@ pub(crate) enum Notice {
 }
 
 impl Effects {
-    pub fn notify(&mut self, notice: Notice) {
-        self.notices.push(notice);
-    }
-
     pub fn warn(&mut self, warning: String) {
-        self.notify(Notice::Warning(warning));
+        self.notices.push(Notice::Warning(warning));
     }
 
     pub fn free_later(&mut self, garbage: impl IntoIterator<Item = Garbage>) {
@@ -48,10 +44,6 @@ impl Effects {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.garbage.is_empty() && self.notices.is_empty()
-    }
-
-    pub fn notices(&self) -> &[Notice] {
-        &self.notices
     }
 
     /// Frees the garbage, and returns the notices.
@@ -74,7 +66,7 @@ macro_rules! log {
     ($cx:expr, $level:ident, $($field:ident = $value:expr),*; $message:literal) => {
         if tracing::Level::$level <= tracing::level_filters::LevelFilter::current() {
             let ($($field,)*) = ($($value,)*);
-            $cx.effects.notify($crate::protocol::cx::Notice::Event(Box::new(move || {
+            $cx.effects.notices.push($crate::protocol::cx::Notice::Event(Box::new(move || {
                 tracing::event!(target: "telpher", tracing::Level::$level, $($field,)* $message);
             })));
         }

@@ -19,6 +19,7 @@ const MAX_WIDE: usize = 64;
 /// up the pool and stall the rest.
 const NARROW_LOOKAHEAD: usize = 64 << 10;
 
+#[derive(Default)]
 pub(crate) struct Reassembly {
     len: usize,
     lookahead: usize,
@@ -34,14 +35,7 @@ pub(crate) struct Reassembly {
 
 impl Reassembly {
     pub fn new(len: usize) -> Self {
-        Self {
-            len,
-            lookahead: NARROW_LOOKAHEAD,
-            requested: 0,
-            arrived: 0,
-            stash: Vec::new(),
-            must_seek: false,
-        }
+        Self { len, lookahead: NARROW_LOOKAHEAD, ..Self::default() }
     }
 
     pub fn arrived(&self) -> usize {

@@ -1,13 +1,14 @@
 //! The two ends of a lane's flow control.
 
 use crate::protocol::fifo::Fifo;
-use crate::protocol::table::{OpId, OpRef};
+use crate::protocol::table::OpId;
 use crate::protocol::wire::Credit;
 
 /// The sender's end: its credit, and the sends that wait for credit or room, in the order of posting.
+#[derive(Default)]
 pub(crate) struct SendQueue {
     credit: Credit,
-    sends: Fifo<OpId>,
+    pub sends: Fifo<OpId>,
 }
 
 impl SendQueue {
@@ -47,40 +48,21 @@ impl SendQueue {
         self.covers(cost).then(|| self.spend(cost)).is_some()
     }
 
-    pub fn push(&mut self, send: OpId) {
-        self.sends.push_back(send);
-    }
-
-    #[inline]
-    pub fn front(&self) -> Option<OpId> {
-        self.sends.front().copied()
-    }
-
     /// Removes the first send, which has left, and spends its message credit.
     pub fn pop_sent(&mut self) {
         self.sends.pop_front();
         self.credit.messages -= 1;
     }
-
-    pub fn withdraw(&mut self, send: OpId) {
-        self.sends.withdraw(OpRef::Send(send));
-    }
-
-    pub fn len(&self) -> usize {
-        self.sends.len()
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = OpId> {
-        self.sends.iter().copied()
-    }
 }
 
 /// The receiver's end: how much credit the sender has, and how much is tied up in unexpected messages.
+#[derive(Default)]
 pub(crate) struct CreditWindow {
     messages: Account,
     bytes: Account,
 }
 
+#[derive(Default)]
 struct Account {
     limit: usize,
     /// Taken up by messages in the unexpected queue.

@@ -94,9 +94,7 @@ impl Links {
     pub fn on_read_ended(&mut self, peer: PeerId) {
         self[peer].reads_ended += 1;
         let ended = self[peer].reads_ended;
-        while let Some((_, control)) =
-            self[peer].after_reads.pop_front_if(|(reads, _)| *reads <= ended)
-        {
+        while let Some((_, control)) = self[peer].after_reads.pop_front_if(|it| it.0 <= ended) {
             self.queue_control(peer, control);
         }
     }

@@ -30,14 +30,16 @@ pub(crate) const LISTENER: PeerId = PeerId(0);
 const MAX_NAMED: usize = 4;
 
 /// What an endpoint is to its peers.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Role {
+    #[default]
     Rank,
     Listener,
     Client,
 }
 
 /// A peer gets a link on first use. Indexing is for peers that have one.
+#[derive(Default)]
 pub(crate) struct Links {
     me: PeerId,
     role: Role,
@@ -103,19 +105,9 @@ impl Links {
             eager_limit: settings.eager_limit,
             initial_credit: Credit { messages: settings.unexpected_messages, bytes },
             transports,
-            unsubmitted: 0,
-            was_refused: false,
-            has_buffering_link: false,
-            by_peer: PeerMap::default(),
-            peers: Arc::default(),
-            scheduled: VecDeque::new(),
-            connected: 0,
-            full: 0,
-            ended: 0,
+
             has_closed: vec![false; size as usize],
-            departure_hint: String::new(),
-            closing: None,
-            undelivered: Undelivered::default(),
+            ..Self::default()
         };
         links.add(me, me.0, None);
         links.read_limits(me, 0);
@@ -245,7 +237,7 @@ impl Links {
         let link = &mut self[peer];
         let (phase, control) = if !owes_delivery {
             (Phase::SaidGoodbye, Control::Goodbye)
-        } else if Lane::ALL.iter().all(|&lane| link.queue(lane).front().is_none()) {
+        } else if Lane::ALL.iter().all(|&lane| link.queue(lane).sends.is_empty()) {
             (Phase::StoppedSending, Control::Closing { has_stopped_sending: true })
         } else {
             return false;
@@ -317,7 +309,7 @@ impl Links {
     /// scheduled links may still name the id.
     pub fn clear(&mut self, peer: PeerId) {
         let link = &mut self[peer];
-        let mut empty = Link::new(link.number, None, 0, Credit { messages: 0, bytes: 0 });
+        let mut empty = Link::new(link.number, None, 0, Credit::default());
         empty.end_unused(link.error.take());
         empty.is_scheduled = link.is_scheduled;
         *link = empty;
@@ -339,18 +331,14 @@ impl Links {
         }
     }
 
-    /// Counts a detached send that will never arrive. An open listener counts it for the connection, since its
-    /// own `close` does not report what connections have lost before.
-    pub fn note_lost_send(&mut self, peer: PeerId, cause: Error) {
+    /// Counts a detached send or a batch that will never arrive. An open listener counts it for the connection, since
+    /// its own `close` does not report what connections have lost before.
+    pub fn note_loss(&mut self, peer: PeerId, cause: Error) {
         if self.role == Role::Listener && self.closing.is_none() && self[peer].is_connection() {
             self[peer].undelivered.add(cause);
         } else {
             self.undelivered.add(cause);
         }
-    }
-
-    pub fn note_lost_batch(&mut self, cause: Error) {
-        self.undelivered.add(cause);
     }
 
     /// Fails if anything that had completed for its caller was lost.

@@ -16,6 +16,7 @@ const SEGMENTS: usize = 4;
 /// The transport of a link that has not come up.
 const NO_TRANSPORT: usize = usize::MAX;
 
+#[derive(Default)]
 pub(crate) struct Link {
     /// What the user calls the peer: its world rank, or the number of its connection.
     pub(super) number: u32,
@@ -61,9 +62,10 @@ pub(crate) struct Link {
 }
 
 /// How far this side has got with closing a link.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Phase {
     /// It is up, or is being made.
+    #[default]
     Open,
     /// The peer has been told that no more messages will start. It has yet to receive some.
     StoppedSending,
@@ -89,27 +91,10 @@ impl Link {
             address,
             transport: NO_TRANSPORT,
             max_body: eager_limit,
-            min_segment: 0,
-            can_poll_peer: false,
-            is_buffering: false,
-            unwanted: 0,
-            phase: Phase::Open,
-            error: None,
-            has_stopped_sending: false,
-            is_hung_up: false,
-            undelivered: Undelivered::default(),
+
             queues: credit.map(|credit| SendQueue::new(Credit { messages: 0, ..credit })),
             windows: credit.map(CreditWindow::new),
-            messages: 0,
-            stats: PeerStats::default(),
-            control: VecDeque::new(),
-            after_reads: VecDeque::new(),
-            reads_started: 0,
-            reads_ended: 0,
-            stalled: Fifo::default(),
-            is_full: false,
-            is_scheduled: false,
-            messages_went_last: false,
+            ..Self::default()
         }
     }
 
@@ -242,7 +227,7 @@ impl Link {
     }
 
     pub fn queued_sends(&self) -> impl Iterator<Item = OpId> {
-        self.queues.iter().flat_map(SendQueue::iter)
+        self.queues.iter().flat_map(|queue| queue.sends.iter().copied())
     }
 
     #[inline]
@@ -262,11 +247,9 @@ impl Link {
 
     /// What the peer's messages in the unexpected queue take up.
     pub fn unexpected(&self) -> Credit {
-        let [a, b, c] = self.windows.each_ref().map(CreditWindow::held);
-        Credit {
-            messages: a.messages + b.messages + c.messages,
-            bytes: a.bytes + b.bytes + c.bytes,
-        }
+        let held = self.windows.each_ref().map(CreditWindow::held);
+        let messages = held.iter().map(|held| held.messages).sum();
+        Credit { messages, bytes: held.iter().map(|held| held.bytes).sum() }
     }
 
     /// For an endpoint's link to itself: whether a message is in flight, or is about to leave.
@@ -276,18 +259,13 @@ impl Link {
         let user = self.queue(Lane::User);
         is_in_flight(Lane::User)
             || is_in_flight(Lane::Notifications)
-            || user.credit().messages > 0 && user.front().is_some()
+            || user.credit().messages > 0 && !user.sends.is_empty()
     }
 
     pub fn stats(&self) -> PeerStats {
-        let Credit { messages, bytes } = self.unexpected();
-        let queued_sends = self.queues.iter().map(SendQueue::len).sum();
-        PeerStats {
-            queued_sends,
-            unexpected_messages: messages,
-            unexpected_bytes: bytes,
-            ..self.stats
-        }
+        let Credit { messages: unexpected_messages, bytes: unexpected_bytes } = self.unexpected();
+        let queued_sends = self.queues.iter().map(|queue| queue.sends.len()).sum();
+        PeerStats { queued_sends, unexpected_messages, unexpected_bytes, ..self.stats }
     }
 
     #[inline]

@@ -50,8 +50,8 @@ impl Links {
 
     /// Asks the transport that is to carry a link for its limits, which an event handler could not do later.
     pub(super) fn read_limits(&mut self, peer: PeerId, transport: usize) {
-        let (transport, link) = (&self.transports[transport], self.by_peer.get_mut(peer));
-        let link = link.expect("the peer has a link");
+        let transport = &self.transports[transport];
+        let link = self.by_peer.get_mut(peer).expect("the peer has a link");
         link.max_body = transport.max_body(peer);
         link.min_segment = transport.min_segment().min(link.max_body);
         (link.can_poll_peer, link.is_buffering) =

@@ -34,6 +34,7 @@ const TIMEOUT: u32 = 5;
 /// The longest encoding of an item of gossip, and of their count.
 const MAX_ITEM_LEN: usize = 6;
 
+#[derive(Default)]
 pub(crate) struct Ring {
     /// By rank. It is empty outside a job.
     fates: Vec<Option<Fate>>,
@@ -45,7 +46,7 @@ pub(crate) struct Ring {
     /// How far ahead on the ring the successor is, and the furthest rank that has been probed.
     successor: u32,
     probed: u32,
-    /// The fate of the rank before the successor.
+    /// The fate of the rank before the successor. It starts as `Lost`.
     presumption: Fate,
     /// The ranks that no transport reaches, with the ticks spent waiting for gossip about each.
     unreachable: HashMap<PeerId, u32>,
@@ -55,9 +56,10 @@ pub(crate) struct Ring {
 }
 
 /// How a rank has gone. Better knowledge sorts later, and replaces the rest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Fate {
     PresumedClosed,
+    #[default]
     Lost,
     Closed,
 }
@@ -74,20 +76,7 @@ pub(crate) enum RingEvent {
 
 impl Ring {
     pub fn new(ranks: usize) -> Self {
-        let (log, sent, relays, unreachable, presumed, events) = Default::default();
-        let (fates, successor, probed, presumption) = (vec![None; ranks], 1, 1, Fate::Lost);
-        Self {
-            fates,
-            log,
-            sent,
-            relays,
-            successor,
-            probed,
-            presumption,
-            unreachable,
-            presumed,
-            events,
-        }
+        Self { fates: vec![None; ranks], successor: 1, probed: 1, ..Self::default() }
     }
 
     /// Events follow `repair`, `on_gossip`, `on_reported_loss` and `on_unreachable`.

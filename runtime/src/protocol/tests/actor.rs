@@ -231,8 +231,7 @@ impl Actor {
             match self.op {
                 ActorOp::Send(_) | ActorOp::SendOwned => core.cancel_send(self.id),
                 ActorOp::Receive(_) | ActorOp::ReceiveOwned => core.cancel_receive(self.id),
-                ActorOp::Access(access, path, ..) => core.cancel_access(self.id, &access, path),
-                ActorOp::Wait => core.cancel_flush(self.id),
+                ActorOp::Access(..) | ActorOp::Wait => core.cancel_access(self.id),
                 ActorOp::Received(..) => unreachable!("the poll that got the result returned it"),
             }
             core.waiters().remove(self.waiter);

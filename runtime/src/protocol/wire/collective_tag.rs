@@ -153,11 +153,8 @@ impl CollectiveTag {
         } else if differs_from(KIND_SHIFT) {
             format!("is in `{named}`, while this rank is in `{ours}`")
         } else {
-            let difference = self.difference(theirs);
-            format!(
-                "gives `{named}` {}",
-                difference.as_deref().unwrap_or("other lengths or elements")
-            )
+            let difference = self.difference(theirs).unwrap_or("other lengths or elements".into());
+            format!("gives `{named}` {difference}")
         }
     }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 /// cache line of a shared-memory frame's header.
 pub(crate) const INLINE_PAYLOAD: usize = 32;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Credit {
     pub messages: usize,
     pub bytes: usize,

@@ -27,7 +27,7 @@ impl MatchHeader {
 /// A matching space, as its receiver numbers it. A receive never sees another context's messages.
 ///
 /// The two low bits are the [`Lane`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct ContextId(#[serde(with = "postcard::fixint::le")] pub u32);
 
 impl ContextId {
@@ -102,7 +102,7 @@ pub(crate) struct Envelope {
 }
 
 /// The envelopes that a receive accepts. `None` is a wildcard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Pattern {
     pub context: ContextId,
     pub source: Option<PeerId>,

@@ -113,7 +113,7 @@ pub(crate) enum Command {
 }
 
 /// A target's name for its part of a window, or for a region. No id is used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct WindowId(pub u64);
 
 impl WindowId {

@@ -53,6 +53,20 @@ pub(crate) struct AccessDescriptor<'a> {
     pub element_size: usize,
 }
 
+impl AccessDescriptor<'_> {
+    /// How many of `wanted` bytes of the window one piece can cover, given the room for its data and its response.
+    #[inline]
+    fn fitting(&self, wanted: usize, data_room: usize, fetch_room: usize) -> usize {
+        let (sends, fetches) = (self.opcode.sends(), self.opcode.fetches());
+        if wanted.saturating_mul(sends) <= data_room && wanted * fetches <= fetch_room {
+            return wanted;
+        }
+        let most = |room: usize, each| room.checked_div(each).unwrap_or(usize::MAX);
+        let len = most(data_room, sends).min(most(fetch_room, fetches));
+        len / self.element_size * self.element_size
+    }
+}
+
 /// What a request's header says of its packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct PacketSummary {
@@ -90,7 +104,7 @@ impl<'a> SinglePiece<'a> {
         capacity: usize,
     ) -> Self {
         let mut single = Self { access, slot, offset, len: 0 };
-        single.len = fitting(access, end - offset, capacity - single.body_len(), MAX_FETCHED);
+        single.len = access.fitting(end - offset, capacity - single.body_len(), MAX_FETCHED);
         single
     }
 
@@ -101,9 +115,8 @@ impl<'a> SinglePiece<'a> {
     }
 
     pub fn body_len(&self) -> usize {
-        self.len * self.access.opcode.sends()
-            + MAX_ENTRY_LEN
-            + if self.slot.is_some() { 8 } else { 0 }
+        let offset_len = if self.slot.is_some() { 8 } else { 0 };
+        self.len * self.access.opcode.sends() + MAX_ENTRY_LEN + offset_len
     }
 
     pub fn write(&self, body: &mut [u8], source: &impl Source) {
@@ -121,24 +134,6 @@ impl<'a> SinglePiece<'a> {
             index.put_u64_le((location.at + self.offset) as u64);
         }
     }
-}
-
-/// How many of `wanted` bytes of the window one piece can cover, given the room for its data and
-/// for what it fetches.
-#[inline]
-fn fitting(
-    access: &AccessDescriptor<'_>,
-    wanted: usize,
-    data_room: usize,
-    fetch_room: usize,
-) -> usize {
-    let (sends, fetches) = (access.opcode.sends(), access.opcode.fetches());
-    if wanted.saturating_mul(sends) <= data_room && wanted * fetches <= fetch_room {
-        return wanted;
-    }
-    let most = |room: usize, each| room.checked_div(each).unwrap_or(usize::MAX);
-    most(data_room, sends).min(most(fetch_room, fetches)) / access.element_size
-        * access.element_size
 }
 
 fn describe(index: &mut impl BufMut, kind: u32, len: usize) {
@@ -184,8 +179,7 @@ impl PacketBuilder {
     #[inline]
     fn room(&self, access: &AccessDescriptor<'_>, wanted: usize, capacity: usize) -> usize {
         let data_room = capacity.checked_sub(self.len() + MAX_ENTRY_LEN);
-        data_room
-            .map_or(0, |room| fitting(access, wanted, room, MAX_FETCHED - self.summary.fetched))
+        data_room.map_or(0, |room| access.fitting(wanted, room, MAX_FETCHED - self.summary.fetched))
     }
 
     /// Adds as much of `access` from `offset` up to `end` as fits, and returns how much that is. A

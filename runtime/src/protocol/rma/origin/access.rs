@@ -46,6 +46,8 @@ pub(super) struct Access {
     awaited: usize,
     /// The device has been given writes, and no flush since.
     needs_flush: bool,
+    /// It writes through the device. If it is cancelled, nobody waits for those writes, so a fence must flush them.
+    is_offloaded_write: bool,
     /// For an access that fetches.
     reassembly: Option<Reassembly>,
 }
@@ -78,6 +80,7 @@ impl Origin {
             issued: 0,
             awaited,
             needs_flush: false,
+            is_offloaded_write: false,
             reassembly: None,
         })
     }
@@ -137,6 +140,8 @@ impl Origin {
         from: &impl Source,
         into: &mut dyn Destination,
     ) -> AccessProgress {
+        let is_offloaded = matches!(path, AccessPath::Device(_) | AccessPath::Atomic(_, Some(_)));
+        self.accesses[id].is_offloaded_write = is_offloaded && desc.opcode.writes();
         if let Some(reassembly) = &mut self.accesses[id].reassembly {
             cx.budget.spend_bytes(reassembly.deliver(into, &mut cx.scratch));
         }
@@ -246,23 +251,17 @@ impl Origin {
         desc.len
     }
 
-    /// Ends an access that has not finished. What has left still takes effect.
-    pub fn cancel_access(
-        &mut self,
-        cx: &mut Cx,
-        id: OpId,
-        desc: &AccessDescriptor<'_>,
-        path: AccessPath,
-    ) {
-        let is_offloaded = matches!(path, AccessPath::Device(_) | AccessPath::Atomic(_, Some(_)));
-        if is_offloaded && desc.opcode.writes() && cx.links.check_open(desc.peer).is_ok() {
-            self.targets.or_default(desc.peer).has_unflushed_writes = true;
+    /// Ends an access or a flush that has not finished. What has left still takes effect.
+    pub fn cancel_access(&mut self, cx: &mut Cx, id: OpId) {
+        let Access { peer, is_offloaded_write, .. } = self.accesses[id];
+        if is_offloaded_write && cx.links.check_open(peer).is_ok() {
+            self.targets.or_default(peer).has_unflushed_writes = true;
         }
         self.remove(cx, id);
     }
 
     /// Removes a record, and returns its error.
-    pub fn remove(&mut self, cx: &mut Cx, id: OpId) -> Option<Error> {
+    fn remove(&mut self, cx: &mut Cx, id: OpId) -> Option<Error> {
         let mut access = self.accesses.remove(id);
         access.reassembly.iter_mut().for_each(|reassembly| reassembly.restart(&mut cx.scratch));
         if access.is_stalled {

@@ -25,6 +25,7 @@ const MAPPED_PACKET: usize = 4 << 10;
 
 const MAX_SPARE_PACKETS: usize = 32;
 
+#[derive(Default)]
 pub(super) struct TargetBatch {
     peer: PeerId,
     window: WindowId,
@@ -36,7 +37,7 @@ pub(super) struct TargetBatch {
     awaited: usize,
     /// How many bytes its gets have asked for, and those that have come, back to back.
     asked: usize,
-    fetched: Vec<u8>,
+    pub fetched: Vec<u8>,
     /// Why some of its operations were never confirmed.
     error: Option<Error>,
     /// The user has been told that its target has gone.
@@ -61,24 +62,9 @@ pub(crate) enum BatchPause {
 impl Origin {
     pub fn open_batch(&mut self, cx: &Cx, peer: PeerId, window: WindowId) -> OpId {
         let is_mapped = self.targets.or_default(peer).mapped.contains_key(&window);
-        self.batches.insert(TargetBatch {
-            peer,
-            window,
-            capacity: cx.links[peer].max_body().min(if is_mapped {
-                MAPPED_PACKET
-            } else {
-                usize::MAX
-            }),
-            is_mapped,
-            open: None,
-            awaited: 0,
-            asked: 0,
-            fetched: Vec::new(),
-            error: None,
-            is_reported: false,
-            waiter: None,
-            is_waiting: false,
-        })
+        let longest = if is_mapped { MAPPED_PACKET } else { usize::MAX };
+        let capacity = cx.links[peer].max_body().min(longest);
+        self.batches.insert(TargetBatch { peer, window, capacity, is_mapped, ..Default::default() })
     }
 
     /// Makes room for `len` more bytes of results. Returns where among the results those will start.
@@ -149,13 +135,8 @@ impl Origin {
         } else if !is_applied {
             let packet = builder.seal();
             let (command, fetched) = (Command::Apply(packet.summary), packet.summary.fetched);
-            let request = Request {
-                window,
-                command,
-                len: packet.len(),
-                fetched,
-                requester: Requester::Batch(id),
-            };
+            let requester = Requester::Batch(id);
+            let request = Request { window, command, len: packet.len(), fetched, requester };
             if !self.requests.send(cx, peer, request, &mut |body| packet.write(body)) {
                 queued = packet.len();
             }
@@ -293,16 +274,10 @@ impl Origin {
     }
 
     pub(super) fn report_lost_batch(&mut self, cx: &mut Cx, error: &Error) {
-        cx.links.note_lost_batch(error.clone());
+        cx.links.note_loss(cx.links.me(), error.clone());
         if cx.links.closing().is_none() && !std::mem::replace(&mut self.has_warned_of_loss, true) {
             cx.effects
                 .warn(format!("a batch that was dropped unfinished has lost operations: {error}"));
-        }
-    }
-
-    pub(super) fn on_batch_fetched(&mut self, id: OpId, bytes: &[u8]) {
-        if let Some(batch) = self.batches.get_mut(id) {
-            batch.fetched.extend_from_slice(bytes);
         }
     }
 
@@ -322,9 +297,8 @@ impl Origin {
         (target.open_batches, target.waiting_batches) = Default::default();
         for id in self.batches.select(|batch| batch.peer == peer) {
             let batch = &mut self.batches[id];
-            if cx.links[peer].has_ended() && std::mem::take(&mut batch.awaited) > 0
-                || batch.open.is_some()
-            {
+            let is_cut_off = cx.links[peer].has_ended() && std::mem::take(&mut batch.awaited) > 0;
+            if is_cut_off || batch.open.is_some() {
                 batch.error.get_or_insert_with(|| error.clone());
             }
             batch.notify(cx);

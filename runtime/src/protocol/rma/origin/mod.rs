@@ -16,7 +16,7 @@ use self::access::Access;
 pub(crate) use self::access::{AccessPath, AccessProgress};
 pub(crate) use self::batch::BatchPause;
 use self::batch::TargetBatch;
-use self::requests::{Flushed, RequestStreams, Requester};
+use self::requests::{RequestStreams, Requester};
 use crate::Error;
 use crate::memory::Exposed;
 use crate::peer::PeerId;
@@ -25,6 +25,7 @@ use crate::protocol::table::{OpId, PeerMap, Table};
 use crate::protocol::wire::{Checked, Command, PacketBuilder, WindowId};
 use crate::transport::Remote;
 
+#[derive(Default)]
 pub(crate) struct Origin {
     accesses: Table<Access>,
     requests: RequestStreams,
@@ -65,16 +66,8 @@ pub(crate) enum PartAccess {
 
 impl Origin {
     pub fn new(first_serial: u32) -> Self {
-        Self {
-            accesses: Table::new(first_serial),
-            requests: RequestStreams::default(),
-            targets: PeerMap::default(),
-            batches: Table::new(first_serial),
-            batched: 0,
-            awaiting_room: BTreeSet::new(),
-            spare_packets: Vec::new(),
-            has_warned_of_loss: false,
-        }
+        let (accesses, batches) = (Table::new(first_serial), Table::new(first_serial));
+        Self { accesses, batches, ..Self::default() }
     }
 
     /// Chooses how to reach a part of `len` bytes, which its target has exposed at `remote` if at all.
@@ -100,16 +93,10 @@ impl Origin {
     }
 
     /// Notes that a part is mapped as `memory`.
-    pub fn map_part(
-        &mut self,
-        cx: &Cx,
-        peer: PeerId,
-        part: WindowId,
-        memory: Exposed,
-    ) -> PartAccess {
+    pub fn map_part(&mut self, cx: &Cx, peer: PeerId, id: WindowId, memory: Exposed) -> PartAccess {
         let (target, is_open) = (self.targets.or_default(peer), cx.links[peer].is_open());
         if is_open {
-            target.mapped.insert(part, memory.clone());
+            target.mapped.insert(id, memory.clone());
         }
         let flag = target.is_open.get_or_insert_with(|| Arc::new(is_open.into()));
         PartAccess::Mapped(memory, flag.clone())
@@ -130,11 +117,10 @@ impl Origin {
     /// Sends the requests that wait. Returns `false` if room or the work budget ran out.
     pub fn flush(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
         while cx.budget.has_left() {
-            match self.requests.flush_next(cx, peer) {
-                Flushed::Sent(requester, len) => self.on_dequeued(cx, peer, requester, len),
-                Flushed::Nothing => return true,
-                Flushed::LinkFull => break,
-            }
+            let Some(sent) = self.requests.flush_next(cx, peer) else {
+                return !cx.links[peer].is_full();
+            };
+            self.on_dequeued(cx, peer, sent.requester, sent.len);
         }
         false
     }
@@ -166,11 +152,13 @@ impl Origin {
         match self.requests.on_fetched(peer, bytes.len())? {
             _ if bytes.is_empty() => {}
             Requester::Access(id) => self.on_fetched(cx, peer, id, None, bytes, recipient),
-            Requester::Batch(id) => self.on_batch_fetched(id, bytes),
-            Requester::Nobody => {}
+            Requester::Batch(id) if let Some(batch) = self.batches.get_mut(id) => {
+                batch.fetched.extend_from_slice(bytes)
+            }
+            Requester::Batch(_) | Requester::Nobody => {}
         }
         for _ in 0..done {
-            match self.requests.complete_oldest(peer)? {
+            match self.requests.end_oldest(peer, false)? {
                 Requester::Access(id) => self.on_confirmed(cx, peer, id),
                 Requester::Batch(id) => self.on_batch_confirmed(cx, peer, id),
                 Requester::Nobody => {}
@@ -183,7 +171,7 @@ impl Origin {
     /// Fails the access of the oldest request, which the owner of a region has rejected.
     #[cold]
     pub fn on_rejection(&mut self, cx: &mut Cx, peer: PeerId) -> Checked {
-        if let Requester::Access(id) = self.requests.reject_oldest(peer)? {
+        if let Requester::Access(id) = self.requests.end_oldest(peer, true)? {
             let cause = "it has been revoked, or its handle is not the one that was given";
             self.fail_access(cx, id, Error::Region { rank: cx.links.number_of(peer), cause });
         }
@@ -252,7 +240,7 @@ impl Origin {
     /// Whether some request waits to leave, whatever has become of its future.
     #[inline]
     pub fn needs_polling(&self) -> bool {
-        self.requests.queued() > 0
+        self.requests.queued > 0
     }
 
     #[cfg(any(test, feature = "test-hooks"))]

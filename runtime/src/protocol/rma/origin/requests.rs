@@ -20,7 +20,7 @@ const UNASKED: Violation = Violation("a response to no request");
 pub(super) struct RequestStreams {
     by_target: PeerMap<RequestStream>,
     /// The length of all their queues.
-    queued: usize,
+    pub queued: usize,
 }
 
 #[derive(Default)]
@@ -64,15 +64,6 @@ struct Unanswered {
     /// The bytes of its response that have yet to come.
     fetched: usize,
     cost: usize,
-}
-
-/// The result of [`RequestStreams::flush_next`].
-pub(super) enum Flushed {
-    /// With the length of the request's body.
-    Sent(Requester, usize),
-    /// No request waits, or the first waits for responses or for the device.
-    Nothing,
-    LinkFull,
 }
 
 impl Withdrawable for QueuedRequest {
@@ -149,20 +140,21 @@ impl RequestStreams {
         Some(slot)
     }
 
-    /// Sends the first request of the queue, if it can go.
-    pub fn flush_next(&mut self, cx: &mut Cx, peer: PeerId) -> Flushed {
-        let is_due = |it: &QueuedRequest| cx.links[peer].have_reads_ended(it.after_reads);
-        let stream = self.by_target.get_mut(peer).filter(|it| it.queue.front().is_some_and(is_due));
-        let Some(stream) = stream else { return Flushed::Nothing };
-        let queued = stream.queue.pop_front().expect("the queue is not empty");
+    /// Sends the first request of the queue and returns it, unless it must wait for room, responses or the device.
+    pub fn flush_next(&mut self, cx: &mut Cx, peer: PeerId) -> Option<Request> {
+        let stream = self.by_target.get_mut(peer)?;
+        if !cx.links[peer].have_reads_ended(stream.queue.front()?.after_reads) {
+            return None;
+        }
+        let queued = stream.queue.pop_front()?;
         let fill = &mut |body: &mut [u8]| body.copy_from_slice(&queued.body);
         if !stream.try_send(cx, peer, queued.request, fill) {
             stream.queue.push_front(queued);
-            return if cx.links[peer].is_full() { Flushed::LinkFull } else { Flushed::Nothing };
+            return None;
         }
         self.queued -= 1;
         cx.scratch.give(queued.body);
-        Flushed::Sent(queued.request.requester, queued.request.len)
+        Some(queued.request)
     }
 
     /// Withdraws the queued request of an access that has gone.
@@ -180,20 +172,13 @@ impl RequestStreams {
         Ok(oldest.requester)
     }
 
-    pub fn complete_oldest(&mut self, peer: PeerId) -> Checked<Requester> {
-        self.pop_oldest(peer, |oldest| oldest.fetched == 0)
-    }
-
-    /// Only requests for regions are rejected, and regions have no batches.
-    pub fn reject_oldest(&mut self, peer: PeerId) -> Checked<Requester> {
-        self.pop_oldest(peer, |oldest| !matches!(oldest.requester, Requester::Batch(_)))
-    }
-
-    fn pop_oldest(
-        &mut self,
-        peer: PeerId,
-        is_valid: fn(&mut Unanswered) -> bool,
-    ) -> Checked<Requester> {
+    /// Ends the oldest request, which the target has completed or has rejected.
+    pub fn end_oldest(&mut self, peer: PeerId, is_rejection: bool) -> Checked<Requester> {
+        let is_valid = |oldest: &mut Unanswered| match is_rejection {
+            // Only requests for regions are rejected, and regions have no batches.
+            true => !matches!(oldest.requester, Requester::Batch(_)),
+            false => oldest.fetched == 0,
+        };
         let stream = self.by_target.get_mut(peer).ok_or(UNASKED)?;
         let oldest = stream.unanswered.pop_front_if(is_valid).ok_or(UNASKED)?;
         stream.in_flight -= oldest.cost;
@@ -206,11 +191,6 @@ impl RequestStreams {
         self.queued -= stream.queue.len();
         let queued = stream.queue.iter().map(|it| (it.request.requester, Some(it.request.len)));
         queued.chain(stream.unanswered.iter().map(|it| (it.requester, None))).collect()
-    }
-
-    #[inline]
-    pub fn queued(&self) -> usize {
-        self.queued
     }
 
     pub fn is_backed_up(&self, peer: PeerId) -> bool {

@@ -21,7 +21,7 @@ fn responses_go_to_the_requests_in_order_and_an_extra_one_is_a_violation() {
     assert!(
         [dropped, kept].iter().all(|&id| matches!(step(origin, cx, id), AccessProgress::Issued))
     );
-    origin.cancel_access(cx, dropped, &get, AccessPath::Requests);
+    origin.cancel_access(cx, dropped);
     let results =
         [b"ab", b"cd", b"ef"].map(|bytes| origin.on_response(cx, PEER, bytes, 1, &mut ()).is_ok());
     assert!(matches!(step(origin, cx, kept), AccessProgress::Done(Ok(()))));

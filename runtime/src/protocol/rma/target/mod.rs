@@ -26,6 +26,7 @@ use crate::protocol::table::PeerMap;
 use crate::protocol::wire::{CollectiveTag, ContextId, WindowId};
 use crate::transport::Remote;
 
+#[derive(Default)]
 pub(crate) struct RmaTarget {
     parts: HashMap<WindowId, Part>,
     last_id: u64,
@@ -78,8 +79,7 @@ impl Part {
 impl RmaTarget {
     /// Parts are numbered from after `last_id`.
     pub fn new(last_id: u64) -> Self {
-        let (parts, incoming, awaiting_lock, freed) = Default::default();
-        Self { parts, last_id, incoming, awaiting_lock, freed }
+        Self { last_id, ..Self::default() }
     }
 
     /// The component's one event: a part has been freed, so no more notifications to it are wanted. It can follow

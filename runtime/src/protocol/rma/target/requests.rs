@@ -56,11 +56,7 @@ struct Response {
 
 impl Incoming {
     fn check_window(&self) -> Checked {
-        if self.held <= REQUEST_WINDOW {
-            Ok(())
-        } else {
-            Err(Violation("too many unanswered requests"))
-        }
+        (self.held <= REQUEST_WINDOW).then_some(()).ok_or(Violation("too many unanswered requests"))
     }
 
     /// Completes the oldest request that is not complete. If it has fetched nothing, it shares the last response.
@@ -131,7 +127,7 @@ impl RmaTarget {
                 return self.apply_packet(cx, peer, window, Packet::parse(body, summary)?);
             }
             Command::DeviceAtomic { at } => {
-                return self.start_device_atomic(cx, request, at).map(|()| None);
+                return self.start_atomic(cx, request, at).map(|()| None);
             }
             Command::DefineLayout { slot, is_last } => {
                 self.incoming.or_default(peer).layouts.define(slot, body, is_last)?;
@@ -197,12 +193,7 @@ impl RmaTarget {
         }
     }
 
-    fn start_device_atomic(
-        &mut self,
-        cx: &mut Cx,
-        request: IncomingRequest<'_>,
-        at: usize,
-    ) -> Checked {
+    fn start_atomic(&mut self, cx: &mut Cx, request: IncomingRequest<'_>, at: usize) -> Checked {
         let IncomingRequest { peer, window, body, .. } = request;
         let part = held_part(&mut self.parts, peer, window)?;
         let is_word =
@@ -248,10 +239,8 @@ impl RmaTarget {
             if !cx.budget.has_left() {
                 return Ok(false);
             }
-            let Some(request) = (!incoming.is_blocked).then(|| incoming.pop_deferred()).flatten()
-            else {
-                break;
-            };
+            let next = if incoming.is_blocked { None } else { incoming.pop_deferred() };
+            let Some(request) = next else { break };
             cx.budget.spend_frame(request.body.len());
             let DeferredRequest { window, command, ref body } = request;
             let is_applied = self.apply(cx, IncomingRequest { peer, window, command, body })?;
@@ -278,9 +267,8 @@ impl RmaTarget {
             let done = if part.len() == rest.len() { response.done } else { 0 };
             let frame =
                 if response.is_rejection { Data::Rejection } else { Data::Response { done } };
-            if !cx.budget.has_left()
-                || !cx.links.send_bytes(&mut cx.budget, peer, frame.encode(), part)
-            {
+            let header = frame.encode();
+            if !cx.budget.has_left() || !cx.links.send_bytes(&mut cx.budget, peer, header, part) {
                 return false;
             }
             *held -= done as usize * REQUEST_COST + part.len();

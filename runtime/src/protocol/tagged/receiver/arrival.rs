@@ -1,7 +1,6 @@
 //! Messages as they arrive: matching each to a posted receive, or keeping it in the unexpected queue.
 
-use super::streams::Streams;
-use super::transfer::TransferId;
+use super::transfer::{Transfer, TransferId};
 use super::{ReceiveState, Receiver};
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Payload, Receipt, Recipient, log};
@@ -60,15 +59,18 @@ impl Receiver {
     /// Whether a new receive would be the first in its queue, and so would the next message.
     #[inline]
     pub fn is_nothing_queued(&self) -> bool {
-        self.posted.is_empty() && self.unexpected.is_empty() && !self.has_seen_departure
+        self.are_queues_empty() && !self.has_seen_departure
+    }
+
+    #[inline(always)]
+    fn are_queues_empty(&self) -> bool {
+        self.posted.is_empty() && !self.has_displaced() && self.unexpected.is_empty()
     }
 
     /// Whether the next message from `peer` may bypass the queues, and go to a receive that is not posted.
     #[inline(always)]
     pub fn may_bypass(&self, peer: PeerId) -> bool {
-        self.posted.is_empty()
-            && self.unexpected.is_empty()
-            && !self.streams.get(peer).is_some_and(Streams::is_discarding)
+        self.are_queues_empty() && self.streams.get(peer).is_none_or(|it| it.dropped.is_empty())
     }
 
     /// The fast path: gives `recipient` a brief chance to intercept the next message from `peer`. Anything unusual
@@ -108,12 +110,11 @@ impl Receiver {
         }
         link.count_received(len);
         let rank = self.rank_in(cx, context, source).ok_or(NO_MEMBER)?;
-        let envelope = Envelope { context, source, tag };
+        let status = Status::new(rank, tag, len, signature);
+        let arrival = Arrival { envelope: Envelope { context, source, tag }, status };
         let is_wanted = cx.links.takes_messages_from(source)
-            && (self.streams.get(source).is_none()
-                || self.screen_for_streams(cx, envelope, signature));
-        Ok(is_wanted
-            .then_some(Arrival { envelope, status: Status::new(rank, tag, len, signature) }))
+            && (self.streams.get(source).is_none() || self.screen_for_streams(cx, arrival));
+        Ok(is_wanted.then_some(arrival))
     }
 
     /// Handles an eager message that has been admitted.
@@ -171,7 +172,7 @@ impl Receiver {
         buffer: Option<RemoteBuffer>,
     ) -> Checked {
         let Arrival { envelope, status } = arrival;
-        if self.transfers.message((envelope.source, send)).is_some() {
+        if self.transfers.get_mut((envelope.source, send)).is_some() {
             return Err(Violation("the same message twice"));
         }
         let link = &mut cx.links[envelope.source];
@@ -179,7 +180,7 @@ impl Receiver {
         log!(cx, TRACE, peer = link.number(), tag = status.tag(), len = status.len(); "announcement received");
         self.rematch_displaced(cx);
         let slot = self.keep(cx, arrival, MessageBody::Rendezvous(send));
-        self.transfers.insert((envelope.source, send), slot, status, buffer);
+        self.transfers.insert((envelope.source, send), Transfer::new(slot, status, buffer));
         self.match_or_queue(cx, slot);
         Ok(())
     }
@@ -202,7 +203,7 @@ impl Receiver {
         recipient: &mut dyn Recipient,
     ) {
         let Some(transfer) = self.transfers.get_mut(transfer) else { return };
-        let id = self.messages[transfer.message()].receive;
+        let id = self.messages[transfer.message].receive;
         let into = id.map(|id| &self.receives[id]).and_then(|receive| match receive.buffer {
             Some(slot) => self.buffers[slot].as_mut().map(|buffer| buffer as &mut dyn Destination),
             None if cx.waiters.is_current(receive.waiter) => {
@@ -210,17 +211,20 @@ impl Receiver {
             }
             None => None,
         });
-        if transfer.accept(cx, offset, bytes, into)
-            && let Some(id) = id
-        {
+        if into.is_none() && transfer.is_prepared {
+            // The receive's own poll would take the next segment without the extra copy.
+            cx.budget.request_yield();
+        }
+        transfer.reassembly.accept(offset, bytes, into, &mut cx.scratch);
+        if let Some(id) = id.filter(|_| transfer.is_prepared) {
             self.receives[id].mark_ready(cx, id);
         }
     }
 
     pub fn on_late_buffer(&mut self, cx: &mut Cx, transfer: TransferId, buffer: RemoteBuffer) {
         let Some(transfer) = self.transfers.get_mut(transfer) else { return };
-        transfer.set_buffer(buffer);
-        if let Some(id) = self.messages[transfer.message()].receive {
+        transfer.buffer = Some(buffer);
+        if let Some(id) = self.messages[transfer.message].receive {
             self.receives[id].mark_ready(cx, id);
         }
     }
@@ -241,12 +245,12 @@ impl Receiver {
     /// Whether [`fall_back_on_heap_reads`](Self::fall_back_on_heap_reads) may have something to do.
     #[inline]
     pub fn may_fall_back(&self) -> bool {
-        self.transfers.is_any_awaiting_segments()
+        !self.transfers.awaiting_segments.is_empty()
     }
 
     /// Forgets a rendezvous message whose send has been dropped.
     pub fn on_cancel(&mut self, cx: &mut Cx, (peer, send): TransferId, needs_fin: bool) {
-        if let Some(slot) = self.transfers.message((peer, send)) {
+        if let Some(slot) = self.transfers.get_mut((peer, send)).map(|transfer| transfer.message) {
             if let Some(id) = self.messages[slot].receive {
                 // More cancellations may follow. Polling goes on, so that the receives are matched again only once.
                 let (had_to_step, budget) = (cx.waiters.must_step(), cx.budget);

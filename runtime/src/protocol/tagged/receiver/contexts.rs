@@ -128,11 +128,11 @@ impl Receiver {
     /// receives fail instead of waiting, until one of them has [reported](Self::report) the death.
     pub fn on_peer_lost(&mut self, cx: &mut Cx, peer: PeerId, error: &Error) {
         let mut shared = foldhash::HashSet::default();
-        for (&id, context) in
-            self.contexts.iter_mut().filter(|(_, it)| it.group.rank_of(peer).is_some())
-        {
-            context.unreported_losses.push_back(peer);
-            shared.insert(id);
+        for (&id, context) in &mut self.contexts {
+            if context.group.rank_of(peer).is_some() {
+                context.unreported_losses.push_back(peer);
+                shared.insert(id);
+            }
         }
         self.fail_posted(cx, error, |it| it.source.is_none() && shared.contains(&it.context));
     }
@@ -160,7 +160,7 @@ impl Receiver {
     pub fn on_peer_stopped(&mut self, cx: &mut Cx, peer: PeerId, error: &Error) {
         self.has_seen_departure = true;
         if let Some(streams) = self.streams.get_mut(peer) {
-            streams.forget_dropped();
+            streams.dropped = Default::default();
         }
         if cx.links[peer].note_stopped_sending() {
             self.fail_posted(cx, error, |pattern| pattern.source == Some(peer));

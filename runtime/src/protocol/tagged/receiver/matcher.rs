@@ -4,10 +4,10 @@
 //! pattern, and a message that arrives takes the oldest of up to four queue heads. A message waits
 //! in the queues of all four of its patterns, and a receive takes the head of its own.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 
 use super::queues::Queues;
-use crate::protocol::wire::{ContextId, Envelope, Pattern, WILDCARD_MASKS};
+use crate::protocol::wire::{Envelope, Pattern, WILDCARD_MASKS};
 
 /// Receives that wait for a message.
 #[derive(Default)]
@@ -19,53 +19,25 @@ pub(super) struct Posted {
     queued: usize,
     /// The highest order number that any receive has had.
     newest: u64,
-    /// The slots of receives and probes that are to be [matched again](super::rematch), by their order.
-    displaced: BTreeMap<u64, usize>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct PostedEntry {
     pattern: Pattern,
     slot: usize,
     order: u64,
 }
 
-impl PostedEntry {
-    const BLANK: Self = Self {
-        pattern: Pattern { context: ContextId::WORLD, source: None, tag: None },
-        slot: 0,
-        order: 0,
-    };
-}
-
 impl Posted {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.queued == 0 && self.recent.is_empty() && !self.has_displaced()
-    }
-
-    #[inline]
-    pub fn has_displaced(&self) -> bool {
-        !self.displaced.is_empty()
-    }
-
-    pub fn displace(&mut self, order: u64, slot: usize) {
-        self.displaced.insert(order, slot);
-    }
-
-    pub fn remove_displaced(&mut self, order: u64) {
-        self.displaced.remove(&order);
-    }
-
-    /// Removes the oldest displaced receive, unless it is later than `order`.
-    pub fn next_displaced(&mut self, order: u64) -> Option<usize> {
-        self.displaced.first_entry().filter(|oldest| *oldest.key() <= order).map(|it| it.remove())
+        self.queued == 0 && self.recent.is_empty()
     }
 
     #[inline(always)]
     pub fn insert(&mut self, pattern: Pattern, slot: usize, order: u64) {
         // Written in place, for the reason given at `Table::insert_with`.
-        *self.recent.push_back_mut(PostedEntry::BLANK) =
+        *self.recent.push_back_mut(PostedEntry::default()) =
             PostedEntry { pattern: pattern.by_fields(), slot, order };
         if order < self.newest {
             self.hash_recent();
@@ -194,12 +166,15 @@ impl Unexpected {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeMap;
+
     use proptest::collection::vec;
     use proptest::prelude::*;
 
     use super::*;
     use crate::peer::PeerId;
     use crate::protocol::tests::seeded;
+    use crate::protocol::wire::ContextId;
 
     fn envelope() -> impl Strategy<Value = Envelope> {
         (0..2u32, 0..3u32, prop_oneof![0..2u64, Just(u64::MAX)]).prop_map(|(context, peer, tag)| {

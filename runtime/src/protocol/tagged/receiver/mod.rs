@@ -10,6 +10,8 @@ mod streams;
 mod tests;
 mod transfer;
 
+use std::collections::BTreeMap;
+
 use foldhash::HashMap;
 use slab::Slab;
 
@@ -31,6 +33,7 @@ use crate::protocol::wire::{ContextId, Control, Lane, Pattern};
 use crate::transport::Token;
 use crate::{Error, Result, Status};
 
+#[derive(Default)]
 pub(crate) struct Receiver {
     receives: Table<ReceiveRecord>,
     /// The memory of the receives that own theirs. A slot is empty while its buffer is in use, or a device has it.
@@ -40,6 +43,8 @@ pub(crate) struct Receiver {
     transfers: Transfers,
     posted: Posted,
     probes: Posted,
+    /// The slots of the receives and probes that are to be [matched again](rematch), by their order.
+    displaced: BTreeMap<u64, usize>,
     unexpected: Unexpected,
     match_index: Option<MatchIndex>,
     /// Numbers both arrivals and postings.
@@ -102,21 +107,7 @@ impl ReceiveRecord {
 
 impl Receiver {
     pub fn new(first_serial: u32) -> Self {
-        Self {
-            receives: Table::new(first_serial),
-            buffers: Slab::new(),
-            messages: Slab::new(),
-            transfers: Transfers::default(),
-            posted: Posted::default(),
-            probes: Posted::default(),
-            unexpected: Unexpected::default(),
-            match_index: None,
-            last_order: 0,
-            contexts: HashMap::default(),
-            streams: PeerMap::default(),
-            has_seen_departure: false,
-            awaits_loopback: false,
-        }
+        Self { receives: Table::new(first_serial), ..Self::default() }
     }
 
     #[inline]
@@ -397,7 +388,7 @@ impl Receiver {
 
     /// Whether a device still has the pages of some receive.
     pub fn has_lent_pages(&self) -> bool {
-        self.transfers.lent() > 0
+        !self.transfers.lent.is_empty()
     }
 
     /// Ends the receive of a future that has been dropped, and passes its message on.
@@ -432,7 +423,7 @@ impl Receiver {
     fn dequeue_receive(&mut self, cx: &mut Cx, id: OpId) -> Option<usize> {
         let ReceiveRecord { pattern, kind, order, ref state, .. } = self.receives[id];
         match *state {
-            ReceiveState::Displaced => self.posted.remove_displaced(order),
+            ReceiveState::Displaced => _ = self.displaced.remove(&order),
             ReceiveState::Posted if kind == ReceiveKind::Probe => {
                 self.probes.remove(pattern, id.slot())
             }
@@ -473,6 +464,6 @@ impl Receiver {
     /// The records of receives, and the messages.
     #[cfg(any(test, feature = "test-hooks"))]
     pub fn records(&self) -> (usize, usize) {
-        (self.receives.len() + self.buffers.len() + self.transfers.lent(), self.messages.len())
+        (self.receives.len() + self.buffers.len() + self.transfers.lent.len(), self.messages.len())
     }
 }

@@ -40,7 +40,7 @@ impl Receiver {
             returned.push(slot);
             self.displace_followers(cx, &mut returned);
         }
-        if returned.len() > 1 || !returned.is_empty() && self.posted.has_displaced() {
+        if returned.len() > 1 || !returned.is_empty() && self.has_displaced() {
             self.requeue(cx, returned);
         } else {
             self.match_or_queue(cx, slot);
@@ -69,7 +69,7 @@ impl Receiver {
             }
             self.displace_followers(cx, &mut returned);
         }
-        if self.posted.has_displaced() {
+        if self.has_displaced() {
             self.displace(cx, id);
             self.requeue(cx, returned);
         } else {
@@ -105,7 +105,7 @@ impl Receiver {
     /// the link's messages are neither matched nor queued at this moment.
     fn may_displace(&self, cx: &Cx, envelope: Envelope, unplaced: usize) -> bool {
         let (link, context) = (&cx.links[envelope.source], envelope.context);
-        (link.messages() > link.unexpected().messages + unplaced || self.posted.has_displaced())
+        (link.messages() > link.unexpected().messages + unplaced || self.has_displaced())
             && context.lane() != Lane::Collectives
             && self.has_context(context)
     }
@@ -159,7 +159,7 @@ impl Receiver {
     fn displace(&mut self, cx: &mut Cx, id: OpId) {
         let receive = &mut self.receives[id];
         receive.state = ReceiveState::Displaced;
-        self.posted.displace(receive.order, id.slot());
+        self.displaced.insert(receive.order, id.slot());
         cx.waiters.notify(receive.waiter);
         cx.waiters.raise(Alarm::Ticks);
         cx.budget.spend_frame(0);
@@ -178,21 +178,23 @@ impl Receiver {
         }
     }
 
+    #[inline]
     pub fn has_displaced(&self) -> bool {
-        self.posted.has_displaced()
+        !self.displaced.is_empty()
     }
 
     /// Matches all displaced receives again.
     #[inline]
     pub fn rematch_displaced(&mut self, cx: &mut Cx) {
-        if self.posted.has_displaced() {
+        if self.has_displaced() {
             self.rematch_displaced_up_to(cx, u64::MAX);
         }
     }
 
     #[cold]
     pub(super) fn rematch_displaced_up_to(&mut self, cx: &mut Cx, order: u64) {
-        while let Some(slot) = self.posted.next_displaced(order) {
+        while let Some(oldest) = self.displaced.first_entry().filter(|it| *it.key() <= order) {
+            let slot = oldest.remove();
             self.match_or_post(cx, self.receives.id_at(slot));
         }
     }

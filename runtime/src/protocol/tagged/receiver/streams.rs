@@ -5,9 +5,8 @@
 //! of them a message belongs to.
 
 use foldhash::HashMap;
-use telpher_datatype::Signature;
 
-use super::Receiver;
+use super::{Arrival, Receiver};
 use crate::peer::PeerId;
 use crate::protocol::cx::Cx;
 use crate::protocol::wire::{ContextId, Control, Envelope, StreamEnd};
@@ -16,8 +15,8 @@ use crate::protocol::wire::{ContextId, Control, Envelope, StreamEnd};
 #[derive(Default)]
 pub(super) struct Streams {
     open: HashMap<(ContextId, u64), OpenStreams>,
-    /// How many streams this side has dropped whose other ends are still open.
-    dropped: HashMap<(ContextId, u64), usize>,
+    /// How many streams this side has dropped whose other ends are still open. Their messages are discarded.
+    pub dropped: HashMap<(ContextId, u64), usize>,
 }
 
 #[derive(Default)]
@@ -26,19 +25,6 @@ struct OpenStreams {
     count: usize,
     /// The peer has dropped its end of the oldest.
     is_broken: bool,
-}
-
-impl Streams {
-    /// Whether some of the peer's messages are for a stream that this side has dropped.
-    #[inline]
-    pub fn is_discarding(&self) -> bool {
-        !self.dropped.is_empty()
-    }
-
-    /// For a link on which no more messages can come.
-    pub fn forget_dropped(&mut self) {
-        self.dropped = HashMap::default();
-    }
 }
 
 impl Receiver {
@@ -89,14 +75,10 @@ impl Receiver {
 
     /// Notes a message that has arrived. Returns `false` if it is for a stream that this side has dropped.
     #[inline(never)]
-    pub(super) fn screen_for_streams(
-        &mut self,
-        cx: &mut Cx,
-        envelope: Envelope,
-        signature: Signature,
-    ) -> bool {
-        let (name, is_last) =
-            ((envelope.context, envelope.tag), StreamEnd::of(signature).is_some());
+    pub(super) fn screen_for_streams(&mut self, cx: &mut Cx, arrival: Arrival) -> bool {
+        let Arrival { envelope, status } = arrival;
+        let name = (envelope.context, envelope.tag);
+        let is_last = StreamEnd::of(status.signature()).is_some();
         let Some(streams) = self.streams.get_mut(envelope.source) else { return true };
         if let Some(count) = streams.dropped.get_mut(&name) {
             *count -= usize::from(is_last);

@@ -39,19 +39,19 @@ pub(super) struct Transfers {
     slots: HashMap<TransferId, usize>,
     records: Slab<Transfer>,
     /// The transfers that would read the sender's heap if its segments stopped coming. Some have ended.
-    awaiting_segments: Vec<TransferId>,
+    pub awaiting_segments: Vec<TransferId>,
     /// The receives whose pages a device has, with what it takes to make those a buffer again.
-    lent: HashMap<OpId, Shape>,
+    pub lent: HashMap<OpId, Shape>,
 }
 
 pub(super) struct Transfer {
     /// The message's slot.
-    message: usize,
+    pub message: usize,
     status: Status,
-    buffer: Option<RemoteBuffer>,
-    reassembly: Reassembly,
+    pub buffer: Option<RemoteBuffer>,
+    pub reassembly: Reassembly,
     /// The destination of its present receive has accepted the message.
-    is_prepared: bool,
+    pub is_prepared: bool,
     heap_read: HeapRead,
 }
 
@@ -75,26 +75,12 @@ pub(super) enum Pull {
 }
 
 impl Transfers {
-    pub fn insert(
-        &mut self,
-        id: TransferId,
-        message: usize,
-        status: Status,
-        buffer: Option<RemoteBuffer>,
-    ) {
-        let (reassembly, heap_read) = (Reassembly::new(status.len()), HeapRead::NotConsidered);
-        let transfer =
-            Transfer { message, status, buffer, reassembly, is_prepared: false, heap_read };
+    pub fn insert(&mut self, id: TransferId, transfer: Transfer) {
         self.slots.insert(id, self.records.insert(transfer));
     }
 
     pub fn get_mut(&mut self, id: TransferId) -> Option<&mut Transfer> {
         self.records.get_mut(*self.slots.get(&id)?)
-    }
-
-    /// The slot of the transfer's message.
-    pub fn message(&self, id: TransferId) -> Option<usize> {
-        Some(self.records[*self.slots.get(&id)?].message)
     }
 
     pub fn remove(&mut self, cx: &mut Cx, id: TransferId) {
@@ -155,11 +141,6 @@ impl Transfers {
         });
     }
 
-    #[inline]
-    pub fn is_any_awaiting_segments(&self) -> bool {
-        !self.awaiting_segments.is_empty()
-    }
-
     /// Whether the device can read the whole message straight into `buffer`, and nothing else has been tried.
     pub fn can_read_into(&self, cx: &mut Cx, id: TransferId, buffer: &mut Owned) -> bool {
         let peer = id.0;
@@ -214,35 +195,12 @@ impl Transfers {
             cx.links[id.0].stats_mut().bytes_read_directly += transfer.status.len() as u64;
         }
     }
-
-    pub fn lent(&self) -> usize {
-        self.lent.len()
-    }
 }
 
 impl Transfer {
-    pub fn message(&self) -> usize {
-        self.message
-    }
-
-    pub fn set_buffer(&mut self, buffer: RemoteBuffer) {
-        self.buffer = Some(buffer);
-    }
-
-    /// Takes a segment, into `into` if the receive's memory is at hand. Returns whether the receive has started.
-    pub fn accept(
-        &mut self,
-        cx: &mut Cx,
-        offset: usize,
-        bytes: &[u8],
-        into: Option<&mut dyn Destination>,
-    ) -> bool {
-        if into.is_none() && self.is_prepared {
-            // The receive's own poll would take the next segment without the extra copy.
-            cx.budget.request_yield();
-        }
-        self.reassembly.accept(offset, bytes, into, &mut cx.scratch);
-        self.is_prepared
+    pub fn new(message: usize, status: Status, buffer: Option<RemoteBuffer>) -> Self {
+        let (reassembly, heap_read) = (Reassembly::new(status.len()), HeapRead::NotConsidered);
+        Self { message, status, buffer, reassembly, is_prepared: false, heap_read }
     }
 
     /// Asks the sender for more segments, if enough of the last have arrived.

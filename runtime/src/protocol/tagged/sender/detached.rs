@@ -76,18 +76,10 @@ impl Sender {
         self.sends.get(id).is_some()
     }
 
-    pub(super) fn on_detached_done(
-        &mut self,
-        cx: &mut Cx,
-        peer: PeerId,
-        result: Result<()>,
-        is_dispensable: bool,
-    ) {
+    pub(super) fn on_detached_done(&mut self, cx: &mut Cx, peer: PeerId, loss: Option<Error>) {
         self.peers.or_default(peer).detached -= 1;
-        match result {
-            Err(Error::PeerClosed { .. }) if is_dispensable => {}
-            Err(cause) => cx.links.note_lost_send(peer, cause),
-            Ok(()) => {}
+        if let Some(cause) = loss {
+            cx.links.note_loss(peer, cause);
         }
         // A link that is hanging up may now say `Goodbye`.
         if cx.links[peer].is_hung_up() {

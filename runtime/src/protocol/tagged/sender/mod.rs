@@ -21,6 +21,7 @@ use crate::protocol::table::{OpId, OpRef, PeerMap, Table};
 use crate::protocol::wire::{Control, Credit, Data, Envelope, Lane, MatchHeader};
 use crate::{Error, Result};
 
+#[derive(Default)]
 pub(crate) struct Sender {
     eager_limit: usize,
     sends: Table<SendRecord>,
@@ -94,15 +95,8 @@ impl SendRecord {
 
 impl Sender {
     pub fn new(settings: &Settings, first_serial: u32) -> Self {
-        Self {
-            eager_limit: settings.eager_limit,
-            sends: Table::new(first_serial),
-            buffers: Slab::new(),
-            peers: PeerMap::default(),
-            buffered_limit: settings.buffered_bytes,
-            buffered_bytes: 0,
-            has_warned_of_budget: false,
-        }
+        let Settings { eager_limit, buffered_bytes: buffered_limit, .. } = *settings;
+        Self { eager_limit, buffered_limit, sends: Table::new(first_serial), ..Self::default() }
     }
 
     /// The longest message to `peer` that is eager.
@@ -128,7 +122,7 @@ impl Sender {
         let (lane, cost) = (header.context.lane(), Credit::eager(len));
         let frame = Data::Eager(header).encode();
         let is_sent = link.is_open()
-            && link.queue(lane).front().is_none()
+            && link.queue(lane).sends.is_empty()
             && link.queue(lane).covers(cost)
             && cx.links.send_from(&mut cx.budget, peer, frame, source, 0..len);
         if is_sent {
@@ -159,7 +153,7 @@ impl Sender {
         let link = &mut cx.links[peer];
         let queue = link.queue(lane);
         let must_wait =
-            self.lacks_credit(link, &desc, source) || queue.credit().messages <= queue.len();
+            self.lacks_credit(link, &desc, source) || queue.credit().messages <= queue.sends.len();
         link.stats_mut().credit_stalls += u64::from(link.has_connected() && must_wait);
         let is_copied = error.is_none()
             && self.is_eager(link, &desc, source)
@@ -180,7 +174,7 @@ impl Sender {
             is_dispensable: false,
         });
         if link.is_open() {
-            link.queue_mut(lane).push(id);
+            link.queue_mut(lane).sends.push_back(id);
             cx.links.schedule(peer);
         } else if let Some(waiter) = waiter {
             cx.waiters.notify(waiter);
@@ -207,15 +201,14 @@ impl Sender {
 
     /// Sends a lane's queue while there is credit. Returns `false` if room or the work budget ran out.
     pub fn flush(&mut self, cx: &mut Cx, peer: PeerId, lane: Lane) -> bool {
-        while let Some(id) = cx.links[peer].queue(lane).front() {
+        while let Some(&id) = cx.links[peer].queue(lane).sends.front() {
             if !cx.links[peer].queue(lane).covers(Credit::RTS) {
                 self.warn_of_credit(cx, peer, lane);
                 break;
             }
-            let SendRecord { desc: SendDescriptor { header, len, .. }, ref copy, .. } =
-                self.sends[id];
+            let SendDescriptor { header, len, .. } = self.sends[id].desc;
             let frame = Data::Eager(header).encode();
-            let has_left = match copy {
+            let has_left = match &self.sends[id].copy {
                 Some(copy) => cx.links.send_bytes(&mut cx.budget, peer, frame, copy.bytes()),
                 None => self.send_rts(cx, id),
             };
@@ -263,10 +256,8 @@ impl Sender {
     pub fn step_owned_send(&mut self, id: OpId) -> Option<(Result<()>, Option<Owned>)> {
         let send = self.sends[id].is_done().then(|| self.sends.remove(id))?;
         let SendState::Done(result) = send.state else { unreachable!("the send is done") };
-        Some((
-            result.map_err(|error| *error),
-            send.buffer.and_then(|slot| self.buffers.remove(slot)),
-        ))
+        let buffer = send.buffer.and_then(|slot| self.buffers.remove(slot));
+        Some((result.map_err(|error| *error), buffer))
     }
 
     /// Removes a send that is done, and frees its buffer. Returns its result.
@@ -291,7 +282,7 @@ impl Sender {
         match send.state {
             SendState::Queued => {
                 let queue = cx.links[peer].queue_mut(header.context.lane());
-                queue.withdraw(id);
+                queue.sends.withdraw(OpRef::Send(id));
                 if let Some(copy) = send.copy.take() {
                     queue.add_credit(Credit { messages: 0, ..Credit::eager(len) });
                     copy.recycle(&mut cx.scratch);
@@ -316,19 +307,19 @@ impl Sender {
         if !matches!(state, SendState::Queued) {
             self.peers.or_default(peer).awaiting_fin -= 1;
         }
-        let result = if let SendState::Cancelling(error) = state {
-            Err(error)
-        } else {
-            result.map_err(Box::new)
+        send.state = match state {
+            SendState::Cancelling(error) => SendState::Done(Err(error)),
+            _ => SendState::Done(result.map_err(Box::new)),
         };
-        send.state = SendState::Done(result);
         cx.links[peer].unstall(OpRef::Send(id), &mut send.is_stalled);
         let (charge, is_dispensable) = (std::mem::take(&mut send.charge), send.is_dispensable);
         self.buffered_bytes -= charge;
         if let Some(waiter) = send.waiter {
             cx.waiters.notify(waiter);
         } else if let Some(result) = self.discard(cx, id).filter(|_| charge > 0) {
-            self.on_detached_done(cx, peer, result, is_dispensable);
+            let is_loss =
+                |error: &_| !(is_dispensable && matches!(error, Error::PeerClosed { .. }));
+            self.on_detached_done(cx, peer, result.err().filter(is_loss));
         }
     }
 
@@ -375,9 +366,8 @@ impl Sender {
 
     pub fn pending(&self, cx: &Cx) -> impl Iterator<Item = (OpRef, Pending)> {
         self.sends.select(|send| !send.is_done()).into_iter().map(|id| {
-            let SendRecord { desc: SendDescriptor { peer, header, .. }, ref state, .. } =
-                self.sends[id];
-            let why = match state {
+            let SendDescriptor { peer, header, .. } = self.sends[id].desc;
+            let why = match self.sends[id].state {
                 SendState::Queued if !cx.links.has_connected(peer) => ", which waits for the link",
                 SendState::Queued if cx.links[peer].is_full() => ", which waits for it to poll",
                 SendState::Queued => ", which waits for it to receive earlier messages",
