@@ -10,10 +10,20 @@ use std::time::Duration;
 use telpher::datatype::{Datatype, Op};
 use telpher::{Config, Error, Stencil};
 use telpher_harness::fabric::{Fabric, ends, transfer};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::task::coop::unconstrained;
 
-tests_below!(in_process = of_ranks(InProcess, Default));
+conformance!(@on in_process, of_ranks, InProcess, Default:
+    set_reports_many_failures_after_many_successes
+    many_queued_sends_are_dropped_in_any_order
+    many_matched_receives_are_dropped_in_any_order
+    many_claims_are_dropped_in_any_order
+    set_outlives_many_dropped_sends
+    many_accesses_and_waits_are_dropped_in_any_order
+    huge_segment_is_refused
+    batch_gets_any_number_of_empty_values
+    ghost_plan_of_many_axes_works_or_is_refused
+);
 
 fn post_all<F: Future>(futures: impl Iterator<Item = F>) -> Vec<Pin<Box<impl Future>>> {
     let cx = &mut Context::from_waker(Waker::noop());

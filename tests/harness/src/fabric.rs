@@ -49,10 +49,6 @@ pub struct Fabric {
     connections: Mutex<Vec<(Peer, Peer)>>,
 }
 
-/// The fabric of a test that takes its peers from [`Fabric::pair`] or [`Fabric::ends`]. The conformance suite also runs
-/// such a test between a listener and its client.
-pub type Pairs = Fabric;
-
 impl Fabric {
     pub fn of_ranks(links: Links, variant: Variant) -> Self {
         let (audited, connections) = Default::default();

@@ -7,12 +7,24 @@ use telpher::datatype::{Located, Op, Plain, Reducible, View, bytes_of, bytes_of_
 use telpher::{Communicator, Error};
 use telpher_harness::fabric::{Fabric, Links, drop_after, spawn};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, one_sided};
 use tokio::try_join;
 
 use crate::windows::{contents, windows};
 
-tests_below!(one_sided);
+one_sided!(
+    every_reduction_gives_the_local_result_and_the_old_values,
+    accumulate_is_right_at_every_length_and_offset,
+    scaled_sum_multiplies_what_it_adds,
+    accumulates_and_fetch_adds_on_one_word_lose_nothing,
+    fetch_adds_are_a_permutation_and_no_read_is_torn,
+    compare_and_swap_lets_one_rank_win_each_round,
+    structs_are_swapped_whole,
+    accumulates_from_one_origin_apply_in_the_order_of_first_polls,
+    dropped_accumulate_leaves_whole_values_by_the_fence,
+    byte_window_has_typed_views,
+    counters_hand_out_each_ticket_once,
+);
 
 async fn every_reduction_gives_the_local_result_and_the_old_values(fabric: &Fabric) {
     async fn check<T: Reducible + Default>(ranks: &[Communicator; 3]) {

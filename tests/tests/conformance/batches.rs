@@ -7,12 +7,28 @@ use futures::future::try_join_all;
 use telpher::datatype::{Datatype, Op, View};
 use telpher::{Error, Window};
 use telpher_harness::fabric::{Fabric, Links, poll_once, spawn, wait_until};
-use telpher_harness::{assert_err, tests_below, warnings};
+use telpher_harness::warnings;
+use telpher_harness::{assert_err, one_sided};
 use tokio::try_join;
 
 use crate::windows::{contents, windows};
 
-tests_below!(one_sided);
+one_sided!(
+    random_batches_do_what_their_operations_do_one_by_one,
+    batches_of_all_ranks_lose_no_increment,
+    data_is_copied_in_and_may_be_misaligned,
+    full_buffers_leave_before_the_batch_is_finished,
+    many_idle_batches_stall_no_other,
+    many_batches_wait_for_room_at_once,
+    close_reports_a_lost_batch_that_is_still_in_scope,
+    long_get_is_fetched_over_many_polls,
+    dropped_or_forgotten_batch_takes_effect_by_the_fence,
+    close_delivers_unfinished_batches,
+    lost_batch_is_an_error_or_a_warning,
+    dropped_get_leaves_the_other_tickets_right,
+    lone_operation_of_a_shared_batch_leaves_by_itself,
+    shared_batch_serves_many_tasks,
+);
 
 async fn random_batches_do_what_their_operations_do_one_by_one(fabric: &Fabric) {
     const LEN: usize = 12_000;

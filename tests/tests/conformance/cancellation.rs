@@ -8,24 +8,36 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use telpher::{Any, Communicator, Error};
 use telpher_harness::fabric::{
-    Fabric, Pairs, drop_after, ends, eventually, poll_counts, poll_once, post, posted, spawn,
-    transfer,
+    Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, posted, spawn, transfer,
 };
 use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::time::timeout;
 use tokio::{join, try_join};
 
 use crate::collectives::duplicates;
 use crate::messages::{Receiving, Sending, product};
 
-tests_below!(conformance);
+conformance!(
+    put_or_get_dropped_at_any_step_leaves_the_link_usable,
+    window_dropped_at_any_step_of_its_creation_frees_every_part,
+    window_that_a_rank_never_joins_frees_every_part,
+    dup_dropped_at_any_step_leaves_nobody_waiting,
+    forgotten_futures_never_touch_their_buffers_again;
+    pairs:
+    send_dropped_at_any_step_arrives_whole_or_not_at_all,
+    receive_dropped_at_any_step_loses_no_message,
+    receives_that_time_out_see_every_message_once_and_in_order,
+    dropped_receive_passes_its_message_to_the_next_posted,
+    receive_goes_on_waiting_in_its_place_when_its_send_is_dropped,
+    panic_in_mid_transfer_loses_no_message,
+);
 
 fn sizes(fabric: &Fabric) -> [usize; 3] {
     [8, fabric.eager_limit() + 1, if fabric.is_emulated() { fabric.long() } else { 16 << 20 }]
 }
 
-async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Pairs) {
+async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     let ways = [
@@ -67,7 +79,7 @@ async fn send_dropped_at_any_step_arrives_whole_or_not_at_all(fabric: &Pairs) {
     }
 }
 
-async fn receive_dropped_at_any_step_loses_no_message(fabric: &Pairs) {
+async fn receive_dropped_at_any_step_loses_no_message(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     let ways = [
@@ -223,7 +235,7 @@ async fn within<F: Future>(limit: Duration, mut future: Pin<&mut F>) -> Option<F
     }
 }
 
-async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Pairs) {
+async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let (count, words) = (fabric.times(100_000), fabric.eager_limit() / 8);
     let len = move |number: usize| [1, words, words + 1, 3][number % 4];
@@ -247,7 +259,7 @@ async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Pai
     send.await;
 }
 
-async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Pairs) {
+async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for len in sizes(fabric) {
         let data = pattern(0, len);
@@ -262,7 +274,7 @@ async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Pairs) {
     }
 }
 
-async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &Pairs) {
+async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let mut first = posted(b.recv_vec::<u8>(0)).await;
     let second = posted(b.recv_vec::<u8>(0)).await;
@@ -319,7 +331,7 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
     let _ = join!(ranks[0].close(), ranks[1].close());
 }
 
-async fn panic_in_mid_transfer_loses_no_message(fabric: &Pairs) {
+async fn panic_in_mid_transfer_loses_no_message(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, fabric.long());
     let receive = async {

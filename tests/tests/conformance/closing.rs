@@ -4,10 +4,24 @@ use telpher::{Any, Communicator, Error, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
 use telpher_harness::fabric::{Fabric, ends, poll_once, posted, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, block_on, tests_below, warnings};
+use telpher_harness::{assert_err, block_on, conformance, warnings};
 use tokio::{join, try_join};
 
-tests_below!(conformance);
+conformance!(
+    completed_sends_arrive_before_the_close_does,
+    dropping_the_last_handle_delivers_too,
+    ranks_that_close_on_each_others_buffered_sends_report_them,
+    lost_buffered_sends_are_a_warning_if_nobody_closes,
+    close_fails_this_ranks_operations_and_returns_their_buffers,
+    peer_that_closes_fails_the_operations_that_need_it,
+    peer_that_dies_fails_the_operations_that_need_it,
+    any_source_reports_a_death_once_and_then_waits_for_the_others,
+    dead_peers_long_message_keeps_its_place,
+    any_source_receive_fails_if_its_sender_dies_midway,
+    peer_that_is_delivering_its_last_messages_fails_other_waits,
+    last_rank_still_receives_what_it_sent_to_itself,
+    runtime_that_shuts_down_in_mid_transfer_closes_its_ranks,
+);
 
 /// Ends a rank as a crash does, without a clean close. `handles` must hold all of its handles.
 pub fn kill(handles: impl Send) {

@@ -9,18 +9,31 @@ use futures::future::{BoxFuture, join_all, try_join_all};
 use telpher::datatype::{Located, Op, View};
 use telpher::{Communicator, Error, InPlace, Result};
 use telpher_harness::fabric::{Fabric, Links, Variant, alone, poll_once, post, posted, spawn};
-use telpher_harness::{assert_err, suite, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 use crate::closing::kill;
 use crate::reference::{HOSTS, place};
 
-tests_below!(conformance);
+conformance!(
+    no_rank_leaves_a_barrier_before_all_have_entered,
+    collective_that_is_never_polled_takes_no_place_in_the_order,
+    dropped_collective_fails_later_ones_on_every_rank,
+    death_fails_a_barrier_on_ranks_that_never_hear_from_the_dead_one,
+    ranks_in_different_collectives_get_an_error,
+    ranks_that_disagree_get_an_error_that_says_on_what,
+    two_roots_that_both_finish_fail_the_next_collective,
+    ranks_whose_lengths_choose_different_algorithms_do_not_hang,
+    bad_arguments_on_one_rank_fail_the_others,
+    long_collective_dropped_or_killed_at_any_point_hangs_nobody,
+    panic_in_a_users_reduction_fails_the_others,
+    sums_have_the_same_bits_on_every_rank_whatever_the_timing,
+);
 
 #[cfg(feature = "rdma")]
-suite!(mixed = of_ranks(Mixed, Default):
-    no_rank_leaves_a_barrier_before_all_have_entered,
-    death_fails_a_barrier_on_ranks_that_never_hear_from_the_dead_one,
+conformance!(@on mixed, of_ranks, Mixed, Default:
+    no_rank_leaves_a_barrier_before_all_have_entered
+    death_fails_a_barrier_on_ranks_that_never_hear_from_the_dead_one
 );
 
 async fn no_rank_leaves_a_barrier_before_all_have_entered(fabric: &Fabric) {

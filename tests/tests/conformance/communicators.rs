@@ -4,12 +4,20 @@ use futures::future::{join_all, try_join_all};
 use telpher::datatype::Op;
 use telpher::{Any, Communicator, Error, InPlace};
 use telpher_harness::fabric::{Fabric, posted, spawn, transfer, wait_until};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::try_join;
 
 use crate::reference;
 
-tests_below!(conformance);
+conformance!(
+    messages_of_one_communicator_never_match_in_another,
+    split_numbers_ranks_by_key_and_everything_uses_those_numbers,
+    tasks_make_communicators_and_run_collectives_at_the_same_time,
+    dropped_communicator_frees_its_messages_and_hangs_nobody,
+    death_fails_only_the_communicators_that_had_the_rank,
+    split_by_host_groups_the_ranks_of_each_host,
+    grid_knows_its_neighbours_at_edges_that_wrap_and_that_do_not,
+);
 
 async fn split(job: &[Communicator], how: impl Fn(usize) -> (usize, usize)) -> Vec<Communicator> {
     let splits = job.iter().map(|world| world.split(how(world.rank()).0, how(world.rank()).1));

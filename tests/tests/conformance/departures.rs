@@ -3,9 +3,14 @@
 use futures::future::try_join_all;
 use telpher::{Communicator, Error, Stencil};
 use telpher_harness::fabric::Fabric;
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 
-tests_below!(conformance);
+conformance!(
+    death_fails_a_collective_that_waits_for_a_live_rank,
+    death_fails_halos_and_fences_far_from_it,
+    close_fails_the_collectives_that_the_rank_has_not_entered,
+    close_spares_the_collectives_that_the_rank_has_finished,
+);
 
 async fn death_fails_a_collective_that_waits_for_a_live_rank(fabric: &Fabric) {
     let ranks: [_; 3] = fabric.unaudited().await;

@@ -3,11 +3,21 @@
 use futures::future::join_all;
 use telpher::datatype::{Datatype, Element, Op, Plain};
 use telpher::{Communicator, Error, InPlace, Result};
-use telpher_harness::fabric::{Fabric, Pairs};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::fabric::Fabric;
+use telpher_harness::{assert_err, conformance};
 use tokio::join;
 
-tests_below!(conformance);
+conformance!(
+    reduction_of_bytes_against_numbers_fails_on_both_ranks,
+    lengths_that_differ_are_given_on_both_ranks,
+    blocks_that_differ_are_given_on_every_rank,
+    counts_that_differ_fail_on_every_rank,
+    equal_blocks_do_not_cut_values,
+    window_of_two_element_sizes_is_refused;
+    pairs:
+    structs_with_padding_are_counted,
+    message_that_ends_inside_a_value_is_refused,
+);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Element)]
 struct Particle {
@@ -29,7 +39,7 @@ fn assert_disagrees<T>(result: Result<T>, mentions: &[&str]) {
     assert!(mentions.iter().all(|text| error.to_string().contains(text)), "{error}");
 }
 
-async fn structs_with_padding_are_counted(fabric: &Pairs) {
+async fn structs_with_padding_are_counted(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let mut into = [Particle::default(); 128];
     let particles = [Particle { position: [1.0; 3], alive: true }; 100];
@@ -37,7 +47,7 @@ async fn structs_with_padding_are_counted(fabric: &Pairs) {
     assert_eq!(sent.and(status).unwrap().count::<Particle>(), 100);
 }
 
-async fn message_that_ends_inside_a_value_is_refused(fabric: &Pairs) {
+async fn message_that_ends_inside_a_value_is_refused(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let origin = Point { x: 0.0, y: 0.0, z: 0.0 };
     let (mut points, mut numbers, mut particles) =

@@ -4,10 +4,16 @@ use futures::future::{join_all, try_join_all};
 use telpher::datatype::Datatype;
 use telpher::{Any, Communicator, Error, HaloPlan, Stencil};
 use telpher_harness::fabric::{Fabric, spawn};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
-tests_below!(conformance);
+conformance!(
+    ghost_cells_get_their_neighbours_values_as_they_were_at_the_start,
+    start_waits_for_nobody_and_finish_needs_no_help_to_receive_a_short_face,
+    plans_that_do_not_fit_are_refused_on_every_rank,
+    dropped_exchange_or_plan_fails_the_neighbours,
+    array_that_is_too_short_starts_nothing,
+);
 
 async fn ghost_cells_get_their_neighbours_values_as_they_were_at_the_start(fabric: &Fabric) {
     // The numbers of ranks make grids of 1 x 1, 2 x 1 and 2 x 2. The last interior has faces above the eager limit.

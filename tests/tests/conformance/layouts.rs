@@ -3,11 +3,24 @@
 use ndarray::{Array3, s};
 use telpher::datatype::{Datatype, Distribution, Element, Error as LayoutError, Order};
 use telpher::{Error, Peer};
-use telpher_harness::fabric::{Pairs, posted, transfer};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::fabric::{Fabric, posted, transfer};
+use telpher_harness::{assert_err, conformance};
 use tokio::try_join;
 
-tests_below!(conformance);
+conformance!(
+    pairs:
+    every_layout_is_received_by_every_other,
+    short_message_fills_the_start_of_a_layout,
+    empty_layouts_travel_as_messages_that_match,
+    negative_stride_travels_backwards,
+    empty_blocks_travel_as_nothing,
+    resized_bounds_space_the_repeats,
+    layout_that_only_looks_dense_is_packed,
+    struct_fields_travel_without_their_padding,
+    mismatched_layouts_are_refused_on_both_paths,
+    array_views_travel_as_they_are,
+    datatype_may_be_dropped_in_mid_transfer,
+);
 
 const GAP: f64 = -1.0;
 
@@ -51,7 +64,7 @@ fn cases(k: usize) -> Result<Vec<Case>, LayoutError> {
     ])
 }
 
-async fn every_layout_is_received_by_every_other(fabric: &Pairs) {
+async fn every_layout_is_received_by_every_other(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for k in [1, fabric.eager_limit() / 96 + 1, if fabric.is_emulated() { 400 } else { 7000 }] {
         let (cases, source) = (cases(k).unwrap(), Vec::from_iter((0..48 * k).map(|i| i as f64)));
@@ -68,7 +81,7 @@ async fn every_layout_is_received_by_every_other(fabric: &Pairs) {
     }
 }
 
-async fn short_message_fills_the_start_of_a_layout(fabric: &Pairs) {
+async fn short_message_fills_the_start_of_a_layout(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let layout = Datatype::of::<f64>().vector(1000, 3, 5).unwrap();
     for count in [4, 2999] {
@@ -89,7 +102,7 @@ async fn short_message_fills_the_start_of_a_layout(fabric: &Pairs) {
     assert!(into.iter().enumerate().all(|(i, &byte)| (byte == 1) == (i < written)));
 }
 
-async fn empty_layouts_travel_as_messages_that_match(fabric: &Pairs) {
+async fn empty_layouts_travel_as_messages_that_match(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let int = Datatype::of::<i32>();
     for empty in [int.contiguous(0), int.hvector(0, 1, 8), int.indexed(&[0], &[0])] {
@@ -128,7 +141,7 @@ async fn round_trip(
     Ok(())
 }
 
-async fn negative_stride_travels_backwards(fabric: &Pairs) {
+async fn negative_stride_travels_backwards(fabric: &Fabric) {
     let pair = fabric.pair().await;
     for count in [64, fabric.long() / 4] {
         let layout = Datatype::of::<i32>().vector(count, 1, -1).unwrap();
@@ -138,7 +151,7 @@ async fn negative_stride_travels_backwards(fabric: &Pairs) {
     }
 }
 
-async fn empty_blocks_travel_as_nothing(fabric: &Pairs) {
+async fn empty_blocks_travel_as_nothing(fabric: &Fabric) {
     let pair = fabric.pair().await;
     let two = Datatype::of::<i32>().indexed(&[0, 2, 0], &[-100, 1, 1000]).unwrap();
     assert_eq!((two.size(), two.lower_bound(), two.extent()), (8, 4, 8));
@@ -148,7 +161,7 @@ async fn empty_blocks_travel_as_nothing(fabric: &Pairs) {
     }
 }
 
-async fn resized_bounds_space_the_repeats(fabric: &Pairs) {
+async fn resized_bounds_space_the_repeats(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let backwards = Datatype::of::<[u8; 4]>().resized(6, -9).unwrap();
     let unpadded = Datatype::of::<i32>().resized(0, 6).unwrap().contiguous(1).unwrap();
@@ -175,7 +188,7 @@ async fn resized_bounds_space_the_repeats(fabric: &Pairs) {
     }
 }
 
-async fn layout_that_only_looks_dense_is_packed(fabric: &Pairs) {
+async fn layout_that_only_looks_dense_is_packed(fabric: &Fabric) {
     let pair = fabric.pair().await;
     let int = Datatype::of::<i32>();
     let interleaved = int.vector(2, 1, 3).unwrap().resized(0, 8).unwrap();
@@ -200,7 +213,7 @@ struct Particle {
     id: i32,
 }
 
-async fn struct_fields_travel_without_their_padding(fabric: &Pairs) {
+async fn struct_fields_travel_without_their_padding(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for count in [2, 20_000] {
         let particle = |id: i32, scratch| Particle {
@@ -218,7 +231,7 @@ async fn struct_fields_travel_without_their_padding(fabric: &Pairs) {
     }
 }
 
-async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Pairs) {
+async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for count in [2, fabric.eager_limit()] {
         let (floats, mut integers) = (vec![1.0f64; 2 * count], vec![0i32; 30 * count]);
@@ -233,7 +246,7 @@ async fn mismatched_layouts_are_refused_on_both_paths(fabric: &Pairs) {
     }
 }
 
-async fn array_views_travel_as_they_are(fabric: &Pairs) {
+async fn array_views_travel_as_they_are(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for n in [2, 30] {
         let source =
@@ -247,7 +260,7 @@ async fn array_views_travel_as_they_are(fabric: &Pairs) {
     }
 }
 
-async fn datatype_may_be_dropped_in_mid_transfer(fabric: &Pairs) {
+async fn datatype_may_be_dropped_in_mid_transfer(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let count = fabric.long() / 8;
     let source: Vec<_> = (0..2 * count as u64).collect();

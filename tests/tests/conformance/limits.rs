@@ -6,14 +6,21 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use futures::future::join_all;
 use telpher::Error;
-use telpher_harness::fabric::{
-    Fabric, Pairs, ends, poll_once, post, posted, spawn, transfer, wait_until,
-};
+use telpher_harness::fabric::{Fabric, ends, poll_once, post, posted, spawn, transfer, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below, warnings};
+use telpher_harness::{assert_err, conformance, warnings};
 use tokio::try_join;
 
-tests_below!(conformance);
+conformance!(
+    past_the_byte_budget_only_headers_are_sent,
+    past_the_message_limit_senders_wait_with_a_warning,
+    buffered_send_past_its_budget_waits_with_a_warning,
+    all_to_all_traffic_finishes_with_full_queues;
+    pairs:
+    sends_dropped_while_they_wait_for_credit_give_it_back,
+    recv_vec_refuses_a_message_above_its_limit,
+    budgets_may_be_unlimited,
+);
 
 async fn past_the_byte_budget_only_headers_are_sent(fabric: &Fabric) {
     let config = fabric.roomy_config().eager_limit(1024).unexpected_bytes(64 << 10);
@@ -69,7 +76,7 @@ async fn past_the_message_limit_senders_wait_with_a_warning(fabric: &Fabric) {
     assert_eq!(warnings::count("TELPHER_UNEXPECTED_MESSAGES"), 1);
 }
 
-async fn sends_dropped_while_they_wait_for_credit_give_it_back(fabric: &Pairs) {
+async fn sends_dropped_while_they_wait_for_credit_give_it_back(fabric: &Fabric) {
     let (a, b) = fabric.pair_with(fabric.config().unexpected_messages(1)).await;
     a.send(0, "fills the limit").await.unwrap();
     for len in fabric.lengths() {
@@ -97,7 +104,7 @@ async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
     assert_eq!(warnings::count("TELPHER_BUFFERED_BYTES"), 1);
 }
 
-async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Pairs) {
+async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Fabric) {
     let (a, b) = fabric.pair_with(fabric.config().recv_vec_limit(20_000)).await;
     let data = pattern(0, 20_001);
     let result = transfer(a.send(0, &data), b.recv_vec::<u8>(0)).await;
@@ -105,7 +112,7 @@ async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Pairs) {
     assert_same(&try_join!(a.send(0, &data[1..]), b.recv_vec::<u8>(0)).unwrap().1.0, &data[1..]);
 }
 
-async fn budgets_may_be_unlimited(fabric: &Pairs) {
+async fn budgets_may_be_unlimited(fabric: &Fabric) {
     let config = fabric.config().unexpected_bytes(usize::MAX).buffered_bytes(usize::MAX);
     let (a, b) = fabric.pair_with(config.unexpected_messages(4)).await;
     let data = pattern(0, 100);

@@ -6,12 +6,23 @@ use futures::future::{join_all, try_join_all};
 use telpher::{Any, Communicator, Error};
 use telpher_harness::fabric::{Fabric, poll_once, post, posted, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, one_sided};
 use tokio::{join, try_join};
 
 use crate::closing::kill;
 
-tests_below!(one_sided);
+one_sided!(
+    pair_that_never_talks_has_no_link,
+    simultaneous_connects_between_all_ranks_leave_one_link_for_each_pair,
+    first_sends_keep_their_order_and_short_ones_need_no_receive,
+    buffered_first_send_is_delivered_by_closing,
+    first_use_of_a_rank_that_has_closed_says_so,
+    first_use_of_a_dead_rank_says_so,
+    receive_from_any_rank_hears_of_a_death_without_a_link,
+    receive_from_any_rank_ends_once_all_have_closed_together,
+    member_without_a_link_hears_that_a_collective_was_dropped,
+    receives_from_any_rank_take_each_message_of_two_senders_once,
+);
 
 /// The ranks that `world` has a link to, itself aside.
 fn linked(world: &Communicator) -> Vec<usize> {

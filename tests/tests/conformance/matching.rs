@@ -3,17 +3,27 @@
 use futures::StreamExt;
 use futures::future::join_all;
 use telpher::{Any, Error};
-use telpher_harness::fabric::{Fabric, Pairs, ends, poll_once, posted, spawn};
+use telpher_harness::fabric::{Fabric, ends, poll_once, posted, spawn};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, suite, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
-tests_below!(conformance);
-
-#[cfg(feature = "rdma")]
-suite!(mixed = of_ranks(Mixed, Default):
+conformance!(
     any_source_gets_each_senders_messages_once_and_in_order,
     receive_takes_only_its_source_and_tag,
+    wildcard_never_sees_internal_traffic,
+    probe_reports_a_message_and_leaves_it,
+    each_message_is_claimed_by_one_task;
+    pairs:
+    probe_does_not_report_a_message_that_a_receive_has_matched,
+    dropped_claim_returns_its_message_to_its_place,
+    claim_fails_if_its_send_is_dropped,
+);
+
+#[cfg(feature = "rdma")]
+conformance!(@on mixed, of_ranks, Mixed, Default:
+    any_source_gets_each_senders_messages_once_and_in_order
+    receive_takes_only_its_source_and_tag
 );
 
 async fn any_source_gets_each_senders_messages_once_and_in_order(fabric: &Fabric) {
@@ -98,7 +108,7 @@ async fn probe_reports_a_message_and_leaves_it(fabric: &Fabric) {
     b.recv_vec::<u8>(6).await.unwrap();
 }
 
-async fn probe_does_not_report_a_message_that_a_receive_has_matched(fabric: &Pairs) {
+async fn probe_does_not_report_a_message_that_a_receive_has_matched(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let mut probe = posted(b.probe(0)).await;
     let receive = posted(b.recv_vec::<u8>(0)).await;
@@ -141,7 +151,7 @@ async fn each_message_is_claimed_by_one_task(fabric: &Fabric) {
     assert!(numbers.into_iter().eq(0..count));
 }
 
-async fn dropped_claim_returns_its_message_to_its_place(fabric: &Pairs) {
+async fn dropped_claim_returns_its_message_to_its_place(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     let send = posted(a.send(0, &long)).await;
@@ -155,7 +165,7 @@ async fn dropped_claim_returns_its_message_to_its_place(fabric: &Pairs) {
     assert_eq!(b.recv_vec::<u8>(0).await.unwrap().0, b"second");
 }
 
-async fn claim_fails_if_its_send_is_dropped(fabric: &Pairs) {
+async fn claim_fails_if_its_send_is_dropped(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     let send = posted(a.send(0, &long)).await;

@@ -1,12 +1,23 @@
 //! Every way of sending, into every way of receiving.
 
 use telpher::{Any, Communicator, Error, Peer, Status};
-use telpher_harness::fabric::{Fabric, Pairs, poll_once, posted, spawn, transfer, wait_until};
+use telpher_harness::fabric::{Fabric, poll_once, posted, spawn, transfer, wait_until};
 use telpher_harness::payload::{Guarded, assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
-tests_below!(conformance);
+conformance!(
+    every_send_reaches_the_sender_itself,
+    bad_rank_is_refused;
+    pairs:
+    every_send_reaches_every_receive,
+    short_buffer_gets_the_true_length_and_the_sender_completes,
+    other_element_type_is_refused_and_bytes_match_anything,
+    synchronous_send_waits_for_its_receive,
+    buffered_send_completes_before_any_receive,
+    sendrecv_swaps_long_messages,
+    owned_buffers_move_without_being_polled,
+);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Sending {
@@ -112,7 +123,7 @@ async fn cross(fabric: &Fabric, [sender, receiver]: [&Communicator; 2], (to, fro
     }
 }
 
-async fn every_send_reaches_every_receive(fabric: &Pairs) {
+async fn every_send_reaches_every_receive(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     cross(fabric, [&ranks[1], &ranks[0]], (b, a)).await;
@@ -123,7 +134,7 @@ async fn every_send_reaches_the_sender_itself(fabric: &Fabric) {
     cross(fabric, [&one, &one], (one.peer(1).unwrap(), one.peer(1).unwrap())).await;
 }
 
-async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Pairs) {
+async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Fabric) {
     let ranks = fabric.ranks().await;
     let (a, b) = fabric.ends(&ranks).await;
     let ways = [
@@ -158,7 +169,7 @@ async fn short_buffer_gets_the_true_length_and_the_sender_completes(fabric: &Pai
     }
 }
 
-async fn other_element_type_is_refused_and_bytes_match_anything(fabric: &Pairs) {
+async fn other_element_type_is_refused_and_bytes_match_anything(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for count in [2, fabric.eager_limit()] {
         let (floats, mut integers) = (vec![1.0f64; count], vec![0i32; 2 * count]);
@@ -180,7 +191,7 @@ async fn other_element_type_is_refused_and_bytes_match_anything(fabric: &Pairs) 
     assert_err!(part_of_a_value, Error::TypeMismatch { .. });
 }
 
-async fn synchronous_send_waits_for_its_receive(fabric: &Pairs) {
+async fn synchronous_send_waits_for_its_receive(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for len in [0, 8] {
         let data = pattern(0, len);
@@ -193,7 +204,7 @@ async fn synchronous_send_waits_for_its_receive(fabric: &Pairs) {
     }
 }
 
-async fn buffered_send_completes_before_any_receive(fabric: &Pairs) {
+async fn buffered_send_completes_before_any_receive(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let lengths = fabric.lengths().repeat(3);
     for (seed, &len) in lengths.iter().enumerate() {
@@ -204,7 +215,7 @@ async fn buffered_send_completes_before_any_receive(fabric: &Pairs) {
     }
 }
 
-async fn sendrecv_swaps_long_messages(fabric: &Pairs) {
+async fn sendrecv_swaps_long_messages(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for len in fabric.lengths() {
         let (first, second) = (pattern(1, len), pattern(2, len / 2));
@@ -216,7 +227,7 @@ async fn sendrecv_swaps_long_messages(fabric: &Pairs) {
     }
 }
 
-async fn owned_buffers_move_without_being_polled(fabric: &Pairs) {
+async fn owned_buffers_move_without_being_polled(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, fabric.long());
 

@@ -5,14 +5,23 @@ use std::pin::pin;
 use futures::StreamExt;
 use telpher::datatype::{Datatype, View};
 use telpher::{Any, Communicator, Peer};
-use telpher_harness::fabric::{Fabric, Links, Pairs, Variant, post, posted, spawn};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, Links, Variant, post, posted, spawn};
 use telpher_harness::payload::pattern;
-use telpher_harness::tests_below;
 use tokio::{join, try_join};
 
 use crate::messages::product;
 
-tests_below!(conformance);
+conformance!(
+    kth_posted_receive_gets_the_kth_send,
+    kth_late_receive_gets_the_kth_send;
+    pairs:
+    first_poll_fixes_the_order,
+    first_poll_fixes_the_order_when_the_task_has_no_budget,
+    send_that_is_not_polled_again_blocks_no_other,
+    receive_that_is_not_polled_again_blocks_no_other,
+    counters_wrap_without_loss,
+);
 
 /// How many messages are in flight at once.
 const BATCH: usize = 120;
@@ -110,7 +119,7 @@ async fn next_len(peer: &Peer) -> usize {
     peer.recv_vec::<u8>(0).await.unwrap().1.len()
 }
 
-async fn first_poll_fixes_the_order(fabric: &Pairs) {
+async fn first_poll_fixes_the_order(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     let (made_first, mut made_second) = (a.send(0, "short"), pin!(a.send(0, &long)));
@@ -128,7 +137,7 @@ async fn first_poll_fixes_the_order(fabric: &Pairs) {
     assert_eq!(made_second.await.unwrap().0, b"1");
 }
 
-async fn first_poll_fixes_the_order_when_the_task_has_no_budget(fabric: &Pairs) {
+async fn first_poll_fixes_the_order_when_the_task_has_no_budget(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     while tokio::task::coop::has_budget_remaining() {
         tokio::task::consume_budget().await;
@@ -141,7 +150,7 @@ async fn first_poll_fixes_the_order_when_the_task_has_no_budget(fabric: &Pairs) 
     assert_eq!((next_len(&b).await, next_len(&b).await), (1, 2));
 }
 
-async fn send_that_is_not_polled_again_blocks_no_other(fabric: &Pairs) {
+async fn send_that_is_not_polled_again_blocks_no_other(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     // Poll until the CTS has allowed the send more data than the link has room for.
@@ -155,7 +164,7 @@ async fn send_that_is_not_polled_again_blocks_no_other(fabric: &Pairs) {
     assert!(try_join!(idle, its_receive).unwrap().1.0 == long);
 }
 
-async fn receive_that_is_not_polled_again_blocks_no_other(fabric: &Pairs) {
+async fn receive_that_is_not_polled_again_blocks_no_other(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     let its_send = spawn({
@@ -169,7 +178,7 @@ async fn receive_that_is_not_polled_again_blocks_no_other(fabric: &Pairs) {
     assert!(try_join!(its_send, idle).unwrap().1.0 == long);
 }
 
-async fn counters_wrap_without_loss(fabric: &Pairs) {
+async fn counters_wrap_without_loss(fabric: &Fabric) {
     let (a, b) = fabric.pair_with(fabric.config().near_wrap(true)).await;
     let count = fabric.times(200_000);
     let send = spawn(async move {

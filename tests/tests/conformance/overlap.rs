@@ -4,10 +4,17 @@ use futures::future::{join_all, try_join_all};
 use telpher::datatype::Op;
 use telpher::{Communicator, Error, InPlace};
 use telpher_harness::fabric::{Fabric, posted};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
-tests_below!(conformance);
+conformance!(
+    collectives_pair_up_in_the_order_of_their_first_polls,
+    later_collective_finishes_while_an_earlier_one_is_not_polled,
+    collectives_of_every_kind_overlap,
+    dropped_collective_fails_the_later_ones_and_spares_the_earlier,
+    disagreement_shows_among_overlapping_collectives,
+    earlier_collective_that_is_dropped_for_a_disagreement_says_what_that_was,
+);
 
 async fn sum(world: &Communicator, value: u64) -> telpher::Result<u64> {
     let mut sum = [value];

@@ -8,12 +8,19 @@ use std::task::{Context, Poll};
 use futures::{StreamExt, stream};
 use telpher::Error;
 use telpher::datatype::{Pack, StreamPacker};
-use telpher_harness::fabric::{Pairs, posted, spawn, transfer, wait_until};
+use telpher_harness::fabric::{Fabric, posted, spawn, transfer, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::try_join;
 
-tests_below!(conformance);
+conformance!(
+    pairs:
+    packer_that_waits_streams_its_message_and_keeps_its_place,
+    packer_is_asked_for_little_until_the_receive_is_polled,
+    dropped_receive_starts_a_packer_again_or_fails_it,
+    failed_packer_withdraws_its_message,
+    packer_may_use_the_rank_that_sends_it,
+);
 
 /// Packs a vector in uneven pieces, and counts them.
 pub struct Recorded {
@@ -57,7 +64,7 @@ impl Pack for Recorded {
     }
 }
 
-async fn packer_that_waits_streams_its_message_and_keeps_its_place(fabric: &Pairs) {
+async fn packer_that_waits_streams_its_message_and_keeps_its_place(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for len in fabric.lengths() {
         let data = pattern(0, len);
@@ -73,7 +80,7 @@ async fn packer_that_waits_streams_its_message_and_keeps_its_place(fabric: &Pair
     }
 }
 
-async fn packer_is_asked_for_little_until_the_receive_is_polled(fabric: &Pairs) {
+async fn packer_is_asked_for_little_until_the_receive_is_polled(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, 2 * fabric.long());
     let packer = Recorded::new(data.clone(), false);
@@ -86,7 +93,7 @@ async fn packer_is_asked_for_little_until_the_receive_is_polled(fabric: &Pairs) 
     assert_eq!(packed(), data.len());
 }
 
-async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Pairs) {
+async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let data = pattern(0, 2 * fabric.long());
     for can_replay in [true, false] {
@@ -116,7 +123,7 @@ async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Pairs) {
     }
 }
 
-async fn failed_packer_withdraws_its_message(fabric: &Pairs) {
+async fn failed_packer_withdraws_its_message(fabric: &Fabric) {
     /// Claims to have given this many bytes, whatever it is asked for.
     struct Miscounting(usize);
 
@@ -148,7 +155,7 @@ async fn failed_packer_withdraws_its_message(fabric: &Pairs) {
     assert_eq!(try_join!(send, b.recv_vec::<u8>(0)).unwrap().1.0, b"next");
 }
 
-async fn packer_may_use_the_rank_that_sends_it(fabric: &Pairs) {
+async fn packer_may_use_the_rank_that_sends_it(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let relayed = stream::iter(0..3).then(async |_| Ok(a.recv_vec::<u8>(1).await.unwrap().0));
     let send = posted(a.send_packed(0, StreamPacker::new(6, Box::pin(relayed)))).await;

@@ -5,14 +5,22 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use futures::future::{join_all, poll_fn};
-use telpher_harness::fabric::{Fabric, Pairs, spawn};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, spawn};
 use telpher_harness::payload::pattern;
-use telpher_harness::tests_below;
 use tokio::{join, try_join};
 
-tests_below!(conformance);
+conformance!(
+    long_transfer_yields_between_segments,
+    loop_of_sends_that_never_wait_still_yields,
+    many_tasks_share_one_peer;
+    pairs:
+    no_wake_up_is_lost_around_the_end_of_the_spin,
+    waiting_receive_is_not_polled_while_nothing_happens,
+    siblings_in_one_task_share_its_budget_for_copying,
+);
 
-async fn no_wake_up_is_lost_around_the_end_of_the_spin(fabric: &Pairs) {
+async fn no_wake_up_is_lost_around_the_end_of_the_spin(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let rounds = fabric.times(10_000);
     let sides = [(a, 0), (b, 1)].map(|(peer, side)| async move {
@@ -42,7 +50,7 @@ async fn counted<F: Future>(polls: &AtomicUsize, future: F) -> F::Output {
     .await
 }
 
-async fn waiting_receive_is_not_polled_while_nothing_happens(fabric: &Pairs) {
+async fn waiting_receive_is_not_polled_while_nothing_happens(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let polls = Arc::new(AtomicUsize::new(0));
     let receive = spawn({
@@ -100,7 +108,7 @@ async fn loop_of_sends_that_never_wait_still_yields(fabric: &Fabric) {
     assert!(polls.into_inner() > 10);
 }
 
-async fn siblings_in_one_task_share_its_budget_for_copying(fabric: &Pairs) {
+async fn siblings_in_one_task_share_its_budget_for_copying(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let (data, polls) = (pattern(0, 400 << 10), AtomicUsize::new(0));
     let sends = async {

@@ -6,9 +6,9 @@ use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Datatype, Op, View, ViewMut};
 use telpher::{Communicator, InPlace};
 use telpher_harness::fabric::{Fabric, Links, Variant, spawn};
-use telpher_harness::tests_below;
+use telpher_harness::one_sided;
 
-tests_below!(one_sided);
+one_sided!(every_collective_agrees_with_the_reference);
 
 /// Values for each rank, on both sides of where alltoall, gather, the reductions and broadcast change their
 /// algorithms.

@@ -4,14 +4,21 @@ use std::pin::{Pin, pin};
 
 use futures::StreamExt;
 use telpher::Error;
-use telpher_harness::fabric::{Pairs, poll_once, post};
+use telpher_harness::fabric::{Fabric, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::try_join;
 
-tests_below!(conformance);
+conformance!(
+    pairs:
+    members_are_posted_as_they_are_added,
+    stream_reports_members_as_they_complete_and_can_be_refilled,
+    awaiting_stops_at_an_error_and_can_go_on,
+    dropped_stream_loses_no_message_that_it_has_not_reported,
+    peer_of_another_rank_is_refused,
+);
 
-async fn members_are_posted_as_they_are_added(fabric: &Pairs) {
+async fn members_are_posted_as_they_are_added(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let (long, mut reply) = (pattern(0, fabric.long()), [0u8; 5]);
     let mut requests = a.requests();
@@ -28,7 +35,7 @@ async fn members_are_posted_as_they_are_added(fabric: &Pairs) {
     assert_eq!(&reply, b"first");
 }
 
-async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Pairs) {
+async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let mut buffers = [[0u64]; 6];
     let mut requests = b.requests();
@@ -49,7 +56,7 @@ async fn stream_reports_members_as_they_complete_and_can_be_refilled(fabric: &Pa
     assert_eq!(buffers.concat(), [0, 10, 20, 30, 40, 50]);
 }
 
-async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Pairs) {
+async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let [mut first, mut second, mut third] = [[0u8; 2]; 3];
     let mut requests = b.requests();
@@ -67,7 +74,7 @@ async fn awaiting_stops_at_an_error_and_can_go_on(fabric: &Pairs) {
     assert_eq!([first, second, third], [*b"ok", [0; 2], *b"no"]);
 }
 
-async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Pairs) {
+async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for is_late in [false, true] {
         let mut buffers = [[0u64]; 4];
@@ -89,7 +96,7 @@ async fn dropped_stream_loses_no_message_that_it_has_not_reported(fabric: &Pairs
     }
 }
 
-async fn peer_of_another_rank_is_refused(fabric: &Pairs) {
+async fn peer_of_another_rank_is_refused(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let mut requests = a.requests();
     requests.send(&b, 0, "");

@@ -4,12 +4,22 @@ use std::pin::pin;
 
 use futures::StreamExt;
 use telpher::{Any, Error, Peer};
-use telpher_harness::fabric::{Fabric, Pairs, ends, post, posted};
+use telpher_harness::fabric::{Fabric, ends, post, posted};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
-tests_below!(conformance);
+conformance!(
+    dropped_receive_from_any_rank_leaves_a_death_to_the_next,
+    returned_message_comes_before_the_close_of_its_sender;
+    pairs:
+    later_receives_are_rematched_when_an_earlier_one_is_dropped,
+    receives_are_rematched_across_wildcards_and_long_messages,
+    receives_are_rematched_when_a_send_is_dropped,
+    dropped_sendrecv_returns_the_message_that_it_had_received,
+    dropped_set_returns_what_it_has_not_reported_in_order,
+    message_that_did_not_fit_is_still_reported,
+);
 
 /// Returns once all that `from` has posted has arrived at `at`.
 async fn arrive(from: &Peer, at: &Peer) {
@@ -20,7 +30,7 @@ async fn next(peer: &Peer) -> u64 {
     peer.recv_vec::<u64>(Any).await.unwrap().0[0]
 }
 
-async fn later_receives_are_rematched_when_an_earlier_one_is_dropped(fabric: &Pairs) {
+async fn later_receives_are_rematched_when_an_earlier_one_is_dropped(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for (posted, sent, dropped) in [(2, 2, 0), (4, 4, 1), (4, 3, 0), (4, 6, 2), (3, 2, 1)] {
         let mut receives: Vec<_> = (0..posted).map(|_| Box::pin(b.recv_vec::<u64>(0))).collect();
@@ -45,7 +55,7 @@ async fn later_receives_are_rematched_when_an_earlier_one_is_dropped(fabric: &Pa
     }
 }
 
-async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Pairs) {
+async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let messages = [0, 1, 2].map(|seed| pattern(seed, fabric.long() + seed));
     let mut sends = a.requests();
@@ -65,7 +75,7 @@ async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Pair
     assert_same(&last.unwrap().0, &messages[2]);
 }
 
-async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Pairs) {
+async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let first = posted(b.recv_vec::<u64>(0)).await;
     let second = posted(b.recv_vec::<u64>(0)).await;
@@ -77,7 +87,7 @@ async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Pairs) {
     assert_eq!((second.await.unwrap().0, first.await.unwrap().0), (vec![2], vec![1]));
 }
 
-async fn dropped_sendrecv_returns_the_message_that_it_had_received(fabric: &Pairs) {
+async fn dropped_sendrecv_returns_the_message_that_it_had_received(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let unwanted = pattern(0, fabric.long());
     for len in [0, 8, fabric.long()] {
@@ -101,7 +111,7 @@ async fn dropped_sendrecv_returns_the_message_that_it_had_received(fabric: &Pair
     }
 }
 
-async fn dropped_set_returns_what_it_has_not_reported_in_order(fabric: &Pairs) {
+async fn dropped_set_returns_what_it_has_not_reported_in_order(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for is_early in [true, false] {
         let mut buffers = [[0u64; 2]; 5];
@@ -133,7 +143,7 @@ async fn dropped_set_returns_what_it_has_not_reported_in_order(fabric: &Pairs) {
     }
 }
 
-async fn message_that_did_not_fit_is_still_reported(fabric: &Pairs) {
+async fn message_that_did_not_fit_is_still_reported(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let (long, mut into) = (pattern(0, fabric.long()), [0u8; 1]);
     tokio::select! {

@@ -6,44 +6,30 @@ use futures::future::{join_all, try_join_all};
 use telpher::datatype::{Datatype, Op};
 use telpher::{Any, Error, Window};
 use telpher_harness::fabric::{Fabric, poll_once, post, posted, spawn};
-use telpher_harness::{assert_err, suite, tests_below};
+use telpher_harness::{assert_err, conformance, one_sided};
 use tokio::runtime::Builder;
 use tokio::{join, try_join};
 
 use crate::windows::{contents, windows};
 
-suite!(shm_apart = of_ranks(Shm, Default): operations_complete_while_the_target_computes);
+one_sided!(
+    notification_never_arrives_before_its_data,
+    notifications_match_within_their_window_alone,
+    one_sided_traffic_passes_unreceived_messages,
+    exclusive_lock_keeps_every_other_task_out,
+    shared_locks_wait_only_for_exclusive_ones,
+    locks_of_a_rank_that_dies_are_released,
+    locks_of_a_rank_that_is_still_closing_are_released,
+    waiting_on_a_target_that_dies_fails,
+    dropped_and_forgotten_puts_land_by_the_fence,
+    fences_of_different_windows_do_not_meet,
+    part_is_lent_only_when_no_rank_can_reach_it,
+    lending_that_is_dropped_ends_all_access,
+);
+
+conformance!(@on shm_apart, of_ranks, Shm, Default: operations_complete_while_the_target_computes);
 #[cfg(feature = "rdma")]
-suite!(rdma_apart = of_ranks(Rdma, Default): operations_complete_while_the_target_computes);
-
-/// The origin runs on another thread, while the only thread of both ranks' runtime is blocked.
-async fn operations_complete_while_the_target_computes(fabric: &Fabric) {
-    let ranks = fabric.ranks().await;
-    let [window, there] = windows::<u64, 2>(&ranks, [0, 64]).await;
-    let (counters, _theirs) = try_join!(ranks[0].counters(0), ranks[1].counters(1)).unwrap();
-    let column = Datatype::of::<u64>().vector(8, 1, 8).unwrap();
-    for round in 0..20 {
-        // The target has just been polling in odd rounds, and has gone to sleep in even ones.
-        try_join!(window.fence(), there.fence()).unwrap();
-        if round % 2 == 0 {
-            fabric.settle().await;
-        }
-        let operate = async {
-            let target = window.on(1)?;
-            let _guard = target.lock().await?;
-            target.accumulate((1, &column), Op::Sum, &[1u64; 8]).await?;
-            let mut batch = window.batch();
-            batch.accumulate(1, 0, Op::Sum, &[1u64]).await?;
-            batch.finish().await?;
-            Ok::<_, Error>((target.load(57).await?, counters.on(1)?.fetch_add(0, 1).await?))
-        };
-        let apart = || Builder::new_current_thread().build().unwrap().block_on(operate);
-        let result = std::thread::scope(|scope| scope.spawn(apart).join().unwrap());
-        assert_eq!((result.unwrap(), contents(&there)[0]), ((round + 1, round), round + 1));
-    }
-}
-
-tests_below!(one_sided);
+conformance!(@on rdma_apart, of_ranks, Rdma, Default: operations_complete_while_the_target_computes);
 
 async fn notification_never_arrives_before_its_data(fabric: &Fabric) {
     let (rounds, longest) = (fabric.times(3000).max(60) as u64, fabric.long() / 16);
@@ -234,4 +220,31 @@ async fn lending_that_is_dropped_ends_all_access(fabric: &Fabric) {
     assert_err!(window.on(1), Error::WindowLent);
     assert_err!(window.batch().put(1, 0, &[1u32]).await, Error::WindowLent);
     assert_err!(there.lend(|_| ()).await, Error::CollectiveAbandoned { rank: 0, .. });
+}
+
+/// The origin runs on another thread, while the only thread of both ranks' runtime is blocked.
+async fn operations_complete_while_the_target_computes(fabric: &Fabric) {
+    let ranks = fabric.ranks().await;
+    let [window, there] = windows::<u64, 2>(&ranks, [0, 64]).await;
+    let (counters, _theirs) = try_join!(ranks[0].counters(0), ranks[1].counters(1)).unwrap();
+    let column = Datatype::of::<u64>().vector(8, 1, 8).unwrap();
+    for round in 0..20 {
+        // The target has just been polling in odd rounds, and has gone to sleep in even ones.
+        try_join!(window.fence(), there.fence()).unwrap();
+        if round % 2 == 0 {
+            fabric.settle().await;
+        }
+        let operate = async {
+            let target = window.on(1)?;
+            let _guard = target.lock().await?;
+            target.accumulate((1, &column), Op::Sum, &[1u64; 8]).await?;
+            let mut batch = window.batch();
+            batch.accumulate(1, 0, Op::Sum, &[1u64]).await?;
+            batch.finish().await?;
+            Ok::<_, Error>((target.load(57).await?, counters.on(1)?.fetch_add(0, 1).await?))
+        };
+        let apart = || Builder::new_current_thread().build().unwrap().block_on(operate);
+        let result = std::thread::scope(|scope| scope.spawn(apart).join().unwrap());
+        assert_eq!((result.unwrap(), contents(&there)[0]), ((round + 1, round), round + 1));
+    }
 }

@@ -3,11 +3,17 @@
 use telpher::Error;
 use telpher::datatype::{Datatype, Error as Invalid, Op, Order, Plain, View, bytes_of_mut};
 use telpher_harness::fabric::Fabric;
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, one_sided};
 
 use crate::windows::{contents, windows};
 
-tests_below!(one_sided);
+one_sided!(
+    dense_and_strided_sides_cross_in_every_way,
+    every_kind_of_layout_reaches_its_elements_alone,
+    more_layouts_than_the_target_caches_are_used_at_once,
+    layout_selects_one_field_of_structs,
+    bad_layouts_fail_at_the_origin,
+);
 
 fn numbers() -> Datatype {
     Datatype::of::<f64>()

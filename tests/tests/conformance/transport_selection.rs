@@ -7,12 +7,20 @@ use telpher::TransportKind::{Rdma, Shm, Tcp};
 use telpher::testing::{Rank, start};
 use telpher::{Communicator, Config, Error, Route};
 use telpher_harness::fabric::Fabric;
-use telpher_harness::{tests_below, warnings};
+use telpher_harness::{conformance, warnings};
 use tokio::try_join;
 
 const UNUSED: &str = "an RDMA device goes unused";
 
-tests_below!(tcp = of_ranks(Tcp, Threads));
+conformance!(@on tcp, of_ranks, Tcp, Threads:
+    pairs_on_one_host_share_memory_and_others_fall_back_on_tcp
+    pair_whose_shared_memory_fails_falls_back_on_tcp_and_says_why
+    simultaneous_connects_that_fail_differently_agree_on_a_transport
+    rank_that_no_transport_reaches_fails_every_ranks_start_with_each_cause
+    named_transport_that_one_pair_cannot_use_fails_every_ranks_start
+    job_gets_one_warning_of_devices_that_go_unused_between_machines
+    no_warning_on_one_machine_or_without_a_device_or_for_a_named_transport
+);
 
 /// A rank that cannot open RDMA, even where there is a device.
 fn rank_on(machine: usize) -> Rank {
@@ -125,7 +133,11 @@ async fn no_warning_on_one_machine_or_without_a_device_or_for_a_named_transport(
 mod with_device {
     use super::*;
 
-    tests_below!(rdma = of_ranks(Rdma, Threads));
+    conformance!(@on rdma, of_ranks, Rdma, Threads:
+        pairs_that_cannot_share_memory_use_rdma
+        pairs_whose_rdma_fails_fall_back_on_tcp_with_one_warning
+        rank_warns_once_of_rdma_that_fails_only_after_the_start
+    );
 
     fn rank_on(machine: usize) -> Rank {
         Rank::new(Config::new()).on_machine(machine)

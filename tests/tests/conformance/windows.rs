@@ -5,10 +5,19 @@ use telpher::datatype::{Datatype, Op, Plain, View, ViewMut};
 use telpher::{Communicator, Error, Window};
 use telpher_harness::fabric::{Fabric, Links, Variant, spawn, wait_until};
 use telpher_harness::payload::{Guarded, assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, one_sided};
 use tokio::{join, try_join};
 
-tests_below!(one_sided);
+one_sided!(
+    region_of_another_job_with_the_same_ranks_is_refused,
+    every_rank_reaches_every_part_at_every_length,
+    put_is_visible_to_a_third_rank_once_it_completes,
+    strided_data_goes_in_and_comes_out,
+    empty_accesses_succeed_and_bad_ones_fail_at_the_origin,
+    part_lives_until_every_rank_has_dropped_the_window,
+    creation_that_fails_on_one_rank_fails_on_all_and_breaks_nothing,
+    many_accesses_at_once_all_complete,
+);
 
 pub async fn windows<T: Plain, const N: usize>(
     ranks: &[Communicator; N],

@@ -13,11 +13,22 @@ use hyper_util::rt::TokioIo;
 use telpher::Error;
 use telpher_harness::fabric::{Fabric, post, spawn, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::tests_below;
+use telpher_harness::service;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::{join, try_join};
 
-tests_below!(service);
+service!(
+    hyper_serves_http_over_it,
+    bytes_cross_both_ways_in_pieces_of_any_size,
+    writer_waits_for_a_reader_that_is_behind,
+    dropped_stream_ends_after_what_was_written,
+    lost_peer_is_a_reset,
+    panic_of_the_writer_is_no_clean_end,
+    panic_with_the_last_handle_is_no_clean_close,
+    dropped_stream_breaks_the_pipe_and_leaves_its_tag_clean,
+    streams_of_one_tag_pair_up_in_order,
+    stream_can_be_replaced_by_assignment,
+);
 
 async fn hyper_serves_http_over_it(fabric: &Fabric) {
     let (client, server) = fabric.unaudited_pair(fabric.config()).await;

@@ -8,12 +8,24 @@ use futures::future::join_all;
 use telpher::{Any, Error};
 use telpher_harness::fabric::{Fabric, drop_after, poll_counts, post, posted, spawn};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, service};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_becomes_idle, assert_works};
 
-tests_below!(service);
+service!(
+    server_receives_from_any_client_and_answers_each,
+    clients_that_connect_at_once_are_each_accepted_once,
+    client_reconnects_to_a_restarted_server_and_gets_nothing_old,
+    new_client_gets_nothing_of_one_that_has_gone,
+    receive_from_any_client_outlives_one_that_dies_in_mid_message,
+    slow_client_blocks_no_other_once_its_message_is_claimed,
+    dropped_listener_frees_its_address_and_keeps_accepted_connections,
+    connect_dropped_at_any_step_leaves_nothing,
+    connections_that_come_and_go_leave_nothing,
+    request_set_spans_a_listeners_clients,
+    claimed_message_of_a_closed_connection_does_not_come_back,
+);
 
 async fn server_receives_from_any_client_and_answers_each(fabric: &Fabric) {
     let listener = fabric.listen(fabric.config()).await;

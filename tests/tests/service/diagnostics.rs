@@ -2,14 +2,25 @@
 
 use std::time::Duration;
 
-use telpher_harness::fabric::{Fabric, Pairs, posted, wait_until};
+use telpher_harness::conformance;
+use telpher_harness::fabric::{Fabric, posted, wait_until};
 use telpher_harness::payload::pattern;
-use telpher_harness::{tests_below, warnings};
+use telpher_harness::warnings;
 use tokio::try_join;
 
-tests_below!(conformance);
+conformance!(
+    pairs:
+    stats_count_messages_paths_queues_and_stalls,
+    hang_report_shows_a_mistyped_tag,
+    hang_report_comes_once_after_the_set_time,
+);
 
-async fn stats_count_messages_paths_queues_and_stalls(fabric: &Pairs) {
+mod of_connections {
+    use super::connection_is_traced_from_start_to_end;
+    telpher_harness::service!(connection_is_traced_from_start_to_end);
+}
+
+async fn stats_count_messages_paths_queues_and_stalls(fabric: &Fabric) {
     let (a, b) = fabric.pair_with(fabric.config().unexpected_messages(2)).await;
     let (sent, came, long) = (a.stats(), b.stats(), pattern(0, 100_000));
     let mut sends = a.requests();
@@ -34,7 +45,7 @@ async fn stats_count_messages_paths_queues_and_stalls(fabric: &Pairs) {
     assert_eq!(here.transport, Some(fabric.transport()));
 }
 
-async fn hang_report_shows_a_mistyped_tag(fabric: &Pairs) {
+async fn hang_report_shows_a_mistyped_tag(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     assert!(b.hang_report().ends_with(" is waiting for: nothing"), "{}", b.hang_report());
     let send = posted(a.send_sync(71, "")).await;
@@ -50,7 +61,7 @@ async fn hang_report_shows_a_mistyped_tag(fabric: &Pairs) {
     try_join!(send, b.recv_vec::<u8>(71)).unwrap();
 }
 
-async fn hang_report_comes_once_after_the_set_time(fabric: &Pairs) {
+async fn hang_report_comes_once_after_the_set_time(fabric: &Fabric) {
     let (a, b) = fabric.pair_with(fabric.config().hang_report(Duration::from_millis(40))).await;
     let receive = posted(b.recv_vec::<u8>(17)).await;
     wait_until("it is logged", || warnings::count("with tag 17") > 0).await;
@@ -59,29 +70,23 @@ async fn hang_report_comes_once_after_the_set_time(fabric: &Pairs) {
     try_join!(a.send(17, ""), receive).unwrap();
 }
 
-mod of_connections {
-    use super::*;
-
-    tests_below!(service);
-
-    async fn connection_is_traced_from_start_to_end(fabric: &Fabric) {
-        warnings::catch_all();
-        let (a, b) = fabric.unaudited_pair(fabric.config()).await;
-        try_join!(a.send_sync(5, "x"), b.recv_vec::<u8>(5)).unwrap();
-        b.crash();
-        a.closed().await;
-        // The thread that saw the link end logs its events only after it has woken this task.
-        wait_until("it is logged", || warnings::count("link ended peer=1") > 0).await;
-        let address = b.address().unwrap();
-        for line in [
-            format!("span connect address={address}"),
-            format!("span accept from={}", a.address().unwrap()),
-            format!("link made peer=1 route={}", fabric.transport()),
-            "announced peer=1 tag=5 len=1".to_owned(),
-            "acknowledged peer=1 tag=5".to_owned(),
-            "link ended peer=1 error=peer 1 at".to_owned(),
-        ] {
-            assert_eq!(warnings::count(&line), 1, "{line}");
-        }
+async fn connection_is_traced_from_start_to_end(fabric: &Fabric) {
+    warnings::catch_all();
+    let (a, b) = fabric.unaudited_pair(fabric.config()).await;
+    try_join!(a.send_sync(5, "x"), b.recv_vec::<u8>(5)).unwrap();
+    b.crash();
+    a.closed().await;
+    // The thread that saw the link end logs its events only after it has woken this task.
+    wait_until("it is logged", || warnings::count("link ended peer=1") > 0).await;
+    let address = b.address().unwrap();
+    for line in [
+        format!("span connect address={address}"),
+        format!("span accept from={}", a.address().unwrap()),
+        format!("link made peer=1 route={}", fabric.transport()),
+        "announced peer=1 tag=5 len=1".to_owned(),
+        "acknowledged peer=1 tag=5".to_owned(),
+        "link ended peer=1 error=peer 1 at".to_owned(),
+    ] {
+        assert_eq!(warnings::count(&line), 1, "{line}");
     }
 }

@@ -7,13 +7,24 @@ use telpher::{Any, Error, Peer, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
 use telpher_harness::fabric::{Fabric, poll_once, posted};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, block_on, tests_below};
+use telpher_harness::{assert_err, block_on, service};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_becomes_idle, assert_works, remote};
 
-tests_below!(service);
+service!(
+    completed_sends_arrive_before_the_close_does,
+    closing_a_listener_delivers_to_every_client,
+    closing_delivers_what_a_stream_has_not_flushed,
+    streams_that_nobody_reads_stay_within_the_budget,
+    close_fails_this_sides_operations,
+    peer_that_closes_fails_the_operations_that_need_it,
+    peer_that_dies_fails_the_operations_that_need_it,
+    sides_that_close_on_each_others_buffered_sends_report_them,
+    dropped_connection_that_is_never_read_ends_in_time,
+    runtime_that_shuts_down_in_mid_transfer_closes_its_connections,
+);
 
 /// Runs `test` on two new connections: one with the listener's side as its first argument, and one with the client's.
 async fn each_way(fabric: &Fabric, test: impl AsyncFn(Peer, Peer)) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use telpher::{Config, Error, TransportKind, connect, listen};
 use telpher_harness::fabric::{Fabric, wait_until};
-use telpher_harness::{assert_err, tests_below, warnings};
+use telpher_harness::{assert_err, conformance, warnings};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -14,7 +14,15 @@ use crate::assert_works;
 
 const ANYWHERE: (Ipv4Addr, u16) = (Ipv4Addr::LOCALHOST, 0);
 
-tests_below!(tcp = of_connections(Tcp, Default));
+conformance!(@on tcp, of_connections, Tcp, Default:
+    listener_off_loopback_needs_a_key_or_the_choice_to_go_without
+    other_key_is_refused_with_one_warning_and_the_listener_goes_on
+    client_says_what_is_wrong_with_the_other_end
+    foreign_and_silent_connections_cannot_keep_a_client_out
+    silent_connection_is_closed_in_time
+    both_sides_know_the_route_and_a_named_transport_has_no_fallback
+    rank_of_a_job_is_no_connection
+);
 
 #[track_caller]
 fn assert_fails(result: telpher::Result<telpher::Peer>, expected: ErrorKind, text: &str) {

@@ -5,12 +5,22 @@ use std::io::ErrorKind;
 use telpher::{Any, Error};
 use telpher_harness::fabric::{Fabric, eventually, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{tests_below, warnings};
+use telpher_harness::{service, warnings};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_becomes_idle, assert_works, remote};
 
-tests_below!(service);
+service!(
+    full_listener_refuses_a_client_until_another_has_gone,
+    clients_that_nobody_accepts_do_not_fill_the_listener,
+    departed_clients_with_unreceived_messages_are_evicted,
+    dropped_set_returns_the_message_of_a_client_that_has_been_forgotten,
+    connection_that_gives_up_on_a_stuck_peer_says_so,
+    client_past_its_budget_blocks_neither_its_own_accesses_nor_others,
+    malformed_frame_closes_that_connection_alone,
+    client_that_ignores_its_credit_is_cut_off,
+    absurd_length_is_an_error_for_one_receive,
+);
 
 async fn full_listener_refuses_a_client_until_another_has_gone(fabric: &Fabric) {
     let listener = fabric.listen(fabric.config().max_connections(2)).await;

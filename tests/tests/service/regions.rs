@@ -5,14 +5,28 @@ use std::pin::pin;
 use bytes::Bytes;
 use telpher::datatype::{Datatype, Op};
 use telpher::{Error, Peer, RegionHandle};
-use telpher_harness::fabric::{Fabric, Pairs, drop_after, poll_counts, poll_once, post, spawn};
+use telpher_harness::fabric::{Fabric, drop_after, poll_counts, poll_once, post, spawn};
 use telpher_harness::payload::{Guarded, SENTINEL, assert_same, assert_untouched, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, conformance};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_works, remote};
 
-tests_below!(conformance);
+conformance!(
+    pairs:
+    region_takes_every_operation_of_a_window,
+    read_only_region_refuses_writes_even_with_a_forged_handle,
+    forged_handle_reaches_nothing_outside_its_region,
+    revoked_region_fails_its_accesses_and_nothing_else,
+    nothing_lands_after_a_region_is_revoked_in_mid_put,
+    access_dropped_at_any_step_leaves_the_link_usable,
+    revoking_frees_those_who_wait_for_a_lock,
+);
+
+mod of_a_listener {
+    use super::handle_is_of_no_use_to_another_client;
+    telpher_harness::service!(handle_is_of_no_use_to_another_client);
+}
 
 const FINGERPRINT: usize = 0;
 const LEN: usize = 1;
@@ -36,7 +50,7 @@ fn assert_refused<T: std::fmt::Debug>(result: telpher::Result<T>) {
     assert_err!(result, Error::Region { .. });
 }
 
-async fn region_takes_every_operation_of_a_window(fabric: &Pairs) {
+async fn region_takes_every_operation_of_a_window(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for (owner, user) in [(&a, &b), (&b, &a)] {
         for len in fabric.lengths() {
@@ -65,7 +79,7 @@ async fn region_takes_every_operation_of_a_window(fabric: &Pairs) {
     }
 }
 
-async fn read_only_region_refuses_writes_even_with_a_forged_handle(fabric: &Pairs) {
+async fn read_only_region_refuses_writes_even_with_a_forged_handle(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let region = a.expose(Bytes::from_static(b"constant"));
     let forged = forge(region.handle(), |words| words[FLAGS] |= 2).await;
@@ -84,7 +98,7 @@ async fn read_only_region_refuses_writes_even_with_a_forged_handle(fabric: &Pair
     assert_eq!(region.revoke().await, "constant");
 }
 
-async fn forged_handle_reaches_nothing_outside_its_region(fabric: &Pairs) {
+async fn forged_handle_reaches_nothing_outside_its_region(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let region = a.expose_mut(vec![SENTINEL; 64]);
     assert_refused(b.region::<u8>(RegionHandle::default()).await);
@@ -106,7 +120,31 @@ async fn forged_handle_reaches_nothing_outside_its_region(fabric: &Pairs) {
     assert_untouched(&region.revoke().await);
 }
 
-async fn revoked_region_fails_its_accesses_and_nothing_else(fabric: &Pairs) {
+async fn handle_is_of_no_use_to_another_client(fabric: &Fabric) {
+    let listener = fabric.listen(fabric.config()).await;
+    let (friend, thief) = (accepted(fabric, &listener).await, accepted(fabric, &listener).await);
+    let (secret, own) = (friend.0.expose_mut(b"secret".to_vec()), thief.0.expose(vec![0u8]));
+    assert_refused(thief.1.region::<u8>(secret.handle()).await);
+
+    let mut fingerprint = 0;
+    forge(own.handle(), |words| fingerprint = words[FINGERPRINT]).await;
+    let stolen = forge(secret.handle(), |words| words[FINGERPRINT] = fingerprint).await;
+    let (there, mut text) = (thief.1.region::<u8>(stolen).await.unwrap(), [0u8; 6]);
+    assert_refused(there.target().get(0, &mut text).await);
+    assert_refused(there.target().put(0, "stolen").await);
+    assert_eq!(text, [0; 6]);
+    // The other client's lock and notification have no effect.
+    let _lock = there.target().lock().await;
+    assert_refused(there.target().put_notify(0, "s", 0).await);
+    post(pin!(secret.notified(0))).await;
+
+    let there = remote::<u8>(&friend.1, &secret).await;
+    let _lock = try_join!(there.target().lock(), there.target().get(0, &mut text)).unwrap();
+    assert_eq!(&text, b"secret");
+    assert_works((&thief.0, &thief.1)).await;
+}
+
+async fn revoked_region_fails_its_accesses_and_nothing_else(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let (revoked, dropped) = (a.expose_mut(vec![1u8; 8]), a.expose_mut(vec![1u8; 8]));
     let stale = [remote::<u8>(&b, &revoked).await, remote::<u8>(&b, &dropped).await];
@@ -131,7 +169,7 @@ async fn revoked_region_fails_its_accesses_and_nothing_else(fabric: &Pairs) {
     assert_eq!(fresh.revoke().await, [2; 8]);
 }
 
-async fn nothing_lands_after_a_region_is_revoked_in_mid_put(fabric: &Pairs) {
+async fn nothing_lands_after_a_region_is_revoked_in_mid_put(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let data = vec![1u8; 2 * fabric.long()];
     for polls in poll_counts() {
@@ -154,7 +192,7 @@ async fn nothing_lands_after_a_region_is_revoked_in_mid_put(fabric: &Pairs) {
     }
 }
 
-async fn access_dropped_at_any_step_leaves_the_link_usable(fabric: &Pairs) {
+async fn access_dropped_at_any_step_leaves_the_link_usable(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for len in [8, fabric.eager_limit() + 1, fabric.long()] {
         let region = a.expose_mut(vec![0u8; len]);
@@ -175,7 +213,7 @@ async fn access_dropped_at_any_step_leaves_the_link_usable(fabric: &Pairs) {
     }
 }
 
-async fn revoking_frees_those_who_wait_for_a_lock(fabric: &Pairs) {
+async fn revoking_frees_those_who_wait_for_a_lock(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let region = a.expose_mut(vec![0u8]);
     let there = remote::<u8>(&b, &region).await;
@@ -190,35 +228,4 @@ async fn revoking_frees_those_who_wait_for_a_lock(fabric: &Pairs) {
     assert_eq!(region.revoke().await, [0]);
     assert_refused(waiter.await);
     drop(lock);
-}
-
-mod of_a_listener {
-    use super::*;
-
-    tests_below!(service);
-
-    async fn handle_is_of_no_use_to_another_client(fabric: &Fabric) {
-        let listener = fabric.listen(fabric.config()).await;
-        let (friend, thief) =
-            (accepted(fabric, &listener).await, accepted(fabric, &listener).await);
-        let (secret, own) = (friend.0.expose_mut(b"secret".to_vec()), thief.0.expose(vec![0u8]));
-        assert_refused(thief.1.region::<u8>(secret.handle()).await);
-
-        let mut fingerprint = 0;
-        forge(own.handle(), |words| fingerprint = words[FINGERPRINT]).await;
-        let stolen = forge(secret.handle(), |words| words[FINGERPRINT] = fingerprint).await;
-        let (there, mut text) = (thief.1.region::<u8>(stolen).await.unwrap(), [0u8; 6]);
-        assert_refused(there.target().get(0, &mut text).await);
-        assert_refused(there.target().put(0, "stolen").await);
-        assert_eq!(text, [0; 6]);
-        // The other client's lock and notification have no effect.
-        let _lock = there.target().lock().await;
-        assert_refused(there.target().put_notify(0, "s", 0).await);
-        post(pin!(secret.notified(0))).await;
-
-        let there = remote::<u8>(&friend.1, &secret).await;
-        let _lock = try_join!(there.target().lock(), there.target().get(0, &mut text)).unwrap();
-        assert_eq!(&text, b"secret");
-        assert_works((&thief.0, &thief.1)).await;
-    }
 }

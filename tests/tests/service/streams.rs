@@ -9,12 +9,19 @@ use serde::{Deserialize, Serialize};
 use telpher::{Any, Error};
 use telpher_harness::fabric::{Fabric, drop_after, post, spawn, transfer};
 use telpher_harness::payload::{assert_same, pattern};
-use telpher_harness::{assert_err, tests_below};
+use telpher_harness::{assert_err, service};
 use tokio::{join, try_join};
 
 use crate::{accepted, assert_works};
 
-tests_below!(service);
+service!(
+    sink_feeds_a_stream_which_ends_when_the_peer_closes,
+    stream_gives_a_lost_peers_messages_and_then_one_error,
+    next_can_be_dropped_and_tried_again,
+    listeners_stream_goes_on_past_bad_and_dead_clients,
+    bytes_are_sent_borrowed_and_owned,
+    values_travel_and_bad_ones_are_errors,
+);
 
 async fn sink_feeds_a_stream_which_ends_when_the_peer_closes(fabric: &Fabric) {
     let (a, b) = fabric.unaudited_pair(fabric.config()).await;
