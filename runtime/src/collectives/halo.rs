@@ -192,7 +192,7 @@ impl<'a> HaloExchange<'a> {
     }
 
     fn advance(&mut self, core: &mut Core) -> Result<()> {
-        while core.budget().has_left()
+        while core.budget().has_remaining()
             && let Some(index) = core.waiters().next_ready(self.waiter)
         {
             let message = &mut self.messages[index as usize];

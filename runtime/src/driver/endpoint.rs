@@ -162,7 +162,7 @@ impl Endpoint {
         }
         let core = &mut engine.core;
         let mut found = find(core);
-        while found.is_none() && core.budget().has_left() && core.poll(&mut ()) {
+        while found.is_none() && core.budget().has_remaining() && core.poll(&mut ()) {
             found = find(core);
         }
         self.unlock(engine);
@@ -290,7 +290,7 @@ impl Endpoint {
             let (wakers, effects) = (engine.core.waiters().take_due(), engine.core.take_effects());
             let has_more = engine.core.has_effects();
             drop(engine);
-            for notice in &effects.notices {
+            for notice in effects.notices() {
                 if let (&Notice::Departure(peer), Some(tell)) = (notice, self.on_departure.get()) {
                     tell(peer);
                 }

@@ -139,7 +139,7 @@ impl Engine {
 
 impl Endpoint {
     /// The fast path of a receive. Runs `start`, and if that returns `true`, [polls `peer`](Core::poll_peer) for a
-    /// message that `recipient` can intercept. Returns `true` if it has waited in vain.
+    /// message that `recipient` can intercept. Returns `true` if the wait timed out.
     #[inline(always)]
     pub fn poll_peer(
         &self,
@@ -149,14 +149,14 @@ impl Endpoint {
     ) -> bool {
         let mut engine = self.lock();
         engine.core.reset_budget();
-        let is_in_vain = start(&mut engine.core) && engine.may_spin() && {
+        let has_timed_out = start(&mut engine.core) && engine.may_spin() && {
             engine.state.on_future_poll();
             engine.core.poll_peer(peer, context, recipient)
         };
         let copied = engine.core.budget().spent();
         self.unlock(engine);
         charge_for_copying(copied);
-        is_in_vain
+        has_timed_out
     }
 
     /// Ends the operation that is posted for `waiter`.
@@ -231,12 +231,12 @@ impl<'a, O: Operation> OpFuture<'a, O> {
     #[inline(always)]
     fn poll_locked(&mut self, cx: &mut Context<'_>) -> Option<Poll<O::Output>> {
         // A task that has used up tokio's budget still posts, since the first poll fixes the order.
-        let budget = coop::poll_proceed(cx);
+        let task_budget = coop::poll_proceed(cx);
         let mut parked = None;
         let mut engine = self.endpoint.lock();
         engine.core.reset_budget();
         let outcome = if let OpState::New = self.state
-            && budget.is_ready()
+            && task_budget.is_ready()
             && let Some(output) = engine.attempt(&mut self.operation)
         {
             self.state = OpState::Finished;
@@ -247,7 +247,7 @@ impl<'a, O: Operation> OpFuture<'a, O> {
             if parked.is_none() && matches!(self.wait, WaitPhase::Parked) {
                 self.wait = WaitPhase::Fresh;
             }
-            let outcome = if budget.is_ready() {
+            let outcome = if task_budget.is_ready() {
                 self.drive(&mut engine, waiter)
             } else {
                 PollOutcome::Yield
@@ -269,11 +269,11 @@ impl<'a, O: Operation> OpFuture<'a, O> {
             self.endpoint.keep_running();
         }
 
-        // Without a budget, tokio has already arranged the next poll.
-        let Poll::Ready(budget) = budget else { return Some(Poll::Pending) };
+        // If the task has no budget, tokio has already arranged the next poll.
+        let Poll::Ready(task_budget) = task_budget else { return Some(Poll::Pending) };
         // A future that must wait is charged too, or each of its siblings in a `join!` could copy as much again.
         if matches!(outcome, PollOutcome::Done(_)) || copied >= COPIED_PER_UNIT {
-            budget.made_progress();
+            task_budget.made_progress();
             charge_for_copying(copied);
         }
         match outcome {

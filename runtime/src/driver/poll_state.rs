@@ -20,7 +20,7 @@ use crate::protocol::WaiterId;
 pub(super) struct PollState {
     poller: Option<WaiterId>,
     task: TaskState,
-    pub has_progress_task: bool,
+    has_progress_task: bool,
     /// Set while the progress task has the transports armed. Any other party's critical section may disarm them, and
     /// so must wake it.
     progress_waker: Option<Waker>,
@@ -150,6 +150,14 @@ impl PollState {
 
 /// The progress task.
 impl PollState {
+    pub fn has_progress_task(&self) -> bool {
+        self.has_progress_task
+    }
+
+    pub fn set_has_progress_task(&mut self, has_one: bool) {
+        self.has_progress_task = has_one;
+    }
+
     /// Whether anyone else has polled since the last call.
     pub fn take_has_anyone_polled(&mut self) -> bool {
         take(&mut self.has_anyone_polled)

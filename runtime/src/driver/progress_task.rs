@@ -43,7 +43,7 @@ impl Endpoint {
     pub fn start_progress_thread(self: &Arc<Self>) -> Result<()> {
         self.with(|core| core.waiters().raise(Alarm::Connecting));
         let needs_one = |engine: &Engine| {
-            !engine.state.has_progress_task
+            !engine.state.has_progress_task()
                 && engine.core.transports().iter().any(|it| it.descriptor().is_some())
         };
         if !needs_one(&self.lock()) {
@@ -62,14 +62,14 @@ impl Endpoint {
                 sleep: SleepsOn::Listeners,
                 _thread: thread,
             });
-            engine.state.has_progress_task = true;
+            engine.state.set_has_progress_task(true);
         }
         Ok(())
     }
 
     #[cfg(feature = "test-hooks")]
     pub fn disable_progress_thread(&self) {
-        self.lock().state.has_progress_task = true;
+        self.lock().state.set_has_progress_task(true);
     }
 }
 
@@ -91,7 +91,7 @@ impl Future for ProgressTask {
         let poll = if !is_accepting && !engine.core.needs_progress_thread() {
             (this.sleep, this.descriptors) = (SleepsOn::Listeners, None);
             let stays = engine.core.may_need_progress_thread();
-            engine.state.has_progress_task = stays;
+            engine.state.set_has_progress_task(stays);
             *engine.core.waiters().alarm(Alarm::Connecting) = stays.then(|| cx.waker().clone());
             if stays { Poll::Pending } else { Poll::Ready(()) }
         } else if engine.state.take_has_anyone_polled()

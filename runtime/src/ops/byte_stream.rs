@@ -72,7 +72,7 @@ impl StreamState {
         }
         let longest = core.eager_limit(self.channel.peer).clamp(SHORTEST, LONGEST);
         let is_sent = |piece: &&[u8]| {
-            core.budget().has_left() && core.try_send(&self.descriptor(piece), piece)
+            core.budget().has_remaining() && core.try_send(&self.descriptor(piece), piece)
         };
         match bytes.chunks(longest).take_while(is_sent).map(<[u8]>::len).sum() {
             0 if !bytes.is_empty() && core.may_send_detached(self.channel.peer) => {

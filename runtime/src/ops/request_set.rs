@@ -369,7 +369,7 @@ impl Operation for SetOp<'_> {
                     }
                 }
             }
-            if !core.budget().has_left() && !self.is_satisfied() {
+            if !core.budget().has_remaining() && !self.is_satisfied() {
                 return None;
             }
         }

@@ -16,7 +16,7 @@ impl Budget {
     pub const FULL: Self = Self { left: BYTES, is_yield_requested: false };
 
     #[inline]
-    pub fn has_left(&self) -> bool {
+    pub fn has_remaining(&self) -> bool {
         self.left > 0
     }
 
@@ -45,6 +45,6 @@ impl Budget {
 
     #[inline]
     pub fn must_yield(&self) -> bool {
-        self.is_yield_requested || !self.has_left()
+        self.is_yield_requested || !self.has_remaining()
     }
 }

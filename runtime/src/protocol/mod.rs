@@ -44,7 +44,7 @@ pub(crate) use self::data::{AnyDestination, AnySource, Destination, Source, chec
 pub(crate) use self::group::{Group, Member};
 pub(crate) use self::link::LISTENER;
 pub(crate) use self::membership::{Session, TICK};
-pub(crate) use self::rma::origin::{AccessPath, AccessProgress, BatchPause, PartAccess};
+pub(crate) use self::rma::origin::{AccessPath, AccessProgress, BatchPause, PartPath};
 pub(crate) use self::table::{OpId, OpRef};
 pub(crate) use self::tagged::receiver::ReceiveKind;
 pub(crate) use self::tagged::sender::SendDescriptor;

@@ -8,7 +8,7 @@ use super::{Target, impl_debug};
 use crate::memory::{Loan, Owned};
 use crate::ops::Channel;
 use crate::ops::rma::{PartView, WindowPart};
-use crate::protocol::{PartAccess, WindowId};
+use crate::protocol::{PartPath, WindowId};
 use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern};
 
 /// Names a [`Region`] to the one peer that it was exposed to.
@@ -135,7 +135,7 @@ impl Peer {
             return refuse("it holds another type");
         }
         let mut part =
-            WindowPart::new(self.rank(), peer, id, handle.len as usize, PartAccess::Frames);
+            WindowPart::new(self.rank(), peer, id, handle.len as usize, PartPath::Requests);
         part.is_writable = handle.flags & RegionHandle::IS_WRITABLE != 0;
         Ok(RemoteRegion { peer: self.clone(), part, element: PhantomData })
     }

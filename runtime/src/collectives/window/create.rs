@@ -11,7 +11,7 @@ use crate::driver::Boxed;
 use crate::memory::{Exposed, Pages, Rights};
 use crate::ops::Shared;
 use crate::ops::rma::WindowPart;
-use crate::protocol::{CollectiveKind, Core, PartAccess, WindowId};
+use crate::protocol::{CollectiveKind, Core, PartPath, WindowId};
 use crate::transport::Remote;
 use crate::{Error, Result};
 
@@ -94,7 +94,7 @@ impl WindowState {
         Ok(info)
     }
 
-    fn add_part(&mut self, rank: usize, info: &PartInfo, reach: PartAccess) {
+    fn add_part(&mut self, rank: usize, info: &PartInfo, reach: PartPath) {
         let (peer, id) = (self.comm.peer(rank), WindowId(info.id));
         let part = WindowPart::new(rank, peer, id, info.len as usize, reach);
         self.parts[rank] =
@@ -139,7 +139,7 @@ impl WindowState {
                 let is_usable = info.has_remote != 0
                     && (info.has_device_atomics == 0 || core.has_device_atomics(peer));
                 let remote = is_usable.then_some(Remote { address: info.address, key: info.key });
-                core.part_access(peer, WindowId(info.id), remote, info.len as usize)
+                core.part_path(peer, WindowId(info.id), remote, info.len as usize)
             });
             self.add_part(rank, &info, reach);
         }

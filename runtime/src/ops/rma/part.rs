@@ -7,7 +7,7 @@ use telpher_datatype::Plain;
 use super::{MappedPart, UpdateOrder};
 use crate::ops::Shared;
 use crate::peer::PeerId;
-use crate::protocol::{PartAccess, WindowId};
+use crate::protocol::{PartPath, WindowId};
 
 /// The data of an access that sends none.
 pub(crate) const NO_DATA: &[u8] = &[];
@@ -26,7 +26,7 @@ pub(crate) struct WindowPart {
     pub id: WindowId,
     /// In bytes.
     pub len: usize,
-    pub reach: PartAccess,
+    pub reach: PartPath,
     /// The owner's RDMA device does the atomics.
     pub has_device_atomics: bool,
     /// Only a region can be read-only.
@@ -35,7 +35,7 @@ pub(crate) struct WindowPart {
 }
 
 impl WindowPart {
-    pub fn new(rank: usize, peer: PeerId, id: WindowId, len: usize, reach: PartAccess) -> Self {
+    pub fn new(rank: usize, peer: PeerId, id: WindowId, len: usize, reach: PartPath) -> Self {
         let updates = UpdateOrder::default();
         Self { rank, peer, id, len, reach, has_device_atomics: false, is_writable: true, updates }
     }
@@ -77,7 +77,7 @@ impl<'a, T: Plain> PartView<'a, T> {
 
     #[inline(always)]
     pub fn mapped(self) -> Option<MappedPart<'a>> {
-        let PartAccess::Mapped(memory, open_flag) = &self.part.reach else { return None };
+        let PartPath::Mapped(memory, open_flag) = &self.part.reach else { return None };
         Some(MappedPart { shared: self.shared, memory, open_flag })
     }
 }

@@ -8,7 +8,7 @@ use crate::memory::{Exposed, Opcode};
 use crate::ops::{RecvOp, SendOp, Shared, descriptor};
 use crate::peer::PeerId;
 use crate::protocol::{
-    AccessDescriptor, AccessPath, AnyDestination, AnySource, ContextId, MatchHeader, PartAccess,
+    AccessDescriptor, AccessPath, AnyDestination, AnySource, ContextId, MatchHeader, PartPath,
     Pattern, WindowId,
 };
 use crate::{Result, Status};
@@ -117,7 +117,7 @@ impl PartView<'_, u8> {
         let runs = access.location.layout.map_or(0, |layout| layout.runs().max_count());
         let has_long_runs = runs <= access.len / OFFLOADED_RUN;
         match self.part.reach {
-            PartAccess::Device(start) if has_long_runs => AccessPath::Device(start),
+            PartPath::Device(start) if has_long_runs => AccessPath::Device(start),
             _ => AccessPath::Requests,
         }
     }

@@ -32,7 +32,7 @@ fn lower_rank_chooses_the_best_connection_and_takes_an_answer_on_no_other() {
     let (connector, cx) = &mut connecting();
     [1, 0].into_iter().for_each(|transport| connector.on_connected(cx, PEER, transport));
     assert_eq!(connector.advance(cx, PEER), None);
-    let [hello @ Control::Hello { credit }] = cx.controls(PEER)[..] else { panic!("no greeting") };
+    let [hello @ Control::Hello { credit }] = cx.controls(PEER)[..] else { panic!("no `Hello`") };
     let mut answer = |transport| connector.on_frame(cx, PEER, transport, Frame::Control(hello));
     assert!(answer(1).is_err());
     assert_eq!(answer(0), Ok(Some(ConnectEvent::Agreed { transport: 0, credit })));

@@ -56,7 +56,7 @@ impl Audit {
             connections: connections.clients(),
             buffered_bytes: sender.buffered_bytes(),
             credit: by_lane(|link, lane| link.queue(lane).credit()),
-            lent: by_lane(|link, lane| link.window(lane).lent()),
+            lent: by_lane(|link, lane| link.receive_credit(lane).lent()),
         }
     }
 

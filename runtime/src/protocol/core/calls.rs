@@ -18,7 +18,7 @@ use crate::protocol::group::{Group, Member};
 use crate::protocol::link::{LISTENER, Link, Role};
 use crate::protocol::membership::Session;
 use crate::protocol::report::{Pending, hang_report};
-use crate::protocol::rma::origin::{AccessPath, AccessProgress, BatchPause, PartAccess};
+use crate::protocol::rma::origin::{AccessPath, AccessProgress, BatchPause, PartPath};
 use crate::protocol::rma::target::{PartMemory, PartPhase};
 use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::tagged::receiver::ReceiveKind;
@@ -75,7 +75,7 @@ impl Core {
         self.connect(desc.peer);
         // A program that only sends has had no reason to poll for the credit that came back.
         while self.sender.lacks_credit(&self.cx.links[desc.peer], desc, source)
-            && self.cx.budget.has_left()
+            && self.cx.budget.has_remaining()
             && self.poll(&mut ())
         {}
     }
@@ -189,10 +189,10 @@ impl Core {
 impl Core {
     delegate! {
         to self.origin {
-            pub fn part_access(
+            pub fn part_path(
                 &mut self, [&mut self.cx], peer: PeerId, part: WindowId, remote: Option<Remote>, len: usize,
-            ) -> PartAccess;
-            pub fn map_part(&mut self, [&self.cx], peer: PeerId, part: WindowId, memory: Exposed) -> PartAccess;
+            ) -> PartPath;
+            pub fn map_part(&mut self, [&self.cx], peer: PeerId, part: WindowId, memory: Exposed) -> PartPath;
             pub fn release_part(&mut self, [&mut self.cx], peer: PeerId, part: WindowId);
             pub fn post_access(&mut self, [&self.cx], desc: &AccessDescriptor<'_>, done: usize, waiter: Waiter) -> OpId;
             pub fn step_access(
@@ -246,7 +246,7 @@ impl Core {
             let pause = if is_full { self.send_batch(id, force) } else { None };
             if *done == desc.len {
                 return Ok(None);
-            } else if pause.is_some() || !self.cx.budget.has_left() {
+            } else if pause.is_some() || !self.cx.budget.has_remaining() {
                 return Ok(pause.or(Some(BatchPause::Budget)));
             }
         }

@@ -1,4 +1,4 @@
-//! Frames in and frames out: polling the transports and passing each event to its component, and flushing the links.
+//! Frames in and frames out: polling the transports and passing each event to its component, and sending what is queued.
 
 use std::ops::ControlFlow;
 
@@ -85,7 +85,7 @@ impl Core {
     }
 
     /// The fast path of a receive that is not posted: gives `recipient` a brief chance to
-    /// [intercept](Recipient::intercept) the next message from `peer`. Returns `true` if it has waited in vain.
+    /// [intercept](Recipient::intercept) the next message from `peer`. Returns `true` if the wait timed out.
     #[inline(always)]
     pub fn poll_peer(
         &mut self,
@@ -250,7 +250,7 @@ impl Core {
         match control {
             // This side has closed without waiting for the answer to its own `Hello`.
             Control::Hello { .. } if cx.links.closing().is_some() => {}
-            Control::Hello { .. } => return Err(Violation("a second greeting")),
+            Control::Hello { .. } => return Err(Violation("a second `Hello`")),
             Control::Rts { header, send, len, buffer } => {
                 let lane = header.context.lane();
                 match self.admit(peer, header, len, Credit::RTS)? {
@@ -347,7 +347,7 @@ impl Core {
         self.cx.links.scheduled() > 0 || self.cx.runnable() > 0
     }
 
-    /// Runs the operations that own their memory, flushes the scheduled links, and submits what has been sent.
+    /// Runs the operations that own their memory, sends what the scheduled links have queued, and submits what has been sent.
     #[inline(always)]
     pub fn work(&mut self) {
         if self.has_work() {
@@ -360,7 +360,7 @@ impl Core {
     #[inline(never)]
     fn pass(&mut self) {
         for _ in 0..self.cx.runnable() {
-            match self.cx.budget.has_left().then(|| self.cx.pop_runnable()).flatten() {
+            match self.cx.budget.has_remaining().then(|| self.cx.pop_runnable()).flatten() {
                 Some(OpRef::Send(id)) => self.sender.run_owned(&mut self.cx, id),
                 Some(OpRef::Receive(id)) => self.receiver.run_owned(&mut self.cx, id),
                 Some(OpRef::Access(_)) | None => break,
@@ -369,7 +369,7 @@ impl Core {
         // Even with no budget left, so that a FIN leaves with the poll that made it.
         for _ in 0..self.cx.links.scheduled() {
             let Some(peer) = self.cx.links.pop_scheduled() else { break };
-            self.flush(peer);
+            self.send_queued(peer);
             if self.cx.links[peer].is_hung_up() {
                 self.announce_close(peer);
                 self.cx.links.submit();
@@ -379,7 +379,7 @@ impl Core {
     }
 
     /// Sends what waits for a link, the most urgent first, for as long as there is room.
-    pub(super) fn flush(&mut self, peer: PeerId) {
+    pub(super) fn send_queued(&mut self, peer: PeerId) {
         if self.cx.links[peer].needs_connector() && !self.advance_connect(peer) {
             return;
         }
@@ -398,20 +398,20 @@ impl Core {
         }
         self.origin.resume_batches(cx, peer);
         // Gossip goes before the control frames, since the peer reads nothing after a `Goodbye`.
-        if !self.ring.flush(cx, peer) {
+        if !self.ring.send_gossip(cx, peer) {
             return;
         }
-        match cx.links.flush_control(&mut cx.budget, peer) {
+        match cx.links.send_queued_control(&mut cx.budget, peer) {
             Ok(true) => {}
             Ok(false) => return,
             Err(violation) => return self.on_violation(peer, violation),
         }
-        let is_flushed = self.sender.flush(cx, peer, Lane::Collectives)
-            && self.sender.flush(cx, peer, Lane::Notifications)
-            && self.flush_bulk(peer);
+        let has_sent_all = self.sender.send_queued(cx, peer, Lane::Collectives)
+            && self.sender.send_queued(cx, peer, Lane::Notifications)
+            && self.send_bulk(peer);
         if !self.cx.links[peer].is_full() {
             self.resume_stalled(peer);
-            if !is_flushed || self.cx.links[peer].stalled() > 0 {
+            if !has_sent_all || self.cx.links[peer].stalled() > 0 {
                 self.cx.links.schedule(peer);
             }
         }
@@ -431,21 +431,21 @@ impl Core {
 
     /// Sends the user's messages and one-sided traffic, which take turns to go first. Returns `false` if room or the
     /// work budget ran out.
-    fn flush_bulk(&mut self, peer: PeerId) -> bool {
+    fn send_bulk(&mut self, peer: PeerId) -> bool {
         let cx = &mut self.cx;
         let messages_first = cx.links[peer].do_messages_go_first();
-        let are_flushed = [messages_first, !messages_first].map(|is_messages| {
+        let have_sent_all = [messages_first, !messages_first].map(|is_messages| {
             let spent = cx.budget.spent();
-            let is_flushed = match is_messages {
-                true => self.sender.flush(cx, peer, Lane::User),
-                false => self.target.flush(cx, peer) && self.origin.flush(cx, peer),
+            let has_sent_all = match is_messages {
+                true => self.sender.send_queued(cx, peer, Lane::User),
+                false => self.target.send_responses(cx, peer) && self.origin.send_queued(cx, peer),
             };
             if cx.budget.spent() > spent {
                 cx.links[peer].note_served(is_messages);
             }
-            is_flushed
+            has_sent_all
         });
-        are_flushed == [true; 2]
+        have_sent_all == [true; 2]
     }
 
     fn resume_stalled(&mut self, peer: PeerId) {

@@ -365,7 +365,7 @@ impl Core {
             self.origin.command(&mut self.cx, peer, WindowId::NONE, Command::UnlockAll);
         }
         self.cx.links.queue_after_reads(peer, Control::Closing { has_stopped_sending: false });
-        // A link that is waiting for gossip about an unreachable peer gives up when it is next flushed.
+        // A link that is waiting for gossip about an unreachable peer gives up in the next pass.
         self.cx.links.schedule(peer);
         true
     }
@@ -389,7 +389,7 @@ impl Core {
 
     fn announce_close(&mut self, peer: PeerId) {
         if self.cx.links.announce_close(peer, self.owes_delivery(peer)) {
-            self.flush(peer);
+            self.send_queued(peer);
         }
     }
 

@@ -7,7 +7,7 @@ use crate::transport::Transport;
 #[derive(Default)]
 pub(crate) struct Effects {
     garbage: Vec<Garbage>,
-    pub notices: Vec<Notice>,
+    notices: Vec<Notice>,
 }
 
 /// Something that may take system calls to free.
@@ -33,8 +33,16 @@ pub(crate) enum Notice {
 }
 
 impl Effects {
+    pub fn notify(&mut self, notice: Notice) {
+        self.notices.push(notice);
+    }
+
+    pub fn notices(&self) -> &[Notice] {
+        &self.notices
+    }
+
     pub fn warn(&mut self, warning: String) {
-        self.notices.push(Notice::Warning(warning));
+        self.notify(Notice::Warning(warning));
     }
 
     pub fn free_later(&mut self, garbage: impl IntoIterator<Item = Garbage>) {
@@ -66,7 +74,7 @@ macro_rules! log {
     ($cx:expr, $level:ident, $($field:ident = $value:expr),*; $message:literal) => {
         if tracing::Level::$level <= tracing::level_filters::LevelFilter::current() {
             let ($($field,)*) = ($($value,)*);
-            $cx.effects.notices.push($crate::protocol::cx::Notice::Event(Box::new(move || {
+            $cx.effects.notify($crate::protocol::cx::Notice::Event(Box::new(move || {
                 tracing::event!(target: "telpher", tracing::Level::$level, $($field,)* $message);
             })));
         }

@@ -62,7 +62,7 @@ impl Cx {
     pub fn report_departure(&mut self, peer: PeerId) {
         let links = &self.links;
         if links.role() == Role::Rank && links.closing().is_none() && peer != links.me() {
-            self.effects.notices.push(Notice::Departure(peer));
+            self.effects.notify(Notice::Departure(peer));
         }
     }
 }

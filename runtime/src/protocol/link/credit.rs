@@ -1,14 +1,16 @@
 //! The two ends of a lane's flow control.
 
+use delegate::delegate;
+
 use crate::protocol::fifo::Fifo;
-use crate::protocol::table::OpId;
+use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::wire::Credit;
 
 /// The sender's end: its credit, and the sends that wait for credit or room, in the order of posting.
 #[derive(Default)]
 pub(crate) struct SendQueue {
     credit: Credit,
-    pub sends: Fifo<OpId>,
+    sends: Fifo<OpId>,
 }
 
 impl SendQueue {
@@ -48,6 +50,20 @@ impl SendQueue {
         self.covers(cost).then(|| self.spend(cost)).is_some()
     }
 
+    delegate! {
+        to self.sends {
+            pub fn is_empty(&self) -> bool;
+            pub fn len(&self) -> usize;
+            pub fn front(&self) -> Option<&OpId>;
+            pub fn push_back(&mut self, send: OpId);
+            pub fn withdraw(&mut self, send: OpRef);
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = OpId> {
+        self.sends.iter().copied()
+    }
+
     /// Removes the first send, which has left, and spends its message credit.
     pub fn pop_sent(&mut self) {
         self.sends.pop_front();
@@ -57,7 +73,7 @@ impl SendQueue {
 
 /// The receiver's end: how much credit the sender has, and how much is tied up in unexpected messages.
 #[derive(Default)]
-pub(crate) struct CreditWindow {
+pub(crate) struct ReceiveCredit {
     messages: Account,
     bytes: Account,
 }
@@ -91,7 +107,7 @@ impl Account {
     }
 }
 
-impl CreditWindow {
+impl ReceiveCredit {
     pub(super) fn new(limit: Credit) -> Self {
         let account = |limit| Account { limit, held: 0, lent: limit };
         Self { messages: account(limit.messages), bytes: account(limit.bytes) }
@@ -148,23 +164,23 @@ mod tests {
 
     #[test]
     fn sender_that_has_run_out_gets_each_credit_as_it_frees() {
-        let mut window = CreditWindow::new(Credit { messages: 100, bytes: 0 });
+        let mut credit = ReceiveCredit::new(Credit { messages: 100, bytes: 0 });
         for _ in 0..100 {
-            assert!(window.spend(Credit::RTS));
-            window.hold(Credit::RTS);
-            assert_eq!(window.lend(), None);
+            assert!(credit.spend(Credit::RTS));
+            credit.hold(Credit::RTS);
+            assert_eq!(credit.lend(), None);
         }
-        assert!(!window.spend(Credit::RTS));
-        window.release(Credit::RTS);
-        assert_eq!(window.lend(), Some(Credit::RTS));
+        assert!(!credit.spend(Credit::RTS));
+        credit.release(Credit::RTS);
+        assert_eq!(credit.lend(), Some(Credit::RTS));
     }
 
     #[test]
     fn credit_for_matched_messages_goes_back_in_batches() {
-        let mut window = CreditWindow::new(Credit { messages: 1000, bytes: 1 << 20 });
+        let mut credit = ReceiveCredit::new(Credit { messages: 1000, bytes: 1 << 20 });
         let returns = (0..10_000).filter(|_| {
-            assert!(window.spend(Credit::eager(64)));
-            window.lend().is_some()
+            assert!(credit.spend(Credit::eager(64)));
+            credit.lend().is_some()
         });
         assert_eq!(returns.count(), 10_000 / 251);
     }

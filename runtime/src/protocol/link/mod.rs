@@ -237,7 +237,7 @@ impl Links {
         let link = &mut self[peer];
         let (phase, control) = if !owes_delivery {
             (Phase::SaidGoodbye, Control::Goodbye)
-        } else if Lane::ALL.iter().all(|&lane| link.queue(lane).sends.is_empty()) {
+        } else if Lane::ALL.iter().all(|&lane| link.queue(lane).is_empty()) {
             (Phase::StoppedSending, Control::Closing { has_stopped_sending: true })
         } else {
             return false;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use super::Undelivered;
-use super::credit::{CreditWindow, SendQueue};
+use super::credit::{ReceiveCredit, SendQueue};
 use crate::protocol::fifo::Fifo;
 use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::wire::{Control, Credit, Lane};
@@ -42,7 +42,7 @@ pub(crate) struct Link {
     pub(super) undelivered: Undelivered,
 
     queues: [SendQueue; Lane::ALL.len()],
-    pub(super) windows: [CreditWindow; Lane::ALL.len()],
+    pub(super) receive_credits: [ReceiveCredit; Lane::ALL.len()],
     /// The peer's messages that have a record here.
     pub(super) messages: usize,
     pub(super) stats: PeerStats,
@@ -93,7 +93,7 @@ impl Link {
             max_body: eager_limit,
 
             queues: credit.map(|credit| SendQueue::new(Credit { messages: 0, ..credit })),
-            windows: credit.map(CreditWindow::new),
+            receive_credits: credit.map(ReceiveCredit::new),
             ..Self::default()
         }
     }
@@ -184,7 +184,7 @@ impl Link {
         self.phase == Phase::Disconnected
     }
 
-    /// Has these transports, a bit for each, disconnected when the link is next flushed.
+    /// Has these transports, a bit for each, disconnected in the next pass over the link.
     pub fn mark_unwanted(&mut self, transports: u32) {
         self.unwanted |= transports;
     }
@@ -227,17 +227,17 @@ impl Link {
     }
 
     pub fn queued_sends(&self) -> impl Iterator<Item = OpId> {
-        self.queues.iter().flat_map(|queue| queue.sends.iter().copied())
+        self.queues.iter().flat_map(SendQueue::iter)
     }
 
     #[inline]
-    pub fn window(&self, lane: Lane) -> &CreditWindow {
-        &self.windows[lane as usize]
+    pub fn receive_credit(&self, lane: Lane) -> &ReceiveCredit {
+        &self.receive_credits[lane as usize]
     }
 
     #[inline]
-    pub fn window_mut(&mut self, lane: Lane) -> &mut CreditWindow {
-        &mut self.windows[lane as usize]
+    pub fn receive_credit_mut(&mut self, lane: Lane) -> &mut ReceiveCredit {
+        &mut self.receive_credits[lane as usize]
     }
 
     /// The peer's messages that have a record here, matched or not.
@@ -247,7 +247,7 @@ impl Link {
 
     /// What the peer's messages in the unexpected queue take up.
     pub fn unexpected(&self) -> Credit {
-        let held = self.windows.each_ref().map(CreditWindow::held);
+        let held = self.receive_credits.each_ref().map(ReceiveCredit::held);
         let messages = held.iter().map(|held| held.messages).sum();
         Credit { messages, bytes: held.iter().map(|held| held.bytes).sum() }
     }
@@ -255,16 +255,16 @@ impl Link {
     /// For an endpoint's link to itself: whether a message is in flight, or is about to leave.
     pub fn is_looping_back(&self) -> bool {
         let is_in_flight =
-            |lane| self.window(lane).lent().messages != self.queue(lane).credit().messages;
+            |lane| self.receive_credit(lane).lent().messages != self.queue(lane).credit().messages;
         let user = self.queue(Lane::User);
         is_in_flight(Lane::User)
             || is_in_flight(Lane::Notifications)
-            || user.credit().messages > 0 && !user.sends.is_empty()
+            || user.credit().messages > 0 && !user.is_empty()
     }
 
     pub fn stats(&self) -> PeerStats {
         let Credit { messages: unexpected_messages, bytes: unexpected_bytes } = self.unexpected();
-        let queued_sends = self.queues.iter().map(|queue| queue.sends.len()).sum();
+        let queued_sends = self.queues.iter().map(SendQueue::len).sum();
         PeerStats { queued_sends, unexpected_messages, unexpected_bytes, ..self.stats }
     }
 

@@ -154,7 +154,7 @@ impl Links {
     ///
     /// It fails for a client that keeps sending and reads no replies. An honest client has to read to get credit,
     /// and each message that it has credit for causes at most three replies.
-    pub fn flush_control(&mut self, budget: &mut Budget, peer: PeerId) -> Checked<bool> {
+    pub fn send_queued_control(&mut self, budget: &mut Budget, peer: PeerId) -> Checked<bool> {
         while let Some(&control) = self[peer].control.front() {
             if !self.send_control(budget, peer, &control) {
                 let (link, limit) =
@@ -172,7 +172,7 @@ impl Links {
     /// Returns credit to `peer`, if enough has become free.
     #[inline(always)]
     pub fn return_credit(&mut self, peer: PeerId, lane: Lane) {
-        if let Some(credit) = self[peer].window_mut(lane).lend() {
+        if let Some(credit) = self[peer].receive_credit_mut(lane).lend() {
             self.queue_control(peer, Control::Credit { lane, credit });
         }
     }
@@ -198,7 +198,7 @@ impl Links {
         self.has_buffering_link
     }
 
-    /// Has the link flushed in the next pass.
+    /// Has the next pass send what waits for the link.
     #[inline]
     pub fn schedule(&mut self, peer: PeerId) {
         if !std::mem::replace(&mut self[peer].is_scheduled, true) {
@@ -211,7 +211,7 @@ impl Links {
         self.scheduled.len()
     }
 
-    /// The next link to flush. It cannot be scheduled again until it has been [unscheduled](Self::unschedule).
+    /// The next link that has something to do. It cannot be scheduled again until it has been [unscheduled](Self::unschedule).
     pub fn pop_scheduled(&mut self) -> Option<PeerId> {
         self.scheduled.pop_front()
     }
@@ -230,7 +230,7 @@ impl Links {
     }
 
     /// Waits briefly for the next frame from `peer`. If that is an eager message within its credit in `lane`, it
-    /// is shown to `take`. Returns whether it was taken, or `None` if no frame came.
+    /// is shown to `take`. Returns `true` if the wait timed out.
     #[inline(always)]
     pub fn poll_peer(
         &mut self,
@@ -238,25 +238,25 @@ impl Links {
         peer: PeerId,
         lane: Lane,
         mut take: impl FnMut(MatchHeader, &[u8]) -> bool,
-    ) -> Option<bool> {
+    ) -> bool {
         // Submit the other transports now. This one's fence is cheaper after the wait, when its stores have drained.
         if self.unsubmitted & !(1 << self[peer].transport) != 0 {
             self.submit();
         }
         let link = self.by_peer.get_mut(peer).expect("the peer has a link");
-        let (window, mut len) = (&mut link.windows[lane as usize], 0);
+        let (credit, mut len) = (&mut link.receive_credits[lane as usize], 0);
         let is_taken = self.transports[link.transport].poll_peer(peer, &mut |&header, body| {
             let Some(header) = MatchHeader::of_eager(header) else { return false };
             len = body.len();
-            window.covers(Credit::eager(len)) && take(header, body)
+            credit.covers(Credit::eager(len)) && take(header, body)
         });
         if is_taken == Some(true) {
-            window.spend(Credit::eager(len));
+            credit.spend(Credit::eager(len));
             link.count_received(len);
             budget.spend_frame(len);
             self.return_credit(peer, lane);
         }
-        is_taken
+        is_taken.is_none()
     }
 
     /// Asks every transport for a wake-up. The caller polls once more before it sleeps.

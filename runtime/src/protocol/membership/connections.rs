@@ -102,7 +102,7 @@ impl Connections {
         self.note_departed(place, None);
         let peer = self.queue[&place];
         if self.by_peer.get(peer)?.handles == 0 {
-            cx.effects.notices.push(Notice::Loss(format!(
+            cx.effects.notify(Notice::Loss(format!(
                 "dropped {} message(s) from {}, which has gone, to make room for new clients: they \
                  had not been received (receive every tag, or raise TELPHER_MAX_CONNECTIONS)",
                 cx.links[peer].messages(),
@@ -232,9 +232,7 @@ impl Connections {
             return false;
         }
         if let Err(lost) = link.take_undelivered() {
-            cx.effects
-                .notices
-                .push(Notice::Loss(format!("for {}, {lost}", cx.links.name(&[peer]))));
+            cx.effects.notify(Notice::Loss(format!("for {}, {lost}", cx.links.name(&[peer]))));
         }
         if messages == 0 {
             cx.links.clear(peer);

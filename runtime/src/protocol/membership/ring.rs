@@ -188,11 +188,11 @@ impl Ring {
 
     /// Sends a relay the gossip that it has not had. Returns `false` if room ran out.
     #[inline]
-    pub fn flush(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
-        self.log.is_empty() || self.send_gossip(cx, peer)
+    pub fn send_gossip(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
+        self.log.is_empty() || self.send_log(cx, peer)
     }
 
-    fn send_gossip(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
+    fn send_log(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
         let Some(sent) = self.sent.get_mut(peer) else { return true };
         for ranks in self.log[*sent..].chunks(cx.links[peer].max_body() / MAX_ITEM_LEN - 1) {
             let item = |&rank: &PeerId| Some((rank, self.fates[rank.index()]?));

@@ -23,7 +23,7 @@ fn gossip_of_a_close_is_believed_and_of_a_loss_is_checked() {
         [RingEvent::Gone(closed), RingEvent::Suspect(lost), RingEvent::Connect(PEER)]
     );
     assert!(cx.links.check_open(closed).is_err() && cx.links.check_open(lost).is_ok());
-    assert!(ring.flush(cx, PEER) && ring.flush(cx, PEER));
+    assert!(ring.send_gossip(cx, PEER) && ring.send_gossip(cx, PEER));
     assert_eq!(Vec::from_iter(cx.sent(PEER).into_iter().map(|(_, body)| body)), [gossip]);
 }
 

@@ -52,7 +52,7 @@ impl Fixture {
 
     /// Takes the frames that have been sent to `peer` or are queued for it, with their bodies.
     pub fn sent(&mut self, peer: PeerId) -> Vec<(Frame, Vec<u8>)> {
-        self.cx.links.flush_control(&mut self.cx.budget, peer).unwrap();
+        self.cx.links.send_queued_control(&mut self.cx.budget, peer).unwrap();
         let frames = self.network.lock().take_frames(0, peer.index());
         frames
             .into_iter()

@@ -46,7 +46,7 @@ impl Input<'_> {
         }
         if kind == Control::HEADER[0] as u8 && shape & 0x20 == 0 {
             // A variant, and as much of the input as its fields take. That is often well formed.
-            let spelled = [&[flags + shape % 8], &self.0[..self.0.len().min(64)]].concat();
+            let spelled = [&[flags + 8 * (shape % 3)], &self.0[..self.0.len().min(64)]].concat();
             if let Ok((_, rest)) = codec::decode_prefix::<Control>(&spelled) {
                 body = spelled[..spelled.len() - rest.len()].into();
                 self.0 = &self.0[body.len() - 1..];

@@ -14,7 +14,7 @@ use crate::memory::{Buffer, Location, Opcode, Owned};
 use crate::peer::PeerId;
 use crate::protocol::cx::WIDE_LOOKAHEAD;
 use crate::protocol::{
-    AccessDescriptor, AccessPath, Audit, Core, PartAccess, SendDescriptor, WindowId,
+    AccessDescriptor, AccessPath, Audit, Core, PartPath, SendDescriptor, WindowId,
 };
 use crate::transport::Remote;
 
@@ -92,8 +92,8 @@ impl Simulation {
                 )
                 .unwrap();
             let remote = core.part_address(id, PeerId(0));
-            let reach = core.part_access(PeerId(0), id, remote, LONGEST);
-            (id, if let PartAccess::Device(remote) = reach { Some(remote) } else { None })
+            let reach = core.part_path(PeerId(0), id, remote, LONGEST);
+            (id, if let PartPath::Device(remote) = reach { Some(remote) } else { None })
         });
         let (windows, drops) = (windows.collect(), random.u8(0..4) > 0);
         let (actors, messages) = (Vec::new(), Vec::new());

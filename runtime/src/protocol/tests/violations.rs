@@ -126,7 +126,7 @@ fn request_that_makes_no_sense_ends_the_link() {
 }
 
 #[test]
-fn origin_that_reads_no_responses_is_cut_off_at_the_request_window() {
+fn origin_that_reads_no_responses_is_cut_off_at_its_limit() {
     let mut pair = Pair::new();
     let served = (0..100_000).take_while(|_| pair.apply(Opcode::Get, 0, LEN, &[0])).count();
     // The wire takes eight responses.

@@ -17,7 +17,7 @@ pub(crate) struct Credit {
 
 impl Credit {
     /// What each peer gets for collectives. A rank is seldom more than a few steps ahead of another.
-    const COLLECTIVES: Self = Self { messages: 1 << 16, bytes: 4 << 20 };
+    pub const COLLECTIVES: Self = Self { messages: 1 << 16, bytes: 4 << 20 };
 
     /// What each peer gets for notifications, which are empty.
     pub const NOTIFICATIONS: Self = Self { messages: 1 << 18, bytes: 0 };

@@ -4,7 +4,8 @@
 //! field at the top. A [`Data`] frame is described by its header alone, so that its body can be filled in place.
 //! A [`Control`] frame is a postcard value in the body.
 //!
-//! To add a frame, add a variant to [`Control`], and an arm to `Core::on_control` that calls its component.
+//! The order of [`Control`]'s variants is part of the wire format, so a new frame goes at the end. It also needs an arm
+//! in `Core::on_control`, which calls its component.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

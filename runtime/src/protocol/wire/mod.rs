@@ -17,6 +17,6 @@ pub(crate) use self::frame::{
 };
 pub(crate) use self::layouts::{LayoutCache, LayoutSlot, SentLayouts};
 pub(crate) use self::packet::{
-    AccessDescriptor, OUTSIDE, Packet, PacketBuilder, PacketSummary, REQUEST_COST, REQUEST_WINDOW,
+    AccessDescriptor, MAX_UNANSWERED, OUTSIDE, Packet, PacketBuilder, PacketSummary, REQUEST_COST,
     SinglePiece,
 };

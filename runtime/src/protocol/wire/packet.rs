@@ -21,7 +21,7 @@ use crate::protocol::data::Source;
 
 /// Bounds the requests that one origin has unanswered at one target, and so what the target holds. It counts their
 /// bodies and responses, and is as much as 40 µs carry at 400 Gbit/s.
-pub(crate) const REQUEST_WINDOW: usize = 2 << 20;
+pub(crate) const MAX_UNANSWERED: usize = 2 << 20;
 
 /// What each request counts for on top of those bytes, for its record.
 pub(crate) const REQUEST_COST: usize = 128;

@@ -112,9 +112,9 @@ impl Origin {
 
     /// Gives up waiting for a lock. A request that has not left is withdrawn, so that none pile up for a stopped peer.
     pub fn cancel_lock(&mut self, cx: &mut Cx, peer: PeerId, window: WindowId, lock: OpId) {
-        let has_left = !self.accesses[lock].is_queued;
+        let is_sent = !self.accesses[lock].is_queued;
         self.remove(cx, lock);
-        if has_left {
+        if is_sent {
             self.command(cx, peer, window, Command::Unlock { lock });
         }
     }
@@ -170,7 +170,7 @@ impl Origin {
         while let Access { issued, is_queued: false, waiter, .. } = self.accesses[id]
             && issued < end
         {
-            if !cx.budget.has_left() {
+            if !cx.budget.has_remaining() {
                 cx.waiters.notify(waiter);
                 return true;
             }
@@ -225,7 +225,7 @@ impl Origin {
 
     fn send_request(&mut self, cx: &mut Cx, id: OpId, request: Request, fill: Fill<'_>) {
         let access = &mut self.accesses[id];
-        access.is_queued = !self.requests.send(cx, access.peer, request, fill);
+        access.is_queued = self.requests.send(cx, access.peer, request, fill);
         access.awaited += 1;
     }
 

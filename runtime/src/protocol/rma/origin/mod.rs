@@ -57,11 +57,11 @@ struct TargetState {
 }
 
 /// The best way to reach a part of a window.
-pub(crate) enum PartAccess {
+pub(crate) enum PartPath {
     /// The flag is cleared when the target closes or is lost, or this rank closes.
     Mapped(Exposed, Arc<AtomicBool>),
     Device(Remote),
-    Frames,
+    Requests,
 }
 
 impl Origin {
@@ -71,35 +71,35 @@ impl Origin {
     }
 
     /// Chooses how to reach a part of `len` bytes, which its target has exposed at `remote` if at all.
-    pub fn part_access(
+    pub fn part_path(
         &mut self,
         cx: &mut Cx,
         peer: PeerId,
         part: WindowId,
         remote: Option<Remote>,
         len: usize,
-    ) -> PartAccess {
+    ) -> PartPath {
         let Some(remote) = remote.filter(|_| cx.links.check_open(peer).is_ok()) else {
-            return PartAccess::Frames;
+            return PartPath::Requests;
         };
         let transport = cx.links.transport(peer);
         if transport.offload().is_some() {
-            return PartAccess::Device(remote);
+            return PartPath::Device(remote);
         }
         match transport.direct().and_then(|it| it.map(peer, remote, Exposed::footprint(len)).ok()) {
             Some(mapping) => self.map_part(cx, peer, part, Exposed::new(Arc::new(mapping), len)),
-            None => PartAccess::Frames,
+            None => PartPath::Requests,
         }
     }
 
     /// Notes that a part is mapped as `memory`.
-    pub fn map_part(&mut self, cx: &Cx, peer: PeerId, id: WindowId, memory: Exposed) -> PartAccess {
+    pub fn map_part(&mut self, cx: &Cx, peer: PeerId, id: WindowId, memory: Exposed) -> PartPath {
         let (target, is_open) = (self.targets.or_default(peer), cx.links[peer].is_open());
         if is_open {
             target.mapped.insert(id, memory.clone());
         }
         let flag = target.is_open.get_or_insert_with(|| Arc::new(is_open.into()));
-        PartAccess::Mapped(memory, flag.clone())
+        PartPath::Mapped(memory, flag.clone())
     }
 
     /// Tells `peer` that this rank has finished with one of its parts.
@@ -115,9 +115,9 @@ impl Origin {
     }
 
     /// Sends the requests that wait. Returns `false` if room or the work budget ran out.
-    pub fn flush(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
-        while cx.budget.has_left() {
-            let Some(sent) = self.requests.flush_next(cx, peer) else {
+    pub fn send_queued(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
+        while cx.budget.has_remaining() {
+            let Some(sent) = self.requests.send_next(cx, peer) else {
                 return !cx.links[peer].is_full();
             };
             self.on_dequeued(cx, peer, sent.requester, sent.len);
@@ -133,7 +133,7 @@ impl Origin {
         }
     }
 
-    /// Has the link flushed if requests wait, now that what held them up may be over.
+    /// Schedules the link if requests wait, now that what held them up may be over.
     pub fn retry_requests(&self, cx: &mut Cx, peer: PeerId) {
         if self.requests.is_backed_up(peer) {
             cx.links.schedule(peer);
@@ -172,7 +172,8 @@ impl Origin {
     #[cold]
     pub fn on_rejection(&mut self, cx: &mut Cx, peer: PeerId) -> Checked {
         if let Requester::Access(id) = self.requests.end_oldest(peer, true)? {
-            let cause = "it has been revoked, or its handle is not the one that was given";
+            let cause = "it has been revoked, its handle is not the one that was given, or it has \
+                         too many lock requests";
             self.fail_access(cx, id, Error::Region { rank: cx.links.number_of(peer), cause });
         }
         cx.links.schedule(peer);

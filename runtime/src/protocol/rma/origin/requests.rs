@@ -9,7 +9,7 @@ use crate::protocol::cx::Cx;
 use crate::protocol::fifo::{Fifo, Withdrawable};
 use crate::protocol::table::{OpId, OpRef, PeerMap};
 use crate::protocol::wire::{
-    Checked, Command, Data, LayoutSlot, REQUEST_COST, REQUEST_WINDOW, SentLayouts, Violation,
+    Checked, Command, Data, LayoutSlot, MAX_UNANSWERED, REQUEST_COST, SentLayouts, Violation,
     WindowId,
 };
 use crate::transport::Fill;
@@ -25,10 +25,10 @@ pub(super) struct RequestStreams {
 
 #[derive(Default)]
 struct RequestStream {
-    /// The requests that found the link or the request window full.
+    /// The requests that found the link full, or too much unanswered.
     queue: Fifo<QueuedRequest>,
     unanswered: VecDeque<Unanswered>,
-    /// How much of the request window those take up.
+    /// What those count towards `MAX_UNANSWERED`.
     in_flight: usize,
     layouts: SentLayouts,
 }
@@ -74,12 +74,12 @@ impl Withdrawable for QueuedRequest {
 }
 
 impl RequestStream {
-    /// Returns `false` if the link or the request window is full.
+    /// Returns `false` if the link is full, or too much is unanswered.
     fn try_send(&mut self, cx: &mut Cx, peer: PeerId, request: Request, fill: Fill<'_>) -> bool {
         let Request { window, command, len, fetched, requester } = request;
         let (header, cost) =
             (Data::Request { window, command }.encode(), REQUEST_COST + len + fetched);
-        let is_sent = self.in_flight + cost <= REQUEST_WINDOW
+        let is_sent = self.in_flight + cost <= MAX_UNANSWERED
             && cx.links.send(&mut cx.budget, peer, header, len, fill);
         if is_sent {
             self.in_flight += cost;
@@ -90,7 +90,7 @@ impl RequestStream {
 }
 
 impl RequestStreams {
-    /// Sends a request, or else queues a copy of it. Returns whether it has left.
+    /// Sends a request, or else queues a copy of it. Returns whether it is queued.
     pub fn send(&mut self, cx: &mut Cx, peer: PeerId, request: Request, fill: Fill<'_>) -> bool {
         let (stream, link) = (self.by_target.or_default(peer), &cx.links[peer]);
         // A release lets the target free memory, and a flush must also cover the device's atomics, which are reads.
@@ -100,7 +100,7 @@ impl RequestStreams {
             && stream.queue.is_empty()
             && stream.try_send(cx, peer, request, fill)
         {
-            return true;
+            return false;
         }
         let mut body = cx.scratch.take(request.len);
         body.resize(request.len, 0);
@@ -108,7 +108,7 @@ impl RequestStreams {
         cx.budget.spend_frame(request.len);
         stream.queue.push_back(QueuedRequest { request, body, after_reads });
         self.queued += 1;
-        false
+        true
     }
 
     /// Sends a request that has no body, unless the peer takes no more. Returns whether it is queued.
@@ -121,7 +121,7 @@ impl RequestStreams {
         requester: Requester,
     ) -> bool {
         let request = Request { window, command, len: 0, fetched: 0, requester };
-        cx.links[peer].is_open() && !self.send(cx, peer, request, &mut |_| {})
+        cx.links[peer].is_open() && self.send(cx, peer, request, &mut |_| {})
     }
 
     /// The slot in which `peer` will have `layout` by the time of the next request, if it can cache the layout.
@@ -141,7 +141,7 @@ impl RequestStreams {
     }
 
     /// Sends the first request of the queue and returns it, unless it must wait for room, responses or the device.
-    pub fn flush_next(&mut self, cx: &mut Cx, peer: PeerId) -> Option<Request> {
+    pub fn send_next(&mut self, cx: &mut Cx, peer: PeerId) -> Option<Request> {
         let stream = self.by_target.get_mut(peer)?;
         if !cx.links[peer].have_reads_ended(stream.queue.front()?.after_reads) {
             return None;

@@ -11,7 +11,7 @@ use super::{Part, PartMemory, RmaTarget};
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Scratch};
 use crate::protocol::wire::{
-    Checked, Command, Data, LayoutCache, OUTSIDE, Packet, REQUEST_COST, REQUEST_WINDOW, Violation,
+    Checked, Command, Data, LayoutCache, MAX_UNANSWERED, OUTSIDE, Packet, REQUEST_COST, Violation,
     WindowId, decode,
 };
 use crate::transport::Token;
@@ -35,7 +35,7 @@ pub(super) struct Incoming {
     /// The first of those waits for an accumulate lock or for the device.
     is_blocked: bool,
     responses: VecDeque<Response>,
-    /// What both take up of the origin's request window.
+    /// What both count towards `MAX_UNANSWERED`.
     held: usize,
     layouts: LayoutCache,
 }
@@ -55,8 +55,8 @@ struct Response {
 }
 
 impl Incoming {
-    fn check_window(&self) -> Checked {
-        (self.held <= REQUEST_WINDOW).then_some(()).ok_or(Violation("too many unanswered requests"))
+    fn check_backlog(&self) -> Checked {
+        (self.held <= MAX_UNANSWERED).then_some(()).ok_or(Violation("too many unanswered requests"))
     }
 
     /// Completes the oldest request that is not complete. If it has fetched nothing, it shares the last response.
@@ -95,7 +95,7 @@ impl RmaTarget {
             incoming.deferred.push_back(DeferredRequest { window, command, body: copy });
             cx.links.schedule(peer);
         }
-        self.incoming.or_default(peer).check_window()
+        self.incoming.or_default(peer).check_backlog()
     }
 
     /// Applies a request and queues its response. Returns `false` if it is blocked.
@@ -236,7 +236,7 @@ impl RmaTarget {
     /// Applies an origin's deferred requests until one is blocked. Returns `false` if the work budget ran out.
     pub fn apply_deferred(&mut self, cx: &mut Cx, peer: PeerId) -> Checked<bool> {
         while let Some(incoming) = self.incoming.get_mut(peer) {
-            if !cx.budget.has_left() {
+            if !cx.budget.has_remaining() {
                 return Ok(false);
             }
             let next = if incoming.is_blocked { None } else { incoming.pop_deferred() };
@@ -245,7 +245,7 @@ impl RmaTarget {
             let DeferredRequest { window, command, ref body } = request;
             let is_applied = self.apply(cx, IncomingRequest { peer, window, command, body })?;
             let incoming = self.incoming.or_default(peer);
-            incoming.check_window()?;
+            incoming.check_backlog()?;
             if is_applied {
                 cx.scratch.give(request.body);
             } else {
@@ -257,7 +257,7 @@ impl RmaTarget {
     }
 
     /// Sends the responses that wait. Returns `false` if room or the work budget ran out.
-    pub fn flush(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
+    pub fn send_responses(&mut self, cx: &mut Cx, peer: PeerId) -> bool {
         let Some(Incoming { responses, held, .. }) = self.incoming.get_mut(peer) else {
             return true;
         };
@@ -268,7 +268,9 @@ impl RmaTarget {
             let frame =
                 if response.is_rejection { Data::Rejection } else { Data::Response { done } };
             let header = frame.encode();
-            if !cx.budget.has_left() || !cx.links.send_bytes(&mut cx.budget, peer, header, part) {
+            if !cx.budget.has_remaining()
+                || !cx.links.send_bytes(&mut cx.budget, peer, header, part)
+            {
                 return false;
             }
             *held -= done as usize * REQUEST_COST + part.len();

@@ -74,7 +74,7 @@ impl Receiver {
     }
 
     /// The fast path: gives `recipient` a brief chance to intercept the next message from `peer`. Anything unusual
-    /// is left for the general path. Returns `true` if no frame came.
+    /// is left for the general path. Returns `true` if the wait timed out.
     #[inline(always)]
     pub fn poll_peer(
         &self,
@@ -89,7 +89,7 @@ impl Receiver {
             let status = Status::new(rank, header.tag, body.len(), header.signature);
             recipient.may_intercept(header) && recipient.intercept(envelope, status, body)
         };
-        cx.links.poll_peer(&mut cx.budget, peer, context.lane(), intercept).is_none()
+        cx.links.poll_peer(&mut cx.budget, peer, context.lane(), intercept)
     }
 
     /// Spends the sender's credit for a message, and checks that it is a member. Returns `None` if the message is to
@@ -105,7 +105,7 @@ impl Receiver {
     ) -> Checked<Option<Arrival>> {
         let MatchHeader { context, tag, signature, .. } = header;
         let link = &mut cx.links[source];
-        if !link.window_mut(context.lane()).spend(cost) {
+        if !link.receive_credit_mut(context.lane()).spend(cost) {
             return Err(OVERDRAWN);
         }
         link.count_received(len);
@@ -310,7 +310,7 @@ impl Receiver {
         let message = &mut self.messages[slot];
         let Message { envelope, order, .. } = *message;
         message.receive = None;
-        cx.links[envelope.source].window_mut(envelope.context.lane()).hold(message.cost());
+        cx.links[envelope.source].receive_credit_mut(envelope.context.lane()).hold(message.cost());
         self.unexpected.insert(envelope, slot, order);
     }
 
@@ -319,7 +319,7 @@ impl Receiver {
         let message = &self.messages[slot];
         let (source, lane) = (message.envelope.source, message.envelope.context.lane());
         self.unexpected.remove(slot);
-        cx.links[source].window_mut(lane).release(message.cost());
+        cx.links[source].receive_credit_mut(lane).release(message.cost());
         cx.links.return_credit(source, lane);
     }
 
@@ -361,7 +361,7 @@ impl Receiver {
         {
             self.drop_unexpected(cx, slot);
         }
-        if cx.links[peer].window(Lane::Notifications).held().messages > 0 {
+        if cx.links[peer].receive_credit(Lane::Notifications).held().messages > 0 {
             for slot in self.scan_unexpected(|envelope| envelope.source == peer) {
                 self.drop_unexpected(cx, slot);
             }

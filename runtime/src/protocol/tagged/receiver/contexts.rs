@@ -33,7 +33,9 @@ impl Receiver {
         let Some(MatchingContext { group, .. }) = self.contexts.remove(&context) else { return };
         // A service revokes regions all the time, and few of them have notifications.
         let has_sent = |peer| {
-            cx.links.get(peer).is_some_and(|it| it.window(context.lane()).held().messages > 0)
+            cx.links
+                .get(peer)
+                .is_some_and(|it| it.receive_credit(context.lane()).held().messages > 0)
         };
         if context.lane() != Lane::Notifications
             || group.members().any(|member| has_sent(member.peer))

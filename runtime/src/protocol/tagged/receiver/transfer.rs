@@ -236,7 +236,7 @@ impl Transfer {
             return None;
         }
         while let rest @ 1.. = self.status.len() - self.reassembly.arrived() {
-            if !cx.budget.has_left() {
+            if !cx.budget.has_remaining() {
                 return Some(Pull::OutOfBudget);
             }
             let (offset, direct) = (self.reassembly.arrived(), cx.links.transport(peer).direct()?);

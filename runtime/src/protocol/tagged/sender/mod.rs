@@ -122,7 +122,7 @@ impl Sender {
         let (lane, cost) = (header.context.lane(), Credit::eager(len));
         let frame = Data::Eager(header).encode();
         let is_sent = link.is_open()
-            && link.queue(lane).sends.is_empty()
+            && link.queue(lane).is_empty()
             && link.queue(lane).covers(cost)
             && cx.links.send_from(&mut cx.budget, peer, frame, source, 0..len);
         if is_sent {
@@ -140,7 +140,7 @@ impl Sender {
         !link.queue(desc.header.context.lane()).covers(cost)
     }
 
-    /// Queues a send to a peer that has a link. It leaves when that link is next flushed, if it can.
+    /// Queues a send to a peer that has a link. It leaves in the next pass over that link, if it can.
     pub fn post(
         &mut self,
         cx: &mut Cx,
@@ -153,7 +153,7 @@ impl Sender {
         let link = &mut cx.links[peer];
         let queue = link.queue(lane);
         let must_wait =
-            self.lacks_credit(link, &desc, source) || queue.credit().messages <= queue.sends.len();
+            self.lacks_credit(link, &desc, source) || queue.credit().messages <= queue.len();
         link.stats_mut().credit_stalls += u64::from(link.has_connected() && must_wait);
         let is_copied = error.is_none()
             && self.is_eager(link, &desc, source)
@@ -174,7 +174,7 @@ impl Sender {
             is_dispensable: false,
         });
         if link.is_open() {
-            link.queue_mut(lane).sends.push_back(id);
+            link.queue_mut(lane).push_back(id);
             cx.links.schedule(peer);
         } else if let Some(waiter) = waiter {
             cx.waiters.notify(waiter);
@@ -200,19 +200,19 @@ impl Sender {
     }
 
     /// Sends a lane's queue while there is credit. Returns `false` if room or the work budget ran out.
-    pub fn flush(&mut self, cx: &mut Cx, peer: PeerId, lane: Lane) -> bool {
-        while let Some(&id) = cx.links[peer].queue(lane).sends.front() {
+    pub fn send_queued(&mut self, cx: &mut Cx, peer: PeerId, lane: Lane) -> bool {
+        while let Some(&id) = cx.links[peer].queue(lane).front() {
             if !cx.links[peer].queue(lane).covers(Credit::RTS) {
                 self.warn_of_credit(cx, peer, lane);
                 break;
             }
             let SendDescriptor { header, len, .. } = self.sends[id].desc;
             let frame = Data::Eager(header).encode();
-            let has_left = match &self.sends[id].copy {
+            let is_sent = match &self.sends[id].copy {
                 Some(copy) => cx.links.send_bytes(&mut cx.budget, peer, frame, copy.bytes()),
                 None => self.send_rts(cx, id),
             };
-            if !has_left {
+            if !is_sent {
                 return false;
             }
             cx.links[peer].count_sent(len);
@@ -221,7 +221,7 @@ impl Sender {
                 copy.recycle(&mut cx.scratch);
                 self.finish(cx, id, Ok(()));
             }
-            if !cx.budget.has_left() {
+            if !cx.budget.has_remaining() {
                 return false;
             }
         }
@@ -239,7 +239,12 @@ impl Sender {
                  has not awaited",
                 Credit::NOTIFICATIONS.messages
             ),
-            Lane::User | Lane::Collectives => format!(
+            Lane::Collectives => format!(
+                "collectives are waiting for {peer}: it holds {} of this side's messages for collectives \
+                 that it has not reached",
+                Credit::COLLECTIVES.messages
+            ),
+            Lane::User => format!(
                 "sends to {peer} are waiting: it holds as many messages from this side as it will \
                  without receiving them (its limit is TELPHER_UNEXPECTED_MESSAGES)"
             ),
@@ -282,7 +287,7 @@ impl Sender {
         match send.state {
             SendState::Queued => {
                 let queue = cx.links[peer].queue_mut(header.context.lane());
-                queue.sends.withdraw(OpRef::Send(id));
+                queue.withdraw(OpRef::Send(id));
                 if let Some(copy) = send.copy.take() {
                     queue.add_credit(Credit { messages: 0, ..Credit::eager(len) });
                     copy.recycle(&mut cx.scratch);

@@ -103,7 +103,7 @@ impl Sender {
             let len = (send.cleared - offset).min(longest).min(source.ready(offset));
             if len == 0 {
                 return;
-            } else if !cx.budget.has_left() {
+            } else if !cx.budget.has_remaining() {
                 return self.mark_ready(cx, id);
             }
             let header = Data::Segment { send: id, offset }.encode();

@@ -12,7 +12,7 @@ fn setup(settings: &Settings) -> (Sender, Fixture) {
 fn post(sender: &mut Sender, cx: &mut Fixture, len: usize) -> OpId {
     let waiter = cx.waiter();
     let id = sender.post(cx, descriptor(PEER.index(), 0, len), &&DATA[..len], Some(waiter));
-    assert!(sender.flush(cx, PEER, Lane::User));
+    assert!(sender.send_queued(cx, PEER, Lane::User));
     id
 }
 
@@ -48,6 +48,6 @@ fn send_without_credit_waits_and_can_be_withdrawn_unseen() {
     let [_, dropped, _] = [1, 2, 3].map(|len| post(sender, cx, len));
     sender.cancel_send(cx, dropped);
     cx.links.on_credit(PEER, Lane::User, Credit { messages: 5, bytes: 0 });
-    sender.flush(cx, PEER, Lane::User);
+    sender.send_queued(cx, PEER, Lane::User);
     assert_eq!(Vec::from_iter(cx.sent(PEER).iter().map(|(_, body)| body.len())), [1, 3]);
 }
