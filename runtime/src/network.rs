@@ -10,14 +10,14 @@ use if_addrs::IfAddr;
 use ipnet::IpNet;
 
 /// The most addresses that a rank listens at for its links. It is small because every rank stores every other's.
-pub(crate) const MOST_ADDRESSES: usize = 8;
+pub(crate) const MAX_ADDRESSES: usize = 8;
 
 /// The networks that the user has named, the best first. With none, all are candidates.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Network {
     selectors: Vec<Selector>,
     /// The addresses, on any machine, that ranks used for the bootstrap, and so are known to be reachable.
-    pub proven: BTreeSet<IpAddr>,
+    pub reached: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,7 +56,7 @@ impl Network {
 
     /// The peer addresses to try first. There are none if the user has named a network, which then sets the order.
     pub fn preferred(&self) -> BTreeSet<IpAddr> {
-        if self.selectors.is_empty() { self.proven.clone() } else { BTreeSet::new() }
+        if self.selectors.is_empty() { self.reached.clone() } else { BTreeSet::new() }
     }
 
     /// The local addresses that the user's setting selects, the best first. There are none without a setting.
@@ -69,7 +69,7 @@ impl Network {
         let mut named = Vec::new();
         for selector in &self.selectors {
             let mut matching: Vec<_> = locals.iter().filter(|it| selector.matches(it)).collect();
-            matching.sort_by_key(|local| !self.proven.contains(&local.address.addr()));
+            matching.sort_by_key(|local| !self.reached.contains(&local.address.addr()));
             for local in matching {
                 named.extend(Some(local.address).filter(|address| !named.contains(address)));
             }
@@ -98,8 +98,9 @@ impl Network {
         // A link-local IPv6 address is unusable without a scope id, which differs from machine to machine.
         addresses.retain(|a| !matches!(a.addr(), IpAddr::V6(ip) if ip.is_unicast_link_local()));
         if is_auto {
-            let is_near = |own: &IpNet| self.proven.iter().any(|proven| own.contains(proven));
-            addresses.sort_by_cached_key(|own| (!self.proven.contains(&own.addr()), !is_near(own)));
+            let is_near = |own: &IpNet| self.reached.iter().any(|ip| own.contains(ip));
+            addresses
+                .sort_by_cached_key(|own| (!self.reached.contains(&own.addr()), !is_near(own)));
         }
         if addresses.is_empty() {
             return Err(format!(
@@ -112,18 +113,18 @@ impl Network {
     }
 }
 
-/// Puts a peer's addresses in the order in which to try them: those that are `proven` to work first, and then
+/// Puts a peer's addresses in the order in which to try them: those already `reached` first, and then
 /// those on a subnet of `ours`.
 ///
 /// An address that this machine also has, such as a container bridge's, would connect back to this machine. It is left
 /// out, unless all of the addresses are local, which means that the peer is on this machine.
-pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet], proven: &BTreeSet<IpAddr>) {
+pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet], reached: &BTreeSet<IpAddr>) {
     let is_ours = |address: &SocketAddr| ours.iter().any(|own| own.addr() == address.ip());
     if !theirs.iter().all(is_ours) {
         theirs.retain(|address| !is_ours(address));
     }
     let is_near = |ip: &IpAddr| ours.iter().any(|own| own.contains(ip));
-    theirs.sort_by_key(|address| (!proven.contains(&address.ip()), !is_near(&address.ip())));
+    theirs.sort_by_key(|address| (!reached.contains(&address.ip()), !is_near(&address.ip())));
 }
 
 /// This machine's addresses. IPv4 comes first, since it is what clusters route, and link-local addresses come last.

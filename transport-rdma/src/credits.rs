@@ -2,13 +2,13 @@
 //!
 //! A message with frames costs a credit. The receiver owes that credit once the slot is posted again, and returns it
 //! with its next message. A receiver that has nothing to send returns credits in an empty message, but only when it
-//! owes more than half of the window. Two empty messages can never be in flight at once, since together they would
+//! owes more than half of all credits. Two empty messages can never be in flight at once, since together they would
 //! carry more credits than exist. So one reserved receive is enough for them, they cost no credit, and returning
 //! credits never waits for a credit.
 
 #![forbid(unsafe_code)]
 
-/// The receives that a peer needs beyond its window.
+/// The receives that a peer needs beyond one for each credit.
 pub(crate) const RESERVE: usize = 1;
 
 /// The peer has sent or returned more than it had.
@@ -20,9 +20,9 @@ pub(crate) struct Overdrawn;
 pub(crate) struct Credits {
     held: u32,
     owed: u32,
-    /// The window that the peer grants.
+    /// The credits that the peer grants.
     theirs: u32,
-    /// The window that this side grants.
+    /// The credits that this side grants.
     ours: u32,
 }
 
@@ -102,10 +102,10 @@ mod tests {
 
         #[test]
         fn every_message_finds_a_receive_and_no_sender_is_left_without_credit(
-            windows in [1..10u32, 1..10u32],
+            grants in [1..10u32, 1..10u32],
             steps in prop::collection::vec((0..2usize, prop::bool::weighted(0.6)), 0..400),
         ) {
-            let sides = [Credits::new(windows[1], windows[0]), Credits::new(windows[0], windows[1])];
+            let sides = [Credits::new(grants[1], grants[0]), Credits::new(grants[0], grants[1])];
             let mut model = Model { sides, inboxes: Default::default() };
             for (side, sends) in steps {
                 if !sends {
@@ -113,8 +113,8 @@ mod tests {
                 } else if model.sides[side].can_send() {
                     model.inboxes[1 - side].push_back((model.sides[side].spend(), true));
                 }
-                for (inbox, window) in model.inboxes.iter().zip(windows) {
-                    prop_assert!(inbox.len() <= window as usize + RESERVE);
+                for (inbox, granted) in model.inboxes.iter().zip(grants) {
+                    prop_assert!(inbox.len() <= granted as usize + RESERVE);
                 }
             }
             while model.deliver(0) | model.deliver(1) {}

@@ -12,7 +12,7 @@ use crate::verbs::Path;
 pub(crate) struct Capabilities {
     /// The size of a receive slot, as a power of two.
     pub slot_shift: u8,
-    pub window: u16,
+    pub credits: u16,
     pub mtu: u8,
     pub read_depth: u8,
 }
@@ -20,8 +20,8 @@ pub(crate) struct Capabilities {
 impl Capabilities {
     /// Checks a peer's values. A slot must hold a frame with a body of 64 bytes.
     pub fn validate(self) -> Result<Self, Rejection> {
-        let Self { slot_shift, window, mtu, read_depth } = self;
-        let is_workable = slot_shift >= 7 && window != 0 && mtu != 0 && read_depth != 0;
+        let Self { slot_shift, credits, mtu, read_depth } = self;
+        let is_workable = slot_shift >= 7 && credits != 0 && mtu != 0 && read_depth != 0;
         is_workable.then_some(self).ok_or(Rejection::Malformed)
     }
 
@@ -79,7 +79,7 @@ mod tests {
     use super::*;
 
     const LARGEST: Capabilities =
-        Capabilities { slot_shift: u8::MAX, window: u16::MAX, mtu: u8::MAX, read_depth: u8::MAX };
+        Capabilities { slot_shift: u8::MAX, credits: u16::MAX, mtu: u8::MAX, read_depth: u8::MAX };
 
     #[test]
     fn largest_request_fits_the_private_data() {
@@ -93,7 +93,7 @@ mod tests {
         assert_eq!(LARGEST.validate(), Ok(LARGEST));
         for theirs in [
             Capabilities { slot_shift: 6, ..LARGEST },
-            Capabilities { window: 0, ..LARGEST },
+            Capabilities { credits: 0, ..LARGEST },
             Capabilities { mtu: 0, ..LARGEST },
             Capabilities { read_depth: 0, ..LARGEST },
         ] {

@@ -2,13 +2,13 @@
 //!
 //! An [`Endpoint`] has one reliable-connected queue pair for each peer, made by rdma_cm, and one
 //! completion queue and one receive queue for all of them. It carries frames in order, and writes,
-//! reads and does atomics on the [`Region`]s that peers have registered.
+//! reads and does atomics on the [`MemoryRegion`]s that peers have registered.
 //!
 //! | Module | Job |
 //! | --- | --- |
 //! | `verbs`, `cm` | Own the C objects, and every buffer that the device may touch. All `unsafe` is here. |
 //! | `address` | Finds the IP addresses that lead to RDMA ports. |
-//! | `layout` | Sizes the queues and pools to fit the device and the locked-memory limit. |
+//! | `queue_sizes` | Sizes the queues and pools to fit the device and the locked-memory limit. |
 //! | `handshake`, `wire`, `credits` | What crosses a link, and when it may. |
 //! | `endpoint` | Connects, sends, polls and tears down. |
 //! | `hooks` | In tests, holds a forgiving device to the rules of a strict one. |
@@ -21,7 +21,7 @@ mod endpoint;
 mod error;
 mod handshake;
 mod hooks;
-mod layout;
+mod queue_sizes;
 mod verbs;
 mod wire;
 
@@ -32,5 +32,5 @@ pub use hooks::Hooks;
 #[cfg(feature = "test-hooks")]
 pub use hooks::{Counts, Rules};
 pub use telpher_memory::{Atomic, Remote};
-pub use verbs::{Access, Anonymous, Device, Memory, Region};
+pub use verbs::{Access, Anonymous, Device, Memory, MemoryRegion};
 pub use wire::Header;

@@ -11,21 +11,21 @@ pub(crate) const LINE: u32 = 64;
 pub(crate) const STATUS_BYTES: u32 = 256;
 
 const SLOTS: u32 = 256;
-const FEWEST_SLOTS: u32 = 2;
-const MOST_SLOTS: u32 = 1 << 16;
-const LEAST_BULK: u32 = 4 * LINE;
+const MIN_SLOTS: u32 = 2;
+const MAX_SLOTS: u32 = 1 << 16;
+const MIN_BULK: u32 = 4 * LINE;
 /// More than a core's own cache holds. A line that has left the caches of both ends is quick to write again, so on Zen
 /// 4 a long message takes a third of the time that it takes through 256 KiB.
-const MOST_BULK: u32 = 2 << 20;
+const MAX_BULK: u32 = 2 << 20;
 /// Intel's shared cache is slow, so there a ring had better stay in the cores' own. On Ice Lake a long message takes
-/// 12% less than through [`MOST_BULK`], and a strided one up to 30% less.
+/// 12% less than through [`MAX_BULK`], and a strided one up to 30% less.
 const CACHED_BULK: u32 = 256 << 10;
 /// The bulk bytes for each slot, in a ring that has fewer slots than the default.
 const BULK_PER_SLOT: u32 = 1 << 10;
-/// The total of an endpoint's outgoing bulk areas, unless [`CROWDED_BULK`] for each peer is more.
+/// The total of an endpoint's outgoing bulk areas, unless [`MIN_BULK_PER_PEER`] for each peer is more.
 const ALL_BULK: u32 = 16 << 20;
 /// The least bulk area, however many peers there are. Long messages take about 15% longer with it.
-const CROWDED_BULK: u32 = 64 << 10;
+const MIN_BULK_PER_PEER: u32 = 64 << 10;
 const LONGEST_BODY: u32 = 32 << 10;
 
 /// The number of slots and the bytes of the bulk area, both powers of two.
@@ -39,22 +39,22 @@ impl Geometry {
     /// Checks sizes, which may come from a peer.
     pub fn new(slots: u32, bulk: u32) -> Option<Self> {
         let fits = |n: u32, least, most| n.is_power_of_two() && (least..=most).contains(&n);
-        (fits(slots, FEWEST_SLOTS, MOST_SLOTS) && fits(bulk, LEAST_BULK, MOST_BULK))
+        (fits(slots, MIN_SLOTS, MAX_SLOTS) && fits(bulk, MIN_BULK, MAX_BULK))
             .then_some(Self { slots, bulk })
     }
 
     /// Rings for `depth` frames to one of `peers`, shrunk if a link's two exceed `budget` bytes.
     pub fn choose(depth: Option<usize>, peers: u32, budget: u64, vendor: Vendor) -> Self {
-        let clamp = |depth: usize| depth.clamp(FEWEST_SLOTS as usize, MOST_SLOTS as usize) as u32;
+        let clamp = |depth: usize| depth.clamp(MIN_SLOTS as usize, MAX_SLOTS as usize) as u32;
         let slots = depth.map_or(SLOTS, clamp).next_power_of_two();
-        let most = if vendor == Vendor::Intel { CACHED_BULK } else { MOST_BULK };
-        let share = 1 << (ALL_BULK / peers.max(1)).clamp(CROWDED_BULK, most).ilog2();
-        let wanted = if slots < SLOTS { slots * BULK_PER_SLOT } else { MOST_BULK };
+        let most = if vendor == Vendor::Intel { CACHED_BULK } else { MAX_BULK };
+        let share = 1 << (ALL_BULK / peers.max(1)).clamp(MIN_BULK_PER_PEER, most).ilog2();
+        let wanted = if slots < SLOTS { slots * BULK_PER_SLOT } else { MAX_BULK };
         let mut chosen = Self { slots, bulk: wanted.min(share) };
         while chosen.link_bytes() as u64 > budget {
-            if chosen.slots * LINE * 4 > chosen.bulk && chosen.slots > FEWEST_SLOTS {
+            if chosen.slots * LINE * 4 > chosen.bulk && chosen.slots > MIN_SLOTS {
                 chosen.slots /= 2;
-            } else if chosen.bulk > LEAST_BULK {
+            } else if chosen.bulk > MIN_BULK {
                 chosen.bulk /= 2;
             } else {
                 break;
@@ -89,7 +89,7 @@ impl Geometry {
     }
 
     pub fn outgrows_cache(self) -> bool {
-        self.bulk >= MOST_BULK / 2
+        self.bulk >= MAX_BULK / 2
     }
 
     pub fn ring_bytes(self) -> usize {

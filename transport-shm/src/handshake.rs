@@ -21,7 +21,7 @@ use crate::greeting::{self, Greeting, explain};
 use crate::heap::Heap;
 use crate::link::Link;
 use crate::poll_set::Channel;
-use crate::segment::{Lane, ReadyMask};
+use crate::segment::{ReadyMask, RingMemory};
 use crate::socket::{Files, Name, Socket};
 use crate::vendor::VENDOR;
 
@@ -51,12 +51,12 @@ impl Handshaker {
         Ok(Self { options, authenticator, arena: arena.clone(), geometry, cookie, ready_mask })
     }
 
-    /// Sends the connector's greeting. Returns the outgoing and the incoming lane.
-    pub fn send_request(&self, socket: &Socket, attempt: &Attempt) -> io::Result<[Lane; 2]> {
+    /// Sends the connector's greeting. Returns the outgoing and the incoming ring.
+    pub fn send_request(&self, socket: &Socket, attempt: &Attempt) -> io::Result<[RingMemory; 2]> {
         let rings = Memfd::create("telpher-rings", self.geometry.link_bytes() as u64)?;
-        let lanes = Lane::pair(&rings, self.geometry)?;
+        let pair = RingMemory::pair(&rings, self.geometry)?;
         self.send(socket, attempt, Some(&rings))?;
-        Ok(lanes)
+        Ok(pair)
     }
 
     /// Checks the connector's greeting.
@@ -69,27 +69,27 @@ impl Handshaker {
         Ok((attempt, greeting))
     }
 
-    /// Makes the channel. The connector passes its `lanes`, and the acceptor maps those that the greeting describes.
+    /// Makes the channel. The connector passes its `pair` of rings. The acceptor maps the rings in the greeting.
     pub fn open(
         &self,
         socket: Socket,
         (greeting, mut files): (Greeting, Files),
-        lanes: Option<[Lane; 2]>,
+        pair: Option<[RingMemory; 2]>,
     ) -> io::Result<Channel<Link>> {
-        let first = if lanes.is_some() { self.options.first_frame } else { greeting.first };
+        let first = if pair.is_some() { self.options.first_frame } else { greeting.first };
         let parts = files.next().and_then(|file| {
             let ready_mask = ReadyMask::map(&file)?;
-            let lanes = lanes.map_or_else(|| acceptors_lanes(&greeting, &mut files), Ok)?;
-            Ok((ready_mask, lanes, socket.credentials()?.pid))
+            let pair = pair.map_or_else(|| map_connectors_rings(&greeting, &mut files), Ok)?;
+            Ok((ready_mask, pair, socket.credentials()?.pid))
         });
-        let (ready_mask, lanes, pid) = parts.inspect_err(|error| self.refuse(&socket, error))?;
+        let (ready_mask, pair, pid) = parts.inspect_err(|error| self.refuse(&socket, error))?;
         // Frames need no arena, so the peer's is dropped when descriptors run short. The kernel hands out the lowest
         // free number, so a high number means that many are taken.
         let affordable =
             |file: &Memfd| (file.as_fd().as_raw_fd() as u64) < limits::descriptors() / 2;
         let arena = files.next().ok().filter(affordable).map(PeerArena::new);
         let link = Link { socket, heap: Heap::probe(pid, greeting.cookie), arena };
-        let channel = Channel::new(link, lanes, first, ready_mask, self.options.me);
+        let channel = Channel::new(link, pair, first, ready_mask, self.options.me);
         channel.publish_access();
         Ok(channel)
     }
@@ -129,11 +129,11 @@ impl Handshaker {
     }
 }
 
-/// Maps the rings that a connector has sent. Returns the outgoing and the incoming lane.
-fn acceptors_lanes(greeting: &Greeting, files: &mut Files) -> io::Result<[Lane; 2]> {
+/// Maps the rings that a connector has sent. Returns the outgoing and the incoming ring.
+fn map_connectors_rings(greeting: &Greeting, files: &mut Files) -> io::Result<[RingMemory; 2]> {
     let geometry =
         Geometry::new(greeting.slots, greeting.bulk).ok_or_else(|| explain(Malformed))?;
-    let [incoming, outgoing] = Lane::pair(&files.next()?, geometry)?;
+    let [incoming, outgoing] = RingMemory::pair(&files.next()?, geometry)?;
     Ok([outgoing, incoming])
 }
 

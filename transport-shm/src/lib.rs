@@ -10,11 +10,11 @@ mod greeting;
 mod handshake;
 mod heap;
 mod link;
+mod non_temporal;
 mod poll_set;
 mod ring;
 mod segment;
 mod socket;
-mod streaming;
 #[cfg(test)]
 mod tests;
 mod vendor;

@@ -36,7 +36,7 @@ impl Channel<Link> {
     }
 
     pub fn arena(&mut self) -> io::Result<&mut PeerArena> {
-        let missing = || io::Error::new(io::ErrorKind::Unsupported, "the peer's arena is not here");
+        let missing = || io::Error::new(io::ErrorKind::Unsupported, "the peer's arena is unmapped");
         self.link.arena.as_mut().ok_or_else(missing)
     }
 

@@ -6,8 +6,7 @@
 //! so no offset is sent and none can be wrong.
 //!
 //! The consumer never writes to a slot. It releases what it has read by publishing its position once per quarter of the
-//! ring, and the producer reads that position only when the ring seems full. To *claim* a cache line is to prefetch it
-//! for writing.
+//! ring, and the producer reads that position only when the ring seems full.
 
 #![forbid(unsafe_code)]
 
@@ -15,7 +14,7 @@ use std::array;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::geometry::{Geometry, LINE};
-use crate::segment::{AtomicU32, AtomicU64, Lane, long_copies_gain_by_claims};
+use crate::segment::{AtomicU32, AtomicU64, RingMemory, long_copies_gain_by_prefetch};
 
 /// The fixed part of a frame, which this crate does not look into.
 pub type Header = [u64; 3];
@@ -23,19 +22,19 @@ pub type Header = [u64; 3];
 /// The longest body that travels in the slot itself.
 const INLINE: usize = 32;
 
-/// How many slots ahead a consumer prefetches, and a producer claims. The producer claims further ahead, or a consumer
-/// that has caught up would take the line back.
-const FETCHED_AHEAD: u32 = 2;
-const CLAIMED_AHEAD: u32 = 6;
+/// How many slots ahead a consumer prefetches for reading, and a producer for writing. The producer is further ahead,
+/// or a consumer that has caught up would take the line back.
+const READ_PREFETCH_AHEAD: u32 = 2;
+const WRITE_PREFETCH_AHEAD: u32 = 6;
 
-/// Claiming the lines of a body up to this length saves a tenth of its latency. A longer body takes long to claim, and
-/// on some processors [gains nothing](long_copies_gain_by_claims).
-const LONGEST_EXPECTED: usize = 2048;
+/// Prefetching a body of up to this length for writing saves a tenth of its latency. A longer body takes long to
+/// prefetch, and on some processors [gains nothing](long_copies_gain_by_prefetch).
+const MAX_PREFETCHED_BODY: usize = 2048;
 
-/// On processors where longer bodies do gain, the producer claims this much after sending one, in steps, while it waits
-/// for a reply. That saves an eighth of the latency of 64 KiB.
-const CLAIMED_WHILE_IDLE: u32 = 16 << 10;
-const CLAIM_STEP: u32 = 16 * LINE;
+/// On processors where longer bodies do gain, the producer prefetches this much after sending one, in steps, while it
+/// waits for a reply. That saves an eighth of the latency of 64 KiB.
+const IDLE_PREFETCH_BYTES: u32 = 16 << 10;
+const IDLE_PREFETCH_STEP: u32 = 16 * LINE;
 
 #[derive(Debug, Default)]
 #[repr(C)]
@@ -124,50 +123,51 @@ impl Position {
 /// The sending end.
 #[derive(Debug)]
 pub(crate) struct Producer {
-    lane: Lane,
+    memory: RingMemory,
     first: Position,
     next: Position,
     /// The consumer's position as last read.
     released: Position,
     /// The consumer's position when a body last did not fit. A shorter body may have advanced `released` since.
     full_at: Position,
-    /// The bytes to claim while idle, and the bytes claimed since the last long body.
-    to_claim: u32,
-    claimed: u32,
+    /// The bytes to prefetch while idle, and the bytes prefetched since the last long body.
+    to_prefetch: u32,
+    prefetched: u32,
 }
 
 impl Producer {
     /// Both ends must be given the same number for the `first` frame.
-    pub fn new(lane: Lane, first: u32) -> Self {
+    pub fn new(memory: RingMemory, first: u32) -> Self {
         let first = Position::first(first);
-        let most = CLAIMED_WHILE_IDLE.min(lane.geometry().bulk() / 4) / CLAIM_STEP * CLAIM_STEP;
-        let to_claim = if long_copies_gain_by_claims() { most } else { 0 };
+        let most = IDLE_PREFETCH_BYTES.min(memory.geometry().bulk() / 4) / IDLE_PREFETCH_STEP
+            * IDLE_PREFETCH_STEP;
+        let to_prefetch = if long_copies_gain_by_prefetch() { most } else { 0 };
         Self {
-            lane,
+            memory,
             first,
             next: first,
             released: first,
             full_at: first,
-            to_claim,
-            claimed: to_claim,
+            to_prefetch,
+            prefetched: to_prefetch,
         }
     }
 
     #[inline]
     pub fn geometry(&self) -> Geometry {
-        self.lane.geometry()
+        self.memory.geometry()
     }
 
     /// The other end's status.
     #[inline]
     pub fn status(&self) -> &Status {
-        self.lane.status()
+        self.memory.status()
     }
 
     /// Whether a body of `len` bytes fits now. If not, [`has_moved`](Self::has_moved) tells when to ask again.
     #[inline(always)]
     pub fn has_room(&mut self, len: usize) -> bool {
-        let geometry = self.lane.geometry();
+        let geometry = self.memory.geometry();
         assert!(len <= geometry.max_body(), "a body is longer than the link allows");
         let (_, end) = self.next.advance(len, geometry);
         if end.since(self.released).fits(geometry) {
@@ -184,20 +184,20 @@ impl Producer {
     /// Sends a frame for which there [is room](Self::has_room).
     #[inline]
     pub fn send(&mut self, header: Header, len: usize, fill: impl FnOnce(&mut [u8])) {
-        let (offset, end) = self.next.advance(len, self.lane.geometry());
-        debug_assert!(end.since(self.released).fits(self.lane.geometry()));
+        let (offset, end) = self.next.advance(len, self.memory.geometry());
+        debug_assert!(end.since(self.released).fits(self.memory.geometry()));
         // The slot is written in one burst, or the spinning consumer would take the line back.
         let mut inline = [0; INLINE];
         match inline.get_mut(..len) {
             Some(body) => fill(body),
             None => {
-                self.lane.write_bulk(offset, len, fill);
-                if len > LONGEST_EXPECTED {
-                    self.claimed = 0;
+                self.memory.write_bulk(offset, len, fill);
+                if len > MAX_PREFETCHED_BODY {
+                    self.prefetched = 0;
                 }
             }
         }
-        let slot = self.lane.slot(self.next.frames);
+        let slot = self.memory.slot(self.next.frames);
         for (word, value) in slot.header.iter().zip(header) {
             word.store(value, Relaxed);
         }
@@ -206,25 +206,27 @@ impl Producer {
         }
         slot.sequence.store(u64::from(mark(self.next.frames)) << 32 | len as u64, Release);
         self.next = end;
-        self.lane.claim_slot(end.frames.wrapping_add(CLAIMED_AHEAD));
+        self.memory.prefetch_slot_for_write(end.frames.wrapping_add(WRITE_PREFETCH_AHEAD));
     }
 
-    /// Claims the lines of the next body, on the guess that it too has `len` bytes.
+    /// Prefetches the next body for writing, on the guess that it too has `len` bytes.
     #[inline]
-    pub fn expect(&self, len: usize) {
-        if (INLINE + 1..=LONGEST_EXPECTED).contains(&len) {
-            self.lane.claim_bulk(self.next.advance(len, self.lane.geometry()).0, len);
+    pub fn prefetch_next_body(&self, len: usize) {
+        if (INLINE + 1..=MAX_PREFETCHED_BODY).contains(&len) {
+            self.memory
+                .prefetch_bulk_for_write(self.next.advance(len, self.memory.geometry()).0, len);
         }
     }
 
-    /// Claims some more of the bulk area, while there is nothing else to do.
+    /// Prefetches more of the bulk area for writing, while there is nothing else to do.
     #[inline]
     pub fn idle(&mut self) {
-        if self.claimed < self.to_claim {
-            let bulk = self.lane.geometry().bulk();
-            let offset = self.next.bytes.wrapping_add(self.claimed) & (bulk - 1);
-            self.lane.claim_bulk(offset, CLAIM_STEP.min(bulk - offset) as usize);
-            self.claimed += CLAIM_STEP;
+        if self.prefetched < self.to_prefetch {
+            let bulk = self.memory.geometry().bulk();
+            let offset = self.next.bytes.wrapping_add(self.prefetched) & (bulk - 1);
+            self.memory
+                .prefetch_bulk_for_write(offset, IDLE_PREFETCH_STEP.min(bulk - offset) as usize);
+            self.prefetched += IDLE_PREFETCH_STEP;
         }
     }
 
@@ -249,34 +251,34 @@ impl Producer {
 /// The receiving end.
 #[derive(Debug)]
 pub(crate) struct Consumer {
-    lane: Lane,
+    memory: RingMemory,
     first: Position,
     next: Position,
     released: Position,
 }
 
 impl Consumer {
-    pub fn new(lane: Lane, first: u32) -> Self {
+    pub fn new(memory: RingMemory, first: u32) -> Self {
         let first = Position::first(first);
-        Self { lane, first, next: first, released: first }
+        Self { memory, first, next: first, released: first }
     }
 
     /// This end's status.
     #[inline]
     pub fn status(&self) -> &Status {
-        self.lane.status()
+        self.memory.status()
     }
 
     /// Whether [`peek`](Self::peek) would find a frame, or corruption.
     #[inline]
     pub fn has_changed(&self) -> bool {
-        !self.is_stale(self.lane.slot(self.next.frames).sequence.load(Relaxed))
+        !self.is_stale(self.memory.slot(self.next.frames).sequence.load(Relaxed))
     }
 
     /// As [`has_changed`](Self::has_changed), but spins up to `spins` times, in the shortest of loops.
     #[inline]
     pub fn changes_within(&self, spins: usize) -> bool {
-        let sequence = &self.lane.slot(self.next.frames).sequence;
+        let sequence = &self.memory.slot(self.next.frames).sequence;
         let first = sequence.load(Relaxed);
         !self.is_stale(first) || (0..spins).any(|_| sequence.load(Relaxed) != first)
     }
@@ -284,15 +286,15 @@ impl Consumer {
     /// Whether the next slot's `sequence` is still what it was a lap ago.
     #[inline]
     fn is_stale(&self, sequence: u64) -> bool {
-        let earlier = self.next.frames.wrapping_sub(self.lane.geometry().slots());
+        let earlier = self.next.frames.wrapping_sub(self.memory.geometry().slots());
         (sequence >> 32) as u32 == mark(earlier) || sequence == 0
     }
 
     /// The length of the next frame's body, once that frame is there.
     #[inline]
     pub fn peek(&self) -> Result<Option<usize>, Corrupt> {
-        let (number, geometry) = (self.next.frames, self.lane.geometry());
-        let sequence = self.lane.slot(number).sequence.load(Acquire);
+        let (number, geometry) = (self.next.frames, self.memory.geometry());
+        let sequence = self.memory.slot(number).sequence.load(Acquire);
         let (found, len) = ((sequence >> 32) as u32, sequence as u32 as usize);
         if found == mark(number) && len <= geometry.max_body() {
             Ok(Some(len))
@@ -306,16 +308,16 @@ impl Consumer {
     /// Hands over the frame whose length [`peek`](Self::peek) has returned.
     #[inline]
     pub fn receive<R>(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> R) -> R {
-        let slot = self.lane.slot(self.next.frames);
+        let slot = self.memory.slot(self.next.frames);
         let header = array::from_fn(|i| slot.header[i].load(Relaxed));
-        self.lane.fetch_slot(self.next.frames.wrapping_add(FETCHED_AHEAD));
+        self.memory.prefetch_slot_for_read(self.next.frames.wrapping_add(READ_PREFETCH_AHEAD));
         let offset;
-        (offset, self.next) = self.next.advance(len, self.lane.geometry());
+        (offset, self.next) = self.next.advance(len, self.memory.geometry());
         if len <= INLINE {
             let words = slot.body.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
             take(header, &words.as_flattened()[..len])
         } else {
-            self.lane.read_bulk(offset, len, |body| take(header, body))
+            self.memory.read_bulk(offset, len, |body| take(header, body))
         }
     }
 
@@ -333,7 +335,7 @@ impl Consumer {
     /// Publishes the consumer's position if enough has been received to be worth a cache miss. Returns whether it did.
     #[inline]
     pub fn release(&mut self) -> bool {
-        let (held, geometry) = (self.next.since(self.released), self.lane.geometry());
+        let (held, geometry) = (self.next.since(self.released), self.memory.geometry());
         let due = held.frames >= geometry.slots() / 4 || held.bytes >= geometry.bulk() / 4;
         if due {
             let Position { frames, bytes } = self.next.since(self.first);

@@ -1,6 +1,6 @@
 //! The layout of the memory that the two ends of a link share.
 //!
-//! A link's segment holds one lane for each direction:
+//! A link's segment holds one ring for each direction:
 //!
 //! ```text
 //! | status of the consumer | slots, a cache line each | bulk area |
@@ -31,17 +31,17 @@ const _: () = assert!(align_of::<Status>() <= LINE as usize);
 /// No other value in this process reaches the same addresses. The process at the other end is
 /// trusted to leave alone the part of the bulk area that the ring protocol gives to this one.
 #[derive(Debug)]
-pub(crate) struct Lane {
+pub(crate) struct RingMemory {
     start: *mut u8,
     geometry: Geometry,
     _segment: Arc<Mapping>,
 }
 
-// SAFETY: The lane keeps its pages mapped, and they belong to no thread.
-unsafe impl Send for Lane {}
+// SAFETY: The ring keeps its pages mapped, and they belong to no thread.
+unsafe impl Send for RingMemory {}
 
-impl Lane {
-    /// Maps both lanes of a link.
+impl RingMemory {
+    /// Maps both rings of a link.
     pub fn pair(file: &Memfd, geometry: Geometry) -> io::Result<[Self; 2]> {
         let segment = Arc::new(Mapping::shared(file, 0, geometry.link_bytes())?);
         Ok([0, geometry.ring_bytes()].map(|offset| Self {
@@ -58,7 +58,7 @@ impl Lane {
 
     #[inline]
     pub fn status(&self) -> &Status {
-        // SAFETY: The lane starts, aligned, with a status, whose atomics allow any bits.
+        // SAFETY: The ring starts, aligned, with a status, whose atomics allow any bits.
         unsafe { &*self.start.cast() }
     }
 
@@ -78,19 +78,19 @@ impl Lane {
 
     #[inline]
     pub fn write_bulk(&mut self, offset: u32, len: usize, write: impl FnOnce(&mut [u8])) {
-        // SAFETY: The range is in the bulk area, and the lane is borrowed exclusively.
+        // SAFETY: The range is in the bulk area, and the ring is borrowed exclusively.
         write(unsafe { slice::from_raw_parts_mut(self.bulk(offset, len), len) });
     }
 
     /// Hints that this end will soon write the slot for the frame with this number.
     #[inline]
-    pub fn claim_slot(&self, number: u32) {
+    pub fn prefetch_slot_for_write(&self, number: u32) {
         prefetch_for_write(std::ptr::from_ref(self.slot(number)).cast());
     }
 
     /// Hints that this end will soon read the slot for the frame with this number.
     #[inline]
-    pub fn fetch_slot(&self, _number: u32) {
+    pub fn prefetch_slot_for_read(&self, _number: u32) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: Every x86-64 processor has it, and it has no effect that a program can see.
         unsafe {
@@ -101,7 +101,7 @@ impl Lane {
 
     /// Hints that this end will soon write this range of the bulk area.
     #[inline]
-    pub fn claim_bulk(&self, offset: u32, len: usize) {
+    pub fn prefetch_bulk_for_write(&self, offset: u32, len: usize) {
         let start = self.bulk(offset, len);
         (0..len).step_by(LINE as usize).for_each(|at| prefetch_for_write(start.wrapping_add(at)));
     }
@@ -114,9 +114,9 @@ impl Lane {
     }
 }
 
-/// Whether `memcpy` fills lines faster if they have been claimed. It does on Intel's Skylake. AMD's
+/// Whether `memcpy` fills lines faster after a prefetch for writing. It does on Intel's Skylake. AMD's
 /// Zen 5 overwrites whole lines without fetching them, and only loses by it.
-pub(crate) fn long_copies_gain_by_claims() -> bool {
+pub(crate) fn long_copies_gain_by_prefetch() -> bool {
     *VENDOR == Vendor::Intel
 }
 

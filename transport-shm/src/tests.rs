@@ -10,7 +10,7 @@ use crate::Event;
 use crate::geometry::{Geometry, LINE, STATUS_BYTES};
 use crate::poll_set::{Channel, Doorbell, PollSet};
 use crate::ring::{Consumer, Producer};
-use crate::segment::{Lane, ReadyMask};
+use crate::segment::{ReadyMask, RingMemory};
 use crate::vendor::Vendor;
 use telpher_memory::Memfd;
 
@@ -35,17 +35,17 @@ impl Node {
     /// Returns the rings. This node sends in the first.
     fn join(&mut self, other: &mut Self, geometry: Geometry) -> Memfd {
         let rings = Memfd::create("test", geometry.link_bytes() as u64).unwrap();
-        let mut lanes = [(); 2].map(|()| Lane::pair(&rings, geometry).unwrap());
-        lanes[1].reverse();
-        let [ours, theirs] = lanes;
+        let mut memories = [(); 2].map(|()| RingMemory::pair(&rings, geometry).unwrap());
+        memories[1].reverse();
+        let [ours, theirs] = memories;
         self.add(other, ours);
         other.add(self, theirs);
         rings
     }
 
-    fn add(&mut self, peer: &Self, lanes: [Lane; 2]) {
+    fn add(&mut self, peer: &Self, memories: [RingMemory; 2]) {
         let mask = ReadyMask::map(&peer.mask).unwrap();
-        self.links.insert(peer.number, Channel::new(Mute, lanes, 0, mask, self.number));
+        self.links.insert(peer.number, Channel::new(Mute, memories, 0, mask, self.number));
         assert_eq!(self.events(), [format!("{} Connected", peer.number)]);
     }
 
@@ -84,7 +84,7 @@ proptest! {
     ) {
         let geometry = Geometry::new(1 << slots, 1 << bulk).unwrap();
         let file = Memfd::create("test", geometry.link_bytes() as u64).unwrap();
-        let [[ours, _], [theirs, _]] = [(); 2].map(|()| Lane::pair(&file, geometry).unwrap());
+        let [[ours, _], [theirs, _]] = [(); 2].map(|()| RingMemory::pair(&file, geometry).unwrap());
         let (mut producer, mut consumer) = (Producer::new(ours, first), Consumer::new(theirs, first));
         let mut model = VecDeque::new();
 
@@ -113,9 +113,9 @@ proptest! {
     ) {
         let (mut a, mut b) = (Node::new(0), Node::new(1));
         let rings = a.join(&mut b, tiny());
-        for (lane, offset, byte) in scribbles {
+        for (ring, offset, byte) in scribbles {
             a.links.send(1, [0; 3], offset, |body| body.fill(byte));
-            rustix::io::pwrite(&rings, &[byte], (lane * tiny().ring_bytes() + offset) as u64)?;
+            rustix::io::pwrite(&rings, &[byte], (ring * tiny().ring_bytes() + offset) as u64)?;
             for node in [&mut a, &mut b] {
                 node.links.poll(|_, event| match event {
                     Event::Frame(_, body) if body.len() > tiny().max_body() => panic!("too long"),

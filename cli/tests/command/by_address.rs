@@ -153,14 +153,14 @@ fn rank_that_never_comes_is_named_on_every_other() {
     let short_timeout =
         |rank| meeting.rank(&program, rank).env("TELPHER_START_TIMEOUT", "3s").start();
     for rank in [1, 2].map(short_timeout) {
-        let done = rank.finish().exits(1).says("rank 0 did not come within 3s");
+        let done = rank.finish().exits(1).says("rank 0 did not join within 3s");
         done.says(&format!("nothing answers at {}", meeting.address));
     }
     // The first rank to time out fails the whole job.
     let default_timeout = meeting.rank(&program, 0).start();
     meeting.connect();
     for rank in [short_timeout(2), default_timeout] {
-        rank.finish().exits(1).says("rank 1 did not come within 3s");
+        rank.finish().exits(1).says("rank 1 did not join within 3s");
     }
 }
 

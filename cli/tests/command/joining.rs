@@ -105,7 +105,7 @@ fn rank_that_never_comes_is_named() {
         _ => greet(telpher::init().await?).await,
     });
     let done = program.job(3, &[]).env("TELPHER_START_TIMEOUT", "1s").finish().exits(1);
-    done.says("2 did not come within 1s");
+    done.says("2 did not join within 1s");
 }
 
 #[test]

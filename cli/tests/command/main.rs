@@ -3,7 +3,6 @@
 mod bench;
 mod by_address;
 mod check;
-mod crowding;
 mod descriptors;
 mod endings;
 mod exits;
@@ -12,6 +11,7 @@ mod hosts;
 mod joining;
 mod keys;
 mod kills;
+mod oversubscription;
 mod pmi;
 mod process;
 mod program;

@@ -128,9 +128,9 @@ fn ranks_join_twice_and_ask_no_more_of_the_launcher_in_a_larger_job() {
 fn rank_that_never_comes_is_named_on_every_other() {
     let program = greeter();
     for (refused, missing, cause) in [
-        (&[][..], 0, "rank 0 did not come within 3s"),
-        (&[], 1, "rank 1 did not come within 3s"),
-        (&["publish_name"], 1, "some rank did not come within 3s"),
+        (&[][..], 0, "rank 0 did not join within 3s"),
+        (&[], 1, "rank 1 did not join within 3s"),
+        (&["publish_name"], 1, "some rank did not join within 3s"),
     ] {
         let server = Server::new(3, refused);
         let present = [1 - missing, 2];

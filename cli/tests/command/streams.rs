@@ -77,11 +77,11 @@ fn output_is_kept_for_a_slow_reader() {
 
 #[test]
 fn ranks_inherit_nothing_of_the_launchers_own() {
-    let look = "ls /proc/self/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n";
+    let inspect = "ls /proc/self/fd; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n";
     let [alone, launched] = ["", "\"$0\" run -n 1"].map(|launcher| {
         // A shell makes its background jobs ignore these signals, and this test may run as such a job.
         let start = format!("env --default-signal=INT,QUIT {launcher}");
-        shell(&format!("ulimit -Sn 50; {start} sh -c \"{look}\"")).finish().exits(0).out
+        shell(&format!("ulimit -Sn 50; {start} sh -c \"{inspect}\"")).finish().exits(0).out
     });
     assert_eq!(launched, alone);
 }

@@ -64,7 +64,7 @@ impl EndpointInfo {
     }
 
     /// Whether the ranks that compete with this one for cores outnumber those cores.
-    pub fn is_crowded_by(&self, infos: &[Self]) -> bool {
+    pub fn is_oversubscribed_by(&self, infos: &[Self]) -> bool {
         let own: BTreeSet<_> = self.cores.iter().collect();
         let competes = |other: &&Self| {
             other.site.machine == self.site.machine && other.cores.iter().any(|i| own.contains(i))
@@ -97,7 +97,7 @@ pub(super) struct Report {
     /// The round trip of that link, if it crosses a network.
     pub round_trip: Duration,
     /// Whether it has to share its core.
-    pub is_crowded: bool,
+    pub is_oversubscribed: bool,
 }
 
 #[cfg(test)]
@@ -125,13 +125,13 @@ mod tests {
     }
 
     #[test]
-    fn ranks_are_crowded_only_when_they_outnumber_the_cores_that_they_share() {
-        let is_crowded = |infos: &[EndpointInfo]| infos[0].is_crowded_by(infos);
-        assert!(!is_crowded(&[info("a", &[0], 1), info("a", &[1], 1)]), "bound");
-        assert!(!is_crowded(&[info("a", &[0, 1], 2), info("a", &[0, 1], 2)]), "free");
-        assert!(!is_crowded(&[info("a", &[0], 1), info("b", &[0], 1)]), "two machines");
-        assert!(is_crowded(&[info("a", &[0], 1), info("a", &[0], 1)]), "one core");
-        assert!(is_crowded(&[info("a", &[0, 1], 1), info("a", &[0, 1], 1)]), "a quota of one");
+    fn ranks_are_oversubscribed_only_when_they_outnumber_the_cores_that_they_share() {
+        let too_many = |infos: &[EndpointInfo]| infos[0].is_oversubscribed_by(infos);
+        assert!(!too_many(&[info("a", &[0], 1), info("a", &[1], 1)]), "bound");
+        assert!(!too_many(&[info("a", &[0, 1], 2), info("a", &[0, 1], 2)]), "free");
+        assert!(!too_many(&[info("a", &[0], 1), info("b", &[0], 1)]), "two machines");
+        assert!(too_many(&[info("a", &[0], 1), info("a", &[0], 1)]), "one core");
+        assert!(too_many(&[info("a", &[0, 1], 1), info("a", &[0, 1], 1)]), "a quota of one");
     }
 
     #[test]
@@ -142,7 +142,7 @@ mod tests {
         assert_eq!(decode(&encode(&info)), Ok(info));
 
         let (failure, round_trip) = (Some("refused".to_owned()), Duration::from_micros(7));
-        let report = Report { failure, unused_device: None, round_trip, is_crowded: true };
+        let report = Report { failure, unused_device: None, round_trip, is_oversubscribed: true };
         let bytes = encode(&report);
         assert!(decode::<Report>(&bytes[..bytes.len() - 1]).is_err());
         assert_eq!(decode(&bytes), Ok(report));

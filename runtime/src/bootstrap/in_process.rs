@@ -15,13 +15,13 @@ use crate::{Error, Result};
 
 /// Each rank takes a few bytes for every other rank, and a link takes some hundreds. If all pairs talk, this many ranks
 /// take several gibibytes.
-const MOST_RANKS: u32 = 4096;
+const MAX_RANKS: u32 = 4096;
 
 /// Each rank's queues to all the others, in rank order.
 pub(crate) fn open(ranks: usize, settings: &Settings) -> Result<impl Iterator<Item = InProcess>> {
-    let count = u32::try_from(ranks).ok().filter(|count| (1..=MOST_RANKS).contains(count));
+    let count = u32::try_from(ranks).ok().filter(|count| (1..=MAX_RANKS).contains(count));
     let count = count.ok_or_else(|| Error::Startup {
-        cause: format!("one process can hold 1 to {MOST_RANKS} ranks, not {ranks}"),
+        cause: format!("one process can hold 1 to {MAX_RANKS} ranks, not {ranks}"),
     })?;
     Ok(InProcess::mesh(0..count, settings))
 }

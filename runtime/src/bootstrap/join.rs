@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use telpher_auth::Key;
 
 use super::client::{JoinOptions, MeetingClient, PausedClient};
-use super::site::Surroundings;
+use super::site::LocalMachine;
 use super::socket::ServerAddress;
 use super::{Meeting, World, by_address, mesh, pmi};
 use crate::config::Settings;
@@ -20,7 +20,7 @@ use crate::{Error, Result};
 
 /// Joins the job that this process was started in, or starts a job of one rank if there is none.
 pub(crate) async fn join(settings: Settings) -> Result<World> {
-    let (environment, here) = (Environment::of_this_process(), Surroundings::of_this_process());
+    let (environment, here) = (Environment::of_this_process(), LocalMachine::of_this_process());
     let Some(Placement { rank, ranks, discovery: Some(discovery), job }) =
         Placement::read(&environment)?
     else {

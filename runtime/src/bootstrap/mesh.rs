@@ -18,7 +18,7 @@ use telpher_auth::codec;
 use super::beacon::Beacon;
 use super::endpoint_info::{EndpointInfo, NetworkAddresses};
 use super::selection::{TransportSelection, unreachable};
-use super::site::Surroundings;
+use super::site::LocalMachine;
 use super::{Meeting, World};
 use crate::config::Settings;
 use crate::driver::WaitPolicy;
@@ -33,16 +33,16 @@ const LONGEST_SPIN: Duration = Duration::from_millis(1);
 
 /// Starts this rank, once every rank of the meeting can.
 pub(crate) async fn connect(
-    surroundings: Surroundings,
+    local: LocalMachine,
     meeting: &mut dyn Meeting,
     settings: Settings,
 ) -> Result<World> {
     let identity = meeting.identity();
     let me = identity.me;
-    let mut selection = TransportSelection::new(identity, &settings, &surroundings);
+    let mut selection = TransportSelection::new(identity, &settings, &local);
     let shm = selection.open(TransportKind::Shm, true);
     let beacon = (identity.ranks > 1).then(Beacon::new).transpose()?;
-    let site = surroundings.site.clone();
+    let site = local.site.clone();
     let name = beacon.as_ref().map_or([0; 16], |beacon| beacon.name);
     let info = EndpointInfo::of_this_rank(&settings, site, shm, meeting.addresses(), name);
     selection.infos = allgather(meeting, &info).await?;
@@ -50,7 +50,7 @@ pub(crate) async fn connect(
     let first_on_host = find_host(&mut selection.infos, me.index(), |name| {
         beacon.as_ref().is_some_and(|beacon| beacon.reaches(name))
     });
-    selection.settings.network.proven =
+    selection.settings.network.reached =
         selection.infos.iter().flat_map(|info| info.met_at.clone()).collect();
 
     let needs_rdma = selection.others().any(|info| !selection.shares_memory_with(info));
@@ -65,8 +65,8 @@ pub(crate) async fn connect(
 
     let mut report = selection.survey(&directory);
     let TransportSelection { transports, infos, arena, .. } = selection;
-    report.is_crowded = info.is_crowded_by(&infos);
-    let can_spin = infos.len() > 1 && !report.is_crowded;
+    report.is_oversubscribed = info.is_oversubscribed_by(&infos);
+    let can_spin = infos.len() > 1 && !report.is_oversubscribed;
     let wait_policy = match infos.len() {
         1 => WaitPolicy::SLEEPING,
         _ if can_spin => WaitPolicy::spinning(WaitPolicy::SPIN),
@@ -75,7 +75,7 @@ pub(crate) async fn connect(
     let spans_machines = infos.iter().any(|other| other.site.machine != info.site.machine);
     let world = World::start(transports, directory, hosts.into(), arena, &settings, wait_policy);
     if let Ok(world) = &world {
-        let hint = shortage(&infos).unwrap_or_default();
+        let hint = open_file_limit_hint(&infos).unwrap_or_default();
         world.shared.endpoint.with(|core| core.set_departure_hint(hint));
     }
     drop(infos);
@@ -115,8 +115,8 @@ pub(crate) async fn connect(
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
         let spin = round_trip.saturating_mul(4).clamp(WaitPolicy::SPIN, LONGEST_SPIN);
         endpoint.set_wait_policy(WaitPolicy::spinning(spin));
-    } else if reports.iter().all(|report| report.is_crowded) {
-        _ = world.shared.is_crowded.set(());
+    } else if reports.iter().all(|report| report.is_oversubscribed) {
+        _ = world.shared.is_oversubscribed.set(());
     }
     Ok(world)
 }
@@ -159,7 +159,7 @@ fn named_transport(infos: &[EndpointInfo]) -> Result<Option<TransportKind>> {
     let cause = match named.find(|(_, other)| *other != transport) {
         Some((rank, other)) => format!("rank {first} asks for it, and rank {rank} for {other}"),
         None if transport == TransportKind::InProcess && infos.len() > 1 => {
-            "the ranks are processes of their own".to_owned()
+            "the ranks are in separate processes".to_owned()
         }
         None => return Ok(Some(transport)),
     };
@@ -179,7 +179,7 @@ fn find_host(infos: &mut [EndpointInfo], me: usize, reaches: impl Fn([u8; 16]) -
 }
 
 /// What to add to errors, if some rank may have too few descriptors for a link to every other.
-fn shortage(infos: &[EndpointInfo]) -> Option<String> {
+fn open_file_limit_hint(infos: &[EndpointInfo]) -> Option<String> {
     let (limit, rank) = infos.iter().map(|info| info.descriptors).zip(0u32..).min()?;
     let needed = descriptors::for_job(infos.len() as u32);
     (limit < needed).then(|| {

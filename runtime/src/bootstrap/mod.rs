@@ -66,7 +66,7 @@ fn describe_missing(missing: impl IntoIterator<Item = u32>, waited: Duration) ->
         who += &format!(" and {more} more");
     }
     let waited = humantime::format_duration(waited);
-    format!("{who} did not come within {waited} (TELPHER_START_TIMEOUT sets the limit)")
+    format!("{who} did not join within {waited} (TELPHER_START_TIMEOUT sets the limit)")
 }
 
 fn hex(bytes: [u8; 16]) -> String {

@@ -1,4 +1,4 @@
-//! The meeting's server, when rank 0 runs it.
+//! The bootstrap server, when rank 0 runs it.
 //!
 //! The server has a thread of its own, so that it answers whatever the program's runtime is doing, and between one
 //! `init` and the next. The thread ends when any rank leaves.
@@ -21,9 +21,9 @@ pub(super) fn serve(
     make_room_for(u64::from(options.ranks) + HANDSHAKE_LIMITS.capacity as u64);
     let server = Arc::new(MeetingServer::for_rank_0(options.ranks, options.key, &options.job));
     let socket = start(server.clone())
-        .map_err(|cause| Error::system("start the meeting's server", cause))?;
+        .map_err(|cause| Error::system("start the bootstrap server", cause))?;
     listeners.into_iter().for_each(|listener| server.open(listener));
-    let options = JoinOptions { server: "the meeting's thread", ..options };
+    let options = JoinOptions { server: "the bootstrap server's thread", ..options };
     let client = options.client(socket, &server.salt);
     Ok((server, client))
 }

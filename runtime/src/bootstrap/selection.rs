@@ -3,7 +3,7 @@
 use telpher_memory::Arena;
 
 use super::endpoint_info::{EndpointInfo, NetworkAddresses, Report, TransportAddress};
-use super::site::Surroundings;
+use super::site::LocalMachine;
 use super::world::to_itself;
 use crate::config::Settings;
 use crate::network::Reach;
@@ -17,7 +17,7 @@ use crate::{Error, Result, TransportKind};
 pub(super) struct TransportSelection<'a> {
     identity: Identity,
     pub settings: Settings,
-    surroundings: &'a Surroundings,
+    local: &'a LocalMachine,
     /// Empty until the first exchange.
     pub infos: Vec<EndpointInfo>,
     pub arena: Arena,
@@ -27,11 +27,11 @@ pub(super) struct TransportSelection<'a> {
 }
 
 impl<'a> TransportSelection<'a> {
-    pub fn new(identity: Identity, settings: &Settings, surroundings: &'a Surroundings) -> Self {
+    pub fn new(identity: Identity, settings: &Settings, local: &'a LocalMachine) -> Self {
         Self {
             identity,
             settings: settings.clone(),
-            surroundings,
+            local,
             infos: Vec::new(),
             arena: Arena::new(),
             transports: to_itself(identity.me, settings),
@@ -64,7 +64,7 @@ impl<'a> TransportSelection<'a> {
             None if !may_be_needed => Err("it is not opened where memory can be shared".to_owned()),
             _ => self.open_transport(kind).map_err(cause_of),
         };
-        let address = opened.as_deref().map(&self.surroundings.address_of).map_err(String::clone);
+        let address = opened.as_deref().map(&self.local.address_of).map_err(String::clone);
         self.outcomes.push(address.clone().map(|_| self.transports.len()));
         self.transports.extend(opened);
         address
@@ -121,7 +121,7 @@ impl<'a> TransportSelection<'a> {
             // A user who names a transport needs no warning of an unused device.
             let is_auto = info.transport().or(self.own().transport()).is_none();
             let is_far = info.site.machine != self.own().site.machine;
-            if let (Some(device), None) = (&self.surroundings.rdma_device, &report.unused_device)
+            if let (Some(device), None) = (&self.local.rdma_device, &report.unused_device)
                 && is_auto
                 && is_far
                 && let Some((_, Err(why))) =

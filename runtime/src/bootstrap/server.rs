@@ -33,7 +33,7 @@ pub(super) const HANDSHAKE_LIMITS: AcceptorLimits = AcceptorLimits {
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The most refusals to warn of, so that a stranger cannot fill the job's log.
-const MOST_WARNINGS: usize = 8;
+const MAX_WARNINGS: usize = 8;
 
 /// How long a rank may take to exit after it has seen a departure. Its own closing may take half of that.
 const RECENT: Duration = Duration::from_secs(10);
@@ -121,7 +121,7 @@ impl MeetingServer {
         let mut incoming = SelectAll::new();
         let mut handshakes = Handshakes::new(HANDSHAKE_LIMITS);
         let mut clients = FuturesUnordered::new();
-        let mut warnings = 0..MOST_WARNINGS;
+        let mut warnings = 0..MAX_WARNINGS;
         loop {
             select! {
                 Some(listener) = opened.recv() => incoming.push(listener.incoming()),

@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::transport::Transport;
 
-/// The machine that a rank finds itself on. Tests make up their own.
-pub(crate) struct Surroundings {
+/// What a rank knows of the machine that it runs on. Tests substitute their own.
+pub(crate) struct LocalMachine {
     pub site: Site,
     pub rdma_device: Option<String>,
     pub address_of: Box<AddressOf>,
@@ -17,7 +17,7 @@ pub(crate) struct Surroundings {
 /// Gives the address at which other ranks are told to reach a transport.
 type AddressOf = dyn Fn(&dyn Transport) -> Vec<u8> + Send + Sync;
 
-impl Surroundings {
+impl LocalMachine {
     pub fn of_this_process() -> Self {
         // Without /proc, the host's name is the best that there is.
         let name = |_| rustix::system::uname().nodename().to_bytes().to_vec();

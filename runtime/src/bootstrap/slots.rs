@@ -181,6 +181,6 @@ mod tests {
     async fn ranks_that_never_come_are_named() {
         let mut slot = SlotTable::new(3).claim(1).unwrap();
         let cause = slot.exchange_within(vec![], Duration::from_millis(5)).await.unwrap_err();
-        assert!(cause.starts_with("ranks 0, 2 did not come within 5ms"), "{cause}");
+        assert!(cause.starts_with("ranks 0, 2 did not join within 5ms"), "{cause}");
     }
 }

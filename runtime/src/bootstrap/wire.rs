@@ -1,4 +1,4 @@
-//! The messages between a meeting's server and its clients.
+//! The messages between the bootstrap server and its clients.
 //!
 //! After both sides have proved the key, the client sends a [`Join`], whose reply holds the job's salt. It then sends
 //! any number of [`MeetingRequest`]s. When the meeting fails, rank 0 replies to the next request without waiting for

@@ -1,17 +1,17 @@
-//! Alltoall. Short blocks go by Bruck's algorithm as [records](super::records), and long blocks go pair by pair.
+//! Alltoall. Short blocks go by Bruck's algorithm as [packed blocks](super::packed_blocks), long ones pairwise.
 //!
-//! A record's key is the distance that it has to travel. In step `k` it moves `2^k` ranks on, if that bit of its key is
-//! set. So a rank with few long blocks needs links to few other ranks.
+//! A packed block's key is the distance that it has to travel. In step `k` it moves `2^k` ranks on, if that bit of its
+//! key is set. So a rank with few long blocks needs links to few other ranks.
 
 use telpher_datatype::{View, ViewMut};
 
-use super::{Blocks, Buffers, Collective, Comm, Duplex, Partition, RecordFormat, copy, elements};
+use super::{BlockFormat, Blocks, Buffers, Collective, Comm, Duplex, Partition, copy, elements};
 use crate::Result;
 use crate::driver::{Outline, pause_after_copying};
 use crate::protocol::CollectiveKind;
 
-/// A record is copied twice in each of log₂ p steps, whereas a block that goes directly costs one message.
-const RECORDS: RecordFormat = RecordFormat { short: 256 };
+/// A packed block is copied twice in each of log₂ p steps, whereas a block that goes directly costs one message.
+const FORMAT: BlockFormat = BlockFormat { short: 256 };
 
 #[inline(never)]
 pub(crate) fn alltoall(
@@ -50,33 +50,33 @@ impl Collective<'_> {
         let (mut held, mut staying, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
         for distance in 1..group.size {
             let block = sent.get(group.after(distance));
-            RECORDS.write(&mut held, distance, (data, self.tag.elements), block.clone());
-            pause_after_copying(block.len().min(RECORDS.short)).await;
+            FORMAT.write(&mut held, distance, (data, self.tag.elements), block.clone());
+            pause_after_copying(block.len().min(FORMAT.short)).await;
         }
         for step in group.doublings() {
             let moves = |key| key < group.size && key & step != 0;
-            for record in RECORDS.read(&held) {
-                let next = if moves(record.key) { &mut leaving } else { &mut staying };
-                next.extend_from_slice(record.bytes);
+            for entry in FORMAT.read(&held) {
+                let next = if moves(entry.key) { &mut leaving } else { &mut staying };
+                next.extend_from_slice(entry.bytes);
             }
             pause_after_copying(held.len()).await;
             let (to, from) =
                 ((group.after(step), &leaving[..]), (group.before(step), &mut staying));
             let count = (1..group.size).filter(|&key| moves(key)).count();
-            self.exchange_records(RECORDS, Some(to), from, count, moves).await?;
+            self.exchange_packed(FORMAT, Some(to), from, count, moves).await?;
             std::mem::swap(&mut held, &mut staying);
             staying.clear();
             leaving.clear();
         }
-        for record in RECORDS.read(&held) {
-            let rank = group.before(record.key);
-            self.deliver(rank, record, into, received.get(rank)).await?;
+        for entry in FORMAT.read(&held) {
+            let rank = group.before(entry.key);
+            self.deliver(rank, entry, into, received.get(rank)).await?;
         }
 
         copy(data, sent.get(group.me), &mut *into, received.start(group.me)).await;
         for distance in 1..group.size {
             let half = |rank, blocks: &Blocks| {
-                RECORDS.is_long(&blocks.get(rank)).then(|| (rank, blocks.get(rank).into()))
+                FORMAT.is_long(&blocks.get(rank)).then(|| (rank, blocks.get(rank).into()))
             };
             let (to, from) =
                 (half(group.after(distance), sent), half(group.before(distance), received));

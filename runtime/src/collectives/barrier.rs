@@ -12,13 +12,13 @@ pub(crate) fn barrier(comm: &Comm) -> Outline<impl Sized, impl Future<Output = R
     Outline::new(move || async move {
         let collective = Collective::start(comm, CollectiveKind::Barrier)?;
         let group = collective.everyone();
-        if collective.hosts(RankOrder::Any).is_some() || collective.is_crowded(group) {
+        if collective.hosts(RankOrder::Any).is_some() || collective.is_oversubscribed(group) {
             let result = collective.barrier().await;
             return collective.finish(result);
         }
         // `disseminate`, inlined by hand to save two levels of futures.
         for (to, from) in group.dissemination() {
-            let result = match collective.start_swap((to, &[]), (from, &mut [])) {
+            let result = match collective.start_sendrecv((to, &[]), (from, &mut [])) {
                 Some(rest) => rest.await,
                 None => continue,
             };
@@ -36,7 +36,7 @@ impl Collective<'_> {
         let group = self.everyone();
         match self.hosts(RankOrder::Any) {
             Some(hosts) => Box::pin(self.barrier_by_host(hosts)).await,
-            None if self.is_crowded(group) => {
+            None if self.is_oversubscribed(group) => {
                 self.allreduce_by_wide_tree(group, None, &mut []).await
             }
             None => self.disseminate(group).await,
@@ -54,7 +54,7 @@ impl Collective<'_> {
     #[inline]
     async fn disseminate(&self, group: Subgroup<'_>) -> Result<()> {
         for (to, from) in group.dissemination() {
-            self.swap((to, &[]), (from, &mut [])).await?;
+            self.sendrecv((to, &[]), (from, &mut [])).await?;
         }
         Ok(())
     }
@@ -66,7 +66,7 @@ impl Collective<'_> {
             self.receive(local.rank(subtree.start), &mut [][..], Span::default()).await?;
         }
         if let Some(parent) = tree.parent {
-            self.swap((parent, &[]), (parent, &mut [])).await?;
+            self.sendrecv((parent, &[]), (parent, &mut [])).await?;
         } else if let Some(leaders) = hosts.leaders() {
             self.disseminate(leaders).await?;
         }
@@ -82,7 +82,7 @@ impl Collective<'_> {
         let mut lowest = if is_ready { u64::MAX } else { self.comm.shared.me.0.into() };
         for (to, from) in self.everyone().dissemination() {
             let (ours, mut theirs) = ([subject, lowest].map(u64::to_le_bytes), [[0; 8]; 2]);
-            self.swap((to, ours.as_flattened()), (from, theirs.as_flattened_mut())).await?;
+            self.sendrecv((to, ours.as_flattened()), (from, theirs.as_flattened_mut())).await?;
             if theirs[0] != ours[0] {
                 let cause = format!("is in the `{}` of another window", self.tag.name());
                 return Err(self.disagreement(from, cause));

@@ -14,10 +14,10 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub(super) struct CollectiveSequence {
     started: AtomicU64,
-    /// How many collectives have ended that started alone. Only one of those is under way at a time, so this counter
-    /// needs no locked instruction.
-    ended_alone: AtomicU64,
-    ended_otherwise: AtomicU64,
+    /// Counts the ended collectives that started while no other was in progress. Only one such collective runs at a
+    /// time, so this counter needs no locked instruction.
+    ended_exclusive: AtomicU64,
+    ended_overlapping: AtomicU64,
     /// Why a collective did not finish. From then on the ranks no longer agree on their position in the sequence.
     broken: OnceLock<Box<Error>>,
     /// This rank's tag and another rank's for a block on which they disagree, if one has been found.
@@ -63,8 +63,8 @@ impl<'a> Collective<'a> {
             return Err(Broken(error));
         }
         // `started` is read last, since a collective that starts later may end sooner.
-        let ended = sequence.ended_alone.load(Ordering::Acquire)
-            + sequence.ended_otherwise.load(Ordering::Acquire);
+        let ended = sequence.ended_exclusive.load(Ordering::Acquire)
+            + sequence.ended_overlapping.load(Ordering::Acquire);
         let serial = sequence.started.fetch_add(1, Ordering::Relaxed) + 1;
         let (tag, is_alone) = (CollectiveTag::new(serial, args.into()), serial == ended + 1);
         Ok(Self { comm, tag, sequence, serial, is_alone, has_succeeded: false })
@@ -153,7 +153,7 @@ impl<'a> Collective<'a> {
     fn leave(&self) {
         let Comm { shared, context, .. } = self.comm;
         shared.endpoint.with_unless_forked(|core| core.leave_collective(*context, self.tag));
-        self.sequence.ended_otherwise.fetch_add(1, Ordering::Release);
+        self.sequence.ended_overlapping.fetch_add(1, Ordering::Release);
     }
 }
 
@@ -164,7 +164,7 @@ impl Drop for Collective<'_> {
             self.abort();
         }
         if self.is_alone {
-            let ended = &self.sequence.ended_alone;
+            let ended = &self.sequence.ended_exclusive;
             ended.store(ended.load(Ordering::Relaxed) + 1, Ordering::Release);
         } else {
             self.leave();

@@ -30,17 +30,17 @@ impl Collective<'_> {
     }
 
     /// Sends all of `ours` while it fills `theirs`.
-    pub async fn swap(&self, to: (usize, &[u8]), from: (usize, &mut [u8])) -> Result<()> {
-        match self.start_swap(to, from) {
+    pub async fn sendrecv(&self, to: (usize, &[u8]), from: (usize, &mut [u8])) -> Result<()> {
+        match self.start_sendrecv(to, from) {
             Some(rest) => rest.await,
             None => Ok(()),
         }
     }
 
-    /// Does as much of a [`swap`](Self::swap) as it can at once, and returns a future for the rest. A short collective
-    /// calls this directly, since each level of futures costs it a tenth of its time.
+    /// Does as much of a [`sendrecv`](Self::sendrecv) as it can at once, and returns a future for the rest. A short
+    /// collective calls this directly, since each level of futures costs it a tenth of its time.
     #[inline(always)]
-    pub fn start_swap(
+    pub fn start_sendrecv(
         &self,
         (to, ours): (usize, &[u8]),
         (from, theirs): (usize, &mut [u8]),
@@ -136,7 +136,7 @@ impl Collective<'_> {
     }
 }
 
-/// Takes the other rank's message of a swap straight from its frame, if it arrives at once and has the expected form.
+/// Takes a sendrecv's incoming message straight from its frame, if it arrives at once and has the expected form.
 struct SwapReply<'a> {
     pattern: Pattern,
     tag: &'a CollectiveTag,

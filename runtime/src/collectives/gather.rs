@@ -1,14 +1,14 @@
-//! Gather and scatter. Short blocks go through a tree as [records](super::records), and long blocks go directly.
+//! Gather and scatter. Short blocks go through a tree as [packed blocks](super::packed_blocks), long ones directly.
 
 use super::{
-    Blocks, Buffers, Collective, Comm, Partition, RankOrder, RecordFormat, Tree, copy, elements,
+    BlockFormat, Blocks, Buffers, Collective, Comm, Partition, RankOrder, Tree, copy, elements,
 };
 use crate::Result;
 use crate::driver::{Outline, pause_after_copying};
 use crate::protocol::{CollectiveArgs, CollectiveKind};
 
 /// A tree copies a block about log₂ p times, and saves the root one message. At this length the two costs are equal.
-const RECORDS: RecordFormat = RecordFormat { short: 2 << 10 };
+const FORMAT: BlockFormat = BlockFormat { short: 2 << 10 };
 
 #[inline(never)]
 pub(crate) fn gather_or_scatter(
@@ -56,27 +56,27 @@ impl Collective<'_> {
             copy(data, 0..data.len(), &mut buffers.into, blocks.start(root)).await;
         }
         let (group, root_index) = self.by_host(RankOrder::Any, root);
-        let (tree, mut records) = (Tree::new(group, root_index), Vec::new());
+        let (tree, mut packed) = (Tree::new(group, root_index), Vec::new());
         for subtree in tree.subtrees().rev() {
-            let from = (group.rank(subtree.start), &mut records);
+            let from = (group.rank(subtree.start), &mut packed);
             let is_below = |index| subtree.contains(&index);
-            self.exchange_records(RECORDS, None, from, subtree.len(), is_below).await?;
+            self.exchange_packed(FORMAT, None, from, subtree.len(), is_below).await?;
         }
 
         let (None, Some(blocks)) = (tree.parent, blocks) else {
             let (data, parent) = (buffers.input(), tree.parent.unwrap_or(root));
             let block = 0..data.len();
-            RECORDS.write(&mut records, group.me, (&data, self.tag.elements), block.clone());
-            self.send(parent, &records[..], 0..records.len()).await?;
-            if RECORDS.is_long(&block) {
+            FORMAT.write(&mut packed, group.me, (&data, self.tag.elements), block.clone());
+            self.send(parent, &packed[..], 0..packed.len()).await?;
+            if FORMAT.is_long(&block) {
                 self.send(root, &data, block).await?;
             }
             return Ok(());
         };
-        for record in RECORDS.read(&records) {
-            let rank = group.rank(record.key);
-            self.deliver(rank, record, &mut buffers.into, blocks.get(rank)).await?;
-            if RECORDS.is_long(&blocks.get(rank)) {
+        for entry in FORMAT.read(&packed) {
+            let rank = group.rank(entry.key);
+            self.deliver(rank, entry, &mut buffers.into, blocks.get(rank)).await?;
+            if FORMAT.is_long(&blocks.get(rank)) {
                 self.receive(rank, &mut buffers.into, blocks.get(rank)).await?;
             }
         }
@@ -91,10 +91,10 @@ impl Collective<'_> {
         blocks: Option<&Blocks>,
     ) -> Result<()> {
         let (group, root_index) = self.by_host(RankOrder::Any, root);
-        let (tree, mut records) = (Tree::new(group, root_index), Vec::new());
+        let (tree, mut packed) = (Tree::new(group, root_index), Vec::new());
         if let Some(parent) = tree.parent {
             let (count, is_below) = (tree.indices.len(), |index| tree.indices.contains(&index));
-            self.exchange_records(RECORDS, None, (parent, &mut records), count, is_below).await?;
+            self.exchange_packed(FORMAT, None, (parent, &mut packed), count, is_below).await?;
         } else if let Some(blocks) = blocks {
             if buffers.data.is_some() {
                 self.check_own(buffers, blocks.get(root).len(), buffers.into.len())?;
@@ -102,31 +102,31 @@ impl Collective<'_> {
             let data = buffers.input();
             for index in (0..group.size).filter(|&index| index != group.me) {
                 let block = blocks.get(group.rank(index));
-                RECORDS.write(&mut records, index, (&data, self.tag.elements), block.clone());
-                pause_after_copying(block.len().min(RECORDS.short)).await;
+                FORMAT.write(&mut packed, index, (&data, self.tag.elements), block.clone());
+                pause_after_copying(block.len().min(FORMAT.short)).await;
             }
         }
-        // Records are in index order, so those of a subtree are contiguous.
+        // Packed blocks are in index order, so those of a subtree are contiguous.
         for subtree in tree.subtrees() {
             let end = |index| -> usize {
-                RECORDS.read(&records).take_while(|r| r.key < index).map(|r| r.bytes.len()).sum()
+                FORMAT.read(&packed).take_while(|r| r.key < index).map(|r| r.bytes.len()).sum()
             };
             let run = end(subtree.start)..end(subtree.end);
-            self.send(group.rank(subtree.start), &records[..], run).await?;
+            self.send(group.rank(subtree.start), &packed[..], run).await?;
         }
 
         let Some(blocks) = blocks else {
             let all = 0..buffers.into.len();
-            let own = RECORDS.read(&records).find(|record| record.key == group.me);
+            let own = FORMAT.read(&packed).find(|entry| entry.key == group.me);
             let own = own.ok_or_else(|| self.disagreement(root, "sent no block for this rank"))?;
             self.deliver(root, own, &mut buffers.into, all.clone()).await?;
-            if RECORDS.is_long(&all) {
+            if FORMAT.is_long(&all) {
                 self.receive(root, &mut buffers.into, all).await?;
             }
             return Ok(());
         };
         for rank in (1..group.size).map(|distance| group.rank(group.after(distance))) {
-            if RECORDS.is_long(&blocks.get(rank)) {
+            if FORMAT.is_long(&blocks.get(rank)) {
                 self.send(rank, buffers.input(), blocks.get(rank)).await?;
             }
         }

@@ -90,7 +90,7 @@ impl Collective<'_> {
         self.allgather_in(group, &mut ViewMut::from(&mut *partial.values), blocks).await
     }
 
-    /// In step `k`, each rank swaps its result so far with the rank whose index differs in bit `k`. If the size is not
+    /// In step `k`, each rank exchanges its result with the rank whose index differs in bit `k`. If the size is not
     /// a power of two, the first few pairs each act as one rank. Ranks that share cores use a wide tree instead.
     #[inline]
     pub async fn allreduce_by_doubling(
@@ -99,7 +99,7 @@ impl Collective<'_> {
         combiner: &Combiner<'_>,
         values: &mut [u8],
     ) -> Result<()> {
-        if self.is_crowded(group) {
+        if self.is_oversubscribed(group) {
             return self.allreduce_by_wide_tree(group, Some(combiner), values).await;
         }
         let (steps, all) = (group.size.ilog2(), 0..values.len());
@@ -117,7 +117,7 @@ impl Collective<'_> {
         let me = group.me - pairs.min(group.me / 2);
         for other in (0..steps).map(|step| me ^ 1 << step) {
             let rank = group.rank(other + pairs.min(other));
-            if let Some(rest) = self.start_swap((rank, values), (rank, &mut theirs)) {
+            if let Some(rest) = self.start_sendrecv((rank, values), (rank, &mut theirs)) {
                 rest.await?;
             }
             let side = if other < me { Side::Lower } else { Side::Higher };

@@ -18,8 +18,8 @@ const DEPTH: usize = FAN_IN.ilog2() as usize + 1;
 impl Collective<'_> {
     /// Whether `group` is better served by a wide tree. All its ranks agree on that.
     #[inline]
-    pub fn is_crowded(&self, group: Subgroup<'_>) -> bool {
-        group.size > 2 && self.comm.shared.is_crowded.get().is_some()
+    pub fn is_oversubscribed(&self, group: Subgroup<'_>) -> bool {
+        group.size > 2 && self.comm.shared.is_oversubscribed.get().is_some()
     }
 
     /// Combines `values`, and gives every rank the result. Without a combiner it is a barrier.
@@ -61,7 +61,7 @@ impl Collective<'_> {
             }
             if group.me != 0 {
                 let parent = group.rank(tree.parent(gap));
-                self.swap((parent, values), (parent, &mut stack[..len])).await?;
+                self.sendrecv((parent, values), (parent, &mut stack[..len])).await?;
                 values.copy_from_slice(&stack[..len]);
             }
             while gap > 1 {

@@ -18,7 +18,7 @@ use crate::network::Network;
 use crate::{Result, TransportKind};
 
 /// The most that [`Config::max_connections`] can be.
-pub(crate) const MOST_CONNECTIONS: usize = 1 << 20;
+pub(crate) const MAX_CONNECTION_ID: usize = 1 << 20;
 
 /// How a rank joins its job, or a listener or client connects, and the limits that it keeps to.
 ///

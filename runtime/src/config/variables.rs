@@ -8,7 +8,7 @@ use std::time::Duration;
 use telpher_auth::Key;
 
 use super::placement::Placement;
-use super::{MOST_CONNECTIONS, Settings, TransportChoice};
+use super::{MAX_CONNECTION_ID, Settings, TransportChoice};
 use crate::network::Network;
 use crate::warning::warn;
 use crate::{Error, Result};
@@ -82,7 +82,7 @@ pub(super) const HANG_REPORT: Variable<Duration> = Variable {
 pub(super) const MAX_CONNECTIONS: Variable<usize> = Variable {
     name: "TELPHER_MAX_CONNECTIONS",
     expected: "it must be a count from 1 to 1048576",
-    allows: |count| (1..=MOST_CONNECTIONS).contains(count),
+    allows: |count| (1..=MAX_CONNECTION_ID).contains(count),
     ..QUEUE_DEPTH
 };
 pub(super) const MAX_HANDSHAKES: Variable<usize> =

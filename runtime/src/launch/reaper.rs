@@ -9,8 +9,8 @@
 //! - End of file, which is also how a dead launcher appears, means kill all descendants.
 //! - The reaper writes back the rank's wait status, and exits once it has no descendants.
 //!
-//! A reaper is forked from a process with threads and never calls `exec`, so it must not allocate,
-//! lock or panic.
+//! A reaper's process name, which `ps` and the user docs show, is `rank-keeper`. It is forked from a process with
+//! threads and never calls `exec`, so it must not allocate, lock or panic.
 
 #![allow(unsafe_code)]
 
@@ -56,7 +56,7 @@ impl Drop for Reapers {
         if !left.is_empty() {
             // A killed rank may take seconds to exit, and tokio's runtime may have shut down by then.
             let reap = move || left.into_iter().for_each(|mut reaper| _ = reaper.wait());
-            let _ = thread::Builder::new().name("telpher-reaper".into()).spawn(reap);
+            let _ = thread::Builder::new().name("telpher-waitpid".into()).spawn(reap);
         }
     }
 }

@@ -20,7 +20,7 @@ pub(crate) struct Shared {
     pub pool: Arc<Pool>,
     pub recv_vec_limit: usize,
     /// Set if every rank has to share its core. All ranks agree on it before their first collective.
-    pub is_crowded: OnceLock<()>,
+    pub is_oversubscribed: OnceLock<()>,
     pub spare_request_slots: Spares<RequestSlots<'static>>,
     pub spare_staging: Spares<Vec<u8>>,
     pub spare_scratch: Spares<Vec<u8>>,
@@ -40,7 +40,7 @@ impl Shared {
             endpoint: Endpoint::start(core, policy, settings.hang_report)?,
             pool: Arc::new(pool),
             recv_vec_limit: settings.recv_vec_limit,
-            is_crowded: OnceLock::new(),
+            is_oversubscribed: OnceLock::new(),
             spare_request_slots: Spares::default(),
             spare_staging: Spares::default(),
             spare_scratch: Spares::default(),

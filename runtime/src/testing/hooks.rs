@@ -40,8 +40,8 @@ impl Communicator {
     }
 
     /// Makes collectives assume that every rank shares its core. Call it on all ranks before their first collective.
-    pub fn feign_crowding(&self) {
-        _ = self.comm.shared.is_crowded.set(());
+    pub fn force_oversubscribed(&self) {
+        _ = self.comm.shared.is_oversubscribed.set(());
     }
 
     /// A [`dup`](Self::dup) in which this rank claims to be on `host`.

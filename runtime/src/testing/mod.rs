@@ -13,7 +13,7 @@ pub use telpher_rdma::{Counts, Hooks, Rules};
 
 use self::delayed::Delayed;
 use self::meeting::LocalMeeting;
-use crate::bootstrap::site::Surroundings;
+use crate::bootstrap::site::LocalMachine;
 use crate::bootstrap::{Meeting, in_process, mesh};
 use crate::network::Reach;
 use crate::peer::PeerId;
@@ -64,7 +64,7 @@ pub struct Rank {
 impl Rank {
     /// A rank that sees this machine as it is.
     pub fn new(config: Config) -> Self {
-        let rdma_device = Surroundings::of_this_process().rdma_device;
+        let rdma_device = LocalMachine::of_this_process().rdma_device;
         Self { config, machine: None, rdma_device, unreachable_on: Vec::new() }
     }
 
@@ -91,12 +91,12 @@ impl Rank {
             None => config.rdma_hooks(Hooks::new(Rules::default())),
         };
         let settings = config.resolve()?;
-        let mut surroundings = Surroundings { rdma_device, ..Surroundings::of_this_process() };
+        let mut local = LocalMachine { rdma_device, ..LocalMachine::of_this_process() };
         if let Some(machine) = machine {
-            surroundings.site.machine = machine.to_le_bytes().into();
+            local.site.machine = machine.to_le_bytes().into();
         }
         let (identity, spare_settings) = (meeting.identity(), settings.clone());
-        surroundings.address_of = Box::new(move |transport| {
+        local.address_of = Box::new(move |transport| {
             if !unreachable_on.contains(&transport.kind()) {
                 return transport.address();
             }
@@ -105,7 +105,7 @@ impl Rank {
             let spare = open(transport.kind(), identity, peers, &spare_settings, &Arena::new());
             spare.expect("the transport has been opened once").address()
         });
-        mesh::connect(surroundings, &mut meeting, settings).await.map(Communicator::world)
+        mesh::connect(local, &mut meeting, settings).await.map(Communicator::world)
     }
 }
 

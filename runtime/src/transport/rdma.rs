@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use slab::Slab;
 use telpher_memory::{Arena, ForkGuard, Mapping};
-use telpher_rdma::{self as verbs, Access, Contact, Device, Endpoint, Region};
+use telpher_rdma::{self as verbs, Access, Contact, Device, Endpoint, MemoryRegion};
 
 use super::{
     Atomic, Connecting, DataPath, Event, Fill, Handler, Header, Identity, Offload, Remote, Token,
@@ -68,8 +68,10 @@ impl Rdma {
         (!self.fork_guard.is_forked_child()).then_some(&mut self.endpoint)
     }
 
-    fn region<'a>(&self, pages: &'a Pages) -> Option<&'a Region> {
-        pages.registration::<Region>().filter(|region| region.device() == self.endpoint.device())
+    fn region<'a>(&self, pages: &'a Pages) -> Option<&'a MemoryRegion> {
+        pages
+            .registration::<MemoryRegion>()
+            .filter(|region| region.device() == self.endpoint.device())
     }
 }
 
@@ -150,7 +152,7 @@ impl DataPath for Rdma {
     }
 
     fn expose(&self, _peer: PeerId, pages: &Pages) -> Option<Remote> {
-        self.region(pages).map(Region::remote)
+        self.region(pages).map(MemoryRegion::remote)
     }
 
     fn offload(&mut self) -> Option<&mut dyn Offload> {

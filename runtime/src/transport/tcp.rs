@@ -18,7 +18,7 @@ use super::{
     Waking,
 };
 use crate::config::Settings;
-use crate::network::{self, MOST_ADDRESSES, Reach};
+use crate::network::{self, MAX_ADDRESSES, Reach};
 use crate::peer::PeerId;
 use crate::warning::Throttle;
 use crate::{Config, Error, Result};
@@ -27,7 +27,7 @@ pub(crate) struct Tcp {
     endpoint: Endpoint,
     /// The networks on which the endpoint listens.
     networks: Vec<IpNet>,
-    proven: BTreeSet<IpAddr>,
+    reached: BTreeSet<IpAddr>,
     /// Limits the warnings of refusals. `None` for a service, where a connection's own error says why it has ended.
     throttle: Option<Throttle>,
     /// A forked child that drops its handles tries to close the rank, and must not reach the sockets.
@@ -44,7 +44,7 @@ impl Tcp {
             peers: identity.ranks,
             key: identity.key.into(),
             version: WIRE_VERSION,
-            addresses: networks.iter().take(MOST_ADDRESSES).map(IpNet::addr).collect(),
+            addresses: networks.iter().take(MAX_ADDRESSES).map(IpNet::addr).collect(),
             depth: settings.queue_depth,
             link_timeout: settings.link_timeout,
             connect_timeout: settings.start_timeout,
@@ -52,7 +52,7 @@ impl Tcp {
         Ok(Self {
             endpoint: Endpoint::open(options).map_err(|cause| unusable(cause.to_string()))?,
             networks,
-            proven: settings.network.preferred(),
+            reached: settings.network.preferred(),
             throttle: reach.map(|_| Throttle::default()),
             fork_guard: ForkGuard::new(),
         })
@@ -161,7 +161,7 @@ impl Connecting for Tcp {
     fn connect(&mut self, peer: PeerId, address: &[u8]) {
         let address = String::from_utf8_lossy(address);
         let mut theirs = address.split(' ').filter_map(|address| address.parse().ok()).collect();
-        network::order(&mut theirs, &self.networks, &self.proven);
+        network::order(&mut theirs, &self.networks, &self.reached);
         if let Some(own) = self.own() {
             own.connect(peer.0, &theirs);
         }

@@ -302,9 +302,9 @@ fn sums_have_the_same_bits_whether_or_not_ranks_share_cores() {
     alone(async {
         for size in (3..=40).chain([63, 64, 255, 300, 600]) {
             let mut results = Vec::new();
-            for is_crowded in [false, true] {
+            for force in [false, true] {
                 let job = telpher::in_process(size).unwrap();
-                job.iter().filter(|_| is_crowded).for_each(Communicator::feign_crowding);
+                job.iter().filter(|_| force).for_each(Communicator::force_oversubscribed);
                 let ranks = job.iter().map(async |world| {
                     let mut random = fastrand::Rng::with_seed(world.rank() as u64);
                     let mut sums = [(); 32].map(|()| random.f64() * 10f64.powi(random.i32(0..9)));

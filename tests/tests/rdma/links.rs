@@ -1,4 +1,4 @@
-//! Links that are crowded, abandoned while they are made, or lose their peer.
+//! Links that are congested, abandoned while they are made, or lose their peer.
 
 use std::time::Duration;
 use std::{fs, thread};
@@ -89,13 +89,13 @@ fn stopped_rank_is_reached_by_its_device_and_once_killed_fails_only_what_needs_i
         let data = pattern(0, LEN);
         if rank == 1 {
             let peers = [0, 2].map(|other| world.peer(other).unwrap());
-            let offers = join_all(peers.iter().map(|peer| {
+            let sends = join_all(peers.iter().map(|peer| {
                 let mut buffer = world.buffer::<u8>(LEN).unwrap();
                 buffer.copy_from_slice(&data);
                 peer.send_owned(1, buffer)
             }));
-            let mut offers = Box::pin(offers);
-            assert!(futures::poll!(&mut offers).is_pending());
+            let mut sends = Box::pin(sends);
+            assert!(futures::poll!(&mut sends).is_pending());
             let mut unfinished = world.requests();
             for peer in &peers {
                 unfinished.send(peer, 2, &data);

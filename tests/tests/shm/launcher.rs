@@ -45,8 +45,8 @@ fn pipe_that_outlives_the_job_blocks_nothing_and_loses_nothing() {
 #[test]
 fn job_that_is_dropped_leaves_no_zombie() {
     in_subprocess(&[], || {
-        let look = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
-        let has_children = || waitid(WaitId::All, look).is_ok();
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        let has_children = || waitid(WaitId::All, options).is_ok();
         block_on(async {
             let launcher = script("sleep 1000");
             let mut job = Box::pin(launcher.run());

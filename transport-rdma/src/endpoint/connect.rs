@@ -78,7 +78,7 @@ impl Endpoint {
         if !self.links.is_vacant(peer) {
             return Err(Rejection::Duplicate);
         }
-        if self.receives.has_room(self.layout) { Ok(()) } else { Err(Rejection::Full) }
+        if self.receives.has_room(self.sizes) { Ok(()) } else { Err(Rejection::Full) }
     }
 
     fn add_link(&mut self, attempt: Attempt, mut id: Id, target: Option<SocketAddr>) -> StepResult {
@@ -86,11 +86,11 @@ impl Endpoint {
         if self.listener.is_none() {
             return Err("the device has failed".into());
         }
-        let (depth, first) = (self.layout.send_depth, self.config.first_sequence);
+        let (depth, first) = (self.sizes.send_depth, self.config.first_sequence);
         if !self.poller.ticking {
             step(self.device.hooks(), "start a timer", || self.poller.set_ticking(true))?;
         }
-        let receives = self.receives.open(peer, &self.device, self.layout)?;
+        let receives = self.receives.open(peer, &self.device, self.sizes)?;
         let pair = QueuePair::new(&self.device, &self.completions, receives, depth, first);
         let pair = pair.inspect_err(|_| self.receives.close(peer))?;
         id.set_peer(peer);
@@ -101,8 +101,8 @@ impl Endpoint {
 
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            slot_shift: self.layout.slot_bytes.ilog2() as u8,
-            window: self.layout.window as u16,
+            slot_shift: self.sizes.slot_bytes.ilog2() as u8,
+            credits: self.sizes.credits as u16,
             mtu: self.device.port().mtu,
             read_depth: self.device.limits().read_depth,
         }
@@ -235,7 +235,7 @@ impl Link {
         timeout: Duration,
     ) -> crate::Result<()> {
         let Some(id) = &self.id else { return Ok(()) };
-        self.credits = Credits::new(theirs.window.into(), ours.window.into());
+        self.credits = Credits::new(theirs.credits.into(), ours.credits.into());
         self.message_bytes = 1 << ours.slot_shift.min(theirs.slot_shift);
         self.pair.start(ours.path(theirs), timeout, |state| id.route(state))
     }

@@ -21,17 +21,17 @@ impl Endpoint {
             let fact = format!("{ip} on {name} port {number}, {kind}, MTU {mtu}{chosen}");
             facts.push(("address", fact));
         }
-        let (layout, limits) = (self.layout, self.device.limits());
+        let (sizes, limits) = (self.sizes, self.device.limits());
         let locked = match locked_memory_limit() {
             usize::MAX => "unlimited".into(),
             limit => Bytes(limit).to_string(),
         };
-        let (bytes, slot) = (Bytes(layout.pool_bytes()), Bytes(layout.slot_bytes));
+        let (bytes, slot) = (Bytes(sizes.pool_bytes()), Bytes(sizes.slot_bytes));
         facts.extend([
             ("locked-memory limit", locked),
-            ("pools", format!("{bytes} in slots of {slot}, for {} ranks", layout.peers + 1)),
-            ("room for queues", Bytes(layout.queue_bytes()).to_string()),
-            ("messages in flight", format!("{} for each peer", layout.window)),
+            ("pools", format!("{bytes} in slots of {slot}, for {} ranks", sizes.peers + 1)),
+            ("room for queues", Bytes(sizes.queue_bytes()).to_string()),
+            ("messages in flight", format!("{} for each peer", sizes.credits)),
             ("reads in flight", format!("{} for each peer", limits.read_depth)),
             ("atomics", if limits.has_atomics { "yes" } else { "no" }.into()),
             ("longest work request", Bytes(limits.message).to_string()),

@@ -12,7 +12,7 @@ use std::mem;
 use std::ops::ControlFlow::{self, Continue};
 
 use super::{Endpoint, Event, Handler, Pending, Token};
-use crate::layout::LOOPBACK_DEPTH;
+use crate::queue_sizes::LOOPBACK_DEPTH;
 use crate::verbs::{Buffer, Device, Operation, QueuePair, Request, Sent, Slot};
 use crate::{Access, Atomic, Remote, Result};
 
@@ -120,7 +120,7 @@ impl Endpoint {
             return Err("the device has none".into());
         }
         let (device, first) = (&self.device, self.config.first_sequence);
-        let receives = self.receives.open(self.config.rank, device, self.layout)?;
+        let receives = self.receives.open(self.config.rank, device, self.sizes)?;
         let mut pair = QueuePair::new(device, &self.completions, receives, LOOPBACK_DEPTH, first)?;
         pair.connect_to_itself()?;
         self.peers.insert(pair.number(), self.config.rank);

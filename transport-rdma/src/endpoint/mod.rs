@@ -36,7 +36,7 @@ use self::service::Poller;
 use crate::address::{self, Bound};
 use crate::cm::{Channel, Id};
 use crate::error::locked_memory_limit;
-use crate::layout::{self, Layout};
+use crate::queue_sizes::{self, QueueSizes};
 use crate::verbs::{CompletionQueue, Device, ReceiveQueue, SendSlots, Slot, device_names};
 use crate::{Access, Contact, Error, Header, Hooks, Result};
 
@@ -132,7 +132,7 @@ pub struct Endpoint {
     channel: Arc<Channel>,
     address: SocketAddr,
     authenticator: Authenticator,
-    layout: Layout,
+    sizes: QueueSizes,
     device: Device,
     config: Config,
 }
@@ -151,16 +151,16 @@ impl Endpoint {
         let channel = Channel::new(&config.hooks)?;
         let Bound { id: mut listener, mut address, .. } = address::bind(&channel, config.address)?;
         let device = listener.open_device()?;
-        let (layout, mut slots, loopback) = register_pools(&device, &config)?;
-        let free = slots.split_off(slots.len() - layout.send_slots());
-        let free = SendSlots::new(free, layout.peers, layout.send_slots_per_link());
-        let completions = Arc::new(CompletionQueue::new(&device, layout.completions())?);
+        let (sizes, mut slots, loopback) = register_pools(&device, &config)?;
+        let free = slots.split_off(slots.len() - sizes.send_slots());
+        let free = SendSlots::new(free, sizes.peers, sizes.send_slots_per_link());
+        let completions = Arc::new(CompletionQueue::new(&device, sizes.completions())?);
         let receives = match config.connections {
             Some(_) => Receives::Own { by_peer: HashMap::default(), used: Vec::new() },
             None => Receives::Shared(ReceiveQueue::new(&device, slots)?),
         };
         let poller = Poller::new(&device, &completions, &channel)?;
-        address.set_port(listener.listen(layout.peers.max(128))?);
+        address.set_port(listener.listen(sizes.peers.max(128))?);
         let Config { key, version, rank: me, .. } = config;
         Ok(Self {
             links: Links::new(config.ranks, config.connections.is_some()),
@@ -168,8 +168,8 @@ impl Endpoint {
             peers: HashMap::default(),
             backlog: VecDeque::with_capacity(64),
             free,
-            staged: Vec::with_capacity(layout.peers),
-            creditors: Vec::with_capacity(layout.peers),
+            staged: Vec::with_capacity(sizes.peers),
+            creditors: Vec::with_capacity(sizes.peers),
             receives,
             completions,
             armed: false,
@@ -178,7 +178,7 @@ impl Endpoint {
             channel,
             address,
             authenticator: Authenticator::new(Parameters { key, version, purpose: *b"rdma", me }),
-            layout,
+            sizes,
             device,
             config,
         })
@@ -201,31 +201,31 @@ impl Endpoint {
 }
 
 /// Registers the best pools that the locked-memory limit, and what else is pinned, leave room for.
-fn register_pools(device: &Device, config: &Config) -> Result<(Layout, Vec<Slot>, Loopback)> {
+fn register_pools(device: &Device, config: &Config) -> Result<(QueueSizes, Vec<Slot>, Loopback)> {
     let peers = match config.connections {
-        Some(wanted) => wanted.min(layout::connections(locked_memory_limit())),
+        Some(wanted) => wanted.min(queue_sizes::connections(locked_memory_limit())),
         None => (config.ranks as usize).saturating_sub(1),
     };
     let peers = peers.max(1);
     let too_small = || format!("the queues of {} are too small for {peers} peers", device.name());
     let plan = |budget| {
-        Layout::plan(peers, budget, config.queue_depth, device.limits())
+        QueueSizes::plan(peers, budget, config.queue_depth, device.limits())
             .ok_or_else(|| Error::Unusable(too_small()))
     };
-    let register = |layout: Layout| {
-        let count = if config.connections.is_some() { layout.send_slots() } else { layout.slots() };
-        let slots = Slot::pool(device, count, layout.slot_bytes, Access::Local)?;
+    let register = |sizes: QueueSizes| {
+        let count = if config.connections.is_some() { sizes.send_slots() } else { sizes.slots() };
+        let slots = Slot::pool(device, count, sizes.slot_bytes, Access::Local)?;
         let loopback = Loopback::new(device)?;
         // The queues are created later. Only a trial registration tells whether they will fit, since a process may be
         // exempt from the limit.
-        Slot::pool(device, 1, layout.queue_bytes(), Access::Local)?;
-        Ok((layout, slots, loopback))
+        Slot::pool(device, 1, sizes.queue_bytes(), Access::Local)?;
+        Ok((sizes, slots, loopback))
     };
-    let mut layout = plan(layout::budget(peers, locked_memory_limit()))?;
+    let mut sizes = plan(queue_sizes::budget(peers, locked_memory_limit()))?;
     loop {
-        let smaller = plan(layout.bytes() / 2)?;
-        match register(layout) {
-            Err(Error::LockedMemory { .. }) if smaller.bytes() < layout.bytes() => layout = smaller,
+        let smaller = plan(sizes.bytes() / 2)?;
+        match register(sizes) {
+            Err(Error::LockedMemory { .. }) if smaller.bytes() < sizes.bytes() => sizes = smaller,
             result => return result,
         }
     }
@@ -236,7 +236,7 @@ impl fmt::Debug for Endpoint {
         f.debug_struct("Endpoint")
             .field("device", &self.device)
             .field("address", &self.address)
-            .field("layout", &self.layout)
+            .field("sizes", &self.sizes)
             .finish_non_exhaustive()
     }
 }

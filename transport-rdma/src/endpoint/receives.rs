@@ -9,7 +9,7 @@ use std::io;
 
 use foldhash::HashMap;
 
-use crate::layout::Layout;
+use crate::queue_sizes::QueueSizes;
 use crate::verbs::{Device, ReceiveQueue, Received, Slot};
 use crate::{Access, Result, credits};
 
@@ -24,12 +24,12 @@ pub(super) enum Receives {
 
 impl Receives {
     /// The queue for a new link to `peer`.
-    pub fn open(&mut self, peer: u32, device: &Device, layout: Layout) -> Result<&ReceiveQueue> {
+    pub fn open(&mut self, peer: u32, device: &Device, sizes: QueueSizes) -> Result<&ReceiveQueue> {
         match self {
             Self::Shared(queue) => Ok(queue),
             Self::Own { by_peer, .. } => {
-                let count = layout.window + credits::RESERVE;
-                let slots = Slot::pool(device, count, layout.slot_bytes, Access::Local)?;
+                let count = sizes.credits + credits::RESERVE;
+                let slots = Slot::pool(device, count, sizes.slot_bytes, Access::Local)?;
                 Ok(by_peer.entry(peer).insert_entry(ReceiveQueue::new(device, slots)?).into_mut())
             }
         }
@@ -42,9 +42,9 @@ impl Receives {
         }
     }
 
-    /// Whether the completion queue and the send slots, which were made for `layout`, allow another link.
-    pub fn has_room(&self, layout: Layout) -> bool {
-        !matches!(self, Self::Own { by_peer, .. } if by_peer.len() >= layout.peers)
+    /// Whether the completion queue and the send slots, which were made for `sizes`, allow another link.
+    pub fn has_room(&self, sizes: QueueSizes) -> bool {
+        !matches!(self, Self::Own { by_peer, .. } if by_peer.len() >= sizes.peers)
     }
 
     #[inline]

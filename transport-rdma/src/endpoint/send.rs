@@ -4,7 +4,7 @@ use super::link::{Awaited, Link};
 use super::{Endpoint, Token};
 use crate::verbs::{Buffer, Operation, Request};
 use crate::wire::{self, PREFIX};
-use crate::{Atomic, Header, Region, Remote};
+use crate::{Atomic, Header, MemoryRegion, Remote};
 
 /// A request this long is posted without waiting for `submit`: it is a full packet, so a doorbell of
 /// its own costs little, and it travels while the next is filled.
@@ -22,7 +22,7 @@ impl Endpoint {
     /// The longest body of a frame to `peer`, and the most that one write or read moves.
     pub fn max_body(&self, peer: u32) -> usize {
         let link = self.links.get(peer).filter(|link| link.announced);
-        link.map_or(self.layout.slot_bytes, |link| link.message_bytes) - PREFIX
+        link.map_or(self.sizes.slot_bytes, |link| link.message_bytes) - PREFIX
     }
 
     /// Sends a frame with a body of `len` bytes, which `fill` writes.
@@ -131,7 +131,7 @@ impl Endpoint {
         peer: u32,
         from: Remote,
         len: usize,
-        into: &Region,
+        into: &MemoryRegion,
         offset: usize,
         token: Token,
     ) -> bool {

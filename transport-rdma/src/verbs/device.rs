@@ -45,9 +45,9 @@ pub(crate) struct Port {
     /// The packet size, coded as verbs does: `128 << mtu` bytes.
     pub mtu: u8,
     max_message: usize,
-    /// The GID and the partition key, big-endian, of the address that led to the port.
+    /// The GID and the partition key (P_Key), big-endian, of the address that led to the port.
     pub(super) gid: [u8; 16],
-    pub(super) partition: u16,
+    pub(super) pkey: u16,
 }
 
 /// The most that a device can do.
@@ -100,7 +100,7 @@ impl Port {
                 mtu: port.active_mtu as u8,
                 max_message: port.max_msg_sz as usize,
                 gid: address.sgid.raw,
-                partition: address.pkey,
+                pkey: address.pkey,
             })
         }
     }

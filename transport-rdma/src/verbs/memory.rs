@@ -87,7 +87,7 @@ pub enum Access {
 
 /// Registered memory. The device loses its access when the last clone is dropped.
 #[derive(Clone)]
-pub struct Region(Arc<Registered>);
+pub struct MemoryRegion(Arc<Registered>);
 
 struct Registered {
     raw: NonNull<sys::ibv_mr>,
@@ -108,7 +108,7 @@ impl Device {
     ///
     /// # Errors
     /// [`Error::LockedMemory`] if the locked-memory limit does not allow it.
-    pub fn register(&self, memory: Arc<dyn Memory>, access: Access) -> Result<Region> {
+    pub fn register(&self, memory: Arc<dyn Memory>, access: Access) -> Result<MemoryRegion> {
         let bytes = memory.bytes();
         let rights = self.rights(access) | Flags::IBV_ACCESS_LOCAL_WRITE;
         let raw = step(self.hooks(), "register memory for RDMA", || {
@@ -124,7 +124,7 @@ impl Device {
         // SAFETY: the library has just filled it in.
         let &sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { raw.as_ref() };
         let device = self.clone();
-        Ok(Region(Arc::new(Registered { raw, bytes, local_key, remote_key, memory, device })))
+        Ok(MemoryRegion(Arc::new(Registered { raw, bytes, local_key, remote_key, memory, device })))
     }
 
     /// The verbs flags for `access`. Atomics are left out on a device without them, which may refuse the flag.
@@ -140,7 +140,7 @@ impl Device {
     }
 }
 
-impl Region {
+impl MemoryRegion {
     /// The region's first byte, as a peer names it.
     pub fn remote(&self) -> Remote {
         Remote { address: self.0.bytes.addr() as u64, key: self.0.remote_key }
@@ -163,9 +163,9 @@ impl Region {
     }
 }
 
-impl fmt::Debug for Region {
+impl fmt::Debug for MemoryRegion {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Region").field(&self.0.bytes).finish()
+        f.debug_tuple("MemoryRegion").field(&self.0.bytes).finish()
     }
 }
 
@@ -182,7 +182,7 @@ impl Drop for Registered {
 
 /// A piece of a registered pool. Whoever holds it is the only one to touch it.
 pub(crate) struct Slot {
-    region: Region,
+    region: MemoryRegion,
     offset: usize,
     capacity: usize,
 }

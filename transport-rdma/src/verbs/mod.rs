@@ -11,8 +11,8 @@
 
 mod completion;
 mod device;
+mod loopback_attributes;
 mod memory;
-mod own_route;
 mod queue_pair;
 mod receive;
 mod request;
@@ -29,7 +29,7 @@ pub(crate) use completion::{Completion, CompletionQueue, Received, Sent, Status}
 pub use device::Device;
 pub(crate) use device::{AsyncEvent, Limits, Port, device_names};
 pub(crate) use memory::Slot;
-pub use memory::{Access, Anonymous, Memory, Region};
+pub use memory::{Access, Anonymous, Memory, MemoryRegion};
 pub(crate) use queue_pair::{Path, QueuePair};
 pub(crate) use receive::ReceiveQueue;
 pub(crate) use request::{Buffer, Operation, Request};

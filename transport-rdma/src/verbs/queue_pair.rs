@@ -182,7 +182,7 @@ impl<T> QueuePair<T> {
         let Some(raw) = &self.raw else { return Ok(()) };
         let (device, number) = (raw.device.clone(), self.number);
         let path = Path { mtu: device.port().mtu, read_depth: 1 };
-        self.start(path, LOOPBACK_TIMEOUT, |state| device.own_route(number, state))
+        self.start(path, LOOPBACK_TIMEOUT, |state| device.loopback_attributes(number, state))
     }
 
     /// Whether another request could be posted at once.

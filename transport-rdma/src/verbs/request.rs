@@ -5,7 +5,7 @@ use std::mem;
 use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 use telpher_memory::{Atomic, Remote};
 
-use super::{Region, Slot};
+use super::{MemoryRegion, Slot};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
@@ -21,7 +21,7 @@ pub(crate) enum Buffer {
     None,
     Slot(Slot),
     /// A region from this offset on.
-    Region(Region, usize),
+    Region(MemoryRegion, usize),
 }
 
 impl Buffer {

@@ -27,7 +27,7 @@ impl Drop for Limit {
     }
 }
 
-fn register(node: &Node, len: usize) -> telpher_rdma::Result<telpher_rdma::Region> {
+fn register(node: &Node, len: usize) -> telpher_rdma::Result<telpher_rdma::MemoryRegion> {
     node.endpoint.device().register(Arc::new(Anonymous::new(len)?), Access::ReadWrite)
 }
 

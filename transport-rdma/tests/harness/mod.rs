@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
 use telpher_rdma::{
-    Access, Anonymous, Config, Endpoint, Event, Header, Hooks, Memory, Region, Rules, Token,
+    Access, Anonymous, Config, Endpoint, Event, Header, Hooks, Memory, MemoryRegion, Rules, Token,
 };
 
 const DEADLINE: Duration = Duration::from_secs(120);
@@ -131,7 +131,7 @@ impl Node {
 }
 
 pub struct Exposed {
-    pub region: Region,
+    pub region: MemoryRegion,
     pub memory: Arc<Anonymous>,
     len: usize,
 }

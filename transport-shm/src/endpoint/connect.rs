@@ -18,7 +18,7 @@ use crate::greeting::explain;
 use crate::handshake::{self, BUSY, Handshaker};
 use crate::link::Link;
 use crate::poll_set::{Channel, PollSet};
-use crate::segment::{Lane, ReadyMask};
+use crate::segment::{ReadyMask, RingMemory};
 use crate::socket::{self, Name, Socket};
 
 /// Epoll's tokens. Each lower token is a peer's number.
@@ -54,7 +54,7 @@ pub(super) struct PendingLink {
 enum Step {
     Dial(Name),
     SendRequest(Socket),
-    ReadReply(Socket, [Lane; 2]),
+    ReadReply(Socket, [RingMemory; 2]),
     SendReply(Box<Channel<Link>>),
 }
 
@@ -251,19 +251,19 @@ impl Endpoint {
                     Err(error) => break (Step::Dial(name), Some(error)),
                 },
                 Step::SendRequest(mut socket) => match handshaker.send_request(&socket, attempt) {
-                    Ok(lanes) => {
+                    Ok(pair) => {
                         self.watch(&mut socket, peer.into())?;
-                        Step::ReadReply(socket, lanes)
+                        Step::ReadReply(socket, pair)
                     }
                     Err(error) => break (Step::SendRequest(socket), Some(error)),
                 },
-                Step::ReadReply(socket, lanes) => {
+                Step::ReadReply(socket, pair) => {
                     let Some((signed, files)) = handshaker.read(&socket).transpose()? else {
-                        break (Step::ReadReply(socket, lanes), None);
+                        break (Step::ReadReply(socket, pair), None);
                     };
                     let reply = handshaker.authenticator.check_reply(attempt, &signed);
                     let channel =
-                        handshaker.open(socket, (reply.map_err(explain)?, files), Some(lanes))?;
+                        handshaker.open(socket, (reply.map_err(explain)?, files), Some(pair))?;
                     return self.establish(peer, channel);
                 }
                 Step::SendReply(channel) => {

@@ -16,9 +16,9 @@ use telpher_memory::{Block, ForkGuard, Mapping};
 use self::connect::PendingLink;
 use crate::handshake::Handshaker;
 use crate::link::Link;
+use crate::non_temporal::{self, Copier};
 use crate::poll_set::{Channel, PollSet};
 use crate::socket::Socket;
-use crate::streaming::{self, Copier};
 use crate::{Event, Handler, Header, HeapAccess};
 
 /// Who an endpoint is, and how large it makes the rings of the links that it asks for.
@@ -107,7 +107,7 @@ impl Endpoint {
     /// As [`send`](Self::send), but copies the body from a slice.
     #[inline]
     pub fn send_bytes(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
-        if body.len() >= streaming::SHORTEST {
+        if body.len() >= non_temporal::SHORTEST {
             return self.send_long(peer, header, body);
         }
         self.send(peer, *header, body.len(), |frame| frame.copy_from_slice(body))

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use super::{ASLEEP, GROUPS, SPINS_ON_ONE};
 use crate::geometry::Geometry;
 use crate::ring::{Consumer, Corrupt, Header, Producer, Status};
-use crate::segment::{Lane, ReadyMask, fence};
+use crate::segment::{ReadyMask, RingMemory, fence};
 
 /// The reasons for a notification.
 pub(super) const FRAMES: u32 = 1;
@@ -84,7 +84,7 @@ impl<L: Doorbell> Channel<L> {
     /// `me` is this end's number, and `ready_mask` is the peer's.
     pub fn new(
         link: L,
-        [outgoing, incoming]: [Lane; 2],
+        [outgoing, incoming]: [RingMemory; 2],
         first: u32,
         ready_mask: ReadyMask,
         me: u32,

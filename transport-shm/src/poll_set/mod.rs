@@ -119,7 +119,7 @@ impl<L: Doorbell> PollSet<L> {
         channel.producer.send(header, len, fill);
         channel.streak = 0;
         if mem::take(&mut channel.has_received) {
-            channel.producer.expect(len);
+            channel.producer.prefetch_next_body(len);
         }
         if !mem::replace(&mut channel.unsubmitted, true) {
             self.unsubmitted.push(peer);

@@ -24,7 +24,7 @@ use loom::thread::{self, Thread};
 
 use geometry::Geometry;
 use poll_set::{Channel, Doorbell, Event, PollSet};
-use segment::{Lane, ReadyMask};
+use segment::{ReadyMask, RingMemory};
 
 /// Stands for the socket. Like it, it orders memory only if the sleeper does wait on it.
 #[derive(Default)]
@@ -59,14 +59,14 @@ impl Node {
     }
 
     fn join(&mut self, other: &mut Self, slots: u32) {
-        let [there, back] = [(); 2].map(|()| Lane::new(Geometry::new(slots, 256).unwrap()));
+        let [there, back] = [(); 2].map(|()| RingMemory::new(Geometry::new(slots, 256).unwrap()));
         self.add(other, [there.clone(), back.clone()]);
         other.add(self, [back, there]);
     }
 
-    fn add(&mut self, peer: &Self, lanes: [Lane; 2]) {
+    fn add(&mut self, peer: &Self, memories: [RingMemory; 2]) {
         let (bell, mask) = (Rc::clone(&peer.bell), peer.mask.clone());
-        self.links.insert(peer.number, Channel::new(bell, lanes, u32::MAX, mask, self.number));
+        self.links.insert(peer.number, Channel::new(bell, memories, u32::MAX, mask, self.number));
         self.poll();
     }
 

@@ -21,9 +21,9 @@ struct Memory {
 }
 
 #[derive(Clone, Debug)]
-pub struct Lane(Arc<Memory>);
+pub struct RingMemory(Arc<Memory>);
 
-impl Lane {
+impl RingMemory {
     #[allow(clippy::arc_with_non_send_sync, reason = "loom's threads share one real thread")]
     pub fn new(geometry: Geometry) -> Self {
         Self(Arc::new(Memory {
@@ -59,11 +59,11 @@ impl Lane {
         write(&mut self.0.bulk.lock().unwrap()[range]);
     }
 
-    pub fn fetch_slot(&self, _number: u32) {}
+    pub fn prefetch_slot_for_read(&self, _number: u32) {}
 
-    pub fn claim_slot(&self, _number: u32) {}
+    pub fn prefetch_slot_for_write(&self, _number: u32) {}
 
-    pub fn claim_bulk(&self, _offset: u32, _len: usize) {}
+    pub fn prefetch_bulk_for_write(&self, _offset: u32, _len: usize) {}
 
     fn lines(&self, bytes: &Range<usize>) -> &[UnsafeCell<()>] {
         &self.0.lines[bytes.start / LINE as usize..bytes.end.div_ceil(LINE as usize)]
@@ -79,6 +79,6 @@ impl ReadyMask {
     }
 }
 
-pub fn long_copies_gain_by_claims() -> bool {
+pub fn long_copies_gain_by_prefetch() -> bool {
     false
 }

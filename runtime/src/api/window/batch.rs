@@ -7,7 +7,7 @@ use telpher_datatype::{Op, Plain, Reducible};
 
 use super::{Place, Target, Window, impl_debug};
 use crate::memory::Opcode;
-use crate::ops::rma::{FastFirst, Operations, Scaled};
+use crate::ops::rma::{BatchState, FastFirst, Scaled};
 use crate::{Error, Result, Values};
 
 /// Small puts, gets and accumulates that travel together, from [`Window::batch`].
@@ -43,7 +43,7 @@ use crate::{Error, Result, Values};
 #[must_use = "a batch holds back its last operations until it is finished or dropped"]
 pub struct Batch<T: Plain> {
     /// Dropped before `window`, so that unfinished operations are sent before the parts are released.
-    pub(crate) operations: Operations<T>,
+    pub(crate) operations: BatchState<T>,
     pub(crate) window: Window<T>,
     /// Tells this batch's tickets from those of others.
     id: u64,
@@ -78,7 +78,7 @@ impl<T: Plain> Window<T> {
     /// An empty [`Batch`], for one task to fill.
     pub fn batch(&self) -> Batch<T> {
         static BATCHES: AtomicU64 = AtomicU64::new(0);
-        let operations = Operations::new(self.state.comm.shared.endpoint.clone());
+        let operations = BatchState::new(self.state.comm.shared.endpoint.clone());
         Batch { operations, window: self.clone(), id: BATCHES.fetch_add(1, Ordering::Relaxed) }
     }
 }

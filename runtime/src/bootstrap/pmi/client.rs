@@ -17,7 +17,7 @@ use crate::{Error, Result};
 /// Launchers keep their lines to a kibibyte or two.
 const LONGEST_LINE: usize = 16 << 10;
 /// Telpher's values are some dozens of bytes, split into as many parts as the launcher's limit demands.
-const MOST_PARTS: usize = 100;
+const MAX_PARTS: usize = 100;
 /// What a part of a value begins with.
 const MORE: char = '+';
 const LAST: char = '.';
@@ -100,7 +100,7 @@ impl PmiClient {
 
     pub async fn get(&mut self, name: &str) -> Result<String> {
         let mut value = String::new();
-        for index in 0..MOST_PARTS {
+        for index in 0..MAX_PARTS {
             let reply = self.call("get", &self.locate(name, index)?, "get_result").await?;
             let part = reply.get("value").unwrap_or_default();
             if let Some(last) = part.strip_prefix(LAST) {
@@ -147,7 +147,7 @@ impl PmiClient {
             return Err(Error::startup(describe_missing(missing, time_limit)));
         }
         Err(Error::startup(format!(
-            "some rank did not come within {}, and the launcher does not say which \
+            "some rank did not join within {}, and the launcher does not say which \
              (TELPHER_START_TIMEOUT sets the limit)",
             humantime::format_duration(time_limit)
         )))

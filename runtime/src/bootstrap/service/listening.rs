@@ -10,7 +10,7 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::accept::{AcceptLoop, AcceptTask};
 use super::same_user::UserCheck;
-use crate::bootstrap::site::Surroundings;
+use crate::bootstrap::site::LocalMachine;
 use crate::bootstrap::socket::bind;
 use crate::bootstrap::world::to_itself;
 use crate::config::{Settings, variables};
@@ -86,7 +86,7 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
         };
         opened.map_err(|cause| Error::Transport { transport, cause })?;
     } else if let ([_, Err(why), _], false) = (&addresses, is_loopback(address))
-        && let Some(device) = Surroundings::of_this_process().rdma_device
+        && let Some(device) = LocalMachine::of_this_process().rdma_device
     {
         warn(unused_device(&format!("the listener has {device}, but {why}")));
     }

@@ -7,7 +7,7 @@ use telpher_auth::{Handshake, Key, Nonce, Parameters};
 
 use crate::TransportKind;
 use crate::bootstrap::stream::key_or_public;
-use crate::config::MOST_CONNECTIONS;
+use crate::config::MAX_CONNECTION_ID;
 use crate::transport::WIRE_VERSION;
 use crate::transport::open::KINDS;
 
@@ -39,7 +39,7 @@ pub(super) type ListenerAddresses = [Result<Vec<u8>, Reason>; KINDS.len()];
 /// The client's tables are as long as its id, so the id is bounded.
 fn client_id<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
     let id = Some(u32::deserialize(deserializer)?);
-    id.filter(|&id| (1..=MOST_CONNECTIONS).contains(&(id as usize)))
+    id.filter(|&id| (1..=MAX_CONNECTION_ID).contains(&(id as usize)))
         .ok_or(D::Error::custom(Malformed))
 }
 
@@ -119,7 +119,7 @@ mod tests {
 
     #[test]
     fn id_that_would_take_large_tables_is_refused() {
-        for id in [0, MOST_CONNECTIONS as u32 + 1, u32::MAX] {
+        for id in [0, MAX_CONNECTION_ID as u32 + 1, u32::MAX] {
             assert_eq!(decode::<Admission>(&encode(&welcome(id))), Err(Malformed));
         }
     }

@@ -70,7 +70,7 @@ impl WindowState {
         let Shared { endpoint, me, .. } = &*self.comm.shared;
         let memory = Exposed::new(pages.block.mapping().clone(), len);
         let is_counters = rights == Rights::Atomic;
-        let (id, has_device_atomics, reach) = endpoint.with(|core| {
+        let (id, has_device_atomics, path) = endpoint.with(|core| {
             core.check_open(*me)?;
             let id = core.expose_part(pages, memory.clone(), self.comm.state.group.clone());
             let has_device_atomics = is_counters && core.use_device_atomics(id);
@@ -86,7 +86,7 @@ impl WindowState {
             has_device_atomics: has_device_atomics.into(),
             ..PartInfo::default()
         };
-        self.add_part(self.comm.rank(), &info, reach);
+        self.add_part(self.comm.rank(), &info, path);
         let endpoint = &self.comm.shared.endpoint;
         endpoint
             .start_progress_thread()
@@ -94,9 +94,9 @@ impl WindowState {
         Ok(info)
     }
 
-    fn add_part(&mut self, rank: usize, info: &PartInfo, reach: PartPath) {
+    fn add_part(&mut self, rank: usize, info: &PartInfo, path: PartPath) {
         let (peer, id) = (self.comm.peer(rank), WindowId(info.id));
-        let part = WindowPart::new(rank, peer, id, info.len as usize, reach);
+        let part = WindowPart::new(rank, peer, id, info.len as usize, path);
         self.parts[rank] =
             Some(WindowPart { has_device_atomics: info.has_device_atomics != 0, ..part });
     }
@@ -135,13 +135,13 @@ impl WindowState {
             } else if own.is_some_and(|own| element(own) != element(&info)) {
                 refuse("names another element type");
             }
-            let reach = endpoint.with(|core| {
+            let path = endpoint.with(|core| {
                 let is_usable = info.has_remote != 0
                     && (info.has_device_atomics == 0 || core.has_device_atomics(peer));
                 let remote = is_usable.then_some(Remote { address: info.address, key: info.key });
                 core.part_path(peer, WindowId(info.id), remote, info.len as usize)
             });
-            self.add_part(rank, &info, reach);
+            self.add_part(rank, &info, path);
         }
 
         // This rank now commits to keeping its part for the others. The barrier ensures that no rank has the window

@@ -19,7 +19,7 @@ use crate::protocol::{AccessDescriptor, AnySource, BatchPause, Core, OpId, Recip
 use crate::{Error, Result};
 
 /// The state behind a [`Batch`](crate::Batch).
-pub(crate) struct Operations<T> {
+pub(crate) struct BatchState<T> {
     pub queues: Queues,
     /// The results of all gets, one after another.
     values: Vec<T>,
@@ -34,7 +34,7 @@ struct PendingGet {
     values: Range<usize>,
 }
 
-impl<T: Plain> Operations<T> {
+impl<T: Plain> BatchState<T> {
     /// How many values of a get are zeroed or copied between checks of the task's budget.
     const PIECE: usize = (256 << 10) / (size_of::<T>() + 1) + 1;
 

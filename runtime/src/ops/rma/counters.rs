@@ -27,7 +27,7 @@ impl PartView<'_, u64> {
     /// `guard` is dropped as soon as the atomic has been sent.
     async fn post_atomic(self, at: usize, atomic: Atomic, guard: impl Sized) -> Result<u64> {
         let access = self.check(&at, Opcode::CompareAndSwap, Signature::of::<u64>(), 8, 8)?;
-        let start = if let PartPath::Device(start) = self.part.reach { Some(start) } else { None };
+        let start = if let PartPath::Device(start) = self.part.path { Some(start) } else { None };
         let (path, mut old) = (AccessPath::Atomic(atomic, start), [0]);
         let into = &mut bytes_of_mut(&mut old);
         let mut posted = self.untyped().start(&access, path, 0, &NO_DATA, into);

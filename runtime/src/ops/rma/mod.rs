@@ -18,7 +18,7 @@ mod rounds;
 mod update_order;
 
 pub(crate) use self::accumulate::Scaled;
-pub(crate) use self::batch::Operations;
+pub(crate) use self::batch::BatchState;
 pub(crate) use self::check::Locate;
 pub(crate) use self::fast_first::FastFirst;
 use self::mapped::{LockWait, MappedPart, perform, publish};

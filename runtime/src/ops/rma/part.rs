@@ -26,7 +26,7 @@ pub(crate) struct WindowPart {
     pub id: WindowId,
     /// In bytes.
     pub len: usize,
-    pub reach: PartPath,
+    pub path: PartPath,
     /// The owner's RDMA device does the atomics.
     pub has_device_atomics: bool,
     /// Only a region can be read-only.
@@ -35,9 +35,9 @@ pub(crate) struct WindowPart {
 }
 
 impl WindowPart {
-    pub fn new(rank: usize, peer: PeerId, id: WindowId, len: usize, reach: PartPath) -> Self {
+    pub fn new(rank: usize, peer: PeerId, id: WindowId, len: usize, path: PartPath) -> Self {
         let updates = UpdateOrder::default();
-        Self { rank, peer, id, len, reach, has_device_atomics: false, is_writable: true, updates }
+        Self { rank, peer, id, len, path, has_device_atomics: false, is_writable: true, updates }
     }
 }
 
@@ -77,7 +77,7 @@ impl<'a, T: Plain> PartView<'a, T> {
 
     #[inline(always)]
     pub fn mapped(self) -> Option<MappedPart<'a>> {
-        let PartPath::Mapped(memory, open_flag) = &self.part.reach else { return None };
+        let PartPath::Mapped(memory, open_flag) = &self.part.path else { return None };
         Some(MappedPart { shared: self.shared, memory, open_flag })
     }
 }

@@ -53,8 +53,8 @@ impl<'a, T: Plain> PartView<'a, T> {
         self.try_now(&access, &[], into.as_bytes_mut()?)
     }
 
-    /// The fast path: a short access to a mapped part, without waiting. After `None`, the slow path waits for the
-    /// obstacle or reports it.
+    /// The fast path: a short access to a mapped part, without waiting. After `None`, the slow path waits until
+    /// the access is possible, or returns the error that prevents it.
     #[inline(always)]
     pub fn try_now(
         self,
@@ -116,7 +116,7 @@ impl PartView<'_, u8> {
     fn path(self, access: &AccessDescriptor<'_>) -> AccessPath {
         let runs = access.location.layout.map_or(0, |layout| layout.runs().max_count());
         let has_long_runs = runs <= access.len / OFFLOADED_RUN;
-        match self.part.reach {
+        match self.part.path {
             PartPath::Device(start) if has_long_runs => AccessPath::Device(start),
             _ => AccessPath::Requests,
         }

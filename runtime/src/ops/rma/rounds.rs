@@ -9,7 +9,7 @@ use futures::future::{self, BoxFuture};
 use telpher_datatype::{Plain, ViewMut, bytes_of};
 use tokio::sync::{MappedMutexGuard, Mutex, MutexGuard};
 
-use super::{Locate, Operations, PartView};
+use super::{BatchState, Locate, PartView};
 use crate::protocol::{AccessDescriptor, AnySource};
 use crate::{Error, Result};
 
@@ -26,7 +26,7 @@ pub(crate) struct Rounds<T, W> {
 }
 
 struct Round<T> {
-    operations: Operations<T>,
+    operations: BatchState<T>,
     /// How many operations have joined.
     joined: usize,
     /// Gives the results of the round's gets, once all of it has taken effect.
@@ -78,7 +78,7 @@ impl<T: Plain, W: Send + Sync + 'static> Rounds<T, W> {
         let start = || {
             let task = endpoint.runtime().spawn(self.clone().send(rank));
             let outcome = task.map(|ended| ended.unwrap_or(Err(Error::RuntimeShutDown)));
-            let operations = Operations::new(endpoint.clone());
+            let operations = BatchState::new(endpoint.clone());
             Round { operations, joined: 0, outcome: outcome.boxed().shared() }
         };
         let mut round = MutexGuard::map(open, |open| open.get_or_insert_with(start));

@@ -17,13 +17,13 @@ const LEAD: i8 = 2;
 
 /// Copies long bodies into one ring, by `memcpy` or by non-temporal stores, whichever is faster between its two cores.
 ///
-/// On Zen 4, `memcpy` takes half as long as streaming if the cores share a cache, and seven times as long
-/// if they do not. Threads and virtual CPUs move, so the answer is found by timing, again and again.
+/// On Zen 4, `memcpy` takes half as long as non-temporal stores if the cores share a cache, and seven times
+/// as long if they do not. Threads and virtual CPUs move, so the answer is found by timing, again and again.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Copier {
     copies: u8,
     score: i8,
-    is_streaming: bool,
+    is_non_temporal: bool,
 }
 
 impl Copier {
@@ -31,28 +31,28 @@ impl Copier {
     pub fn copy(&mut self, to: &mut [u8], from: &[u8], outgrows_cache: bool) {
         self.copies = (self.copies + 1) % PERIOD;
         // Trials are more frequent while they disagree with the method in use.
-        let is_settled = self.score == if self.is_streaming { LEAD } else { -LEAD };
+        let is_settled = self.score == if self.is_non_temporal { LEAD } else { -LEAD };
         let is_trial = self.copies.is_multiple_of(if is_settled { PERIOD } else { 8 });
         if is_trial && to.len() >= 2 * SHORTEST && *VENDOR == Vendor::Amd {
             let half = to.len() / 128 * 64;
             let ((first, second), start) = (to.split_at_mut(half), Instant::now());
-            copy_streaming(first, &from[..half]);
+            copy_non_temporal(first, &from[..half]);
             let middle = Instant::now();
             second.copy_from_slice(&from[half..]);
-            // Streaming slows the reader down, and makes the plain copies that follow it look slow.
+            // Non-temporal stores slow the reader down, and make the plain copies that follow look slow.
             let handicap = if outgrows_cache { 5 } else { 2 };
             self.judge(middle.elapsed() > handicap * (middle - start));
-        } else if self.is_streaming {
-            copy_streaming(to, from);
+        } else if self.is_non_temporal {
+            copy_non_temporal(to, from);
         } else {
             to.copy_from_slice(from);
         }
     }
 
-    fn judge(&mut self, streaming_wins: bool) {
-        self.score = (self.score + if streaming_wins { 1 } else { -1 }).clamp(-LEAD, LEAD);
+    fn judge(&mut self, non_temporal_wins: bool) {
+        self.score = (self.score + if non_temporal_wins { 1 } else { -1 }).clamp(-LEAD, LEAD);
         if self.score.abs() == LEAD {
-            self.is_streaming = self.score > 0;
+            self.is_non_temporal = self.score > 0;
         }
     }
 }
@@ -61,7 +61,7 @@ impl Copier {
 ///
 /// # Panics
 /// If the lengths differ.
-fn copy_streaming(to: &mut [u8], from: &[u8]) {
+fn copy_non_temporal(to: &mut [u8], from: &[u8]) {
     assert_eq!(to.len(), from.len());
     let is_worthwhile = to.len() >= SHORTEST && to.as_ptr().addr().is_multiple_of(64);
     let done =
@@ -103,7 +103,7 @@ mod tests {
         let mut copier = Copier::default();
         let ways = [0, 0, 1, 0, 1, 1, 1, 1, 0, 1, 0, 0, 0, 0].map(|winner| {
             copier.judge(winner == 1);
-            u8::from(copier.is_streaming)
+            u8::from(copier.is_non_temporal)
         });
         assert_eq!(ways, [0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 0]);
 
@@ -116,13 +116,13 @@ mod tests {
     }
 
     #[test]
-    fn streaming_copies_exactly_its_range_at_any_alignment() {
+    fn non_temporal_copy_writes_exactly_its_range_at_any_alignment() {
         let from: Vec<u8> = (0..3 * SHORTEST).map(|i| (i % 251) as u8 + 1).collect();
         for (start, len) in
             (0..64).flat_map(|start| [0, SHORTEST, SHORTEST + 77].map(|len| (start, len)))
         {
             let mut to = vec![0; from.len()];
-            copy_streaming(&mut to[start..][..len], &from[3..][..len]);
+            copy_non_temporal(&mut to[start..][..len], &from[3..][..len]);
             assert_eq!(to[start..][..len], from[3..][..len]);
             assert!(to[..start].iter().chain(&to[start + len..]).all(|&byte| byte == 0));
         }

@@ -1,4 +1,4 @@
-//! The route from a port to itself, for a queue pair that rdma_cm does not connect.
+//! The attributes of a loopback queue pair (QP), which is connected to itself without rdma_cm.
 
 use std::{io, mem};
 
@@ -7,10 +7,10 @@ use rdma_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as state};
 use super::{Device, checked};
 
 impl Device {
-    /// The attributes that take the pair `number` to `state` as its own peer, and their mask.
-    pub(super) fn own_route(
+    /// The attributes that move the QP `qpn` to `state` with itself as the destination, and their mask.
+    pub(super) fn loopback_attributes(
         &self,
-        number: u32,
+        qpn: u32,
         state: state::Type,
     ) -> io::Result<(sys::ibv_qp_attr, i32)> {
         // SAFETY: it holds only numbers.
@@ -18,11 +18,11 @@ impl Device {
         attr.qp_state = state;
         let mask = match state {
             state::IBV_QPS_INIT => {
-                (attr.port_num, attr.pkey_index) = (self.port().number, self.partition_index()?);
+                (attr.port_num, attr.pkey_index) = (self.port().number, self.pkey_index()?);
                 Mask::IBV_QP_PORT | Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_ACCESS_FLAGS
             }
             state::IBV_QPS_RTR => {
-                (attr.ah_attr, attr.dest_qp_num) = (self.own_address()?, number);
+                (attr.ah_attr, attr.dest_qp_num) = (self.own_address()?, qpn);
                 attr.path_mtu = self.port().mtu.into();
                 Mask::IBV_QP_AV
                     | Mask::IBV_QP_PATH_MTU
@@ -42,14 +42,16 @@ impl Device {
         Ok((attr, (mask | Mask::IBV_QP_STATE).0 as i32))
     }
 
-    fn partition_index(&self) -> io::Result<u16> {
+    fn pkey_index(&self) -> io::Result<u16> {
         let port = self.port();
         if port.ethernet {
             return Ok(0);
         }
         // SAFETY: the context is open.
-        let index = unsafe { sys::ibv_get_pkey_index(self.context(), port.number, port.partition) };
-        index.try_into().map_err(|_| io::Error::other("the port has left its partition"))
+        let index = unsafe { sys::ibv_get_pkey_index(self.context(), port.number, port.pkey) };
+        index
+            .try_into()
+            .map_err(|_| io::Error::other("the P_Key is no longer in the port's partition table"))
     }
 
     /// InfiniBand names a port by its LID, and RoCE by the GID of the endpoint's IP address.

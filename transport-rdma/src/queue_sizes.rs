@@ -17,11 +17,11 @@ use crate::verbs::Limits;
 const LARGEST_SLOT: usize = 16 << 10;
 const SMALLEST_SLOT: usize = 512;
 
-/// The least window and queue depth that still overlap sending with acknowledging.
+/// The fewest credits and the least queue depth that still overlap sending with acknowledging.
 const MIN_DEPTH: usize = 4;
 
 /// 64 full slots cover a round trip of 20 µs at 400 Gbit/s.
-const DEFAULT_WINDOW: usize = 64;
+const DEFAULT_CREDITS: usize = 64;
 const DEFAULT_SEND_DEPTH: usize = 128;
 const MAX_DEPTH: usize = 4096;
 
@@ -35,12 +35,12 @@ const RECEIVE_BYTES: usize = 32;
 const SEND_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Layout {
+pub(crate) struct QueueSizes {
     pub peers: usize,
     /// A power of two.
     pub slot_bytes: usize,
     /// The messages that one peer may have on their way here.
-    pub window: usize,
+    pub credits: usize,
     /// The entries of each send queue.
     pub send_depth: usize,
     /// The unit in which memory is pinned.
@@ -56,45 +56,45 @@ pub(crate) fn budget(peers: usize, limit: usize) -> usize {
     (limit / 16).min(64 << 20).max(comfortable.min(limit / 2))
 }
 
-/// How many peers that come and go a locked-memory `limit` allows at once. Each takes about 64 KiB with
-/// slots that are still worth having, and all together get half of the limit.
+/// How many simultaneous connections a locked-memory `limit` allows a listener. Each needs about 64 KiB for
+/// slots of a useful size, and all together get half of the limit.
 pub(crate) fn connections(limit: usize) -> usize {
     (limit / (128 << 10)).clamp(2, 1024) - 1
 }
 
-impl Layout {
-    /// The best layout within `budget`, or else the smallest. `None` if the device can hold neither.
+impl QueueSizes {
+    /// The best sizes within `budget`, or else the smallest. `None` if the device can hold neither.
     pub fn plan(peers: usize, budget: usize, depth: Option<usize>, device: Limits) -> Option<Self> {
         let depth = depth.map(|depth| depth.clamp(MIN_DEPTH, MAX_DEPTH));
         // Every request can fail, so each needs room in the completion queue, signalled or not.
         let completions = device.completions.checked_sub(LOOPBACK_DEPTH)?;
         let completions = (completions / peers).checked_sub(credits::RESERVE)?;
         let receives = (device.receives / peers).checked_sub(credits::RESERVE)?;
-        let widest = depth.unwrap_or(DEFAULT_WINDOW).min(receives).min(completions / 2);
+        let widest = depth.unwrap_or(DEFAULT_CREDITS).min(receives).min(completions / 2);
         let send_depth =
             depth.unwrap_or(DEFAULT_SEND_DEPTH).min(device.sends).min(completions - widest);
         if widest.min(send_depth) < MIN_DEPTH {
             return None;
         }
         let page = device.page;
-        let mut most = Self { peers, slot_bytes: LARGEST_SLOT, window: widest, send_depth, page };
+        let mut most = Self { peers, slot_bytes: LARGEST_SLOT, credits: widest, send_depth, page };
         loop {
-            let mut layout = most.narrowed_to(budget);
+            let mut sizes = most.narrowed_to(budget);
             // A send queue takes a page however short it is.
-            while layout.queue_bytes() > budget / 4 && layout.send_depth * SEND_BYTES > page {
-                layout = Self { send_depth: layout.send_depth / 2, ..most }.narrowed_to(budget);
+            while sizes.queue_bytes() > budget / 4 && sizes.send_depth * SEND_BYTES > page {
+                sizes = Self { send_depth: sizes.send_depth / 2, ..most }.narrowed_to(budget);
             }
-            if layout.bytes() <= budget || most.slot_bytes == SMALLEST_SLOT {
-                return Some(layout);
+            if sizes.bytes() <= budget || most.slot_bytes == SMALLEST_SLOT {
+                return Some(sizes);
             }
             most.slot_bytes /= 2;
         }
     }
 
-    /// Narrows the window until the layout is within `budget`, or the window is the least.
+    /// Lowers the credits until the sizes are within `budget`, or the credits are at their minimum.
     fn narrowed_to(mut self, budget: usize) -> Self {
-        while self.bytes() > budget && self.window > MIN_DEPTH {
-            self.window -= 1;
+        while self.bytes() > budget && self.credits > MIN_DEPTH {
+            self.credits -= 1;
         }
         self
     }
@@ -113,12 +113,12 @@ impl Layout {
     }
 
     pub fn receive_slots(&self) -> usize {
-        self.peers * (self.window + credits::RESERVE)
+        self.peers * (self.credits + credits::RESERVE)
     }
 
-    /// Enough to fill the windows of two peers, and one to keep for each other peer.
+    /// Enough to use all credits of two peers, and one to keep for each other peer.
     pub fn send_slots(&self) -> usize {
-        (self.window * self.peers.min(2)).min(self.send_depth) + self.peers - 1
+        (self.credits * self.peers.min(2)).min(self.send_depth) + self.peers - 1
     }
 
     pub fn slots(&self) -> usize {
@@ -162,8 +162,8 @@ mod tests {
         page: 4096,
     };
 
-    fn plan(peers: usize, limit: usize) -> Layout {
-        Layout::plan(peers, budget(peers, limit), None, SOFT_ROCE).unwrap()
+    fn plan(peers: usize, limit: usize) -> QueueSizes {
+        QueueSizes::plan(peers, budget(peers, limit), None, SOFT_ROCE).unwrap()
     }
 
     #[test]
@@ -173,38 +173,41 @@ mod tests {
 
     #[test]
     fn pools_have_the_documented_sizes() {
-        let sizes = |peers, limit| {
-            let layout = plan(peers, limit);
+        let summary = |peers, limit| {
+            let sizes = plan(peers, limit);
             (
-                layout.slot_bytes >> 10,
-                layout.window,
-                layout.pool_bytes() >> 10,
-                layout.queue_bytes() >> 10,
+                sizes.slot_bytes >> 10,
+                sizes.credits,
+                sizes.pool_bytes() >> 10,
+                sizes.queue_bytes() >> 10,
             )
         };
-        assert_eq!(sizes(1, 64 << 10), (0, 7, 7, 20));
-        assert_eq!(sizes(1, 8 << 20), (16, 13, 432, 60));
-        assert_eq!(sizes(7, 8 << 20), (8, 4, 392, 100));
-        assert_eq!(sizes(63, 8 << 20), (8, 4, 3080, 788));
-        assert_eq!(sizes(511, 8 << 20), (0, 4, 1536, 3236));
-        assert_eq!(sizes(1, usize::MAX), (16, 64, 2064, 60));
-        assert_eq!(sizes(63, usize::MAX), (16, 58, 62320, 3180));
+        assert_eq!(summary(1, 64 << 10), (0, 7, 7, 20));
+        assert_eq!(summary(1, 8 << 20), (16, 13, 432, 60));
+        assert_eq!(summary(7, 8 << 20), (8, 4, 392, 100));
+        assert_eq!(summary(63, 8 << 20), (8, 4, 3080, 788));
+        assert_eq!(summary(511, 8 << 20), (0, 4, 1536, 3236));
+        assert_eq!(summary(1, usize::MAX), (16, 64, 2064, 60));
+        assert_eq!(summary(63, usize::MAX), (16, 58, 62320, 3180));
     }
 
     #[test]
     fn pools_and_a_cards_queues_fit_the_usual_limit_together() {
         for peers in [1, 7, 63, 127, 255, 511, 799] {
-            let layout = plan(peers, 8 << 20);
-            let send_queues = peers * (layout.send_depth * 256).max(4096) + 4096;
-            let queues = send_queues + layout.completions() * 64 + layout.receive_slots() * 32;
-            assert!(queues <= layout.queue_bytes() && layout.bytes() <= 8 << 20, "{layout:?}");
+            let sizes = plan(peers, 8 << 20);
+            let send_queues = peers * (sizes.send_depth * 256).max(4096) + 4096;
+            let queues = send_queues + sizes.completions() * 64 + sizes.receive_slots() * 32;
+            assert!(queues <= sizes.queue_bytes() && sizes.bytes() <= 8 << 20, "{sizes:?}");
         }
     }
 
     #[test]
     fn device_too_small_for_the_job_has_no_layout() {
-        assert_eq!(Layout::plan(4000, usize::MAX, None, SOFT_ROCE), None);
-        assert_eq!(Layout::plan(1, usize::MAX, None, Limits { receives: 0, ..SOFT_ROCE }), None);
+        assert_eq!(QueueSizes::plan(4000, usize::MAX, None, SOFT_ROCE), None);
+        assert_eq!(
+            QueueSizes::plan(1, usize::MAX, None, Limits { receives: 0, ..SOFT_ROCE }),
+            None
+        );
     }
 
     proptest! {
@@ -216,15 +219,15 @@ mod tests {
             budget in (0..28u32, 1..16usize).prop_map(|(shift, factor)| factor << shift),
             depth in prop::option::of(0..10_000usize),
         ) {
-            let layout = Layout::plan(peers, budget, depth, SOFT_ROCE).unwrap();
-            prop_assert!(layout.completions() <= SOFT_ROCE.completions);
-            prop_assert!(layout.completions() > layout.receive_slots() + peers * layout.send_depth);
-            prop_assert!(layout.receive_slots() <= SOFT_ROCE.receives);
-            prop_assert!(layout.window >= MIN_DEPTH && layout.send_slots_per_link() >= 2);
-            prop_assert!(layout.send_slots() >= peers - 1 + layout.send_slots_per_link());
+            let sizes = QueueSizes::plan(peers, budget, depth, SOFT_ROCE).unwrap();
+            prop_assert!(sizes.completions() <= SOFT_ROCE.completions);
+            prop_assert!(sizes.completions() > sizes.receive_slots() + peers * sizes.send_depth);
+            prop_assert!(sizes.receive_slots() <= SOFT_ROCE.receives);
+            prop_assert!(sizes.credits >= MIN_DEPTH && sizes.send_slots_per_link() >= 2);
+            prop_assert!(sizes.send_slots() >= peers - 1 + sizes.send_slots_per_link());
             prop_assert!(
-                layout.bytes() <= budget
-                    || (layout.slot_bytes, layout.window) == (SMALLEST_SLOT, MIN_DEPTH)
+                sizes.bytes() <= budget
+                    || (sizes.slot_bytes, sizes.credits) == (SMALLEST_SLOT, MIN_DEPTH)
             );
         }
     }
