@@ -93,8 +93,8 @@ impl Endpoint {
         self.home.second.get().and_then(Option::as_ref).unwrap_or(&self.home.first)
     }
 
-    /// Runs a task beside the endpoint's own. It is started afresh if the endpoint's tasks move. Call it before the endpoint is
-    /// used. `start` must not keep the endpoint alive.
+    /// Runs a task beside the endpoint's own. It is started afresh if the endpoint's tasks move. Call it before the
+    /// endpoint is used. `start` must not keep the endpoint alive.
     pub fn spawn_side_task(&self, start: impl Fn() -> BoxFuture<'static, ()> + Send + 'static) {
         let task = self.home.first.spawn(start()).abort_handle();
         let mut side_tasks = self.home.side_tasks.lock().unwrap_or_else(PoisonError::into_inner);

@@ -2,11 +2,11 @@
 //!
 //! Three parties can, and each takes over when the one before it stops:
 //!
-//! | Party | Polls | Otherwise |
-//! | --- | --- | --- |
-//! | The *poller*, one waiting future | while it is polled, until it finishes or has spun for long enough | Other futures park at once, and the poller wakes them. |
-//! | The endpoint's task | when there is no poller, or the poller has not polled for a standby period | It is [on standby or armed](TaskState). |
-//! | The progress task | when nobody has polled for such a period, and peers may be waiting | It checks once a period, or sleeps. |
+//! 1. The *poller*, one waiting future, until it finishes or has spun for long enough. Other futures park at once, and
+//!    the poller wakes them.
+//! 2. The endpoint's task, when there is no poller, or the poller has missed a whole standby period. Otherwise the task
+//!    [sleeps](TaskState).
+//! 3. The progress task, when nobody has polled for such a period, and peers may be waiting.
 //!
 //! The timers are needed because a future can stop being polled without being dropped, and a runtime can stop running
 //! its tasks while the program computes.

@@ -1,8 +1,9 @@
 //! Serving an endpoint's windows, and making its links, while the program computes.
 //!
 //! The *progress task* runs on the process's progress thread. It is needed while the endpoint has a window or a
-//! region, or a link is being made. While futures or the endpoint's own task poll, it only checks on them once a millisecond.
-//! Once a whole millisecond has gone by without a poll, it does that task's work, and then sleeps on the descriptors.
+//! region, or a link is being made. While futures or the endpoint's own task poll, it only checks on them once a
+//! millisecond. Once a whole millisecond has gone by without a poll, it does that task's work, and then sleeps on the
+//! descriptors.
 //!
 //! While it is not needed it sleeps on the transports' listeners alone, and so costs traffic nothing. It ends once no
 //! peer is left that could connect.

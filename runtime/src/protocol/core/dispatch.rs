@@ -347,7 +347,8 @@ impl Core {
         self.cx.links.scheduled() > 0 || self.cx.runnable() > 0
     }
 
-    /// Runs the operations that own their memory, sends what the scheduled links have queued, and submits what has been sent.
+    /// Runs the operations that own their memory, sends what the scheduled links have queued, and submits what has been
+    /// sent.
     #[inline(always)]
     pub fn work(&mut self) {
         if self.has_work() {

@@ -91,3 +91,18 @@ fn id_of_a_part_is_not_used_again_when_its_context_is() {
     let (next, _) = expose(core, 8);
     assert!(ContextId::notifications(freed) == ContextId::notifications(next) && freed != next);
 }
+
+#[test]
+fn thousands_of_ranks_that_time_out_in_one_tick_need_no_deep_stack() {
+    let run = || {
+        let (ranks, own) = (5000, Network::new(1, 8).port(0, Capability::Frames));
+        let directory = Directory { me: PeerId(0), ranks, columns: Vec::new() };
+        let core = &mut Core::new(vec![own], directory, &Settings::default());
+        locked(core, |core| (1..ranks).for_each(|rank| core.connect(PeerId(rank))));
+        while core.has_work() || core.needs_ticks() {
+            locked(core, Core::tick);
+        }
+        assert!((1..ranks).all(|rank| core.check_open(PeerId(rank)).is_err()));
+    };
+    std::thread::Builder::new().stack_size(128 << 10).spawn(run).unwrap().join().unwrap();
+}

@@ -211,7 +211,8 @@ impl Links {
         self.scheduled.len()
     }
 
-    /// The next link that has something to do. It cannot be scheduled again until it has been [unscheduled](Self::unschedule).
+    /// The next link that has something to do. It cannot be scheduled again until it has been
+    /// [unscheduled](Self::unschedule).
     pub fn pop_scheduled(&mut self) -> Option<PeerId> {
         self.scheduled.pop_front()
     }

@@ -1,7 +1,8 @@
 use super::*;
+use crate::protocol::cx::Notice;
 use crate::protocol::tests::actor::descriptor;
 use crate::protocol::tests::fixture::{Fixture, PEER};
-use crate::protocol::wire::Frame;
+use crate::protocol::wire::{ContextId, Frame};
 
 static DATA: [u8; 200_000] = [7; _];
 
@@ -50,4 +51,18 @@ fn send_without_credit_waits_and_can_be_withdrawn_unseen() {
     cx.links.on_credit(PEER, Lane::User, Credit { messages: 5, bytes: 0 });
     sender.send_queued(cx, PEER, Lane::User);
     assert_eq!(Vec::from_iter(cx.sent(PEER).iter().map(|(_, body)| body.len())), [1, 3]);
+}
+
+#[test]
+fn warning_of_credit_names_a_setting_only_if_that_would_help() {
+    for (context, names_it) in [(ContextId::WORLD, true), (ContextId::WORLD.collectives(), false)] {
+        let ((sender, cx), mut desc) = (&mut setup(&Settings::default()), descriptor(1, 0, 0));
+        desc.header.context = context;
+        let queue = cx.links[PEER].queue_mut(context.lane());
+        queue.spend(queue.credit());
+        sender.post(cx, desc, &&DATA[..0], None);
+        sender.send_queued(cx, PEER, context.lane());
+        let [Notice::Warning(warning)] = cx.effects.notices() else { panic!("no warning") };
+        assert_eq!(warning.contains("TELPHER_UNEXPECTED_MESSAGES"), names_it, "{warning}");
+    }
 }
