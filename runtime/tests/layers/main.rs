@@ -179,6 +179,8 @@ fn every_form_of_violation_is_caught() {
 fn downward_imports_documentation_and_tests_are_allowed() {
     for code in [
         "use super::base::Thing; use std::fmt::*;",
+        "use delegate::delegate; macro_rules! m { () => {} } pub(crate) use self::m;",
+        "use tokio::time::sleep; use crate::low::left::tokio;",
         "/// See [`crate::high::Top`].\nfn f() { \"crate::high\" }",
         "#[cfg(doc)] use crate::{high, Alias};",
         "#[cfg(test)] mod tests { use crate::high::Top; }",

@@ -3,6 +3,7 @@
 //! It reads tokens and not a syntax tree, so that it also sees the paths inside macros.
 
 use std::collections::BTreeMap;
+use std::ptr;
 
 use proc_macro2::{Delimiter, Group, TokenStream, TokenTree};
 
@@ -40,17 +41,18 @@ impl Source {
     /// Every module that `path` leads through when `from` names it, following re-exports.
     pub fn modules_on(&self, from: &str, path: &NamedPath) -> Vec<String> {
         let mut visited = Vec::new();
-        self.follow(from, &path.segments, &mut visited);
+        self.follow(from, &[path], &mut visited);
         visited
     }
 
-    /// Returns the module in which the path ends.
-    fn follow(&self, from: &str, segments: &[String], visited: &mut Vec<String>) -> String {
+    /// Follows the last path of `stack`, to which the others have led. Returns the module in which it ends.
+    fn follow(&self, from: &str, stack: &[&NamedPath], visited: &mut Vec<String>) -> String {
         let mut module = from.to_owned();
-        for segment in segments {
+        for segment in &stack[stack.len() - 1].segments {
             let child = format!("{module}::{segment}");
             let imports = self.modules[&module].paths.iter().filter(|it| it.binding.is_some());
-            let mut imports = imports.filter(|it| it.segments[0] != *segment);
+            // An import does not resolve through itself, though it may bind a name that is in its path.
+            let mut imports = imports.filter(|&it| !stack.iter().any(|&outer| ptr::eq(outer, it)));
             module = match segment.as_str() {
                 "crate" => segment.clone(),
                 "self" => continue,
@@ -61,7 +63,7 @@ impl Source {
                 }
                 _ if self.modules.contains_key(&child) => child,
                 _ => match imports.find(|it| it.binding.as_ref() == Some(segment)) {
-                    Some(import) => self.follow(&module, &import.segments, visited),
+                    Some(import) => self.follow(&module, &[stack, &[import]].concat(), visited),
                     None => break,
                 },
             };
