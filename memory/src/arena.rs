@@ -4,8 +4,6 @@
 //! then takes only its offset. Offsets are never reused, so a peer's mapping cannot go stale and
 //! show another block: freeing a block punches a hole, and the next one comes after it.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::Relaxed;
@@ -83,9 +81,20 @@ impl Arena {
         Some((file, self.0.used.fetch_update(Relaxed, Relaxed, grow).ok()?))
     }
 
-    /// Makes later blocks mappable, and returns the file that holds them, if there can be one.
-    pub fn share(&self) -> Option<BorrowedFd<'_>> {
-        self.share_at_most(limits::file_size()).map(AsFd::as_fd)
+    /// Makes later blocks mappable. Returns `false` if there can be no file to hold them.
+    pub fn share(&self) -> bool {
+        self.share_at_most(limits::file_size()).is_some()
+    }
+
+    /// The file that holds the blocks, once the arena is shared.
+    ///
+    /// # Safety
+    ///
+    /// Whoever gets the file may use it only as a [`PeerArena`](crate::PeerArena), which maps no block that has lent a
+    /// slice.
+    #[allow(unsafe_code)]
+    pub unsafe fn fd(&self) -> Option<BorrowedFd<'_>> {
+        self.file().map(AsFd::as_fd)
     }
 
     fn share_at_most(&self, len: u64) -> Option<&Memfd> {
@@ -208,7 +217,7 @@ mod tests {
     fn blocks_are_zeroed_aligned_and_apart() {
         let page = rustix::param::page_size();
         let (private, shared) = (Arena::new(), Arena::new());
-        shared.share().unwrap();
+        assert!(shared.share());
         for arena in [private, shared] {
             let mut held = Vec::new();
             for len in [0, 1, page - 1, page, page + 1, 0, 1 << 20] {
@@ -254,7 +263,8 @@ mod tests {
     #[test]
     fn grants_are_no_locks() {
         let arena = Arena::new();
-        let file = std::os::fd::AsRawFd::as_raw_fd(&arena.share().unwrap());
+        assert!(arena.share());
+        let file = std::os::fd::AsRawFd::as_raw_fd(&arena.file().unwrap().as_fd());
         let block = arena.allocate(1).unwrap();
         arena.expose(&block).unwrap();
         let state = std::fs::read_to_string(format!("/proc/self/fdinfo/{file}")).unwrap();
@@ -287,7 +297,7 @@ mod tests {
     #[test]
     fn a_block_has_no_offset_in_another_arena() {
         let (ours, theirs) = (Arena::new(), Arena::new());
-        assert!(ours.share().is_some() && theirs.share().is_some());
+        assert!(ours.share() && theirs.share());
         assert_eq!(ours.offset_of(&theirs.allocate(1).unwrap()), None);
     }
 

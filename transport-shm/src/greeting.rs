@@ -46,7 +46,7 @@ pub(crate) fn explain(refusal: impl Into<Refusal>) -> io::Error {
             "the peer speaks version {theirs} of the protocol and this process version {ours} \
              (build both with the same Telpher)"
         ),
-        Refusal::Key => "authentication failed: the keys differ".to_owned(),
+        Refusal::Key => "authentication failed: the key is another job's".to_owned(),
         Refusal::Name { wanted, found } => {
             format!("the connector has asked for rank {wanted} and reached rank {found}")
         }

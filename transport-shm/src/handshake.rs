@@ -4,8 +4,6 @@
 //! replies with a greeting, its ready mask and its arena, or with a refusal. Before it sends anything, each side checks
 //! that the other belongs to the same user. A listener's random name is also the challenge for requests to it.
 
-#![forbid(unsafe_code)]
-
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 
@@ -112,7 +110,10 @@ impl Handshaker {
         let ours = Greeting { slots, bulk, first: self.options.first_frame, cookie };
         let bytes =
             greeting::encode(self.options.version, Ok(self.authenticator.sign(attempt, &ours)));
-        let files = [Some(self.ready_mask.as_fd()), rings.map(AsFd::as_fd), self.arena.share()];
+        #[allow(unsafe_code)]
+        // SAFETY: The other side is this user's, and its `open` wraps the file in a `PeerArena`.
+        let arena = unsafe { self.arena.fd() };
+        let files = [Some(self.ready_mask.as_fd()), rings.map(AsFd::as_fd), arena];
         let fds: Vec<_> = files.into_iter().flatten().collect();
         socket.send(&bytes, &fds).map_err(|errno| match errno {
             // The other side may have said why before it hung up.
