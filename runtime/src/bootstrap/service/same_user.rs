@@ -48,6 +48,8 @@ impl UserCheck {
             if readable.when_ready(|| self.answer()).await.is_err() {
                 sleep(super::ACCEPT_BACK_OFF).await;
             }
+            // Any user can keep this socket busy, and the listener's handshakes run in the same task.
+            tokio::task::yield_now().await;
         }
     }
 
