@@ -34,7 +34,7 @@ pub(crate) fn bind(channel: &Arc<Channel>, wanted: Option<IpAddr>) -> Result<Bou
         }
         _ => Error::Unusable(format!(
             "no IP address belongs to an active InfiniBand or RoCE port of {} (give the port's network interface \
-             an address, and check its state with `rdma link`)",
+             an address, and check its state with `ip link` and `rdma link`)",
             device_names().join(", ")
         )),
     })
