@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use telpher_datatype::Element;
 
-use super::{Communicator, HaloPlan, Peer};
+use super::{Communicator, HaloPlan, Peer, impl_debug};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
@@ -14,11 +14,15 @@ use crate::collectives::grid::{Cartesian, position};
 ///
 /// Ranks count through the positions with the last axis fastest, as the indices of a C array do. It
 /// dereferences to its [`Communicator`].
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Grid<const D: usize> {
     communicator: Communicator,
     cartesian: Cartesian<D>,
 }
+
+impl_debug!([const D: usize] Grid<D>, |grid| Grid {
+    communicator: grid.communicator, shape: grid.cartesian.shape, periodic: grid.cartesian.periodic
+});
 
 /// The neighbours that a stencil reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

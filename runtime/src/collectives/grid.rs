@@ -16,7 +16,7 @@ const MAX_NEIGHBOURS: usize = 1 << 16;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Cartesian<const D: usize> {
     pub shape: [usize; D],
-    periodic: [bool; D],
+    pub periodic: [bool; D],
     pub position: [usize; D],
 }
 

@@ -19,6 +19,7 @@ use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern
 #[repr(C)]
 pub struct RegionHandle {
     /// Names the connection and the direction that the region was exposed for.
+    #[cfg_attr(feature = "serde", serde(rename = "mark"))]
     fingerprint: u64,
     len: u64,
     id: u64,
