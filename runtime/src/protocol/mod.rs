@@ -22,7 +22,6 @@ mod context;
 mod core;
 mod cx;
 mod data;
-mod fifo;
 mod group;
 mod link;
 mod membership;

@@ -35,7 +35,7 @@ const LAYERS: &[Layers] = &[
             "link",
             "group",
             "wire",
-            "budget data fifo",
+            "budget data",
             "table",
         ],
     },

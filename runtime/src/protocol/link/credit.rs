@@ -1,21 +1,21 @@
 //! The two ends of a lane's flow control.
 
 use delegate::delegate;
+use dlv_list::{Index, VecList};
 
-use crate::protocol::fifo::Fifo;
-use crate::protocol::table::{OpId, OpRef};
+use crate::protocol::table::OpId;
 use crate::protocol::wire::Credit;
 
 /// The sender's end: its credit, and the sends that wait for credit or room, in the order of posting.
 #[derive(Default)]
 pub(crate) struct SendQueue {
-    credit: Credit,
-    sends: Fifo<OpId>,
+    pub(super) credit: Credit,
+    sends: VecList<OpId>,
 }
 
 impl SendQueue {
     pub(super) fn new(credit: Credit) -> Self {
-        Self { credit, sends: Fifo::default() }
+        Self { credit, sends: VecList::new() }
     }
 
     #[inline]
@@ -23,31 +23,20 @@ impl SendQueue {
         self.credit
     }
 
-    pub(super) fn reset_credit(&mut self, credit: Credit) {
-        self.credit = credit;
-    }
-
     pub fn add_credit(&mut self, more: Credit) {
-        self.credit.messages = self.credit.messages.saturating_add(more.messages);
-        self.credit.bytes = self.credit.bytes.saturating_add(more.bytes);
+        self.credit = self.credit.plus(more);
     }
 
-    #[inline]
-    pub fn covers(&self, cost: Credit) -> bool {
-        self.credit.messages >= cost.messages && self.credit.bytes >= cost.bytes
-    }
-
-    /// Spends credit that the queue [covers](Self::covers).
+    /// Spends credit that the queue has.
     #[inline]
     pub fn spend(&mut self, cost: Credit) {
-        self.credit.messages -= cost.messages;
-        self.credit.bytes -= cost.bytes;
+        self.credit = self.credit.minus(cost);
     }
 
     /// Spends the byte credit of an eager message that has to wait, if there is enough.
     pub fn reserve_bytes(&mut self, len: usize) -> bool {
         let cost = Credit { messages: 0, ..Credit::eager(len) };
-        self.covers(cost).then(|| self.spend(cost)).is_some()
+        self.credit.covers(cost).then(|| self.spend(cost)).is_some()
     }
 
     delegate! {
@@ -55,13 +44,10 @@ impl SendQueue {
             pub fn is_empty(&self) -> bool;
             pub fn len(&self) -> usize;
             pub fn front(&self) -> Option<&OpId>;
-            pub fn push_back(&mut self, send: OpId);
-            pub fn withdraw(&mut self, send: OpRef);
+            pub fn iter(&self) -> impl Iterator<Item = &OpId>;
+            pub fn push_back(&mut self, send: OpId) -> Index<OpId>;
+            pub fn remove(&mut self, place: Index<OpId>) -> Option<OpId>;
         }
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = OpId> {
-        self.sends.iter().copied()
     }
 
     /// Removes the first send, which has left, and spends its message credit.
@@ -74,87 +60,49 @@ impl SendQueue {
 /// The receiver's end: how much credit the sender has, and how much is tied up in unexpected messages.
 #[derive(Default)]
 pub(crate) struct ReceiveCredit {
-    messages: Account,
-    bytes: Account,
-}
-
-#[derive(Default)]
-struct Account {
-    limit: usize,
-    /// Taken up by messages in the unexpected queue.
-    held: usize,
+    limit: Credit,
+    /// Taken up by messages in the unexpected queue. It can pass the limit when a dropped receive puts its message back.
+    held: Credit,
     /// With the sender, or in flight in either direction.
-    lent: usize,
-}
-
-impl Account {
-    /// `held` can pass the limit when a dropped receive puts its message back.
-    #[inline]
-    fn free(&self) -> usize {
-        self.limit.saturating_sub(self.held + self.lent)
-    }
-
-    /// Credit goes back a quarter of the limit at a time, and sooner as the sender runs short.
-    #[inline]
-    fn is_due(&self) -> bool {
-        3 * self.free() > self.lent
-    }
-
-    fn lend(&mut self) -> usize {
-        let free = self.free();
-        self.lent += free;
-        free
-    }
+    lent: Credit,
 }
 
 impl ReceiveCredit {
     pub(super) fn new(limit: Credit) -> Self {
-        let account = |limit| Account { limit, held: 0, lent: limit };
-        Self { messages: account(limit.messages), bytes: account(limit.bytes) }
-    }
-
-    /// Whether the sender has credit for a message.
-    #[inline]
-    pub(super) fn covers(&self, cost: Credit) -> bool {
-        cost.messages <= self.messages.lent && cost.bytes <= self.bytes.lent
+        Self { limit, held: Credit::default(), lent: limit }
     }
 
     /// Accounts for a message that has arrived. Returns `false` if the sender had no credit for it.
     #[inline]
     pub fn spend(&mut self, cost: Credit) -> bool {
-        let is_covered = self.covers(cost);
-        if is_covered {
-            self.messages.lent -= cost.messages;
-            self.bytes.lent -= cost.bytes;
-        }
-        is_covered
+        self.lent.covers(cost).then(|| self.lent = self.lent.minus(cost)).is_some()
     }
 
     /// Keeps a message's credit from going back while the message is in the unexpected queue.
     pub fn hold(&mut self, cost: Credit) {
-        self.messages.held += cost.messages;
-        self.bytes.held += cost.bytes;
+        self.held = self.held.plus(cost);
     }
 
     pub fn release(&mut self, cost: Credit) {
-        self.messages.held -= cost.messages;
-        self.bytes.held -= cost.bytes;
+        self.held = self.held.minus(cost);
     }
 
-    /// The credit to send back, if it is time to.
+    /// The credit to send back, if it is time to: a quarter of the limit at a time, and sooner as the sender runs short.
     #[inline(always)]
     pub(super) fn lend(&mut self) -> Option<Credit> {
-        (self.messages.is_due() || self.bytes.is_due())
-            .then(|| Credit { messages: self.messages.lend(), bytes: self.bytes.lend() })
+        let free = self.limit.minus(self.held.plus(self.lent));
+        let is_due = 3 * free.messages > self.lent.messages || 3 * free.bytes > self.lent.bytes;
+        is_due.then(|| self.lent = self.lent.plus(free)).map(|()| free)
     }
 
     /// The credit that the sender has, once nothing is in flight.
+    #[inline]
     pub fn lent(&self) -> Credit {
-        Credit { messages: self.messages.lent, bytes: self.bytes.lent }
+        self.lent
     }
 
     pub fn held(&self) -> Credit {
-        Credit { messages: self.messages.held, bytes: self.bytes.held }
+        self.held
     }
 }
 

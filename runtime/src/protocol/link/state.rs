@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 use std::net::SocketAddr;
 
+use dlv_list::{Index, VecList};
+
 use super::Undelivered;
 use super::credit::{ReceiveCredit, SendQueue};
-use crate::protocol::fifo::Fifo;
 use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::wire::{Control, Credit, Lane};
 use crate::{Error, PeerStats, Result};
@@ -53,7 +54,7 @@ pub(crate) struct Link {
     pub(super) reads_started: u64,
     pub(super) reads_ended: u64,
     /// Operations that wait for room.
-    stalled: Fifo<OpRef>,
+    stalled: VecList<OpRef>,
     /// The transport has refused something, and owes an `Event::Room`.
     pub(super) is_full: bool,
     pub(super) is_scheduled: bool,
@@ -101,7 +102,7 @@ impl Link {
     pub(super) fn bring_up(&mut self, transport: usize, credit: Credit) {
         (self.transport, self.unwanted) = (transport, self.unwanted & !(1 << transport));
         for (queue, credit) in self.queues.iter_mut().zip(Credit::by_lane(credit)) {
-            queue.reset_credit(credit);
+            queue.credit = credit;
         }
     }
 
@@ -227,7 +228,7 @@ impl Link {
     }
 
     pub fn queued_sends(&self) -> impl Iterator<Item = OpId> {
-        self.queues.iter().flat_map(SendQueue::iter)
+        self.queues.iter().flat_map(SendQueue::iter).copied()
     }
 
     #[inline]
@@ -247,9 +248,7 @@ impl Link {
 
     /// What the peer's messages in the unexpected queue take up.
     pub fn unexpected(&self) -> Credit {
-        let held = self.receive_credits.each_ref().map(ReceiveCredit::held);
-        let messages = held.iter().map(|held| held.messages).sum();
-        Credit { messages, bytes: held.iter().map(|held| held.bytes).sum() }
+        self.receive_credits.iter().map(ReceiveCredit::held).fold(Credit::default(), Credit::plus)
     }
 
     /// For an endpoint's link to itself: whether a message is in flight, or is about to leave.
@@ -285,19 +284,15 @@ impl Link {
         self.stats.bytes_received = self.stats.bytes_received.wrapping_add(len as u64);
     }
 
-    /// Has `op` resumed once there is room. `is_stalled` is the operation's own record of being in this queue.
-    pub fn stall(&mut self, op: OpRef, is_stalled: &mut bool) {
-        if !std::mem::replace(is_stalled, true) {
-            self.stalled.push_back(op);
-        }
+    /// Has `op` resumed once there is room, unless it already has a `place` in that queue.
+    pub fn stall(&mut self, op: OpRef, place: &mut Option<Index<OpRef>>) {
+        place.get_or_insert_with(|| self.stalled.push_back(op));
     }
 
     /// Undoes [`stall`](Self::stall), as an operation must before its record goes.
     #[inline]
-    pub fn unstall(&mut self, op: OpRef, is_stalled: &mut bool) {
-        if std::mem::take(is_stalled) {
-            self.stalled.withdraw(op);
-        }
+    pub fn unstall(&mut self, place: &mut Option<Index<OpRef>>) {
+        place.take().map(|place| self.stalled.remove(place));
     }
 
     pub fn pop_stalled(&mut self) -> Option<OpRef> {

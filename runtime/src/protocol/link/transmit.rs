@@ -249,7 +249,7 @@ impl Links {
         let is_taken = self.transports[link.transport].poll_peer(peer, &mut |&header, body| {
             let Some(header) = MatchHeader::of_eager(header) else { return false };
             len = body.len();
-            credit.covers(Credit::eager(len)) && take(header, body)
+            credit.lent().covers(Credit::eager(len)) && take(header, body)
         });
         if is_taken == Some(true) {
             credit.spend(Credit::eager(len));

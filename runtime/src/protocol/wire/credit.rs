@@ -38,4 +38,27 @@ impl Credit {
     pub fn eager(len: usize) -> Self {
         Self { messages: 1, bytes: if len <= INLINE_PAYLOAD { 0 } else { len.next_power_of_two() } }
     }
+
+    #[inline]
+    pub fn covers(self, cost: Self) -> bool {
+        self.messages >= cost.messages && self.bytes >= cost.bytes
+    }
+
+    /// It saturates, since a peer may grant any amount.
+    #[inline]
+    pub fn plus(self, Self { messages, bytes }: Self) -> Self {
+        Self {
+            messages: self.messages.saturating_add(messages),
+            bytes: self.bytes.saturating_add(bytes),
+        }
+    }
+
+    /// It stops at zero.
+    #[inline]
+    pub fn minus(self, Self { messages, bytes }: Self) -> Self {
+        Self {
+            messages: self.messages.saturating_sub(messages),
+            bytes: self.bytes.saturating_sub(bytes),
+        }
+    }
 }

@@ -2,8 +2,10 @@
 
 use std::ops::Range;
 
+use dlv_list::Index;
+
 use super::Origin;
-use super::requests::{Request, Requester};
+use super::requests::{Place, Request, Requester};
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Reassembly, Recipient, Waiter};
 use crate::protocol::data::{Destination, Source};
@@ -37,9 +39,10 @@ pub(super) struct Access {
     peer: PeerId,
     waiter: Waiter,
     error: Option<Error>,
-    is_stalled: bool,
-    /// One of its requests waits in the queue. The next is not made until that has left.
-    is_queued: bool,
+    /// Its place among the operations that wait for room on the link.
+    stalled_at: Option<Index<OpRef>>,
+    /// The place of its request that waits in the queue. The next is not made until that has left.
+    queued_at: Place,
     /// The bytes of the window that it has issued pieces for.
     issued: usize,
     /// The responses, device flushes or lock grants that have yet to come.
@@ -75,8 +78,8 @@ impl Origin {
             peer,
             waiter,
             error: cx.links.check_open(peer).err(),
-            is_stalled: false,
-            is_queued: false,
+            stalled_at: None,
+            queued_at: None,
             issued: 0,
             awaited,
             needs_flush: false,
@@ -105,14 +108,14 @@ impl Origin {
     ) -> OpId {
         let lock = self.post_wait(cx, peer, waiter, 2);
         let command = Command::Lock { lock, is_exclusive };
-        self.accesses[lock].is_queued =
+        self.accesses[lock].queued_at =
             self.requests.send_empty(cx, peer, part, command, Requester::Access(lock));
         lock
     }
 
     /// Gives up waiting for a lock. A request that has not left is withdrawn, so that none pile up for a stopped peer.
     pub fn cancel_lock(&mut self, cx: &mut Cx, peer: PeerId, window: WindowId, lock: OpId) {
-        let is_sent = !self.accesses[lock].is_queued;
+        let is_sent = self.accesses[lock].queued_at.is_none();
         self.remove(cx, lock);
         if is_sent {
             self.command(cx, peer, window, Command::Unlock { lock });
@@ -146,7 +149,7 @@ impl Origin {
             cx.budget.spend_bytes(reassembly.deliver(into, &mut cx.scratch));
         }
         if self.accesses[id].error.is_none() && !self.issue(cx, &Issuing { id, desc, from }, path) {
-            cx.links[desc.peer].stall(OpRef::Access(id), &mut self.accesses[id].is_stalled);
+            cx.links[desc.peer].stall(OpRef::Access(id), &mut self.accesses[id].stalled_at);
         }
         let access = &self.accesses[id];
         let is_issued = access.issued == desc.len && !access.needs_flush;
@@ -167,7 +170,7 @@ impl Origin {
             None => desc.len,
         };
         let end = if end == desc.len { end } else { end / desc.element_size * desc.element_size };
-        while let Access { issued, is_queued: false, waiter, .. } = self.accesses[id]
+        while let Access { issued, queued_at: None, waiter, .. } = self.accesses[id]
             && issued < end
         {
             if !cx.budget.has_remaining() {
@@ -225,7 +228,7 @@ impl Origin {
 
     fn send_request(&mut self, cx: &mut Cx, id: OpId, request: Request, fill: Fill<'_>) {
         let access = &mut self.accesses[id];
-        access.is_queued = self.requests.send(cx, access.peer, request, fill);
+        access.queued_at = self.requests.send(cx, access.peer, request, fill);
         access.awaited += 1;
     }
 
@@ -264,24 +267,24 @@ impl Origin {
     fn remove(&mut self, cx: &mut Cx, id: OpId) -> Option<Error> {
         let mut access = self.accesses.remove(id);
         access.reassembly.iter_mut().for_each(|reassembly| reassembly.restart(&mut cx.scratch));
-        if access.is_stalled {
-            cx.links[access.peer].unstall(OpRef::Access(id), &mut access.is_stalled);
+        if access.stalled_at.is_some() {
+            cx.links[access.peer].unstall(&mut access.stalled_at);
         }
-        if access.is_queued {
-            self.requests.withdraw(cx, access.peer, id);
+        if let Some(place) = access.queued_at {
+            self.requests.withdraw(cx, access.peer, place);
         }
         access.error
     }
 
     /// Lets an access go on that was waiting for room.
     pub fn resume(&mut self, cx: &mut Cx, id: OpId) {
-        self.accesses[id].is_stalled = false;
+        self.accesses[id].stalled_at = None;
         cx.waiters.notify(self.accesses[id].waiter);
     }
 
     pub(super) fn on_piece_sent(&mut self, cx: &mut Cx, id: OpId) {
         if let Some(access) = self.accesses.get_mut(id)
-            && std::mem::take(&mut access.is_queued)
+            && access.queued_at.take().is_some()
         {
             cx.waiters.notify(access.waiter);
         }
@@ -341,7 +344,7 @@ impl Origin {
     }
 
     pub fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {
-        let ids = self.accesses.select(|access| access.awaited > 0 || access.is_stalled);
+        let ids = self.accesses.select(|access| access.awaited > 0 || access.stalled_at.is_some());
         ids.into_iter().map(|id| (OpRef::Access(id), Pending::Access(self.accesses[id].peer)))
     }
 }

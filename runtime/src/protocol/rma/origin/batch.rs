@@ -137,7 +137,7 @@ impl Origin {
             let (command, fetched) = (Command::Apply(packet.summary), packet.summary.fetched);
             let requester = Requester::Batch(id);
             let request = Request { window, command, len: packet.len(), fetched, requester };
-            if self.requests.send(cx, peer, request, &mut |body| packet.write(body)) {
+            if self.requests.send(cx, peer, request, &mut |body| packet.write(body)).is_some() {
                 queued = packet.len();
             }
             (batch.awaited, target.unapplied) = (batch.awaited + 1, target.unapplied + 1);

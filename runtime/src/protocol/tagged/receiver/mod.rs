@@ -12,6 +12,7 @@ mod transfer;
 
 use std::collections::BTreeMap;
 
+use dlv_list::Index;
 use foldhash::HashMap;
 use slab::Slab;
 
@@ -75,7 +76,8 @@ struct ReceiveRecord {
     state: ReceiveState,
     /// Its slot in `buffers`, if it owns its memory.
     buffer: Option<usize>,
-    is_stalled: bool,
+    /// Its place among the operations that wait for room on the link.
+    stalled_at: Option<Index<OpRef>>,
 }
 
 enum ReceiveState {
@@ -136,7 +138,7 @@ impl Receiver {
             waiter,
             state: ReceiveState::Posted,
             buffer,
-            is_stalled: false,
+            stalled_at: None,
         });
         if kind == ReceiveKind::Receive && self.unexpected.is_empty() && !self.has_seen_departure {
             self.posted.insert(pattern.by_fields(), id.slot(), order);
@@ -177,12 +179,12 @@ impl Receiver {
 
     /// Lets a receive go on that was waiting for room.
     pub fn resume(&mut self, cx: &mut Cx, id: OpId) {
-        self.receives[id].is_stalled = false;
+        self.receives[id].stalled_at = None;
         self.receives[id].mark_ready(cx, id);
     }
 
     fn unstall(&mut self, cx: &mut Cx, id: OpId, peer: PeerId) {
-        cx.links[peer].unstall(OpRef::Receive(id), &mut self.receives[id].is_stalled);
+        cx.links[peer].unstall(&mut self.receives[id].stalled_at);
     }
 
     /// The oldest message that `pattern` accepts and no receive has matched.
@@ -297,7 +299,7 @@ impl Receiver {
             Pull::Waiting => {}
             Pull::OutOfBudget => self.receives[id].mark_ready(cx, id),
             Pull::LinkFull => {
-                cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].is_stalled)
+                cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].stalled_at)
             }
         }
         None
@@ -361,7 +363,7 @@ impl Receiver {
         };
         if let Err(buffer) = self.transfers.read_into(cx, id, transfer, buffer) {
             self.buffers[slot] = Some(buffer);
-            cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].is_stalled);
+            cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].stalled_at);
         }
         None
     }

@@ -8,6 +8,7 @@ mod rendezvous;
 #[cfg(test)]
 mod tests;
 
+use dlv_list::Index;
 use slab::Slab;
 
 use crate::config::Settings;
@@ -51,6 +52,8 @@ struct SendRecord {
     /// `None` once the send is detached, or its future has been dropped.
     waiter: Option<Waiter>,
     state: SendState,
+    /// Its place in its link's send queue, while it is `Queued`.
+    queued_at: Option<Index<OpId>>,
     /// The copy of a queued eager message, whose byte credit is already spent.
     copy: Option<Payload>,
     /// Its slot in `buffers`, if it owns its bytes.
@@ -63,7 +66,8 @@ struct SendRecord {
     cleared: usize,
     /// The receiver has the buffer's address, and may be reading it.
     is_exposed: bool,
-    is_stalled: bool,
+    /// Its place among the operations that wait for room on the link.
+    stalled_at: Option<Index<OpRef>>,
     /// Nothing is lost if the peer closes without it.
     is_dispensable: bool,
 }
@@ -123,7 +127,7 @@ impl Sender {
         let frame = Data::Eager(header).encode();
         let is_sent = link.is_open()
             && link.queue(lane).is_empty()
-            && link.queue(lane).covers(cost)
+            && link.queue(lane).credit().covers(cost)
             && cx.links.send_from(&mut cx.budget, peer, frame, source, 0..len);
         if is_sent {
             let link = &mut cx.links[peer];
@@ -137,7 +141,7 @@ impl Sender {
     pub fn lacks_credit(&self, link: &Link, desc: &SendDescriptor, source: &impl Source) -> bool {
         let cost =
             if self.is_eager(link, desc, source) { Credit::eager(desc.len) } else { Credit::RTS };
-        !link.queue(desc.header.context.lane()).covers(cost)
+        !link.queue(desc.header.context.lane()).credit().covers(cost)
     }
 
     /// Queues a send to a peer that has a link. It leaves in the next pass over that link, if it can.
@@ -163,6 +167,7 @@ impl Sender {
             desc,
             waiter,
             state: error.map_or(SendState::Queued, |error| SendState::Done(Err(error.into()))),
+            queued_at: None,
             copy: is_copied.then(copy),
             buffer: None,
             charge: 0,
@@ -170,11 +175,11 @@ impl Sender {
             furthest: 0,
             cleared: 0,
             is_exposed: false,
-            is_stalled: false,
+            stalled_at: None,
             is_dispensable: false,
         });
         if link.is_open() {
-            link.queue_mut(lane).push_back(id);
+            self.sends[id].queued_at = Some(link.queue_mut(lane).push_back(id));
             cx.links.schedule(peer);
         } else if let Some(waiter) = waiter {
             cx.waiters.notify(waiter);
@@ -202,7 +207,7 @@ impl Sender {
     /// Sends a lane's queue while there is credit. Returns `false` if room or the work budget ran out.
     pub fn send_queued(&mut self, cx: &mut Cx, peer: PeerId, lane: Lane) -> bool {
         while let Some(&id) = cx.links[peer].queue(lane).front() {
-            if !cx.links[peer].queue(lane).covers(Credit::RTS) {
+            if !cx.links[peer].queue(lane).credit().covers(Credit::RTS) {
                 self.warn_of_credit(cx, peer, lane);
                 break;
             }
@@ -287,7 +292,7 @@ impl Sender {
         match send.state {
             SendState::Queued => {
                 let queue = cx.links[peer].queue_mut(header.context.lane());
-                queue.withdraw(OpRef::Send(id));
+                send.queued_at.map(|place| queue.remove(place));
                 if let Some(copy) = send.copy.take() {
                     queue.add_credit(Credit { messages: 0, ..Credit::eager(len) });
                     copy.recycle(&mut cx.scratch);
@@ -316,7 +321,7 @@ impl Sender {
             SendState::Cancelling(error) => SendState::Done(Err(error)),
             _ => SendState::Done(result.map_err(Box::new)),
         };
-        cx.links[peer].unstall(OpRef::Send(id), &mut send.is_stalled);
+        cx.links[peer].unstall(&mut send.stalled_at);
         let (charge, is_dispensable) = (std::mem::take(&mut send.charge), send.is_dispensable);
         self.buffered_bytes -= charge;
         if let Some(waiter) = send.waiter {

@@ -108,7 +108,7 @@ impl Sender {
             }
             let header = Data::Segment { send: id, offset }.encode();
             if !cx.links.send_from(&mut cx.budget, peer, header, source, offset..offset + len) {
-                return cx.links[peer].stall(OpRef::Send(id), &mut send.is_stalled);
+                return cx.links[peer].stall(OpRef::Send(id), &mut send.stalled_at);
             }
             send.sent += len;
             if send.sent > send.furthest {
@@ -129,7 +129,7 @@ impl Sender {
 
     /// Lets a send go on that was waiting for room.
     pub fn resume(&mut self, cx: &mut Cx, id: OpId) {
-        self.sends[id].is_stalled = false;
+        self.sends[id].stalled_at = None;
         self.mark_ready(cx, id);
     }
 
