@@ -28,9 +28,7 @@ pub(super) struct PackedBlock<'a> {
     pub len: usize,
     /// The element type at the source. A rank that forwards the packed block may have no data of its own.
     elements: Signature,
-    /// `None` if the block is long.
-    pub block: Option<&'a [u8]>,
-    /// The whole packed block, as it is written.
+    /// The whole packed block, as it is written. That is only the header if the block is long.
     pub bytes: &'a [u8],
 }
 
@@ -63,9 +61,9 @@ impl BlockFormat {
             let key = packed.try_get_u32_le().ok()? as usize;
             let elements = Signature::from_bits(packed.try_get_u32_le().ok()?);
             let len = usize::try_from(packed.try_get_u64_le().ok()?).ok()?;
-            let block = if len > self.short { None } else { Some(packed.split_off(..len)?) };
-            let bytes = &whole[..whole.len() - packed.len()];
-            Some(PackedBlock { key, len, elements, block, bytes })
+            let bytes = whole.get(..HEADER + if len > self.short { 0 } else { len })?;
+            packed = &whole[bytes.len()..];
+            Some(PackedBlock { key, len, elements, bytes })
         })
     }
 }
@@ -108,7 +106,7 @@ impl Collective<'_> {
         } else if !entry.elements.agrees(self.tag.elements) {
             return Err(self.wrong_elements(rank, entry.elements));
         }
-        entry.block.inspect(|block| into.unpack(range.start, block));
+        into.unpack(range.start, &entry.bytes[HEADER..]);
         pause_after_copying(entry.bytes.len()).await;
         Ok(())
     }
