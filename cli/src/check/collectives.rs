@@ -5,17 +5,12 @@ use telpher::datatype::{Datatype, Op};
 use telpher::{Any, InPlace};
 use tokio::try_join;
 
-use super::operation::Exchange;
+use super::Checker;
 use super::payload::{GUARD, blank, verify, verify_guarded};
 
-impl Exchange<'_> {
+impl Checker {
     fn root(&self) -> usize {
         self.tag as usize % self.world.size()
-    }
-
-    /// Every rank's data, in rank order. It is also what each rank sends in an alltoall.
-    fn data_of_all(&self) -> Vec<u8> {
-        (0..self.world.size()).flat_map(|rank| self.data_of(rank)).collect()
     }
 
     /// The data of the first `ranks` ranks, combined.
@@ -32,7 +27,7 @@ impl Exchange<'_> {
     }
 
     pub async fn reductions(&self) -> Result<()> {
-        let (world, data) = (self.world, self.outgoing());
+        let (world, data) = (&self.world, self.outgoing());
         let (mut sums, mut latest) = (blank(self.len), blank(self.len));
         world.allreduce(Op::Sum, &data, &mut sums[GUARD..][..self.len]).await?;
         verify_guarded(&sums, &self.reduced(world.size(), u8::wrapping_add))?;
@@ -47,7 +42,8 @@ impl Exchange<'_> {
     }
 
     pub async fn gathers(&self) -> Result<()> {
-        let (world, expected) = (self.world, self.data_of_all());
+        let world = &self.world;
+        let expected: Vec<_> = (0..world.size()).flat_map(|rank| self.data_of(rank)).collect();
         let (mut all, mut own) = (blank(expected.len()), blank(self.len));
         let blocks = &mut all[GUARD..][..expected.len()];
         world.gather(self.root(), &self.outgoing(), &mut *blocks).await?;

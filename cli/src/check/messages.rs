@@ -1,15 +1,17 @@
 //! The checks of two-sided operations.
 
+use std::ops::Deref;
+
 use anyhow::{Context, Result, bail, ensure};
 use futures::{TryFutureExt, stream};
 use telpher::datatype::{Datatype, Order, StreamPacker};
-use telpher::{Any, Error, Status};
+use telpher::{Any, Error, OwnedBufferMut, Status};
 use tokio::try_join;
 
-use super::operation::Exchange;
+use super::Checker;
 use super::payload::{GUARD, UNTOUCHED, blank, verify, verify_guarded, verify_untouched};
 
-impl Exchange<'_> {
+impl Checker {
     pub async fn send(&self) -> Result<()> {
         self.with_plain_send(self.plain_recv()).await
     }
@@ -45,19 +47,9 @@ impl Exchange<'_> {
     }
 
     pub async fn wildcards(&self) -> Result<()> {
-        for any_source in [true, false] {
-            self.with_plain_send(async {
-                let mut buffer = blank(self.len);
-                let status = if any_source {
-                    self.world.recv(self.tag, &mut buffer[GUARD..]).await?
-                } else {
-                    self.from.recv(Any, &mut buffer[GUARD..]).await?
-                };
-                self.verify_received(&status, &buffer)
-            })
-            .await?;
-        }
-        Ok(())
+        let any_source = self.received_by(async |into| self.world.recv(self.tag, into).await);
+        self.with_plain_send(any_source).await?;
+        self.with_plain_send(self.received_by(async |into| self.from.recv(Any, into).await)).await
     }
 
     pub async fn short(&self) -> Result<()> {
@@ -92,9 +84,7 @@ impl Exchange<'_> {
             let claim = self.from.claim(self.tag).await?;
             self.verify_status(&claim.status())?;
             ensure!(self.from.try_probe(self.tag)?.is_none(), "a claimed message can be seen");
-            let mut buffer = blank(self.len);
-            let status = claim.recv(&mut buffer[GUARD..]).await?;
-            self.verify_received(&status, &buffer)
+            self.received_by(async |into| claim.recv(into).await).await
         })
         .await
     }
@@ -114,21 +104,21 @@ impl Exchange<'_> {
     }
 
     pub async fn owned_vec(&self) -> Result<()> {
-        let ((sent, data), (status, buffer)) = tokio::join!(
-            self.to.send_owned(self.tag, self.outgoing()),
-            self.from.recv_owned(self.tag, vec![0; self.len]),
-        );
-        self.verify_owned(sent.and(status)?, &data, &buffer)
+        self.owned(self.outgoing(), vec![0; self.len]).await
     }
 
     pub async fn pool_buffer(&self) -> Result<()> {
         let mut data = self.world.buffer::<u8>(self.len)?;
         data.copy_from_slice(&self.outgoing());
-        let ((sent, data), (status, buffer)) = tokio::join!(
-            self.to.send_owned(self.tag, data),
-            self.from.recv_owned(self.tag, self.world.buffer::<u8>(self.len)?),
-        );
-        self.verify_owned(sent.and(status)?, &data, &buffer)
+        self.owned(data, self.world.buffer(self.len)?).await
+    }
+
+    async fn owned<B: OwnedBufferMut + Deref<Target = [u8]>>(&self, data: B, buf: B) -> Result<()> {
+        let ((sent, data), (status, received)) =
+            tokio::join!(self.to.send_owned(self.tag, data), self.from.recv_owned(self.tag, buf));
+        self.verify_status(&sent.and(status)?)?;
+        verify(&received, &self.incoming())?;
+        verify(&data, &self.outgoing()).context("in the buffer that the send gave back")
     }
 
     pub async fn packer(&self) -> Result<()> {
@@ -169,20 +159,17 @@ impl Exchange<'_> {
     }
 
     async fn plain_recv(&self) -> Result<()> {
+        self.received_by(async |into| self.from.recv(self.tag, into).await).await
+    }
+
+    /// Checks that `receive` gets the incoming message, and writes nothing beside it.
+    async fn received_by(
+        &self,
+        receive: impl AsyncFnOnce(&mut [u8]) -> telpher::Result<Status>,
+    ) -> Result<()> {
         let mut buffer = blank(self.len);
-        let status = self.from.recv(self.tag, &mut buffer[GUARD..]).await?;
-        self.verify_received(&status, &buffer)
-    }
-
-    fn verify_received(&self, status: &Status, buffer: &[u8]) -> Result<()> {
-        self.verify_status(status)?;
-        verify_guarded(buffer, &self.incoming())
-    }
-
-    fn verify_owned(&self, status: Status, sent: &[u8], received: &[u8]) -> Result<()> {
-        self.verify_status(&status)?;
-        verify(received, &self.incoming())?;
-        verify(sent, &self.outgoing()).context("in the buffer that the send gave back")
+        self.verify_status(&receive(&mut buffer[GUARD..]).await?)?;
+        verify_guarded(&buffer, &self.incoming())
     }
 
     fn verify_status(&self, status: &Status) -> Result<()> {

@@ -14,9 +14,9 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
-use telpher::{Communicator, Counters, Window};
+use telpher::{Communicator, Counters, Peer, Window};
 
-use self::operation::{Exchange, Operation};
+use self::operation::Operation;
 use crate::job::{self, Job};
 
 /// One step takes a few seconds at worst, on an emulated device or an oversubscribed machine.
@@ -70,20 +70,25 @@ impl Check {
             passes += 1;
         }
 
-        let checked = checker.exchanges * world.size() as u64;
+        let checked = checker.tag * world.size() as u64;
         drop(checker);
         with_timeout(async { Ok(world.close().await?) }).await.context("closing")?;
         Ok(say(format!("ok: {checked} operations in {:.1} s", start.elapsed().as_secs_f64()))?)
     }
 }
 
-/// One rank's part in a check.
+/// One rank's part in a check, which is a series of *exchanges*. All ranks make the same ones, in the same order. In
+/// each they run one operation at once, towards the rank a fixed distance ahead, so every rank is both an origin and a
+/// target.
 struct Checker {
     world: Communicator,
     window: Window<u8>,
     counters: Counters,
-    /// How many exchanges this rank has made. All ranks make the same ones, in the same order.
-    exchanges: u64,
+    to: Peer,
+    from: Peer,
+    /// Counts the exchanges, so no two have the same tag.
+    tag: u64,
+    len: usize,
     /// Seeds every payload. Only the tests change it, to make ranks disagree.
     seed: u64,
 }
@@ -92,7 +97,8 @@ impl Checker {
     async fn new(world: &Communicator) -> Result<Self> {
         let window = world.window(payload::guarded_len(plan::longest(world.size()))).await?;
         let counters = world.counters(1).await?;
-        Ok(Self { world: world.clone(), window, counters, exchanges: 0, seed: 0 })
+        let (to, from) = (world.peer(world.rank())?, world.peer(world.rank())?);
+        Ok(Self { world: world.clone(), window, counters, to, from, tag: 0, len: 0, seed: 0 })
     }
 
     /// Returns once `operation` has worked from every rank to every rank, itself included.
@@ -100,19 +106,10 @@ impl Checker {
         let (me, ranks) = (self.world.rank(), self.world.size());
         for distance in 0..if operation.is_collective() { 1 } else { ranks } {
             let (to, from) = ((me + distance) % ranks, (me + ranks - distance) % ranks);
+            (self.to, self.from) = (self.world.peer(to)?, self.world.peer(from)?);
             for len in plan::lengths(pass, operation, ranks) {
-                self.exchanges += 1;
-                let exchange = Exchange {
-                    world: &self.world,
-                    window: &self.window,
-                    counters: &self.counters,
-                    to: self.world.peer(to)?,
-                    from: self.world.peer(from)?,
-                    tag: self.exchanges,
-                    len,
-                    seed: self.seed,
-                };
-                with_timeout(operation.run(&exchange)).await.with_context(|| {
+                (self.tag, self.len) = (self.tag + 1, len);
+                with_timeout(operation.run(self)).await.with_context(|| {
                     let ranks = format!(", to rank {to} and from rank {from}");
                     let ranks = if operation.is_collective() { "" } else { &ranks };
                     format!("{} of {len} bytes{ranks}", operation.name())
@@ -127,6 +124,19 @@ impl Checker {
         let mut answer = [u8::from(answer)];
         self.world.broadcast(0, &mut answer).await?;
         Ok(answer != [0])
+    }
+
+    /// The data that `rank` provides in this exchange.
+    fn data_of(&self, rank: usize) -> Vec<u8> {
+        payload::payload([self.seed, self.tag, rank as u64], self.len)
+    }
+
+    fn outgoing(&self) -> Vec<u8> {
+        self.data_of(self.world.rank())
+    }
+
+    fn incoming(&self) -> Vec<u8> {
+        self.data_of(self.from.rank())
     }
 }
 

@@ -7,10 +7,10 @@ use telpher::datatype::{Datatype, Op, bytes_of};
 use telpher::{Peer, Target};
 use tokio::try_join;
 
-use super::operation::Exchange;
+use super::Checker;
 use super::payload::{GUARD, UNTOUCHED, blank, verify, verify_guarded};
 
-impl Exchange<'_> {
+impl Checker {
     pub async fn put(&self) -> Result<()> {
         self.written_by(async |target, data| Ok(target.put(GUARD, data).await?)).await
     }
@@ -67,7 +67,7 @@ impl Exchange<'_> {
     }
 
     pub async fn counters(&self) -> Result<()> {
-        let (counters, to) = (self.counters, self.to.rank());
+        let (counters, to) = (&self.counters, self.to.rank());
         let word = u64::from_ne_bytes(self.outgoing()[..].try_into()?);
         self.signal(&self.from, &self.to).await?;
         counters.on(to)?.swap(0, 1).await?;

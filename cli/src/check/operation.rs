@@ -1,40 +1,10 @@
 //! The kinds of operation that a check tries.
 
 use anyhow::Result;
-use telpher::{Communicator, Counters, Peer, Window};
 
-use super::payload::payload;
+use super::Checker;
 
-/// One operation as one rank sees it. All ranks run it at once, each towards the rank a fixed distance ahead, so every
-/// rank is both an origin and a target.
-pub struct Exchange<'a> {
-    pub world: &'a Communicator,
-    pub window: &'a Window<u8>,
-    pub counters: &'a Counters,
-    pub to: Peer,
-    pub from: Peer,
-    /// No other exchange has this tag.
-    pub tag: u64,
-    pub len: usize,
-    pub seed: u64,
-}
-
-impl Exchange<'_> {
-    /// The data that `rank` provides.
-    pub fn data_of(&self, rank: usize) -> Vec<u8> {
-        payload([self.seed, self.tag, rank as u64], self.len)
-    }
-
-    pub fn outgoing(&self) -> Vec<u8> {
-        self.data_of(self.world.rank())
-    }
-
-    pub fn incoming(&self) -> Vec<u8> {
-        self.data_of(self.from.rank())
-    }
-}
-
-/// Lists each operation once: its variant, its name, and the method of [`Exchange`] that tries it.
+/// Lists each operation once: its variant, its name, and the method of [`Checker`] that tries it.
 macro_rules! operations {
     ($($variant:ident $name:literal $method:ident,)*) => {
         #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -51,9 +21,9 @@ macro_rules! operations {
                 }
             }
 
-            pub async fn run(self, exchange: &Exchange<'_>) -> Result<()> {
+            pub async fn run(self, checker: &Checker) -> Result<()> {
                 match self {
-                    $(Self::$variant => exchange.$method().await,)*
+                    $(Self::$variant => checker.$method().await,)*
                 }
             }
         }
