@@ -2,6 +2,7 @@
 
 use std::ops::ControlFlow;
 
+use delegate::delegate;
 use telpher_datatype::{View, ViewMut};
 
 use super::{Channel, RecvOp, SendOp};
@@ -35,14 +36,11 @@ impl Channel {
 outline_operations!(SendRecv<'_>);
 
 impl Recipient for SendRecv<'_> {
-    #[inline]
-    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
-        self.receive.intercept(envelope, status, payload)
-    }
-
-    #[inline]
-    fn destination(&mut self, index: u32) -> Option<&mut dyn Destination> {
-        self.receive.destination(index)
+    delegate! {
+        to self.receive {
+            fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool;
+            fn destination(&mut self, index: u32) -> Option<&mut dyn Destination>;
+        }
     }
 
     #[inline]
