@@ -30,6 +30,7 @@ impl SendQueue {
     /// Spends credit that the queue has.
     #[inline]
     pub fn spend(&mut self, cost: Credit) {
+        debug_assert!(self.credit.covers(cost));
         self.credit = self.credit.minus(cost);
     }
 
@@ -84,6 +85,7 @@ impl ReceiveCredit {
     }
 
     pub fn release(&mut self, cost: Credit) {
+        debug_assert!(self.held.covers(cost));
         self.held = self.held.minus(cost);
     }
 
