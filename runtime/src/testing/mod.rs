@@ -112,7 +112,7 @@ impl Rank {
 /// Feeds the frames that `bytes` encode to a listener or a client.
 #[cfg(fuzzing)]
 pub fn fuzz_frames(bytes: &[u8]) {
-    crate::protocol::tests::fuzz::frames(bytes);
+    crate::protocol::tests::hostile::frames(bytes);
 }
 
 /// Gives `bytes` to every decoder of a handshake.
