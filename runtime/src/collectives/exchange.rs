@@ -334,7 +334,7 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
         }
         if self.receive.state == HalfState::New {
             let pattern = self.collective.pattern(self.receive.rank);
-            let id = core.post_receive(pattern, ReceiveKind::Receive, None, waiter.into());
+            let id = core.post_receive(pattern, ReceiveKind::Receive, waiter.into());
             self.receive.state = HalfState::Posted(id);
         }
     }

@@ -8,9 +8,7 @@ use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
 use super::{Blocks, Collective, Comm, copy, digest};
 use crate::driver::{Boxed, OpFuture, Operation, outline_operations};
 use crate::memory::Owned;
-use crate::protocol::{
-    CollectiveKind, CollectiveTag, Core, OpId, ReceiveKind, Recipient, Waiter, WaiterId,
-};
+use crate::protocol::{CollectiveKind, CollectiveTag, Core, OpId, Recipient, Waiter, WaiterId};
 use crate::{Error, Result};
 
 /// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help.
@@ -162,9 +160,7 @@ impl<'a> HaloExchange<'a> {
             let Some(buffer) = message.buffer.take_if(|_| !is_own) else { continue };
             let desc = collective.descriptor(rank, buffer.bytes().len());
             if message.received.is_some() {
-                let pattern = collective.pattern(rank);
-                let id = core.post_receive(pattern, ReceiveKind::Receive, Some(buffer), owner);
-                message.id = Some(id);
+                message.id = Some(core.post_owned_receive(collective.pattern(rank), buffer, owner));
             } else if core.try_send(&desc, &buffer) {
                 message.buffer = Some(buffer);
             } else {

@@ -86,7 +86,7 @@ impl<D: Destination> Operation for RecvOp<D> {
 
     #[inline]
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.id = core.post_receive(self.pattern, ReceiveKind::Receive, None, waiter.into());
+        self.id = core.post_receive(self.pattern, ReceiveKind::Receive, waiter.into());
     }
 
     #[inline]
@@ -149,8 +149,8 @@ impl Operation for RecvOwned {
     type Output = (Result<Status>, Owned);
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        let buffer = self.buffer.take();
-        self.id = core.post_receive(self.pattern, ReceiveKind::Receive, buffer, waiter.into());
+        let buffer = self.buffer.take().expect("it is posted once");
+        self.id = core.post_owned_receive(self.pattern, buffer, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
@@ -177,7 +177,7 @@ impl Operation for ProbeOp {
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let kind = if self.claims { ReceiveKind::Receive } else { ReceiveKind::Probe };
-        self.id = core.post_receive(self.pattern, kind, None, waiter.into());
+        self.id = core.post_receive(self.pattern, kind, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {

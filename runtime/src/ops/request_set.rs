@@ -191,7 +191,7 @@ impl<'a> RequestSet<'a> {
         });
         self.shared.endpoint.with(
             #[inline(always)]
-            move |core| member.id = core.post_receive(pattern, ReceiveKind::Receive, None, waiter),
+            move |core| member.id = core.post_receive(pattern, ReceiveKind::Receive, waiter),
         );
         index
     }

@@ -99,15 +99,15 @@ impl Core {
     }
 
     #[inline(always)]
-    pub fn post_receive(
-        &mut self,
-        pattern: Pattern,
-        kind: ReceiveKind,
-        buffer: Option<Owned>,
-        waiter: Waiter,
-    ) -> OpId {
+    pub fn post_receive(&mut self, pattern: Pattern, kind: ReceiveKind, waiter: Waiter) -> OpId {
         pattern.source.inspect(|&peer| self.connect(peer));
-        self.receiver.post(&mut self.cx, pattern, kind, buffer, waiter)
+        self.receiver.post(&mut self.cx, pattern, kind, None, waiter)
+    }
+
+    pub fn post_owned_receive(&mut self, pattern: Pattern, buffer: Owned, waiter: Waiter) -> OpId {
+        pattern.source.inspect(|&peer| self.connect(peer));
+        let slot = self.receiver.add_buffer(buffer);
+        self.receiver.post(&mut self.cx, pattern, ReceiveKind::Receive, Some(slot), waiter)
     }
 
     pub fn peek(&mut self, pattern: Pattern) -> Result<Option<Status>> {

@@ -157,8 +157,10 @@ impl Actor {
     pub fn receive(core: &mut Core, source: Option<usize>, buffer: Option<Owned>) -> Self {
         let op =
             buffer.as_ref().map_or(ActorOp::Receive(Fitted::default()), |_| ActorOp::ReceiveOwned);
-        let (pattern, kind) = (pattern(source), ReceiveKind::Receive);
-        Self::post(core, op, |core, waiter| core.post_receive(pattern, kind, buffer, waiter))
+        Self::post(core, op, |core, waiter| match buffer {
+            Some(buffer) => core.post_owned_receive(pattern(source), buffer, waiter),
+            None => core.post_receive(pattern(source), ReceiveKind::Receive, waiter),
+        })
     }
 
     pub fn access(

@@ -118,6 +118,12 @@ impl Receiver {
         self.last_order
     }
 
+    /// Takes the memory of a receive that is about to be posted, and returns its slot. Passing the memory itself to
+    /// [`post`](Self::post) would slow down the receives that have none.
+    pub fn add_buffer(&mut self, buffer: Owned) -> usize {
+        self.buffers.insert(Some(buffer))
+    }
+
     /// Posts a receive or a probe. A source that it names must have a link.
     #[inline(always)]
     pub fn post(
@@ -125,12 +131,11 @@ impl Receiver {
         cx: &mut Cx,
         pattern: Pattern,
         kind: ReceiveKind,
-        buffer: Option<Owned>,
+        buffer: Option<usize>,
         waiter: Waiter,
     ) -> OpId {
         self.rematch_displaced(cx);
         let order = self.next_order();
-        let buffer = buffer.map(|buffer| self.buffers.insert(Some(buffer)));
         let id = self.receives.insert_with(|| ReceiveRecord {
             pattern: pattern.by_fields(),
             order,
