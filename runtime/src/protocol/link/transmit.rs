@@ -9,7 +9,7 @@ use super::Links;
 use crate::peer::PeerId;
 use crate::protocol::budget::Budget;
 use crate::protocol::data::Source;
-use crate::protocol::wire::{Checked, Control, Credit, Lane, MatchHeader, Violation, encode};
+use crate::protocol::wire::{Checked, Control, Credit, Lane, MatchHeader, Violation};
 use crate::transport::{Fill, Header, Transport};
 
 /// How many stalled operations one pass resumes on a link. Resuming them all for one frame's room would take
@@ -140,7 +140,9 @@ impl Links {
 
     /// Sends a control frame ahead of those that are queued. Returns `false` if there is no room.
     pub fn send_control(&mut self, budget: &mut Budget, peer: PeerId, control: &Control) -> bool {
-        self.send_bytes(budget, peer, Control::HEADER, encode(control, &mut [0; _]))
+        let buffer = &mut [0; _];
+        let (header, body) = control.encode(buffer);
+        self.send_bytes(budget, peer, header, body)
     }
 
     pub fn queue_control(&mut self, peer: PeerId, control: Control) {

@@ -32,8 +32,10 @@ impl Input<'_> {
     }
 
     fn frame(&mut self) -> ([u64; 3], Vec<u8>) {
-        // Half are control frames.
-        let (kind, flags, field) = ((self.byte() % 14).min(7), self.byte() % 8, self.word());
+        // Half have a postcard body.
+        let kind =
+            Some(self.byte() % 20).filter(|&kind| kind <= 10).unwrap_or(Control::HEADER[0] as u8);
+        let (flags, field) = (self.byte() % 8, self.word());
         let header =
             [u64::from(kind) | u64::from(flags) << 8 | field << 32, self.word(), self.word()];
         let (shape, mut body) = (self.byte(), Vec::new());
