@@ -231,11 +231,14 @@ impl Core {
     #[cold]
     fn end_link(&mut self, peer: PeerId, error: &Error) {
         let cx = &mut self.cx;
+        // A peer that has had this side's `Goodbye` disconnects without one of its own.
+        let may_disconnect =
+            cx.links[peer].has_said_goodbye() || self.connector.is_unconfirmed(peer);
         if !cx.links.end(peer) {
             return;
         }
         self.connector.finish(cx, peer);
-        self.ring.on_link_ended(cx, peer, error, !self.connector.is_unconfirmed(peer));
+        self.ring.on_link_ended(cx, peer, error, may_disconnect);
         self.linger.on_link_ended(peer);
         // This schedules the link, which is then disconnected.
         cx.links.on_room(peer);

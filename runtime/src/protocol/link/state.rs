@@ -176,6 +176,10 @@ impl Link {
         self.phase == Phase::Open
     }
 
+    pub fn has_said_goodbye(&self) -> bool {
+        self.phase == Phase::SaidGoodbye
+    }
+
     #[inline]
     pub fn has_ended(&self) -> bool {
         self.phase >= Phase::Ended

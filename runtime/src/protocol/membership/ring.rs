@@ -140,14 +140,20 @@ impl Ring {
         }
     }
 
-    /// Notes what the end of a link says of its peer. A loss says nothing unless the link `was_confirmed`.
-    pub fn on_link_ended(&mut self, cx: &mut Cx, peer: PeerId, error: &Error, was_confirmed: bool) {
+    /// Notes what the end of a link says of its peer. A loss says nothing if a live peer `may_disconnect`.
+    pub fn on_link_ended(
+        &mut self,
+        cx: &mut Cx,
+        peer: PeerId,
+        error: &Error,
+        may_disconnect: bool,
+    ) {
         self.unreachable.remove(&peer);
         self.presumed.remove(&peer);
         match error {
             _ if !cx.links.has_connected(peer) => {}
             Error::PeerClosed { .. } => self.record(cx, peer, Fate::Closed),
-            Error::PeerLost { .. } if was_confirmed => self.record(cx, peer, Fate::Lost),
+            Error::PeerLost { .. } if !may_disconnect => self.record(cx, peer, Fate::Lost),
             _ => {}
         }
     }

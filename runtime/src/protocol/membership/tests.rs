@@ -37,7 +37,7 @@ fn unreachable_rank_is_presumed_to_have_ended_as_the_one_before_it() {
             cx.links.lost_error(PEER, "".into())
         };
         cx.links.end(PEER);
-        ring.on_link_ended(cx, PEER, &error, true);
+        ring.on_link_ended(cx, PEER, &error, false);
         assert!(!ring.on_unreachable(cx, PeerId(2)));
         assert_eq!([ring.tick(cx), ring.tick(cx)], [vec![], vec![PeerId(2)]]);
         assert_eq!(ring.has_closed(PeerId(2)), has_closed);

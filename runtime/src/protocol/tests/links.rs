@@ -384,6 +384,11 @@ fn rank_that_is_slow_to_close_is_not_taken_for_lost_and_passes_on_what_it_knows(
 }
 
 #[test]
+fn peer_that_disconnects_after_a_goodbye_is_not_reported_lost() {
+    Job::new(2801, false).run(1 + 2801 % (RANKS - 1), false);
+}
+
+#[test]
 fn rank_is_not_alone_while_its_send_to_itself_is_about_to_leave() {
     Job::new(47609, false).run(RANKS - 1, true);
 }
