@@ -37,6 +37,10 @@ pub enum Error {
     #[error("the layout covers some bytes twice, so it can be read from but not written to")]
     Overlap,
 
+    /// One of the layouts of a [`Disjoint`](crate::Disjoint) is to write a byte that another reads or writes.
+    #[error("a layout that is to be written shares bytes with another layout")]
+    NotDisjoint,
+
     /// There was no memory to check an irregular destination for overlap.
     #[error("cannot allocate {bytes} bytes to check the layout for overlap")]
     OutOfMemory {

@@ -21,6 +21,7 @@
 //! | To | Use |
 //! | --- | --- |
 //! | send your own structs | `#[derive(`[`Plain`]`)]`, or `#[derive(`[`Element`]`)]` if they have padding |
+//! | read and write several parts of one array at once | [`Disjoint`] |
 //! | check that two sides agree on types | [`Signature`], [`ViewMut::accepts`] |
 //! | stream a message | [`Segments`], [`Pack`], [`StreamPacker`] |
 //! | tell a peer about a layout | [`Datatype::encode`], [`Datatype::decode`] |
@@ -57,7 +58,7 @@ pub use reduce::{Located, Op, Operand, Reducible, Reduction, reduce, reduce_with
 pub use segments::{Segment, Segments};
 pub use signature::Signature;
 pub use telpher_derive::{Element, Plain};
-pub use view::{Reducer, View, ViewMut};
+pub use view::{Disjoint, Reducer, View, ViewMut};
 // Only the runtime needs these. They are not part of the API.
 #[doc(hidden)]
 pub use {element::zeroed_vec, signature::fits, view::SharedBytes};

@@ -62,9 +62,10 @@ mod warning;
 
 pub use api::{
     Any, Batch, ByteStream, Claim, Combine, Communicator, Completion, Counters, CountersTarget,
-    Fetched, Grid, Halo, HaloPlan, InPlace, Input, Listener, MessageSink, Messages, Peer, Place,
-    Region, RegionHandle, RemoteRegion, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket,
-    Values, ValuesMut, Window, WindowGuard, connect, in_process, init, launch, listen,
+    Fetched, Grid, Halo, HaloPlan, InPlace, Input, Listener, MemberBuffer, MessageSink, Messages,
+    Peer, Place, Region, RegionHandle, RemoteRegion, Requests, SharedBatch, Stencil, TagPattern,
+    Target, Ticket, Values, ValuesMut, Window, WindowGuard, connect, in_process, init, launch,
+    listen,
 };
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};

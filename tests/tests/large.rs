@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use telpher::datatype::Datatype;
-use telpher::{Communicator, Config};
+use telpher::{Communicator, Config, TransportKind};
+use telpher_harness::fabric::receive_between_ticks;
 use tokio::{join, select, try_join};
 
 /// A prime, so that a piece that lands at a wrong offset is seen.
@@ -68,4 +69,19 @@ async fn messages_above_two_and_four_gibibytes_arrive_whole_and_leave_timers_run
         }
     };
     tokio::time::timeout(Duration::from_secs(300), both).await.unwrap();
+}
+
+#[tokio::test]
+async fn gibibyte_arrives_in_a_loop_that_drops_its_receive_every_millisecond() {
+    let data: Vec<u32> = (0..1 << 28).collect();
+    let (data, mut into) = (telpher::datatype::bytes_of(&data), vec![0u8; 1 << 30]);
+    for transport in [TransportKind::Shm, TransportKind::Tcp] {
+        let config = Config::new().transport(transport);
+        let ranks = telpher::testing::connect(&[config.clone(), config]).await.unwrap();
+        let (a, b) = (ranks[0].peer(1).unwrap(), ranks[1].peer(0).unwrap());
+        into.fill(0);
+        let both = async { join!(a.send(0, data), receive_between_ticks(&b, &mut into)) };
+        let (sent, len) = tokio::time::timeout(Duration::from_secs(120), both).await.unwrap();
+        assert!(sent.is_ok() && len == data.len() && into == data);
+    }
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 use telpher::datatype::{Datatype, Op};
 use telpher::{Config, Error, Stencil};
 use telpher_harness::fabric::{Fabric, ends, transfer};
+use telpher_harness::payload::stalled;
 use telpher_harness::{assert_err, conformance};
 use tokio::task::coop::unconstrained;
 
@@ -109,11 +110,11 @@ async fn many_claims_are_dropped_in_any_order(_: &Fabric) {
 async fn set_outlives_many_dropped_sends(_: &Fabric) {
     const COUNT: usize = 30_000;
     let ranks = pair(Config::new());
-    let ((a, b), mut buffers) = (ends(&ranks), vec![[0u8; 10_000]; COUNT]);
+    let ((a, b), mut buffers) = (ends(&ranks), vec![[0u8; 100]; COUNT]);
     let mut requests = b.requests();
     buffers.iter_mut().for_each(|buffer| _ = requests.recv(&b, 0, buffer));
-    let sends = post_all((0..COUNT).map(|_| a.send(0, &[0u8; 10_000])));
-    // The set is not polled meanwhile, so every send is matched and no data is transferred.
+    let sends = post_all((0..COUNT).map(|_| a.send_packed(0, stalled(100))));
+    // Every send is matched, and has no data to transfer.
     while a.stats().queued_sends > 0 {
         tokio::task::yield_now().await;
     }

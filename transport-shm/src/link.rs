@@ -48,6 +48,12 @@ impl Channel<Link> {
         result.and_then(|()| self.check_open())
     }
 
+    /// The fence orders the new count before whatever the program then does to the memory.
+    pub fn withdraw(&self) {
+        self.ours().withdrawals.fetch_add(1, Relaxed);
+        fence(SeqCst);
+    }
+
     /// Fails if the peer has left the link, and so may have freed what has just been read.
     pub fn check_open(&self) -> io::Result<()> {
         fence(Acquire);

@@ -61,6 +61,8 @@ pub(crate) struct Status {
     pub lacks_arena: AtomicU32,
     /// Set once the memory that this end has exposed may be gone.
     pub closed: AtomicU32,
+    /// How often this end has taken back memory that the other may be reading.
+    pub withdrawals: AtomicU32,
 }
 
 /// The other side has written something that the protocol does not allow.

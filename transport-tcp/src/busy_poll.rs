@@ -10,7 +10,7 @@
 //! | with one peer, [`STREAK`] times | reads that socket, which is muted meanwhile (the *focus*) |
 
 /// The busy polls that follow any traffic. They take about as long as a caller spins before it sleeps.
-const WINDOW: u32 = 256;
+const WINDOW: u32 = 4096;
 
 /// Focusing and giving it up take three system calls, which this many reads and writes make up for.
 const STREAK: u32 = 16;

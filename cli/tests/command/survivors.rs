@@ -4,8 +4,10 @@ use std::pin::pin;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
+use futures::future::join_all;
+use futures::stream;
 use rustix::process::{Signal, kill_process};
-use telpher::datatype::Op;
+use telpher::datatype::{Op, StreamPacker};
 use telpher::{Communicator, Peer, Window};
 use tokio::time::{sleep, timeout};
 
@@ -48,9 +50,10 @@ fn killed_rank_fails_whatever_needs_it_and_nothing_else() {
         if world.rank() == 1 {
             let _lock = window.on(1)?.lock().await?;
             // The start of a long message to each of the others, which is never finished.
-            let (data, mut unfinished) = (vec![0_u8; LONG], world.requests());
-            unfinished.send(&world.peer(0)?, 0, &data);
-            unfinished.send(&world.peer(2)?, 0, &data);
+            let others = [world.peer(0)?, world.peer(2)?];
+            let stalled = || StreamPacker::new(LONG, stream::pending::<std::io::Result<Vec<u8>>>());
+            let mut unfinished = join_all(others.iter().map(|peer| peer.send_packed(0, stalled())));
+            assert!(timeout(Duration::from_millis(1), &mut unfinished).await.is_err());
             announce();
             raise(Signal::STOP);
             // The signal may be delivered to another thread, so this thread may run on for a moment.

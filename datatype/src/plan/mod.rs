@@ -6,7 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod normalise;
-mod overlap;
+pub(crate) mod overlap;
 #[cfg(test)]
 mod tests;
 mod walk;

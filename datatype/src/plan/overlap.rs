@@ -39,17 +39,48 @@ pub(super) fn overlaps(root: &Part) -> Result<bool, Error> {
     if summary.disjoint || root.body.size > width {
         return Ok(!summary.disjoint);
     }
-    let words = width.div_ceil(64);
-    let mut covered = zeroed_vec::<u64>(words).ok_or(Error::OutOfMemory { bytes: 8 * words })?;
-    let mut twice = 0;
-    root.body.walk(0, 0, root.body.size, &mut |at: isize, len: usize| {
-        let (start, end) = (at.abs_diff(summary.low), at.abs_diff(summary.low) + len);
-        for (word, i) in covered[start / 64..end.div_ceil(64)].iter_mut().zip(start / 64..) {
+    let mut covered = Covered::new(summary.low..summary.low + width.cast_signed())?;
+    let mut is_twice = false;
+    root.body.walk(0, 0, root.body.size, &mut |at, len| is_twice |= covered.test(at, len, true));
+    Ok(is_twice)
+}
+
+/// Whether some byte is in two of `written`, or in one of those and one of `read`. All their bytes are in `span`.
+pub(crate) fn conflict<'a>(
+    written: impl Iterator<Item = &'a Part>,
+    read: impl Iterator<Item = &'a Part>,
+    span: Range<isize>,
+) -> Result<bool, Error> {
+    let (mut covered, mut is_found) = (Covered::new(span)?, false);
+    for (part, marks) in written.map(|it| (it, true)).chain(read.map(|it| (it, false))) {
+        part.walk(0, part.body.size, &mut |at, len| is_found |= covered.test(at, len, marks));
+    }
+    Ok(is_found)
+}
+
+/// A bit for each byte of a span.
+struct Covered {
+    start: isize,
+    words: Vec<u64>,
+}
+
+impl Covered {
+    fn new(span: Range<isize>) -> Result<Self, Error> {
+        let count = span.len().div_ceil(64);
+        let words = zeroed_vec(count).ok_or(Error::OutOfMemory { bytes: 8 * count })?;
+        Ok(Self { start: span.start, words })
+    }
+
+    /// Returns whether any of these bytes is marked. If it `marks`, all of them are afterwards.
+    fn test(&mut self, at: isize, len: usize, marks: bool) -> bool {
+        let (start, end) = (at.abs_diff(self.start), at.abs_diff(self.start) + len);
+        let mut found = 0;
+        for (word, i) in self.words[start / 64..end.div_ceil(64)].iter_mut().zip(start / 64..) {
             let (from, to) = (start.max(64 * i), end.min(64 * i + 64));
             let bits = u64::MAX >> (64 - (to - from)) << (from % 64);
-            twice |= *word & bits;
-            *word |= bits;
+            found |= *word & bits;
+            *word |= if marks { bits } else { 0 };
         }
-    });
-    Ok(twice != 0)
+        found != 0
+    }
 }

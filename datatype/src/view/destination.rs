@@ -73,7 +73,7 @@ impl Datatype {
     }
 }
 
-impl ViewMut<'_> {
+impl<'a> ViewMut<'a> {
     /// # Safety
     /// The selected bytes are fields of `T`s, this view has exclusive access to them for its lifetime, and `validity`
     /// describes them.
@@ -188,6 +188,26 @@ impl ViewMut<'_> {
     #[inline]
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut { selection: self.selection.clone(), ..*self }
+    }
+
+    /// The slice that it was made from, if that was a whole slice of `T`s. Otherwise the view comes back.
+    #[doc(hidden)]
+    pub fn into_slice<T: Element>(self) -> Result<&'a mut [T], Self> {
+        let (schema, Selection { base, len, dense, layout, .. }) =
+            (Schema::of::<T>(), &self.selection);
+        let is_whole =
+            layout.as_ref().is_none_or(|it| std::ptr::eq(it.plan(), schema.slice.plan()));
+        let count = len.checked_div(schema.one.size());
+        let Some(count) = count.filter(|_| is_whole && std::ptr::eq(schema, (self.schema)()))
+        else {
+            return Err(self);
+        };
+        // A dense selection starts at the first field, which may follow padding.
+        let skipped =
+            layout.as_ref().filter(|_| *dense && count > 0).map_or(0, |it| it.plan().root.at);
+        // SAFETY: only `Selection::slice` has no layout or that of the schema, so the view was made from `count`
+        // consecutive `T`s there, which it borrows exclusively for `'a`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(base.wrapping_offset(-skipped).cast(), count) })
     }
 
     /// The same view, unpacked with `isa` instead of the widest instruction set. A reducer made of it uses `isa` too,

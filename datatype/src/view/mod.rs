@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod destination;
+mod disjoint;
 #[cfg(feature = "ndarray")]
 mod ndarray;
 mod reducer;
@@ -12,6 +13,7 @@ use std::any::TypeId;
 use std::fmt;
 
 pub use destination::ViewMut;
+pub use disjoint::Disjoint;
 pub use reducer::Reducer;
 pub use shared::SharedBytes;
 pub use source::View;

@@ -98,6 +98,14 @@ impl<'a> View<'a> {
             .then(|| unsafe { std::slice::from_raw_parts(self.selection.base, self.len()) })
     }
 
+    /// The address of the layout's origin, and the layout. Dense bytes have none, and start at that address.
+    #[doc(hidden)]
+    #[inline]
+    pub fn locate(&self) -> (usize, Option<&Datatype>) {
+        let Selection { base, dense, layout, .. } = &self.selection;
+        (base.expose_provenance(), layout.as_ref().filter(|_| !dense))
+    }
+
     /// Fills `out` with the packed bytes from `offset` on. Either end may be inside an element.
     ///
     /// # Panics

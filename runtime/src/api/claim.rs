@@ -5,7 +5,7 @@ use std::fmt;
 use telpher_datatype::{Plain, ViewMut};
 
 use crate::ops::{ClaimedMessage, FittedVec};
-use crate::protocol::AnyDestination;
+use crate::protocol::AnyReceiveBuffer;
 use crate::{Result, Status};
 
 /// A message that only its holder can receive, from [`Peer::claim`](crate::Peer::claim) or
@@ -56,7 +56,7 @@ impl Claim {
     /// Dropping the future drops the claim, and loses no message.
     pub async fn recv_vec<T: Plain>(mut self) -> Result<(Vec<T>, Status)> {
         let mut into = FittedVec::new(self.0.shared.recv_vec_limit);
-        let status = self.0.resume::<AnyDestination<'_>>(&mut into).await?;
+        let status = self.0.resume::<AnyReceiveBuffer<'_>>(&mut into).await?;
         Ok((into.values, status))
     }
 }

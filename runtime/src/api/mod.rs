@@ -35,7 +35,7 @@ pub use halo::{Halo, HaloPlan};
 pub use listener::Listener;
 pub use peer::Peer;
 pub use reductions::Combine;
-pub use requests::{Completion, Requests};
+pub use requests::{Completion, MemberBuffer, Requests};
 pub use start::{connect, in_process, init, launch, listen};
 pub use streams::{MessageSink, Messages};
 pub use tag::{Any, TagPattern};

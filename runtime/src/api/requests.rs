@@ -4,13 +4,14 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use futures::Stream;
-use telpher_datatype::{View, ViewMut};
+use telpher_datatype::{Element, View, ViewMut};
 
 use super::{Peer, TagPattern, impl_debug};
 #[cfg(doc)]
 use crate::Communicator;
-use crate::ops::RequestSet;
-use crate::{Result, Status};
+use crate::memory::Owned;
+use crate::ops::{RequestSet, TakenBuffer};
+use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
 
 /// Sends and receives that are posted as they are added, from [`Communicator::requests`],
 /// [`Listener::requests`](crate::Listener::requests) or [`Peer::requests`].
@@ -34,7 +35,7 @@ use crate::{Result, Status};
 /// ```
 ///
 /// Or use it as a [`Stream`] of [`Completion`]s, which ends whenever the set is empty. The buffers
-/// stay borrowed until the set is dropped.
+/// stay borrowed until the set is dropped, but [`take_buffer`](Self::take_buffer) hands back that of a member which has been reported.
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -53,7 +54,9 @@ use crate::{Result, Status};
 /// # Ok(()) }
 /// ```
 ///
-/// Long messages move only while the set is being polled.
+/// Between the ranks of a job, a member completes at its peer whether or not the set is being polled. A long message
+/// for a set that is not being polled waits in the runtime's memory, which costs a copy. On a connection, a long
+/// borrowed send moves only while the set is being polled.
 ///
 /// # Cancel safety
 /// Dropping the set drops the members that have not completed, and returns to the queue the messages that it has
@@ -77,6 +80,27 @@ impl<'a> Requests<'a> {
     #[inline]
     pub fn send(&mut self, to: &Peer, tag: u64, data: impl Into<View<'a>>) -> usize {
         self.0.send(&to.channel, tag, data)
+    }
+
+    /// Posts a [`Peer::send_sync`], and returns its index.
+    pub fn send_sync(&mut self, to: &Peer, tag: u64, data: impl Into<View<'a>>) -> usize {
+        self.0.post_send(&to.channel, tag, data.into(), true)
+    }
+
+    /// Posts a [`Peer::send_owned`], and returns its index. The buffer is freed unless it is [taken](Self::take_buffer) back.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let mut requests = world.requests();
+    /// for rank in 0..world.size() {
+    ///     requests.send_owned(&world.peer(rank)?, 0, vec![rank; 100]);
+    /// }
+    /// requests.await?;
+    /// # Ok(()) }
+    /// ```
+    pub fn send_owned(&mut self, to: &Peer, tag: u64, buffer: impl OwnedBuffer) -> usize {
+        self.0.send_owned(&to.channel, tag, Owned::new(buffer))
     }
 
     /// Posts a [`Peer::recv`], and returns its index.
@@ -109,6 +133,89 @@ impl<'a> Requests<'a> {
         self.0.recv_any(tag.tag(), into)
     }
 
+    /// Posts a [`Peer::recv_owned`], and returns its index. A long message goes straight into the buffer even while the
+    /// set is not being polled. [`take_buffer`](Self::take_buffer) gives the buffer back, so await the set by reference.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// # let peer = world.peer(0)?;
+    /// # peer.send(0, &[1u32, 2]).await?;
+    /// let mut requests = world.requests();
+    /// let index = requests.recv_owned(&peer, 0, vec![0u32; 2]);
+    /// (&mut requests).await?;
+    /// assert_eq!(requests.take_buffer::<Vec<u32>>(index).unwrap(), [1, 2]);
+    /// # Ok(()) }
+    /// ```
+    pub fn recv_owned(
+        &mut self,
+        from: &Peer,
+        tag: impl TagPattern,
+        buffer: impl OwnedBufferMut,
+    ) -> usize {
+        self.0.recv_owned(&from.channel, tag.tag(), Owned::new(buffer))
+    }
+
+    /// Moves the members on, and returns whether all have completed, as `MPI_Testall` does. It never waits, and works
+    /// in a loop that never awaits. Once it returns `true`, the members count as reported.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// # let (peer, compute_a_little) = (world.peer(0)?, || ());
+    /// let (ours, mut theirs) = (vec![1.0; 1 << 20], vec![0.0; 1 << 20]);
+    /// let mut requests = world.requests();
+    /// requests.recv(&peer, 0, &mut theirs);
+    /// requests.send(&peer, 0, &ours);
+    /// while !requests.test()? {
+    ///     compute_a_little();
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// That of the first member to have failed, as for awaiting the set. The other members go on.
+    pub fn test(&mut self) -> Result<bool> {
+        Ok(self.0.try_all().transpose()?.is_some())
+    }
+
+    /// As [`test`](Self::test), but reports the next completion if there is one, as `MPI_Testany` does.
+    pub fn try_next(&mut self) -> Option<Completion> {
+        self.0.try_next().map(|(index, result)| Completion { index, result })
+    }
+
+    /// Hands back the buffer of a member that has been reported, while the others go on. It can then be posted again.
+    ///
+    /// `B` is what the member was given: `&mut [T]` for a borrowed slice, array or `Vec`, or the owned buffer's type.
+    /// Any borrowed buffer can also be taken as a [`ViewMut`]. It comes back whole, however short the message was.
+    /// The result is `None` if `B` is another type, or the member has not been reported or has no buffer left.
+    ///
+    /// A receive's buffer stays in the set until it is taken. That of an owned send stays until the set is next
+    /// awaited or tested.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// # world.peer(0)?.send(0, &[0.5, 2.0]).await?;
+    /// use futures::StreamExt;
+    ///
+    /// let mut blocks = vec![[0.0; 100]; world.size()];
+    /// let mut requests = world.requests();
+    /// for block in &mut blocks {
+    ///     requests.recv_any(0, block);
+    /// }
+    /// let mut sum = 0.0;
+    /// while let Some(done) = requests.next().await {
+    ///     let block: &mut [f64] = requests.take_buffer(done.index).unwrap();
+    ///     sum += block[..done.result?.count::<f64>()].iter().sum::<f64>();
+    /// }
+    /// assert_eq!(sum, 2.5);
+    /// # Ok(()) }
+    /// ```
+    pub fn take_buffer<B: MemberBuffer<'a>>(&mut self, index: usize) -> Option<B> {
+        self.0.take(index, B::from_member)
+    }
+
     /// The number of members that the stream has yet to report.
     pub fn len(&self) -> usize {
         self.0.len()
@@ -117,6 +224,40 @@ impl<'a> Requests<'a> {
     /// Whether every member has been reported.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+}
+
+/// What [`Requests::take_buffer`] can hand back: a `&mut [T]`, a [`ViewMut`] or an [`OwnedBuffer`].
+pub trait MemberBuffer<'a>: sealed::FromMember<'a> {}
+
+impl<'a, B: sealed::FromMember<'a>> MemberBuffer<'a> for B {}
+
+mod sealed {
+    use super::{Element, OwnedBuffer, TakenBuffer, ViewMut};
+
+    pub trait FromMember<'a>: Sized {
+        fn from_member(buffer: TakenBuffer<'a>) -> Result<Self, TakenBuffer<'a>>;
+    }
+
+    impl<'a> FromMember<'a> for ViewMut<'a> {
+        fn from_member(buffer: TakenBuffer<'a>) -> Result<Self, TakenBuffer<'a>> {
+            if let TakenBuffer::Borrowed(view) = buffer { Ok(view) } else { Err(buffer) }
+        }
+    }
+
+    impl<'a, T: Element> FromMember<'a> for &'a mut [T] {
+        fn from_member(buffer: TakenBuffer<'a>) -> Result<Self, TakenBuffer<'a>> {
+            ViewMut::from_member(buffer)?.into_slice().map_err(TakenBuffer::Borrowed)
+        }
+    }
+
+    impl<'a, B: OwnedBuffer> FromMember<'a> for B {
+        fn from_member(buffer: TakenBuffer<'a>) -> Result<Self, TakenBuffer<'a>> {
+            match buffer {
+                TakenBuffer::Owned(owned) if owned.is::<B>() => Ok(owned.restore()),
+                buffer => Err(buffer),
+            }
+        }
     }
 }
 

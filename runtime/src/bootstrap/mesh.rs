@@ -69,7 +69,7 @@ pub(crate) async fn connect(
     let can_spin = infos.len() > 1 && !report.is_oversubscribed;
     let wait_policy = match infos.len() {
         1 => WaitPolicy::SLEEPING,
-        _ if can_spin => WaitPolicy::spinning(WaitPolicy::SPIN),
+        _ if can_spin => WaitPolicy::own_core(WaitPolicy::SPIN),
         _ => WaitPolicy::SHARING,
     };
     let spans_machines = infos.iter().any(|other| other.site.machine != info.site.machine);
@@ -114,7 +114,7 @@ pub(crate) async fn connect(
     if can_spin {
         let round_trip = reports.iter().map(|report| report.round_trip).max().unwrap_or_default();
         let spin = round_trip.saturating_mul(4).clamp(WaitPolicy::SPIN, LONGEST_SPIN);
-        endpoint.set_wait_policy(WaitPolicy::spinning(spin));
+        endpoint.set_wait_policy(WaitPolicy::own_core(spin));
     } else if reports.iter().all(|report| report.is_oversubscribed) {
         _ = world.shared.is_oversubscribed.set(());
     }

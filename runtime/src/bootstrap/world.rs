@@ -37,10 +37,7 @@ impl World {
         let core = Core::new(transports, directory, settings);
         let group = core.world();
         let shared = Shared::start(core, Pool::new(arena, registrars), settings, policy)?;
-        // In a smaller job the ring links every pair, so there are no later connections to accept.
-        if group.size() > 3 {
-            shared.endpoint.start_progress_thread()?;
-        }
+        shared.endpoint.start_progress_thread()?;
         Ok(Self { shared, group, hosts })
     }
 }

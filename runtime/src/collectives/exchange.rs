@@ -7,8 +7,8 @@ use super::{Collective, Duplex, Load, Span, Store};
 use crate::driver::{OpFuture, Operation, SlowPath, try_charge};
 use crate::ops::descriptor;
 use crate::protocol::{
-    CollectiveTag, Core, Destination, Envelope, MatchHeader, OpId, Pattern, Receipt, ReceiveKind,
-    Recipient, SendDescriptor, Source, WaiterId,
+    CollectiveTag, Core, Destination, MatchHeader, OpId, Pattern, Receipt, ReceiveKind,
+    ReceiveMemory, Recipient, SendDescriptor, Source, WaiterId,
 };
 use crate::{Result, Status};
 
@@ -49,9 +49,8 @@ impl Collective<'_> {
         let mut reply = SwapReply { pattern, tag: &self.tag, into: theirs, has_arrived: false };
         let mut is_sent = false;
         if try_charge(ours.len()) {
-            let source = (self.comm.peer(from), pattern.context);
             self.comm.shared.endpoint.poll_peer(
-                source,
+                true,
                 &mut reply,
                 #[inline(always)]
                 |core| {
@@ -151,11 +150,14 @@ impl Recipient for SwapReply<'_> {
     }
 
     #[inline(always)]
-    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
-        let is_taken = !self.has_arrived
-            && self.pattern.accepts(envelope)
-            && payload.len() == self.into.len()
-            && status.signature().agrees(self.tag.elements);
+    fn unposted(&self) -> Option<Pattern> {
+        (!self.has_arrived).then(|| self.pattern.by_fields())
+    }
+
+    #[inline(always)]
+    fn intercept(&mut self, status: Status, payload: &[u8]) -> bool {
+        let is_taken =
+            payload.len() == self.into.len() && status.signature().agrees(self.tag.elements);
         if is_taken {
             self.into.copy_from_slice(payload);
             self.has_arrived = true;
@@ -274,10 +276,14 @@ impl<M: Store> Destination for Exchange<'_, M> {
 
 impl<M: Store> Recipient for Exchange<'_, M> {
     #[inline]
-    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
-        let is_taken = (self.send.state, self.receive.state) == (HalfState::Done, HalfState::New)
-            && self.collective.pattern(self.receive.rank).accepts(envelope)
-            && self.prepare(&status).is_ok();
+    fn unposted(&self) -> Option<Pattern> {
+        let is_next = (self.send.state, self.receive.state) == (HalfState::Done, HalfState::New);
+        is_next.then(|| self.collective.pattern(self.receive.rank))
+    }
+
+    #[inline]
+    fn intercept(&mut self, status: Status, payload: &[u8]) -> bool {
+        let is_taken = self.prepare(&status).is_ok();
         if is_taken {
             self.unpack(0, payload);
             self.receive.state = HalfState::Done;
@@ -303,6 +309,7 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
     type Output = Result<()>;
 
     const CPU_YIELDS_PER_POLL: u32 = 4;
+    const SPINS_FIRST: bool = true;
 
     #[inline]
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
@@ -314,11 +321,6 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
             self.send.state = HalfState::Done;
         }
         self.intercepted()
-    }
-
-    #[inline]
-    fn intercepts(&self) -> bool {
-        self.send.state == HalfState::Done
     }
 
     #[inline]
@@ -334,7 +336,12 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
         }
         if self.receive.state == HalfState::New {
             let pattern = self.collective.pattern(self.receive.rank);
-            let id = core.post_receive(pattern, ReceiveKind::Receive, waiter.into());
+            let id = core.post_receive(
+                pattern,
+                ReceiveKind::Receive,
+                ReceiveMemory::Unknown,
+                waiter.into(),
+            );
             self.receive.state = HalfState::Posted(id);
         }
     }
@@ -355,7 +362,7 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
             core.cancel_send(id);
         }
         if let HalfState::Posted(id) = mem::replace(&mut self.receive.state, HalfState::Done) {
-            core.cancel_receive(id);
+            core.cancel_receive(id, None);
         }
     }
 }

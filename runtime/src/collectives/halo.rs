@@ -233,7 +233,7 @@ impl Operation for HaloExchange<'_> {
     fn cancel(&mut self, core: &mut Core) {
         for message in self.messages.iter_mut().rev() {
             match (message.id.take(), &message.received) {
-                (Some(id), Some(_)) => core.cancel_receive(id),
+                (Some(id), Some(_)) => core.cancel_receive(id, None),
                 (Some(id), None) => core.cancel_send(id),
                 (None, _) => {}
             }

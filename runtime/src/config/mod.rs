@@ -200,7 +200,7 @@ impl Config {
         let seconds = Duration::from_secs;
         Ok(Settings {
             transport: read.optional(TRANSPORT, self.transport)?.and_then(TransportChoice::only),
-            eager_limit: read.or(EAGER_LIMIT, self.eager_limit, 8 << 10)?,
+            eager_limit: read.or(EAGER_LIMIT, self.eager_limit, 64 << 10)?,
             unexpected_bytes: read.or(UNEXPECTED_BYTES, self.unexpected_bytes, 8 << 20)?,
             unexpected_messages: read.or(UNEXPECTED_MESSAGES, self.unexpected_messages, 1 << 18)?,
             buffered_bytes: read.or(BUFFERED_BYTES, self.buffered_bytes, 256 << 20)?,

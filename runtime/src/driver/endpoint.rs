@@ -1,30 +1,28 @@
 //! An endpoint: the state of one rank, listener or client, under one lock.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError, Weak};
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use telpher_memory::ForkGuard;
 use tokio::sync::SetOnce;
 
+use super::engine::Engine;
 use super::home::Home;
-use super::poll_state::PollState;
-use super::task::{EndpointTask, run};
+use super::lock::{Guard, Lock};
+use super::task::EndpointTask;
 use super::wait_policy::WaitPolicy;
 use super::{Boxed, exit, watchdog};
 use crate::peer::PeerId;
-use crate::protocol::{Core, Notice, TICK};
+use crate::protocol::{Core, Notice};
 use crate::warning::{Throttle, warn};
 use crate::{Error, Result};
 
-/// Makes the system calls of [`Endpoint::poll_for`] a small part of its cost.
-const POLLS_PER_SERVICE: u32 = 256;
-
 pub(crate) struct Endpoint {
-    engine: Mutex<Engine>,
-    /// Tells a future that spins while it holds the lock that another thread wants the lock.
-    contended: AtomicBool,
+    pub(super) engine: Lock<Engine>,
+    /// A future or the endpoint's task has polled since the progress task last asked.
+    pub(super) has_polled: AtomicBool,
     /// The result of closing, once everything has been freed.
     pub(super) closed: SetOnce<Result<()>>,
     /// Each future that waits for that, and will report it, holds a clone.
@@ -41,50 +39,6 @@ pub(crate) struct Endpoint {
     pub on_departure: OnceLock<fn(PeerId)>,
 }
 
-/// What the lock protects.
-pub(super) struct Engine {
-    pub core: Core,
-    pub state: PollState,
-    pub policy: WaitPolicy,
-    /// The calls of [`Endpoint::poll_for`] so far.
-    polls: u32,
-    next_tick: Option<Instant>,
-    /// The endpoint's task is now the one on the progress thread.
-    pub has_moved: bool,
-    has_finished: bool,
-}
-
-impl Engine {
-    pub fn wake_task(&mut self) {
-        self.state.wake_task().into_iter().for_each(|waker| self.core.waiters().wake_later(waker));
-    }
-
-    /// Gives the core a tick if one is due. Returns when the next is, if the core needs another.
-    pub fn tick_if_due(&mut self, endpoint: &Endpoint) -> Option<Instant> {
-        if self.next_tick.is_none() && !self.core.needs_ticks() {
-            return None;
-        }
-        let now = match endpoint.is_in_process {
-            true => tokio::time::Instant::now().into(),
-            false => Instant::now(),
-        };
-        if self.next_tick.take_if(|due| *due <= now).is_some() {
-            self.core.tick();
-        }
-        // The old deadline may have come from another runtime's clock.
-        let next = self.next_tick.map_or(now + TICK, |due| due.min(now + TICK));
-        self.next_tick = self.core.needs_ticks().then_some(next);
-        self.next_tick
-    }
-
-    /// Services the transports without waiting for their descriptors to be reported readable.
-    pub fn service(&mut self) {
-        (0..self.core.transports().len()).for_each(|transport| _ = self.core.service(transport));
-        // That may have used up the task's wake-up.
-        self.wake_task();
-    }
-}
-
 impl Endpoint {
     /// Starts the endpoint's task on the current runtime.
     pub fn start(
@@ -94,18 +48,10 @@ impl Endpoint {
     ) -> Result<Arc<Self>> {
         let home = Home::current()?;
         let is_in_process = core.transports().iter().all(|it| it.descriptor().is_none());
-        let engine = Engine {
-            core,
-            state: PollState::new(),
-            policy,
-            polls: 0,
-            next_tick: None,
-            has_moved: false,
-            has_finished: false,
-        };
+        let contenders = core.budget().contenders();
         let endpoint = Arc::new_cyclic(|this| Self {
-            engine: Mutex::new(engine),
-            contended: AtomicBool::new(false),
+            engine: Lock::new(Engine::new(core, policy, is_in_process), contenders),
+            has_polled: AtomicBool::new(false),
             closed: SetOnce::new(),
             closers: Arc::default(),
             is_left_to_thread: AtomicBool::new(false),
@@ -148,22 +94,16 @@ impl Endpoint {
     }
 
     /// Polls until `find` finds something, there are no more events, or the work budget runs out. It never waits.
-    ///
-    /// It also services the transports now and then, so that a loop that never awaits still learns
-    /// of a dead peer.
     pub fn poll_for<R>(&self, mut find: impl FnMut(&mut Core) -> Option<R>) -> Option<R> {
         let mut engine = self.lock();
-        engine.state.on_future_poll();
-        engine.polls = engine.polls.wrapping_add(1);
-        engine.core.reset_budget();
-        if engine.polls.is_multiple_of(POLLS_PER_SERVICE) {
-            engine.service();
-            engine.tick_if_due(self);
-        }
+        engine.begin_try(self);
         let core = &mut engine.core;
         let mut found = find(core);
         while found.is_none() && core.budget().has_remaining() && core.poll(&mut ()) {
             found = find(core);
+        }
+        if found.is_none() {
+            core.on_lull(Duration::ZERO);
         }
         self.unlock(engine);
         found
@@ -171,7 +111,11 @@ impl Endpoint {
 
     /// Does what there is to do, within the work budget. Returns whether there was anything.
     pub fn run(&self) -> bool {
-        self.with(run)
+        let mut engine = self.lock();
+        engine.core.reset_budget();
+        let any = engine.run();
+        self.unlock(engine);
+        any
     }
 
     /// Closes, and waits until every link has ended and everything has been freed.
@@ -225,7 +169,7 @@ impl Endpoint {
             // This rank may be the only one that can tell the others how its neighbours have ended.
             engine.core.reset_budget();
             engine.service();
-            run(&mut engine.core);
+            engine.run();
         }
         engine.core.reset_budget();
         engine.core.close(&Error::Closed);
@@ -239,45 +183,15 @@ impl Endpoint {
         self.unlock(engine);
     }
 
-    #[inline]
-    pub(super) fn lock(&self) -> MutexGuard<'_, Engine> {
-        self.try_lock().unwrap_or_else(|| self.wait_for_lock())
-    }
-
-    #[inline]
-    pub(super) fn try_lock(&self) -> Option<MutexGuard<'_, Engine>> {
-        match self.engine.try_lock() {
-            Ok(engine) => Some(engine),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
-    }
-
-    #[cold]
-    fn wait_for_lock(&self) -> MutexGuard<'_, Engine> {
-        self.contended.store(true, Ordering::Relaxed);
-        let engine = self.engine.lock().unwrap_or_else(PoisonError::into_inner);
-        self.contended.store(false, Ordering::Relaxed);
-        engine
-    }
-
-    #[inline]
-    pub(super) fn is_contended(&self) -> bool {
-        self.contended.load(Ordering::Relaxed)
-    }
-
-    /// Ends a critical section: sends what it has queued, and makes sure that someone polls for the rest.
     #[inline(always)]
-    pub(super) fn unlock<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
-        let Engine { core, state, .. } = &mut *engine;
-        core.work();
-        core.waiters().leave();
-        if state.needs_task(|| core.needs_polling() || core.has_work(), || core.needs_rearming()) {
-            engine.wake_task();
-        }
-        if let Some(waker) = engine.state.disarm_progress_task() {
-            engine.core.waiters().wake_later(waker);
-        }
+    pub(super) fn lock(&self) -> Guard<'_, Engine> {
+        self.engine.lock()
+    }
+
+    /// [Ends](Engine::end_section) a critical section.
+    #[inline(always)]
+    pub(super) fn unlock<'a>(&'a self, mut engine: Guard<'a, Engine>) {
+        engine.end_section();
         if engine.core.has_effects() {
             self.run_effects(engine);
         }
@@ -285,7 +199,7 @@ impl Endpoint {
 
     /// Releases the lock first: wakers, subscribers and allocators are other people's code, and may come back for it.
     #[inline(never)]
-    pub(super) fn run_effects<'a>(&'a self, mut engine: MutexGuard<'a, Engine>) {
+    pub(super) fn run_effects<'a>(&'a self, mut engine: Guard<'a, Engine>) {
         loop {
             let (wakers, effects) = (engine.core.waiters().take_due(), engine.core.take_effects());
             let has_more = engine.core.has_effects();

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use telpher_memory::ForkGuard;
 
 use super::Endpoint;
-use super::task::{STANDBY, run};
+use super::progress_task::PERIOD;
 use crate::Error;
 
 /// How long a runtime's shutdown waits for its endpoints. `main` may be about to return an error, which nobody sees
@@ -70,7 +70,7 @@ impl Endpoint {
         engine.core.linger();
         engine.service();
         engine.tick_if_due(self);
-        let is_busy = run(&mut engine.core);
+        let is_busy = engine.run();
         let is_closed = engine.core.advance_close();
         self.unlock(engine);
         (!is_closed).then_some(is_busy)
@@ -119,7 +119,7 @@ fn close_all(
             has_worked.is_some()
         });
         if !is_busy {
-            thread::sleep(STANDBY);
+            thread::sleep(PERIOD);
         }
     }
     endpoints

@@ -43,6 +43,12 @@ impl Home {
         Ok(Self { first, has_workers, second, side_tasks, thread, has_panicked })
     }
 
+    /// Whether the caller is a task of the multi-thread scheduler, as the future of its `block_on` is not.
+    #[inline]
+    pub fn is_on_worker(&self) -> bool {
+        self.has_workers && tokio::task::try_id().is_some()
+    }
+
     /// A runtime cancels new tasks from the start of its shutdown on.
     fn is_shutting_down(&self) -> bool {
         matches!(self.first.spawn(async {}).now_or_never(), Some(Err(_)))

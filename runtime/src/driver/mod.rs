@@ -8,15 +8,18 @@
 #![deny(unsafe_code)]
 
 mod endpoint;
+mod engine;
 mod exit;
 mod future;
 mod home;
+mod lock;
 mod outline;
 mod poll_state;
 mod progress_task;
 mod progress_thread;
 mod task;
 mod until;
+mod wait;
 mod wait_policy;
 mod watchdog;
 
@@ -28,6 +31,7 @@ use tokio::task::coop;
 
 pub(crate) use endpoint::Endpoint;
 pub(crate) use future::{OpFuture, Operation};
+pub(crate) use lock::Lock;
 pub(crate) use outline::{Boxed, Outline, SlowPath, outline_operations};
 pub(crate) use wait_policy::WaitPolicy;
 

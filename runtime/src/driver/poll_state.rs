@@ -1,35 +1,48 @@
 //! Who polls the transports: the driver's state machine.
 //!
-//! Three parties can, and each takes over when the one before it stops:
+//! An endpoint has one spinner at a time, and wakes no thread for what a waiting future will do itself.
 //!
-//! 1. The *poller*, one waiting future, until it finishes or has spun for long enough. Other futures park at once, and
-//!    the poller wakes them.
-//! 2. The endpoint's task, when there is no poller, or the poller has missed a whole standby period. Otherwise the task
-//!    [sleeps](TaskState).
-//! 3. The progress task, when nobody has polled for such a period, and peers may be waiting.
+//! 1. The *poller* is one waiting future. Other futures park at once, and the poller wakes them. When it finishes, it
+//!    wakes one of them as its *successor*.
+//! 2. The endpoint's task takes over when the poller has spun for long enough. It arms the transports, and sleeps.
+//! 3. The progress task takes over when nobody has polled for a whole *period*, and peers may be waiting.
 //!
-//! The timers are needed because a future can stop being polled without being dropped, and a runtime can stop running
-//! its tasks while the program computes.
+//! The progress task has the only timer. It is needed because a future can stop being polled without being dropped, and
+//! a runtime can stop running its tasks while the program computes.
 
 use std::mem::take;
 use std::task::Waker;
+use std::time::{Duration, Instant};
 
-use crate::protocol::WaiterId;
+use crate::protocol::{WaiterId, Waiters};
+
+/// For how many waits futures yield before they spin, once spinning has held up a sibling.
+const SIBLING_MEMORY: u8 = 16;
 
 #[derive(Default)]
 pub(super) struct PollState {
     poller: Option<WaiterId>,
+    /// It has been woken to become the poller, and has yet to be polled.
+    successor: Option<WaiterId>,
+    /// Counts the polls of pollers, so that one which is no longer polled can be told.
+    turns: u32,
+    turns_at_period: u32,
+    /// The wait since a poller last had an event.
+    lull: Lull,
+    /// How many more waits yield before they spin.
+    early_yields: u8,
     task: TaskState,
-    has_progress_task: bool,
-    /// Set while the progress task has the transports armed. Any other party's critical section may disarm them, and
-    /// so must wake it.
-    progress_waker: Option<Waker>,
+    progress: ProgressState,
     /// A future has polled since the task last asked.
     has_future_polled: bool,
-    /// A future or the task has polled since the progress task last asked.
-    has_anyone_polled: bool,
     /// The last poller gave up after spinning for the whole time, so the task need not spin too.
     has_spun: bool,
+}
+
+#[derive(Default)]
+struct Lull {
+    since: Option<Instant>,
+    cpu_yields: u32,
 }
 
 #[derive(Default)]
@@ -37,9 +50,23 @@ pub(super) enum TaskState {
     /// It will run again without being woken.
     #[default]
     Running,
-    /// It sleeps on a timer. Futures are polling, so the transports are not armed, and peers pay for no wake-ups.
+    /// Futures are polling, so the transports are not armed, and peers pay for no wake-ups. The progress task wakes it
+    /// if they stop.
     Standby(Waker),
-    /// It sleeps on the transports' descriptors. It has no timer, so nothing hides a lost wake-up.
+    /// It sleeps on the transports' descriptors.
+    Armed(Waker),
+}
+
+#[derive(Default)]
+pub(super) enum ProgressState {
+    /// The endpoint has no progress task.
+    #[default]
+    Absent,
+    /// It sleeps until a peer connects, or its alarm is raised.
+    Idle,
+    /// It will run within a period.
+    Timing,
+    /// It has the transports armed. Any other party's critical section may disarm them, and so must wake it.
     Armed(Waker),
 }
 
@@ -47,7 +74,12 @@ pub(super) enum TaskState {
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum TaskDuty {
     StandBy,
-    Poll { has_future_polled: bool, has_spun: bool },
+    /// Poll, and then stand by if nothing is left.
+    PollOnce,
+    /// Poll until there is nothing to do, and then arm the transports.
+    TakeOver {
+        may_spin: bool,
+    },
 }
 
 /// Futures.
@@ -64,22 +96,34 @@ impl PollState {
 
     #[inline]
     pub fn on_future_poll(&mut self) {
-        (self.has_future_polled, self.has_anyone_polled) = (true, true);
+        self.has_future_polled = true;
+    }
+
+    #[inline]
+    pub fn turns(&self) -> u32 {
+        self.turns
     }
 
     /// Makes `future` the poller if there is none. A future that `had_event` also displaces a poller that only waits,
-    /// so that it takes its own data without an extra copy.
+    /// so that it takes its own data without an extra copy. So does one that has seen the poller miss a turn.
     #[inline]
-    pub fn volunteer(&mut self, future: WaiterId, had_event: bool) {
-        if had_event || self.poller.is_none() {
-            self.poller = Some(future);
+    pub fn volunteer(&mut self, future: WaiterId, had_event: bool, seen_turns: Option<u32>) {
+        self.successor.take_if(|successor| *successor == future);
+        if had_event {
+            self.lull = Lull::default();
+        }
+        if had_event || self.is_last(future) || seen_turns == Some(self.turns) {
+            (self.poller, self.turns) = (Some(future), self.turns.wrapping_add(1));
         }
     }
 
     /// For a future that has an output, or is cancelled.
     #[inline]
     pub fn resign(&mut self, future: WaiterId) {
-        self.poller.take_if(|poller| *poller == future);
+        self.successor.take_if(|successor| *successor == future);
+        if self.is_poller(future) {
+            (self.poller, self.lull) = (None, Lull::default());
+        }
     }
 
     /// Whether no other future will poll once this one has parked.
@@ -89,9 +133,41 @@ impl PollState {
     }
 
     /// Leaves the polling to the task, as the last future parks.
-    #[inline]
     pub fn give_up(&mut self) {
-        (self.poller, self.has_spun) = (None, true);
+        (self.poller, self.lull, self.has_spun) = (None, Lull::default(), true);
+    }
+
+    /// How long pollers have had no event, counted from the first call since the last.
+    pub fn lull(&mut self) -> Duration {
+        let now = Instant::now();
+        now - *self.lull.since.get_or_insert(now)
+    }
+
+    /// Counts a yield of the CPU, and returns how many there have been in this lull before it.
+    pub fn count_cpu_yield(&mut self) -> u32 {
+        self.lull.cpu_yields += 1;
+        self.lull.cpu_yields - 1
+    }
+
+    /// Whether a new future should let its siblings in a `join!` or `select!` go before it spins. A peer may be waiting
+    /// for what they are to send.
+    #[inline]
+    pub fn yields_early(&self) -> bool {
+        self.early_yields > 0
+    }
+
+    /// Notes whether other futures were waiting to run, when a new one yielded for the first time.
+    #[inline]
+    pub fn note_siblings(&mut self, has_siblings: bool) {
+        self.early_yields =
+            if has_siblings { SIBLING_MEMORY } else { self.early_yields.saturating_sub(1) };
+    }
+
+    /// Forgets a poller or a successor that has not been polled for a whole period.
+    pub fn on_period(&mut self) {
+        if std::mem::replace(&mut self.turns_at_period, self.turns) == self.turns {
+            (self.poller, self.successor, self.lull) = Default::default();
+        }
     }
 }
 
@@ -102,17 +178,17 @@ impl PollState {
     }
 
     /// Closing does not wait for a poller, whose operation has failed and which may never be polled again.
-    pub fn on_task_run(&mut self, has_timer_fired: bool, is_closing: bool) -> TaskDuty {
-        if self.has_poller() && !is_closing {
-            if !has_timer_fired || take(&mut self.has_future_polled) {
-                return TaskDuty::StandBy;
-            }
-            self.poller = None;
-        }
-        self.has_anyone_polled = true;
-        TaskDuty::Poll {
-            has_future_polled: take(&mut self.has_future_polled),
-            has_spun: take(&mut self.has_spun),
+    pub fn on_task_run(&mut self, is_closing: bool) -> TaskDuty {
+        let (has_future_polled, has_spun) =
+            (take(&mut self.has_future_polled), take(&mut self.has_spun));
+        if is_closing || !self.has_progress_task() {
+            TaskDuty::TakeOver { may_spin: !has_spun }
+        } else if self.has_poller() {
+            TaskDuty::StandBy
+        } else if has_future_polled && !has_spun {
+            TaskDuty::PollOnce
+        } else {
+            TaskDuty::TakeOver { may_spin: !has_spun }
         }
     }
 
@@ -120,22 +196,27 @@ impl PollState {
         self.task = state;
     }
 
+    #[inline]
     pub fn is_task_armed(&self) -> bool {
         matches!(self.task, TaskState::Armed(_))
     }
 
-    /// Whether a critical section must wake the task as it ends. The core says whether it `needs_polling`, and
-    /// whether it `needs_rearming`.
     #[inline]
-    pub fn needs_task(
-        &self,
-        needs_polling: impl Fn() -> bool,
-        needs_rearming: impl Fn() -> bool,
-    ) -> bool {
-        match self.task {
-            TaskState::Running => false,
-            TaskState::Standby(_) => !self.has_poller() && needs_polling(),
-            TaskState::Armed(_) => needs_rearming(),
+    pub fn is_task_on_standby(&self) -> bool {
+        matches!(self.task, TaskState::Standby(_))
+    }
+
+    /// Whether the last future has given up since the task last ran.
+    #[inline]
+    pub fn has_given_up(&self) -> bool {
+        self.has_spun
+    }
+
+    /// Wakes a parked future to poll for the others, unless one has been woken for that.
+    #[inline]
+    pub fn find_successor(&mut self, waiters: &mut Waiters) {
+        if waiters.may_have_successor() && self.successor.is_none() {
+            self.successor = waiters.wake_successor();
         }
     }
 
@@ -150,79 +231,88 @@ impl PollState {
 
 /// The progress task.
 impl PollState {
-    pub fn has_progress_task(&self) -> bool {
-        self.has_progress_task
-    }
-
-    pub fn set_has_progress_task(&mut self, has_one: bool) {
-        self.has_progress_task = has_one;
-    }
-
-    /// Whether anyone else has polled since the last call.
-    pub fn take_has_anyone_polled(&mut self) -> bool {
-        take(&mut self.has_anyone_polled)
-    }
-
-    pub fn arm_progress_task(&mut self, waker: Waker) {
-        self.progress_waker = Some(waker);
-    }
-
-    /// Returns its waker, if it had armed the transports.
     #[inline]
-    pub fn disarm_progress_task(&mut self) -> Option<Waker> {
-        // Every critical section calls this, so the usual case stores nothing.
-        self.progress_waker.as_ref()?;
-        self.progress_waker.take()
+    pub fn has_progress_task(&self) -> bool {
+        !matches!(self.progress, ProgressState::Absent)
+    }
+
+    #[inline]
+    pub fn progress(&self) -> &ProgressState {
+        &self.progress
+    }
+
+    /// Returns the state that it was in.
+    pub fn set_progress(&mut self, state: ProgressState) -> ProgressState {
+        std::mem::replace(&mut self.progress, state)
+    }
+
+    /// Notes that nobody has polled for a whole period.
+    pub fn on_silence(&mut self) {
+        (self.poller, self.successor, self.lull, self.has_future_polled) = Default::default();
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::Waiters;
 
     /// A state in which the first future is the poller, and has polled.
-    fn polling() -> (PollState, [WaiterId; 2]) {
-        let (mut state, mut waiters) = (PollState::new(), Waiters::default());
-        let futures = [waiters.add(), waiters.add()];
-        state.volunteer(futures[0], false);
+    fn polling() -> (PollState, Waiters, [WaiterId; 3]) {
+        let (mut state, mut waiters) = (PollState::default(), Waiters::default());
+        let futures = [(); 3].map(|()| waiters.add());
+        state.set_progress(ProgressState::Timing);
+        state.volunteer(futures[0], false, None);
         state.on_future_poll();
-        (state, futures)
+        (state, waiters, futures)
     }
 
     #[test]
-    fn only_a_future_with_an_event_displaces_the_poller() {
-        let (mut state, [first, second]) = polling();
-        state.volunteer(second, false);
+    fn future_displaces_the_poller_only_for_an_event_or_a_missed_turn() {
+        let (mut state, _, [first, second, _]) = polling();
+        let seen = Some(state.turns());
+        state.volunteer(first, false, None);
+        state.volunteer(second, false, seen);
         state.resign(second);
         assert!(state.is_poller(first) && !state.is_last(second));
-        state.volunteer(second, true);
+        state.volunteer(second, false, Some(state.turns()));
         assert!(state.is_poller(second));
+        state.volunteer(first, true, None);
+        assert!(state.is_poller(first));
     }
 
     #[test]
-    fn task_takes_over_from_a_poller_that_misses_a_whole_period() {
-        let (mut state, _) = polling();
-        assert_eq!(state.on_task_run(true, false), TaskDuty::StandBy);
-        assert_eq!(state.on_task_run(false, false), TaskDuty::StandBy);
-        assert_eq!(
-            state.on_task_run(true, false),
-            TaskDuty::Poll { has_future_polled: false, has_spun: true }
-        );
-        assert!(!state.has_poller());
+    fn poller_that_misses_a_whole_period_is_forgotten() {
+        let (mut state, ..) = polling();
+        state.on_period();
+        assert_eq!(state.on_task_run(false), TaskDuty::StandBy);
+        state.on_period();
+        assert_eq!(state.on_task_run(false), TaskDuty::TakeOver { may_spin: true });
     }
 
     #[test]
-    fn poller_that_gives_up_wakes_the_task_and_spares_it_the_spin() {
-        let (mut state, _) = polling();
-        state.has_spun = false;
-        state.set_task(TaskState::Standby(Waker::noop().clone()));
-        assert!(!state.needs_task(|| true, || true));
+    fn poller_that_gives_up_spares_the_task_the_spin() {
+        let (mut state, ..) = polling();
         state.give_up();
-        assert!(state.needs_task(|| true, || false) && state.wake_task().is_some());
-        assert_eq!(
-            state.on_task_run(false, false),
-            TaskDuty::Poll { has_future_polled: true, has_spun: true }
-        );
+        assert!(state.has_given_up());
+        assert_eq!(state.on_task_run(false), TaskDuty::TakeOver { may_spin: false });
+    }
+
+    #[test]
+    fn task_never_stands_by_without_a_progress_task_to_wake_it() {
+        let (mut state, ..) = polling();
+        state.set_progress(ProgressState::Absent);
+        assert_eq!(state.on_task_run(false), TaskDuty::TakeOver { may_spin: true });
+    }
+
+    #[test]
+    fn one_successor_is_woken_at_a_time() {
+        let (mut state, mut waiters, [first, second, third]) = polling();
+        [second, third].into_iter().for_each(|id| waiters.park(id, Waker::noop().clone()));
+        state.resign(first);
+        (0..2).for_each(|_| state.find_successor(&mut waiters));
+        assert_eq!((state.successor, waiters.take_due().len()), (Some(third), 1));
+        state.resign(third);
+        state.find_successor(&mut waiters);
+        assert_eq!(state.successor, Some(second));
     }
 }

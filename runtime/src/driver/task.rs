@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use super::endpoint::{Endpoint, Engine};
+use super::endpoint::Endpoint;
+use super::engine::Engine;
 use super::poll_state::{TaskDuty, TaskState};
 use super::progress_thread::ProgressThread;
 use super::{Boxed, yield_now};
@@ -13,14 +14,9 @@ use crate::protocol::{Alarm, Core};
 use crate::transport::watch::{PickDescriptor, Watch};
 use crate::{Result, clock};
 
-/// How often a task on standby checks that futures are still polling. It is the resolution of tokio's timers.
-pub(super) const STANDBY: Duration = Duration::from_millis(1);
-
 pub(super) struct EndpointTask {
     endpoint: Arc<Endpoint>,
     descriptors: Descriptors,
-    timer: Option<Pin<Box<tokio::time::Sleep>>>,
-    is_timer_set: bool,
     /// The core's next tick, while it needs ticks.
     clock: Option<(Instant, Boxed<'static, ()>)>,
     is_armed: bool,
@@ -68,33 +64,7 @@ impl EndpointTask {
 
     fn new(endpoint: Arc<Endpoint>, thread: Option<Arc<ProgressThread>>) -> Result<Self> {
         let descriptors = Descriptors::watch(&endpoint.lock().core, |t| t.descriptor())?;
-        Ok(Self {
-            endpoint,
-            descriptors,
-            timer: None,
-            is_timer_set: false,
-            clock: None,
-            is_armed: false,
-            idle_since: None,
-            thread,
-        })
-    }
-
-    fn poll_timer(&mut self, cx: &mut Context<'_>) -> bool {
-        let timer = self.timer.as_mut().filter(|_| self.is_timer_set);
-        let has_fired = timer.is_some_and(|timer| timer.as_mut().poll(cx).is_ready());
-        self.is_timer_set &= !has_fired;
-        has_fired
-    }
-
-    fn set_timer(&mut self, cx: &mut Context<'_>) {
-        let deadline = tokio::time::Instant::now() + STANDBY;
-        let timer = self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(deadline)));
-        timer.as_mut().reset(deadline);
-        self.is_timer_set = true;
-        if timer.as_mut().poll(cx).is_ready() {
-            yield_now(cx);
-        }
+        Ok(Self { endpoint, descriptors, clock: None, is_armed: false, idle_since: None, thread })
     }
 
     /// Gives the core its ticks, or else asks to be woken when it needs them.
@@ -115,36 +85,48 @@ impl EndpointTask {
         }
     }
 
-    fn decide(&mut self, engine: &mut Engine, cx: &Context<'_>, has_timer_fired: bool) -> NextStep {
-        if has_timer_fired {
-            engine.core.fall_back_on_heap_reads(false);
-        }
-        let duty = engine.state.on_task_run(has_timer_fired, engine.core.is_closing());
-        let TaskDuty::Poll { has_future_polled, has_spun } = duty else { return NextStep::Standby };
-        if run(&mut engine.core) {
-            self.idle_since = Some(Instant::now());
-            if !engine.policy.spin.is_zero() || engine.core.must_yield() {
-                return NextStep::Yield;
-            }
-        } else if has_spun || engine.policy.spin.is_zero() {
-            self.idle_since = None;
-        } else if has_future_polled && !engine.core.needs_polling() {
+    fn decide(&mut self, engine: &mut Engine, cx: &Context<'_>) -> NextStep {
+        let duty = engine.state.on_task_run(engine.core.is_closing());
+        if duty == TaskDuty::StandBy {
             return NextStep::Standby;
-        } else if has_future_polled {
+        }
+        engine.on_poll(&self.endpoint);
+        let is_busy = engine.run();
+        if is_busy && engine.core.budget().must_yield() {
+            return NextStep::Yield;
+        } else if engine.core.advance_close() {
+            return NextStep::Finish;
+        } else if duty == TaskDuty::PollOnce && !engine.core.needs_polling() {
+            return NextStep::Standby;
+        }
+        // A future that has been woken will poll for itself.
+        if duty == (TaskDuty::TakeOver { may_spin: false }) && !is_busy
+            || engine.core.waiters().is_any_due()
+        {
+            self.idle_since = None;
+        } else if is_busy && self.has_core_to_spare(engine) {
             self.idle_since = Some(Instant::now());
         }
-        if engine.core.advance_close() {
-            return NextStep::Finish;
-        }
-        if self.idle_since.is_some_and(|since| since.elapsed() < engine.policy.spin)
-            || engine.core.fall_back_on_heap_reads(true)
-        {
+        let lull =
+            self.idle_since.map(|since| since.elapsed()).filter(|&it| it < engine.policy.spin);
+        if engine.core.on_lull(lull.unwrap_or(Duration::MAX)) || lull.is_some() {
+            return NextStep::Yield;
+        } else if engine.core.has_stalled() && !engine.state.has_progress_task() {
+            // There is no timer, so a turn of the runtime stands for a period.
+            engine.core.on_period();
             return NextStep::Yield;
         }
 
         engine.core.arm(cx.waker());
         self.is_armed = true;
-        if run(&mut engine.core) { NextStep::Yield } else { NextStep::Sleep }
+        if engine.run() { NextStep::Yield } else { NextStep::Sleep }
+    }
+
+    /// Whether spinning is worth the CPU. On a worker, it may be taking that from the thread on which the program computes.
+    fn has_core_to_spare(&self, engine: &mut Engine) -> bool {
+        !self.endpoint.home.has_workers
+            || engine.core.waiters().is_any_parked()
+            || engine.core.has_parts()
     }
 }
 
@@ -170,21 +152,6 @@ impl Descriptors {
     }
 }
 
-/// Does what there is to do, within the work budget. Returns whether there was anything.
-pub(super) fn run(core: &mut Core) -> bool {
-    // Work comes first, or a peer that never stops sending would leave no budget for it.
-    let mut any = core.has_work();
-    core.work();
-    while core.has_work() | core.poll(&mut ()) {
-        any = true;
-        core.work();
-        if core.must_yield() {
-            break;
-        }
-    }
-    any
-}
-
 impl Future for EndpointTask {
     type Output = ();
 
@@ -192,16 +159,7 @@ impl Future for EndpointTask {
         let this = self.get_mut();
         let has_more = this.descriptors.poll(cx, |index| this.endpoint.lock().core.service(index));
         let endpoint = this.endpoint.clone();
-        let has_timer_fired = this.poll_timer(cx);
-        let mut engine = match endpoint.try_lock() {
-            Some(engine) => engine,
-            // Whoever has the lock is polling. Waiting for the lock may keep that very thread off its CPU.
-            None if has_timer_fired && !has_more => {
-                this.set_timer(cx);
-                return Poll::Pending;
-            }
-            None => endpoint.lock(),
-        };
+        let mut engine = endpoint.lock();
         if engine.has_moved && this.thread.is_none() {
             // This task may have taken events that its successor is waiting for.
             engine.wake_task();
@@ -211,7 +169,8 @@ impl Future for EndpointTask {
         engine.core.reset_budget();
         this.keep_time(&mut engine, cx);
         let was_armed = std::mem::take(&mut this.is_armed);
-        let next = this.decide(&mut engine, cx, has_timer_fired);
+        let wants_progress_task = engine.wants_progress_task();
+        let next = this.decide(&mut engine, cx);
         if was_armed && !this.is_armed {
             engine.core.disarm();
         }
@@ -221,12 +180,15 @@ impl Future for EndpointTask {
             NextStep::Yield | NextStep::Finish => TaskState::Running,
         });
         endpoint.unlock(engine);
+        // Without one, this task arms the transports where it would have stood by.
+        if wants_progress_task && endpoint.start_progress_thread().is_err() {
+            endpoint.lock().does_without_progress_task = true;
+        }
 
         match next {
             NextStep::Finish => return Poll::Ready(()),
             NextStep::Yield => yield_now(cx),
             _ if has_more => yield_now(cx),
-            NextStep::Standby if !this.is_timer_set => this.set_timer(cx),
             NextStep::Standby | NextStep::Sleep => {}
         }
         Poll::Pending

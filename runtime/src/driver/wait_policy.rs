@@ -20,6 +20,8 @@ const SLOW_YIELD_PENALTY: u32 = 16;
 pub(crate) struct WaitPolicy {
     /// How long to go on polling after the last event. It is zero where that would only hold up the peer.
     pub(super) spin: Duration,
+    /// How long a future goes on after that, for as long as nobody else wants its CPU.
+    pub(super) idle_spin: Duration,
     /// Whether to poll again each time the CPU's other ranks have run.
     pub(super) shares_cpu: bool,
     backs_off_until: Option<Instant>,
@@ -29,8 +31,11 @@ pub(crate) struct WaitPolicy {
 }
 
 impl WaitPolicy {
-    /// How long a rank with a CPU of its own polls before it sleeps. A sleep and its wake-up cost about as much.
+    /// How long to poll whether or not others want the CPU. A sleep and its wake-up cost about as much.
     pub const SPIN: Duration = Duration::from_micros(50);
+
+    /// How long a rank polls on a core that would otherwise be idle. Waking then adds at most a tenth to a wait.
+    const IDLE_SPIN: Duration = Duration::from_millis(1);
 
     /// For a rank whose peers, if it has any, run on its own runtime.
     pub const SLEEPING: Self = Self::spinning(Duration::ZERO);
@@ -46,8 +51,19 @@ impl WaitPolicy {
         if *HAS_CORES { Self::spinning(Self::SPIN) } else { Self::SHARING }
     }
 
-    pub const fn spinning(spin: Duration) -> Self {
-        Self { spin, shares_cpu: false, backs_off_until: None, penalty: 0 }
+    /// For a rank that has a core of its own.
+    pub const fn own_core(spin: Duration) -> Self {
+        Self { idle_spin: Self::IDLE_SPIN, ..Self::spinning(spin) }
+    }
+
+    const fn spinning(spin: Duration) -> Self {
+        Self {
+            spin,
+            idle_spin: Duration::ZERO,
+            shares_cpu: false,
+            backs_off_until: None,
+            penalty: 0,
+        }
     }
 
     /// Whether a future that has yielded its CPU so many times in vain should do so again.

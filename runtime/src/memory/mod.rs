@@ -2,6 +2,7 @@
 
 mod accessible;
 mod accumulate_lock;
+mod address;
 mod buffer;
 mod exposed;
 mod heap;
@@ -13,6 +14,7 @@ mod pool;
 
 pub(crate) use accessible::Accessible;
 pub(crate) use accumulate_lock::AccumulateLock;
+pub(crate) use address::Address;
 pub use buffer::Buffer;
 pub(crate) use exposed::{Exposed, zeroed};
 pub(crate) use loan::Loan;

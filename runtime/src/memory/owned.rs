@@ -2,6 +2,9 @@
 
 #![forbid(unsafe_code)]
 
+use std::any::TypeId;
+use std::ops::Deref;
+
 use bytes::Bytes;
 use telpher_datatype::{Plain, Signature, fits};
 
@@ -49,6 +52,8 @@ enum Storage {
 /// What is remembered of a buffer's type.
 #[derive(Clone, Copy)]
 pub(crate) struct Shape {
+    /// The type that it was erased from.
+    buffer: fn() -> TypeId,
     pub count: usize,
     bytes: usize,
     pub signature: Signature,
@@ -57,9 +62,15 @@ pub(crate) struct Shape {
 }
 
 impl Shape {
-    fn of<T: Plain>(values: &[T]) -> Self {
-        let (count, bytes) = (values.len(), size_of_val(values));
-        Self { count, bytes, signature: Signature::of::<T>(), fits: fits::<T> }
+    fn of<T: Plain, B: Deref<Target = [T]> + 'static>(values: &B) -> Self {
+        let (count, bytes) = (values.len(), size_of_val::<[T]>(values));
+        Self {
+            buffer: TypeId::of::<B>,
+            count,
+            bytes,
+            signature: Signature::of::<T>(),
+            fits: fits::<T>,
+        }
     }
 }
 
@@ -70,6 +81,11 @@ impl Owned {
 
     pub(crate) fn restore<B: OwnedBuffer>(self) -> B {
         B::restore(self)
+    }
+
+    /// Whether it was erased from a `B`.
+    pub(crate) fn is<B: OwnedBuffer>(&self) -> bool {
+        (self.shape.buffer)() == TypeId::of::<B>()
     }
 
     pub(crate) fn shape(&self) -> Shape {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{FittedVec, Mailbox, RecvOp, Shared};
 use crate::driver::OpFuture;
-use crate::protocol::{Destination, OpId, Pattern, WaiterId};
+use crate::protocol::{OpId, Pattern, ReceiveBuffer, WaiterId};
 use crate::{Result, Status};
 
 /// Dropping it returns the message to the queue, unless the receive has been resumed.
@@ -25,7 +25,7 @@ impl ClaimedMessage {
         Ok(Self { shared: shared.clone(), status, pattern, id, waiter: probe.suspend() })
     }
 
-    pub fn resume<D: Destination>(&mut self, into: D) -> OpFuture<'_, RecvOp<D>> {
+    pub fn resume<D: ReceiveBuffer>(&mut self, into: D) -> OpFuture<'_, RecvOp<D>> {
         let receive = RecvOp { id: self.id, ..RecvOp::new(self.pattern, into) };
         let waiter = self.waiter.take().expect("a claim is received once");
         OpFuture::resume(&self.shared.endpoint, receive, waiter)

@@ -8,7 +8,7 @@ use telpher_datatype::{Plain, ViewMut};
 use super::{FittedVec, ProbeOp, RecvOp, RecvOwned, Shared};
 use crate::driver::OpFuture;
 use crate::memory::Owned;
-use crate::protocol::{AnyDestination, OpId, Pattern};
+use crate::protocol::{AnyReceiveBuffer, OpId, Pattern};
 use crate::{Error, OwnedBufferMut, Result, Status};
 
 /// The messages that match `pattern`.
@@ -26,7 +26,7 @@ impl<'a> Mailbox<'a> {
 
     pub async fn recv_vec<T: Plain>(self) -> Result<(Vec<T>, Status)> {
         let mut into = FittedVec::new(self.shared.recv_vec_limit);
-        let receive = RecvOp::<AnyDestination<'_>>::new(self.pattern, &mut into);
+        let receive = RecvOp::<AnyReceiveBuffer<'_>>::new(self.pattern, &mut into);
         let status = OpFuture::new(&self.shared.endpoint, receive).await?;
         Ok((into.values, status))
     }
@@ -39,9 +39,7 @@ impl<'a> Mailbox<'a> {
     }
 
     pub fn probe(self, claims: bool) -> OpFuture<'a, ProbeOp> {
-        let probe =
-            ProbeOp { pattern: self.pattern, claims, holds_message: false, id: OpId::UNSET };
-        OpFuture::new(&self.shared.endpoint, probe)
+        OpFuture::new(&self.shared.endpoint, ProbeOp::new(self.pattern, claims))
     }
 
     pub fn try_probe(self) -> Result<Option<Status>> {

@@ -5,13 +5,13 @@
 
 use std::ops::ControlFlow;
 
-use telpher_datatype::{Plain, Signature, ViewMut, bytes_of_mut, fits, zeroed_vec};
+use telpher_datatype::{Plain, Signature, View, ViewMut, bytes_of, bytes_of_mut, fits, zeroed_vec};
 
 use crate::driver::{Endpoint, Operation, outline_operations, try_charge};
 use crate::memory::Owned;
 use crate::protocol::{
-    AnyDestination, Core, Destination, Envelope, OpId, Pattern, Receipt, ReceiveKind, Recipient,
-    WaiterId, check_fit,
+    AnyReceiveBuffer, Core, Destination, OpId, Pattern, Receipt, ReceiveBuffer, ReceiveKind,
+    ReceiveMemory, Recipient, WaiterId, check_fit,
 };
 use crate::{Error, Result, Status};
 
@@ -19,7 +19,7 @@ use crate::{Error, Result, Status};
 /// of receives then yields within 0.7 ms.
 const FAST_PATH_COST: usize = 256;
 
-outline_operations!(RecvOp<ViewMut<'_>>, RecvOp<AnyDestination<'_>>, RecvOwned, ProbeOp);
+outline_operations!(RecvOp<ViewMut<'_>>, RecvOp<AnyReceiveBuffer<'_>>, RecvOwned, ProbeOp);
 
 /// A receive into memory that stays with the future.
 pub(crate) struct RecvOp<D> {
@@ -40,10 +40,13 @@ impl<D> RecvOp<D> {
 
 impl<D: Destination> Recipient for RecvOp<D> {
     #[inline(always)]
-    fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool {
-        let is_taken = self.id == OpId::UNSET
-            && self.pattern.accepts(envelope)
-            && self.into.prepare(&status).is_ok();
+    fn unposted(&self) -> Option<Pattern> {
+        (self.id == OpId::UNSET && self.received.is_none()).then(|| self.pattern.by_fields())
+    }
+
+    #[inline(always)]
+    fn intercept(&mut self, status: Status, payload: &[u8]) -> bool {
+        let is_taken = self.into.prepare(&status).is_ok();
         if is_taken {
             self.into.unpack(0, payload);
             self.received = Some(status);
@@ -63,20 +66,20 @@ impl<D: Destination> Recipient for RecvOp<D> {
     }
 }
 
-impl<D: Destination> Operation for RecvOp<D> {
+impl<D: ReceiveBuffer> Operation for RecvOp<D> {
     type Output = Result<Status>;
 
     #[inline(always)]
     fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
-        let peer = self.pattern.source.filter(|_| try_charge(FAST_PATH_COST))?;
-        self.has_polled_peer = endpoint.poll_peer((peer, self.pattern.context), self, |_| true);
+        self.pattern.source.filter(|_| try_charge(FAST_PATH_COST))?;
+        self.has_polled_peer = endpoint.poll_peer(false, self, |_| true);
         // Copied field by field: one wide load of a value that has just been written stalls the processor.
         self.received.as_ref().map(|s| Ok(Status::new(s.source(), s.tag(), s.len(), s.signature())))
     }
 
     #[inline]
-    fn intercepts(&self) -> bool {
-        !self.has_polled_peer
+    fn has_waited(&self) -> bool {
+        self.has_polled_peer
     }
 
     #[inline]
@@ -86,7 +89,8 @@ impl<D: Destination> Operation for RecvOp<D> {
 
     #[inline]
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.id = core.post_receive(self.pattern, ReceiveKind::Receive, waiter.into());
+        let memory = ReceiveMemory::Borrowed(self.into.capacity());
+        self.id = core.post_receive(self.pattern, ReceiveKind::Receive, memory, waiter.into());
     }
 
     #[inline]
@@ -99,7 +103,7 @@ impl<D: Destination> Operation for RecvOp<D> {
 
     fn cancel(&mut self, core: &mut Core) {
         if self.received.is_none() {
-            core.cancel_receive(self.id);
+            core.cancel_receive(self.id, Some(&self.into.contents()));
         }
     }
 }
@@ -136,6 +140,16 @@ impl<T: Plain> Destination for FittedVec<T> {
     }
 }
 
+impl<T: Plain> ReceiveBuffer for FittedVec<T> {
+    fn capacity(&self) -> usize {
+        self.limit
+    }
+
+    fn contents(&self) -> View<'_> {
+        bytes_of(&self.values).into()
+    }
+}
+
 /// A receive whose buffer goes to the core.
 pub(crate) struct RecvOwned {
     pub pattern: Pattern,
@@ -158,7 +172,7 @@ impl Operation for RecvOwned {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_receive(self.id);
+        core.cancel_receive(self.id, None);
     }
 }
 
@@ -166,18 +180,50 @@ impl Operation for RecvOwned {
 pub(crate) struct ProbeOp {
     pub pattern: Pattern,
     pub claims: bool,
-    pub holds_message: bool,
+    holds_message: bool,
     pub id: OpId,
+    /// Set if it has seen its message without being posted. The message may still be in the transport, from where the
+    /// receive that follows can take it with one copy.
+    seen: Option<Status>,
 }
 
-impl Recipient for ProbeOp {}
+impl ProbeOp {
+    #[inline]
+    pub fn new(pattern: Pattern, claims: bool) -> Self {
+        Self { pattern, claims, holds_message: false, id: OpId::UNSET, seen: None }
+    }
+}
+
+impl Recipient for ProbeOp {
+    #[inline]
+    fn unposted(&self) -> Option<Pattern> {
+        (self.id == OpId::UNSET && self.seen.is_none() && !self.claims).then_some(self.pattern)
+    }
+
+    #[inline]
+    fn intercept(&mut self, status: Status, _payload: &[u8]) -> bool {
+        self.seen = Some(status);
+        false
+    }
+}
 
 impl Operation for ProbeOp {
     type Output = Result<Status>;
 
+    #[inline(never)]
+    fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
+        self.unposted()?.source.filter(|_| try_charge(FAST_PATH_COST))?;
+        endpoint.poll_peer(false, self, |_| true);
+        self.intercepted()
+    }
+
+    fn intercepted(&mut self) -> Option<Result<Status>> {
+        self.seen.map(Ok)
+    }
+
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let kind = if self.claims { ReceiveKind::Receive } else { ReceiveKind::Probe };
-        self.id = core.post_receive(self.pattern, kind, waiter.into());
+        self.id = core.post_receive(self.pattern, kind, ReceiveMemory::Unknown, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<Status>> {
@@ -191,6 +237,6 @@ impl Operation for ProbeOp {
     }
 
     fn cancel(&mut self, core: &mut Core) {
-        core.cancel_receive(self.id);
+        core.cancel_receive(self.id, None);
     }
 }

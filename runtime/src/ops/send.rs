@@ -99,6 +99,7 @@ impl<S: Source> Operation for SendOp<S> {
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         self.id = core.post_send(self.desc, &self.source, waiter.into());
+        self.source.as_view().inspect(|view| core.give_address(self.id, view));
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
@@ -168,7 +169,8 @@ impl Operation for SendBuffered<'_> {
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.send.post(core, waiter);
+        // It has no address unless it turns out to be an ordinary send, so that no peer reads what is being copied.
+        self.send.id = core.post_send(self.send.desc, &self.send.source, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Self::Output> {
@@ -181,6 +183,10 @@ impl Operation for SendBuffered<'_> {
                 }
             }
             BufferingState::Copied(copy) => core.give_buffer(id, Owned::new(copy)),
+            BufferingState::Uncharged => {
+                core.give_address(id, &self.send.source);
+                return self.send.step(core).map(Some);
+            }
             _ => return self.send.step(core).map(Some),
         }
         Some(Some(core.detach(id)))

@@ -7,7 +7,7 @@ use telpher_datatype::{View, ViewMut};
 
 use super::{Channel, RecvOp, SendOp};
 use crate::driver::{OpFuture, Operation, outline_operations};
-use crate::protocol::{Core, Destination, Envelope, Receipt, Recipient, Source, WaiterId};
+use crate::protocol::{Core, Destination, Pattern, Receipt, Recipient, Source, WaiterId};
 use crate::{Result, Status};
 
 pub(crate) struct SendRecv<'a> {
@@ -36,9 +36,14 @@ impl Channel {
 outline_operations!(SendRecv<'_>);
 
 impl Recipient for SendRecv<'_> {
+    #[inline]
+    fn unposted(&self) -> Option<Pattern> {
+        self.receive.unposted().filter(|_| self.sent.is_some())
+    }
+
     delegate! {
         to self.receive {
-            fn intercept(&mut self, envelope: Envelope, status: Status, payload: &[u8]) -> bool;
+            fn intercept(&mut self, status: Status, payload: &[u8]) -> bool;
             fn destination(&mut self, index: u32) -> Option<&mut dyn Destination>;
         }
     }
@@ -57,11 +62,6 @@ impl Operation for SendRecv<'_> {
     fn attempt(&mut self, core: &mut Core) -> Option<Result<Status>> {
         self.sent = self.send.attempt(core);
         None
-    }
-
-    #[inline]
-    fn intercepts(&self) -> bool {
-        self.sent.is_some()
     }
 
     #[inline]

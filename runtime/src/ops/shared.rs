@@ -1,13 +1,13 @@
 //! The state that all handles of one rank, listener or client share.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, OnceLock};
 
 use telpher_datatype::Plain;
 use telpher_memory::Arena;
 
 use super::RequestSlots;
 use crate::config::Settings;
-use crate::driver::{Endpoint, Outline, WaitPolicy};
+use crate::driver::{Endpoint, Lock, Outline, WaitPolicy};
 use crate::memory::{Buffer, Pool, Rights};
 use crate::peer::PeerId;
 use crate::protocol::{Core, LISTENER};
@@ -139,19 +139,24 @@ impl Drop for ConnectionGuard {
 }
 
 /// A free list of the allocations that futures have finished with.
-#[derive(Default)]
-pub(crate) struct Spares<T>(Mutex<Vec<T>>);
+pub(crate) struct Spares<T>(Lock<Vec<T>>);
+
+impl<T> Default for Spares<T> {
+    fn default() -> Self {
+        Self(Lock::new(Vec::new(), Arc::default()))
+    }
+}
 
 impl<T: Default> Spares<T> {
     /// More than a program is likely to use at once.
     const KEPT: usize = 32;
 
     pub fn take(&self) -> T {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).pop().unwrap_or_default()
+        self.0.lock().pop().unwrap_or_default()
     }
 
     pub fn give(&self, spare: T) {
-        let mut spares = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut spares = self.0.lock();
         if spares.len() < Self::KEPT {
             spares.push(spare);
         }

@@ -1,7 +1,8 @@
 //! Where an operation's bytes come from and go to.
 //!
-//! The protocol keeps no reference to borrowed memory. A future lends it for the length of one call,
-//! from inside its own poll, which is why forgetting a future is sound.
+//! The protocol keeps no reference to borrowed memory. A future lends it for the length of one call, from inside its
+//! own poll, which is why forgetting a future is sound. Between polls only the kernel reads it, by its
+//! [address](crate::memory::Address), and nothing writes it.
 
 use delegate::delegate;
 use telpher_datatype::{Signature, View, ViewMut};
@@ -21,6 +22,12 @@ pub(crate) trait Source {
     fn as_bytes(&self) -> Option<&[u8]> {
         None
     }
+
+    /// The view that it is, if it is one. The kernel can then read it while its future is not being polled.
+    #[inline]
+    fn as_view(&self) -> Option<&View<'_>> {
+        None
+    }
 }
 
 /// The memory of a receive or a get.
@@ -35,11 +42,23 @@ pub(crate) trait Destination {
     fn as_bytes_mut(&mut self) -> Option<&mut [u8]>;
 }
 
+/// The memory of a receive whose message the runtime may take in for it, while its future is not being polled.
+pub(crate) trait ReceiveBuffer: Destination {
+    /// The length of the longest message that it takes.
+    fn capacity(&self) -> usize;
+
+    /// The bytes that have been unpacked, and perhaps more.
+    fn contents(&self) -> View<'_>;
+}
+
 /// A source of any type, for the slow paths of futures, so that those are compiled only once.
 pub(crate) type AnySource<'a> = &'a (dyn Source + Sync);
 
 /// The same for a destination.
 pub(crate) type AnyDestination<'a> = &'a mut (dyn Destination + Send + Sync);
+
+/// The same for the memory of a receive.
+pub(crate) type AnyReceiveBuffer<'a> = &'a mut (dyn ReceiveBuffer + Send + Sync);
 
 /// Checks a message against a buffer of `capacity` bytes. `accepts` compares the element types.
 #[inline]
@@ -78,6 +97,15 @@ impl<D: Destination + ?Sized> Destination for &mut D {
     }
 }
 
+impl<B: ReceiveBuffer + ?Sized> ReceiveBuffer for &mut B {
+    delegate! {
+        to (**self) {
+            fn capacity(&self) -> usize;
+            fn contents(&self) -> View<'_>;
+        }
+    }
+}
+
 impl Source for View<'_> {
     #[inline]
     fn ready(&self, offset: usize) -> usize {
@@ -92,6 +120,11 @@ impl Source for View<'_> {
     #[inline]
     fn as_bytes(&self) -> Option<&[u8]> {
         View::as_bytes(self)
+    }
+
+    #[inline]
+    fn as_view(&self) -> Option<&View<'_>> {
+        Some(self)
     }
 }
 
@@ -142,6 +175,17 @@ impl Destination for ViewMut<'_> {
     #[inline]
     fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
         ViewMut::as_bytes_mut(self)
+    }
+}
+
+impl ReceiveBuffer for ViewMut<'_> {
+    #[inline]
+    fn capacity(&self) -> usize {
+        self.len()
+    }
+
+    fn contents(&self) -> View<'_> {
+        self.as_view()
     }
 }
 

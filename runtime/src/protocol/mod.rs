@@ -36,16 +36,16 @@ mod wire;
 #[cfg(any(test, feature = "test-hooks"))]
 pub use self::core::Audit;
 pub(crate) use self::core::Core;
-#[cfg(any(test, doc))]
-pub(crate) use self::cx::Waiters;
-pub(crate) use self::cx::{Alarm, Notice, Receipt, Recipient, Waiter, WaiterId};
-pub(crate) use self::data::{AnyDestination, AnySource, Destination, Source, check_fit};
+pub(crate) use self::cx::{Alarm, Notice, Receipt, Recipient, Waiter, WaiterId, Waiters};
+pub(crate) use self::data::{
+    AnyDestination, AnyReceiveBuffer, AnySource, Destination, ReceiveBuffer, Source, check_fit,
+};
 pub(crate) use self::group::{Group, Member};
 pub(crate) use self::link::LISTENER;
 pub(crate) use self::membership::{Session, TICK};
 pub(crate) use self::rma::origin::{AccessPath, AccessProgress, BatchPause, PartPath};
 pub(crate) use self::table::{OpId, OpRef};
-pub(crate) use self::tagged::receiver::ReceiveKind;
+pub(crate) use self::tagged::receiver::{ReceiveKind, ReceiveMemory};
 pub(crate) use self::tagged::sender::SendDescriptor;
 pub(crate) use self::wire::{
     AccessDescriptor, CollectiveArgs, CollectiveKind, CollectiveTag, ContextId, Envelope,

@@ -96,6 +96,11 @@ impl<T> Table<T> {
         record.as_ref().filter(|_| *serial == id.serial)
     }
 
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.vacant.len() == self.slots.len()
+    }
+
     /// The most records that it has had at once.
     pub fn capacity(&self) -> usize {
         self.slots.len()

@@ -28,7 +28,7 @@ use crate::memory::{Pages, Registrar};
 use crate::peer::PeerId;
 
 /// The version of everything that crosses a link. Handshakes refuse any other.
-pub(crate) const WIRE_VERSION: u16 = 7;
+pub(crate) const WIRE_VERSION: u16 = 8;
 
 /// Who this endpoint is, as its transports tell those that they connect to.
 #[derive(Clone, Copy)]
@@ -135,6 +135,10 @@ pub(crate) trait DataPath {
     /// Starts the sends that the transport has batched. The protocol calls this after every run of sends.
     fn submit(&mut self) {}
 
+    /// Says whether the caller will call this again within a few milliseconds. If so, the transport may put off the
+    /// rare wake-up that [`submit`](Self::submit) could only find with a fence. Each call makes those that are due.
+    fn defer_fences(&mut self, _may_defer: bool) {}
+
     /// Passes a bounded number of events to `handler`, fairly among peers, until it breaks.
     ///
     /// Returns whether there were any. Callers spin on this, so finding nothing must cost a few
@@ -153,11 +157,11 @@ pub(crate) trait DataPath {
         false
     }
 
-    /// Waits about half a microsecond for the next frame from `peer`, and shows it to `take`. A frame that
+    /// Shows the next frame from `peer` to `take`, after about half a microsecond's wait if it `may_wait`. A frame that
     /// is not taken stays for [`poll`](Self::poll). Returns whether it was taken, or `None` if none came.
     ///
     /// This also sees frames that their sender has not yet [submitted](Self::submit).
-    fn poll_peer(&mut self, _peer: PeerId, _take: Taker<'_>) -> Option<bool> {
+    fn poll_peer(&mut self, _peer: PeerId, _may_wait: bool, _take: Taker<'_>) -> Option<bool> {
         None
     }
 
@@ -191,6 +195,14 @@ pub(crate) trait DataPath {
     fn expose_heap(&self, _peer: PeerId, _bytes: &[u8]) -> Option<Remote> {
         None
     }
+
+    /// As [`expose_heap`](Self::expose_heap), for memory that may be [withdrawn](Self::withdraw) at any time.
+    fn lend(&self, _peer: PeerId, _address: usize) -> Option<Remote> {
+        None
+    }
+
+    /// Makes every [copy](Direct::copy) fail that `peer` has yet to finish, of all that it has been lent so far.
+    fn withdraw(&mut self, _peer: PeerId) {}
 
     fn direct(&mut self) -> Option<&mut dyn Direct> {
         None

@@ -25,6 +25,12 @@ use crate::{Error, Result};
 const ARENA: u32 = 1;
 /// The key of a [`Remote`] whose address is a virtual address of the owner.
 const HEAP: u32 = 2;
+/// The same for memory that is only lent. These are the low bits, and the owner's count of withdrawals is above them.
+const LENT: u32 = 3;
+
+fn lent_key(withdrawals: u32) -> u32 {
+    withdrawals << 2 | LENT
+}
 
 pub(crate) struct Shm {
     endpoint: Endpoint,
@@ -92,6 +98,8 @@ impl DataPath for Shm {
             fn send(&mut self, #[newtype] peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
             fn send_bytes(&mut self, #[newtype] peer: PeerId, header: &Header, body: &[u8]) -> bool;
             fn submit(&mut self);
+            fn defer_fences(&mut self, may_defer: bool);
+            fn withdraw(&mut self, #[newtype] peer: PeerId);
         }
     }
 
@@ -99,8 +107,8 @@ impl DataPath for Shm {
         true
     }
 
-    fn poll_peer(&mut self, peer: PeerId, take: Taker<'_>) -> Option<bool> {
-        self.endpoint.poll_peer(peer.0, |header, body| take(&header, body))
+    fn poll_peer(&mut self, peer: PeerId, may_wait: bool, take: Taker<'_>) -> Option<bool> {
+        self.endpoint.poll_peer(peer.0, may_wait, |header, body| take(&header, body))
     }
 
     fn poll(&mut self, handler: Handler<'_>) -> bool {
@@ -125,6 +133,11 @@ impl DataPath for Shm {
             HeapAccess::Abandoned => {}
         }
         None
+    }
+
+    fn lend(&self, PeerId(peer): PeerId, address: usize) -> Option<Remote> {
+        self.endpoint.peer_heap_access(peer).filter(|&access| access == HeapAccess::Allowed)?;
+        Some(Remote { address: address as u64, key: lent_key(self.endpoint.withdrawals(peer)?) })
     }
 
     fn direct(&mut self) -> Option<&mut dyn Direct> {
@@ -175,15 +188,17 @@ impl Waking for Shm {
 
 impl Direct for Shm {
     fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()> {
-        match from.key {
-            ARENA => self.endpoint.read_arena(peer.0, from.address, into),
-            HEAP => self.endpoint.read_heap(peer.0, from.address, into).inspect_err(|error| {
-                if let Some(&why) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
-                    self.warn_of_fallback(self.me, peer, why);
-                }
-            }),
-            _ => Err(io::ErrorKind::InvalidInput.into()),
+        if from.key == ARENA {
+            return self.endpoint.read_arena(peer.0, from.address, into);
         }
+        self.endpoint.read_heap(peer.0, from.address, into).inspect_err(|error| {
+            if let Some(&why) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
+                self.warn_of_fallback(self.me, peer, why);
+            }
+        })?;
+        let is_good = from.key == HEAP
+            || self.endpoint.peer_withdrawals(peer.0).map(lent_key) == Some(from.key);
+        is_good.then_some(()).ok_or_else(|| io::ErrorKind::NotFound.into())
     }
 
     fn reads_heap(&self, peer: PeerId) -> bool {

@@ -346,3 +346,14 @@ async fn close(job: &[Communicator]) {
 pub fn alone(test: impl Future<Output = ()>) {
     Fabric::of_ranks(Links::InProcess, Variant::Default).run(async |_| test.await);
 }
+
+/// Receives in a `select!` loop, which drops the receive and starts another every millisecond. Returns the length.
+pub async fn receive_between_ticks(from: &Peer, into: &mut [u8]) -> usize {
+    let mut ticker = tokio::time::interval(Duration::from_millis(1));
+    loop {
+        tokio::select! {
+            received = from.recv(0, &mut *into) => return received.unwrap().len(),
+            _ = ticker.tick() => {}
+        }
+    }
+}

@@ -1,5 +1,7 @@
 //! Data whose every byte can be checked.
 
+use telpher::datatype::{Pack, StreamPacker};
+
 pub const SENTINEL: u8 = 0xa5;
 
 /// Bytes that depend on `seed` and on their position.
@@ -48,4 +50,9 @@ impl Guarded {
         assert_same(inside, expected);
         assert_untouched(after);
     }
+}
+
+/// A message of `len` bytes that never come, for a send that is to stay unfinished.
+pub fn stalled(len: usize) -> impl Pack + Sync {
+    StreamPacker::new(len, futures::stream::pending::<std::io::Result<Vec<u8>>>())
 }

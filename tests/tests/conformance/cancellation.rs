@@ -6,11 +6,12 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
-use telpher::{Any, Communicator, Error};
+use telpher::{Any, Communicator, Error, TransportKind};
 use telpher_harness::fabric::{
-    Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, posted, spawn, transfer,
+    Fabric, drop_after, ends, eventually, poll_counts, poll_once, post, posted,
+    receive_between_ticks, spawn, transfer,
 };
-use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern};
+use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern, stalled};
 use telpher_harness::{assert_err, conformance};
 use tokio::time::timeout;
 use tokio::{join, try_join};
@@ -23,10 +24,14 @@ conformance!(
     window_dropped_at_any_step_of_its_creation_frees_every_part,
     window_that_a_rank_never_joins_frees_every_part,
     dup_dropped_at_any_step_leaves_nobody_waiting,
-    forgotten_futures_never_touch_their_buffers_again;
+    forgotten_futures_never_write_their_buffers_again,
+    forgotten_send_whose_memory_is_freed_harms_nothing_else,
+    forgotten_send_shows_the_peer_of_a_connection_no_other_memory;
     pairs:
     send_dropped_at_any_step_arrives_whole_or_not_at_all,
     receive_dropped_at_any_step_loses_no_message,
+    receive_that_is_dropped_every_millisecond_ends,
+    send_that_is_dropped_while_another_thread_reads_it_arrives_whole_or_not_at_all,
     receives_that_time_out_see_every_message_once_and_in_order,
     dropped_receive_passes_its_message_to_the_next_posted,
     receive_goes_on_waiting_in_its_place_when_its_send_is_dropped,
@@ -259,6 +264,39 @@ async fn receives_that_time_out_see_every_message_once_and_in_order(fabric: &Fab
     send.await;
 }
 
+async fn receive_that_is_dropped_every_millisecond_ends(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let len = 16 * fabric.long();
+    let (data, mut into) = (pattern(0, len), vec![0; len]);
+    join!(a.send(0, &data), receive_between_ticks(&b, &mut into)).0.unwrap();
+    assert_same(&into, &data);
+}
+
+async fn send_that_is_dropped_while_another_thread_reads_it_arrives_whole_or_not_at_all(
+    fabric: &Fabric,
+) {
+    let (a, b) = fabric.pair().await;
+    let (rounds, len) = (fabric.times(200), fabric.long() / 4);
+    let receive = spawn(async move {
+        let mut into = vec![0u8; len];
+        while b.recv(0, &mut into).await.unwrap().len() == len {
+            assert!(into[0] != 0 && into == vec![into[0]; len]);
+        }
+    });
+    let (mut random, mut data) = (fastrand::Rng::with_seed(5), vec![0u8; len]);
+    for round in 0..rounds {
+        data.fill(1 + (round % 200) as u8);
+        let mut set = a.requests();
+        set.send(&a, 0, &data);
+        std::thread::sleep(Duration::from_micros(random.u64(0..400)));
+        drop(set);
+        data.chunks_mut(4096).rev().for_each(|page| page.fill(0));
+        tokio::task::yield_now().await;
+    }
+    a.send(0, "").await.unwrap();
+    receive.await;
+}
+
 async fn dropped_receive_passes_its_message_to_the_next_posted(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     for len in sizes(fabric) {
@@ -278,8 +316,7 @@ async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &
     let (a, b) = fabric.pair().await;
     let mut first = posted(b.recv_vec::<u8>(0)).await;
     let second = posted(b.recv_vec::<u8>(0)).await;
-    let long = pattern(0, fabric.long());
-    let send = posted(a.send(0, &long)).await;
+    let send = posted(a.send_packed(0, stalled(fabric.long()))).await;
     fabric.settle().await;
     post(first.as_mut()).await;
     drop(send);
@@ -289,7 +326,43 @@ async fn receive_goes_on_waiting_in_its_place_when_its_send_is_dropped(fabric: &
     assert_eq!((first.await.unwrap().0, second.await.unwrap().0), (b"1".into(), b"2".into()));
 }
 
-async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
+async fn forgotten_send_whose_memory_is_freed_harms_nothing_else(fabric: &Fabric) {
+    let ranks = fabric.unaudited().await;
+    let (a, b) = ends(&ranks);
+    // The allocator gives the second back to the system.
+    for len in [fabric.eager_limit() + 1, 40 << 20] {
+        let source = vec![0u8; len];
+        std::mem::forget(posted(a.send(0, &source)).await);
+        drop(source);
+        a.send(0, "end").await.unwrap();
+        let first = b.recv_vec::<u8>(0).await.unwrap().0;
+        if first.len() == len {
+            assert_eq!(b.recv_vec::<u8>(0).await.unwrap().0, b"end");
+        } else {
+            assert_eq!(first, b"end");
+        }
+    }
+}
+
+async fn forgotten_send_shows_the_peer_of_a_connection_no_other_memory(fabric: &Fabric) {
+    if fabric.transport() == TransportKind::InProcess {
+        return;
+    }
+    let (a, b) = fabric.unaudited_pair(fabric.config()).await;
+    for (from, to) in [(&a, &b), (&b, &a)] {
+        let (mut source, mut into) = (vec![1u8; fabric.long()], vec![0u8; fabric.long()]);
+        let mut set = from.requests();
+        set.send(from, 0, &source);
+        std::mem::forget((set, posted(from.send(1, &source)).await));
+        source.fill(SENTINEL);
+        for tag in [0, 1] {
+            assert!(timeout(Duration::from_millis(50), to.recv(tag, &mut into)).await.is_err());
+            assert!(!into.contains(&SENTINEL));
+        }
+    }
+}
+
+async fn forgotten_futures_never_write_their_buffers_again(fabric: &Fabric) {
     let ranks = fabric.unaudited().await;
     let (a, b) = ends(&ranks);
     let (window, _other) =
@@ -309,9 +382,10 @@ async fn forgotten_futures_never_touch_their_buffers_again(fabric: &Fabric) {
         let _ = poll_once(send.as_mut()).await;
         std::mem::forget(send);
         source.fill(SENTINEL);
-        if let Ok(received) = timeout(Duration::from_millis(50), b.recv_vec::<u8>(tag + 1)).await {
-            assert_same(&received.unwrap().0, &data);
-        }
+        // Between ranks, the kernel reads whatever is there now.
+        let received = b.recv_vec::<u8>(tag + 1).await.unwrap().0;
+        assert!(received.iter().zip(&data).all(|(&got, &sent)| got == sent || got == SENTINEL));
+        assert_eq!(received.len(), len);
 
         let (mut in_set, mut set) = (vec![0; len], ranks[1].requests());
         set.recv(&b, 100 + tag, &mut in_set);

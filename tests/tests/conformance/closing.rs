@@ -217,6 +217,8 @@ async fn runtime_that_shuts_down_in_mid_transfer_closes_its_ranks(fabric: &Fabri
     let start = || {
         block_on(async {
             let ranks = fabric.unaudited().await;
+            // It could finish the transfer before the runtime has gone.
+            ranks.iter().for_each(telpher::Communicator::disable_progress_thread);
             let (a, b) = ends(&ranks);
             let (from, into) =
                 (ranks[0].buffer::<u8>(fabric.long()), ranks[1].buffer::<u8>(fabric.long()));

@@ -27,4 +27,5 @@ mod returns;
 mod synchronisation;
 mod target_layouts;
 mod transport_selection;
+mod unpolled;
 mod windows;

@@ -6,7 +6,7 @@ use futures::StreamExt;
 use telpher::datatype::{Datatype, View};
 use telpher::{Any, Communicator, Peer};
 use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, Links, Variant, post, posted, spawn};
+use telpher_harness::fabric::{Fabric, Links, Variant, poll_once, post, posted, spawn};
 use telpher_harness::payload::pattern;
 use tokio::{join, try_join};
 
@@ -154,14 +154,15 @@ async fn send_that_is_not_polled_again_blocks_no_other(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let long = pattern(0, fabric.long());
     // Poll until the CTS has allowed the send more data than the link has room for.
-    let mut idle = posted(a.send(1, &long)).await;
+    let mut idle = posted(futures::future::maybe_done(a.send(1, &long))).await;
     b.probe(1).await.unwrap();
     let its_receive = posted(b.recv_vec::<u8>(1)).await;
     fabric.settle().await;
-    post(idle.as_mut()).await;
+    _ = poll_once(idle.as_mut()).await;
 
     assert_eq!(join!(a.send(0, &long), next_len(&b)).1, long.len());
-    assert!(try_join!(idle, its_receive).unwrap().1.0 == long);
+    assert!(join!(&mut idle, its_receive).1.unwrap().0 == long);
+    idle.as_mut().take_output().unwrap().unwrap();
 }
 
 async fn receive_that_is_not_polled_again_blocks_no_other(fabric: &Fabric) {

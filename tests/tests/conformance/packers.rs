@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use futures::{StreamExt, stream};
 use telpher::Error;
 use telpher::datatype::{Pack, StreamPacker};
-use telpher_harness::fabric::{Fabric, posted, spawn, transfer, wait_until};
+use telpher_harness::fabric::{Fabric, drop_after, posted, spawn, transfer, wait_until};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, conformance};
 use tokio::try_join;
@@ -27,11 +27,13 @@ pub struct Recorded {
     data: Vec<u8>,
     can_replay: bool,
     packed: Arc<AtomicUsize>,
+    /// It waits at this offset.
+    limit: Arc<AtomicUsize>,
 }
 
 impl Recorded {
     pub fn new(data: Vec<u8>, can_replay: bool) -> Self {
-        Self { data, can_replay, packed: Arc::default() }
+        Self { data, can_replay, packed: Arc::default(), limit: Arc::new(usize::MAX.into()) }
     }
 
     /// A function that returns how many bytes have been packed so far.
@@ -52,10 +54,14 @@ impl Pack for Recorded {
 
     fn poll_pack(
         &mut self,
-        _: &mut Context<'_>,
+        cx: &mut Context<'_>,
         offset: usize,
         out: &mut [u8],
     ) -> Poll<io::Result<usize>> {
+        if offset >= self.limit.load(Ordering::Relaxed) {
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         let len = out.len().min(4099);
         let packed = self.packed.fetch_add(len, Ordering::Relaxed);
         assert!(self.can_replay || offset == packed);
@@ -98,18 +104,22 @@ async fn dropped_receive_starts_a_packer_again_or_fails_it(fabric: &Fabric) {
     let data = pattern(0, 2 * fabric.long());
     for can_replay in [true, false] {
         let packer = Recorded::new(data.clone(), can_replay);
-        let (packed, sender) = (packer.packed(), a.clone());
+        let (packed, limit, sender) = (packer.packed(), packer.limit.clone(), a.clone());
+        limit.store(100_000, Ordering::Relaxed);
         let send = spawn(async move {
             let result = sender.send_packed(0, packer).await;
             sender.send(0, "next").await.and(result)
         });
         b.probe(0).await.unwrap();
-        let dropped = posted(b.recv_vec::<u8>(0)).await;
-        wait_until("the transfer is under way", || packed() > 500_000).await;
+        let mut dropped = posted(b.recv_vec::<u8>(0)).await;
+        wait_until("the transfer is under way", || packed() >= 100_000).await;
         // The next receive could use segments that are still in flight, and need no replay. The link is ordered, so the
         // first segment has arrived once a later message has.
         try_join!(a.send(1, ""), b.recv_vec::<u8>(1)).unwrap();
+        // Whatever the runtime has kept for the receive goes to it now, and so is lost with it.
+        assert!(drop_after(8, &mut dropped).await.is_none());
         drop(dropped);
+        limit.store(usize::MAX, Ordering::Relaxed);
 
         if can_replay {
             assert_same(&b.recv_vec::<u8>(0).await.unwrap().0, &data);

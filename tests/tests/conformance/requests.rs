@@ -2,8 +2,10 @@
 
 use std::pin::{Pin, pin};
 
+use bytes::Bytes;
 use futures::StreamExt;
 use telpher::Error;
+use telpher::datatype::{Datatype, Disjoint, Element, Order, ViewMut};
 use telpher_harness::fabric::{Fabric, poll_once, post};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, conformance};
@@ -16,6 +18,12 @@ conformance!(
     awaiting_stops_at_an_error_and_can_go_on,
     dropped_stream_loses_no_message_that_it_has_not_reported,
     peer_of_another_rank_is_refused,
+    synchronous_member_completes_only_once_it_is_matched,
+    owned_members_give_their_buffers_back_whatever_the_result,
+    dropped_set_returns_the_messages_of_its_owned_members,
+    completed_buffer_can_be_used_and_posted_again_while_others_wait,
+    set_that_lives_long_frees_the_buffers_that_it_has_sent,
+    disjoint_views_of_one_array_are_sent_and_received_in_one_set,
 );
 
 async fn members_are_posted_as_they_are_added(fabric: &Fabric) {
@@ -101,4 +109,102 @@ async fn peer_of_another_rank_is_refused(fabric: &Fabric) {
     let mut requests = a.requests();
     requests.send(&b, 0, "");
     assert_err!(requests.await, Error::ForeignPeer);
+}
+
+async fn synchronous_member_completes_only_once_it_is_matched(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let mut set = a.requests();
+    set.send_sync(&a, 0, "short");
+    b.probe(0).await.unwrap();
+    fabric.settle().await;
+    assert!(!set.test().unwrap());
+    assert_eq!(try_join!(set, b.recv_vec::<u8>(0)).unwrap().1.0, b"short");
+}
+
+async fn owned_members_give_their_buffers_back_whatever_the_result(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    for len in fabric.lengths() {
+        let (data, mut sends, mut receives) = (pattern(0, len), a.requests(), b.requests());
+        let sent = sends.send_owned(&a, 0, data.clone());
+        let refused = sends.send_owned(&b, 0, Bytes::from("foreign"));
+        let received = receives.recv_owned(&b, 0, vec![0u8; len]);
+        assert_eq!(receives.take_buffer::<Vec<u8>>(received), None);
+        assert_err!((&mut sends).await, Error::ForeignPeer);
+        assert_eq!(sends.take_buffer::<Bytes>(refused).unwrap(), "foreign");
+        try_join!(&mut sends, &mut receives).unwrap();
+
+        assert_eq!(receives.take_buffer::<Vec<i8>>(received), None);
+        assert_eq!(receives.take_buffer::<&mut [u8]>(received), None);
+        assert_same(&receives.take_buffer::<Vec<u8>>(received).unwrap(), &data);
+        assert_eq!(receives.take_buffer::<Vec<u8>>(received), None);
+        assert_same(&sends.take_buffer::<Vec<u8>>(sent).unwrap(), &data);
+    }
+}
+
+async fn dropped_set_returns_the_messages_of_its_owned_members(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (long, mut set) = (pattern(0, fabric.long()), b.requests());
+    [0, 0, 1].into_iter().for_each(|tag| _ = set.recv_owned(&b, tag, vec![0u8; long.len()]));
+    a.send(0, &long).await.and(a.send_sync(0, "short").await).unwrap();
+    assert!(!set.test().unwrap());
+    drop(set);
+    assert_same(&b.recv_vec::<u8>(0).await.unwrap().0, &long);
+    assert_eq!(b.recv_vec::<u8>(0).await.unwrap().0, b"short");
+}
+
+async fn completed_buffer_can_be_used_and_posted_again_while_others_wait(fabric: &Fabric) {
+    #[derive(Element, Clone, Copy, Debug, PartialEq)]
+    #[repr(C)]
+    struct Padded(bool, u32);
+
+    let (a, b) = fabric.pair().await;
+    let (mut waiting, mut reused) = ([0u8; 4], [Padded(false, 0); 2]);
+    let mut set = b.requests();
+    let other = set.recv(
+        &b,
+        1,
+        Datatype::of::<u8>().vector(2, 1, 3).unwrap().view_mut(&mut waiting).unwrap(),
+    );
+    set.recv(&b, 0, &mut reused);
+    for round in 1..4 {
+        a.send(0, &[Padded(true, round)]).await.unwrap();
+        let index = set.next().await.unwrap().index;
+        assert_eq!(set.take_buffer::<&mut [u64]>(index), None);
+        let buffer: &mut [Padded] = set.take_buffer(index).unwrap();
+        assert_eq!(buffer, [Padded(true, round), Padded(false, round - 1)]);
+        buffer[1].1 += 1;
+        set.recv(&b, 0, buffer);
+    }
+    a.send(1, "ab").await.unwrap();
+    assert_eq!(set.next().await.unwrap().index, other);
+    assert_eq!(set.take_buffer::<&mut [u8]>(other), None);
+    assert_eq!(set.take_buffer::<ViewMut<'_>>(other).unwrap().as_view().to_vec(), b"ab");
+}
+
+async fn set_that_lives_long_frees_the_buffers_that_it_has_sent(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (bytes, mut set) = (Bytes::from(vec![1; 100]), a.requests());
+    set.send_owned(&a, 0, bytes.clone());
+    try_join!(&mut set, b.recv_vec::<u8>(0)).unwrap();
+    assert!(!bytes.is_unique());
+    assert!(set.next().await.is_none() && bytes.is_unique());
+}
+
+async fn disjoint_views_of_one_array_are_sent_and_received_in_one_set(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let rows = fabric.eager_limit();
+    let column = |at| Datatype::of::<u32>().subarray(&[rows, 4], &[rows, 1], &[0, at], Order::C);
+    let halo =
+        Disjoint::new([1, 2].map(|at| column(at).unwrap()), [3, 0].map(|at| column(at).unwrap()));
+    let exchange = async |peer: &telpher::Peer, me: u32| {
+        let mut grid: Vec<u32> = (0..rows as u32).flat_map(|row| [0, row, me, 0]).collect();
+        let ((edges, ghosts), mut set) = (halo.views(&mut grid).unwrap(), peer.requests());
+        for (tag, (edge, ghost)) in (0..).zip(edges.into_iter().zip(ghosts)) {
+            set.recv(peer, tag, ghost);
+            set.send(peer, tag, edge);
+        }
+        set.await.unwrap();
+        assert!(grid.into_iter().eq((0..rows as u32).flat_map(|row| [3 - me, row, me, row])));
+    };
+    tokio::join!(exchange(&a, 1), exchange(&b, 2));
 }

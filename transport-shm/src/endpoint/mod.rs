@@ -121,21 +121,32 @@ impl Endpoint {
         !self.fork_guard.is_forked_child() && self.links.send(peer, *header, body.len(), fill)
     }
 
-    /// Waits about half a microsecond for the next frame from `peer`, and passes it to `take`. If `take` returns
-    /// `false`, the frame stays for [`poll`](Self::poll). Returns `take`'s result, or `None` if no frame came.
+    /// Passes the next frame from `peer` to `take`, after about half a microsecond's wait for it if it `may_wait`. If
+    /// `take` returns `false`, the frame stays for [`poll`](Self::poll). Returns `take`'s result, or `None` if no frame
+    /// came.
     #[inline]
     pub fn poll_peer(
         &mut self,
         peer: u32,
+        may_wait: bool,
         take: impl FnOnce(Header, &[u8]) -> bool,
     ) -> Option<bool> {
-        self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child())?.poll_one(take)
+        let channel = self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child())?;
+        channel.poll_one(may_wait, take)
     }
 
     /// Makes sure that peers notice the frames that have been sent, even if they are asleep.
     #[inline]
     pub fn submit(&mut self) {
         self.links.submit();
+    }
+
+    /// Submits what has been sent, and says whether [`submit`](Self::submit) `may_defer` its fence to the next call of
+    /// this. A peer that falls asleep just as a frame is sent may then sleep until that call.
+    pub fn defer_fences(&mut self, may_defer: bool) {
+        if !self.fork_guard.is_forked_child() {
+            self.links.defer_fences(may_defer);
+        }
     }
 
     /// Hands over a bounded number of events, each with its peer, until `handler` breaks off.
@@ -211,6 +222,22 @@ impl Endpoint {
     /// a [`Denial`](crate::Denial).
     pub fn read_heap(&mut self, peer: u32, address: u64, into: &mut [u8]) -> io::Result<()> {
         self.channel(peer)?.read_heap(address, into)
+    }
+
+    /// Tells `peer` that whatever it reads from now on, at the addresses that it has been given so far, may be changing.
+    pub fn withdraw(&self, peer: u32) {
+        self.links.get(peer).inspect(|channel| channel.withdraw());
+    }
+
+    /// How often this end has [withdrawn](Self::withdraw) memory from `peer`. The count wraps.
+    pub fn withdrawals(&self, peer: u32) -> Option<u32> {
+        Some(self.links.get(peer)?.ours().withdrawals.load(Relaxed))
+    }
+
+    /// The same count for the other end. What [`read_heap`](Self::read_heap) has just read is good if this still is
+    /// what it was when the address was given.
+    pub fn peer_withdrawals(&self, peer: u32) -> Option<u32> {
+        Some(self.links.get(peer)?.theirs().withdrawals.load(Relaxed))
     }
 
     /// Fills `into` from `offset` in the arena of `peer`.

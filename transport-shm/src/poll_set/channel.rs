@@ -110,7 +110,7 @@ impl<L: Doorbell> Channel<L> {
         self.producer.geometry()
     }
 
-    /// Notifies the peer if it has asked for that. A fence must come between the ring's update and this call.
+    /// Notifies the peer if it has asked for that. It may miss the request, unless a fence follows the ring's update.
     #[inline]
     pub(super) fn notify_if_wanted(&self, reason: u32) {
         if self.theirs().wants.load(Relaxed) & reason != 0 {
@@ -165,9 +165,17 @@ impl<L: Doorbell> Channel<L> {
             || self.end.is_some()
     }
 
-    /// Passes the next frame to `take`, if one comes soon. The channel has been announced.
+    /// Passes the next frame to `take`, if there is one, or one comes soon and it `may_wait`. The channel has been
+    /// announced.
     #[inline(always)]
-    pub fn poll_one(&mut self, take: impl FnOnce(Header, &[u8]) -> bool) -> Option<bool> {
+    pub fn poll_one(
+        &mut self,
+        may_wait: bool,
+        take: impl FnOnce(Header, &[u8]) -> bool,
+    ) -> Option<bool> {
+        if !may_wait && !self.consumer.has_changed() {
+            return None;
+        }
         (self.busy, self.has_received) = (true, true);
         self.producer.idle();
         if self.streak >= STREAM && !self.consumer.has_changed() {

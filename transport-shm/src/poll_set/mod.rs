@@ -4,6 +4,10 @@
 //! notification, and then checks the ring once more. The other end checks that flag after it sends or releases. Both
 //! sides have a `SeqCst` fence between their store and their load, so at least one sees the other's store.
 //!
+//! A sender's fence waits for its frame's cache line, which would bound the rate of a stream. So a sender that is sure to
+//! run again soon checks the flag without a fence, and checks again later with one. The first check misses only a flag
+//! that was set at that very moment.
+//!
 //! A notification sets a bit in the endpoint's *ready mask*, a single word, so any number of parked channels cost a
 //! poll one load. To sleep, the endpoint parks every channel and sets [`ASLEEP`] in the mask, which tells notifiers to
 //! ring the doorbell too. Only the sleeper clears that bit, so a peer that stops halfway through a notification keeps
@@ -49,7 +53,9 @@ pub(crate) struct PollSet<L> {
     ready_mask: ReadyMask,
     channels: Vec<Option<Box<Channel<L>>>>,
     active: Vec<u32>,
+    /// The channels that have been sent frames since the last fence.
     unsubmitted: Vec<u32>,
+    defers_fences: bool,
     /// The index in `active` at which the next poll starts.
     cursor: usize,
     polls: u32,
@@ -58,8 +64,9 @@ pub(crate) struct PollSet<L> {
 
 impl<L: Doorbell> PollSet<L> {
     pub fn new(ready_mask: ReadyMask) -> Self {
-        let (channels, active, unsubmitted) = Default::default();
-        Self { ready_mask, channels, active, unsubmitted, cursor: 0, polls: 0, armed: false }
+        let (channels, active, unsubmitted, defers_fences, cursor, polls, armed) =
+            Default::default();
+        Self { ready_mask, channels, active, unsubmitted, defers_fences, cursor, polls, armed }
     }
 
     #[inline]
@@ -124,15 +131,27 @@ impl<L: Doorbell> PollSet<L> {
         if !mem::replace(&mut channel.unsubmitted, true) {
             self.unsubmitted.push(peer);
         }
+        if self.defers_fences {
+            channel.notify_if_wanted(FRAMES);
+        }
         true
     }
 
     /// Tells parked and sleeping peers of the frames that have been sent to them.
     #[inline]
     pub fn submit(&mut self) {
-        if self.unsubmitted.is_empty() {
-            return;
+        if !self.defers_fences && !self.unsubmitted.is_empty() {
+            self.fence_and_notify();
         }
+    }
+
+    pub fn defer_fences(&mut self, may_defer: bool) {
+        self.defers_fences = may_defer;
+        self.fence_and_notify();
+    }
+
+    #[inline]
+    fn fence_and_notify(&mut self) {
         fence(SeqCst);
         while let Some(peer) = self.unsubmitted.pop() {
             if let Some(channel) = self.get_mut(peer) {

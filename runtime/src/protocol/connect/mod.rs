@@ -130,7 +130,7 @@ impl Connector {
         if cx.links[peer].has_connected() || cx.links[peer].has_ended() {
             return None;
         }
-        cx.waiters.raise(Alarm::Connecting);
+        cx.waiters.raise(Alarm::Progress);
         Some(self.pending.entry(peer).or_default())
     }
 

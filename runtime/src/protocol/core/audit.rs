@@ -41,8 +41,10 @@ impl Audit {
         let (receives, messages) = receiver.records();
         let counted: usize = links().map(Link::messages).sum();
         assert_eq!(counted, messages, "the links have lost count of their messages");
-        let shared =
-            cx.waiters.records() + cx.scratch.records() + links().map(Link::stalled).sum::<usize>();
+        let shared = cx.waiters.records()
+            + cx.scratch.records()
+            + cx.unpolled.len()
+            + links().map(Link::stalled).sum::<usize>();
         let one_sided = origin.records() + target.records();
         Self {
             records: shared

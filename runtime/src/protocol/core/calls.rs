@@ -1,4 +1,4 @@
-//! What futures and the driver call. Most of it goes straight to one component, whose method has the documentation.
+//! What futures call. Most of it goes straight to one component, whose method has the documentation.
 
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use delegate::delegate;
+use telpher_datatype::View;
 
 use super::Core;
 use crate::memory::{Exposed, Loan, Owned, Pages};
 use crate::peer::PeerId;
-use crate::protocol::budget::Budget;
 use crate::protocol::context::Abort;
-use crate::protocol::cx::{Alarm, Effects, Receipt, Waiter, Waiters};
+use crate::protocol::cx::{Receipt, Recipient, Waiter};
 use crate::protocol::data::{Destination, Source};
 use crate::protocol::group::{Group, Member};
 use crate::protocol::link::{LISTENER, Link, Role};
@@ -21,7 +21,7 @@ use crate::protocol::report::{Pending, hang_report};
 use crate::protocol::rma::origin::{AccessPath, AccessProgress, BatchPause, PartPath};
 use crate::protocol::rma::target::{PartMemory, PartPhase};
 use crate::protocol::table::{OpId, OpRef};
-use crate::protocol::tagged::receiver::ReceiveKind;
+use crate::protocol::tagged::receiver::{ReceiveKind, ReceiveMemory};
 use crate::protocol::tagged::sender::SendDescriptor;
 use crate::protocol::wire::{
     AbortCause, AccessDescriptor, CollectiveTag, Command, ContextId, Control, Envelope, Pattern,
@@ -38,6 +38,7 @@ impl Core {
             #[inline(always)]
             pub fn try_send(&mut self, [&mut self.cx], desc: &SendDescriptor, source: &impl Source) -> bool;
             pub fn give_buffer(&mut self, [&mut self.cx], id: OpId, buffer: Owned);
+            pub fn give_address(&mut self, [&mut self.cx], id: OpId, view: &View<'_>);
             pub fn wanted_offset(&self, id: OpId) -> Option<usize>;
             pub fn step_send(&mut self, [&mut self.cx], id: OpId, source: &impl Source) -> Option<Result<()>>;
             pub fn step_owned_send(&mut self, id: OpId) -> Option<(Result<()>, Option<Owned>)>;
@@ -85,29 +86,34 @@ impl Core {
 impl Core {
     delegate! {
         to self.receiver {
-            pub fn is_nothing_queued(&self) -> bool;
+            #[inline(always)]
+            pub fn offer_unexpected(&mut self, [&mut self.cx], pattern: Pattern, recipient: &mut impl Recipient) -> bool;
             pub fn step_receive(&mut self, [&mut self.cx], id: OpId, into: &mut dyn Destination) -> Option<Result<Status>>;
             pub fn step_owned_receive(&mut self, [&mut self.cx], id: OpId) -> Option<(Result<Status>, Owned)>;
             pub fn step_probe(&mut self, [&mut self.cx], id: OpId) -> Option<Result<Status>>;
             pub fn step_claim(&mut self, [&mut self.cx], id: OpId) -> Option<Result<Status>>;
-            pub fn cancel_receive(&mut self, [&mut self.cx], id: OpId);
+            pub fn cancel_receive(&mut self, [&mut self.cx], id: OpId, contents: Option<&View<'_>>);
             pub fn receipt(&self, id: OpId) -> Option<Receipt>;
-            pub fn fall_back_on_heap_reads(&mut self, [&mut self.cx], is_idle: bool) -> bool;
             pub fn is_stream_broken(&self, envelope: Envelope) -> bool;
             pub fn close_stream(&mut self, [&mut self.cx], envelope: Envelope, has_read_last: bool);
         }
     }
 
     #[inline(always)]
-    pub fn post_receive(&mut self, pattern: Pattern, kind: ReceiveKind, waiter: Waiter) -> OpId {
+    pub fn post_receive(
+        &mut self,
+        pattern: Pattern,
+        kind: ReceiveKind,
+        memory: ReceiveMemory,
+        waiter: Waiter,
+    ) -> OpId {
         pattern.source.inspect(|&peer| self.connect(peer));
-        self.receiver.post(&mut self.cx, pattern, kind, None, waiter)
+        self.receiver.post(&mut self.cx, pattern, kind, memory, waiter)
     }
 
     pub fn post_owned_receive(&mut self, pattern: Pattern, buffer: Owned, waiter: Waiter) -> OpId {
-        pattern.source.inspect(|&peer| self.connect(peer));
-        let slot = self.receiver.add_buffer(buffer);
-        self.receiver.post(&mut self.cx, pattern, ReceiveKind::Receive, Some(slot), waiter)
+        let memory = self.receiver.add_buffer(buffer);
+        self.post_receive(pattern, ReceiveKind::Receive, memory, waiter)
     }
 
     pub fn peek(&mut self, pattern: Pattern) -> Result<Option<Status>> {
@@ -448,97 +454,5 @@ impl Core {
     pub fn hang_report(&self) -> String {
         let awaited = self.pending().map(|(_, item)| item);
         hang_report(&self.cx.links, awaited, self.receiver.unexpected())
-    }
-}
-
-/// What the driver needs to decide who polls, and when to sleep.
-impl Core {
-    /// Starts a critical section.
-    #[inline]
-    pub fn reset_budget(&mut self) {
-        self.cx.budget = Budget::FULL;
-    }
-
-    #[inline]
-    pub fn budget(&self) -> &Budget {
-        &self.cx.budget
-    }
-
-    /// Whether the critical section should end, because its budget is used up or another task should run.
-    #[inline]
-    pub fn must_yield(&self) -> bool {
-        self.cx.budget.must_yield() || self.cx.waiters.is_any_due()
-    }
-
-    #[inline]
-    pub fn waiters(&mut self) -> &mut Waiters {
-        &mut self.cx.waiters
-    }
-
-    /// Whether there are wakers or [effects](Self::take_effects) for when the lock has been released.
-    #[inline]
-    pub fn has_effects(&self) -> bool {
-        self.cx.waiters.is_any_due() || !self.cx.effects.is_empty()
-    }
-
-    pub fn take_effects(&mut self) -> Effects {
-        std::mem::take(&mut self.cx.effects)
-    }
-
-    /// Whether a task or a peer is likely to be held up if nobody polls.
-    #[inline]
-    pub fn needs_polling(&self) -> bool {
-        self.cx.waiters.is_any_parked()
-            || self.cx.links.is_any_full()
-            || self.sender.needs_polling()
-            || self.receiver.needs_polling()
-            || self.origin.needs_polling()
-            || !self.linger.hanging_up().is_empty()
-            || self.is_closing()
-    }
-
-    /// Whether anything may be left for the endpoint's task, such as bytes that a socket could not write.
-    #[inline]
-    pub fn may_need_task(&self) -> bool {
-        self.needs_polling() || self.cx.links.has_buffering_link()
-    }
-
-    pub fn disarm(&mut self) {
-        self.cx.links.for_each_transport(|transport| transport.disarm());
-    }
-
-    /// Whether something has come up since [`arm`](Self::arm) that no event of a transport need follow.
-    #[inline]
-    pub fn needs_rearming(&self) -> bool {
-        self.has_work() || self.cx.links.needs_arming() || self.receiver.may_fall_back()
-    }
-
-    /// Lets a transport attend to its descriptor. Returns whether that may still be readable.
-    pub fn service(&mut self, transport: usize) -> bool {
-        let cx = &mut self.cx;
-        let Some(transport) = cx.links.transports_mut().get_mut(transport) else { return false };
-        let has_more = transport.service();
-        if cx.waiters.alarm(Alarm::Connecting).is_some() && transport.is_handshaking() {
-            cx.waiters.raise(Alarm::Connecting);
-        }
-        // No event says that a socket has drained.
-        self.linger.hanging_up().iter().for_each(|&peer| cx.links.schedule(peer));
-        has_more
-    }
-
-    /// Whether a link is being made, which a peer may be waiting for.
-    pub fn is_connecting(&self) -> bool {
-        self.connector.pending() > 0 || self.transports().iter().any(|it| it.is_handshaking())
-    }
-
-    /// Whether peers may be waiting for this endpoint to apply their requests, or to finish making a link.
-    pub fn needs_progress_thread(&self) -> bool {
-        self.target.has_parts() && !self.transports().is_empty() || self.is_connecting()
-    }
-
-    /// Whether that may come to be so without a call by the user. It also holds for a service, where starting the
-    /// thread's task for each region would cost more than the access.
-    pub fn may_need_progress_thread(&self) -> bool {
-        self.expects_connections() || !self.is_closing() && self.cx.links.role() != Role::Rank
     }
 }

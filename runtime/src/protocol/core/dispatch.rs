@@ -12,7 +12,7 @@ use crate::protocol::rma::target::IncomingRequest;
 use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::tagged::receiver::Arrival;
 use crate::protocol::wire::{
-    AbortCause, Checked, CollectiveTag, ContextId, Control, Credit, Data, Frame, Lane, MatchHeader,
+    AbortCause, Checked, CollectiveTag, Control, Credit, Data, Frame, Lane, MatchHeader, Pattern,
     Violation,
 };
 use crate::transport::{Event, Handler, Transport};
@@ -84,18 +84,19 @@ impl Core {
         self.cx.waiters.must_step() || self.cx.budget.must_yield()
     }
 
-    /// The fast path of a receive that is not posted: gives `recipient` a brief chance to
-    /// [intercept](Recipient::intercept) the next message from `peer`. Returns `true` if the wait timed out.
+    /// The fast path of a receive that is not posted, and names its source. It shows `recipient` its message if that
+    /// has come, or if it comes within a brief wait that it `may_wait`. Returns `true` if nothing came.
     #[inline(always)]
-    pub fn poll_peer(
-        &mut self,
-        peer: PeerId,
-        context: ContextId,
-        recipient: &mut impl Recipient,
-    ) -> bool {
-        let is_quiet =
-            self.receiver.may_bypass(peer) && !self.has_work() && !self.cx.links.is_any_full();
-        if !is_quiet || !self.has_fast_path(peer) {
+    pub fn poll_peer(&mut self, may_wait: bool, recipient: &mut impl Recipient) -> bool {
+        let Some(pattern @ Pattern { source: Some(peer), .. }) = recipient.unposted() else {
+            return false;
+        };
+        if self.offer_unexpected(pattern, recipient)
+            || !self.has_fast_path(peer)
+            || self.has_work()
+            || self.cx.links.is_any_full()
+            || !self.receiver.may_bypass(peer, pattern)
+        {
             return false;
         }
         self.poll_order.peer_polls = self.poll_order.peer_polls.wrapping_add(1);
@@ -104,7 +105,7 @@ impl Core {
         {
             return false;
         }
-        self.receiver.poll_peer(&mut self.cx, peer, context, recipient)
+        self.receiver.poll_peer(&mut self.cx, (peer, pattern), may_wait, recipient)
     }
 
     #[inline(never)]
@@ -270,6 +271,7 @@ impl Core {
                 sender.on_fin(cx, peer, send, Err(error));
             }
             Control::Cancel { send, needs_fin } => receiver.on_cancel(cx, (peer, send), needs_fin),
+            Control::Unreadable { send } => sender.on_unreadable(cx, peer, send),
             Control::Credit { lane, credit } => cx.links.on_credit(peer, lane, credit),
             Control::LockGranted { lock } => self.origin.on_confirmed(cx, peer, lock),
             Control::AccumulateLockReleased => self.target.on_accumulate_lock_released(cx),
@@ -347,7 +349,7 @@ impl Core {
         self.cx.links.scheduled() > 0 || self.cx.runnable() > 0
     }
 
-    /// Runs the operations that own their memory, sends what the scheduled links have queued, and submits what has been
+    /// Runs the operations that need no future, sends what the scheduled links have queued, and submits what has been
     /// sent.
     #[inline(always)]
     pub fn work(&mut self) {
@@ -362,8 +364,8 @@ impl Core {
     fn pass(&mut self) {
         for _ in 0..self.cx.runnable() {
             match self.cx.budget.has_remaining().then(|| self.cx.pop_runnable()).flatten() {
-                Some(OpRef::Send(id)) => self.sender.run_owned(&mut self.cx, id),
-                Some(OpRef::Receive(id)) => self.receiver.run_owned(&mut self.cx, id),
+                Some(OpRef::Send(id)) => self.sender.run(&mut self.cx, id),
+                Some(OpRef::Receive(id)) => self.receiver.run(&mut self.cx, id),
                 Some(OpRef::Access(_)) | None => break,
             }
         }

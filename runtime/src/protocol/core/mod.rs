@@ -10,6 +10,7 @@
 mod audit;
 mod calls;
 mod dispatch;
+mod progress;
 #[cfg(test)]
 mod tests;
 
@@ -350,7 +351,7 @@ impl Core {
             }
             self.refuse(peer, reason);
         }
-        self.cx.waiters.raise(Alarm::Connecting);
+        self.cx.waiters.raise(Alarm::Progress);
     }
 
     /// Whether something that has completed for its caller has yet to be delivered.

@@ -4,6 +4,7 @@ mod effects;
 mod reassembly;
 mod recipient;
 mod scratch;
+mod unpolled;
 mod waiters;
 
 use std::collections::VecDeque;
@@ -15,6 +16,7 @@ pub(crate) use self::reassembly::Reassembly;
 pub(crate) use self::reassembly::WIDE_LOOKAHEAD;
 pub(crate) use self::recipient::{Receipt, Recipient};
 pub(crate) use self::scratch::{Payload, Scratch};
+pub(crate) use self::unpolled::{Unpolled, UnpolledAt};
 pub(crate) use self::waiters::{Alarm, Waiter, WaiterId, Waiters};
 use super::budget::Budget;
 use super::link::{Links, Role};
@@ -28,22 +30,21 @@ pub(crate) struct Cx {
     pub waiters: Waiters,
     pub scratch: Scratch,
     pub effects: Effects,
-    /// Operations that own their memory and can go on. Whoever next holds the lock runs them.
+    pub unpolled: Unpolled,
+    /// Operations that can go on, and own their memory or have been adopted. Whoever next holds the lock runs them.
     runnable: VecDeque<OpRef>,
 }
 
 impl Cx {
     pub fn new(links: Links) -> Self {
-        let (budget, waiters, scratch, effects, runnable) = Default::default();
-        Self { links, budget, waiters, scratch, effects, runnable }
+        let (budget, waiters, scratch, effects, unpolled, runnable) = Default::default();
+        Self { links, budget, waiters, scratch, effects, unpolled, runnable }
     }
 
-    /// Lets an operation go on. If it borrows its memory only its own future can do that, which is woken.
+    /// Lets an operation go on that does not need its future for that.
     #[inline]
-    pub fn mark_ready(&mut self, op: OpRef, owns_memory: bool, waiter: Option<Waiter>) {
-        if !owns_memory {
-            waiter.into_iter().for_each(|waiter| self.waiters.notify(waiter));
-        } else if self.runnable.back() != Some(&op) {
+    pub fn run_soon(&mut self, op: OpRef) {
+        if self.runnable.back() != Some(&op) {
             self.runnable.push_back(op);
         }
     }

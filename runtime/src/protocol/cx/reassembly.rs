@@ -42,6 +42,11 @@ impl Reassembly {
         self.arrived
     }
 
+    /// How much of that has reached the destination.
+    pub fn delivered(&self) -> usize {
+        self.arrived - self.stash.len()
+    }
+
     pub fn requested(&self) -> usize {
         self.requested
     }

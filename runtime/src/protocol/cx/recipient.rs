@@ -4,13 +4,19 @@ use std::ops::ControlFlow;
 
 use crate::Status;
 use crate::protocol::data::Destination;
-use crate::protocol::wire::{Envelope, MatchHeader, StreamEnd};
+use crate::protocol::wire::{MatchHeader, Pattern, StreamEnd};
 
 /// The future that is being polled. Data for it goes straight into its memory, without a copy in between.
 pub(crate) trait Recipient {
-    /// Takes a short message for a receive that has not been posted, if that receive accepts it.
+    /// The pattern of its receive, while that has not been posted and has no message.
     #[inline]
-    fn intercept(&mut self, _envelope: Envelope, _status: Status, _payload: &[u8]) -> bool {
+    fn unposted(&self) -> Option<Pattern> {
+        None
+    }
+
+    /// Shows that receive the short message that it would match if it were posted. Returns whether it has consumed it.
+    #[inline]
+    fn intercept(&mut self, _status: Status, _payload: &[u8]) -> bool {
         false
     }
 

@@ -1,15 +1,25 @@
 //! Pooled memory for bytes that have to wait.
 
+use telpher_datatype::zeroed_vec;
+
+use super::{Effects, Garbage};
+use crate::memory::Owned;
 use crate::protocol::wire::INLINE_PAYLOAD;
 
 /// The most that the pool keeps for reuse: a few rings' worth of waiting messages.
 const KEPT_BYTES: usize = 4 << 20;
+
+/// The same for backlogs. Faulting a new one in takes several times as long as filling it.
+const KEPT_BACKLOG_BYTES: usize = 32 << 20;
+const KEPT_BACKLOGS: usize = 32;
 
 /// Spare vectors, by the power of two of their capacity.
 #[derive(Default)]
 pub(crate) struct Scratch {
     classes: Vec<Vec<Vec<u8>>>,
     kept: usize,
+    /// These keep their lengths, since filling them with zeros again would take as long as a copy.
+    backlogs: Vec<Vec<u8>>,
     /// How many reassemblies have a wide lookahead, and so may each take a long vector.
     pub(super) wide_reassemblies: usize,
 }
@@ -26,6 +36,26 @@ impl Scratch {
         let spare = self.classes.get_mut(capacity.ilog2() as usize).and_then(Vec::pop);
         let spare = spare.inspect(|spare| self.kept -= spare.capacity());
         spare.unwrap_or_else(|| Vec::with_capacity(capacity))
+    }
+
+    /// At least `len` bytes, which may be those of an earlier message.
+    pub fn take_backlog(&mut self, len: usize) -> Option<Vec<u8>> {
+        let fits = |spare: &Vec<u8>| (len..=len.saturating_mul(2)).contains(&spare.len());
+        match self.backlogs.iter().rposition(fits) {
+            Some(index) => Some(self.backlogs.remove(index)),
+            None => zeroed_vec(len),
+        }
+    }
+
+    /// Keeps a backlog's memory, in place of the oldest if need be.
+    pub fn give_backlog(&mut self, spare: Vec<u8>, effects: &mut Effects) {
+        let place = if spare.len() > KEPT_BACKLOG_BYTES { 0 } else { self.backlogs.len() };
+        self.backlogs.insert(place, spare);
+        while self.backlogs.len() > KEPT_BACKLOGS
+            || self.backlogs.iter().map(Vec::len).sum::<usize>() > KEPT_BACKLOG_BYTES
+        {
+            effects.free_later([Garbage::Buffer(Owned::new(self.backlogs.remove(0)))]);
+        }
     }
 
     pub fn give(&mut self, mut spare: Vec<u8>) {

@@ -4,9 +4,14 @@ use std::collections::{BTreeSet, VecDeque};
 use std::task::Waker;
 
 use arrayvec::ArrayVec;
+use dlv_list::{Index, VecList};
 use slab::Slab;
 
 use crate::peer::PeerId;
+
+/// A future that has had no event for this many of the driver's periods is *dormant*, as a receive for a rare message is.
+/// Nobody is woken to poll for it while other futures are busy, so its event may wait for a period or two.
+const PERIODS_TO_DORMANCY: u32 = 8;
 
 /// Names one future, which may wait on any number of operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,8 +33,8 @@ impl From<WaiterId> for Waiter {
 /// A rare change that wakes one of the driver's tasks, since no event of a transport need follow it.
 #[derive(Clone, Copy)]
 pub(crate) enum Alarm {
-    /// A link is being made, or the endpoint has begun to close.
-    Connecting,
+    /// The progress task is needed, as it is while a link is being made, or the endpoint has begun to close.
+    Progress,
     /// The protocol has begun to need ticks.
     Ticks,
 }
@@ -46,6 +51,11 @@ pub(crate) struct Waiters {
     /// An event has concerned the current future, though it need not step yet.
     had_event: bool,
     parked: usize,
+    /// The parked futures that may not be dormant, the latest last.
+    successors: VecList<WaiterId>,
+    periods: u32,
+    /// A request set that is not awaited may have members that could go on.
+    has_unawaited: bool,
     /// The futures that wait for a change in the link to a peer.
     watchers: BTreeSet<(PeerId, WaiterId)>,
     alarms: [Option<Waker>; 2],
@@ -53,8 +63,17 @@ pub(crate) struct Waiters {
     due: VecDeque<Waker>,
 }
 
+#[derive(Default)]
 struct WaiterSlot {
     waker: Option<Waker>,
+    /// Its place among the successors.
+    listed_at: Option<Index<WaiterId>>,
+    /// The period in which it first parked after its last event.
+    idle_since: Option<u32>,
+    /// It has been notified since its last poll.
+    has_event: bool,
+    /// It is a request set that nobody waits for at present, so notifying it leads to no poll.
+    is_unawaited: bool,
     /// For a request set, the indices of the operations that were notified. Some may be repeated, or have ended.
     ready: Option<VecDeque<u32>>,
 }
@@ -62,13 +81,14 @@ struct WaiterSlot {
 impl Waiters {
     #[inline]
     pub fn add(&mut self) -> WaiterId {
-        WaiterId(self.slots.insert(WaiterSlot { waker: None, ready: None }) as u32)
+        WaiterId(self.slots.insert(WaiterSlot::default()) as u32)
     }
 
     /// Adds a waiter that wants to know which of its operations are [ready](Self::next_ready).
     pub fn add_set(&mut self) -> WaiterId {
         let ready = Some(self.spare_queues.pop().unwrap_or_default());
-        WaiterId(self.slots.insert(WaiterSlot { waker: None, ready }) as u32)
+        let slot = WaiterSlot { ready, is_unawaited: true, ..WaiterSlot::default() };
+        WaiterId(self.slots.insert(slot) as u32)
     }
 
     /// Removes a waiter that is not parked.
@@ -82,13 +102,32 @@ impl Waiters {
         }
     }
 
-    /// Starts a future's poll. Returns the waker that it had parked with, unless it has been notified since.
+    /// Starts a future's poll. Returns the waker that it had parked with, unless it has been woken since.
     #[inline]
     pub fn enter(&mut self, id: WaiterId) -> Option<Waker> {
+        let slot = &mut self.slots[id.0 as usize];
         (self.current, self.must_step) = (Some(id), false);
-        let waker = self.slots[id.0 as usize].waker.take();
-        self.parked -= usize::from(waker.is_some());
-        waker
+        self.had_event = std::mem::take(&mut slot.has_event);
+        slot.is_unawaited = false;
+        self.unpark(id)
+    }
+
+    /// Notes that a request set has given its caller a result, and may not be polled again for long.
+    #[inline]
+    pub fn end_wait(&mut self, id: WaiterId) {
+        let slot = &mut self.slots[id.0 as usize];
+        if let Some(ready) = &slot.ready {
+            (slot.is_unawaited, slot.idle_since) = (true, None);
+            self.has_unawaited |= !ready.is_empty();
+        }
+    }
+
+    pub(super) fn is_unawaited(&self, id: WaiterId) -> bool {
+        self.slots[id.0 as usize].is_unawaited
+    }
+
+    pub(super) fn take_has_unawaited(&mut self) -> bool {
+        std::mem::take(&mut self.has_unawaited)
     }
 
     #[inline]
@@ -97,8 +136,43 @@ impl Waiters {
     }
 
     pub fn park(&mut self, id: WaiterId, waker: Waker) {
-        self.slots[id.0 as usize].waker = Some(waker);
+        let slot = &mut self.slots[id.0 as usize];
+        (slot.waker, slot.listed_at) = (Some(waker), Some(self.successors.push_back(id)));
+        slot.idle_since.get_or_insert(self.periods);
         self.parked += 1;
+    }
+
+    #[inline]
+    fn unpark(&mut self, id: WaiterId) -> Option<Waker> {
+        let slot = &mut self.slots[id.0 as usize];
+        let waker = slot.waker.take()?;
+        slot.listed_at.take().map(|place| self.successors.remove(place));
+        self.parked -= 1;
+        Some(waker)
+    }
+
+    #[inline]
+    pub fn may_have_successor(&self) -> bool {
+        !self.successors.is_empty()
+    }
+
+    /// Wakes the latest future to park that is not dormant, so that it polls for the others.
+    pub fn wake_successor(&mut self) -> Option<WaiterId> {
+        while let Some(id) = self.successors.pop_back() {
+            let slot = &mut self.slots[id.0 as usize];
+            slot.listed_at = None;
+            let age = slot.idle_since.map_or(0, |since| self.periods.wrapping_sub(since));
+            if age < PERIODS_TO_DORMANCY {
+                let waker = self.unpark(id);
+                self.due.extend(waker);
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    pub(in crate::protocol) fn on_period(&mut self) {
+        self.periods = self.periods.wrapping_add(1);
     }
 
     #[inline]
@@ -147,16 +221,18 @@ impl Waiters {
 
     #[inline]
     pub fn notify(&mut self, waiter: Waiter) {
-        self.must_step |= self.is_current(waiter);
+        let is_current = self.is_current(waiter);
         let slot = &mut self.slots[waiter.id.0 as usize];
+        self.must_step |= is_current;
+        self.has_unawaited |= slot.is_unawaited;
+        (slot.has_event, slot.idle_since) = (!is_current, None);
         if let Some(ready) = &mut slot.ready {
             if ready.len() == ready.capacity() {
                 drop_repeats(ready);
             }
             ready.push_back(waiter.index);
         }
-        if let Some(waker) = slot.waker.take() {
-            self.parked -= 1;
+        if let Some(waker) = self.unpark(waiter.id) {
             self.due.push_back(waker);
         }
     }

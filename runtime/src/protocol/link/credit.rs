@@ -24,13 +24,12 @@ impl SendQueue {
     }
 
     pub fn add_credit(&mut self, more: Credit) {
-        self.credit = self.credit.plus(more);
+        self.credit = self.credit.saturating_plus(more);
     }
 
     /// Spends credit that the queue has.
     #[inline]
     pub fn spend(&mut self, cost: Credit) {
-        debug_assert!(self.credit.covers(cost));
         self.credit = self.credit.minus(cost);
     }
 
@@ -85,14 +84,13 @@ impl ReceiveCredit {
     }
 
     pub fn release(&mut self, cost: Credit) {
-        debug_assert!(self.held.covers(cost));
         self.held = self.held.minus(cost);
     }
 
     /// The credit to send back, if it is time to: a quarter of the limit at a time, and sooner as the sender runs short.
     #[inline(always)]
     pub(super) fn lend(&mut self) -> Option<Credit> {
-        let free = self.limit.minus(self.held.plus(self.lent));
+        let free = self.limit.saturating_minus(self.held.plus(self.lent));
         let is_due = 3 * free.messages > self.lent.messages || 3 * free.bytes > self.lent.bytes;
         is_due.then(|| self.lent = self.lent.plus(free)).map(|()| free)
     }

@@ -3,8 +3,6 @@
 use std::ops::Range;
 use std::task::Waker;
 
-use telpher_auth::codec;
-
 use super::Links;
 use crate::peer::PeerId;
 use crate::protocol::budget::Budget;
@@ -61,9 +59,9 @@ impl Links {
     /// Sends the first frame on a connection that is to carry the link. Returns `false` if there is no room.
     pub fn send_hello(&mut self, peer: PeerId, transport: usize) -> bool {
         self.read_limits(peer, transport);
-        let hello = codec::encode(&Control::Hello { credit: self.initial_credit });
-        let is_sent =
-            self.transport_to_submit(transport).send_bytes(peer, &Control::HEADER, &hello);
+        let buffer = &mut [0; _];
+        let (header, body) = Control::Hello { credit: self.initial_credit }.encode(buffer);
+        let is_sent = self.transport_to_submit(transport).send_bytes(peer, &header, body);
         self.was_refused |= !is_sent;
         is_sent
     }
@@ -232,14 +230,15 @@ impl Links {
         }
     }
 
-    /// Waits briefly for the next frame from `peer`. If that is an eager message within its credit in `lane`, it
-    /// is shown to `take`. Returns `true` if the wait timed out.
+    /// Shows the next frame from `peer` to `take`, if it is an eager message within its credit in `lane`. If it
+    /// `may_wait`, it does so briefly. Returns `true` if no frame came.
     #[inline(always)]
     pub fn poll_peer(
         &mut self,
         budget: &mut Budget,
         peer: PeerId,
         lane: Lane,
+        may_wait: bool,
         mut take: impl FnMut(MatchHeader, &[u8]) -> bool,
     ) -> bool {
         // Submit the other transports now. This one's fence is cheaper after the wait, when its stores have drained.
@@ -248,11 +247,12 @@ impl Links {
         }
         let link = self.by_peer.get_mut(peer).expect("the peer has a link");
         let (credit, mut len) = (&mut link.receive_credits[lane as usize], 0);
-        let is_taken = self.transports[link.transport].poll_peer(peer, &mut |&header, body| {
-            let Some(header) = MatchHeader::of_eager(header) else { return false };
-            len = body.len();
-            credit.lent().covers(Credit::eager(len)) && take(header, body)
-        });
+        let is_taken =
+            self.transports[link.transport].poll_peer(peer, may_wait, &mut |&header, body| {
+                let Some(header) = MatchHeader::of_eager(header) else { return false };
+                len = body.len();
+                credit.lent().covers(Credit::eager(len)) && take(header, body)
+            });
         if is_taken == Some(true) {
             credit.spend(Credit::eager(len));
             link.count_received(len);

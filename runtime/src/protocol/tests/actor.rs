@@ -11,7 +11,7 @@ use crate::memory::Owned;
 use crate::peer::PeerId;
 use crate::protocol::{
     AccessDescriptor, AccessPath, AccessProgress, ContextId, Core, Destination, MatchHeader, OpId,
-    Pattern, Receipt, ReceiveKind, Recipient, SendDescriptor, Waiter, WaiterId,
+    Pattern, Receipt, ReceiveKind, ReceiveMemory, Recipient, SendDescriptor, Waiter, WaiterId,
 };
 use crate::{Error, Result, Status};
 
@@ -33,6 +33,8 @@ pub type Outcome = Result<(Option<Status>, Vec<u8>)>;
 pub struct Actor {
     op: ActorOp,
     pub id: OpId,
+    /// It is not being polled, though it may have been woken.
+    pub is_neglected: bool,
     waiter: WaiterId,
     woken: Arc<Flag>,
 }
@@ -48,11 +50,14 @@ impl Wake for Flag {
 #[derive(Default)]
 pub struct Fitted(pub Vec<u8>);
 
+impl Fitted {
+    const LIMIT: usize = 4 << 20;
+}
+
 impl Destination for Fitted {
     fn prepare(&mut self, message: &Status) -> Result<()> {
-        let limit = 4 << 20;
-        if message.len() > limit {
-            return Err(Error::TooLong { message: *message, limit });
+        if message.len() > Self::LIMIT {
+            return Err(Error::TooLong { message: *message, limit: Self::LIMIT });
         }
         self.0 = vec![0; message.len()];
         Ok(())
@@ -115,9 +120,15 @@ pub fn drive(core: &mut Core) -> bool {
     })
 }
 
+/// What the driver does when nothing has happened for two periods.
+pub fn wait_out_periods(core: &mut Core) {
+    (0..2).for_each(|_| locked(core, Core::on_period));
+}
+
 /// Makes a buffered send, in two critical sections as its future does. Returns whether it has succeeded.
 pub fn send_buffered(core: &mut Core, desc: SendDescriptor, bytes: &'static [u8]) -> bool {
-    let Actor { id, waiter, .. } = Actor::send(core, desc, bytes, None);
+    let post = |core: &mut Core, waiter| core.post_send(desc, &bytes, waiter);
+    let Actor { id, waiter, .. } = Actor::post(core, ActorOp::SendOwned, post);
     let result = locked(core, |core| {
         if core.charge_buffered(id) && core.needs_source(id) {
             core.give_buffer(id, Owned::new(bytes.to_vec()));
@@ -134,9 +145,9 @@ impl Actor {
         op: ActorOp,
         post: impl FnOnce(&mut Core, Waiter) -> OpId,
     ) -> Self {
-        let waiter = core.waiters().add();
+        let waiter = core.waiters().add_set();
         let id = locked(core, |core| post(core, waiter.into()));
-        Self { op, id, waiter, woken: Arc::new(Flag(AtomicBool::new(true))) }
+        Self { op, id, is_neglected: false, waiter, woken: Arc::new(Flag(AtomicBool::new(true))) }
     }
 
     /// Posts a send of `bytes`, or of `buffer` if there is one.
@@ -149,7 +160,10 @@ impl Actor {
         let op = if buffer.is_some() { ActorOp::SendOwned } else { ActorOp::Send(bytes.into()) };
         Self::post(core, op, |core, waiter| {
             let id = core.post_send(desc, &View::from(bytes), waiter);
-            buffer.into_iter().for_each(|buffer| core.give_buffer(id, buffer));
+            match buffer {
+                Some(buffer) => core.give_buffer(id, buffer),
+                None => core.give_address(id, &bytes.into()),
+            }
             id
         })
     }
@@ -159,7 +173,10 @@ impl Actor {
             buffer.as_ref().map_or(ActorOp::Receive(Fitted::default()), |_| ActorOp::ReceiveOwned);
         Self::post(core, op, |core, waiter| match buffer {
             Some(buffer) => core.post_owned_receive(pattern(source), buffer, waiter),
-            None => core.post_receive(pattern(source), ReceiveKind::Receive, waiter),
+            None => {
+                let memory = ReceiveMemory::Borrowed(Fitted::LIMIT);
+                core.post_receive(pattern(source), ReceiveKind::Receive, memory, waiter)
+            }
         })
     }
 
@@ -174,8 +191,9 @@ impl Actor {
         Self::post(core, op, |core, waiter| core.post_access(&desc, 0, waiter))
     }
 
+    /// Whether it is to be polled now.
     pub fn is_woken(&self) -> bool {
-        self.woken.0.load(Ordering::Relaxed)
+        self.woken.0.load(Ordering::Relaxed) && !self.is_neglected
     }
 
     /// Steps, and polls up to `polls` times. The actor is finished once this gives a result.
@@ -232,7 +250,8 @@ impl Actor {
             core.waiters().enter(self.waiter);
             match self.op {
                 ActorOp::Send(_) | ActorOp::SendOwned => core.cancel_send(self.id),
-                ActorOp::Receive(_) | ActorOp::ReceiveOwned => core.cancel_receive(self.id),
+                ActorOp::Receive(into) => core.cancel_receive(self.id, Some(&(&into.0).into())),
+                ActorOp::ReceiveOwned => core.cancel_receive(self.id, None),
                 ActorOp::Access(..) | ActorOp::Wait => core.cancel_access(self.id),
                 ActorOp::Received(..) => unreachable!("the poll that got the result returned it"),
             }

@@ -5,7 +5,6 @@ use std::ops::{Deref, DerefMut};
 use super::network::{Capability, Network};
 use crate::config::Settings;
 use crate::peer::PeerId;
-use crate::protocol::budget::Budget;
 use crate::protocol::cx::{Cx, Waiter};
 use crate::protocol::link::{Links, Role};
 use crate::protocol::wire::{Control, Frame};
@@ -32,7 +31,7 @@ impl Fixture {
         let network = Network::new(RANKS as usize, 1000);
         let transports = [(); 2].map(|()| network.port(0, Capability::Frames));
         let mut cx = Cx::new(Links::new(transports.into(), ME, RANKS, role, settings));
-        cx.budget = Budget::FULL;
+        cx.budget.reset();
         Self { cx, network }
     }
 

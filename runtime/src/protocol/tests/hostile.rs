@@ -10,7 +10,7 @@ use super::network::Network;
 use crate::config::Settings;
 use crate::memory::{Loan, Location, Opcode, Owned};
 use crate::peer::PeerId;
-use crate::protocol::wire::Control;
+use crate::protocol::wire::{Control, HIGHEST_KIND};
 use crate::protocol::{AccessDescriptor, AccessPath, Audit, Core, LISTENER, WindowId};
 
 static DATA: [u8; 120_000] = [7; _];
@@ -33,8 +33,9 @@ impl Input<'_> {
 
     fn frame(&mut self) -> ([u64; 3], Vec<u8>) {
         // Half have a postcard body.
-        let kind =
-            Some(self.byte() % 20).filter(|&kind| kind <= 10).unwrap_or(Control::HEADER[0] as u8);
+        let kind = Some(self.byte() % 20)
+            .filter(|&kind| kind <= HIGHEST_KIND)
+            .unwrap_or(Control::HEADER[0] as u8);
         let (flags, field) = (self.byte() % 8, self.word());
         let header =
             [u64::from(kind) | u64::from(flags) << 8 | field << 32, self.word(), self.word()];

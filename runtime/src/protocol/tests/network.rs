@@ -13,7 +13,7 @@ use telpher_memory::{Arena, Mapping};
 use super::actor::locked;
 use crate::TransportKind;
 use crate::config::Settings;
-use crate::memory::{Exposed, Pages};
+use crate::memory::{Address, Exposed, Pages};
 use crate::peer::PeerId;
 use crate::protocol::{CollectiveTag, ContextId, Core, LISTENER, Session, WindowId};
 use crate::transport::directory::{Column, Directory};
@@ -22,6 +22,9 @@ use crate::transport::{
     Atomic, Connecting, DataPath, Direct, Event, Fill, Handler, Header, Offload, Remote, Token,
     Transport, Waking,
 };
+
+/// Marks the key of lent memory. The other bits are its owner's count of withdrawals.
+const LENT: u32 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Capability {
@@ -49,6 +52,8 @@ struct Wire {
     items: VecDeque<Item>,
     was_refused: bool,
     is_cut: bool,
+    /// How often the sender has taken back memory that it had lent.
+    withdrawals: u32,
     /// Calls in this direction fail.
     is_blocked: bool,
     /// The sender has called, or has been told of a connection.
@@ -415,6 +420,15 @@ impl DataPath for Port {
         (self.capability == Capability::Direct).then(expose)
     }
 
+    fn lend(&self, peer: PeerId, address: usize) -> Option<Remote> {
+        let key = LENT | self.network.lock().wires[self.me][peer.index()].withdrawals;
+        (self.capability == Capability::Direct).then_some(Remote { address: address as u64, key })
+    }
+
+    fn withdraw(&mut self, peer: PeerId) {
+        self.network.lock().wires[self.me][peer.index()].withdrawals += 1;
+    }
+
     fn direct(&mut self) -> Option<&mut dyn Direct> {
         (self.capability == Capability::Direct).then_some(self)
     }
@@ -458,12 +472,16 @@ impl Waking for Port {
 impl Direct for Port {
     fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()> {
         let mut state = self.network.lock();
-        if state.copies_left == 0 || state.wires[peer.index()][self.me].is_cut {
+        let Wire { is_cut, withdrawals, .. } = state.wires[peer.index()][self.me];
+        if state.copies_left == 0 || is_cut || from.key >= LENT && from.key != LENT | withdrawals {
             // A copy that fails may have got anywhere.
             into.fill(0xee);
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         state.copies_left -= 1;
+        if from.key >= LENT {
+            return Address::starting_at(from.address as usize).read(0, into);
+        }
         into.copy_from_slice(&state.read(from, into.len()));
         Ok(())
     }

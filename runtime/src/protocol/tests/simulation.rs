@@ -1,11 +1,17 @@
 //! Three ranks doing random things, after which everything must have arrived and come back.
+//!
+//! Sends and receives are dropped at random, or left unpolled. Those that are left must hold up no other operation.
 
+use std::mem::take;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use fastrand::Rng;
 use telpher_datatype::View;
 
-use super::actor::{Actor, Outcome, descriptor, drive, locked, send_buffered};
+use super::actor::{
+    Actor, Outcome, descriptor, drive, locked, pattern, send_buffered, wait_out_periods,
+};
 use super::for_each_seed;
 use super::network::{Capability, Network, expose, pages};
 use crate::Error;
@@ -213,13 +219,18 @@ impl Simulation {
         match self.random.u8(0..40) {
             0..20 => _ = self.network.lock().deliver(rank, other),
             20..26 => _ = drive(&mut self.cores[rank]),
+            26 if other == 0 => locked(&mut self.cores[rank], Core::on_period),
             26 => {
-                _ = locked(&mut self.cores[rank], |core| core.fall_back_on_heap_reads(other == 0))
+                let lull = [Duration::ZERO, Duration::MAX][other % 2];
+                locked(&mut self.cores[rank], |core| core.on_lull(lull));
             }
             _ if self.actors.is_empty() => {}
             27 if self.drops => {
                 let (rank, _, actor) = self.actors.swap_remove(index);
                 actor.cancel(&mut self.cores[rank]);
+            }
+            28 if !matches!(self.actors[index].1, Purpose::Access { .. }) => {
+                self.actors[index].2.is_neglected ^= true;
             }
             _ if self.actors[index].2.is_woken() => self.poll(index),
             _ => {}
@@ -229,11 +240,10 @@ impl Simulation {
     /// Runs until nothing more can happen.
     fn settle(&mut self) {
         let mut any = true;
-        while std::mem::take(&mut any) {
+        while take(&mut any) {
             for rank in 0..RANKS {
                 (0..RANKS).for_each(|to| any |= self.network.lock().deliver(rank, to));
-                any |= drive(&mut self.cores[rank])
-                    || locked(&mut self.cores[rank], |core| core.fall_back_on_heap_reads(false));
+                any |= drive(&mut self.cores[rank]);
             }
             for index in (0..self.actors.len())
                 .rev()
@@ -243,6 +253,22 @@ impl Simulation {
                 self.poll(index);
                 any = true;
             }
+        }
+    }
+
+    /// As [`settle`](Self::settle), while time passes for the transfers that stand still.
+    fn settle_with_time(&mut self) {
+        loop {
+            self.settle();
+            // This matches displaced receives again, as a tick would.
+            self.cores
+                .iter_mut()
+                .for_each(|core| _ = locked(core, |core| core.peek(pattern(None))));
+            self.settle();
+            if !self.cores.iter().any(Core::has_stalled) {
+                return;
+            }
+            self.cores.iter_mut().for_each(wait_out_periods);
         }
     }
 
@@ -269,15 +295,25 @@ impl Simulation {
             (0..self.random.usize(0..60)).for_each(|_| self.random_step());
         }
         self.receive_the_rest();
+        self.check_only_the_neglected_wait();
+        for index in (0..self.actors.len()).rev() {
+            if take(&mut self.actors[index].2.is_neglected) && self.drops && self.random.bool() {
+                let (rank, _, actor) = self.actors.swap_remove(index);
+                actor.cancel(&mut self.cores[rank]);
+            }
+        }
+        self.receive_the_rest();
+        self.cancel_the_receives();
         self.check_messages();
         self.check_everything_is_back();
     }
 
     fn receive_the_rest(&mut self) {
         loop {
-            self.settle();
+            self.settle_with_time();
             let is_waiting = |rank| {
-                self.actors.iter().any(|a| a.0 == rank && matches!(a.1, Purpose::Receive(None, _)))
+                let mut polled = self.actors.iter().filter(|(.., actor)| !actor.is_neglected);
+                polled.any(|a| a.0 == rank && matches!(a.1, Purpose::Receive(None, _)))
             };
             let Some(rank) = (0..RANKS).find(|&rank| self.is_alive(rank) && !is_waiting(rank))
             else {
@@ -285,7 +321,18 @@ impl Simulation {
             };
             self.start_receive(rank, None);
         }
-        for (rank, purpose, actor) in std::mem::take(&mut self.actors) {
+    }
+
+    fn check_only_the_neglected_wait(&self) {
+        for (rank, purpose, actor) in self.actors.iter().filter(|(.., actor)| !actor.is_neglected) {
+            let has_no_message = matches!(purpose, Purpose::Receive(..))
+                && self.cores[*rank].receipt(actor.id).is_none();
+            assert!(has_no_message, "{purpose:?} waits for a future that is not polled");
+        }
+    }
+
+    fn cancel_the_receives(&mut self) {
+        for (rank, purpose, actor) in take(&mut self.actors) {
             let is_hopeful =
                 |source: Option<_>| self.is_alive(rank) && source.is_none_or(|s| self.is_alive(s));
             assert!(

@@ -44,18 +44,26 @@ impl Credit {
         self.messages >= cost.messages && self.bytes >= cost.bytes
     }
 
-    /// It saturates, since a peer may grant any amount.
     #[inline]
     pub fn plus(self, Self { messages, bytes }: Self) -> Self {
+        Self { messages: self.messages + messages, bytes: self.bytes + bytes }
+    }
+
+    /// For credit that a peer grants, which may be any amount.
+    pub fn saturating_plus(self, Self { messages, bytes }: Self) -> Self {
         Self {
             messages: self.messages.saturating_add(messages),
             bytes: self.bytes.saturating_add(bytes),
         }
     }
 
-    /// It stops at zero.
     #[inline]
     pub fn minus(self, Self { messages, bytes }: Self) -> Self {
+        Self { messages: self.messages - messages, bytes: self.bytes - bytes }
+    }
+
+    #[inline]
+    pub fn saturating_minus(self, Self { messages, bytes }: Self) -> Self {
         Self {
             messages: self.messages.saturating_sub(messages),
             bytes: self.bytes.saturating_sub(bytes),

@@ -28,6 +28,8 @@ const CONTROL: u8 = 7;
 const RTS: u8 = 8;
 const CTS: u8 = 9;
 const FIN: u8 = 10;
+#[cfg(any(test, fuzzing))]
+pub(crate) const HIGHEST_KIND: u8 = FIN;
 
 /// The longest body of a control frame. Every link can carry this much.
 const MAX_CONTROL: usize = 64;
@@ -93,6 +95,8 @@ pub(crate) enum Control {
     Closing { has_stopped_sending: bool },
     /// The last frame on a link.
     Goodbye,
+    /// The receiver has failed to read the send's buffer, and needs segments.
+    Unreadable { send: OpId },
 }
 
 /// What an RMA request asks for.
@@ -173,12 +177,19 @@ impl Frame {
                 Control::Rts { len, .. } if size(len as u64).is_err() => return Err(MALFORMED),
                 control => Self::Control(control),
             },
-            RTS if let (&[send, len], []) = body.as_chunks() => Self::Control(Control::Rts {
-                header: MatchHeader::decode(header),
-                send: OpId::from_bits(u64::from_le_bytes(send)),
-                len: size(u64::from_le_bytes(len))?,
-                buffer: None,
-            }),
+            RTS if let ([send, len, buffer @ ..], []) = body.as_chunks() => {
+                let word = u64::from_le_bytes;
+                let buffer = match *buffer {
+                    [] => None,
+                    [address, key] => Some(RemoteBuffer {
+                        at: Remote { address: word(address), key: word(key) as u32 },
+                        is_heap: word(key) >> 32 != 0,
+                    }),
+                    _ => return Err(MALFORMED),
+                };
+                let (header, send) = (MatchHeader::decode(header), OpId::from_bits(word(*send)));
+                Self::Control(Control::Rts { header, send, len: size(word(*len))?, buffer })
+            }
             CTS => Self::Control(Control::Cts { send, resume: None, end: size(third)? }),
             FIN => Self::Control(Control::Fin { send }),
             _ => return Err(MALFORMED),
@@ -193,10 +204,13 @@ impl Control {
     #[inline]
     pub fn encode<'a>(&self, buffer: &'a mut [u8; MAX_CONTROL]) -> (Header, &'a [u8]) {
         match *self {
-            Self::Rts { header, send, len, buffer: None } => {
-                let words = [send.to_bits(), len as u64].map(u64::to_le_bytes);
+            Self::Rts { header, send, len, buffer: remote } => {
+                let (address, key) = remote.map_or((0, 0), |RemoteBuffer { at, is_heap }| {
+                    (at.address, u64::from(is_heap) << 32 | u64::from(at.key))
+                });
+                let words = [send.to_bits(), len as u64, address, key].map(u64::to_le_bytes);
                 buffer[..size_of_val(&words)].copy_from_slice(words.as_flattened());
-                (header.encode(RTS), &buffer[..size_of_val(&words)])
+                (header.encode(RTS), &buffer[..if remote.is_some() { 32 } else { 16 }])
             }
             Self::Cts { send, resume: None, end } => {
                 ([CTS.into(), send.to_bits(), end as u64], &[])

@@ -12,6 +12,8 @@ pub(crate) use self::credit::{Credit, INLINE_PAYLOAD};
 pub(crate) use self::envelope::{
     ContextId, ContextRange, Envelope, Lane, MatchHeader, Pattern, StreamEnd, WILDCARD_MASKS,
 };
+#[cfg(any(test, fuzzing))]
+pub(crate) use self::frame::HIGHEST_KIND;
 pub(crate) use self::frame::{
     Checked, Command, Control, Data, Frame, RemoteBuffer, Violation, WindowId, decode, encode,
 };

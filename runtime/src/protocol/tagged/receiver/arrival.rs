@@ -1,7 +1,7 @@
 //! Messages as they arrive: matching each to a posted receive, or keeping it in the unexpected queue.
 
 use super::transfer::{Transfer, TransferId};
-use super::{ReceiveState, Receiver};
+use super::{ReceiveMemory, ReceiveState, Receiver};
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Payload, Receipt, Recipient, log};
 use crate::protocol::data::Destination;
@@ -56,42 +56,6 @@ impl Message {
 }
 
 impl Receiver {
-    /// Whether a new receive would be the first in its queue, and so would the next message.
-    #[inline]
-    pub fn is_nothing_queued(&self) -> bool {
-        self.are_queues_empty() && !self.has_seen_departure
-    }
-
-    #[inline(always)]
-    fn are_queues_empty(&self) -> bool {
-        self.posted.is_empty() && !self.has_displaced() && self.unexpected.is_empty()
-    }
-
-    /// Whether the next message from `peer` may bypass the queues, and go to a receive that is not posted.
-    #[inline(always)]
-    pub fn may_bypass(&self, peer: PeerId) -> bool {
-        self.are_queues_empty() && self.streams.get(peer).is_none_or(|it| it.dropped.is_empty())
-    }
-
-    /// The fast path: gives `recipient` a brief chance to intercept the next message from `peer`. Anything unusual
-    /// is left for the general path. Returns `true` if the wait timed out.
-    #[inline(always)]
-    pub fn poll_peer(
-        &self,
-        cx: &mut Cx,
-        peer: PeerId,
-        context: ContextId,
-        recipient: &mut impl Recipient,
-    ) -> bool {
-        let Some(rank) = self.rank_in(cx, context, peer) else { return false };
-        let intercept = |header: MatchHeader, body: &[u8]| {
-            let envelope = Envelope { context: header.context, source: peer, tag: header.tag };
-            let status = Status::new(rank, header.tag, body.len(), header.signature);
-            recipient.may_intercept(header) && recipient.intercept(envelope, status, body)
-        };
-        cx.links.poll_peer(&mut cx.budget, peer, context.lane(), intercept)
-    }
-
     /// Spends the sender's credit for a message, and checks that it is a member. Returns `None` if the message is to
     /// be dropped, because this side is closing or has dropped the stream that the message belongs to.
     #[inline(always)]
@@ -126,9 +90,7 @@ impl Receiver {
         payload: &[u8],
         recipient: &mut (impl Recipient + ?Sized),
     ) {
-        if self.is_nothing_queued()
-            && recipient.intercept(arrival.envelope, arrival.status, payload)
-        {
+        if self.offer_arrival(arrival, payload, recipient) {
             cx.waiters.note_delivery(true);
         } else {
             self.match_eager(cx, arrival, payload, recipient);
@@ -204,20 +166,18 @@ impl Receiver {
     ) {
         let Some(transfer) = self.transfers.get_mut(transfer) else { return };
         let id = self.messages[transfer.message].receive;
-        let into = id.map(|id| &self.receives[id]).and_then(|receive| match receive.buffer {
-            Some(slot) => self.buffers[slot].as_mut().map(|buffer| buffer as &mut dyn Destination),
-            None if cx.waiters.is_current(receive.waiter) => {
+        let into = id.map(|id| &self.receives[id]).and_then(|receive| match receive.memory {
+            ReceiveMemory::Owned(slot) => {
+                self.buffers[slot].as_mut().map(|buffer| buffer as &mut dyn Destination)
+            }
+            _ if cx.waiters.is_current(receive.waiter) => {
                 recipient.destination(receive.waiter.index)
             }
-            None => None,
+            _ => None,
         });
-        if into.is_none() && transfer.is_prepared {
-            // The receive's own poll would take the next segment without the extra copy.
-            cx.budget.request_yield();
-        }
-        transfer.reassembly.accept(offset, bytes, into, &mut cx.scratch);
-        if let Some(id) = id.filter(|_| transfer.is_prepared) {
-            self.receives[id].mark_ready(cx, id);
+        transfer.accept(cx, offset, bytes, into);
+        if let Some(id) = id.filter(|_| transfer.has_begun()) {
+            self.mark_ready(cx, id);
         }
     }
 
@@ -225,38 +185,20 @@ impl Receiver {
         let Some(transfer) = self.transfers.get_mut(transfer) else { return };
         transfer.buffer = Some(buffer);
         if let Some(id) = self.messages[transfer.message].receive {
-            self.receives[id].mark_ready(cx, id);
+            self.mark_ready(cx, id);
         }
     }
 
-    /// Has transfers stop waiting for segments, and read their senders' heaps: all of them if this side `is_idle`,
-    /// and otherwise those that have not moved since the last call. Returns whether there were any.
-    pub fn fall_back_on_heap_reads(&mut self, cx: &mut Cx, is_idle: bool) -> bool {
-        let mut any = false;
-        self.transfers.stop_awaiting_segments(is_idle, |slot| {
-            if let Some(id) = self.messages[slot].receive {
-                self.receives[id].mark_ready(cx, id);
-                any = true;
-            }
-        });
-        any
-    }
-
-    /// Whether [`fall_back_on_heap_reads`](Self::fall_back_on_heap_reads) may have something to do.
-    #[inline]
-    pub fn may_fall_back(&self) -> bool {
-        !self.transfers.awaiting_segments.is_empty()
-    }
-
-    /// Forgets a rendezvous message whose send has been dropped.
+    /// Forgets a rendezvous message whose send has been dropped, unless it has been acknowledged.
     pub fn on_cancel(&mut self, cx: &mut Cx, (peer, send): TransferId, needs_fin: bool) {
-        if let Some(slot) = self.transfers.get_mut((peer, send)).map(|transfer| transfer.message) {
+        let transfer = self.transfers.get_mut((peer, send)).filter(|it| !it.is_acknowledged);
+        if let Some(slot) = transfer.map(|transfer| transfer.message) {
             if let Some(id) = self.messages[slot].receive {
                 // More cancellations may follow. Polling goes on, so that the receives are matched again only once.
-                let (had_to_step, budget) = (cx.waiters.must_step(), cx.budget);
+                let (had_to_step, budget) = (cx.waiters.must_step(), cx.budget.allowance);
                 self.replace_message(cx, id, slot);
                 cx.waiters.defer_step(had_to_step);
-                cx.budget = budget;
+                cx.budget.allowance = budget;
             } else {
                 self.drop_unexpected(cx, slot);
             }
@@ -301,7 +243,7 @@ impl Receiver {
         self.messages[slot].receive = Some(id);
         self.receives[id].state = ReceiveState::Matched(slot);
         self.note_match(id, slot);
-        self.receives[id].mark_ready(cx, id);
+        self.mark_ready(cx, id);
     }
 
     /// Puts a message in its place in the unexpected queue, where it takes up credit.
@@ -323,7 +265,7 @@ impl Receiver {
         cx.links.return_credit(source, lane);
     }
 
-    /// Frees a message that is in no queue. Returns the id of its send if it came by rendezvous.
+    /// Frees a message that is in no queue. Returns the id of its send if that waits for a FIN.
     pub(super) fn free_message(&mut self, cx: &mut Cx, slot: usize) -> Option<OpId> {
         let Message { envelope, body, .. } = self.messages.remove(slot);
         cx.links.release_message(envelope.source);
@@ -331,8 +273,7 @@ impl Receiver {
             MessageBody::Eager(payload) => payload.recycle(&mut cx.scratch),
             MessageBody::Returned(_) => {}
             MessageBody::Rendezvous(send) => {
-                self.transfers.remove(cx, (envelope.source, send));
-                return Some(send);
+                return self.transfers.remove(cx, (envelope.source, send)).then_some(send);
             }
         }
         None
@@ -378,7 +319,9 @@ impl Receiver {
     pub fn unexpected(&self) -> impl Iterator<Item = Pending> {
         self.scan_unexpected(|_| true).into_iter().map(|slot| {
             let message = &self.messages[slot];
-            let why = message.transfer().map_or("", |_| ", whose sender is waiting");
+            let is_waiting =
+                message.transfer().is_some_and(|it| !self.transfers[it].is_acknowledged);
+            let why = if is_waiting { ", whose sender is waiting" } else { "" };
             Pending::Message(message.envelope.pattern(0), why)
         })
     }

@@ -180,7 +180,7 @@ impl Receiver {
         if cx.links[peer].messages() > 0 {
             let is_from_peer = |slot: usize| self.messages[slot].envelope.source == peer;
             for id in self.receives.select(|receive| receive.matched().is_some_and(is_from_peer)) {
-                self.receives[id].mark_ready(cx, id);
+                self.mark_ready(cx, id);
             }
         }
     }

@@ -9,6 +9,9 @@ use std::collections::VecDeque;
 use super::queues::Queues;
 use crate::protocol::wire::{Envelope, Pattern, WILDCARD_MASKS};
 
+/// Comparing an envelope with this many patterns takes as long as hashing it.
+const MAX_SCANNED: usize = 8;
+
 /// Receives that wait for a message.
 #[derive(Default)]
 pub(super) struct Posted {
@@ -53,6 +56,21 @@ impl Posted {
         }
     }
 
+    /// Whether some receive accepts `envelope`.
+    #[inline(always)]
+    pub fn accepts(&mut self, envelope: Envelope) -> bool {
+        !self.is_empty() && self.search(envelope)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, envelope: Envelope) -> bool {
+        if self.recent.len() > MAX_SCANNED {
+            self.hash_recent();
+        }
+        self.recent.iter().any(|entry| entry.pattern.accepts(envelope))
+            || self.queued > 0 && self.oldest_queued(envelope).is_some()
+    }
+
     /// Removes the oldest receive that accepts `envelope`.
     #[inline(always)]
     pub fn take(&mut self, envelope: Envelope) -> Option<usize> {
@@ -92,6 +110,14 @@ impl Posted {
     }
 
     fn take_queued(&mut self, envelope: Envelope) -> Option<usize> {
+        let (slot, mask) = self.oldest_queued(envelope)?;
+        self.unqueue(mask, slot);
+        Some(slot)
+    }
+
+    /// The slot and wildcard mask of the oldest receive in the hashed queues that accepts `envelope`.
+    #[inline]
+    fn oldest_queued(&self, envelope: Envelope) -> Option<(usize, usize)> {
         let mut oldest = None;
         for (mask, queues) in self.queues.iter().enumerate() {
             if !queues.is_empty()
@@ -101,9 +127,7 @@ impl Posted {
                 oldest = Some((order, slot, mask));
             }
         }
-        let (_, slot, mask) = oldest?;
-        self.unqueue(mask, slot);
-        Some(slot)
+        oldest.map(|(_, slot, mask)| (slot, mask))
     }
 }
 
@@ -203,6 +227,7 @@ mod tests {
                 }
                 if chance < WILDCARD_MASKS {
                     let oldest = model.iter().find(|(_, p)| p.accepts(arriving)).map(|(&s, _)| s);
+                    prop_assert_eq!(posted.accepts(arriving), oldest.is_some());
                     prop_assert_eq!(posted.take(arriving), oldest);
                     oldest.map(|slot| model.remove(&slot));
                 }

@@ -1,6 +1,9 @@
 //! Receives and probes, from posting to their result.
 
+mod adopted;
 mod arrival;
+mod backlog;
+mod bypass;
 mod contexts;
 mod matcher;
 mod queues;
@@ -15,6 +18,7 @@ use std::collections::BTreeMap;
 use dlv_list::Index;
 use foldhash::HashMap;
 use slab::Slab;
+use telpher_datatype::View;
 
 pub(crate) use self::arrival::Arrival;
 use self::arrival::{Message, MessageBody};
@@ -68,14 +72,24 @@ pub(crate) enum ReceiveKind {
     Probe,
 }
 
+/// Where a receive's message is to go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ReceiveMemory {
+    /// Its future has memory of this capacity.
+    Borrowed(usize),
+    /// It has this slot in `buffers`.
+    Owned(usize),
+    /// Only its future can say. It is a probe, a claim or a step of a collective.
+    Unknown,
+}
+
 struct ReceiveRecord {
     pattern: Pattern,
     order: u64,
     kind: ReceiveKind,
     waiter: Waiter,
     state: ReceiveState,
-    /// Its slot in `buffers`, if it owns its memory.
-    buffer: Option<usize>,
+    memory: ReceiveMemory,
     /// Its place among the operations that wait for room on the link.
     stalled_at: Option<Index<OpRef>>,
 }
@@ -102,8 +116,8 @@ impl ReceiveRecord {
     }
 
     #[inline]
-    fn mark_ready(&self, cx: &mut Cx, id: OpId) {
-        cx.mark_ready(OpRef::Receive(id), self.buffer.is_some(), Some(self.waiter));
+    fn buffer(&self) -> Option<usize> {
+        if let ReceiveMemory::Owned(slot) = self.memory { Some(slot) } else { None }
     }
 }
 
@@ -118,10 +132,10 @@ impl Receiver {
         self.last_order
     }
 
-    /// Takes the memory of a receive that is about to be posted, and returns its slot. Passing the memory itself to
+    /// Takes the memory of a receive that is about to be posted. Passing the memory itself to
     /// [`post`](Self::post) would slow down the receives that have none.
-    pub fn add_buffer(&mut self, buffer: Owned) -> usize {
-        self.buffers.insert(Some(buffer))
+    pub fn add_buffer(&mut self, buffer: Owned) -> ReceiveMemory {
+        ReceiveMemory::Owned(self.buffers.insert(Some(buffer)))
     }
 
     /// Posts a receive or a probe. A source that it names must have a link.
@@ -131,7 +145,7 @@ impl Receiver {
         cx: &mut Cx,
         pattern: Pattern,
         kind: ReceiveKind,
-        buffer: Option<usize>,
+        memory: ReceiveMemory,
         waiter: Waiter,
     ) -> OpId {
         self.rematch_displaced(cx);
@@ -142,7 +156,7 @@ impl Receiver {
             kind,
             waiter,
             state: ReceiveState::Posted,
-            buffer,
+            memory,
             stalled_at: None,
         });
         if kind == ReceiveKind::Receive && self.unexpected.is_empty() && !self.has_seen_departure {
@@ -174,7 +188,20 @@ impl Receiver {
                 return queue.insert(pattern, id.slot(), order);
             }
         };
-        self.receives[id].mark_ready(cx, id);
+        self.mark_ready(cx, id);
+    }
+
+    /// Lets a receive go on. Unless it owns its memory or has been adopted, only its own future can do that.
+    #[inline]
+    fn mark_ready(&mut self, cx: &mut Cx, id: OpId) {
+        let receive = &self.receives[id];
+        if receive.buffer().is_some() {
+            cx.run_soon(OpRef::Receive(id));
+        } else if let Some(transfer) = self.transfer_of(id) {
+            self.mark_transfer_ready(cx, id, transfer);
+        } else {
+            cx.waiters.notify(receive.waiter);
+        }
     }
 
     #[inline]
@@ -185,7 +212,7 @@ impl Receiver {
     /// Lets a receive go on that was waiting for room.
     pub fn resume(&mut self, cx: &mut Cx, id: OpId) {
         self.receives[id].stalled_at = None;
-        self.receives[id].mark_ready(cx, id);
+        self.mark_ready(cx, id);
     }
 
     fn unstall(&mut self, cx: &mut Cx, id: OpId, peer: PeerId) {
@@ -274,19 +301,19 @@ impl Receiver {
             MessageBody::Returned(Ok(bytes)) => {
                 into.prepare(&status).map(|()| into.unpack(0, bytes))
             }
-            MessageBody::Returned(Err(error)) => Err(Error::clone(error)),
+            MessageBody::Returned(Err(error)) => {
+                into.prepare(&status).and(Err(Error::clone(error)))
+            }
         };
         if result.as_ref().is_err_and(|error| self.outlives_sender(cx, id, error)) {
             self.replace_message(cx, id, slot);
             return None;
         }
-        if let Some(send) = self.free_message(cx, slot) {
-            log!(cx, TRACE, peer = cx.links.number_of(envelope.source), tag = status.tag(); "rendezvous received");
-            cx.links.queue_after_reads(envelope.source, Control::Fin { send });
-            self.unstall(cx, id, envelope.source);
-        } else {
-            cx.budget.spend_frame(status.len());
+        match self.messages[slot].transfer() {
+            Some(transfer) => self.acknowledge(cx, id, transfer),
+            None => cx.budget.spend_frame(status.len()),
         }
+        self.free_message(cx, slot);
         let pattern = self.receives.remove(id).pattern;
         Some(result.map(|()| status).map_err(|error| self.report(pattern, error)))
     }
@@ -299,15 +326,38 @@ impl Receiver {
         transfer: TransferId,
         into: &mut dyn Destination,
     ) -> Option<Result<()>> {
-        match self.transfers.pull(cx, transfer, into) {
+        let pull = self.transfers.pull(cx, transfer, into);
+        self.after_pull(cx, id, transfer, pull)
+    }
+
+    /// Arranges for a receive to go on, unless its transfer has a result.
+    fn after_pull(
+        &mut self,
+        cx: &mut Cx,
+        id: OpId,
+        (peer, _): TransferId,
+        pull: Pull,
+    ) -> Option<Result<()>> {
+        match pull {
             Pull::Done(result) => return Some(result),
             Pull::Waiting => {}
-            Pull::OutOfBudget => self.receives[id].mark_ready(cx, id),
+            Pull::OutOfBudget => self.mark_ready(cx, id),
             Pull::LinkFull => {
-                cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].stalled_at)
+                cx.links[peer].stall(OpRef::Receive(id), &mut self.receives[id].stalled_at)
             }
         }
         None
+    }
+
+    /// Completes the send of a message that this side needs no more of, unless that has been done.
+    fn acknowledge(&mut self, cx: &mut Cx, id: OpId, transfer @ (peer, send): TransferId) {
+        let transfer = &mut self.transfers[transfer];
+        cx.unpolled.remove(&mut transfer.unpolled_at);
+        if !std::mem::replace(&mut transfer.is_acknowledged, true) {
+            log!(cx, TRACE, peer = cx.links.number_of(peer), tag = transfer.status.tag(); "rendezvous received");
+            cx.links.queue_after_reads(peer, Control::Fin { send });
+        }
+        self.unstall(cx, id, peer);
     }
 
     /// Whether a receive goes on as if the send had been dropped. A listener's receive from any peer does,
@@ -339,12 +389,17 @@ impl Receiver {
         Some((result, buffer))
     }
 
-    /// Brings the message of a receive that owns its memory, if that receive is still there. Its future is woken
-    /// once it has only to collect the result.
-    pub fn run_owned(&mut self, cx: &mut Cx, id: OpId) {
-        let Some((slot, mut buffer)) = self.take_buffer(cx, id) else { return };
+    /// Brings the message of a receive that needs no future for that, if the receive is still there. Its future is
+    /// woken once it has only to collect the result.
+    pub fn run(&mut self, cx: &mut Cx, id: OpId) {
+        let Some((slot, mut buffer)) = self.take_buffer(cx, id) else {
+            return self.run_adopted(cx, id);
+        };
         let is_ready = match self.transfer_of(id) {
-            Some(transfer) => self.pull(cx, id, transfer, &mut buffer).is_some(),
+            Some(transfer) => {
+                let result = self.pull(cx, id, transfer, &mut buffer);
+                result.map(|result| self.end_without_future(cx, id, transfer, result)).is_some()
+            }
             None => !matches!(self.receives[id].state, ReceiveState::Posted),
         };
         self.buffers[slot] = Some(buffer);
@@ -354,13 +409,14 @@ impl Receiver {
     }
 
     /// The rendezvous message that a receive holds.
+    #[inline]
     fn transfer_of(&self, id: OpId) -> Option<TransferId> {
         self.messages[self.receives[id].matched()?].transfer()
     }
 
     /// Takes a receive's own buffer out of its slot, unless a device has it or should be given it now.
     fn take_buffer(&mut self, cx: &mut Cx, id: OpId) -> Option<(usize, Owned)> {
-        let slot = self.receives.get(id)?.buffer?;
+        let slot = self.receives.get(id)?.buffer()?;
         let mut buffer = self.buffers[slot].take()?;
         let is_readable = |&transfer: &_| self.transfers.can_read_into(cx, transfer, &mut buffer);
         let Some(transfer) = self.transfer_of(id).filter(is_readable) else {
@@ -383,14 +439,14 @@ impl Receiver {
         is_complete: bool,
     ) {
         let Some((id, send, buffer)) = self.transfers.reclaim(token, pages) else { return };
-        let Some(slot) = self.receives.get(id).and_then(|receive| receive.buffer) else {
+        let Some(slot) = self.receives.get(id).and_then(ReceiveRecord::buffer) else {
             return cx.effects.free_later([Garbage::Buffer(buffer)]);
         };
         self.buffers[slot] = Some(buffer);
         if self.transfer_of(id) == Some((peer, send)) {
             self.transfers.on_read_into(cx, (peer, send), is_complete);
         }
-        self.receives[id].mark_ready(cx, id);
+        self.mark_ready(cx, id);
     }
 
     /// Whether a device still has the pages of some receive.
@@ -398,23 +454,32 @@ impl Receiver {
         !self.transfers.lent.is_empty()
     }
 
-    /// Ends the receive of a future that has been dropped, and passes its message on.
-    pub fn cancel_receive(&mut self, cx: &mut Cx, id: OpId) {
+    /// Ends the receive of a future that has been dropped, and passes its message on. `contents` is the memory that it
+    /// borrows, if it does.
+    pub fn cancel_receive(&mut self, cx: &mut Cx, id: OpId, contents: Option<&View<'_>>) {
         let slot = self.dequeue_receive(cx, id);
-        let buffer = self.receives.remove(id).buffer.and_then(|slot| self.buffers.remove(slot));
+        let is_wanted =
+            slot.is_some_and(|slot| !cx.links[self.messages[slot].envelope.source].is_hung_up());
+        if is_wanted {
+            self.restart_transfer(cx, id, contents);
+        }
+        let buffer = self.receives.remove(id).buffer().and_then(|slot| self.buffers.remove(slot));
         cx.effects.free_later(buffer.map(Garbage::Buffer));
-        let Some(slot) = slot else { return };
-        if cx.links[self.messages[slot].envelope.source].is_hung_up() {
-            self.free_message(cx, slot);
-        } else {
-            self.restart_transfer(cx, slot);
-            self.give_back(cx, slot);
+        match slot {
+            Some(slot) if is_wanted => self.give_back(cx, slot),
+            Some(slot) => _ = self.free_message(cx, slot),
+            None => {}
         }
     }
 
-    /// Has a rendezvous message start again from its first byte, for another receive.
-    fn restart_transfer(&mut self, cx: &mut Cx, slot: usize) {
-        self.messages[slot].transfer().inspect(|&transfer| self.transfers.restart(cx, transfer));
+    /// Makes the rendezvous message that a receive holds, if it holds one, ready for another receive.
+    fn restart_transfer(&mut self, cx: &mut Cx, id: OpId, borrowed: Option<&View<'_>>) {
+        let Some(transfer) = self.transfer_of(id) else { return };
+        let owned = self.receives[id].buffer().and_then(|slot| self.buffers[slot].as_ref());
+        let owned = owned.map(|buffer| View::from(buffer.bytes()));
+        if let Err(error) = self.transfers[transfer].restart(cx, owned.as_ref().or(borrowed)) {
+            self.discard_payload(cx, transfer, error);
+        }
     }
 
     /// Fails the receives that `is_hit` accepts. One that holds a message drops it.
@@ -450,17 +515,16 @@ impl Receiver {
         }
     }
 
-    /// Whether some receive goes on without its future being polled.
     #[inline]
-    pub fn needs_polling(&self) -> bool {
-        !self.buffers.is_empty()
+    pub fn is_idle(&self) -> bool {
+        self.receives.is_empty()
     }
 
     pub fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {
         let ids =
             self.receives.select(|receive| receive.is_open() && receive.kind != ReceiveKind::Claim);
         ids.into_iter().map(|id| {
-            let begun = ", which has begun (both sides must poll)";
+            let begun = ", which has begun";
             let held =
                 self.receives[id].matched().map(|slot| self.messages[slot].envelope.pattern(0));
             let (pattern, why) = held.map_or((self.receives[id].pattern, ""), |held| (held, begun));

@@ -5,7 +5,8 @@
 //! unexpected queue, and their futures are woken. Displaced receives are matched again in the order of their
 //! posting. That happens when one of them is polled, before anything else is matched, and at the next tick.
 //!
-//! A claim keeps its message, and a collective's receives are never moved.
+//! A claim keeps its message, and a collective's receives are never moved. Nor is a receive whose send has completed,
+//! if part of the message is only in the memory that the receive borrows.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -147,9 +148,9 @@ impl Receiver {
         });
         removed.for_each(drop);
         self.match_index = Some(index);
-        for &(id, slot) in &found {
+        for &(id, _) in &found {
             self.unstall(cx, id, source);
-            self.restart_transfer(cx, slot);
+            self.restart_transfer(cx, id, None);
             self.displace(cx, id);
         }
         found.into_iter().map(|(_, slot)| slot).collect()
@@ -231,6 +232,10 @@ impl Receiver {
 
     /// The message that a receive holds, if the receive could change to another.
     fn movable_match(&self, id: OpId) -> Option<usize> {
-        self.receives.get(id).filter(|receive| receive.kind == ReceiveKind::Receive)?.matched()
+        let receive =
+            self.receives.get(id).filter(|receive| receive.kind == ReceiveKind::Receive)?;
+        let is_split = |transfer| self.transfers[transfer].needs_contents();
+        let is_fixed = receive.buffer().is_none() && self.transfer_of(id).is_some_and(is_split);
+        receive.matched().filter(|_| !is_fixed)
     }
 }

@@ -17,7 +17,7 @@ fn setup() -> (Receiver, Fixture) {
 
 fn post(receiver: &mut Receiver, cx: &mut Fixture) -> OpId {
     let waiter = cx.waiter();
-    receiver.post(cx, pattern(None), ReceiveKind::Receive, None, waiter)
+    receiver.post(cx, pattern(None), ReceiveKind::Receive, ReceiveMemory::Borrowed(100), waiter)
 }
 
 #[test]
@@ -28,7 +28,7 @@ fn long_message_starts_again_for_the_next_receive_and_ends_with_a_fin() {
     let dropped = post(receiver, cx);
     assert!(receiver.step_receive(cx, dropped, into).is_none());
     receiver.on_segment(cx, (PEER, SEND), 0, b"abc", &mut ());
-    receiver.cancel_receive(cx, dropped);
+    receiver.cancel_receive(cx, dropped, None);
 
     let next = post(receiver, cx);
     assert!(receiver.step_receive(cx, next, into).is_none());
@@ -49,7 +49,7 @@ fn later_receive_moves_up_when_an_earlier_one_is_dropped() {
         let message = receiver.admit(cx, PEER, descriptor(0, tag, 0).header, 0, Credit::eager(0));
         receiver.on_eager(cx, message.unwrap().unwrap(), &[], &mut ());
     }
-    receiver.cancel_receive(cx, first);
+    receiver.cancel_receive(cx, first, None);
     receiver.rematch_displaced(cx);
     assert_eq!(
         receiver.step_receive(cx, second, &mut Fitted::default()).unwrap().unwrap().tag(),

@@ -2,31 +2,45 @@
 //!
 //! | The sender's bytes | The transport | How they come |
 //! | --- | --- | --- |
-//! | borrowed | any | CTS and segments |
+//! | anything | any | CTS and segments |
 //! | a pool buffer | `Direct` | one copy from mapped memory |
 //! | a pool buffer | `Offload` | reads by the device, straight into a pool buffer if the receive has one |
-//! | on its heap | `Direct` | segments while they come, then one copy by the kernel |
+//! | contiguous on its heap | `Direct` | segments while they come, then one copy by the kernel |
 //!
 //! Two processes that copy through a ring at once are up to twice as fast as the kernel's one copy, so the kernel's is
 //! kept for a sender that is busy or has no core. A copy that fails falls back on segments.
 
+use std::ops::{Index, IndexMut};
+use std::time::Duration;
+
 use foldhash::HashMap;
 use slab::Slab;
+use telpher_datatype::View;
 
+use super::backlog::Backlog;
 use crate::memory::{Owned, Pages, Shape};
 use crate::peer::PeerId;
-use crate::protocol::cx::{Cx, Reassembly};
+use crate::protocol::cx::{Cx, Reassembly, UnpolledAt};
 use crate::protocol::data::Destination;
 use crate::protocol::table::OpId;
 use crate::protocol::wire::{Control, RemoteBuffer};
 use crate::transport::{Remote, Token};
-use crate::{Result, Status};
+use crate::{Error, Result, Status};
 
 /// How much one direct copy moves: long enough to hide the cost of a system call.
 const DIRECT_PIECE: usize = 256 << 10;
 
 /// The same for a destination with gaps, which needs a second copy: short enough to stay in the cache.
 const STAGED_PIECE: usize = 32 << 10;
+
+/// Segments are given up after this long without an event, and a nanosecond more for each `BYTES_PER_NANOSECOND` that
+/// have yet to come. The first is a few segments' time. The second is about a third of what the kernel's copy then adds.
+pub(super) const SHORTEST_LULL: Duration = Duration::from_micros(3);
+const BYTES_PER_NANOSECOND: usize = 100;
+
+/// A message that has lost this many receives is gathered in a backlog, and handed to the next in one poll. One retry
+/// is likely to be patient, but a `select!` loop would start the message again for ever.
+const MAX_RESTARTS: u8 = 2;
 
 const EXISTS: &str = "a rendezvous message has a transfer";
 
@@ -47,11 +61,19 @@ pub(super) struct Transfers {
 pub(super) struct Transfer {
     /// The message's slot.
     pub message: usize,
-    status: Status,
+    pub status: Status,
     pub buffer: Option<RemoteBuffer>,
-    pub reassembly: Reassembly,
+    reassembly: Reassembly,
+    /// While there is one, whatever arrives goes there.
+    backlog: Option<Backlog>,
     /// The destination of its present receive has accepted the message.
     pub is_prepared: bool,
+    /// The runtime fills the backlog, until the receive's future next steps.
+    pub is_adopted: bool,
+    pub unpolled_at: UnpolledAt,
+    /// Its FIN has been queued, so the sender may no longer have the bytes.
+    pub is_acknowledged: bool,
+    restarts: u8,
     heap_read: HeapRead,
 }
 
@@ -83,27 +105,55 @@ impl Transfers {
         self.records.get_mut(*self.slots.get(&id)?)
     }
 
-    pub fn remove(&mut self, cx: &mut Cx, id: TransferId) {
-        let slot = self.slots.remove(&id).expect(EXISTS);
-        self.records.remove(slot).reassembly.restart(&mut cx.scratch);
-    }
-
-    /// Forgets what has arrived, so that another receive gets the message from its first byte.
-    pub fn restart(&mut self, cx: &mut Cx, id: TransferId) {
-        let transfer = self.get_mut(id).expect(EXISTS);
-        transfer.is_prepared = false;
-        transfer.reassembly.restart(&mut cx.scratch);
+    /// Returns whether its sender still waits for a FIN.
+    pub fn remove(&mut self, cx: &mut Cx, id: TransferId) -> bool {
+        let mut transfer = self.records.remove(self.slots.remove(&id).expect(EXISTS));
+        self.awaiting_segments.pop_if(|last| *last == id);
+        cx.unpolled.remove(&mut transfer.unpolled_at);
+        transfer.forget_bytes(cx);
+        !transfer.is_acknowledged
     }
 
     /// Moves what has arrived into the receive's memory, and asks for more.
     pub fn pull(&mut self, cx: &mut Cx, id: TransferId, into: &mut dyn Destination) -> Pull {
-        let (peer, transfer) = (id.0, &mut self.records[self.slots[&id]]);
+        let transfer = &mut self[id];
+        cx.unpolled.remove(&mut transfer.unpolled_at);
         if !transfer.is_prepared
             && let Err(error) = into.prepare(&transfer.status)
         {
             return Pull::Done(Err(error));
         }
-        transfer.is_prepared = true;
+        (transfer.is_prepared, transfer.is_adopted) = (true, false);
+        let is_gathered = transfer.restarts >= MAX_RESTARTS && transfer.open_backlog(cx);
+        if is_gathered {
+            let pull = self.fill_backlog(cx, id);
+            let Pull::Done(Ok(())) = pull else { return pull };
+        }
+        let transfer = &mut self[id];
+        if let Some(backlog) = &mut transfer.backlog {
+            if !backlog.deliver(cx, transfer.reassembly.arrived(), into) {
+                if is_gathered {
+                    cx.budget.request_continuation();
+                }
+                return Pull::OutOfBudget;
+            } else if transfer.reassembly.is_complete() {
+                return Pull::Done(Ok(()));
+            }
+            transfer.backlog.take().into_iter().for_each(|backlog| backlog.free(cx));
+        }
+        self.fetch(cx, id, into)
+    }
+
+    /// As [`pull`](Self::pull), into the backlog that the transfer has.
+    pub fn fill_backlog(&mut self, cx: &mut Cx, id: TransferId) -> Pull {
+        let mut backlog = self[id].backlog.take().expect("it has been opened");
+        let pull = self.fetch(cx, id, &mut &mut backlog.bytes[..]);
+        self[id].backlog = Some(backlog);
+        pull
+    }
+
+    fn fetch(&mut self, cx: &mut Cx, id: TransferId, into: &mut dyn Destination) -> Pull {
+        let (peer, transfer) = (id.0, &mut self.records[self.slots[&id]]);
         cx.budget.spend_bytes(transfer.reassembly.deliver(into, &mut cx.scratch));
         if transfer.buffer.is_some_and(|it| it.is_heap)
             && transfer.heap_read == HeapRead::NotConsidered
@@ -119,34 +169,47 @@ impl Transfers {
             }
             Some(from) => transfer.copy(cx, peer, from, into).unwrap_or_else(|| {
                 transfer.buffer = None;
+                cx.links.queue_control(peer, Control::Unreadable { send: id.1 });
                 transfer.send_cts(cx, id)
             }),
             None => transfer.send_cts(cx, id),
         }
     }
 
-    /// Has transfers stop waiting for segments, and read their senders' heaps: all of them if this side `is_idle`,
-    /// and otherwise those that have not moved since the last call. `on_stop` gets each one's message.
-    pub fn stop_awaiting_segments(&mut self, is_idle: bool, mut on_stop: impl FnMut(usize)) {
-        self.awaiting_segments.retain(|id| {
-            let Some(&slot) = self.slots.get(id) else { return false };
-            let transfer = &mut self.records[slot];
-            let now = HeapRead::Postponed(Some(transfer.reassembly.arrived()));
-            let has_moved = !is_idle && transfer.heap_read != now;
-            transfer.heap_read = if has_moved { now } else { HeapRead::Chosen };
-            if !has_moved {
-                on_stop(transfer.message);
-            }
-            has_moved
-        });
+    /// Has the transfer at `index` of `awaiting_segments` read its sender's heap instead: if `lull` is long for it or,
+    /// without one, if it has not moved since the last such call. Returns its message if so.
+    pub fn stop_awaiting_segments(
+        &mut self,
+        index: usize,
+        lull: Option<Duration>,
+    ) -> Option<usize> {
+        let transfer =
+            self.slots.get(&self.awaiting_segments[index]).map(|&it| &mut self.records[it]);
+        let Some(transfer) = transfer.filter(|it| !it.is_acknowledged) else {
+            self.awaiting_segments.swap_remove(index);
+            return None;
+        };
+        let arrived = transfer.reassembly.arrived();
+        let more = (transfer.status.len() - arrived) / BYTES_PER_NANOSECOND;
+        let now = HeapRead::Postponed(Some(arrived));
+        let waits = match lull {
+            Some(lull) => lull < SHORTEST_LULL + Duration::from_nanos(more as u64),
+            None => std::mem::replace(&mut transfer.heap_read, now) != now,
+        };
+        (!waits).then(|| {
+            self.awaiting_segments.swap_remove(index);
+            transfer.heap_read = HeapRead::Chosen;
+            transfer.message
+        })
     }
 
     /// Whether the device can read the whole message straight into `buffer`, and nothing else has been tried.
     pub fn can_read_into(&self, cx: &mut Cx, id: TransferId, buffer: &mut Owned) -> bool {
         let peer = id.0;
-        let Transfer { status, buffer: from, is_prepared, .. } = self.records[self.slots[&id]];
+        let Transfer { status, buffer: from, is_prepared, ref backlog, .. } = self[id];
         from.is_some()
             && !is_prepared
+            && backlog.is_none()
             && !status.is_empty()
             && !cx.links[peer].has_ended()
             && cx.links.transport(peer).offload().is_some()
@@ -162,7 +225,7 @@ impl Transfers {
         id @ (peer, send): TransferId,
         buffer: Owned,
     ) -> Result<(), Owned> {
-        let Transfer { status, buffer: Some(from), .. } = self.records[self.slots[&id]] else {
+        let Transfer { status, buffer: Some(from), .. } = self[id] else {
             return Err(buffer);
         };
         let (pages, shape) = buffer.into_pages();
@@ -188,7 +251,11 @@ impl Transfers {
 
     /// Notes the end of the read. One that has failed is not tried again, since the link is about to be lost.
     pub fn on_read_into(&mut self, cx: &mut Cx, id: TransferId, is_complete: bool) {
-        let transfer = self.get_mut(id).expect(EXISTS);
+        let transfer = &mut self[id];
+        // The receive has lost the message and got it back, and another has begun on it in between.
+        if transfer.backlog.is_some() {
+            return;
+        }
         transfer.is_prepared = true;
         if is_complete {
             transfer.reassembly.skip(transfer.status.len());
@@ -197,10 +264,98 @@ impl Transfers {
     }
 }
 
+impl Index<TransferId> for Transfers {
+    type Output = Transfer;
+
+    fn index(&self, id: TransferId) -> &Transfer {
+        &self.records[*self.slots.get(&id).expect(EXISTS)]
+    }
+}
+
+impl IndexMut<TransferId> for Transfers {
+    fn index_mut(&mut self, id: TransferId) -> &mut Transfer {
+        self.get_mut(id).expect(EXISTS)
+    }
+}
+
 impl Transfer {
     pub fn new(message: usize, status: Status, buffer: Option<RemoteBuffer>) -> Self {
-        let (reassembly, heap_read) = (Reassembly::new(status.len()), HeapRead::NotConsidered);
-        Self { message, status, buffer, reassembly, is_prepared: false, heap_read }
+        Self {
+            message,
+            status,
+            buffer,
+            reassembly: Reassembly::new(status.len()),
+            backlog: None,
+            is_prepared: false,
+            is_adopted: false,
+            unpolled_at: UnpolledAt::default(),
+            is_acknowledged: false,
+            restarts: 0,
+            heap_read: HeapRead::NotConsidered,
+        }
+    }
+
+    /// Whether its present receive, or the runtime for that, has begun to take it.
+    pub fn has_begun(&self) -> bool {
+        self.is_prepared || self.is_adopted
+    }
+
+    /// Takes a segment. `into` is the receive's memory, if that can be written now.
+    pub fn accept(
+        &mut self,
+        cx: &mut Cx,
+        offset: usize,
+        bytes: &[u8],
+        into: Option<&mut dyn Destination>,
+    ) {
+        if let Some(backlog) = &mut self.backlog {
+            let into = &mut &mut backlog.bytes[..];
+            return self.reassembly.accept(offset, bytes, Some(into), &mut cx.scratch);
+        } else if into.is_none() && self.is_prepared {
+            // The receive's own poll would take the next segment without the extra copy.
+            cx.budget.request_yield();
+        }
+        self.reassembly.accept(offset, bytes, into, &mut cx.scratch);
+    }
+
+    /// Makes sure that it has a backlog. Returns `false` if there is no memory for one.
+    pub fn open_backlog(&mut self, cx: &mut Cx) -> bool {
+        if self.backlog.is_none() {
+            self.backlog = Backlog::new(cx, self.status.len(), self.reassembly.delivered());
+            if let Some(backlog) = &mut self.backlog {
+                self.reassembly.deliver(&mut &mut backlog.bytes[..], &mut cx.scratch);
+            }
+        }
+        self.backlog.is_some()
+    }
+
+    /// Whether the only copy of some of its bytes is in the memory of its present receive.
+    pub fn needs_contents(&self) -> bool {
+        self.is_acknowledged && !self.backlog.as_ref().is_some_and(Backlog::is_whole)
+    }
+
+    /// Lets another receive get the message from its first byte. `contents` is the memory of the present one.
+    pub fn restart(&mut self, cx: &mut Cx, contents: Option<&View<'_>>) -> Result<()> {
+        cx.unpolled.remove(&mut self.unpolled_at);
+        self.restarts = self.restarts.saturating_add(self.has_begun().into());
+        (self.is_prepared, self.is_adopted) = (false, false);
+        if self.needs_contents() {
+            self.open_backlog(cx);
+            let (Some(backlog), Some(contents)) = (&mut self.backlog, contents) else {
+                return Err(Error::out_of_memory(format!("keep {}", self.status)));
+            };
+            backlog.take_back(contents);
+        }
+        match self.backlog.as_mut().filter(|backlog| backlog.is_whole()) {
+            Some(backlog) => backlog.rewind(),
+            None => self.forget_bytes(cx),
+        }
+        Ok(())
+    }
+
+    fn forget_bytes(&mut self, cx: &mut Cx) {
+        self.backlog.take().into_iter().for_each(|backlog| backlog.free(cx));
+        self.reassembly.restart(&mut cx.scratch);
     }
 
     /// Asks the sender for more segments, if enough of the last have arrived.

@@ -33,7 +33,7 @@ impl Sender {
     /// Whether the send still depends on its future for its bytes.
     pub fn needs_source(&self, id: OpId) -> bool {
         let send = &self.sends[id];
-        send.copy.is_none() && matches!(send.state, SendState::Queued | SendState::AwaitingFin)
+        send.copy.is_none() && matches!(send.state, SendState::Queued(_) | SendState::AwaitingFin)
     }
 
     /// Takes over a charged send that no longer needs its future. If the send has already ended, this gives its result.

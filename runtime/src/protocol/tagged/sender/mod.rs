@@ -3,6 +3,7 @@
 //! An eager message leaves at once if there is credit and room. Otherwise a copy of it waits in its link's send queue,
 //! as does the RTS of a long message. So a send that is never polled again holds up no other.
 
+mod adopted;
 mod detached;
 mod rendezvous;
 #[cfg(test)]
@@ -12,9 +13,9 @@ use dlv_list::Index;
 use slab::Slab;
 
 use crate::config::Settings;
-use crate::memory::Owned;
+use crate::memory::{Address, Owned};
 use crate::peer::PeerId;
-use crate::protocol::cx::{Cx, Garbage, Payload, Waiter};
+use crate::protocol::cx::{Cx, Garbage, Payload, UnpolledAt, Waiter};
 use crate::protocol::data::Source;
 use crate::protocol::link::Link;
 use crate::protocol::report::Pending;
@@ -52,28 +53,41 @@ struct SendRecord {
     /// `None` once the send is detached, or its future has been dropped.
     waiter: Option<Waiter>,
     state: SendState,
-    /// Its place in its link's send queue, while it is `Queued`.
-    queued_at: Option<Index<OpId>>,
     /// The copy of a queued eager message, whose byte credit is already spent.
     copy: Option<Payload>,
     /// Its slot in `buffers`, if it owns its bytes.
     buffer: Option<usize>,
+    /// Where its bytes are, if it borrows them and the kernel may read them.
+    address: Option<Address>,
+    /// The runtime sends its segments from that address, until its future next steps.
+    is_adopted: bool,
+    unpolled_at: UnpolledAt,
     /// What it counts against the budget, if it is a buffered send.
     charge: usize,
     /// The offset of the next segment, the most that this has been, and how far the receiver has cleared it to go.
     sent: usize,
     furthest: usize,
     cleared: usize,
-    /// The receiver has the buffer's address, and may be reading it.
-    is_exposed: bool,
+    exposure: Exposure,
     /// Its place among the operations that wait for room on the link.
     stalled_at: Option<Index<OpRef>>,
     /// Nothing is lost if the peer closes without it.
     is_dispensable: bool,
 }
 
+/// Whether the receiver has the address of a send's bytes, and may be reading them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Exposure {
+    None,
+    /// The send owns them, and keeps them until the FIN.
+    Kept,
+    /// The send borrows them, and withdraws them if it ends without a FIN.
+    Lent,
+}
+
 enum SendState {
-    Queued,
+    /// It has this place in its link's send queue.
+    Queued(Index<OpId>),
     /// Its RTS has left.
     AwaitingFin,
     /// It has failed, but keeps its buffer until the receiver's FIN.
@@ -166,20 +180,22 @@ impl Sender {
         let id = self.sends.insert(SendRecord {
             desc,
             waiter,
-            state: error.map_or(SendState::Queued, |error| SendState::Done(Err(error.into()))),
-            queued_at: None,
+            state: SendState::Done(error.map_or(Ok(()), |error| Err(error.into()))),
             copy: is_copied.then(copy),
             buffer: None,
+            address: None,
+            is_adopted: false,
+            unpolled_at: UnpolledAt::default(),
             charge: 0,
             sent: 0,
             furthest: 0,
             cleared: 0,
-            is_exposed: false,
+            exposure: Exposure::None,
             stalled_at: None,
             is_dispensable: false,
         });
         if link.is_open() {
-            self.sends[id].queued_at = Some(link.queue_mut(lane).push_back(id));
+            self.sends[id].state = SendState::Queued(link.queue_mut(lane).push_back(id));
             cx.links.schedule(peer);
         } else if let Some(waiter) = waiter {
             cx.waiters.notify(waiter);
@@ -258,7 +274,11 @@ impl Sender {
 
     /// Lets a borrowed send go on. Its record is gone once this returns its result.
     pub fn step_send(&mut self, cx: &mut Cx, id: OpId, source: &impl Source) -> Option<Result<()>> {
+        let send = &mut self.sends[id];
+        send.is_adopted = false;
+        cx.unpolled.remove(&mut send.unpolled_at);
         self.send_segments(cx, id, source);
+        self.withdraw_if_done(cx, id);
         self.step_owned_send(id).map(|(result, _)| result)
     }
 
@@ -280,6 +300,7 @@ impl Sender {
     /// Withdraws the send of a future that has been dropped.
     pub fn cancel_send(&mut self, cx: &mut Cx, id: OpId) {
         self.fail(cx, id, Error::Closed);
+        self.withdraw_if_done(cx, id);
         if self.discard(cx, id).is_none() {
             self.sends[id].waiter = None;
         }
@@ -290,18 +311,18 @@ impl Sender {
         let send = &mut self.sends[id];
         let SendDescriptor { peer, header, len, .. } = send.desc;
         match send.state {
-            SendState::Queued => {
+            SendState::Queued(place) => {
                 let queue = cx.links[peer].queue_mut(header.context.lane());
-                send.queued_at.map(|place| queue.remove(place));
+                queue.remove(place);
                 if let Some(copy) = send.copy.take() {
                     queue.add_credit(Credit { messages: 0, ..Credit::eager(len) });
                     copy.recycle(&mut cx.scratch);
                 }
             }
             SendState::AwaitingFin => {
-                cx.links
-                    .queue_control(peer, Control::Cancel { send: id, needs_fin: send.is_exposed });
-                if send.is_exposed {
+                let needs_fin = send.exposure == Exposure::Kept;
+                cx.links.queue_control(peer, Control::Cancel { send: id, needs_fin });
+                if needs_fin {
                     return send.state = SendState::Cancelling(Box::new(error));
                 }
             }
@@ -310,11 +331,12 @@ impl Sender {
         self.finish(cx, id, Err(error));
     }
 
-    /// Completes a send that is in no queue, and whose memory the receiver no longer reads.
+    /// Completes a send that is in no queue, and whose own buffer the receiver no longer reads.
     fn finish(&mut self, cx: &mut Cx, id: OpId, result: Result<()>) {
         let send = &mut self.sends[id];
-        let (peer, state) = (send.desc.peer, std::mem::replace(&mut send.state, SendState::Queued));
-        if !matches!(state, SendState::Queued) {
+        let (peer, state) =
+            (send.desc.peer, std::mem::replace(&mut send.state, SendState::Done(Ok(()))));
+        if !matches!(state, SendState::Queued(_)) {
             self.peers.or_default(peer).awaiting_fin -= 1;
         }
         send.state = match state {
@@ -322,6 +344,7 @@ impl Sender {
             _ => SendState::Done(result.map_err(Box::new)),
         };
         cx.links[peer].unstall(&mut send.stalled_at);
+        cx.unpolled.remove(&mut send.unpolled_at);
         let (charge, is_dispensable) = (std::mem::take(&mut send.charge), send.is_dispensable);
         self.buffered_bytes -= charge;
         if let Some(waiter) = send.waiter {
@@ -368,19 +391,26 @@ impl Sender {
         self.peers.get(peer).map_or(0, |sends| sends.awaiting_fin)
     }
 
-    /// Whether some send goes on without its future being polled.
+    /// Whether some send that has completed for its caller has yet to be delivered.
     #[inline]
-    pub fn needs_polling(&self) -> bool {
-        self.buffered_bytes > 0 || !self.buffers.is_empty()
+    pub fn has_detached(&self) -> bool {
+        self.buffered_bytes > 0
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.sends.is_empty()
     }
 
     pub fn pending(&self, cx: &Cx) -> impl Iterator<Item = (OpRef, Pending)> {
         self.sends.select(|send| !send.is_done()).into_iter().map(|id| {
             let SendDescriptor { peer, header, .. } = self.sends[id].desc;
             let why = match self.sends[id].state {
-                SendState::Queued if !cx.links.has_connected(peer) => ", which waits for the link",
-                SendState::Queued if cx.links[peer].is_full() => ", which waits for it to poll",
-                SendState::Queued => ", which waits for it to receive earlier messages",
+                SendState::Queued(_) if !cx.links.has_connected(peer) => {
+                    ", which waits for the link"
+                }
+                SendState::Queued(_) if cx.links[peer].is_full() => ", which waits for it to poll",
+                SendState::Queued(_) => ", which waits for it to receive earlier messages",
                 _ => ", which it has not received",
             };
             let envelope = Envelope { context: header.context, source: peer, tag: header.tag };

@@ -1,6 +1,6 @@
 //! The sender's side of a long or synchronous message: RTS, then segments for each CTS, until the FIN.
 
-use super::{SendDescriptor, SendState, Sender};
+use super::{Exposure, SendDescriptor, SendState, Sender};
 use crate::memory::Owned;
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, log};
@@ -17,13 +17,14 @@ impl Sender {
     /// Returns `false` if there is no room.
     pub(super) fn send_rts(&mut self, cx: &mut Cx, id: OpId) -> bool {
         let SendDescriptor { peer, header, len, replayable, .. } = self.sends[id].desc;
-        let buffer = self.expose(cx, id);
+        let (buffer, exposure) = self.expose(cx, id).unzip();
+        let exposure = exposure.unwrap_or(Exposure::None);
         let rts = Control::Rts { header, send: id, len, buffer };
         if !cx.links.send_control(&mut cx.budget, peer, &rts) {
             return false;
         }
         let (send, to_peer) = (&mut self.sends[id], self.peers.or_default(peer));
-        (send.state, send.is_exposed) = (SendState::AwaitingFin, buffer.is_some());
+        (send.state, send.exposure) = (SendState::AwaitingFin, exposure);
         to_peer.awaiting_fin += 1;
         cx.links[peer].stats_mut().rendezvous_sent += 1;
         let (peer, is_offered) = (cx.links[peer].number(), buffer.is_some());
@@ -36,24 +37,33 @@ impl Sender {
         true
     }
 
-    /// The address at which the receiver can read the send's own buffer, if it can.
-    fn expose(&self, cx: &mut Cx, id: OpId) -> Option<RemoteBuffer> {
-        let buffer = self.buffers[self.sends[id].buffer?].as_ref()?;
-        let peer = self.sends[id].desc.peer;
+    /// The address at which the receiver can read the send's bytes, if it can.
+    fn expose(&self, cx: &mut Cx, id: OpId) -> Option<(RemoteBuffer, Exposure)> {
+        let (send, peer) = (&self.sends[id], self.sends[id].desc.peer);
+        let Some(slot) = send.buffer else {
+            let at = cx.links.transport(peer).lend(peer, send.address.as_ref()?.contiguous()?)?;
+            return Some((RemoteBuffer { at, is_heap: true }, Exposure::Lent));
+        };
+        let buffer = self.buffers[slot].as_ref()?;
         let at = match buffer.pages() {
             Some(pages) => cx.links.transport(peer).expose(peer, pages)?,
             None => cx.links.transport(peer).expose_heap(peer, buffer.bytes())?,
         };
-        Some(RemoteBuffer { at, is_heap: buffer.pages().is_none() })
+        Some((RemoteBuffer { at, is_heap: buffer.pages().is_none() }, Exposure::Kept))
     }
 
     /// Gives a send its bytes for good, so that it goes on without its future being polled.
     pub fn give_buffer(&mut self, cx: &mut Cx, id: OpId, buffer: Owned) {
         self.sends[id].buffer = Some(self.buffers.insert(Some(buffer)));
+        self.expose_late(cx, id);
+    }
+
+    /// Tells the receiver of bytes that have become readable, if the RTS has already left.
+    pub(super) fn expose_late(&mut self, cx: &mut Cx, id: OpId) {
         if matches!(self.sends[id].state, SendState::AwaitingFin) {
-            if let Some(buffer) = self.expose(cx, id) {
+            if let Some((buffer, exposure)) = self.expose(cx, id) {
                 let send = &mut self.sends[id];
-                send.is_exposed = true;
+                send.exposure = exposure;
                 cx.links.queue_control(send.desc.peer, Control::LateBuffer { send: id, buffer });
             }
             self.mark_ready(cx, id);
@@ -118,10 +128,14 @@ impl Sender {
         }
     }
 
-    /// Sends the segments of a send that owns its bytes, if it is still there.
-    pub fn run_owned(&mut self, cx: &mut Cx, id: OpId) {
-        let Some(slot) = self.sends.get(id).and_then(|send| send.buffer) else { return };
-        if let Some(buffer) = self.buffers[slot].take() {
+    /// Sends the segments of a send that needs no future for that, if it is still there.
+    pub fn run(&mut self, cx: &mut Cx, id: OpId) {
+        let Some(send) = self.sends.get(id) else { return };
+        if send.is_adopted {
+            self.run_adopted(cx, id);
+        } else if let Some(slot) = send.buffer
+            && let Some(buffer) = self.buffers[slot].take()
+        {
             self.send_segments(cx, id, &buffer);
             self.buffers[slot] = Some(buffer);
         }
@@ -133,8 +147,17 @@ impl Sender {
         self.mark_ready(cx, id);
     }
 
-    fn mark_ready(&self, cx: &mut Cx, id: OpId) {
-        cx.mark_ready(OpRef::Send(id), self.sends[id].buffer.is_some(), self.sends[id].waiter);
+    pub(super) fn mark_ready(&mut self, cx: &mut Cx, id: OpId) {
+        let send = &mut self.sends[id];
+        if send.buffer.is_some() || send.is_adopted {
+            cx.run_soon(OpRef::Send(id));
+        } else if let Some(waiter) = send.waiter {
+            cx.waiters.notify(waiter);
+            // The receiver of lent bytes reads them itself when segments stop coming, which saves two copies.
+            if send.address.is_some() && send.exposure == Exposure::None {
+                cx.unpolled.add(OpRef::Send(id), waiter.id, &mut send.unpolled_at);
+            }
+        }
     }
 
     /// Completes a send that its receiver has finished with, or has declined.
@@ -144,6 +167,7 @@ impl Sender {
             && matches!(send.state, SendState::AwaitingFin | SendState::Cancelling(_))
         {
             log!(cx, TRACE, peer = cx.links.number_of(peer), tag = send.desc.header.tag; "acknowledged");
+            self.sends[id].exposure = Exposure::None;
             self.finish(cx, id, result);
         }
     }

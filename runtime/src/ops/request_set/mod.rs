@@ -1,0 +1,238 @@
+//! Many sends and receives under one future. Each is posted when it is added, and all share one waiter in the core.
+
+mod operation;
+mod slots;
+
+use std::task::{Context, Poll, ready};
+use std::{mem, ptr};
+
+use telpher_datatype::{View, ViewMut};
+
+use self::operation::SetOp;
+use self::slots::MemberData;
+pub(crate) use self::slots::{RequestSlots, TakenBuffer};
+use super::{Channel, Shared};
+use crate::driver::OpFuture;
+use crate::memory::Owned;
+use crate::protocol::{ContextId, Pattern, ReceiveKind, ReceiveMemory, SendDescriptor};
+use crate::{Error, Result, Status};
+
+/// The state behind [`Requests`](crate::Requests).
+pub(crate) struct RequestSet<'a> {
+    shared: &'a Shared,
+    /// This side's rank in its context.
+    rank: usize,
+    future: OpFuture<'a, SetOp<'a>>,
+    added: usize,
+}
+
+impl<'a> RequestSet<'a> {
+    pub fn new(shared: &'a Shared, context: ContextId, rank: usize) -> Self {
+        let Shared { endpoint, spare_request_slots, .. } = shared;
+        let waiter = endpoint.with(|core| core.waiters().add_set());
+        let slots = spare_request_slots.take().recycle();
+        let members = SetOp { context, waiter, slots, wants_all: false };
+        Self { shared, rank, future: OpFuture::resume(endpoint, members, waiter), added: 0 }
+    }
+
+    #[inline]
+    pub fn send(&mut self, to: &Channel, tag: u64, data: impl Into<View<'a>>) -> usize {
+        let view = data.into();
+        let desc = to.descriptor(tag, view.signature(), view.len());
+        if let Some(bytes) = view.as_bytes().filter(|_| self.has(to))
+            && self.shared.endpoint.with(
+                #[inline(always)]
+                move |core| core.try_send(&desc, &bytes),
+            )
+        {
+            let (index, status) = (self.next_index(), self.status(&desc));
+            self.future.operation.slots.succeed(index, status, None);
+            return index;
+        }
+        self.post_send(to, tag, view, false)
+    }
+
+    #[inline(never)]
+    pub fn post_send(
+        &mut self,
+        to: &Channel,
+        tag: u64,
+        view: View<'a>,
+        synchronous: bool,
+    ) -> usize {
+        let desc =
+            SendDescriptor { synchronous, ..to.descriptor(tag, view.signature(), view.len()) };
+        let (index, status, is_ours) = (self.next_index(), self.status(&desc), self.has(to));
+        let SetOp { slots, waiter, .. } = &mut self.future.operation;
+        if !is_ours {
+            slots.fail(index, Error::ForeignPeer, None);
+            return index;
+        }
+        self.shared.endpoint.with(|core| {
+            if core.try_send(&desc, &view) {
+                return slots.succeed(index, status, None);
+            }
+            let id = core.post_send(desc, &view, slots.next_waiter(*waiter));
+            core.give_address(id, &view);
+            slots.insert(index, || MemberData::Send(view, status)).id = id;
+        });
+        index
+    }
+
+    pub fn send_owned(&mut self, to: &Channel, tag: u64, buffer: Owned) -> usize {
+        let desc = to.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
+        let (index, status, is_ours) = (self.next_index(), self.status(&desc), self.has(to));
+        let SetOp { slots, waiter, .. } = &mut self.future.operation;
+        let waiter = slots.next_waiter(*waiter);
+        if !is_ours || self.shared.endpoint.with(|core| core.try_send(&desc, &buffer)) {
+            slots.insert(index, || MemberData::OwnedSend(Some(buffer), status));
+            slots.complete(waiter.index, is_ours.then_some(status).ok_or(Error::ForeignPeer));
+            return index;
+        }
+        let member = slots.insert(index, || MemberData::OwnedSend(None, status));
+        self.shared.endpoint.with(|core| {
+            member.id = core.post_send(desc, &buffer, waiter);
+            core.give_buffer(member.id, buffer);
+        });
+        index
+    }
+
+    #[inline]
+    pub fn recv(
+        &mut self,
+        from: &Channel,
+        tag: Option<u64>,
+        into: impl Into<ViewMut<'a>>,
+    ) -> usize {
+        match self.has(from) {
+            true => self.post_recv(from.mailbox(tag).pattern, into),
+            false => self.refuse(MemberData::Receive(into.into())),
+        }
+    }
+
+    pub fn recv_any(&mut self, tag: Option<u64>, into: impl Into<ViewMut<'a>>) -> usize {
+        self.post_recv(Pattern { context: self.future.operation.context, source: None, tag }, into)
+    }
+
+    pub fn recv_owned(&mut self, from: &Channel, tag: Option<u64>, buffer: Owned) -> usize {
+        if !self.has(from) {
+            return self.refuse(MemberData::OwnedReceive(Some(buffer)));
+        }
+        let (index, SetOp { slots, waiter, .. }) = (self.next_index(), &mut self.future.operation);
+        let (pattern, waiter) = (from.mailbox(tag).pattern, slots.next_waiter(*waiter));
+        slots.insert(index, || MemberData::OwnedReceive(None)).id =
+            self.shared.endpoint.with(|core| core.post_owned_receive(pattern, buffer, waiter));
+        index
+    }
+
+    /// The number of members that have not been reported.
+    pub fn len(&self) -> usize {
+        self.future.operation.slots.unreported()
+    }
+
+    /// Waits for all members, or for the first failure.
+    #[inline]
+    pub fn poll_all(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        if !self.begin_wait(true) {
+            ready!(self.future.poll_output(cx));
+        }
+        Poll::Ready(self.future.operation.slots.report_all())
+    }
+
+    /// Waits for the next completion, and returns its index and result.
+    #[inline]
+    pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<(usize, Result<Status>)>> {
+        if !self.begin_wait(false) {
+            ready!(self.future.poll_output(cx));
+        }
+        Poll::Ready(self.future.operation.slots.report())
+    }
+
+    /// As [`poll_all`](Self::poll_all), but returns `None` where that would wait.
+    pub fn try_all(&mut self) -> Option<Result<()>> {
+        self.try_until(true).then(|| self.future.operation.slots.report_all())
+    }
+
+    /// As [`poll_next`](Self::poll_next), but returns `None` where that would wait.
+    pub fn try_next(&mut self) -> Option<(usize, Result<Status>)> {
+        self.try_until(false).then(|| self.future.operation.slots.report())?
+    }
+
+    /// Takes the buffer of a member that has been reported, if `convert` accepts it.
+    pub fn take<B>(
+        &mut self,
+        index: usize,
+        convert: impl FnOnce(TakenBuffer<'a>) -> Result<B, TakenBuffer<'a>>,
+    ) -> Option<B> {
+        self.future.operation.slots.take(index, convert)
+    }
+
+    fn try_until(&mut self, wants_all: bool) -> bool {
+        self.begin_wait(wants_all) || self.future.try_output().is_some()
+    }
+
+    /// Returns whether the wait is already over.
+    #[inline]
+    fn begin_wait(&mut self, wants_all: bool) -> bool {
+        self.future.operation.wants_all = wants_all;
+        self.future.operation.slots.drop_sent_buffers();
+        self.future.operation.is_satisfied()
+    }
+
+    #[inline(always)]
+    fn has(&self, channel: &Channel) -> bool {
+        ptr::eq(self.shared, &*channel.shared) && self.future.operation.context == channel.context
+    }
+
+    #[inline(always)]
+    fn status(&self, desc: &SendDescriptor) -> Status {
+        Status::new(self.rank, desc.header.tag, desc.len, desc.header.signature)
+    }
+
+    /// Adds a receive from a peer that the set does not have.
+    #[cold]
+    fn refuse(&mut self, data: MemberData<'a>) -> usize {
+        let (index, SetOp { slots, waiter, .. }) = (self.next_index(), &mut self.future.operation);
+        let number = slots.next_waiter(*waiter).index;
+        slots.insert(index, || data);
+        slots.complete(number, Err(Error::ForeignPeer));
+        index
+    }
+
+    /// The view is built last, and directly in its slot. Moving a view that has just been written stalls the processor
+    /// for longer than the rest of this function takes.
+    #[inline(always)]
+    fn post_recv(&mut self, pattern: Pattern, into: impl Into<ViewMut<'a>>) -> usize {
+        let (index, SetOp { slots, waiter, .. }) = (self.next_index(), &mut self.future.operation);
+        let (waiter, mut capacity) = (slots.next_waiter(*waiter), 0);
+        let member = slots.insert(index, || {
+            let into = into.into();
+            capacity = into.len();
+            MemberData::Receive(into)
+        });
+        let memory = ReceiveMemory::Borrowed(capacity);
+        self.shared.endpoint.with(
+            #[inline(always)]
+            move |core| {
+                member.id = core.post_receive(pattern, ReceiveKind::Receive, memory, waiter)
+            },
+        );
+        index
+    }
+
+    #[inline(always)]
+    fn next_index(&mut self) -> usize {
+        self.added += 1;
+        self.added - 1
+    }
+}
+
+impl Drop for RequestSet<'_> {
+    fn drop(&mut self) {
+        self.future.cancel();
+        let slots = mem::take(&mut self.future.operation.slots);
+        if slots.is_worth_keeping() {
+            self.shared.spare_request_slots.give(slots.recycle());
+        }
+    }
+}
