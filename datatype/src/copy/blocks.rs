@@ -8,6 +8,9 @@ use crate::{Isa, Plain};
 /// From this length on, a call of `memcpy` beats an inline loop.
 const MEMCPY_FROM: usize = 2048;
 
+/// A cache line.
+const LINE: usize = 64;
+
 /// A block of `len` bytes at each of `places` in each of `rows`.
 pub(super) struct Blocks<'a, const PACK: bool> {
     pub pointers: Pointers<PACK>,
@@ -62,13 +65,78 @@ impl<const PACK: bool> Blocks<'_, PACK> {
         matches!(self.places, Places::Strided { stride, .. } if stride == -self.len.cast_signed())
     }
 
-    /// Copies blocks of one `T`. It loads four blocks before it stores any, which lets the compiler merge their
-    /// accesses to the packed data.
+    /// Copies blocks of one `T`.
     ///
     /// # Safety
     /// As for [`copy`](Self::copy). A block is one `T`.
     #[inline(always)]
     unsafe fn words<T: Plain>(&self) {
+        // SAFETY: the caller's promise, which covers any of the rows.
+        unsafe {
+            match (self.rows, self.places) {
+                (Places::Strided { count: 2.., stride: across }, Places::Strided { stride, .. })
+                    if across == size_of::<T>().cast_signed() && stride.unsigned_abs() >= LINE =>
+                {
+                    self.transpose::<T>(stride)
+                }
+                _ => self.words_by_row::<T>(),
+            }
+        }
+    }
+
+    /// Copies rows that are the columns of an array, several at a time. One row alone would take a cache line for each
+    /// block, and in a wide array the line would be gone before the next row came to it.
+    ///
+    /// # Safety
+    /// As for [`words`](Self::words). Rows are one `T` apart, and places `stride` bytes.
+    #[inline(never)]
+    unsafe fn transpose<T: Plain>(&self, stride: isize) {
+        let mut row = 0;
+        while row < self.rows.count() {
+            // SAFETY: the rows that each call copies exist.
+            row += unsafe {
+                match self.rows.count() - row {
+                    8.. => self.columns::<T, 8>(row, stride),
+                    4.. => self.columns::<T, 4>(row, stride),
+                    2.. => self.columns::<T, 2>(row, stride),
+                    _ => self.columns::<T, 1>(row, stride),
+                }
+            };
+        }
+    }
+
+    /// Copies `N` rows from `first` on, and returns `N`.
+    ///
+    /// # Safety
+    /// As for [`transpose`](Self::transpose), and those rows exist.
+    #[inline(always)]
+    unsafe fn columns<T: Plain, const N: usize>(&self, first: usize, stride: isize) -> usize {
+        let (size, count) = (size_of::<T>(), self.places.count());
+        let mut next = self.pointers.offset((first * size).cast_signed(), first * count * size);
+        for _ in 0..count {
+            let packed = |row: usize| next.packed.wrapping_add(row * count * size).cast::<T>();
+            let memory = next.memory.cast::<[T; N]>();
+            // SAFETY: the blocks of these rows at one place are adjacent in memory, and a row apart in the packed data.
+            unsafe {
+                if PACK {
+                    let words = memory.read_unaligned();
+                    (0..N).for_each(|row| packed(row).write_unaligned(words[row]));
+                } else {
+                    memory.write_unaligned(std::array::from_fn(|row| packed(row).read_unaligned()));
+                }
+            }
+            next = next.offset(stride, size);
+            keep_loop();
+        }
+        N
+    }
+
+    /// It loads four blocks before it stores any, which lets the compiler merge their accesses to the packed data.
+    ///
+    /// # Safety
+    /// As for [`words`](Self::words).
+    #[inline(always)]
+    unsafe fn words_by_row<T: Plain>(&self) {
         // SAFETY: each access is one block.
         let load = |pointers: Pointers<PACK>| unsafe {
             pointers.direction().0.cast::<T>().read_unaligned()

@@ -1,4 +1,5 @@
-//! Alltoall. Short blocks go by Bruck's algorithm as [packed blocks](super::packed_blocks), long ones pairwise.
+//! Alltoall. Among a few ranks every block goes directly. Among more, short blocks go by Bruck's algorithm as
+//! [packed blocks](super::packed_blocks), and long ones pairwise.
 //!
 //! A packed block's key is the distance that it has to travel. In step `k` it moves `2^k` ranks on, if that bit of its
 //! key is set. So a rank with few long blocks needs links to few other ranks.
@@ -12,6 +13,9 @@ use crate::protocol::CollectiveKind;
 
 /// A packed block is copied twice in each of log₂ p steps, whereas a block that goes directly costs one message.
 const FORMAT: BlockFormat = BlockFormat { short: 256 };
+
+/// Up to this many ranks, sending to each at once takes less than Bruck's steps, each of which waits for the last.
+const FEW_RANKS: usize = 8;
 
 #[inline(never)]
 pub(crate) fn alltoall(
@@ -31,7 +35,9 @@ pub(crate) fn alltoall(
             let me = comm.rank();
             collective.check_own(&buffers, sent.get(me).len(), received.get(me).len())?;
             let mut original = collective.scratch(if buffers.data.is_some() { 0 } else { len })?;
-            copy(&buffers.into, 0..original.len(), &mut original[..], 0).await;
+            if buffers.data.is_none() {
+                copy(&buffers.into, 0..len, &mut original[..], 0).await;
+            }
             let data = buffers.data.take().unwrap_or_else(|| original[..].into());
             collective.alltoall((&data, sent), (&mut buffers.into, received)).await
         };
@@ -42,6 +48,30 @@ pub(crate) fn alltoall(
 
 impl Collective<'_> {
     pub async fn alltoall(
+        &self,
+        (data, sent): (&View<'_>, &Blocks),
+        (into, received): (&mut ViewMut<'_>, &Blocks),
+    ) -> Result<()> {
+        let group = self.everyone();
+        if group.size > FEW_RANKS {
+            return Box::pin(self.alltoall_among_many((data, sent), (into, received))).await;
+        }
+        // The short blocks travel while this rank copies its own.
+        let mut is_sent = [false; FEW_RANKS];
+        for to in (1..group.size).map(|distance| group.after(distance)) {
+            is_sent[to] = self.try_send(to, data, sent.get(to));
+        }
+        copy(data, sent.get(group.me), &mut *into, received.start(group.me)).await;
+        for distance in 1..group.size {
+            let (to, from) = (group.after(distance), group.before(distance));
+            let to = (!is_sent[to]).then(|| (to, sent.get(to).into()));
+            let from = Some((from, received.get(from).into()));
+            self.exchange(Duplex(data, &mut *into), to, from).await?;
+        }
+        Ok(())
+    }
+
+    async fn alltoall_among_many(
         &self,
         (data, sent): (&View<'_>, &Blocks),
         (into, received): (&mut ViewMut<'_>, &Blocks),

@@ -96,7 +96,8 @@ impl Collective<'_> {
             };
             format!("the counts add up to {total} values, and `{name}` has {has}")
         })?;
-        let mut starts = vec![0];
+        let mut starts = Vec::with_capacity(size + 1);
+        starts.push(0);
         counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count * unit));
         Ok(Blocks::Listed(starts))
     }

@@ -1,7 +1,7 @@
 //! How a reduction combines two values: a built-in operation, or the user's function.
 
 use telpher_datatype::derived::reduce_bytes_with;
-use telpher_datatype::{Op, Plain, Reducible, Reduction, View};
+use telpher_datatype::{Op, Plain, Reducible, Reduction};
 
 use super::{Load, PIECE, RankOrder, Store};
 use crate::Result;
@@ -126,8 +126,13 @@ impl<'a> FusedReduction<'a> {
 
 impl Load for FusedReduction<'_> {
     #[inline]
-    fn view(&self) -> View<'_> {
-        self.input.unwrap_or(self.partial).into()
+    fn load(&self, at: usize, out: &mut [u8]) {
+        self.input.unwrap_or(self.partial).load(at, out);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        Some(self.input.unwrap_or(self.partial))
     }
 }
 

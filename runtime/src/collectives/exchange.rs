@@ -3,8 +3,9 @@
 use std::mem;
 use std::ops::{ControlFlow, Range};
 
+use super::memory::PIECE;
 use super::{Collective, Duplex, Load, Span, Store};
-use crate::driver::{OpFuture, Operation, SlowPath, try_charge};
+use crate::driver::{OpFuture, Operation, SlowPath, charge_for_copying, try_charge};
 use crate::ops::descriptor;
 use crate::protocol::{
     CollectiveTag, Core, Destination, MatchHeader, OpId, Pattern, Receipt, ReceiveKind,
@@ -68,6 +69,14 @@ impl Collective<'_> {
         let to = (!is_sent).then(|| (to, (0..ours.len()).into()));
         let from = Some((from, (0..theirs.len()).into()));
         Some(self.exchange(Duplex(ours, theirs), to, from))
+    }
+
+    /// Sends a message if that needs no waiting. Returns whether it did.
+    pub fn try_send(&self, to: usize, memory: impl Load, span: impl Into<Span>) -> bool {
+        let (memory, send) = (Duplex(memory, &mut [][..]), Half::new(Some((to, span.into()))));
+        let mut exchange = Exchange { collective: self, memory, send, receive: Half::new(None) };
+        charge_for_copying(exchange.send.span.len().min(PIECE));
+        matches!(self.comm.shared.endpoint.with(|core| exchange.attempt(core)), Some(Ok(())))
     }
 
     #[inline]
@@ -241,12 +250,11 @@ impl<M: Load> Source for Exchange<'_, M> {
 
     #[inline]
     fn pack(&self, offset: usize, out: &mut [u8]) {
-        let view = self.memory.view();
-        self.send.span.visit(offset, out.len(), |at, run| view.pack(at, &mut out[run]));
+        self.send.span.visit(offset, out.len(), |at, run| self.memory.load(at, &mut out[run]));
     }
 
     fn as_bytes(&self) -> Option<&[u8]> {
-        Some(&self.memory.view().as_bytes()?[self.send.span.as_one_run()?])
+        Some(&self.memory.as_bytes()?[self.send.span.as_one_run()?])
     }
 }
 

@@ -3,15 +3,18 @@
 //! A plan has a communicator of its own, and each exchange is a collective of that communicator, though only neighbours
 //! exchange messages. So the messages need no user tags, and a rank that gives up fails the ranks that wait for it.
 
+use std::ops::ControlFlow;
+
 use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
 
 use super::{Blocks, Collective, Comm, copy, digest};
 use crate::driver::{Boxed, OpFuture, Operation, outline_operations};
 use crate::memory::Owned;
-use crate::protocol::{CollectiveKind, CollectiveTag, Core, OpId, Recipient, Waiter, WaiterId};
+use crate::protocol::{CollectiveKind, CollectiveTag, Core, Destination, OpId, Receipt, ReceiveKind, ReceiveMemory, Recipient, Waiter, WaiterId};
 use crate::{Error, Result};
 
-/// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help.
+/// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help. A shorter one is
+/// as a rule eager: it is packed straight into its frame, and its receive keeps its buffer.
 const SHORT: usize = 8 << 10;
 
 /// The state behind a [`HaloPlan`](crate::HaloPlan).
@@ -26,9 +29,59 @@ pub(crate) struct HaloMessage {
     rank: usize,
     sent: Option<Datatype>,
     received: Option<Datatype>,
-    /// `None` while the message is under way, and the core has the buffer.
+    /// `None` while the core has it.
     buffer: Option<Owned>,
     id: Option<OpId>,
+}
+
+impl HaloMessage {
+    /// Whether it is a send to another rank that is worth trying straight from the array.
+    fn is_short_send(&self) -> bool {
+        self.received.is_none() && self.sent.as_ref().is_some_and(|layout| layout.size() <= SHORT)
+    }
+
+    /// Returns its id, unless it is a send that has completed.
+    fn post(
+        &mut self,
+        core: &mut Core,
+        collective: &Collective<'_>,
+        waiter: Waiter,
+        view: ViewOf<'_, '_>,
+    ) -> Option<OpId> {
+        let len = self.buffer.as_ref()?.bytes().len();
+        if self.received.is_some() {
+            let pattern = collective.pattern(self.rank);
+            return Some(match self.buffer.take_if(|_| len > SHORT) {
+                Some(buffer) => core.post_owned_receive(pattern, buffer, waiter),
+                None => core.post_receive(pattern, ReceiveKind::Receive, ReceiveMemory::Borrowed(len), waiter),
+            });
+        }
+        let desc = collective.descriptor(self.rank, len);
+        if self.is_short_send() {
+            let view = view(self.sent.as_ref()?);
+            if core.try_send(&desc, &view) {
+                return None;
+            }
+            view.pack(0, self.buffer.as_mut()?.bytes_mut());
+        }
+        let buffer = self.buffer.take_if(|buffer| !core.try_send(&desc, buffer))?;
+        let id = core.post_send(desc, &buffer, waiter);
+        core.give_buffer(id, buffer);
+        Some(id)
+    }
+
+    /// Lets it go on. Returns its result once it has one.
+    fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
+        let id = self.id?;
+        let result;
+        (result, self.buffer) = match (&self.received, &mut self.buffer) {
+            (Some(_), Some(buffer)) => (core.step_receive(id, buffer)?.map(drop), self.buffer.take()),
+            (Some(_), None) => core.step_owned_receive(id).map(|(it, buffer)| (it.map(drop), Some(buffer)))?,
+            (None, _) => core.step_owned_send(id)?,
+        };
+        self.id = None;
+        Some(result)
+    }
 }
 
 impl Collective<'_> {
@@ -115,17 +168,20 @@ impl HaloState {
     }
 
     pub fn start<T: Element>(&mut self, array: &[T]) -> Result<OpFuture<'_, HaloExchange<'_>>> {
-        for HaloMessage { sent, received, buffer, .. } in &mut self.messages {
+        for message in &mut self.messages {
+            let is_short = message.is_short_send();
+            let HaloMessage { sent, received, buffer, .. } = message;
             received.as_ref().map(|layout| layout.view(array)).transpose()?;
-            if let (Some(layout), Some(buffer)) = (sent, buffer) {
-                layout.view(array)?.pack(0, buffer.bytes_mut());
+            let view = sent.as_ref().map(|layout| layout.view(array)).transpose()?;
+            if let (Some(view), Some(buffer), false) = (view, buffer, is_short) {
+                view.pack(0, buffer.bytes_mut());
             }
         }
-        self.post()
+        self.post(&|layout| layout.view(array).expect("it has just been checked"))
     }
 
-    /// Starts the sends, whose buffers are packed, and the receives.
-    fn post(&mut self) -> Result<OpFuture<'_, HaloExchange<'_>>> {
+    /// Starts the receives, and the sends. Those that are not short have been packed.
+    fn post(&mut self, view: ViewOf<'_, '_>) -> Result<OpFuture<'_, HaloExchange<'_>>> {
         let Self { comm, messages } = self;
         let mut collective = Collective::start(comm, CollectiveKind::Halo)?;
         if !collective.is_alone {
@@ -136,11 +192,14 @@ impl HaloState {
             return collective.finish(Err(Error::CollectiveAbandoned { rank }));
         }
         let endpoint = &comm.shared.endpoint;
-        let exchange = endpoint.with(|core| HaloExchange::post(core, collective, messages));
+        let exchange = endpoint.with(|core| HaloExchange::post(core, collective, messages, view));
         let waiter = exchange.waiter;
         Ok(OpFuture::resume(endpoint, exchange, waiter))
     }
 }
+
+/// What a layout selects from the array of an exchange.
+type ViewOf<'a, 'array> = &'a dyn Fn(&Datatype) -> View<'array>;
 
 /// The messages of one exchange.
 pub(crate) struct HaloExchange<'a> {
@@ -151,24 +210,19 @@ pub(crate) struct HaloExchange<'a> {
 }
 
 impl<'a> HaloExchange<'a> {
-    fn post(core: &mut Core, collective: Collective<'a>, messages: &'a mut [HaloMessage]) -> Self {
+    fn post(
+        core: &mut Core,
+        collective: Collective<'a>,
+        messages: &'a mut [HaloMessage],
+        view: ViewOf<'_, '_>,
+    ) -> Self {
         collective.enter(core);
         let (waiter, mut pending) = (core.waiters().add_set(), 0);
         for (index, message) in (0..).zip(messages.iter_mut()) {
-            let (rank, owner) = (message.rank, Waiter { id: waiter, index });
-            let is_own = rank == collective.comm.rank();
-            let Some(buffer) = message.buffer.take_if(|_| !is_own) else { continue };
-            let desc = collective.descriptor(rank, buffer.bytes().len());
-            if message.received.is_some() {
-                message.id = Some(core.post_owned_receive(collective.pattern(rank), buffer, owner));
-            } else if core.try_send(&desc, &buffer) {
-                message.buffer = Some(buffer);
-            } else {
-                let id = core.post_send(desc, &buffer, owner);
-                core.give_buffer(id, buffer);
-                message.id = Some(id);
+            if message.rank != collective.comm.rank() {
+                message.id = message.post(core, &collective, Waiter { id: waiter, index }, view);
+                pending += usize::from(message.id.is_some());
             }
-            pending += usize::from(message.id.is_some());
         }
         Self { collective, messages, waiter, pending }
     }
@@ -191,15 +245,7 @@ impl<'a> HaloExchange<'a> {
         while core.budget().has_remaining()
             && let Some(index) = core.waiters().next_ready(self.waiter)
         {
-            let message = &mut self.messages[index as usize];
-            let ended = message.id.and_then(|id| match message.received {
-                Some(_) => {
-                    core.step_owned_receive(id).map(|(r, buffer)| (r.map(drop), Some(buffer)))
-                }
-                None => core.step_owned_send(id),
-            });
-            if let Some((result, buffer)) = ended {
-                (message.id, message.buffer) = (None, buffer);
+            if let Some(result) = self.messages[index as usize].step(core) {
                 self.pending -= 1;
                 result?;
             }
@@ -208,7 +254,19 @@ impl<'a> HaloExchange<'a> {
     }
 }
 
-impl Recipient for HaloExchange<'_> {}
+impl Recipient for HaloExchange<'_> {
+    #[inline]
+    fn destination(&mut self, index: u32) -> Option<&mut dyn Destination> {
+        Some(self.messages[index as usize].buffer.as_mut()?)
+    }
+
+    #[inline]
+    fn received(&mut self, index: u32, _receipt: Receipt) -> ControlFlow<()> {
+        self.messages[index as usize].id = None;
+        self.pending -= 1;
+        if self.pending == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+    }
+}
 
 outline_operations!(HaloExchange<'_>);
 
@@ -233,7 +291,10 @@ impl Operation for HaloExchange<'_> {
     fn cancel(&mut self, core: &mut Core) {
         for message in self.messages.iter_mut().rev() {
             match (message.id.take(), &message.received) {
-                (Some(id), Some(_)) => core.cancel_receive(id, None),
+                (Some(id), Some(_)) => {
+                    let contents = message.buffer.as_ref().map(|it| View::from(it.bytes()));
+                    core.cancel_receive(id, contents.as_ref());
+                }
                 (Some(id), None) => core.cancel_send(id),
                 (None, _) => {}
             }

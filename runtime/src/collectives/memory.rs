@@ -9,17 +9,29 @@ use crate::driver::pause_after_copying;
 use crate::ops::Spares;
 use crate::{Error, Result};
 
-/// How much is copied or combined between checks of the task's budget: little enough to stay in the cache.
+/// How much is combined between checks of the task's budget: little enough to stay in the cache.
 pub(super) const PIECE: usize = 32 << 10;
+
+/// The same for a copy. It holds enough columns of a wide array for a transposed layout to fill whole cache lines.
+const COPY_PIECE: usize = 128 << 10;
 
 /// Packed bytes that can be read at any offset.
 pub(super) trait Load {
-    fn view(&self) -> View<'_>;
+    fn load(&self, at: usize, out: &mut [u8]);
+
+    /// All of the bytes, if they are contiguous.
+    fn as_bytes(&self) -> Option<&[u8]>;
 }
 
 /// Packed bytes that can be written. The bytes of one message come in order.
 pub(super) trait Store {
     fn store(&mut self, at: usize, bytes: &[u8]);
+
+    /// All of the bytes, if they are contiguous and storing is just a copy.
+    #[inline]
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        None
+    }
 }
 
 /// Where the bytes of a message are in some memory: one range, or two if its blocks wrap round.
@@ -75,8 +87,13 @@ pub(super) struct Duplex<L, S>(pub L, pub S);
 
 impl<L: Load, S> Load for Duplex<L, S> {
     #[inline]
-    fn view(&self) -> View<'_> {
-        self.0.view()
+    fn load(&self, at: usize, out: &mut [u8]) {
+        self.0.load(at, out);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        self.0.as_bytes()
     }
 }
 
@@ -89,8 +106,13 @@ impl<L, S: Store> Store for Duplex<L, S> {
 
 impl Load for [u8] {
     #[inline]
-    fn view(&self) -> View<'_> {
-        self.into()
+    fn load(&self, at: usize, out: &mut [u8]) {
+        out.copy_from_slice(&self[at..][..out.len()]);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        Some(self)
     }
 }
 
@@ -98,6 +120,11 @@ impl Store for [u8] {
     #[inline]
     fn store(&mut self, at: usize, bytes: &[u8]) {
         self[at..][..bytes.len()].copy_from_slice(bytes);
+    }
+
+    #[inline]
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        Some(self)
     }
 }
 
@@ -110,15 +137,25 @@ impl Store for Vec<u8> {
 
 impl Load for View<'_> {
     #[inline]
-    fn view(&self) -> View<'_> {
-        self.clone()
+    fn load(&self, at: usize, out: &mut [u8]) {
+        self.pack(at, out);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        View::as_bytes(self)
     }
 }
 
 impl Load for ViewMut<'_> {
     #[inline]
-    fn view(&self) -> View<'_> {
-        self.as_view()
+    fn load(&self, at: usize, out: &mut [u8]) {
+        self.as_view().pack(at, out);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        self.as_view().as_bytes()
     }
 }
 
@@ -127,19 +164,34 @@ impl Store for ViewMut<'_> {
     fn store(&mut self, at: usize, bytes: &[u8]) {
         self.unpack(at, bytes);
     }
+
+    #[inline]
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        ViewMut::as_bytes_mut(self)
+    }
 }
 
 impl<L: Load + ?Sized> Load for &L {
     #[inline]
-    fn view(&self) -> View<'_> {
-        L::view(self)
+    fn load(&self, at: usize, out: &mut [u8]) {
+        L::load(self, at, out);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        L::as_bytes(self)
     }
 }
 
 impl<L: Load + ?Sized> Load for &mut L {
     #[inline]
-    fn view(&self) -> View<'_> {
-        L::view(self)
+    fn load(&self, at: usize, out: &mut [u8]) {
+        L::load(self, at, out);
+    }
+
+    #[inline]
+    fn as_bytes(&self) -> Option<&[u8]> {
+        L::as_bytes(self)
     }
 }
 
@@ -148,18 +200,25 @@ impl<S: Store + ?Sized> Store for &mut S {
     fn store(&mut self, at: usize, bytes: &[u8]) {
         S::store(self, at, bytes);
     }
+
+    #[inline]
+    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
+        S::as_bytes_mut(self)
+    }
 }
 
 /// Copies a range of `from` to offset `at` of `into`, and lets other tasks run meanwhile.
 pub(super) async fn copy(from: impl Load, run: Range<usize>, mut into: impl Store, at: usize) {
     let mut staging = Vec::new();
-    for offset in (0..run.len()).step_by(PIECE) {
-        let (start, len) = (run.start + offset, PIECE.min(run.len() - offset));
-        if let Some(bytes) = from.view().as_bytes() {
+    for offset in (0..run.len()).step_by(COPY_PIECE) {
+        let (start, len) = (run.start + offset, COPY_PIECE.min(run.len() - offset));
+        if let Some(bytes) = from.as_bytes() {
             into.store(at + offset, &bytes[start..][..len]);
+        } else if let Some(bytes) = into.as_bytes_mut() {
+            from.load(start, &mut bytes[at + offset..][..len]);
         } else {
             staging.resize(len, 0);
-            from.view().pack(start, &mut staging);
+            from.load(start, &mut staging);
             into.store(at + offset, &staging);
         }
         pause_after_copying(len).await;

@@ -22,8 +22,10 @@ impl Receiver {
             return cx.run_soon(op);
         }
         cx.waiters.notify(waiter);
-        let has_memory = memory != ReceiveMemory::Unknown || transfer.is_prepared;
-        if has_memory && !transfer.is_acknowledged && pattern.context.lane() != Lane::Collectives {
+        // A claim has memory once it has stepped. The steps of a collective need their future in any case.
+        let has_memory = memory != ReceiveMemory::Unknown
+            || transfer.is_prepared && pattern.context.lane() != Lane::Collectives;
+        if has_memory && !transfer.is_acknowledged {
             cx.unpolled.add(op, waiter.id, &mut transfer.unpolled_at);
         }
     }
