@@ -20,7 +20,7 @@ use crate::segment::{AtomicU32, AtomicU64, RingMemory, long_copies_gain_by_prefe
 pub type Header = [u64; 3];
 
 /// The longest body that travels in the slot itself.
-const INLINE: usize = 32;
+pub(crate) const INLINE: usize = 32;
 
 /// How many slots ahead a consumer prefetches for reading, and a producer for writing. The producer is further ahead,
 /// or a consumer that has caught up would take the line back.
@@ -199,16 +199,38 @@ impl Producer {
                 }
             }
         }
-        let slot = self.memory.slot(self.next.frames);
-        for (word, value) in slot.header.iter().zip(header) {
+        self.publish(&header, len, inline.get(..len).unwrap_or_default());
+        self.next.bytes = end.bytes;
+    }
+
+    /// Sends a frame whose body is no longer than [`INLINE`], if the ring is known to have room.
+    #[inline(always)]
+    pub fn try_send_inline(&mut self, header: &Header, body: &[u8]) -> bool {
+        let has_room = self.next.since(self.released).frames < self.memory.geometry().slots();
+        if has_room {
+            self.publish(header, body.len(), body);
+        }
+        has_room
+    }
+
+    /// Fills the next slot, for a body of `len` bytes. `inline` is that body if it travels in the slot.
+    #[inline(always)]
+    fn publish(&mut self, header: &Header, len: usize, inline: &[u8]) {
+        let (number, (words, tail)) = (self.next.frames, inline.as_chunks());
+        let slot = self.memory.slot(number);
+        for (word, &value) in slot.header.iter().zip(header) {
             word.store(value, Relaxed);
         }
-        for (word, bytes) in slot.body.iter().zip(inline.as_chunks().0) {
-            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        for (word, &bytes) in slot.body.iter().zip(words) {
+            word.store(u64::from_le_bytes(bytes), Relaxed);
         }
-        slot.sequence.store(u64::from(mark(self.next.frames)) << 32 | len as u64, Release);
-        self.next = end;
-        self.memory.prefetch_slot_for_write(end.frames.wrapping_add(WRITE_PREFETCH_AHEAD));
+        if !tail.is_empty() {
+            let value = tail.iter().rfold(0, |value, &byte| value << 8 | u64::from(byte));
+            slot.body[words.len()].store(value, Relaxed);
+        }
+        slot.sequence.store(u64::from(mark(number)) << 32 | len as u64, Release);
+        self.next.frames = number.wrapping_add(1);
+        self.memory.prefetch_slot_for_write(number.wrapping_add(1 + WRITE_PREFETCH_AHEAD));
     }
 
     /// Prefetches the next body for writing, on the guess that it too has `len` bytes.
@@ -316,7 +338,7 @@ impl Consumer {
         let offset;
         (offset, self.next) = self.next.advance(len, self.memory.geometry());
         if len <= INLINE {
-            let words = slot.body.each_ref().map(|word| word.load(Relaxed).to_ne_bytes());
+            let words = slot.body.each_ref().map(|word| word.load(Relaxed).to_le_bytes());
             take(header, &words.as_flattened()[..len])
         } else {
             self.memory.read_bulk(offset, len, |body| take(header, body))

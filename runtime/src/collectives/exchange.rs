@@ -57,7 +57,7 @@ impl Collective<'_> {
                 |core| {
                     let is_partner = move |rank| rank == to || rank == from;
                     is_sent = self.check(core, is_partner).is_ok()
-                        && core.try_send(&self.descriptor(to, ours.len()), &ours);
+                        && core.try_send_now(&self.descriptor(to, ours.len()), ours);
                     self.enter(core);
                     is_sent && self.check(core, is_partner).is_ok()
                 },

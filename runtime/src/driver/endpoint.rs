@@ -85,6 +85,17 @@ impl Endpoint {
         result
     }
 
+    /// As [`with`](Self::with), for the fast paths that are inlined into users' code. `action` must not poll, park or end
+    /// a future, nor leave anything that needs polling.
+    #[inline(always)]
+    pub fn with_quiet<R>(&self, action: impl FnOnce(&mut Core) -> R) -> R {
+        let mut engine = self.lock();
+        engine.core.reset_budget();
+        let result = action(&mut engine.core);
+        self.unlock_quiet(engine, true);
+        result
+    }
+
     /// As [`with`](Self::with), for a destructor. In a forked child it does nothing: the rank is the
     /// parent's, and the thread that held the lock is not there to release it.
     pub fn with_unless_forked(&self, action: impl FnOnce(&mut Core)) {
@@ -193,8 +204,23 @@ impl Endpoint {
     pub(super) fn unlock<'a>(&'a self, mut engine: Guard<'a, Engine>) {
         engine.end_section();
         if engine.core.has_effects() {
-            self.run_effects(engine);
+            return self.run_effects(engine);
         }
+        engine.release();
+    }
+
+    /// As [`unlock`](Self::unlock), but [quicker](Engine::end_quiet_section) if the section `may_be_quiet`.
+    #[inline(always)]
+    pub(super) fn unlock_quiet<'a>(&'a self, mut engine: Guard<'a, Engine>, may_be_quiet: bool) {
+        if !(may_be_quiet && engine.end_quiet_section()) {
+            return self.unlock_out_of_line(engine);
+        }
+        engine.release();
+    }
+
+    #[inline(never)]
+    fn unlock_out_of_line<'a>(&'a self, engine: Guard<'a, Engine>) {
+        self.unlock(engine);
     }
 
     /// Releases the lock first: wakers, subscribers and allocators are other people's code, and may come back for it.

@@ -132,7 +132,7 @@ impl Engine {
             if state.has_given_up() || core.has_work() || core.needs_polling() {
                 self.wake_task();
             } else {
-                state.find_successor(core.waiters());
+                core.waiters().find_successor();
             }
         } else if state.is_task_armed()
             && (core.needs_rearming() || core.has_stalled() && !state.has_progress_task())
@@ -144,6 +144,20 @@ impl Engine {
             ProgressState::Idle if !self.needs_progress_task() => {}
             ProgressState::Idle | ProgressState::Armed(_) => self.wake_progress_task(),
         }
+    }
+
+    /// The short way to end a critical section that has changed nothing about who must poll. Returns `false` if it
+    /// needs the long way after all.
+    #[inline(always)]
+    pub fn end_quiet_section(&mut self) -> bool {
+        let is_quiet = matches!(self.state.progress(), ProgressState::Timing)
+            && !self.core.has_work()
+            && !self.core.has_effects();
+        if is_quiet {
+            self.sections = self.sections.wrapping_add(1);
+            self.core.work();
+        }
+        is_quiet
     }
 
     /// Whether the progress task must check that somebody polls.

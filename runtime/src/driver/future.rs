@@ -10,7 +10,7 @@ use super::endpoint::Endpoint;
 use super::wait::{PollOutcome, WaitPhase};
 use super::wait_policy::yield_cpu;
 use super::{COPIED_PER_UNIT, SlowPath, charge_for_copying, yield_now};
-use crate::protocol::{Core, Recipient, WaiterId};
+use crate::protocol::{Core, PeerPoll, Recipient, WaiterId};
 
 /// What a future does to the core. It gets three chances to finish, each slower than the last: `fast_path`, `attempt`,
 /// and `post` followed by `step`s.
@@ -89,16 +89,19 @@ impl Endpoint {
     ) -> bool {
         let mut engine = self.lock();
         engine.core.reset_budget();
-        let has_timed_out = start(&mut engine.core) && {
-            engine.on_poll(self);
-            engine.state.on_future_poll();
-            let may_wait = engine.may_spin_unposted(spins_first);
-            engine.core.poll_peer(may_wait, recipient)
+        let is_new_period = engine.on_poll(self);
+        engine.state.on_future_poll();
+        let poll = match start(&mut engine.core) {
+            true => {
+                let may_wait = engine.may_spin_unposted(spins_first);
+                Some(engine.core.poll_peer(may_wait, recipient))
+            }
+            false => None,
         };
         let copied = engine.core.budget().spent();
-        self.unlock(engine);
+        self.unlock_quiet(engine, !is_new_period && poll.is_some_and(|it| it != PeerPoll::HadEvents));
         charge_for_copying(copied);
-        has_timed_out
+        poll == Some(PeerPoll::NothingCame)
     }
 
     /// Ends the operation that is posted for `waiter`.
@@ -135,7 +138,7 @@ impl<'a, O: Operation> OpFuture<'a, O> {
     }
 
     /// Cancels the operation now, if it is posted.
-    #[inline]
+    #[inline(never)]
     pub fn cancel(&mut self) {
         if let Some(waiter) = self.suspend().filter(|_| !self.endpoint.fork_guard.is_forked_child())
         {
@@ -188,10 +191,7 @@ impl<'a, O: Operation> OpFuture<'a, O> {
             match self.poll_locked(cx.waker(), task_budget.is_ready(), &mut copied) {
                 PollOutcome::Done(output) => break Poll::Ready(output),
                 PollOutcome::Park => break Poll::Pending,
-                PollOutcome::Continue => {
-                    self.endpoint.engine.give_way();
-                    continue;
-                }
+                PollOutcome::Continue => continue,
                 PollOutcome::YieldCpu => {
                     cpu_yields += 1;
                     // The siblings of a future that spins have already waited for that.
@@ -259,7 +259,7 @@ impl<'a, O: Operation> OpFuture<'a, O> {
             outcome
         };
         *copied += engine.core.budget().spent();
-        let may_need_task = engine.core.may_need_task();
+        let may_need_task = matches!(outcome, PollOutcome::Park) || engine.core.may_need_task();
         self.endpoint.unlock(engine);
         drop(parked);
         if may_need_task {
@@ -316,8 +316,10 @@ impl<O: SlowPath> Future for OpFuture<'_, O> {
 impl<O: Operation> Unpin for OpFuture<'_, O> {}
 
 impl<O: Operation> Drop for OpFuture<'_, O> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        self.cancel();
+        if let OpState::Posted(_) = self.state {
+            self.cancel();
+        }
     }
 }

@@ -11,13 +11,15 @@
 #![allow(unsafe_code)]
 
 use std::cell::{Cell, UnsafeCell};
+use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence};
-use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError, TryLockError};
+use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use rustix::thread::{MembarrierCommand, futex, membarrier};
 
 /// How often in a row a thread takes the mutex before it gets the bias. That costs about as much as a revocation.
@@ -76,10 +78,12 @@ struct History {
 // SAFETY: one thread at a time has a guard, as with a mutex.
 unsafe impl<T: Send> Sync for Lock<T> {}
 
+/// It fits two registers. Moving a guard that held the mutex's own would stall the processor for a tenth of a short send.
 pub(crate) struct Guard<'a, T> {
     lock: &'a Lock<T>,
-    /// `None` if the thread is inside by its bias.
-    mutex: Option<MutexGuard<'a, History>>,
+    /// Otherwise the thread holds the mutex.
+    is_biased: bool,
+    stays_on_its_thread: PhantomData<*mut T>,
 }
 
 impl<T> Lock<T> {
@@ -94,27 +98,22 @@ impl<T> Lock<T> {
 
     #[inline(always)]
     pub fn lock(&self) -> Guard<'_, T> {
-        Guard { lock: self, mutex: if self.enter_by_bias() { None } else { self.enter_by_mutex() } }
+        self.guard(self.enter_by_bias() || self.enter_by_mutex())
     }
 
     /// Gives up if another thread is seen to be inside. It may wait for one that has just entered.
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
         if self.enter_by_bias() {
-            return Some(Guard { lock: self, mutex: None });
+            return Some(self.guard(true));
         }
-        let history = self.try_mutex()?;
+        let history = self.mutex.try_lock()?;
         let is_inside = |flag: &Arc<ThreadFlag>| flag.0.load(Relaxed) == self.id;
-        if history.biased_to.as_ref().is_some_and(is_inside) {
-            return None;
-        }
-        Some(Guard { lock: self, mutex: self.take_over(history) })
+        (!history.biased_to.as_ref().is_some_and(is_inside)).then(|| self.guard(self.take_over(history)))
     }
 
-    /// Lets waiting threads go first, for a thread that is about to take the lock again.
-    pub fn give_way(&self) {
-        const MAX_YIELDS: usize = 256;
-        let is_contended = |_: &_| self.contenders.load(Relaxed) > 0;
-        (0..MAX_YIELDS).take_while(is_contended).for_each(|_| std::thread::yield_now());
+    #[inline(always)]
+    fn guard(&self, is_biased: bool) -> Guard<'_, T> {
+        Guard { lock: self, is_biased, stays_on_its_thread: PhantomData }
     }
 
     #[inline(always)]
@@ -146,24 +145,21 @@ impl<T> Lock<T> {
         }
     }
 
-    /// Returns `None` if the thread has been given the bias, and is inside by that instead.
+    /// Returns `true` if the thread has been given the bias, and is inside by that instead.
     #[inline(never)]
-    fn enter_by_mutex(&self) -> Option<MutexGuard<'_, History>> {
-        match self.try_mutex() {
+    fn enter_by_mutex(&self) -> bool {
+        match self.mutex.try_lock() {
             Some(history) => self.take_over(history),
-            None => self.contend(|| {
-                self.take_over(self.mutex.lock().unwrap_or_else(PoisonError::into_inner))
-            }),
+            None => self.contend(|| self.take_over(self.mutex.lock())),
         }
     }
 
-    #[inline]
-    fn try_mutex(&self) -> Option<MutexGuard<'_, History>> {
-        match self.mutex.try_lock() {
-            Ok(history) => Some(history),
-            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-            Err(TryLockError::WouldBlock) => None,
-        }
+    /// # Safety
+    /// This thread has entered by the mutex, and has not left since.
+    #[inline(never)]
+    unsafe fn leave_by_mutex(&self) {
+        // SAFETY: `take_over` has forgotten this thread's guard of the mutex.
+        unsafe { self.mutex.force_unlock() }
     }
 
     #[cold]
@@ -174,12 +170,10 @@ impl<T> Lock<T> {
         result
     }
 
-    /// Revokes any bias. Then it gives the bias to this thread and releases the mutex, if the thread has earned that.
+    /// Revokes any bias, and keeps the mutex. If the thread has earned the bias, it enters by that instead, and this
+    /// returns `true`.
     #[inline]
-    fn take_over<'a>(
-        &self,
-        mut history: MutexGuard<'a, History>,
-    ) -> Option<MutexGuard<'a, History>> {
+    fn take_over(&self, mut history: MutexGuard<'_, History>) -> bool {
         if let Some(flag) = history.biased_to.take() {
             self.contend(|| self.revoke(&flag.0));
         }
@@ -190,7 +184,10 @@ impl<T> Lock<T> {
             history.streak = 0;
             history.biased_to = self.grant();
         }
-        history.biased_to.is_none().then_some(history)
+        history.biased_to.is_some() || {
+            std::mem::forget(history);
+            false
+        }
     }
 
     /// Gives this thread the bias if it can have it, and enters by that.
@@ -253,12 +250,23 @@ impl<T> DerefMut for Guard<'_, T> {
 }
 
 impl<T> Drop for Guard<'_, T> {
-    #[inline(always)]
     fn drop(&mut self) {
-        if self.mutex.is_none() {
+        Guard { ..*self }.release();
+    }
+}
+
+impl<T> Guard<'_, T> {
+    /// As dropping it, but sure to be inlined.
+    #[inline(always)]
+    pub fn release(self) {
+        let Self { lock, is_biased, .. } = *std::mem::ManuallyDrop::new(self);
+        if is_biased {
             // SAFETY: a guard stays on its thread, which had a flag when it entered. No guard is kept in a
             // thread-local, so the `FlagOwner` has not been dropped since.
-            self.lock.leave_by_bias(unsafe { &(*FLAG.get()).0 });
+            lock.leave_by_bias(unsafe { &(*FLAG.get()).0 });
+        } else {
+            // SAFETY: this guard stands for that entry.
+            unsafe { lock.leave_by_mutex() }
         }
     }
 }
@@ -283,7 +291,7 @@ mod tests {
     fn earn_bias<T>(lock: &Lock<T>) -> Guard<'_, T> {
         (0..=STREAK).for_each(|_| drop(lock.lock()));
         let guard = lock.lock();
-        assert!(guard.mutex.is_none());
+        assert!(guard.is_biased);
         guard
     }
 
@@ -294,7 +302,7 @@ mod tests {
             let increment = |_: &usize| {
                 let mut guard = lock.lock();
                 *guard = black_box(*guard) + 1;
-                guard.mutex.is_none()
+                guard.is_biased
             };
             let round = |_| {
                 thread::sleep(Duration::from_micros(20));

@@ -50,7 +50,9 @@ fn yield_now(cx: &mut Context<'_>) {
 /// yields after about a mebibyte.
 #[inline]
 pub(crate) fn charge_for_copying(bytes: usize) {
-    _ = (0..bytes / COPIED_PER_UNIT).all(|_| spend_budget());
+    if bytes >= COPIED_PER_UNIT {
+        _ = (0..bytes / COPIED_PER_UNIT).all(|_| spend_budget());
+    }
 }
 
 /// Counts copying against the task's budget, and yields if that is used up.

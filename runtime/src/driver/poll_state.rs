@@ -14,7 +14,7 @@ use std::mem::take;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
-use crate::protocol::{WaiterId, Waiters};
+use crate::protocol::WaiterId;
 
 /// For how many waits futures yield before they spin, once spinning has held up a sibling.
 const SIBLING_MEMORY: u8 = 16;
@@ -22,8 +22,6 @@ const SIBLING_MEMORY: u8 = 16;
 #[derive(Default)]
 pub(super) struct PollState {
     poller: Option<WaiterId>,
-    /// It has been woken to become the poller, and has yet to be polled.
-    successor: Option<WaiterId>,
     /// Counts the polls of pollers, so that one which is no longer polled can be told.
     turns: u32,
     turns_at_period: u32,
@@ -108,7 +106,6 @@ impl PollState {
     /// so that it takes its own data without an extra copy. So does one that has seen the poller miss a turn.
     #[inline]
     pub fn volunteer(&mut self, future: WaiterId, had_event: bool, seen_turns: Option<u32>) {
-        self.successor.take_if(|successor| *successor == future);
         if had_event {
             self.lull = Lull::default();
         }
@@ -120,7 +117,6 @@ impl PollState {
     /// For a future that has an output, or is cancelled.
     #[inline]
     pub fn resign(&mut self, future: WaiterId) {
-        self.successor.take_if(|successor| *successor == future);
         if self.is_poller(future) {
             (self.poller, self.lull) = (None, Lull::default());
         }
@@ -163,10 +159,10 @@ impl PollState {
             if has_siblings { SIBLING_MEMORY } else { self.early_yields.saturating_sub(1) };
     }
 
-    /// Forgets a poller or a successor that has not been polled for a whole period.
+    /// Forgets a poller that has not been polled for a whole period.
     pub fn on_period(&mut self) {
         if std::mem::replace(&mut self.turns_at_period, self.turns) == self.turns {
-            (self.poller, self.successor, self.lull) = Default::default();
+            (self.poller, self.lull) = Default::default();
         }
     }
 }
@@ -212,14 +208,6 @@ impl PollState {
         self.has_spun
     }
 
-    /// Wakes a parked future to poll for the others, unless one has been woken for that.
-    #[inline]
-    pub fn find_successor(&mut self, waiters: &mut Waiters) {
-        if waiters.may_have_successor() && self.successor.is_none() {
-            self.successor = waiters.wake_successor();
-        }
-    }
-
     /// Returns the task's waker, unless it is running.
     pub fn wake_task(&mut self) -> Option<Waker> {
         let (TaskState::Standby(waker) | TaskState::Armed(waker)) = take(&mut self.task) else {
@@ -248,27 +236,28 @@ impl PollState {
 
     /// Notes that nobody has polled for a whole period.
     pub fn on_silence(&mut self) {
-        (self.poller, self.successor, self.lull, self.has_future_polled) = Default::default();
+        (self.poller, self.lull, self.has_future_polled) = Default::default();
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::protocol::Waiters;
 
     /// A state in which the first future is the poller, and has polled.
-    fn polling() -> (PollState, Waiters, [WaiterId; 3]) {
+    fn polling() -> (PollState, [WaiterId; 2]) {
         let (mut state, mut waiters) = (PollState::default(), Waiters::default());
-        let futures = [(); 3].map(|()| waiters.add());
+        let futures = [(); 2].map(|()| waiters.add());
         state.set_progress(ProgressState::Timing);
         state.volunteer(futures[0], false, None);
         state.on_future_poll();
-        (state, waiters, futures)
+        (state, futures)
     }
 
     #[test]
     fn future_displaces_the_poller_only_for_an_event_or_a_missed_turn() {
-        let (mut state, _, [first, second, _]) = polling();
+        let (mut state, [first, second]) = polling();
         let seen = Some(state.turns());
         state.volunteer(first, false, None);
         state.volunteer(second, false, seen);
@@ -282,7 +271,7 @@ mod tests {
 
     #[test]
     fn poller_that_misses_a_whole_period_is_forgotten() {
-        let (mut state, ..) = polling();
+        let (mut state, _) = polling();
         state.on_period();
         assert_eq!(state.on_task_run(false), TaskDuty::StandBy);
         state.on_period();
@@ -291,7 +280,7 @@ mod tests {
 
     #[test]
     fn poller_that_gives_up_spares_the_task_the_spin() {
-        let (mut state, ..) = polling();
+        let (mut state, _) = polling();
         state.give_up();
         assert!(state.has_given_up());
         assert_eq!(state.on_task_run(false), TaskDuty::TakeOver { may_spin: false });
@@ -299,20 +288,8 @@ mod tests {
 
     #[test]
     fn task_never_stands_by_without_a_progress_task_to_wake_it() {
-        let (mut state, ..) = polling();
+        let (mut state, _) = polling();
         state.set_progress(ProgressState::Absent);
         assert_eq!(state.on_task_run(false), TaskDuty::TakeOver { may_spin: true });
-    }
-
-    #[test]
-    fn one_successor_is_woken_at_a_time() {
-        let (mut state, mut waiters, [first, second, third]) = polling();
-        [second, third].into_iter().for_each(|id| waiters.park(id, Waker::noop().clone()));
-        state.resign(first);
-        (0..2).for_each(|_| state.find_successor(&mut waiters));
-        assert_eq!((state.successor, waiters.take_due().len()), (Some(third), 1));
-        state.resign(third);
-        state.find_successor(&mut waiters);
-        assert_eq!(state.successor, Some(second));
     }
 }

@@ -128,12 +128,18 @@ impl Engine {
             }
             if core.budget().must_go_on() {
                 return PollOutcome::Continue;
-            } else if core.must_yield() {
+            } else if core.budget().must_yield() {
                 return PollOutcome::Yield;
             } else if core.waiters().must_step() {
                 continue;
             }
             state.on_future_poll();
+            if core.waiters().is_any_due() {
+                // The futures that are to be woken run first in any case, and the last of them finds a successor.
+                state.resign(waiter);
+                *wait = WaitPhase::Fresh;
+                return PollOutcome::Park;
+            }
             if core.poll(operation) || core.has_work() {
                 continue;
             }

@@ -23,6 +23,6 @@ pub(crate) use self::channel::Channel;
 pub(crate) use self::claim::ClaimedMessage;
 pub(crate) use self::mailbox::Mailbox;
 pub(crate) use self::recv::{FittedVec, ProbeOp, RecvOp, RecvOwned};
-pub(crate) use self::request_set::{RequestSet, RequestSlots, TakenBuffer};
+pub(crate) use self::request_set::{RequestSet, SpareSlots, TakenBuffer};
 pub(crate) use self::send::{SendOp, descriptor};
 pub(crate) use self::shared::{ConnectionGuard, Shared, Spares};

@@ -85,9 +85,9 @@ impl<S: Source> Operation for SendOp<S> {
         let bytes = self.source.as_bytes().filter(|bytes| try_charge(bytes.len()))?;
         let desc = &self.desc;
         endpoint
-            .with(
+            .with_quiet(
                 #[inline(always)]
-                move |core| core.has_fast_path(desc.peer) && core.try_send(desc, &bytes),
+                move |core| core.try_send_now(desc, bytes),
             )
             .then_some(Ok(()))
     }

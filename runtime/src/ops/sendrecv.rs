@@ -6,7 +6,7 @@ use delegate::delegate;
 use telpher_datatype::{View, ViewMut};
 
 use super::{Channel, RecvOp, SendOp};
-use crate::driver::{OpFuture, Operation, outline_operations};
+use crate::driver::{Endpoint, OpFuture, Operation, outline_operations};
 use crate::protocol::{Core, Destination, Pattern, Receipt, Recipient, Source, WaiterId};
 use crate::{Result, Status};
 
@@ -58,10 +58,23 @@ impl Recipient for SendRecv<'_> {
 impl Operation for SendRecv<'_> {
     type Output = Result<Status>;
 
+    #[inline(always)]
+    fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {
+        self.sent = Some(self.send.fast_path(endpoint)?);
+        self.receive.fast_path(endpoint)
+    }
+
     #[inline]
     fn attempt(&mut self, core: &mut Core) -> Option<Result<Status>> {
-        self.sent = self.send.attempt(core);
+        if self.sent.is_none() {
+            self.sent = self.send.attempt(core);
+        }
         None
+    }
+
+    #[inline]
+    fn has_waited(&self) -> bool {
+        self.receive.has_waited()
     }
 
     #[inline]

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use telpher_datatype::Plain;
 use telpher_memory::Arena;
 
-use super::RequestSlots;
+use super::SpareSlots;
 use crate::config::Settings;
 use crate::driver::{Endpoint, Lock, Outline, WaitPolicy};
 use crate::memory::{Buffer, Pool, Rights};
@@ -21,7 +21,7 @@ pub(crate) struct Shared {
     pub recv_vec_limit: usize,
     /// Set if every rank has to share its core. All ranks agree on it before their first collective.
     pub is_oversubscribed: OnceLock<()>,
-    pub spare_request_slots: Spares<RequestSlots<'static>>,
+    pub spare_request_slots: Spares<SpareSlots>,
     pub spare_staging: Spares<Vec<u8>>,
     pub spare_scratch: Spares<Vec<u8>>,
 }
@@ -151,10 +151,12 @@ impl<T: Default> Spares<T> {
     /// More than a program is likely to use at once.
     const KEPT: usize = 32;
 
+    #[inline]
     pub fn take(&self) -> T {
         self.0.lock().pop().unwrap_or_default()
     }
 
+    #[inline]
     pub fn give(&self, spare: T) {
         let mut spares = self.0.lock();
         if spares.len() < Self::KEPT {

@@ -167,9 +167,12 @@ impl Destination for ViewMut<'_> {
         check_fit(message, self.len(), || self.signature(), |sent, len| self.accepts(sent, len))
     }
 
-    #[inline]
+    #[inline(always)]
     fn unpack(&mut self, offset: usize, bytes: &[u8]) {
-        ViewMut::unpack(self, offset, bytes);
+        match ViewMut::as_bytes_mut(self) {
+            Some(mut dense) => dense.unpack(offset, bytes),
+            None => ViewMut::unpack(self, offset, bytes),
+        }
     }
 
     #[inline]

@@ -35,8 +35,10 @@ mod wire;
 
 #[cfg(any(test, feature = "test-hooks"))]
 pub use self::core::Audit;
-pub(crate) use self::core::Core;
-pub(crate) use self::cx::{Alarm, Notice, Receipt, Recipient, Waiter, WaiterId, Waiters};
+pub(crate) use self::core::{Core, PeerPoll};
+#[cfg(any(test, doc))]
+pub(crate) use self::cx::Waiters;
+pub(crate) use self::cx::{Alarm, Notice, Receipt, Recipient, Waiter, WaiterId};
 pub(crate) use self::data::{
     AnyDestination, AnyReceiveBuffer, AnySource, Destination, ReceiveBuffer, Source, check_fit,
 };

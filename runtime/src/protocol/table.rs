@@ -84,7 +84,7 @@ impl<T> Table<T> {
     }
 
     /// Drops a record without moving it out.
-    #[inline]
+    #[inline(always)]
     pub fn discard(&mut self, id: OpId) {
         debug_assert!(self.get_mut(id).is_some());
         self.slots[id.slot()].1.take();

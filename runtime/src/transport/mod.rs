@@ -132,6 +132,13 @@ pub(crate) trait DataPath {
         self.send(peer, *header, body.len(), &mut |frame| frame.copy_from_slice(body))
     }
 
+    /// [`send_bytes`](Self::send_bytes) and [`submit`](Self::submit) in one call.
+    fn send_now(&mut self, peer: PeerId, header: &Header, body: &[u8]) -> bool {
+        let is_sent = self.send_bytes(peer, header, body);
+        self.submit();
+        is_sent
+    }
+
     /// Starts the sends that the transport has batched. The protocol calls this after every run of sends.
     fn submit(&mut self) {}
 

@@ -97,6 +97,7 @@ impl DataPath for Shm {
         to self.endpoint {
             fn send(&mut self, #[newtype] peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool;
             fn send_bytes(&mut self, #[newtype] peer: PeerId, header: &Header, body: &[u8]) -> bool;
+            fn send_now(&mut self, #[newtype] peer: PeerId, header: &Header, body: &[u8]) -> bool;
             fn submit(&mut self);
             fn defer_fences(&mut self, may_defer: bool);
             fn withdraw(&mut self, #[newtype] peer: PeerId);

@@ -113,6 +113,20 @@ impl Endpoint {
         self.send(peer, *header, body.len(), |frame| frame.copy_from_slice(body))
     }
 
+    /// [`send_bytes`](Self::send_bytes) and [`submit`](Self::submit) in one, which is quicker for a short body.
+    #[inline]
+    pub fn send_now(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
+        !self.fork_guard.is_forked_child() && self.links.try_send_inline(peer, header, body)
+            || self.send_and_submit(peer, header, body)
+    }
+
+    #[inline(never)]
+    fn send_and_submit(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
+        let is_sent = self.send_bytes(peer, header, body);
+        self.submit();
+        is_sent
+    }
+
     #[inline(never)]
     fn send_long(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
         self.copiers.resize(self.copiers.len().max(peer as usize + 1), Copier::default());

@@ -24,7 +24,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 pub use self::channel::Event;
 use self::channel::FRAMES;
 pub(crate) use self::channel::{Channel, Doorbell};
-use crate::ring::Header;
+use crate::ring::{Header, INLINE};
 use crate::segment::{ReadyMask, fence};
 
 /// Peers whose numbers are equal modulo this share a bit of the ready mask.
@@ -114,7 +114,7 @@ impl<L: Doorbell> PollSet<L> {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let Some(Some(channel)) = self.channels.get_mut(peer as usize) else { return false };
+        let Some(channel) = self.channels.get_mut(peer as usize).and_then(Option::as_deref_mut) else { return false };
         if channel.end.is_some() {
             return false;
         }
@@ -135,6 +135,22 @@ impl<L: Doorbell> PollSet<L> {
             channel.notify_if_wanted(FRAMES);
         }
         true
+    }
+
+    /// Sends and submits a frame whose body travels in its slot, in the usual case that this needs no fence and no
+    /// bookkeeping. Returns `false` otherwise.
+    #[inline(always)]
+    pub fn try_send_inline(&mut self, peer: u32, header: &Header, body: &[u8]) -> bool {
+        let defers_fences = self.defers_fences;
+        self.get_mut(peer).is_some_and(|channel| {
+            let is_usual = defers_fences && channel.unsubmitted && channel.end.is_none();
+            let is_sent = is_usual && body.len() <= INLINE && channel.producer.try_send_inline(header, body);
+            if is_sent {
+                (channel.streak, channel.has_received) = (0, false);
+                channel.notify_if_wanted(FRAMES);
+            }
+            is_sent
+        })
     }
 
     /// Tells parked and sleeping peers of the frames that have been sent to them.

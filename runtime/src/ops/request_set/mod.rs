@@ -4,13 +4,13 @@ mod operation;
 mod slots;
 
 use std::task::{Context, Poll, ready};
-use std::{mem, ptr};
+use std::ptr;
 
 use telpher_datatype::{View, ViewMut};
 
 use self::operation::SetOp;
-use self::slots::MemberData;
-pub(crate) use self::slots::{RequestSlots, TakenBuffer};
+use self::slots::{MemberData, RequestSlots};
+pub(crate) use self::slots::{SpareSlots, TakenBuffer};
 use super::{Channel, Shared};
 use crate::driver::OpFuture;
 use crate::memory::Owned;
@@ -27,10 +27,11 @@ pub(crate) struct RequestSet<'a> {
 }
 
 impl<'a> RequestSet<'a> {
+    #[inline]
     pub fn new(shared: &'a Shared, context: ContextId, rank: usize) -> Self {
         let Shared { endpoint, spare_request_slots, .. } = shared;
-        let waiter = endpoint.with(|core| core.waiters().add_set());
-        let slots = spare_request_slots.take().recycle();
+        let waiter = endpoint.with_quiet(|core| core.waiters().add_set());
+        let slots = RequestSlots::new(spare_request_slots.take());
         let members = SetOp { context, waiter, slots, wants_all: false };
         Self { shared, rank, future: OpFuture::resume(endpoint, members, waiter), added: 0 }
     }
@@ -40,9 +41,9 @@ impl<'a> RequestSet<'a> {
         let view = data.into();
         let desc = to.descriptor(tag, view.signature(), view.len());
         if let Some(bytes) = view.as_bytes().filter(|_| self.has(to))
-            && self.shared.endpoint.with(
+            && self.shared.endpoint.with_quiet(
                 #[inline(always)]
-                move |core| core.try_send(&desc, &bytes),
+                move |core| core.try_send_now(&desc, bytes),
             )
         {
             let (index, status) = (self.next_index(), self.status(&desc));
@@ -211,7 +212,7 @@ impl<'a> RequestSet<'a> {
             MemberData::Receive(into)
         });
         let memory = ReceiveMemory::Borrowed(capacity);
-        self.shared.endpoint.with(
+        self.shared.endpoint.with_quiet(
             #[inline(always)]
             move |core| {
                 member.id = core.post_receive(pattern, ReceiveKind::Receive, memory, waiter)
@@ -230,9 +231,7 @@ impl<'a> RequestSet<'a> {
 impl Drop for RequestSet<'_> {
     fn drop(&mut self) {
         self.future.cancel();
-        let slots = mem::take(&mut self.future.operation.slots);
-        if slots.is_worth_keeping() {
-            self.shared.spare_request_slots.give(slots.recycle());
-        }
+        let spare = self.future.operation.slots.give_up();
+        spare.into_iter().for_each(|spare| self.shared.spare_request_slots.give(spare));
     }
 }

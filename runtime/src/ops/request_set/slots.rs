@@ -16,26 +16,38 @@ use crate::{Error, Result, Status};
 /// their messages take to arrive.
 const MAX_KEPT: usize = 1 << 17;
 
-/// The next set reuses its allocations.
-#[derive(Default)]
-pub(crate) struct RequestSlots<'a> {
+pub(super) struct RequestSlots<'a> {
     /// Indexed by number. A `Slab` of members could not be reused with another lifetime.
     members: Vec<Option<SetMember<'a>>>,
     vacant: Vec<u32>,
     /// How many members have not completed.
     pending: usize,
-    /// The completions that have not been reported. Errors are large and rare, so they have a queue of their own.
+    /// The completions that have not been reported, but for the failures.
     successes: VecDeque<Succeeded>,
-    failures: VecDeque<Failed>,
     /// How many successes have been reported.
     reported: usize,
-    /// The numbers of the members that have been reported and still have a buffer. They are indexed only when one is
-    /// asked for.
+    /// The numbers of the members that have been reported, and have a buffer that nobody has asked for.
     unindexed: Vec<u32>,
+    rare: Option<Box<Rare>>,
+}
+
+/// What most sets never need. Making and dropping it would take as long as a short message does.
+#[derive(Default)]
+struct Rare {
+    failures: VecDeque<Failed>,
+    /// The numbers of the other members that have been reported and still have a buffer.
     by_index: HashMap<usize, u32>,
     /// The indices of the owned sends among them.
     sent: Vec<usize>,
-    has_owned_sends: bool,
+}
+
+/// The allocations of a set that has been dropped, for the next. They are empty.
+#[derive(Default)]
+pub(crate) struct SpareSlots {
+    members: Vec<Option<SetMember<'static>>>,
+    vacant: Vec<u32>,
+    successes: VecDeque<Succeeded>,
+    unindexed: Vec<u32>,
 }
 
 struct Succeeded {
@@ -78,13 +90,19 @@ pub enum TakenBuffer<'a> {
 }
 
 impl<'a> RequestSlots<'a> {
+    #[inline(always)]
+    pub(super) fn new(SpareSlots { members, vacant, successes, unindexed }: SpareSlots) -> Self {
+        Self { members, vacant, pending: 0, successes, reported: 0, unindexed, rare: None }
+    }
+
     #[inline]
     pub(super) fn pending(&self) -> usize {
         self.pending
     }
 
+    #[inline]
     pub(super) fn unreported(&self) -> usize {
-        self.pending + self.successes.len() + self.failures.len()
+        self.pending + self.successes.len() + self.rare.as_ref().map_or(0, |it| it.failures.len())
     }
 
     #[inline]
@@ -94,7 +112,7 @@ impl<'a> RequestSlots<'a> {
 
     #[inline]
     pub(super) fn has_failure(&self) -> bool {
-        !self.failures.is_empty()
+        self.rare.as_ref().is_some_and(|rare| !rare.failures.is_empty())
     }
 
     /// The waiter of the member that is inserted next.
@@ -139,7 +157,7 @@ impl<'a> RequestSlots<'a> {
     /// The same for a failure.
     pub(super) fn fail(&mut self, index: usize, error: Error, number: Option<u32>) {
         let successes = self.reported + self.successes.len();
-        self.failures.push_back(Failed { index, error, number, successes });
+        self.rare.get_or_insert_default().failures.push_back(Failed { index, error, number, successes });
     }
 
     /// Records the success of a receive, with what it takes to put the message back.
@@ -156,7 +174,9 @@ impl<'a> RequestSlots<'a> {
     pub(super) fn complete(&mut self, number: u32, result: Result<Status>) {
         let member = self.members[number as usize].as_mut().expect("the slot is in use");
         let (index, has_buffer) = (member.index, !matches!(member.data, MemberData::Send(..)));
-        self.has_owned_sends |= matches!(member.data, MemberData::OwnedSend(..));
+        if matches!(member.data, MemberData::OwnedSend(..)) {
+            self.rare.get_or_insert_default();
+        }
         member.id = OpId::UNSET;
         self.pending -= 1;
         if !has_buffer {
@@ -171,7 +191,8 @@ impl<'a> RequestSlots<'a> {
     /// The oldest completion that has not been reported.
     pub(super) fn report(&mut self) -> Option<(usize, Result<Status>)> {
         let is_next = |failure: &mut Failed| failure.successes <= self.reported;
-        let (index, result, number) = match self.failures.pop_front_if(is_next) {
+        let failure = self.rare.as_mut().and_then(|rare| rare.failures.pop_front_if(is_next));
+        let (index, result, number) = match failure {
             Some(Failed { index, error, number, .. }) => (index, Err(error), number),
             None => {
                 let Succeeded { index, status, number } = self.successes.pop_front()?;
@@ -186,34 +207,40 @@ impl<'a> RequestSlots<'a> {
     /// Reports the first failure, or else all the successes.
     #[inline]
     pub(super) fn report_all(&mut self) -> Result<()> {
-        if let Some(Failed { error, number, .. }) = self.failures.pop_front() {
+        let failure = self.rare.as_mut().and_then(|rare| rare.failures.pop_front());
+        if let Some(Failed { error, number, .. }) = failure {
             self.keep(number);
             return Err(error);
         }
         self.reported += self.successes.len();
-        while let Some(success) = self.successes.pop_front() {
-            self.keep(success.number);
-        }
+        let first = self.unindexed.len();
+        self.successes.iter().for_each(|success| self.unindexed.extend(success.number));
+        self.successes.clear();
+        self.note_owned_sends(first);
         Ok(())
     }
 
     /// Notes that a member has been reported.
     #[inline]
     fn keep(&mut self, number: Option<u32>) {
-        let Some(number) = number else { return };
-        self.unindexed.push(number);
-        if self.has_owned_sends
-            && let Some(&mut SetMember { index, data: MemberData::OwnedSend(..), .. }) =
-                self.get_mut(number)
-        {
-            self.sent.push(index);
-        }
+        let first = self.unindexed.len();
+        self.unindexed.extend(number);
+        self.note_owned_sends(first);
+    }
+
+    /// Finds the owned sends among the members that have just been reported, which are in `unindexed` from `first` on.
+    #[inline]
+    fn note_owned_sends(&mut self, first: usize) {
+        let Some(rare) = &mut self.rare else { return };
+        let members = self.unindexed[first..].iter().flat_map(|&it| &self.members[it as usize]);
+        let sends = members.filter(|member| matches!(member.data, MemberData::OwnedSend(..)));
+        rare.sent.extend(sends.map(|member| member.index));
     }
 
     /// Frees the buffers of the owned sends that have been reported, so that a set which lives long does not grow.
     #[inline]
     pub(super) fn drop_sent_buffers(&mut self) {
-        while let Some(index) = self.sent.pop() {
+        while let Some(index) = self.rare.as_mut().and_then(|rare| rare.sent.pop()) {
             self.take(index, |_| Ok(()));
         }
     }
@@ -223,7 +250,8 @@ impl<'a> RequestSlots<'a> {
         index: usize,
         convert: impl FnOnce(TakenBuffer<'a>) -> Result<B, TakenBuffer<'a>>,
     ) -> Option<B> {
-        let Self { members, unindexed, by_index, .. } = self;
+        let Self { members, unindexed, rare, .. } = self;
+        let by_index = &mut rare.get_or_insert_default().by_index;
         let entry = |number: u32| Some((members[number as usize].as_ref()?.index, number));
         by_index.extend(unindexed.drain(..).filter_map(entry));
         let number = *by_index.get(&index)?;
@@ -270,20 +298,21 @@ impl<'a> RequestSlots<'a> {
         })
     }
 
-    pub(super) fn is_worth_keeping(&self) -> bool {
-        self.members.capacity().max(self.successes.capacity()) <= MAX_KEPT
-    }
-
-    /// Empties the slots, for borrows of another lifetime. Collecting a vector in place keeps its allocation.
-    #[inline]
-    pub(super) fn recycle<'b>(self) -> RequestSlots<'b> {
-        let Self { mut members, mut vacant, mut successes, mut unindexed, .. } = self;
+    /// Empties the slots, and returns their allocations if they are worth keeping.
+    #[inline(always)]
+    pub(super) fn give_up(&mut self) -> Option<SpareSlots> {
+        let Self { members, vacant, successes, unindexed, .. } = self;
         members.clear();
         vacant.clear();
         successes.clear();
         unindexed.clear();
-        let members = members.into_iter().map(|_| None).collect();
-        RequestSlots { members, vacant, successes, unindexed, ..RequestSlots::default() }
+        (members.capacity().max(successes.capacity()) <= MAX_KEPT).then(|| SpareSlots {
+            // Collecting a vector in place keeps its allocation.
+            members: mem::take(members).into_iter().map(|_| None).collect(),
+            vacant: mem::take(vacant),
+            successes: mem::take(successes),
+            unindexed: mem::take(unindexed),
+        })
     }
 }
 

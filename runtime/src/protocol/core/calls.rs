@@ -37,6 +37,8 @@ impl Core {
             pub fn eager_limit(&self, [&self.cx], peer: PeerId) -> usize;
             #[inline(always)]
             pub fn try_send(&mut self, [&mut self.cx], desc: &SendDescriptor, source: &impl Source) -> bool;
+            #[inline(always)]
+            pub fn try_send_now(&mut self, [&mut self.cx], desc: &SendDescriptor, bytes: &[u8]) -> bool;
             pub fn give_buffer(&mut self, [&mut self.cx], id: OpId, buffer: Owned);
             pub fn give_address(&mut self, [&mut self.cx], id: OpId, view: &View<'_>);
             pub fn wanted_offset(&self, id: OpId) -> Option<usize>;

@@ -23,6 +23,16 @@ const POLLS_PER_ROTATION: u8 = 8;
 /// One fast-path wait in this many polls all links first, so that a busy peer starves no other.
 const PEER_POLLS_PER_POLL: u8 = 8;
 
+/// What [`Core::poll_peer`] has done.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum PeerPoll {
+    NothingCame,
+    /// It has shown the recipient a message, or has left the receive to the general path.
+    Ended,
+    /// It has polled all links instead, and has handled events of any kind.
+    HadEvents,
+}
+
 #[derive(Default)]
 pub(super) struct PollOrder {
     first_transport: usize,
@@ -85,11 +95,11 @@ impl Core {
     }
 
     /// The fast path of a receive that is not posted, and names its source. It shows `recipient` its message if that
-    /// has come, or if it comes within a brief wait that it `may_wait`. Returns `true` if nothing came.
+    /// has come, or if it comes within a brief wait that it `may_wait`.
     #[inline(always)]
-    pub fn poll_peer(&mut self, may_wait: bool, recipient: &mut impl Recipient) -> bool {
+    pub fn poll_peer(&mut self, may_wait: bool, recipient: &mut impl Recipient) -> PeerPoll {
         let Some(pattern @ Pattern { source: Some(peer), .. }) = recipient.unposted() else {
-            return false;
+            return PeerPoll::Ended;
         };
         if self.offer_unexpected(pattern, recipient)
             || !self.has_fast_path(peer)
@@ -97,15 +107,18 @@ impl Core {
             || self.cx.links.is_any_full()
             || !self.receiver.may_bypass(peer, pattern)
         {
-            return false;
+            return PeerPoll::Ended;
         }
         self.poll_order.peer_polls = self.poll_order.peer_polls.wrapping_add(1);
         if self.poll_order.peer_polls.is_multiple_of(PEER_POLLS_PER_POLL)
             && self.poll_out_of_line(recipient)
         {
-            return false;
+            return PeerPoll::HadEvents;
         }
-        self.receiver.poll_peer(&mut self.cx, (peer, pattern), may_wait, recipient)
+        match self.receiver.poll_peer(&mut self.cx, (peer, pattern), may_wait, recipient) {
+            true => PeerPoll::NothingCame,
+            false => PeerPoll::Ended,
+        }
     }
 
     #[inline(never)]

@@ -21,6 +21,7 @@ use tracing::field::display;
 
 #[cfg(any(test, feature = "test-hooks"))]
 pub use self::audit::Audit;
+pub(crate) use self::dispatch::PeerPoll;
 use self::dispatch::PollOrder;
 use super::connect::{ConnectEvent, Connector};
 use super::context::Contexts;

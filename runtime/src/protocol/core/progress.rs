@@ -92,7 +92,7 @@ impl Core {
     /// Whether anything may be left for the endpoint's task, such as bytes that a socket could not write.
     #[inline]
     pub fn may_need_task(&self) -> bool {
-        self.has_transfers() || self.cx.waiters.is_any_parked() || self.needs_polling()
+        self.cx.links.is_any_full() || self.has_socket_link() || self.needs_polling()
     }
 
     /// Whether a send or receive is posted, or a transport may hold frames that have yet to leave.
@@ -105,11 +105,13 @@ impl Core {
     }
 
     /// Whether only a system call can tell if some link has frames.
+    #[inline]
     pub fn has_socket_link(&self) -> bool {
         self.cx.links.has_buffering_link()
     }
 
     /// Whether peers may make requests of this endpoint, which no future of its own waits for.
+    #[inline]
     pub fn has_parts(&self) -> bool {
         self.target.has_parts()
     }

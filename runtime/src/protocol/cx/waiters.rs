@@ -54,6 +54,8 @@ pub(crate) struct Waiters {
     /// The parked futures that may not be dormant, the latest last.
     successors: VecList<WaiterId>,
     periods: u32,
+    /// How many futures have been woken in this period, and have yet to be polled.
+    woken: usize,
     /// A request set that is not awaited may have members that could go on.
     has_unawaited: bool,
     /// The futures that wait for a change in the link to a peer.
@@ -70,6 +72,8 @@ struct WaiterSlot {
     listed_at: Option<Index<WaiterId>>,
     /// The period in which it first parked after its last event.
     idle_since: Option<u32>,
+    /// The period in which it was woken, until it is polled.
+    woken_in: Option<u32>,
     /// It has been notified since its last poll.
     has_event: bool,
     /// It is a request set that nobody waits for at present, so notifying it leads to no poll.
@@ -109,6 +113,7 @@ impl Waiters {
         (self.current, self.must_step) = (Some(id), false);
         self.had_event = std::mem::take(&mut slot.has_event);
         slot.is_unawaited = false;
+        self.woken -= usize::from(slot.woken_in.take() == Some(self.periods));
         self.unpark(id)
     }
 
@@ -152,27 +157,36 @@ impl Waiters {
     }
 
     #[inline]
-    pub fn may_have_successor(&self) -> bool {
-        !self.successors.is_empty()
-    }
-
-    /// Wakes the latest future to park that is not dormant, so that it polls for the others.
-    pub fn wake_successor(&mut self) -> Option<WaiterId> {
-        while let Some(id) = self.successors.pop_back() {
-            let slot = &mut self.slots[id.0 as usize];
-            slot.listed_at = None;
-            let age = slot.idle_since.map_or(0, |since| self.periods.wrapping_sub(since));
-            if age < PERIODS_TO_DORMANCY {
-                let waker = self.unpark(id);
-                self.due.extend(waker);
-                return Some(id);
-            }
+    fn wake(&mut self, id: WaiterId) {
+        if let Some(waker) = self.unpark(id) {
+            self.slots[id.0 as usize].woken_in = Some(self.periods);
+            self.woken += 1;
+            self.due.push_back(waker);
         }
-        None
     }
 
+    /// Makes sure that some future will poll for those that have parked, unless all are dormant. One that has been
+    /// woken will do, and otherwise this wakes the latest to have parked.
+    #[inline]
+    pub fn find_successor(&mut self) {
+        while self.woken == 0 && !self.successors.is_empty() {
+            self.wake_latest();
+        }
+    }
+
+    #[inline(never)]
+    fn wake_latest(&mut self) {
+        let Some(id) = self.successors.pop_back() else { return };
+        let slot = &mut self.slots[id.0 as usize];
+        slot.listed_at = None;
+        if slot.idle_since.is_none_or(|since| self.periods.wrapping_sub(since) < PERIODS_TO_DORMANCY) {
+            self.wake(id);
+        }
+    }
+
+    /// A future that was woken before this may never be polled again, and so is no longer counted on.
     pub(in crate::protocol) fn on_period(&mut self) {
-        self.periods = self.periods.wrapping_add(1);
+        (self.periods, self.woken) = (self.periods.wrapping_add(1), 0);
     }
 
     #[inline]
@@ -232,9 +246,7 @@ impl Waiters {
             }
             ready.push_back(waiter.index);
         }
-        if let Some(waker) = self.unpark(waiter.id) {
-            self.due.push_back(waker);
-        }
+        self.wake(waiter.id);
     }
 
     /// Has a future notified when the link to `peer` comes up, starts to refuse sends, delivers a detached send,
@@ -294,6 +306,25 @@ fn drop_repeats(ready: &mut VecDeque<u32>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn successor_is_woken_only_if_no_other_future_is_coming_and_it_is_not_dormant() {
+        let mut waiters = Waiters::default();
+        let park = |waiters: &mut Waiters| {
+            let id = waiters.add();
+            waiters.park(id, Waker::noop().clone());
+            id
+        };
+        let dormant = park(&mut waiters);
+        (0..PERIODS_TO_DORMANCY).for_each(|_| waiters.on_period());
+        let [earlier, notified] = [(); 2].map(|()| park(&mut waiters));
+        waiters.notify(notified.into());
+        for (next, due) in [(notified, 1), (earlier, 1), (dormant, 0)] {
+            waiters.find_successor();
+            assert_eq!(waiters.take_due().len(), due);
+            assert_eq!(waiters.enter(next).is_none(), due == 1);
+        }
+    }
 
     #[test]
     fn repeated_notifications_take_bounded_memory_and_keep_their_order() {

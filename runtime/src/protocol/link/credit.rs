@@ -61,6 +61,8 @@ impl SendQueue {
 #[derive(Default)]
 pub(crate) struct ReceiveCredit {
     limit: Credit,
+    /// Three quarters of that. No credit is due to a sender that has at least so much.
+    ample: Credit,
     /// Taken up by messages in the unexpected queue. It can pass the limit when a dropped receive puts its message back.
     held: Credit,
     /// With the sender, or in flight in either direction.
@@ -69,7 +71,8 @@ pub(crate) struct ReceiveCredit {
 
 impl ReceiveCredit {
     pub(super) fn new(limit: Credit) -> Self {
-        Self { limit, held: Credit::default(), lent: limit }
+        let ample = limit.minus(Credit { messages: limit.messages / 4, bytes: limit.bytes / 4 });
+        Self { limit, ample, held: Credit::default(), lent: limit }
     }
 
     /// Accounts for a message that has arrived. Returns `false` if the sender had no credit for it.
@@ -87,8 +90,13 @@ impl ReceiveCredit {
         self.held = self.held.minus(cost);
     }
 
-    /// The credit to send back, if it is time to: a quarter of the limit at a time, and sooner as the sender runs short.
+    /// Whether [`lend`](Self::lend) is worth calling.
     #[inline(always)]
+    pub fn may_be_due(&self) -> bool {
+        !self.lent.covers(self.ample)
+    }
+
+    /// The credit to send back, if it is time to: a quarter of the limit at a time, and sooner as the sender runs short.
     pub(super) fn lend(&mut self) -> Option<Credit> {
         let free = self.limit.saturating_minus(self.held.plus(self.lent));
         let is_due = 3 * free.messages > self.lent.messages || 3 * free.bytes > self.lent.bytes;

@@ -118,6 +118,26 @@ impl Links {
         is_sent
     }
 
+    /// Sends and submits an eager message, if it is the first in its lane and has credit and room. This is the whole of
+    /// a send's fast path, so it looks the link up once, and leaves a refusal to the general path to note.
+    #[inline(always)]
+    pub fn send_eager_now(&mut self, peer: PeerId, header: MatchHeader, body: &[u8]) -> bool {
+        let Some(link) = self.by_peer.get_mut(peer) else { return false };
+        let (lane, cost) = (header.context.lane(), Credit::eager(body.len()));
+        // A link that is not up has no credit.
+        let is_sent = link.is_open()
+            && link.can_poll_peer
+            && body.len() <= link.max_body
+            && link.queue(lane).is_empty()
+            && link.queue(lane).credit().covers(cost)
+            && self.transports[link.transport].send_now(peer, &header.to_eager(), body);
+        if is_sent {
+            link.count_sent(body.len());
+            link.queue_mut(lane).spend(cost);
+        }
+        is_sent
+    }
+
     /// Sends a frame whose body is `range` of `source`. Returns `false` if there is no room.
     #[inline(always)]
     pub fn send_from(
@@ -172,6 +192,13 @@ impl Links {
     /// Returns credit to `peer`, if enough has become free.
     #[inline(always)]
     pub fn return_credit(&mut self, peer: PeerId, lane: Lane) {
+        if self[peer].receive_credit(lane).may_be_due() {
+            self.return_credit_if_due(peer, lane);
+        }
+    }
+
+    #[inline(never)]
+    fn return_credit_if_due(&mut self, peer: PeerId, lane: Lane) {
         if let Some(credit) = self[peer].receive_credit_mut(lane).lend() {
             self.queue_control(peer, Control::Credit { lane, credit });
         }
@@ -222,8 +249,15 @@ impl Links {
     }
 
     /// Has the transports start what they have been given.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self) {
+        if self.unsubmitted != 0 {
+            self.submit_each();
+        }
+    }
+
+    #[inline(never)]
+    fn submit_each(&mut self) {
         while self.unsubmitted != 0 {
             self.transports[self.unsubmitted.trailing_zeros() as usize].submit();
             self.unsubmitted &= self.unsubmitted - 1;
@@ -255,9 +289,12 @@ impl Links {
             });
         if is_taken == Some(true) {
             credit.spend(Credit::eager(len));
+            let is_due = credit.may_be_due();
             link.count_received(len);
             budget.spend_frame(len);
-            self.return_credit(peer, lane);
+            if is_due {
+                self.return_credit_if_due(peer, lane);
+            }
         }
         is_taken.is_none()
     }

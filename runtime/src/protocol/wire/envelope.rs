@@ -60,11 +60,8 @@ impl ContextId {
 
     #[inline]
     pub fn lane(self) -> Lane {
-        match self.0 & 3 {
-            0 => Lane::User,
-            1 => Lane::Collectives,
-            _ => Lane::Notifications,
-        }
+        static LANES: [Lane; 4] = [Lane::User, Lane::Collectives, Lane::Notifications, Lane::Notifications];
+        LANES[self.0 as usize & 3]
     }
 }
 

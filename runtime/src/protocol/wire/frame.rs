@@ -240,6 +240,12 @@ impl Data {
 }
 
 impl MatchHeader {
+    /// The fast path of [`Data::encode`], for an eager message.
+    #[inline(always)]
+    pub fn to_eager(self) -> Header {
+        self.encode(EAGER)
+    }
+
     /// The fast path of [`Frame::decode`], for an eager message.
     #[inline]
     pub fn of_eager(header: Header) -> Option<Self> {

@@ -73,10 +73,14 @@ impl Receiver {
             return Err(OVERDRAWN);
         }
         link.count_received(len);
-        let rank = self.rank_in(cx, context, source).ok_or(NO_MEMBER)?;
+        let (number, is_hung_up) = (link.number(), link.is_hung_up());
+        let rank = match context {
+            ContextId::WORLD => number,
+            _ => self.rank_in(cx, context, source).ok_or(NO_MEMBER)?,
+        };
         let status = Status::new(rank, tag, len, signature);
         let arrival = Arrival { envelope: Envelope { context, source, tag }, status };
-        let is_wanted = cx.links.takes_messages_from(source)
+        let is_wanted = !is_hung_up && cx.links.closing().is_none()
             && (self.streams.get(source).is_none() || self.screen_for_streams(cx, arrival));
         Ok(is_wanted.then_some(arrival))
     }
@@ -97,7 +101,7 @@ impl Receiver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn match_eager(
         &mut self,
         cx: &mut Cx,
@@ -119,10 +123,16 @@ impl Receiver {
             let receipt = Receipt { status, order: self.next_order() };
             cx.waiters.note_delivery(recipient.received(waiter.index, receipt).is_break());
         } else {
-            let body = MessageBody::Eager(Payload::copy(payload, &mut cx.scratch));
-            let slot = self.keep(cx, arrival, body);
-            self.place(cx, slot, receive);
+            self.keep_eager(cx, arrival, payload, receive);
         }
+    }
+
+    /// Copies a message that cannot go straight to its `receive`, or has none.
+    #[inline(never)]
+    fn keep_eager(&mut self, cx: &mut Cx, arrival: Arrival, payload: &[u8], receive: Option<OpId>) {
+        let body = MessageBody::Eager(Payload::copy(payload, &mut cx.scratch));
+        let slot = self.keep(cx, arrival, body);
+        self.place(cx, slot, receive);
     }
 
     /// Handles an RTS that has been admitted.
@@ -209,6 +219,7 @@ impl Receiver {
     }
 
     /// Makes the record of a message, which is in no queue yet.
+    #[inline(always)]
     pub(super) fn keep(&mut self, cx: &mut Cx, arrival: Arrival, body: MessageBody) -> usize {
         let (Arrival { envelope, status }, order) = (arrival, self.next_order());
         cx.links.hold_message(envelope.source);

@@ -156,15 +156,17 @@ impl Unexpected {
     }
 
     /// The oldest message that `pattern` accepts.
-    #[inline]
+    #[inline(always)]
     pub fn first(
         &mut self,
         pattern: Pattern,
         envelope_at: impl Fn(usize) -> Envelope,
     ) -> Option<usize> {
-        if self.is_empty() {
-            return None;
-        }
+        if self.is_empty() { None } else { self.search(pattern, envelope_at) }
+    }
+
+    #[inline(never)]
+    fn search(&mut self, pattern: Pattern, envelope_at: impl Fn(usize) -> Envelope) -> Option<usize> {
         let mask = pattern.wildcard_mask();
         if mask != 0 && !std::mem::replace(&mut self.wildcards[mask], true) {
             let mut members: Vec<_> = self.queues[0].members().collect();

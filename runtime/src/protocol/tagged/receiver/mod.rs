@@ -204,7 +204,7 @@ impl Receiver {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn first_unexpected(&mut self, pattern: Pattern) -> Option<usize> {
         self.unexpected.first(pattern, |slot| self.messages[slot].envelope)
     }

@@ -151,6 +151,14 @@ impl Sender {
         is_sent
     }
 
+    /// The fast path of [`try_send`](Self::try_send), for contiguous bytes over shared memory. It leaves no work.
+    #[inline(always)]
+    pub fn try_send_now(&self, cx: &mut Cx, desc: &SendDescriptor, bytes: &[u8]) -> bool {
+        !desc.synchronous
+            && bytes.len() <= self.eager_limit
+            && cx.links.send_eager_now(desc.peer, desc.header, bytes)
+    }
+
     /// Whether the link has too little credit for a send.
     pub fn lacks_credit(&self, link: &Link, desc: &SendDescriptor, source: &impl Source) -> bool {
         let cost =
