@@ -22,14 +22,13 @@ pub type Header = [u64; 3];
 /// The longest body that travels in the slot itself.
 pub(crate) const INLINE: usize = 32;
 
-/// How many slots ahead a consumer prefetches for reading, and a producer for writing. The producer is further ahead,
-/// or a consumer that has caught up would take the line back.
-const READ_PREFETCH_AHEAD: u32 = 2;
+/// How many slots ahead a producer prefetches for writing. That is further than a consumer prefetches for reading, or
+/// one that has caught up would take the line back.
 const WRITE_PREFETCH_AHEAD: u32 = 6;
 
-/// Prefetching a body of up to this length for writing saves a tenth of its latency. A longer body takes long to
-/// prefetch, and on some processors [gains nothing](long_copies_gain_by_prefetch).
-const MAX_PREFETCHED_BODY: usize = 2048;
+/// Prefetching up to this much for the next bodies saves a tenth of their latency. More takes long to prefetch, and on
+/// some processors [gains nothing](long_copies_gain_by_prefetch).
+const MAX_PREFETCHED: usize = 4096;
 
 /// On processors where longer bodies do gain, the producer prefetches this much after sending one, in steps, while it
 /// waits for a reply. That saves an eighth of the latency of 64 KiB.
@@ -132,6 +131,8 @@ pub(crate) struct Producer {
     released: Position,
     /// The consumer's position when a body last did not fit. A shorter body may have advanced `released` since.
     full_at: Position,
+    /// The bulk position at the last [`prefetch_next_burst`](Self::prefetch_next_burst).
+    burst_start: u32,
     /// The bytes to prefetch while idle, and the bytes prefetched since the last long body.
     to_prefetch: u32,
     prefetched: u32,
@@ -150,6 +151,7 @@ impl Producer {
             next: first,
             released: first,
             full_at: first,
+            burst_start: first.bytes,
             to_prefetch,
             prefetched: to_prefetch,
         }
@@ -194,7 +196,7 @@ impl Producer {
             Some(body) => fill(body),
             None => {
                 self.memory.write_bulk(offset, len, fill);
-                if len > MAX_PREFETCHED_BODY {
+                if len > MAX_PREFETCHED {
                     self.prefetched = 0;
                 }
             }
@@ -217,7 +219,8 @@ impl Producer {
     #[inline(always)]
     fn publish(&mut self, header: &Header, len: usize, inline: &[u8]) {
         let (number, (words, tail)) = (self.next.frames, inline.as_chunks());
-        let slot = self.memory.slot(number);
+        let geometry = self.memory.geometry();
+        let slot = self.memory.slot(geometry.place(number));
         for (word, &value) in slot.header.iter().zip(header) {
             word.store(value, Relaxed);
         }
@@ -230,15 +233,20 @@ impl Producer {
         }
         slot.sequence.store(u64::from(mark(number)) << 32 | len as u64, Release);
         self.next.frames = number.wrapping_add(1);
-        self.memory.prefetch_slot_for_write(number.wrapping_add(1 + WRITE_PREFETCH_AHEAD));
+        self.memory
+            .prefetch_slot_for_write(geometry.place(number.wrapping_add(1 + WRITE_PREFETCH_AHEAD)));
     }
 
-    /// Prefetches the next body for writing, on the guess that it too has `len` bytes.
-    #[inline]
-    pub fn prefetch_next_body(&self, len: usize) {
-        if (INLINE + 1..=MAX_PREFETCHED_BODY).contains(&len) {
-            self.memory
-                .prefetch_bulk_for_write(self.next.advance(len, self.memory.geometry()).0, len);
+    /// Prefetches the next bodies for writing, on the guess that they are about as long as those since the last call.
+    #[inline(always)]
+    pub fn prefetch_next_burst(&mut self) {
+        let len = self.next.bytes.wrapping_sub(self.burst_start);
+        self.burst_start = self.next.bytes;
+        if (1..=2 * MAX_PREFETCHED as u32).contains(&len) {
+            let bulk = self.memory.geometry().bulk();
+            let offset = self.next.bytes & (bulk - 1);
+            let len = (len + len / 4).min(bulk - offset) as usize;
+            self.memory.prefetch_bulk_for_write(offset, len.min(MAX_PREFETCHED));
         }
     }
 
@@ -278,13 +286,21 @@ pub(crate) struct Consumer {
     memory: RingMemory,
     first: Position,
     next: Position,
+    /// The [place](Geometry::place) of the next frame.
+    place: u32,
     released: Position,
 }
 
 impl Consumer {
     pub fn new(memory: RingMemory, first: u32) -> Self {
         let first = Position::first(first);
-        Self { memory, first, next: first, released: first }
+        Self {
+            place: memory.geometry().place(first.frames),
+            memory,
+            first,
+            next: first,
+            released: first,
+        }
     }
 
     /// This end's status.
@@ -296,13 +312,13 @@ impl Consumer {
     /// Whether [`peek`](Self::peek) would find a frame, or corruption.
     #[inline]
     pub fn has_changed(&self) -> bool {
-        !self.is_stale(self.memory.slot(self.next.frames).sequence.load(Relaxed))
+        !self.is_stale(self.memory.slot(self.place).sequence.load(Relaxed))
     }
 
     /// As [`has_changed`](Self::has_changed), but spins up to `spins` times, in the shortest of loops.
     #[inline]
     pub fn changes_within(&self, spins: usize) -> bool {
-        let sequence = &self.memory.slot(self.next.frames).sequence;
+        let sequence = &self.memory.slot(self.place).sequence;
         let first = sequence.load(Relaxed);
         !self.is_stale(first) || (0..spins).any(|_| sequence.load(Relaxed) != first)
     }
@@ -318,9 +334,9 @@ impl Consumer {
     #[inline]
     pub fn peek(&self) -> Result<Option<usize>, Corrupt> {
         let (number, geometry) = (self.next.frames, self.memory.geometry());
-        let sequence = self.memory.slot(number).sequence.load(Acquire);
+        let sequence = self.memory.slot(self.place).sequence.load(Acquire);
         let (found, len) = ((sequence >> 32) as u32, sequence as u32 as usize);
-        if found == mark(number) && len <= geometry.max_body() {
+        if found == mark(number) && (len <= INLINE || len <= geometry.max_body()) {
             Ok(Some(len))
         } else if self.is_stale(sequence) {
             Ok(None)
@@ -329,31 +345,34 @@ impl Consumer {
         }
     }
 
-    /// Hands over the frame whose length [`peek`](Self::peek) has returned.
+    /// Prefetches the slot that is `ahead` of the next.
     #[inline]
-    pub fn receive<R>(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> R) -> R {
-        let slot = self.memory.slot(self.next.frames);
+    pub fn prefetch(&self, ahead: u32) {
+        self.memory.prefetch_slot_for_read(
+            self.memory.geometry().place(self.next.frames.wrapping_add(ahead)),
+        );
+    }
+
+    /// Shows `read` the frame whose length [`peek`](Self::peek) has returned.
+    #[inline(always)]
+    pub fn read<R>(&self, len: usize, read: impl FnOnce(Header, &[u8]) -> R) -> R {
+        let slot = self.memory.slot(self.place);
         let header = array::from_fn(|i| slot.header[i].load(Relaxed));
-        self.memory.prefetch_slot_for_read(self.next.frames.wrapping_add(READ_PREFETCH_AHEAD));
-        let offset;
-        (offset, self.next) = self.next.advance(len, self.memory.geometry());
         if len <= INLINE {
             let words = slot.body.each_ref().map(|word| word.load(Relaxed).to_le_bytes());
-            take(header, &words.as_flattened()[..len])
+            read(header, &words.as_flattened()[..len])
         } else {
-            self.memory.read_bulk(offset, len, |body| take(header, body))
+            let (offset, _) = self.next.advance(len, self.memory.geometry());
+            self.memory.read_bulk(offset, len, |body| read(header, body))
         }
     }
 
-    /// As [`receive`](Self::receive), but the frame stays unless `take` returns `true`.
+    /// Moves past that frame.
     #[inline(always)]
-    pub fn receive_if(&mut self, len: usize, take: impl FnOnce(Header, &[u8]) -> bool) -> bool {
-        let before = self.next;
-        let is_taken = self.receive(len, take);
-        if !is_taken {
-            self.next = before;
-        }
-        is_taken
+    pub fn advance(&mut self, len: usize) {
+        let geometry = self.memory.geometry();
+        (_, self.next) = self.next.advance(len, geometry);
+        self.place = geometry.place(self.next.frames);
     }
 
     /// Publishes the consumer's position if enough has been received to be worth a cache miss. Returns whether it did.

@@ -62,10 +62,10 @@ impl RingMemory {
         unsafe { &*self.start.cast() }
     }
 
-    /// The slot for the frame with this number.
+    /// The slot at a [place](Geometry::place).
     #[inline]
-    pub fn slot(&self, number: u32) -> &Slot {
-        let index = self.geometry.place(number);
+    pub fn slot(&self, place: u32) -> &Slot {
+        let index = place & (self.geometry.slots() - 1);
         // SAFETY: The index is below the number of slots, whose atomics allow any bits.
         unsafe { &*self.start.add((STATUS_BYTES + index * LINE) as usize).cast() }
     }
@@ -82,20 +82,20 @@ impl RingMemory {
         write(unsafe { slice::from_raw_parts_mut(self.bulk(offset, len), len) });
     }
 
-    /// Hints that this end will soon write the slot for the frame with this number.
+    /// Hints that this end will soon write the slot at this place.
     #[inline]
-    pub fn prefetch_slot_for_write(&self, number: u32) {
-        prefetch_for_write(std::ptr::from_ref(self.slot(number)).cast());
+    pub fn prefetch_slot_for_write(&self, place: u32) {
+        prefetch_for_write(std::ptr::from_ref(self.slot(place)).cast());
     }
 
-    /// Hints that this end will soon read the slot for the frame with this number.
+    /// Hints that this end will soon read the slot at this place.
     #[inline]
-    pub fn prefetch_slot_for_read(&self, _number: u32) {
+    pub fn prefetch_slot_for_read(&self, _place: u32) {
         #[cfg(target_arch = "x86_64")]
         // SAFETY: Every x86-64 processor has it, and it has no effect that a program can see.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(self.slot(_number)).cast());
+            _mm_prefetch::<_MM_HINT_T0>(std::ptr::from_ref(self.slot(_place)).cast());
         }
     }
 

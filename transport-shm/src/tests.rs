@@ -100,7 +100,8 @@ proptest! {
                 }
             } else {
                 let len = consumer.peek().unwrap();
-                let frame = len.map(|len| consumer.receive(len, |head, body| (head, body.to_vec())));
+                let frame = len.map(|len| consumer.read(len, |head, body| (head, body.to_vec())));
+                len.inspect(|&len| consumer.advance(len));
                 consumer.release();
                 prop_assert_eq!(frame, model.pop_front());
             }

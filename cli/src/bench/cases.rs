@@ -10,8 +10,13 @@ pub const MIB: usize = 1 << 20;
 /// The messages that a stream has in flight.
 pub const IN_FLIGHT: usize = 64;
 
-/// Twenty times as long as a waiting rank usually polls before it sleeps.
-pub const PAUSE: Duration = Duration::from_millis(1);
+/// Several times as long as a waiting rank polls before it sleeps.
+pub const PAUSE: Duration = Duration::from_millis(5);
+
+pub const TASK_ROUND_TRIPS: usize = 32_000;
+
+pub const OVERLAPPED: usize = 16 * MIB;
+pub const COMPUTATION: Duration = Duration::from_millis(50);
 
 pub struct Case {
     pub name: &'static str,
@@ -32,6 +37,13 @@ impl Case {
 pub enum Work {
     /// One round trip.
     PingPong(usize),
+    /// A ping-pong while each rank has this many receives posted, and as many unexpected messages, with other tags.
+    Busy(usize),
+    /// This many tasks on each rank, which share [`TASK_ROUND_TRIPS`] round trips. Each has a tag of its own.
+    Tasks(usize),
+    /// A send of [`OVERLAPPED`] bytes in a request set, timed at its receiver. The sender computes for [`COMPUTATION`]:
+    /// before it awaits the set if this is `true`, and otherwise after.
+    Overlap(bool),
     /// A ping-pong between pool buffers, which the operations own.
     Owned(usize),
     /// A ping-pong on a bare tokio socket, without Telpher.
@@ -86,12 +98,13 @@ impl Work {
     pub fn operations(self) -> usize {
         use Work::*;
         match self {
-            PingPong(_) | Owned(_) | PlainTcp(_) | Service(_) | Asleep(_) | Typed(_) => 2,
+            PingPong(_) | Busy(_) | Owned(_) | PlainTcp(_) | Service(_) | Asleep(_) | Typed(_) => 2,
+            Tasks(_) => 2 * TASK_ROUND_TRIPS,
             Stream(_) => IN_FLIGHT,
             Match(depth) | MatchAny(depth) | Unexpected(depth) | UnexpectedAny(depth) => depth,
             Scatter(count) | ScatterUnbatched(count) => count,
-            Lateness(_) | Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_) | Sum(..)
-            | Barrier | Allreduce(_) => 1,
+            Overlap(_) | Lateness(_) | Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_)
+            | Sum(..) | Barrier | Allreduce(_) => 1,
         }
     }
 
@@ -129,6 +142,7 @@ const fn case(name: &'static str, steps: usize, work: Work) -> Case {
 
 pub const TWO_RANKS: &[Case] = &[
     case("latency/8", 20_000, Work::PingPong(8)),
+    case("latency/8+busy", 20_000, Work::Busy(100)),
     case("latency/1K", 10_000, Work::PingPong(KIB)),
     case("latency/64K", 1000, Work::PingPong(64 * KIB)),
     case("latency/1M", 100, Work::PingPong(MIB)),
@@ -180,6 +194,10 @@ pub const ON_REQUEST: &[Case] = &[
     case("depth/unexpected-any-100000", 1, Work::UnexpectedAny(100_000)),
     case("brief/latency-8", 500, Work::PingPong(8)),
     case("brief/put-1M", 4, Work::Put(MIB)),
+    case("tasks/1+multi-thread", 1, Work::Tasks(1)),
+    case("tasks/64+multi-thread", 1, Work::Tasks(64)),
+    case("overlap/16M", 1, Work::Overlap(false)),
+    case("overlap/16M+computing", 1, Work::Overlap(true)),
     case("timer/idle", 1, Work::Lateness(0)),
     case("timer/during-1G", 1, Work::Lateness(1 << 30)),
 ];

@@ -6,6 +6,7 @@ mod layouts;
 mod matching;
 mod one_sided;
 mod plain_tcp;
+mod progress;
 mod report;
 mod service;
 mod timer;

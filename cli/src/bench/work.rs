@@ -2,7 +2,7 @@
 
 use std::hint::{black_box, spin_loop};
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
@@ -41,6 +41,9 @@ pub async fn run(
 ) -> Result<()> {
     match work {
         Work::PingPong(len) => arenas.pair(world)?.ping_pong(len, timer).await,
+        Work::Busy(count) => arenas.pair(world)?.busy(count, timer).await,
+        Work::Tasks(count) => arenas.pair(world)?.tasks(count, timer).await,
+        Work::Overlap(computes) => arenas.pair(world)?.overlap(computes, timer).await,
         Work::PlainTcp(len) => arenas.pair(world)?.plain_tcp(len, timer).await,
         Work::Service(idle) => arenas.pair(world)?.service(idle, timer).await,
         Work::Owned(len) => arenas.pair(world)?.owned(len, timer).await,
@@ -83,6 +86,14 @@ async fn allreduce(world: &Communicator, len: usize, timer: &mut Timer<'_>) -> R
         }
     }
     Ok(())
+}
+
+/// Keeps the thread busy, without awaiting.
+pub fn compute(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {
+        spin_loop();
+    }
 }
 
 /// One side of a case between two ranks.
@@ -144,10 +155,7 @@ impl Pair<'_> {
         while let Some(steps) = timer.next_trial().await? {
             for sends in self.turns(steps) {
                 if sends {
-                    let start = Instant::now();
-                    while start.elapsed() < PAUSE {
-                        spin_loop();
-                    }
+                    compute(PAUSE);
                     self.peer.send(0, &self.from[..len]).await?;
                 } else {
                     self.peer.recv(0, &mut self.into[..len]).await?;

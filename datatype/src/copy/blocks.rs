@@ -74,9 +74,10 @@ impl<const PACK: bool> Blocks<'_, PACK> {
         // SAFETY: the caller's promise, which covers any of the rows.
         unsafe {
             match (self.rows, self.places) {
-                (Places::Strided { count: 2.., stride: across }, Places::Strided { stride, .. })
-                    if across == size_of::<T>().cast_signed() && stride.unsigned_abs() >= LINE =>
-                {
+                (
+                    Places::Strided { count: 2.., stride: across },
+                    Places::Strided { stride, .. },
+                ) if across == size_of::<T>().cast_signed() && stride.unsigned_abs() >= LINE => {
                     self.transpose::<T>(stride)
                 }
                 _ => self.words_by_row::<T>(),

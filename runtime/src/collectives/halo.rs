@@ -10,7 +10,10 @@ use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
 use super::{Blocks, Collective, Comm, copy, digest};
 use crate::driver::{Boxed, OpFuture, Operation, outline_operations};
 use crate::memory::Owned;
-use crate::protocol::{CollectiveKind, CollectiveTag, Core, Destination, OpId, Receipt, ReceiveKind, ReceiveMemory, Recipient, Waiter, WaiterId};
+use crate::protocol::{
+    CollectiveKind, CollectiveTag, Core, Destination, OpId, Receipt, ReceiveKind, ReceiveMemory,
+    Recipient, Waiter, WaiterId,
+};
 use crate::{Error, Result};
 
 /// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help. A shorter one is
@@ -53,7 +56,12 @@ impl HaloMessage {
             let pattern = collective.pattern(self.rank);
             return Some(match self.buffer.take_if(|_| len > SHORT) {
                 Some(buffer) => core.post_owned_receive(pattern, buffer, waiter),
-                None => core.post_receive(pattern, ReceiveKind::Receive, ReceiveMemory::Borrowed(len), waiter),
+                None => core.post_receive(
+                    pattern,
+                    ReceiveKind::Receive,
+                    ReceiveMemory::Borrowed(len),
+                    waiter,
+                ),
             });
         }
         let desc = collective.descriptor(self.rank, len);
@@ -75,8 +83,12 @@ impl HaloMessage {
         let id = self.id?;
         let result;
         (result, self.buffer) = match (&self.received, &mut self.buffer) {
-            (Some(_), Some(buffer)) => (core.step_receive(id, buffer)?.map(drop), self.buffer.take()),
-            (Some(_), None) => core.step_owned_receive(id).map(|(it, buffer)| (it.map(drop), Some(buffer)))?,
+            (Some(_), Some(buffer)) => {
+                (core.step_receive(id, buffer)?.map(drop), self.buffer.take())
+            }
+            (Some(_), None) => {
+                core.step_owned_receive(id).map(|(it, buffer)| (it.map(drop), Some(buffer)))?
+            }
             (None, _) => core.step_owned_send(id)?,
         };
         self.id = None;

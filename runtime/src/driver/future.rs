@@ -99,7 +99,10 @@ impl Endpoint {
             false => None,
         };
         let copied = engine.core.budget().spent();
-        self.unlock_quiet(engine, !is_new_period && poll.is_some_and(|it| it != PeerPoll::HadEvents));
+        self.unlock_quiet(
+            engine,
+            !is_new_period && poll.is_some_and(|it| it != PeerPoll::HadEvents),
+        );
         charge_for_copying(copied);
         poll == Some(PeerPoll::NothingCame)
     }
@@ -129,6 +132,12 @@ impl<'a, O: Operation> OpFuture<'a, O> {
         Self { endpoint, operation, state: OpState::Posted(waiter), wait: WaitPhase::New }
     }
 
+    /// Makes a new future that of an operation which is posted for `waiter`.
+    #[inline]
+    pub fn attach(&mut self, waiter: WaiterId) {
+        self.state = OpState::Posted(waiter);
+    }
+
     /// Leaves an operation that [stays posted](Operation::stays_posted) to whoever will resume it.
     pub fn suspend(&mut self) -> Option<WaiterId> {
         match std::mem::replace(&mut self.state, OpState::Finished) {
@@ -138,10 +147,17 @@ impl<'a, O: Operation> OpFuture<'a, O> {
     }
 
     /// Cancels the operation now, if it is posted.
-    #[inline(never)]
+    #[inline(always)]
     pub fn cancel(&mut self) {
-        if let Some(waiter) = self.suspend().filter(|_| !self.endpoint.fork_guard.is_forked_child())
-        {
+        if let OpState::Posted(waiter) = self.state {
+            self.cancel_posted(waiter);
+        }
+    }
+
+    #[inline(never)]
+    fn cancel_posted(&mut self, waiter: WaiterId) {
+        self.state = OpState::Finished;
+        if !self.endpoint.fork_guard.is_forked_child() {
             self.endpoint.cancel(waiter, self.wait, &mut |core| self.operation.cancel(core));
         }
     }
@@ -318,8 +334,6 @@ impl<O: Operation> Unpin for OpFuture<'_, O> {}
 impl<O: Operation> Drop for OpFuture<'_, O> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let OpState::Posted(_) = self.state {
-            self.cancel();
-        }
+        self.cancel();
     }
 }

@@ -108,7 +108,8 @@ impl<T> Lock<T> {
         }
         let history = self.mutex.try_lock()?;
         let is_inside = |flag: &Arc<ThreadFlag>| flag.0.load(Relaxed) == self.id;
-        (!history.biased_to.as_ref().is_some_and(is_inside)).then(|| self.guard(self.take_over(history)))
+        (!history.biased_to.as_ref().is_some_and(is_inside))
+            .then(|| self.guard(self.take_over(history)))
     }
 
     #[inline(always)]

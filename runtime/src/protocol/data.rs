@@ -162,7 +162,7 @@ impl Destination for &mut [u8] {
 }
 
 impl Destination for ViewMut<'_> {
-    #[inline]
+    #[inline(always)]
     fn prepare(&mut self, message: &Status) -> Result<()> {
         check_fit(message, self.len(), || self.signature(), |sent, len| self.accepts(sent, len))
     }

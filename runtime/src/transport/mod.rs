@@ -117,9 +117,9 @@ pub(crate) trait DataPath {
     /// or [`Offload::read`] moves. It is at least 64, and fixed once the link is up.
     fn max_body(&self, peer: PeerId) -> usize;
 
-    /// The shortest segments that a long message is worth cutting into, so that both ends copy at once.
-    fn min_segment(&self) -> usize {
-        usize::MAX
+    /// The shortest and the longest segments that a long message is worth cutting into, so that both ends copy at once.
+    fn segment_lengths(&self) -> [usize; 2] {
+        [usize::MAX; 2]
     }
 
     /// Reserves a frame with a body of `len` bytes, has `fill` write the body, and sends it.

@@ -88,9 +88,9 @@ impl DataPath for Shm {
         self.endpoint.max_body(peer.0).unwrap_or(64)
     }
 
-    /// Below this, `memcpy` fills the ring with a loop that is a third slower.
-    fn min_segment(&self) -> usize {
-        8 << 10
+    /// Below these, `memcpy` fills the ring with a loop that is a third slower. Above them, a small ring holds too few.
+    fn segment_lengths(&self) -> [usize; 2] {
+        [8 << 10, 32 << 10]
     }
 
     delegate! {

@@ -19,6 +19,9 @@ const BURST: usize = 32;
 /// After so many frames in a row, with none sent back, the peer is streaming.
 const STREAM: u8 = 6;
 
+/// How many slots ahead the consumer of a stream prefetches.
+const STREAM_PREFETCH: u32 = 4;
+
 /// About 300 ns on Zen 4, in which a producer gets some eight frames ahead.
 const BACK_OFF_PAUSES: usize = 16;
 
@@ -58,10 +61,10 @@ pub(crate) struct Channel<L> {
     pub(super) busy: bool,
     /// Has frames of which the peer may not have been notified.
     pub(super) unsubmitted: bool,
-    /// Has received since it last sent, which suggests request and reply rather than a stream.
-    pub(super) has_received: bool,
     /// The frames received since this end last sent, or last found the stream stopped.
-    pub(super) streak: u8,
+    streak: u8,
+    /// How many frames came in a row the last time.
+    last_streak: u8,
     /// Owes an [`Event::Room`].
     pub(super) blocked: bool,
     /// Why no more frames will come.
@@ -99,8 +102,8 @@ impl<L: Doorbell> Channel<L> {
             active: false,
             busy: true,
             unsubmitted: false,
-            has_received: false,
             streak: 0,
+            last_streak: 0,
             blocked: false,
             end: None,
         }
@@ -176,15 +179,18 @@ impl<L: Doorbell> Channel<L> {
         if !may_wait && !self.consumer.has_changed() {
             return None;
         }
-        (self.busy, self.has_received) = (true, true);
+        self.busy = true;
         self.producer.idle();
         if self.streak >= STREAM && !self.consumer.has_changed() {
             self.back_off();
         }
         self.consumer.changes_within(5 * SPINS_ON_ONE).then_some(())?;
         let Ok(Some(len)) = self.consumer.peek() else { return Some(false) };
-        let is_taken = self.consumer.receive_if(len, take);
-        self.release();
+        self.prefetch();
+        let is_taken = self.consumer.read(len, take);
+        if is_taken {
+            self.release(len);
+        }
         Some(is_taken)
     }
 
@@ -198,10 +204,32 @@ impl<L: Doorbell> Channel<L> {
         }
     }
 
-    /// Accounts for a received frame, and returns ring space to the peer when that is due.
+    /// Prepares for what is likely to follow the frame that has just come. A slot is prefetched only if a frame is
+    /// expected in it, since that makes the peer fetch the line back to write it.
     #[inline(always)]
-    fn release(&mut self) {
+    fn prefetch(&mut self) {
+        if self.streak.max(self.last_streak) >= STREAM {
+            self.consumer.prefetch(STREAM_PREFETCH);
+        } else if self.streak + 1 < self.last_streak {
+            self.consumer.prefetch(1);
+        }
+    }
+
+    /// Notes that this end has sent a frame.
+    #[inline(always)]
+    pub(super) fn end_streak(&mut self) {
+        if self.streak != 0 {
+            self.last_streak = mem::take(&mut self.streak);
+        }
+    }
+
+    /// Moves past a frame with a body of `len` bytes, and returns ring space to the peer when that is due.
+    #[inline(always)]
+    fn release(&mut self, len: usize) {
+        self.consumer.advance(len);
         self.streak = self.streak.saturating_add(1);
+        // The peer has read what this end sent before, so its hardware prefetcher will not take these lines back.
+        self.producer.prefetch_next_burst();
         if self.consumer.release() {
             fence(SeqCst);
             self.notify_if_wanted(ROOM);
@@ -215,7 +243,7 @@ impl<L: Doorbell> Channel<L> {
         mut handler: impl FnMut(Event<'_>) -> ControlFlow<()>,
     ) -> ControlFlow<(), Option<String>> {
         let corrupt = |Corrupt| Continue(Some("the shared ring is corrupt".to_owned()));
-        (self.busy, self.has_received) = (true, true);
+        self.busy = true;
         if !mem::replace(&mut self.announced, true) {
             handler(Event::Connected)?;
         }
@@ -234,8 +262,9 @@ impl<L: Doorbell> Channel<L> {
                 (Ok(None), Ok(_)) => return Continue(self.end.take()),
                 (Err(error), _) | (_, Err(error)) => return corrupt(error),
             };
-            let flow = self.consumer.receive(len, |head, body| handler(Event::Frame(head, body)));
-            self.release();
+            self.prefetch();
+            let flow = self.consumer.read(len, |head, body| handler(Event::Frame(head, body)));
+            self.release(len);
             flow?;
         }
         Continue(None)

@@ -114,7 +114,10 @@ impl<L: Doorbell> PollSet<L> {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        let Some(channel) = self.channels.get_mut(peer as usize).and_then(Option::as_deref_mut) else { return false };
+        let Some(channel) = self.channels.get_mut(peer as usize).and_then(Option::as_deref_mut)
+        else {
+            return false;
+        };
         if channel.end.is_some() {
             return false;
         }
@@ -124,10 +127,7 @@ impl<L: Doorbell> PollSet<L> {
             return false;
         }
         channel.producer.send(header, len, fill);
-        channel.streak = 0;
-        if mem::take(&mut channel.has_received) {
-            channel.producer.prefetch_next_body(len);
-        }
+        channel.end_streak();
         if !mem::replace(&mut channel.unsubmitted, true) {
             self.unsubmitted.push(peer);
         }
@@ -144,9 +144,10 @@ impl<L: Doorbell> PollSet<L> {
         let defers_fences = self.defers_fences;
         self.get_mut(peer).is_some_and(|channel| {
             let is_usual = defers_fences && channel.unsubmitted && channel.end.is_none();
-            let is_sent = is_usual && body.len() <= INLINE && channel.producer.try_send_inline(header, body);
+            let is_sent =
+                is_usual && body.len() <= INLINE && channel.producer.try_send_inline(header, body);
             if is_sent {
-                (channel.streak, channel.has_received) = (0, false);
+                channel.end_streak();
                 channel.notify_if_wanted(FRAMES);
             }
             is_sent

@@ -43,8 +43,8 @@ impl RingMemory {
         &self.0.status
     }
 
-    pub fn slot(&self, number: u32) -> &Slot {
-        &self.0.slots[self.geometry().place(number) as usize]
+    pub fn slot(&self, place: u32) -> &Slot {
+        &self.0.slots[place as usize]
     }
 
     pub fn read_bulk<R>(&self, offset: u32, len: usize, read: impl FnOnce(&[u8]) -> R) -> R {

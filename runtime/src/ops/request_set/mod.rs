@@ -3,8 +3,8 @@
 mod operation;
 mod slots;
 
-use std::task::{Context, Poll, ready};
 use std::ptr;
+use std::task::{Context, Poll, ready};
 
 use telpher_datatype::{View, ViewMut};
 
@@ -14,7 +14,9 @@ pub(crate) use self::slots::{SpareSlots, TakenBuffer};
 use super::{Channel, Shared};
 use crate::driver::OpFuture;
 use crate::memory::Owned;
-use crate::protocol::{ContextId, Pattern, ReceiveKind, ReceiveMemory, SendDescriptor};
+use crate::protocol::{
+    ContextId, Core, Pattern, ReceiveKind, ReceiveMemory, SendDescriptor, Waiter, WaiterId,
+};
 use crate::{Error, Result, Status};
 
 /// The state behind [`Requests`](crate::Requests).
@@ -30,10 +32,9 @@ impl<'a> RequestSet<'a> {
     #[inline]
     pub fn new(shared: &'a Shared, context: ContextId, rank: usize) -> Self {
         let Shared { endpoint, spare_request_slots, .. } = shared;
-        let waiter = endpoint.with_quiet(|core| core.waiters().add_set());
         let slots = RequestSlots::new(spare_request_slots.take());
-        let members = SetOp { context, waiter, slots, wants_all: false };
-        Self { shared, rank, future: OpFuture::resume(endpoint, members, waiter), added: 0 }
+        let members = SetOp { context, waiter: None, slots, wants_all: false };
+        Self { shared, rank, future: OpFuture::new(endpoint, members), added: 0 }
     }
 
     #[inline]
@@ -47,7 +48,7 @@ impl<'a> RequestSet<'a> {
             )
         {
             let (index, status) = (self.next_index(), self.status(&desc));
-            self.future.operation.slots.succeed(index, status, None);
+            self.slots().succeed(index, status, None);
             return index;
         }
         self.post_send(to, tag, view, false)
@@ -64,38 +65,41 @@ impl<'a> RequestSet<'a> {
         let desc =
             SendDescriptor { synchronous, ..to.descriptor(tag, view.signature(), view.len()) };
         let (index, status, is_ours) = (self.next_index(), self.status(&desc), self.has(to));
-        let SetOp { slots, waiter, .. } = &mut self.future.operation;
         if !is_ours {
-            slots.fail(index, Error::ForeignPeer, None);
+            self.slots().fail(index, Error::ForeignPeer, None);
             return index;
         }
         self.shared.endpoint.with(|core| {
             if core.try_send(&desc, &view) {
-                return slots.succeed(index, status, None);
+                return self.slots().succeed(index, status, None);
             }
-            let id = core.post_send(desc, &view, slots.next_waiter(*waiter));
+            let waiter = self.next_waiter(core);
+            let id = core.post_send(desc, &view, waiter);
             core.give_address(id, &view);
-            slots.insert(index, || MemberData::Send(view, status)).id = id;
+            self.slots().insert(index, || MemberData::Send(view, status)).id = id;
         });
         index
     }
 
     pub fn send_owned(&mut self, to: &Channel, tag: u64, buffer: Owned) -> usize {
         let desc = to.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
-        let (index, status, is_ours) = (self.next_index(), self.status(&desc), self.has(to));
-        let SetOp { slots, waiter, .. } = &mut self.future.operation;
-        let waiter = slots.next_waiter(*waiter);
-        if !is_ours || self.shared.endpoint.with(|core| core.try_send(&desc, &buffer)) {
-            slots.insert(index, || MemberData::OwnedSend(Some(buffer), status));
-            slots.complete(waiter.index, is_ours.then_some(status).ok_or(Error::ForeignPeer));
-            return index;
+        let status = self.status(&desc);
+        if !self.has(to) {
+            return self.add_completed(
+                MemberData::OwnedSend(Some(buffer), status),
+                Err(Error::ForeignPeer),
+            );
         }
-        let member = slots.insert(index, || MemberData::OwnedSend(None, status));
         self.shared.endpoint.with(|core| {
-            member.id = core.post_send(desc, &buffer, waiter);
-            core.give_buffer(member.id, buffer);
-        });
-        index
+            if core.try_send(&desc, &buffer) {
+                return self.add_completed(MemberData::OwnedSend(Some(buffer), status), Ok(status));
+            }
+            let (index, waiter) = (self.next_index(), self.next_waiter(core));
+            let id = core.post_send(desc, &buffer, waiter);
+            core.give_buffer(id, buffer);
+            self.slots().insert(index, || MemberData::OwnedSend(None, status)).id = id;
+            index
+        })
     }
 
     #[inline]
@@ -107,7 +111,7 @@ impl<'a> RequestSet<'a> {
     ) -> usize {
         match self.has(from) {
             true => self.post_recv(from.mailbox(tag).pattern, into),
-            false => self.refuse(MemberData::Receive(into.into())),
+            false => self.add_completed(MemberData::Receive(into.into()), Err(Error::ForeignPeer)),
         }
     }
 
@@ -117,12 +121,15 @@ impl<'a> RequestSet<'a> {
 
     pub fn recv_owned(&mut self, from: &Channel, tag: Option<u64>, buffer: Owned) -> usize {
         if !self.has(from) {
-            return self.refuse(MemberData::OwnedReceive(Some(buffer)));
+            return self
+                .add_completed(MemberData::OwnedReceive(Some(buffer)), Err(Error::ForeignPeer));
         }
-        let (index, SetOp { slots, waiter, .. }) = (self.next_index(), &mut self.future.operation);
-        let (pattern, waiter) = (from.mailbox(tag).pattern, slots.next_waiter(*waiter));
-        slots.insert(index, || MemberData::OwnedReceive(None)).id =
-            self.shared.endpoint.with(|core| core.post_owned_receive(pattern, buffer, waiter));
+        let index = self.next_index();
+        self.shared.endpoint.with(|core| {
+            let waiter = self.next_waiter(core);
+            let id = core.post_owned_receive(from.mailbox(tag).pattern, buffer, waiter);
+            self.slots().insert(index, || MemberData::OwnedReceive(None)).id = id;
+        });
         index
     }
 
@@ -190,35 +197,58 @@ impl<'a> RequestSet<'a> {
         Status::new(self.rank, desc.header.tag, desc.len, desc.header.signature)
     }
 
-    /// Adds a receive from a peer that the set does not have.
-    #[cold]
-    fn refuse(&mut self, data: MemberData<'a>) -> usize {
-        let (index, SetOp { slots, waiter, .. }) = (self.next_index(), &mut self.future.operation);
-        let number = slots.next_waiter(*waiter).index;
-        slots.insert(index, || data);
-        slots.complete(number, Err(Error::ForeignPeer));
+    /// Adds a member that already has its result.
+    fn add_completed(&mut self, data: MemberData<'a>, result: Result<Status>) -> usize {
+        let (index, number) = (self.next_index(), self.slots().next_number());
+        self.slots().insert(index, || data);
+        self.slots().complete(number, result);
         index
     }
 
-    /// The view is built last, and directly in its slot. Moving a view that has just been written stalls the processor
-    /// for longer than the rest of this function takes.
+    /// The view is built directly in its slot. Moving a view that has just been written stalls the processor for longer
+    /// than the rest of this function takes.
     #[inline(always)]
     fn post_recv(&mut self, pattern: Pattern, into: impl Into<ViewMut<'a>>) -> usize {
-        let (index, SetOp { slots, waiter, .. }) = (self.next_index(), &mut self.future.operation);
-        let (waiter, mut capacity) = (slots.next_waiter(*waiter), 0);
-        let member = slots.insert(index, || {
+        let (index, number) = (self.next_index(), self.slots().next_number());
+        let mut capacity = 0;
+        self.slots().insert(index, || {
             let into = into.into();
             capacity = into.len();
             MemberData::Receive(into)
         });
-        let memory = ReceiveMemory::Borrowed(capacity);
-        self.shared.endpoint.with_quiet(
+        let id = self.shared.endpoint.with_quiet(
             #[inline(always)]
-            move |core| {
-                member.id = core.post_receive(pattern, ReceiveKind::Receive, memory, waiter)
+            |core| {
+                let waiter = Waiter { id: self.waiter(core), index: number };
+                core.post_receive(
+                    pattern,
+                    ReceiveKind::Receive,
+                    ReceiveMemory::Borrowed(capacity),
+                    waiter,
+                )
             },
         );
+        self.slots().get_mut(number).expect("the slot is in use").id = id;
         index
+    }
+
+    #[inline(always)]
+    fn slots(&mut self) -> &mut RequestSlots<'a> {
+        &mut self.future.operation.slots
+    }
+
+    #[inline(always)]
+    fn waiter(&mut self, core: &mut Core) -> WaiterId {
+        self.future.operation.waiter.unwrap_or_else(|| {
+            let waiter = core.waiters().add_set();
+            self.future.attach(waiter);
+            *self.future.operation.waiter.insert(waiter)
+        })
+    }
+
+    /// The waiter of the member that is added next.
+    fn next_waiter(&mut self, core: &mut Core) -> Waiter {
+        Waiter { id: self.waiter(core), index: self.slots().next_number() }
     }
 
     #[inline(always)]

@@ -10,7 +10,8 @@ use crate::{Result, Status};
 pub(super) struct SetOp<'a> {
     /// The context in which this side receives.
     pub context: ContextId,
-    pub waiter: WaiterId,
+    /// The set has none until a member is posted.
+    pub waiter: Option<WaiterId>,
     pub slots: RequestSlots<'a>,
     /// Whether the caller waits for all members, and not for the next.
     pub wants_all: bool,
@@ -47,10 +48,7 @@ impl MemberData<'_> {
 impl Recipient for SetOp<'_> {
     #[inline]
     fn destination(&mut self, number: u32) -> Option<&mut dyn Destination> {
-        match &mut self.slots.get_mut(number)?.data {
-            MemberData::Receive(into) => Some(into),
-            _ => None,
-        }
+        Some(self.slots.destination(number)?)
     }
 
     #[inline(always)]
@@ -73,7 +71,7 @@ impl Operation for SetOp<'_> {
     #[inline]
     fn step(&mut self, core: &mut Core) -> Option<()> {
         while !self.is_satisfied() {
-            let number = core.waiters().next_ready(self.waiter)?;
+            let number = core.waiters().next_ready(self.waiter?)?;
             let member = self.slots.get_mut(number).filter(|member| member.id != OpId::UNSET);
             let Some(SetMember { id, data, .. }) = member else { continue };
             let is_receive = matches!(data, MemberData::Receive(_) | MemberData::OwnedReceive(_));

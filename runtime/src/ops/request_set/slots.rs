@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use std::mem;
 
 use foldhash::HashMap;
-use telpher_datatype::{Signature, View, ViewMut};
+use telpher_datatype::{View, ViewMut};
 
 use crate::memory::Owned;
-use crate::protocol::{OpId, Receipt, Waiter, WaiterId};
+use crate::protocol::{OpId, Receipt};
 use crate::{Error, Result, Status};
 
 /// Slots for more members than this are not reused. These take about 16 MiB, which takes as long to fault in again as
@@ -22,8 +22,10 @@ pub(super) struct RequestSlots<'a> {
     vacant: Vec<u32>,
     /// How many members have not completed.
     pending: usize,
-    /// The completions that have not been reported, but for the failures.
-    successes: VecDeque<Succeeded>,
+    /// The successes that have not been reported are those from `first_unreported` on. A `VecDeque` would add a tenth
+    /// to the time of a short receive.
+    successes: Vec<Succeeded>,
+    first_unreported: usize,
     /// How many successes have been reported.
     reported: usize,
     /// The numbers of the members that have been reported, and have a buffer that nobody has asked for.
@@ -46,10 +48,11 @@ struct Rare {
 pub(crate) struct SpareSlots {
     members: Vec<Option<SetMember<'static>>>,
     vacant: Vec<u32>,
-    successes: VecDeque<Succeeded>,
+    successes: Vec<Succeeded>,
     unindexed: Vec<u32>,
 }
 
+#[derive(Clone, Copy)]
 struct Succeeded {
     index: usize,
     status: Status,
@@ -92,7 +95,16 @@ pub enum TakenBuffer<'a> {
 impl<'a> RequestSlots<'a> {
     #[inline(always)]
     pub(super) fn new(SpareSlots { members, vacant, successes, unindexed }: SpareSlots) -> Self {
-        Self { members, vacant, pending: 0, successes, reported: 0, unindexed, rare: None }
+        Self {
+            members,
+            vacant,
+            pending: 0,
+            successes,
+            first_unreported: 0,
+            reported: 0,
+            unindexed,
+            rare: None,
+        }
     }
 
     #[inline]
@@ -102,12 +114,17 @@ impl<'a> RequestSlots<'a> {
 
     #[inline]
     pub(super) fn unreported(&self) -> usize {
-        self.pending + self.successes.len() + self.rare.as_ref().map_or(0, |it| it.failures.len())
+        self.pending + self.successes().len() + self.rare.as_ref().map_or(0, |it| it.failures.len())
+    }
+
+    #[inline]
+    fn successes(&self) -> &[Succeeded] {
+        &self.successes[self.first_unreported..]
     }
 
     #[inline]
     pub(super) fn has_success(&self) -> bool {
-        !self.successes.is_empty()
+        self.successes.len() > self.first_unreported
     }
 
     #[inline]
@@ -115,10 +132,10 @@ impl<'a> RequestSlots<'a> {
         self.rare.as_ref().is_some_and(|rare| !rare.failures.is_empty())
     }
 
-    /// The waiter of the member that is inserted next.
+    /// The number of the member that is inserted next.
     #[inline(always)]
-    pub(super) fn next_waiter(&self, id: WaiterId) -> Waiter {
-        Waiter { id, index: self.vacant.last().copied().unwrap_or(self.members.len() as u32) }
+    pub(super) fn next_number(&self) -> u32 {
+        self.vacant.last().copied().unwrap_or(self.members.len() as u32)
     }
 
     /// If `make` panics, there is no new member.
@@ -147,17 +164,31 @@ impl<'a> RequestSlots<'a> {
         self.members.get_mut(number as usize)?.as_mut()
     }
 
+    /// The memory that a receive borrows.
+    #[inline(always)]
+    pub(super) fn destination(&mut self, number: u32) -> Option<&mut ViewMut<'a>> {
+        if let MemberData::Receive(into) = &mut self.get_mut(number)?.data {
+            Some(into)
+        } else {
+            None
+        }
+    }
+
     /// Records the success of a member that is not pending.
     #[inline(always)]
     pub(super) fn succeed(&mut self, index: usize, status: Status, number: Option<u32>) {
-        // Written in place: copying a value that has just been written stalls the processor.
-        *self.successes.push_back_mut(Succeeded::BLANK) = Succeeded { index, status, number };
+        self.successes.push(Succeeded { index, status, number });
     }
 
     /// The same for a failure.
     pub(super) fn fail(&mut self, index: usize, error: Error, number: Option<u32>) {
-        let successes = self.reported + self.successes.len();
-        self.rare.get_or_insert_default().failures.push_back(Failed { index, error, number, successes });
+        let successes = self.reported + self.successes().len();
+        self.rare.get_or_insert_default().failures.push_back(Failed {
+            index,
+            error,
+            number,
+            successes,
+        });
     }
 
     /// Records the success of a receive, with what it takes to put the message back.
@@ -195,8 +226,12 @@ impl<'a> RequestSlots<'a> {
         let (index, result, number) = match failure {
             Some(Failed { index, error, number, .. }) => (index, Err(error), number),
             None => {
-                let Succeeded { index, status, number } = self.successes.pop_front()?;
-                self.reported += 1;
+                let Succeeded { index, status, number } = *self.successes().first()?;
+                (self.reported, self.first_unreported) =
+                    (self.reported + 1, self.first_unreported + 1);
+                if 2 * self.first_unreported >= self.successes.len() {
+                    self.successes.drain(..mem::take(&mut self.first_unreported));
+                }
                 (index, Ok(status), number)
             }
         };
@@ -212,9 +247,11 @@ impl<'a> RequestSlots<'a> {
             self.keep(number);
             return Err(error);
         }
-        self.reported += self.successes.len();
+        self.reported += self.successes().len();
         let first = self.unindexed.len();
-        self.successes.iter().for_each(|success| self.unindexed.extend(success.number));
+        for success in &self.successes[mem::take(&mut self.first_unreported)..] {
+            success.number.into_iter().for_each(|number| self.unindexed.push(number));
+        }
         self.successes.clear();
         self.note_owned_sends(first);
         Ok(())
@@ -287,7 +324,7 @@ impl<'a> RequestSlots<'a> {
 
     /// The messages that have been received and not reported, each with the memory that it is in.
     pub(super) fn unreported_messages(&self) -> impl Iterator<Item = (Receipt, View<'_>)> {
-        self.successes.iter().filter_map(|&Succeeded { status, number, .. }| {
+        self.successes().iter().filter_map(|&Succeeded { status, number, .. }| {
             let SetMember { order, data, .. } = self.members[number? as usize].as_ref()?;
             let contents = match data {
                 MemberData::Receive(into) => into.as_view(),
@@ -314,9 +351,4 @@ impl<'a> RequestSlots<'a> {
             unindexed: mem::take(unindexed),
         })
     }
-}
-
-impl Succeeded {
-    const BLANK: Self =
-        Self { index: 0, status: Status::new(0, 0, 0, Signature::BYTES), number: None };
 }

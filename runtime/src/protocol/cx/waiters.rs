@@ -179,7 +179,10 @@ impl Waiters {
         let Some(id) = self.successors.pop_back() else { return };
         let slot = &mut self.slots[id.0 as usize];
         slot.listed_at = None;
-        if slot.idle_since.is_none_or(|since| self.periods.wrapping_sub(since) < PERIODS_TO_DORMANCY) {
+        if slot
+            .idle_since
+            .is_none_or(|since| self.periods.wrapping_sub(since) < PERIODS_TO_DORMANCY)
+        {
             self.wake(id);
         }
     }

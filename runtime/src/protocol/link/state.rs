@@ -27,7 +27,7 @@ pub(crate) struct Link {
     /// An index into the endpoint's transports. The next four fields are cached from that transport.
     pub(super) transport: usize,
     pub(super) max_body: usize,
-    pub(super) min_segment: usize,
+    pub(super) segment_lengths: [usize; 2],
     pub(super) can_poll_peer: bool,
     pub(super) is_buffering: bool,
     /// A bit for each other transport that has reached the peer, and is to be disconnected.
@@ -134,7 +134,8 @@ impl Link {
     /// How much of a message of `len` bytes goes in one frame. Segments are short, because the receiver has nothing
     /// to copy until the first has been filled.
     pub fn segment_len(&self, len: usize) -> usize {
-        (len / SEGMENTS).next_power_of_two().clamp(self.min_segment, self.max_body)
+        let [shortest, longest] = self.segment_lengths;
+        (len / SEGMENTS).next_power_of_two().clamp(shortest, longest)
     }
 
     /// Whether it has come up. It may have ended since.

@@ -51,7 +51,7 @@ impl Links {
         let transport = &self.transports[transport];
         let link = self.by_peer.get_mut(peer).expect("the peer has a link");
         link.max_body = transport.max_body(peer);
-        link.min_segment = transport.min_segment().min(link.max_body);
+        link.segment_lengths = transport.segment_lengths().map(|len| len.min(link.max_body));
         (link.can_poll_peer, link.is_buffering) =
             (transport.can_poll_peer(), transport.is_buffering());
     }

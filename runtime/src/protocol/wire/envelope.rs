@@ -60,7 +60,8 @@ impl ContextId {
 
     #[inline]
     pub fn lane(self) -> Lane {
-        static LANES: [Lane; 4] = [Lane::User, Lane::Collectives, Lane::Notifications, Lane::Notifications];
+        static LANES: [Lane; 4] =
+            [Lane::User, Lane::Collectives, Lane::Notifications, Lane::Notifications];
         LANES[self.0 as usize & 3]
     }
 }

@@ -80,7 +80,8 @@ impl Receiver {
         };
         let status = Status::new(rank, tag, len, signature);
         let arrival = Arrival { envelope: Envelope { context, source, tag }, status };
-        let is_wanted = !is_hung_up && cx.links.closing().is_none()
+        let is_wanted = !is_hung_up
+            && cx.links.closing().is_none()
             && (self.streams.get(source).is_none() || self.screen_for_streams(cx, arrival));
         Ok(is_wanted.then_some(arrival))
     }

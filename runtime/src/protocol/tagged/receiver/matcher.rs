@@ -166,7 +166,11 @@ impl Unexpected {
     }
 
     #[inline(never)]
-    fn search(&mut self, pattern: Pattern, envelope_at: impl Fn(usize) -> Envelope) -> Option<usize> {
+    fn search(
+        &mut self,
+        pattern: Pattern,
+        envelope_at: impl Fn(usize) -> Envelope,
+    ) -> Option<usize> {
         let mask = pattern.wildcard_mask();
         if mask != 0 && !std::mem::replace(&mut self.wildcards[mask], true) {
             let mut members: Vec<_> = self.queues[0].members().collect();

@@ -35,7 +35,7 @@ const STAGED_PIECE: usize = 32 << 10;
 
 /// Segments are given up after this long without an event, and a nanosecond more for each `BYTES_PER_NANOSECOND` that
 /// have yet to come. The first is a few segments' time. The second is about a third of what the kernel's copy then adds.
-pub(super) const SHORTEST_LULL: Duration = Duration::from_micros(3);
+pub(super) const SHORTEST_LULL: Duration = Duration::from_micros(5);
 const BYTES_PER_NANOSECOND: usize = 100;
 
 /// A message that has lost this many receives is gathered in a backlog, and handed to the next in one poll. One retry

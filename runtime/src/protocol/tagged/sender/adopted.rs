@@ -66,7 +66,8 @@ impl Sender {
             if !cx.budget.has_remaining() {
                 return self.mark_ready(cx, id);
             }
-            let len = (send.cleared - offset).min(cx.links[send.desc.peer].max_body());
+            let len =
+                (send.cleared - offset).min(cx.links[send.desc.peer].segment_len(send.desc.len));
             let mut bytes = cx.scratch.take(len);
             bytes.resize(len, 0);
             match address.read(offset, &mut bytes) {
