@@ -122,7 +122,7 @@ impl<'a> ViewMut<'a> {
     /// assert!(into.accepts(Signature::of::<f64>(), 16) && into.accepts(Signature::BYTES, 8));
     /// assert!(!into.accepts(Signature::of::<i32>(), 16) && !into.accepts(Signature::BYTES, 5));
     /// ```
-    #[inline]
+    #[inline(always)]
     pub fn accepts(&self, sent: Signature, len: usize) -> bool {
         let is_whole = len == self.len() || len.is_multiple_of(self.unit as usize);
         is_whole && sent.agrees(self.signature()) || len == 0 || self.begins_with(sent, len)

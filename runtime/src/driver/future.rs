@@ -92,6 +92,7 @@ impl Endpoint {
         let is_new_period = engine.on_poll(self);
         engine.state.on_future_poll();
         let poll = match start(&mut engine.core) {
+            true if engine.has_queue_of_futures() => Some(PeerPoll::Ended),
             true => {
                 let may_wait = engine.may_spin_unposted(spins_first);
                 Some(engine.core.poll_peer(may_wait, recipient))

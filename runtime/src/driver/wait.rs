@@ -64,6 +64,7 @@ impl Engine {
         };
         if !self.core.offer_unexpected(pattern, operation)
             && !operation.has_waited()
+            && !self.has_queue_of_futures()
             && self.may_spin_unposted(O::SPINS_FIRST)
         {
             self.on_poll(endpoint);
@@ -72,6 +73,13 @@ impl Engine {
             _ = (0..POLLS_PER_READING).any(|_| self.core.poll_spinning(operation));
         }
         operation.intercepted()
+    }
+
+    /// Whether a future should leave the polling to the last of several that have been woken. That one then finds a
+    /// batch of messages, in the order of their receives. A single such future may be one that nobody will poll.
+    #[inline(always)]
+    pub fn has_queue_of_futures(&mut self) -> bool {
+        self.core.waiters().woken() > 1 && self.state.is_task_on_standby()
     }
 
     /// Whether a future that is not posted may spin.
@@ -116,6 +124,7 @@ impl Engine {
                 return PollOutcome::Done(output);
             }
             self.on_poll(endpoint);
+            let has_queue = self.has_queue_of_futures();
             let Self { core, state, policy, .. } = self;
             core.work();
             if had_event {
@@ -134,8 +143,8 @@ impl Engine {
                 continue;
             }
             state.on_future_poll();
-            if core.waiters().is_any_due() {
-                // The futures that are to be woken run first in any case, and the last of them finds a successor.
+            if has_queue || core.waiters().is_any_due() {
+                // The futures that are woken run first in any case, and the last of them finds a successor.
                 state.resign(waiter);
                 *wait = WaitPhase::Fresh;
                 return PollOutcome::Park;

@@ -61,7 +61,7 @@ pub(crate) type AnyDestination<'a> = &'a mut (dyn Destination + Send + Sync);
 pub(crate) type AnyReceiveBuffer<'a> = &'a mut (dyn ReceiveBuffer + Send + Sync);
 
 /// Checks a message against a buffer of `capacity` bytes. `accepts` compares the element types.
-#[inline]
+#[inline(always)]
 pub(crate) fn check_fit(
     message: &Status,
     capacity: usize,

@@ -87,7 +87,7 @@ impl<T> Table<T> {
     #[inline(always)]
     pub fn discard(&mut self, id: OpId) {
         debug_assert!(self.get_mut(id).is_some());
-        self.slots[id.slot()].1.take();
+        self.slots[id.slot()].1 = None;
         self.vacant.push(id.slot);
     }
 

@@ -165,6 +165,12 @@ impl Waiters {
         }
     }
 
+    /// How many futures have been woken in this period, and have yet to be polled.
+    #[inline]
+    pub fn woken(&self) -> usize {
+        self.woken
+    }
+
     /// Makes sure that some future will poll for those that have parked, unless all are dormant. One that has been
     /// woken will do, and otherwise this wakes the latest to have parked.
     #[inline]

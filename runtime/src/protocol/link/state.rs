@@ -47,6 +47,8 @@ pub(crate) struct Link {
     /// The peer's messages that have a record here.
     pub(super) messages: usize,
     pub(super) stats: PeerStats,
+    /// It wraps.
+    pub segments_received: u32,
 
     pub(super) control: VecDeque<Control>,
     /// Frames that let the peer free memory, each with the number of device reads that must end first.

@@ -88,15 +88,22 @@ impl Receiver {
     }
 
     /// Has transfers read their senders' heaps, if they have waited long enough for segments. Nothing has come for
-    /// `lull`. Without one, that goes for the transfers that have not moved since the last such call.
+    /// `lull`. Without one, that goes for the transfers whose senders have been silent since the last such call.
+    ///
+    /// A brief lull gives up on one transfer only. It may be an interrupt, after which segments are the faster way.
     pub fn fall_back_on_heap_reads(&mut self, cx: &mut Cx, lull: Option<Duration>) {
         if lull.is_some_and(|lull| lull < SHORTEST_LULL) {
             return;
         }
         for index in (0..self.transfers.awaiting_segments.len()).rev() {
-            let slot = self.transfers.stop_awaiting_segments(index, lull);
-            slot.and_then(|slot| self.messages[slot].receive)
-                .inspect(|&id| self.mark_ready(cx, id));
+            let Some(slot) = self.transfers.stop_awaiting_segments(cx, index, lull) else {
+                continue;
+            };
+            let Some(id) = self.messages[slot].receive else { continue };
+            self.mark_ready(cx, id);
+            if lull.is_some_and(|lull| lull < Duration::MAX) {
+                return;
+            }
         }
     }
 

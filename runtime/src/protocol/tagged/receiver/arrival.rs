@@ -175,6 +175,8 @@ impl Receiver {
         bytes: &[u8],
         recipient: &mut dyn Recipient,
     ) {
+        let count = &mut cx.links[transfer.0].segments_received;
+        *count = count.wrapping_add(1);
         let Some(transfer) = self.transfers.get_mut(transfer) else { return };
         let id = self.messages[transfer.message].receive;
         let into = id.map(|id| &self.receives[id]).and_then(|receive| match receive.memory {

@@ -81,8 +81,8 @@ pub(super) struct Transfer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum HeapRead {
     NotConsidered,
-    /// It is in `awaiting_segments`. This much had arrived at the last check.
-    Postponed(Option<usize>),
+    /// It is in `awaiting_segments`. Its link had had this many segments at the last check.
+    Postponed(Option<u32>),
     Chosen,
 }
 
@@ -177,21 +177,21 @@ impl Transfers {
     }
 
     /// Has the transfer at `index` of `awaiting_segments` read its sender's heap instead: if `lull` is long for it or,
-    /// without one, if it has not moved since the last such call. Returns its message if so.
+    /// without one, if its sender has sent no segment of any message since the last such call. Returns its message if so.
     pub fn stop_awaiting_segments(
         &mut self,
+        cx: &Cx,
         index: usize,
         lull: Option<Duration>,
     ) -> Option<usize> {
-        let transfer =
-            self.slots.get(&self.awaiting_segments[index]).map(|&it| &mut self.records[it]);
+        let id = self.awaiting_segments[index];
+        let transfer = self.slots.get(&id).map(|&slot| &mut self.records[slot]);
         let Some(transfer) = transfer.filter(|it| !it.is_acknowledged) else {
             self.awaiting_segments.swap_remove(index);
             return None;
         };
-        let arrived = transfer.reassembly.arrived();
-        let more = (transfer.status.len() - arrived) / BYTES_PER_NANOSECOND;
-        let now = HeapRead::Postponed(Some(arrived));
+        let more = (transfer.status.len() - transfer.reassembly.arrived()) / BYTES_PER_NANOSECOND;
+        let now = HeapRead::Postponed(Some(cx.links[id.0].segments_received));
         let waits = match lull {
             Some(lull) => lull < SHORTEST_LULL + Duration::from_nanos(more as u64),
             None => std::mem::replace(&mut transfer.heap_read, now) != now,
