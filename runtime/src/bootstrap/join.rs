@@ -3,11 +3,12 @@
 use std::sync::{Mutex, PoisonError};
 
 use async_trait::async_trait;
+use rustix::process::{PTracer, getppid, set_ptracer};
 use telpher_auth::Key;
 
 use super::client::{JoinOptions, MeetingClient, PausedClient};
 use super::site::LocalMachine;
-use super::socket::ServerAddress;
+use super::socket::{self, ServerAddress};
 use super::{Meeting, World, by_address, mesh, pmi};
 use crate::config::Settings;
 use crate::config::placement::{Discovery, Placement};
@@ -31,7 +32,11 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
         ClientState::NotJoined => {
             descriptors::make_room_for(descriptors::for_job(ranks));
             let options = JoinOptions { rank, ranks, key, job, server: "rank 0", time_limit };
-            meet(options, &discovery, &environment, &settings.network).await?
+            let client = meet(options, &discovery, &environment, &settings.network).await?;
+            if ranks > 1 {
+                let_ranks_read_memory(&discovery, &client);
+            }
+            client
         }
         ClientState::Kept(client) => client.resume(time_limit)?,
         ClientState::InUse => {
@@ -48,6 +53,17 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
         _ = world.shared.endpoint.on_departure.set(ClientState::report_departure);
     }
     Ok(world)
+}
+
+/// Yama lets a process read only its own descendants' memory. A rank extends that to the descendants of whatever started
+/// it: Telpher's launcher, or its parent, such as `slurmstepd`.
+fn let_ranks_read_memory(discovery: &Discovery, client: &MeetingClient) {
+    let starter = match discovery {
+        Discovery::Launcher(_) => socket::peer_process(&client.socket),
+        Discovery::Pmi(_) | Discovery::Address { .. } => getppid(),
+    };
+    // It fails on a kernel without Yama, which does not need it.
+    _ = starter.map(|pid| set_ptracer(PTracer::ProcessID(pid)));
 }
 
 async fn meet(

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, getpeername, getsockname, sockopt};
+use rustix::process::Pid;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream, lookup_host};
 
@@ -39,6 +40,12 @@ pub(super) fn ends(connection: &Socket) -> Vec<IpAddr> {
     let ends = [getsockname(connection).ok(), getpeername(connection).ok().flatten()];
     let ips = ends.into_iter().filter_map(|end| Some(SocketAddr::try_from(end?).ok()?.ip()));
     ips.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_loopback()).collect()
+}
+
+/// The process at the other end of a Unix socket, unless it is outside this pid namespace.
+pub(super) fn peer_process(connection: &Socket) -> Option<Pid> {
+    let stream = UnixStream::from_std(connection.as_fd().try_clone_to_owned().ok()?.into()).ok()?;
+    Pid::from_raw(stream.peer_cred().ok()?.pid()?)
 }
 
 /// The other end of a connection, as far as the kernel can tell.
