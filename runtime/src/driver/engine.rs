@@ -65,16 +65,26 @@ impl Engine {
         self.core.on_period();
     }
 
+    /// Polls all links, for a call that has started a period and may have found its message without polling any.
+    #[cold]
+    pub fn poll_for_period(&mut self) {
+        self.run();
+    }
+
     /// Starts the critical section of a call that polls, and cannot wait. It services the transports now and then, so
     /// that a loop which never awaits still learns of a dead peer.
     pub fn begin_try(&mut self, endpoint: &Endpoint) {
         self.core.reset_budget();
         self.state.on_future_poll();
         self.tries = self.tries.wrapping_add(1);
-        let is_due = self.on_poll(endpoint) | self.tries.is_multiple_of(TRIES_PER_SERVICE);
+        let is_new_period = self.on_poll(endpoint);
+        let is_due = is_new_period || self.tries.is_multiple_of(TRIES_PER_SERVICE);
         if is_due || self.core.has_socket_link() {
             self.service();
             self.tick_if_due(endpoint);
+        }
+        if is_new_period {
+            self.poll_for_period();
         }
     }
 

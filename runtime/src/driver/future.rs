@@ -99,6 +99,9 @@ impl Endpoint {
             }
             false => None,
         };
+        if is_new_period {
+            engine.poll_for_period();
+        }
         let copied = engine.core.budget().spent();
         self.unlock_quiet(
             engine,

@@ -16,6 +16,9 @@ use telpher_datatype::{Datatype, View};
 /// less than a page, so such a gap is mapped if both runs are.
 const MAX_GAP: usize = 256;
 
+/// A further span takes the kernel about as long as copying this many bytes.
+const SPAN_COST: usize = 2048;
+
 /// The most spans that the kernel takes in one call.
 const IOV_MAX: usize = 1024;
 
@@ -40,6 +43,14 @@ impl Address {
     /// The address of the first byte, if the others follow it.
     pub fn contiguous(&self) -> Option<usize> {
         self.layout.is_none().then_some(self.origin)
+    }
+
+    /// Roughly how many times as long reading takes as it would without gaps.
+    pub fn slowdown(&self) -> usize {
+        let Some(layout) = &self.layout else { return 1 };
+        let (size, runs) = (layout.size().max(1), layout.runs().max_count().max(1));
+        let gap = layout.true_extent().saturating_sub(size) / runs;
+        1 + runs.saturating_mul(if gap <= MAX_GAP { gap } else { SPAN_COST }) / size
     }
 
     /// Fills `out` with the packed bytes from `offset` on.
@@ -146,6 +157,16 @@ mod tests {
                 assert!(out == packed[offset..packed.len() - 1], "{layout:?}");
             }
         }
+    }
+
+    #[test]
+    fn slowdown_counts_short_gaps_as_bytes_and_long_ones_as_spans() {
+        let values = vec![0u8; 1 << 20];
+        let slowdown = |block, stride| {
+            let layout = Datatype::of::<u8>().vector(100, block, stride).unwrap();
+            Address::of(&layout.view(&values).unwrap()).slowdown()
+        };
+        assert_eq!([slowdown(8, 8), slowdown(1, 101), slowdown(8, 8000)], [1, 100, 257]);
     }
 
     #[test]

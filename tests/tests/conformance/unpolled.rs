@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use telpher::datatype::Datatype;
-use telpher::{Communicator, Error, Peer};
+use telpher::{Communicator, Error, Peer, TransportKind};
 use telpher_harness::fabric::{Fabric, drop_after, ends, poll_counts, posted};
 use telpher_harness::payload::{SENTINEL, assert_same, assert_untouched, pattern};
 use telpher_harness::{assert_err, conformance};
@@ -19,6 +19,9 @@ conformance!(
     futures_that_were_polled_once_complete_at_their_peers,
     send_with_gaps_is_read_while_its_set_is_not_polled,
     message_moves_while_the_thread_of_its_runtime_computes,
+    send_that_is_not_polled_arrives_while_others_keep_its_link_busy,
+    receive_goes_on_while_its_rank_only_finds_messages_that_have_arrived,
+    receive_takes_over_from_a_dropped_one_while_its_rank_computes,
     sets_complete_in_loops_that_only_test_them;
     pairs:
     receive_dropped_after_its_send_completed_loses_no_message,
@@ -147,18 +150,77 @@ async fn message_moves_while_the_thread_of_its_runtime_computes(fabric: &Fabric)
     let (mut sends, mut receives) = (a.requests(), b.requests());
     receives.recv(&b, 0, &mut into);
     sends.send(&a, 0, &data);
-    // Ranks within one process have no progress thread, and are served by their runtime alone.
-    let needs_runtime = fabric.transport() == telpher::TransportKind::InProcess;
-    let start = Instant::now();
-    while a.stats().rendezvous_sent == 0 || a.stats().unacknowledged_sends > 0 {
-        assert!(start.elapsed() < Duration::from_secs(100), "the send stands still");
-        match needs_runtime {
-            true => tokio::time::sleep(Duration::from_millis(1)).await,
-            false => std::thread::sleep(Duration::from_millis(5)),
-        }
-    }
+    compute_until(fabric, || a.stats().rendezvous_sent == 1 && a.stats().unacknowledged_sends == 0)
+        .await;
     try_join!(sends, receives).unwrap();
     assert_same(&into, &data);
+}
+
+/// Keeps this thread from its runtime, unless the ranks are in-process ones, which that runtime alone serves.
+async fn compute_until(fabric: &Fabric, mut is_done: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_done() {
+        assert!(start.elapsed() < Duration::from_secs(100), "the send stands still");
+        match fabric.transport() {
+            TransportKind::InProcess => tokio::time::sleep(Duration::from_millis(1)).await,
+            _ => std::thread::sleep(Duration::from_micros(100)),
+        }
+    }
+}
+
+async fn send_that_is_not_polled_arrives_while_others_keep_its_link_busy(fabric: &Fabric) {
+    let (a, b) = ends(&fabric.ranks().await);
+    let (data, mut into) = (pattern(0, fabric.long()), vec![0; fabric.long()]);
+    let (other, mut other_into) = (&data[..128 << 10], vec![0u8; 128 << 10]);
+    let (mut unpolled, mut long) = (a.requests(), b.requests());
+    unpolled.send(&a, 0, &data);
+    long.recv(&b, 0, &mut into);
+    // A rank that only tests has no lulls.
+    while !long.test().unwrap() {
+        let (mut sends, mut receives) = (a.requests(), b.requests());
+        sends.send(&a, 1, other);
+        receives.recv(&b, 1, &mut other_into);
+        while !sends.test().unwrap() | !receives.test().unwrap() {}
+        if fabric.transport() == TransportKind::InProcess {
+            tokio::task::yield_now().await;
+        }
+    }
+    drop(long);
+    unpolled.await.unwrap();
+    assert_same(&into, &data);
+}
+
+async fn receive_goes_on_while_its_rank_only_finds_messages_that_have_arrived(fabric: &Fabric) {
+    let (a, b) = ends(&fabric.ranks().await);
+    let (data, mut into) = (pattern(0, fabric.long()), vec![0; fabric.long()]);
+    a.send(1, &[0u8]).await.unwrap();
+    b.probe(1).await.unwrap();
+    let (mut sends, mut receives) = (a.requests(), b.requests());
+    receives.recv(&b, 0, &mut into);
+    sends.send(&a, 0, &data);
+    compute_until(fabric, || b.try_probe(1).unwrap().is_some() && sends.test().unwrap()).await;
+    receives.await.unwrap();
+    assert_same(&into, &data);
+    b.recv(1, &mut [0u8]).await.unwrap();
+}
+
+async fn receive_takes_over_from_a_dropped_one_while_its_rank_computes(fabric: &Fabric) {
+    let (a, b) = ends(&fabric.ranks().await);
+    let data = [0, 1].map(|seed| pattern(seed, fabric.long()));
+    let [mut unused, mut into] = [(); 2].map(|()| vec![0; fabric.long()]);
+    let (mut first, mut second) = (a.requests(), a.requests());
+    first.send(&a, 0, &data[0]);
+    second.send(&a, 0, &data[1]);
+    a.send(1, &[0u8]).await.unwrap();
+    b.recv(1, &mut [0u8]).await.unwrap();
+    let (mut dropped, mut kept) = (b.requests(), b.requests());
+    dropped.recv(&b, 0, &mut unused);
+    kept.recv(&b, 0, &mut into);
+    drop(dropped);
+    compute_until(fabric, || first.test().unwrap()).await;
+    kept.await.unwrap();
+    assert_same(&into, &data[0]);
+    assert_same(&try_join!(second, b.recv_vec::<u8>(0)).unwrap().1.0, &data[1]);
 }
 
 async fn sets_complete_in_loops_that_only_test_them(fabric: &Fabric) {
@@ -218,6 +280,9 @@ async fn receive_that_is_too_short_and_not_polled_lets_its_send_complete(fabric:
     for _ in 0..2 {
         assert_err!(set.next().await.unwrap().result, Error::Truncated { capacity: 100, .. });
     }
+    set.recv_owned(&b, 0, vec![0u8; 100]);
+    a.send(0, &data).await.unwrap();
     drop(set);
     assert_untouched(&into);
+    assert_err!(b.recv_vec::<u8>(0).await, Error::Truncated { capacity: 100, .. });
 }

@@ -13,7 +13,7 @@ impl Core {
     /// Whether [`on_lull`](Self::on_lull) or [`on_period`](Self::on_period) may have something to do.
     #[inline]
     pub fn has_stalled(&self) -> bool {
-        self.cx.unpolled.len() > 0 || self.receiver.may_fall_back()
+        self.cx.unpolled.len() > 0 || self.receiver.may_fall_back() || self.receiver.has_displaced()
     }
 
     /// Tells the core that whoever polls has had no event for `lull`. Returns whether that has given it work.
@@ -33,6 +33,7 @@ impl Core {
     /// Tells the core that a future which was woken before the last call has had time to be polled.
     pub fn on_period(&mut self) {
         self.cx.waiters.on_period();
+        self.receiver.rematch_displaced(&mut self.cx);
         self.receiver.fall_back_on_heap_reads(&mut self.cx, None);
         self.cx.unpolled.overdue().into_iter().for_each(|op| self.adopt(op));
     }

@@ -88,7 +88,7 @@ impl Receiver {
     }
 
     /// Has transfers read their senders' heaps, if they have waited long enough for segments. Nothing has come for
-    /// `lull`. Without one, that goes for the transfers whose senders have been silent since the last such call.
+    /// `lull`. Without one, that goes for the transfers whose segments have stopped since earlier such calls.
     ///
     /// A brief lull gives up on one transfer only. It may be an interrupt, after which segments are the faster way.
     pub fn fall_back_on_heap_reads(&mut self, cx: &mut Cx, lull: Option<Duration>) {

@@ -3,7 +3,7 @@
 //! Receives that hold later messages from the same sender must then move up. Moving them one by one would take
 //! quadratic time when many are dropped together. So they are *displaced* instead: their messages go back to the
 //! unexpected queue, and their futures are woken. Displaced receives are matched again in the order of their
-//! posting. That happens when one of them is polled, before anything else is matched, and at the next tick.
+//! posting. That happens when one of them is polled, before anything else is matched, and in the next period or tick.
 //!
 //! A claim keeps its message, and a collective's receives are never moved. Nor is a receive whose send has completed,
 //! if part of the message is only in the memory that the receive borrows.

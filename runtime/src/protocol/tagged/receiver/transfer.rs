@@ -38,6 +38,10 @@ const STAGED_PIECE: usize = 32 << 10;
 pub(super) const SHORTEST_LULL: Duration = Duration::from_micros(5);
 const BYTES_PER_NANOSECOND: usize = 100;
 
+/// A transfer that has had no segment for this many periods gives up on them, even if its link carries others. Its send
+/// is not being polled, unless the link has some 100 MiB to carry first.
+const MAX_IDLE_PERIODS: u8 = 16;
+
 /// A message that has lost this many receives is gathered in a backlog, and handed to the next in one poll. One retry
 /// is likely to be patient, but a `select!` loop would start the message again for ever.
 const MAX_RESTARTS: u8 = 2;
@@ -81,9 +85,18 @@ pub(super) struct Transfer {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum HeapRead {
     NotConsidered,
-    /// It is in `awaiting_segments`. Its link had had this many segments at the last check.
-    Postponed(Option<u32>),
+    /// It is in `awaiting_segments`.
+    Postponed(Option<PeriodCheck>),
     Chosen,
+}
+
+/// How far a transfer and its link had got at the start of this period.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct PeriodCheck {
+    link_segments: u32,
+    arrived: usize,
+    /// The periods in a row in which nothing of this transfer had arrived.
+    idle_periods: u8,
 }
 
 /// How far [`Transfers::pull`] has got.
@@ -177,7 +190,7 @@ impl Transfers {
     }
 
     /// Has the transfer at `index` of `awaiting_segments` read its sender's heap instead: if `lull` is long for it or,
-    /// without one, if its sender has sent no segment of any message since the last such call. Returns its message if so.
+    /// without one, if its segments have stopped since earlier such calls. Returns its message if so.
     pub fn stop_awaiting_segments(
         &mut self,
         cx: &Cx,
@@ -191,10 +204,9 @@ impl Transfers {
             return None;
         };
         let more = (transfer.status.len() - transfer.reassembly.arrived()) / BYTES_PER_NANOSECOND;
-        let now = HeapRead::Postponed(Some(cx.links[id.0].segments_received));
         let waits = match lull {
             Some(lull) => lull < SHORTEST_LULL + Duration::from_nanos(more as u64),
-            None => std::mem::replace(&mut transfer.heap_read, now) != now,
+            None => transfer.still_awaits_segments(cx.links[id.0].segments_received),
         };
         (!waits).then(|| {
             self.awaiting_segments.swap_remove(index);
@@ -298,6 +310,18 @@ impl Transfer {
     /// Whether its present receive, or the runtime for that, has begun to take it.
     pub fn has_begun(&self) -> bool {
         self.is_prepared || self.is_adopted
+    }
+
+    /// Checks, once in a period, whether its sender is likely to be sending. The link has had `link_segments`.
+    fn still_awaits_segments(&mut self, link_segments: u32) -> bool {
+        let last = if let HeapRead::Postponed(last) = self.heap_read { last } else { None };
+        let arrived = self.reassembly.arrived();
+        let idle_periods =
+            last.filter(|last| last.arrived == arrived).map_or(0, |last| last.idle_periods + 1);
+        self.heap_read =
+            HeapRead::Postponed(Some(PeriodCheck { link_segments, arrived, idle_periods }));
+        idle_periods < MAX_IDLE_PERIODS
+            && last.is_none_or(|last| last.link_segments != link_segments)
     }
 
     /// Takes a segment. `into` is the receive's memory, if that can be written now.

@@ -16,6 +16,9 @@ use crate::protocol::data::Source;
 use crate::protocol::link::Role;
 use crate::protocol::table::OpId;
 
+/// A segment with gaps is cut short, so that reading it takes no longer than reading this many bytes without.
+const LONGEST_READ: usize = 128 << 10;
+
 /// Bytes that the kernel has read, and their offset in the message.
 struct Segment<'a>(usize, &'a [u8]);
 
@@ -66,8 +69,10 @@ impl Sender {
             if !cx.budget.has_remaining() {
                 return self.mark_ready(cx, id);
             }
-            let len =
-                (send.cleared - offset).min(cx.links[send.desc.peer].segment_len(send.desc.len));
+            let (longest, slowdown) =
+                (cx.links[send.desc.peer].segment_len(send.desc.len), address.slowdown());
+            let len = (send.cleared - offset).min(longest).min(LONGEST_READ.div_ceil(slowdown));
+            cx.budget.spend_bytes(len * slowdown);
             let mut bytes = cx.scratch.take(len);
             bytes.resize(len, 0);
             match address.read(offset, &mut bytes) {
