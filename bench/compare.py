@@ -41,14 +41,22 @@ def install() -> None:
     subprocess.run(["cc", "-O2", HERE / "floor.c", "-o", CACHE / "floor"], check=True)
 
 
+def mpirun(crowded: bool, tcp: bool = False) -> dict[str, list[str]]:
+    """What starts a program on each of Open MPI's transports."""
+    start = [f"{CACHE}/openmpi/bin/mpirun", "-n", str(CROWD if crowded else 2)]
+    start += ["--oversubscribe", "--bind-to", "none"] if crowded else ["--host", "localhost:2"]
+    if tcp:
+        return {"openmpi": start + "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo".split()}
+    return {
+        "openmpi": start + "--mca pml ob1 --mca btl self,sm --mca osc sm".split(),
+        "ucx": start + "--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any".split(),
+    }
+
+
 def contenders(prefix: str, ours: str | None) -> dict[str, list[str]]:
     crowded = prefix.startswith("crowded")
     ranks = str(CROWD if crowded else 2)
-    mpirun = [f"{CACHE}/openmpi/bin/mpirun", "-n", ranks]
-    mpirun += ["--oversubscribe", "--bind-to", "none"] if crowded else ["--host", "localhost:2"]
-    bench = [f"{CACHE}/openmpi/bench", prefix]
-    commands = {"openmpi": mpirun + "--mca pml ob1 --mca btl self,sm --mca osc sm".split() + bench}
-    commands["ucx"] = mpirun + "--mca pml ucx --mca osc ucx --mca pml_ucx_tls any --mca pml_ucx_devices any".split() + bench
+    commands = {peer: [*start, f"{CACHE}/openmpi/bench", prefix] for peer, start in mpirun(crowded).items()}
     if not crowded:  # MPICH only spins, so a crowded run takes it seconds
         hydra = f"{CACHE}/mpich/bin/mpiexec -launcher fork -iface lo -bind-to core -n 2".split()
         commands["mpich"] = hydra + [f"{CACHE}/mpich/bench", prefix]
@@ -57,11 +65,15 @@ def contenders(prefix: str, ours: str | None) -> dict[str, list[str]]:
     return commands
 
 
-def run(command: list[str]) -> Times:
+def output(command: list[str]) -> str:
     done = subprocess.run(command, env=ENV, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=120)
     if done.returncode:
         sys.exit(f"{done.stderr}\n{Path(command[0]).name} failed with status {done.returncode}")
-    rows = (line.split(",") for line in done.stdout.splitlines())
+    return done.stdout
+
+
+def run(command: list[str]) -> Times:
+    rows = (line.split(",") for line in output(command).splitlines())
     return {row[0]: float(row[1]) for row in rows if len(row) == 3 and row[2] == "ns"}
 
 
@@ -119,7 +131,8 @@ def main() -> None:
         sys.exit("no case has such a prefix")
     if args.ours:
         worst = max(ratios, key=lambda case: ratios[case])
-        print(f"{len(ratios)} cases; geometric mean {geometric_mean(ratios.values()):.2f}; worst {worst} at {ratios[worst]:.2f}")
+        mean, middle = geometric_mean(ratios.values()), median(ratios.values())
+        print(f"{len(ratios)} cases; geometric mean {mean:.2f}; median {middle:.2f}; worst {worst} at {ratios[worst]:.2f}")
         sys.exit(ratios[worst] > (args.at_most or sys.float_info.max))
 
 

@@ -1,15 +1,19 @@
 #!/usr/bin/env python3
-"""Puts the table that compare.py prints, from standard input, into docs/performance.md, and draws its chart."""
+"""Puts a table from standard input into docs/performance.md.
+
+    publish.py cases      what compare.py prints. It also draws the chart.
+    publish.py apps       what compare_apps.py prints
+    publish.py apps-tcp   the same with --tcp
+"""
 
 import math
 import re
 import sys
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 from typing import NamedTuple
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-TABLE = re.compile(r"(?<=<!-- bench/run writes this table -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 # The chart, in pixels. Ratios lie on a logarithmic axis.
 ROW, TOP, LEFT, OCTAVE = 18, 52, 190, 70
@@ -33,15 +37,28 @@ def parse(text: str) -> list[Case]:
     ]
 
 
+def bold_if_slower(ratio: float) -> str:
+    return f"**{ratio:.2f}**" if ratio > 1 else f"{ratio:.2f}"
+
+
 def table(cases: list[Case]) -> str:
     lines = ["| Case | Open MPI | UCX | MPICH | Telpher | Ratio |", "| --- |" + " ---: |" * 5]
     for case in cases:
         times = " | ".join(f"{int(time):,}" if time != "-" else "" for time in case.times)
-        ratio = f"**{case.ratio:.2f}**" if case.ratio > 1 else f"{case.ratio:.2f}"
-        lines.append(f"| `{case.name}`{'' if case.is_steady else ' †'} | {times} | {ratio} |")
+        lines.append(f"| `{case.name}`{'' if case.is_steady else ' †'} | {times} | {bold_if_slower(case.ratio)} |")
     ratios = [case.ratio for case in cases if "+" not in case.name]
-    mean = f"The geometric mean of the {len(ratios)} cases without a `+` is {geometric_mean(ratios):.2f}."
+    mean = f"Of the {len(ratios)} cases without a `+`, the median is {median(ratios):.2f} and the geometric mean {geometric_mean(ratios):.2f}."
     return "\n".join([*lines, "", mean, ""])
+
+
+def apps_table(text: str) -> str:
+    rows = [row for row in map(str.split, text.splitlines()) if len(row) == 5 and "/" in row[0]]
+    ratios = [[float(ratio) for ratio in row[2:]] for row in rows]
+    lines = ["| Case | MPI | Default | Bound | Single |", "| --- |" + " ---: |" * 4]
+    for row, ways in zip(rows, ratios):
+        lines.append(f"| `{row[0]}` | {int(row[1]):,} | {' | '.join(map(bold_if_slower, ways))} |")
+    means = " | ".join(bold_if_slower(round(geometric_mean(way), 2)) for way in zip(*ratios))
+    return "\n".join([*lines, f"| Geometric mean | | {means} |", ""])
 
 
 def place(ratio: float) -> int:
@@ -68,15 +85,28 @@ def chart(cases: list[Case]) -> str:
     return "\n".join([*parts, "</svg>", ""])
 
 
-def main() -> None:
-    # The peers never sleep, so that case has nothing to be compared with.
-    cases = [case for case in parse(sys.stdin.read()) if not case.name.endswith("+asleep")]
+def replace_table(name: str, new: str) -> None:
     page = DOCS / "performance.md"
-    text = page.read_text()
-    if not cases or not TABLE.search(text):
-        sys.exit("publish.py: there are no figures, or the page has no place for them")
-    page.write_text(TABLE.sub(lambda _: table(cases), text))
-    (DOCS / "performance.svg").write_text(chart(cases))
+    old = re.compile(f"(?<=<!-- bench/run writes this table: {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    text, count = old.subn(lambda _: new, page.read_text())
+    if count != 1:
+        sys.exit(f"publish.py: the page has no place for the table `{name}`")
+    page.write_text(text)
+
+
+def main() -> None:
+    match sys.argv[1:], sys.stdin.read():
+        case _, text if "/" not in text:
+            sys.exit("publish.py: there are no figures")
+        case ["cases"], text:
+            # The peers never sleep, so that case has nothing to be compared with.
+            cases = [case for case in parse(text) if not case.name.endswith("+asleep")]
+            replace_table("cases", table(cases))
+            (DOCS / "performance.svg").write_text(chart(cases))
+        case [("apps" | "apps-tcp") as name], text:
+            replace_table(name, apps_table(text))
+        case _:
+            sys.exit(__doc__)
 
 
 if __name__ == "__main__":
