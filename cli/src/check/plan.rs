@@ -22,7 +22,10 @@ pub fn lengths(pass: u64, operation: Operation, ranks: usize) -> Vec<usize> {
         (0, Operation::Send) => {
             (0..=16).flat_map(|power| around(1 << power)).chain([longest]).collect()
         }
-        (0, _) => [0, 1, 24, 1000].into_iter().chain(around(8 << 10)).chain([longest]).collect(),
+        (0, _) => {
+            let edges = [8 << 10, 64 << 10].into_iter().filter(|&edge| edge < longest);
+            [0, 1, 24, 1000].into_iter().chain(edges.flat_map(around)).chain([longest]).collect()
+        }
         _ => (0..8)
             .map(|nth| mix(pass << 16 | (operation as u64) << 8 | nth) as usize)
             .map(|random| (random >> 8) % (longest >> (random % 14)))

@@ -42,6 +42,18 @@ fn segments_may_end_inside_an_element() {
     check_transfers(&layout, &offsets, &SIZES);
 }
 
+/// Fifteen columns are copied eight, four, two and one at a time.
+#[test]
+fn columns_of_a_wide_array_move_just_their_bytes() {
+    for (size, columns) in [1, 2, 4, 8, 16].into_iter().flat_map(|size| [(size, 2), (size, 15)]) {
+        let (rows, row) = (37, 17 * size + 64);
+        let value = Datatype::of::<u8>().contiguous(size as usize).unwrap();
+        let layout = value.strided(&[columns as usize, rows as usize], &[size, row]).unwrap();
+        let starts = (0..columns).flat_map(|x| (0..rows).map(move |y| x * size + y * row));
+        check_transfers(&layout, &Vec::from_iter(starts.flat_map(|at| at..at + size)), &SIZES);
+    }
+}
+
 #[test]
 fn every_offset_and_length_moves_just_its_bytes() {
     let (layout, offsets) = records(4);

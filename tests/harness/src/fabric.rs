@@ -28,7 +28,7 @@ pub enum Links {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Variant {
-    /// The default limits, on one thread.
+    /// The default limits, on one thread. Most fabrics have an [eager limit](Fabric::eager_limit) that fits any frame.
     Default,
     /// The default limits, on two worker threads.
     Threads,
@@ -197,7 +197,10 @@ impl Fabric {
     }
 
     pub fn config(&self) -> Config {
-        let config = Config::new().eager_limit(self.eager_limit());
+        let config = match self.has_default_eager_limit() {
+            true => Config::new(),
+            false => Config::new().eager_limit(self.eager_limit()),
+        };
         match self.variant {
             Variant::Default | Variant::Threads => config,
             Variant::Tiny => {
@@ -212,7 +215,19 @@ impl Fabric {
     }
 
     pub fn eager_limit(&self) -> usize {
-        if self.variant == Variant::Tiny { 256 } else { 8 << 10 }
+        match self.variant {
+            Variant::Tiny => 256,
+            _ if self.has_default_eager_limit() => 64 << 10,
+            Variant::Default | Variant::Threads => 8 << 10,
+        }
+    }
+
+    /// Whether the tests run with the default, which no link of theirs lowers.
+    fn has_default_eager_limit(&self) -> bool {
+        matches!(
+            (self.links, self.variant, self.has_connections),
+            (Links::Shm, Variant::Threads, false) | (Links::Tcp, Variant::Default, false)
+        )
     }
 
     /// Lengths on both sides of every threshold.

@@ -154,6 +154,22 @@ fn frames_wake_a_sleeper_and_arrive_whole() {
 }
 
 #[test]
+fn frames_whose_fence_is_deferred_wake_a_sleeper_by_the_next_fence() {
+    check(4, || {
+        let (mut sender, mut receiver) = pair(2);
+        sender.links.defer_fences(true);
+        let sending = thread::spawn(move || {
+            assert!(sender.try_send(1, 1, 64));
+            assert!(sender.links.try_send_inline(1, &[2; 3], &[2; 8]));
+            sender.links.defer_fences(true);
+        });
+        receiver.receive(2);
+        sending.join().unwrap();
+        assert_eq!(receiver.received, [(0, 1), (0, 2)]);
+    });
+}
+
+#[test]
 fn a_free_slot_wakes_the_sender_and_is_reused_safely() {
     check(3, || overfill(2, 32));
 }
