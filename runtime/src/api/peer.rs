@@ -68,6 +68,9 @@ impl Peer {
     /// that both send before they receive may wait for ever: use [`sendrecv`](Self::sendrecv), `join!` or a [request
     /// set](Communicator::requests).
     ///
+    /// Between ranks it goes on after its first poll, whether or not it is polled again. If the future is forgotten, the
+    /// receiver gets whatever bytes are then at the address of `data`.
+    ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
     /// # let ranks = telpher::in_process(2)?;
@@ -95,7 +98,7 @@ impl Peer {
         self.channel.send(tag, data.into())
     }
 
-    /// Sends `data`, and completes only once it has been received, however short it is.
+    /// Sends `data`, and completes only once a receive has matched it, however short it is.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {

@@ -70,7 +70,7 @@ impl Config {
         Self { transport: transport.into(), ..self }
     }
 
-    /// The longest message that is sent before its receive is known. The default is 8 KiB.
+    /// The longest message that is sent before its receive is known. The default is 64 KiB.
     ///
     /// The limit is lower on a link whose frames are shorter.
     pub fn eager_limit(self, bytes: usize) -> Self {
