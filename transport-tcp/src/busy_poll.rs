@@ -66,6 +66,12 @@ impl BusyPoll {
             PollAction::Focus(self.peer)
         }
     }
+
+    /// Whether every poll is skipped until there is traffic again.
+    #[inline]
+    pub fn has_ended(&self) -> bool {
+        self.polls_left == 0
+    }
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! The memory that a collective sends from and receives into.
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut, Range};
 
 use telpher_datatype::{View, ViewMut, zeroed_vec};
@@ -209,7 +210,7 @@ impl<S: Store + ?Sized> Store for &mut S {
 
 /// Copies a range of `from` to offset `at` of `into`, and lets other tasks run meanwhile.
 pub(super) async fn copy(from: impl Load, run: Range<usize>, mut into: impl Store, at: usize) {
-    let mut staging = Vec::new();
+    thread_local!(static STAGING: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     for offset in (0..run.len()).step_by(COPY_PIECE) {
         let (start, len) = (run.start + offset, COPY_PIECE.min(run.len() - offset));
         if let Some(bytes) = from.as_bytes() {
@@ -217,9 +218,11 @@ pub(super) async fn copy(from: impl Load, run: Range<usize>, mut into: impl Stor
         } else if let Some(bytes) = into.as_bytes_mut() {
             from.load(start, &mut bytes[at + offset..][..len]);
         } else {
-            staging.resize(len, 0);
-            from.load(start, &mut staging);
-            into.store(at + offset, &staging);
+            let mut staging = STAGING.try_with(Cell::take).unwrap_or_default();
+            staging.resize(staging.len().max(len), 0);
+            from.load(start, &mut staging[..len]);
+            into.store(at + offset, &staging[..len]);
+            _ = STAGING.try_with(|kept| kept.set(staging));
         }
         pause_after_copying(len).await;
     }

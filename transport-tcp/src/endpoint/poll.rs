@@ -14,14 +14,14 @@ impl Endpoint {
     /// [`poll_spinning`](Self::poll_spinning) has been busy with one link.
     #[inline]
     pub fn poll(&mut self, handler: impl Handler) -> bool {
-        self.poll_and_deliver(false, handler)
+        !self.is_idle() && self.poll_and_deliver(false, handler)
     }
 
     /// As [`poll`](Self::poll), for a caller that is spinning. Shortly after any traffic it makes a
     /// system call, which finds a frame sooner than the descriptor would.
     #[inline]
     pub fn poll_spinning(&mut self, handler: impl Handler) -> bool {
-        self.poll_and_deliver(true, handler)
+        !self.is_idle() && self.poll_and_deliver(true, handler)
     }
 
     /// Asks that the next event make the descriptor readable.
@@ -39,7 +39,13 @@ impl Endpoint {
         self.is_armed = false;
     }
 
-    #[inline]
+    /// Whether a poll would do nothing, as in a job whose ranks all share memory.
+    #[inline(always)]
+    fn is_idle(&self) -> bool {
+        self.busy_poll.has_ended() && !self.has_leftovers()
+    }
+
+    #[inline(never)]
     fn poll_and_deliver(&mut self, is_spinning: bool, handler: impl Handler) -> bool {
         if !self.has_leftovers() {
             match self.busy_poll.next_action(is_spinning) {

@@ -18,6 +18,8 @@ pub(super) struct Posted {
     /// The newest receives, oldest first. They move to the hashed queues only when a message does not match the
     /// first of them, so messages that come in the order of their receives pay for no hashing.
     recent: VecDeque<PostedEntry>,
+    /// How many more of those may be compared one by one, before hashing them would have been cheaper.
+    scan_allowance: usize,
     queues: [Queues; WILDCARD_MASKS],
     queued: usize,
     /// The highest order number that any receive has had.
@@ -42,6 +44,7 @@ impl Posted {
         // Written in place, for the reason given at `Table::insert_with`.
         *self.recent.push_back_mut(PostedEntry::default()) =
             PostedEntry { pattern: pattern.by_fields(), slot, order };
+        self.scan_allowance = self.scan_allowance.wrapping_add(MAX_SCANNED);
         if order < self.newest {
             self.hash_recent();
         } else {
@@ -64,8 +67,12 @@ impl Posted {
 
     #[inline(never)]
     fn search(&mut self, envelope: Envelope) -> bool {
-        if self.recent.len() > MAX_SCANNED {
-            self.hash_recent();
+        // Many tasks that each post a receive in turn search only now and then.
+        let len = self.recent.len();
+        match self.scan_allowance.min(MAX_SCANNED * len).checked_sub(len) {
+            Some(left) => self.scan_allowance = left,
+            None if len > MAX_SCANNED => self.hash_recent(),
+            None => {}
         }
         self.recent.iter().any(|entry| entry.pattern.accepts(envelope))
             || self.queued > 0 && self.oldest_queued(envelope).is_some()
