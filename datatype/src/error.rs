@@ -38,8 +38,11 @@ pub enum Error {
     Overlap,
 
     /// One of the layouts of a [`Disjoint`](crate::Disjoint) is to write a byte that another reads or writes.
-    #[error("a layout that is to be written shares bytes with another layout")]
-    NotDisjoint,
+    #[error("byte {offset} of the array is to be written, and the layouts cover it twice")]
+    NotDisjoint {
+        /// Where one such byte is in the array.
+        offset: isize,
+    },
 
     /// There was no memory to check an irregular destination for overlap.
     #[error("cannot allocate {bytes} bytes to check the layout for overlap")]

@@ -40,47 +40,49 @@ pub(super) fn overlaps(root: &Part) -> Result<bool, Error> {
         return Ok(!summary.disjoint);
     }
     let mut covered = Covered::new(summary.low..summary.low + width.cast_signed())?;
-    let mut is_twice = false;
-    root.body.walk(0, 0, root.body.size, &mut |at, len| is_twice |= covered.test(at, len, true));
-    Ok(is_twice)
+    root.body.walk(0, 0, root.body.size, &mut |at, len| covered.test(at, len, true));
+    Ok(covered.first_hit.is_some())
 }
 
-/// Whether some byte is in two of `written`, or in one of those and one of `read`. All their bytes are in `span`.
+/// The offset of a byte that is in two of `written`, or in one of those and one of `read`. All their bytes are in `span`.
 pub(crate) fn conflict<'a>(
     written: impl Iterator<Item = &'a Part>,
     read: impl Iterator<Item = &'a Part>,
     span: Range<isize>,
-) -> Result<bool, Error> {
-    let (mut covered, mut is_found) = (Covered::new(span)?, false);
+) -> Result<Option<isize>, Error> {
+    let mut covered = Covered::new(span)?;
     for (part, marks) in written.map(|it| (it, true)).chain(read.map(|it| (it, false))) {
-        part.walk(0, part.body.size, &mut |at, len| is_found |= covered.test(at, len, marks));
+        part.walk(0, part.body.size, &mut |at, len| covered.test(at, len, marks));
     }
-    Ok(is_found)
+    Ok(covered.first_hit)
 }
 
 /// A bit for each byte of a span.
 struct Covered {
     start: isize,
     words: Vec<u64>,
+    /// The first byte that a test has found marked.
+    first_hit: Option<isize>,
 }
 
 impl Covered {
     fn new(span: Range<isize>) -> Result<Self, Error> {
         let count = span.len().div_ceil(64);
         let words = zeroed_vec(count).ok_or(Error::OutOfMemory { bytes: 8 * count })?;
-        Ok(Self { start: span.start, words })
+        Ok(Self { start: span.start, words, first_hit: None })
     }
 
-    /// Returns whether any of these bytes is marked. If it `marks`, all of them are afterwards.
-    fn test(&mut self, at: isize, len: usize, marks: bool) -> bool {
+    /// Looks for a marked byte among these. If it `marks`, all of them are marked afterwards.
+    fn test(&mut self, at: isize, len: usize, marks: bool) {
         let (start, end) = (at.abs_diff(self.start), at.abs_diff(self.start) + len);
-        let mut found = 0;
         for (word, i) in self.words[start / 64..end.div_ceil(64)].iter_mut().zip(start / 64..) {
             let (from, to) = (start.max(64 * i), end.min(64 * i + 64));
             let bits = u64::MAX >> (64 - (to - from)) << (from % 64);
-            found |= *word & bits;
+            if let hits @ 1.. = *word & bits {
+                let index = 64 * i + hits.trailing_zeros() as usize;
+                self.first_hit.get_or_insert(self.start.wrapping_add_unsigned(index));
+            }
             *word |= if marks { bits } else { 0 };
         }
-        found != 0
     }
 }

@@ -28,7 +28,7 @@ use crate::{Datatype, Element, Error};
 pub struct Disjoint {
     read: Vec<Datatype>,
     written: Vec<Datatype>,
-    has_conflict: OnceLock<bool>,
+    conflict: OnceLock<Option<isize>>,
 }
 
 impl Disjoint {
@@ -38,7 +38,7 @@ impl Disjoint {
         written: impl IntoIterator<Item = Datatype>,
     ) -> Self {
         let (read, written) = (Vec::from_iter(read), Vec::from_iter(written));
-        Self { read, written, has_conflict: OnceLock::new() }
+        Self { read, written, conflict: OnceLock::new() }
     }
 
     /// A view of `array` for each layout, in the order in which they were given.
@@ -63,16 +63,16 @@ impl Disjoint {
             });
             (read.collect::<Result<_, _>>()?, written.collect::<Result<_, _>>()?)
         };
-        let has_conflict = match self.has_conflict.get() {
+        let conflict = match self.conflict.get() {
             Some(known) => known,
-            None => self.find_conflict().map(|found| self.has_conflict.get_or_init(|| found))?,
+            None => self.find_conflict().map(|found| self.conflict.get_or_init(|| found))?,
         };
-        if *has_conflict { Err(Error::NotDisjoint) } else { Ok((read, written)) }
+        conflict.map_or(Ok((read, written)), |offset| Err(Error::NotDisjoint { offset }))
     }
 
     /// The layouts are known to fit an array, which bounds the memory.
     #[cold]
-    fn find_conflict(&self) -> Result<bool, Error> {
+    fn find_conflict(&self) -> Result<Option<isize>, Error> {
         let all = || self.read.iter().chain(&self.written).filter(|layout| layout.size() > 0);
         let start = all().map(Datatype::true_lower_bound).min().unwrap_or(0);
         let end = all().map(|it| it.true_lower_bound() + it.true_extent().cast_signed()).max();
@@ -100,7 +100,8 @@ mod tests {
             let [a, b, c] = [0, 4, 8].map(|shift| masks >> shift & 15);
             let [read, first, second] = [a, b, c].map(|mask| bytes(&Vec::from_iter(subset(mask))));
             let disjoint = Disjoint::new([read.clone(), read], [first, second]);
-            let expected = (a & b | a & c | b & c != 0).then_some(Error::NotDisjoint);
+            let offset = subset(b & c).chain(subset(a & (b | c))).next();
+            let expected = offset.map(|offset| Error::NotDisjoint { offset });
             assert_eq!(disjoint.views(&mut [0u8; 201]).err(), expected, "{a} {b} {c}");
         }
     }
@@ -108,7 +109,7 @@ mod tests {
     #[test]
     fn layout_that_overlaps_itself_or_leaves_the_array_is_refused() {
         let result = Disjoint::new([], [bytes(&[1, 0, 1])]).views(&mut [0u8; 2]).map(drop);
-        assert_eq!(result, Err(Error::NotDisjoint));
+        assert_eq!(result, Err(Error::NotDisjoint { offset: 1 }));
         let result =
             Disjoint::new([bytes(&[1 << 40])], [bytes(&[0])]).views(&mut [0u8; 2]).map(drop);
         assert!(matches!(result, Err(Error::OutOfBounds { .. })));

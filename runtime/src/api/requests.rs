@@ -157,7 +157,8 @@ impl<'a> Requests<'a> {
     }
 
     /// Moves the members on, and returns whether all have completed, as `MPI_Testall` does. It never waits, and works
-    /// in a loop that never awaits. Once it returns `true`, the members count as reported.
+    /// in a loop that never awaits, unless that keeps another in-process rank from running. Once it returns `true`, the
+    /// members count as reported.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -190,8 +191,8 @@ impl<'a> Requests<'a> {
     /// Any borrowed buffer can also be taken as a [`ViewMut`]. It comes back whole, however short the message was.
     /// The result is `None` if `B` is another type, or the member has not been reported or has no buffer left.
     ///
-    /// A receive's buffer stays in the set until it is taken. That of an owned send stays until the set is next
-    /// awaited or tested.
+    /// A receive's buffer stays in the set until it is taken. That of an owned send is freed once a further member
+    /// has been added and the set is awaited or tested, so that a set which lives long does not grow.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {

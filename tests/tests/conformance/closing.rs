@@ -83,7 +83,7 @@ async fn errors_around(
     let (window, other_window) = try_join!(world.window::<u8>(8), other.window::<u8>(8)).unwrap();
     let (peer, long) = (world.peer(1).unwrap(), pattern(0, fabric.long()));
     let all = async || {
-        let pool_send = async { peer.send_owned(0, world.buffer::<u8>(1 << 16).unwrap()).await.0 };
+        let pool_send = async { peer.send_owned(0, world.buffer::<u8>(1 << 17).unwrap()).await.0 };
         let (messages, sent, barrier) =
             join!(waiting_operations(&peer, &long), pool_send, world.barrier());
         Vec::from_iter(messages.into_iter().chain([sent, barrier]))

@@ -22,7 +22,7 @@ conformance!(
     owned_members_give_their_buffers_back_whatever_the_result,
     dropped_set_returns_the_messages_of_its_owned_members,
     completed_buffer_can_be_used_and_posted_again_while_others_wait,
-    set_that_lives_long_frees_the_buffers_that_it_has_sent,
+    set_keeps_a_sent_buffer_until_it_waits_for_a_further_member,
     disjoint_views_of_one_array_are_sent_and_received_in_one_set,
 );
 
@@ -181,13 +181,16 @@ async fn completed_buffer_can_be_used_and_posted_again_while_others_wait(fabric:
     assert_eq!(set.take_buffer::<ViewMut<'_>>(other).unwrap().as_view().to_vec(), b"ab");
 }
 
-async fn set_that_lives_long_frees_the_buffers_that_it_has_sent(fabric: &Fabric) {
+async fn set_keeps_a_sent_buffer_until_it_waits_for_a_further_member(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
     let (bytes, mut set) = (Bytes::from(vec![1; 100]), a.requests());
     set.send_owned(&a, 0, bytes.clone());
     try_join!(&mut set, b.recv_vec::<u8>(0)).unwrap();
+    assert!(set.next().await.is_none() && set.try_next().is_none());
+    set.send(&a, 0, "next");
     assert!(!bytes.is_unique());
-    assert!(set.next().await.is_none() && bytes.is_unique());
+    try_join!(&mut set, b.recv_vec::<u8>(0)).unwrap();
+    assert!(bytes.is_unique());
 }
 
 async fn disjoint_views_of_one_array_are_sent_and_received_in_one_set(fabric: &Fabric) {

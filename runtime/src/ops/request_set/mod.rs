@@ -26,6 +26,8 @@ pub(crate) struct RequestSet<'a> {
     rank: usize,
     future: OpFuture<'a, SetOp<'a>>,
     added: usize,
+    /// How many members had been added when the set was last awaited or tested.
+    added_at_wait: usize,
 }
 
 impl<'a> RequestSet<'a> {
@@ -34,7 +36,7 @@ impl<'a> RequestSet<'a> {
         let Shared { endpoint, spare_request_slots, .. } = shared;
         let slots = RequestSlots::new(spare_request_slots.take());
         let members = SetOp { context, waiter: None, slots, wants_all: false };
-        Self { shared, rank, future: OpFuture::new(endpoint, members), added: 0 }
+        Self { shared, rank, future: OpFuture::new(endpoint, members), added: 0, added_at_wait: 0 }
     }
 
     #[inline]
@@ -183,7 +185,9 @@ impl<'a> RequestSet<'a> {
     #[inline]
     fn begin_wait(&mut self, wants_all: bool) -> bool {
         self.future.operation.wants_all = wants_all;
-        self.future.operation.slots.drop_sent_buffers();
+        if std::mem::replace(&mut self.added_at_wait, self.added) != self.added {
+            self.future.operation.slots.drop_sent_buffers();
+        }
         self.future.operation.is_satisfied()
     }
 

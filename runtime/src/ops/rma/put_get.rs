@@ -15,8 +15,8 @@ use crate::{Result, Status};
 
 /// From this mean length on, each run of a target's layout gets a work request of its own, and the target's CPU is not
 /// involved. Shorter runs are packed into frames. The two paths cross here on soft-RoCE in an emulated machine: a put
-/// takes as long on either, and at half this length both a put and a get are faster packed. `docs/performance.md` has
-/// the figures. No hardware device has been measured.
+/// takes as long on either, and at half this length a put takes twice as long by writes, and a get half as long again by
+/// reads. That is for 256 KiB at a stride of twice the run, with each path forced. No hardware device has been measured.
 const OFFLOADED_RUN: usize = 2 << 10;
 
 impl<'a, T: Plain> PartView<'a, T> {

@@ -27,8 +27,8 @@ use crate::protocol::wire::{Control, RemoteBuffer};
 use crate::transport::{Remote, Token};
 use crate::{Error, Result, Status};
 
-/// How much one direct copy moves: long enough to hide the cost of a system call.
-const DIRECT_PIECE: usize = 256 << 10;
+/// How much one direct copy moves: the longest frame, so that a thread which wants the lock waits for no more.
+const DIRECT_PIECE: usize = 64 << 10;
 
 /// The same for a destination with gaps, which needs a second copy: short enough to stay in the cache.
 const STAGED_PIECE: usize = 32 << 10;
