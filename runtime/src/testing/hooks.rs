@@ -56,6 +56,11 @@ impl Listener {
     pub fn audit(&self) -> Audit {
         self.shared.endpoint.with(|core| Audit::of(core))
     }
+
+    /// Starts the progress thread now, as the first busy connection otherwise does.
+    pub fn start_progress_thread(&self) {
+        self.shared.endpoint.start_progress_thread().expect("the progress thread starts");
+    }
 }
 
 #[doc(hidden)]

@@ -11,7 +11,7 @@ use telpher::testing::Audit;
 use telpher::{Communicator, Config, Listener, Peer, TransportChoice, TransportKind};
 use tokio::runtime::Builder;
 
-use crate::process::{descriptors, watchdog};
+use crate::process::{descriptors, has_progress_thread, watchdog};
 use crate::warnings;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -78,6 +78,7 @@ impl Fabric {
             if self.is_emulated() {
                 // The verbs libraries keep a few descriptors from their first use on.
                 close(&self.connect(2, self.config()).await).await;
+                wait_until("the progress thread has ended", || !has_progress_thread()).await;
             }
             let before = descriptors();
             test.await;

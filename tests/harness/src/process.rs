@@ -17,6 +17,12 @@ pub fn descriptors() -> usize {
     fs::read_dir("/proc/self/fd").unwrap().count()
 }
 
+/// Whether Telpher's progress thread is running. It ends, and closes its descriptors, soon after the last endpoint.
+pub fn has_progress_thread() -> bool {
+    let name = |task: io::Result<fs::DirEntry>| fs::read_to_string(task?.path().join("comm"));
+    fs::read_dir("/proc/self/task").unwrap().flat_map(name).any(|name| name == "telpher\n")
+}
+
 /// The bytes of memory that are pinned.
 pub fn pinned() -> usize {
     proc_bytes("self/status", "VmPin:")

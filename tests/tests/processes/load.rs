@@ -95,6 +95,7 @@ async fn assert_flat(who: &str, kind: TransportKind, mut cycle: impl AsyncFnMut(
 
 fn connections_that_come_and_go_leave_descriptors_and_memory_flat(kind: TransportKind) {
     let server = async |listener: telpher::Listener| {
+        listener.start_progress_thread();
         let (before, client) = (descriptors(), Client::start(&listener, "churn"));
         assert_flat("server", kind, async |number| {
             let peer = listener.accept().await.unwrap();
