@@ -16,7 +16,7 @@ fn cases(args: &[&str]) -> Vec<String> {
 fn every_case_gives_one_row() {
     let all = cases(&["bench", "--csv"]);
     let counts = [
-        ("latency/", 7),
+        ("latency/", 8),
         ("stream/", 3),
         ("match/", 1),
         ("pack/", 5),

@@ -76,7 +76,7 @@ fn flood_of_empty_messages_stays_within_the_budget(kind: TransportKind) {
 }
 
 fn flood_of_long_messages_stays_within_the_budget(kind: TransportKind) {
-    flood(kind, 20_000, 2048, 10_000);
+    flood(kind, 20_000, (64 << 10) / 8 + 1, 10_000);
 }
 
 /// Runs `cycle` many times, and compares what the process holds after a tenth of them and after all.
