@@ -81,6 +81,11 @@ impl Endpoint {
     }
 
     #[cfg(feature = "test-hooks")]
+    pub fn is_progress_task_idle(&self) -> bool {
+        matches!(self.lock().state.progress(), ProgressState::Idle)
+    }
+
+    #[cfg(feature = "test-hooks")]
     pub fn disable_progress_thread(&self) {
         let mut engine = self.lock();
         engine.does_without_progress_task = true;

@@ -57,9 +57,13 @@ impl Listener {
         self.shared.endpoint.with(|core| Audit::of(core))
     }
 
-    /// Starts the progress thread now, as the first busy connection otherwise does.
-    pub fn start_progress_thread(&self) {
+    /// Starts the progress thread now, as the first busy connection otherwise does, and waits until its task is idle.
+    /// Until then the task may hold descriptors of its own.
+    pub async fn start_progress_thread(&self) {
         self.shared.endpoint.start_progress_thread().expect("the progress thread starts");
+        while !self.shared.endpoint.is_progress_task_idle() {
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, clock_gettime};
 use telpher::{Any, Config, TransportKind};
+use telpher_harness::fabric::eventually;
 use telpher_harness::process::descriptors;
 use tokio::time::sleep;
 
@@ -95,7 +96,7 @@ async fn assert_flat(who: &str, kind: TransportKind, mut cycle: impl AsyncFnMut(
 
 fn connections_that_come_and_go_leave_descriptors_and_memory_flat(kind: TransportKind) {
     let server = async |listener: telpher::Listener| {
-        listener.start_progress_thread();
+        listener.start_progress_thread().await;
         let (before, client) = (descriptors(), Client::start(&listener, "churn"));
         assert_flat("server", kind, async |number| {
             let peer = listener.accept().await.unwrap();
@@ -104,7 +105,11 @@ fn connections_that_come_and_go_leave_descriptors_and_memory_flat(kind: Transpor
         })
         .await;
         client.finish().await;
-        until(|| listener.audit().connections == 0 && descriptors() == before).await;
+        eventually(|| match (listener.audit().connections, descriptors()) {
+            (0, now) if now == before => Ok(()),
+            (left, now) => Err(format!("{left} connections, and {now} descriptors for {before}")),
+        })
+        .await;
     };
     run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
         assert_flat("client", kind, async |number| {
