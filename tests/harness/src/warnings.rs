@@ -9,6 +9,8 @@ use tracing::span::{Attributes, Id, Record};
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber};
 
+use crate::fabric::wait_until;
+
 static RECORDED: Mutex<Vec<String>> = Mutex::new(Vec::new());
 static CATCHES_ALL: AtomicBool = AtomicBool::new(false);
 
@@ -27,6 +29,13 @@ pub fn catch_all() {
 /// How many warnings since the test started have mentioned `text`. A field reads ` name=value`.
 pub fn count(text: &str) -> usize {
     RECORDED.lock().unwrap().iter().filter(|warning| warning.contains(text)).count()
+}
+
+/// Waits for `times` warnings that mention `text`, and checks that there are no more. A thread logs only once it has
+/// released the lock, so a test may see what happened before the warning of it.
+pub async fn expect(text: &str, times: usize) {
+    wait_until(&format!("\"{text}\" is logged"), || count(text) >= times).await;
+    assert_eq!(count(text), times, "{text}");
 }
 
 struct Recorder;

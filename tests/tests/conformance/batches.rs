@@ -216,7 +216,7 @@ async fn lost_batch_is_an_error_or_a_warning(fabric: &Fabric) {
     assert_err!(finished.finish().await, Error::PeerLost { rank: 2, .. });
     assert_eq!((contents(&survivor), warnings::count("batch")), (vec![1], 0));
     drop(dropped);
-    assert_eq!(warnings::count("batch"), 1);
+    warnings::expect("batch", 1).await;
     assert_err!(ranks[0].close().await, Error::Undelivered { count: 1, .. });
 }
 

@@ -2,7 +2,7 @@
 
 use telpher::{Any, Communicator, Error, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
-use telpher_harness::fabric::{Fabric, ends, poll_once, posted, wait_until};
+use telpher_harness::fabric::{Fabric, ends, poll_once, posted};
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::{assert_err, block_on, conformance, warnings};
 use tokio::{join, try_join};
@@ -69,7 +69,7 @@ async fn lost_buffered_sends_are_a_warning_if_nobody_closes(fabric: &Fabric) {
     zero.peer(1).unwrap().send_buffered(0, &pattern(0, fabric.long())).await.unwrap();
     drop((zero, one));
     let text = "1 buffered message(s) or batch(es) were not delivered";
-    wait_until("there is a warning", || warnings::count(text) == 1).await;
+    warnings::expect(text, 1).await;
 }
 
 /// Starts one of every operation that waits for rank 1, and runs `end`. Returns the operations' errors, and the errors

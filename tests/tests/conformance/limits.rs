@@ -73,7 +73,7 @@ async fn past_the_message_limit_senders_wait_with_a_warning(fabric: &Fabric) {
         assert_eq!(b.recv_vec::<u8>(telpher::Any).await.unwrap().1.tag(), tag);
     }
     send.await;
-    assert_eq!(warnings::count("TELPHER_UNEXPECTED_MESSAGES"), 1);
+    warnings::expect("TELPHER_UNEXPECTED_MESSAGES", 1).await;
 }
 
 async fn sends_dropped_while_they_wait_for_credit_give_it_back(fabric: &Fabric) {
@@ -101,7 +101,7 @@ async fn buffered_send_past_its_budget_waits_with_a_warning(fabric: &Fabric) {
         received.into_iter().for_each(|result| assert_same(&result.unwrap().0, &data));
         wait_until("the copies are freed", || ranks[0].audit().buffered_bytes == 0).await;
     }
-    assert_eq!(warnings::count("TELPHER_BUFFERED_BYTES"), 1);
+    warnings::expect("TELPHER_BUFFERED_BYTES", 1).await;
 }
 
 async fn recv_vec_refuses_a_message_above_its_limit(fabric: &Fabric) {

@@ -113,7 +113,7 @@ async fn named_transport_that_one_pair_cannot_use_fails_every_ranks_start(_: &Fa
 async fn job_gets_one_warning_of_devices_that_go_unused_between_machines(_: &Fabric) {
     let device = |machine| rank_on(machine).with_device(Some("mlx5_0"));
     link_every_pair(&job([rank_on(0), device(1), device(1), device(2), device(2)]).await).await;
-    assert_eq!(warnings::count(""), 1);
+    warnings::expect("", 1).await;
     let why = "rank 1 has mlx5_0, and reaches rank 0 over tcp: on rank 1, ";
     assert_eq!(warnings::count(&format!("{UNUSED}: {why}")), 1);
 }
@@ -160,7 +160,7 @@ mod with_device {
         assert_eq!(fallen.transport(), Tcp);
         assert!(reason(&fallen, Rdma).contains("the connection was refused"), "{fallen}");
         link_every_pair(&job).await;
-        assert_eq!(warnings::count(""), 1);
+        warnings::expect("", 1).await;
         assert_eq!(warnings::count(&format!("{UNUSED}: rank 0 reaches rank 1 over tcp")), 1);
     }
 
@@ -175,6 +175,7 @@ mod with_device {
         for to in [2, 4] {
             assert_eq!(route(&job, 0, to).await.transport(), Tcp);
         }
-        assert_eq!((warnings::count(""), warnings::count(UNUSED)), (1, 1));
+        warnings::expect("", 1).await;
+        assert_eq!(warnings::count(UNUSED), 1);
     }
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use telpher_harness::conformance;
-use telpher_harness::fabric::{Fabric, posted, wait_until};
+use telpher_harness::fabric::{Fabric, posted};
 use telpher_harness::payload::pattern;
 use telpher_harness::warnings;
 use tokio::try_join;
@@ -64,7 +64,7 @@ async fn hang_report_shows_a_mistyped_tag(fabric: &Fabric) {
 async fn hang_report_comes_once_after_the_set_time(fabric: &Fabric) {
     let (a, b) = fabric.pair_with(fabric.config().hang_report(Duration::from_millis(40))).await;
     let receive = posted(b.recv_vec::<u8>(17)).await;
-    wait_until("it is logged", || warnings::count("with tag 17") > 0).await;
+    warnings::expect("with tag 17", 1).await;
     tokio::time::sleep(Duration::from_millis(150)).await;
     assert_eq!(warnings::count("with tag 17"), 1);
     try_join!(a.send(17, ""), receive).unwrap();
@@ -76,8 +76,6 @@ async fn connection_is_traced_from_start_to_end(fabric: &Fabric) {
     try_join!(a.send_sync(5, "x"), b.recv_vec::<u8>(5)).unwrap();
     b.crash();
     a.closed().await;
-    // The thread that saw the link end logs its events only after it has woken this task.
-    wait_until("it is logged", || warnings::count("link ended peer=1") > 0).await;
     let address = b.address().unwrap();
     for line in [
         format!("span connect address={address}"),
@@ -87,6 +85,6 @@ async fn connection_is_traced_from_start_to_end(fabric: &Fabric) {
         "acknowledged peer=1 tag=5".to_owned(),
         "link ended peer=1 error=peer 1 at".to_owned(),
     ] {
-        assert_eq!(warnings::count(&line), 1, "{line}");
+        warnings::expect(&line, 1).await;
     }
 }

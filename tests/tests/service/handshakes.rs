@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use telpher::{Config, Error, TransportKind, connect, listen};
-use telpher_harness::fabric::{Fabric, wait_until};
+use telpher_harness::fabric::Fabric;
 use telpher_harness::{assert_err, conformance, warnings};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
@@ -55,7 +55,8 @@ async fn other_key_is_refused_with_one_warning_and_the_listener_goes_on(_: &Fabr
     let server = keyed.connect(locked.address()).await.unwrap();
     let client = locked.accept().await.unwrap();
     assert_works((&client, &server)).await;
-    assert_eq!((client.rank(), warnings::count("refused a connection from 127.0.0.1")), (1, 1));
+    assert_eq!(client.rank(), 1);
+    warnings::expect("refused a connection from 127.0.0.1", 1).await;
     // A client with a key does not talk to a server that cannot prove it.
     assert_fails(keyed.connect(open.address()).await, ErrorKind::PermissionDenied, "KEY");
 }
@@ -102,8 +103,7 @@ async fn silent_connection_is_closed_in_time(_: &Fabric) {
     let config = Config::new().connect_timeout(Duration::from_millis(50));
     let listener = config.listen(ANYWHERE).await.unwrap();
     assert!(is_hung_up(&mut TcpStream::connect(listener.address()).await.unwrap()).await);
-    wait_until("there is a warning", || warnings::count("within TELPHER_CONNECT_TIMEOUT") == 1)
-        .await;
+    warnings::expect("within TELPHER_CONNECT_TIMEOUT", 1).await;
 }
 
 async fn both_sides_know_the_route_and_a_named_transport_has_no_fallback(_: &Fabric) {

@@ -144,7 +144,7 @@ async fn departed_clients_with_unreceived_messages_are_evicted(fabric: &Fabric) 
         eventually(|| client().map(drop).map_err(|error| error.to_string())).await;
         client().unwrap().closed().await;
     }
-    assert!(warnings::count("had not been received") > 0);
+    wait_until("there is a warning", || warnings::count("had not been received") > 0).await;
     for number in 8..12 {
         assert_eq!(listener.recv_vec::<u8>(7).await.unwrap().0, [number]);
     }
@@ -185,7 +185,7 @@ async fn connection_that_gives_up_on_a_stuck_peer_says_so(fabric: &Fabric) {
         sender.send_buffered(0, &pattern(0, 100_000)).await.unwrap();
         stuck.push(receiver);
     }
-    wait_until("both sides give up", || warnings::count("gave up on peer") == 2).await;
+    warnings::expect("gave up on peer", 2).await;
     for receiver in stuck {
         receiver.recv_vec::<u8>(0).await.unwrap_err();
     }
