@@ -71,7 +71,7 @@ def main() -> None:
     parser.add_argument("programs", nargs="*", default=PROGRAMS)
     parser.add_argument("--ours", required=True, type=os.path.abspath, help="the telpher binary, for `run --bind`")
     parser.add_argument("--tcp", action="store_true")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
     chosen = [choice.partition(":")[::2] for choice in args.programs]
     if not {program for program, _ in chosen} <= set(PROGRAMS):

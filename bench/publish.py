@@ -88,7 +88,7 @@ def chart(cases: list[Case]) -> str:
 def replace_table(name: str, new: str) -> None:
     page = DOCS / "performance.md"
     old = re.compile(f"(?<=<!-- bench/run writes this table: {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    text, count = old.subn(lambda _: new, page.read_text())
+    text, count = old.subn(lambda _: new, page.read_text(), count=1)
     if count != 1:
         sys.exit(f"publish.py: the page has no place for the table `{name}`")
     page.write_text(text)
