@@ -2,6 +2,7 @@
 #![forbid(unsafe_code)]
 
 use std::any::{TypeId, type_name};
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{PoisonError, RwLock};
 
@@ -46,7 +47,26 @@ impl Schema {
         Self::find(TypeId::of::<T>(), || Self::new(type_name::<T>(), size_of::<T>(), T::describe()))
     }
 
+    /// Each thread remembers the types that it has looked up last, so that a send takes no lock that threads share.
     fn find(element: TypeId, make: fn() -> Self) -> &'static Self {
+        thread_local! {
+            static RECENT: [Cell<Option<(TypeId, &'static Schema)>>; 8] = const { [const { Cell::new(None) }; 8] };
+        }
+        RECENT.with(|recent| {
+            if let Some((_, schema)) =
+                recent.iter().map_while(Cell::get).find(|(it, _)| *it == element)
+            {
+                return schema;
+            }
+            let schema = Self::find_shared(element, make);
+            // It goes first, and the oldest falls out.
+            recent.iter().fold(Some((element, schema)), |newer, entry| entry.replace(newer));
+            schema
+        })
+    }
+
+    #[cold]
+    fn find_shared(element: TypeId, make: fn() -> Self) -> &'static Self {
         static SCHEMAS: RwLock<BTreeMap<TypeId, &'static Schema>> = RwLock::new(BTreeMap::new());
         if let Some(schema) = SCHEMAS.read().unwrap_or_else(PoisonError::into_inner).get(&element) {
             return schema;
@@ -130,5 +150,24 @@ impl Visit for Search<'_> {
             Places::Listed(offsets) => offsets.len(),
         };
         places.slice(0, distinct).1.for_each(|offset| body.walk(at + offset, 0, body.size, self));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_type_keeps_its_one_schema_however_many_a_thread_uses() {
+        macro_rules! schemas {
+            ($($len:literal)*) => { [$(Schema::of::<[u8; $len]>()),*] };
+        }
+        let find_all = || schemas!(1 2 3 4 5 6 7 8 9 10 11 12 12 11 10 9 8 7 6 5 4 3 2 1);
+        let (first, again) = (find_all(), find_all());
+        let elsewhere = std::thread::spawn(find_all).join().unwrap();
+        for (i, size) in (1..=12).chain((1..=12).rev()).enumerate() {
+            assert_eq!(first[i].size, size);
+            assert!(std::ptr::eq(first[i], again[i]) && std::ptr::eq(first[i], elsewhere[i]));
+        }
     }
 }

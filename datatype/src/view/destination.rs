@@ -131,7 +131,7 @@ impl<'a> ViewMut<'a> {
     #[cold]
     fn begins_with(&self, sent: Signature, len: usize) -> bool {
         let Schema { one, slice, .. } = (self.schema)();
-        let prefix = self.selection.layout.as_ref().unwrap_or(slice).prefix(len, one);
+        let prefix = self.selection.layout.as_deref().unwrap_or(slice).prefix(len, one);
         prefix.is_some_and(|prefix| sent.agrees(self.signature()) || sent == prefix.signature())
     }
 

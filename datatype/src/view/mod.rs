@@ -10,6 +10,7 @@ mod shared;
 mod source;
 
 use std::any::TypeId;
+use std::borrow::Cow;
 use std::fmt;
 
 pub use destination::ViewMut;
@@ -34,8 +35,9 @@ struct Selection {
     dense: bool,
     /// The instruction set that the user has chosen, if any.
     isa: Option<Isa>,
-    /// Absent only for a whole slice of plain data.
-    layout: Option<Datatype>,
+    /// Absent only for a whole slice of plain data. A schema's layout is borrowed: releasing a clone is an atomic
+    /// operation, which after a send waits until the frame's stores have drained.
+    layout: Option<Cow<'static, Datatype>>,
 }
 
 impl Selection {
@@ -48,7 +50,7 @@ impl Selection {
             return Self { base, len, signature, dense: true, isa: None, layout: None };
         }
         let Schema { one, slice, .. } = Schema::of::<T>();
-        Self { signature, ..Self::new(base, len * one.size(), slice) }
+        Self { signature, ..Self::new(base, len * one.size(), Cow::Borrowed(slice)) }
     }
 
     /// What `layout` selects in `len` elements, from the one at `origin`.
@@ -63,7 +65,7 @@ impl Selection {
         let start = origin + layout.true_lower_bound() as i128;
         let end = start + layout.true_extent() as i128;
         if layout.size() == 0 {
-            return Ok((Self::new(base.cast(), 0, layout), Validity::AnyBytes));
+            return Ok((Self::new(base.cast(), 0, Cow::Owned(layout.clone())), Validity::AnyBytes));
         } else if start < 0 || end > len as i128 {
             return Err(Error::OutOfBounds { start, end, len });
         }
@@ -81,16 +83,15 @@ impl Selection {
         };
         // The origin itself may be outside the buffer, though no byte of the layout is.
         let origin = base.cast::<u8>().wrapping_add(origin as usize);
-        Ok((Self::new(origin, layout.size(), layout), validity))
+        Ok((Self::new(origin, layout.size(), Cow::Owned(layout.clone())), validity))
     }
 
     #[inline]
-    fn new(origin: *mut u8, len: usize, layout: &Datatype) -> Self {
+    fn new(origin: *mut u8, len: usize, layout: Cow<'static, Datatype>) -> Self {
         let plan = layout.plan();
         let dense = plan.root.body.node.is_none() || len == 0;
         let base = if dense && len > 0 { origin.wrapping_offset(plan.root.at) } else { origin };
-        let layout = Some(layout.clone());
-        Self { base, len, signature: plan.signature, dense, isa: None, layout }
+        Self { base, len, signature: plan.signature, dense, isa: None, layout: Some(layout) }
     }
 
     /// The plan, unless the bytes are dense.

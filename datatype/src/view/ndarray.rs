@@ -2,6 +2,8 @@
 //!
 //! No slice is ever made over such an array, since the memory between its elements may be borrowed elsewhere.
 
+use std::borrow::Cow;
+
 use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayViewMut, Data, DataMut, Dimension};
 
 use super::{Selection, View, ViewMut};
@@ -31,7 +33,7 @@ fn select<T: Element>(
         inner.hvector(len, 1, stride * size_of::<T>().cast_signed())
     };
     let layout = axes.try_fold(Datatype::of::<T>().contiguous(block)?, outer)?;
-    Ok(Selection::new(first.cast(), layout.size(), &layout))
+    Ok(Selection::new(first.cast(), layout.size(), Cow::Owned(layout)))
 }
 
 impl<'a> View<'a> {

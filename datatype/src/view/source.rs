@@ -103,7 +103,7 @@ impl<'a> View<'a> {
     #[inline]
     pub fn locate(&self) -> (usize, Option<&Datatype>) {
         let Selection { base, dense, layout, .. } = &self.selection;
-        (base.expose_provenance(), layout.as_ref().filter(|_| !dense))
+        (base.expose_provenance(), layout.as_deref().filter(|_| !dense))
     }
 
     /// Fills `out` with the packed bytes from `offset` on. Either end may be inside an element.
