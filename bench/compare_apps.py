@@ -37,8 +37,10 @@ def build() -> None:
     cargo = ["cargo", "build", "--quiet", "--locked", "--release", "-p", "telpher-apps", "--target-dir", str(TARGET)]
     subprocess.run(cargo + profile, cwd=HERE, check=True)
     home = CACHE / "openmpi"
-    # Rust does not fuse multiplications and additions, and the checksums must agree.
-    flags = ["-O3", "-ffp-contract=off", f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-lmpi"]
+    # Rust does not fuse multiplications and additions, and the checksums must agree. Where its inner loop happens to
+    # cross a cache line, cg.c takes 1.5 times as long, which would flatter Telpher.
+    flags = ["-O3", "-ffp-contract=off", "-falign-loops=64"]
+    flags += [f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib", "-lmpi"]
     for program in PROGRAMS:
         subprocess.run(["cc", SOURCES / f"{program}.c", *flags, "-o", TARGET / program], check=True)
 
