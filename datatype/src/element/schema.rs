@@ -60,7 +60,10 @@ impl Schema {
             }
             let schema = Self::find_shared(element, make);
             // It goes first, and the oldest falls out.
-            recent.iter().fold(Some((element, schema)), |newer, entry| entry.replace(newer));
+            let mut newer = Some((element, schema));
+            for entry in recent {
+                newer = entry.replace(newer);
+            }
             schema
         })
     }
