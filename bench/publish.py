@@ -87,8 +87,8 @@ def chart(cases: list[Case]) -> str:
 
 def replace_table(name: str, new: str) -> None:
     page = DOCS / "performance.md"
-    old = re.compile(f"(?<=<!-- bench/run writes this table: {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    text, count = old.subn(lambda _: new, page.read_text(), count=1)
+    start, end = f"<!-- bench/run writes this table: {name} -->\n", "<!-- end -->"
+    text, count = re.subn(f"{start}.*?{end}", lambda _: start + new + end, page.read_text(), flags=re.DOTALL)
     if count != 1:
         sys.exit(f"publish.py: the page has no place for the table `{name}`")
     page.write_text(text)
