@@ -1,5 +1,7 @@
 //! Ranks that close, are dropped or die.
 
+use futures::stream;
+use telpher::datatype::StreamPacker;
 use telpher::{Any, Communicator, Error, Result};
 use telpher_harness::closing::{assert_delivers_before_closing, waiting_operations};
 use telpher_harness::fabric::{Fabric, ends, poll_once, posted};
@@ -148,16 +150,11 @@ async fn any_source_reports_a_death_once_and_then_waits_for_the_others(fabric: &
     assert!(matches!((closed, received), (Ok(()), Err(Error::NoPeers))));
 }
 
-/// Starts a long send from `world` to rank 0, which is never polled again.
-async fn abandon_long_send(fabric: &Fabric, world: &Communicator) -> impl Send + use<> {
-    let (peer, long) = (world.peer(0).unwrap(), pattern(0, fabric.long()));
-    posted(async move { peer.send(0, &long).await }).await
-}
-
 async fn dead_peers_long_message_keeps_its_place(fabric: &Fabric) {
     let [world, other] = fabric.unaudited().await;
     let (peer, back) = (world.peer(1).unwrap(), other.peer(0).unwrap());
-    let send = abandon_long_send(fabric, &other).await;
+    let long = pattern(0, fabric.long());
+    let send = posted(back.send(0, &long)).await;
     back.send(0, "second").await.unwrap();
     back.send(1, "").await.unwrap();
     peer.recv_vec::<u8>(1).await.unwrap();
@@ -171,7 +168,10 @@ async fn dead_peers_long_message_keeps_its_place(fabric: &Fabric) {
 
 async fn any_source_receive_fails_if_its_sender_dies_midway(fabric: &Fabric) {
     let [world, one, _two] = fabric.unaudited().await;
-    let _send = abandon_long_send(fabric, &one).await;
+    // A plain send goes on without being polled, and could arrive whole before the crash.
+    let stalled = StreamPacker::new(fabric.long(), stream::pending::<std::io::Result<Vec<u8>>>());
+    let back = one.peer(0).unwrap();
+    let _send = posted(back.send_packed(0, stalled)).await;
     world.probe(0).await.unwrap();
     let midway = posted(world.recv_vec::<u8>(0)).await;
     let waiting = posted(world.recv_vec::<u8>(1)).await;
