@@ -12,13 +12,10 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::mapping::{Mapping, Owner};
 use crate::memfd::Memfd;
-use crate::{ForkGuard, grant, limits};
+use crate::{ForkGuard, limits, mappable};
 
 /// Half of the longest file that Linux allows.
 const SPAN: u64 = 1 << 62;
-
-/// Blocks up to this length are allocated without checking how much memory the machine has.
-const UNCHECKED_LEN: usize = 16 << 20;
 
 /// An allocator of [`Block`]s. Clones share one arena.
 ///
@@ -32,8 +29,8 @@ struct Shared {
     file: OnceLock<Option<(Memfd, ForkGuard)>>,
     /// The end of the last block.
     used: AtomicU64,
-    /// Held while the table of [`grant`]s changes.
-    granting: Mutex<()>,
+    /// Held while the table of [`mappable`] blocks changes.
+    listing: Mutex<()>,
 }
 
 impl Arena {
@@ -53,17 +50,13 @@ impl Arena {
     /// [`OutOfMemory`](io::ErrorKind::OutOfMemory) if `len` is more than the machine or the
     /// control group has, or than the kernel will map.
     pub fn allocate(&self, len: usize) -> io::Result<Block> {
-        // The kernel grants any length of a memfd, and kills the process that goes on to use it.
-        if len > UNCHECKED_LEN && len as u64 > limits::memory() {
-            let message = format!("this process can have at most {} bytes", limits::memory());
-            return Err(io::Error::new(io::ErrorKind::OutOfMemory, message));
-        }
+        limits::check_memory(len)?;
         let Some((file, offset)) = self.reserve(len) else {
             return Ok(Block { pages: Owner::new(Mapping::private(len)?), place: None });
         };
         let pages = Owner::new(Mapping::shared(file, offset, len)?);
         pages.free_pages_on_drop(true);
-        let place = Place { arena: self.clone(), offset, len, is_granted: false.into() };
+        let place = Place { arena: self.clone(), offset, len, is_listed: false.into() };
         Ok(Block { pages, place: Some(place) })
     }
 
@@ -77,7 +70,7 @@ impl Arena {
         let file = self.file()?;
         let span = len.checked_next_multiple_of(rustix::param::page_size())? as u64;
         let grow =
-            |used: u64| used.checked_add(span).filter(|&end| end <= grant::table_start(file));
+            |used: u64| used.checked_add(span).filter(|&end| end <= mappable::table_start(file));
         Some((file, self.0.used.fetch_update(Relaxed, Relaxed, grow).ok()?))
     }
 
@@ -115,9 +108,9 @@ impl Arena {
         let (offset, place) = (self.offset_of(block)?, block.place.as_ref()?);
         // An empty block shares its offset with the next.
         let may_be_mapped = place.len > 0 && block.pages.rule_out_slices();
-        if may_be_mapped && !place.is_granted.swap(true, Relaxed) {
-            let _granting = self.0.granting.lock();
-            grant::give(self.file()?, offset, place.len);
+        if may_be_mapped && !place.is_listed.swap(true, Relaxed) {
+            let _listing = self.0.listing.lock();
+            mappable::give(self.file()?, offset, place.len);
         }
         Some(offset)
     }
@@ -129,17 +122,17 @@ struct Place {
     arena: Arena,
     offset: u64,
     len: usize,
-    /// Whether there is a [`grant`] to withdraw on drop.
-    is_granted: AtomicBool,
+    /// Whether it is listed as [`mappable`].
+    is_listed: AtomicBool,
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        if *self.is_granted.get_mut()
+        if *self.is_listed.get_mut()
             && let Some(file) = self.arena.file()
         {
-            let _granting = self.arena.0.granting.lock();
-            grant::withdraw(file, self.offset);
+            let _listing = self.arena.0.listing.lock();
+            mappable::withdraw(file, self.offset);
         }
     }
 }
@@ -200,7 +193,7 @@ impl Block {
     pub fn abandon(self) {
         self.pages.free_pages_on_drop(false);
         if let Some(place) = &self.place {
-            place.is_granted.store(false, Relaxed);
+            place.is_listed.store(false, Relaxed);
         }
     }
 }
@@ -253,8 +246,8 @@ mod tests {
         let offsets: Vec<_> = blocks.iter().map(|block| arena.expose(block).unwrap()).collect();
         let last = blocks.pop();
         drop(blocks);
-        assert!(grant::check(file, offsets[2998], 1).is_err());
-        grant::check(file, offsets[2999], 1).unwrap();
+        assert!(mappable::check(file, offsets[2998], 1).is_err());
+        mappable::check(file, offsets[2999], 1).unwrap();
         drop(last);
         assert_eq!(resident(file), 0);
     }

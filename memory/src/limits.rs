@@ -47,6 +47,17 @@ pub fn memory() -> u64 {
     })
 }
 
+/// Checks `len` against [`memory`]. The kernel grants any length of a memfd, and kills the process that goes on to use it.
+pub(crate) fn check_memory(len: usize) -> io::Result<()> {
+    /// Up to this length the limit is not looked up.
+    const UNCHECKED_LEN: usize = 16 << 20;
+    if len <= UNCHECKED_LEN || len as u64 <= memory() {
+        return Ok(());
+    }
+    let message = format!("this process can have at most {} bytes", memory());
+    Err(io::Error::new(io::ErrorKind::OutOfMemory, message))
+}
+
 /// The lowest memory limit on the way from one of `groups` up to `root`, in either cgroup version.
 fn cgroup_quota(root: &Path, groups: &str) -> Option<u64> {
     let quota = |line: &str| {

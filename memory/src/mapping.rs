@@ -243,7 +243,7 @@ pub fn prefetch_for_write(_line: *const u8) {
 /// # Safety
 /// Both ranges are valid for `len` bytes, and do not overlap.
 #[inline]
-unsafe fn racing_copy(from: *const u8, to: *mut u8, len: usize) {
+pub(crate) unsafe fn racing_copy(from: *const u8, to: *mut u8, len: usize) {
     type Memcpy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
     static MEMCPY: Memcpy = libc::memcpy;
     // SAFETY: A static can be read, and the caller vouches for the ranges.

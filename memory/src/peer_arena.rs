@@ -4,7 +4,7 @@
 
 use std::io;
 
-use crate::grant;
+use crate::mappable;
 use crate::mapping::Mapping;
 use crate::memfd::Memfd;
 
@@ -32,7 +32,7 @@ impl PeerArena {
     /// # Errors
     /// Unless the peer has [exposed](crate::Arena::expose) all `len` bytes for mapping.
     pub fn map(&self, offset: u64, len: usize) -> io::Result<Mapping> {
-        grant::check(&self.file, offset, len)?;
+        mappable::check(&self.file, offset, len)?;
         Mapping::shared(&self.file, offset, len)
     }
 
