@@ -33,7 +33,8 @@
 //! dies is an [`Error`] for the operations that need it. The runtime must have I/O and timers enabled.
 //!
 //! # Features
-//! - `rdma`: the RDMA transport. Building it needs libibverbs, librdmacm and libclang.
+//! - `rdma-sys`: links libibverbs and librdmacm, which are otherwise loaded at run time. Building needs their headers
+//!   and libclang.
 //! - `serde`: sending and receiving serde values.
 //! - `ndarray`, `half`, `num-complex`: those crates' types, as in [`datatype`].
 

@@ -60,7 +60,6 @@ impl Network {
     }
 
     /// The local addresses that the user's setting selects, the best first. There are none without a setting.
-    #[cfg(feature = "rdma")]
     pub fn named(&self) -> Result<Vec<IpNet>, String> {
         if self.selectors.is_empty() { Ok(vec![]) } else { self.named_among(&locals()?) }
     }

@@ -28,7 +28,7 @@ pub enum TransportKind {
     InProcess,
     /// Shared memory, between processes on one machine.
     Shm,
-    /// RDMA verbs. It needs the `rdma` cargo feature.
+    /// RDMA verbs.
     Rdma,
     /// TCP, over IPv4 or IPv6.
     Tcp,

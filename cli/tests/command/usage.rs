@@ -44,9 +44,7 @@ fn info_shows_the_transports_and_the_settings_in_force() {
     assert!(shown.contains("shm: usable"), "{shown}");
     assert!(shown.contains("TELPHER_EAGER_LIMIT 2 KiB"), "{shown}");
     assert!(shown.contains(&format!("instructions {}", telpher::datatype::Isa::detect())));
-    if !cfg!(feature = "rdma") {
-        assert!(shown.contains("rdma: unusable cause"), "{shown}");
-    }
+    assert!(shown.contains("rdma: unusable cause") || shown.contains("rdma: usable"), "{shown}");
 }
 
 #[test]
@@ -65,7 +63,6 @@ fn transport_that_is_named_and_unusable_is_an_error_with_the_cause() {
     ] {
         // Even on a machine that has a device, the loopback address does not belong to it.
         let done = telpher(args).env("TELPHER_NETWORK", "127.0.0.1").finish().exits(1);
-        let cause = if cfg!(feature = "rdma") { "device" } else { "feature" };
-        assert_eq!(done.says("the rdma transport is unusable: ").says(cause).out, "");
+        assert_eq!(done.says("the rdma transport is unusable: ").says("device").out, "");
     }
 }

@@ -22,13 +22,7 @@ impl TransportKind {
             Self::InProcess => Ok(vec![]),
             Self::Shm => transport::shm::describe(),
             Self::Tcp => transport::tcp::describe(),
-            #[cfg(feature = "rdma")]
             Self::Rdma => transport::rdma::describe(),
-            #[cfg(not(feature = "rdma"))]
-            Self::Rdma => Err(crate::Error::Transport {
-                transport: self,
-                cause: "this program was built without it (build it with `--features rdma`)".into(),
-            }),
         }
     }
 }

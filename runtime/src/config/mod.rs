@@ -51,7 +51,6 @@ pub struct Config {
     keyless: Option<bool>,
     key: Option<Key>,
     pub(crate) near_wrap: bool,
-    #[cfg(feature = "rdma")]
     pub(crate) rdma_hooks: Option<telpher_rdma::Hooks>,
 }
 
@@ -220,7 +219,6 @@ impl Config {
             description: read.description,
             key: self.key.or(env.key()?),
             near_wrap: self.near_wrap,
-            #[cfg(feature = "rdma")]
             rdma_hooks: self.rdma_hooks.clone().unwrap_or_default(),
         })
     }
@@ -253,7 +251,6 @@ pub(crate) struct Settings {
     /// Starts every counter that can wrap just short of wrapping. Only tests set it.
     pub near_wrap: bool,
     /// Hooks in front of the RDMA device. Only tests set any.
-    #[cfg(feature = "rdma")]
     pub rdma_hooks: telpher_rdma::Hooks,
 }
 

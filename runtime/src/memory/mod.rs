@@ -21,7 +21,5 @@ pub(crate) use loan::Loan;
 pub(crate) use opcode::{Location, Opcode};
 pub(crate) use owned::{Owned, Shape};
 pub use owned::{OwnedBuffer, OwnedBufferMut};
-#[cfg(feature = "rdma")]
-pub(crate) use pages::Registration;
-pub(crate) use pages::{Pages, Registrar, Rights};
+pub(crate) use pages::{Pages, Registrar, Registration, Rights};
 pub(crate) use pool::Pool;

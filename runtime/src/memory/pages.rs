@@ -41,7 +41,6 @@ impl Pages {
     }
 
     /// The registration of type `R`, if these pages have one.
-    #[cfg(feature = "rdma")]
     pub fn registration<R: Any>(&self) -> Option<&R> {
         self.registrations.iter().find_map(|registration| registration.downcast_ref())
     }

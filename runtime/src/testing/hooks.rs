@@ -15,7 +15,6 @@ impl Config {
     }
 
     /// Puts hooks in front of the RDMA device, which enforce a strict device's rules and count its work requests.
-    #[cfg(feature = "rdma")]
     pub fn rdma_hooks(mut self, hooks: super::Hooks) -> Self {
         self.rdma_hooks = Some(hooks);
         self

@@ -8,7 +8,6 @@ mod meeting;
 
 use futures::future::{BoxFuture, join_all};
 use telpher_memory::Arena;
-#[cfg(feature = "rdma")]
 pub use telpher_rdma::{Counts, Hooks, Rules};
 
 use self::delayed::Delayed;
@@ -85,7 +84,6 @@ impl Rank {
 
     async fn start(self, mut meeting: LocalMeeting) -> Result<Communicator> {
         let Self { config, machine, rdma_device, unreachable_on } = self;
-        #[cfg(feature = "rdma")]
         let config = match config.rdma_hooks {
             Some(_) => config,
             None => config.rdma_hooks(Hooks::new(Rules::default())),

@@ -9,7 +9,6 @@
 pub(crate) mod directory;
 pub(crate) mod in_process;
 pub(crate) mod open;
-#[cfg(feature = "rdma")]
 pub(crate) mod rdma;
 pub(crate) mod shm;
 pub(crate) mod tcp;
@@ -57,10 +56,6 @@ pub(crate) type Handler<'a> = &'a mut dyn FnMut(Event<'_>) -> ControlFlow<()>;
 pub(crate) struct Token(pub [u64; 2]);
 
 /// Something that happened on the link to one peer.
-#[cfg_attr(
-    not(any(test, fuzzing, feature = "rdma")),
-    expect(dead_code, reason = "only RDMA offloads")
-)]
 pub(crate) enum Event<'a> {
     /// The link is up, whichever side asked for it. It comes before the link's other events.
     Connected(PeerId),

@@ -21,7 +21,7 @@ pub(crate) enum Peers {
     /// The ranks of a job.
     Ranks(Reach),
     /// Up to this many at once, which come and go.
-    Connections(#[cfg_attr(not(feature = "rdma"), expect(dead_code))] usize),
+    Connections(usize),
 }
 
 pub(crate) fn open(
@@ -32,15 +32,9 @@ pub(crate) fn open(
     arena: &Arena,
 ) -> Result<Box<dyn Transport>> {
     Ok(match kind {
-        #[cfg(feature = "rdma")]
         TransportKind::Rdma => {
             let most = if let Peers::Connections(most) = peers { Some(most) } else { None };
             Box::new(super::rdma::Rdma::open(identity, settings, most)?)
-        }
-        #[cfg(not(feature = "rdma"))]
-        TransportKind::Rdma => {
-            let cause = "this program was built without Telpher's `rdma` feature".to_owned();
-            return Err(Error::Transport { transport: kind, cause });
         }
         TransportKind::Tcp => {
             let reach = if let Peers::Ranks(reach) = peers { Some(reach) } else { None };

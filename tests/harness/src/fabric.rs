@@ -156,7 +156,6 @@ impl Fabric {
 
     /// Settings for one listener or client.
     pub fn for_service(&self, config: Config) -> Config {
-        #[cfg(feature = "rdma")]
         let config = config.rdma_hooks(telpher::testing::Hooks::new(Default::default()));
         if self.links == Links::Shm { config } else { config.transport(self.transport()) }
     }
