@@ -4,7 +4,10 @@
 //! frame   body length: u64 | header: 3 × u64 | body | zeroes to a multiple of 8
 //! ```
 //!
-//! Numbers are little-endian.
+//! Numbers are little-endian. The top byte of the first number is a record's kind, which is 0 for a frame. [`wire`] has
+//! the other kinds.
+
+use crate::transfer::wire;
 
 /// The fixed part of a frame, which means nothing to this crate.
 pub type Header = [u64; 3];
@@ -13,13 +16,25 @@ pub type Header = [u64; 3];
 pub const MAX_BODY: usize = 64 << 10;
 
 /// The bytes of a frame before its body.
-const PREFIX: usize = 32;
+pub(crate) const PREFIX: usize = 32;
+
+/// Where a record's kind is in its first number.
+pub(crate) const KIND_SHIFT: u32 = 56;
+
+/// The kind of record that is a frame.
+pub(crate) const FRAME: u8 = 0;
 
 /// The most that one system call moves.
 const BUFFER: usize = 2 * frame_len(MAX_BODY);
 
 const fn frame_len(body: usize) -> usize {
     PREFIX + body.next_multiple_of(8)
+}
+
+/// The length of the body of the record that starts with `word`, if it is valid.
+#[inline]
+fn body_len(word: u64) -> Option<usize> {
+    if word <= MAX_BODY as u64 { Some(word as usize) } else { wire::body_len(word) }
 }
 
 /// Frames for one peer, which are held back to be written together.
@@ -71,7 +86,10 @@ pub(crate) struct Inbox {
     peer: u32,
 }
 
-/// A frame's length that is above [`MAX_BODY`].
+/// A record's kind, header and body.
+pub(crate) type RawRecord<'a> = (u8, Header, &'a [u8]);
+
+/// A frame's length that is above [`MAX_BODY`], and starts no other record either.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("it sent a malformed frame, which claims {0} bytes where the limit is {MAX_BODY}")]
 pub(crate) struct Malformed(u64);
@@ -87,30 +105,54 @@ impl Inbox {
         self.peer
     }
 
-    /// The length of the first frame's body, if all of the frame is here.
+    /// What has not been handed over.
     #[inline]
-    fn first(&self) -> Option<Result<usize, Malformed>> {
-        let held = &self.bytes[self.start..self.end];
-        let len = u64::from_le_bytes(*held.first_chunk()?);
-        if len > MAX_BODY as u64 {
-            return Some(Err(Malformed(len)));
-        }
-        (held.len() >= frame_len(len as usize)).then_some(Ok(len as usize))
+    pub fn held(&self) -> &[u8] {
+        &self.bytes[self.start..self.end]
+    }
+
+    #[inline]
+    fn first_word(&self) -> Option<u64> {
+        self.held().first_chunk().copied().map(u64::from_le_bytes)
+    }
+
+    /// The first record's kind and the length of its body, if all of the record is here.
+    #[inline]
+    fn first(&self) -> Option<Result<(u8, usize), Malformed>> {
+        let word = self.first_word()?;
+        let Some(len) = body_len(word) else { return Some(Err(Malformed(word))) };
+        (self.held().len() >= frame_len(len)).then_some(Ok(((word >> KIND_SHIFT) as u8, len)))
     }
 
     /// Whether [`pop`](Self::pop) would give something.
     #[inline]
-    pub fn has_frame(&self) -> bool {
+    pub fn has_record(&self) -> bool {
         self.first().is_some()
     }
 
     #[inline]
-    pub fn pop(&mut self) -> Option<Result<(Header, &[u8]), Malformed>> {
-        Some(self.first()?.map(|len| {
+    pub fn pop(&mut self) -> Option<Result<RawRecord<'_>, Malformed>> {
+        Some(self.first()?.map(|(kind, len)| {
             let (prefix, body) = self.bytes[self.start..][..PREFIX + len].split_at(PREFIX);
             self.start += frame_len(len);
-            ([1, 2, 3].map(|index| u64::from_le_bytes(prefix.as_chunks().0[index])), body)
+            (kind, [1, 2, 3].map(|index| u64::from_le_bytes(prefix.as_chunks().0[index])), body)
         }))
+    }
+
+    /// Drops `len` bytes of a payload, which may be none. It must follow every record that is not a frame.
+    pub fn skip(&mut self, len: usize) {
+        self.start += len;
+        // A payload has any length, and a frame's body must still be aligned to 8 bytes.
+        let may_be_frame = self.first_word().is_none_or(|word| word <= MAX_BODY as u64);
+        if may_be_frame && !self.start.is_multiple_of(8) {
+            self.compact();
+        }
+    }
+
+    #[inline]
+    fn compact(&mut self) {
+        self.bytes.copy_within(self.start..self.end, 0);
+        (self.start, self.end) = (0, self.end - self.start);
     }
 
     /// Empties the inbox, and returns the partial frame that it held.
@@ -129,10 +171,21 @@ impl Inbox {
     #[inline]
     pub fn space(&mut self) -> &mut [u8] {
         if self.start == self.end || self.start + frame_len(MAX_BODY) > BUFFER {
-            self.bytes.copy_within(self.start..self.end, 0);
-            (self.start, self.end) = (0, self.end - self.start);
+            self.compact();
         }
         &mut self.bytes[self.end..]
+    }
+
+    /// As [`space`](Self::space), but only for the rest of the record whose prefix is here, and for `lookahead` bytes
+    /// after it unless those are its payload. `lookahead` is at least a prefix.
+    pub fn space_for(&mut self, lookahead: usize) -> &mut [u8] {
+        let held = self.held().len();
+        let word = self.first_word().filter(|_| held >= PREFIX);
+        let record = word.and_then(body_len).map_or(0, frame_len);
+        let lookahead = if word.is_some_and(wire::has_payload) { 0 } else { lookahead };
+        let space = self.space();
+        let len = space.len().min(record.saturating_add(lookahead) - held);
+        &mut space[..len]
     }
 
     /// Takes in `len` bytes that have been read to the [`space`](Self::space).
@@ -171,7 +224,7 @@ mod tests {
                 let piece = rest.split_off(..cut.min(space.len()).min(rest.len())).unwrap();
                 space[..piece.len()].copy_from_slice(piece);
                 inbox.extend(piece.len());
-                while let Some((header, body)) = inbox.pop().map(Result::unwrap) {
+                while let Some((_, header, body)) = inbox.pop().map(Result::unwrap) {
                     assert_eq!(header, [body.len() as u64, 2, 3]);
                     assert!(body.iter().all(|&byte| byte == body.len() as u8));
                     found.push(body.len());

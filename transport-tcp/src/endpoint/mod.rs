@@ -3,6 +3,7 @@
 mod connect;
 mod poll;
 mod service;
+mod transfer;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
@@ -21,6 +22,7 @@ use crate::frame::{Header, Inbox, MAX_BODY, Outbox};
 use crate::link::Link;
 use crate::listener::Listener;
 use crate::poller::{Poller, Source};
+use crate::transfer::Transfers;
 
 /// Who an endpoint is, and how it is set up.
 #[derive(Clone, Debug)]
@@ -52,6 +54,16 @@ pub enum Event<'a> {
     Frame(Header, &'a [u8]),
     /// A [`send`](Endpoint::send) that returned `false` is worth making again.
     Room,
+    /// A [`transfer`](Endpoint::transfer) has ended, and the endpoint holds none of its spans any more.
+    Transferred {
+        /// What the transfer was begun with.
+        token: [u64; 2],
+        /// Whether every byte is in place. If not, the ranges that were to be written hold unspecified bytes.
+        is_complete: bool,
+    },
+    /// This many bytes have been moved for transfers since the last such event, on any link and in either role. It is
+    /// the last event of its poll. The peer is the endpoint itself.
+    Moved(usize),
     /// The link has ended or could not be made, for this reason. Nothing follows.
     Lost(String),
     /// Somebody has been turned away, as this says. The peer is the endpoint itself.
@@ -82,7 +94,15 @@ pub struct Endpoint {
     events: VecDeque<(u32, Event<'static>)>,
     /// Links that may have something to read, in round-robin order.
     readable: VecDeque<u32>,
-    /// Links that have been written to since they were last seen to be drained.
+    /// Links whose transfers have something to write, and whose socket may have room, in round-robin order.
+    writable: VecDeque<u32>,
+    /// Whether the last poll that had transfers to write did so before it read.
+    has_written_first: bool,
+    /// The bytes for the next [`Event::Moved`].
+    moved: usize,
+    /// The bytes of transfers that have been copied out of the inbox. `Debug` shows them.
+    copied: u64,
+    /// Links that have been written to since they were last seen to be settled.
     unacknowledged: Vec<u32>,
     busy_poll: BusyPoll,
     /// Whether someone may be asleep on the descriptor, and has not been woken.
@@ -99,6 +119,11 @@ impl Links {
     #[inline]
     fn get(&mut self, peer: u32) -> Option<&mut Link> {
         self.0.get_mut(peer as usize)?.as_deref_mut()
+    }
+
+    #[inline]
+    fn transfers(&mut self, peer: u32) -> Option<&mut Transfers> {
+        self.get(peer)?.transfers.as_deref_mut()
     }
 }
 
@@ -118,6 +143,10 @@ impl Endpoint {
             inbox: Inbox::default(),
             events: VecDeque::new(),
             readable: VecDeque::new(),
+            writable: VecDeque::new(),
+            has_written_first: false,
+            moved: 0,
+            copied: 0,
             unacknowledged: Vec::new(),
             busy_poll: BusyPoll::default(),
             is_armed: false,
@@ -158,7 +187,8 @@ impl Endpoint {
     ) -> bool {
         assert!(len <= MAX_BODY, "a frame's body cannot have {len} bytes");
         if !self.outbox.accepts(peer, len) {
-            self.submit();
+            self.write_outbox();
+            self.wake_for_leftovers();
         }
         let has_room = self.links.get(peer).is_some_and(Link::has_room);
         if has_room {
@@ -167,23 +197,42 @@ impl Endpoint {
         has_room
     }
 
-    /// Writes the frames that were held back, with one system call.
+    /// Writes the frames that were held back, with one system call, and then a bounded part of the transfers.
     ///
-    /// What the socket has no room for follows as the endpoint is serviced.
+    /// The rest follows as the endpoint is serviced and polled.
     pub fn submit(&mut self) {
-        let Some((peer, bytes)) = self.outbox.take() else { return };
-        let Some(link) = self.links.get(peer) else { return };
+        let has_frames = self.write_outbox();
+        let has_transfers = !self.writable.is_empty();
+        if has_transfers {
+            self.write_transfers(&mut 0);
+        }
+        if has_frames || has_transfers {
+            self.wake_for_leftovers();
+        }
+    }
+
+    /// Returns whether there was anything to write.
+    #[inline]
+    fn write_outbox(&mut self) -> bool {
+        let Some((peer, bytes)) = self.outbox.take() else { return false };
+        let Some(link) = self.links.get(peer) else { return false };
         link.write(bytes);
+        self.after_write(peer);
+        true
+    }
+
+    #[inline]
+    fn after_write(&mut self, peer: u32) {
+        let Some(link) = self.links.get(peer) else { return };
         if !std::mem::replace(&mut link.is_unacknowledged, true) {
             self.unacknowledged.push(peer);
             self.watch_for_silence();
         }
         self.notice_breakage(peer);
         self.note_traffic(peer);
-        self.wake_for_leftovers();
     }
 
-    /// Whether all that was sent would reach `peer` even if this process ended now.
+    /// Whether all frames that were sent would reach `peer` even if this process ended now. Transfers do not count.
     ///
     /// Closing a socket that has unread bytes resets the connection, and discards what the peer has not acknowledged.
     /// If the answer is no, the descriptor becomes readable when it may have changed.
@@ -199,17 +248,29 @@ impl Endpoint {
         false
     }
 
-    /// The bytes that have been submitted for `peer`, and that its machine does not have yet.
+    /// The bytes of frames that have been submitted for `peer`, and that its machine does not have yet.
     pub fn backlog(&mut self, peer: u32) -> usize {
         self.links.get(peer).map_or(0, |link| link.backlog())
     }
 
-    /// Ends the link, or the attempt to make it, for good. No event follows.
+    /// Ends the link, or the attempt to make it, for good. No event follows, except the
+    /// [`Transferred`](Event::Transferred) of each transfer that has not had one.
     pub fn disconnect(&mut self, peer: u32) {
-        self.submit();
+        self.write_outbox();
+        if self.links.get(peer).is_some_and(|link| link.has_unsent()) {
+            // The frames may be waiting only for a batch.
+            self.write_batch(peer);
+        }
         self.gone.extend(self.dials.contains_key(&peer).then_some(peer));
         self.forget(peer);
-        self.events.retain(|(about, event)| *about != peer || matches!(event, Event::Refused(_)));
+        self.events.retain(|(about, event)| {
+            *about != peer || matches!(event, Event::Refused(_) | Event::Transferred { .. })
+        });
+        // The caller may not have armed the endpoint, nor be about to poll it.
+        if self.events.iter().any(|(about, _)| *about == peer) {
+            self.poller.wake();
+        }
+        self.wake_for_leftovers();
     }
 
     fn forget(&mut self, peer: u32) {
@@ -219,6 +280,10 @@ impl Endpoint {
             self.gone.insert(peer);
             // Closing tells the peer nothing while a forked child has the socket too.
             let _ = shutdown(&link.socket, Shutdown::Write);
+            if let Some(transfers) = link.transfers {
+                self.writable.retain(|&queued| queued != peer);
+                self.events.extend(transfers.abort().map(|event| (peer, event)));
+            }
         }
         if self.inbox.peer() == peer {
             self.inbox.evict();
@@ -228,6 +293,13 @@ impl Endpoint {
     fn lose(&mut self, peer: u32, cause: impl ToString) {
         self.forget(peer);
         self.events.push_back((peer, Event::Lost(cause.to_string())));
+    }
+
+    /// Ends the link to a peer that has broken the protocol.
+    #[cold]
+    fn abort_link(&mut self, peer: u32, cause: impl fmt::Display) {
+        self.warn(format!("closed the link to rank {peer}: {cause}"));
+        self.lose(peer, cause);
     }
 }
 
@@ -242,6 +314,7 @@ impl fmt::Debug for Endpoint {
         f.debug_struct("Endpoint")
             .field("me", &self.options.me)
             .field("addresses", &self.addresses())
+            .field("copied_bytes", &self.copied)
             .finish_non_exhaustive()
     }
 }

@@ -1,14 +1,19 @@
 //! Reading links in turn, handing over events, and going to sleep.
 
+use super::transfer::BUDGET;
 use super::{Endpoint, Event, Handler};
 use crate::busy_poll::PollAction;
+use crate::frame::FRAME;
 use crate::poller::Source;
+use crate::socket::Broken;
+use crate::transfer::wire::Record;
 
 /// The most events and reads of one poll.
 const STEPS: usize = 64;
 
 impl Endpoint {
-    /// Hands over a bounded number of events, fairly among peers, until `handler` breaks off.
+    /// Hands over a bounded number of events, fairly among peers, until `handler` breaks off. It also moves a
+    /// bounded part of the transfers, in both roles.
     ///
     /// Returns whether there were any, or may be more. Finding nothing takes no system call, except shortly after
     /// [`poll_spinning`](Self::poll_spinning) has been busy with one link.
@@ -47,8 +52,9 @@ impl Endpoint {
 
     #[inline(never)]
     fn poll_and_deliver(&mut self, is_spinning: bool, handler: impl Handler) -> bool {
-        if !self.has_leftovers() {
+        if !self.has_input() {
             match self.busy_poll.next_action(is_spinning) {
+                PollAction::Skip if self.has_transfer_work() => {}
                 PollAction::Skip => return false,
                 PollAction::Epoll => self.poll_all(),
                 PollAction::Read(peer) => self.poll_link(peer),
@@ -97,36 +103,57 @@ impl Endpoint {
 
     #[inline]
     fn deliver(&mut self, mut handler: impl Handler) -> bool {
-        let mut any = false;
+        let (mut any, mut spent) = (false, 0);
+        // Reading and writing take turns to go first, since either can use up the budget.
+        if !self.writable.is_empty() {
+            self.has_written_first = !self.has_written_first;
+            if self.has_written_first {
+                self.write_transfers(&mut spent);
+            }
+        }
         for _ in 0..STEPS {
             let from = self.inbox.peer();
             let flow = if let Some((peer, event)) = self.events.pop_front() {
                 handler(peer, event)
-            } else if let Some(frame) = self.inbox.pop() {
-                match frame {
-                    Ok((header, body)) => handler(from, Event::Frame(header, body)),
+            } else if let Some(record) = self.inbox.pop() {
+                match record {
+                    Ok((FRAME, header, body)) => handler(from, Event::Frame(header, body)),
+                    Ok((kind, header, body)) => {
+                        let record = Record::decode(kind, header, body);
+                        spent += self.on_record(from, record);
+                        continue;
+                    }
                     Err(cause) => {
-                        self.warn(format!("closed the link to rank {from}: {cause}"));
-                        self.lose(from, cause);
+                        self.abort_link(from, cause);
                         continue;
                     }
                 }
+            } else if spent >= BUDGET {
+                break;
             } else if let Some(peer) = self.readable.pop_front() {
-                self.read(peer);
+                spent += self.read(peer);
+                continue;
+            } else if !self.writable.is_empty() {
+                self.write_transfers(&mut spent);
                 continue;
             } else {
                 break;
             };
             any = true;
             if flow.is_break() {
-                break;
+                return true;
             }
+        }
+        // It comes last, or a handler that breaks off at it could keep the links from being read.
+        if self.moved != 0 {
+            let _ = handler(self.options.me, Event::Moved(std::mem::take(&mut self.moved)));
+            return true;
         }
         any
     }
 
-    /// Reads from a link once. The inbox must hold no whole frame.
-    fn read(&mut self, peer: u32) {
+    /// Reads from a link once, and returns the bytes that were for transfers. The inbox must hold no whole record.
+    fn read(&mut self, peer: u32) -> usize {
         let last = self.inbox.peer();
         if last != peer {
             let part = self.inbox.evict();
@@ -136,21 +163,39 @@ impl Endpoint {
             let part = self.links.get(peer).map(|link| std::mem::take(&mut link.part));
             self.inbox.admit(peer, &part.unwrap_or_default());
         }
-        let Some(link) = self.links.get(peer) else { return };
+        let Some(link) = self.links.get(peer) else { return 0 };
         link.is_queued = false;
+        if link.transfers.is_some() {
+            return self.read_with_transfers(peer);
+        }
         let space = self.inbox.space();
-        match link.read(space) {
+        let (result, wanted) = (link.read(space), space.len());
+        let len = self.after_read(peer, result, wanted);
+        self.inbox.extend(len);
+        0
+    }
+
+    /// Acts on the result of a read that had room for `wanted` bytes, and returns its length.
+    #[inline]
+    pub(super) fn after_read(
+        &mut self,
+        peer: u32,
+        result: Result<usize, Broken>,
+        wanted: usize,
+    ) -> usize {
+        let Some(link) = self.links.get(peer) else { return 0 };
+        match result {
             Ok(0) => link.may_end = false,
             Ok(len) => {
                 // A short read has taken all the bytes there were, and more will make an event.
-                if len == space.len() || link.may_end {
+                if len == wanted || link.may_end {
                     self.queue(peer);
                 }
-                self.inbox.extend(len);
                 self.note_traffic(peer);
             }
             Err(cause) => self.lose(peer, cause),
         }
+        result.unwrap_or(0)
     }
 
     #[inline]
@@ -178,7 +223,17 @@ impl Endpoint {
     /// Whether a poll has work that the kernel will not report again.
     #[inline]
     fn has_leftovers(&self) -> bool {
-        !self.events.is_empty() || !self.readable.is_empty() || self.inbox.has_frame()
+        self.has_input() || self.has_transfer_work()
+    }
+
+    #[inline]
+    fn has_input(&self) -> bool {
+        !self.events.is_empty() || !self.readable.is_empty() || self.inbox.has_record()
+    }
+
+    #[inline]
+    fn has_transfer_work(&self) -> bool {
+        !self.writable.is_empty() || self.moved != 0
     }
 
     #[inline]

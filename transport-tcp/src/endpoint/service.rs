@@ -20,10 +20,14 @@ impl Endpoint {
         if self.listener.can_accept() {
             self.poller.wake();
         }
+        if !self.writable.is_empty() {
+            self.write_transfers(&mut 0);
+            self.wake_for_leftovers();
+        }
         has_more
     }
 
-    /// As [`service`](Self::service), but accepts no connection.
+    /// As [`service`](Self::service), but accepts no connection and writes no transfer.
     pub(super) fn take_events(&mut self) -> bool {
         let mut ready = std::mem::take(&mut self.ready);
         self.poller.take(&mut ready);
@@ -56,8 +60,12 @@ impl Endpoint {
         }
     }
 
+    /// Writes the frames that a link has kept. If its transfers have something to write too, it waits for its turn.
     #[inline]
     pub(super) fn flush(&mut self, peer: u32) {
+        if self.queue_output(peer) {
+            return;
+        }
         if self.links.get(peer).is_some_and(|link| link.flush()) {
             self.events.push_back((peer, Event::Room));
         }
@@ -74,7 +82,8 @@ impl Endpoint {
         let mut unacknowledged = std::mem::take(&mut self.unacknowledged);
         unacknowledged.retain(|&peer| {
             let Some(link) = self.links.get(peer) else { return false };
-            if link.is_drained() {
+            if link.is_settled() {
+                link.transfers.take_if(|transfers| transfers.is_idle());
                 link.is_unacknowledged = false;
                 return false;
             }

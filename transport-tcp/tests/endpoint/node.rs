@@ -30,6 +30,7 @@ pub enum Seen {
     Connected(u32),
     Frame(u32, Header, Vec<u8>),
     Room(u32),
+    Transferred(u32, [u64; 2], bool),
     Lost(u32, String),
     Refused(String),
 }
@@ -37,11 +38,13 @@ pub enum Seen {
 pub struct Node {
     pub endpoint: Endpoint,
     pub seen: VecDeque<Seen>,
+    /// The sum of its `Moved` events.
+    pub moved: usize,
 }
 
 impl Node {
     pub fn open(options: Options) -> Self {
-        Self { endpoint: Endpoint::open(options).unwrap(), seen: VecDeque::new() }
+        Self { endpoint: Endpoint::open(options).unwrap(), seen: VecDeque::new(), moved: 0 }
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -56,13 +59,18 @@ impl Node {
     pub fn run(&mut self) {
         while self.endpoint.service() {}
         self.endpoint.arm();
-        while self.endpoint.poll(|peer, event| record(&mut self.seen, peer, event)) {}
+        while self.poll() {}
+    }
+
+    /// Polls once, and returns what the poll does.
+    pub fn poll(&mut self) -> bool {
+        self.endpoint.poll(|peer, event| record(&mut self.seen, &mut self.moved, peer, event))
     }
 
     /// Polls once as a spinning caller does, and takes one event at most.
     pub fn spin(&mut self) {
         self.endpoint.poll_spinning(|peer, event| {
-            record(&mut self.seen, peer, event)?;
+            record(&mut self.seen, &mut self.moved, peer, event)?;
             ControlFlow::Break(())
         });
     }
@@ -89,11 +97,24 @@ impl Node {
     }
 }
 
-fn record(seen: &mut VecDeque<Seen>, peer: u32, event: Event<'_>) -> ControlFlow<()> {
+fn record(
+    seen: &mut VecDeque<Seen>,
+    moved: &mut usize,
+    peer: u32,
+    event: Event<'_>,
+) -> ControlFlow<()> {
     seen.push_back(match event {
         Event::Connected => Seen::Connected(peer),
-        Event::Frame(header, body) => Seen::Frame(peer, header, body.to_vec()),
+        Event::Frame(header, body) => {
+            assert!(body.as_ptr().addr().is_multiple_of(8), "a frame's body is not aligned");
+            Seen::Frame(peer, header, body.to_vec())
+        }
         Event::Room => Seen::Room(peer),
+        Event::Transferred { token, is_complete } => Seen::Transferred(peer, token, is_complete),
+        Event::Moved(len) => {
+            *moved += len;
+            return ControlFlow::Continue(());
+        }
         Event::Lost(cause) => Seen::Lost(peer, cause),
         Event::Refused(cause) => Seen::Refused(cause),
     });
