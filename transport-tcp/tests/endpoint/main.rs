@@ -3,5 +3,10 @@
 mod connecting;
 mod ending;
 mod frames;
+mod interleaving;
 mod node;
+mod pages;
+mod revoking;
 mod strangers;
+mod transfers;
+mod violations;

@@ -121,7 +121,8 @@ fn record(
     ControlFlow::Continue(())
 }
 
-fn wait<'a>(nodes: impl IntoIterator<Item = &'a Node>, limit: Duration) -> bool {
+/// Whether the descriptor of any of the nodes becomes readable within `limit`.
+pub fn wait<'a>(nodes: impl IntoIterator<Item = &'a Node>, limit: Duration) -> bool {
     let watched = nodes.into_iter().map(|node| PollFd::new(&node.endpoint, PollFlags::IN));
     poll(&mut watched.collect::<Vec<_>>(), Some(&Timespec::try_from(limit).unwrap())).unwrap() > 0
 }
@@ -237,4 +238,19 @@ pub fn plain_peer(nodes: &mut [Node], me: u32) -> TcpStream {
 pub fn drop_all_packets(socket: &impl std::os::fd::AsFd) {
     let accept_nothing = socket2::SockFilter::new((libc::BPF_RET | libc::BPF_K) as u16, 0, 0, 0);
     socket2::SockRef::from(socket).attach_filter(&[accept_nothing]).unwrap();
+}
+
+/// Runs the nodes until a plain socket has received `len` bytes.
+pub fn receive(nodes: &mut [Node], stream: &mut TcpStream, len: usize) -> Vec<u8> {
+    stream.set_read_timeout(Some(DEADLINE)).unwrap();
+    std::thread::scope(|scope| {
+        let reading = scope.spawn(|| {
+            let mut bytes = vec![0; len];
+            stream.read_exact(&mut bytes).map(|()| bytes).unwrap()
+        });
+        while !reading.is_finished() {
+            idle(nodes, Duration::from_millis(1));
+        }
+        reading.join().unwrap()
+    })
 }
