@@ -2,7 +2,7 @@
 
 #![allow(unsafe_code)]
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
@@ -27,7 +27,7 @@ pub(crate) enum Keeper {
 
 /// A boxed value that has lent its bytes. Moving a `Box` would end that loan, so this is a raw pointer.
 #[derive(Debug)]
-pub(crate) struct Parked(NonNull<dyn Any + Send>);
+pub(crate) struct Parked(NonNull<dyn Any + Send>, TypeId);
 
 // SAFETY: every keeper is `Send`, and the bytes belong to no thread.
 unsafe impl Send for Backing {}
@@ -52,10 +52,14 @@ impl Backing {
         lend: impl FnOnce(&mut V) -> *mut [u8],
     ) -> Self {
         let mut value = NonNull::from(Box::leak(Box::new(value)));
-        let parked = Parked(value);
+        let parked = Parked(value, TypeId::of::<V>());
         // SAFETY: the value is new, and nothing else touches it until it is dropped or taken out.
         let bytes = lend(unsafe { value.as_mut() });
         Self { bytes, is_writable, keeper: Keeper::Value(parked) }
+    }
+
+    pub fn has_value<V: Any>(&self) -> bool {
+        matches!(self.keeper, Keeper::Value(Parked(_, kind)) if kind == TypeId::of::<V>())
     }
 
     /// The value that was parked, if it is a `V`.

@@ -30,4 +30,4 @@ pub use ordering::{finish_loads, finish_stores};
 pub use peer_arena::PeerArena;
 pub use remote::{Atomic, Remote};
 pub use span::{Frozen, Piece, Registration, Span};
-pub use transfer::{Direction, GrantId, Page};
+pub use transfer::{Direction, GrantId, Page, RemoteMemory};

@@ -143,11 +143,11 @@ impl Span {
     /// Ends the registrations, and returns the value that the memory was adopted from.
     ///
     /// # Errors
-    /// The same range, if another handle or a device still has the memory.
-    ///
-    /// # Panics
-    /// Unless it was adopted from a `V`.
+    /// The same range, if it was not adopted from a `V`, or another handle or a device still has the memory.
     pub fn into_value<V: Any>(self) -> Result<V, Self> {
+        if !self.memory.backing.has_value::<V>() {
+            return Err(self);
+        }
         let Self { memory, start, len, .. } = self;
         let kept = |memory| Self { memory, start, len, loan: None };
         let Memory { registrations, backing } = Arc::try_unwrap(memory).map_err(kept)?;

@@ -24,7 +24,8 @@
 //! | swap ghost cells while computing | [`HaloPlan`] |
 //! | send columns, faces or structs | [`datatype`] |
 //! | write, read and update other ranks' memory | [`Window`], [`Target`], [`Counters`] |
-//! | let one peer reach a buffer | [`Region`] |
+//! | let peers read and write this side's memory | [`Region`], [`Arena`] |
+//! | move data without copies | [`Buffer`], [`SharedBuffer`], [`Target::get_pages`] |
 //! | use `Stream`, `Sink`, `AsyncRead` and `AsyncWrite` | [`Messages`], [`MessageSink`], [`ByteStream`] |
 //! | find out why it hangs | [`Communicator::hang_report`], [`Peer::stats`] |
 //! | send many small accesses together | [`Batch`], [`SharedBatch`] |
@@ -71,7 +72,7 @@ pub use api::{
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};
 pub use launch::Launcher;
-pub use memory::{Buffer, OwnedBuffer, OwnedBufferMut};
+pub use memory::{Arena, Buffer, Exposable, OwnedBuffer, OwnedBufferMut, SharedBuffer};
 pub use peer::TransportKind;
 pub use route::Route;
 pub use stats::PeerStats;

@@ -34,6 +34,10 @@ pub struct Rules {
     pub read_depth: u8,
     /// Whether the card has atomics.
     pub has_atomics: bool,
+    /// Whether it has memory windows.
+    pub has_windows: bool,
+    /// Whether binding one works.
+    pub binds: bool,
     /// Transforms the result of each atomic.
     pub atomic_result: fn(u64) -> u64,
     /// The most bytes that one work request moves.
@@ -53,6 +57,8 @@ impl Default for Rules {
             inline: 60,
             read_depth: 2,
             has_atomics: true,
+            has_windows: true,
+            binds: true,
             atomic_result: |old| old,
             message: 256 << 10,
             failing_step: None,
@@ -67,6 +73,10 @@ impl Default for Rules {
 pub struct Counts {
     /// Set-up steps, registrations among them.
     pub steps: usize,
+    /// Attempts to register memory.
+    pub registrations: usize,
+    /// Attempts to bind a memory window. They count as nothing else.
+    pub binds: usize,
     /// Calls that posted to a send queue.
     pub doorbells: usize,
     /// The work requests in them.
@@ -83,6 +93,8 @@ pub struct Counts {
     pub reads: usize,
     /// The requests that were atomics.
     pub atomics: usize,
+    /// The requests that were sends.
+    pub sends: usize,
     /// The bytes of all sends.
     pub sent_bytes: usize,
 }
@@ -146,10 +158,11 @@ impl Hooks {
 
     pub(crate) fn lower_limits(&self, limits: Limits) -> Limits {
         let Some(card) = self.card() else { return limits };
-        let Rules { read_depth, has_atomics, message, .. } = card.rules;
+        let Rules { read_depth, has_atomics, has_windows, message, .. } = card.rules;
         Limits {
             read_depth: limits.read_depth.min(read_depth),
             has_atomics: limits.has_atomics && has_atomics,
+            has_windows: limits.has_windows && has_windows,
             message: limits.message.min(message),
             ..limits
         }
@@ -169,12 +182,29 @@ impl Hooks {
     }
 
     pub(crate) fn before_modify(&self, attr: &sys::ibv_qp_attr) -> io::Result<()> {
-        self.before_grant(attr.qp_access_flags)?;
+        self.check_rights(attr.qp_access_flags)?;
         let depth = attr.max_rd_atomic.max(attr.max_dest_rd_atomic);
         require(self.allow(|rules| depth <= rules.read_depth), "the read depth is too great")
     }
 
-    pub(crate) fn before_grant(&self, rights: u32) -> io::Result<()> {
+    pub(crate) fn after_reset(&self, pair: u32) {
+        if let Some(mut card) = self.card() {
+            card.pairs.entry(pair).and_modify(|queue| queue.taken.clear());
+        }
+    }
+
+    pub(crate) fn before_bind(&self) -> io::Result<()> {
+        let Some(mut card) = self.card() else { return Ok(()) };
+        card.counts.binds += 1;
+        require(card.rules.has_windows && card.rules.binds, "the window cannot be bound")
+    }
+
+    pub(crate) fn before_register(&self, rights: u32) -> io::Result<()> {
+        self.card().into_iter().for_each(|mut card| card.counts.registrations += 1);
+        self.check_rights(rights)
+    }
+
+    fn check_rights(&self, rights: u32) -> io::Result<()> {
         let grants_atomics = rights & sys::ibv_access_flags::IBV_ACCESS_REMOTE_ATOMIC.0 != 0;
         require(self.allow(|rules| rules.has_atomics || !grants_atomics), "there are no atomics")
     }
@@ -227,7 +257,9 @@ impl Hooks {
                 opcode::IBV_WR_RDMA_WRITE => counts.writes += 1,
                 opcode::IBV_WR_RDMA_READ => counts.reads += 1,
                 other if is_atomic(other) => counts.atomics += 1,
-                _ => counts.sent_bytes += len,
+                _ => {
+                    (counts.sends, counts.sent_bytes) = (counts.sends + 1, counts.sent_bytes + len)
+                }
             }
         }
         Ok(())

@@ -2,7 +2,8 @@
 //!
 //! An [`Endpoint`] has one reliable-connected queue pair for each peer, made by rdma_cm, and one
 //! completion queue and one receive queue for all of them. It carries frames in order, and writes,
-//! reads and does atomics on the [`MemoryRegion`]s that peers have registered.
+//! reads and does atomics on the [`MemoryRegion`]s that peers have registered. It also [grants](Endpoint::grant)
+//! ranges of memory to single peers.
 //!
 //! | Module | Job |
 //! | --- | --- |
@@ -26,7 +27,7 @@ mod verbs;
 mod wire;
 
 pub use contact::Contact;
-pub use endpoint::{Config, Endpoint, Event, Handler, Token};
+pub use endpoint::{Config, Endpoint, Event, GrantKey, Handler, Token};
 pub use error::{Error, Result};
 pub use hooks::Hooks;
 #[cfg(feature = "test-hooks")]

@@ -158,6 +158,8 @@ mod tests {
         sends: 16384,
         read_depth: 128,
         has_atomics: true,
+        has_windows: true,
+        has_loose_windows: true,
         message: 1 << 23,
         page: 4096,
     };

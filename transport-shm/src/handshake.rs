@@ -86,7 +86,8 @@ impl Handshaker {
         let affordable =
             |file: &Memfd| (file.as_fd().as_raw_fd() as u64) < limits::descriptors() / 2;
         let arena = files.next().ok().filter(affordable).map(PeerArena::new);
-        let link = Link { socket, heap: Heap::probe(pid, greeting.cookie), arena };
+        let link =
+            Link { socket, heap: Heap::probe(pid, greeting.cookie), arena, grants: <_>::default() };
         let channel = Channel::new(link, pair, first, ready_mask, self.options.me);
         channel.publish_access();
         Ok(channel)

@@ -78,6 +78,10 @@ impl Heap {
         heap
     }
 
+    pub fn pid(&self) -> i32 {
+        self.pid
+    }
+
     pub fn denial(&self) -> Option<Denial> {
         self.denial
     }

@@ -6,6 +6,7 @@
 mod describe;
 mod endpoint;
 mod geometry;
+mod grants;
 mod greeting;
 mod handshake;
 mod heap;

@@ -8,6 +8,7 @@ use std::sync::atomic::fence;
 
 use telpher_memory::PeerArena;
 
+use crate::grants::Grants;
 use crate::heap::{Heap, HeapAccess};
 use crate::poll_set::{Channel, Doorbell};
 use crate::socket::Socket;
@@ -18,6 +19,7 @@ pub(crate) struct Link {
     pub socket: Socket,
     pub heap: Heap,
     pub arena: Option<PeerArena>,
+    pub grants: Grants,
 }
 
 impl Doorbell for Link {

@@ -49,16 +49,19 @@ impl SharedBytes<'_> {
         Ok(())
     }
 
-    /// As [`pack`](Self::pack), from bytes that nobody changes.
-    pub fn pack_from(
-        bytes: &[u8],
+    /// As [`pack`](Self::pack), from bytes that may be read-only, or that their owner may be changing through a slice.
+    ///
+    /// # Safety
+    /// `bytes` can be read, are initialised, and do not overlap `out`.
+    pub unsafe fn pack_from(
+        bytes: *const [u8],
         layout: &Datatype,
         origin: usize,
         offset: usize,
         out: &mut [u8],
     ) -> Result<(), Error> {
         // Packing only reads.
-        let bytes = SharedBytes { bytes: ptr::from_ref(bytes).cast_mut(), memory: PhantomData };
+        let bytes = SharedBytes { bytes: bytes.cast_mut(), memory: PhantomData };
         bytes.pack(layout, origin, offset, out)
     }
 

@@ -14,6 +14,7 @@ mod grid;
 mod halo;
 mod link;
 mod listener;
+mod memory;
 mod peer;
 mod reductions;
 mod requests;

@@ -4,8 +4,8 @@
 use ndarray::{ArrayBase, ArrayRef, ArrayView, ArrayViewMut, Data, DataMut, Dimension};
 use telpher_datatype::{Element, Plain, View, ViewMut};
 
-use crate::Buffer;
 use crate::collectives::Buffers;
+use crate::{Buffer, SharedBuffer};
 
 /// Values of `T` for a window or a collective to read: a slice, array, `Vec` or [`Buffer`], an
 /// `ndarray` array, or a [`View`]. Text and `Bytes` are values of `u8`.
@@ -117,6 +117,7 @@ values! { read:
     [T: Element, const N: usize] &'a [T; N] => T,
     [T: Element, const N: usize] &'a mut [T; N] => T,
     [T: Plain] &'a Buffer<T> => T,
+    [T: Plain] &'a SharedBuffer<T> => T,
     [T: Element] View<'a> => T,
     [T: Element] &View<'a> => T,
     [] &'a str => u8,

@@ -257,6 +257,10 @@ impl Endpoint {
             }
             Notice::Event(emit) => emit(),
             Notice::Departure(_) => {}
+            Notice::Pin(pinning, op) => {
+                pinning.run();
+                self.with(|core| core.on_pinned(op));
+            }
         }
     }
 }

@@ -3,30 +3,10 @@
 #![forbid(unsafe_code)]
 
 use std::any::Any;
-use std::io;
-use std::sync::Arc;
 
-use telpher_memory::{Block, Mapping};
+use telpher_memory::{Block, Registration};
 
-/// What peers may do to registered memory.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Rights {
-    Read,
-    ReadWrite,
-    /// The device's own atomics, where it has any, and reads.
-    Atomic,
-}
-
-/// A transport's record of registered memory. Dropping it ends all access by the device.
-pub(crate) type Registration = Box<dyn Any + Send + Sync>;
-
-/// Registers memory with a transport's devices. It may be slow, so no lock is held meanwhile.
-pub(crate) trait Registrar: Send + Sync {
-    /// The registration keeps `memory`, which is never empty, mapped.
-    fn register(&self, memory: Arc<Mapping>, rights: Rights) -> io::Result<Registration>;
-}
-
-/// A block of the endpoint's arena, with the registrations that belong to it.
+/// A window's block of the endpoint's arena, with the registrations that belong to it.
 pub(crate) struct Pages {
     // Declared first, so that devices lose their access before the block is freed.
     pub registrations: Vec<Registration>,

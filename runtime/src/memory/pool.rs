@@ -1,11 +1,11 @@
-//! Where windows and buffers get their pages.
+//! Where windows and buffers get their pages, and their registrations.
 
 #![forbid(unsafe_code)]
 
 use std::io;
 use std::sync::{Arc, Once};
 
-use telpher_memory::Arena;
+use telpher_memory::{Arena, Piece, Span};
 
 use super::{Exposed, Pages, Registrar, Rights};
 use crate::warning::warn;
@@ -15,6 +15,17 @@ pub(crate) struct Pool {
     arena: Arena,
     registrars: Vec<Arc<dyn Registrar>>,
     warning: Once,
+}
+
+/// Has `allocate` find room for `count` values of `size` bytes.
+fn for_values<M>(
+    count: usize,
+    size: usize,
+    allocate: impl FnOnce(usize) -> io::Result<M>,
+) -> Result<M> {
+    let len = count.checked_mul(size).ok_or(io::ErrorKind::OutOfMemory.into());
+    len.and_then(allocate)
+        .map_err(|cause| Error::system(format!("allocate {count} values of {size} byte(s)"), cause))
 }
 
 impl Pool {
@@ -27,24 +38,44 @@ impl Pool {
         !self.registrars.is_empty()
     }
 
-    /// Zeroed pages for `count` values of `size` bytes. Pages that a device will not register are
-    /// still good for frames, so that is only a warning.
-    pub fn allocate(&self, count: usize, size: usize, rights: Rights) -> Result<Pages> {
-        // Only a window is written by others, and it has an accumulate lock as well.
-        let footprint = |len| if rights == Rights::Read { len } else { Exposed::footprint(len) };
-        let block = count.checked_mul(size).map(footprint).ok_or(io::ErrorKind::OutOfMemory.into());
-        let block = block.and_then(|len| self.arena.allocate(len)).map_err(|cause| {
-            Error::system(format!("allocate {count} values of {size} byte(s)"), cause)
-        })?;
-        let mut registrations = Vec::new();
-        for registrar in self.registrars.iter().filter(|_| !block.is_empty()) {
-            match registrar.register(block.mapping().clone(), rights) {
-                Ok(registration) => registrations.push(registration),
-                Err(cause) => self.warning.call_once(|| {
-                    warn(format_args!("{cause}; such memory is reached by messages instead"));
-                }),
-            }
+    /// Zeroed pages for a window's part of `count` values of `size` bytes.
+    pub fn window(&self, count: usize, size: usize, rights: Rights) -> Result<Pages> {
+        let block = for_values(count, size, |len| self.arena.allocate(Exposed::footprint(len)))?;
+        let registrars = self.registrars.iter().filter(|_| !block.is_empty());
+        let registrations = registrars.map(|it| it.register(block.mapping().clone(), rights));
+        Ok(Pages {
+            registrations: registrations.filter_map(|it| self.warn_of(it)).collect(),
+            block,
+        })
+    }
+
+    /// Zeroed pages that any rank can read, once it has been told where they are.
+    pub fn buffer(&self, count: usize, size: usize) -> Result<Piece> {
+        let piece = Piece::from(for_values(count, size, |len| self.arena.allocate(len))?);
+        self.register_as(piece.span(), true);
+        Ok(piece)
+    }
+
+    /// Zeroed pages of which peers reach only what is granted to them.
+    pub fn arena(&self, count: usize, size: usize) -> Result<Piece> {
+        for_values(count, size, Piece::shared).inspect(|piece| self.register(piece.span()))
+    }
+
+    /// Registers memory with no rights for any peer.
+    pub fn register(&self, span: &Span) {
+        self.register_as(span, false);
+    }
+
+    fn register_as(&self, span: &Span, is_public: bool) {
+        for registrar in self.registrars.iter().filter(|_| !span.is_empty()) {
+            self.warn_of(registrar.register_span(span, is_public));
         }
-        Ok(Pages { registrations, block })
+    }
+
+    /// Pages that a device will not register are still good for frames, so that is only a warning.
+    fn warn_of<T>(&self, registration: io::Result<T>) -> Option<T> {
+        let warn =
+            |cause: &_| warn(format_args!("{cause}; such memory is reached by messages instead"));
+        registration.inspect_err(|cause| self.warning.call_once(|| warn(cause))).ok()
     }
 }

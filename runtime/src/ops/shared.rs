@@ -1,16 +1,18 @@
 //! The state that all handles of one rank, listener or client share.
 
+use std::io;
 use std::sync::{Arc, OnceLock};
 
+use futures::FutureExt;
 use telpher_datatype::Plain;
-use telpher_memory::Arena;
+use telpher_memory::{Arena, Piece, Span};
 
 use super::SpareSlots;
 use crate::config::Settings;
-use crate::driver::{Endpoint, Lock, Outline, WaitPolicy};
-use crate::memory::{Buffer, Pool, Rights};
+use crate::driver::{Boxed, Endpoint, Lock, Outline, WaitPolicy};
+use crate::memory::{Buffer, Pages, Pool, Rights};
 use crate::peer::PeerId;
-use crate::protocol::{Core, LISTENER};
+use crate::protocol::{Core, LISTENER, WindowId};
 use crate::{Error, Result, Route};
 
 /// Dropping the last reference closes the endpoint.
@@ -48,14 +50,71 @@ impl Shared {
     }
 
     /// As [`start`](Self::start), for a listener or a client. Their peers are not trusted with the pool, so no peer can
-    /// map it and no device has it registered.
+    /// map it.
     pub fn start_service(core: Core, settings: &Settings) -> Result<Arc<Self>> {
-        let pool = Pool::new(Arena::private(), Vec::new());
+        let registrars = core.transports().iter().filter_map(|transport| transport.registrar());
+        let pool = Pool::new(Arena::private(), registrars.collect());
         Self::start(core, pool, settings, WaitPolicy::of_service())
     }
 
     pub fn buffer<T: Plain>(&self, len: usize) -> Result<Buffer<T>> {
-        Ok(Buffer::new(self.pool.allocate(len, size_of::<T>(), Rights::Read)?, len))
+        Ok(Buffer::new(self.pool.buffer(len, size_of::<T>())?, len))
+    }
+
+    /// The pages of a window's part.
+    pub async fn window_pages(&self, count: usize, size: usize, rights: Rights) -> Result<Pages> {
+        let pinned = if self.pool.pins() { count.saturating_mul(size) } else { 0 };
+        self.with_pool(pinned, move |pool| pool.window(count, size, rights)).await?
+    }
+
+    /// The memory of an arena.
+    #[inline(never)]
+    pub fn arena(&self, count: usize, size: usize) -> Boxed<'_, Result<Piece>> {
+        let allocate = move |pool: &Pool| pool.arena(count, size);
+        Box::pin(async move { self.with_pool(count.saturating_mul(size), allocate).await? })
+    }
+
+    /// Registers the program's own memory. It works without that too, so there is no error.
+    #[inline(never)]
+    pub fn register(&self, memory: &Span) -> Boxed<'_, ()> {
+        let (pinned, memory) = (if self.pool.pins() { memory.len() } else { 0 }, memory.clone());
+        Box::pin(self.with_pool(pinned, move |pool| pool.register(&memory)).map(drop))
+    }
+
+    /// Runs `action`, which pins or touches `len` bytes, off the runtime's threads if that takes long.
+    async fn with_pool<R: Send + 'static>(
+        &self,
+        len: usize,
+        action: impl FnOnce(&Pool) -> R + Send + 'static,
+    ) -> Result<R> {
+        /// Pinning more than this takes over 100 µs.
+        const PINNED_IN_PLACE: usize = 1 << 20;
+        if len <= PINNED_IN_PLACE {
+            return Ok(action(&self.pool));
+        }
+        let pool = self.pool.clone();
+        let result = tokio::task::spawn_blocking(move || action(&pool)).await;
+        result.map_err(|cause| Error::system("register memory", io::Error::from(cause)))
+    }
+
+    /// Lets `peer` reach `memory`, until it is revoked. Returns the region's id, and the fingerprint of its handle.
+    pub fn expose(&self, peer: PeerId, memory: &Span) -> (WindowId, u64) {
+        /// Less than this is read in a few frames, which is quicker than registering it.
+        const SHORTEST_REGISTERED: usize = 64 << 10;
+        let whole = memory.whole();
+        if whole.len() >= SHORTEST_REGISTERED
+            && self.pool.pins()
+            && self.endpoint.with(|core| core.registrar(peer)).is_some()
+        {
+            self.pool.register(&whole);
+        }
+        let exposed = self.endpoint.with(|core| {
+            (core.expose_region(peer, memory.clone()), core.region_fingerprint(self.me, peer))
+        });
+        if let Err(error) = self.endpoint.start_progress_thread() {
+            tracing::debug!(target: "telpher", %error, "a region is served only while its runtime runs");
+        }
+        exposed
     }
 
     /// Connects to `peer` if need be, and waits until the link is up.

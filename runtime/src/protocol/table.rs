@@ -39,6 +39,8 @@ pub(crate) enum OpRef {
     Send(OpId),
     Receive(OpId),
     Access(OpId),
+    /// A list of pages that is moved in place.
+    List(OpId),
 }
 
 pub(super) struct Table<T> {

@@ -3,8 +3,8 @@
 //! A transport carries *frames*, reliably and in order, to each of its peers. It is synchronous
 //! and never blocks: a call that cannot go ahead says so, and an [`Event`] says when to try again.
 //! Every feature works over frames alone. Reaching into a peer's memory is an optional
-//! capability, in one of two forms: [`Direct`], where this CPU copies, and [`Offload`], where a
-//! device does.
+//! capability, in three forms: [`Direct`], where this CPU copies, [`Offload`], where a device does through its own
+//! slots, and [`InPlace`], where nobody does. [`Grants`] let one peer do so until further notice.
 
 pub(crate) mod directory;
 pub(crate) mod in_process;
@@ -21,6 +21,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 pub(crate) use telpher_memory::{Atomic, Remote};
+use telpher_memory::{Direction, GrantId, Page, RemoteMemory, Span};
 
 use crate::TransportKind;
 use crate::memory::{Pages, Registrar};
@@ -72,14 +73,17 @@ pub(crate) enum Event<'a> {
         token: Token,
         bytes: &'a [u8],
     },
-    /// The device has let go of the pages of an [`Offload::read_into`]. This comes even if the
-    /// link is lost or disconnected first, and `complete` is then false.
-    ReadInto {
+    /// The transport has let go of the pages of an [`InPlace::transfer`]. This comes even if the link is lost or
+    /// disconnected first.
+    Transferred {
         peer: PeerId,
         token: Token,
-        pages: Pages,
-        complete: bool,
+        is_complete: bool,
     },
+    /// Every [`Offload`] operation that was under way on this peer's grants is lost, and has no event. The link goes on.
+    GrantsFailed(PeerId),
+    /// The transport has moved so many bytes for transfers, which counts as work.
+    Moved(usize),
     /// Every write before an [`Offload::flush`] is visible at the peer.
     Flushed {
         peer: PeerId,
@@ -115,6 +119,11 @@ pub(crate) trait DataPath {
     /// The shortest and the longest segments that a long message is worth cutting into, so that both ends copy at once.
     fn segment_lengths(&self) -> [usize; 2] {
         [usize::MAX; 2]
+    }
+
+    /// Whether a round trip takes so long, beside the transport's speed, that a transfer must ask far ahead.
+    fn needs_long_lookahead(&self) -> bool {
+        false
     }
 
     /// Reserves a frame with a body of `len` bytes, has `fill` write the body, and sends it.
@@ -192,6 +201,11 @@ pub(crate) trait DataPath {
         None
     }
 
+    /// The same for a buffer of the rank's pool, which is only read.
+    fn expose_buffer(&self, _peer: PeerId, _buffer: &Span) -> Option<Remote> {
+        None
+    }
+
     /// The address at which `peer` can read ordinary memory, if it can. The memory must stay in place until
     /// the peer has finished.
     fn expose_heap(&self, _peer: PeerId, _bytes: &[u8]) -> Option<Remote> {
@@ -211,6 +225,14 @@ pub(crate) trait DataPath {
     }
 
     fn offload(&mut self) -> Option<&mut dyn Offload> {
+        None
+    }
+
+    fn in_place(&mut self) -> Option<&mut dyn InPlace> {
+        None
+    }
+
+    fn grants(&mut self) -> Option<&mut dyn Grants> {
         None
     }
 }
@@ -240,7 +262,7 @@ pub(crate) trait Connecting {
         false
     }
 
-    /// Ends the link, or the attempt to make it, if there is one. Only [`Event::ReadInto`] can follow.
+    /// Ends the link, or the attempt to make it, if there is one. Only [`Event::Transferred`] can follow.
     fn disconnect(&mut self, peer: PeerId);
 
     /// Records whether this endpoint closed cleanly, for peers that try to connect later. The first call counts.
@@ -285,7 +307,7 @@ pub(crate) trait Waking {
 /// Access to a peer's memory with this CPU's own loads and stores, or the kernel's.
 pub(crate) trait Direct {
     /// Fills `into` from the peer's memory. After an error the caller falls back on frames.
-    fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()>;
+    fn copy(&mut self, peer: PeerId, from: RemoteMemory, into: &mut [u8]) -> io::Result<()>;
 
     /// Whether [`copy`](Self::copy) works on the peer's ordinary memory, as far as is known.
     fn reads_heap(&self, peer: PeerId) -> bool;
@@ -296,18 +318,18 @@ pub(crate) trait Direct {
 
 /// Access to a peer's memory by a device. Lengths are never zero.
 ///
-/// Operations to one peer complete in the order in which they were started, and a frame does not
-/// overtake an earlier write. Each call returns `false`, or gives the pages back, if there is no
-/// room.
+/// Operations on the memory that one peer has exposed complete in the order in which they were started, and a frame
+/// does not overtake an earlier write. Those on its grants keep an order of their own. Each call returns `false` if
+/// there is no room.
 pub(crate) trait Offload {
     /// Writes `len` bytes, which `fill` provides. No event reports it.
-    fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool;
+    fn write(&mut self, peer: PeerId, to: RemoteMemory, len: usize, fill: Fill<'_>) -> bool;
 
     /// Asks for [`Event::Flushed`]. `probe` is a byte that the peer has exposed.
-    fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool;
+    fn flush(&mut self, peer: PeerId, probe: RemoteMemory, token: Token) -> bool;
 
     /// Asks for [`Event::Read`] with `len` bytes.
-    fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool;
+    fn read(&mut self, peer: PeerId, from: RemoteMemory, len: usize, token: Token) -> bool;
 
     /// Whether the device has atomics, to ask for and to answer.
     fn has_atomics(&self) -> bool;
@@ -319,15 +341,38 @@ pub(crate) trait Offload {
     /// [`DataPath::expose`] has named. [`Event::OwnAtomic`] follows. It never lacks room: callers
     /// have at most one under way for each rank.
     fn own_atomic(&mut self, at: Remote, atomic: Atomic, token: Token);
+}
 
-    /// Reads any number of bytes straight into the start of `pages`, which
-    /// [`DataPath::expose`] accepts for this peer.
-    fn read_into(
+/// Moving bytes between this side's memory and a peer's, with no copy.
+pub(crate) trait InPlace {
+    /// Whether [`transfer`](Self::transfer) takes that kind of memory.
+    fn can_transfer(&self, _start: RemoteMemory) -> bool {
+        true
+    }
+
+    /// Starts to move pages, whose offsets count from `start`, and asks for [`Event::Transferred`]. Returns `false` if
+    /// there is no room. If the transport has a [registrar](DataPath::registrar), the pages must be registered.
+    fn transfer(
         &mut self,
         peer: PeerId,
-        from: Remote,
-        len: usize,
-        pages: Pages,
+        start: RemoteMemory,
+        direction: Direction,
+        pages: &[Page],
         token: Token,
-    ) -> Result<(), Pages>;
+    ) -> bool;
+}
+
+/// Memory that one peer reaches by name, without the protocol, until it is revoked.
+///
+/// A grant is only ever a quicker way: whatever fails on one can be done again by frames, which give the owner's answer.
+pub(crate) trait Grants {
+    /// Lets `peer` read `memory`, and write it too if it is lent. Returns `false` if the transport cannot.
+    fn grant(&mut self, peer: PeerId, id: GrantId, memory: &Span) -> bool;
+
+    /// Ends a grant, if there is one, without waiting for the peer. Nothing lands in its memory afterwards, and no read
+    /// that sees a later write completes. `is_idle` says that the peer has finished with it.
+    fn revoke(&mut self, peer: PeerId, id: GrantId, is_idle: bool);
+
+    /// Whether the first `len` bytes of a grant of `peer` are worth trying. Ask again after [`Event::Room`].
+    fn reaches(&mut self, peer: PeerId, id: GrantId, len: usize, direction: Direction) -> bool;
 }

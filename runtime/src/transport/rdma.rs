@@ -6,16 +6,17 @@ use std::sync::Arc;
 use std::task::Waker;
 use std::time::Duration;
 
-use slab::Slab;
-use telpher_memory::{Arena, ForkGuard, Mapping};
+use telpher_memory::{
+    Direction, ForkGuard, GrantId, Mapping, Page, Registration, RemoteMemory, Span,
+};
 use telpher_rdma::{self as verbs, Access, Contact, Device, Endpoint, MemoryRegion};
 
 use super::{
-    Atomic, Connecting, DataPath, Event, Fill, Handler, Header, Identity, Offload, Remote, Token,
-    TransportKind, WIRE_VERSION, Waking,
+    Atomic, Connecting, DataPath, Event, Fill, Grants, Handler, Header, Identity, InPlace, Offload,
+    Remote, Token, TransportKind, WIRE_VERSION, Waking,
 };
 use crate::config::Settings;
-use crate::memory::{Pages, Registrar, Registration, Rights};
+use crate::memory::{Pages, Registrar, Rights};
 use crate::peer::PeerId;
 use crate::{Config, Error, Result};
 
@@ -24,10 +25,7 @@ use crate::{Config, Error, Result};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Rdma {
-    // Declared first, so that the device lets go of the pages before they are freed.
     endpoint: Endpoint,
-    /// The pages that the device is reading into.
-    lent: Slab<(Token, Pages)>,
     /// A forked child that drops its handles tries to close the rank, and must not reach the device.
     fork_guard: ForkGuard,
 }
@@ -59,19 +57,13 @@ impl Rdma {
             endpoint = Endpoint::open(config(Some(next)));
         }
         let endpoint = endpoint.map_err(unusable)?;
-        Ok(Self { endpoint, lent: Slab::new(), fork_guard: ForkGuard::new() })
+        Ok(Self { endpoint, fork_guard: ForkGuard::new() })
     }
 
     /// The endpoint, unless this process is a forked child.
     #[inline]
     fn own(&mut self) -> Option<&mut Endpoint> {
         (!self.fork_guard.is_forked_child()).then_some(&mut self.endpoint)
-    }
-
-    fn region<'a>(&self, pages: &'a Pages) -> Option<&'a MemoryRegion> {
-        pages
-            .registration::<MemoryRegion>()
-            .filter(|region| region.device() == self.endpoint.device())
     }
 }
 
@@ -83,14 +75,6 @@ pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     Ok(facts.map_err(unusable)?.into_iter().map(|(name, value)| (name.into(), value)).collect())
 }
 
-/// New pages for the owner of `forfeited`. The device may still write to the old pages, and their leaked region keeps
-/// them from being reused.
-#[cold]
-fn replacement_pages(forfeited: Pages) -> Pages {
-    let block = Arena::new().allocate(forfeited.block.len());
-    Pages { registrations: Vec::new(), block: block.expect("there is address space for a buffer") }
-}
-
 fn unusable(cause: impl ToString) -> Error {
     Error::Transport { transport: TransportKind::Rdma, cause: cause.to_string() }
 }
@@ -98,6 +82,10 @@ fn unusable(cause: impl ToString) -> Error {
 impl DataPath for Rdma {
     fn max_body(&self, peer: PeerId) -> usize {
         self.endpoint.max_body(peer.0)
+    }
+
+    fn needs_long_lookahead(&self) -> bool {
+        true
     }
 
     fn send(&mut self, peer: PeerId, header: Header, len: usize, fill: Fill<'_>) -> bool {
@@ -116,10 +104,6 @@ impl DataPath for Rdma {
         }
         self.endpoint.poll(|peer, event| {
             let peer = PeerId(peer);
-            let mut give_back = |[key, _]: verbs::Token, complete| {
-                let (token, pages) = self.lent.remove(key as usize);
-                Event::ReadInto { peer, token, pages, complete }
-            };
             handler(match event {
                 verbs::Event::Connected => Event::Connected(peer),
                 verbs::Event::Frame(header, body) => Event::Frame { peer, header, body },
@@ -127,13 +111,10 @@ impl DataPath for Rdma {
                 verbs::Event::Read(token, bytes) => {
                     Event::Read { peer, token: Token(token), bytes }
                 }
-                verbs::Event::Filled(token) => give_back(token, true),
-                verbs::Event::Abandoned(token) => give_back(token, false),
-                verbs::Event::Forfeited([key, _]) => {
-                    let (token, forfeited) = self.lent.remove(key as usize);
-                    let pages = replacement_pages(forfeited);
-                    Event::ReadInto { peer, token, pages, complete: false }
+                verbs::Event::Transferred(token, is_complete) => {
+                    Event::Transferred { peer, token: Token(token), is_complete }
                 }
+                verbs::Event::GrantsFailed => Event::GrantsFailed(peer),
                 verbs::Event::Flushed(token) => Event::Flushed { peer, token: Token(token) },
                 verbs::Event::OwnAtomic(token, old) => {
                     Event::OwnAtomic { token: Token(token), old }
@@ -152,7 +133,20 @@ impl DataPath for Rdma {
     }
 
     fn expose(&self, _peer: PeerId, pages: &Pages) -> Option<Remote> {
-        self.region(pages).map(MemoryRegion::remote)
+        let region = pages.registration::<MemoryRegion>();
+        region.filter(|region| region.device() == self.endpoint.device()).map(MemoryRegion::remote)
+    }
+
+    fn expose_buffer(&self, _peer: PeerId, buffer: &Span) -> Option<Remote> {
+        self.endpoint.device().region_of(buffer)?.remote_of(buffer)
+    }
+
+    fn in_place(&mut self) -> Option<&mut dyn InPlace> {
+        Some(self)
+    }
+
+    fn grants(&mut self) -> Option<&mut dyn Grants> {
+        Some(self)
     }
 
     fn offload(&mut self) -> Option<&mut dyn Offload> {
@@ -212,15 +206,15 @@ impl Waking for Rdma {
 }
 
 impl Offload for Rdma {
-    fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool {
+    fn write(&mut self, peer: PeerId, to: RemoteMemory, len: usize, fill: Fill<'_>) -> bool {
         self.own().is_some_and(|own| own.write(peer.0, to, len, fill))
     }
 
-    fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool {
+    fn flush(&mut self, peer: PeerId, probe: RemoteMemory, token: Token) -> bool {
         self.own().is_some_and(|own| own.flush(peer.0, probe, token.0))
     }
 
-    fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
+    fn read(&mut self, peer: PeerId, from: RemoteMemory, len: usize, token: Token) -> bool {
         self.own().is_some_and(|own| own.read(peer.0, from, len, token.0))
     }
 
@@ -237,43 +231,60 @@ impl Offload for Rdma {
             own.own_atomic(at, atomic, token.0);
         }
     }
+}
 
-    fn read_into(
+impl InPlace for Rdma {
+    fn transfer(
         &mut self,
         peer: PeerId,
-        from: Remote,
-        len: usize,
-        pages: Pages,
+        start: RemoteMemory,
+        direction: Direction,
+        pages: &[Page],
         token: Token,
-    ) -> Result<(), Pages> {
-        let key = [self.lent.vacant_key() as u64, 0];
-        let region = self.region(&pages).expect("`expose` accepts the pages");
-        if self.fork_guard.is_forked_child()
-            || !self.endpoint.read_into(peer.0, from, len, region, 0, key)
-        {
-            return Err(pages);
+    ) -> bool {
+        self.own().is_some_and(|own| own.transfer(peer.0, start, direction, pages, token.0))
+    }
+}
+
+impl Grants for Rdma {
+    fn grant(&mut self, peer: PeerId, id: GrantId, memory: &Span) -> bool {
+        self.own().is_some_and(|own| own.grant(peer.0, id, memory))
+    }
+
+    fn revoke(&mut self, peer: PeerId, id: GrantId, is_idle: bool) {
+        if let Some(own) = self.own() {
+            own.revoke(peer.0, id, is_idle);
         }
-        self.lent.insert((token, pages));
-        Ok(())
+    }
+
+    fn reaches(&mut self, peer: PeerId, id: GrantId, len: usize, direction: Direction) -> bool {
+        self.own().is_some_and(|own| own.reaches(peer.0, id, len, direction))
     }
 }
 
 impl Registrar for Device {
     fn register(&self, memory: Arc<Mapping>, rights: Rights) -> io::Result<Registration> {
         let access = match rights {
-            Rights::Read => Access::Read,
             Rights::Atomic => Access::Atomic,
             Rights::ReadWrite => Access::ReadWrite,
         };
         Ok(Box::new(Device::register(self, Arc::new(Mapped(memory)), access)?))
+    }
+
+    fn register_span(&self, span: &Span, is_public: bool) -> io::Result<()> {
+        Ok(Device::register_span(self, span, is_public)?)
+    }
+
+    fn has_registered(&self, span: &Span) -> bool {
+        self.region_of(span).is_some()
     }
 }
 
 struct Mapped(Arc<Mapping>);
 
 #[allow(unsafe_code)]
-// SAFETY: a mapping is writable and stays put while it exists. The device changes only pages that
-// `read_into` has taken from their owner, and windows, which are accessed by copy or atomically.
+// SAFETY: a mapping is writable and stays put while it exists. It is that of a window, which is accessed by copy or
+// atomically.
 unsafe impl verbs::Memory for Mapped {
     fn bytes(&self) -> *mut [u8] {
         std::ptr::slice_from_raw_parts_mut(self.0.as_ptr(), self.0.len())

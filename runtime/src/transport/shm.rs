@@ -8,11 +8,11 @@ use std::sync::Once;
 use std::task::Waker;
 
 use delegate::delegate;
-use telpher_memory::{Arena, Mapping};
+use telpher_memory::{Arena, Direction, GrantId, Mapping, RemoteMemory, Span};
 use telpher_shm::{Denial, Endpoint, HeapAccess, Options};
 
 use super::{
-    Connecting, DataPath, Direct, Event, Fill, Handler, Header, Identity, Remote, Taker,
+    Connecting, DataPath, Direct, Event, Fill, Grants, Handler, Header, Identity, Remote, Taker,
     TransportKind, WIRE_VERSION, Waking,
 };
 use crate::config::Settings;
@@ -124,6 +124,11 @@ impl DataPath for Shm {
         Some(Remote { address: self.endpoint.expose(peer.0, &pages.block)?, key: ARENA })
     }
 
+    fn expose_buffer(&self, peer: PeerId, buffer: &Span) -> Option<Remote> {
+        let (block, offset) = buffer.block()?;
+        Some(Remote { address: self.endpoint.expose(peer.0, block)?, key: ARENA }.at(offset))
+    }
+
     fn expose_heap(&self, peer: PeerId, bytes: &[u8]) -> Option<Remote> {
         match self.endpoint.peer_heap_access(peer.0)? {
             HeapAccess::Allowed => {
@@ -143,6 +148,24 @@ impl DataPath for Shm {
 
     fn direct(&mut self) -> Option<&mut dyn Direct> {
         Some(self)
+    }
+
+    fn grants(&mut self) -> Option<&mut dyn Grants> {
+        Some(self)
+    }
+}
+
+impl Grants for Shm {
+    fn grant(&mut self, peer: PeerId, id: GrantId, memory: &Span) -> bool {
+        self.endpoint.grant(peer.0, id, memory)
+    }
+
+    fn revoke(&mut self, peer: PeerId, id: GrantId, _is_idle: bool) {
+        self.endpoint.revoke(peer.0, id);
+    }
+
+    fn reaches(&mut self, peer: PeerId, id: GrantId, len: usize, direction: Direction) -> bool {
+        direction == Direction::Read && self.endpoint.reaches(peer.0, id, len)
     }
 }
 
@@ -188,7 +211,13 @@ impl Waking for Shm {
 }
 
 impl Direct for Shm {
-    fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()> {
+    fn copy(&mut self, peer: PeerId, from: RemoteMemory, into: &mut [u8]) -> io::Result<()> {
+        let from = match from {
+            RemoteMemory::Exposed(from) => from,
+            RemoteMemory::Granted(id, at) => {
+                return self.endpoint.read_granted(peer.0, id, at, into);
+            }
+        };
         if from.key == ARENA {
             return self.endpoint.read_arena(peer.0, from.address, into);
         }

@@ -10,12 +10,12 @@ use std::task::Waker;
 use std::time::Instant;
 
 use ipnet::IpNet;
-use telpher_memory::ForkGuard;
+use telpher_memory::{Direction, ForkGuard, GrantId, Page, RemoteMemory, Span};
 use telpher_tcp::{Endpoint, MAX_BODY, Options};
 
 use super::{
-    Connecting, DataPath, Event, Fill, Handler, Header, Identity, TransportKind, WIRE_VERSION,
-    Waking,
+    Connecting, DataPath, Event, Fill, Grants, Handler, Header, Identity, InPlace, Token,
+    TransportKind, WIRE_VERSION, Waking,
 };
 use crate::config::Settings;
 use crate::network::{self, MAX_ADDRESSES, Reach};
@@ -98,6 +98,10 @@ fn translating(
             telpher_tcp::Event::Connected => Event::Connected(peer),
             telpher_tcp::Event::Frame(header, body) => Event::Frame { peer, header, body },
             telpher_tcp::Event::Room => Event::Room(peer),
+            telpher_tcp::Event::Transferred { token, is_complete } => {
+                Event::Transferred { peer, token: Token(token), is_complete }
+            }
+            telpher_tcp::Event::Moved(len) => Event::Moved(len),
             telpher_tcp::Event::Lost(cause) => Event::Lost { peer, cause },
             telpher_tcp::Event::Refused(refusal) => {
                 let warning = format!("rank {} {refusal}", peer.0);
@@ -145,6 +149,49 @@ impl DataPath for Tcp {
 
     fn backlog(&mut self, peer: PeerId) -> usize {
         self.own().map_or(0, |own| own.backlog(peer.0))
+    }
+
+    fn in_place(&mut self) -> Option<&mut dyn InPlace> {
+        Some(self)
+    }
+
+    fn grants(&mut self) -> Option<&mut dyn Grants> {
+        Some(self)
+    }
+}
+
+impl InPlace for Tcp {
+    fn can_transfer(&self, start: RemoteMemory) -> bool {
+        matches!(start, RemoteMemory::Granted(_, 0))
+    }
+
+    fn transfer(
+        &mut self,
+        peer: PeerId,
+        start: RemoteMemory,
+        direction: Direction,
+        pages: &[Page],
+        token: Token,
+    ) -> bool {
+        let RemoteMemory::Granted(id, 0) = start else { return false };
+        self.own().is_some_and(|own| own.transfer(peer.0, id, direction, pages, token.0))
+    }
+}
+
+impl Grants for Tcp {
+    fn grant(&mut self, peer: PeerId, id: GrantId, memory: &Span) -> bool {
+        self.own().is_some_and(|own| own.grant(peer.0, id, memory))
+    }
+
+    fn revoke(&mut self, peer: PeerId, id: GrantId, _is_idle: bool) {
+        if let Some(own) = self.own() {
+            own.revoke(peer.0, id);
+        }
+    }
+
+    /// Only the owner knows, and it answers in a round trip.
+    fn reaches(&mut self, _: PeerId, _: GrantId, _: usize, _: Direction) -> bool {
+        true
     }
 }
 

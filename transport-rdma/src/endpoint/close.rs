@@ -1,6 +1,6 @@
 //! Ending links. Nothing here waits for the peer or for an event, so nothing can hang.
 
-use super::link::Awaited;
+use super::link::{Awaited, Pair};
 use super::{Endpoint, Pending};
 use crate::verbs::Request;
 
@@ -17,7 +17,7 @@ impl Endpoint {
         let mut after_data = link.pair.requests().rev().take_while(|request| request.len == 0);
         if !after_data.any(|request| request.awaited.is_some()) {
             drop(after_data);
-            link.stage(peer, Request::probe(Awaited::Probe), &mut self.staged);
+            link.stage(peer, Pair::Main, Request::probe(Awaited::Probe), &mut self.staged);
             self.submit();
         }
         false
@@ -25,7 +25,7 @@ impl Endpoint {
 
     /// Ends the link, or the attempt to make it, and drops whatever is in flight.
     ///
-    /// Only the events that end a [`read_into`](Self::read_into) can follow.
+    /// Only the events that end a [`transfer`](Self::transfer) can follow.
     pub fn disconnect(&mut self, peer: u32) {
         self.authenticator.revoke(peer);
         self.close(peer, "");
@@ -43,6 +43,7 @@ impl Endpoint {
         let number = link.pair.number();
         link.cause = Some(cause.into());
         link.pair.halt();
+        self.close_grants(peer);
         // On some devices, destroying the pair discards its completions. On others it adds more, which must be taken
         // before another pair gets the same number.
         self.take_all_completions();

@@ -18,7 +18,7 @@ use std::time::Duration;
 
 use telpher_auth::{Attempt, Key, Refusal, tie_break};
 
-use super::link::{Awaited, Link};
+use super::link::{Awaited, Link, Pair};
 use super::{Endpoint, Pending};
 use crate::Contact;
 use crate::cm::{Id, Progress};
@@ -185,7 +185,7 @@ impl Endpoint {
                 if link.target.is_some() {
                     id.establish()?;
                 }
-                link.stage(peer, Request::probe(Awaited::Handshake), &mut self.staged);
+                link.stage(peer, Pair::Main, Request::probe(Awaited::Handshake), &mut self.staged);
             }
             Progress::Rejected(data) => {
                 return Err(match Rejection::decode(&data) {
@@ -237,6 +237,7 @@ impl Link {
         let Some(id) = &self.id else { return Ok(()) };
         self.credits = Credits::new(theirs.credits.into(), ours.credits.into());
         self.message_bytes = 1 << ours.slot_shift.min(theirs.slot_shift);
-        self.pair.start(ours.path(theirs), timeout, |state| id.route(state))
+        self.path = ours.path(theirs);
+        self.pair.start(self.path, timeout, |state| id.route(state))
     }
 }

@@ -8,10 +8,11 @@ use std::time::Instant;
 use telpher_auth::Attempt;
 
 use super::Token;
+use super::grants::Grants;
 use super::loopback::ByteOrder;
 use crate::cm::Id;
 use crate::credits::Credits;
-use crate::verbs::{QueuePair, Request};
+use crate::verbs::{Path, QueuePair, Request};
 
 /// What the completion of a request means to the endpoint.
 #[derive(Clone, Copy)]
@@ -21,12 +22,24 @@ pub(super) enum Awaited {
     Probe,
     Read(Token),
     Atomic(Token, ByteOrder),
-    Filled(Token),
+    Transferred(Token),
     Flushed(Token),
+}
+
+/// Which of a link's queue pairs a request is on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Pair {
+    Main,
+    /// The one for the peer's [grants](super::grants).
+    Origin,
 }
 
 pub(super) struct Link {
     pub pair: QueuePair<Awaited>,
+    pub grants: Option<Box<Grants>>,
+    /// Whether the peer is in the endpoint's `with_notices` list. Frames wait until it has left that.
+    pub has_notices: bool,
+    pub path: Path,
     /// `None` once the link is closed. Its last events may still be in the backlog.
     pub id: Option<Id>,
     /// Why it was closed, if that is to be reported.
@@ -58,6 +71,9 @@ impl Link {
     ) -> Self {
         Self {
             pair,
+            grants: None,
+            has_notices: false,
+            path: Path::default(),
             id: Some(id),
             cause: None,
             credits: Credits::default(),
@@ -77,10 +93,32 @@ impl Link {
         self.announced && self.id.is_some()
     }
 
-    /// Queues a request, and lists the link in `staged` for the next `submit`.
     #[inline]
-    pub fn stage(&mut self, peer: u32, request: Request<Awaited>, staged: &mut Vec<u32>) {
-        self.pair.push(request);
+    pub fn pair(&self, which: Pair) -> Option<&QueuePair<Awaited>> {
+        match which {
+            Pair::Main => Some(&self.pair),
+            Pair::Origin => Some(&self.grants.as_ref()?.origin()?.pair),
+        }
+    }
+
+    #[inline]
+    pub fn pair_mut(&mut self, which: Pair) -> Option<&mut QueuePair<Awaited>> {
+        match which {
+            Pair::Main => Some(&mut self.pair),
+            Pair::Origin => Some(&mut self.grants.as_mut()?.origin_mut()?.pair),
+        }
+    }
+
+    /// The send slots of both pairs.
+    #[inline]
+    pub fn slots_held(&self) -> usize {
+        self.pair.slots_held() + self.pair(Pair::Origin).map_or(0, QueuePair::slots_held)
+    }
+
+    /// Queues a request on a pair that exists, and lists the link in `staged` for the next `submit`.
+    #[inline]
+    pub fn stage(&mut self, peer: u32, on: Pair, request: Request<Awaited>, staged: &mut Vec<u32>) {
+        self.pair_mut(on).expect("the link has the pair").push(request);
         if !mem::replace(&mut self.staged, true) {
             staged.push(peer);
         }

@@ -109,7 +109,7 @@ impl Endpoint {
         };
         let Some(buffer) = result.take().map(Buffer::Slot) else { return };
         pair.push(Request { operation, buffer, len: size_of::<u64>(), awaited: Some(()) });
-        if let Err(error) = pair.post(&mut self.free) {
+        if let Err(error) = pair.post(&mut self.free, 0) {
             self.fail_loopback(&format!("cannot post a work request: {error}"));
         }
     }

@@ -9,6 +9,7 @@
 mod close;
 mod connect;
 mod describe;
+mod grants;
 mod link;
 mod loopback;
 mod poll;
@@ -17,6 +18,7 @@ mod send;
 mod service;
 #[cfg(all(test, feature = "test-hooks"))]
 mod tests;
+mod transfer;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -28,6 +30,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use telpher_auth::{Authenticator, Key, Parameters};
 
+pub use self::grants::GrantKey;
 use self::link::{Link, Links};
 use self::loopback::Loopback;
 use self::poll::Pending;
@@ -82,13 +85,11 @@ pub enum Event<'a> {
     Room,
     /// The bytes of an [`Endpoint::read`], or the old value of an [`Endpoint::atomic`] in the host's byte order.
     Read(Token, &'a [u8]),
-    /// An [`Endpoint::read_into`] is complete.
-    Filled(Token),
-    /// The link ended before an [`Endpoint::read_into`] was complete. The device no longer uses the region.
-    Abandoned(Token),
-    /// As `Abandoned`, but the queue pair could not be destroyed. The region is leaked, and its memory may change at
-    /// any time, so it must never be used again.
-    Forfeited(Token),
+    /// An [`Endpoint::transfer`] has ended, complete or not, and the endpoint has dropped its spans. If the device
+    /// could not be stopped, they are leaked instead.
+    Transferred(Token, bool),
+    /// Every read, write and flush that was under way on the peer's grants is lost, and has no event. The link goes on.
+    GrantsFailed,
     /// Every write before an [`Endpoint::flush`] is visible at the peer.
     Flushed(Token),
     /// The old value of an [`Endpoint::own_atomic`], or why it failed, in which case it may have been
@@ -122,6 +123,9 @@ pub struct Endpoint {
     staged: Vec<u32>,
     /// Peers whose credits may be overdue.
     creditors: Vec<u32>,
+    /// Peers that may have notices to be sent, and peers whose origin pair may have requests.
+    with_notices: Vec<u32>,
+    with_requests: Vec<u32>,
     receives: Receives,
     completions: Arc<CompletionQueue>,
     /// Whether the completion queue is armed, or has an event that is not yet taken.
@@ -170,6 +174,8 @@ impl Endpoint {
             free,
             staged: Vec::with_capacity(sizes.peers),
             creditors: Vec::with_capacity(sizes.peers),
+            with_notices: Vec::new(),
+            with_requests: Vec::new(),
             receives,
             completions,
             armed: false,

@@ -3,10 +3,10 @@
 use std::ops::ControlFlow::{self, Continue};
 use std::{io, mem};
 
-use super::link::{Awaited, Link};
-use super::{Endpoint, Event, Handler};
+use super::link::{Awaited, Link, Pair};
+use super::{Endpoint, Event, Handler, Token};
 use crate::verbs::{Buffer, Completion, Operation, Received, Request, Sent, Slot, Status};
-use crate::wire;
+use crate::wire::{self, Kind};
 
 /// The most steps that one call takes. A message can hold 512 frames, and a batch 16 messages.
 const STEPS: usize = 256;
@@ -15,7 +15,10 @@ const STEPS: usize = 256;
 pub(super) enum Pending {
     /// A message, and where its next frame starts.
     Message(u32, Received, usize),
-    Sent(u32, Sent),
+    Sent(u32, Pair, Sent),
+    /// A transfer on the origin pair has failed.
+    Abandoned(u32, Token),
+    GrantsFailed(u32),
     Failed(u32, Status),
     Room(u32),
     /// The queue pair is destroyed. All of its completions are earlier in the backlog.
@@ -33,10 +36,12 @@ impl Endpoint {
     #[inline]
     pub fn poll(&mut self, mut handler: impl Handler) -> bool {
         if self.backlog.is_empty() {
+            let granted =
+                if self.with_requests.is_empty() { 0 } else { self.take_origin_completions() };
             match self.take_completions() {
-                Ok(0) => return false,
+                Ok(0) if granted == 0 => return false,
                 Ok(_) => {}
-                Err(_) if self.listener.is_none() => return false,
+                Err(_) if self.listener.is_none() && granted == 0 => return false,
                 Err(error) => self.close_all(&format!("cannot poll for completions: {error}")),
             }
         }
@@ -58,7 +63,7 @@ impl Endpoint {
                 self.backlog.push_back(Pending::Message(peer, received, 0));
             }
             (Some(&peer), Completion::Sent(sent)) => {
-                self.backlog.push_back(Pending::Sent(peer, sent))
+                self.backlog.push_back(Pending::Sent(peer, Pair::Main, sent))
             }
             (peer, Completion::Failed(status, received)) => {
                 received.into_iter().for_each(|slot| self.receives.release(peer.copied(), slot));
@@ -73,10 +78,12 @@ impl Endpoint {
     fn step(&mut self, pending: Pending, handler: &mut impl Handler) -> ControlFlow<()> {
         match pending {
             Pending::Message(peer, received, at) => self.deliver(peer, received, at, handler),
-            Pending::Sent(peer, sent) if peer == self.config.rank => {
+            Pending::Sent(peer, _, sent) if peer == self.config.rank => {
                 self.retire_own(&sent, handler)
             }
-            Pending::Sent(peer, sent) => self.retire(peer, &sent, handler),
+            Pending::Sent(peer, pair, sent) => self.retire(peer, pair, &sent, handler),
+            Pending::Abandoned(peer, token) => handler(peer, Event::Transferred(token, false)),
+            Pending::GrantsFailed(peer) => self.report_failure(peer, handler),
             Pending::Room(peer) if self.is_connected(peer) => handler(peer, Event::Room),
             Pending::Room(_) => Continue(()),
             Pending::Failed(peer, status) => {
@@ -106,13 +113,19 @@ impl Endpoint {
         if !link.announced {
             link.announced = true;
             self.backlog.push_front(Pending::Message(peer, received, at));
+            self.open_grants_early(peer);
             return handler(peer, Event::Connected);
         }
         let message = self.receives.message(peer, &received);
-        let mut flow = Continue(());
-        if !message.is_empty() {
-            let Some((header, body, next)) = wire::read_frame(message, at) else {
+        let (mut flow, has_frames) = (Continue(()), !message.is_empty());
+        if has_frames {
+            let Some((kind, body, next)) = wire::read_frame(message, at) else {
                 self.abort_link(peer, received, "the peer sent a malformed message");
+                return flow;
+            };
+            let Kind::User(header) = kind else {
+                let notice = body.to_vec();
+                self.deliver_notice(peer, received, &notice, next);
                 return flow;
             };
             flow = handler(peer, Event::Frame(header, body));
@@ -121,10 +134,30 @@ impl Endpoint {
                 return flow;
             }
         }
+        self.end_message(peer, received, has_frames);
+        flow
+    }
+
+    #[inline(never)]
+    fn deliver_notice(&mut self, peer: u32, received: Received, notice: &[u8], next: usize) {
+        match self.on_notice(peer, notice) {
+            Err(why) => {
+                self.abort_link(peer, received, &format!("the peer sent a bad notice: {why}"))
+            }
+            Ok(()) if next < self.receives.message(peer, &received).len() => {
+                self.backlog.push_front(Pending::Message(peer, received, next));
+            }
+            Ok(()) => self.end_message(peer, received, true),
+        }
+    }
+
+    /// Accounts for a message that has been handed over, and frees its slot.
+    #[inline]
+    fn end_message(&mut self, peer: u32, received: Received, has_frames: bool) {
+        let Some(link) = self.links.get_mut(peer) else { return };
         let was_overdue = link.credits.is_overdue();
-        if link.credits.receive(received.immediate, !message.is_empty()).is_err() {
-            self.abort_link(peer, received, "the peer has overdrawn its credits");
-            return flow;
+        if link.credits.receive(received.immediate, has_frames).is_err() {
+            return self.abort_link(peer, received, "the peer has overdrawn its credits");
         }
         if link.credits.is_overdue() && !was_overdue {
             self.creditors.push(peer);
@@ -133,7 +166,6 @@ impl Endpoint {
             self.backlog.push_back(Pending::Room(peer));
         }
         self.receives.release(Some(peer), received);
-        flow
     }
 
     /// Closes the link to a peer that has broken the protocol, and drops its remaining frames.
@@ -147,15 +179,22 @@ impl Endpoint {
     }
 
     /// Frees what the requests up to `sent` held. Only the last of them can be awaited.
-    fn retire(&mut self, peer: u32, sent: &Sent, handler: &mut impl Handler) -> ControlFlow<()> {
+    fn retire(
+        &mut self,
+        peer: u32,
+        on: Pair,
+        sent: &Sent,
+        handler: &mut impl Handler,
+    ) -> ControlFlow<()> {
         let Some(link) = self.links.get_mut(peer) else { return Continue(()) };
-        let mut flow = Continue(());
-        while let Some(Request { buffer, len, awaited, .. }) = link.pair.retire(sent) {
-            // Drop the region before its owner learns that the device has finished.
+        let (mut flow, was_announced) = (Continue(()), link.announced);
+        while let Some(request) = link.pair_mut(on).and_then(|pair| pair.retire(sent)) {
+            let Request { buffer, len, awaited, .. } = request;
+            // Drop the span before its owner learns that the device has finished.
             let slot = buffer.into_slot();
             let old;
             let event = match awaited {
-                Some(Awaited::Filled(token)) => Some(Event::Filled(token)),
+                Some(Awaited::Transferred(token)) => Some(Event::Transferred(token, true)),
                 _ if link.muted => None,
                 Some(Awaited::Read(token)) => {
                     Some(Event::Read(token, slot.as_ref().map_or(&[], |slot| &slot.bytes()[..len])))
@@ -174,11 +213,14 @@ impl Endpoint {
                 flow = handler(peer, event);
             }
             if let Some(slot) = slot {
-                self.free.give_back(slot, link.pair.slots_held());
+                self.free.give_back(slot, link.slots_held());
             }
         }
         if mem::take(&mut link.blocked) {
             self.backlog.push_back(Pending::Room(peer));
+        }
+        if link.announced && !was_announced {
+            self.open_grants_early(peer);
         }
         self.post(peer);
         flow
@@ -191,12 +233,11 @@ impl Endpoint {
             && let Some(request) = link.pair.abandon()
         {
             if let Some(slot) = request.buffer.into_slot() {
-                self.free.give_back(slot, link.pair.slots_held());
+                self.free.give_back(slot, link.slots_held());
             }
-            if let Some(Awaited::Filled(token)) = request.awaited {
+            if let Some(Awaited::Transferred(token)) = request.awaited {
                 self.backlog.push_front(Pending::Closed(peer));
-                let event = if link.pair.is_leaked() { Event::Forfeited } else { Event::Abandoned };
-                return handler(peer, event(token));
+                return handler(peer, Event::Transferred(token, false));
             }
         }
         self.receives.close(peer);
@@ -212,6 +253,9 @@ impl Endpoint {
     fn replenish(&mut self) {
         if let Err(error) = self.receives.post() {
             self.close_all(&format!("cannot post receives: {error}"));
+        }
+        if !self.with_notices.is_empty() {
+            self.submit();
         }
         while let Some(peer) = self.creditors.pop() {
             if let Some(link) = self.links.up(peer)

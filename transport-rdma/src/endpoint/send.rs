@@ -1,10 +1,12 @@
 //! Frames, writes, reads and atomics.
 
-use super::link::{Awaited, Link};
+use telpher_memory::{Direction, RemoteMemory};
+
+use super::link::{Awaited, Link, Pair};
 use super::{Endpoint, Token};
-use crate::verbs::{Buffer, Operation, Request};
-use crate::wire::{self, PREFIX};
-use crate::{Atomic, Header, MemoryRegion, Remote};
+use crate::verbs::{Buffer, Operation, QueuePair, Request};
+use crate::wire::{self, Kind, PREFIX};
+use crate::{Atomic, Header, Remote};
 
 /// A request this long is posted without waiting for `submit`: it is a full packet, so a doorbell of
 /// its own costs little, and it travels while the next is filled.
@@ -12,7 +14,7 @@ const POST_AT_ONCE: usize = 4096;
 
 /// What a request needs besides an entry in the send queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Needs {
+pub(super) enum Needs {
     Nothing,
     Slot,
     SlotAndCredit,
@@ -40,33 +42,47 @@ impl Endpoint {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
+        let has_notices = self.links.get(peer).is_some_and(|link| link.has_notices);
+        (!has_notices || self.send_notices(peer))
+            && self.send_as(peer, Kind::User(header), len, fill)
+    }
+
+    pub(super) fn send_notice(&mut self, peer: u32, notice: &[u8]) -> bool {
+        self.send_as(peer, Kind::Notice, notice.len(), |body| body.copy_from_slice(notice))
+    }
+
+    #[inline]
+    fn send_as(&mut self, peer: u32, kind: Kind, len: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let Some(link) = self.links.up(peer) else { return false };
         link.check_length(len);
         let capacity = link.message_bytes;
         if let Some((slot, used)) = link.pair.open_send()
             && wire::next_frame(*used) + PREFIX + len <= capacity
         {
-            *used = wire::write_frame(slot.bytes_mut(), *used, header, len, fill);
+            *used = wire::write_frame(slot.bytes_mut(), *used, kind, len, fill);
             return true;
         }
-        self.stage_slot(peer, Needs::SlotAndCredit, None, |link, slot| {
-            let len = wire::write_frame(slot, 0, header, len, fill);
+        self.stage_slot(peer, Pair::Main, Needs::SlotAndCredit, None, |link, slot| {
+            let len = wire::write_frame(slot, 0, kind, len, fill);
             (Operation::Send { immediate: link.credits.spend() }, len)
         })
     }
 
-    /// Writes `len` bytes, which `fill` provides. No later frame overtakes them.
+    /// Writes `len` bytes, which `fill` provides. No later frame overtakes them, unless they go to a grant.
     ///
     /// # Panics
     /// If `len` is above [`max_body`](Self::max_body).
     pub fn write(
         &mut self,
         peer: u32,
-        to: Remote,
+        to: impl Into<RemoteMemory>,
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> bool {
-        self.stage_slot(peer, Needs::Slot, None, |link, slot| {
+        let Some((pair, to)) = self.prepare(peer, to.into(), len, Direction::Write) else {
+            return false;
+        };
+        self.stage_slot(peer, pair, Needs::Slot, None, |link, slot| {
             link.check_length(len);
             fill(&mut slot[..len]);
             (Operation::Write(to), len)
@@ -77,8 +93,11 @@ impl Endpoint {
     ///
     /// A write's own completion says only that the peer's card has the bytes. A read is answered after earlier writes
     /// have reached memory.
-    pub fn flush(&mut self, peer: u32, probe: Remote, token: Token) -> bool {
-        self.stage_slot(peer, Needs::Slot, Some(Awaited::Flushed(token)), |_, _| {
+    pub fn flush(&mut self, peer: u32, probe: impl Into<RemoteMemory>, token: Token) -> bool {
+        let Some((pair, probe)) = self.prepare(peer, probe.into(), 1, Direction::Read) else {
+            return false;
+        };
+        self.stage_slot(peer, pair, Needs::Slot, Some(Awaited::Flushed(token)), |_, _| {
             (Operation::Read(probe), 1)
         })
     }
@@ -87,8 +106,17 @@ impl Endpoint {
     ///
     /// # Panics
     /// If `len` is above [`max_body`](Self::max_body).
-    pub fn read(&mut self, peer: u32, from: Remote, len: usize, token: Token) -> bool {
-        self.stage_slot(peer, Needs::Slot, Some(Awaited::Read(token)), |link, _| {
+    pub fn read(
+        &mut self,
+        peer: u32,
+        from: impl Into<RemoteMemory>,
+        len: usize,
+        token: Token,
+    ) -> bool {
+        let Some((pair, from)) = self.prepare(peer, from.into(), len, Direction::Read) else {
+            return false;
+        };
+        self.stage_slot(peer, pair, Needs::Slot, Some(Awaited::Read(token)), |link, _| {
             link.check_length(len);
             (Operation::Read(from), len)
         })
@@ -103,9 +131,13 @@ impl Endpoint {
             self.await_trial(peer);
             return false;
         };
-        self.stage_slot(peer, Needs::Slot, Some(Awaited::Atomic(token, order)), |_, _| {
-            (Operation::Atomic(at, atomic), size_of::<u64>())
-        })
+        self.stage_slot(
+            peer,
+            Pair::Main,
+            Needs::Slot,
+            Some(Awaited::Atomic(token, order)),
+            |_, _| (Operation::Atomic(at, atomic), size_of::<u64>()),
+        )
     }
 
     /// Owes the link a `Room` once the loopback's trial has passed, or ends the link if the trial has failed.
@@ -119,44 +151,34 @@ impl Endpoint {
         }
     }
 
-    /// Reads any number of bytes into `into` from `offset` on, with no copy.
-    ///
-    /// [`Filled`](super::Event::Filled), [`Abandoned`](super::Event::Abandoned) or
-    /// [`Forfeited`](super::Event::Forfeited) follows, and the region stays registered until then.
-    ///
-    /// # Panics
-    /// If the bytes do not fit, or the region is another device's.
-    pub fn read_into(
+    /// The pair and the address for a request of `len` bytes. Without them, `Room` follows.
+    #[inline]
+    pub(super) fn prepare(
         &mut self,
         peer: u32,
-        from: Remote,
+        at: RemoteMemory,
         len: usize,
-        into: &MemoryRegion,
-        offset: usize,
-        token: Token,
-    ) -> bool {
-        assert!(*into.device() == self.device, "the region is registered with another device");
-        assert!(offset <= into.size() && len <= into.size() - offset, "the region is too short");
-        if !self.make_room(peer, Needs::Nothing) {
-            return false;
+        direction: Direction,
+    ) -> Option<(Pair, Remote)> {
+        match at {
+            RemoteMemory::Exposed(remote) => Some((Pair::Main, remote)),
+            RemoteMemory::Granted(id, offset) => {
+                Some((Pair::Origin, self.prepare_granted(peer, id, (offset, len), direction)?))
+            }
         }
-        let Some(link) = self.links.up(peer) else { return false };
-        let most = self.device.limits().message;
-        for done in (0..len.max(1)).step_by(most) {
-            let request = Request {
-                operation: Operation::Read(from.at(done)),
-                buffer: Buffer::Region(into.clone(), offset + done),
-                len: most.min(len - done),
-                awaited: (len - done <= most).then_some(Awaited::Filled(token)),
-            };
-            link.stage(peer, request, &mut self.staged);
-        }
-        true
     }
 
-    /// Posts what is held back, as one chain for each peer. Call it after every run of requests.
+    /// Posts what is held back, as one chain for each pair. Call it after every run of requests, grants or revocations.
     #[inline]
     pub fn submit(&mut self) {
+        if !self.with_notices.is_empty() {
+            self.send_all_notices();
+        }
+        self.post_staged();
+    }
+
+    #[inline]
+    fn post_staged(&mut self) {
         while let Some(peer) = self.staged.pop() {
             if let Some(link) = self.links.get_mut(peer) {
                 link.staged = false;
@@ -167,10 +189,17 @@ impl Endpoint {
 
     #[inline]
     pub(super) fn post(&mut self, peer: u32) {
-        if let Some(link) = self.links.get_mut(peer).filter(|link| link.id.is_some())
-            && let Err(error) = link.pair.post(&mut self.free)
+        let Some(link) = self.links.get_mut(peer).filter(|link| link.id.is_some()) else { return };
+        let by_origin = link.slots_held() - link.pair.slots_held();
+        if let Err(error) = link.pair.post(&mut self.free, by_origin) {
+            return self.close(peer, &format!("cannot post a work request: {error}"));
+        }
+        let by_main = link.pair.slots_held();
+        if link
+            .pair_mut(Pair::Origin)
+            .is_some_and(|pair| pair.post(&mut self.free, by_main).is_err())
         {
-            self.close(peer, &format!("cannot post a work request: {error}"));
+            self.close_grants(peer);
         }
     }
 
@@ -179,11 +208,12 @@ impl Endpoint {
     fn stage_slot(
         &mut self,
         peer: u32,
+        pair: Pair,
         needs: Needs,
         awaited: Option<Awaited>,
         prepare: impl FnOnce(&mut Link, &mut [u8]) -> (Operation, usize),
     ) -> bool {
-        if !self.make_room(peer, needs) {
+        if !self.make_room(peer, pair, needs) {
             return false;
         }
         // The slot leaves the pool only afterwards, in case the caller's closure panics.
@@ -191,8 +221,8 @@ impl Endpoint {
             return false;
         };
         let (operation, len) = prepare(link, slot.bytes_mut());
-        let buffer = self.free.take(link.pair.slots_held()).map_or(Buffer::None, Buffer::Slot);
-        link.stage(peer, Request { operation, buffer, len, awaited }, &mut self.staged);
+        let buffer = self.free.take(link.slots_held()).map_or(Buffer::None, Buffer::Slot);
+        link.stage(peer, pair, Request { operation, buffer, len, awaited }, &mut self.staged);
         if len >= POST_AT_ONCE {
             self.post(peer);
         }
@@ -200,25 +230,25 @@ impl Endpoint {
     }
 
     #[inline]
-    fn make_room(&mut self, peer: u32, needs: Needs) -> bool {
-        self.has_room(peer, needs) || self.submit_or_wait(peer, needs)
+    pub(super) fn make_room(&mut self, peer: u32, pair: Pair, needs: Needs) -> bool {
+        self.has_room(peer, pair, needs) || self.submit_or_wait(peer, pair, needs)
     }
 
     #[inline]
-    fn has_room(&self, peer: u32, needs: Needs) -> bool {
+    fn has_room(&self, peer: u32, pair: Pair, needs: Needs) -> bool {
         self.links.get(peer).is_some_and(|link| {
             link.is_up()
-                && link.pair.has_room()
-                && (needs == Needs::Nothing || self.free.has_one_for(link.pair.slots_held()))
+                && link.pair(pair).is_some_and(QueuePair::has_room)
+                && (needs == Needs::Nothing || self.free.has_one_for(link.slots_held()))
                 && (needs != Needs::SlotAndCredit || link.credits.can_send())
         })
     }
 
     /// Posting frees the slots of inline requests, and has a completion follow all the others.
     #[cold]
-    fn submit_or_wait(&mut self, peer: u32, needs: Needs) -> bool {
-        self.submit();
-        if self.has_room(peer, needs) {
+    fn submit_or_wait(&mut self, peer: u32, pair: Pair, needs: Needs) -> bool {
+        self.post_staged();
+        if self.has_room(peer, pair, needs) {
             return true;
         }
         if let Some(link) = self.links.up(peer) {

@@ -12,7 +12,7 @@ use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Endpoint;
-use super::link::Awaited;
+use super::link::{Awaited, Pair};
 use crate::Result;
 use crate::cm::{Channel, CmEvent};
 use crate::verbs::{AsyncEvent, CompletionQueue, Device, Request, step};
@@ -95,6 +95,7 @@ impl Endpoint {
         if !self.config.hooks.allows_probes() && self.poller.ticking && !self.is_handshaking() {
             let _ = self.poller.set_ticking(false);
         }
+        self.arm_origins();
         if !self.armed {
             self.armed = true;
             if let Err(error) = self.completions.arm() {
@@ -125,8 +126,7 @@ impl Endpoint {
     /// Returns whether events may be left over.
     fn serve(&mut self, source: u64) -> io::Result<bool> {
         match source {
-            // At most one event is pending, since the queue is not armed again before that event is taken.
-            COMPLETIONS => self.armed &= !self.completions.take_event()?,
+            COMPLETIONS => return self.serve_completions(),
             CONNECTIONS => return self.serve_connections(),
             ASYNC_EVENTS => return self.serve_async_events(),
             TIMER if reset(&self.poller.timer) => self.tick(),
@@ -134,6 +134,16 @@ impl Endpoint {
             _ => {}
         }
         Ok(false)
+    }
+
+    /// Each queue has at most one event pending, since it is not armed again before that event is taken.
+    fn serve_completions(&mut self) -> io::Result<bool> {
+        match self.completions.take_event()? {
+            None => return Ok(false),
+            Some(None) => self.armed = false,
+            Some(Some(peer)) => self.on_origin_event(peer),
+        }
+        Ok(self.completions.has_siblings())
     }
 
     fn serve_connections(&mut self) -> io::Result<bool> {
@@ -198,7 +208,7 @@ impl Endpoint {
                 && link.is_up()
                 && link.pair.requests().all(|request| request.awaited.is_none())
             {
-                link.stage(peer, Request::probe(Awaited::Probe), &mut self.staged);
+                link.stage(peer, Pair::Main, Request::probe(Awaited::Probe), &mut self.staged);
             } else if !link.announced && link.began.elapsed() >= limit {
                 let cause = format!(
                     "no answer in {limit:?} (check that RDMA packets pass both ways, as with `rping`)"

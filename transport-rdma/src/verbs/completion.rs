@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::{fmt, io, ptr};
 
 use rdma_sys::{self as sys, ibv_wc_status as status};
@@ -42,7 +43,7 @@ pub(crate) struct Status(status::Type);
 /// Each field depends on the next, and so must be dropped first.
 pub(crate) struct CompletionQueue {
     raw: Owned<sys::ibv_cq>,
-    channel: Owned<sys::ibv_comp_channel>,
+    channel: Option<Arc<Owned<sys::ibv_comp_channel>>>,
     device: Device,
 }
 
@@ -50,22 +51,46 @@ impl CompletionQueue {
     pub fn new(device: &Device, entries: usize) -> Result<Self> {
         let (hooks, context) = (device.hooks(), device.context());
         let channel = step(hooks, "create a completion channel", || {
-            // SAFETY: the context is open. Should the channel's one queue not have been destroyed, the destructor
+            // SAFETY: the context is open. Should one of the channel's queues not have been destroyed, the destructor
             // is refused.
             unsafe {
                 Owned::new(sys::ibv_create_comp_channel(context), sys::ibv_destroy_comp_channel)
             }
         })?;
-        // SAFETY: the channel belongs to the context, and each of the queue's pairs holds a reference to the queue.
-        // The destructor cannot wait, since every event that is taken is acknowledged.
-        let raw = step(hooks, "create a completion queue", || unsafe {
-            let raw =
-                sys::ibv_create_cq(context, entries as _, ptr::null_mut(), channel.as_ptr(), 0);
-            Owned::new(raw, sys::ibv_destroy_cq)
-        })?;
-        let queue = Self { raw, channel, device: device.clone() };
+        let queue = Self::create(device, Some(Arc::new(channel)), entries, None)?;
         set_nonblocking(hooks, queue.as_fd())?;
         Ok(queue)
+    }
+
+    /// Another queue on the same channel, whose events come with `name`.
+    pub fn sibling(&self, entries: usize, name: u32) -> Result<Self> {
+        Self::create(&self.device, self.channel.clone(), entries, Some(name))
+    }
+
+    /// A queue that is only ever polled.
+    pub fn unwatched(device: &Device, entries: usize) -> Result<Self> {
+        Self::create(device, None, entries, None)
+    }
+
+    fn create(
+        device: &Device,
+        channel: Option<Arc<Owned<sys::ibv_comp_channel>>>,
+        entries: usize,
+        name: Option<u32>,
+    ) -> Result<Self> {
+        let name = ptr::without_provenance_mut(name.map_or(0, |name| name as usize + 1));
+        let events = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.as_ptr());
+        // SAFETY: the channel belongs to the context, and each of the queue's pairs holds a reference to the queue.
+        // The destructor cannot wait, since every event that is taken is acknowledged.
+        let raw = step(device.hooks(), "create a completion queue", || unsafe {
+            let raw = sys::ibv_create_cq(device.context(), entries as _, name, events, 0);
+            Owned::new(raw, sys::ibv_destroy_cq)
+        })?;
+        Ok(Self { raw, channel, device: device.clone() })
+    }
+
+    fn channel(&self) -> *mut sys::ibv_comp_channel {
+        self.channel.as_ref().expect("the queue is watched").as_ptr()
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
@@ -96,18 +121,23 @@ impl CompletionQueue {
         checked(unsafe { sys::ibv_req_notify_cq(self.raw(), 0) })
     }
 
-    /// Takes and acknowledges the event that answers [`arm`](Self::arm), if it has come.
-    pub fn take_event(&self) -> io::Result<bool> {
-        let (mut queue, mut context) = (ptr::null_mut(), ptr::null_mut());
+    /// Takes and acknowledges an event that answers [`arm`](Self::arm), if one has come. Returns the name of its
+    /// queue, if that is a [sibling](Self::sibling).
+    pub fn take_event(&self) -> io::Result<Option<Option<u32>>> {
+        let (mut queue, mut name) = (ptr::null_mut(), ptr::null_mut());
         // SAFETY: the channel is live. The event is acknowledged on the queue that it names.
         unsafe {
-            let code = sys::ibv_get_cq_event(self.channel.as_ptr(), &mut queue, &mut context);
-            let found = found_event(code)?;
-            if found {
-                sys::ibv_ack_cq_events(queue, 1);
+            if !found_event(sys::ibv_get_cq_event(self.channel(), &mut queue, &mut name))? {
+                return Ok(None);
             }
-            Ok(found)
+            sys::ibv_ack_cq_events(queue, 1);
         }
+        Ok(Some(name.addr().checked_sub(1).map(|name| name as u32)))
+    }
+
+    /// Whether other queues share the channel.
+    pub fn has_siblings(&self) -> bool {
+        self.channel.as_ref().is_some_and(|channel| Arc::strong_count(channel) > 1)
     }
 }
 
@@ -143,7 +173,7 @@ unsafe fn decode(entry: *const sys::ibv_wc) -> (u32, Completion) {
 impl AsFd for CompletionQueue {
     fn as_fd(&self) -> BorrowedFd<'_> {
         // SAFETY: the descriptor is open as long as the channel.
-        unsafe { BorrowedFd::borrow_raw((*self.channel.as_ptr()).fd) }
+        unsafe { BorrowedFd::borrow_raw((*self.channel()).fd) }
     }
 }
 

@@ -59,6 +59,12 @@ pub(crate) struct Limits {
     /// Reads and atomics in flight on one queue pair, in either direction.
     pub read_depth: u8,
     pub has_atomics: bool,
+    /// Whether it has memory windows of type 2B, which stay bound while their queue pair is reset.
+    pub has_windows: bool,
+    /// Whether its windows have the two faults of soft-RoCE's (`check_rkey` in Linux's rxe_resp.c). A request is checked
+    /// against the bounds of the registration, not of the window. And a packet that has been checked is still copied
+    /// after another CPU has invalidated the window.
+    pub has_loose_windows: bool,
     /// The bytes that one work request moves.
     pub message: usize,
     /// The unit in which memory is pinned.
@@ -76,6 +82,12 @@ pub(crate) enum AsyncEvent {
 }
 
 impl Port {
+    /// Only soft-RoCE's devices have this attribute, which names their network interface. Its vendor id has varied.
+    fn is_soft_roce(&self) -> bool {
+        let description = format!("/sys/class/infiniband/{}/parent", self.name);
+        std::path::Path::new(&description).exists()
+    }
+
     /// # Safety
     /// `context` is one of librdmacm's, which stay open as long as an id or a channel exists. The
     /// result is passed to [`Device::open`] only while that holds.
@@ -136,6 +148,10 @@ impl Device {
             sends: count(device.max_qp_wr),
             read_depth: read_depth.clamp(0, u8::MAX.into()) as u8,
             has_atomics: device.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            has_windows: device.device_cap_flags
+                & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0
+                != 0,
+            has_loose_windows: port.is_soft_roce(),
             message: port.max_message,
             page: rustix::param::page_size(),
         });

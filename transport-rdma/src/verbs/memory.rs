@@ -6,21 +6,40 @@ use std::{fmt, mem, slice};
 
 use rdma_sys::{self as sys, ibv_access_flags as Flags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use telpher_memory::{ForkGuard, Remote};
+use telpher_memory::{Anchor, ForkGuard, Remote, Span};
 
 use super::{Device, created, step};
 use crate::{Error, Result};
 
-/// Whole pages that a device may read and write at any time.
+/// Memory that a device may read and write at any time.
 ///
 /// # Safety
-/// [`bytes`](Self::bytes) always returns the same range, which stays mapped and writable as long as
+/// [`bytes`](Self::bytes) always returns the same range, which stays mapped as long as
 /// the value exists. Nobody holds a reference to a part of it that the device is asked to change,
 /// by this process or by a peer that was told its key.
 pub unsafe trait Memory: Send + Sync + 'static {
     /// Where the memory is.
     fn bytes(&self) -> *mut [u8];
+
+    /// Whether the device may ever be asked to change it.
+    fn is_writable(&self) -> bool {
+        true
+    }
 }
+
+// SAFETY: an anchor keeps its range in place. It is registered with no right to write from afar, and a request or a
+// window that writes to it holds a lent span.
+unsafe impl Memory for Anchored {
+    fn bytes(&self) -> *mut [u8] {
+        self.0.bytes()
+    }
+
+    fn is_writable(&self) -> bool {
+        self.0.is_writable()
+    }
+}
+
+struct Anchored(Anchor);
 
 /// Zeroed pages of this process alone. A child process does not inherit them.
 #[derive(Debug)]
@@ -94,6 +113,7 @@ struct Registered {
     bytes: *mut [u8],
     local_key: u32,
     remote_key: u32,
+    access: Access,
     memory: Arc<dyn Memory>,
     device: Device,
 }
@@ -110,9 +130,15 @@ impl Device {
     /// [`Error::LockedMemory`] if the locked-memory limit does not allow it.
     pub fn register(&self, memory: Arc<dyn Memory>, access: Access) -> Result<MemoryRegion> {
         let bytes = memory.bytes();
-        let rights = self.rights(access) | Flags::IBV_ACCESS_LOCAL_WRITE;
+        let mut rights = self.rights(access);
+        if memory.is_writable() {
+            rights |= Flags::IBV_ACCESS_LOCAL_WRITE;
+        }
+        if self.limits().has_windows {
+            rights |= Flags::IBV_ACCESS_MW_BIND;
+        }
         let raw = step(self.hooks(), "register memory for RDMA", || {
-            self.hooks().before_grant(rights.0)?;
+            self.hooks().before_register(rights.0)?;
             // SAFETY: the region keeps the memory mapped, and `Memory` allows the device's access.
             created(unsafe {
                 sys::ibv_reg_mr(self.domain(), bytes.cast(), bytes.len(), rights.0 as _)
@@ -124,7 +150,47 @@ impl Device {
         // SAFETY: the library has just filled it in.
         let &sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { raw.as_ref() };
         let device = self.clone();
-        Ok(MemoryRegion(Arc::new(Registered { raw, bytes, local_key, remote_key, memory, device })))
+        Ok(MemoryRegion(Arc::new(Registered {
+            raw,
+            bytes,
+            local_key,
+            remote_key,
+            access,
+            memory,
+            device,
+        })))
+    }
+
+    /// Registers `span`, unless that has been done. The registration lasts as long as the span's allocation.
+    ///
+    /// Peers that know its key can read it if it `is_public`. Otherwise they reach only what is granted to them.
+    ///
+    /// # Errors
+    /// As [`register`](Self::register).
+    pub fn register_span(&self, span: &Span, is_public: bool) -> Result<()> {
+        if self.region_of(span).is_none() {
+            let access = if is_public { Access::Read } else { Access::Local };
+            let region = self.register(Arc::new(Anchored(span.anchor())), access)?;
+            span.add_registration(Box::new(region));
+        }
+        Ok(())
+    }
+
+    /// A registration on which a window gives `span` and no more. On a card that is any which covers the span.
+    pub(crate) fn region_for_window(&self, span: &Span) -> Option<MemoryRegion> {
+        let region = self.region_of(span)?;
+        if region.size() == span.len() || !self.limits().has_loose_windows {
+            return Some(region);
+        }
+        self.register(Arc::new(Anchored(span.anchor())), Access::Local).ok()
+    }
+
+    /// The registration with this device that covers `span`.
+    pub fn region_of(&self, span: &Span) -> Option<MemoryRegion> {
+        span.registration(|region: &MemoryRegion| {
+            let offset = span.as_ptr().addr().checked_sub(region.0.bytes.addr());
+            region.device() == self && offset.is_some_and(|at| at + span.len() <= region.size())
+        })
     }
 
     /// The verbs flags for `access`. Atomics are left out on a device without them, which may refuse the flag.
@@ -146,6 +212,12 @@ impl MemoryRegion {
         Remote { address: self.0.bytes.addr() as u64, key: self.0.remote_key }
     }
 
+    /// The first byte of `span`, which lies in the region, as a peer names it. `None` if the region is not public.
+    pub fn remote_of(&self, span: &Span) -> Option<Remote> {
+        let address = span.as_ptr().addr() as u64;
+        (self.0.access != Access::Local).then_some(Remote { address, key: self.0.remote_key })
+    }
+
     /// The region's length in bytes.
     pub fn size(&self) -> usize {
         self.0.bytes.len()
@@ -156,10 +228,13 @@ impl MemoryRegion {
         &self.0.device
     }
 
+    pub(super) fn raw(&self) -> *mut sys::ibv_mr {
+        self.0.raw.as_ptr()
+    }
+
     /// A scatter/gather entry, which the device checks against the region's bounds.
-    pub(super) fn entry(&self, offset: usize, length: u32) -> sys::ibv_sge {
-        let addr = (self.0.bytes.expose_provenance() + offset) as u64;
-        sys::ibv_sge { addr, length, lkey: self.0.local_key }
+    pub(super) fn entry(&self, start: *mut u8, length: u32) -> sys::ibv_sge {
+        sys::ibv_sge { addr: start.expose_provenance() as u64, length, lkey: self.0.local_key }
     }
 }
 
@@ -232,6 +307,6 @@ impl Slot {
 
     /// A scatter/gather entry for the slot's first `len` bytes, or for all of them if it has fewer.
     pub(super) fn entry(&self, len: usize) -> sys::ibv_sge {
-        self.region.entry(self.offset, len.min(self.capacity) as u32)
+        self.region.entry(self.start(), len.min(self.capacity) as u32)
     }
 }

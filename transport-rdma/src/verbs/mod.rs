@@ -17,6 +17,7 @@ mod queue_pair;
 mod receive;
 mod request;
 mod send_slots;
+mod window;
 
 use std::ffi::{CStr, c_char, c_int};
 use std::io;
@@ -34,6 +35,7 @@ pub(crate) use queue_pair::{Path, QueuePair};
 pub(crate) use receive::ReceiveQueue;
 pub(crate) use request::{Buffer, Operation, Request};
 pub(crate) use send_slots::SendSlots;
+pub(crate) use window::Windows;
 
 use crate::{Error, Hooks, Result};
 

@@ -22,7 +22,7 @@ use super::{
 use crate::Result;
 
 /// Requests posted by one call, and so behind one doorbell.
-const CHAIN: usize = 16;
+const CHAIN: usize = 64;
 
 /// The most requests in a row without a completion.
 const SIGNAL_EVERY: usize = 64;
@@ -49,7 +49,7 @@ const RNR_RETRIES: u8 = 7;
 const RNR_TIMER: u8 = 12;
 
 /// What both ends of a link can do.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Path {
     pub mtu: u8,
     pub read_depth: u8,
@@ -59,6 +59,10 @@ pub(crate) struct QueuePair<T> {
     raw: Option<RawQueuePair>,
     /// Whether the pair could not be destroyed, so that the device may use its buffers for ever.
     is_leaked: bool,
+    /// Whether it has been reset, and not started since.
+    is_reset: bool,
+    /// What the peer may ask of it.
+    rights: u32,
     requests: VecDeque<Request<T>>,
     /// How many of `requests` are posted.
     posted: usize,
@@ -80,7 +84,7 @@ pub(crate) struct QueuePair<T> {
 struct RawQueuePair {
     pointer: NonNull<sys::ibv_qp>,
     _completions: Arc<CompletionQueue>,
-    _receives: Arc<RawReceiveQueue>,
+    _receives: Option<Arc<RawReceiveQueue>>,
     device: Device,
 }
 
@@ -95,12 +99,39 @@ impl<T> QueuePair<T> {
         depth: usize,
         first: u32,
     ) -> Result<Self> {
+        let rights = device.rights(Access::ReadWrite) | device.rights(Access::Atomic);
+        let pair = Self::create(device, completions, Some(receives), depth, &INLINE_SIZES);
+        pair.map(|mut pair| {
+            (pair.first, pair.rights) = (first, rights.0);
+            pair
+        })
+    }
+
+    /// A pair that neither sends nor receives messages, and through which the peer has `access`.
+    pub fn one_sided(
+        device: &Device,
+        completions: &Arc<CompletionQueue>,
+        depth: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let mut pair = Self::create(device, completions, None, depth, &[0])?;
+        pair.rights = device.rights(access).0;
+        Ok(pair)
+    }
+
+    fn create(
+        device: &Device,
+        completions: &Arc<CompletionQueue>,
+        receives: Option<&ReceiveQueue>,
+        depth: usize,
+        inline_sizes: &[u32],
+    ) -> Result<Self> {
         let create = |max_inline_data| {
             let mut init = sys::ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),
                 send_cq: completions.raw(),
                 recv_cq: completions.raw(),
-                srq: receives.shared.raw.as_ptr(),
+                srq: receives.map_or(ptr::null_mut(), |queue| queue.shared.raw.as_ptr()),
                 cap: sys::ibv_qp_cap {
                     max_send_wr: depth as u32,
                     max_recv_wr: 0,
@@ -117,8 +148,8 @@ impl<T> QueuePair<T> {
             Ok((pointer, init.cap.max_inline_data))
         };
         let (pointer, granted) = step(device.hooks(), "create a queue pair", || {
-            let [most, less @ ..] = INLINE_SIZES;
-            less.into_iter().fold(create(most), |result, size| result.or_else(|_| create(size)))
+            let none = Err(io::ErrorKind::InvalidInput.into());
+            inline_sizes.iter().fold(none, |result, &size| result.or_else(|_| create(size)))
         })?;
         // SAFETY: the library has just filled it in.
         let number = unsafe { (*pointer.as_ptr()).qp_num };
@@ -126,16 +157,18 @@ impl<T> QueuePair<T> {
         let raw = RawQueuePair {
             pointer,
             _completions: completions.clone(),
-            _receives: receives.shared.clone(),
+            _receives: receives.map(|queue| queue.shared.clone()),
             device: device.clone(),
         };
         Ok(Self {
             raw: Some(raw),
             is_leaked: false,
+            is_reset: false,
+            rights: 0,
             // Room for a full queue, a credit and a probe.
             requests: VecDeque::with_capacity(depth + 2),
             posted: 0,
-            first,
+            first: 0,
             unsignaled: 0,
             reads: 0,
             atomics: 0,
@@ -158,12 +191,12 @@ impl<T> QueuePair<T> {
         route: impl Fn(state::Type) -> io::Result<(sys::ibv_qp_attr, i32)>,
     ) -> Result<()> {
         let Some(raw) = &self.raw else { return Ok(()) };
+        self.is_reset = false;
         for state in [state::IBV_QPS_INIT, state::IBV_QPS_RTR, state::IBV_QPS_RTS] {
             step(raw.device.hooks(), "start a queue pair", || {
                 // The mask picks the attributes that matter in this state.
                 let (mut attr, mask) = route(state)?;
-                attr.qp_access_flags =
-                    (raw.device.rights(Access::ReadWrite) | raw.device.rights(Access::Atomic)).0;
+                attr.qp_access_flags = self.rights;
                 attr.path_mtu = attr.path_mtu.min(path.mtu.into());
                 attr.max_rd_atomic = path.read_depth;
                 attr.max_dest_rd_atomic = path.read_depth;
@@ -196,6 +229,20 @@ impl<T> QueuePair<T> {
         self.slots
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.requests.is_empty()
+    }
+
+    /// The sequence number that the next request will have.
+    pub fn next_sequence(&self) -> u32 {
+        self.first.wrapping_add(self.requests.len() as u32)
+    }
+
+    /// Whether all requests before `sequence`, which is recent, have been retired or abandoned.
+    pub fn has_ended_before(&self, sequence: u32) -> bool {
+        self.first.wrapping_sub(sequence).cast_signed() >= 0
+    }
+
     /// The requests that are not yet retired, oldest first.
     pub fn requests(&self) -> impl DoubleEndedIterator<Item = &Request<T>> {
         self.requests.iter()
@@ -222,10 +269,11 @@ impl<T> QueuePair<T> {
         }
     }
 
-    /// Posts all that is queued and fits. Slots whose bytes went inline go back to `free`.
+    /// Posts all that is queued and fits. Slots whose bytes went inline go back to `free`, of which the link's other pair
+    /// holds `held_elsewhere`.
     ///
     /// After an error the pair is of no more use.
-    pub fn post(&mut self, free: &mut SendSlots) -> io::Result<()> {
+    pub fn post(&mut self, free: &mut SendSlots, held_elsewhere: usize) -> io::Result<()> {
         loop {
             let start = self.posted;
             let end = self.requests.len().min(self.depth).min(start + CHAIN);
@@ -240,7 +288,7 @@ impl<T> QueuePair<T> {
                     && let Buffer::Slot(slot) = mem::replace(&mut request.buffer, Buffer::None)
                 {
                     self.slots -= 1;
-                    free.give_back(slot, self.slots);
+                    free.give_back(slot, self.slots + held_elsewhere);
                 }
             }
         }
@@ -292,6 +340,16 @@ impl<T> QueuePair<T> {
         checked(unsafe { sys::ibv_post_send(raw.pointer.as_ptr(), first, &mut ptr::null_mut()) })
     }
 
+    /// Posts one request, which this type does not keep track of.
+    ///
+    /// # Safety
+    /// The send queue has room, and the caller keeps whatever the request names for as long as the device may use it.
+    pub(super) unsafe fn post_raw(&mut self, mut request: sys::ibv_send_wr) -> io::Result<()> {
+        let pair = self.raw.as_ref().ok_or(io::ErrorKind::NotConnected)?.pointer.as_ptr();
+        // SAFETY: the pair is live, and the caller vouches for the request.
+        checked(unsafe { sys::ibv_post_send(pair, &mut request, &mut ptr::null_mut()) })
+    }
+
     /// Gives back the oldest request, if `sent`, a completion of this pair, covers it.
     #[inline]
     pub fn retire(&mut self, sent: &Sent) -> Option<Request<T>> {
@@ -299,7 +357,6 @@ impl<T> QueuePair<T> {
             return None;
         }
         let request = self.pop()?;
-        self.first = self.first.wrapping_add(1);
         self.posted -= 1;
         self.reads -= usize::from(request.is_read());
         self.atomics -= usize::from(request.is_atomic());
@@ -309,12 +366,20 @@ impl<T> QueuePair<T> {
     /// Stops all traffic in both directions. What has completed stays in the completion queue.
     pub fn halt(&mut self) {
         if let Some(raw) = self.raw.as_ref().filter(|raw| raw.device.fork_guard().is_owner()) {
-            // SAFETY: it holds only numbers.
-            let mut attr: sys::ibv_qp_attr = unsafe { mem::zeroed() };
-            attr.qp_state = state::IBV_QPS_ERR;
             // This fails only if the device has gone, which stops traffic too.
-            let _ = raw.modify(attr, sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32);
+            let _ = raw.move_to(state::IBV_QPS_ERR);
         }
+    }
+
+    /// Ends all that the device is doing for the pair, in both directions, before it returns. The pair can be started
+    /// again once its requests have been [abandoned](Self::abandon).
+    pub fn reset(&mut self) -> io::Result<()> {
+        let raw = self.raw.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+        // Twice, since a packet that soft-RoCE is refusing during the first puts the pair in error again.
+        (0..2).try_for_each(|_| raw.move_to(state::IBV_QPS_RESET))?;
+        raw.device.hooks().after_reset(self.number);
+        (self.is_reset, self.unsignaled, self.reads, self.atomics) = (true, 0, 0, 0);
+        Ok(())
     }
 
     /// Destroys the verbs object. Some cards discard the pair's completions that are not yet polled.
@@ -328,10 +393,10 @@ impl<T> QueuePair<T> {
         self.is_leaked
     }
 
-    /// Gives back the oldest request of a destroyed pair, finished or not. If the pair [is leaked](Self::is_leaked),
+    /// Gives back the oldest request of a pair that is reset or destroyed, finished or not. If the pair [is leaked](Self::is_leaked),
     /// the request comes without its buffer.
     pub fn abandon(&mut self) -> Option<Request<T>> {
-        if self.raw.is_some() {
+        if self.raw.is_some() && !self.is_reset {
             return None;
         }
         self.posted = 0;
@@ -345,6 +410,7 @@ impl<T> QueuePair<T> {
     #[inline]
     fn pop(&mut self) -> Option<Request<T>> {
         let request = self.requests.pop_front()?;
+        self.first = self.first.wrapping_add(1);
         self.slots -= usize::from(matches!(request.buffer, Buffer::Slot(_)));
         Some(request)
     }
@@ -358,6 +424,12 @@ impl<T> Drop for QueuePair<T> {
 }
 
 impl RawQueuePair {
+    fn move_to(&self, qp_state: state::Type) -> io::Result<()> {
+        // SAFETY: it holds only numbers.
+        let attr = sys::ibv_qp_attr { qp_state, ..unsafe { mem::zeroed() } };
+        self.modify(attr, sys::ibv_qp_attr_mask::IBV_QP_STATE.0 as i32)
+    }
+
     fn modify(&self, mut attr: sys::ibv_qp_attr, mask: i32) -> io::Result<()> {
         self.device.hooks().before_modify(&attr)?;
         // SAFETY: the pair is live.

@@ -3,7 +3,7 @@
 use std::mem;
 
 use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
-use telpher_memory::{Atomic, Remote};
+use telpher_memory::{Atomic, Remote, Span};
 
 use super::{MemoryRegion, Slot};
 
@@ -20,8 +20,8 @@ pub(crate) enum Buffer {
     /// The request is empty, or its bytes went inline.
     None,
     Slot(Slot),
-    /// A region from this offset on.
-    Region(MemoryRegion, usize),
+    /// A span, and the region that it lies in. It is lent if the request is a read.
+    Span(Box<(MemoryRegion, Span)>),
 }
 
 impl Buffer {
@@ -71,7 +71,7 @@ impl<T> Request<T> {
         match &self.buffer {
             Buffer::None => sys::ibv_sge { addr: 0, length: 0, lkey: 0 },
             Buffer::Slot(slot) => slot.entry(self.len),
-            Buffer::Region(region, offset) => region.entry(*offset, self.len as u32),
+            Buffer::Span(held) => held.0.entry(held.1.as_ptr(), self.len as u32),
         }
     }
 

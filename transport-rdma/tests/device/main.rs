@@ -5,6 +5,7 @@
 mod atomics;
 mod flow;
 mod frames;
+mod grants;
 mod handshake;
 #[path = "../harness/mod.rs"]
 mod harness;

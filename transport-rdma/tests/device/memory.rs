@@ -5,9 +5,12 @@ use std::process::Command;
 use std::sync::Arc;
 
 use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
+use telpher_memory::{GrantId, RemoteMemory};
 use telpher_rdma::{Access, Anonymous, Atomic, Error, Memory};
 
-use crate::harness::{Node, Seen, alone, config, drive, mesh, next, pattern, transfer_every_way};
+use crate::harness::{
+    Node, Seen, alone, config, contents, drive, mesh, next, pattern, transfer_every_way,
+};
 use crate::{pair, pinned};
 
 /// Lowers the locked-memory limit until it is dropped.
@@ -128,17 +131,17 @@ fn children_forked_during_a_transfer_harm_nothing_and_inherit_no_descriptor() {
     let inherited = descriptors_of_a_child();
     let nodes = &mut mesh([config(0, 2), config(1, 2)]);
     let source = nodes[1].expose(&vec![0; LEN], Access::Read);
-    let target = nodes[0].expose(&vec![0; LEN], Access::Local);
+    let target = nodes[0].lend(&vec![0; LEN]);
     for round in 0..100 {
         // Were the pages copied on write after a fork, this would part them from the device's.
         let bytes = pattern(round, LEN);
         // SAFETY: the pages are this long, and no read of them is in flight.
         unsafe { source.memory.bytes().cast::<u8>().copy_from(bytes.as_ptr(), LEN) };
         let from = source.region.remote();
-        drive(nodes, |nodes| nodes[0].endpoint.read_into(1, from, LEN, &target.region, 0, [0; 2]));
+        drive(nodes, |nodes| nodes[0].read_into(1, from, &target, [0; 2]));
         assert_eq!(descriptors_of_a_child(), inherited);
-        assert_eq!(next(nodes, 0), Seen::Filled([0; 2]));
-        assert!(target.contents() == bytes);
+        assert_eq!(next(nodes, 0), Seen::Transferred([0; 2], true));
+        assert!(contents(&target) == bytes);
     }
 }
 
@@ -147,9 +150,12 @@ fn forked_child_that_drops_everything_leaves_its_parents_links_and_regions_alone
     let _alone = alone();
     let mut nodes = pair();
     let source = nodes[1].expose(b"still here", Access::Read);
+    let granted = nodes[1].lend(b"this too");
+    assert!(nodes[1].endpoint.grant(0, GrantId(1), &granted));
+    drive(&mut nodes, |nodes| nodes[0].endpoint.key_of(1, GrantId(1)).is_some());
     // SAFETY: the child takes no lock but the allocator's, which the C library keeps usable.
     let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
-        drop((nodes, source));
+        drop((nodes, source, granted));
         // SAFETY: it has no preconditions.
         unsafe { libc::_exit(0) }
     };
@@ -157,5 +163,8 @@ fn forked_child_that_drops_everything_leaves_its_parents_links_and_regions_alone
     assert_eq!(status.exit_status(), Some(0));
     assert!(nodes[0].endpoint.read(1, source.region.remote(), 10, [0; 2]));
     assert_eq!(next(&mut nodes, 0), Seen::Read([0; 2], b"still here".into()));
+    let at = RemoteMemory::Granted(GrantId(1), 0);
+    drive(&mut nodes, |nodes| nodes[0].endpoint.read(1, at, 8, [0; 2]));
+    assert_eq!(next(&mut nodes, 0), Seen::Read([0; 2], b"this too".into()));
     transfer_every_way(&mut nodes, 100_000);
 }

@@ -1,7 +1,5 @@
 //! Writes and reads.
 
-use std::sync::Arc;
-
 use telpher_rdma::{Access, Config, Hooks, Remote, Rules};
 
 use crate::harness::{Seen, alone, config, drive, lost, mesh, next, pattern, transfer_every_way};
@@ -78,23 +76,22 @@ fn write_to_memory_that_is_only_readable_ends_the_link_on_both_sides() {
 }
 
 #[test]
-fn region_is_given_back_when_a_read_into_it_fails_or_is_cut_off() {
+fn span_is_given_back_when_a_read_into_it_fails_or_is_cut_off() {
     let _alone = alone();
     for disconnects in [false, true] {
         let nodes = &mut pair();
         let source = nodes[1].expose(&pattern(0, 1 << 20), Access::Read);
-        let target = nodes[0].expose(&vec![0; 2 << 20], Access::Local);
+        let target = nodes[0].lend(&vec![0; 2 << 20]);
         // The second half is out of bounds, so the read cannot complete.
         let from = source.region.remote();
-        assert!(nodes[0].endpoint.read_into(1, from, 2 << 20, &target.region, 0, [9, 9]));
+        assert!(nodes[0].read_into(1, from, &target, [9, 9]));
         nodes[0].endpoint.submit();
-        drop(target.region);
-        assert_eq!(Arc::strong_count(&target.memory), 2);
+        let target = target.reclaim().unwrap_err();
         if disconnects {
             nodes[0].endpoint.disconnect(1);
         }
-        assert_eq!(next(nodes, 0), Seen::Abandoned([9, 9]));
-        assert_eq!(Arc::strong_count(&target.memory), 1);
+        assert_eq!(next(nodes, 0), Seen::Transferred([9, 9], false));
+        assert!(target.reclaim().is_ok());
         lost(nodes, 1);
         while nodes[0].poll() {}
         assert_eq!(nodes[0].seen.len(), usize::from(!disconnects), "{:?}", nodes[0].seen);

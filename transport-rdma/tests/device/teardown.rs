@@ -1,7 +1,6 @@
 //! However an endpoint ends, it leaves nothing behind.
 
 use std::process::Command;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -143,10 +142,10 @@ fn thousand_links_dropped_with_traffic_in_flight_leave_nothing() {
             nodes.iter().map(|node| node.expose(&[0; 8192], Access::Read)).collect();
         for (rank, node) in nodes.iter_mut().enumerate() {
             node.endpoint.arm();
+            let into = node.lend(&[0; 8192]);
             for peer in (0..8).filter(|&peer| peer != rank) {
-                let (from, into) = (regions[peer].region.remote(), &regions[rank].region);
                 assert!(node.send(peer as u32, [0; 3], &[1; 8]));
-                assert!(node.endpoint.read_into(peer as u32, from, 8192, into, 0, [0; 2]));
+                assert!(node.read_into(peer as u32, regions[peer].region.remote(), &into, [0; 2]));
                 node.endpoint.submit();
             }
         }
@@ -221,18 +220,17 @@ fn queue_pair_that_cannot_be_destroyed_keeps_all_that_it_may_touch() {
         nodes[1].endpoint.connect(0, address);
         assert_eq!([0, 1].map(|rank| next(&mut nodes, rank)), [Seen::Connected, Seen::Connected]);
 
-        let into = nodes[0].expose(&[0; 8192], Access::Local);
-        assert!(nodes[0].endpoint.read_into(1, Remote::default(), 8192, &into.region, 0, [7; 2]));
-        let (memory, all) = (Arc::downgrade(&into.memory), pinned());
-        drop(into);
+        let into = nodes[0].lend(&[0; 8192]);
+        assert!(nodes[0].read_into(1, Remote::default(), &into, [7; 2]));
+        let all = pinned();
         if ends_the_link_first {
             nodes[0].endpoint.disconnect(1);
-            assert_eq!(next(&mut nodes, 0), Seen::Forfeited([7; 2]));
+            assert_eq!(next(&mut nodes, 0), Seen::Transferred([7; 2], false));
         } else {
             nodes[0].endpoint.own_atomic(Remote::default(), Atomic::Add(1), [0; 2]);
         }
         drop_promptly(nodes);
-        assert!(memory.upgrade().is_some());
+        assert!(into.reclaim().is_err());
         // The device can touch the loopback's page only if an atomic was in flight.
         let unused = if ends_the_link_first { rustix::param::page_size() } else { 0 };
         assert_eq!(pinned(), all - the_peers - unused);

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use rustix::event::{Timespec, epoll};
+use telpher_memory::{Direction, Page, Piece, Remote, Span};
 use telpher_rdma::{
     Access, Anonymous, Config, Endpoint, Event, Header, Hooks, Memory, MemoryRegion, Rules, Token,
 };
@@ -63,9 +64,8 @@ pub enum Seen {
     Connected,
     Frame(Header, Vec<u8>),
     Read(Token, Vec<u8>),
-    Filled(Token),
-    Abandoned(Token),
-    Forfeited(Token),
+    Transferred(Token, bool),
+    GrantsFailed,
     Flushed(Token),
     OwnAtomic(Token, Result<u64, String>),
     Lost(String),
@@ -101,9 +101,8 @@ impl Node {
                 Event::Connected => Seen::Connected,
                 Event::Frame(header, body) => Seen::Frame(header, body.to_vec()),
                 Event::Read(token, bytes) => Seen::Read(token, bytes.to_vec()),
-                Event::Filled(token) => Seen::Filled(token),
-                Event::Abandoned(token) => Seen::Abandoned(token),
-                Event::Forfeited(token) => Seen::Forfeited(token),
+                Event::Transferred(token, is_complete) => Seen::Transferred(token, is_complete),
+                Event::GrantsFailed => Seen::GrantsFailed,
                 Event::Flushed(token) => Seen::Flushed(token),
                 Event::OwnAtomic(token, old) => Seen::OwnAtomic(token, old),
                 Event::Lost(cause) => Seen::Lost(cause),
@@ -120,7 +119,23 @@ impl Node {
         self.endpoint.send(peer, header, body.len(), |into| into.copy_from_slice(body))
     }
 
-    /// Registers a copy of `bytes`.
+    pub fn read_into(&mut self, peer: u32, from: Remote, into: &Span, token: Token) -> bool {
+        let pages = [Page { offset: 0, local: into.clone() }];
+        self.endpoint.transfer(peer, from.into(), Direction::Read, &pages, token)
+    }
+
+    /// Registers a copy of `bytes` on the heap, with no remote rights.
+    pub fn piece(&self, bytes: &[u8]) -> Piece {
+        let piece = Piece::adopt(bytes.to_vec(), |bytes| &mut bytes[..]);
+        self.endpoint.device().register_span(piece.span(), false).unwrap();
+        piece
+    }
+
+    pub fn lend(&self, bytes: &[u8]) -> Span {
+        self.piece(bytes).lend()
+    }
+
+    /// Registers a copy of `bytes` on pages of its own.
     pub fn expose(&self, bytes: &[u8], access: Access) -> Exposed {
         let memory = Arc::new(Anonymous::new(bytes.len()).unwrap());
         // SAFETY: the pages are new, and at least this long.
@@ -128,6 +143,12 @@ impl Node {
         let region = self.endpoint.device().register(memory.clone(), access).unwrap();
         Exposed { region, memory, len: bytes.len() }
     }
+}
+
+pub fn contents(span: &Span) -> Vec<u8> {
+    let mut bytes = vec![0; span.len()];
+    span.read(0, &mut bytes);
+    bytes
 }
 
 pub struct Exposed {
@@ -235,7 +256,7 @@ pub fn transfer_every_way(nodes: &mut [Node], len: usize) {
     let target = nodes[1].expose(&vec![0; len], Access::ReadWrite);
     let start = target.region.remote();
     for (index, piece) in bytes.chunks(most).enumerate() {
-        let to = telpher_rdma::Remote { address: start.address + (index * most) as u64, ..start };
+        let to = Remote { address: start.address + (index * most) as u64, ..start };
         drive(nodes, |nodes| nodes[0].send(1, [index as u64, 0, 0], piece));
         drive(nodes, |nodes| {
             nodes[0].endpoint.write(1, to, piece.len(), |to| to.copy_from_slice(piece))
@@ -248,10 +269,10 @@ pub fn transfer_every_way(nodes: &mut [Node], len: usize) {
         assert!(next(nodes, 1) == Seen::Frame([index as u64, 0, 0], piece.to_vec()), "{len} bytes");
     }
 
-    let copy = nodes[0].expose(&vec![0; len + 1], Access::Local);
+    let copy = nodes[0].lend(&vec![0; len + 1]);
     drive(nodes, |nodes| nodes[0].endpoint.read(1, start, len.min(most), [3, 4]));
-    drive(nodes, |nodes| nodes[0].endpoint.read_into(1, start, len, &copy.region, 1, [5, 6]));
+    drive(nodes, |nodes| nodes[0].read_into(1, start, &copy.slice(1..len + 1), [5, 6]));
     assert!(next(nodes, 0) == Seen::Read([3, 4], bytes[..len.min(most)].to_vec()), "{len} bytes");
-    assert_eq!(next(nodes, 0), Seen::Filled([5, 6]));
-    assert!(copy.contents() == [&[0], &bytes[..]].concat(), "a read of {len} bytes");
+    assert_eq!(next(nodes, 0), Seen::Transferred([5, 6], true));
+    assert!(contents(&copy) == [&[0], &bytes[..]].concat(), "a read of {len} bytes");
 }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use telpher_auth::{Acceptor, Key};
-use telpher_memory::{Block, ForkGuard, Mapping};
+use telpher_memory::{Block, ForkGuard, GrantId, Mapping, Span};
 
 use self::connect::PendingLink;
 use crate::handshake::Handshaker;
@@ -270,6 +270,37 @@ impl Endpoint {
     /// Unless the peer has [exposed](Self::expose) all `len` bytes for mapping, or if the arena cannot be mapped.
     pub fn map(&mut self, peer: u32, offset: u64, len: usize) -> io::Result<Mapping> {
         self.channel(peer)?.arena()?.map(offset, len)
+    }
+
+    /// Lets `peer` read `memory` under the name `id`. Returns `false` if there is no link, or no room in its table.
+    pub fn grant(&mut self, peer: u32, id: GrantId, memory: &Span) -> bool {
+        let channel = self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child());
+        channel.and_then(|channel| channel.grant(&self.handshaker.arena, id, memory)).is_some()
+    }
+
+    /// Makes every read of a grant fail that `peer` has yet to finish.
+    pub fn revoke(&mut self, peer: u32, id: GrantId) {
+        let channel = self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child());
+        channel.into_iter().for_each(|channel| channel.revoke(id));
+    }
+
+    /// Whether [`read_granted`](Self::read_granted) is likely to work on the first `len` bytes of a grant.
+    pub fn reaches(&mut self, peer: u32, id: GrantId, len: usize) -> bool {
+        self.channel(peer).is_ok_and(|channel| channel.reaches(id, len))
+    }
+
+    /// Fills `into` from `offset` in a grant of `peer`.
+    ///
+    /// # Errors
+    /// If the grant is not there, before or after the copy, or is too short, or cannot be read from this process.
+    pub fn read_granted(
+        &mut self,
+        peer: u32,
+        id: GrantId,
+        offset: usize,
+        into: &mut [u8],
+    ) -> io::Result<()> {
+        self.channel(peer)?.read_granted(id, offset, into)
     }
 
     fn channel(&mut self, peer: u32) -> io::Result<&mut Channel<Link>> {

@@ -1,7 +1,7 @@
 //! One-sided transfers on one link, in both roles.
 //!
-//! The [`origin`] cuts a transfer into requests of at most a chunk, and keeps a window of them unanswered. The [`owner`]
-//! answers them in order. [`wire`] has the format.
+//! The [`origin`] cuts a transfer into requests of at most a chunk, and keeps a window of them unanswered. The
+//! [`owner`] answers them in order. [`wire`] has the format.
 //!
 //! **Writing.** Requests and answers are staged in a batch, which one system call can write straight from the spans. No
 //! frame can enter the stream until the batch is finished, so a batch is little more than a chunk at most.

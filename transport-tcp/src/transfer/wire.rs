@@ -12,8 +12,8 @@
 //!
 //! Numbers are little-endian, and nothing is padded. A frame is a record of kind 0.
 //!
-//! `read` and `write` are requests. The owner answers each with a `status`, in order, so they need no numbers. `done` is
-//! 1, or 0 for a refusal. A read's `data` comes just before its status, because the grant may be revoked midway: the
+//! `read` and `write` are requests. The owner answers each with a `status`, in order, so they need no numbers. `done`
+//! is 1, or 0 for a refusal. A read's `data` comes just before its status, because the grant may be revoked midway: the
 //! rest of the data is then zeros, and the status is a refusal. A read that is refused sooner has no `data`.
 //!
 //! `more` is 1 if another write will follow. The owner then reads no further than the next prefix until it has come.

@@ -4,6 +4,7 @@ mod atomics;
 mod batch;
 mod counters;
 mod lock;
+mod pages;
 mod region;
 mod shared_batch;
 mod target;

@@ -1,4 +1,4 @@
-//! Regions: a buffer that one peer may reach, until its owner takes it back.
+//! Regions: memory that one peer may reach, until its owner takes it back.
 
 use std::marker::PhantomData;
 
@@ -9,7 +9,9 @@ use crate::memory::{Loan, Owned};
 use crate::ops::Channel;
 use crate::ops::rma::{PartView, WindowPart};
 use crate::protocol::{PartPath, WindowId};
-use crate::{Error, OwnedBuffer, OwnedBufferMut, Peer, Result, Status, TagPattern};
+#[cfg(doc)]
+use crate::{Arena, Buffer};
+use crate::{Error, Exposable, OwnedBufferMut, Peer, Result, Status, TagPattern};
 
 /// Names a [`Region`] to the one peer that it was exposed to.
 ///
@@ -31,19 +33,13 @@ impl RegionHandle {
     const IS_REGION: u32 = 1;
     const IS_WRITABLE: u32 = 2;
 
-    // These are not methods of `Region`, which is generic and so is compiled in users' crates.
-    fn revoke(self, peer: &Peer) -> Owned {
-        peer.channel.shared.endpoint.with(|core| core.revoke(WindowId(self.id)))
-    }
-
-    fn revoke_and_free(self, peer: &Peer) {
-        // The buffer is freed after the lock has been released.
-        let (id, mut _buffer) = (WindowId(self.id), None);
-        peer.channel.shared.endpoint.with_unless_forked(|core| _buffer = Some(core.revoke(id)));
+    /// This is no method of `Region`, which is generic and so is compiled in users' crates.
+    fn revoke(self, peer: &Peer) {
+        peer.channel.shared.endpoint.with_unless_forked(|core| core.revoke(WindowId(self.id)));
     }
 }
 
-/// A buffer that one peer may reach, from [`Peer::expose`] or [`Peer::expose_mut`].
+/// Memory that one peer may reach, from [`Peer::expose`] or [`Peer::expose_mut`].
 ///
 /// The peer's accesses are served while this side computes. Dropping the region revokes it and frees the
 /// buffer. It keeps the connection open, as a handle on the peer does.
@@ -68,7 +64,8 @@ impl RegionHandle {
 pub struct Region<B> {
     peer: Peer,
     handle: RegionHandle,
-    is_revoked: bool,
+    /// `None` once it has been revoked.
+    loan: Option<Loan>,
     buffer: PhantomData<B>,
 }
 
@@ -80,37 +77,30 @@ pub struct RemoteRegion<T> {
 }
 
 impl Peer {
-    /// Lets the peer read `buffer`, until the [`Region`] is revoked or dropped. Clones of one
-    /// [`Bytes`](bytes::Bytes) can be exposed to many peers at once.
+    /// Lets the peer read `memory`, until the [`Region`] is revoked or dropped. An [`Arena`] leaves its values free to be
+    /// written meanwhile, and its clones and slices can be exposed to many peers at once.
+    ///
+    /// Over RDMA a long `Vec` or `Bytes` is registered first, which takes time in proportion to its length. Memory that
+    /// is exposed often is better [registered](Self::register) once.
     ///
     /// It cannot fail. A peer that has gone just never reads it.
-    pub fn expose<B: OwnedBuffer>(&self, buffer: B) -> Region<B> {
-        self.expose_as(buffer, false)
+    pub fn expose<B: Exposable>(&self, memory: B) -> Region<B> {
+        self.expose_loan(Loan::for_reading(memory))
     }
 
-    /// As [`expose`](Self::expose), and lets the peer write, accumulate and do atomics too.
+    /// As [`expose`](Self::expose), and lets the peer write, accumulate and do atomics too. It takes a `Vec`, or a
+    /// [`Buffer`] that may be a piece of an arena.
     pub fn expose_mut<B: OwnedBufferMut>(&self, buffer: B) -> Region<B> {
-        self.expose_as(buffer, true)
+        self.expose_loan(Loan::for_writing(Owned::new(buffer)))
     }
 
-    fn expose_as<B: OwnedBuffer>(&self, buffer: B, is_writable: bool) -> Region<B> {
-        let handle = self.expose_owned(Owned::new(buffer), is_writable);
-        Region { peer: self.clone(), handle, is_revoked: false, buffer: PhantomData }
-    }
-
-    fn expose_owned(&self, buffer: Owned, is_writable: bool) -> RegionHandle {
-        let (len, element) = (buffer.bytes().len() as u64, buffer.shape().signature.to_bits());
-        let Channel { ref shared, peer, .. } = self.channel;
-        let (WindowId(id), fingerprint) = shared.endpoint.with(|core| {
-            let id = core.expose_region(peer, Loan::new(buffer, is_writable));
-            (id, core.region_fingerprint(shared.me, peer))
-        });
-        if let Err(error) = shared.endpoint.start_progress_thread() {
-            tracing::debug!(target: "telpher", %error, "a region is served only while its runtime runs");
-        }
+    fn expose_loan<B>(&self, loan: Loan) -> Region<B> {
+        let (span, element) = (loan.span(), loan.signature().to_bits());
+        let (WindowId(id), fingerprint) = self.channel.shared.expose(self.channel.peer, span);
         let flags =
-            RegionHandle::IS_REGION | if is_writable { RegionHandle::IS_WRITABLE } else { 0 };
-        RegionHandle { fingerprint, len, id, flags, element }
+            RegionHandle::IS_REGION | if span.is_lent() { RegionHandle::IS_WRITABLE } else { 0 };
+        let handle = RegionHandle { fingerprint, len: span.len() as u64, id, flags, element };
+        Region { peer: self.clone(), handle, loan: Some(loan), buffer: PhantomData }
     }
 
     /// The region that this peer has sent `handle` for, as values of `T`. See [`Region`] for an example.
@@ -136,19 +126,20 @@ impl Peer {
             return refuse("it holds another type");
         }
         let mut part =
-            WindowPart::new(self.rank(), peer, id, handle.len as usize, PartPath::Requests);
+            WindowPart::new(self.rank(), peer, id, handle.len as usize, PartPath::Granted);
         part.is_writable = handle.flags & RegionHandle::IS_WRITABLE != 0;
         Ok(RemoteRegion { peer: self.clone(), part, element: PhantomData })
     }
 }
 
-impl<B: OwnedBuffer> Region<B> {
+impl<B: Exposable> Region<B> {
     /// What to send to the peer.
     pub fn handle(&self) -> RegionHandle {
         self.handle
     }
 
-    /// Waits for the peer's [`put_notify`](Target::put_notify) with `tag`. Its data is then in the buffer.
+    /// Waits for the peer's notification with `tag`. The [put](Target::put_notify) or the [list of pages](Target::get_pages)
+    /// that it follows is then complete.
     ///
     /// # Errors
     /// As [`Peer::recv`] when the peer has gone.
@@ -171,15 +162,15 @@ impl<B: OwnedBuffer> Region<B> {
     /// # Cancel safety
     /// Dropping the future revokes the region and frees the buffer.
     pub async fn revoke(mut self) -> B {
-        self.is_revoked = true;
-        self.handle.revoke(&self.peer).restore()
+        self.handle.revoke(&self.peer);
+        self.loan.take().expect("a region is revoked once").end()
     }
 }
 
 impl<B> Drop for Region<B> {
     fn drop(&mut self) {
-        if !self.is_revoked {
-            self.handle.revoke_and_free(&self.peer);
+        if self.loan.is_some() {
+            self.handle.revoke(&self.peer);
         }
     }
 }

@@ -40,6 +40,7 @@ impl Place for (usize, &Datatype) {}
 /// | To | Use |
 /// | --- | --- |
 /// | copy | [`put`](Self::put), [`put_notify`](Self::put_notify), [`get`](Self::get) |
+/// | move owned buffers in place | [`put_owned`](Self::put_owned), [`get_owned`](Self::get_owned), [`put_pages`](Self::put_pages), [`get_pages`](Self::get_pages) |
 /// | combine arrays atomically | [`accumulate`](Self::accumulate), [`add_scaled`](Self::add_scaled), [`get_accumulate`](Self::get_accumulate), [`get_atomic`](Self::get_atomic) |
 /// | update one value atomically | [`fetch_add`](Self::fetch_add), [`fetch_and_op`](Self::fetch_and_op), [`swap`](Self::swap), [`compare_and_swap`](Self::compare_and_swap), [`load`](Self::load) |
 /// | keep others out | [`lock`](Self::lock), [`lock_shared`](Self::lock_shared) |

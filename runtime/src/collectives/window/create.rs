@@ -1,8 +1,6 @@
 //! How the ranks make a window: each allocates its part, sends every other rank a description of it, and passes a
 //! barrier.
 
-use std::io;
-
 use telpher_datatype::{Plain, Signature, bytes_of, bytes_of_mut};
 
 use super::WindowState;
@@ -14,9 +12,6 @@ use crate::ops::rma::WindowPart;
 use crate::protocol::{CollectiveKind, Core, PartPath, WindowId};
 use crate::transport::Remote;
 use crate::{Error, Result};
-
-/// Pinning more than this takes over 100 µs, and is done off the runtime's threads.
-const PINNED_IN_PLACE: usize = 1 << 20;
 
 /// What a rank tells another about its part. A rank that has no part sends the default. The `u16`s are booleans.
 #[derive(Clone, Copy, Default, Plain)]
@@ -47,7 +42,7 @@ impl WindowState {
             let collective = Collective::start(comm, CollectiveKind::Window)?;
             let (parts, serial) = ((0..comm.size()).map(|_| None).collect(), collective.serial);
             let mut state = Self { comm: comm.clone(), parts, serial, is_lent: false };
-            let pages = allocate(&comm.shared, len, element.0, rights).await;
+            let pages = comm.shared.window_pages(len, element.0, rights).await;
             let own = pages.and_then(|pages| state.expose(pages, len * element.0, element, rights));
 
             // A rank without memory still takes part, so that all fail alike and later collectives still pair up.
@@ -152,15 +147,4 @@ impl WindowState {
         endpoint.with(|core| core.finish_part(id));
         Ok(())
     }
-}
-
-async fn allocate(shared: &Shared, len: usize, size: usize, rights: Rights) -> Result<Pages> {
-    let pool = shared.pool.clone();
-    let is_slow = pool.pins() && len.saturating_mul(size) > PINNED_IN_PLACE;
-    let allocate = move || pool.allocate(len, size, rights);
-    if !is_slow {
-        return allocate();
-    }
-    let pages = tokio::task::spawn_blocking(allocate).await;
-    pages.map_err(|cause| Error::system("register a window", io::Error::from(cause)))?
 }

@@ -10,6 +10,7 @@ mod check;
 mod counters;
 mod fast_first;
 mod mapped;
+mod pages;
 mod part;
 mod posted;
 mod put_get;

@@ -66,11 +66,11 @@ impl Operation for AccessOp<'_> {
     }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
-        self.id = core.post_access(self.access, self.done, waiter.into());
+        self.id = core.post_access(self.access, self.path, self.done, waiter.into());
     }
 
     fn step(&mut self, core: &mut Core) -> Option<Result<()>> {
-        match core.step_access(self.id, self.access, self.path, &self.from, self.into) {
+        match core.step_access(self.id, self.access, &self.from, self.into) {
             AccessProgress::Issuing => None,
             AccessProgress::Issued => self.pauses.then_some(Ok(())),
             AccessProgress::Done(result) => {

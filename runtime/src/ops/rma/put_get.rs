@@ -1,6 +1,7 @@
 //! The fast and slow paths of puts and gets, and the notifications that can follow a put.
 
 use telpher_datatype::{Plain, Signature, View, ViewMut};
+use telpher_memory::RemoteMemory;
 
 use super::{Locate, NO_DATA, PartView, nowhere, perform, publish};
 use crate::driver::{OpFuture, Outline};
@@ -93,7 +94,7 @@ impl PartView<'_, u8> {
         tag: u64,
     ) -> Result<()> {
         let into = &mut nowhere();
-        let path @ AccessPath::Device(_) = self.path(access) else {
+        let path @ AccessPath::Device(RemoteMemory::Exposed(_)) = self.path(access) else {
             self.transfer(access, data, into).await?;
             return self.notify(tag).await;
         };
@@ -105,7 +106,7 @@ impl PartView<'_, u8> {
     }
 
     /// A notification is an empty message in a context that belongs to the part.
-    async fn notify(self, tag: u64) -> Result<()> {
+    pub(super) async fn notify(self, tag: u64) -> Result<()> {
         let (peer, context) = (self.part.peer, ContextId::notifications(self.part.id));
         let header = MatchHeader { context, tag, signature: Signature::BYTES, total: 0 };
         let send = SendOp::new(descriptor(peer, header, 0), View::from(NO_DATA));
@@ -117,7 +118,10 @@ impl PartView<'_, u8> {
         let runs = access.location.layout.map_or(0, |layout| layout.runs().max_count());
         let has_long_runs = runs <= access.len / OFFLOADED_RUN;
         match self.part.path {
-            PartPath::Device(start) if has_long_runs => AccessPath::Device(start),
+            PartPath::Device(start) if has_long_runs => AccessPath::Device(start.into()),
+            PartPath::Granted if has_long_runs => {
+                AccessPath::Device(RemoteMemory::Granted(access.window.into(), 0))
+            }
             _ => AccessPath::Requests,
         }
     }

@@ -7,9 +7,10 @@ use std::task::Waker;
 
 use delegate::delegate;
 use telpher_datatype::View;
+use telpher_memory::{Direction, Page, RemoteMemory, Span};
 
 use super::Core;
-use crate::memory::{Exposed, Loan, Owned, Pages};
+use crate::memory::{Exposed, Owned, Pages, Registrar};
 use crate::peer::PeerId;
 use crate::protocol::context::Abort;
 use crate::protocol::cx::{Receipt, Recipient, Waiter};
@@ -202,12 +203,17 @@ impl Core {
             ) -> PartPath;
             pub fn map_part(&mut self, [&self.cx], peer: PeerId, part: WindowId, memory: Exposed) -> PartPath;
             pub fn release_part(&mut self, [&mut self.cx], peer: PeerId, part: WindowId);
-            pub fn post_access(&mut self, [&self.cx], desc: &AccessDescriptor<'_>, done: usize, waiter: Waiter) -> OpId;
+            pub fn post_access(&mut self, [&self.cx], desc: &AccessDescriptor<'_>, path: AccessPath, done: usize, waiter: Waiter) -> OpId;
             pub fn step_access(
-                &mut self, [&mut self.cx], id: OpId, desc: &AccessDescriptor<'_>, path: AccessPath,
+                &mut self, [&mut self.cx], id: OpId, desc: &AccessDescriptor<'_>,
                 from: &impl Source, into: &mut dyn Destination,
             ) -> AccessProgress;
             pub fn cancel_access(&mut self, [&mut self.cx], id: OpId);
+            pub fn post_transfer(
+                &mut self, peer: PeerId, start: RemoteMemory, direction: Direction, pages: Vec<Page>, waiter: Waiter,
+            ) -> OpId;
+            pub fn step_transfer(&mut self, [&mut self.cx], id: OpId) -> Option<Result<bool>>;
+            pub fn cancel_transfer(&mut self, [&mut self.cx], id: OpId);
             pub fn unflushed_targets(&mut self, [&mut self.cx]) -> Vec<PeerId>;
             pub fn post_flush(&mut self, [&mut self.cx], peer: PeerId, waiter: Waiter) -> OpId;
             pub fn post_lock(
@@ -292,11 +298,13 @@ impl Core {
         self.expose(PartMemory::Window { pages, exposed }, group)
     }
 
-    /// Lets `peer` reach `loan`, unless it has gone. Either way, the loan is kept until it is revoked.
-    pub fn expose_region(&mut self, peer: PeerId, loan: Loan) -> WindowId {
+    /// Lets `peer` reach `memory`, unless it has gone. Either way, the span is kept until it is revoked.
+    pub fn expose_region(&mut self, peer: PeerId, memory: Span) -> WindowId {
         self.connect(peer);
         let group = Group::new([Member { peer, context: ContextId::WORLD }].into());
-        self.expose(PartMemory::Region(loan), Arc::new(group))
+        let id = self.expose(PartMemory::Region(memory, peer), Arc::new(group));
+        self.target.grant(&mut self.cx, id);
+        id
     }
 
     fn expose(&mut self, memory: PartMemory, group: Arc<Group>) -> WindowId {
@@ -328,10 +336,9 @@ impl Core {
         self.on_target_events();
     }
 
-    pub fn revoke(&mut self, region: WindowId) -> Owned {
-        let buffer = self.target.revoke(&mut self.cx, region);
+    pub fn revoke(&mut self, region: WindowId) {
+        self.target.revoke(&mut self.cx, region);
         self.on_target_events();
-        buffer
     }
 
     /// Tells the regions that `owner` has exposed to `user` from those of any other pair, connection or direction.
@@ -416,6 +423,8 @@ impl Core {
             pub fn set_departure_hint(&mut self, hint: String);
             pub fn expects_connections(&self) -> bool;
             pub fn transports(&self) -> &[Box<dyn Transport>];
+            pub fn registrar(&self, peer: PeerId) -> Option<Arc<dyn Registrar>>;
+            pub fn can_transfer(&mut self, peer: PeerId, start: RemoteMemory, len: usize, direction: Direction) -> bool;
             pub fn arm(&mut self, waker: &Waker);
         }
         to self.connector {

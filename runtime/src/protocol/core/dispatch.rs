@@ -7,15 +7,15 @@ use crate::Error;
 use crate::peer::PeerId;
 use crate::protocol::context::Abort;
 use crate::protocol::cx::Recipient;
-use crate::protocol::link::{RESUMED_PER_PASS, ReadFor, Role};
+use crate::protocol::link::{RESUMED_PER_PASS, Read, ReadFor, Role};
 use crate::protocol::rma::target::IncomingRequest;
-use crate::protocol::table::{OpId, OpRef};
+use crate::protocol::table::OpRef;
 use crate::protocol::tagged::receiver::Arrival;
 use crate::protocol::wire::{
     AbortCause, Checked, CollectiveTag, Control, Credit, Data, Frame, Lane, MatchHeader, Pattern,
     Violation,
 };
-use crate::transport::{Event, Handler, Transport};
+use crate::transport::{Event, Handler, Token, Transport};
 
 /// A busy transport is polled first, but for one poll in this many, so that it starves no other.
 const POLLS_PER_ROTATION: u8 = 8;
@@ -161,26 +161,39 @@ impl Core {
             }
             Event::Room(peer) if self.is_up(peer, transport) => self.cx.links.on_room(peer),
             Event::Read { peer, token, bytes } if self.is_up(peer, transport) => {
-                self.on_read_ended(peer);
-                let cx = &mut self.cx;
+                let (purpose, at) = self.on_read_ended(peer, token);
+                let Self { cx, receiver, origin, .. } = self;
                 cx.budget.spend_frame(bytes.len());
-                match ReadFor::from_token(token) {
-                    (ReadFor::Message(id), at) => {
-                        self.receiver.on_segment(cx, (peer, id), at, bytes, recipient)
+                match purpose {
+                    ReadFor::Message(id) => {
+                        receiver.on_segment(cx, (peer, id), at, bytes, recipient)
                     }
-                    (ReadFor::Access(id), at) => {
-                        self.origin.on_fetched(cx, peer, id, Some(at), bytes, recipient)
+                    ReadFor::Access(id) if origin.uses_device(id) => {
+                        origin.on_fetched(cx, peer, id, Some(at), bytes, recipient)
                     }
+                    _ => {}
                 }
             }
-            Event::ReadInto { peer, token, pages, complete } => {
-                self.on_read_ended(peer);
-                self.receiver.on_read_into(&mut self.cx, peer, token, pages, complete);
-            }
+            Event::Transferred { peer, token, is_complete } => match self
+                .on_read_ended(peer, token)
+                .0
+            {
+                ReadFor::Receive(id) => self.receiver.on_transferred(&mut self.cx, id, is_complete),
+                ReadFor::List(id) => self.origin.on_transferred(&mut self.cx, id, is_complete),
+                ReadFor::Message(_) | ReadFor::Access(_) => {}
+            },
             Event::Flushed { peer, token } if self.is_up(peer, transport) => {
-                self.on_read_ended(peer);
-                self.origin.on_confirmed(&mut self.cx, peer, OpId::from_bits(token.0[0]));
+                if let (ReadFor::Access(id), _) = self.on_read_ended(peer, token)
+                    && self.origin.uses_device(id)
+                {
+                    self.origin.on_confirmed(&mut self.cx, peer, id);
+                }
             }
+            Event::GrantsFailed(peer) => {
+                self.receiver.on_grants_failed(&mut self.cx, peer);
+                self.origin.on_grants_failed(&mut self.cx, peer);
+            }
+            Event::Moved(len) => self.cx.budget.spend_frame(len),
             Event::OwnAtomic { token, old } => {
                 let failure = self.target.on_device_atomic(&mut self.cx, token, old);
                 self.on_target_events();
@@ -193,9 +206,14 @@ impl Core {
         }
     }
 
-    fn on_read_ended(&mut self, peer: PeerId) {
-        self.origin.retry_requests(&mut self.cx, peer);
-        self.cx.links.on_read_ended(peer);
+    /// Returns what the read was for, and at which offset.
+    fn on_read_ended(&mut self, peer: PeerId, token: Token) -> (ReadFor, usize) {
+        let Read { purpose, offset, is_counted } = token.into();
+        if is_counted {
+            self.origin.retry_requests(&mut self.cx, peer);
+            self.cx.links.on_read_ended(peer);
+        }
+        (purpose, offset)
     }
 
     /// Handles an event of a transport that does not carry the link to its peer.
@@ -379,7 +397,7 @@ impl Core {
             match self.cx.budget.has_remaining().then(|| self.cx.pop_runnable()).flatten() {
                 Some(OpRef::Send(id)) => self.sender.run(&mut self.cx, id),
                 Some(OpRef::Receive(id)) => self.receiver.run(&mut self.cx, id),
-                Some(OpRef::Access(_)) | None => break,
+                Some(OpRef::Access(_) | OpRef::List(_)) | None => break,
             }
         }
         // Even with no budget left, so that a FIN leaves with the poll that made it.
@@ -396,9 +414,11 @@ impl Core {
 
     /// Sends what waits for a link, the most urgent first, for as long as there is room.
     pub(super) fn send_queued(&mut self, peer: PeerId) {
+        self.cx.links.revoke_queued(peer);
         if self.cx.links[peer].needs_connector() && !self.advance_connect(peer) {
             return;
         }
+        self.target.grant_waiting(&mut self.cx, peer);
         // The link still counts as scheduled here, since the responses leave below.
         let applied = self.target.apply_deferred(&mut self.cx, peer);
         self.on_target_events();
@@ -470,6 +490,7 @@ impl Core {
                 Some(OpRef::Send(id)) => self.sender.resume(&mut self.cx, id),
                 Some(OpRef::Receive(id)) => self.receiver.resume(&mut self.cx, id),
                 Some(OpRef::Access(id)) => self.origin.resume(&mut self.cx, id),
+                Some(OpRef::List(id)) => self.origin.resume_list(&mut self.cx, id),
                 None => break,
             }
         }

@@ -389,7 +389,11 @@ impl Core {
         self.ring.announce_slow_close(&mut self.cx);
         self.cx.links.submit();
         self.cx.links.peers().for_each(|peer| self.end_if_drained(peer, &reason));
-        self.cx.links.have_all_ended() && !self.receiver.has_lent_pages()
+        self.cx.links.have_all_ended() && !self.has_lent_pages()
+    }
+
+    fn has_lent_pages(&self) -> bool {
+        self.receiver.has_lent_pages() || self.origin.has_lent_pages()
     }
 
     fn announce_close(&mut self, peer: PeerId) {
@@ -424,8 +428,8 @@ impl Core {
     /// Gives up the transports and windows of an endpoint whose links have all been disconnected. Fails if a detached
     /// send or a batch was ever lost.
     pub fn finish_close(&mut self) -> Result<()> {
-        // A device gives back the buffers of receives once their links are down.
-        while self.receiver.has_lent_pages() && self.poll(&mut ()) {}
+        // A transport gives back the pages of transfers once their links are down.
+        while self.has_lent_pages() && self.poll(&mut ()) {}
         let cx = &mut self.cx;
         cx.effects.free_later(cx.links.take_transports().into_iter().map(Garbage::Transport));
         self.target.abandon_windows(cx);

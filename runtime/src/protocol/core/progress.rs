@@ -42,7 +42,16 @@ impl Core {
         match op {
             OpRef::Send(id) => self.sender.adopt(&mut self.cx, id),
             OpRef::Receive(id) => self.receiver.adopt(&mut self.cx, id),
-            OpRef::Access(_) => unreachable!("only messages are adopted"),
+            OpRef::Access(_) | OpRef::List(_) => unreachable!("only messages are adopted"),
+        }
+    }
+
+    /// Lets an operation go on whose [`Notice::Pin`](crate::protocol::Notice::Pin) has been acted on.
+    pub fn on_pinned(&mut self, op: OpRef) {
+        match op {
+            OpRef::Send(id) => self.sender.on_pinned(&mut self.cx, id),
+            OpRef::Receive(id) => self.receiver.on_pinned(&mut self.cx, id),
+            OpRef::Access(_) | OpRef::List(_) => unreachable!("their futures register for them"),
         }
     }
 }

@@ -1,7 +1,10 @@
 //! What must wait until the endpoint's lock is released, because it makes system calls or runs other people's code.
 
-use crate::memory::{Exposed, Owned, Pages};
+use telpher_memory::Page;
+
+use crate::memory::{Exposed, Owned, Pages, Pinning};
 use crate::peer::PeerId;
+use crate::protocol::table::OpRef;
 use crate::transport::Transport;
 
 #[derive(Default)]
@@ -17,6 +20,7 @@ pub(crate) enum Garbage {
     /// Pages that must not be cleared, since peers may still have them mapped.
     Abandoned(Pages),
     Mapping(Exposed),
+    List(Vec<Page>),
     Transport(Box<dyn Transport>),
 }
 
@@ -30,6 +34,8 @@ pub(crate) enum Notice {
     Event(Box<dyn FnOnce() + Send>),
     /// For the launcher: this rank has seen that one leave.
     Departure(PeerId),
+    /// For the driver: it is to register memory, and then tell the core that this operation can go on.
+    Pin(Pinning, OpRef),
 }
 
 impl Effects {
@@ -62,6 +68,7 @@ impl Effects {
                 Garbage::Pages(pages) => drop(pages),
                 Garbage::Abandoned(pages) => pages.abandon(),
                 Garbage::Mapping(memory) => drop(memory),
+                Garbage::List(pages) => drop(pages),
                 Garbage::Transport(transport) => drop(transport),
             }
         }

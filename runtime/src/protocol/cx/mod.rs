@@ -1,5 +1,6 @@
 //! What every component works on.
 
+mod direct;
 mod effects;
 mod reassembly;
 mod recipient;
@@ -21,6 +22,7 @@ pub(crate) use self::waiters::{Alarm, Waiter, WaiterId, Waiters};
 use super::budget::Budget;
 use super::link::{Links, Role};
 use super::table::OpRef;
+use crate::memory::Pinning;
 use crate::peer::PeerId;
 
 /// The resources that the components share. Each is a type that keeps its own state private.
@@ -57,6 +59,12 @@ impl Cx {
     /// The next operation to run. It may have ended since it was marked ready.
     pub fn pop_runnable(&mut self) -> Option<OpRef> {
         self.runnable.pop_front()
+    }
+
+    /// Has memory registered once the lock is released, which it soon is, and `op` told of that.
+    pub fn pin(&mut self, pinning: Pinning, op: OpRef) {
+        self.effects.notify(Notice::Pin(pinning, op));
+        self.budget.request_yield();
     }
 
     /// Tells the launcher that `peer` has left, so that it does not blame this rank for the failures that follow.

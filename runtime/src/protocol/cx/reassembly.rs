@@ -12,8 +12,11 @@ use crate::protocol::data::Destination;
 /// shared-memory frames, so that the next CTS reaches the sender before it has used up the last.
 pub(crate) const WIDE_LOOKAHEAD: usize = 512 << 10;
 
-/// How many transfers at once may ask that far, which makes 32 MiB of stashes.
-const MAX_WIDE: usize = 64;
+/// The same over a network that needs more in flight. Three quarters of it are as much as 30 µs carry at 400 Gbit/s.
+const LONG_LOOKAHEAD: usize = 2 << 20;
+
+/// The sum of all such lookaheads, and so of their stashes.
+const MAX_WIDE_BYTES: usize = 32 << 20;
 
 /// How far ahead the other transfers ask. It is not zero, or receives that nobody polls could use
 /// up the pool and stall the rest.
@@ -23,6 +26,8 @@ const NARROW_LOOKAHEAD: usize = 64 << 10;
 pub(crate) struct Reassembly {
     len: usize,
     lookahead: usize,
+    /// What that becomes when the pool allows.
+    widest: usize,
     /// Everything before this offset has been asked for.
     requested: usize,
     /// Everything before this offset is in the destination or the stash.
@@ -34,8 +39,13 @@ pub(crate) struct Reassembly {
 }
 
 impl Reassembly {
-    pub fn new(len: usize) -> Self {
-        Self { len, lookahead: NARROW_LOOKAHEAD, ..Self::default() }
+    pub fn new(len: usize, needs_long_lookahead: bool) -> Self {
+        let widest = if needs_long_lookahead {
+            len.clamp(WIDE_LOOKAHEAD, LONG_LOOKAHEAD)
+        } else {
+            WIDE_LOOKAHEAD
+        };
+        Self { len, lookahead: NARROW_LOOKAHEAD, widest, ..Self::default() }
     }
 
     pub fn arrived(&self) -> usize {
@@ -105,10 +115,10 @@ impl Reassembly {
     pub fn next_end(&mut self, scratch: &mut Scratch) -> Option<usize> {
         if self.lookahead == NARROW_LOOKAHEAD
             && self.len > NARROW_LOOKAHEAD
-            && scratch.wide_reassemblies < MAX_WIDE
+            && scratch.wide_lookahead + self.widest <= MAX_WIDE_BYTES
         {
-            scratch.wide_reassemblies += 1;
-            self.lookahead = WIDE_LOOKAHEAD;
+            scratch.wide_lookahead += self.widest;
+            self.lookahead = self.widest;
         }
         let end = self.len.min(self.arrived + self.lookahead);
         let more = end.saturating_sub(self.requested);
@@ -117,6 +127,11 @@ impl Reassembly {
 
     pub fn request(&mut self, end: usize) {
         self.requested = end;
+    }
+
+    /// Notes that what has been asked for and has not arrived never will.
+    pub fn lose_requested(&mut self) {
+        self.must_seek = true;
     }
 
     /// Records `len` bytes that reached the destination by a route other than segments.
@@ -129,8 +144,9 @@ impl Reassembly {
     /// Forgets what has arrived, since its destination has gone. Every reassembly ends with this.
     pub fn restart(&mut self, scratch: &mut Scratch) {
         scratch.give(mem::take(&mut self.stash));
-        scratch.wide_reassemblies -=
-            usize::from(mem::replace(&mut self.lookahead, NARROW_LOOKAHEAD) != NARROW_LOOKAHEAD);
+        if mem::replace(&mut self.lookahead, NARROW_LOOKAHEAD) != NARROW_LOOKAHEAD {
+            scratch.wide_lookahead -= self.widest;
+        }
         self.must_seek |= self.arrived > 0;
         (self.requested, self.arrived) = (0, 0);
     }
@@ -143,12 +159,22 @@ mod tests {
     #[test]
     fn transfers_past_the_pool_ask_for_little_until_one_ends() {
         let scratch = &mut Scratch::default();
-        let mut all: Vec<_> = (0..1000).map(|_| Reassembly::new(1 << 30)).collect();
+        let mut all: Vec<_> = (0..1000).map(|_| Reassembly::new(1 << 30, false)).collect();
         let asked: usize =
             all.iter_mut().filter_map(|reassembly| reassembly.next_end(scratch)).sum();
         assert_eq!(asked, (32 << 20) + (1000 - 64) * (64 << 10));
         all[0].restart(scratch);
         assert_eq!(all[999].next_end(scratch), Some(512 << 10));
         assert_eq!(all[998].next_end(scratch), Some(64 << 10));
+    }
+
+    #[test]
+    fn long_lookahead_never_lets_less_than_a_mebibyte_be_in_flight() {
+        let (scratch, mut reassembly) = (&mut Scratch::default(), Reassembly::new(64 << 20, true));
+        while reassembly.requested() < 64 << 20 {
+            reassembly.next_end(scratch).inspect(|&end| reassembly.request(end));
+            assert!(reassembly.requested() - reassembly.arrived() >= 1 << 20);
+            reassembly.skip(16 << 10);
+        }
     }
 }

@@ -20,14 +20,14 @@ pub(crate) struct Scratch {
     kept: usize,
     /// These keep their lengths, since filling them with zeros again would take as long as a copy.
     backlogs: Vec<Vec<u8>>,
-    /// How many reassemblies have a wide lookahead, and so may each take a long vector.
-    pub(super) wide_reassemblies: usize,
+    /// The sum of the reassemblies' wide lookaheads, for each of which they may take a vector.
+    pub(super) wide_lookahead: usize,
 }
 
 impl Scratch {
     #[cfg(any(test, feature = "test-hooks"))]
     pub fn records(&self) -> usize {
-        self.wide_reassemblies
+        self.wide_lookahead
     }
 
     /// An empty vector with room for `len` bytes.

@@ -1,38 +1,58 @@
-//! Operations that a device does on a peer's memory.
+//! Reaching a peer's memory without frames: by a device, by this CPU, or by a transport that moves pages in place.
 //!
-//! A device that reads freed memory breaks the connection. So each link counts its reads, and a frame that lets the
-//! peer free memory waits for the reads that started before it.
+//! A device that reads freed memory breaks the connection. So each link counts its reads of exposed memory, and a frame
+//! that lets the peer free memory waits for the reads that started before it. A read of a grant may fail, and is not
+//! counted.
 
 use std::ops::Range;
+
+use telpher_memory::{Direction, Page, RemoteMemory};
 
 use super::{Link, Links};
 use crate::peer::PeerId;
 use crate::protocol::table::OpId;
 use crate::protocol::wire::Control;
-use crate::transport::{Offload, Remote, Token};
+use crate::transport::{Offload, Token};
 
-/// What a device's read is for.
+/// What a read or a transfer is for.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum ReadFor {
     /// Part of the rendezvous message that has this id at its sender.
     Message(OpId),
     Access(OpId),
+    /// All of the message of this receive, into its own buffer.
+    Receive(OpId),
+    List(OpId),
+}
+
+/// What a [`Token`] stands for.
+pub(crate) struct Read {
+    pub purpose: ReadFor,
+    pub offset: usize,
+    pub is_counted: bool,
 }
 
 impl ReadFor {
-    /// Offsets leave the top bit free.
-    const ACCESS: u64 = 1 << 63;
+    /// Offsets leave the top three bits free.
+    const SHIFT: u32 = 61;
 
-    pub fn token(self, offset: usize) -> Token {
-        match self {
-            Self::Message(send) => Token([send.to_bits(), offset as u64]),
-            Self::Access(access) => Token([access.to_bits(), offset as u64 | Self::ACCESS]),
-        }
+    fn token(self, offset: usize, is_counted: bool) -> Token {
+        let (kind, id) = match self {
+            Self::Message(id) => (0, id),
+            Self::Access(id) => (1, id),
+            Self::Receive(id) => (2, id),
+            Self::List(id) => (3, id),
+        };
+        Token([id.to_bits(), (kind << 1 | u64::from(is_counted)) << Self::SHIFT | offset as u64])
     }
+}
 
-    pub fn from_token(Token([id, offset]): Token) -> (Self, usize) {
-        let kind = if offset & Self::ACCESS == 0 { Self::Message } else { Self::Access };
-        (kind(OpId::from_bits(id)), (offset & !Self::ACCESS) as usize)
+impl From<Token> for Read {
+    fn from(Token([id, word]): Token) -> Self {
+        let (flags, offset) = (word >> ReadFor::SHIFT, word & ((1 << ReadFor::SHIFT) - 1));
+        let kinds = [ReadFor::Message, ReadFor::Access, ReadFor::Receive, ReadFor::List];
+        let purpose = kinds[flags as usize >> 1](OpId::from_bits(id));
+        Self { purpose, offset: offset as usize, is_counted: flags & 1 != 0 }
     }
 }
 
@@ -53,14 +73,18 @@ impl Links {
         self.with_room(peer, |transport| transport.offload().is_some_and(start))
     }
 
-    /// As [`offload`](Self::offload), for a read, an atomic or a flush. Each of those ends with an event.
+    /// As [`offload`](Self::offload), for a read, an atomic or a flush at `at`. Each of those ends with an event, whose
+    /// token says what it is for and at which offset.
     pub fn offload_read(
         &mut self,
         peer: PeerId,
-        start: impl FnOnce(&mut dyn Offload) -> bool,
+        at: RemoteMemory,
+        (purpose, offset): (ReadFor, usize),
+        start: impl FnOnce(&mut dyn Offload, Token) -> bool,
     ) -> bool {
-        let is_started = self.offload(peer, start);
-        self[peer].reads_started += u64::from(is_started);
+        let is_counted = matches!(at, RemoteMemory::Exposed(_));
+        let is_started = self.offload(peer, |it| start(it, purpose.token(offset, is_counted)));
+        self[peer].reads_started += u64::from(is_started && is_counted);
         is_started
     }
 
@@ -69,16 +93,64 @@ impl Links {
         &mut self,
         peer: PeerId,
         send: OpId,
-        from: Remote,
+        from: RemoteMemory,
         range: Range<usize>,
     ) -> usize {
         let max_body = self[peer].max_body;
         let is_refused = |&offset: &usize| {
-            let (len, token) =
-                (max_body.min(range.end - offset), ReadFor::Message(send).token(offset));
-            !self.offload_read(peer, |device| device.read(peer, from.at(offset), len, token))
+            let (len, purpose) =
+                (max_body.min(range.end - offset), (ReadFor::Message(send), offset));
+            !self.offload_read(peer, from, purpose, |it, token| {
+                it.read(peer, from.at(offset), len, token)
+            })
         };
         range.clone().step_by(max_body).find(is_refused).unwrap_or(range.end)
+    }
+
+    /// Whether `len` bytes from `start` on are worth trying to reach without frames, in whatever way the transport has.
+    pub fn reaches(
+        &mut self,
+        peer: PeerId,
+        start: RemoteMemory,
+        len: usize,
+        direction: Direction,
+    ) -> bool {
+        if !self[peer].has_connected() || self[peer].has_ended() {
+            return false;
+        }
+        let RemoteMemory::Granted(id, offset) = start else { return true };
+        let grants = self.transport_to_submit(self[peer].transport).grants();
+        grants.is_some_and(|it| it.reaches(peer, id, offset.saturating_add(len), direction))
+    }
+
+    /// The same for a [`transfer`](Self::transfer).
+    pub fn can_transfer(
+        &mut self,
+        peer: PeerId,
+        start: RemoteMemory,
+        len: usize,
+        direction: Direction,
+    ) -> bool {
+        self.reaches(peer, start, len, direction)
+            && self.transport(peer).in_place().is_some_and(|it| it.can_transfer(start))
+    }
+
+    /// Has the transport move pages in place. Returns `false` if there is no room.
+    pub fn transfer(
+        &mut self,
+        peer: PeerId,
+        start: RemoteMemory,
+        direction: Direction,
+        pages: &[Page],
+        purpose: ReadFor,
+    ) -> bool {
+        let is_counted = matches!(start, RemoteMemory::Exposed(_));
+        let token = purpose.token(0, is_counted);
+        let is_started = self.with_room(peer, |transport| {
+            transport.in_place().is_some_and(|it| it.transfer(peer, start, direction, pages, token))
+        });
+        self[peer].reads_started += u64::from(is_started && is_counted);
+        is_started
     }
 
     /// Queues a frame that lets the peer free memory, once the reads that are under way have ended.

@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 
 use dlv_list::{Index, VecList};
+use telpher_memory::GrantId;
 
 use super::Undelivered;
 use super::credit::{ReceiveCredit, SendQueue};
@@ -24,12 +25,13 @@ pub(crate) struct Link {
     /// `None` in a job.
     pub(super) address: Option<SocketAddr>,
 
-    /// An index into the endpoint's transports. The next four fields are cached from that transport.
+    /// An index into the endpoint's transports. The next five fields are cached from that transport.
     pub(super) transport: usize,
     pub(super) max_body: usize,
     pub(super) segment_lengths: [usize; 2],
     pub(super) can_poll_peer: bool,
     pub(super) is_buffering: bool,
+    pub needs_long_lookahead: bool,
     /// A bit for each other transport that has reached the peer, and is to be disconnected.
     pub(super) unwanted: u32,
 
@@ -55,6 +57,8 @@ pub(crate) struct Link {
     pub(super) after_reads: VecDeque<(u64, Control)>,
     pub(super) reads_started: u64,
     pub(super) reads_ended: u64,
+    /// The grants that event handlers have revoked, and whether the peer has finished with each.
+    pub(super) revocations: Vec<(GrantId, bool)>,
     /// Operations that wait for room.
     stalled: VecList<OpRef>,
     /// The transport has refused something, and owes an `Event::Room`.

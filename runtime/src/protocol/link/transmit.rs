@@ -54,6 +54,7 @@ impl Links {
         link.segment_lengths = transport.segment_lengths().map(|len| len.min(link.max_body));
         (link.can_poll_peer, link.is_buffering) =
             (transport.can_poll_peer(), transport.is_buffering());
+        link.needs_long_lookahead = transport.needs_long_lookahead();
     }
 
     /// Sends the first frame on a connection that is to carry the link. Returns `false` if there is no room.

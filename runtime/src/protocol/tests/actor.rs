@@ -22,7 +22,7 @@ pub enum ActorOp {
     /// A receive that has been handed its result.
     Received(Status, Vec<u8>),
     ReceiveOwned,
-    Access(AccessDescriptor<'static>, AccessPath, View<'static>, Fitted),
+    Access(AccessDescriptor<'static>, View<'static>, Fitted),
     /// A lock, or a flush.
     Wait,
 }
@@ -186,9 +186,8 @@ impl Actor {
         path: AccessPath,
         from: View<'static>,
     ) -> Self {
-        let op =
-            ActorOp::Access(desc, path, from, Fitted(vec![0; desc.len * desc.opcode.fetches()]));
-        Self::post(core, op, |core, waiter| core.post_access(&desc, 0, waiter))
+        let op = ActorOp::Access(desc, from, Fitted(vec![0; desc.len * desc.opcode.fetches()]));
+        Self::post(core, op, |core, waiter| core.post_access(&desc, path, 0, waiter))
     }
 
     /// Whether it is to be polled now.
@@ -225,9 +224,8 @@ impl Actor {
         Some(match &mut self.op {
             ActorOp::Send(data) => core.step_send(self.id, data)?.map(nothing),
             ActorOp::SendOwned => core.step_owned_send(self.id)?.0.map(nothing),
-            ActorOp::Access(access, path, from, into) => {
-                let AccessProgress::Done(result) =
-                    core.step_access(self.id, access, *path, from, into)
+            ActorOp::Access(access, from, into) => {
+                let AccessProgress::Done(result) = core.step_access(self.id, access, from, into)
                 else {
                     return None;
                 };

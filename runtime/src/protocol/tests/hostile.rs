@@ -107,8 +107,13 @@ pub(crate) fn frames(bytes: &[u8]) {
     let core = &mut cores[victim];
     let other = if victim == 0 { PeerId(2) } else { core.me() };
     let regions = [(bad, true), (bad, false), (other, true)].map(|(peer, is_writable)| {
-        let loan = Loan::new(Owned::new(DATA[..128].to_vec()), is_writable);
-        locked(core, |core| core.expose_region(peer, loan))
+        let bytes = DATA[..128].to_vec();
+        let loan = if is_writable {
+            Loan::for_writing(Owned::new(bytes))
+        } else {
+            Loan::for_reading(bytes)
+        };
+        (locked(core, |core| core.expose_region(peer, loan.span().clone())), loan)
     });
     let mut actors = operations(core, bad);
     while !input.0.is_empty() {
@@ -133,8 +138,11 @@ pub(crate) fn frames(bytes: &[u8]) {
     while network.lock().deliver(bad.index(), victim) {}
     while locked(core, |core| core.has_work() | core.poll(&mut ())) {}
     actors.into_iter().for_each(|actor| actor.cancel(core));
-    let buffers = regions.map(|id| locked(core, |core| core.revoke(id)));
-    assert!(buffers[1..].iter().all(|buffer| buffer.bytes() == &DATA[..128]));
+    let buffers = regions.map(|(id, loan)| {
+        locked(core, |core| core.revoke(id));
+        loan.end::<Vec<u8>>()
+    });
+    assert!(buffers[1..].iter().all(|buffer| buffer[..] == DATA[..128]));
     if victim == 0 {
         assert!(core.check_open(other).is_ok());
         locked(core, |core| core.hang_up(bad));

@@ -8,7 +8,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 
-use telpher_memory::{Arena, Mapping};
+use telpher_memory::{Arena, Direction, GrantId, Mapping, Page, Piece, RemoteMemory, Span};
 
 use super::actor::locked;
 use crate::TransportKind;
@@ -19,8 +19,8 @@ use crate::protocol::{CollectiveTag, ContextId, Core, LISTENER, Session, WindowI
 use crate::transport::directory::{Column, Directory};
 use crate::transport::in_process::InProcess;
 use crate::transport::{
-    Atomic, Connecting, DataPath, Direct, Event, Fill, Handler, Header, Offload, Remote, Token,
-    Transport, Waking,
+    Atomic, Connecting, DataPath, Direct, Event, Fill, Grants, Handler, Header, InPlace, Offload,
+    Remote, Token, Transport, Waking,
 };
 
 /// Marks the key of lent memory. The other bits are its owner's count of withdrawals.
@@ -54,6 +54,10 @@ struct Wire {
     is_cut: bool,
     /// How often the sender has taken back memory that it had lent.
     withdrawals: u32,
+    /// What the receiver has granted to the sender.
+    grants: HashMap<GrantId, Span>,
+    /// The sender's requests on those have failed, and it has yet to be told.
+    owes_failure: bool,
     /// Calls in this direction fail.
     is_blocked: bool,
     /// The sender has called, or has been told of a connection.
@@ -65,12 +69,25 @@ enum Item {
     Call,
     Answer,
     Frame(Header, Vec<u8>),
-    Write(Remote, Vec<u8>),
-    Flush(Remote, Token),
-    Read(Remote, usize, Token, Option<Pages>),
+    Write(RemoteMemory, Vec<u8>),
+    Flush(RemoteMemory, Token),
+    Read(RemoteMemory, usize, Token),
+    /// Only reads of messages are simulated.
+    Transfer(RemoteMemory, Span, Token),
     Atomic(Remote, Atomic, Token),
     OwnAtomic(Remote, Atomic, Token),
     HangUp,
+}
+
+impl Item {
+    fn grant(&self) -> Option<GrantId> {
+        let (Self::Write(at, _) | Self::Flush(at, _) | Self::Read(at, ..) | Self::Transfer(at, ..)) =
+            self
+        else {
+            return None;
+        };
+        if let &RemoteMemory::Granted(id, _) = at { Some(id) } else { None }
+    }
 }
 
 enum Inbound {
@@ -82,7 +99,7 @@ enum Inbound {
 struct Region {
     contents: Contents,
     /// It goes with the pages. Heap memory has none.
-    registration: Option<Weak<bool>>,
+    registration: Option<Weak<()>>,
 }
 
 enum Contents {
@@ -91,16 +108,16 @@ enum Contents {
     Window(Arc<Mapping>),
 }
 
-/// Pages that the simulated transport can expose.
-pub fn pages(len: usize, is_window: bool) -> Pages {
-    Pages {
-        registrations: vec![Box::new(Arc::new(is_window))],
-        block: Arena::new().allocate(len).unwrap(),
-    }
+/// A buffer of the rank's pool, which the simulated transport can expose.
+pub fn pool_buffer(len: usize) -> Piece {
+    let piece = Piece::from(Arena::new().allocate(len).unwrap());
+    piece.span().add_registration(Box::new(Arc::new(())));
+    piece
 }
 
 pub fn window_memory(len: usize) -> (Pages, Exposed) {
-    let pages = pages(Exposed::footprint(len), true);
+    let block = Arena::new().allocate(Exposed::footprint(len)).unwrap();
+    let pages = Pages { registrations: vec![Box::new(Arc::new(()))], block };
     let memory = Exposed::new(pages.block.mapping().clone(), len);
     (pages, memory)
 }
@@ -233,6 +250,7 @@ impl State {
     }
 
     fn cut(&mut self, from: usize, to: usize) {
+        self.wires[to][from].grants.clear();
         let wire = &mut self.wires[from][to];
         if !std::mem::replace(&mut wire.is_cut, true)
             && (wire.is_connected || wire.is_calling || from == to)
@@ -261,8 +279,34 @@ impl State {
         }
     }
 
+    /// Loses all that `from` has under way on the grants of `to`, as a refusal or a restart does.
+    pub fn fail_grants(&mut self, from: usize, to: usize) {
+        let (wire, peer) = (&mut self.wires[from][to], PeerId(to as u32));
+        let (lost, kept): (Vec<_>, Vec<_>) =
+            wire.items.drain(..).partition(|item| item.grant().is_some());
+        wire.items = kept.into();
+        if lost.is_empty() {
+            return;
+        }
+        wire.owes_failure = true;
+        let transfers = lost.into_iter().filter_map(|item| match item {
+            Item::Transfer(.., token) => {
+                Some(Event::Transferred { peer, token, is_complete: false })
+            }
+            _ => None,
+        });
+        let events = transfers.chain([Event::GrantsFailed(peer), Event::Room(peer)]);
+        self.inboxes[from].extend(events.map(Inbound::Other));
+    }
+
     /// Moves one item from `from` to `to`. Returns whether there was one.
     pub fn deliver(&mut self, from: usize, to: usize) -> bool {
+        let wire = &self.wires[from][to];
+        if wire.items.front().and_then(Item::grant).is_some_and(|id| !wire.grants.contains_key(&id))
+        {
+            self.fail_grants(from, to);
+            return true;
+        }
         let Some(item) = self.wires[from][to].items.pop_front() else { return false };
         let (origin, peer) = (PeerId(from as u32), PeerId(to as u32));
         let is_up = !self.wires[to][from].is_cut && !self.wires[from][to].is_cut;
@@ -276,11 +320,11 @@ impl State {
                 let lost = Event::Lost { peer: origin, cause: "it hung up".to_owned() };
                 self.inboxes[to].push_back(Inbound::Other(lost));
             }
-            Item::Read(at, len, token, Some(mut pages)) => {
+            Item::Transfer(at, into, token) => {
                 if is_up {
-                    pages.block.bytes_mut()[..len].copy_from_slice(&self.read(at, len));
+                    into.write(0, &self.fetch((from, to), at, into.len()));
                 }
-                let event = Event::ReadInto { peer, token, pages, complete: is_up };
+                let event = Event::Transferred { peer, token, is_complete: is_up };
                 self.inboxes[from].push_back(Inbound::Other(event));
             }
             Item::OwnAtomic(at, atomic, token) => {
@@ -292,16 +336,19 @@ impl State {
                 let old = self.count(at, atomic).to_ne_bytes();
                 self.inboxes[from].push_back(Inbound::Read(peer, token, old.into()));
             }
-            Item::Read(at, len, token, None) => {
-                let bytes = self.read(at, len);
+            Item::Read(at, len, token) => {
+                let bytes = self.fetch((from, to), at, len);
                 self.inboxes[from].push_back(Inbound::Read(peer, token, bytes));
             }
-            Item::Write(at, bytes) => match self.contents(at) {
+            Item::Write(RemoteMemory::Granted(id, at), bytes) => {
+                self.wires[from][to].grants[&id].write(at, &bytes)
+            }
+            Item::Write(RemoteMemory::Exposed(at), bytes) => match self.contents(at) {
                 Contents::Window(memory) => memory.write(at.address as usize, &bytes),
                 Contents::Snapshot(_) => panic!("a write to an offered buffer"),
             },
             Item::Flush(probe, token) => {
-                self.read(probe, 1);
+                self.fetch((from, to), probe, 1);
                 self.inboxes[from].push_back(Inbound::Other(Event::Flushed { peer, token }));
             }
         }
@@ -315,6 +362,20 @@ impl State {
         let region = &self.regions[at.key as usize];
         assert!(region.registration.as_ref().is_none_or(|r| r.strong_count() > 0), "freed memory");
         &region.contents
+    }
+
+    fn fetch(&self, (reader, owner): (usize, usize), at: RemoteMemory, len: usize) -> Vec<u8> {
+        match at {
+            RemoteMemory::Exposed(at) => self.read(at, len),
+            RemoteMemory::Granted(id, at) => {
+                filled(len, &mut |into| self.wires[reader][owner].grants[&id].read(at, into))
+            }
+        }
+    }
+
+    /// The grants that have not been revoked.
+    pub fn grants(&self) -> usize {
+        self.wires.iter().flatten().map(|wire| wire.grants.len()).sum()
     }
 
     fn read(&self, at: Remote, len: usize) -> Vec<u8> {
@@ -340,7 +401,7 @@ impl State {
         old
     }
 
-    fn add_region(&mut self, contents: Contents, registration: Option<Weak<bool>>) -> Remote {
+    fn add_region(&mut self, contents: Contents, registration: Option<Weak<()>>) -> Remote {
         self.regions.push(Region { contents, registration });
         Remote { address: 0, key: self.regions.len() as u32 - 1 }
     }
@@ -355,6 +416,18 @@ struct Port {
 }
 
 impl Port {
+    fn expose_as(
+        &self,
+        registration: &Arc<()>,
+        contents: impl FnOnce() -> Contents,
+    ) -> Option<Remote> {
+        let mut exposed = self.exposed.lock().unwrap();
+        let remote = exposed.entry(Arc::as_ptr(registration).addr()).or_insert_with(|| {
+            self.network.lock().add_region(contents(), Some(Arc::downgrade(registration)))
+        });
+        (self.capability != Capability::Frames).then_some(*remote)
+    }
+
     fn push(&mut self, peer: PeerId, item: impl FnOnce() -> Item) -> bool {
         let state = &mut *self.network.lock();
         let wire = &mut state.wires[self.me][peer.index()];
@@ -394,7 +467,12 @@ impl DataPath for Port {
                 Inbound::Read(peer, token, bytes) => {
                     handler(Event::Read { peer, token, bytes: &bytes })
                 }
-                Inbound::Other(event) => handler(event),
+                Inbound::Other(event) => {
+                    if let Event::GrantsFailed(peer) = event {
+                        self.network.lock().wires[self.me][peer.index()].owes_failure = false;
+                    }
+                    handler(event)
+                }
             };
             if flow.is_break() {
                 return true;
@@ -403,16 +481,21 @@ impl DataPath for Port {
     }
 
     fn expose(&self, _: PeerId, pages: &Pages) -> Option<Remote> {
-        let registration: &Arc<bool> = pages.registrations[0].downcast_ref()?;
-        let mut exposed = self.exposed.lock().unwrap();
-        let remote = exposed.entry(Arc::as_ptr(registration).addr()).or_insert_with(|| {
-            let contents = match **registration {
-                true => Contents::Window(pages.block.mapping().clone()),
-                false => Contents::Snapshot(pages.block.bytes().to_vec()),
-            };
-            self.network.lock().add_region(contents, Some(Arc::downgrade(registration)))
-        });
-        (self.capability != Capability::Frames).then_some(*remote)
+        self.expose_as(pages.registration()?, || Contents::Window(pages.block.mapping().clone()))
+    }
+
+    fn expose_buffer(&self, _: PeerId, buffer: &Span) -> Option<Remote> {
+        let snapshot =
+            || Contents::Snapshot(filled(buffer.len(), &mut |into| buffer.read(0, into)));
+        self.expose_as(&buffer.registration(|_| true)?, snapshot)
+    }
+
+    fn in_place(&mut self) -> Option<&mut dyn InPlace> {
+        (self.capability == Capability::Offload).then_some(self)
+    }
+
+    fn grants(&mut self) -> Option<&mut dyn Grants> {
+        (self.capability != Capability::Frames).then_some(self)
     }
 
     fn expose_heap(&self, _: PeerId, bytes: &[u8]) -> Option<Remote> {
@@ -470,19 +553,25 @@ impl Waking for Port {
 }
 
 impl Direct for Port {
-    fn copy(&mut self, peer: PeerId, from: Remote, into: &mut [u8]) -> io::Result<()> {
+    fn copy(&mut self, peer: PeerId, at: RemoteMemory, into: &mut [u8]) -> io::Result<()> {
         let mut state = self.network.lock();
         let Wire { is_cut, withdrawals, .. } = state.wires[peer.index()][self.me];
-        if state.copies_left == 0 || is_cut || from.key >= LENT && from.key != LENT | withdrawals {
+        let is_gone = match at {
+            RemoteMemory::Exposed(from) => from.key >= LENT && from.key != LENT | withdrawals,
+            RemoteMemory::Granted(id, _) => {
+                !state.wires[self.me][peer.index()].grants.contains_key(&id)
+            }
+        };
+        if state.copies_left == 0 || is_cut || is_gone {
             // A copy that fails may have got anywhere.
             into.fill(0xee);
             return Err(io::ErrorKind::PermissionDenied.into());
         }
         state.copies_left -= 1;
-        if from.key >= LENT {
+        if let RemoteMemory::Exposed(from @ Remote { key: LENT.., .. }) = at {
             return Address::starting_at(from.address as usize).read(0, into);
         }
-        into.copy_from_slice(&state.read(from, into.len()));
+        into.copy_from_slice(&state.fetch((self.me, peer.index()), at, into.len()));
         Ok(())
     }
 
@@ -496,16 +585,16 @@ impl Direct for Port {
 }
 
 impl Offload for Port {
-    fn write(&mut self, peer: PeerId, to: Remote, len: usize, fill: Fill<'_>) -> bool {
+    fn write(&mut self, peer: PeerId, to: RemoteMemory, len: usize, fill: Fill<'_>) -> bool {
         self.push(peer, || Item::Write(to, filled(len, fill)))
     }
 
-    fn flush(&mut self, peer: PeerId, probe: Remote, token: Token) -> bool {
+    fn flush(&mut self, peer: PeerId, probe: RemoteMemory, token: Token) -> bool {
         self.push(peer, || Item::Flush(probe, token))
     }
 
-    fn read(&mut self, peer: PeerId, from: Remote, len: usize, token: Token) -> bool {
-        self.push(peer, || Item::Read(from, len, token, None))
+    fn read(&mut self, peer: PeerId, from: RemoteMemory, len: usize, token: Token) -> bool {
+        self.push(peer, || Item::Read(from, len, token))
     }
 
     fn has_atomics(&self) -> bool {
@@ -520,17 +609,35 @@ impl Offload for Port {
         let wire = &mut self.network.lock().wires[self.me][self.me];
         wire.items.push_back(Item::OwnAtomic(at, atomic, token));
     }
+}
 
-    fn read_into(
+impl InPlace for Port {
+    fn transfer(
         &mut self,
         peer: PeerId,
-        from: Remote,
-        len: usize,
-        pages: Pages,
+        start: RemoteMemory,
+        _: Direction,
+        pages: &[Page],
         token: Token,
-    ) -> Result<(), Pages> {
-        let mut pages = Some(pages);
-        self.push(peer, || Item::Read(from, len, token, pages.take()));
-        pages.map_or(Ok(()), Err)
+    ) -> bool {
+        let [Page { offset: 0, local }] = pages else { panic!("a message is one page") };
+        self.push(peer, || Item::Transfer(start, local.clone(), token))
+    }
+}
+
+impl Grants for Port {
+    fn grant(&mut self, peer: PeerId, id: GrantId, memory: &Span) -> bool {
+        self.network.lock().wires[peer.index()][self.me].grants.insert(id, memory.clone());
+        true
+    }
+
+    fn revoke(&mut self, peer: PeerId, id: GrantId, _: bool) {
+        self.network.lock().wires[peer.index()][self.me].grants.remove(&id);
+    }
+
+    fn reaches(&mut self, peer: PeerId, id: GrantId, _: usize, direction: Direction) -> bool {
+        let wire = &self.network.lock().wires[self.me][peer.index()];
+        let is_possible = direction == Direction::Read || self.capability == Capability::Offload;
+        is_possible && !wire.owes_failure && wire.grants.contains_key(&id)
     }
 }

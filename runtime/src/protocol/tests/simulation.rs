@@ -8,15 +8,16 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use telpher_datatype::View;
+use telpher_memory::{Piece, RemoteMemory};
 
 use super::actor::{
     Actor, Outcome, descriptor, drive, locked, pattern, send_buffered, wait_out_periods,
 };
 use super::for_each_seed;
-use super::network::{Capability, Network, expose, pages};
+use super::network::{Capability, Network, expose, pool_buffer};
 use crate::Error;
 use crate::config::Settings;
-use crate::memory::{Buffer, Location, Opcode, Owned};
+use crate::memory::{Buffer, Loan, Location, Opcode, Owned};
 use crate::peer::PeerId;
 use crate::protocol::cx::WIDE_LOOKAHEAD;
 use crate::protocol::{
@@ -62,6 +63,8 @@ struct Simulation {
     network: Network,
     cores: Vec<Core>,
     windows: Vec<(WindowId, Option<Remote>)>,
+    /// With their owners. Each holds what a window does.
+    regions: Vec<(usize, WindowId, Loan)>,
     actors: Vec<(usize, Purpose, Actor)>,
     messages: Vec<Message>,
     receives_posted: usize,
@@ -108,6 +111,7 @@ impl Simulation {
             network,
             cores,
             windows,
+            regions: Vec::new(),
             actors,
             messages,
             receives_posted: 0,
@@ -125,7 +129,10 @@ impl Simulation {
         if self.random.bool() {
             return Owned::new(bytes.to_vec());
         }
-        let mut buffer = Buffer::new(pages(bytes.len(), false), bytes.len());
+        let is_pooled = self.random.bool();
+        let piece =
+            if is_pooled { pool_buffer(bytes.len()) } else { Piece::shared(bytes.len()).unwrap() };
+        let mut buffer = Buffer::new(piece, bytes.len());
         buffer.copy_from_slice(bytes);
         Owned::new(buffer)
     }
@@ -155,7 +162,7 @@ impl Simulation {
     fn start_receive(&mut self, rank: usize, source: Option<usize>) {
         let buffer = match self.random.u8(0..4) {
             0 => Some(Owned::new(vec![0u8; LONGEST])),
-            1 => Some(Owned::new(Buffer::<u8>::new(pages(LONGEST, false), LONGEST))),
+            1 => Some(Owned::new(Buffer::<u8>::new(pool_buffer(LONGEST), LONGEST))),
             _ => None,
         };
         let actor = Actor::receive(&mut self.cores[rank], source, buffer);
@@ -165,7 +172,18 @@ impl Simulation {
 
     fn start_access(&mut self, rank: usize, owner: usize) {
         let len = self.random_len().max(1);
-        let (at, (window, remote)) = (self.random.usize(0..=LONGEST - len), self.windows[owner]);
+        let (at, (mut window, remote)) =
+            (self.random.usize(0..=LONGEST - len), self.windows[owner]);
+        let mut path =
+            remote.map_or(AccessPath::Requests, |start| AccessPath::Device(start.into()));
+        if self.random.bool() {
+            let loan = Loan::for_writing(Owned::new(NOISE[..at + len].to_vec()));
+            let expose =
+                |core: &mut Core| core.expose_region(PeerId(rank as u32), loan.span().clone());
+            window = locked(&mut self.cores[owner], expose);
+            path = AccessPath::Device(RemoteMemory::Granted(window.into(), 0));
+            self.regions.push((owner, window, loan));
+        }
         let (opcode, location) =
             ([Opcode::Put, Opcode::Get][self.random.usize(0..2)], Location { at, layout: None });
         let access = AccessDescriptor {
@@ -176,7 +194,6 @@ impl Simulation {
             len,
             element_size: 1,
         };
-        let path = remote.map_or(AccessPath::Requests, AccessPath::Device);
         let actor = Actor::access(&mut self.cores[rank], access, path, NOISE[at..][..len].into());
         self.actors.push((rank, Purpose::Access { owner, at }, actor));
     }
@@ -217,6 +234,7 @@ impl Simulation {
         let (rank, other) = (self.random.usize(0..RANKS), self.random.usize(0..RANKS));
         let index = self.random.usize(0..self.actors.len().max(1));
         match self.random.u8(0..40) {
+            0 if other == 0 => self.network.lock().fail_grants(rank, index % RANKS),
             0..20 => _ = self.network.lock().deliver(rank, other),
             20..26 => _ = drive(&mut self.cores[rank]),
             26 if other == 0 => locked(&mut self.cores[rank], Core::on_period),
@@ -305,6 +323,11 @@ impl Simulation {
         self.receive_the_rest();
         self.cancel_the_receives();
         self.check_messages();
+        for (owner, id, _) in take(&mut self.regions) {
+            locked(&mut self.cores[owner], |core| core.revoke(id));
+        }
+        self.settle();
+        assert_eq!(self.network.lock().grants(), 0);
         self.check_everything_is_back();
     }
 

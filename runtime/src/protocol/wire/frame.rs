@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use telpher_auth::codec;
 use telpher_datatype::Signature;
+use telpher_memory::{GrantId, RemoteMemory};
 
 use super::{
     AbortCause, ContextId, ContextRange, Credit, Lane, LayoutSlot, MatchHeader, PacketSummary,
@@ -129,12 +130,46 @@ impl WindowId {
     pub const NONE: Self = Self(u64::MAX);
 }
 
+impl From<WindowId> for GrantId {
+    /// A region's grant has the region's id.
+    fn from(id: WindowId) -> Self {
+        Self(id.0)
+    }
+}
+
 /// Where a receiver may read a message straight from its sender's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct RemoteBuffer {
-    pub at: Remote,
-    /// It is ordinary memory, which the kernel may refuse to let the receiver read.
-    pub is_heap: bool,
+pub(crate) enum RemoteBuffer {
+    /// In a rank's pool.
+    Pool(Remote),
+    /// In ordinary memory, which the kernel may refuse to let the receiver read.
+    Heap(Remote),
+    Granted(GrantId),
+}
+
+impl RemoteBuffer {
+    pub fn start(self) -> RemoteMemory {
+        match self {
+            Self::Pool(at) | Self::Heap(at) => at.into(),
+            Self::Granted(id) => RemoteMemory::Granted(id, 0),
+        }
+    }
+
+    #[inline]
+    fn encode(self) -> [u64; 2] {
+        match self {
+            Self::Pool(at) => [at.address, at.key.into()],
+            Self::Heap(at) => [at.address, 1 << 32 | u64::from(at.key)],
+            Self::Granted(id) => [id.0, 2 << 32],
+        }
+    }
+
+    #[inline]
+    fn decode([address, key]: [u64; 2]) -> Checked<Self> {
+        let at = Remote { address, key: key as u32 };
+        let kinds = [Self::Pool(at), Self::Heap(at), Self::Granted(GrantId(address))];
+        kinds.get((key >> 32) as usize).copied().ok_or(MALFORMED)
+    }
 }
 
 /// How a peer has broken the protocol. It ends the link.
@@ -181,10 +216,7 @@ impl Frame {
                 let word = u64::from_le_bytes;
                 let buffer = match *buffer {
                     [] => None,
-                    [address, key] => Some(RemoteBuffer {
-                        at: Remote { address: word(address), key: word(key) as u32 },
-                        is_heap: word(key) >> 32 != 0,
-                    }),
+                    [address, key] => Some(RemoteBuffer::decode([address, key].map(word))?),
                     _ => return Err(MALFORMED),
                 };
                 let (header, send) = (MatchHeader::decode(header), OpId::from_bits(word(*send)));
@@ -205,9 +237,7 @@ impl Control {
     pub fn encode<'a>(&self, buffer: &'a mut [u8; MAX_CONTROL]) -> (Header, &'a [u8]) {
         match *self {
             Self::Rts { header, send, len, buffer: remote } => {
-                let (address, key) = remote.map_or((0, 0), |RemoteBuffer { at, is_heap }| {
-                    (at.address, u64::from(is_heap) << 32 | u64::from(at.key))
-                });
+                let [address, key] = remote.map_or([0; 2], RemoteBuffer::encode);
                 let words = [send.to_bits(), len as u64, address, key].map(u64::to_le_bytes);
                 buffer[..size_of_val(&words)].copy_from_slice(words.as_flattened());
                 (header.encode(RTS), &buffer[..if remote.is_some() { 32 } else { 16 }])
@@ -386,13 +416,13 @@ mod tests {
     #[test]
     fn rendezvous_frames_survive_with_and_without_their_options() {
         let (header, len) = (widest_header(), isize::MAX as usize);
-        let buffer = RemoteBuffer { at: Remote { address: 5, key: 6 }, is_heap: true };
-        let rts =
-            [None, Some(buffer)].map(|buffer| Control::Rts { header, send: SEND, len, buffer });
+        let at = Remote { address: 5, key: 6 };
+        let buffers =
+            [RemoteBuffer::Pool(at), RemoteBuffer::Heap(at), RemoteBuffer::Granted(GrantId(!0))];
+        let buffers = buffers.map(Some).into_iter().chain([None]);
+        let rts = buffers.map(|buffer| Control::Rts { header, send: SEND, len, buffer });
         let cts = [None, Some(7)].map(|resume| Control::Cts { send: SEND, resume, end: len });
-        for frame in
-            rts.into_iter().chain(cts).chain([Control::Fin { send: SEND }]).map(Frame::Control)
-        {
+        for frame in rts.chain(cts).chain([Control::Fin { send: SEND }]).map(Frame::Control) {
             assert_eq!(round_trip(frame), Ok(frame));
         }
     }
@@ -404,12 +434,7 @@ mod tests {
         let party = (PeerId(u32::MAX), CollectiveTag { len: u64::MAX, ..header.collective_tag() });
         let cause = AbortCause::Disagreed([party; 2]);
         for control in [
-            Control::Rts {
-                header,
-                send: SEND,
-                len,
-                buffer: Some(RemoteBuffer { at, is_heap: true }),
-            },
+            Control::Rts { header, send: SEND, len, buffer: Some(RemoteBuffer::Heap(at)) },
             Control::Abort { context: header.context, tag: u64::MAX, cause },
         ] {
             let frame = Frame::decode(Control::HEADER, encode(&control, &mut [0; _]));

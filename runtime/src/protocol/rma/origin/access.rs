@@ -3,9 +3,11 @@
 use std::ops::Range;
 
 use dlv_list::Index;
+use telpher_memory::RemoteMemory;
 
 use super::Origin;
 use super::requests::{Place, Request, Requester};
+use crate::memory::Location;
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Reassembly, Recipient, Waiter};
 use crate::protocol::data::{Destination, Source};
@@ -13,15 +15,16 @@ use crate::protocol::link::ReadFor;
 use crate::protocol::report::Pending;
 use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::wire::{AccessDescriptor, Command, SinglePiece, WindowId, encode};
-use crate::transport::{Atomic, Fill, Remote};
+use crate::transport::{Atomic, Fill, Offload, Remote};
 use crate::{Error, Result};
 
 /// How an access travels.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum AccessPath {
     Requests,
-    /// As the device's writes or reads, one or more for each contiguous run, to a part that starts here.
-    Device(Remote),
+    /// As the device's writes or reads, one or more for each contiguous run, to a part that starts here. Where the
+    /// transport has no device, this CPU may read a grant. An access to a grant that fails starts again as requests.
+    Device(RemoteMemory),
     /// The target's device does this. If the part's start is given, this rank's device asks it directly.
     Atomic(Atomic, Option<Remote>),
 }
@@ -36,23 +39,26 @@ pub(crate) enum AccessProgress {
 }
 
 pub(super) struct Access {
-    peer: PeerId,
-    waiter: Waiter,
-    error: Option<Error>,
+    pub peer: PeerId,
+    pub waiter: Waiter,
+    pub path: AccessPath,
+    /// What it has given the device for a grant is lost.
+    pub has_lost_grant: bool,
+    pub error: Option<Error>,
     /// Its place among the operations that wait for room on the link.
     stalled_at: Option<Index<OpRef>>,
     /// The place of its request that waits in the queue. The next is not made until that has left.
     queued_at: Place,
     /// The bytes of the window that it has issued pieces for.
-    issued: usize,
+    pub issued: usize,
     /// The responses, device flushes or lock grants that have yet to come.
-    awaited: usize,
+    pub awaited: usize,
     /// The device has been given writes, and no flush since.
-    needs_flush: bool,
+    pub needs_flush: bool,
     /// It writes through the device. If it is cancelled, nobody waits for those writes, so a fence must flush them.
     is_offloaded_write: bool,
     /// For an access that fetches.
-    reassembly: Option<Reassembly>,
+    pub reassembly: Option<Reassembly>,
 }
 
 impl Origin {
@@ -61,14 +67,16 @@ impl Origin {
         &mut self,
         cx: &Cx,
         desc: &AccessDescriptor<'_>,
+        path: AccessPath,
         done: usize,
         waiter: Waiter,
     ) -> OpId {
         let id = self.post_wait(cx, desc.peer, waiter, 0);
-        let mut reassembly = (desc.opcode.fetches() > 0).then(|| Reassembly::new(desc.len));
+        let mut reassembly = (desc.opcode.fetches() > 0)
+            .then(|| Reassembly::new(desc.len, cx.links[desc.peer].needs_long_lookahead));
         reassembly.iter_mut().for_each(|reassembly| reassembly.skip(done));
         let access = &mut self.accesses[id];
-        (access.issued, access.reassembly) = (done, reassembly);
+        (access.path, access.issued, access.reassembly) = (path, done, reassembly);
         id
     }
 
@@ -77,6 +85,8 @@ impl Origin {
         self.accesses.insert(Access {
             peer,
             waiter,
+            path: AccessPath::Requests,
+            has_lost_grant: false,
             error: cx.links.check_open(peer).err(),
             stalled_at: None,
             queued_at: None,
@@ -133,17 +143,23 @@ impl Origin {
         has_result.then(|| self.remove(cx, id).filter(|_| !is_done).map_or(Ok(()), Err))
     }
 
-    /// Lets an access go on. Every call must be given the same `desc` and `path`.
+    /// Lets an access go on. Every call must be given the same `desc`.
     pub fn step_access(
         &mut self,
         cx: &mut Cx,
         id: OpId,
         desc: &AccessDescriptor<'_>,
-        path: AccessPath,
         from: &impl Source,
         into: &mut dyn Destination,
     ) -> AccessProgress {
-        let is_offloaded = matches!(path, AccessPath::Device(_) | AccessPath::Atomic(_, Some(_)));
+        if !self.try_grant(cx, id, desc, into) {
+            return AccessProgress::Issuing;
+        }
+        let path = self.accesses[id].path;
+        let is_offloaded = matches!(
+            path,
+            AccessPath::Device(RemoteMemory::Exposed(_)) | AccessPath::Atomic(_, Some(_))
+        );
         self.accesses[id].is_offloaded_write = is_offloaded && desc.opcode.writes();
         if let Some(reassembly) = &mut self.accesses[id].reassembly {
             cx.budget.spend_bytes(reassembly.deliver(into, &mut cx.scratch));
@@ -192,9 +208,9 @@ impl Origin {
         }
         let access = &mut self.accesses[id];
         if let (AccessPath::Device(start), true) = (path, access.needs_flush) {
-            let token = ReadFor::Access(id).token(0);
+            let flush = |device: &mut dyn Offload, token| device.flush(desc.peer, start, token);
             access.needs_flush =
-                !cx.links.offload_read(desc.peer, |device| device.flush(desc.peer, start, token));
+                !cx.links.offload_read(desc.peer, start, (ReadFor::Access(id), 0), flush);
             access.awaited += usize::from(!access.needs_flush);
         }
         !access.needs_flush
@@ -241,10 +257,12 @@ impl Origin {
         start: Option<Remote>,
     ) -> usize {
         let Issuing { id, desc, .. } = *op;
-        let (peer, at, token) = (desc.peer, desc.location.at, ReadFor::Access(id).token(0));
+        let (peer, at, purpose) = (desc.peer, desc.location.at, (ReadFor::Access(id), 0));
         if let Some(start) = start {
             let word = start.at(at);
-            let is_started = cx.links.offload_read(peer, |it| it.atomic(peer, word, atomic, token));
+            let is_started = cx.links.offload_read(peer, word.into(), purpose, |it, token| {
+                it.atomic(peer, word, atomic, token)
+            });
             return if is_started { desc.len } else { 0 };
         }
         let buffer = &mut [0; _];
@@ -345,7 +363,11 @@ impl Origin {
 
     pub fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {
         let ids = self.accesses.select(|access| access.awaited > 0 || access.stalled_at.is_some());
-        ids.into_iter().map(|id| (OpRef::Access(id), Pending::Access(self.accesses[id].peer)))
+        let lists = self.lists.select(|list| list.waiter.is_some()).into_iter();
+        let lists = lists.map(|id| (OpRef::List(id), Pending::Access(self.lists[id].peer)));
+        ids.into_iter()
+            .map(|id| (OpRef::Access(id), Pending::Access(self.accesses[id].peer)))
+            .chain(lists)
     }
 }
 
@@ -365,13 +387,13 @@ impl<S: Source> Issuing<'_, S> {
 
     /// Has the device write or read the contiguous runs at the start of `range`, in the part that begins at `start`.
     /// Returns how many bytes there was room for.
-    fn offload_runs(&self, cx: &mut Cx, start: Remote, range: Range<usize>) -> usize {
+    fn offload_runs(&self, cx: &mut Cx, start: RemoteMemory, range: Range<usize>) -> usize {
         let Self { id, desc: &AccessDescriptor { peer, location, opcode, .. }, from } = *self;
         let limit = range.start + cx.links[peer].max_body();
         let range = range.start..range.end.min(limit);
         let (mut offset, mut has_room) = (range.start, true);
-        let mut offload = |at: usize, len: usize| {
-            let (at, token) = (start.at(at), ReadFor::Access(id).token(offset));
+        let offload = |at: usize, len: usize| {
+            let (at, purpose) = (start.at(at), (ReadFor::Access(id), offset));
             // A run that the limit may have cut is left for the next call, so that it goes as one work request.
             has_room = has_room
                 && (offset == range.start || offset + len < limit)
@@ -379,19 +401,32 @@ impl<S: Source> Issuing<'_, S> {
                     true => cx.links.offload(peer, |it| {
                         it.write(peer, at, len, &mut |out| from.pack(offset, out))
                     }),
-                    false => cx.links.offload_read(peer, |it| it.read(peer, at, len, token)),
+                    false => cx
+                        .links
+                        .offload_read(peer, at, purpose, |it, token| it.read(peer, at, len, token)),
                 };
             offset += if has_room { len } else { 0 };
             if has_room && opcode.writes() {
                 cx.budget.spend_frame(len);
             }
         };
-        match location.layout {
-            None => offload(location.at + range.start, range.len()),
-            Some(layout) => layout.runs().for_each_in(range.clone(), |at, len| {
-                offload(location.at.wrapping_add_signed(at), len);
-            }),
-        }
+        for_each_run(location, range.clone(), offload);
         offset - range.start
+    }
+}
+
+/// Calls `each` with the offset in the part, and the length, of every contiguous run of a `range` of the packed bytes.
+pub(super) fn for_each_run(
+    location: Location<'_>,
+    range: Range<usize>,
+    mut each: impl FnMut(usize, usize),
+) {
+    match location.layout {
+        None => each(location.at + range.start, range.len()),
+        Some(layout) => {
+            layout
+                .runs()
+                .for_each_in(range, |at, len| each(location.at.wrapping_add_signed(at), len));
+        }
     }
 }

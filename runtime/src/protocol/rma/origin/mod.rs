@@ -2,6 +2,8 @@
 
 mod access;
 mod batch;
+mod granted;
+mod in_place;
 mod requests;
 #[cfg(test)]
 mod tests;
@@ -16,6 +18,7 @@ use self::access::Access;
 pub(crate) use self::access::{AccessPath, AccessProgress};
 pub(crate) use self::batch::BatchPause;
 use self::batch::TargetBatch;
+use self::in_place::PageList;
 use self::requests::{RequestStreams, Requester};
 use crate::Error;
 use crate::memory::Exposed;
@@ -28,6 +31,7 @@ use crate::transport::Remote;
 #[derive(Default)]
 pub(crate) struct Origin {
     accesses: Table<Access>,
+    lists: Table<PageList>,
     requests: RequestStreams,
     targets: PeerMap<TargetState>,
     batches: Table<TargetBatch>,
@@ -61,13 +65,15 @@ pub(crate) enum PartPath {
     /// The flag is cleared when the target closes or is lost, or this rank closes.
     Mapped(Exposed, Arc<AtomicBool>),
     Device(Remote),
+    /// It is a region. Puts and gets go through its grant where they can, and everything else by requests.
+    Granted,
     Requests,
 }
 
 impl Origin {
     pub fn new(first_serial: u32) -> Self {
         let (accesses, batches) = (Table::new(first_serial), Table::new(first_serial));
-        Self { accesses, batches, ..Self::default() }
+        Self { accesses, lists: Table::new(first_serial), batches, ..Self::default() }
     }
 
     /// Chooses how to reach a part of `len` bytes, which its target has exposed at `remote` if at all.
@@ -207,6 +213,7 @@ impl Origin {
             }
         }
         self.fail_accesses(cx, peer, error);
+        self.wake_lists(cx, peer);
         self.fail_batches(cx, peer, error);
     }
 
@@ -247,6 +254,11 @@ impl Origin {
     #[cfg(any(test, feature = "test-hooks"))]
     pub fn records(&self) -> usize {
         let counted: usize = self.targets.values().map(|it| it.batched + it.unapplied).sum();
-        self.accesses.len() + self.batches.len() + self.requests.records() + self.batched + counted
+        self.accesses.len()
+            + self.lists.len()
+            + self.batches.len()
+            + self.requests.records()
+            + self.batched
+            + counted
     }
 }

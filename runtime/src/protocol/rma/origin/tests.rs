@@ -14,10 +14,10 @@ fn access(opcode: Opcode, at: usize) -> AccessDescriptor<'static> {
 fn responses_go_to_the_requests_in_order_and_an_extra_one_is_a_violation() {
     let (origin, cx) = (&mut Origin::new(0), &mut Fixture::new(&Settings::default()));
     let (get, waiter, into) = (access(Opcode::Get, 0), cx.waiter(), &mut Fitted(vec![0; 2]));
-    let mut step = |origin: &mut Origin, cx: &mut Cx, id| {
-        origin.step_access(cx, id, &get, AccessPath::Requests, &&[][..], into)
-    };
-    let [dropped, kept] = [(); 2].map(|()| origin.post_access(cx, &get, 0, waiter));
+    let mut step =
+        |origin: &mut Origin, cx: &mut Cx, id| origin.step_access(cx, id, &get, &&[][..], into);
+    let [dropped, kept] =
+        [(); 2].map(|()| origin.post_access(cx, &get, AccessPath::Requests, 0, waiter));
     assert!(
         [dropped, kept].iter().all(|&id| matches!(step(origin, cx, id), AccessProgress::Issued))
     );

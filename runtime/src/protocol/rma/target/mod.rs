@@ -4,9 +4,10 @@
 //! while the window is being made may never learn that name. So making a window ends with a barrier, and a part goes
 //! through three [phases](PartPhase).
 //!
-//! A region is a part that one peer may use, and that only requests reach, on every transport. Requests are applied
-//! under the endpoint's lock, so no access can land once the region has been removed. A request for a region that is
-//! not there, or for more than was exposed, is *rejected*: its access fails, and the link goes on.
+//! A region is a part that one peer may use. Requests reach it on every transport, and are applied under the endpoint's
+//! lock. The transport is given a grant of it too, which is revoked with it. So no access can land once the region has
+//! been removed. A request for a region that is not there, or for more than was exposed, is *rejected*: its access fails,
+//! and the link goes on.
 
 mod locks;
 mod requests;
@@ -14,11 +15,12 @@ mod requests;
 mod tests;
 
 use foldhash::{HashMap, HashSet};
+use telpher_memory::Span;
 
 use self::locks::LockQueue;
 use self::requests::Incoming;
 pub(crate) use self::requests::IncomingRequest;
-use crate::memory::{Exposed, Loan, Owned, Pages};
+use crate::memory::{Exposed, Pages};
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Garbage};
 use crate::protocol::group::Group;
@@ -35,6 +37,8 @@ pub(crate) struct RmaTarget {
     awaiting_lock: Vec<PeerId>,
     /// The parts that have been freed, until [`next_freed`](Self::next_freed) reports them.
     freed: Vec<WindowId>,
+    /// The regions that were exposed before their link was up. Some have been revoked.
+    ungranted: PeerMap<Vec<WindowId>>,
 }
 
 struct Part {
@@ -50,8 +54,12 @@ struct Part {
 }
 
 pub(crate) enum PartMemory {
-    Window { pages: Pages, exposed: Exposed },
-    Region(Loan),
+    Window {
+        pages: Pages,
+        exposed: Exposed,
+    },
+    /// With the one peer that may use it. Its owner keeps a clone, so dropping this frees nothing.
+    Region(Span, PeerId),
 }
 
 /// Where this rank is in the making of a part's window.
@@ -105,7 +113,7 @@ impl RmaTarget {
         let holders =
             group.members().map(|it| it.peer).filter(|&peer| !cx.links.has_gone(peer)).collect();
         let phase =
-            if let PartMemory::Region(_) = memory { PartPhase::Made } else { PartPhase::Unshared };
+            if let PartMemory::Region(..) = memory { PartPhase::Made } else { PartPhase::Unshared };
         let locks = LockQueue::default();
         self.parts
             .insert(id, Part { memory, holders, phase, locks, device: None, device_atomics: 0 });
@@ -139,15 +147,40 @@ impl RmaTarget {
         part.device.is_some()
     }
 
-    /// Removes a region, and returns its buffer. Peers that wait for its lock get it, and their accesses then fail.
-    pub fn revoke(&mut self, cx: &mut Cx, id: WindowId) -> Owned {
-        let Some(Part { memory: PartMemory::Region(loan), locks, .. }) = self.parts.remove(&id)
+    /// Has the transport grant a region, at once or when the link comes up.
+    pub fn grant(&mut self, cx: &mut Cx, id: WindowId) {
+        let Some(&Part { memory: PartMemory::Region(ref span, peer), .. }) = self.parts.get(&id)
+        else {
+            return;
+        };
+        if cx.links[peer].has_connected() || cx.links[peer].has_ended() {
+            cx.links.grant(peer, id.into(), span);
+        } else {
+            self.ungranted.or_default(peer).push(id);
+        }
+    }
+
+    /// Grants the regions that have waited for a link to come up.
+    #[inline]
+    pub fn grant_waiting(&mut self, cx: &mut Cx, peer: PeerId) {
+        if self.ungranted.get(peer).is_some() {
+            self.ungranted
+                .remove(peer)
+                .into_iter()
+                .flat_map(|ids| ids.into_iter())
+                .for_each(|id| self.grant(cx, id));
+        }
+    }
+
+    /// Removes a region. Peers that wait for its lock get it, and their accesses then fail.
+    pub fn revoke(&mut self, cx: &mut Cx, id: WindowId) {
+        let Some(Part { memory: PartMemory::Region(_, peer), locks, .. }) = self.parts.remove(&id)
         else {
             unreachable!("a region is revoked once");
         };
+        cx.links.revoke(peer, id.into(), false);
         locks.grant_all(cx);
         self.freed.push(id);
-        loan.into_buffer()
     }
 
     /// Frees a window's part that no other rank knows of, or still holds.

@@ -161,8 +161,8 @@ impl RmaTarget {
         let layouts = &self.incoming.or_default(peer).layouts;
         let mut fetched = cx.scratch.take(packet.summary.fetched);
         let result = match &mut part.memory {
-            // Only this endpoint touches a region, so it needs no accumulate lock.
-            PartMemory::Region(loan) => packet.apply(loan, layouts, &mut fetched),
+            // Only this endpoint accumulates into a region, so it needs no accumulate lock.
+            PartMemory::Region(span, _) => packet.apply(&*span, layouts, &mut fetched),
             PartMemory::Window { exposed, .. } => {
                 let lock = exposed.accumulate_lock().filter(|_| packet.summary.is_atomic);
                 if lock.is_some_and(|lock| !lock.take_or_reserve(me)) {

@@ -153,7 +153,8 @@ impl Receiver {
         log!(cx, TRACE, peer = link.number(), tag = status.tag(), len = status.len(); "announcement received");
         self.rematch_displaced(cx);
         let slot = self.keep(cx, arrival, MessageBody::Rendezvous(send));
-        self.transfers.insert((envelope.source, send), Transfer::new(slot, status, buffer));
+        let transfer = Transfer::new(slot, status, buffer, &cx.links[envelope.source]);
+        self.transfers.insert((envelope.source, send), transfer);
         self.match_or_queue(cx, slot);
         Ok(())
     }

@@ -5,6 +5,7 @@ mod arrival;
 mod backlog;
 mod bypass;
 mod contexts;
+mod in_place;
 mod matcher;
 mod queues;
 mod rematch;
@@ -23,11 +24,12 @@ use telpher_datatype::View;
 pub(crate) use self::arrival::Arrival;
 use self::arrival::{Message, MessageBody};
 use self::contexts::MatchingContext;
+use self::in_place::LentBuffer;
 use self::matcher::{Posted, Unexpected};
 use self::rematch::MatchIndex;
 use self::streams::Streams;
 use self::transfer::{Pull, TransferId, Transfers};
-use crate::memory::{Owned, Pages};
+use crate::memory::Owned;
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Garbage, Receipt, Waiter, log};
 use crate::protocol::data::Destination;
@@ -35,14 +37,15 @@ use crate::protocol::link::Role;
 use crate::protocol::report::Pending;
 use crate::protocol::table::{OpId, OpRef, PeerMap, Table};
 use crate::protocol::wire::{ContextId, Control, Lane, Pattern};
-use crate::transport::Token;
 use crate::{Error, Result, Status};
 
 #[derive(Default)]
 pub(crate) struct Receiver {
     receives: Table<ReceiveRecord>,
-    /// The memory of the receives that own theirs. A slot is empty while its buffer is in use, or a device has it.
+    /// The memory of the receives that own theirs. A slot is empty while its buffer is in use, or a transport has it.
     buffers: Slab<Option<Owned>>,
+    /// The buffers that transports have, by receive. Some of those receives have gone.
+    lent: HashMap<OpId, LentBuffer>,
     /// The messages that have arrived, until a receive has finished with them. They are named by their slot.
     messages: Slab<Message>,
     transfers: Transfers,
@@ -414,46 +417,6 @@ impl Receiver {
         self.messages[self.receives[id].matched()?].transfer()
     }
 
-    /// Takes a receive's own buffer out of its slot, unless a device has it or should be given it now.
-    fn take_buffer(&mut self, cx: &mut Cx, id: OpId) -> Option<(usize, Owned)> {
-        let slot = self.receives.get(id)?.buffer()?;
-        let mut buffer = self.buffers[slot].take()?;
-        let is_readable = |&transfer: &_| self.transfers.can_read_into(cx, transfer, &mut buffer);
-        let Some(transfer) = self.transfer_of(id).filter(is_readable) else {
-            return Some((slot, buffer));
-        };
-        if let Err(buffer) = self.transfers.read_into(cx, id, transfer, buffer) {
-            self.buffers[slot] = Some(buffer);
-            cx.links[transfer.0].stall(OpRef::Receive(id), &mut self.receives[id].stalled_at);
-        }
-        None
-    }
-
-    /// Takes back the pages that a device has read into. `is_complete` is false if the read failed.
-    pub fn on_read_into(
-        &mut self,
-        cx: &mut Cx,
-        peer: PeerId,
-        token: Token,
-        pages: Pages,
-        is_complete: bool,
-    ) {
-        let Some((id, send, buffer)) = self.transfers.reclaim(token, pages) else { return };
-        let Some(slot) = self.receives.get(id).and_then(ReceiveRecord::buffer) else {
-            return cx.effects.free_later([Garbage::Buffer(buffer)]);
-        };
-        self.buffers[slot] = Some(buffer);
-        if self.transfer_of(id) == Some((peer, send)) {
-            self.transfers.on_read_into(cx, (peer, send), is_complete);
-        }
-        self.mark_ready(cx, id);
-    }
-
-    /// Whether a device still has the pages of some receive.
-    pub fn has_lent_pages(&self) -> bool {
-        !self.transfers.lent.is_empty()
-    }
-
     /// Ends the receive of a future that has been dropped, and passes its message on. `contents` is the memory that it
     /// borrows, if it does.
     pub fn cancel_receive(&mut self, cx: &mut Cx, id: OpId, contents: Option<&View<'_>>) {
@@ -535,6 +498,6 @@ impl Receiver {
     /// The records of receives, and the messages.
     #[cfg(any(test, feature = "test-hooks"))]
     pub fn records(&self) -> (usize, usize) {
-        (self.receives.len() + self.buffers.len() + self.transfers.lent.len(), self.messages.len())
+        (self.receives.len() + self.buffers.len() + self.lent.len(), self.messages.len())
     }
 }

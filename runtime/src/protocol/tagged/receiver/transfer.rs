@@ -3,8 +3,9 @@
 //! | The sender's bytes | The transport | How they come |
 //! | --- | --- | --- |
 //! | anything | any | CTS and segments |
-//! | a pool buffer | `Direct` | one copy from mapped memory |
-//! | a pool buffer | `Offload` | reads by the device, straight into a pool buffer if the receive has one |
+//! | a pool buffer or a grant | `InPlace` | [with no copy](super::in_place), if the receive owns its buffer |
+//! | the same | `Direct` | one copy from mapped memory |
+//! | the same | `Offload` | reads by the device, into its slots |
 //! | contiguous on its heap | `Direct` | segments while they come, then one copy by the kernel |
 //!
 //! Two processes that copy through a ring at once are up to twice as fast as the kernel's one copy, so the kernel's is
@@ -16,22 +17,17 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slab::Slab;
 use telpher_datatype::View;
+use telpher_memory::{Direction, RemoteMemory};
 
 use super::backlog::Backlog;
-use crate::memory::{Owned, Pages, Shape};
+use crate::memory::Pinned;
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Reassembly, UnpolledAt};
 use crate::protocol::data::Destination;
+use crate::protocol::link::Link;
 use crate::protocol::table::OpId;
 use crate::protocol::wire::{Control, RemoteBuffer};
-use crate::transport::{Remote, Token};
 use crate::{Error, Result, Status};
-
-/// How much one direct copy moves: the longest frame, so that a thread which wants the lock waits for no more.
-const DIRECT_PIECE: usize = 64 << 10;
-
-/// The same for a destination with gaps, which needs a second copy: short enough to stay in the cache.
-const STAGED_PIECE: usize = 32 << 10;
 
 /// Segments are given up after this long without an event, and a nanosecond more for each `BYTES_PER_NANOSECOND` that
 /// have yet to come. The first is a few segments' time. The second is about a third of what the kernel's copy then adds.
@@ -58,8 +54,6 @@ pub(super) struct Transfers {
     records: Slab<Transfer>,
     /// The transfers that would read the sender's heap if its segments stopped coming. Some have ended.
     pub awaiting_segments: Vec<TransferId>,
-    /// The receives whose pages a device has, with what it takes to make those a buffer again.
-    pub lent: HashMap<OpId, Shape>,
 }
 
 pub(super) struct Transfer {
@@ -77,6 +71,7 @@ pub(super) struct Transfer {
     pub unpolled_at: UnpolledAt,
     /// Its FIN has been queued, so the sender may no longer have the bytes.
     pub is_acknowledged: bool,
+    pub pinned: Pinned,
     restarts: u8,
     heap_read: HeapRead,
 }
@@ -168,21 +163,27 @@ impl Transfers {
     fn fetch(&mut self, cx: &mut Cx, id: TransferId, into: &mut dyn Destination) -> Pull {
         let (peer, transfer) = (id.0, &mut self.records[self.slots[&id]]);
         cx.budget.spend_bytes(transfer.reassembly.deliver(into, &mut cx.scratch));
-        if transfer.buffer.is_some_and(|it| it.is_heap)
-            && transfer.heap_read == HeapRead::NotConsidered
-        {
+        let is_heap = matches!(transfer.buffer, Some(RemoteBuffer::Heap(_)));
+        if is_heap && transfer.heap_read == HeapRead::NotConsidered {
             transfer.heap_read = HeapRead::Postponed(None);
             self.awaiting_segments.push(id);
         }
-        match transfer.buffer.filter(|it| !it.is_heap || transfer.heap_read == HeapRead::Chosen) {
+        let from = transfer.buffer.filter(|_| !is_heap || transfer.heap_read == HeapRead::Chosen);
+        match from.map(RemoteBuffer::start) {
             _ if transfer.reassembly.is_complete() => Pull::Done(Ok(())),
             _ if cx.links[peer].has_ended() => Pull::Done(cx.links.check_open(peer)),
-            Some(from) if cx.links.transport(peer).offload().is_some() => {
-                transfer.read(cx, id, from.at)
+            Some(from)
+                if cx.links.transport(peer).offload().is_some()
+                    && cx.links.reaches(peer, from, transfer.status.len(), Direction::Read) =>
+            {
+                transfer.read(cx, id, from)
             }
             Some(from) => transfer.copy(cx, peer, from, into).unwrap_or_else(|| {
                 transfer.buffer = None;
-                cx.links.queue_control(peer, Control::Unreadable { send: id.1 });
+                if is_heap {
+                    cx.links.queue_control(peer, Control::Unreadable { send: id.1 });
+                }
+                transfer.reassembly.lose_requested();
                 transfer.send_cts(cx, id)
             }),
             None => transfer.send_cts(cx, id),
@@ -215,54 +216,24 @@ impl Transfers {
         })
     }
 
-    /// Whether the device can read the whole message straight into `buffer`, and nothing else has been tried.
-    pub fn can_read_into(&self, cx: &mut Cx, id: TransferId, buffer: &mut Owned) -> bool {
-        let peer = id.0;
-        let Transfer { status, buffer: from, is_prepared, ref backlog, .. } = self[id];
-        from.is_some()
-            && !is_prepared
-            && backlog.is_none()
-            && !status.is_empty()
-            && !cx.links[peer].has_ended()
-            && cx.links.transport(peer).offload().is_some()
-            && buffer.pages().and_then(|it| cx.links.transport(peer).expose(peer, it)).is_some()
-            && buffer.prepare(&status).is_ok()
-    }
-
-    /// Lends `buffer` to the device, for such a read. Returns it if there is no room.
-    pub fn read_into(
-        &mut self,
-        cx: &mut Cx,
-        receive: OpId,
-        id @ (peer, send): TransferId,
-        buffer: Owned,
-    ) -> Result<(), Owned> {
-        let Transfer { status, buffer: Some(from), .. } = self[id] else {
-            return Err(buffer);
+    /// Notes that the reads of the grants of `peer` have been lost. Returns the messages that they may have been for.
+    pub fn forget_reads_of_grants(&mut self, peer: PeerId) -> Vec<usize> {
+        let slots = self.slots.iter().filter(|(id, _)| id.0 == peer).map(|(_, &slot)| slot);
+        let forget = |slot| {
+            let transfer: &mut Transfer = &mut self.records[slot];
+            matches!(transfer.buffer, Some(RemoteBuffer::Granted(_))).then(|| {
+                transfer.reassembly.lose_requested();
+                transfer.message
+            })
         };
-        let (pages, shape) = buffer.into_pages();
-        let (token, mut kept) = (Token([receive.to_bits(), send.to_bits()]), Some(pages));
-        cx.links.offload_read(peer, |device| {
-            kept = kept.take().and_then(|pages| {
-                device.read_into(peer, from.at, status.len(), pages, token).err()
-            });
-            kept.is_none()
-        });
-        if let Some(pages) = kept {
-            return Err(Owned::from_pages(pages, shape));
-        }
-        self.lent.insert(receive, shape);
-        Ok(())
+        let mut messages: Vec<_> = slots.filter_map(forget).collect();
+        // The map's order differs from run to run.
+        messages.sort_unstable();
+        messages
     }
 
-    /// Makes the pages that the device has given back a buffer again. Returns it with the ids of its receive and send.
-    pub fn reclaim(&mut self, token: Token, pages: Pages) -> Option<(OpId, OpId, Owned)> {
-        let [receive, send] = token.0.map(OpId::from_bits);
-        Some((receive, send, Owned::from_pages(pages, self.lent.remove(&receive)?)))
-    }
-
-    /// Notes the end of the read. One that has failed is not tried again, since the link is about to be lost.
-    pub fn on_read_into(&mut self, cx: &mut Cx, id: TransferId, is_complete: bool) {
+    /// Notes the end of a read in place. One that has failed is not tried again.
+    pub fn on_read_in_place(&mut self, cx: &mut Cx, id: TransferId, is_complete: bool) {
         let transfer = &mut self[id];
         // The receive has lost the message and got it back, and another has begun on it in between.
         if transfer.backlog.is_some() {
@@ -291,20 +262,26 @@ impl IndexMut<TransferId> for Transfers {
 }
 
 impl Transfer {
-    pub fn new(message: usize, status: Status, buffer: Option<RemoteBuffer>) -> Self {
+    pub fn new(message: usize, status: Status, buffer: Option<RemoteBuffer>, link: &Link) -> Self {
         Self {
             message,
             status,
             buffer,
-            reassembly: Reassembly::new(status.len()),
+            reassembly: Reassembly::new(status.len(), link.needs_long_lookahead),
             backlog: None,
             is_prepared: false,
             is_adopted: false,
             unpolled_at: UnpolledAt::default(),
             is_acknowledged: false,
+            pinned: Pinned::NotConsidered,
             restarts: 0,
             heap_read: HeapRead::NotConsidered,
         }
+    }
+
+    /// Whether it has bytes, and nothing has been tried to bring them to its present receive.
+    pub fn is_untouched(&self) -> bool {
+        !self.is_prepared && self.backlog.is_none() && !self.status.is_empty()
     }
 
     /// Whether its present receive, or the runtime for that, has begun to take it.
@@ -362,7 +339,7 @@ impl Transfer {
     pub fn restart(&mut self, cx: &mut Cx, contents: Option<&View<'_>>) -> Result<()> {
         cx.unpolled.remove(&mut self.unpolled_at);
         self.restarts = self.restarts.saturating_add(self.has_begun().into());
-        (self.is_prepared, self.is_adopted) = (false, false);
+        (self.is_prepared, self.is_adopted, self.pinned) = (false, false, Pinned::NotConsidered);
         if self.needs_contents() {
             self.open_backlog(cx);
             let (Some(backlog), Some(contents)) = (&mut self.backlog, contents) else {
@@ -393,7 +370,7 @@ impl Transfer {
     }
 
     /// Has the device read the next part of the message.
-    fn read(&mut self, cx: &mut Cx, (peer, send): TransferId, from: Remote) -> Pull {
+    fn read(&mut self, cx: &mut Cx, (peer, send): TransferId, from: RemoteMemory) -> Pull {
         self.reassembly.take_resume();
         let Some(end) = self.reassembly.next_end(&mut cx.scratch) else { return Pull::Waiting };
         let start = self.reassembly.requested();
@@ -408,32 +385,21 @@ impl Transfer {
         &mut self,
         cx: &mut Cx,
         peer: PeerId,
-        from: RemoteBuffer,
+        from: RemoteMemory,
         into: &mut dyn Destination,
     ) -> Option<Pull> {
-        if from.is_heap && !cx.links.transport(peer).direct()?.reads_heap(peer) {
+        let is_heap = matches!(self.buffer, Some(RemoteBuffer::Heap(_)));
+        if is_heap && !cx.links.transport(peer).direct()?.reads_heap(peer) {
             return None;
         }
         while let rest @ 1.. = self.status.len() - self.reassembly.arrived() {
             if !cx.budget.has_remaining() {
                 return Some(Pull::OutOfBudget);
             }
-            let (offset, direct) = (self.reassembly.arrived(), cx.links.transport(peer).direct()?);
-            let copied = if let Some(bytes) = into.as_bytes_mut() {
-                let piece = &mut bytes[offset..offset + rest.min(DIRECT_PIECE)];
-                direct.copy(peer, from.at.at(offset), piece).map(|()| piece.len())
-            } else {
-                let mut piece = cx.scratch.take(STAGED_PIECE);
-                piece.resize(rest.min(STAGED_PIECE), 0);
-                let copied = direct.copy(peer, from.at.at(offset), &mut piece);
-                let copied = copied.map(|()| into.unpack(offset, &piece)).map(|()| piece.len());
-                cx.scratch.give(piece);
-                copied
-            };
-            let copied = copied.ok()?;
+            let offset = self.reassembly.arrived();
+            let copied = cx.copy_piece(peer, (from.at(offset), rest), into, offset)?;
             self.reassembly.skip(copied);
             cx.links[peer].stats_mut().bytes_read_directly += copied as u64;
-            cx.budget.spend_bytes(copied);
         }
         Some(Pull::Done(Ok(())))
     }

@@ -5,6 +5,7 @@
 
 mod adopted;
 mod detached;
+mod exposure;
 mod rendezvous;
 #[cfg(test)]
 mod tests;
@@ -12,8 +13,9 @@ mod tests;
 use dlv_list::Index;
 use slab::Slab;
 
+use self::exposure::Exposure;
 use crate::config::Settings;
-use crate::memory::{Address, Owned};
+use crate::memory::{Address, Owned, Pinned};
 use crate::peer::PeerId;
 use crate::protocol::cx::{Cx, Garbage, Payload, UnpolledAt, Waiter};
 use crate::protocol::data::Source;
@@ -34,6 +36,7 @@ pub(crate) struct Sender {
     buffered_limit: usize,
     buffered_bytes: usize,
     has_warned_of_budget: bool,
+    last_grant: u64,
 }
 
 /// A send, apart from its bytes.
@@ -69,20 +72,11 @@ struct SendRecord {
     furthest: usize,
     cleared: usize,
     exposure: Exposure,
+    pinned: Pinned,
     /// Its place among the operations that wait for room on the link.
     stalled_at: Option<Index<OpRef>>,
     /// Nothing is lost if the peer closes without it.
     is_dispensable: bool,
-}
-
-/// Whether the receiver has the address of a send's bytes, and may be reading them.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Exposure {
-    None,
-    /// The send owns them, and keeps them until the FIN.
-    Kept,
-    /// The send borrows them, and withdraws them if it ends without a FIN.
-    Lent,
 }
 
 enum SendState {
@@ -199,6 +193,7 @@ impl Sender {
             furthest: 0,
             cleared: 0,
             exposure: Exposure::None,
+            pinned: Pinned::NotConsidered,
             stalled_at: None,
             is_dispensable: false,
         });
@@ -233,6 +228,8 @@ impl Sender {
         while let Some(&id) = cx.links[peer].queue(lane).front() {
             if !cx.links[peer].queue(lane).credit().covers(Credit::RTS) {
                 self.warn_of_credit(cx, peer, lane);
+                break;
+            } else if self.sends[id].copy.is_none() && self.awaits_pinning(cx, id) {
                 break;
             }
             let SendDescriptor { header, len, .. } = self.sends[id].desc;
@@ -320,8 +317,12 @@ impl Sender {
         let SendDescriptor { peer, header, len, .. } = send.desc;
         match send.state {
             SendState::Queued(place) => {
+                cx.links[peer].queue_mut(header.context.lane()).remove(place);
+                if send.pinned == Pinned::Pending {
+                    // Later sends have waited behind it.
+                    cx.links.schedule(peer);
+                }
                 let queue = cx.links[peer].queue_mut(header.context.lane());
-                queue.remove(place);
                 if let Some(copy) = send.copy.take() {
                     queue.add_credit(Credit { messages: 0, ..Credit::eager(len) });
                     copy.recycle(&mut cx.scratch);
@@ -351,6 +352,9 @@ impl Sender {
             SendState::Cancelling(error) => SendState::Done(Err(error)),
             _ => SendState::Done(result.map_err(Box::new)),
         };
+        if let Exposure::Granted(grant) = send.exposure {
+            cx.links.revoke(peer, grant, matches!(send.state, SendState::Done(Ok(()))));
+        }
         cx.links[peer].unstall(&mut send.stalled_at);
         cx.unpolled.remove(&mut send.unpolled_at);
         let (charge, is_dispensable) = (std::mem::take(&mut send.charge), send.is_dispensable);

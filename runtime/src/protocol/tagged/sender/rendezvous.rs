@@ -17,39 +17,31 @@ impl Sender {
     /// Returns `false` if there is no room.
     pub(super) fn send_rts(&mut self, cx: &mut Cx, id: OpId) -> bool {
         let SendDescriptor { peer, header, len, replayable, .. } = self.sends[id].desc;
-        let (buffer, exposure) = self.expose(cx, id).unzip();
-        let exposure = exposure.unwrap_or(Exposure::None);
+        let buffer = self.expose(cx, id);
         let rts = Control::Rts { header, send: id, len, buffer };
         if !cx.links.send_control(&mut cx.budget, peer, &rts) {
+            let exposure = &mut self.sends[id].exposure;
+            // A grant is kept for the next try.
+            if !matches!(exposure, Exposure::Granted(_)) {
+                *exposure = Exposure::None;
+            }
             return false;
         }
         let (send, to_peer) = (&mut self.sends[id], self.peers.or_default(peer));
-        (send.state, send.exposure) = (SendState::AwaitingFin, exposure);
+        send.state = SendState::AwaitingFin;
         to_peer.awaiting_fin += 1;
         cx.links[peer].stats_mut().rendezvous_sent += 1;
         let (peer, is_offered) = (cx.links[peer].number(), buffer.is_some());
         log!(cx, TRACE, peer = peer, tag = header.tag, len = len, is_offered = is_offered; "announced");
         // Behind other long messages there is no round trip to hide.
-        if to_peer.awaiting_fin == 1 && replayable && buffer.is_none_or(|buffer| buffer.is_heap) {
+        if to_peer.awaiting_fin == 1
+            && replayable
+            && matches!(buffer, None | Some(RemoteBuffer::Heap(_)))
+        {
             send.cleared = len.min(HEAD_START);
             self.mark_ready(cx, id);
         }
         true
-    }
-
-    /// The address at which the receiver can read the send's bytes, if it can.
-    fn expose(&self, cx: &mut Cx, id: OpId) -> Option<(RemoteBuffer, Exposure)> {
-        let (send, peer) = (&self.sends[id], self.sends[id].desc.peer);
-        let Some(slot) = send.buffer else {
-            let at = cx.links.transport(peer).lend(peer, send.address.as_ref()?.contiguous()?)?;
-            return Some((RemoteBuffer { at, is_heap: true }, Exposure::Lent));
-        };
-        let buffer = self.buffers[slot].as_ref()?;
-        let at = match buffer.pages() {
-            Some(pages) => cx.links.transport(peer).expose(peer, pages)?,
-            None => cx.links.transport(peer).expose_heap(peer, buffer.bytes())?,
-        };
-        Some((RemoteBuffer { at, is_heap: buffer.pages().is_none() }, Exposure::Kept))
     }
 
     /// Gives a send its bytes for good, so that it goes on without its future being polled.
@@ -61,10 +53,11 @@ impl Sender {
     /// Tells the receiver of bytes that have become readable, if the RTS has already left.
     pub(super) fn expose_late(&mut self, cx: &mut Cx, id: OpId) {
         if matches!(self.sends[id].state, SendState::AwaitingFin) {
-            if let Some((buffer, exposure)) = self.expose(cx, id) {
-                let send = &mut self.sends[id];
-                send.exposure = exposure;
-                cx.links.queue_control(send.desc.peer, Control::LateBuffer { send: id, buffer });
+            if let Some(buffer) = self.expose(cx, id) {
+                cx.links.queue_control(
+                    self.sends[id].desc.peer,
+                    Control::LateBuffer { send: id, buffer },
+                );
             }
             self.mark_ready(cx, id);
         }
@@ -167,7 +160,9 @@ impl Sender {
             && matches!(send.state, SendState::AwaitingFin | SendState::Cancelling(_))
         {
             log!(cx, TRACE, peer = cx.links.number_of(peer), tag = send.desc.header.tag; "acknowledged");
-            self.sends[id].exposure = Exposure::None;
+            if send.exposure == Exposure::Lent {
+                self.sends[id].exposure = Exposure::None;
+            }
             self.finish(cx, id, result);
         }
     }

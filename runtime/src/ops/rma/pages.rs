@@ -1,0 +1,180 @@
+//! Lists of owned buffers. The transport moves them in place if it can, and otherwise each is an ordinary access.
+
+use futures::TryStreamExt;
+use futures::stream::FuturesUnordered;
+use telpher_datatype::{Plain, View};
+use telpher_memory::{Direction, Page, RemoteMemory, Span};
+
+use super::{NO_DATA, PartView, WindowPart, nowhere};
+use crate::Result;
+use crate::driver::{Boxed, OpFuture, Operation, outline_operations};
+use crate::memory::{Location, Opcode, Owned, Pinning, Shape};
+use crate::peer::PeerId;
+use crate::protocol::{AccessDescriptor, Core, OpId, PartPath, Recipient, WaiterId};
+
+/// The pages that are under way at once as ordinary accesses: enough to fill a link with pages of 4 KiB.
+const PAGES_AT_ONCE: usize = 256;
+
+/// A transfer can fail because another grant has been revoked. It is tried this often before it goes by frames.
+const ATTEMPTS: usize = 2;
+
+fn opcode(direction: Direction) -> Opcode {
+    if direction == Direction::Read { Opcode::Get } else { Opcode::Put }
+}
+
+impl<T: Plain> PartView<'_, T> {
+    /// Checks every page, and turns its offset into one in bytes.
+    pub fn check_pages(
+        self,
+        direction: Direction,
+        offsets: &mut [usize],
+        buffers: &[Owned],
+    ) -> Result<()> {
+        for (at, buffer) in offsets.iter_mut().zip(buffers) {
+            let (found, len) = (buffer.shape().signature, buffer.bytes().len());
+            *at = self.check(at, opcode(direction), found, len, 1)?.location.at;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> PartView<'a, u8> {
+    /// Moves pages that have been checked. If the future completes, `buffers` are as they were.
+    pub fn move_pages(
+        self,
+        direction: Direction,
+        offsets: &'a [usize],
+        buffers: &'a mut Vec<Owned>,
+        notify: Option<u64>,
+    ) -> Boxed<'a, Result<()>> {
+        Box::pin(async move {
+            if !self.move_in_place(direction, offsets, buffers).await? {
+                self.copy_pages(direction, offsets, buffers).await?;
+            }
+            match notify {
+                Some(tag) => self.notify(tag).await,
+                None => Ok(()),
+            }
+        })
+    }
+
+    /// Returns whether that could be done.
+    async fn move_in_place(
+        self,
+        direction: Direction,
+        offsets: &[usize],
+        buffers: &mut Vec<Owned>,
+    ) -> Result<bool> {
+        let (endpoint, peer) = (&self.shared.endpoint, self.part.peer);
+        let Some(start) = self.prepare_in_place(direction, buffers) else { return Ok(false) };
+        let lent: Vec<_> = match direction {
+            Direction::Read => buffers.drain(..).map(Owned::lend).collect(),
+            Direction::Write => Vec::new(),
+        };
+        let mut result = Ok(false);
+        for _ in 0..ATTEMPTS {
+            let pages = pages(offsets, &lent, buffers);
+            let transfer = TransferOp { peer, start, direction, pages, id: OpId::UNSET };
+            result = OpFuture::new(endpoint, transfer).await;
+            if !matches!(result, Ok(false)) {
+                break;
+            }
+        }
+        buffers.extend(lent.into_iter().map(|(span, shape)| Owned::reclaim(span, shape)));
+        result
+    }
+
+    /// Registers the buffers where that pays. Returns where the part starts, if all can be moved in place.
+    fn prepare_in_place(self, direction: Direction, buffers: &mut [Owned]) -> Option<RemoteMemory> {
+        let WindowPart { peer, id, len, ref path, .. } = *self.part;
+        let start = match *path {
+            PartPath::Device(start) => RemoteMemory::Exposed(start),
+            PartPath::Granted => RemoteMemory::Granted(id.into(), 0),
+            PartPath::Mapped(..) | PartPath::Requests => return None,
+        };
+        let registrar = self.shared.endpoint.with(|core| {
+            core.can_transfer(peer, start, len, direction).then(|| core.registrar(peer))
+        })?;
+        let mut wanted = buffers.iter_mut().filter(|buffer| !buffer.bytes().is_empty()).peekable();
+        let is_usable = |buffer: &mut Owned| {
+            let keeps = buffer.shape().keeps_registration;
+            let span = buffer.to_span();
+            let missing = registrar.as_ref().filter(|it| !it.has_registered(span));
+            missing
+                .is_none_or(|it| Pinning::plan(it.clone(), span, keeps).is_some_and(Pinning::run))
+        };
+        (wanted.peek().is_some() && wanted.all(is_usable)).then_some(start)
+    }
+
+    async fn copy_pages(
+        self,
+        direction: Direction,
+        offsets: &[usize],
+        buffers: &mut [Owned],
+    ) -> Result<()> {
+        let mut copies = FuturesUnordered::new();
+        for (&at, buffer) in offsets.iter().zip(buffers) {
+            if copies.len() == PAGES_AT_ONCE {
+                copies.try_next().await?;
+            }
+            copies.push(self.copy_page(direction, at, buffer));
+        }
+        copies.try_collect().await
+    }
+
+    async fn copy_page(self, direction: Direction, at: usize, buffer: &mut Owned) -> Result<()> {
+        let access = &AccessDescriptor {
+            peer: self.part.peer,
+            window: self.part.id,
+            opcode: opcode(direction),
+            location: Location { at, layout: None },
+            len: buffer.bytes().len(),
+            element_size: 1,
+        };
+        match direction {
+            Direction::Read => self.transfer(access, &NO_DATA, &mut buffer.bytes_mut()).await,
+            Direction::Write => {
+                self.transfer(access, &View::from(buffer.bytes()), &mut nowhere()).await
+            }
+        }
+    }
+}
+
+/// The pages that are not empty. Their buffers have all been lent, or else none has.
+fn pages(offsets: &[usize], lent: &[(Span, Shape)], kept: &[Owned]) -> Vec<Page> {
+    let spans = lent.iter().map(|it| Some(&it.0)).chain(kept.iter().map(Owned::span));
+    let page = |(&offset, span): (_, Option<&Span>)| {
+        Some(Page { offset, local: span.filter(|span| !span.is_empty())?.clone() })
+    };
+    offsets.iter().zip(spans).filter_map(page).collect()
+}
+
+struct TransferOp {
+    peer: PeerId,
+    start: RemoteMemory,
+    direction: Direction,
+    pages: Vec<Page>,
+    id: OpId,
+}
+
+impl Recipient for TransferOp {}
+
+outline_operations!(TransferOp);
+
+impl Operation for TransferOp {
+    /// Whether the transfer is complete. If not, it can be done again in another way.
+    type Output = Result<bool>;
+
+    fn post(&mut self, core: &mut Core, waiter: WaiterId) {
+        let pages = std::mem::take(&mut self.pages);
+        self.id = core.post_transfer(self.peer, self.start, self.direction, pages, waiter.into());
+    }
+
+    fn step(&mut self, core: &mut Core) -> Option<Result<bool>> {
+        core.step_transfer(self.id)
+    }
+
+    fn cancel(&mut self, core: &mut Core) {
+        core.cancel_transfer(self.id);
+    }
+}

@@ -1,0 +1,102 @@
+//! Receives that own their buffer, into which the transport reads the whole message in place.
+
+use telpher_memory::{Direction, Page, Span};
+
+use super::transfer::TransferId;
+use super::{ReceiveRecord, Receiver};
+use crate::memory::{Owned, Pinned, Pinning, Shape};
+use crate::peer::PeerId;
+use crate::protocol::cx::{Cx, Garbage};
+use crate::protocol::data::Destination;
+use crate::protocol::link::ReadFor;
+use crate::protocol::table::{OpId, OpRef};
+
+/// The buffer of a receive while a transport has it.
+pub(super) struct LentBuffer {
+    span: Span,
+    shape: Shape,
+    transfer: TransferId,
+}
+
+impl Receiver {
+    /// Takes a receive's own buffer out of its slot, unless a transport has it or is to be given it.
+    pub(super) fn take_buffer(&mut self, cx: &mut Cx, id: OpId) -> Option<(usize, Owned)> {
+        let slot = self.receives.get(id)?.buffer()?;
+        let mut buffer = self.buffers[slot].take()?;
+        let Some(transfer_id @ (peer, _)) = self.transfer_of(id) else {
+            return Some((slot, buffer));
+        };
+        let transfer = &mut self.transfers[transfer_id];
+        let len = transfer.status.len();
+        let from = transfer.buffer.filter(|_| transfer.is_untouched()).map(|it| it.start());
+        let Some(from) = from.filter(|&from| {
+            cx.links.can_transfer(peer, from, len, Direction::Read)
+                && buffer.prepare(&transfer.status).is_ok()
+        }) else {
+            return Some((slot, buffer));
+        };
+        if let Some(registrar) = cx.links.registrar(peer)
+            && let keeps = buffer.shape().keeps_registration
+            && let span = buffer.to_span().slice(0..len)
+            && !registrar.has_registered(&span)
+        {
+            if transfer.pinned == Pinned::NotConsidered
+                && let Some(pinning) = Pinning::plan(registrar, &span, keeps)
+            {
+                transfer.pinned = Pinned::Pending;
+                cx.pin(pinning, OpRef::Receive(id));
+            }
+            if transfer.pinned != Pinned::Pending {
+                return Some((slot, buffer));
+            }
+            self.buffers[slot] = Some(buffer);
+            return None;
+        }
+        let (span, shape) = buffer.lend();
+        let page = Page { offset: 0, local: span.slice(0..len) };
+        let is_started =
+            cx.links.transfer(peer, from, Direction::Read, &[page], ReadFor::Receive(id));
+        if is_started {
+            self.lent.insert(id, LentBuffer { span, shape, transfer: transfer_id });
+        } else {
+            self.buffers[slot] = Some(Owned::reclaim(span, shape));
+            cx.links[peer].stall(OpRef::Receive(id), &mut self.receives[id].stalled_at);
+        }
+        None
+    }
+
+    /// Lets a receive go on whose buffer has been registered, or could not be, if the receive is still there.
+    pub fn on_pinned(&mut self, cx: &mut Cx, id: OpId) {
+        if let Some(transfer) = self.receives.get(id).and_then(|_| self.transfer_of(id)) {
+            self.transfers[transfer].pinned = Pinned::Settled;
+            self.mark_ready(cx, id);
+        }
+    }
+
+    /// Takes back the buffer that a transport has read into. After a failure the message comes in another way.
+    pub fn on_transferred(&mut self, cx: &mut Cx, id: OpId, is_complete: bool) {
+        let Some(LentBuffer { span, shape, transfer }) = self.lent.remove(&id) else { return };
+        let buffer = Owned::reclaim(span, shape);
+        let Some(slot) = self.receives.get(id).and_then(ReceiveRecord::buffer) else {
+            return cx.effects.free_later([Garbage::Buffer(buffer)]);
+        };
+        self.buffers[slot] = Some(buffer);
+        if self.transfer_of(id) == Some(transfer) {
+            self.transfers.on_read_in_place(cx, transfer, is_complete);
+        }
+        self.mark_ready(cx, id);
+    }
+
+    /// Whether a transport still has the buffer of some receive.
+    pub fn has_lent_pages(&self) -> bool {
+        !self.lent.is_empty()
+    }
+
+    /// Has the messages from `peer` whose reads have been lost ask again.
+    #[cold]
+    pub fn on_grants_failed(&mut self, cx: &mut Cx, peer: PeerId) {
+        for message in self.transfers.forget_reads_of_grants(peer) {
+            self.messages[message].receive.inspect(|&id| self.mark_ready(cx, id));
+        }
+    }
+}

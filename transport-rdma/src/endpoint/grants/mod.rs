@@ -1,0 +1,335 @@
+//! Grants: ranges of memory that one peer's device may reach, until they are revoked.
+//!
+//! A refused request puts both of its queue pairs in error, so such requests never use the link's own pair. Each side
+//! has two more: a [target](target) pair, on which it binds a memory window for each grant, and an [origin](origin)
+//! pair, which is connected to the peer's target. They follow the link's route, and are set up by [notices](notice).
+//!
+//! ```text
+//! owner                                   user
+//! Open                              ──▶   makes its pairs
+//! starts its pairs, binds           ◀──   Open, Opened
+//! Granted ..., Opened               ──▶   reads and writes
+//!                                   ◀──   Restart, after a refusal
+//! resets its target, Restarted      ──▶   starts its origin again
+//! invalidates, Revoked              ──▶
+//! may bind the window again         ◀──   Forgotten
+//! ```
+//!
+//! A link makes its pairs for its first grant. A connection makes them at once if there is memory to spare, so that
+//! even the first grant needs nothing more of its owner. A link whose pairs fail does without them.
+
+mod notice;
+mod origin;
+mod requests;
+mod target;
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use std::{io, mem};
+
+use foldhash::HashMap;
+use telpher_auth::codec;
+use telpher_memory::{GrantId, Span};
+
+pub use self::notice::Key as GrantKey;
+use self::notice::{Notice, PairNumbers};
+use self::origin::Origin;
+use self::target::Target;
+use super::link::Link;
+use super::{Endpoint, Pending};
+use crate::cm::Id;
+use crate::error::locked_memory_limit;
+use crate::verbs::{Path, QueuePair};
+use crate::{MemoryRegion, Result};
+
+/// The most windows of one link, and so the most keys that a peer must keep.
+const MAX_GRANTS: usize = 1 << 16;
+
+/// A card pins about 32 KiB for a link's two pairs. Those that no grant has asked for get a thirty-second of the limit.
+const LIMIT_PER_EARLY_PAIRS: usize = 1 << 20;
+
+/// The links of this process that have their pairs.
+static LINKS_WITH_PAIRS: AtomicUsize = AtomicUsize::new(0);
+
+/// What a link knows of grants, in both directions.
+#[derive(Default)]
+pub(super) struct Grants {
+    pairs: Option<Pairs>,
+    theirs: Option<PairNumbers>,
+    /// The grants that wait for the peer's pairs.
+    waiting: HashMap<GrantId, (MemoryRegion, Span)>,
+    has_asked: bool,
+    is_closed: bool,
+    /// Notices that wait for credit. Each window accounts for at most two.
+    notices: VecDeque<Notice>,
+}
+
+struct Pairs {
+    origin: Origin,
+    target: Target,
+}
+
+impl Drop for Pairs {
+    fn drop(&mut self) {
+        LINKS_WITH_PAIRS.fetch_sub(1, Relaxed);
+    }
+}
+
+/// What it takes to connect one of the pairs.
+struct Connection<'a> {
+    id: &'a Id,
+    path: Path,
+    timeout: Duration,
+    theirs: PairNumbers,
+}
+
+impl Connection<'_> {
+    fn start<T>(&self, pair: &mut QueuePair<T>, destination: u32, psn: u32) -> Result<()> {
+        pair.start(self.path, self.timeout, |state| {
+            let (mut attr, mask) = self.id.route(state)?;
+            (attr.dest_qp_num, attr.rq_psn, attr.sq_psn) = (destination, psn, psn);
+            Ok((attr, mask))
+        })
+    }
+}
+
+impl Grants {
+    #[inline]
+    pub fn origin(&self) -> Option<&Origin> {
+        Some(&self.pairs.as_ref()?.origin)
+    }
+
+    #[inline]
+    pub fn origin_mut(&mut self) -> Option<&mut Origin> {
+        Some(&mut self.pairs.as_mut()?.origin)
+    }
+
+    /// The next notice to send. Those that replace their predecessors are made only now, so that none pile up.
+    fn next_notice(&mut self) -> Option<Notice> {
+        if self.notices.is_empty()
+            && let Some(Pairs { origin, target }) = &mut self.pairs
+        {
+            self.notices.extend(target.take_restart().map(Notice::Restarted));
+            self.notices.extend(origin.take_restart_request().map(Notice::Restart));
+            self.notices.extend(origin.take_forgotten().map(Notice::Forgotten));
+        }
+        self.notices.pop_front()
+    }
+}
+
+impl Endpoint {
+    /// Lets the device of `peer` read `memory`, and write it too if it is lent, under the name `id`.
+    ///
+    /// Returns `false` if the memory is not [registered](crate::Device::register_span), or there can be no window on it.
+    /// Even after `true` the peer may find that it cannot [reach](Self::reaches) the grant. A frame that is sent later
+    /// does not overtake the key.
+    pub fn grant(&mut self, peer: u32, id: GrantId, memory: &Span) -> bool {
+        let has_windows = self.device.limits().has_windows && !memory.is_empty();
+        let Some(region) = has_windows.then(|| self.device.region_for_window(memory)).flatten()
+        else {
+            return false;
+        };
+        let Some(grants) = self.grants_of(peer) else { return false };
+        grants.waiting.insert(id, (region, memory.clone()));
+        let must_ask = grants.theirs.is_none() && !mem::replace(&mut grants.has_asked, true);
+        if must_ask || grants.pairs.is_none() {
+            self.open_grants(peer, true);
+        }
+        self.bind_waiting(peer);
+        self.grants_of(peer).is_some()
+    }
+
+    /// Ends a grant. The endpoint and the device have let go of its memory when this returns, unless the device has
+    /// failed, in which case the span is leaked. It waits for no peer.
+    ///
+    /// `is_idle` says that the peer has finished reading. Without that, a revocation on soft-RoCE fails all that the
+    /// peer has under way on this side's grants.
+    pub fn revoke(&mut self, peer: u32, id: GrantId, is_idle: bool) {
+        self.links.get_mut(peer).and_then(|link| link.grants.as_mut()?.waiting.remove(&id));
+        self.with_pairs(peer, |pairs, to, notices| {
+            notices.extend(pairs.target.revoke(to, id, is_idle)?.then_some(Notice::Revoked(id)));
+            Ok(())
+        });
+    }
+
+    /// The state of a link that can still have grants. Its notices are sent by the next `submit`.
+    fn grants_of(&mut self, peer: u32) -> Option<&mut Grants> {
+        let link = self.links.up(peer)?;
+        if !mem::replace(&mut link.has_notices, true) {
+            self.with_notices.push(peer);
+        }
+        Some(&mut **link.grants.get_or_insert_default()).filter(|grants| !grants.is_closed)
+    }
+
+    /// Runs `action` if both sides have their pairs. If it fails, the link does without them from now on.
+    fn with_pairs(
+        &mut self,
+        peer: u32,
+        action: impl FnOnce(&mut Pairs, &Connection<'_>, &mut VecDeque<Notice>) -> io::Result<()>,
+    ) {
+        let timeout = self.config.link_timeout;
+        let Some(Link { id: Some(id), grants: Some(grants), path, .. }) = self.links.get_mut(peer)
+        else {
+            return;
+        };
+        let Grants { pairs: Some(pairs), theirs: Some(theirs), notices, .. } = &mut **grants else {
+            return;
+        };
+        let result =
+            action(pairs, &Connection { id, path: *path, timeout, theirs: *theirs }, notices);
+        self.grants_of(peer);
+        if result.is_err() {
+            self.close_grants(peer);
+        }
+    }
+
+    /// Makes the pairs of a connection that has just come up, if there is memory to spare.
+    pub(super) fn open_grants_early(&mut self, peer: u32) {
+        if self.may_open_early() {
+            self.open_grants(peer, false);
+        }
+    }
+
+    fn may_open_early(&self) -> bool {
+        self.config.connections.is_some()
+            && LINKS_WITH_PAIRS.load(Relaxed) < locked_memory_limit() / LIMIT_PER_EARLY_PAIRS
+    }
+
+    /// Makes the pairs unless they exist, and tells the peer of them.
+    fn open_grants(&mut self, peer: u32, has_grants: bool) {
+        let (device, completions) = (self.device.clone(), self.completions.clone());
+        let Some(grants) = self.grants_of(peer) else { return };
+        let is_new = grants.pairs.is_none();
+        if is_new {
+            let origin = Origin::new(&device, &completions, peer);
+            let Ok((origin, target)) = origin.and_then(|it| Ok((it, Target::new(&device)?))) else {
+                return self.close_grants(peer);
+            };
+            LINKS_WITH_PAIRS.fetch_add(1, Relaxed);
+            grants.pairs = Some(Pairs { origin, target });
+        }
+        let Some(Pairs { origin, target }) = &grants.pairs else { return };
+        let (origin, target, psn) = (origin.pair.number(), target.number(), target.psn);
+        let pairs = PairNumbers { origin, target, psn };
+        grants.notices.push_back(Notice::Open { pairs, has_grants });
+        if is_new {
+            self.start_grants(peer);
+        }
+    }
+
+    /// Starts the pairs, if both sides have just come to have theirs.
+    fn start_grants(&mut self, peer: u32) {
+        self.with_pairs(peer, |Pairs { origin, target }, to, _| {
+            Ok(target.start(to).and_then(|()| origin.start(to, to.theirs.psn))?)
+        });
+        self.bind_waiting(peer);
+        self.with_pairs(peer, |_, _, notices| {
+            notices.push_back(Notice::Opened);
+            Ok(())
+        });
+    }
+
+    fn bind_waiting(&mut self, peer: u32) {
+        let is_started = |grants: &&mut Grants| grants.pairs.is_some() && grants.theirs.is_some();
+        let Some(grants) = self.grants_of(peer).filter(is_started) else { return };
+        let waiting = mem::take(&mut grants.waiting);
+        self.with_pairs(peer, |pairs, to, notices| {
+            waiting.iter().try_for_each(|(&id, memory)| {
+                let key = pairs.target.grant(to, id, memory)?;
+                notices.extend(key.map(|key| Notice::Granted(id, key)));
+                Ok(())
+            })
+        });
+    }
+
+    /// Destroys the pairs for good, which revokes this side's grants and fails its requests.
+    #[cold]
+    pub(super) fn close_grants(&mut self, peer: u32) {
+        let Some(link) = self.links.get_mut(peer) else { return };
+        let Some(grants) = link.grants.as_mut().filter(|grants| !grants.is_closed) else { return };
+        if let Some(origin) = grants.origin_mut() {
+            origin.pair.destroy();
+        }
+        self.abandon_requests(peer);
+        if let Some(grants) = self.links.get_mut(peer).and_then(|link| link.grants.as_mut()) {
+            let notices = [Notice::Closed].into();
+            **grants = Grants { is_closed: true, notices, ..Grants::default() };
+        }
+        self.grants_of(peer);
+    }
+
+    /// Acts on a notice. It fails if the peer has broken the protocol.
+    #[inline(never)]
+    pub(super) fn on_notice(&mut self, peer: u32, notice: &[u8]) -> Result<(), &'static str> {
+        let notice = codec::decode(notice).map_err(|_| "it is malformed")?;
+        let may_open_early = matches!(notice, Notice::Open { .. }) && self.may_open_early();
+        let Some(grants) = self.grants_of(peer) else { return Ok(()) };
+        let started = grants.pairs.as_mut().filter(|_| grants.theirs.is_some());
+        match (notice, started) {
+            (Notice::Open { .. }, Some(_)) => {}
+            (Notice::Open { pairs, has_grants }, None) => {
+                grants.theirs = Some(pairs);
+                if grants.pairs.is_some() {
+                    self.start_grants(peer);
+                } else if has_grants || may_open_early {
+                    self.open_grants(peer, false);
+                }
+            }
+            (Notice::Closed, _) => self.close_grants(peer),
+            (Notice::Opened, Some(pairs)) if pairs.origin.is_opening() => {
+                pairs.origin.set_ready();
+                self.report_room(peer);
+            }
+            (Notice::Granted(id, key), Some(pairs)) => pairs.origin.on_granted(id, key)?,
+            (Notice::Revoked(id), Some(pairs)) => pairs.origin.on_revoked(id)?,
+            (Notice::Forgotten(count), Some(pairs)) => pairs.target.on_forgotten(count)?,
+            (Notice::Restart(psn), Some(_)) => {
+                self.with_pairs(peer, |pairs, to, _| pairs.target.on_restart_request(to, psn));
+            }
+            (Notice::Restarted(psn), Some(_)) => {
+                self.reset_origin(peer, false);
+                self.with_pairs(peer, |Pairs { origin, .. }, to, _| {
+                    Ok(origin.start(to, psn).map(|()| origin.set_ready())?)
+                });
+            }
+            _ => return Err("it came out of turn"),
+        }
+        Ok(())
+    }
+
+    /// Sends the notices that wait for one link. Returns `false` if room ran out.
+    #[inline(never)]
+    pub(super) fn send_notices(&mut self, peer: u32) -> bool {
+        while let Some(grants) = self.links.up(peer).and_then(|link| link.grants.as_mut())
+            && let Some(notice) = grants.next_notice()
+        {
+            if !self.send_notice(peer, &codec::encode(&notice)) {
+                self.grants_of(peer).into_iter().for_each(|it| it.notices.push_front(notice));
+                return false;
+            }
+        }
+        if let Some(link) = self.links.get_mut(peer) {
+            link.has_notices = false;
+        }
+        true
+    }
+
+    #[inline(never)]
+    pub(super) fn send_all_notices(&mut self) {
+        for peer in mem::take(&mut self.with_notices) {
+            let has_notices = self.links.get(peer).is_some_and(|link| link.has_notices);
+            if has_notices && !self.send_notices(peer) {
+                self.with_notices.push(peer);
+            }
+        }
+    }
+
+    fn report_room(&mut self, peer: u32) {
+        if self.links.up(peer).is_some_and(|link| mem::take(&mut link.blocked)) {
+            self.backlog.push_back(Pending::Room(peer));
+            self.poller.wake();
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The user's side of a link's grants: their keys, and the queue pair that carries the reads and writes.
+
+use std::sync::Arc;
+use std::{io, mem};
+
+use foldhash::HashMap;
+use telpher_memory::{Direction, GrantId, Remote};
+
+use super::notice::Key;
+use super::{Connection, MAX_GRANTS};
+use crate::endpoint::link::Awaited;
+use crate::verbs::{CompletionQueue, Device, QueuePair};
+use crate::{Access, Result};
+
+/// The entries of the send queue. Half are posted at a time, so 256 pages take seven doorbells.
+const DEPTH: usize = 64;
+
+/// Forgotten keys are reported in batches, since a notice of its own would wake the owner after every revocation.
+pub(super) const FORGOTTEN_AT_ONCE: u32 = 16;
+
+pub(in crate::endpoint) struct Origin {
+    pub pair: QueuePair<Awaited>,
+    pub(super) completions: Arc<CompletionQueue>,
+    /// Whether the completion queue is armed, or has an event that is not yet taken.
+    pub(super) is_armed: bool,
+    /// Whether the link is in the endpoint's list of those with requests on this pair.
+    pub(super) is_listed: bool,
+    /// Whether requests have been lost, and the event that says so is still in the backlog.
+    pub(super) owes_failure: bool,
+    state: State,
+    psn: u32,
+    keys: HashMap<GrantId, Key>,
+    /// Revoked keys that no request uses any more.
+    forgotten: u32,
+    /// Revoked keys that requests before this sequence number may use, and those that were revoked later.
+    draining: (u32, u32),
+    revoked_since: u32,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    /// The owner has yet to say `Opened`.
+    Opening,
+    Ready,
+    /// The pair has been reset, and waits for the owner to restart its own.
+    Failed {
+        must_ask: bool,
+    },
+}
+
+impl Origin {
+    /// `name` comes back with the events of its completion queue, which share the channel of `shared`.
+    pub(super) fn new(device: &Device, shared: &CompletionQueue, name: u32) -> Result<Self> {
+        let completions = Arc::new(shared.sibling(DEPTH, name)?);
+        Ok(Self {
+            pair: QueuePair::one_sided(device, &completions, DEPTH, Access::Local)?,
+            completions,
+            is_armed: false,
+            is_listed: false,
+            owes_failure: false,
+            state: State::Opening,
+            psn: 0,
+            keys: HashMap::default(),
+            forgotten: 0,
+            draining: (0, 0),
+            revoked_since: 0,
+        })
+    }
+
+    pub(super) fn start(&mut self, to: &Connection<'_>, psn: u32) -> Result<()> {
+        self.psn = psn;
+        to.start(&mut self.pair, to.theirs.target, psn)
+    }
+
+    /// Notes that the owner's pair is ready for this one.
+    pub(super) fn set_ready(&mut self) {
+        self.state = State::Ready;
+    }
+
+    pub(super) fn is_opening(&self) -> bool {
+        self.state == State::Opening
+    }
+
+    /// Ends the requests that are posted, after which they can be abandoned.
+    pub(super) fn reset(&mut self, must_ask: bool) -> io::Result<()> {
+        self.state = State::Failed { must_ask };
+        self.pair.reset()?;
+        while self.completions.poll(|_, _| ())? != 0 {}
+        Ok(())
+    }
+
+    /// The PSN to name in a request for a restart, if one is due.
+    pub(super) fn take_restart_request(&mut self) -> Option<u32> {
+        let State::Failed { must_ask } = &mut self.state else { return None };
+        mem::take(must_ask).then_some(self.psn)
+    }
+
+    /// The address of the `len` bytes at `offset` of a grant, if this pair can reach them now.
+    pub(super) fn locate(
+        &mut self,
+        id: GrantId,
+        (offset, len): (usize, usize),
+        direction: Direction,
+    ) -> Option<Remote> {
+        let key = self.keys.get(&id)?;
+        if let State::Failed { must_ask } = &mut self.state {
+            *must_ask = true;
+        }
+        let is_allowed = offset.checked_add(len)? <= key.len
+            && (key.is_writable || direction == Direction::Read);
+        (is_allowed && self.state == State::Ready && !self.owes_failure)
+            .then(|| key.start.at(offset))
+    }
+
+    #[cfg(feature = "test-hooks")]
+    pub(super) fn key(&self, id: GrantId) -> Option<Key> {
+        self.keys.get(&id).copied()
+    }
+
+    pub(super) fn on_granted(&mut self, id: GrantId, key: Key) -> Result<(), &'static str> {
+        self.keys.insert(id, key);
+        if self.keys.len() > MAX_GRANTS { Err("it sent too many keys") } else { Ok(()) }
+    }
+
+    pub(super) fn on_revoked(&mut self, id: GrantId) -> Result<(), &'static str> {
+        self.keys.remove(&id).ok_or("it revoked a key that it never gave")?;
+        self.revoked_since = self.revoked_since.saturating_add(1);
+        Ok(())
+    }
+
+    /// How many keys to report as forgotten, if enough are.
+    pub(super) fn take_forgotten(&mut self) -> Option<u32> {
+        // Twice, since the second batch may find the queue empty.
+        for _ in 0..2 {
+            let (count, end) = self.draining;
+            if count == 0 || self.pair.has_ended_before(end) {
+                self.forgotten = self.forgotten.saturating_add(count);
+                self.draining = (mem::take(&mut self.revoked_since), self.pair.next_sequence());
+            }
+        }
+        (self.forgotten >= FORGOTTEN_AT_ONCE).then(|| mem::take(&mut self.forgotten))
+    }
+}

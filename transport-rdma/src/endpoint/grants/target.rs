@@ -1,0 +1,135 @@
+//! The owner's side of a link's grants: which window serves which grant, and when a window may be used again.
+//!
+//! A window has only 256 keys, so they come round. A peer that had yet to hear of a revocation would then reach a
+//! later grant under the earlier one's name. So a window rests until the peer has said that it has forgotten its key.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+use std::{io, mem};
+
+use foldhash::HashMap;
+use telpher_memory::{GrantId, Span};
+
+use super::notice::Key;
+use super::{Connection, MAX_GRANTS};
+use crate::verbs::{Device, Windows};
+use crate::{MemoryRegion, Result};
+
+/// The unused windows that a link keeps: twice as many as its peer forgets at a time.
+const SPARE_WINDOWS: usize = 2 * super::origin::FORGOTTEN_AT_ONCE as usize;
+
+/// A restart takes a card about a millisecond, under the endpoint's lock. A peer gets no more than this allows.
+const RESTART_INTERVAL: Duration = Duration::from_millis(100);
+
+pub(super) struct Target {
+    windows: Windows,
+    bound: HashMap<GrantId, usize>,
+    /// Invalidated windows whose keys the peer may still know, oldest first.
+    resting: VecDeque<usize>,
+    spare: Vec<usize>,
+    /// The PSN that the pair was last started with, and whether the peer has yet to be told.
+    pub psn: u32,
+    is_restarted: bool,
+    last_request: Option<Instant>,
+    has_loose_windows: bool,
+}
+
+/// Packets that were sent before a reset must not fit the sequence after it.
+fn random_psn() -> u32 {
+    u128::from_le_bytes(telpher_auth::nonce()) as u32 & 0xff_ffff
+}
+
+impl Target {
+    pub fn new(device: &Device) -> Result<Self> {
+        Ok(Self {
+            windows: Windows::new(device)?,
+            bound: HashMap::default(),
+            resting: VecDeque::new(),
+            spare: Vec::new(),
+            psn: random_psn(),
+            is_restarted: false,
+            last_request: None,
+            has_loose_windows: device.limits().has_loose_windows,
+        })
+    }
+
+    pub fn number(&self) -> u32 {
+        self.windows.pair.number()
+    }
+
+    pub fn start(&mut self, to: &Connection<'_>) -> Result<()> {
+        to.start(&mut self.windows.pair, to.theirs.origin, self.psn)
+    }
+
+    fn restart(&mut self, to: &Connection<'_>) -> io::Result<()> {
+        self.windows.pair.reset()?;
+        (self.psn, self.is_restarted) = (random_psn(), true);
+        Ok(self.start(to)?)
+    }
+
+    /// The PSN to tell the peer, if there has been a restart since the last call.
+    pub fn take_restart(&mut self) -> Option<u32> {
+        mem::take(&mut self.is_restarted).then_some(self.psn)
+    }
+
+    /// Restarts the pair for a peer whose own has failed. A peer that is turned down asks again with its next access.
+    pub fn on_restart_request(&mut self, to: &Connection<'_>, psn: u32) -> io::Result<()> {
+        if psn != self.psn || self.last_request.is_some_and(|at| at.elapsed() < RESTART_INTERVAL) {
+            return Ok(());
+        }
+        self.last_request = Some(Instant::now());
+        self.restart(to)
+    }
+
+    /// Does a local request. It is flushed if a refusal has put the pair in error, and then works after a restart.
+    fn execute<R>(
+        &mut self,
+        to: &Connection<'_>,
+        request: impl Fn(&mut Windows) -> io::Result<R>,
+    ) -> io::Result<R> {
+        match request(&mut self.windows) {
+            Err(error) if error.kind() != io::ErrorKind::TimedOut => {
+                self.restart(to)?;
+                request(&mut self.windows)
+            }
+            result => result,
+        }
+    }
+
+    /// Returns `None` if there is no window for it. After an error the target must be dropped.
+    pub fn grant(
+        &mut self,
+        to: &Connection<'_>,
+        id: GrantId,
+        (region, span): &(MemoryRegion, Span),
+    ) -> io::Result<Option<Key>> {
+        let has_room = self.windows.len() < MAX_GRANTS;
+        let new = || has_room.then(|| self.windows.allocate().ok()).flatten();
+        let Some(window) = self.spare.pop().or_else(new) else { return Ok(None) };
+        let start = self.execute(to, |windows| windows.bind(window, region, span))?;
+        self.bound.insert(id, window);
+        Ok(Some(Key { start, len: span.len(), is_writable: span.is_lent() }))
+    }
+
+    /// Returns whether there was such a grant. After an error the target must be dropped, which revokes all.
+    pub fn revoke(&mut self, to: &Connection<'_>, id: GrantId, is_idle: bool) -> io::Result<bool> {
+        let Some(window) = self.bound.remove(&id) else { return Ok(false) };
+        let held = self.execute(to, |windows| windows.invalidate(window))?;
+        if self.has_loose_windows && !(is_idle && held.as_ref().is_none_or(|it| !it.1.is_lent())) {
+            self.restart(to)?;
+        }
+        self.resting.push_back(window);
+        Ok(true)
+    }
+
+    pub fn on_forgotten(&mut self, count: u32) -> Result<(), &'static str> {
+        for _ in 0..count {
+            let window = self.resting.pop_front().ok_or("it forgot a key that it never had")?;
+            match self.spare.len() {
+                SPARE_WINDOWS => self.windows.free(window),
+                _ => self.spare.push(window),
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,60 @@
+//! Reads and writes of registered memory, in place.
+
+use telpher_memory::{Direction, Page, RemoteMemory};
+
+use super::link::Awaited;
+use super::send::Needs;
+use super::{Endpoint, Token};
+use crate::verbs::{Buffer, Operation, Request};
+
+impl Endpoint {
+    /// Reads or writes `pages`, whose offsets count from `start`, with no copy. Each takes one work request, unless it
+    /// is longer than the device allows.
+    ///
+    /// [`Transferred`](super::Event::Transferred) follows, whatever happens to the link.
+    ///
+    /// # Panics
+    /// If there are no pages, or one is empty or not [registered](crate::Device::register_span), or is to be read
+    /// into and is not lent.
+    pub fn transfer(
+        &mut self,
+        peer: u32,
+        start: RemoteMemory,
+        direction: Direction,
+        pages: &[Page],
+        token: Token,
+    ) -> bool {
+        let ends = pages.iter().map(|page| page.offset.saturating_add(page.local.len()));
+        let end = ends.max().expect("a transfer has pages");
+        let Some((pair, start)) = self.prepare(peer, start, end, direction) else { return false };
+        let is_write = direction == Direction::Write;
+        if !self.make_room(peer, pair, if is_write { Needs::Slot } else { Needs::Nothing }) {
+            return false;
+        }
+        let Some(link) = self.links.up(peer) else { return false };
+        let (most, awaited) = (self.device.limits().message, Some(Awaited::Transferred(token)));
+        let mut requests = pages.iter().flat_map(|Page { offset, local }| {
+            assert!(!local.is_empty() && (is_write || local.is_lent()));
+            let region = self.device.region_of(local).expect("the page is registered");
+            (0..local.len()).step_by(most).map(move |done| {
+                let (at, len) = (start.at(offset + done), most.min(local.len() - done));
+                let operation = if is_write { Operation::Write(at) } else { Operation::Read(at) };
+                let buffer =
+                    Buffer::Span(Box::new((region.clone(), local.slice(done..done + len))));
+                Request { operation, buffer, len, awaited: None }
+            })
+        });
+        let last = if is_write {
+            // Only a read proves that the writes have reached memory.
+            let buffer = self.free.take(link.slots_held()).map_or(Buffer::None, Buffer::Slot);
+            let operation = Operation::Read(start.at(end - 1));
+            Request { operation, buffer, len: 1, awaited }
+        } else {
+            Request { awaited, ..requests.next_back().expect("a transfer has pages") }
+        };
+        requests
+            .chain([last])
+            .for_each(|request| link.stage(peer, pair, request, &mut self.staged));
+        true
+    }
+}
