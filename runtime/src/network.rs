@@ -8,6 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use if_addrs::IfAddr;
 use ipnet::IpNet;
+use rustix::thread::{CpuSet, sched_getaffinity};
 
 /// The most addresses that a rank listens at for its links. It is small because every rank stores every other's.
 pub(crate) const MAX_ADDRESSES: usize = 8;
@@ -18,6 +19,8 @@ pub(crate) struct Network {
     selectors: Vec<Selector>,
     /// The addresses, on any machine, that ranks used for the bootstrap, and so are known to be reachable.
     pub reached: BTreeSet<IpAddr>,
+    /// The CPUs that each rank of this machine may run on, in order, as far as this rank. They determine its RDMA port.
+    pub host_cpus: Vec<Vec<u16>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,9 +62,19 @@ impl Network {
         if self.selectors.is_empty() { self.reached.clone() } else { BTreeSet::new() }
     }
 
-    /// The local addresses that the user's setting selects, the best first. There are none without a setting.
-    pub fn named(&self) -> Result<Vec<IpNet>, String> {
-        if self.selectors.is_empty() { Ok(vec![]) } else { self.named_among(&locals()?) }
+    /// The local addresses of each network that the user has named and this machine is on, the best first. There are
+    /// none without a setting.
+    pub fn named(&self) -> Result<Vec<Vec<IpAddr>>, String> {
+        if self.selectors.is_empty() { Ok(vec![]) } else { self.each_among(&locals()?) }
+    }
+
+    fn each_among(&self, locals: &[LocalAddress]) -> Result<Vec<Vec<IpAddr>>, String> {
+        self.named_among(locals)?;
+        let addresses_of = |selector: &Selector| {
+            let alone = Self { selectors: vec![selector.clone()], ..self.clone() };
+            Some(alone.named_among(locals).ok()?.iter().map(IpNet::addr).collect())
+        };
+        Ok(self.selectors.iter().filter_map(addresses_of).collect())
     }
 
     fn named_among(&self, locals: &[LocalAddress]) -> Result<Vec<IpNet>, String> {
@@ -124,6 +137,12 @@ pub(crate) fn order(theirs: &mut Vec<SocketAddr>, ours: &[IpNet], reached: &BTre
     }
     let is_near = |ip: &IpAddr| ours.iter().any(|own| own.contains(ip));
     theirs.sort_by_key(|address| (!reached.contains(&address.ip()), !is_near(&address.ip())));
+}
+
+/// The CPUs that this thread may run on.
+pub(crate) fn allowed_cpus() -> Vec<u16> {
+    let allowed = sched_getaffinity(None).unwrap_or_else(|_| CpuSet::new());
+    (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u16).collect()
 }
 
 /// This machine's addresses. IPv4 comes first, since it is what clusters route, and link-local addresses come last.
@@ -197,14 +216,17 @@ mod tests {
         ("eth1", "fe80::7/64"),
     ];
 
-    fn listening(machine: &[(&str, &str)], setting: &str, reach: Reach) -> Result<String, String> {
+    fn locals(machine: &[(&str, &str)]) -> Vec<LocalAddress> {
         let local = |&(interface, address): &(&str, &str)| LocalAddress {
             interface: interface.into(),
             address: address.parse().unwrap(),
         };
-        let locals: Vec<_> = machine.iter().map(local).collect();
+        machine.iter().map(local).collect()
+    }
+
+    fn listening(machine: &[(&str, &str)], setting: &str, reach: Reach) -> Result<String, String> {
         let network = Network::parse(setting).unwrap_or_default();
-        let found = network.listening_among(&locals, reach)?;
+        let found = network.listening_among(&locals(machine), reach)?;
         Ok(found.iter().map(|address| address.addr().to_string()).collect::<Vec<_>>().join(" "))
     }
 
@@ -220,6 +242,13 @@ mod tests {
         ] {
             assert_eq!(listening(&MACHINE, setting, Reach::Network).unwrap(), expected);
         }
+    }
+
+    #[test]
+    fn each_named_network_has_its_own_addresses() {
+        let network = Network::parse("ib9,128.0.0.0/1,ib0").unwrap();
+        let each = network.each_among(&locals(&MACHINE)).unwrap();
+        assert_eq!(format!("{each:?}"), "[[192.0.2.7, 172.17.0.1], [10.1.2.3]]");
     }
 
     #[test]

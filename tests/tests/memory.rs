@@ -110,7 +110,7 @@ fn auto() {
     assert!(measure(TransportChoice::Auto, [16, 40]) < 100.0);
 }
 
-/// RDMA's pools have a share for every rank of the job, connected or not, so there is no bound to check.
+/// RDMA's links are larger in a job of fewer ranks, so there is no bound to check.
 #[cfg(feature = "rdma")]
 #[test]
 fn rdma() {

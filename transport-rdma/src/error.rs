@@ -3,9 +3,9 @@
 #![forbid(unsafe_code)]
 
 use std::net::IpAddr;
-use std::{fmt, fs, io};
+use std::{fmt, io};
 
-use rustix::process::{Resource, getrlimit};
+use crate::locked_memory;
 
 /// A `Result` whose error is this crate's [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -39,7 +39,7 @@ pub enum Error {
         needed: usize,
         /// The limit, in bytes.
         limit: usize,
-        /// The bytes that the process had pinned already.
+        /// The bytes that the process had pinned already, or had set aside for links.
         pinned: usize,
     },
 
@@ -54,9 +54,17 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether asking for less memory may succeed.
+    pub(crate) fn is_lack_of_memory(&self) -> bool {
+        match self {
+            Self::System { cause, .. } => cause.kind() == io::ErrorKind::OutOfMemory,
+            error => matches!(error, Self::LockedMemory { .. }),
+        }
+    }
+
     /// Blames the locked-memory limit for a failed registration, if it is to blame.
     pub(crate) fn explain_registration(self, needed: usize) -> Self {
-        let (limit, pinned) = (locked_memory_limit(), pinned_bytes());
+        let (limit, pinned) = (locked_memory::limit(), locked_memory::pinned());
         match &self {
             Self::System { cause, .. }
                 if matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM))
@@ -81,7 +89,7 @@ impl From<Error> for io::Error {
 }
 
 fn advice(cause: &io::Error) -> String {
-    match (cause.raw_os_error(), locked_memory_limit()) {
+    match (cause.raw_os_error(), locked_memory::limit()) {
         // Most cards pin their queues too.
         (Some(libc::ENOMEM), limit) if limit != usize::MAX => {
             format!(" (the locked-memory limit is {}; raise it with `ulimit -l`)", Bytes(limit))
@@ -90,18 +98,6 @@ fn advice(cause: &io::Error) -> String {
         (Some(libc::EMFILE), _) => " (raise the limit with `ulimit -n`)".into(),
         _ => String::new(),
     }
-}
-
-/// The bytes that this process may pin, or `usize::MAX` if there is no limit.
-pub(crate) fn locked_memory_limit() -> usize {
-    let limit = getrlimit(Resource::Memlock).current;
-    limit.and_then(|bytes| bytes.try_into().ok()).unwrap_or(usize::MAX)
-}
-
-fn pinned_bytes() -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let field = status.lines().find_map(|line| line.strip_prefix("VmPin:"));
-    field.and_then(|kib| kib.trim_end_matches("kB").trim().parse().ok()).unwrap_or(0) << 10
 }
 
 /// Shows a size exactly, in the largest unit that divides it.

@@ -12,6 +12,7 @@ use crate::verbs::Path;
 pub(crate) struct Capabilities {
     /// The size of a receive slot, as a power of two.
     pub slot_shift: u8,
+    /// The floor of its window.
     pub credits: u16,
     pub mtu: u8,
     pub read_depth: u8,
@@ -25,9 +26,14 @@ impl Capabilities {
         is_workable.then_some(self).ok_or(Rejection::Malformed)
     }
 
+    pub fn slot_bytes(self) -> usize {
+        1usize.checked_shl(self.slot_shift.into()).unwrap_or(usize::MAX)
+    }
+
     /// What this side and `theirs` can both do.
     pub fn path(self, theirs: Self) -> Path {
-        Path { mtu: self.mtu.min(theirs.mtu), read_depth: self.read_depth.min(theirs.read_depth) }
+        let (mtu, read_depth) = (self.mtu.min(theirs.mtu), self.read_depth.min(theirs.read_depth));
+        Path { mtu, read_depth, ece: None }
     }
 }
 
@@ -46,7 +52,9 @@ pub(crate) enum Rejection {
     Duplicate,
     #[error("both sides asked at once, and the other's request is the one to answer")]
     Crossed,
-    #[error("the peer has as many RDMA links as its locked-memory limit allows (`ulimit -l`)")]
+    #[error(
+        "there is no locked memory for another RDMA link (see `ulimit -l` and TELPHER_PINNED_BUDGET)"
+    )]
     Full,
 }
 

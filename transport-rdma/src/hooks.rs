@@ -14,9 +14,9 @@ use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
+use telpher_rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 
-use crate::verbs::Limits;
+use crate::verbs::{Ece, Limits};
 
 /// The card that an endpoint under test appears to have. Clones share one card.
 ///
@@ -42,6 +42,14 @@ pub struct Rules {
     pub atomic_result: fn(u64) -> u64,
     /// The most bytes that one work request moves.
     pub message: usize,
+    /// The most entries of a completion queue.
+    pub completions: usize,
+    /// Whether the loopback finds an InfiniBand port that requires a global route header.
+    pub requires_grh: bool,
+    /// The vendor and the options of enhanced connection establishment (ECE), if the card has it.
+    pub ece: Option<(u32, u32)>,
+    /// How many queries for a path go unanswered, before the first that is answered.
+    pub lost_routes: usize,
     /// The set-up step that fails, counting from zero.
     pub failing_step: Option<usize>,
     /// Whether queue pairs can be destroyed.
@@ -61,6 +69,10 @@ impl Default for Rules {
             binds: true,
             atomic_result: |old| old,
             message: 256 << 10,
+            completions: 4095,
+            requires_grh: false,
+            ece: None,
+            lost_routes: 0,
             failing_step: None,
             destroys: true,
             probes: false,
@@ -75,6 +87,8 @@ pub struct Counts {
     pub steps: usize,
     /// Attempts to register memory.
     pub registrations: usize,
+    /// The attempts that asked for relaxed ordering.
+    pub relaxed: usize,
     /// Attempts to bind a memory window. They count as nothing else.
     pub binds: usize,
     /// Calls that posted to a send queue.
@@ -99,10 +113,24 @@ pub struct Counts {
     pub sent_bytes: usize,
 }
 
+/// The values that an endpoint has last given its device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Applied {
+    /// A queue pair's traffic class.
+    pub traffic_class: u8,
+    /// A queue pair's service level.
+    pub service_level: u8,
+    /// The ECE options that were asked for, and that the card has.
+    pub ece_options: Option<u32>,
+    /// A completion queue's interrupt.
+    pub vector: i32,
+}
+
 #[derive(Debug, Default)]
 struct MockCard {
     rules: Rules,
     counts: Counts,
+    applied: Applied,
     pairs: HashMap<u32, SendQueue>,
 }
 
@@ -139,6 +167,17 @@ impl Hooks {
         self.card().map(|card| card.counts).unwrap_or_default()
     }
 
+    /// The values so far.
+    #[cfg(feature = "test-hooks")]
+    pub fn applied(&self) -> Applied {
+        self.card().map(|card| card.applied).unwrap_or_default()
+    }
+
+    /// Whether both stand for one card, or both for none.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        self.0.as_ref().map(Arc::as_ptr) == other.0.as_ref().map(Arc::as_ptr)
+    }
+
     #[inline(always)]
     fn card(&self) -> Option<MutexGuard<'_, MockCard>> {
         let card = if cfg!(any(test, feature = "test-hooks")) { self.0.as_ref() } else { None };
@@ -164,8 +203,41 @@ impl Hooks {
             has_atomics: limits.has_atomics && has_atomics,
             has_windows: limits.has_windows && has_windows,
             message: limits.message.min(message),
+            completions: limits.completions.min(card.rules.completions),
             ..limits
         }
+    }
+
+    /// Soft-RoCE always needs the header, so it refuses a loopback that overlooks the flag.
+    pub(crate) fn after_port_query(&self, port: &mut sys::ibv_port_attr) {
+        if !self.allow(|rules| !rules.requires_grh) {
+            (port.link_layer, port.flags) = (0, sys::IB_UVERBS_QPF_GRH_REQUIRED);
+        }
+    }
+
+    pub(crate) fn loses_route(&self) -> bool {
+        let Some(mut card) = self.card().filter(|card| card.rules.lost_routes != 0) else {
+            return false;
+        };
+        card.rules.lost_routes -= 1;
+        true
+    }
+
+    pub(crate) fn before_interrupts(&self, vector: i32) {
+        self.card().into_iter().for_each(|mut card| card.applied.vector = vector);
+    }
+
+    pub(crate) fn ece(&self) -> Option<Ece> {
+        let card = self.card()?;
+        let (vendor, options) = card.rules.ece?;
+        Some(Ece { vendor, options: card.applied.ece_options.unwrap_or(options) })
+    }
+
+    /// Returns whether the card has ECE.
+    pub(crate) fn set_ece(&self, ece: Ece) -> bool {
+        let Some(mut card) = self.card() else { return false };
+        card.applied.ece_options = card.rules.ece.map(|(_, options)| options & ece.options);
+        card.rules.ece.is_some()
     }
 
     pub(crate) fn before_create(&self, inline: u32) -> io::Result<()> {
@@ -183,6 +255,10 @@ impl Hooks {
 
     pub(crate) fn before_modify(&self, attr: &sys::ibv_qp_attr) -> io::Result<()> {
         self.check_rights(attr.qp_access_flags)?;
+        if let (sys::ibv_qp_state::IBV_QPS_RTR, Some(mut card)) = (attr.qp_state, self.card()) {
+            card.applied.traffic_class = attr.ah_attr.grh.traffic_class;
+            card.applied.service_level = attr.ah_attr.sl;
+        }
         let depth = attr.max_rd_atomic.max(attr.max_dest_rd_atomic);
         require(self.allow(|rules| depth <= rules.read_depth), "the read depth is too great")
     }
@@ -200,7 +276,11 @@ impl Hooks {
     }
 
     pub(crate) fn before_register(&self, rights: u32) -> io::Result<()> {
-        self.card().into_iter().for_each(|mut card| card.counts.registrations += 1);
+        if let Some(mut card) = self.card() {
+            let is_relaxed = rights & sys::ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING.0 != 0;
+            card.counts.registrations += 1;
+            card.counts.relaxed += usize::from(is_relaxed);
+        }
         self.check_rights(rights)
     }
 
@@ -226,7 +306,7 @@ impl Hooks {
         entries: &[sys::ibv_sge],
     ) -> io::Result<()> {
         let Some(mut card) = self.card() else { return Ok(()) };
-        let MockCard { rules, counts, pairs } = &mut *card;
+        let MockCard { rules, counts, pairs, .. } = &mut *card;
         let queue = pairs.get_mut(&pair).ok_or(io::ErrorKind::NotFound)?;
         counts.doorbells += 1;
         for (request, entry) in chain.iter().zip(entries) {

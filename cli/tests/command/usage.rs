@@ -44,7 +44,19 @@ fn info_shows_the_transports_and_the_settings_in_force() {
     assert!(shown.contains("shm: usable"), "{shown}");
     assert!(shown.contains("TELPHER_EAGER_LIMIT 2 KiB"), "{shown}");
     assert!(shown.contains(&format!("instructions {}", telpher::datatype::Isa::detect())));
-    assert!(shown.contains("rdma: unusable cause") || shown.contains("rdma: usable"), "{shown}");
+}
+
+#[test]
+fn machine_without_the_rdma_libraries_says_so_in_info_and_nowhere_else() {
+    let broken = std::path::Path::new(env!("CARGO_TARGET_TMPDIR")).join("broken-libraries");
+    std::fs::create_dir_all(&broken).unwrap();
+    std::fs::write(broken.join("libibverbs.so.1"), "").unwrap();
+    let without = |args| telpher(args).env("LD_LIBRARY_PATH", &broken).finish().exits(0);
+
+    let shown = without(&["info"]).out.split_whitespace().collect::<Vec<_>>().join(" ");
+    assert!(shown.contains("rdma: unusable cause no RDMA device can be used without"), "{shown}");
+    assert!(shown.contains("libibverbs.so.1") && shown.contains("install `libibverbs1`"), "{shown}");
+    assert_eq!(without(&["check"]).err, "");
 }
 
 #[test]

@@ -5,12 +5,12 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use rustix::process::{Resource, getrlimit};
-use rustix::thread::{CpuSet, sched_getaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::site::Site;
 use crate::TransportKind;
 use crate::config::Settings;
+use crate::network::allowed_cpus;
 use crate::transport::open::KINDS;
 
 /// Where a rank runs, and what it has to work with.
@@ -28,7 +28,7 @@ pub(super) struct EndpointInfo {
     /// Its limit on open files.
     pub descriptors: u64,
     /// The cores that it may run on.
-    cores: Vec<u16>,
+    pub cores: Vec<u16>,
     /// How many cores it can keep busy. A container's quota may make that fewer than `cores`.
     parallelism: u32,
 }
@@ -42,7 +42,6 @@ impl EndpointInfo {
         beacon: [u8; 16],
     ) -> Self {
         let index = |named| KINDS.iter().position(|&kind| kind == named).unwrap_or(KINDS.len());
-        let allowed = sched_getaffinity(None).unwrap_or_else(|_| CpuSet::new());
         Self {
             transport: settings.transport.map(index),
             site,
@@ -50,7 +49,7 @@ impl EndpointInfo {
             met_at,
             beacon,
             descriptors: getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX),
-            cores: (0..CpuSet::MAX_CPU).filter(|&i| allowed.is_set(i)).map(|i| i as u16).collect(),
+            cores: allowed_cpus(),
             parallelism: std::thread::available_parallelism().map_or(1, |count| count.get() as u32),
         }
     }

@@ -42,6 +42,9 @@ pub struct Config {
     recv_vec_limit: Option<usize>,
     queue_depth: Option<usize>,
     network: Option<String>,
+    traffic_class: Option<u8>,
+    service_level: Option<u8>,
+    pinned_budget: Option<usize>,
     link_timeout: Option<Duration>,
     start_timeout: Option<Duration>,
     connect_timeout: Option<Duration>,
@@ -111,6 +114,26 @@ impl Config {
     /// between them, the best first.
     pub fn network(self, network: impl Into<String>) -> Self {
         Self { network: Some(network.into()), ..self }
+    }
+
+    /// The traffic class of RDMA packets, which selects a RoCE fabric's lossless queue. By default the system chooses.
+    ///
+    /// It is the whole byte of the IP header, and so four times the DSCP: 104 for DSCP 26.
+    pub fn traffic_class(self, class: u8) -> Self {
+        Self { traffic_class: Some(class), ..self }
+    }
+
+    /// The InfiniBand service level of RDMA packets, from 0 to 15. By default the subnet manager chooses.
+    pub fn service_level(self, level: u8) -> Self {
+        Self { service_level: Some(level), ..self }
+    }
+
+    /// The memory that RDMA links may pin for their slots and queues, at least 64 KiB. By default it follows from the
+    /// locked-memory limit.
+    ///
+    /// A rank has this much, and so do a process's connections together. Windows, buffers and arenas do not count.
+    pub fn pinned_budget(self, bytes: usize) -> Self {
+        Self { pinned_budget: Some(bytes), ..self }
     }
 
     /// How long a peer's machine may leave a link unanswered, from 2 seconds to 12 hours. The default is 30 seconds.
@@ -209,6 +232,9 @@ impl Config {
                 .optional(NETWORK, self.network.clone())?
                 .and_then(|text| Network::parse(&text))
                 .unwrap_or_default(),
+            traffic_class: read.optional(TRAFFIC_CLASS, self.traffic_class)?,
+            service_level: read.optional(SERVICE_LEVEL, self.service_level)?,
+            pinned_budget: read.optional(PINNED_BUDGET, self.pinned_budget)?,
             link_timeout: read.or(LINK_TIMEOUT, self.link_timeout, seconds(30))?,
             start_timeout: read.or(START_TIMEOUT, self.start_timeout, seconds(300))?,
             connect_timeout: read.or(CONNECT_TIMEOUT, self.connect_timeout, seconds(30))?,
@@ -237,6 +263,9 @@ pub(crate) struct Settings {
     /// `None` leaves it to the transport.
     pub queue_depth: Option<usize>,
     pub network: Network,
+    pub traffic_class: Option<u8>,
+    pub service_level: Option<u8>,
+    pub pinned_budget: Option<usize>,
     pub link_timeout: Duration,
     pub start_timeout: Duration,
     pub connect_timeout: Duration,

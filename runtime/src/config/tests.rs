@@ -48,6 +48,26 @@ fn names_and_addresses_are_read_as_people_type_them() {
 }
 
 #[test]
+fn rdma_settings_are_read_as_people_type_them() {
+    for text in ["104", " 104\n", "0x68", "0X68", "dscp 26", "DSCP26", "dscp=0x1A"] {
+        assert_eq!(read("TELPHER_TRAFFIC_CLASS", text).traffic_class, Some(104), "{text}");
+    }
+    assert_eq!(read("TELPHER_SERVICE_LEVEL", "0").service_level, Some(0));
+    assert_eq!(read("TELPHER_SERVICE_LEVEL", "Auto").service_level, None);
+    assert_eq!(read("TELPHER_PINNED_BUDGET", "1.5 GB").pinned_budget, Some(3 << 29));
+    for (name, text) in [
+        ("TELPHER_TRAFFIC_CLASS", "256"),
+        ("TELPHER_TRAFFIC_CLASS", "dscp 64"),
+        ("TELPHER_SERVICE_LEVEL", "16"),
+        ("TELPHER_SERVICE_LEVEL", "-1"),
+        ("TELPHER_PINNED_BUDGET", "64"),
+    ] {
+        assert_refused(resolve(Config::new(), &[(name, text)]), name);
+    }
+    assert_refused(resolve(Config::new().service_level(16), &[]), "TELPHER_SERVICE_LEVEL");
+}
+
+#[test]
 fn builder_beats_environment_beats_default() {
     let variables = [
         ("TELPHER_EAGER_LIMIT", "1k"),
@@ -88,6 +108,9 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
         .buffered_bytes(4 << 20)
         .recv_vec_limit(5 << 30)
         .queue_depth(6)
+        .traffic_class(106)
+        .service_level(3)
+        .pinned_budget(7 << 20)
         .network("192.0.2.7")
         .link_timeout(Duration::from_secs(9))
         .start_timeout(Duration::from_millis(8500))
@@ -109,6 +132,9 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
             "5 GiB",
             "6",
             "192.0.2.7",
+            "106",
+            "3",
+            "7 MiB",
             "9s",
             "8s 500ms",
             "7s",

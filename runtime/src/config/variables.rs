@@ -53,6 +53,25 @@ pub(super) const NETWORK: Variable<String> = Variable {
     allows: |text| Network::parse(text).is_some(),
     show: |text| Network::parse(text).map_or_else(|| text.clone(), |network| network.to_string()),
 };
+pub(super) const TRAFFIC_CLASS: Variable<u8> = Variable {
+    name: "TELPHER_TRAFFIC_CLASS",
+    expected: "it must be a number from 0 to 255, such as 104 or 0x68, or a DSCP, such as dscp 26",
+    parse: parse_traffic_class,
+    allows: |_| true,
+    show: ToString::to_string,
+};
+pub(super) const SERVICE_LEVEL: Variable<u8> = Variable {
+    name: "TELPHER_SERVICE_LEVEL",
+    expected: "it must be a number from 0 to 15",
+    parse: parse_byte,
+    allows: |&level| level <= 15,
+    show: ToString::to_string,
+};
+pub(super) const PINNED_BUDGET: Variable<usize> = Variable {
+    expected: "it must be a size of at least 64 KiB, such as 4M or 1 GiB",
+    allows: |&bytes| bytes >= 64 << 10,
+    ..size("TELPHER_PINNED_BUDGET")
+};
 pub(super) const LINK_TIMEOUT: Variable<Duration> = Variable {
     name: "TELPHER_LINK_TIMEOUT",
     expected: "it must be a time from 2 seconds to 12 hours, such as 30 or 5 min",
@@ -183,6 +202,21 @@ fn show_size(&bytes: &usize) -> String {
         .into_iter()
         .find(|&(shift, _)| bytes != 0 && bytes.trailing_zeros() >= shift)
         .map_or_else(|| bytes.to_string(), |(shift, unit)| format!("{} {unit}", bytes >> shift))
+}
+
+fn parse_byte(text: &str) -> Option<u8> {
+    match text.to_lowercase().strip_prefix("0x") {
+        Some(digits) => u8::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    }
+}
+
+/// Switches are set up by DSCP, which is the top six bits of the class.
+fn parse_traffic_class(text: &str) -> Option<u8> {
+    match text.to_lowercase().strip_prefix("dscp") {
+        Some(dscp) => parse_byte(dscp.trim_start_matches([' ', '=', ':']))?.checked_mul(4),
+        None => parse_byte(text),
+    }
 }
 
 fn parse_switch(text: &str) -> Option<bool> {

@@ -4,6 +4,7 @@
 
 use telpher_memory::Arena;
 
+use super::rdma::Rdma;
 use super::shm::Shm;
 use super::tcp::Tcp;
 use super::{Identity, Transport};
@@ -20,8 +21,10 @@ pub(crate) const KINDS: [TransportKind; 3] =
 pub(crate) enum Peers {
     /// The ranks of a job.
     Ranks(Reach),
-    /// Up to this many at once, which come and go.
-    Connections(usize),
+    /// A listener's clients, which come and go, up to this many at once.
+    Clients(usize),
+    /// A client's listener.
+    Listener,
 }
 
 pub(crate) fn open(
@@ -32,10 +35,7 @@ pub(crate) fn open(
     arena: &Arena,
 ) -> Result<Box<dyn Transport>> {
     Ok(match kind {
-        TransportKind::Rdma => {
-            let most = if let Peers::Connections(most) = peers { Some(most) } else { None };
-            Box::new(super::rdma::Rdma::open(identity, settings, most)?)
-        }
+        TransportKind::Rdma => Box::new(Rdma::open(identity, settings, peers)?),
         TransportKind::Tcp => {
             let reach = if let Peers::Ranks(reach) = peers { Some(reach) } else { None };
             Box::new(Tcp::open(identity, settings, reach)?)

@@ -1,28 +1,24 @@
 //! The adapter for RDMA verbs.
 
+mod open;
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::task::Waker;
-use std::time::Duration;
 
 use telpher_memory::{
     Direction, ForkGuard, GrantId, Mapping, Page, Registration, RemoteMemory, Span,
 };
 use telpher_rdma::{self as verbs, Access, Contact, Device, Endpoint, MemoryRegion};
 
+pub(crate) use self::open::describe;
 use super::{
-    Atomic, Connecting, DataPath, Event, Fill, Grants, Handler, Header, Identity, InPlace, Offload,
-    Remote, Token, TransportKind, WIRE_VERSION, Waking,
+    Atomic, Connecting, DataPath, Event, Fill, Grants, Handler, Header, InPlace, Offload, Remote,
+    Token, TransportKind, Waking,
 };
-use crate::config::Settings;
 use crate::memory::{Pages, Registrar, Rights};
 use crate::peer::PeerId;
-use crate::{Config, Error, Result};
-
-/// The longest wait for a peer that is known to be listening. rdma_cm repeats a lost request every
-/// four seconds, so this allows for several.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub(crate) struct Rdma {
     endpoint: Endpoint,
@@ -31,52 +27,11 @@ pub(crate) struct Rdma {
 }
 
 impl Rdma {
-    /// For peers that come and go, `connections` is the most that there can be at once.
-    pub fn open(
-        identity: Identity,
-        settings: &Settings,
-        connections: Option<usize>,
-    ) -> Result<Self> {
-        let config = |address| verbs::Config {
-            rank: identity.me.0,
-            ranks: identity.ranks,
-            connections,
-            key: identity.key.into(),
-            version: WIRE_VERSION,
-            address,
-            queue_depth: settings.queue_depth,
-            connect_timeout: settings.start_timeout.min(CONNECT_TIMEOUT),
-            link_timeout: settings.link_timeout,
-            first_sequence: if settings.near_wrap { u32::MAX - 10 } else { 0 },
-            hooks: settings.rdma_hooks.clone(),
-        };
-        let named = settings.network.named().map_err(unusable)?;
-        let mut named = named.iter().map(|address| address.addr());
-        let mut endpoint = Endpoint::open(config(named.next()));
-        while let (Err(verbs::Error::WrongAddress { .. }), Some(next)) = (&endpoint, named.next()) {
-            endpoint = Endpoint::open(config(Some(next)));
-        }
-        let endpoint = endpoint.map_err(unusable)?;
-        Ok(Self { endpoint, fork_guard: ForkGuard::new() })
-    }
-
     /// The endpoint, unless this process is a forked child.
     #[inline]
     fn own(&mut self) -> Option<&mut Endpoint> {
         (!self.fork_guard.is_forked_child()).then_some(&mut self.endpoint)
     }
-}
-
-/// The devices, addresses and limits that a job of two ranks would find.
-pub(crate) fn describe() -> Result<Vec<(String, String)>> {
-    // Nobody can connect meanwhile, since the endpoint is never serviced.
-    let identity = Identity { me: PeerId(0), ranks: 2, key: [0; 16] };
-    let facts = Rdma::open(identity, &Config::default().resolve()?, None)?.endpoint.describe();
-    Ok(facts.map_err(unusable)?.into_iter().map(|(name, value)| (name.into(), value)).collect())
-}
-
-fn unusable(cause: impl ToString) -> Error {
-    Error::Transport { transport: TransportKind::Rdma, cause: cause.to_string() }
 }
 
 impl DataPath for Rdma {
@@ -197,7 +152,7 @@ impl Waking for Rdma {
     }
 
     fn listener(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.endpoint.listener())
+        self.endpoint.listener()
     }
 
     fn service(&mut self) -> bool {

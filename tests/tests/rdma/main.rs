@@ -1,5 +1,6 @@
 //! What only RDMA can get wrong, through the public API and with ranks as processes.
 
+mod connections;
 mod links;
 mod memory;
 mod work_requests;

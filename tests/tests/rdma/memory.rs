@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use telpher::{Error, TransportKind};
 use telpher_harness::fork::outlive_a_child_that_drops_everything;
 use telpher_harness::payload::{assert_same, pattern};
@@ -21,18 +21,29 @@ fn rank_that_may_lock_no_memory_fails_every_rank_with_the_limit_and_the_need() {
             limit_locked_memory(0);
         }
         let error = over_rdma().init().await.unwrap_err();
-        let cause = "cannot register 8 KiB for RDMA: the locked-memory limit is 0 bytes";
+        let cause = "cannot register 12 KiB for RDMA: the locked-memory limit is 0 bytes";
         assert!(matches!(error, Error::Transport { .. }), "{error}");
         assert!(error.to_string().contains(cause), "{error}");
     });
 }
 
 #[test]
-fn job_on_one_machine_needs_no_locked_memory() {
+fn job_on_one_machine_needs_no_locked_memory_and_loads_no_library() {
     job(2, None, async |rank| {
         limit_locked_memory(0);
         let world = telpher::init().await.unwrap();
         assert_eq!(world.peer(1 - rank).unwrap().transport(), Some(TransportKind::Shm));
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libibverbs"));
+        world.close().await.unwrap();
+    });
+}
+
+#[test]
+fn soft_limit_is_raised_to_the_hard_one() {
+    job(2, None, async |_| {
+        setrlimit(Resource::Memlock, Rlimit { current: Some(0), maximum: Some(4 << 20) }).unwrap();
+        let world = join(over_rdma()).await;
+        assert_eq!(getrlimit(Resource::Memlock).current, Some(4 << 20));
         world.close().await.unwrap();
     });
 }

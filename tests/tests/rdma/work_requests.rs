@@ -47,6 +47,7 @@ impl Pair {
             steps: more(|counts| counts.steps),
             requests: more(|counts| counts.requests),
             writes: more(|counts| counts.writes),
+            fenced: more(|counts| counts.fenced),
             reads: more(|counts| counts.reads),
             sent_bytes: more(|counts| counts.sent_bytes),
             ..Counts::default()
@@ -116,6 +117,23 @@ fn long_runs_get_a_work_request_each_and_shorter_ones_are_packed() {
                 }
             }
         }
+    });
+}
+
+#[test]
+fn concurrent_puts_wait_for_no_fence() {
+    Pair::run([Rules::default(); 2], async |pair| {
+        let (window, there) = pair.window().await;
+        let (target, data) = (window.on(1).unwrap(), pattern(0, 64 << 12));
+        let puts =
+            data.chunks(1 << 12).enumerate().map(|(put, bytes)| target.put(put << 12, bytes));
+        let counts = pair.count(async { try_join_all(puts).await.map(drop) }).await;
+        println!("{counts:?}");
+        assert_eq!((counts.writes, counts.fenced), (64, 0));
+
+        let mut contents = vec![0; data.len()];
+        there.read(0, &mut contents).unwrap();
+        assert_same(&contents, &data);
     });
 }
 

@@ -41,7 +41,11 @@ impl Endpoint {
         let Some(link) = self.links.get_mut(peer) else { return };
         let Some(id) = link.id.take() else { return };
         let number = link.pair.number();
-        link.cause = Some(cause.into());
+        let (ip, device) = (self.address.ip(), self.device.name());
+        link.cause = Some(match self.has_lost_address {
+            true => format!("{ip} no longer belongs to {device}, and {cause}"),
+            false => cause.into(),
+        });
         link.pair.halt();
         self.close_grants(peer);
         // On some devices, destroying the pair discards its completions. On others it adds more, which must be taken
@@ -66,7 +70,7 @@ impl Endpoint {
     /// Ends every link, since something that they share has failed.
     #[cold]
     pub(super) fn close_all(&mut self, cause: &str) {
-        self.listener = None;
+        (self.listener, self.has_failed) = (None, true);
         self.fail_loopback(cause);
         let cause = format!("{}: {cause}", self.device.name());
         (0..self.config.ranks).for_each(|peer| self.close(peer, &cause));

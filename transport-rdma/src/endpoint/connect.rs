@@ -14,7 +14,7 @@
 //! reports the link only when its empty write is acknowledged, or a frame arrives.
 
 use std::net::SocketAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use telpher_auth::{Attempt, Key, Refusal, tie_break};
 
@@ -24,11 +24,13 @@ use crate::Contact;
 use crate::cm::{Id, Progress};
 use crate::credits::Credits;
 use crate::handshake::{Capabilities, Rejection};
-use crate::verbs::{QueuePair, Request, step};
+use crate::pool::Account;
+use crate::verbs::{Device, QueuePair, Request, step};
 
-type StepResult = Result<(), Box<dyn std::error::Error>>;
+type StepResult<T = ()> = Result<T, Box<dyn std::error::Error>>;
 
-/// Long enough for a neighbour's discovery to be tried three times.
+/// Long enough for a neighbour's discovery to be tried three times. A query for a path gets as long, and is repeated
+/// until the attempt's own time-out: the subnet manager drops some when a large job starts.
 const RESOLVE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The kernel misses a neighbour that answers very quickly, and checks again only at the time-out. So each try gets a
@@ -66,9 +68,21 @@ impl Endpoint {
 
     fn begin(&mut self, peer: u32, address: SocketAddr, challenge: [u8; 16]) -> StepResult {
         self.admit(peer)?;
-        let mut id = Id::new(&self.channel)?;
+        if self.has_lost_address {
+            return Err("the address no longer belongs to the device".into());
+        }
+        let parts = self.make_parts(usize::MAX)?.ok_or(Rejection::Full)?;
+        let id = self.resolve(peer, address)?;
+        self.add_link(Link::new(parts, id, Attempt::connect(peer, challenge), Some(address)));
+        Ok(())
+    }
+
+    /// Starts to resolve a peer's address, with a new id.
+    fn resolve(&self, peer: u32, address: SocketAddr) -> crate::Result<Id> {
+        let mut id = Id::new(&self.poller.channel)?;
+        id.set_peer(peer);
         id.resolve_address(self.address, address, RESOLVE_INTERVAL)?;
-        self.add_link(Attempt::connect(peer, challenge), id, Some(address))
+        Ok(id)
     }
 
     fn admit(&self, peer: u32) -> Result<(), Rejection> {
@@ -78,34 +92,23 @@ impl Endpoint {
         if !self.links.is_vacant(peer) {
             return Err(Rejection::Duplicate);
         }
-        if self.receives.has_room(self.sizes) { Ok(()) } else { Err(Rejection::Full) }
+        if self.links.len() < self.most_links { Ok(()) } else { Err(Rejection::Full) }
     }
 
-    fn add_link(&mut self, attempt: Attempt, mut id: Id, target: Option<SocketAddr>) -> StepResult {
-        let peer = attempt.peer;
-        if self.listener.is_none() {
+    /// Makes the parts of a link, as [`make_pair`](Self::make_pair) does, and starts the ticks that it needs.
+    fn make_parts(&mut self, longest: usize) -> StepResult<Option<(QueuePair<Awaited>, Account)>> {
+        if self.has_failed {
             return Err("the device has failed".into());
         }
-        let (depth, first) = (self.sizes.send_depth, self.config.first_sequence);
-        if !self.poller.ticking {
+        if !self.poller.is_ticking() {
             step(self.device.hooks(), "start a timer", || self.poller.set_ticking(true))?;
         }
-        let receives = self.receives.open(peer, &self.device, self.sizes)?;
-        let pair = QueuePair::new(&self.device, &self.completions, receives, depth, first);
-        let pair = pair.inspect_err(|_| self.receives.close(peer))?;
-        id.set_peer(peer);
-        self.peers.insert(pair.number(), peer);
-        self.links.insert(peer, Link::new(pair, id, attempt, target));
-        Ok(())
+        Ok(self.make_pair(longest)?)
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            slot_shift: self.sizes.slot_bytes.ilog2() as u8,
-            credits: self.sizes.credits as u16,
-            mtu: self.device.port().mtu,
-            read_depth: self.device.limits().read_depth,
-        }
+    fn add_link(&mut self, link: Link) {
+        self.peers.insert(link.pair.number(), link.attempt.peer);
+        self.links.insert(link.attempt.peer, link);
     }
 
     /// Accepts or rejects a connection request. A stranger's request leaves no state behind.
@@ -143,14 +146,20 @@ impl Endpoint {
         self.admit(peer).map(|()| (attempt, theirs))
     }
 
-    fn accept(&mut self, id: Id, attempt: Attempt, theirs: Capabilities) -> StepResult {
-        let ours = self.capabilities();
-        self.add_link(attempt, id, None)?;
+    fn accept(&mut self, mut id: Id, attempt: Attempt, theirs: Capabilities) -> StepResult {
+        let Some(parts) = self.make_parts(theirs.slot_bytes())? else {
+            id.reject(&Rejection::Full.encode());
+            return Ok(());
+        };
+        id.set_peer(attempt.peer);
+        self.add_link(Link::new(parts, id, attempt, None));
         let Some(link) = self.links.get_mut(attempt.peer) else { return Ok(()) };
+        let ours = link.capabilities(&self.device);
         link.start(ours, theirs, self.config.link_timeout)?;
         let Some(id) = &mut link.id else { return Ok(()) };
+        link.path.ece.into_iter().for_each(|ece| id.offer_ece(ece));
         let reply = self.authenticator.sign(&attempt, &ours);
-        Ok(id.accept(link.pair.number(), ours.path(theirs).read_depth, &reply)?)
+        Ok(id.accept(link.pair.number(), link.path.read_depth, &reply)?)
     }
 
     /// Acts on an rdma_cm event of a peer's connection.
@@ -161,8 +170,8 @@ impl Endpoint {
     }
 
     fn try_advance(&mut self, peer: u32, progress: Progress) -> StepResult {
-        let ours = self.capabilities();
         let Some(link) = self.links.get_mut(peer) else { return Ok(()) };
+        let ours = link.capabilities(&self.device);
         if let Progress::Accepted(data) = &progress {
             let reply = self.authenticator.check_reply(&link.attempt, data);
             let theirs = reply.map_err(Rejection::from).and_then(Capabilities::validate)?;
@@ -171,13 +180,15 @@ impl Endpoint {
         let Some(id) = &mut link.id else { return Ok(()) };
         match progress {
             Progress::AddressTimedOut => match link.target {
-                Some(target) if link.began.elapsed() < RESOLVE_TIMEOUT => {
+                Some(target) if link.resolving_since.elapsed() < RESOLVE_TIMEOUT => {
                     id.resolve_address(self.address, target, RESOLVE_INTERVAL)?;
                 }
                 _ => return Err("no machine answers to that address".into()),
             },
             Progress::AddressResolved => id.resolve_route(RESOLVE_TIMEOUT)?,
+            Progress::RouteTimedOut => return self.resolve_again(peer),
             Progress::RouteResolved => {
+                link.pair.ece().into_iter().for_each(|ece| id.offer_ece(ece));
                 let request = self.authenticator.sign(&link.attempt, &ours);
                 id.connect(link.pair.number(), ours.read_depth, &request)?;
             }
@@ -199,6 +210,16 @@ impl Endpoint {
                 return Err("the peer has closed the connection or ended".into());
             }
             Progress::Failed(cause) => return Err(cause.into()),
+        }
+        Ok(())
+    }
+
+    fn resolve_again(&mut self, peer: u32) -> StepResult {
+        let Some(target) = self.links.get(peer).and_then(|link| link.target) else { return Ok(()) };
+        let id = self.resolve(peer, target)?;
+        if let Some(link) = self.links.get_mut(peer) {
+            (link.id, link.resolving_since) = (Some(id), Instant::now());
+            link.lost_queries += 1;
         }
         Ok(())
     }
@@ -227,7 +248,17 @@ impl Link {
         self.target.is_some() && self.id.is_some() && self.message_bytes == 0
     }
 
-    /// Agrees on what both sides can do, and starts the queue pair. Its receives are posted already.
+    fn capabilities(&self, device: &Device) -> Capabilities {
+        let sizes = self.account.sizes();
+        Capabilities {
+            slot_shift: sizes.slot_bytes.ilog2() as u8,
+            credits: sizes.credits as u16,
+            mtu: device.port().mtu,
+            read_depth: device.limits().read_depth,
+        }
+    }
+
+    /// Agrees on what both sides can do, and starts the queue pair.
     fn start(
         &mut self,
         ours: Capabilities,
@@ -236,8 +267,11 @@ impl Link {
     ) -> crate::Result<()> {
         let Some(id) = &self.id else { return Ok(()) };
         self.credits = Credits::new(theirs.credits.into(), ours.credits.into());
-        self.message_bytes = 1 << ours.slot_shift.min(theirs.slot_shift);
+        self.message_bytes = ours.slot_bytes().min(theirs.slot_bytes());
         self.path = ours.path(theirs);
-        self.pair.start(self.path, timeout, |state| id.route(state))
+        self.path.ece = self.pair.ece().map(|ece| ece.with(id.peer_ece()));
+        self.pair.start(self.path, timeout, |state| id.route(state))?;
+        self.path.ece = self.pair.ece();
+        Ok(())
     }
 }

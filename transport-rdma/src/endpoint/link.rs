@@ -8,11 +8,14 @@ use std::time::Instant;
 use telpher_auth::Attempt;
 
 use super::Token;
+use super::flushes::Flushes;
 use super::grants::Grants;
 use super::loopback::ByteOrder;
+use crate::Remote;
 use crate::cm::Id;
 use crate::credits::Credits;
-use crate::verbs::{Path, QueuePair, Request};
+use crate::pool::Account;
+use crate::verbs::{Buffer, Operation, Path, QueuePair, Request};
 
 /// What the completion of a request means to the endpoint.
 #[derive(Clone, Copy)]
@@ -24,6 +27,8 @@ pub(super) enum Awaited {
     Atomic(Token, ByteOrder),
     Transferred(Token),
     Flushed(Token),
+    /// That the link's [`Flushes`] may start another read.
+    FlushRead,
 }
 
 /// Which of a link's queue pairs a request is on.
@@ -36,6 +41,8 @@ pub(super) enum Pair {
 
 pub(super) struct Link {
     pub pair: QueuePair<Awaited>,
+    pub account: Account,
+    pub flushes: Flushes,
     pub grants: Option<Box<Grants>>,
     /// Whether the peer is in the endpoint's `with_notices` list. Frames wait until it has left that.
     pub has_notices: bool,
@@ -52,6 +59,9 @@ pub(super) struct Link {
     pub attempt: Attempt,
     /// When the attempt to connect began.
     pub began: Instant,
+    /// When it last began to resolve the address, and how many queries for a path have gone unanswered.
+    pub resolving_since: Instant,
+    pub lost_queries: u32,
     /// Whether `Connected` has been reported.
     pub announced: bool,
     /// Whether frames and other events are dropped.
@@ -60,17 +70,21 @@ pub(super) struct Link {
     pub blocked: bool,
     /// Whether the peer is in the endpoint's `staged` list.
     pub staged: bool,
+    /// Whether it is in the endpoint's `creditors` list.
+    pub is_creditor: bool,
 }
 
 impl Link {
     pub fn new(
-        pair: QueuePair<Awaited>,
+        (pair, account): (QueuePair<Awaited>, Account),
         id: Id,
         attempt: Attempt,
         target: Option<SocketAddr>,
     ) -> Self {
         Self {
             pair,
+            account,
+            flushes: Flushes::default(),
             grants: None,
             has_notices: false,
             path: Path::default(),
@@ -81,10 +95,13 @@ impl Link {
             target,
             attempt,
             began: Instant::now(),
+            resolving_since: Instant::now(),
+            lost_queries: 0,
             announced: false,
             muted: false,
             blocked: false,
             staged: false,
+            is_creditor: false,
         }
     }
 
@@ -109,18 +126,67 @@ impl Link {
         }
     }
 
-    /// The send slots of both pairs.
-    #[inline]
-    pub fn slots_held(&self) -> usize {
-        self.pair.slots_held() + self.pair(Pair::Origin).map_or(0, QueuePair::slots_held)
-    }
-
     /// Queues a request on a pair that exists, and lists the link in `staged` for the next `submit`.
     #[inline]
     pub fn stage(&mut self, peer: u32, on: Pair, request: Request<Awaited>, staged: &mut Vec<u32>) {
-        self.pair_mut(on).expect("the link has the pair").push(request);
+        self.push(on, request);
         if !mem::replace(&mut self.staged, true) {
             staged.push(peer);
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, on: Pair, request: Request<Awaited>) {
+        if on == Pair::Main && request.is_read() {
+            self.flushes.on_read(self.pair.next_sequence());
+        }
+        self.pair_mut(on).expect("the link has the pair").push(request);
+    }
+
+    /// Has `awaited` follow once all earlier writes on a pair are visible. `probe` is a byte that the peer lets this
+    /// side read. The account must have a [next](Account::next) slot.
+    pub fn flush(
+        &mut self,
+        peer: u32,
+        on: Pair,
+        probe: Remote,
+        awaited: Awaited,
+        staged: &mut Vec<u32>,
+    ) {
+        // A grant may be revoked at any time, so there no flush waits to use another's probe.
+        if on == Pair::Origin {
+            let read = flush_read(probe, self.account.take().into(), awaited);
+            return self.stage(peer, on, read, staged);
+        }
+        self.flushes.push(awaited, probe);
+        if let Some(probe) = self.flushes.start_read(self.path.read_depth) {
+            let read = flush_read(probe, self.account.take().into(), Awaited::FlushRead);
+            self.stage(peer, on, read, staged);
+        }
+    }
+
+    /// Queues another read into the `buffer` of one that has ended, if flushes wait for it. Returns the buffer if not.
+    pub fn on_flush_read(&mut self, buffer: Buffer) -> Buffer {
+        self.flushes.end_read();
+        let Some(probe) = self.flushes.start_read(self.path.read_depth) else { return buffer };
+        self.push(Pair::Main, flush_read(probe, buffer, Awaited::FlushRead));
+        Buffer::None
+    }
+}
+
+fn flush_read(probe: Remote, buffer: Buffer, awaited: Awaited) -> Request<Awaited> {
+    Request { operation: Operation::Flush(probe), buffer, len: 1, awaited: Some(awaited) }
+}
+
+impl Drop for Link {
+    /// Other endpoints may share the pool, so it must get all of the slots back.
+    fn drop(&mut self) {
+        let origin = self.grants.as_mut().and_then(|grants| grants.origin_mut());
+        for pair in [&mut self.pair].into_iter().chain(origin.map(|origin| &mut origin.pair)) {
+            pair.destroy();
+            let requests = std::iter::from_fn(|| pair.abandon());
+            self.account.collect(requests.filter_map(|request| request.buffer.into_slot()));
+            self.account.collect(pair.abandon_receives());
         }
     }
 }
@@ -128,7 +194,8 @@ impl Link {
 /// The links, by peer.
 pub(super) struct Links {
     entries: Vec<Option<Box<Link>>>,
-    /// The peers whose link has ended, and whose share of the [receive queue](super::receives) is never granted again.
+    len: usize,
+    /// The peers whose link has ended, and cannot be made again.
     spent: BTreeSet<u32>,
     /// Includes the peer of every link that has not been announced. Others are pruned lazily.
     recent: Vec<u32>,
@@ -139,7 +206,7 @@ pub(super) struct Links {
 impl Links {
     pub fn new(ranks: u32, reuses: bool) -> Self {
         let entries = (0..ranks).map(|_| None).collect();
-        Self { entries, spent: BTreeSet::new(), recent: Vec::new(), reuses }
+        Self { entries, len: 0, spent: BTreeSet::new(), recent: Vec::new(), reuses }
     }
 
     #[inline]
@@ -158,6 +225,11 @@ impl Links {
         self.get_mut(peer).filter(|link| link.is_up())
     }
 
+    /// How many links there are, in any state.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
     pub fn is_vacant(&self, peer: u32) -> bool {
         matches!(self.entries.get(peer as usize), Some(None)) && !self.spent.contains(&peer)
     }
@@ -166,7 +238,7 @@ impl Links {
         let mut recent = mem::take(&mut self.recent);
         recent.retain(|&peer| self.is_unannounced(peer));
         recent.push(peer);
-        self.recent = recent;
+        (self.recent, self.len) = (recent, self.len + 1);
         self.entries[peer as usize] = Some(Box::new(link));
     }
 
@@ -179,11 +251,12 @@ impl Links {
     }
 
     /// Forgets a link. An attempt that came to nothing can be made again.
-    pub fn remove(&mut self, peer: u32) -> Option<Link> {
+    pub fn remove(&mut self, peer: u32) -> Option<Box<Link>> {
         let link = self.entries.get_mut(peer as usize)?.take()?;
+        self.len -= 1;
         if link.announced && !self.reuses {
             self.spent.insert(peer);
         }
-        Some(*link)
+        Some(link)
     }
 }

@@ -12,12 +12,14 @@ use std::mem;
 use std::ops::ControlFlow::{self, Continue};
 
 use super::{Endpoint, Event, Handler, Pending, Token};
-use crate::queue_sizes::LOOPBACK_DEPTH;
-use crate::verbs::{Buffer, Device, Operation, QueuePair, Request, Sent, Slot};
+use crate::locked_memory::Claim;
+use crate::verbs::{Buffer, Device, Operation, QueuePair, Queues, Request, Sent, Slot};
 use crate::{Access, Atomic, Remote, Result};
 
 /// The trial's word starts as this, and has this added. Its bytes all differ, and some sums carry.
 const TRIAL: u64 = 0x0123_4567_89ab_cdef;
+
+const QUEUES: Queues = Queues::one_sided(1);
 
 /// How a device's results differ from the host's words.
 #[derive(Clone, Copy)]
@@ -36,7 +38,10 @@ impl ByteOrder {
 }
 
 enum LoopbackState {
-    Unused,
+    /// With room set aside for the pair.
+    Unused {
+        _reserve: Claim,
+    },
     /// With the result of the trial's first request, once that has come.
     OnTrial(Option<u64>),
     Ready(ByteOrder),
@@ -51,7 +56,7 @@ pub(super) struct Loopback {
     /// Where results land. `None` while a request holds it.
     result: Option<Slot>,
     /// The trial's word. No peer is told its key.
-    word: Slot,
+    word: Option<Slot>,
 }
 
 impl Loopback {
@@ -60,7 +65,14 @@ impl Loopback {
         let mut slots = Slot::pool(device, 2, size_of::<u64>(), Access::Atomic)?;
         let (result, mut word) = (slots.pop(), slots.remove(0));
         word.bytes_mut().copy_from_slice(&TRIAL.to_ne_bytes());
-        Ok(Self { state: LoopbackState::Unused, pair: None, queue: VecDeque::new(), result, word })
+        let state = LoopbackState::Unused { _reserve: Claim::new(2 * QUEUES.bytes()) };
+        Ok(Self { state, result, word: Some(word), ..Self::absent() })
+    }
+
+    /// For connections, whose device can register no word for atomics.
+    pub fn absent() -> Self {
+        let state = LoopbackState::Failed("a connection has no atomics".into());
+        Self { state, pair: None, queue: VecDeque::new(), result: None, word: None }
     }
 
     /// `None` unless the device has passed the trial.
@@ -94,12 +106,14 @@ impl Endpoint {
 
     /// Makes the pair if there is none yet, and gives it its next request if it is idle.
     pub(super) fn advance_loopback(&mut self) {
-        if matches!(self.loopback.state, LoopbackState::Unused)
+        if matches!(self.loopback.state, LoopbackState::Unused { .. })
             && let Err(cause) = self.open_loopback()
         {
             return self.fail_loopback(&cause.to_string());
         }
-        let Loopback { state, pair: Some(pair), queue, result, word } = &mut self.loopback else {
+        let Loopback { state, pair: Some(pair), queue, result, word: Some(word) } =
+            &mut self.loopback
+        else {
             return;
         };
         let operation = match (state, queue.front()) {
@@ -109,7 +123,7 @@ impl Endpoint {
         };
         let Some(buffer) = result.take().map(Buffer::Slot) else { return };
         pair.push(Request { operation, buffer, len: size_of::<u64>(), awaited: Some(()) });
-        if let Err(error) = pair.post(&mut self.free, 0) {
+        if let Err(error) = pair.post(drop) {
             self.fail_loopback(&format!("cannot post a work request: {error}"));
         }
     }
@@ -119,9 +133,7 @@ impl Endpoint {
         if !self.device.limits().has_atomics {
             return Err("the device has none".into());
         }
-        let (device, first) = (&self.device, self.config.first_sequence);
-        let receives = self.receives.open(self.config.rank, device, self.sizes)?;
-        let mut pair = QueuePair::new(device, &self.completions, receives, LOOPBACK_DEPTH, first)?;
+        let mut pair = self.new_pair(QUEUES)?;
         pair.connect_to_itself()?;
         self.peers.insert(pair.number(), self.config.rank);
         (self.loopback.pair, self.loopback.state) = (Some(pair), LoopbackState::OnTrial(None));
@@ -147,7 +159,7 @@ impl Endpoint {
             LoopbackState::Ready(order) => {
                 ended = queue.pop_front().map(|(.., token)| (token, order.to_host(old)));
             }
-            LoopbackState::Unused | LoopbackState::Failed(_) => {}
+            LoopbackState::Unused { .. } | LoopbackState::Failed(_) => {}
         }
         self.advance_loopback();
         match ended {

@@ -9,11 +9,13 @@
 mod close;
 mod connect;
 mod describe;
+mod flushes;
 mod grants;
 mod link;
 mod loopback;
 mod poll;
-mod receives;
+mod poller;
+mod resources;
 mod send;
 mod service;
 #[cfg(all(test, feature = "test-hooks"))]
@@ -34,14 +36,13 @@ pub use self::grants::GrantKey;
 use self::link::{Link, Links};
 use self::loopback::Loopback;
 use self::poll::Pending;
-use self::receives::Receives;
-use self::service::Poller;
+use self::poller::Poller;
 use crate::address::{self, Bound};
+use crate::budget::LinkSizes;
 use crate::cm::{Channel, Id};
-use crate::error::locked_memory_limit;
-use crate::queue_sizes::{self, QueueSizes};
-use crate::verbs::{CompletionQueue, Device, ReceiveQueue, SendSlots, Slot, device_names};
-use crate::{Access, Contact, Error, Header, Hooks, Result};
+use crate::pool::Pool;
+use crate::verbs::{CompletionQueue, Device};
+use crate::{Contact, Header, Hooks, Marking, Result};
 
 /// Who an endpoint is, and how it is set up.
 #[derive(Clone, Debug)]
@@ -51,14 +52,23 @@ pub struct Config {
     /// The number of endpoints. Every peer's number is below it.
     pub ranks: u32,
     /// For peers that come and go, the most links to have at once, which the locked-memory limit may lower. A peer's
-    /// number can then be used again. `None` is for a fixed set of peers.
+    /// number can then be used again, and all such endpoints of a process share a device and a pool. `None` is for a
+    /// fixed set of peers.
     pub connections: Option<usize>,
+    /// Whether peers can connect to it. One that only connects may share its descriptors with others.
+    pub listens: bool,
     /// The secret that peers must prove.
     pub key: Key,
     /// The version of the caller's protocol, which peers must share.
     pub version: u16,
-    /// The local address, and with it the device. `None` finds one.
-    pub address: Option<IpAddr>,
+    /// The local addresses to choose from, and with them the device. With none, all are candidates.
+    pub addresses: Vec<IpAddr>,
+    /// The CPUs that each of this host's ranks may run on, in order, as far as this endpoint's. They determine its port.
+    pub host_cpus: Vec<Vec<u16>>,
+    /// How its packets are marked.
+    pub marking: Marking,
+    /// The most bytes to pin for links. `None` chooses.
+    pub pinned_budget: Option<usize>,
     /// The most work requests in flight on one link, from 4 to 4,096. `None` chooses.
     pub queue_depth: Option<usize>,
     /// How long a connection may take to be made.
@@ -117,74 +127,70 @@ pub struct Endpoint {
     /// The peer that each queue pair leads to. The loopback's is this endpoint.
     peers: HashMap<u32, u32>,
     backlog: VecDeque<Pending>,
-    /// Send slots that no request holds.
-    free: SendSlots,
     /// Peers with requests that `submit` has yet to post.
     staged: Vec<u32>,
-    /// Peers whose credits may be overdue.
+    /// Peers with receives that `poll` has yet to post, and so with credits that may be due.
     creditors: Vec<u32>,
     /// Peers that may have notices to be sent, and peers whose origin pair may have requests.
     with_notices: Vec<u32>,
     with_requests: Vec<u32>,
-    receives: Receives,
-    completions: Arc<CompletionQueue>,
-    /// Whether the completion queue is armed, or has an event that is not yet taken.
-    armed: bool,
-    poller: Poller,
-    /// `None` once the device has failed.
+    completions: Vec<Arc<CompletionQueue>>,
+    /// Takes requests for as long as it exists.
     listener: Option<Id>,
-    channel: Arc<Channel>,
+    poller: Poller,
+    has_failed: bool,
+    /// Whether the address has stopped leading to the device's port.
+    has_lost_address: bool,
     address: SocketAddr,
     authenticator: Authenticator,
-    sizes: QueueSizes,
+    pool: Arc<Pool>,
+    /// The smallest that a link can be.
+    least: LinkSizes,
+    most_links: usize,
     device: Device,
     config: Config,
 }
 
 impl Endpoint {
-    /// Opens a device, registers the pools and starts to listen.
+    /// Chooses a port, opens its device and starts to listen. A link's memory is pinned when the link is made.
     ///
     /// # Errors
-    /// If there is no usable device, or not even the smallest pools can be registered.
+    /// If there is no usable device, or no locked memory for even the smallest link.
     pub fn open(config: Config) -> Result<Self> {
-        if device_names().is_empty() {
-            let cause = "no RDMA device was found (install `ibverbs-providers`; without an RDMA card, make a \
-                         soft-RoCE device with `rdma link add rxe0 type rxe netdev INTERFACE`)";
-            return Err(Error::Unusable(cause.into()));
-        }
-        let channel = Channel::new(&config.hooks)?;
-        let Bound { id: mut listener, mut address, .. } = address::bind(&channel, config.address)?;
-        let device = listener.open_device()?;
-        let (sizes, mut slots, loopback) = register_pools(&device, &config)?;
-        let free = slots.split_off(slots.len() - sizes.send_slots());
-        let free = SendSlots::new(free, sizes.peers, sizes.send_slots_per_link());
-        let completions = Arc::new(CompletionQueue::new(&device, sizes.completions())?);
-        let receives = match config.connections {
-            Some(_) => Receives::Own { by_peer: HashMap::default(), used: Vec::new() },
-            None => Receives::Shared(ReceiveQueue::new(&device, slots)?),
+        address::find_devices()?;
+        let channel = Channel::new(config.marking, &config.hooks)?;
+        let Bound { mut id, mut address, .. } =
+            address::bind(&channel, &config.addresses, &config.host_cpus)?;
+        let (pool, least) = resources::open_pool(&id, &config)?;
+        let (device, most_links) = (pool.device.clone(), resources::most_links(&config));
+        let loopback = match config.connections {
+            None => Loopback::new(&device)?,
+            Some(_) => Loopback::absent(),
         };
-        let poller = Poller::new(&device, &completions, &channel)?;
-        address.set_port(listener.listen(sizes.peers.max(128))?);
+        let poller = Poller::new(&device, channel, &config)?;
+        if config.listens {
+            address.set_port(id.listen(most_links.max(128))?);
+        }
         let Config { key, version, rank: me, .. } = config;
         Ok(Self {
             links: Links::new(config.ranks, config.connections.is_some()),
             loopback,
             peers: HashMap::default(),
             backlog: VecDeque::with_capacity(64),
-            free,
-            staged: Vec::with_capacity(sizes.peers),
-            creditors: Vec::with_capacity(sizes.peers),
+            staged: Vec::with_capacity(most_links.min(64)),
+            creditors: Vec::with_capacity(most_links.min(64)),
             with_notices: Vec::new(),
             with_requests: Vec::new(),
-            receives,
-            completions,
-            armed: false,
+            completions: Vec::new(),
+            listener: config.listens.then_some(id),
             poller,
-            listener: Some(listener),
-            channel,
+            has_failed: false,
+            has_lost_address: false,
             address,
             authenticator: Authenticator::new(Parameters { key, version, purpose: *b"rdma", me }),
-            sizes,
+            pool,
+            least,
+            most_links,
             device,
             config,
         })
@@ -206,43 +212,12 @@ impl Endpoint {
     }
 }
 
-/// Registers the best pools that the locked-memory limit, and what else is pinned, leave room for.
-fn register_pools(device: &Device, config: &Config) -> Result<(QueueSizes, Vec<Slot>, Loopback)> {
-    let peers = match config.connections {
-        Some(wanted) => wanted.min(queue_sizes::connections(locked_memory_limit())),
-        None => (config.ranks as usize).saturating_sub(1),
-    };
-    let peers = peers.max(1);
-    let too_small = || format!("the queues of {} are too small for {peers} peers", device.name());
-    let plan = |budget| {
-        QueueSizes::plan(peers, budget, config.queue_depth, device.limits())
-            .ok_or_else(|| Error::Unusable(too_small()))
-    };
-    let register = |sizes: QueueSizes| {
-        let count = if config.connections.is_some() { sizes.send_slots() } else { sizes.slots() };
-        let slots = Slot::pool(device, count, sizes.slot_bytes, Access::Local)?;
-        let loopback = Loopback::new(device)?;
-        // The queues are created later. Only a trial registration tells whether they will fit, since a process may be
-        // exempt from the limit.
-        Slot::pool(device, 1, sizes.queue_bytes(), Access::Local)?;
-        Ok((sizes, slots, loopback))
-    };
-    let mut sizes = plan(queue_sizes::budget(peers, locked_memory_limit()))?;
-    loop {
-        let smaller = plan(sizes.bytes() / 2)?;
-        match register(sizes) {
-            Err(Error::LockedMemory { .. }) if smaller.bytes() < sizes.bytes() => sizes = smaller,
-            result => return result,
-        }
-    }
-}
-
 impl fmt::Debug for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Endpoint")
             .field("device", &self.device)
             .field("address", &self.address)
-            .field("sizes", &self.sizes)
+            .field("budget", &self.pool.budget)
             .finish_non_exhaustive()
     }
 }

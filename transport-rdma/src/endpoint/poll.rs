@@ -5,7 +5,8 @@ use std::{io, mem};
 
 use super::link::{Awaited, Link, Pair};
 use super::{Endpoint, Event, Handler, Token};
-use crate::verbs::{Buffer, Completion, Operation, Received, Request, Sent, Slot, Status};
+use crate::credits::Arrival;
+use crate::verbs::{Completion, Received, Request, Sent, Slot, Status};
 use crate::wire::{self, Kind};
 
 /// The most steps that one call takes. A message can hold 512 frames, and a batch 16 messages.
@@ -41,7 +42,7 @@ impl Endpoint {
             match self.take_completions() {
                 Ok(0) if granted == 0 => return false,
                 Ok(_) => {}
-                Err(_) if self.listener.is_none() && granted == 0 => return false,
+                Err(_) if self.has_failed && granted == 0 => return false,
                 Err(error) => self.close_all(&format!("cannot poll for completions: {error}")),
             }
         }
@@ -55,23 +56,21 @@ impl Endpoint {
         true
     }
 
-    /// Moves a batch from the completion queue to the backlog, and counts it.
+    /// Moves a batch from each completion queue to the backlog, and counts them.
     #[inline]
     pub(super) fn take_completions(&mut self) -> io::Result<usize> {
-        self.completions.poll(|pair, completion| match (self.peers.get(&pair), completion) {
-            (Some(&peer), Completion::Received(received)) => {
-                self.backlog.push_back(Pending::Message(peer, received, 0));
-            }
-            (Some(&peer), Completion::Sent(sent)) => {
-                self.backlog.push_back(Pending::Sent(peer, Pair::Main, sent))
-            }
-            (peer, Completion::Failed(status, received)) => {
-                received.into_iter().for_each(|slot| self.receives.release(peer.copied(), slot));
-                self.backlog.extend(peer.map(|&peer| Pending::Failed(peer, status)));
-            }
-            (None, Completion::Received(received)) => self.receives.release(None, received),
-            (None, Completion::Sent(_)) => {}
-        })
+        let mut count = 0;
+        for queue in &self.completions {
+            count += queue.poll(|pair, completion| {
+                let Some(&peer) = self.peers.get(&pair) else { return };
+                self.backlog.push_back(match completion {
+                    Completion::Received(received) => Pending::Message(peer, received, 0),
+                    Completion::Sent(sent) => Pending::Sent(peer, Pair::Main, sent),
+                    Completion::Failed(status) => Pending::Failed(peer, status),
+                });
+            })?;
+        }
+        Ok(count)
     }
 
     #[inline]
@@ -81,7 +80,7 @@ impl Endpoint {
             Pending::Sent(peer, _, sent) if peer == self.config.rank => {
                 self.retire_own(&sent, handler)
             }
-            Pending::Sent(peer, pair, sent) => self.retire(peer, pair, &sent, handler),
+            Pending::Sent(peer, pair, sent) => self.retire(peer, pair, sent, handler),
             Pending::Abandoned(peer, token) => handler(peer, Event::Transferred(token, false)),
             Pending::GrantsFailed(peer) => self.report_failure(peer, handler),
             Pending::Room(peer) if self.is_connected(peer) => handler(peer, Event::Room),
@@ -107,7 +106,6 @@ impl Endpoint {
         handler: &mut impl Handler,
     ) -> ControlFlow<()> {
         let Some(link) = self.links.get_mut(peer).filter(|link| !link.muted) else {
-            self.receives.release(Some(peer), received);
             return Continue(());
         };
         if !link.announced {
@@ -116,15 +114,15 @@ impl Endpoint {
             self.open_grants_early(peer);
             return handler(peer, Event::Connected);
         }
-        let message = self.receives.message(peer, &received);
+        let Some(message) = link.pair.message(&received) else { return Continue(()) };
         let (mut flow, has_frames) = (Continue(()), !message.is_empty());
         if has_frames {
             let Some((kind, body, next)) = wire::read_frame(message, at) else {
-                self.abort_link(peer, received, "the peer sent a malformed message");
+                self.abort_link(peer, "the peer sent a malformed message");
                 return flow;
             };
             let Kind::User(header) = kind else {
-                let notice = body.to_vec();
+                let (notice, next) = (body.to_vec(), (next < message.len()).then_some(next));
                 self.deliver_notice(peer, received, &notice, next);
                 return flow;
             };
@@ -139,15 +137,19 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn deliver_notice(&mut self, peer: u32, received: Received, notice: &[u8], next: usize) {
-        match self.on_notice(peer, notice) {
-            Err(why) => {
-                self.abort_link(peer, received, &format!("the peer sent a bad notice: {why}"))
-            }
-            Ok(()) if next < self.receives.message(peer, &received).len() => {
+    fn deliver_notice(
+        &mut self,
+        peer: u32,
+        received: Received,
+        notice: &[u8],
+        next: Option<usize>,
+    ) {
+        match (self.on_notice(peer, notice), next) {
+            (Err(why), _) => self.abort_link(peer, &format!("the peer sent a bad notice: {why}")),
+            (Ok(()), Some(next)) => {
                 self.backlog.push_front(Pending::Message(peer, received, next));
             }
-            Ok(()) => self.end_message(peer, received, true),
+            (Ok(()), None) => self.end_message(peer, received, true),
         }
     }
 
@@ -155,41 +157,58 @@ impl Endpoint {
     #[inline]
     fn end_message(&mut self, peer: u32, received: Received, has_frames: bool) {
         let Some(link) = self.links.get_mut(peer) else { return };
-        let was_overdue = link.credits.is_overdue();
-        if link.credits.receive(received.immediate, has_frames).is_err() {
-            return self.abort_link(peer, received, "the peer has overdrawn its credits");
+        let could_send = link.credits.can_send();
+        let Ok(arrival) = link.credits.receive(received.immediate, has_frames) else {
+            return self.abort_link(peer, "the peer has overdrawn its credits");
+        };
+        if let Some(slot) = link.pair.take_receive(received) {
+            link.reuse_receive(slot, arrival);
         }
-        if link.credits.is_overdue() && !was_overdue {
+        if !mem::replace(&mut link.is_creditor, true) {
             self.creditors.push(peer);
         }
-        if received.immediate != 0 && mem::take(&mut link.blocked) {
+        if !could_send && link.credits.can_send() && mem::take(&mut link.blocked) {
             self.backlog.push_back(Pending::Room(peer));
         }
-        self.receives.release(Some(peer), received);
     }
 
     /// Closes the link to a peer that has broken the protocol, and drops its remaining frames.
     #[cold]
-    fn abort_link(&mut self, peer: u32, received: Received, cause: &str) {
-        self.receives.release(Some(peer), received);
+    fn abort_link(&mut self, peer: u32, cause: &str) {
         self.close(peer, cause);
         if let Some(link) = self.links.get_mut(peer) {
             link.muted = true;
         }
     }
 
-    /// Frees what the requests up to `sent` held. Only the last of them can be awaited.
+    /// Frees what the requests up to `sent` held. Only the last of them can be awaited, but any read may prove flushes.
     fn retire(
         &mut self,
         peer: u32,
         on: Pair,
-        sent: &Sent,
+        sent: Sent,
         handler: &mut impl Handler,
     ) -> ControlFlow<()> {
         let Some(link) = self.links.get_mut(peer) else { return Continue(()) };
         let (mut flow, was_announced) = (Continue(()), link.announced);
-        while let Some(request) = link.pair_mut(on).and_then(|pair| pair.retire(sent)) {
-            let Request { buffer, len, awaited, .. } = request;
+        while let Some(oldest) = link.pair(on).and_then(|pair| pair.oldest_covered(&sent)) {
+            if let Some(awaited) =
+                (on == Pair::Main).then(|| link.flushes.take_proved(oldest)).flatten()
+            {
+                self.backlog.push_front(Pending::Sent(peer, on, sent));
+                return match awaited {
+                    Awaited::Transferred(token) => handler(peer, Event::Transferred(token, true)),
+                    Awaited::Flushed(token) if !link.muted => handler(peer, Event::Flushed(token)),
+                    _ => Continue(()),
+                };
+            }
+            let Some(request) = link.pair_mut(on).and_then(|pair| pair.retire(&sent)) else {
+                break;
+            };
+            let Request { mut buffer, len, awaited, .. } = request;
+            if let Some(Awaited::FlushRead) = awaited {
+                buffer = link.on_flush_read(buffer);
+            }
             // Drop the span before its owner learns that the device has finished.
             let slot = buffer.into_slot();
             let old;
@@ -207,13 +226,13 @@ impl Endpoint {
                 Some(Awaited::Handshake) => {
                     (!mem::replace(&mut link.announced, true)).then_some(Event::Connected)
                 }
-                Some(Awaited::Probe) | None => None,
+                Some(Awaited::Probe | Awaited::FlushRead) | None => None,
             };
             if let Some(event) = event {
                 flow = handler(peer, event);
             }
             if let Some(slot) = slot {
-                self.free.give_back(slot, link.slots_held());
+                link.account.give_back(slot);
             }
         }
         if mem::take(&mut link.blocked) {
@@ -229,42 +248,82 @@ impl Endpoint {
     /// Frees what a closed link's requests held, and then the link.
     #[cold]
     fn reclaim(&mut self, peer: u32, handler: &mut impl Handler) -> ControlFlow<()> {
-        while let Some(link) = self.links.get_mut(peer)
-            && let Some(request) = link.pair.abandon()
-        {
-            if let Some(slot) = request.buffer.into_slot() {
-                self.free.give_back(slot, link.slots_held());
-            }
-            if let Some(Awaited::Transferred(token)) = request.awaited {
+        let Some(link) = self.links.get_mut(peer) else { return Continue(()) };
+        // The flushes come last, since the requests hold the spans of their transfers.
+        loop {
+            let awaited = match link.pair.abandon() {
+                Some(request) => {
+                    link.account.collect(request.buffer.into_slot());
+                    request.awaited
+                }
+                None if let Some(awaited) = link.flushes.abandon() => Some(awaited),
+                None => break,
+            };
+            if let Some(Awaited::Transferred(token)) = awaited {
                 self.backlog.push_front(Pending::Closed(peer));
                 return handler(peer, Event::Transferred(token, false));
             }
         }
-        self.receives.close(peer);
-        if let Some(Link { cause: Some(cause), announced, target, .. }) = self.links.remove(peer) {
+        let (cause, announced, target) = (link.cause.take(), link.announced, link.target);
+        self.links.remove(peer);
+        if let Some(cause) = cause {
             let cause = if announced { cause } else { self.failed_attempt(target, &cause) };
             self.backlog.push_front(Pending::Lost(peer, cause));
         }
         Continue(())
     }
 
-    /// Posts the receives that were used, and only then returns the credits that are overdue.
+    /// Posts the receives that were used, and only then sends what may grant their credits.
     #[inline]
     fn replenish(&mut self) {
-        if let Err(error) = self.receives.post() {
-            self.close_all(&format!("cannot post receives: {error}"));
+        for index in 0..self.creditors.len() {
+            let peer = self.creditors[index];
+            let Some(link) = self.links.get_mut(peer) else { continue };
+            link.is_creditor = false;
+            if let Err(error) = link.pair.post_receives() {
+                self.close(peer, &format!("cannot post receives: {error}"));
+            }
         }
         if !self.with_notices.is_empty() {
             self.submit();
         }
         while let Some(peer) = self.creditors.pop() {
             if let Some(link) = self.links.up(peer)
-                && let Some(immediate) = link.credits.take_overdue()
+                && let Some(update) = link.credits.update()
             {
-                let operation = Operation::Send { immediate };
-                link.pair.push(Request { operation, buffer: Buffer::None, len: 0, awaited: None });
+                link.pair.push(Request::empty_send(update));
                 self.post(peer);
             }
+        }
+    }
+}
+
+impl Link {
+    /// Has a message's slot posted again, with more if the peer has run out of credits, or else repays it.
+    #[inline]
+    fn reuse_receive(&mut self, slot: Slot, arrival: Arrival) {
+        let is_spare = match arrival {
+            Arrival::Update => false,
+            Arrival::Frames | Arrival::LastFrames => self.account.is_above_share(),
+            Arrival::Surrender => true,
+        };
+        if is_spare && self.credits.shrink() {
+            return self.account.repay_receive(slot);
+        }
+        self.pair.add_receive(slot);
+        if arrival == Arrival::LastFrames {
+            self.double_window();
+        }
+    }
+
+    #[inline(never)]
+    fn double_window(&mut self) {
+        let window = self.credits.window();
+        let wanted = window.min(self.account.sizes().most_credits() - window);
+        if wanted != 0 && self.id.is_some() {
+            let slots = self.account.borrow_receives(wanted);
+            self.credits.grow(slots.len());
+            slots.into_iter().for_each(|slot| self.pair.add_receive(slot));
         }
     }
 }

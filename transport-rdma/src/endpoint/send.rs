@@ -4,7 +4,9 @@ use telpher_memory::{Direction, RemoteMemory};
 
 use super::link::{Awaited, Link, Pair};
 use super::{Endpoint, Token};
-use crate::verbs::{Buffer, Operation, QueuePair, Request};
+use crate::budget::LARGEST_SLOT;
+use crate::credits::Credits;
+use crate::verbs::{Operation, QueuePair, Request};
 use crate::wire::{self, Kind, PREFIX};
 use crate::{Atomic, Header, Remote};
 
@@ -16,15 +18,17 @@ const POST_AT_ONCE: usize = 4096;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Needs {
     Nothing,
-    Slot,
-    SlotAndCredit,
+    /// A slot for so many bytes.
+    Slot(usize),
+    /// A slot for a whole message, and a credit.
+    Message,
 }
 
 impl Endpoint {
     /// The longest body of a frame to `peer`, and the most that one write or read moves.
     pub fn max_body(&self, peer: u32) -> usize {
         let link = self.links.get(peer).filter(|link| link.announced);
-        link.map_or(self.sizes.slot_bytes, |link| link.message_bytes) - PREFIX
+        link.map_or(LARGEST_SLOT, |link| link.message_bytes) - PREFIX
     }
 
     /// Sends a frame with a body of `len` bytes, which `fill` writes.
@@ -62,9 +66,9 @@ impl Endpoint {
             *used = wire::write_frame(slot.bytes_mut(), *used, kind, len, fill);
             return true;
         }
-        self.stage_slot(peer, Pair::Main, Needs::SlotAndCredit, None, |link, slot| {
+        self.stage_slot(peer, Pair::Main, Needs::Message, None, |credits, slot| {
             let len = wire::write_frame(slot, 0, kind, len, fill);
-            (Operation::Send { immediate: link.credits.spend() }, len)
+            (Operation::Send { immediate: credits.spend() }, len)
         })
     }
 
@@ -82,24 +86,21 @@ impl Endpoint {
         let Some((pair, to)) = self.prepare(peer, to.into(), len, Direction::Write) else {
             return false;
         };
-        self.stage_slot(peer, pair, Needs::Slot, None, |link, slot| {
-            link.check_length(len);
+        self.stage_slot(peer, pair, Needs::Slot(len), None, |_, slot| {
             fill(&mut slot[..len]);
             (Operation::Write(to), len)
         })
     }
 
     /// Asks for [`Flushed`](super::Event::Flushed). `probe` is a byte that the peer lets this side read.
-    ///
-    /// A write's own completion says only that the peer's card has the bytes. A read is answered after earlier writes
-    /// have reached memory.
     pub fn flush(&mut self, peer: u32, probe: impl Into<RemoteMemory>, token: Token) -> bool {
         let Some((pair, probe)) = self.prepare(peer, probe.into(), 1, Direction::Read) else {
             return false;
         };
-        self.stage_slot(peer, pair, Needs::Slot, Some(Awaited::Flushed(token)), |_, _| {
-            (Operation::Read(probe), 1)
-        })
+        let has_room = self.make_room(peer, pair, Needs::Slot(1));
+        let Some(link) = self.links.up(peer).filter(|_| has_room) else { return false };
+        link.flush(peer, pair, probe, Awaited::Flushed(token), &mut self.staged);
+        true
     }
 
     /// Asks for [`Read`](super::Event::Read) with `len` bytes.
@@ -116,8 +117,7 @@ impl Endpoint {
         let Some((pair, from)) = self.prepare(peer, from.into(), len, Direction::Read) else {
             return false;
         };
-        self.stage_slot(peer, pair, Needs::Slot, Some(Awaited::Read(token)), |link, _| {
-            link.check_length(len);
+        self.stage_slot(peer, pair, Needs::Slot(len), Some(Awaited::Read(token)), |_, _| {
             (Operation::Read(from), len)
         })
     }
@@ -134,7 +134,7 @@ impl Endpoint {
         self.stage_slot(
             peer,
             Pair::Main,
-            Needs::Slot,
+            Needs::Slot(size_of::<u64>()),
             Some(Awaited::Atomic(token, order)),
             |_, _| (Operation::Atomic(at, atomic), size_of::<u64>()),
         )
@@ -190,15 +190,11 @@ impl Endpoint {
     #[inline]
     pub(super) fn post(&mut self, peer: u32) {
         let Some(link) = self.links.get_mut(peer).filter(|link| link.id.is_some()) else { return };
-        let by_origin = link.slots_held() - link.pair.slots_held();
-        if let Err(error) = link.pair.post(&mut self.free, by_origin) {
+        if let Err(error) = link.pair.post(|slot| link.account.give_back(slot)) {
             return self.close(peer, &format!("cannot post a work request: {error}"));
         }
-        let by_main = link.pair.slots_held();
-        if link
-            .pair_mut(Pair::Origin)
-            .is_some_and(|pair| pair.post(&mut self.free, by_main).is_err())
-        {
+        let origin = link.grants.as_mut().and_then(|grants| grants.origin_mut());
+        if origin.is_some_and(|it| it.pair.post(|slot| link.account.give_back(slot)).is_err()) {
             self.close_grants(peer);
         }
     }
@@ -211,17 +207,16 @@ impl Endpoint {
         pair: Pair,
         needs: Needs,
         awaited: Option<Awaited>,
-        prepare: impl FnOnce(&mut Link, &mut [u8]) -> (Operation, usize),
+        prepare: impl FnOnce(&mut Credits, &mut [u8]) -> (Operation, usize),
     ) -> bool {
         if !self.make_room(peer, pair, needs) {
             return false;
         }
-        // The slot leaves the pool only afterwards, in case the caller's closure panics.
-        let (Some(link), Some(slot)) = (self.links.up(peer), self.free.next()) else {
-            return false;
-        };
-        let (operation, len) = prepare(link, slot.bytes_mut());
-        let buffer = self.free.take(link.slots_held()).map_or(Buffer::None, Buffer::Slot);
+        let Some(link) = self.links.up(peer) else { return false };
+        // The slot leaves the account only afterwards, in case the caller's closure panics.
+        let Some(slot) = link.account.next(0) else { return false };
+        let (operation, len) = prepare(&mut link.credits, slot.bytes_mut());
+        let buffer = link.account.take().into();
         link.stage(peer, pair, Request { operation, buffer, len, awaited }, &mut self.staged);
         if len >= POST_AT_ONCE {
             self.post(peer);
@@ -235,13 +230,19 @@ impl Endpoint {
     }
 
     #[inline]
-    fn has_room(&self, peer: u32, pair: Pair, needs: Needs) -> bool {
-        self.links.get(peer).is_some_and(|link| {
-            link.is_up()
-                && link.pair(pair).is_some_and(QueuePair::has_room)
-                && (needs == Needs::Nothing || self.free.has_one_for(link.slots_held()))
-                && (needs != Needs::SlotAndCredit || link.credits.can_send())
-        })
+    fn has_room(&mut self, peer: u32, pair: Pair, needs: Needs) -> bool {
+        let Some(link) = self.links.up(peer) else { return false };
+        link.pair(pair).is_some_and(QueuePair::has_room)
+            && match needs {
+                Needs::Nothing => true,
+                Needs::Slot(len) => {
+                    link.check_length(len);
+                    link.account.next(len).is_some()
+                }
+                Needs::Message => {
+                    link.credits.can_send() && link.account.next(link.message_bytes).is_some()
+                }
+            }
     }
 
     /// Posting frees the slots of inline requests, and has a completion follow all the others.

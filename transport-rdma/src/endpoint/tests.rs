@@ -4,7 +4,6 @@ use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use super::{Config, Endpoint, Event};
-use crate::credits::Credits;
 use crate::{Hooks, Rules, wire};
 
 /// Has rank 1 do `violation` once it is connected, and returns all that rank 0 then reports.
@@ -15,7 +14,11 @@ fn events_after(violation: impl FnOnce(&mut Endpoint)) -> Vec<String> {
             ranks: 2,
             key: [0; 16].into(),
             version: 0,
-            address: None,
+            listens: true,
+            addresses: Vec::new(),
+            host_cpus: Vec::new(),
+            marking: Default::default(),
+            pinned_budget: None,
             queue_depth: Some(4),
             connect_timeout: Duration::from_secs(30),
             link_timeout: Duration::from_secs(30),
@@ -57,11 +60,9 @@ fn malformed_message_ends_the_link_and_nothing_after_it_is_delivered() {
 }
 
 #[test]
-fn returning_a_credit_that_was_never_spent_ends_the_link() {
+fn granting_more_credits_than_there_can_be_ends_the_link() {
     let seen = events_after(|faulty| {
-        let link = faulty.links.up(0).unwrap();
-        link.credits = Credits::new(4, 4);
-        link.credits.receive(0, true).unwrap();
+        faulty.links.up(0).unwrap().credits.grow(u16::MAX.into());
         assert!(faulty.send(0, [1; 3], 0, |_| ()));
     });
     assert_eq!(seen.last().unwrap(), r#"Lost("the peer has overdrawn its credits")"#);

@@ -28,11 +28,11 @@ impl Endpoint {
         let end = ends.max().expect("a transfer has pages");
         let Some((pair, start)) = self.prepare(peer, start, end, direction) else { return false };
         let is_write = direction == Direction::Write;
-        if !self.make_room(peer, pair, if is_write { Needs::Slot } else { Needs::Nothing }) {
+        if !self.make_room(peer, pair, if is_write { Needs::Slot(1) } else { Needs::Nothing }) {
             return false;
         }
         let Some(link) = self.links.up(peer) else { return false };
-        let (most, awaited) = (self.device.limits().message, Some(Awaited::Transferred(token)));
+        let (most, awaited) = (self.device.limits().message, Awaited::Transferred(token));
         let mut requests = pages.iter().flat_map(|Page { offset, local }| {
             assert!(!local.is_empty() && (is_write || local.is_lent()));
             let region = self.device.region_of(local).expect("the page is registered");
@@ -44,17 +44,12 @@ impl Endpoint {
                 Request { operation, buffer, len, awaited: None }
             })
         });
-        let last = if is_write {
-            // Only a read proves that the writes have reached memory.
-            let buffer = self.free.take(link.slots_held()).map_or(Buffer::None, Buffer::Slot);
-            let operation = Operation::Read(start.at(end - 1));
-            Request { operation, buffer, len: 1, awaited }
-        } else {
-            Request { awaited, ..requests.next_back().expect("a transfer has pages") }
-        };
-        requests
-            .chain([last])
-            .for_each(|request| link.stage(peer, pair, request, &mut self.staged));
+        let last = if is_write { None } else { requests.next_back() };
+        let last = last.map(|last| Request { awaited: Some(awaited), ..last });
+        requests.chain(last).for_each(|request| link.stage(peer, pair, request, &mut self.staged));
+        if is_write {
+            link.flush(peer, pair, start.at(end - 1), awaited, &mut self.staged);
+        }
         true
     }
 }

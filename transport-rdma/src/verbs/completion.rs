@@ -1,14 +1,17 @@
-//! The completion queue and its channel.
+//! Completion queues.
 
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, io, ptr};
 
-use rdma_sys::{self as sys, ibv_wc_status as status};
+use telpher_rdma_sys::{self as sys, ibv_wc_status as status};
 
-use super::{Device, Owned, checked, found_event, set_nonblocking, step, string};
+use super::queues::completion_queue_bytes;
+use super::{CompletionChannel, Device, Owned, step, string};
 use crate::Result;
+use crate::locked_memory::Claim;
 
 /// Marks the id of a receive. A failed completion has no valid opcode, so the id has to tell.
 pub(super) const RECEIVE: u64 = 1 << 32;
@@ -20,13 +23,13 @@ const BATCH: usize = 16;
 pub(crate) enum Completion {
     Received(Received),
     Sent(Sent),
-    /// The queue pair is in its error state. If this was a receive, its slot comes back empty.
-    Failed(Status, Option<Received>),
+    /// The queue pair is in its error state.
+    Failed(Status),
 }
 
 /// Proof that the device has let go of one receive slot.
 pub(crate) struct Received {
-    pub(super) index: u32,
+    pub(super) sequence: u32,
     pub(super) len: u32,
     pub immediate: u32,
 }
@@ -43,54 +46,50 @@ pub(crate) struct Status(status::Type);
 /// Each field depends on the next, and so must be dropped first.
 pub(crate) struct CompletionQueue {
     raw: Owned<sys::ibv_cq>,
-    channel: Option<Arc<Owned<sys::ibv_comp_channel>>>,
+    channel: Option<Arc<CompletionChannel>>,
     device: Device,
+    entries: usize,
+    /// The entries that queue pairs may need.
+    pub(super) taken: AtomicUsize,
+    _claim: Claim,
 }
 
 impl CompletionQueue {
-    pub fn new(device: &Device, entries: usize) -> Result<Self> {
-        let (hooks, context) = (device.hooks(), device.context());
-        let channel = step(hooks, "create a completion channel", || {
-            // SAFETY: the context is open. Should one of the channel's queues not have been destroyed, the destructor
-            // is refused.
-            unsafe {
-                Owned::new(sys::ibv_create_comp_channel(context), sys::ibv_destroy_comp_channel)
-            }
-        })?;
-        let queue = Self::create(device, Some(Arc::new(channel)), entries, None)?;
-        set_nonblocking(hooks, queue.as_fd())?;
-        Ok(queue)
-    }
-
-    /// Another queue on the same channel, whose events come with `name`.
-    pub fn sibling(&self, entries: usize, name: u32) -> Result<Self> {
-        Self::create(&self.device, self.channel.clone(), entries, Some(name))
+    pub fn new(channel: &Arc<CompletionChannel>, entries: usize) -> Result<Self> {
+        Self::create(&channel.device, Some(channel.clone()), entries)
     }
 
     /// A queue that is only ever polled.
     pub fn unwatched(device: &Device, entries: usize) -> Result<Self> {
-        Self::create(device, None, entries, None)
+        Self::create(device, None, entries)
     }
 
     fn create(
         device: &Device,
-        channel: Option<Arc<Owned<sys::ibv_comp_channel>>>,
+        channel: Option<Arc<CompletionChannel>>,
         entries: usize,
-        name: Option<u32>,
     ) -> Result<Self> {
-        let name = ptr::without_provenance_mut(name.map_or(0, |name| name as usize + 1));
-        let events = channel.as_ref().map_or(ptr::null_mut(), |channel| channel.as_ptr());
+        let (events, vector) =
+            channel.as_ref().map_or((ptr::null_mut(), 0), |it| (it.raw.as_ptr(), it.vector));
+        channel.iter().for_each(|_| device.hooks().before_interrupts(vector));
         // SAFETY: the channel belongs to the context, and each of the queue's pairs holds a reference to the queue.
-        // The destructor cannot wait, since every event that is taken is acknowledged.
+        // The destructor cannot wait for long, since every event that is taken is acknowledged at once.
         let raw = step(device.hooks(), "create a completion queue", || unsafe {
-            let raw = sys::ibv_create_cq(device.context(), entries as _, name, events, 0);
+            let raw =
+                sys::ibv_create_cq(device.context(), entries as _, ptr::null_mut(), events, vector);
             Owned::new(raw, sys::ibv_destroy_cq)
         })?;
-        Ok(Self { raw, channel, device: device.clone() })
+        let (taken, _claim) = (AtomicUsize::new(0), Claim::new(completion_queue_bytes(entries)));
+        Ok(Self { raw, channel, device: device.clone(), entries, taken, _claim })
     }
 
-    fn channel(&self) -> *mut sys::ibv_comp_channel {
-        self.channel.as_ref().expect("the queue is watched").as_ptr()
+    pub fn entries(&self) -> usize {
+        self.entries
+    }
+
+    /// The entries that no queue pair may need.
+    pub fn room(&self) -> usize {
+        self.entries.saturating_sub(self.taken.load(Relaxed))
     }
 
     pub(super) fn raw(&self) -> *mut sys::ibv_cq {
@@ -115,29 +114,17 @@ impl CompletionQueue {
         Ok(count)
     }
 
-    /// Asks that the next completion, but none that is queued already, make the channel readable.
+    /// Asks that the next completion, but none that is queued already, make the channel readable. It does nothing
+    /// until the channel has [taken](CompletionChannel::take_events) the event that answers the last call.
     pub fn arm(&self) -> io::Result<()> {
-        // SAFETY: the queue is live.
-        checked(unsafe { sys::ibv_req_notify_cq(self.raw(), 0) })
+        // SAFETY: the queue is live, and is the channel's.
+        self.channel.as_ref().map_or(Ok(()), |channel| unsafe { channel.arm(self.raw()) })
     }
+}
 
-    /// Takes and acknowledges an event that answers [`arm`](Self::arm), if one has come. Returns the name of its
-    /// queue, if that is a [sibling](Self::sibling).
-    pub fn take_event(&self) -> io::Result<Option<Option<u32>>> {
-        let (mut queue, mut name) = (ptr::null_mut(), ptr::null_mut());
-        // SAFETY: the channel is live. The event is acknowledged on the queue that it names.
-        unsafe {
-            if !found_event(sys::ibv_get_cq_event(self.channel(), &mut queue, &mut name))? {
-                return Ok(None);
-            }
-            sys::ibv_ack_cq_events(queue, 1);
-        }
-        Ok(Some(name.addr().checked_sub(1).map(|name| name as u32)))
-    }
-
-    /// Whether other queues share the channel.
-    pub fn has_siblings(&self) -> bool {
-        self.channel.as_ref().is_some_and(|channel| Arc::strong_count(channel) > 1)
+impl Drop for CompletionQueue {
+    fn drop(&mut self) {
+        self.channel.iter().for_each(|channel| channel.forget(self.raw()));
     }
 }
 
@@ -148,32 +135,23 @@ unsafe fn decode(entry: *const sys::ibv_wc) -> (u32, Completion) {
     // SAFETY: a provider sets only the fields that apply, and each is read only where it does.
     unsafe {
         let (id, code) = ((*entry).wr_id, (*entry).status);
-        let receive =
-            (id & RECEIVE != 0).then_some(Received { index: id as u32, len: 0, immediate: 0 });
-        let completion = match receive {
-            _ if code != status::IBV_WC_SUCCESS => Completion::Failed(Status(code), receive),
-            None => Completion::Sent(Sent { sequence: id as u32 }),
+        let completion = if code != status::IBV_WC_SUCCESS {
+            Completion::Failed(Status(code))
+        } else if id & RECEIVE == 0 {
+            Completion::Sent(Sent { sequence: id as u32 })
+        } else if (*entry).opcode != sys::ibv_wc_opcode::IBV_WC_RECV
+            || (*entry).wc_flags & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0
+        {
             // A write with immediate data uses up a receive too, and leaves stale bytes in it.
-            Some(_)
-                if (*entry).opcode != sys::ibv_wc_opcode::IBV_WC_RECV
-                    || (*entry).wc_flags & sys::ibv_wc_flags::IBV_WC_WITH_IMM.0 == 0 =>
-            {
-                Completion::Failed(Status(status::IBV_WC_REM_INV_REQ_ERR), receive)
-            }
-            Some(received) => Completion::Received(Received {
+            Completion::Failed(Status(status::IBV_WC_REM_INV_REQ_ERR))
+        } else {
+            Completion::Received(Received {
+                sequence: id as u32,
                 len: (*entry).byte_len,
                 immediate: u32::from_be((*entry).imm_data_invalidated_rkey_union.imm_data),
-                ..received
-            }),
+            })
         };
         ((*entry).qp_num, completion)
-    }
-}
-
-impl AsFd for CompletionQueue {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open as long as the channel.
-        unsafe { BorrowedFd::borrow_raw((*self.channel()).fd) }
     }
 }
 

@@ -1,21 +1,24 @@
 //! An open device with its protection domain.
 
-use std::mem::{self, MaybeUninit};
-use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::{fmt, io, slice};
+use std::{fmt, io, mem, slice};
 
-use rdma_sys::{self as sys, ibv_event_type as event};
 use telpher_memory::ForkGuard;
+use telpher_rdma_sys as sys;
 
-use super::{Owned, checked, created, found_event, set_nonblocking, step, string};
+use super::async_events::Inboxes;
+use super::{Owned, checked, created, set_nonblocking, step, string};
+use crate::registry::Registry;
 use crate::{Hooks, Result};
 
 /// An endpoint's device, with which memory is [registered](Self::register).
 ///
-/// Each endpoint opens its own context instead of sharing librdmacm's. It therefore gets all of its
-/// asynchronous events and nobody else's, and its keys mean nothing to other endpoints' peers.
+/// It has a context of its own instead of librdmacm's, and so gets all of its asynchronous events and nobody else's.
+/// Two values are equal if they are one protection domain, in which a registration serves both.
+///
+/// A rank has a device to itself, so its keys mean nothing to other endpoints' peers. A process's connections share
+/// one, which therefore refuses registrations that have remote rights.
 #[derive(Clone)]
 pub struct Device(Arc<Opened>);
 
@@ -26,7 +29,11 @@ struct Opened {
     port: Port,
     limits: Limits,
     hooks: Hooks,
+    is_shared: bool,
+    inboxes: Inboxes,
 }
+
+static SHARED: Registry<Opened> = Registry::new();
 
 // SAFETY: libibverbs is thread-safe, and no pointer changes.
 unsafe impl Send for Opened {}
@@ -51,11 +58,11 @@ pub(crate) struct Port {
 }
 
 /// The most that a device can do.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
     pub completions: usize,
-    pub receives: usize,
-    pub sends: usize,
+    /// The entries of a send or receive queue.
+    pub requests: usize,
     /// Reads and atomics in flight on one queue pair, in either direction.
     pub read_depth: u8,
     pub has_atomics: bool,
@@ -67,21 +74,13 @@ pub(crate) struct Limits {
     pub has_loose_windows: bool,
     /// The bytes that one work request moves.
     pub message: usize,
-    /// The unit in which memory is pinned.
-    pub page: usize,
-}
-
-/// An asynchronous event.
-pub(crate) enum AsyncEvent {
-    /// The queue pair with this number has failed.
-    QueuePair(u32, &'static str),
-    /// Something that all links share has failed.
-    Fatal(&'static str),
-    /// Nothing to act on. A port that goes down may be back before any link runs out of retries.
-    Other,
 }
 
 impl Port {
+    pub fn is_same(&self, other: &Self) -> bool {
+        (&self.name, self.number) == (&other.name, other.number)
+    }
+
     /// Only soft-RoCE's devices have this attribute, which names their network interface. Its vendor id has varied.
     fn is_soft_roce(&self) -> bool {
         let description = format!("/sys/class/infiniband/{}/parent", self.name);
@@ -96,7 +95,6 @@ impl Port {
         number: u8,
         address: sys::rdma_ib_addr,
     ) -> io::Result<Self> {
-        const LINK_LAYER_ETHERNET: u8 = 2;
         // SAFETY: the context and its device are live, and zeroes are valid attributes.
         unsafe {
             let mut port: sys::ibv_port_attr = mem::zeroed();
@@ -108,7 +106,7 @@ impl Port {
                 number,
                 usable: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE
                     && device.as_ref().transport_type == sys::ibv_transport_type::IBV_TRANSPORT_IB,
-                ethernet: port.link_layer == LINK_LAYER_ETHERNET,
+                ethernet: port.link_layer == sys::IBV_LINK_LAYER_ETHERNET,
                 mtu: port.active_mtu as u8,
                 max_message: port.max_msg_sz as usize,
                 gid: address.sgid.raw,
@@ -122,6 +120,32 @@ impl Device {
     /// # Safety
     /// The id that `port` came from still exists.
     pub(crate) unsafe fn open(port: Port, hooks: &Hooks) -> Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::open_as(port, hooks, false) }
+    }
+
+    /// The device that this process's connections use on `port`.
+    ///
+    /// # Safety
+    /// As [`open`](Self::open).
+    pub(crate) unsafe fn share(port: Port, hooks: &Hooks) -> Result<Self> {
+        let shared = SHARED.share(|all| {
+            let fits = |it: &&Arc<Opened>| {
+                let is_alike = it.port.is_same(&port) && it.port.mtu == port.mtu;
+                is_alike && it.hooks.is_same(hooks) && Self(Arc::clone(it)).can_be_shared()
+            };
+            match all.iter().find(fits) {
+                Some(opened) => Ok(opened.clone()),
+                // SAFETY: the caller's promise.
+                None => Ok(unsafe { Self::open_as(port, hooks, true) }?.0),
+            }
+        });
+        shared.map(Self)
+    }
+
+    /// # Safety
+    /// As [`open`](Self::open).
+    unsafe fn open_as(port: Port, hooks: &Hooks, is_shared: bool) -> Result<Self> {
         // SAFETY: neither call has preconditions. Kernels since 5.12 need no help across `fork`. On older ones the call
         // fails only if another library has registered memory already, which leaves the choice to that library.
         unsafe {
@@ -144,8 +168,7 @@ impl Device {
         let read_depth = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
         let limits = hooks.lower_limits(Limits {
             completions: count(device.max_cqe),
-            receives: count(device.max_srq_wr),
-            sends: count(device.max_qp_wr),
+            requests: count(device.max_qp_wr),
             read_depth: read_depth.clamp(0, u8::MAX.into()) as u8,
             has_atomics: device.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
             has_windows: device.device_cap_flags
@@ -153,13 +176,15 @@ impl Device {
                 != 0,
             has_loose_windows: port.is_soft_roce(),
             message: port.max_message,
-            page: rustix::param::page_size(),
         });
         let domain = step(hooks, "allocate a protection domain", || {
             // SAFETY: the context is open, and everything in the domain holds a `Device`.
             unsafe { Owned::new(sys::ibv_alloc_pd(context.as_ptr()), sys::ibv_dealloc_pd) }
         })?;
-        let device = Self(Arc::new(Opened { domain, context, port, limits, hooks: hooks.clone() }));
+        let inboxes = Inboxes::default();
+        let opened =
+            Opened { domain, context, port, limits, hooks: hooks.clone(), is_shared, inboxes };
+        let device = Self(Arc::new(opened));
         set_nonblocking(hooks, device.async_fd())?;
         Ok(device)
     }
@@ -181,7 +206,7 @@ impl Device {
         &self.0.hooks
     }
 
-    pub(super) fn fork_guard(&self) -> ForkGuard {
+    pub(crate) fn fork_guard(&self) -> ForkGuard {
         self.0.context.fork_guard
     }
 
@@ -193,45 +218,12 @@ impl Device {
         self.0.domain.as_ptr()
     }
 
-    /// Readable while [`next_async_event`](Self::next_async_event) has something.
-    pub(crate) fn async_fd(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor is open as long as the context.
-        unsafe { BorrowedFd::borrow_raw((*self.context()).async_fd) }
+    pub(super) fn is_shared(&self) -> bool {
+        self.0.is_shared
     }
 
-    /// Takes an asynchronous event, and acknowledges it so that it cannot hold up a teardown.
-    pub(crate) fn next_async_event(&self) -> io::Result<Option<AsyncEvent>> {
-        let mut raw = MaybeUninit::<sys::ibv_async_event>::zeroed();
-        // SAFETY: the context is open, and the event is valid for writes.
-        if !found_event(unsafe { sys::ibv_get_async_event(self.context(), raw.as_mut_ptr()) })? {
-            return Ok(None);
-        }
-        let raw = raw.as_mut_ptr();
-        // SAFETY: the event is filled in. Its type is read as a number, since a newer kernel may
-        // have types that the enum lacks.
-        let kind = unsafe { (&raw const (*raw).event_type).cast::<u32>().read() };
-        let is = |known: event| kind == known as u32;
-        // SAFETY: called only for events about a queue pair, which lives until the acknowledgement.
-        let queue_pair =
-            |cause| AsyncEvent::QueuePair(unsafe { (*(*raw).element.qp).qp_num }, cause);
-        let decoded = if is(event::IBV_EVENT_QP_FATAL) {
-            queue_pair("the queue pair failed")
-        } else if is(event::IBV_EVENT_QP_REQ_ERR) {
-            queue_pair("the peer sent an invalid request")
-        } else if is(event::IBV_EVENT_QP_ACCESS_ERR) {
-            queue_pair("the peer reached for memory that is not exposed")
-        } else if is(event::IBV_EVENT_CQ_ERR) {
-            AsyncEvent::Fatal("the completion queue overran")
-        } else if is(event::IBV_EVENT_SRQ_ERR) {
-            AsyncEvent::Fatal("the receive queue failed")
-        } else if is(event::IBV_EVENT_DEVICE_FATAL) {
-            AsyncEvent::Fatal("the device failed")
-        } else {
-            AsyncEvent::Other
-        };
-        // SAFETY: the event came from the call above, and is acknowledged once.
-        unsafe { sys::ibv_ack_async_event(raw) };
-        Ok(Some(decoded))
+    pub(super) fn inboxes(&self) -> &Inboxes {
+        &self.0.inboxes
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{io, mem};
 
-use rdma_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as state};
+use telpher_rdma_sys::{self as sys, ibv_qp_attr_mask as Mask, ibv_qp_state as state};
 
 use super::{Device, checked};
 
@@ -54,7 +54,8 @@ impl Device {
             .map_err(|_| io::Error::other("the P_Key is no longer in the port's partition table"))
     }
 
-    /// InfiniBand names a port by its LID, and RoCE by the GID of the endpoint's IP address.
+    /// InfiniBand names a port by its LID, and RoCE by the GID of the endpoint's IP address. Some InfiniBand ports, such
+    /// as those of virtual functions, need both: they require a global route header (GRH) on every packet.
     fn own_address(&self) -> io::Result<sys::ibv_ah_attr> {
         let (context, port) = (self.context(), self.port());
         // SAFETY: both hold only numbers.
@@ -62,8 +63,11 @@ impl Device {
             unsafe { mem::zeroed() };
         // SAFETY: the context is open, and the attributes are valid for writes.
         checked(unsafe { sys::ibv_query_port(context, port.number, (&raw mut now).cast()) })?;
+        self.hooks().after_port_query(&mut now);
         (address.port_num, address.dlid) = (port.number, now.lid);
-        if port.ethernet {
+        if now.link_layer == sys::IBV_LINK_LAYER_ETHERNET
+            || now.flags & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0
+        {
             let is_own = |&index: &u8| {
                 let mut gid = sys::ibv_gid { raw: [0; 16] };
                 // SAFETY: the context is open, and any bytes are a valid GID.

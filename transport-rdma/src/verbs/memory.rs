@@ -4,11 +4,13 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::{fmt, mem, slice};
 
-use rdma_sys::{self as sys, ibv_access_flags as Flags};
+use foldhash::HashMap;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use telpher_memory::{Anchor, ForkGuard, Remote, Span};
+use telpher_rdma_sys::{self as sys, ibv_access_flags as Flags};
 
 use super::{Device, created, step};
+use crate::locked_memory::Claim;
 use crate::{Error, Result};
 
 /// Memory that a device may read and write at any time.
@@ -116,6 +118,7 @@ struct Registered {
     access: Access,
     memory: Arc<dyn Memory>,
     device: Device,
+    claim: Claim,
 }
 
 // SAFETY: libibverbs is thread-safe, and no field changes.
@@ -127,26 +130,47 @@ impl Device {
     /// Pins `memory` and lets the device reach it. This takes a system call and may be slow.
     ///
     /// # Errors
-    /// [`Error::LockedMemory`] if the locked-memory limit does not allow it.
+    /// [`Error::LockedMemory`] if the locked-memory limit does not allow it, beside what is set aside for links.
+    /// [`Error::Unusable`] for remote rights on the device of connections.
     pub fn register(&self, memory: Arc<dyn Memory>, access: Access) -> Result<MemoryRegion> {
+        if self.is_shared() && access != Access::Local {
+            return Err(Error::Unusable("a connection's memory cannot have remote rights".into()));
+        }
+        let claim = Claim::if_there_is_room(pinned_by(memory.bytes()))?;
+        self.register_claimed(memory, access, self.limits().has_windows, claim)
+    }
+
+    fn register_claimed(
+        &self,
+        memory: Arc<dyn Memory>,
+        access: Access,
+        allows_windows: bool,
+        claim: Claim,
+    ) -> Result<MemoryRegion> {
         let bytes = memory.bytes();
         let mut rights = self.rights(access);
+        // Some processors need this for a card's full speed. It gives up the order of writes, so it is only for memory
+        // that no peer can ever write.
+        let is_written_through_windows = allows_windows && memory.is_writable();
+        if matches!(access, Access::Local | Access::Read) && !is_written_through_windows {
+            rights |= Flags::IBV_ACCESS_RELAXED_ORDERING;
+        }
         if memory.is_writable() {
             rights |= Flags::IBV_ACCESS_LOCAL_WRITE;
         }
-        if self.limits().has_windows {
+        if allows_windows {
             rights |= Flags::IBV_ACCESS_MW_BIND;
         }
         let raw = step(self.hooks(), "register memory for RDMA", || {
             self.hooks().before_register(rights.0)?;
             // SAFETY: the region keeps the memory mapped, and `Memory` allows the device's access.
+            // Unlike `ibv_reg_mr`, the call drops an optional flag that the kernel does not know.
             created(unsafe {
-                sys::ibv_reg_mr(self.domain(), bytes.cast(), bytes.len(), rights.0 as _)
+                let (start, address) = (bytes.cast(), bytes.addr() as u64);
+                sys::ibv_reg_mr_iova2(self.domain(), start, bytes.len(), address, rights.0)
             })
         })
-        .map_err(|error| {
-            error.explain_registration(bytes.len().next_multiple_of(rustix::param::page_size()))
-        })?;
+        .map_err(|error| error.explain_registration(pinned_by(bytes)))?;
         // SAFETY: the library has just filled it in.
         let &sys::ibv_mr { lkey: local_key, rkey: remote_key, .. } = unsafe { raw.as_ref() };
         let device = self.clone();
@@ -158,18 +182,20 @@ impl Device {
             access,
             memory,
             device,
+            claim,
         })))
     }
 
     /// Registers `span`, unless that has been done. The registration lasts as long as the span's allocation.
     ///
-    /// Peers that know its key can read it if it `is_public`. Otherwise they reach only what is granted to them.
+    /// Peers that know its key can read it if it `is_public`, which it cannot be for connections. Otherwise they reach
+    /// only what is granted to them.
     ///
     /// # Errors
     /// As [`register`](Self::register).
     pub fn register_span(&self, span: &Span, is_public: bool) -> Result<()> {
         if self.region_of(span).is_none() {
-            let access = if is_public { Access::Read } else { Access::Local };
+            let access = if is_public && !self.is_shared() { Access::Read } else { Access::Local };
             let region = self.register(Arc::new(Anchored(span.anchor())), access)?;
             span.add_registration(Box::new(region));
         }
@@ -204,6 +230,12 @@ impl Device {
             Access::ReadWrite => Flags::IBV_ACCESS_REMOTE_READ | Flags::IBV_ACCESS_REMOTE_WRITE,
         }
     }
+}
+
+/// The whole pages that `bytes` lie on.
+fn pinned_by(bytes: *mut [u8]) -> usize {
+    let page = rustix::param::page_size();
+    (bytes.addr() % page + bytes.len()).next_multiple_of(page)
 }
 
 impl MemoryRegion {
@@ -250,7 +282,7 @@ impl Drop for Registered {
         let deregister = || unsafe { sys::ibv_dereg_mr(self.raw.as_ptr()) } == 0;
         if !(self.device.fork_guard().is_owner() && deregister()) {
             // The device may still reach the memory, so it must never be used again.
-            mem::forget(self.memory.clone());
+            mem::forget((self.memory.clone(), mem::take(&mut self.claim)));
         }
     }
 }
@@ -271,9 +303,24 @@ impl Slot {
         access: Access,
     ) -> Result<Vec<Self>> {
         let memory = Anonymous::new(count.saturating_mul(capacity))?;
-        let region = device.register(Arc::new(memory), access)?;
+        let claim = Claim::new(memory.0.len());
+        let region = device.register_claimed(Arc::new(memory), access, false, claim)?;
         let slot = |index| Self { region: region.clone(), offset: index * capacity, capacity };
         Ok((0..count).map(slot).collect())
+    }
+
+    /// Drops those of `slots` whose pool has no slot elsewhere, which unpins it. Returns how many that is.
+    pub fn drop_whole_pools(slots: &mut Vec<Self>) -> usize {
+        let mut elsewhere = HashMap::default();
+        for Self { region: MemoryRegion(pool), .. } in slots.iter() {
+            *elsewhere.entry(Arc::as_ptr(pool)).or_insert(Arc::strong_count(pool)) -= 1;
+        }
+        slots.extract_if(.., |slot| elsewhere[&Arc::as_ptr(&slot.region.0)] == 0).count()
+    }
+
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity
     }
 
     #[inline]

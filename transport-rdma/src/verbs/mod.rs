@@ -9,14 +9,16 @@
 
 #![allow(unsafe_code)]
 
+mod async_events;
 mod completion;
+mod completion_channel;
 mod device;
 mod loopback_attributes;
 mod memory;
 mod queue_pair;
+mod queues;
 mod receive;
 mod request;
-mod send_slots;
 mod window;
 
 use std::ffi::{CStr, c_char, c_int};
@@ -26,15 +28,16 @@ use std::ptr::NonNull;
 
 use telpher_memory::ForkGuard;
 
+pub(crate) use async_events::{AsyncEvent, AsyncInbox, wake};
 pub(crate) use completion::{Completion, CompletionQueue, Received, Sent, Status};
+pub(crate) use completion_channel::CompletionChannel;
 pub use device::Device;
-pub(crate) use device::{AsyncEvent, Limits, Port, device_names};
+pub(crate) use device::{Limits, Port, device_names};
 pub(crate) use memory::Slot;
 pub use memory::{Access, Anonymous, Memory, MemoryRegion};
-pub(crate) use queue_pair::{Path, QueuePair};
-pub(crate) use receive::ReceiveQueue;
+pub(crate) use queue_pair::{Ece, Path, QueuePair};
+pub(crate) use queues::Queues;
 pub(crate) use request::{Buffer, Operation, Request};
-pub(crate) use send_slots::SendSlots;
 pub(crate) use window::Windows;
 
 use crate::{Error, Hooks, Result};

@@ -8,18 +8,20 @@
 use std::collections::VecDeque;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 use std::{io, mem};
 
 use arrayvec::ArrayVec;
-use rdma_sys::{self as sys, ibv_qp_state as state, ibv_send_flags as Flags};
+use telpher_rdma_sys::{self as sys, ibv_qp_state as state, ibv_send_flags as Flags};
 
-use super::receive::RawReceiveQueue;
+use super::receive::Receives;
 use super::{
-    Access, Buffer, CompletionQueue, Device, Operation, ReceiveQueue, Request, SendSlots, Sent,
-    Slot, checked, created, step,
+    Access, Buffer, CompletionQueue, Device, Operation, Queues, Request, Sent, Slot, checked,
+    created, step,
 };
 use crate::Result;
+use crate::locked_memory::Claim;
 
 /// Requests posted by one call, and so behind one doorbell.
 const CHAIN: usize = 64;
@@ -27,9 +29,8 @@ const CHAIN: usize = 64;
 /// The most requests in a row without a completion.
 const SIGNAL_EVERY: usize = 64;
 
-/// The inline sizes to ask for, in turn: no attribute gives a device's limit. With its control
-/// segments the first fills four 64-byte blocks of an mlx5 send queue.
-const INLINE_SIZES: [u32; 4] = [220, 96, 48, 0];
+/// The inline sizes to ask for, in turn: no attribute gives a device's limit.
+const INLINE_SIZES: [u32; 5] = [220, 96, 60, 48, 0];
 
 /// Retransmissions before a peer counts as dead. Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;
@@ -53,6 +54,22 @@ const RNR_TIMER: u8 = 12;
 pub(crate) struct Path {
     pub mtu: u8,
     pub read_depth: u8,
+    pub ece: Option<Ece>,
+}
+
+/// The options of enhanced connection establishment (ECE), such as selective repeat and congestion control. They mean
+/// something only to cards of one vendor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Ece {
+    pub vendor: u32,
+    pub options: u32,
+}
+
+impl Ece {
+    /// What to ask of this side's card, which then drops the options that it lacks.
+    pub fn with(self, theirs: Self) -> Self {
+        Self { options: if theirs.vendor == self.vendor { theirs.options } else { 0 }, ..self }
+    }
 }
 
 pub(crate) struct QueuePair<T> {
@@ -74,8 +91,9 @@ pub(crate) struct QueuePair<T> {
     reads: usize,
     /// The atomics among them.
     atomics: usize,
-    /// Slots that `requests` hold.
-    slots: usize,
+    /// The flushes among them.
+    flushes: usize,
+    pub(super) receives: Receives,
     depth: usize,
     inline: usize,
     number: u32,
@@ -83,9 +101,10 @@ pub(crate) struct QueuePair<T> {
 
 struct RawQueuePair {
     pointer: NonNull<sys::ibv_qp>,
-    _completions: Arc<CompletionQueue>,
-    _receives: Option<Arc<RawReceiveQueue>>,
+    completions: Arc<CompletionQueue>,
+    queues: Queues,
     device: Device,
+    _claim: Claim,
 }
 
 // SAFETY: libibverbs is thread-safe.
@@ -95,16 +114,13 @@ impl<T> QueuePair<T> {
     pub fn new(
         device: &Device,
         completions: &Arc<CompletionQueue>,
-        receives: &ReceiveQueue,
-        depth: usize,
+        queues: Queues,
         first: u32,
     ) -> Result<Self> {
+        let mut pair = Self::create(device, completions, queues)?;
         let rights = device.rights(Access::ReadWrite) | device.rights(Access::Atomic);
-        let pair = Self::create(device, completions, Some(receives), depth, &INLINE_SIZES);
-        pair.map(|mut pair| {
-            (pair.first, pair.rights) = (first, rights.0);
-            pair
-        })
+        (pair.first, pair.rights) = (first, rights.0);
+        Ok(pair)
     }
 
     /// A pair that neither sends nor receives messages, and through which the peer has `access`.
@@ -114,52 +130,45 @@ impl<T> QueuePair<T> {
         depth: usize,
         access: Access,
     ) -> Result<Self> {
-        let mut pair = Self::create(device, completions, None, depth, &[0])?;
+        let mut pair = Self::create(device, completions, Queues::one_sided(depth))?;
         pair.rights = device.rights(access).0;
         Ok(pair)
     }
 
-    fn create(
-        device: &Device,
-        completions: &Arc<CompletionQueue>,
-        receives: Option<&ReceiveQueue>,
-        depth: usize,
-        inline_sizes: &[u32],
-    ) -> Result<Self> {
+    fn create(device: &Device, completions: &Arc<CompletionQueue>, queues: Queues) -> Result<Self> {
+        let depth = queues.sends;
         let create = |max_inline_data| {
             let mut init = sys::ibv_qp_init_attr {
                 qp_context: ptr::null_mut(),
                 send_cq: completions.raw(),
                 recv_cq: completions.raw(),
-                srq: receives.map_or(ptr::null_mut(), |queue| queue.shared.raw.as_ptr()),
+                srq: ptr::null_mut(),
                 cap: sys::ibv_qp_cap {
                     max_send_wr: depth as u32,
-                    max_recv_wr: 0,
+                    max_recv_wr: queues.receives as u32,
                     max_send_sge: 1,
-                    max_recv_sge: 0,
+                    max_recv_sge: (queues.receives != 0).into(),
                     max_inline_data,
                 },
                 qp_type: sys::ibv_qp_type::IBV_QPT_RC,
                 sq_sig_all: 0,
             };
             device.hooks().before_create(max_inline_data)?;
-            // SAFETY: the domain and both queues are live, and the result keeps them so.
+            // SAFETY: the domain and the completion queue are live, and the result keeps them so.
             let pointer = created(unsafe { sys::ibv_create_qp(device.domain(), &mut init) })?;
             Ok((pointer, init.cap.max_inline_data))
         };
         let (pointer, granted) = step(device.hooks(), "create a queue pair", || {
             let none = Err(io::ErrorKind::InvalidInput.into());
-            inline_sizes.iter().fold(none, |result, &size| result.or_else(|_| create(size)))
+            let sizes = INLINE_SIZES.into_iter().filter(|&size| size as usize <= queues.inline);
+            sizes.fold(none, |result, size| result.or_else(|_| create(size)))
         })?;
         // SAFETY: the library has just filled it in.
         let number = unsafe { (*pointer.as_ptr()).qp_num };
         let inline = device.hooks().after_create(number, depth, granted as usize);
-        let raw = RawQueuePair {
-            pointer,
-            _completions: completions.clone(),
-            _receives: receives.map(|queue| queue.shared.clone()),
-            device: device.clone(),
-        };
+        completions.taken.fetch_add(queues.completions(), Relaxed);
+        let (completions, _claim) = (completions.clone(), Claim::new(queues.bytes()));
+        let raw = RawQueuePair { pointer, completions, queues, device: device.clone(), _claim };
         Ok(Self {
             raw: Some(raw),
             is_leaked: false,
@@ -172,7 +181,8 @@ impl<T> QueuePair<T> {
             unsignaled: 0,
             reads: 0,
             atomics: 0,
-            slots: 0,
+            flushes: 0,
+            receives: Receives::default(),
             depth,
             inline,
             number,
@@ -183,17 +193,43 @@ impl<T> QueuePair<T> {
         self.number
     }
 
-    /// Makes the pair ready to send. `route` gives rdma_cm's attributes for each state on the way.
+    /// `None` once it is destroyed.
+    #[inline]
+    pub(super) fn pointer(&self) -> Option<*mut sys::ibv_qp> {
+        self.raw.as_ref().map(|raw| raw.pointer.as_ptr())
+    }
+
+    /// The options that the card offers, or those that are left once the pair is started. Most cards have none.
+    pub fn ece(&self) -> Option<Ece> {
+        let raw = self.raw.as_ref()?;
+        raw.device.hooks().ece().or_else(|| {
+            let mut ece = sys::ibv_ece { vendor_id: 0, options: 0, comp_mask: 0 };
+            // SAFETY: the pair is live.
+            checked(unsafe { sys::ibv_query_ece(raw.pointer.as_ptr(), &mut ece) }).ok()?;
+            (ece.vendor_id != 0).then_some(Ece { vendor: ece.vendor_id, options: ece.options })
+        })
+    }
+
+    /// Posts the receives, and makes the pair ready to send. `route` gives rdma_cm's attributes for each state on the way.
     pub fn start(
         &mut self,
         path: Path,
         link_timeout: Duration,
         route: impl Fn(state::Type) -> io::Result<(sys::ibv_qp_attr, i32)>,
     ) -> Result<()> {
-        let Some(raw) = &self.raw else { return Ok(()) };
+        let Some(hooks) = self.raw.as_ref().map(|raw| raw.device.hooks().clone()) else {
+            return Ok(());
+        };
         self.is_reset = false;
         for state in [state::IBV_QPS_INIT, state::IBV_QPS_RTR, state::IBV_QPS_RTS] {
-            step(raw.device.hooks(), "start a queue pair", || {
+            step(&hooks, "start a queue pair", || {
+                if state == state::IBV_QPS_RTR {
+                    self.post_receives()?;
+                }
+                let raw = self.raw.as_ref().ok_or(io::ErrorKind::NotConnected)?;
+                if let (state::IBV_QPS_INIT, Some(ece)) = (state, path.ece) {
+                    raw.set_ece(ece)?;
+                }
                 // The mask picks the attributes that matter in this state.
                 let (mut attr, mask) = route(state)?;
                 attr.qp_access_flags = self.rights;
@@ -214,7 +250,7 @@ impl<T> QueuePair<T> {
     pub fn connect_to_itself(&mut self) -> Result<()> {
         let Some(raw) = &self.raw else { return Ok(()) };
         let (device, number) = (raw.device.clone(), self.number);
-        let path = Path { mtu: device.port().mtu, read_depth: 1 };
+        let path = Path { mtu: device.port().mtu, read_depth: 1, ece: None };
         self.start(path, LOOPBACK_TIMEOUT, |state| device.loopback_attributes(number, state))
     }
 
@@ -222,11 +258,6 @@ impl<T> QueuePair<T> {
     #[inline]
     pub fn has_room(&self) -> bool {
         self.requests.len() < self.depth
-    }
-
-    #[inline]
-    pub fn slots_held(&self) -> usize {
-        self.slots
     }
 
     pub fn is_idle(&self) -> bool {
@@ -251,7 +282,6 @@ impl<T> QueuePair<T> {
     /// Queues a request. One that finds no room is posted once earlier ones are retired.
     #[inline]
     pub fn push(&mut self, request: Request<T>) {
-        self.slots += usize::from(matches!(request.buffer, Buffer::Slot(_)));
         self.requests.push_back(request);
     }
 
@@ -269,11 +299,10 @@ impl<T> QueuePair<T> {
         }
     }
 
-    /// Posts all that is queued and fits. Slots whose bytes went inline go back to `free`, of which the link's other pair
-    /// holds `held_elsewhere`.
+    /// Posts all that is queued and fits, and gives back the slots whose bytes went inline.
     ///
     /// After an error the pair is of no more use.
-    pub fn post(&mut self, free: &mut SendSlots, held_elsewhere: usize) -> io::Result<()> {
+    pub fn post(&mut self, mut give_back: impl FnMut(Slot)) -> io::Result<()> {
         loop {
             let start = self.posted;
             let end = self.requests.len().min(self.depth).min(start + CHAIN);
@@ -287,8 +316,7 @@ impl<T> QueuePair<T> {
                 if request.is_inline(self.inline)
                     && let Buffer::Slot(slot) = mem::replace(&mut request.buffer, Buffer::None)
                 {
-                    self.slots -= 1;
-                    free.give_back(slot, self.slots + held_elsewhere);
+                    give_back(slot);
                 }
             }
         }
@@ -310,14 +338,16 @@ impl<T> QueuePair<T> {
             // Without a fence, a write or an atomic may change what an earlier read returns, and
             // anything may pass an atomic.
             let passed = match request.operation {
-                Operation::Write(_) | Operation::Atomic(..) => self.reads,
-                Operation::Send { .. } | Operation::Read(_) => self.atomics,
+                Operation::Atomic(..) => self.reads,
+                Operation::Write(_) => self.reads - self.flushes,
+                Operation::Send { .. } | Operation::Read(_) | Operation::Flush(_) => self.atomics,
             };
             if passed != 0 && request.len != 0 {
                 flags |= Flags::IBV_SEND_FENCE;
             }
             self.reads += usize::from(request.is_read());
             self.atomics += usize::from(request.is_atomic());
+            self.flushes += usize::from(request.is_flush());
             self.unsignaled += 1;
             if request.awaited.is_some()
                 || self.unsignaled >= SIGNAL_EVERY.min(self.depth / 2)
@@ -350,16 +380,21 @@ impl<T> QueuePair<T> {
         checked(unsafe { sys::ibv_post_send(pair, &mut request, &mut ptr::null_mut()) })
     }
 
-    /// Gives back the oldest request, if `sent`, a completion of this pair, covers it.
+    /// The sequence number of the oldest request, if `sent`, a completion of this pair, covers it.
+    #[inline]
+    pub fn oldest_covered(&self, sent: &Sent) -> Option<u32> {
+        ((sent.sequence.wrapping_sub(self.first) as usize) < self.posted).then_some(self.first)
+    }
+
+    /// Gives back the oldest request, if `sent` covers it.
     #[inline]
     pub fn retire(&mut self, sent: &Sent) -> Option<Request<T>> {
-        if sent.sequence.wrapping_sub(self.first) as usize >= self.posted {
-            return None;
-        }
+        self.oldest_covered(sent)?;
         let request = self.pop()?;
         self.posted -= 1;
         self.reads -= usize::from(request.is_read());
         self.atomics -= usize::from(request.is_atomic());
+        self.flushes -= usize::from(request.is_flush());
         Some(request)
     }
 
@@ -378,14 +413,15 @@ impl<T> QueuePair<T> {
         // Twice, since a packet that soft-RoCE is refusing during the first puts the pair in error again.
         (0..2).try_for_each(|_| raw.move_to(state::IBV_QPS_RESET))?;
         raw.device.hooks().after_reset(self.number);
-        (self.is_reset, self.unsignaled, self.reads, self.atomics) = (true, 0, 0, 0);
+        (self.is_reset, self.unsignaled) = (true, 0);
+        (self.reads, self.atomics, self.flushes) = (0, 0, 0);
         Ok(())
     }
 
     /// Destroys the verbs object. Some cards discard the pair's completions that are not yet polled.
     pub fn destroy(&mut self) {
         if let Some(raw) = self.raw.take() {
-            self.is_leaked = !raw.destroy();
+            self.is_leaked = !raw.destroy(self.number);
         }
     }
 
@@ -411,7 +447,6 @@ impl<T> QueuePair<T> {
     fn pop(&mut self) -> Option<Request<T>> {
         let request = self.requests.pop_front()?;
         self.first = self.first.wrapping_add(1);
-        self.slots -= usize::from(matches!(request.buffer, Buffer::Slot(_)));
         Some(request)
     }
 }
@@ -420,10 +455,23 @@ impl<T> Drop for QueuePair<T> {
     fn drop(&mut self) {
         self.destroy();
         while self.abandon().is_some() {}
+        self.abandon_receives();
     }
 }
 
 impl RawQueuePair {
+    fn set_ece(&self, ece: Ece) -> io::Result<()> {
+        if self.device.hooks().set_ece(ece) {
+            return Ok(());
+        }
+        let mut ece = sys::ibv_ece { vendor_id: ece.vendor, options: ece.options, comp_mask: 0 };
+        // SAFETY: the pair is live.
+        match unsafe { sys::ibv_set_ece(self.pointer.as_ptr(), &mut ece) } {
+            libc::EOPNOTSUPP => Ok(()),
+            code => checked(code),
+        }
+    }
+
     fn move_to(&self, qp_state: state::Type) -> io::Result<()> {
         // SAFETY: it holds only numbers.
         let attr = sys::ibv_qp_attr { qp_state, ..unsafe { mem::zeroed() } };
@@ -437,12 +485,15 @@ impl RawQueuePair {
     }
 
     /// Returns whether the pair was destroyed. If not, all that it refers to is leaked.
-    fn destroy(self) -> bool {
+    fn destroy(self, number: u32) -> bool {
         let is_destroyed = self.device.fork_guard().is_owner()
             && self.device.hooks().before_destroy().is_ok()
             // SAFETY: the pair is live. The call cannot wait, since every event that was taken has been acknowledged.
             && unsafe { sys::ibv_destroy_qp(self.pointer.as_ptr()) } == 0;
-        if !is_destroyed {
+        if is_destroyed {
+            self.completions.taken.fetch_sub(self.queues.completions(), Relaxed);
+            self.device.forget_events_of(number);
+        } else {
             mem::forget(self);
         }
         is_destroyed

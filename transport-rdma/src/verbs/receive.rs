@@ -1,102 +1,92 @@
-//! The receive queue that all of an endpoint's queue pairs share.
+//! A queue pair's receives.
+//!
+//! Each pair has a receive queue of its own. Credits divide the receives among the links anyway, so a shared queue would
+//! save no slots. Some cards lack one, its size would limit the ranks, and a pair that ends in the middle of a message
+//! may take one of its receives away for good.
 
-use std::ptr::{self, NonNull};
-use std::sync::Arc;
-use std::{io, mem};
+use std::collections::VecDeque;
+use std::{io, mem, ptr};
 
 use arrayvec::ArrayVec;
-use rdma_sys as sys;
+use telpher_rdma_sys as sys;
 
 use super::completion::RECEIVE;
-use super::{Device, Received, Slot, checked, created, step};
-use crate::Result;
+use super::{QueuePair, Received, Slot, checked};
 
 /// Receives posted by one call.
 const CHAIN: usize = 16;
 
-/// Each slot is either posted, or named by one [`Received`], or listed in `released`.
-pub(crate) struct ReceiveQueue {
-    pub(super) shared: Arc<RawReceiveQueue>,
-    released: Vec<u32>,
+/// The slots in the order in which messages fill them.
+#[derive(Default)]
+pub(super) struct Receives {
+    slots: VecDeque<Slot>,
+    /// How many of `slots` are posted.
+    posted: usize,
+    /// The sequence number of the first of `slots`.
+    first: u32,
 }
 
-/// What queue pairs keep alive, since the device may fill a slot as long as one of them exists.
-pub(super) struct RawReceiveQueue {
-    pub raw: NonNull<sys::ibv_srq>,
-    slots: Vec<Slot>,
-    device: Device,
-}
-
-// SAFETY: libibverbs is thread-safe, and no field changes.
-unsafe impl Send for RawReceiveQueue {}
-// SAFETY: as for `Send`.
-unsafe impl Sync for RawReceiveQueue {}
-
-impl ReceiveQueue {
-    /// Creates the queue, and posts every slot.
-    pub fn new(device: &Device, slots: Vec<Slot>) -> Result<Self> {
-        let count = slots.len() as u32;
-        let raw = step(device.hooks(), "create a shared receive queue", || {
-            let attr = sys::ibv_srq_attr { max_wr: count, max_sge: 1, srq_limit: 0 };
-            let mut init = sys::ibv_srq_init_attr { srq_context: ptr::null_mut(), attr };
-            // SAFETY: the domain is live.
-            created(unsafe { sys::ibv_create_srq(device.domain(), &mut init) })
-        })?;
-        let shared = Arc::new(RawReceiveQueue { raw, slots, device: device.clone() });
-        let mut queue = Self { shared, released: (0..count).collect() };
-        step(device.hooks(), "post receives", || queue.post())?;
-        Ok(queue)
-    }
-
+impl<T> QueuePair<T> {
+    /// Adds a slot, for the next [`post_receives`](Self::post_receives). The receive queue must have room for it.
     #[inline]
-    pub fn message(&self, received: &Received) -> &[u8] {
-        &self.shared.slots[received.index as usize].bytes()[..received.len as usize]
+    pub fn add_receive(&mut self, slot: Slot) {
+        self.receives.slots.push_back(slot);
     }
 
-    /// Gives a slot back, for the next [`post`](Self::post).
+    /// The bytes of the oldest message. `received` is a completion of this pair. It is `None` if that is for a later
+    /// message, as it is after one that has failed.
     #[inline]
-    pub fn release(&mut self, received: Received) {
-        self.released.push(received.index);
+    pub fn message(&self, received: &Received) -> Option<&[u8]> {
+        let Receives { slots, first, .. } = &self.receives;
+        slots.front().filter(|_| received.sequence == *first)?.bytes().get(..received.len as usize)
     }
 
-    /// Posts the slots that were released. After an error the queue is of no more use.
-    pub fn post(&mut self) -> io::Result<()> {
-        let result = self.released.chunks(CHAIN).try_for_each(|chain| self.shared.post(chain));
-        self.released.clear();
-        result
+    /// Gives back the slot of the oldest [message](Self::message).
+    #[inline]
+    pub fn take_receive(&mut self, received: Received) -> Option<Slot> {
+        let Receives { slots, posted, first } = &mut self.receives;
+        let slot = slots.pop_front_if(|_| received.sequence == *first)?;
+        (*posted, *first) = (*posted - 1, first.wrapping_add(1));
+        Some(slot)
     }
-}
 
-impl RawReceiveQueue {
-    fn post(&self, indices: &[u32]) -> io::Result<()> {
-        let mut entries: ArrayVec<_, CHAIN> =
-            indices.iter().map(|&index| self.slots[index as usize].entry(usize::MAX)).collect();
-        let mut chain: ArrayVec<_, CHAIN> = (indices.iter().zip(&mut entries))
-            .map(|(&index, entry)| sys::ibv_recv_wr {
-                wr_id: RECEIVE | u64::from(index),
-                next: ptr::null_mut(),
-                sg_list: entry,
-                num_sge: 1,
-            })
-            .collect();
-        let mut first = ptr::null_mut();
-        for request in chain.iter_mut().rev() {
-            request.next = first;
-            first = request;
+    /// Posts the slots that have been added. After an error the pair is of no more use.
+    #[inline]
+    pub fn post_receives(&mut self) -> io::Result<()> {
+        let Some(pair) = self.pointer() else { return Ok(()) };
+        let Receives { slots, posted, first } = &mut self.receives;
+        while *posted < slots.len() {
+            let start = mem::replace(posted, slots.len().min(*posted + CHAIN));
+            let mut entries: ArrayVec<_, CHAIN> =
+                slots.range(start..*posted).map(|slot| slot.entry(usize::MAX)).collect();
+            let mut chain: ArrayVec<_, CHAIN> = (entries.iter_mut().zip(start..))
+                .map(|(entry, index)| sys::ibv_recv_wr {
+                    wr_id: RECEIVE | u64::from(first.wrapping_add(index as u32)),
+                    next: ptr::null_mut(),
+                    sg_list: entry,
+                    num_sge: 1,
+                })
+                .collect();
+            let mut head = ptr::null_mut();
+            for request in chain.iter_mut().rev() {
+                request.next = head;
+                head = request;
+            }
+            // SAFETY: the pair is live, and the chain outlives the call. Nothing can reach its slots until they
+            // complete or the pair is destroyed.
+            checked(unsafe { sys::ibv_post_recv(pair, head, &mut ptr::null_mut()) })?;
         }
-        // SAFETY: the chain outlives the call. Its slots were released, so nothing refers to them,
-        // and they live as long as the queue.
-        checked(unsafe { sys::ibv_post_srq_recv(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
+        Ok(())
     }
-}
 
-impl Drop for RawReceiveQueue {
-    fn drop(&mut self) {
-        // SAFETY: its queue pairs held references, and so have gone.
-        let destroy = || unsafe { sys::ibv_destroy_srq(self.raw.as_ptr()) } == 0;
-        if !(self.device.fork_guard().is_owner() && destroy()) {
-            // The device still has the slots.
-            mem::forget(mem::take(&mut self.slots));
+    /// Gives back the slots of a pair that is destroyed. One that [is leaked](Self::is_leaked) keeps them for ever.
+    pub fn abandon_receives(&mut self) -> VecDeque<Slot> {
+        if self.is_leaked() {
+            mem::forget(mem::take(&mut self.receives));
+        }
+        match self.pointer() {
+            Some(_) => VecDeque::new(),
+            None => mem::take(&mut self.receives).slots,
         }
     }
 }

@@ -2,16 +2,20 @@
 
 use std::mem;
 
-use rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 use telpher_memory::{Atomic, Remote, Span};
+use telpher_rdma_sys::{self as sys, ibv_send_flags as Flags, ibv_wr_opcode as opcode};
 
 use super::{MemoryRegion, Slot};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
-    Send { immediate: u32 },
+    Send {
+        immediate: u32,
+    },
     Write(Remote),
     Read(Remote),
+    /// A read whose bytes do not matter, so that later writes need not wait for it.
+    Flush(Remote),
     Atomic(Remote, Atomic),
 }
 
@@ -34,6 +38,13 @@ impl Buffer {
     }
 }
 
+impl From<Option<Slot>> for Buffer {
+    #[inline]
+    fn from(slot: Option<Slot>) -> Self {
+        slot.map_or(Self::None, Self::Slot)
+    }
+}
+
 pub(crate) struct Request<T> {
     pub operation: Operation,
     pub buffer: Buffer,
@@ -49,6 +60,16 @@ impl<T> Request<T> {
         Self { operation, buffer: Buffer::None, len: 0, awaited: Some(awaited) }
     }
 
+    /// A message that has nothing but its immediate data.
+    pub fn empty_send(immediate: u32) -> Self {
+        Self {
+            operation: Operation::Send { immediate },
+            buffer: Buffer::None,
+            len: 0,
+            awaited: None,
+        }
+    }
+
     /// Whether posting copies the bytes, so that the slot is free at once.
     #[inline]
     pub(super) fn is_inline(&self, limit: usize) -> bool {
@@ -57,8 +78,13 @@ impl<T> Request<T> {
 
     /// Whether the peer answers with data. Such requests share the read depth.
     #[inline]
-    pub(super) fn is_read(&self) -> bool {
-        matches!(self.operation, Operation::Read(_) | Operation::Atomic(..))
+    pub fn is_read(&self) -> bool {
+        matches!(self.operation, Operation::Read(_) | Operation::Flush(_) | Operation::Atomic(..))
+    }
+
+    #[inline]
+    pub(super) fn is_flush(&self) -> bool {
+        matches!(self.operation, Operation::Flush(_))
     }
 
     #[inline]
@@ -94,7 +120,7 @@ impl<T> Request<T> {
                 request.opcode = opcode::IBV_WR_RDMA_WRITE;
                 request.wr.rdma = target(to);
             }
-            Operation::Read(from) => {
+            Operation::Read(from) | Operation::Flush(from) => {
                 request.opcode = opcode::IBV_WR_RDMA_READ;
                 request.wr.rdma = target(from);
             }

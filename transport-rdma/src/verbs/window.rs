@@ -11,9 +11,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
-use rdma_sys::{self as sys, ibv_access_flags as Flags, ibv_wr_opcode as opcode};
 use slab::Slab;
 use telpher_memory::{Remote, Span};
+use telpher_rdma_sys::{self as sys, ibv_access_flags as Flags, ibv_wr_opcode as opcode};
 
 use super::{Access, Completion, CompletionQueue, Device, MemoryRegion, QueuePair, created};
 use crate::Result;
@@ -52,9 +52,9 @@ impl Windows {
     /// Makes a window, and returns its index. On a card this is a firmware command, so windows are worth reusing.
     pub fn allocate(&mut self) -> io::Result<usize> {
         // SAFETY: the domain is live, and `self` keeps it so.
-        let raw =
-            unsafe { sys::ibv_alloc_mw(self.device.domain(), sys::ibv_mw_type::IBV_MW_TYPE_2) };
-        let raw = created(raw)?;
+        let raw = created(unsafe {
+            sys::ibv_alloc_mw(self.device.domain(), sys::ibv_mw_type::IBV_MW_TYPE_2)
+        })?;
         Ok(self.windows.insert(Window { raw, bound: None }))
     }
 
@@ -120,7 +120,7 @@ impl Windows {
         while began.elapsed() < LOCAL_TIMEOUT {
             self.completions.poll(|_, completion| {
                 result = Some(match completion {
-                    Completion::Failed(status, _) => Err(io::Error::other(status.to_string())),
+                    Completion::Failed(status) => Err(io::Error::other(status.to_string())),
                     _ => Ok(()),
                 });
             })?;

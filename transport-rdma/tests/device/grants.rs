@@ -199,8 +199,8 @@ fn window_is_not_used_again_while_the_peer_may_know_its_key() {
 fn end_of_a_link_revokes_its_grants_and_ends_its_transfers() {
     let _alone = alone();
     for ends in [0, 1] {
-        let nodes = &mut pair();
-        let before = pinned();
+        // The link's own memory is freed with it.
+        let (before, nodes) = (pinned() + 2 * rustix::param::page_size(), &mut pair());
         let (memory, into) = (nodes[0].lend(&[1; 1 << 20]), nodes[1].lend(&[0; 1 << 20]));
         grant(nodes, 1, ID, &memory);
         start(nodes, 1, ID, Direction::Read, &into);

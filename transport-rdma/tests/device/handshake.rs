@@ -92,7 +92,7 @@ fn peer_that_never_accepts_is_given_up() {
 fn address_that_is_not_a_devices_is_an_error_that_lists_those_that_are() {
     let _alone = alone();
     let usable = Node::open(config(0, 2)).endpoint.contact().address.ip();
-    let wrong = Config { address: Some(Ipv4Addr::LOCALHOST.into()), ..config(0, 2) };
+    let wrong = Config { addresses: vec![Ipv4Addr::LOCALHOST.into()], ..config(0, 2) };
     let error = Node::try_open(wrong).err().unwrap();
     assert!(matches!(error, Error::WrongAddress { .. }), "{error}");
     assert!(error.to_string().contains(&usable.to_string()), "{error}");

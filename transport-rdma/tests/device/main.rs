@@ -3,6 +3,9 @@
 #![allow(unsafe_code)]
 
 mod atomics;
+mod busy_links;
+mod cards;
+mod connections;
 mod flow;
 mod frames;
 mod grants;
@@ -17,6 +20,7 @@ mod teardown;
 use std::fs;
 
 use harness::{Node, config, mesh};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use telpher_rdma::Config;
 
 fn pair() -> Vec<Node> {
@@ -25,6 +29,23 @@ fn pair() -> Vec<Node> {
 
 fn tiny(rank: u32, ranks: u32) -> Config {
     Config { queue_depth: Some(4), ..config(rank, ranks) }
+}
+
+/// Lowers the locked-memory limit until it is dropped.
+struct Limit(Rlimit);
+
+impl Limit {
+    fn of(bytes: u64) -> Self {
+        let old = getrlimit(Resource::Memlock);
+        setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..old }).unwrap();
+        Self(old)
+    }
+}
+
+impl Drop for Limit {
+    fn drop(&mut self) {
+        setrlimit(Resource::Memlock, self.0).unwrap();
+    }
 }
 
 /// The bytes that this process has pinned.

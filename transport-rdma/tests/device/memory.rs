@@ -4,34 +4,22 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::Arc;
 
-use rustix::process::{Pid, Resource, Rlimit, WaitOptions, getrlimit, setrlimit, waitpid};
+use rustix::process::{Pid, WaitOptions, waitpid};
 use telpher_memory::{GrantId, RemoteMemory};
 use telpher_rdma::{Access, Anonymous, Atomic, Error, Memory};
 
 use crate::harness::{
     Node, Seen, alone, config, contents, drive, mesh, next, pattern, transfer_every_way,
 };
-use crate::{pair, pinned};
-
-/// Lowers the locked-memory limit until it is dropped.
-struct Limit(Rlimit);
-
-impl Limit {
-    fn of(bytes: u64) -> Self {
-        let old = getrlimit(Resource::Memlock);
-        setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), ..old }).unwrap();
-        Self(old)
-    }
-}
-
-impl Drop for Limit {
-    fn drop(&mut self) {
-        setrlimit(Resource::Memlock, self.0).unwrap();
-    }
-}
+use crate::{Limit, pair, pinned};
 
 fn register(node: &Node, len: usize) -> telpher_rdma::Result<telpher_rdma::MemoryRegion> {
     node.endpoint.device().register(Arc::new(Anonymous::new(len)?), Access::ReadWrite)
+}
+
+/// Registers all that the node is allowed to.
+fn register_the_rest(node: &Node) -> Vec<telpher_rdma::MemoryRegion> {
+    (12..24).rev().filter_map(|shift| register(node, 1 << shift).ok()).collect()
 }
 
 #[test]
@@ -40,13 +28,13 @@ fn limit_of_zero_is_one_error_that_names_the_limit_and_the_need() {
     let _limit = Limit::of(0);
     assert_eq!(
         Node::try_open(config(0, 2)).err().unwrap().to_string(),
-        "cannot register 8 KiB for RDMA: the locked-memory limit is 0 bytes \
+        "cannot register 12 KiB for RDMA: the locked-memory limit is 0 bytes \
          (raise it with `ulimit -l`)"
     );
 }
 
 #[test]
-fn pools_shrink_to_fit_a_small_limit() {
+fn links_shrink_to_fit_a_small_limit() {
     let _alone = alone();
     let _limit = Limit::of(64 << 10);
     let nodes = &mut pair();
@@ -59,28 +47,39 @@ fn pools_shrink_to_fit_a_small_limit() {
 }
 
 #[test]
-fn pools_shrink_to_fit_what_is_left_and_the_peer_keeps_to_their_slots() {
+fn link_shrinks_to_fit_what_is_left_and_the_peer_keeps_to_its_slots() {
+    let _alone = alone();
+    let nodes = &mut [Node::open(config(0, 2)), Node::open(config(1, 2))];
+    let (contact, longest) = (nodes[0].endpoint.contact(), nodes[0].endpoint.max_body(1));
+    nodes[1].endpoint.connect(0, contact);
+    let limit = Limit::of((pinned() + (20 << 10)) as u64);
+    assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected, Seen::Connected]);
+    drop(limit);
+    assert_eq!([nodes[0].endpoint.max_body(1), nodes[1].endpoint.max_body(0)], [4064; 2]);
+    assert!(longest > 4064);
+    transfer_every_way(nodes, 100_000);
+}
+
+#[test]
+fn windows_cannot_take_the_room_of_links_that_are_yet_to_be_made() {
     let _alone = alone();
     let _limit = Limit::of(8 << 20);
-    let roomy = Node::open(config(0, 2));
-    let ballast = register(&roomy, (8 << 20) - pinned() - (40 << 10)).unwrap();
-    let nodes = &mut [roomy, Node::open(config(1, 2))];
-    assert!((8 << 20) - pinned() >= 16 << 10, "a card would have no room for its queues");
-    drop(ballast);
-    let (address, own) = (nodes[0].endpoint.contact(), nodes[0].endpoint.max_body(1));
-    nodes[1].endpoint.connect(0, address);
+    let nodes = &mut [Node::open(config(0, 8)), Node::open(config(1, 8))];
+    let _windows = register_the_rest(&nodes[0]);
+    // A card needs 60 KiB for each end of a link with slots of 8 KiB.
+    assert!((14 * (60 << 10)..1 << 20).contains(&((8 << 20) - pinned())), "{}", pinned());
+    let contact = nodes[0].endpoint.contact();
+    nodes[1].endpoint.connect(0, contact);
     assert_eq!([next(nodes, 0), next(nodes, 1)], [Seen::Connected, Seen::Connected]);
-    assert!(nodes[0].endpoint.max_body(1) < own);
-    transfer_every_way(nodes, 100_000);
+    assert!(nodes[0].endpoint.max_body(1) > 8000);
 }
 
 #[test]
 fn loopback_registers_nothing_at_its_first_use() {
     let _alone = alone();
-    let _limit = Limit::of(8 << 20);
     let nodes = &mut [Node::open(config(0, 2))];
     let word = nodes[0].expose(&[0; 8], Access::Atomic);
-    let _ballast = register(&nodes[0], (8 << 20) - pinned()).unwrap();
+    let _limit = Limit::of(pinned() as u64);
     nodes[0].endpoint.own_atomic(word.region.remote(), Atomic::Add(1), [0; 2]);
     assert_eq!(next(nodes, 0), Seen::OwnAtomic([0; 2], Ok(0)));
 }

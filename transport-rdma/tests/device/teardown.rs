@@ -193,7 +193,7 @@ fn failure_at_any_step_of_making_the_loopback_is_reported_and_leaves_nothing() {
         outcome
     };
     let (seen, steps) = attempt(None);
-    assert_eq!((seen, steps.len()), (Seen::OwnAtomic([0; 2], Ok(0)), 4));
+    assert_eq!((seen, steps.len()), (Seen::OwnAtomic([0; 2], Ok(0)), 5));
     for step in steps {
         let seen = attempt(Some(step)).0;
         let is_injected = |cause: &str| cause.contains("injected failure");
@@ -213,12 +213,9 @@ fn queue_pair_that_cannot_be_destroyed_keeps_all_that_it_may_touch() {
     }
     for ends_the_link_first in [true, false] {
         let hooks = Hooks::new(Rules { destroys: false, ..Rules::default() });
-        let mut nodes = mesh([Config { hooks, ..tiny(0, 2) }]);
-        let before_the_peer = pinned();
-        nodes.push(Node::open(tiny(1, 2)));
-        let (address, the_peers) = (nodes[0].endpoint.contact(), pinned() - before_the_peer);
-        nodes[1].endpoint.connect(0, address);
-        assert_eq!([0, 1].map(|rank| next(&mut nodes, rank)), [Seen::Connected, Seen::Connected]);
+        let before = pinned();
+        let mut nodes = mesh([Config { hooks, ..tiny(0, 2) }, tiny(1, 2)]);
+        let the_peers = (pinned() - before) / 2;
 
         let into = nodes[0].lend(&[0; 8192]);
         assert!(nodes[0].read_into(1, Remote::default(), &into, [7; 2]));

@@ -16,6 +16,8 @@ pub enum Packets {
     Roce,
     /// Only those of reliable connections.
     Connected,
+    /// Those of reliable connections that lack this traffic class.
+    NotOfClass(u8),
 }
 
 pub struct Cable(());
@@ -68,9 +70,14 @@ impl Cable {
 
     pub fn block(&self, packets: Packets) {
         // The opcode follows the IP and UDP headers, and its top three bits name the transport.
-        let only = if packets == Packets::Connected { "match u8 0 0xe0 at 28" } else { "" };
-        let filter = format!("protocol ip u32 match ip dport 4791 0xffff {only} action drop");
-        run(&format!("for end in 0 1; do tc filter add dev wire$end ingress {filter}; done"));
+        let only = if packets == Packets::Roce { "" } else { "match u8 0 0xe0 at 28" };
+        let add = |filter: String| {
+            run(&format!("for end in 0 1; do tc filter add dev wire$end ingress {filter}; done"));
+        };
+        if let Packets::NotOfClass(class) = packets {
+            add(format!("protocol ip prio 1 u32 match ip dsfield {class:#x} 0xfc action pass"));
+        }
+        add(format!("protocol ip prio 2 u32 match ip dport 4791 0xffff {only} action drop"));
     }
 
     pub fn unblock(&self) {

@@ -15,10 +15,10 @@ use cable::{ADDRESSES, Cable, DEVICES, Packets, run};
 use harness::{
     Node, Seen, config, drive, drive_for, lost, mesh, next, probing, transfer_every_way,
 };
-use telpher_rdma::{Config, Remote};
+use telpher_rdma::{Config, Marking, Remote};
 
 fn at(rank: u32, address: &str) -> Config {
-    Config { address: Some(address.parse().unwrap()), ..config(rank, 2) }
+    Config { addresses: vec![address.parse().unwrap()], ..config(rank, 2) }
 }
 
 fn across() -> Vec<Node> {
@@ -164,5 +164,57 @@ fn removal_of_the_device_ends_its_links_and_later_attempts() {
         let address = nodes[1].endpoint.contact();
         nodes[0].endpoint.connect(2, address);
         lost(nodes, 0);
+    });
+}
+
+#[test]
+fn ranks_of_a_host_take_turns_at_the_fastest_ports() {
+    Cable::with([1500, 1500], |_| {
+        let placed =
+            |rank| Config { host_cpus: vec![vec![0]; rank as usize + 1], ..config(rank, 3) };
+        // The guest's own device has the first address, and is slower.
+        let nodes = &mut mesh((0..3).map(placed));
+        let devices = [0, 1, 2].map(|rank| nodes[rank].endpoint.device().name().to_owned());
+        assert!(devices[0] == devices[2] && devices[0] != devices[1], "{devices:?}");
+        assert!(devices.iter().all(|device| DEVICES.contains(&&**device)), "{devices:?}");
+        transfer_every_way(nodes, 10_000);
+    });
+}
+
+#[test]
+fn packets_carry_the_traffic_class() {
+    Cable::with([1500, 1500], |cable| {
+        cable.block(Packets::NotOfClass(104));
+        let marking = Marking { traffic_class: Some(104), service_level: None };
+        let marked = |rank| Config { marking, ..at(rank, ADDRESSES[rank as usize]) };
+        transfer_every_way(&mut mesh([0, 1].map(marked)), 10_000);
+
+        let (_, cause) = failed_attempt(None, 2);
+        assert!(cause.contains("no answer"), "{cause}");
+    });
+}
+
+#[test]
+fn removed_address_is_named_in_errors_until_it_is_back() {
+    Cable::with([1500, 1500], |_| {
+        let link_timeout = Duration::from_secs(4);
+        let hasty = |rank, end: usize| Config {
+            link_timeout,
+            ranks: 3,
+            ..probing(at(rank, ADDRESSES[end]))
+        };
+        let mut nodes = mesh([hasty(0, 0), hasty(1, 1)]);
+        nodes.push(Node::open(hasty(2, 1)));
+        let contacts = [0, 2].map(|rank| nodes[rank].endpoint.contact());
+        run("ip address del 198.51.100.1/24 dev wire0");
+        let cause = lost(&mut nodes, 0);
+        assert!(cause.starts_with("198.51.100.1 no longer belongs to rxe_wire0"), "{cause}");
+        nodes[0].endpoint.connect(2, contacts[1]);
+        assert!(lost(&mut nodes, 0).contains("no longer belongs"));
+
+        run("ip address add 198.51.100.1/24 dev wire0");
+        cable::await_address(ADDRESSES[0]);
+        nodes[2].endpoint.connect(0, contacts[0]);
+        assert_eq!([next(&mut nodes, 0), next(&mut nodes, 2)], [Seen::Connected, Seen::Connected]);
     });
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::ops::ControlFlow;
+use std::os::fd::AsFd;
 use std::process::Command;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -34,7 +35,11 @@ pub fn config(rank: u32, ranks: u32) -> Config {
         ranks,
         key: (*b"sixteen byte key").into(),
         version: 1,
-        address: None,
+        listens: true,
+        addresses: Vec::new(),
+        host_cpus: Vec::new(),
+        marking: Default::default(),
+        pinned_budget: None,
         queue_depth: None,
         connect_timeout: Duration::from_secs(30),
         link_timeout: Duration::from_secs(30),
@@ -42,6 +47,15 @@ pub fn config(rank: u32, ranks: u32) -> Config {
         first_sequence: u32::MAX - 10,
         hooks: Hooks::new(Rules::default()),
     }
+}
+
+/// As a listener is by default.
+pub fn listener() -> Config {
+    Config { connections: Some(1 << 14), ..config(0, (1 << 14) + 1) }
+}
+
+pub fn client(number: u32) -> Config {
+    Config { connections: Some(1), listens: false, ..config(number, number + 1) }
 }
 
 /// Has the endpoint probe its links every second, as it does outside tests.
@@ -193,14 +207,17 @@ pub fn drive_for(
         if poll_all(nodes) {
             continue;
         }
-        let sleeper = sleeper.get_or_insert_with(|| {
+        let (sleeper, _) = sleeper.get_or_insert_with(|| {
             let sleeper = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
-            for (index, node) in (0..).zip(nodes.iter()) {
+            // Clients may share a descriptor, so each gets a copy, as it does from the runtime.
+            let watch = |(index, node): (u64, &Node)| {
+                let copy = node.endpoint.as_fd().try_clone_to_owned().unwrap();
                 let edge = epoll::EventFlags::IN | epoll::EventFlags::ET;
-                epoll::add(&sleeper, &node.endpoint, epoll::EventData::new_u64(index), edge)
-                    .unwrap();
-            }
-            sleeper
+                epoll::add(&sleeper, &copy, epoll::EventData::new_u64(index), edge).unwrap();
+                copy
+            };
+            let copies: Vec<_> = (0..).zip(nodes.iter()).map(watch).collect();
+            (sleeper, copies)
         });
         let mut ready = [MaybeUninit::uninit(); 8];
         let limit = Timespec::try_from(time_left).unwrap();

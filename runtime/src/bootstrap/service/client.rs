@@ -146,8 +146,7 @@ impl TransportAttempt<'_> {
             return Err(format!("the client's transport is set to {named}"));
         }
         let address = offered.map_err(|why| format!("at the listener, {why}"))?;
-        let opened =
-            open(kind, self.identity, Peers::Connections(1), self.settings, &Arena::private());
+        let opened = open(kind, self.identity, Peers::Listener, self.settings, &Arena::private());
         Ok((opened.map_err(|error| format!("at the client, {}", cause_of(error)))?, address))
     }
 

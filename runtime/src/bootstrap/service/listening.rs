@@ -65,7 +65,7 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
     // Nobody has this key. Each client gets a ticket instead.
     let identity =
         Identity { me: LISTENER, ranks: settings.max_connections as u32 + 1, key: nonce() };
-    let peers = Peers::Connections(settings.max_connections);
+    let peers = Peers::Clients(settings.max_connections);
     let (mut transports, mut columns) = (to_itself(LISTENER, settings), Vec::new());
     let addresses = KINDS.map(|kind| {
         let opened = match settings.transport {

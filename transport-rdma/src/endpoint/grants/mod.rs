@@ -40,7 +40,7 @@ use self::target::Target;
 use super::link::Link;
 use super::{Endpoint, Pending};
 use crate::cm::Id;
-use crate::error::locked_memory_limit;
+use crate::locked_memory;
 use crate::verbs::{Path, QueuePair};
 use crate::{MemoryRegion, Result};
 
@@ -194,16 +194,16 @@ impl Endpoint {
 
     fn may_open_early(&self) -> bool {
         self.config.connections.is_some()
-            && LINKS_WITH_PAIRS.load(Relaxed) < locked_memory_limit() / LIMIT_PER_EARLY_PAIRS
+            && LINKS_WITH_PAIRS.load(Relaxed) < locked_memory::limit() / LIMIT_PER_EARLY_PAIRS
     }
 
     /// Makes the pairs unless they exist, and tells the peer of them.
     fn open_grants(&mut self, peer: u32, has_grants: bool) {
-        let (device, completions) = (self.device.clone(), self.completions.clone());
+        let (device, completions) = (self.device.clone(), self.poller.completions().clone());
         let Some(grants) = self.grants_of(peer) else { return };
         let is_new = grants.pairs.is_none();
         if is_new {
-            let origin = Origin::new(&device, &completions, peer);
+            let origin = Origin::new(&device, &completions);
             let Ok((origin, target)) = origin.and_then(|it| Ok((it, Target::new(&device)?))) else {
                 return self.close_grants(peer);
             };

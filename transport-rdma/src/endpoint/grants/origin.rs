@@ -9,7 +9,7 @@ use telpher_memory::{Direction, GrantId, Remote};
 use super::notice::Key;
 use super::{Connection, MAX_GRANTS};
 use crate::endpoint::link::Awaited;
-use crate::verbs::{CompletionQueue, Device, QueuePair};
+use crate::verbs::{CompletionChannel, CompletionQueue, Device, QueuePair};
 use crate::{Access, Result};
 
 /// The entries of the send queue. Half are posted at a time, so 256 pages take seven doorbells.
@@ -21,8 +21,6 @@ pub(super) const FORGOTTEN_AT_ONCE: u32 = 16;
 pub(in crate::endpoint) struct Origin {
     pub pair: QueuePair<Awaited>,
     pub(super) completions: Arc<CompletionQueue>,
-    /// Whether the completion queue is armed, or has an event that is not yet taken.
-    pub(super) is_armed: bool,
     /// Whether the link is in the endpoint's list of those with requests on this pair.
     pub(super) is_listed: bool,
     /// Whether requests have been lost, and the event that says so is still in the backlog.
@@ -49,13 +47,11 @@ enum State {
 }
 
 impl Origin {
-    /// `name` comes back with the events of its completion queue, which share the channel of `shared`.
-    pub(super) fn new(device: &Device, shared: &CompletionQueue, name: u32) -> Result<Self> {
-        let completions = Arc::new(shared.sibling(DEPTH, name)?);
+    pub(super) fn new(device: &Device, channel: &Arc<CompletionChannel>) -> Result<Self> {
+        let completions = Arc::new(CompletionQueue::new(channel, DEPTH)?);
         Ok(Self {
             pair: QueuePair::one_sided(device, &completions, DEPTH, Access::Local)?,
             completions,
-            is_armed: false,
             is_listed: false,
             owes_failure: false,
             state: State::Opening,

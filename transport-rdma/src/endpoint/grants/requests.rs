@@ -69,7 +69,6 @@ impl Endpoint {
 
     fn arm_origin(&mut self, peer: u32) {
         if let Some(origin) = self.origin(peer)
-            && !std::mem::replace(&mut origin.is_armed, true)
             && origin.completions.arm().is_err()
         {
             self.close_grants(peer);
@@ -78,11 +77,6 @@ impl Endpoint {
 
     pub(in crate::endpoint) fn arm_origins(&mut self) {
         (0..self.with_requests.len()).for_each(|index| self.arm_origin(self.with_requests[index]));
-    }
-
-    /// Notes that the event of a link's completion queue has been taken.
-    pub(in crate::endpoint) fn on_origin_event(&mut self, peer: u32) {
-        self.origin(peer).into_iter().for_each(|origin| origin.is_armed = false);
     }
 
     /// Moves a batch from each busy origin's completion queue to the backlog, and counts them.
@@ -130,7 +124,7 @@ impl Endpoint {
         while let Some(request) = link.pair_mut(Pair::Origin).and_then(|pair| pair.abandon()) {
             has_lost = true;
             if let Some(slot) = request.buffer.into_slot() {
-                self.free.give_back(slot, link.slots_held());
+                link.account.give_back(slot);
             }
             if let Some(Awaited::Transferred(token)) = request.awaited {
                 self.backlog.push_back(Pending::Abandoned(peer, token));
