@@ -181,6 +181,13 @@ mod tests {
     }
 
     #[test]
+    fn first_clients_of_a_listener_under_the_usual_limit_get_the_larger_links() {
+        let links = links(Budget::new(None, 16384, 8 << 20), None, 500);
+        let count = |slot| links.iter().filter(|link| link.slot_bytes >= slot).count();
+        assert_eq!([LARGEST_SLOT, 2 * SMALLEST_SLOT].map(count), [10, 58]);
+    }
+
+    #[test]
     fn five_hundred_links_and_a_cards_queues_fit_the_usual_limit() {
         for peers in [63, 255, 500, 16384] {
             let links = links(Budget::new(None, peers, 8 << 20), None, peers.min(500));

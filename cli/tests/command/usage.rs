@@ -55,7 +55,10 @@ fn machine_without_the_rdma_libraries_says_so_in_info_and_nowhere_else() {
 
     let shown = without(&["info"]).out.split_whitespace().collect::<Vec<_>>().join(" ");
     assert!(shown.contains("rdma: unusable cause no RDMA device can be used without"), "{shown}");
-    assert!(shown.contains("libibverbs.so.1") && shown.contains("install `libibverbs1`"), "{shown}");
+    assert!(
+        shown.contains("libibverbs.so.1") && shown.contains("install `libibverbs1`"),
+        "{shown}"
+    );
     assert_eq!(without(&["check"]).err, "");
 }
 

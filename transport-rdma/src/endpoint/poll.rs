@@ -238,6 +238,9 @@ impl Endpoint {
         if mem::take(&mut link.blocked) {
             self.backlog.push_back(Pending::Room(peer));
         }
+        if link.pair.has_queued_empty_send() && !mem::replace(&mut link.is_creditor, true) {
+            self.creditors.push(peer);
+        }
         if link.announced && !was_announced {
             self.open_grants_early(peer);
         }
@@ -288,7 +291,9 @@ impl Endpoint {
             self.submit();
         }
         while let Some(peer) = self.creditors.pop() {
-            if let Some(link) = self.links.up(peer)
+            // A peer that sends and never receives must not make the queue grow without end.
+            if let Some(link) =
+                self.links.up(peer).filter(|link| !link.pair.has_queued_empty_send())
                 && let Some(update) = link.credits.update()
             {
                 link.pair.push(Request::empty_send(update));

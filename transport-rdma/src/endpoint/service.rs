@@ -105,6 +105,9 @@ impl Endpoint {
             if link.is_up() {
                 link.account.withdraw_if_repaid();
                 for _ in 0..link.credits.unused() {
+                    if !link.pair.has_room() {
+                        break;
+                    }
                     let surrender = Request::empty_send(link.credits.surrender());
                     link.stage(peer, Pair::Main, surrender, &mut self.staged);
                 }

@@ -299,6 +299,16 @@ impl<T> QueuePair<T> {
         }
     }
 
+    /// Whether the last request is an empty send that still waits for room.
+    #[inline]
+    pub fn has_queued_empty_send(&self) -> bool {
+        self.posted < self.requests.len()
+            && matches!(
+                self.requests.back(),
+                Some(Request { operation: Operation::Send { .. }, len: 0, .. })
+            )
+    }
+
     /// Posts all that is queued and fits, and gives back the slots whose bytes went inline.
     ///
     /// After an error the pair is of no more use.
