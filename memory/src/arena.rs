@@ -97,7 +97,7 @@ impl Arena {
     }
 
     /// Where `block` starts in this arena's file, if it is there.
-    pub fn offset_of(&self, block: &Block) -> Option<u64> {
+    fn offset_of(&self, block: &Block) -> Option<u64> {
         let place = block.place.as_ref()?;
         Arc::ptr_eq(&place.arena.0, &self.0).then_some(place.offset)
     }

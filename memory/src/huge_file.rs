@@ -39,7 +39,7 @@ unsafe impl Sync for Aligned {}
 
 impl Aligned {
     fn map(file: &Memfd, rights: ProtFlags) -> io::Result<Self> {
-        let len = usize::try_from(file.len()).map_err(|_| io::ErrorKind::OutOfMemory)?;
+        let len = usize::try_from(file.size()).map_err(|_| io::ErrorKind::OutOfMemory)?;
         let (room, flags) =
             (len.saturating_add(HUGE_PAGE), MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: the kernel picks an unused address.

@@ -8,6 +8,7 @@ mod arena;
 mod backing;
 mod fork_guard;
 mod huge_file;
+mod index;
 pub mod limits;
 mod mappable;
 mod mapping;

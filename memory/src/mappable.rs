@@ -19,7 +19,7 @@ const ENTRY: u64 = size_of::<u64>() as u64;
 /// Where the blocks must end, and the table begins.
 pub(crate) fn table_start(file: &Memfd) -> u64 {
     let page = page_size() as u64;
-    let pages = file.len() / page;
+    let pages = file.size() / page;
     (pages - pages.div_ceil(page / ENTRY + 1)) * page
 }
 

@@ -46,7 +46,8 @@ impl Memfd {
         Ok(Self { fd, len })
     }
 
-    pub(crate) fn len(&self) -> u64 {
+    /// The length in bytes.
+    pub fn size(&self) -> u64 {
         self.len
     }
 
@@ -73,7 +74,7 @@ mod tests {
     fn only_sealed_memory_is_adopted() {
         let sealed = Memfd::create("test", 5000).unwrap();
         assert!(fs::ftruncate(&sealed, 0).is_err());
-        assert_eq!(Memfd::adopt(sealed.fd).unwrap().len(), 5000);
+        assert_eq!(Memfd::adopt(sealed.fd).unwrap().size(), 5000);
 
         let open = fs::memfd_create("test", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING);
         let device = std::fs::File::open("/dev/null").unwrap();

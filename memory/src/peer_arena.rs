@@ -57,7 +57,7 @@ impl PeerArena {
             Some(index) => self.granules[..=index].rotate_right(1),
             None => {
                 self.granules.truncate(MAX_GRANULES - 1);
-                let len = GRANULE.min(self.file.len() - start) as usize;
+                let len = GRANULE.min(self.file.size() - start) as usize;
                 let mapping = Mapping::shared(&self.file, start, len)?;
                 self.granules.insert(0, (start, mapping));
             }

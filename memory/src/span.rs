@@ -15,22 +15,29 @@
 
 use std::any::Any;
 use std::ops::{Deref, DerefMut, Range};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::{fmt, io, ptr, slice};
 
 use crate::backing::{Anchor, Backing, Keeper};
 use crate::huge_file::{FileId, HugeFile};
 use crate::mapping::racing_copy;
-use crate::{Arena, Block};
+use crate::{Arena, Block, index};
 
 /// A transport's record of registered memory. Dropping it ends all access by the device.
 pub type Registration = Box<dyn Any + Send + Sync>;
 
 /// What all handles on one allocation share.
-struct Memory {
-    // Declared first, so that devices lose their access before the bytes are freed.
+pub(crate) struct Memory {
+    // These two are declared first, so that they end before the bytes are freed.
+    entry: OnceLock<index::Entry>,
     registrations: Mutex<Vec<Registration>>,
     backing: Arc<Backing>,
+}
+
+impl Memory {
+    fn new(backing: Arc<Backing>) -> Arc<Self> {
+        Arc::new(Self { entry: OnceLock::new(), registrations: Mutex::default(), backing })
+    }
 }
 
 /// A range of memory that is reached only by copies. It keeps the memory and its registrations alive.
@@ -54,8 +61,22 @@ pub struct Frozen(Span);
 impl Span {
     fn new(backing: Backing) -> Self {
         let len = backing.bytes.len();
-        let memory = Memory { registrations: Mutex::default(), backing: Arc::new(backing) };
-        Self { memory: Arc::new(memory), start: 0, len, loan: None }
+        Self { memory: Memory::new(Arc::new(backing)), start: 0, len, loan: None }
+    }
+
+    /// The same bytes as a span, if they lie in an allocation that has been [indexed](Self::index).
+    pub fn containing(bytes: &[u8]) -> Option<Self> {
+        let address = bytes.as_ptr().addr();
+        let memory = index::find(address..address + bytes.len())?;
+        let start = address - memory.backing.bytes.addr();
+        Some(Self { memory, start, len: bytes.len(), loan: None })
+    }
+
+    /// Lets [`containing`](Self::containing) find the allocation, for as long as it exists.
+    pub fn index(&self) {
+        let bytes = self.memory.backing.bytes;
+        let addresses = bytes.addr()..bytes.addr() + bytes.len();
+        self.memory.entry.get_or_init(|| index::Entry::new(addresses, &self.memory));
     }
 
     /// The length in bytes.
@@ -150,11 +171,11 @@ impl Span {
         }
         let Self { memory, start, len, .. } = self;
         let kept = |memory| Self { memory, start, len, loan: None };
-        let Memory { registrations, backing } = Arc::try_unwrap(memory).map_err(kept)?;
-        drop(registrations);
+        let Memory { entry, registrations, backing } = Arc::try_unwrap(memory).map_err(kept)?;
+        drop((entry, registrations));
         match Arc::try_unwrap(backing) {
             Ok(backing) => Ok(backing.into_value().expect("the memory was adopted from this type")),
-            Err(backing) => Err(kept(Memory { registrations: Mutex::default(), backing }.into())),
+            Err(backing) => Err(kept(Memory::new(backing))),
         }
     }
 
@@ -365,6 +386,21 @@ mod tests {
         assert!(first.unsplit(piece(b"abcdef").split_off(2)).is_err());
         first.unsplit(second).and_then(|()| first.unsplit(third)).unwrap();
         assert_eq!(&first[..], b"abcdef");
+    }
+
+    #[test]
+    fn slice_is_found_only_while_its_allocation_is_indexed() {
+        static BYTES: [u8; 9] = *b"abcdefghi";
+        let frozen = Frozen::adopt(&BYTES[1..8], |bytes| bytes);
+        assert!(Span::containing(&BYTES[2..4]).is_none());
+        frozen.span().index();
+        let found = [1..8, 2..4, 0..4, 2..9].map(|range| Span::containing(&BYTES[range]));
+        assert_eq!(
+            found.map(|span| span.map(|it| (it.start, it.len))),
+            [Some((0, 7)), Some((1, 2)), None, None]
+        );
+        drop(frozen);
+        assert!(Span::containing(&BYTES[2..4]).is_none());
     }
 
     #[test]

@@ -9,6 +9,8 @@ pub(crate) const LINE: u32 = 64;
 
 /// The bytes at the start of a ring that hold its consumer's status.
 pub(crate) const STATUS_BYTES: u32 = 256;
+/// Room for 4,096 grants. Its pages take memory only once they are used.
+pub(crate) const GRANT_TABLE_BYTES: usize = 256 << 10;
 
 const SLOTS: u32 = 256;
 const MIN_SLOTS: u32 = 2;
@@ -99,5 +101,9 @@ impl Geometry {
 
     pub fn link_bytes(self) -> usize {
         2 * self.ring_bytes()
+    }
+
+    pub fn bytes_with_tables(self) -> usize {
+        self.link_bytes() + 2 * GRANT_TABLE_BYTES
     }
 }

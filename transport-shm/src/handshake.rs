@@ -15,6 +15,7 @@ use telpher_memory::{Arena, Memfd, PeerArena};
 
 use crate::Options;
 use crate::geometry::Geometry;
+use crate::grants::Grants;
 use crate::greeting::{self, Greeting, explain};
 use crate::heap::Heap;
 use crate::link::Link;
@@ -51,7 +52,10 @@ impl Handshaker {
 
     /// Sends the connector's greeting. Returns the outgoing and the incoming ring.
     pub fn send_request(&self, socket: &Socket, attempt: &Attempt) -> io::Result<[RingMemory; 2]> {
-        let rings = Memfd::create("telpher-rings", self.geometry.link_bytes() as u64)?;
+        let whole = self.geometry.bytes_with_tables() as u64;
+        let len =
+            if whole <= limits::file_size() { whole } else { self.geometry.link_bytes() as u64 };
+        let rings = Memfd::create("telpher-rings", len)?;
         let pair = RingMemory::pair(&rings, self.geometry)?;
         self.send(socket, attempt, Some(&rings))?;
         Ok(pair)
@@ -86,8 +90,12 @@ impl Handshaker {
         let affordable =
             |file: &Memfd| (file.as_fd().as_raw_fd() as u64) < limits::descriptors() / 2;
         let arena = files.next().ok().filter(affordable).map(PeerArena::new);
-        let link =
-            Link { socket, heap: Heap::probe(pid, greeting.cookie), arena, grants: <_>::default() };
+        let link = Link {
+            socket,
+            heap: Heap::probe(pid, greeting.cookie),
+            arena,
+            grants: Grants::new(&pair),
+        };
         let channel = Channel::new(link, pair, first, ready_mask, self.options.me);
         channel.publish_access();
         Ok(channel)

@@ -62,8 +62,6 @@ pub(crate) struct Status {
     pub closed: AtomicU32,
     /// How often this end has taken back memory that the other may be reading.
     pub withdrawals: AtomicU32,
-    /// One more than the offset of this end's table of grants in its arena, once it has one.
-    pub grant_table: AtomicU64,
 }
 
 /// The other side has written something that the protocol does not allow.

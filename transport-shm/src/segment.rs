@@ -6,6 +6,8 @@
 //! | status of the consumer | slots, a cache line each | bulk area |
 //! ```
 //!
+//! Unless the limit on file size forbids it, each direction's [table of grants](crate::grants) follows the rings.
+//!
 //! All zeros is the initial state, so a page costs nothing until traffic reaches it. The loom
 //! tests put a model with the same interface in this module's place.
 
@@ -18,7 +20,7 @@ pub(crate) use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use telpher_memory::{ForkGuard, Mapping, Memfd, prefetch_for_write};
 
-use crate::geometry::{Geometry, LINE, STATUS_BYTES};
+use crate::geometry::{GRANT_TABLE_BYTES, Geometry, LINE, STATUS_BYTES};
 use crate::ring::{Slot, Status};
 use crate::vendor::{VENDOR, Vendor};
 
@@ -34,7 +36,9 @@ const _: () = assert!(align_of::<Status>() <= LINE as usize);
 pub(crate) struct RingMemory {
     start: *mut u8,
     geometry: Geometry,
-    _segment: Arc<Mapping>,
+    segment: Arc<Mapping>,
+    /// Where the producer's table of grants is in the segment.
+    table: Option<usize>,
 }
 
 // SAFETY: The ring keeps its pages mapped, and they belong to no thread.
@@ -43,12 +47,20 @@ unsafe impl Send for RingMemory {}
 impl RingMemory {
     /// Maps both rings of a link.
     pub fn pair(file: &Memfd, geometry: Geometry) -> io::Result<[Self; 2]> {
-        let segment = Arc::new(Mapping::shared(file, 0, geometry.link_bytes())?);
-        Ok([0, geometry.ring_bytes()].map(|offset| Self {
-            start: segment.as_ptr().wrapping_add(offset),
+        let has_tables = file.size() >= geometry.bytes_with_tables() as u64;
+        let len = if has_tables { geometry.bytes_with_tables() } else { geometry.link_bytes() };
+        let segment = Arc::new(Mapping::shared(file, 0, len)?);
+        Ok([0, 1].map(|index| Self {
+            start: segment.as_ptr().wrapping_add(index * geometry.ring_bytes()),
             geometry,
-            _segment: Arc::clone(&segment),
+            segment: Arc::clone(&segment),
+            table: has_tables.then_some(geometry.link_bytes() + index * GRANT_TABLE_BYTES),
         }))
+    }
+
+    /// The segment, and the offset there of the producer's table of grants.
+    pub fn grant_table(&self) -> Option<(Arc<Mapping>, usize)> {
+        Some((self.segment.clone(), self.table?))
     }
 
     #[inline]

@@ -340,6 +340,7 @@ impl<M: Load + Store> Operation for Exchange<'_, M> {
         self.collective.enter(core);
         if self.send.state == HalfState::New {
             let id = core.post_send(self.descriptor(), self, waiter.into());
+            self.as_bytes().inspect(|bytes| core.lend_if_registered(id, bytes));
             self.send.state = HalfState::Posted(id);
         }
         if self.receive.state == HalfState::New {

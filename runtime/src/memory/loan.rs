@@ -53,7 +53,7 @@ impl Loan {
     }
 
     fn of_buffer(mut buffer: Owned) -> Self {
-        let (span, signature) = (buffer.to_span().clone(), buffer.shape().signature);
+        let (span, signature) = (buffer.make_span().clone(), buffer.shape().signature);
         Self { span, signature, lender: Lender::Reading(buffer) }
     }
 

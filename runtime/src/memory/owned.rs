@@ -47,7 +47,7 @@ pub struct Owned {
     shape: Shape,
 }
 
-/// A `Vec` becomes a piece, and `Bytes` become frozen, once a transport needs their [span](Owned::to_span).
+/// A `Vec` becomes a piece, and `Bytes` become frozen, once a transport needs their [span](Owned::make_span).
 enum Storage {
     Heap(Heap),
     Bytes(Bytes),
@@ -127,7 +127,7 @@ impl Owned {
     }
 
     /// Gives it that form, which takes a few allocations and no copy.
-    pub(crate) fn to_span(&mut self) -> &Span {
+    pub(crate) fn make_span(&mut self) -> &Span {
         self.storage = match std::mem::replace(&mut self.storage, Storage::Bytes(Bytes::new())) {
             Storage::Heap(heap) => Storage::Piece(Piece::adopt(heap, Heap::bytes_mut)),
             Storage::Bytes(bytes) => Storage::Frozen(Frozen::adopt(bytes, |bytes| bytes)),
@@ -141,7 +141,7 @@ impl Owned {
     /// # Panics
     /// Unless it was erased from an [`OwnedBufferMut`].
     pub(crate) fn lend(mut self) -> (Span, Shape) {
-        self.to_span();
+        self.make_span();
         let Storage::Piece(piece) = self.storage else {
             unreachable!("shared bytes are never written")
         };

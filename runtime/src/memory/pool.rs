@@ -52,21 +52,26 @@ impl Pool {
     /// Zeroed pages that any rank can read, once it has been told where they are.
     pub fn buffer(&self, count: usize, size: usize) -> Result<Piece> {
         let piece = Piece::from(for_values(count, size, |len| self.arena.allocate(len))?);
-        self.register_as(piece.span(), true);
+        self.keep_registered(piece.span(), true);
         Ok(piece)
     }
 
     /// Zeroed pages of which peers reach only what is granted to them.
     pub fn arena(&self, count: usize, size: usize) -> Result<Piece> {
-        for_values(count, size, Piece::shared).inspect(|piece| self.register(piece.span()))
+        for_values(count, size, Piece::shared)
+            .inspect(|piece| self.keep_registered(piece.span(), false))
     }
 
-    /// Registers memory with no rights for any peer.
-    pub fn register(&self, span: &Span) {
-        self.register_as(span, false);
+    /// Registers memory that the program keeps, so that its slices can be used in place too.
+    pub fn keep_registered(&self, span: &Span, is_public: bool) {
+        self.register(span, is_public);
+        if self.pins() && !span.is_empty() {
+            span.index();
+        }
     }
 
-    fn register_as(&self, span: &Span, is_public: bool) {
+    /// Unless it `is_public`, peers reach only what is granted to them.
+    pub fn register(&self, span: &Span, is_public: bool) {
         for registrar in self.registrars.iter().filter(|_| !span.is_empty()) {
             self.warn_of(registrar.register_span(span, is_public));
         }

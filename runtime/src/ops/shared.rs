@@ -78,7 +78,7 @@ impl Shared {
     #[inline(never)]
     pub fn register(&self, memory: &Span) -> Boxed<'_, ()> {
         let (pinned, memory) = (if self.pool.pins() { memory.len() } else { 0 }, memory.clone());
-        Box::pin(self.with_pool(pinned, move |pool| pool.register(&memory)).map(drop))
+        Box::pin(self.with_pool(pinned, move |pool| pool.keep_registered(&memory, false)).map(drop))
     }
 
     /// Runs `action`, which pins or touches `len` bytes, off the runtime's threads if that takes long.
@@ -106,7 +106,7 @@ impl Shared {
             && self.pool.pins()
             && self.endpoint.with(|core| core.registrar(peer)).is_some()
         {
-            self.pool.register(&whole);
+            self.pool.register(&whole, false);
         }
         let exposed = self.endpoint.with(|core| {
             (core.expose_region(peer, memory.clone()), core.region_fingerprint(self.me, peer))

@@ -275,13 +275,13 @@ impl Endpoint {
     /// Lets `peer` read `memory` under the name `id`. Returns `false` if there is no link, or no room in its table.
     pub fn grant(&mut self, peer: u32, id: GrantId, memory: &Span) -> bool {
         let channel = self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child());
-        channel.and_then(|channel| channel.grant(&self.handshaker.arena, id, memory)).is_some()
+        channel.and_then(|channel| channel.link.grants.grant(id, memory)).is_some()
     }
 
     /// Makes every read of a grant fail that `peer` has yet to finish.
     pub fn revoke(&mut self, peer: u32, id: GrantId) {
         let channel = self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child());
-        channel.into_iter().for_each(|channel| channel.revoke(id));
+        channel.into_iter().for_each(|channel| channel.link.grants.revoke(id));
     }
 
     /// Whether [`read_granted`](Self::read_granted) is likely to work on the first `len` bytes of a grant.

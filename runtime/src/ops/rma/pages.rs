@@ -98,7 +98,7 @@ impl<'a> PartView<'a, u8> {
         let mut wanted = buffers.iter_mut().filter(|buffer| !buffer.bytes().is_empty()).peekable();
         let is_usable = |buffer: &mut Owned| {
             let keeps = buffer.shape().keeps_registration;
-            let span = buffer.to_span();
+            let span = buffer.make_span();
             let missing = registrar.as_ref().filter(|it| !it.has_registered(span));
             missing
                 .is_none_or(|it| Pinning::plan(it.clone(), span, keeps).is_some_and(Pinning::run))

@@ -37,7 +37,7 @@ impl Receiver {
         };
         if let Some(registrar) = cx.links.registrar(peer)
             && let keeps = buffer.shape().keeps_registration
-            && let span = buffer.to_span().slice(0..len)
+            && let span = buffer.make_span().slice(0..len)
             && !registrar.has_registered(&span)
         {
             if transfer.pinned == Pinned::NotConsidered

@@ -38,6 +38,7 @@ impl Sender {
         // A copy that waits for a link may yet be dropped in favour of a rendezvous, so its send needs the address too.
         if cx.links.role() == Role::Rank {
             self.sends[id].address = Some(Address::of(view));
+            view.as_bytes().inspect(|bytes| self.lend_if_registered(id, bytes));
             self.expose_late(cx, id);
         }
     }

@@ -5,18 +5,22 @@
 //! | a buffer of the rank's pool | its place there | its key | a grant |
 //! | a piece of an arena | a grant, or as a `Vec` if it is in no file | a grant | a grant |
 //! | a `Vec` or `Bytes` | its address | a grant if it is long, once it is registered | a grant if it is long |
-//! | borrowed bytes | their address, between ranks | | |
+//! | borrowed bytes | their address, between ranks | a grant, between ranks, if they are long and registered | |
 
-use telpher_memory::GrantId;
+use telpher_memory::{GrantId, Span};
 
 use super::Sender;
 use crate::memory::{Pinned, Pinning, SHORTEST_PINNED};
+use crate::peer::PeerId;
 use crate::protocol::cx::Cx;
 use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::wire::RemoteBuffer;
 
 /// A shorter message is not worth a grant: it would be one frame over shared memory and TCP.
 const SHORTEST_GRANTED: usize = 64 << 10;
+
+/// The same for borrowed bytes, whose receiver is likely to copy them from the device's slots, so that less is saved.
+const SHORTEST_LENT: usize = 128 << 10;
 
 /// Tells the grants of sends from those of regions, which have their regions' ids.
 const OF_SEND: u64 = 1 << 63;
@@ -29,7 +33,7 @@ pub(super) enum Exposure {
     Kept,
     /// The send borrows them, and withdraws them if it ends without a FIN.
     Lent,
-    /// The send owns them, and revokes the grant when it ends.
+    /// The send revokes this when it ends.
     Granted(GrantId),
 }
 
@@ -44,6 +48,14 @@ impl Sender {
         shortest.is_some_and(|shortest| send.desc.len >= shortest)
     }
 
+    /// Lets a device read the bytes that a send between ranks borrows, if they lie in registered memory.
+    #[inline]
+    pub fn lend_if_registered(&mut self, id: OpId, bytes: &[u8]) {
+        if bytes.len() >= SHORTEST_LENT {
+            self.sends[id].registered = Span::containing(bytes);
+        }
+    }
+
     /// Has the buffer of a send registered, if that pays. Returns whether its RTS must wait for that.
     pub(super) fn awaits_pinning(&mut self, cx: &mut Cx, id: OpId) -> bool {
         if self.sends[id].pinned == Pinned::NotConsidered && self.is_worth_granting(id) {
@@ -53,7 +65,7 @@ impl Sender {
                 cx.links.registrar(send.desc.peer).zip(buffer).and_then(|(registrar, buffer)| {
                     let keeps = buffer.shape().keeps_registration;
                     let span =
-                        Some(buffer.to_span()).filter(|span| !registrar.has_registered(span))?;
+                        Some(buffer.make_span()).filter(|span| !registrar.has_registered(span))?;
                     Pinning::plan(registrar, span, keeps)
                 });
             send.pinned = if pinning.is_some() { Pinned::Pending } else { Pinned::Settled };
@@ -85,6 +97,9 @@ impl Sender {
         let (send, is_worth_granting) = (&self.sends[id], self.is_worth_granting(id));
         let (peer, transport) = (send.desc.peer, cx.links.transport(send.desc.peer));
         let Some(slot) = send.buffer else {
+            if let Some(span) = send.registered.as_ref().filter(|_| transport.offload().is_some()) {
+                return grant(cx, peer, &mut self.last_grant, span);
+            }
             let at = transport.lend(peer, send.address.as_ref()?.contiguous()?)?;
             return Some((RemoteBuffer::Heap(at), Exposure::Lent));
         };
@@ -97,11 +112,19 @@ impl Sender {
         if is_worth_granting
             && (is_in_file || transport.direct().is_none() && transport.grants().is_some())
         {
-            self.last_grant += 1;
-            let grant = GrantId(OF_SEND | self.last_grant);
-            let is_granted = cx.links.grant(peer, grant, buffer.to_span());
-            return is_granted.then_some((RemoteBuffer::Granted(grant), Exposure::Granted(grant)));
+            return grant(cx, peer, &mut self.last_grant, buffer.make_span());
         }
         Some((RemoteBuffer::Heap(transport.expose_heap(peer, buffer.bytes())?), Exposure::Kept))
     }
+}
+
+fn grant(
+    cx: &mut Cx,
+    peer: PeerId,
+    last: &mut u64,
+    memory: &Span,
+) -> Option<(RemoteBuffer, Exposure)> {
+    *last += 1;
+    let id = GrantId(OF_SEND | *last);
+    cx.links.grant(peer, id, memory).then_some((RemoteBuffer::Granted(id), Exposure::Granted(id)))
 }

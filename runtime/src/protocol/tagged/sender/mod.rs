@@ -12,6 +12,7 @@ mod tests;
 
 use dlv_list::Index;
 use slab::Slab;
+use telpher_memory::Span;
 
 use self::exposure::Exposure;
 use crate::config::Settings;
@@ -62,6 +63,8 @@ struct SendRecord {
     buffer: Option<usize>,
     /// Where its bytes are, if it borrows them and the kernel may read them.
     address: Option<Address>,
+    /// The same bytes, if they lie in registered memory that a device could read.
+    registered: Option<Span>,
     /// The runtime sends its segments from that address, until its future next steps.
     is_adopted: bool,
     unpolled_at: UnpolledAt,
@@ -186,6 +189,7 @@ impl Sender {
             copy: is_copied.then(copy),
             buffer: None,
             address: None,
+            registered: None,
             is_adopted: false,
             unpolled_at: UnpolledAt::default(),
             charge: 0,

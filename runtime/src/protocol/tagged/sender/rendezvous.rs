@@ -147,7 +147,7 @@ impl Sender {
         } else if let Some(waiter) = send.waiter {
             cx.waiters.notify(waiter);
             // The receiver of lent bytes reads them itself when segments stop coming, which saves two copies.
-            if send.address.is_some() && send.exposure == Exposure::None {
+            if send.address.is_some() && send.exposure != Exposure::Lent {
                 cx.unpolled.add(OpRef::Send(id), waiter.id, &mut send.unpolled_at);
             }
         }
