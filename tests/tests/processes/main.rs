@@ -20,6 +20,7 @@ fn run(kind: telpher::TransportKind, test: fn(telpher::TransportKind)) {
 }
 
 mod failures;
+mod grants;
 mod load;
 mod loopback;
 mod roles;

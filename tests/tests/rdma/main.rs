@@ -1,6 +1,7 @@
 //! What only RDMA can get wrong, through the public API and with ranks as processes.
 
 mod connections;
+mod in_place;
 mod links;
 mod memory;
 mod work_requests;
@@ -8,13 +9,38 @@ mod work_requests;
 use std::time::Duration;
 use std::{env, process};
 
-use telpher::testing::{Hooks, Rules};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use telpher::testing::{Counts, Hooks, Rules};
 use telpher::{Communicator, Config, Launcher, TransportKind};
 use telpher_harness::block_on;
 
 /// For one rank, on a strict card and without the liveness probe.
 fn over_rdma() -> Config {
     Config::new().transport(TransportKind::Rdma).rdma_hooks(Hooks::new(Rules::default()))
+}
+
+fn limit_locked_memory(bytes: u64) {
+    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
+}
+
+/// What two cards together have been asked for since they had the counts `before`.
+fn since(before: [Counts; 2], cards: &[Hooks; 2]) -> Counts {
+    let after = cards.each_ref().map(Hooks::counts);
+    let more = |field: fn(&Counts) -> usize| {
+        after.iter().map(field).sum::<usize>() - before.iter().map(field).sum::<usize>()
+    };
+    Counts {
+        steps: more(|counts| counts.steps),
+        registrations: more(|counts| counts.registrations),
+        doorbells: more(|counts| counts.doorbells),
+        requests: more(|counts| counts.requests),
+        writes: more(|counts| counts.writes),
+        reads: more(|counts| counts.reads),
+        fenced: more(|counts| counts.fenced),
+        sends: more(|counts| counts.sends),
+        sent_bytes: more(|counts| counts.sent_bytes),
+        ..Counts::default()
+    }
 }
 
 async fn join(config: Config) -> Communicator {

@@ -8,11 +8,7 @@ use telpher_harness::fork::outlive_a_child_that_drops_everything;
 use telpher_harness::payload::{assert_same, pattern};
 use telpher_harness::process::pinned;
 
-use crate::{job, join, over_rdma};
-
-fn limit_locked_memory(bytes: u64) {
-    setrlimit(Resource::Memlock, Rlimit { current: Some(bytes), maximum: Some(bytes) }).unwrap();
-}
+use crate::{job, join, limit_locked_memory, over_rdma};
 
 #[test]
 fn rank_that_may_lock_no_memory_fails_every_rank_with_the_limit_and_the_need() {

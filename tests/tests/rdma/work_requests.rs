@@ -39,19 +39,7 @@ impl Pair {
     async fn count(&self, work: impl Future<Output = telpher::Result<()>>) -> Counts {
         let before = self.cards.each_ref().map(Hooks::counts);
         work.await.unwrap();
-        let after = self.cards.each_ref().map(Hooks::counts);
-        let more = |field: fn(&Counts) -> usize| {
-            after.iter().map(field).sum::<usize>() - before.iter().map(field).sum::<usize>()
-        };
-        Counts {
-            steps: more(|counts| counts.steps),
-            requests: more(|counts| counts.requests),
-            writes: more(|counts| counts.writes),
-            fenced: more(|counts| counts.fenced),
-            reads: more(|counts| counts.reads),
-            sent_bytes: more(|counts| counts.sent_bytes),
-            ..Counts::default()
-        }
+        crate::since(before, &self.cards)
     }
 }
 

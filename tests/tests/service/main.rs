@@ -2,6 +2,7 @@
 //!
 //! What a connection has in common with a pair of ranks is in the conformance suite.
 
+mod arenas;
 mod byte_streams;
 mod clients;
 mod diagnostics;
@@ -40,7 +41,7 @@ async fn assert_becomes_idle(listener: &Listener, connections: usize) {
 
 async fn remote<T: telpher::datatype::Plain>(
     owner: &Peer,
-    region: &telpher::Region<impl telpher::OwnedBuffer>,
+    region: &telpher::Region<impl telpher::Exposable>,
 ) -> RemoteRegion<T> {
     owner.region(region.handle()).await.unwrap()
 }

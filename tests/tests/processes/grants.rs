@@ -1,0 +1,84 @@
+//! What a peer reaches of a process that is stopped.
+
+use rustix::process::Signal;
+use telpher::{Config, Error, Listener, RegionHandle, TransportKind};
+use telpher_harness::assert_err;
+use telpher_harness::payload::{assert_same, pattern};
+
+use crate::roles::{Client, Network, run_roles};
+
+/// Over TCP it is the owner that writes to the socket.
+mod without_the_owner {
+    use super::{TransportKind, get_completes_while_its_owner_is_stopped};
+
+    telpher_harness::variants!(crate::run, {
+        shm: TransportKind::Shm,
+        #[cfg(feature = "rdma")]
+        rdma: TransportKind::Rdma,
+    }, [get_completes_while_its_owner_is_stopped]);
+}
+
+on_every_transport!(revocation_does_not_wait_for_a_stopped_peer);
+
+const LEN: usize = 4 << 20;
+
+fn get_completes_while_its_owner_is_stopped(kind: TransportKind) {
+    let server = async |listener: Listener| {
+        for case in ["vector", "arena"] {
+            let (process, owner) =
+                (Client::start(&listener, case), listener.accept().await.unwrap());
+            let handle = owner.recv_vec::<RegionHandle>(0).await.unwrap().0[0];
+            process.pause().await;
+            let (region, mut values) = (owner.region::<u8>(handle).await.unwrap(), vec![0; LEN]);
+            region.target().get(0, &mut values).await.unwrap();
+            assert_same(&values, &pattern(1, LEN));
+            let (result, values) = region.target().get_owned(0, vec![0u8; LEN]).await;
+            result.unwrap();
+            assert_same(&values, &pattern(1, LEN));
+            process.signal(Signal::CONT);
+            owner.close().await.unwrap();
+            process.finish().await;
+        }
+    };
+    run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, case| {
+        // Under Yama a process can be read by its parent, which the server is.
+        let server = connect().await;
+        let (handle, _region): (_, Box<dyn Send>) = if case == "vector" {
+            let region = server.expose(pattern(1, LEN));
+            (region.handle(), Box::new(region))
+        } else {
+            let (arena, mut values) = server.arena(LEN).await.unwrap();
+            values.copy_from_slice(&pattern(1, LEN));
+            let region = server.expose(arena);
+            (region.handle(), Box::new(region))
+        };
+        server.send(0, &[handle]).await.unwrap();
+        server.closed().await;
+    });
+}
+
+fn revocation_does_not_wait_for_a_stopped_peer(kind: TransportKind) {
+    let server = async |listener: Listener| {
+        let (process, peer) =
+            (Client::start(&listener, "writer"), listener.accept().await.unwrap());
+        let region = peer.expose_mut(vec![0u8; LEN]);
+        peer.send(0, &[region.handle()]).await.unwrap();
+        region.notified(0).await.unwrap();
+        process.pause().await;
+        let mut values = region.revoke().await;
+        values.fill(7);
+        process.signal(Signal::CONT);
+        process.finish().await;
+        assert_same(&values, &vec![7; LEN]);
+    };
+    run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
+        let server = connect().await;
+        let handle = server.recv_vec::<RegionHandle>(0).await.unwrap().0[0];
+        let region = server.region::<u8>(handle).await.unwrap();
+        let (mut result, mut pages) = (Ok(()), vec![server.arena::<u8>(LEN).await.unwrap().1]);
+        while result.is_ok() {
+            (result, pages) = region.target().put_pages([0].into_iter().zip(pages), Some(0)).await;
+        }
+        assert_err!(result, Error::Region { .. });
+    });
+}
