@@ -18,6 +18,9 @@ pub const TASK_ROUND_TRIPS: usize = 32_000;
 pub const OVERLAPPED: usize = 16 * MIB;
 pub const COMPUTATION: Duration = Duration::from_millis(50);
 
+pub const PAGES: usize = 256;
+pub const PAGE: usize = 64 * KIB;
+
 pub struct Case {
     pub name: &'static str,
     /// How many times one trial does the work.
@@ -78,11 +81,21 @@ pub enum Work {
     Scatter(usize),
     /// Like [`Work::Scatter`], with no batch and all puts in flight at once.
     ScatterUnbatched(usize),
+    /// One list of [`PAGES`] scattered pages, between arenas on a connection.
+    Pages(Move),
     /// Adding one array to another, with no message.
     Sum(Number, usize),
     Barrier,
     /// A sum of doubles over all ranks.
     Allreduce(usize),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Move {
+    Get,
+    Put,
+    /// A copy of the same pages within one process.
+    Memcpy,
 }
 
 #[derive(Clone, Copy)]
@@ -104,13 +117,13 @@ impl Work {
             Match(depth) | MatchAny(depth) | Unexpected(depth) | UnexpectedAny(depth) => depth,
             Scatter(count) | ScatterUnbatched(count) => count,
             Overlap(_) | Lateness(_) | Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_)
-            | Sum(..) | Barrier | Allreduce(_) => 1,
+            | Pages(_) | Sum(..) | Barrier | Allreduce(_) => 1,
         }
     }
 
     /// Whether both ranks must be on one machine.
     pub fn needs_loopback(self) -> bool {
-        matches!(self, Self::PlainTcp(_) | Self::Service(_))
+        matches!(self, Self::PlainTcp(_) | Self::Service(_) | Self::Pages(_))
     }
 
     /// The part of an operation's time that is not counted.
@@ -131,6 +144,7 @@ impl Work {
             | Accumulate(len)
             | Allreduce(len)
             | Sum(_, len) => Some(len).filter(|&len| len >= KIB),
+            Pages(_) => Some(PAGES * PAGE),
             _ => None,
         }
     }
@@ -194,6 +208,10 @@ pub const ON_REQUEST: &[Case] = &[
     case("depth/unexpected-any-100000", 1, Work::UnexpectedAny(100_000)),
     case("brief/latency-8", 500, Work::PingPong(8)),
     case("brief/put-1M", 4, Work::Put(MIB)),
+    case("brief/get-pages", 1, Work::Pages(Move::Get)),
+    case("pages/get", 20, Work::Pages(Move::Get)),
+    case("pages/get+memcpy", 20, Work::Pages(Move::Memcpy)),
+    case("pages/put", 20, Work::Pages(Move::Put)),
     case("tasks/1+multi-thread", 1, Work::Tasks(1)),
     case("tasks/64+multi-thread", 1, Work::Tasks(64)),
     case("overlap/16M", 1, Work::Overlap(false)),

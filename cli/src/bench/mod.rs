@@ -5,6 +5,7 @@ mod lateness;
 mod layouts;
 mod matching;
 mod one_sided;
+mod pages;
 mod plain_tcp;
 mod progress;
 mod report;

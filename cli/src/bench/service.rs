@@ -23,7 +23,7 @@ impl Pair<'_> {
     }
 
     /// This side of `count` connections, each of which has been used once.
-    async fn connect(&self, config: Config, count: usize) -> Result<Vec<Peer>> {
+    pub async fn connect(&self, config: Config, count: usize) -> Result<Vec<Peer>> {
         let (mut peers, mut port) = (Vec::new(), [0_u16]);
         let listener = match self.world.rank() {
             0 => Some(config.listen((Ipv4Addr::LOCALHOST, 0)).await?),

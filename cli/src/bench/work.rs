@@ -62,6 +62,7 @@ pub async fn run(
         Work::Accumulate(len) => arenas.pair(world)?.accumulate(len, timer).await,
         Work::Scatter(count) => arenas.pair(world)?.scatter(count, timer).await,
         Work::ScatterUnbatched(count) => arenas.pair(world)?.scatter_unbatched(count, timer).await,
+        Work::Pages(how) => arenas.pair(world)?.pages(how, timer).await,
         Work::Sum(number, len) => arenas.pair(world)?.sum(number, len, timer).await,
         Work::Barrier => barrier(world, timer).await,
         Work::Allreduce(len) => allreduce(world, len, timer).await,

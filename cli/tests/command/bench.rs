@@ -49,6 +49,14 @@ fn tcp_is_timed_beside_a_bare_socket() {
 }
 
 #[test]
+fn pages_are_timed_beside_a_memcpy() {
+    assert_eq!(
+        cases(&["bench", "--csv", "pages/"]),
+        ["pages/get", "pages/get+memcpy", "pages/put"]
+    );
+}
+
+#[test]
 fn terminal_shows_progress_and_a_table() {
     let (job, _keyboard) = crate::terminal::in_terminal(&[TELPHER, "bench", "rma/put-1M"]);
     let shown = job.finish().exits(0).out;
