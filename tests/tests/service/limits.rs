@@ -105,7 +105,7 @@ async fn malformed_frame_closes_that_connection_alone(fabric: &Fabric) {
     ];
     for (header, body) in frames {
         let (client, server) = accepted(fabric, &listener).await;
-        assert!(server.send_frame(header, &body));
+        wait_until("the link has room", || server.send_frame(header, &body)).await;
         let (here, there) = join!(client.closed(), server.closed());
         assert!(here.to_string().contains("it broke the protocol"), "{header:?}: {here}");
         assert!(matches!(there, Error::PeerLost { .. }), "{there}");
