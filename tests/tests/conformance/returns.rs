@@ -2,7 +2,8 @@
 
 use std::pin::pin;
 
-use futures::StreamExt;
+use futures::{StreamExt, stream};
+use telpher::datatype::StreamPacker;
 use telpher::{Any, Error, Peer};
 use telpher_harness::fabric::{Fabric, ends, post, posted};
 use telpher_harness::payload::{assert_same, pattern};
@@ -77,13 +78,16 @@ async fn receives_are_rematched_across_wildcards_and_long_messages(fabric: &Fabr
 
 async fn receives_are_rematched_when_a_send_is_dropped(fabric: &Fabric) {
     let (a, b) = fabric.pair().await;
-    let first = posted(b.recv_vec::<u64>(0)).await;
-    let second = posted(b.recv_vec::<u64>(0)).await;
-    let withdrawn = posted(a.send_sync(0, &[0u64])).await;
-    a.send(0, &[1u64]).await.unwrap();
+    let first = posted(b.recv_vec::<u8>(0)).await;
+    let second = posted(b.recv_vec::<u8>(0)).await;
+    // A plain send goes on without being polled, and could arrive whole before it is dropped.
+    let stalled = StreamPacker::new(fabric.long(), stream::pending::<std::io::Result<Vec<u8>>>());
+    let withdrawn = posted(a.send_packed(0, stalled)).await;
+    a.send(0, &[1u8]).await.unwrap();
+    arrive(&a, &b).await;
     drop(withdrawn);
     arrive(&a, &b).await;
-    a.send(0, &[2u64]).await.unwrap();
+    a.send(0, &[2u8]).await.unwrap();
     assert_eq!((second.await.unwrap().0, first.await.unwrap().0), (vec![2], vec![1]));
 }
 
