@@ -1,7 +1,7 @@
 //! Grants: ranges of memory that one peer's device may reach, until they are revoked.
 //!
 //! A refused request puts both of its queue pairs in error, so such requests never use the link's own pair. Each side
-//! has two more: a [target](target) pair, on which it binds a memory window for each grant, and an [origin](origin)
+//! has two more: a [target] pair, on which it binds a memory window for each grant, and an [origin]
 //! pair, which is connected to the peer's target. They follow the link's route, and are set up by [notices](notice).
 //!
 //! ```text
