@@ -15,7 +15,7 @@ use super::task::EndpointTask;
 use super::wait_policy::WaitPolicy;
 use super::{Boxed, exit, watchdog};
 use crate::peer::PeerId;
-use crate::protocol::{Core, Notice};
+use crate::protocol::{Core, Notice, OpRef};
 use crate::warning::{Throttle, warn};
 use crate::{Error, Result};
 
@@ -238,15 +238,22 @@ impl Endpoint {
             if !exit::is_exiting() {
                 wakers.into_iter().for_each(Waker::wake);
             }
-            effects.free().into_iter().for_each(|notice| self.report(notice));
-            if !has_more {
+            let notices = effects.free().into_iter();
+            let pinned: Vec<_> = notices.filter_map(|notice| self.act_on(notice)).collect();
+            if !has_more && pinned.is_empty() {
                 return;
             }
             engine = self.lock();
+            if !pinned.is_empty() {
+                engine.core.reset_budget();
+                pinned.into_iter().for_each(|op| engine.core.on_pinned(op));
+                engine.end_section();
+            }
         }
     }
 
-    fn report(&self, notice: Notice) {
+    /// Returns the operation whose memory it has pinned, if any.
+    fn act_on(&self, notice: Notice) -> Option<OpRef> {
         match notice {
             Notice::Warning(warning) => warn(format_args!("{warning}")),
             Notice::Loss(loss) => {
@@ -259,8 +266,9 @@ impl Endpoint {
             Notice::Departure(_) => {}
             Notice::Pin(pinning, op) => {
                 pinning.run();
-                self.with(|core| core.on_pinned(op));
+                return Some(op);
             }
         }
+        None
     }
 }

@@ -59,9 +59,7 @@ impl Pinning {
         keeps_registration: bool,
     ) -> Option<Self> {
         let span = if keeps_registration { span.whole() } else { span.clone() };
-        let pays =
-            span.len() >= SHORTEST_PINNED && (keeps_registration || span.len() <= LONGEST_PINNED);
-        pays.then_some(Self { registrar, span })
+        (SHORTEST_PINNED..=LONGEST_PINNED).contains(&span.len()).then_some(Self { registrar, span })
     }
 
     /// Returns whether the memory is registered. If not, its transfer goes by frames.

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use futures::FutureExt;
 use telpher_datatype::Plain;
 use telpher_memory::{Arena, Piece, Span};
+use tokio::runtime::Handle;
 
 use super::SpareSlots;
 use crate::config::Settings;
@@ -81,7 +82,7 @@ impl Shared {
         Box::pin(self.with_pool(pinned, move |pool| pool.keep_registered(&memory, false)).map(drop))
     }
 
-    /// Runs `action`, which pins or touches `len` bytes, off the runtime's threads if that takes long.
+    /// Runs `action`, which pins or touches `len` bytes, off the runtime's threads if that takes long and there is one.
     async fn with_pool<R: Send + 'static>(
         &self,
         len: usize,
@@ -89,11 +90,11 @@ impl Shared {
     ) -> Result<R> {
         /// Pinning more than this takes over 100 µs.
         const PINNED_IN_PLACE: usize = 1 << 20;
-        if len <= PINNED_IN_PLACE {
+        let Some(runtime) = Handle::try_current().ok().filter(|_| len > PINNED_IN_PLACE) else {
             return Ok(action(&self.pool));
-        }
+        };
         let pool = self.pool.clone();
-        let result = tokio::task::spawn_blocking(move || action(&pool)).await;
+        let result = runtime.spawn_blocking(move || action(&pool)).await;
         result.map_err(|cause| Error::system("register memory", io::Error::from(cause)))
     }
 

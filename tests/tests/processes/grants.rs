@@ -1,5 +1,8 @@
 //! What a peer reaches of a process that is stopped.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use rustix::process::Signal;
 use telpher::{Config, Error, Listener, RegionHandle, TransportKind};
 use telpher_harness::assert_err;
@@ -18,7 +21,10 @@ mod without_the_owner {
     }, [get_completes_while_its_owner_is_stopped]);
 }
 
-on_every_transport!(revocation_does_not_wait_for_a_stopped_peer);
+on_every_transport!(
+    revocation_does_not_wait_for_a_stopped_peer,
+    lists_that_time_out_on_a_stopped_owner_do_not_pile_up,
+);
 
 const LEN: usize = 4 << 20;
 
@@ -80,5 +86,43 @@ fn revocation_does_not_wait_for_a_stopped_peer(kind: TransportKind) {
             (result, pages) = region.target().put_pages([0].into_iter().zip(pages), Some(0)).await;
         }
         assert_err!(result, Error::Region { .. });
+    });
+}
+
+fn lists_that_time_out_on_a_stopped_owner_do_not_pile_up(kind: TransportKind) {
+    /// Holds a count of its like.
+    struct Counted(Vec<u8>, #[expect(dead_code, reason = "it is only dropped")] Arc<()>);
+
+    impl AsMut<[u8]> for Counted {
+        fn as_mut(&mut self) -> &mut [u8] {
+            &mut self.0
+        }
+    }
+
+    const PAGE: usize = 64 << 10;
+    let server = async |listener: Listener| {
+        let (process, owner) =
+            (Client::start(&listener, "owner"), listener.accept().await.unwrap());
+        let handle = owner.recv_vec::<RegionHandle>(0).await.unwrap().0[0];
+        let (region, count) = (owner.region::<u8>(handle).await.unwrap(), Arc::new(()));
+        process.pause().await;
+        for _ in 0..20 {
+            let page = owner.register_mut(Counted(vec![0; PAGE], count.clone())).await.1;
+            let get = region.target().get_owned(0, page);
+            _ = tokio::time::timeout(Duration::from_millis(2), get).await;
+        }
+        assert!(Arc::strong_count(&count) <= 2, "{}", Arc::strong_count(&count));
+        process.signal(Signal::CONT);
+        let (result, values) = region.target().get_owned(0, vec![0u8; PAGE]).await;
+        result.unwrap();
+        assert_same(&values, &pattern(1, PAGE));
+        owner.close().await.unwrap();
+        process.finish().await;
+    };
+    run_roles(Network::Shared, Config::new().transport(kind), server, async |connect, _| {
+        let server = connect().await;
+        let region = server.expose(pattern(1, PAGE));
+        server.send(0, &[region.handle()]).await.unwrap();
+        server.closed().await;
     });
 }

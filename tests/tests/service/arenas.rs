@@ -27,6 +27,9 @@ conformance!(
     piece_is_sent_whole_or_not_at_all_if_either_future_is_dropped,
     slice_that_changes_after_its_send_is_dropped_never_arrives_changed,
     revoking_other_regions_disturbs_no_transfer,
+    loop_that_keeps_dropping_an_owned_receive_ends,
+    large_arena_is_made_outside_any_runtime,
+    mapped_files_are_read_and_written_by_a_peer,
 );
 
 mod of_a_listener {
@@ -332,6 +335,56 @@ async fn piece_is_sent_whole_or_not_at_all_if_either_future_is_dropped(fabric: &
             return;
         }
     }
+}
+
+async fn loop_that_keeps_dropping_an_owned_receive_ends(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let data = pattern(6, PINNED);
+    let receive = async {
+        loop {
+            // The first poll matches the message and asks for it.
+            if let Some(received) = drop_after(1, b.recv_owned(0, vec![0u8; PINNED])).await {
+                return received;
+            }
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
+    };
+    let ((sent, _), (received, values)) = join!(a.send_owned(0, data.clone()), receive);
+    sent.and(received).unwrap();
+    assert_same(&values, &data);
+}
+
+async fn large_arena_is_made_outside_any_runtime(fabric: &Fabric) {
+    let (a, _b) = fabric.pair().await;
+    let make = || {
+        futures::executor::block_on(async {
+            [a.arena::<u8>(PINNED).await.unwrap().1, a.register_mut(vec![0; PINNED]).await.1]
+        })
+    };
+    let made = std::thread::scope(|scope| scope.spawn(make).join().unwrap());
+    assert_eq!(made.map(|memory| memory.len()), [PINNED; 2]);
+}
+
+#[expect(unsafe_code, reason = "a file is mapped as a user would map it")]
+async fn mapped_files_are_read_and_written_by_a_peer(fabric: &Fabric) {
+    let (a, b) = fabric.pair().await;
+    let (data, file) = (pattern(8, 256 << 10), tempfile::tempfile().unwrap());
+    file.set_len(data.len() as u64).unwrap();
+    // SAFETY: no other process has the file, and one mapping is used at a time.
+    let mapping = unsafe { memmap2::MmapMut::map_mut(&file) }.unwrap();
+    let region = a.expose_mut(a.register_mut(mapping).await.1);
+    let there = remote::<u8>(&b, &region).await;
+    let (result, mut page) = there.target().put_owned(0, filled(&b, &data).await).await;
+    result.unwrap();
+    drop(region.revoke().await);
+
+    // SAFETY: as above.
+    let mapping = unsafe { memmap2::Mmap::map(&file) }.unwrap();
+    let region = a.expose(a.register::<u8>(mapping).await);
+    page.fill(0);
+    let (result, page) = remote::<u8>(&b, &region).await.target().get_owned(0, page).await;
+    result.unwrap();
+    assert_same(&page, &data);
 }
 
 async fn slice_that_changes_after_its_send_is_dropped_never_arrives_changed(fabric: &Fabric) {

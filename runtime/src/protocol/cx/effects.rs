@@ -1,6 +1,6 @@
 //! What must wait until the endpoint's lock is released, because it makes system calls or runs other people's code.
 
-use telpher_memory::Page;
+use telpher_memory::{Page, Span};
 
 use crate::memory::{Exposed, Owned, Pages, Pinning};
 use crate::peer::PeerId;
@@ -21,6 +21,7 @@ pub(crate) enum Garbage {
     Abandoned(Pages),
     Mapping(Exposed),
     List(Vec<Page>),
+    Span(Span),
     Transport(Box<dyn Transport>),
 }
 
@@ -69,6 +70,7 @@ impl Effects {
                 Garbage::Abandoned(pages) => pages.abandon(),
                 Garbage::Mapping(memory) => drop(memory),
                 Garbage::List(pages) => drop(pages),
+                Garbage::Span(span) => drop(span),
                 Garbage::Transport(transport) => drop(transport),
             }
         }

@@ -118,7 +118,8 @@ impl Links {
         if !self[peer].has_connected() || self[peer].has_ended() {
             return false;
         }
-        let RemoteMemory::Granted(id, offset) = start else { return true };
+        // On a connection nothing is exposed but by a grant.
+        let RemoteMemory::Granted(id, offset) = start else { return !self[peer].is_connection() };
         let grants = self.transport_to_submit(self[peer].transport).grants();
         grants.is_some_and(|it| it.reaches(peer, id, offset.saturating_add(len), direction))
     }

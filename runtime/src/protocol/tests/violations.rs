@@ -1,15 +1,16 @@
 //! A target trusts nothing in a request. A bad one ends its link, and changes no byte outside the part.
 
 use telpher_datatype::{Datatype, Op, Reduction};
+use telpher_memory::GrantId;
 
-use super::actor::locked;
+use super::actor::{Actor, descriptor, locked};
 use super::for_each_seed;
-use super::network::{Capability, Network, expose};
+use super::network::{Capability, Network, expose, pool_buffer};
 use crate::config::Settings;
-use crate::memory::{Exposed, Opcode};
+use crate::memory::{Exposed, Opcode, Owned};
 use crate::peer::PeerId;
-use crate::protocol::wire::{Command, Data, LayoutSlot, PacketSummary};
-use crate::protocol::{Audit, Core, WindowId};
+use crate::protocol::wire::{Command, Control, Data, LayoutSlot, PacketSummary, RemoteBuffer};
+use crate::protocol::{Audit, Core, OpId, WindowId};
 
 /// The bytes of the part.
 const LEN: usize = 64;
@@ -131,6 +132,28 @@ fn origin_that_reads_no_responses_is_cut_off_at_its_limit() {
     let served = (0..100_000).take_while(|_| pair.apply(Opcode::Get, 0, LEN, &[0])).count();
     // The wire takes eight responses.
     assert_eq!(served, 8 + (2 << 20) / (128 + LEN));
+}
+
+#[test]
+fn read_of_a_cancelled_message_does_not_count_for_another_with_its_id() {
+    let network = Network::new(2, 8);
+    let core = &mut network.cores(Capability::Offload, &Settings::default()).remove(0);
+    let (send, grant) = (OpId::from_bits(1), GrantId(1));
+    let mut sender = network.port(1, Capability::Offload);
+    sender.grants().unwrap().grant(PeerId(0), grant, pool_buffer(1).span());
+    let rts =
+        |len, buffer| Control::Rts { header: descriptor(0, 0, len).header, send, len, buffer };
+    let mut receive = Actor::receive(core, Some(1), Some(Owned::new(vec![0u8; LEN])));
+    let first = rts(1, Some(RemoteBuffer::Granted(grant)));
+    for frame in [first, Control::Cancel { send, needs_fin: false }, rts(LEN, None)] {
+        let buffer = &mut [0; _];
+        let (header, body) = frame.encode(buffer);
+        network.lock().inject(1, 0, header, body.into());
+        assert!(receive.poll(core, 1).is_none());
+    }
+    while network.lock().deliver(0, 1) {}
+    assert!(receive.poll(core, 3).is_none(), "the second message has sent no bytes");
+    core.check_open(PeerId(1)).unwrap();
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! Lists of pages that the transport moves in place.
 //!
 //! A record keeps its pages until the transport has let go of them, even if its future has been dropped. So their
-//! memory is never freed under the lock.
+//! memory is never freed under the lock. Later lists wait until the dropped ones have ended, so that a loop of time-outs
+//! against an owner that has stopped piles up nothing.
 
 use dlv_list::Index;
 use telpher_memory::{Direction, Page, RemoteMemory};
@@ -65,6 +66,9 @@ impl Origin {
                     && cx.links.can_transfer(peer, start, ends.max().unwrap_or(0), direction)
                 {
                     cx.links[peer].unstall(&mut list.stalled_at);
+                    if self.abandoned_lists.contains_key(&peer) {
+                        return None;
+                    }
                     match cx.links.transfer(peer, start, direction, &list.pages, ReadFor::List(id))
                     {
                         true => list.state = ListState::Moving,
@@ -82,7 +86,9 @@ impl Origin {
     pub fn cancel_transfer(&mut self, cx: &mut Cx, id: OpId) {
         let list = &mut self.lists[id];
         list.waiter = None;
-        if list.state != ListState::Moving {
+        if list.state == ListState::Moving {
+            *self.abandoned_lists.entry(list.peer).or_default() += 1;
+        } else {
             cx.links[list.peer].unstall(&mut list.stalled_at);
             cx.effects.free_later([Garbage::List(self.lists.remove(id).pages)]);
         }
@@ -91,9 +97,16 @@ impl Origin {
     pub fn on_transferred(&mut self, cx: &mut Cx, id: OpId, is_complete: bool) {
         let Some(list) = self.lists.get_mut(id) else { return };
         list.state = ListState::Ended { is_complete };
-        match list.waiter {
-            Some(waiter) => cx.waiters.notify(waiter),
-            None => cx.effects.free_later([Garbage::List(self.lists.remove(id).pages)]),
+        if let Some(waiter) = list.waiter {
+            return cx.waiters.notify(waiter);
+        }
+        let PageList { peer, pages, .. } = self.lists.remove(id);
+        cx.effects.free_later([Garbage::List(pages)]);
+        let count = self.abandoned_lists.get_mut(&peer).expect("the list was counted");
+        *count -= 1;
+        if *count == 0 {
+            self.abandoned_lists.remove(&peer);
+            self.wake_lists(cx, peer);
         }
     }
 
@@ -103,7 +116,7 @@ impl Origin {
         self.lists[id].waiter.inspect(|&waiter| cx.waiters.notify(waiter));
     }
 
-    /// Has the lists that have yet to start find out that `peer` takes no more.
+    /// Has the lists for `peer` that have yet to start look again.
     pub(super) fn wake_lists(&self, cx: &mut Cx, peer: PeerId) {
         for id in self.lists.select(|list| list.peer == peer && list.state == ListState::Waiting) {
             self.lists[id].waiter.inspect(|&waiter| cx.waiters.notify(waiter));

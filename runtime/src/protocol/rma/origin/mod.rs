@@ -32,6 +32,8 @@ use crate::transport::Remote;
 pub(crate) struct Origin {
     accesses: Table<Access>,
     lists: Table<PageList>,
+    /// How many dropped lists the transport still has, for each peer that has any.
+    abandoned_lists: HashMap<PeerId, usize>,
     requests: RequestStreams,
     targets: PeerMap<TargetState>,
     batches: Table<TargetBatch>,

@@ -2,7 +2,6 @@
 
 use telpher_memory::{Direction, Page, Span};
 
-use super::transfer::TransferId;
 use super::{ReceiveRecord, Receiver};
 use crate::memory::{Owned, Pinned, Pinning, Shape};
 use crate::peer::PeerId;
@@ -15,7 +14,6 @@ use crate::protocol::table::{OpId, OpRef};
 pub(super) struct LentBuffer {
     span: Span,
     shape: Shape,
-    transfer: TransferId,
 }
 
 impl Receiver {
@@ -28,7 +26,7 @@ impl Receiver {
         };
         let transfer = &mut self.transfers[transfer_id];
         let len = transfer.status.len();
-        let from = transfer.buffer.filter(|_| transfer.is_untouched()).map(|it| it.start());
+        let from = transfer.buffer.filter(|_| transfer.may_be_read_in_place()).map(|it| it.start());
         let Some(from) = from.filter(|&from| {
             cx.links.can_transfer(peer, from, len, Direction::Read)
                 && buffer.prepare(&transfer.status).is_ok()
@@ -57,7 +55,8 @@ impl Receiver {
         let is_started =
             cx.links.transfer(peer, from, Direction::Read, &[page], ReadFor::Receive(id));
         if is_started {
-            self.lent.insert(id, LentBuffer { span, shape, transfer: transfer_id });
+            transfer.begin_read_in_place();
+            self.lent.insert(id, LentBuffer { span, shape });
         } else {
             self.buffers[slot] = Some(Owned::reclaim(span, shape));
             cx.links[peer].stall(OpRef::Receive(id), &mut self.receives[id].stalled_at);
@@ -75,13 +74,13 @@ impl Receiver {
 
     /// Takes back the buffer that a transport has read into. After a failure the message comes in another way.
     pub fn on_transferred(&mut self, cx: &mut Cx, id: OpId, is_complete: bool) {
-        let Some(LentBuffer { span, shape, transfer }) = self.lent.remove(&id) else { return };
+        let Some(LentBuffer { span, shape }) = self.lent.remove(&id) else { return };
         let buffer = Owned::reclaim(span, shape);
         let Some(slot) = self.receives.get(id).and_then(ReceiveRecord::buffer) else {
             return cx.effects.free_later([Garbage::Buffer(buffer)]);
         };
         self.buffers[slot] = Some(buffer);
-        if self.transfer_of(id) == Some(transfer) {
+        if let Some(transfer) = self.transfer_of(id) {
             self.transfers.on_read_in_place(cx, transfer, is_complete);
         }
         self.mark_ready(cx, id);

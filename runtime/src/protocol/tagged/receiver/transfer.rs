@@ -74,6 +74,16 @@ pub(super) struct Transfer {
     pub pinned: Pinned,
     restarts: u8,
     heap_read: HeapRead,
+    in_place: InPlaceRead,
+}
+
+/// A message is read in place once at most. Such a read cannot be cancelled, so each that is abandoned keeps a buffer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum InPlaceRead {
+    NotTried,
+    /// The transport has the buffer of its present receive.
+    UnderWay,
+    Over,
 }
 
 /// Whether a transfer has given up on segments, to read the sender's heap instead.
@@ -232,14 +242,14 @@ impl Transfers {
         messages
     }
 
-    /// Notes the end of a read in place. One that has failed is not tried again.
+    /// Notes the end of a read into the buffer of the transfer's present receive.
     pub fn on_read_in_place(&mut self, cx: &mut Cx, id: TransferId, is_complete: bool) {
         let transfer = &mut self[id];
-        // The receive has lost the message and got it back, and another has begun on it in between.
-        if transfer.backlog.is_some() {
+        // The read was for a message that the receive has lost since, even if this one has the same id.
+        if transfer.in_place != InPlaceRead::UnderWay {
             return;
         }
-        transfer.is_prepared = true;
+        (transfer.in_place, transfer.is_prepared) = (InPlaceRead::Over, true);
         if is_complete {
             transfer.reassembly.skip(transfer.status.len());
             cx.links[id.0].stats_mut().bytes_read_directly += transfer.status.len() as u64;
@@ -276,12 +286,18 @@ impl Transfer {
             pinned: Pinned::NotConsidered,
             restarts: 0,
             heap_read: HeapRead::NotConsidered,
+            in_place: InPlaceRead::NotTried,
         }
     }
 
-    /// Whether it has bytes, and nothing has been tried to bring them to its present receive.
-    pub fn is_untouched(&self) -> bool {
-        !self.is_prepared && self.backlog.is_none() && !self.status.is_empty()
+    /// Whether it has bytes, and nothing has been tried to bring them to its present receive, nor in place to another.
+    pub fn may_be_read_in_place(&self) -> bool {
+        let is_untouched = !self.is_prepared && self.backlog.is_none();
+        is_untouched && self.in_place == InPlaceRead::NotTried && !self.status.is_empty()
+    }
+
+    pub fn begin_read_in_place(&mut self) {
+        self.in_place = InPlaceRead::UnderWay;
     }
 
     /// Whether its present receive, or the runtime for that, has begun to take it.
@@ -340,6 +356,9 @@ impl Transfer {
         cx.unpolled.remove(&mut self.unpolled_at);
         self.restarts = self.restarts.saturating_add(self.has_begun().into());
         (self.is_prepared, self.is_adopted, self.pinned) = (false, false, Pinned::NotConsidered);
+        if self.in_place == InPlaceRead::UnderWay {
+            self.in_place = InPlaceRead::Over;
+        }
         if self.needs_contents() {
             self.open_backlog(cx);
             let (Some(backlog), Some(contents)) = (&mut self.backlog, contents) else {

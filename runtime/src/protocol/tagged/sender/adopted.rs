@@ -11,7 +11,7 @@ use super::{Exposure, SendState, Sender};
 use crate::Error;
 use crate::memory::Address;
 use crate::peer::PeerId;
-use crate::protocol::cx::Cx;
+use crate::protocol::cx::{Cx, Garbage};
 use crate::protocol::data::Source;
 use crate::protocol::link::Role;
 use crate::protocol::table::OpId;
@@ -91,6 +91,10 @@ impl Sender {
         // Disconnecting has withdrawn everything.
         if send.exposure == Exposure::Lent && send.is_done() && !cx.links[peer].is_disconnected() {
             cx.links.transport(peer).withdraw(peer);
+        }
+        // The program may have dropped every other handle of that memory.
+        if send.registered.is_some() && send.is_done() {
+            cx.effects.free_later(self.sends[id].registered.take().map(Garbage::Span));
         }
     }
 }
