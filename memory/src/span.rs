@@ -191,6 +191,11 @@ impl Span {
         Some((file.id()?, self.start))
     }
 
+    /// Whether the memory is the program's own, so that its first and last pages may hold other objects too.
+    pub fn is_adopted(&self) -> bool {
+        matches!(self.memory.backing.keeper, Keeper::Value(_))
+    }
+
     /// What a registration of this range holds.
     pub fn anchor(&self) -> Anchor {
         Anchor { backing: self.memory.backing.clone(), start: self.start, len: self.len }

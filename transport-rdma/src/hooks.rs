@@ -36,8 +36,12 @@ pub struct Rules {
     pub has_atomics: bool,
     /// Whether it has memory windows.
     pub has_windows: bool,
+    /// The most bytes of one. Both ends of a link must have the same.
+    pub window: usize,
     /// Whether binding one works.
     pub binds: bool,
+    /// Whether the kernel is one before 5.12, on which a forked child lacks all registered pages.
+    pub hides_pages_from_children: bool,
     /// Transforms the result of each atomic.
     pub atomic_result: fn(u64) -> u64,
     /// The most bytes that one work request moves.
@@ -66,7 +70,9 @@ impl Default for Rules {
             read_depth: 2,
             has_atomics: true,
             has_windows: true,
+            window: 1 << 31,
             binds: true,
+            hides_pages_from_children: false,
             atomic_result: |old| old,
             message: 256 << 10,
             completions: 4095,
@@ -197,12 +203,15 @@ impl Hooks {
 
     pub(crate) fn lower_limits(&self, limits: Limits) -> Limits {
         let Some(card) = self.card() else { return limits };
-        let Rules { read_depth, has_atomics, has_windows, message, .. } = card.rules;
+        let Rules { read_depth, has_atomics, has_windows, window, message, .. } = card.rules;
         Limits {
             read_depth: limits.read_depth.min(read_depth),
             has_atomics: limits.has_atomics && has_atomics,
             has_windows: limits.has_windows && has_windows,
-            message: limits.message.min(message),
+            window: limits.window.min(window),
+            hides_pages_from_children: limits.hides_pages_from_children
+                || card.rules.hides_pages_from_children,
+            message: limits.message.min(message).min(window / 2),
             completions: limits.completions.min(card.rules.completions),
             ..limits
         }
@@ -269,9 +278,10 @@ impl Hooks {
         }
     }
 
-    pub(crate) fn before_bind(&self) -> io::Result<()> {
+    pub(crate) fn before_bind(&self, len: usize) -> io::Result<()> {
         let Some(mut card) = self.card() else { return Ok(()) };
         card.counts.binds += 1;
+        require(len <= card.rules.window, "the window is too long")?;
         require(card.rules.has_windows && card.rules.binds, "the window cannot be bound")
     }
 

@@ -151,9 +151,9 @@ impl Endpoint {
         }
     }
 
-    /// The pair and the address for a request of `len` bytes. Without them, `Room` follows.
+    /// The pair and the address for a request of `len` bytes through a slot. Without them, `Room` follows.
     #[inline]
-    pub(super) fn prepare(
+    fn prepare(
         &mut self,
         peer: u32,
         at: RemoteMemory,
@@ -163,7 +163,11 @@ impl Endpoint {
         match at {
             RemoteMemory::Exposed(remote) => Some((Pair::Main, remote)),
             RemoteMemory::Granted(id, offset) => {
-                Some((Pair::Origin, self.prepare_granted(peer, id, (offset, len), direction)?))
+                let keys = self.prepare_granted(peer, id, (offset, len), direction)?;
+                if direction == Direction::Write {
+                    self.note_granted_write(peer);
+                }
+                Some((Pair::Origin, keys.at(offset, self.device.limits().window)))
             }
         }
     }

@@ -1,8 +1,8 @@
 //! Reads and writes of registered memory, in place.
 
-use telpher_memory::{Direction, Page, RemoteMemory};
+use telpher_memory::{Direction, Page, Remote, RemoteMemory};
 
-use super::link::Awaited;
+use super::link::{Awaited, Pair};
 use super::send::Needs;
 use super::{Endpoint, Token};
 use crate::verbs::{Buffer, Operation, Request};
@@ -26,7 +26,16 @@ impl Endpoint {
     ) -> bool {
         let ends = pages.iter().map(|page| page.offset.saturating_add(page.local.len()));
         let end = ends.max().expect("a transfer has pages");
-        let Some((pair, start)) = self.prepare(peer, start, end, direction) else { return false };
+        let window = self.device.limits().window;
+        let (pair, address): (_, &dyn Fn(usize) -> Remote) = match start {
+            RemoteMemory::Exposed(start) => (Pair::Main, &move |offset| start.at(offset)),
+            RemoteMemory::Granted(id, first) => {
+                let Some(keys) = self.prepare_granted(peer, id, (first, end), direction) else {
+                    return false;
+                };
+                (Pair::Origin, &move |offset| keys.at(first + offset, window))
+            }
+        };
         let is_write = direction == Direction::Write;
         if !self.make_room(peer, pair, if is_write { Needs::Slot(1) } else { Needs::Nothing }) {
             return false;
@@ -37,7 +46,7 @@ impl Endpoint {
             assert!(!local.is_empty() && (is_write || local.is_lent()));
             let region = self.device.region_of(local).expect("the page is registered");
             (0..local.len()).step_by(most).map(move |done| {
-                let (at, len) = (start.at(offset + done), most.min(local.len() - done));
+                let (at, len) = (address(offset + done), most.min(local.len() - done));
                 let operation = if is_write { Operation::Write(at) } else { Operation::Read(at) };
                 let buffer =
                     Buffer::Span(Box::new((region.clone(), local.slice(done..done + len))));
@@ -48,7 +57,7 @@ impl Endpoint {
         let last = last.map(|last| Request { awaited: Some(awaited), ..last });
         requests.chain(last).for_each(|request| link.stage(peer, pair, request, &mut self.staged));
         if is_write {
-            link.flush(peer, pair, start.at(end - 1), awaited, &mut self.staged);
+            link.flush(peer, pair, address(end - 1), awaited, &mut self.staged);
         }
         true
     }

@@ -57,6 +57,9 @@ pub(crate) struct Port {
     pub(super) pkey: u16,
 }
 
+/// No query gives this. It is mlx5's limit (`set_bind_wr` in rdma-core), and both ends of a link rely on it.
+const LONGEST_WINDOW: usize = 1 << 31;
+
 /// The most that a device can do.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Limits {
@@ -72,6 +75,10 @@ pub(crate) struct Limits {
     /// against the bounds of the registration, not of the window. And a packet that has been checked is still copied
     /// after another CPU has invalidated the window.
     pub has_loose_windows: bool,
+    /// The bytes of one window. One work request moves half as many at most.
+    pub window: usize,
+    /// Whether libibverbs leaves registered pages out of a forked child, as it must before Linux 5.12.
+    pub hides_pages_from_children: bool,
     /// The bytes that one work request moves.
     pub message: usize,
 }
@@ -148,11 +155,12 @@ impl Device {
     unsafe fn open_as(port: Port, hooks: &Hooks, is_shared: bool) -> Result<Self> {
         // SAFETY: neither call has preconditions. Kernels since 5.12 need no help across `fork`. On older ones the call
         // fails only if another library has registered memory already, which leaves the choice to that library.
-        unsafe {
-            if sys::ibv_is_fork_initialized() == sys::IBV_FORK_DISABLED {
-                sys::ibv_fork_init();
+        let hides_pages_from_children = unsafe {
+            match sys::ibv_is_fork_initialized() {
+                sys::IBV_FORK_DISABLED => sys::ibv_fork_init() == 0,
+                status => status != sys::IBV_FORK_UNNEEDED,
             }
-        }
+        };
         let context = step(hooks, "open the RDMA device", || {
             // SAFETY: the caller's id keeps the device in the library's list. The context's objects hold a `Device`.
             unsafe { Owned::new(sys::ibv_open_device(port.device.as_ptr()), sys::ibv_close_device) }
@@ -166,7 +174,7 @@ impl Device {
         })?;
         let count = |limit: i32| limit.max(0) as usize;
         let read_depth = device.max_qp_rd_atom.min(device.max_qp_init_rd_atom);
-        let limits = hooks.lower_limits(Limits {
+        let mut limits = hooks.lower_limits(Limits {
             completions: count(device.max_cqe),
             requests: count(device.max_qp_wr),
             read_depth: read_depth.clamp(0, u8::MAX.into()) as u8,
@@ -175,12 +183,23 @@ impl Device {
                 & sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0
                 != 0,
             has_loose_windows: port.is_soft_roce(),
-            message: port.max_message,
+            window: LONGEST_WINDOW,
+            hides_pages_from_children,
+            message: port.max_message.min(LONGEST_WINDOW / 2),
         });
         let domain = step(hooks, "allocate a protection domain", || {
             // SAFETY: the context is open, and everything in the domain holds a `Device`.
             unsafe { Owned::new(sys::ibv_alloc_pd(context.as_ptr()), sys::ibv_dealloc_pd) }
         })?;
+        // Some providers make no windows, although their device claims them.
+        limits.has_windows = limits.has_windows && {
+            let kind = sys::ibv_mw_type::IBV_MW_TYPE_2;
+            // SAFETY: the domain is live, and the window is destroyed at once.
+            unsafe {
+                let window = created(sys::ibv_alloc_mw(domain.as_ptr(), kind));
+                window.map(|window| sys::ibv_dealloc_mw(window.as_ptr())).is_ok()
+            }
+        };
         let inboxes = Inboxes::default();
         let opened =
             Opened { domain, context, port, limits, hooks: hooks.clone(), is_shared, inboxes };

@@ -192,9 +192,16 @@ impl Device {
     /// only what is granted to them.
     ///
     /// # Errors
-    /// As [`register`](Self::register).
+    /// As [`register`](Self::register). [`Error::Unusable`] if a forked child would lose other objects with the span.
     pub fn register_span(&self, span: &Span, is_public: bool) -> Result<()> {
         if self.region_of(span).is_none() {
+            let shares_pages = span.is_adopted()
+                && !(span.as_ptr().addr() | span.len()).is_multiple_of(rustix::param::page_size());
+            if shares_pages && self.limits().hides_pages_from_children {
+                return Err(Error::Unusable(
+                    "before Linux 5.12 or rdma-core 35, only whole pages can be registered".into(),
+                ));
+            }
             let access = if is_public && !self.is_shared() { Access::Read } else { Access::Local };
             let region = self.register(Arc::new(Anchored(span.anchor())), access)?;
             span.add_registration(Box::new(region));

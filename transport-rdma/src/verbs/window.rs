@@ -87,7 +87,7 @@ impl Windows {
         let key = unsafe { sys::ibv_inc_rkey((*mw).rkey) };
         let mut request = local_request(opcode::IBV_WR_BIND_MW);
         request.bind_mw_tso_union.bind_mw = sys::bind_mw_t { mw, rkey: key, bind_info };
-        self.device.hooks().before_bind()?;
+        self.device.hooks().before_bind(span.len())?;
         // SAFETY: the window holds the region and the span until it is invalidated, or the pair is destroyed. The peer
         // can write only a lent span, of which no slice exists.
         unsafe { self.execute(request) }?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use telpher_memory::{Direction, GrantId, Page, Remote, RemoteMemory, Span};
+use telpher_memory::{Direction, GrantId, Page, Piece, Remote, RemoteMemory, Span};
 use telpher_rdma::{Config, GrantKey, Hooks, Rules};
 
 use crate::harness::{
@@ -239,4 +239,63 @@ fn link_goes_on_without_grants_if_its_device_has_no_windows_or_fails_at_any_step
         Rules { binds: false, ..Rules::default() },
     ];
     failures.chain(lacks).for_each(|rules| assert!(!attempt(rules).0, "{rules:?}"));
+}
+
+#[test]
+fn grant_that_is_longer_than_a_window_is_read_and_written_whole() {
+    const WINDOW: usize = 128 << 10;
+    let _alone = alone();
+    let hooks = || Hooks::new(Rules { window: WINDOW, ..Rules::default() });
+    let nodes = &mut mesh((0..2).map(|rank| Config { hooks: hooks(), ..config(rank, 2) }));
+    let bytes = pattern(3, 3 * WINDOW + 1);
+    let (memory, data) = (nodes[0].lend(&vec![0; bytes.len()]), nodes[1].lend(&bytes));
+    grant(nodes, 1, ID, &memory);
+    assert_eq!(nodes[0].hooks.counts().binds, 6);
+    start(nodes, 1, ID, Direction::Write, &data);
+    assert!(completes(nodes, 1) && contents(&memory) == bytes);
+    assert!(read(nodes, 1, ID, bytes.len()).unwrap() == bytes);
+    nodes[0].endpoint.revoke(1, ID, false);
+    assert!(memory.reclaim().is_ok());
+}
+
+/// A pair that has been restarted may acknowledge a write as a duplicate, and store nothing.
+#[test]
+fn restart_between_a_write_and_its_flush_is_reported_as_a_loss() {
+    let _alone = alone();
+    let nodes = &mut pair();
+    let (memory, other) = (nodes[0].lend(b"abc"), nodes[0].lend(b"def"));
+    grant(nodes, 1, ID, &memory);
+    grant(nodes, 1, GrantId(2), &other);
+    let at = RemoteMemory::Granted(ID, 0);
+    drive(nodes, |nodes| nodes[1].endpoint.write(0, at, 1, |to| to.fill(b'X')));
+    // The read's completion retires the write.
+    assert!(read(nodes, 1, GrantId(2), 3).is_some());
+    nodes[0].endpoint.revoke(1, GrantId(2), false);
+    assert_eq!(next(nodes, 1), Seen::GrantsFailed);
+}
+
+#[test]
+fn peer_learns_that_there_will_be_no_grants_even_if_its_owner_had_no_credit_to_say_so() {
+    let _alone = alone();
+    let hooks = Hooks::new(Rules { binds: false, ..Rules::default() });
+    let nodes = &mut mesh([Config { hooks, ..tiny(0, 2) }, tiny(1, 2)]);
+    let memory = nodes[0].lend(b"abc");
+    assert!(nodes[0].endpoint.grant(1, ID, &memory));
+    nodes[0].endpoint.submit();
+    drive(&mut nodes[1..], |it| it[0].endpoint.reaches(0, ID, 3, Direction::Read));
+    // The peer's answer finds the owner with its credit spent.
+    while nodes[0].send(1, [0; 3], &[]) {}
+    drive_for(Duration::from_millis(200), &mut nodes[..1], |_| false);
+    drive(nodes, |nodes| !nodes[1].endpoint.reaches(0, ID, 3, Direction::Read));
+}
+
+#[test]
+fn memory_that_shares_its_pages_is_not_registered_if_a_child_would_lose_them() {
+    let _alone = alone();
+    let hooks = Hooks::new(Rules { hides_pages_from_children: true, ..Rules::default() });
+    let nodes = mesh([Config { hooks, ..config(0, 2) }, config(1, 2)]);
+    let register = |piece: Piece| nodes[0].endpoint.device().register_span(piece.span(), false);
+    let refusal = register(Piece::adopt(vec![0u8; 100_000], |it| it)).unwrap_err();
+    assert!(refusal.to_string().contains("only whole pages"), "{refusal}");
+    register(Piece::shared(100_000).unwrap()).unwrap();
 }

@@ -18,6 +18,7 @@
 //! A link makes its pairs for its first grant. A connection makes them at once if there is memory to spare, so that
 //! even the first grant needs nothing more of its owner. A link whose pairs fail does without them.
 
+mod keys;
 mod notice;
 mod origin;
 mod requests;
@@ -33,6 +34,7 @@ use foldhash::HashMap;
 use telpher_auth::codec;
 use telpher_memory::{GrantId, Span};
 
+pub(super) use self::keys::Keys;
 pub use self::notice::Key as GrantKey;
 use self::notice::{Notice, PairNumbers};
 use self::origin::Origin;
@@ -46,6 +48,12 @@ use crate::{MemoryRegion, Result};
 
 /// The most windows of one link, and so the most keys that a peer must keep.
 const MAX_GRANTS: usize = 1 << 16;
+
+/// With an honest peer each window accounts for two notices at most. Nothing is granted while more wait.
+const MAX_NOTICES: usize = 2 * MAX_GRANTS;
+
+/// A restart takes a card about a millisecond, under the endpoint's lock. A peer causes no more than this allows.
+const RESTART_INTERVAL: Duration = Duration::from_millis(100);
 
 /// A card pins about 32 KiB for a link's two pairs. Those that no grant has asked for get a thirty-second of the limit.
 const LIMIT_PER_EARLY_PAIRS: usize = 1 << 20;
@@ -62,7 +70,7 @@ pub(super) struct Grants {
     waiting: HashMap<GrantId, (MemoryRegion, Span)>,
     has_asked: bool,
     is_closed: bool,
-    /// Notices that wait for credit. Each window accounts for at most two.
+    /// Notices that wait for credit.
     notices: VecDeque<Notice>,
 }
 
@@ -154,13 +162,17 @@ impl Endpoint {
         });
     }
 
-    /// The state of a link that can still have grants. Its notices are sent by the next `submit`.
+    /// The state of a link that can still have grants.
     fn grants_of(&mut self, peer: u32) -> Option<&mut Grants> {
-        let link = self.links.up(peer)?;
-        if !mem::replace(&mut link.has_notices, true) {
+        let grants = self.links.up(peer)?.grants.get_or_insert_default();
+        Some(&mut **grants).filter(|grants| !grants.is_closed)
+    }
+
+    /// Has the next `submit` send a link's notices.
+    fn schedule_notices(&mut self, peer: u32) {
+        if self.links.up(peer).is_some_and(|link| !mem::replace(&mut link.has_notices, true)) {
             self.with_notices.push(peer);
         }
-        Some(&mut **link.grants.get_or_insert_default()).filter(|grants| !grants.is_closed)
     }
 
     /// Runs `action` if both sides have their pairs. If it fails, the link does without them from now on.
@@ -179,7 +191,7 @@ impl Endpoint {
         };
         let result =
             action(pairs, &Connection { id, path: *path, timeout, theirs: *theirs }, notices);
-        self.grants_of(peer);
+        self.schedule_notices(peer);
         if result.is_err() {
             self.close_grants(peer);
         }
@@ -194,6 +206,7 @@ impl Endpoint {
 
     fn may_open_early(&self) -> bool {
         self.config.connections.is_some()
+            && self.device.limits().has_windows
             && LINKS_WITH_PAIRS.load(Relaxed) < locked_memory::limit() / LIMIT_PER_EARLY_PAIRS
     }
 
@@ -214,6 +227,7 @@ impl Endpoint {
         let (origin, target, psn) = (origin.pair.number(), target.number(), target.psn);
         let pairs = PairNumbers { origin, target, psn };
         grants.notices.push_back(Notice::Open { pairs, has_grants });
+        self.schedule_notices(peer);
         if is_new {
             self.start_grants(peer);
         }
@@ -237,8 +251,9 @@ impl Endpoint {
         let waiting = mem::take(&mut grants.waiting);
         self.with_pairs(peer, |pairs, to, notices| {
             waiting.iter().try_for_each(|(&id, memory)| {
-                let key = pairs.target.grant(to, id, memory)?;
-                notices.extend(key.map(|key| Notice::Granted(id, key)));
+                if notices.len() < MAX_NOTICES {
+                    notices.extend(pairs.target.grant(to, id, memory)?);
+                }
                 Ok(())
             })
         });
@@ -257,7 +272,7 @@ impl Endpoint {
             let notices = [Notice::Closed].into();
             **grants = Grants { is_closed: true, notices, ..Grants::default() };
         }
-        self.grants_of(peer);
+        self.schedule_notices(peer);
     }
 
     /// Acts on a notice. It fails if the peer has broken the protocol.
@@ -265,6 +280,7 @@ impl Endpoint {
     pub(super) fn on_notice(&mut self, peer: u32, notice: &[u8]) -> Result<(), &'static str> {
         let notice = codec::decode(notice).map_err(|_| "it is malformed")?;
         let may_open_early = matches!(notice, Notice::Open { .. }) && self.may_open_early();
+        self.schedule_notices(peer);
         let Some(grants) = self.grants_of(peer) else { return Ok(()) };
         let started = grants.pairs.as_mut().filter(|_| grants.theirs.is_some());
         match (notice, started) {
@@ -283,16 +299,15 @@ impl Endpoint {
                 self.report_room(peer);
             }
             (Notice::Granted(id, key), Some(pairs)) => pairs.origin.on_granted(id, key)?,
+            (Notice::Window(id, key), Some(pairs)) => pairs.origin.on_window(id, key)?,
             (Notice::Revoked(id), Some(pairs)) => pairs.origin.on_revoked(id)?,
             (Notice::Forgotten(count), Some(pairs)) => pairs.target.on_forgotten(count)?,
             (Notice::Restart(psn), Some(_)) => {
                 self.with_pairs(peer, |pairs, to, _| pairs.target.on_restart_request(to, psn));
             }
             (Notice::Restarted(psn), Some(_)) => {
-                self.reset_origin(peer, false);
-                self.with_pairs(peer, |Pairs { origin, .. }, to, _| {
-                    Ok(origin.start(to, psn).map(|()| origin.set_ready())?)
-                });
+                self.reset_origin(peer);
+                self.origin(peer).into_iter().for_each(|origin| origin.on_restarted(psn));
             }
             _ => return Err("it came out of turn"),
         }
@@ -306,7 +321,8 @@ impl Endpoint {
             && let Some(notice) = grants.next_notice()
         {
             if !self.send_notice(peer, &codec::encode(&notice)) {
-                self.grants_of(peer).into_iter().for_each(|it| it.notices.push_front(notice));
+                let grants = self.links.get_mut(peer).and_then(|link| link.grants.as_mut());
+                grants.into_iter().for_each(|grants| grants.notices.push_front(notice));
                 return false;
             }
         }

@@ -15,6 +15,8 @@ pub(in crate::endpoint) enum Notice {
     /// The sender has no pairs, and never will.
     Closed,
     Granted(GrantId, Key),
+    /// The key of the next window of a grant that is too long for one.
+    Window(GrantId, u32),
     Revoked(GrantId),
     /// The sender will never use the keys of so many more revoked grants, oldest first.
     Forgotten(u32),

@@ -1,13 +1,14 @@
 //! The user's side of a link's grants: their keys, and the queue pair that carries the reads and writes.
 
 use std::sync::Arc;
+use std::time::Instant;
 use std::{io, mem};
 
 use foldhash::HashMap;
-use telpher_memory::{Direction, GrantId, Remote};
+use telpher_memory::{Direction, GrantId};
 
 use super::notice::Key;
-use super::{Connection, MAX_GRANTS};
+use super::{Connection, Keys, MAX_GRANTS, RESTART_INTERVAL};
 use crate::endpoint::link::Awaited;
 use crate::verbs::{CompletionChannel, CompletionQueue, Device, QueuePair};
 use crate::{Access, Result};
@@ -25,9 +26,17 @@ pub(in crate::endpoint) struct Origin {
     pub(super) is_listed: bool,
     /// Whether requests have been lost, and the event that says so is still in the backlog.
     pub(super) owes_failure: bool,
+    /// Whether a write has been made since the last reset that its own request does not prove. A pair that has been
+    /// restarted may acknowledge it as a duplicate, and store nothing.
+    pub(super) has_written: bool,
     state: State,
     psn: u32,
-    keys: HashMap<GrantId, Key>,
+    /// When the pair was last started again, if that is slow.
+    last_restart: Option<Instant>,
+    restarts_are_slow: bool,
+    keys: HashMap<GrantId, Keys>,
+    /// The windows that `keys` name.
+    windows: usize,
     /// Revoked keys that no request uses any more.
     forgotten: u32,
     /// Revoked keys that requests before this sequence number may use, and those that were revoked later.
@@ -44,6 +53,8 @@ enum State {
     Failed {
         must_ask: bool,
     },
+    /// The owner has done so. This pair is started when it is next needed.
+    Restartable,
 }
 
 impl Origin {
@@ -54,9 +65,14 @@ impl Origin {
             completions,
             is_listed: false,
             owes_failure: false,
+            has_written: false,
             state: State::Opening,
             psn: 0,
+            last_restart: None,
+            // Soft-RoCE's are quick, and follow every revocation.
+            restarts_are_slow: !device.limits().has_loose_windows,
             keys: HashMap::default(),
+            windows: 0,
             forgotten: 0,
             draining: (0, 0),
             revoked_since: 0,
@@ -78,11 +94,29 @@ impl Origin {
     }
 
     /// Ends the requests that are posted, after which they can be abandoned.
-    pub(super) fn reset(&mut self, must_ask: bool) -> io::Result<()> {
-        self.state = State::Failed { must_ask };
+    pub(super) fn reset(&mut self) -> io::Result<()> {
+        if matches!(self.state, State::Failed { .. } | State::Restartable) {
+            return Ok(());
+        }
+        self.state = State::Failed { must_ask: true };
         self.pair.reset()?;
         while self.completions.poll(|_, _| ())? != 0 {}
         Ok(())
+    }
+
+    /// Notes the PSN that the owner's pair expects after a restart. This one must have been reset.
+    pub(super) fn on_restarted(&mut self, psn: u32) {
+        (self.state, self.psn) = (State::Restartable, psn);
+    }
+
+    pub(super) fn is_due_to_restart(&self) -> bool {
+        self.state == State::Restartable
+            && self.last_restart.is_none_or(|at| at.elapsed() >= RESTART_INTERVAL)
+    }
+
+    pub(super) fn restart(&mut self, to: &Connection<'_>) -> Result<()> {
+        self.last_restart = self.restarts_are_slow.then(Instant::now);
+        self.start(to, self.psn).map(|()| self.set_ready())
     }
 
     /// The PSN to name in a request for a restart, if one is due.
@@ -91,35 +125,45 @@ impl Origin {
         mem::take(must_ask).then_some(self.psn)
     }
 
-    /// The address of the `len` bytes at `offset` of a grant, if this pair can reach them now.
+    /// The keys of a grant, if this pair can reach its `len` bytes at `offset` now.
     pub(super) fn locate(
         &mut self,
         id: GrantId,
         (offset, len): (usize, usize),
         direction: Direction,
-    ) -> Option<Remote> {
-        let key = self.keys.get(&id)?;
+    ) -> Option<Keys> {
+        let keys @ Keys { first: key, .. } = self.keys.get(&id)?;
         if let State::Failed { must_ask } = &mut self.state {
             *must_ask = true;
         }
         let is_allowed = offset.checked_add(len)? <= key.len
             && (key.is_writable || direction == Direction::Read);
-        (is_allowed && self.state == State::Ready && !self.owes_failure)
-            .then(|| key.start.at(offset))
+        (is_allowed && self.state == State::Ready && !self.owes_failure).then(|| keys.clone())
     }
 
     #[cfg(feature = "test-hooks")]
     pub(super) fn key(&self, id: GrantId) -> Option<Key> {
-        self.keys.get(&id).copied()
+        self.keys.get(&id).map(|keys| keys.first)
     }
 
     pub(super) fn on_granted(&mut self, id: GrantId, key: Key) -> Result<(), &'static str> {
-        self.keys.insert(id, key);
-        if self.keys.len() > MAX_GRANTS { Err("it sent too many keys") } else { Ok(()) }
+        self.keys.insert(id, Keys { first: key, later: Vec::new() });
+        self.count_window()
+    }
+
+    pub(super) fn on_window(&mut self, id: GrantId, key: u32) -> Result<(), &'static str> {
+        self.keys.get_mut(&id).ok_or("it extended a grant that it never gave")?.later.push(key);
+        self.count_window()
+    }
+
+    fn count_window(&mut self) -> Result<(), &'static str> {
+        self.windows += 1;
+        if self.windows > MAX_GRANTS { Err("it sent too many keys") } else { Ok(()) }
     }
 
     pub(super) fn on_revoked(&mut self, id: GrantId) -> Result<(), &'static str> {
-        self.keys.remove(&id).ok_or("it revoked a key that it never gave")?;
+        let keys = self.keys.remove(&id).ok_or("it revoked a key that it never gave")?;
+        self.windows -= 1 + keys.later.len();
         self.revoked_since = self.revoked_since.saturating_add(1);
         Ok(())
     }

@@ -1,11 +1,11 @@
 //! The requests on a link's origin pair, from their start to their completion or their loss.
 
-use std::io;
 use std::ops::ControlFlow::{self, Continue};
+use std::{io, mem};
 
-use telpher_memory::{Direction, GrantId, Remote};
+use telpher_memory::{Direction, GrantId};
 
-use super::Origin;
+use super::{Keys, Origin};
 use crate::endpoint::link::{Awaited, Pair};
 use crate::endpoint::{Endpoint, Event, Handler, Pending};
 use crate::verbs::Completion;
@@ -25,7 +25,7 @@ impl Endpoint {
         grants.is_some_and(|it| it.theirs.is_some() && it.origin().is_some_and(Origin::is_opening))
     }
 
-    fn origin(&mut self, peer: u32) -> Option<&mut Origin> {
+    pub(super) fn origin(&mut self, peer: u32) -> Option<&mut Origin> {
         self.links.get_mut(peer)?.grants.as_mut()?.origin_mut()
     }
 
@@ -35,23 +35,26 @@ impl Endpoint {
         id: GrantId,
         range: (usize, usize),
         direction: Direction,
-    ) -> Option<Remote> {
+    ) -> Option<Keys> {
+        if self.origin(peer)?.is_due_to_restart() {
+            self.with_pairs(peer, |pairs, to, _| Ok(pairs.origin.restart(to)?));
+        }
         let found = self.origin(peer)?.locate(id, range, direction);
         if found.is_none() {
             // A pair that has failed asks for a restart.
-            self.grants_of(peer);
+            self.schedule_notices(peer);
         }
         found
     }
 
-    /// The address for a request that is about to be made. Without one, `Room` follows.
+    /// The keys for a request that is about to be made. Without them, `Room` follows.
     pub(in crate::endpoint) fn prepare_granted(
         &mut self,
         peer: u32,
         id: GrantId,
         range: (usize, usize),
         direction: Direction,
-    ) -> Option<Remote> {
+    ) -> Option<Keys> {
         let Some(found) = self.locate(peer, id, range, direction) else {
             self.links.up(peer)?.blocked = true;
             if !self.is_opening(peer) {
@@ -59,12 +62,17 @@ impl Endpoint {
             }
             return None;
         };
-        if !std::mem::replace(&mut self.origin(peer)?.is_listed, true) {
+        if !mem::replace(&mut self.origin(peer)?.is_listed, true) {
             self.with_requests.push(peer);
         }
         // Somebody may be asleep already.
         self.arm_origin(peer);
         Some(found)
+    }
+
+    /// Notes a write whose flush is left to the caller.
+    pub(in crate::endpoint) fn note_granted_write(&mut self, peer: u32) {
+        self.origin(peer).into_iter().for_each(|origin| origin.has_written = true);
     }
 
     fn arm_origin(&mut self, peer: u32) {
@@ -104,7 +112,7 @@ impl Endpoint {
             });
             count += taken.as_ref().unwrap_or(&1);
             if has_failed || taken.is_err() {
-                self.reset_origin(peer, true);
+                self.reset_origin(peer);
             }
         }
         count
@@ -112,15 +120,15 @@ impl Endpoint {
 
     /// Fails all that is under way on the origin pair, and leaves it ready to be started again.
     #[cold]
-    pub(super) fn reset_origin(&mut self, peer: u32, must_ask: bool) {
-        self.with_pairs(peer, |pairs, _, _| pairs.origin.reset(must_ask));
+    pub(super) fn reset_origin(&mut self, peer: u32) {
+        self.with_pairs(peer, |pairs, _, _| pairs.origin.reset());
         self.abandon_requests(peer);
     }
 
     /// Frees what the requests held on an origin pair that has been reset or destroyed, and reports their loss.
     pub(super) fn abandon_requests(&mut self, peer: u32) {
+        let mut has_lost = self.origin(peer).is_some_and(|it| mem::take(&mut it.has_written));
         let Some(link) = self.links.get_mut(peer) else { return };
-        let mut has_lost = false;
         while let Some(request) = link.pair_mut(Pair::Origin).and_then(|pair| pair.abandon()) {
             has_lost = true;
             if let Some(slot) = request.buffer.into_slot() {

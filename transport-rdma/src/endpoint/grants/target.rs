@@ -4,34 +4,36 @@
 //! later grant under the earlier one's name. So a window rests until the peer has said that it has forgotten its key.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
-use std::{io, mem};
+use std::time::Instant;
+use std::{io, iter, mem};
 
 use foldhash::HashMap;
 use telpher_memory::{GrantId, Span};
 
-use super::notice::Key;
-use super::{Connection, MAX_GRANTS};
+use super::keys::window_ranges;
+use super::notice::{Key, Notice};
+use super::{Connection, MAX_GRANTS, RESTART_INTERVAL};
 use crate::verbs::{Device, Windows};
 use crate::{MemoryRegion, Result};
 
 /// The unused windows that a link keeps: twice as many as its peer forgets at a time.
 const SPARE_WINDOWS: usize = 2 * super::origin::FORGOTTEN_AT_ONCE as usize;
 
-/// A restart takes a card about a millisecond, under the endpoint's lock. A peer gets no more than this allows.
-const RESTART_INTERVAL: Duration = Duration::from_millis(100);
+/// A peer that has yet to forget this many grants gets no new windows, since the device's other peers need some too.
+const MAX_RESTING: usize = 4096;
 
 pub(super) struct Target {
     windows: Windows,
-    bound: HashMap<GrantId, usize>,
-    /// Invalidated windows whose keys the peer may still know, oldest first.
-    resting: VecDeque<usize>,
+    bound: HashMap<GrantId, Vec<usize>>,
+    /// The windows of the revoked grants whose keys the peer may still know, oldest first.
+    resting: VecDeque<Vec<usize>>,
     spare: Vec<usize>,
     /// The PSN that the pair was last started with, and whether the peer has yet to be told.
     pub psn: u32,
     is_restarted: bool,
     last_request: Option<Instant>,
     has_loose_windows: bool,
+    longest_window: usize,
 }
 
 /// Packets that were sent before a reset must not fit the sequence after it.
@@ -50,6 +52,7 @@ impl Target {
             is_restarted: false,
             last_request: None,
             has_loose_windows: device.limits().has_loose_windows,
+            longest_window: device.limits().window,
         })
     }
 
@@ -96,40 +99,66 @@ impl Target {
         }
     }
 
-    /// Returns `None` if there is no window for it. After an error the target must be dropped.
+    /// Returns what to tell the peer, which is nothing if windows have run out. After an error the target must be
+    /// dropped.
     pub fn grant(
         &mut self,
         to: &Connection<'_>,
         id: GrantId,
         (region, span): &(MemoryRegion, Span),
-    ) -> io::Result<Option<Key>> {
-        let has_room = self.windows.len() < MAX_GRANTS;
-        let new = || has_room.then(|| self.windows.allocate().ok()).flatten();
-        let Some(window) = self.spare.pop().or_else(new) else { return Ok(None) };
-        let start = self.execute(to, |windows| windows.bind(window, region, span))?;
-        self.bound.insert(id, window);
-        Ok(Some(Key { start, len: span.len(), is_writable: span.is_lent() }))
+    ) -> io::Result<Vec<Notice>> {
+        let ranges = window_ranges(span.len(), self.longest_window);
+        let windows: Vec<_> = iter::from_fn(|| self.take_window()).take(ranges.len()).collect();
+        let mut notices = Vec::new();
+        if windows.len() < ranges.len() {
+            windows.into_iter().for_each(|window| self.give_back(window));
+            return Ok(notices);
+        }
+        for (&window, range) in windows.iter().zip(ranges) {
+            let part = span.slice(range);
+            let start = self.execute(to, |windows| windows.bind(window, region, &part))?;
+            let key = Key { start, len: span.len(), is_writable: span.is_lent() };
+            notices.push(match notices.is_empty() {
+                true => Notice::Granted(id, key),
+                false => Notice::Window(id, start.key),
+            });
+        }
+        self.bound.insert(id, windows);
+        Ok(notices)
     }
 
     /// Returns whether there was such a grant. After an error the target must be dropped, which revokes all.
     pub fn revoke(&mut self, to: &Connection<'_>, id: GrantId, is_idle: bool) -> io::Result<bool> {
-        let Some(window) = self.bound.remove(&id) else { return Ok(false) };
-        let held = self.execute(to, |windows| windows.invalidate(window))?;
+        let Some(windows) = self.bound.remove(&id) else { return Ok(false) };
+        let mut held = None;
+        for &window in &windows {
+            // One span keeps all of the grant's memory.
+            held = self.execute(to, |windows| windows.invalidate(window))?.or(held);
+        }
         if self.has_loose_windows && !(is_idle && held.as_ref().is_none_or(|it| !it.1.is_lent())) {
             self.restart(to)?;
         }
-        self.resting.push_back(window);
+        self.resting.push_back(windows);
         Ok(true)
     }
 
     pub fn on_forgotten(&mut self, count: u32) -> Result<(), &'static str> {
         for _ in 0..count {
-            let window = self.resting.pop_front().ok_or("it forgot a key that it never had")?;
-            match self.spare.len() {
-                SPARE_WINDOWS => self.windows.free(window),
-                _ => self.spare.push(window),
-            }
+            let windows = self.resting.pop_front().ok_or("it forgot a key that it never had")?;
+            windows.into_iter().for_each(|window| self.give_back(window));
         }
         Ok(())
+    }
+
+    fn take_window(&mut self) -> Option<usize> {
+        let has_room = self.windows.len() < MAX_GRANTS && self.resting.len() < MAX_RESTING;
+        self.spare.pop().or_else(|| has_room.then(|| self.windows.allocate().ok()).flatten())
+    }
+
+    fn give_back(&mut self, window: usize) {
+        match self.spare.len() {
+            SPARE_WINDOWS => self.windows.free(window),
+            _ => self.spare.push(window),
+        }
     }
 }
