@@ -1,7 +1,7 @@
-//! The blocks of an arena that peers may map, and so write to.
+//! The blocks of an allocator that peers may map, and so write to.
 //!
 //! A block that can be lent as a slice must never be among them. The list is a table at the end of the
-//! arena's file, with one word for each page before it: the length of the block that starts there, if that
+//! allocator's file, with one word for each page before it: the length of the block that starts there, if that
 //! may be mapped. The file is sparse, so only the parts of the table that are in use take memory.
 
 #![forbid(unsafe_code)]

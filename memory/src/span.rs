@@ -21,7 +21,7 @@ use std::{fmt, io, ptr, slice};
 use crate::backing::{Anchor, Backing, Keeper};
 use crate::huge_file::{FileId, HugeFile};
 use crate::mapping::racing_copy;
-use crate::{Arena, Block, index};
+use crate::{Allocator, Block, index};
 
 /// A transport's record of registered memory. Dropping it ends all access by the device.
 pub type Registration = Box<dyn Any + Send + Sync>;
@@ -228,12 +228,12 @@ impl Piece {
     /// can be no file for them, they are private memory.
     ///
     /// # Errors
-    /// As [`Arena::allocate`].
+    /// As [`Allocator::allocate`].
     pub fn shared(len: usize) -> io::Result<Self> {
         crate::limits::check_memory(len)?;
         match HugeFile::create(len) {
             Ok(file) => Ok(Self(Span::new(Backing::of_file(file)))),
-            Err(_) => Arena::private().allocate(len).map(Self::from),
+            Err(_) => Allocator::private().allocate(len).map(Self::from),
         }
     }
 

@@ -10,7 +10,7 @@ use std::thread;
 use std::time::Instant;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 use telpher_shm::{Endpoint, Event, Options};
 
 const IDLE_PEERS: u32 = 500;
@@ -120,7 +120,7 @@ fn open(me: u32) -> Endpoint {
     let peers = if me == 1 { 2 } else { 2 + IDLE_PEERS };
     let options =
         Options { me, peers, key: [0; 16].into(), version: 0, depth: None, first_frame: 0 };
-    Endpoint::open(options, &Arena::new()).unwrap()
+    Endpoint::open(options, &Allocator::new()).unwrap()
 }
 
 fn connect_to_hub(me: u32, hub: &mut Endpoint) -> Endpoint {

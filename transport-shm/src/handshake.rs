@@ -1,7 +1,7 @@
 //! The steps that turn a socket into a channel.
 //!
-//! The connector sends a greeting with the memfds of its ready mask, the link's rings and its arena. The acceptor
-//! replies with a greeting, its ready mask and its arena, or with a refusal. Before it sends anything, each side checks
+//! The connector sends a greeting with the memfds of its ready mask, the link's rings and its block file. The acceptor
+//! replies with a greeting, its ready mask and its block file, or with a refusal. Before it sends anything, each side checks
 //! that the other belongs to the same user. A listener's random name is also the challenge for requests to it.
 
 use std::io;
@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use telpher_auth::codec::Malformed;
 use telpher_auth::{Attempt, Authenticator, Parameters, nonce};
 use telpher_memory::limits::{self, cannot};
-use telpher_memory::{Arena, Memfd, PeerArena};
+use telpher_memory::{Allocator, Memfd, PeerBlocks};
 
 use crate::Options;
 use crate::geometry::Geometry;
@@ -32,22 +32,29 @@ pub(crate) const BUSY: io::ErrorKind = io::ErrorKind::ResourceBusy;
 pub(crate) struct Handshaker {
     pub options: Options,
     pub authenticator: Authenticator,
-    pub arena: Arena,
+    pub allocator: Allocator,
     geometry: Geometry,
     cookie: Box<u64>,
     pub ready_mask: Memfd,
 }
 
 impl Handshaker {
-    pub fn new(options: Options, arena: &Arena) -> io::Result<Self> {
+    pub fn new(options: Options, allocator: &Allocator) -> io::Result<Self> {
         let Options { key, version, me, depth, peers, .. } = options;
         let geometry = Geometry::choose(depth, peers, limits::file_size(), *VENDOR);
         limits::check_file_size(geometry.link_bytes() as u64)?;
         let ready_mask = Memfd::create("telpher-ready", ReadyMask::BYTES as u64)?;
         let cookie = Box::new(u128::from_ne_bytes(nonce()) as u64);
         let authenticator = Authenticator::new(Parameters { key, version, purpose: *b"ring", me });
-        arena.share();
-        Ok(Self { options, authenticator, arena: arena.clone(), geometry, cookie, ready_mask })
+        allocator.share();
+        Ok(Self {
+            options,
+            authenticator,
+            allocator: allocator.clone(),
+            geometry,
+            cookie,
+            ready_mask,
+        })
     }
 
     /// Sends the connector's greeting. Returns the outgoing and the incoming ring.
@@ -85,15 +92,15 @@ impl Handshaker {
             Ok((ready_mask, pair, socket.credentials()?.pid))
         });
         let (ready_mask, pair, pid) = parts.inspect_err(|error| self.refuse(&socket, error))?;
-        // Frames need no arena, so the peer's is dropped when descriptors run short. The kernel hands out the lowest
+        // Frames need no block file, so the peer's is dropped when descriptors run short. The kernel hands out the lowest
         // free number, so a high number means that many are taken.
         let affordable =
             |file: &Memfd| (file.as_fd().as_raw_fd() as u64) < limits::descriptors() / 2;
-        let arena = files.next().ok().filter(affordable).map(PeerArena::new);
+        let blocks = files.next().ok().filter(affordable).map(PeerBlocks::new);
         let link = Link {
             socket,
             heap: Heap::probe(pid, greeting.cookie),
-            arena,
+            blocks,
             grants: Grants::new(&pair),
         };
         let channel = Channel::new(link, pair, first, ready_mask, self.options.me);
@@ -120,9 +127,9 @@ impl Handshaker {
         let bytes =
             greeting::encode(self.options.version, Ok(self.authenticator.sign(attempt, &ours)));
         #[allow(unsafe_code)]
-        // SAFETY: The other side is this user's, and its `open` wraps the file in a `PeerArena`.
-        let arena = unsafe { self.arena.fd() };
-        let files = [Some(self.ready_mask.as_fd()), rings.map(AsFd::as_fd), arena];
+        // SAFETY: The other side is this user's, and its `open` wraps the file in a `PeerBlocks`.
+        let allocator = unsafe { self.allocator.fd() };
+        let files = [Some(self.ready_mask.as_fd()), rings.map(AsFd::as_fd), allocator];
         let fds: Vec<_> = files.into_iter().flatten().collect();
         socket.send(&bytes, &fds).map_err(|errno| match errno {
             // The other side may have said why before it hung up.

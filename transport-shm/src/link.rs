@@ -6,7 +6,7 @@ use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::fence;
 
-use telpher_memory::PeerArena;
+use telpher_memory::PeerBlocks;
 
 use crate::grants::Grants;
 use crate::heap::{Heap, HeapAccess};
@@ -18,7 +18,7 @@ use crate::socket::Socket;
 pub(crate) struct Link {
     pub socket: Socket,
     pub heap: Heap,
-    pub arena: Option<PeerArena>,
+    pub blocks: Option<PeerBlocks>,
     pub grants: Grants,
 }
 
@@ -30,16 +30,17 @@ impl Doorbell for Link {
 }
 
 impl Channel<Link> {
-    /// Tells the peer whether this end can read its heap and map its arena.
+    /// Tells the peer whether this end can read its heap and map its block file.
     pub fn publish_access(&self) {
         let heap = self.link.heap.denial().map_or(HeapAccess::Allowed, HeapAccess::Denied);
         self.ours().heap_access.store(heap.to_word(), Relaxed);
-        self.ours().lacks_arena.store(self.link.arena.is_none().into(), Relaxed);
+        self.ours().lacks_blocks.store(self.link.blocks.is_none().into(), Relaxed);
     }
 
-    pub fn arena(&mut self) -> io::Result<&mut PeerArena> {
-        let missing = || io::Error::new(io::ErrorKind::Unsupported, "the peer's arena is unmapped");
-        self.link.arena.as_mut().ok_or_else(missing)
+    pub fn blocks(&mut self) -> io::Result<&mut PeerBlocks> {
+        let missing =
+            || io::Error::new(io::ErrorKind::Unsupported, "the peer's blocks are unmapped");
+        self.link.blocks.as_mut().ok_or_else(missing)
     }
 
     pub fn read_heap(&mut self, address: u64, into: &mut [u8]) -> io::Result<()> {

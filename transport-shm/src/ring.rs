@@ -56,8 +56,8 @@ pub(crate) struct Status {
     pub wants: AtomicU32,
     /// Whether this end can read the heap of the other.
     pub heap_access: AtomicU32,
-    /// Set if this end cannot map the other's arena.
-    pub lacks_arena: AtomicU32,
+    /// Set if this end cannot map the other's block file.
+    pub lacks_blocks: AtomicU32,
     /// Set once the memory that this end has exposed may be gone.
     pub closed: AtomicU32,
     /// How often this end has taken back memory that the other may be reading.

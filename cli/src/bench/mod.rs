@@ -22,7 +22,7 @@ use telpher::{Communicator, Launcher, TransportKind};
 use self::cases::Case;
 use self::report::Report;
 use self::timer::Timer;
-use self::work::Arenas;
+use self::work::Scratch;
 use crate::job::{self, Job};
 
 /// The variable in which the command tells its pinned ranks which CPUs it was given.
@@ -115,10 +115,10 @@ impl Bench {
 }
 
 async fn run_cases(world: Communicator, cases: Vec<&Case>, report: Report) -> anyhow::Result<()> {
-    let mut arenas = Arenas::default();
+    let mut scratch = Scratch::default();
     for case in cases {
         let mut timer = Timer::new(&world, case, &report);
-        work::run(case.work, &world, &mut arenas, &mut timer).await.context(case.name)?;
+        work::run(case.work, &world, &mut scratch, &mut timer).await.context(case.name)?;
         report.row(case, timer.median())?;
     }
     Ok(world.close().await?)

@@ -15,17 +15,17 @@ use super::timer::Timer;
 
 /// The memory that cases send from and receive into. It is allocated when first needed.
 #[derive(Default)]
-pub struct Arenas(Option<[Vec<u8>; 2]>);
+pub struct Scratch(Option<[Vec<u8>; 2]>);
 
-impl Arenas {
-    /// This rank's side of a case, with arenas that start on a page and have every page touched.
+impl Scratch {
+    /// This rank's side of a case, with memory that starts on a page and has every page touched.
     fn pair<'a>(&'a mut self, world: &'a Communicator) -> Result<Pair<'a>> {
         const LEN: usize = 64 * MIB;
         const PAGE: usize = 4096;
-        let arenas = self.0.get_or_insert_with(|| [(); 2].map(|()| vec![1; LEN + PAGE]));
-        let [from, into] = arenas.each_mut().map(|arena| {
-            let start = arena.as_ptr().addr().wrapping_neg() % PAGE;
-            &mut arena[start..][..LEN]
+        let scratch = self.0.get_or_insert_with(|| [(); 2].map(|()| vec![1; LEN + PAGE]));
+        let [from, into] = scratch.each_mut().map(|bytes| {
+            let start = bytes.as_ptr().addr().wrapping_neg() % PAGE;
+            &mut bytes[start..][..LEN]
         });
         let peer = world.peer(world.rank() ^ 1)?;
         Ok(Pair { world, is_root: world.rank() == 0, peer, from, into })
@@ -36,34 +36,34 @@ impl Arenas {
 pub async fn run(
     work: Work,
     world: &Communicator,
-    arenas: &mut Arenas,
+    scratch: &mut Scratch,
     timer: &mut Timer<'_>,
 ) -> Result<()> {
     match work {
-        Work::PingPong(len) => arenas.pair(world)?.ping_pong(len, timer).await,
-        Work::Busy(count) => arenas.pair(world)?.busy(count, timer).await,
-        Work::Tasks(count) => arenas.pair(world)?.tasks(count, timer).await,
-        Work::Overlap(computes) => arenas.pair(world)?.overlap(computes, timer).await,
-        Work::PlainTcp(len) => arenas.pair(world)?.plain_tcp(len, timer).await,
-        Work::Service(idle) => arenas.pair(world)?.service(idle, timer).await,
-        Work::Owned(len) => arenas.pair(world)?.owned(len, timer).await,
-        Work::Asleep(len) => arenas.pair(world)?.asleep(len, timer).await,
-        Work::Typed(layout) => arenas.pair(world)?.typed(layout, timer).await,
-        Work::Stream(len) => arenas.pair(world)?.stream(len, timer).await,
-        Work::Match(depth) => arenas.pair(world)?.posted(depth, false, timer).await,
-        Work::MatchAny(depth) => arenas.pair(world)?.posted(depth, true, timer).await,
-        Work::Unexpected(depth) => arenas.pair(world)?.unexpected(depth, false, timer).await,
-        Work::UnexpectedAny(depth) => arenas.pair(world)?.unexpected(depth, true, timer).await,
-        Work::Lateness(len) => arenas.pair(world)?.lateness(len, timer).await,
-        Work::Pack(layout) => arenas.pair(world)?.pack(layout, timer).await,
-        Work::Put(len) => arenas.pair(world)?.put(len, timer).await,
-        Work::Get(len) => arenas.pair(world)?.get(len, timer).await,
-        Work::FetchAdd => arenas.pair(world)?.fetch_add(timer).await,
-        Work::Accumulate(len) => arenas.pair(world)?.accumulate(len, timer).await,
-        Work::Scatter(count) => arenas.pair(world)?.scatter(count, timer).await,
-        Work::ScatterUnbatched(count) => arenas.pair(world)?.scatter_unbatched(count, timer).await,
-        Work::Pages(how) => arenas.pair(world)?.pages(how, timer).await,
-        Work::Sum(number, len) => arenas.pair(world)?.sum(number, len, timer).await,
+        Work::PingPong(len) => scratch.pair(world)?.ping_pong(len, timer).await,
+        Work::Busy(count) => scratch.pair(world)?.busy(count, timer).await,
+        Work::Tasks(count) => scratch.pair(world)?.tasks(count, timer).await,
+        Work::Overlap(computes) => scratch.pair(world)?.overlap(computes, timer).await,
+        Work::PlainTcp(len) => scratch.pair(world)?.plain_tcp(len, timer).await,
+        Work::Service(idle) => scratch.pair(world)?.service(idle, timer).await,
+        Work::Owned(len) => scratch.pair(world)?.owned(len, timer).await,
+        Work::Asleep(len) => scratch.pair(world)?.asleep(len, timer).await,
+        Work::Typed(layout) => scratch.pair(world)?.typed(layout, timer).await,
+        Work::Stream(len) => scratch.pair(world)?.stream(len, timer).await,
+        Work::Match(depth) => scratch.pair(world)?.posted(depth, false, timer).await,
+        Work::MatchAny(depth) => scratch.pair(world)?.posted(depth, true, timer).await,
+        Work::Unexpected(depth) => scratch.pair(world)?.unexpected(depth, false, timer).await,
+        Work::UnexpectedAny(depth) => scratch.pair(world)?.unexpected(depth, true, timer).await,
+        Work::Lateness(len) => scratch.pair(world)?.lateness(len, timer).await,
+        Work::Pack(layout) => scratch.pair(world)?.pack(layout, timer).await,
+        Work::Put(len) => scratch.pair(world)?.put(len, timer).await,
+        Work::Get(len) => scratch.pair(world)?.get(len, timer).await,
+        Work::FetchAdd => scratch.pair(world)?.fetch_add(timer).await,
+        Work::Accumulate(len) => scratch.pair(world)?.accumulate(len, timer).await,
+        Work::Scatter(count) => scratch.pair(world)?.scatter(count, timer).await,
+        Work::ScatterUnbatched(count) => scratch.pair(world)?.scatter_unbatched(count, timer).await,
+        Work::Pages(how) => scratch.pair(world)?.pages(how, timer).await,
+        Work::Sum(number, len) => scratch.pair(world)?.sum(number, len, timer).await,
         Work::Barrier => barrier(world, timer).await,
         Work::Allreduce(len) => allreduce(world, len, timer).await,
     }

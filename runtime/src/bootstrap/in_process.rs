@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 
 use super::World;
 use crate::config::Settings;
@@ -36,7 +36,7 @@ pub(crate) fn start(
     let start = |(me, transport)| {
         let directory = Directory::local(PeerId(me), ranks);
         let policy = WaitPolicy::SLEEPING;
-        World::start(vec![transport], directory, hosts.clone(), Arena::new(), settings, policy)
+        World::start(vec![transport], directory, hosts.clone(), Allocator::new(), settings, policy)
     };
     let job: Vec<_> = (0..).zip(transports).map(start).collect::<Result<_>>()?;
     // As between processes, each rank starts with a link to the next.

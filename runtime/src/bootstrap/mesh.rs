@@ -67,7 +67,7 @@ pub(crate) async fn connect(
     drop(addresses);
 
     let mut report = selection.survey(&directory);
-    let TransportSelection { transports, infos, arena, .. } = selection;
+    let TransportSelection { transports, infos, allocator, .. } = selection;
     report.is_oversubscribed = info.is_oversubscribed_by(&infos);
     let can_spin = infos.len() > 1 && !report.is_oversubscribed;
     let wait_policy = match infos.len() {
@@ -76,7 +76,8 @@ pub(crate) async fn connect(
         _ => WaitPolicy::SHARING,
     };
     let spans_machines = infos.iter().any(|other| other.site.machine != info.site.machine);
-    let world = World::start(transports, directory, hosts.into(), arena, &settings, wait_policy);
+    let world =
+        World::start(transports, directory, hosts.into(), allocator, &settings, wait_policy);
     if let Ok(world) = &world {
         let hint = open_file_limit_hint(&infos).unwrap_or_default();
         world.shared.endpoint.with(|core| core.set_departure_hint(hint));

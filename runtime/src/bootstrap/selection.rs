@@ -1,6 +1,6 @@
 //! Which transports a rank opens, and which of them each of its pairs has in common.
 
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 
 use super::endpoint_info::{EndpointInfo, NetworkAddresses, Report, TransportAddress};
 use super::site::LocalMachine;
@@ -20,7 +20,7 @@ pub(super) struct TransportSelection<'a> {
     local: &'a LocalMachine,
     /// Empty until the first exchange.
     pub infos: Vec<EndpointInfo>,
-    pub arena: Arena,
+    pub allocator: Allocator,
     pub transports: Vec<Box<dyn Transport>>,
     /// For each of [`KINDS`] so far, its index in `transports`, or why it is not open.
     outcomes: Vec<Result<usize, String>>,
@@ -33,7 +33,7 @@ impl<'a> TransportSelection<'a> {
             settings: settings.clone(),
             local,
             infos: Vec::new(),
-            arena: Arena::new(),
+            allocator: Allocator::new(),
             transports: to_itself(identity.me, settings),
             outcomes: Vec::new(),
         }
@@ -73,7 +73,7 @@ impl<'a> TransportSelection<'a> {
     fn open_transport(&self, kind: TransportKind) -> Result<Box<dyn Transport>> {
         let is_local = self.others().all(|info| info.site == self.own().site);
         let peers = Peers::Ranks(if is_local { Reach::Loopback } else { Reach::Network });
-        open(kind, self.identity, peers, &self.settings, &self.arena)
+        open(kind, self.identity, peers, &self.settings, &self.allocator)
     }
 
     /// Lists every rank's addresses. It fails, on all ranks alike, if some rank lacks the transport that it has named.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 
 use crate::Result;
 use crate::config::Settings;
@@ -29,14 +29,14 @@ impl World {
         transports: Vec<Box<dyn Transport>>,
         directory: Directory,
         hosts: Arc<[u32]>,
-        arena: Arena,
+        allocator: Allocator,
         settings: &Settings,
         policy: WaitPolicy,
     ) -> Result<Self> {
         let registrars = transports.iter().filter_map(|transport| transport.registrar()).collect();
         let core = Core::new(transports, directory, settings);
         let group = core.world();
-        let shared = Shared::start(core, Pool::new(arena, registrars), settings, policy)?;
+        let shared = Shared::start(core, Pool::new(allocator, registrars), settings, policy)?;
         shared.endpoint.start_progress_thread()?;
         Ok(Self { shared, group, hosts })
     }

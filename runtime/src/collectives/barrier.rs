@@ -2,7 +2,7 @@
 
 use scopeguard::ScopeGuard;
 
-use super::{Collective, Comm, Hosts, RankOrder, Span, Subgroup, Tree};
+use super::{Collective, Comm, Hosts, Ranges, RankOrder, Subgroup, Tree};
 use crate::Result;
 use crate::driver::Outline;
 use crate::protocol::CollectiveKind;
@@ -63,7 +63,7 @@ impl Collective<'_> {
         let local = hosts.local();
         let tree = Tree::new(local, 0);
         for subtree in tree.subtrees().rev() {
-            self.receive(local.rank(subtree.start), &mut [][..], Span::default()).await?;
+            self.receive(local.rank(subtree.start), &mut [][..], Ranges::default()).await?;
         }
         if let Some(parent) = tree.parent {
             self.sendrecv((parent, &[]), (parent, &mut [])).await?;
@@ -71,7 +71,7 @@ impl Collective<'_> {
             self.disseminate(leaders).await?;
         }
         for subtree in tree.subtrees() {
-            self.send(local.rank(subtree.start), &[][..], Span::default()).await?;
+            self.send(local.rank(subtree.start), &[][..], Ranges::default()).await?;
         }
         Ok(())
     }

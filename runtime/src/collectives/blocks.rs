@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use telpher_datatype::Element;
 
-use super::{Collective, Span, Subgroup};
+use super::{Collective, Ranges, Subgroup};
 use crate::Result;
 use crate::status::packed_size;
 
@@ -45,11 +45,11 @@ impl Blocks {
     }
 
     /// The blocks of the ranks at these `distances` after this rank, round the ring of `group`.
-    pub fn around(&self, group: Subgroup<'_>, distances: Range<usize>) -> Span {
+    pub fn around(&self, group: Subgroup<'_>, distances: Range<usize>) -> Ranges {
         let first = group.after(distances.start);
         let end = first + distances.len();
         let (head, tail) = (first..end.min(group.size), 0..end.saturating_sub(group.size));
-        Span::wrapped(self.run(head), self.run(tail))
+        Ranges::wrapped(self.run(head), self.run(tail))
     }
 }
 

@@ -4,7 +4,7 @@ use std::mem;
 use std::ops::{ControlFlow, Range};
 
 use super::memory::PIECE;
-use super::{Collective, Duplex, Load, Span, Store};
+use super::{Collective, Duplex, Load, Ranges, Store};
 use crate::driver::{OpFuture, Operation, SlowPath, charge_for_copying, try_charge};
 use crate::ops::descriptor;
 use crate::protocol::{
@@ -14,7 +14,7 @@ use crate::protocol::{
 use crate::{Result, Status};
 
 /// The other rank of a message and the location of its bytes, or `None` for no message.
-type Edge = Option<(usize, Span)>;
+type Edge = Option<(usize, Ranges)>;
 
 impl Collective<'_> {
     /// Sends one part of `memory` while it receives another.
@@ -72,7 +72,7 @@ impl Collective<'_> {
     }
 
     /// Sends a message if that needs no waiting. Returns whether it did.
-    pub fn try_send(&self, to: usize, memory: impl Load, span: impl Into<Span>) -> bool {
+    pub fn try_send(&self, to: usize, memory: impl Load, span: impl Into<Ranges>) -> bool {
         let (memory, send) = (Duplex(memory, &mut [][..]), Half::new(Some((to, span.into()))));
         let mut exchange = Exchange { collective: self, memory, send, receive: Half::new(None) };
         charge_for_copying(exchange.send.span.len().min(PIECE));
@@ -84,7 +84,7 @@ impl Collective<'_> {
         &self,
         to: usize,
         memory: impl Load,
-        span: impl Into<Span>,
+        span: impl Into<Ranges>,
     ) -> impl Future<Output = Result<()>> {
         self.exchange(Duplex(memory, &mut [][..]), Some((to, span.into())), None)
     }
@@ -94,7 +94,7 @@ impl Collective<'_> {
         &self,
         from: usize,
         memory: impl Store,
-        span: impl Into<Span>,
+        span: impl Into<Ranges>,
     ) -> impl Future<Output = Result<()>> {
         self.exchange(Duplex(&[][..], memory), None, Some((from, span.into())))
     }
@@ -185,7 +185,7 @@ struct Exchange<'a, M> {
 /// The send or the receive of an [`Exchange`].
 struct Half {
     rank: usize,
-    span: Span,
+    span: Ranges,
     state: HalfState,
 }
 
@@ -203,7 +203,7 @@ impl Half {
     #[inline]
     fn new(half: Edge) -> Self {
         let state = if half.is_some() { HalfState::New } else { HalfState::Done };
-        let (rank, span) = half.unwrap_or((Self::NOBODY, Span::default()));
+        let (rank, span) = half.unwrap_or((Self::NOBODY, Ranges::default()));
         Self { rank, span, state }
     }
 }

@@ -37,14 +37,14 @@ pub(super) trait Store {
 
 /// Where the bytes of a message are in some memory: one range, or two if its blocks wrap round.
 #[derive(Clone, Default)]
-pub(super) struct Span {
+pub(super) struct Ranges {
     first: Range<usize>,
     second: Range<usize>,
     /// The message may be shorter.
     pub is_limit: bool,
 }
 
-impl Span {
+impl Ranges {
     pub fn wrapped(first: Range<usize>, second: Range<usize>) -> Self {
         Self { first, second, is_limit: false }
     }
@@ -76,7 +76,7 @@ impl Span {
     }
 }
 
-impl From<Range<usize>> for Span {
+impl From<Range<usize>> for Ranges {
     #[inline]
     fn from(run: Range<usize>) -> Self {
         Self::wrapped(run, 0..0)

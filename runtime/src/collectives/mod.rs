@@ -42,7 +42,7 @@ pub(crate) use self::combine::Fold;
 use self::combine::{Combiner, FusedReduction, Side};
 pub(crate) use self::comm::{Comm, CommState};
 pub(crate) use self::gather::gather_or_scatter;
-use self::memory::{Duplex, Load, PIECE, Span, Store, copy};
+use self::memory::{Duplex, Load, PIECE, Ranges, Store, copy};
 use self::packed_blocks::BlockFormat;
 use self::reduce::PartialResult;
 pub(crate) use self::reductions::reduction;

@@ -10,7 +10,7 @@ use std::ops::Range;
 use bytes::{Buf, BufMut};
 use telpher_datatype::{Signature, View, ViewMut};
 
-use super::{Collective, Duplex, Span};
+use super::{Collective, Duplex, Ranges};
 use crate::Result;
 use crate::driver::pause_after_copying;
 
@@ -80,7 +80,7 @@ impl Collective<'_> {
     ) -> Result<()> {
         let (ours, known) = (to.map_or(&[][..], |(_, ours)| ours), packed.len());
         let to = to.map(|(to, ours)| (to, (0..ours.len()).into()));
-        let room = Span::at_most(count * (HEADER + format.short));
+        let room = Ranges::at_most(count * (HEADER + format.short));
         self.exchange(Duplex(ours, &mut *packed), to, Some((from, room))).await?;
 
         let good = format.read(&packed[known..]).filter(|entry| is_expected(entry.key));

@@ -151,7 +151,7 @@ impl Owned {
     /// The buffer that was lent. If a device that could not be stopped may still write it, this is a copy.
     pub(crate) fn reclaim(lent: Span, shape: Shape) -> Self {
         let piece = lent.reclaim().unwrap_or_else(|lent| {
-            let block = telpher_memory::Arena::private().allocate(lent.len());
+            let block = telpher_memory::Allocator::private().allocate(lent.len());
             let mut copy = Piece::from(block.expect("there is address space for a buffer"));
             lent.read(0, &mut copy);
             copy

@@ -5,14 +5,14 @@
 use std::io;
 use std::sync::{Arc, Once};
 
-use telpher_memory::{Arena, Piece, Span};
+use telpher_memory::{Allocator, Piece, Span};
 
 use super::{Exposed, Pages, Registrar, Rights};
 use crate::warning::warn;
 use crate::{Error, Result};
 
 pub(crate) struct Pool {
-    arena: Arena,
+    allocator: Allocator,
     registrars: Vec<Arc<dyn Registrar>>,
     warning: Once,
 }
@@ -29,8 +29,8 @@ fn for_values<M>(
 }
 
 impl Pool {
-    pub fn new(arena: Arena, registrars: Vec<Arc<dyn Registrar>>) -> Self {
-        Self { arena, registrars, warning: Once::new() }
+    pub fn new(allocator: Allocator, registrars: Vec<Arc<dyn Registrar>>) -> Self {
+        Self { allocator, registrars, warning: Once::new() }
     }
 
     /// Whether allocating pins pages, which takes time in proportion to their number.
@@ -40,7 +40,8 @@ impl Pool {
 
     /// Zeroed pages for a window's part of `count` values of `size` bytes.
     pub fn window(&self, count: usize, size: usize, rights: Rights) -> Result<Pages> {
-        let block = for_values(count, size, |len| self.arena.allocate(Exposed::footprint(len)))?;
+        let block =
+            for_values(count, size, |len| self.allocator.allocate(Exposed::footprint(len)))?;
         let registrars = self.registrars.iter().filter(|_| !block.is_empty());
         let registrations = registrars.map(|it| it.register(block.mapping().clone(), rights));
         Ok(Pages {
@@ -51,7 +52,7 @@ impl Pool {
 
     /// Zeroed pages that any rank can read, once it has been told where they are.
     pub fn buffer(&self, count: usize, size: usize) -> Result<Piece> {
-        let piece = Piece::from(for_values(count, size, |len| self.arena.allocate(len))?);
+        let piece = Piece::from(for_values(count, size, |len| self.allocator.allocate(len))?);
         self.keep_registered(piece.span(), true);
         Ok(piece)
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use futures::FutureExt;
 use telpher_datatype::Plain;
-use telpher_memory::{Arena, Piece, Span};
+use telpher_memory::{Allocator, Piece, Span};
 use tokio::runtime::Handle;
 
 use super::SpareSlots;
@@ -54,7 +54,7 @@ impl Shared {
     /// map it.
     pub fn start_service(core: Core, settings: &Settings) -> Result<Arc<Self>> {
         let registrars = core.transports().iter().filter_map(|transport| transport.registrar());
-        let pool = Pool::new(Arena::private(), registrars.collect());
+        let pool = Pool::new(Allocator::private(), registrars.collect());
         Self::start(core, pool, settings, WaitPolicy::of_service())
     }
 

@@ -7,7 +7,7 @@ mod hooks;
 mod meeting;
 
 use futures::future::{BoxFuture, join_all};
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 pub use telpher_rdma::{Counts, Hooks, Rules};
 
 use self::delayed::Delayed;
@@ -100,7 +100,7 @@ impl Rank {
             }
             // A second instance of the transport is closed at once, so nobody listens at its address.
             let peers = Peers::Ranks(Reach::Loopback);
-            let spare = open(transport.kind(), identity, peers, &spare_settings, &Arena::new());
+            let spare = open(transport.kind(), identity, peers, &spare_settings, &Allocator::new());
             spare.expect("the transport has been opened once").address()
         });
         mesh::connect(local, &mut meeting, settings).await.map(Communicator::world)

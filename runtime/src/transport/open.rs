@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 
 use super::rdma::Rdma;
 use super::shm::Shm;
@@ -32,7 +32,7 @@ pub(crate) fn open(
     identity: Identity,
     peers: Peers,
     settings: &Settings,
-    arena: &Arena,
+    allocator: &Allocator,
 ) -> Result<Box<dyn Transport>> {
     Ok(match kind {
         TransportKind::Rdma => Box::new(Rdma::open(identity, settings, peers)?),
@@ -40,7 +40,7 @@ pub(crate) fn open(
             let reach = if let Peers::Ranks(reach) = peers { Some(reach) } else { None };
             Box::new(Tcp::open(identity, settings, reach)?)
         }
-        _ => Box::new(Shm::open(identity, settings, arena)?),
+        _ => Box::new(Shm::open(identity, settings, allocator)?),
     })
 }
 

@@ -8,7 +8,7 @@ use std::sync::Once;
 use std::task::Waker;
 
 use delegate::delegate;
-use telpher_memory::{Arena, Direction, GrantId, Mapping, RemoteMemory, Span};
+use telpher_memory::{Allocator, Direction, GrantId, Mapping, RemoteMemory, Span};
 use telpher_shm::{Denial, Endpoint, HeapAccess, Options};
 
 use super::{
@@ -21,8 +21,8 @@ use crate::peer::PeerId;
 use crate::warning::warn;
 use crate::{Error, Result};
 
-/// The key of a [`Remote`] whose address is an offset in the arena.
-const ARENA: u32 = 1;
+/// The key of a [`Remote`] whose address is an offset in the block file.
+const BLOCKS: u32 = 1;
 /// The key of a [`Remote`] whose address is a virtual address of the owner.
 const HEAP: u32 = 2;
 /// The same for memory that is only lent. These are the low bits, and the owner's count of withdrawals is above them.
@@ -39,8 +39,8 @@ pub(crate) struct Shm {
 }
 
 impl Shm {
-    /// Starts to listen. Peers can map the blocks that `arena` hands out from now on.
-    pub fn open(identity: Identity, settings: &Settings, arena: &Arena) -> Result<Self> {
+    /// Starts to listen. Peers can map the blocks that `allocator` hands out from now on.
+    pub fn open(identity: Identity, settings: &Settings, allocator: &Allocator) -> Result<Self> {
         let options = Options {
             me: identity.me.0,
             peers: identity.ranks,
@@ -49,7 +49,7 @@ impl Shm {
             depth: settings.queue_depth,
             first_frame: if settings.near_wrap { u32::MAX - 9 } else { 0 },
         };
-        let endpoint = Endpoint::open(options, arena).map_err(|cause| Error::Transport {
+        let endpoint = Endpoint::open(options, allocator).map_err(|cause| Error::Transport {
             transport: TransportKind::Shm,
             cause: cause.to_string(),
         })?;
@@ -69,7 +69,7 @@ impl Shm {
 /// Facts and limits, if the transport is usable.
 pub(crate) fn describe() -> Result<Vec<(String, String)>> {
     let alone = Identity { me: PeerId(0), ranks: 1, key: [0; 16] };
-    Shm::open(alone, &Settings::default(), &Arena::new())?;
+    Shm::open(alone, &Settings::default(), &Allocator::new())?;
     Ok(telpher_shm::describe().map(|(name, value)| (name.to_owned(), value)).into())
 }
 
@@ -121,12 +121,12 @@ impl DataPath for Shm {
     }
 
     fn expose(&self, peer: PeerId, pages: &Pages) -> Option<Remote> {
-        Some(Remote { address: self.endpoint.expose(peer.0, &pages.block)?, key: ARENA })
+        Some(Remote { address: self.endpoint.expose(peer.0, &pages.block)?, key: BLOCKS })
     }
 
     fn expose_buffer(&self, peer: PeerId, buffer: &Span) -> Option<Remote> {
         let (block, offset) = buffer.block()?;
-        Some(Remote { address: self.endpoint.expose(peer.0, block)?, key: ARENA }.at(offset))
+        Some(Remote { address: self.endpoint.expose(peer.0, block)?, key: BLOCKS }.at(offset))
     }
 
     fn expose_heap(&self, peer: PeerId, bytes: &[u8]) -> Option<Remote> {
@@ -218,8 +218,8 @@ impl Direct for Shm {
                 return self.endpoint.read_granted(peer.0, id, at, into);
             }
         };
-        if from.key == ARENA {
-            return self.endpoint.read_arena(peer.0, from.address, into);
+        if from.key == BLOCKS {
+            return self.endpoint.read_block(peer.0, from.address, into);
         }
         self.endpoint.read_heap(peer.0, from.address, into).inspect_err(|error| {
             if let Some(&why) = error.get_ref().and_then(|cause| cause.downcast_ref()) {
@@ -237,7 +237,7 @@ impl Direct for Shm {
 
     fn map(&mut self, peer: PeerId, at: Remote, len: usize) -> io::Result<Mapping> {
         match at.key {
-            ARENA => self.endpoint.map(peer.0, at.address, len),
+            BLOCKS => self.endpoint.map(peer.0, at.address, len),
             _ => Err(io::ErrorKind::InvalidInput.into()),
         }
     }

@@ -129,7 +129,7 @@ fn works_under(resource: Resource, value: u64, ranks: usize, len: usize) {
         drop_privileges();
         limit(resource, value);
         let world = try_join().await.unwrap();
-        // A second round needs more of the arena, since offsets in it are not reused.
+        // A second round needs more of the block file, since offsets in it are not reused.
         for _ in 0..2 {
             use_every_path(&world, len).await.unwrap();
         }
@@ -143,7 +143,7 @@ fn a_file_size_limit_below_one_page_only_slows_things_down() {
 }
 
 #[test]
-fn a_file_size_limit_that_the_arena_outgrows_only_slows_things_down() {
+fn a_file_size_limit_that_the_block_file_outgrows_only_slows_things_down() {
     works_under(Resource::Fsize, 3 << 19, 3, 1 << 20);
 }
 

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use telpher_auth::{Acceptor, AcceptorLimits, Attempt, HandshakeId, tie_break};
 use telpher_memory::limits::cannot;
-use telpher_memory::{Arena, ForkGuard};
+use telpher_memory::{Allocator, ForkGuard};
 
 use super::{Endpoint, Options};
 use crate::greeting::explain;
@@ -59,12 +59,12 @@ enum Step {
 }
 
 impl Endpoint {
-    /// Starts to listen. Peers can map the blocks that `arena` hands out from now on.
+    /// Starts to listen. Peers can map the blocks that `allocator` hands out from now on.
     ///
     /// # Errors
     /// If the system denies a memfd, a socket or a descriptor. The error names the limit.
-    pub fn open(options: Options, arena: &Arena) -> io::Result<Self> {
-        let handshaker = Handshaker::new(options, arena)?;
+    pub fn open(options: Options, allocator: &Allocator) -> io::Result<Self> {
+        let handshaker = Handshaker::new(options, allocator)?;
         let links = PollSet::new(ReadyMask::map(&handshaker.ready_mask)?);
         let name = *handshaker.authenticator.challenge();
         let epoll = epoll::create(CreateFlags::CLOEXEC).map_err(cannot("create an epoll set"))?;

@@ -210,13 +210,13 @@ impl Endpoint {
         }
     }
 
-    /// The offset at which `peer` finds `block` in this endpoint's arena, if it can reach it.
+    /// The offset at which `peer` finds `block` in this endpoint's block file, if it can reach it.
     ///
     /// The peer can read any block. It can also map a block that has lent no slice, and such a block never lends one
     /// afterwards.
     pub fn expose(&self, peer: u32, block: &Block) -> Option<u64> {
-        self.links.get(peer).filter(|channel| channel.theirs().lacks_arena.load(Relaxed) == 0)?;
-        self.handshaker.arena.expose(block)
+        self.links.get(peer).filter(|channel| channel.theirs().lacks_blocks.load(Relaxed) == 0)?;
+        self.handshaker.allocator.expose(block)
     }
 
     /// Whether `peer` can read this process's ordinary memory, if the link is up.
@@ -254,22 +254,22 @@ impl Endpoint {
         Some(self.links.get(peer)?.theirs().withdrawals.load(Relaxed))
     }
 
-    /// Fills `into` from `offset` in the arena of `peer`.
+    /// Fills `into` from `offset` in the block file of `peer`.
     ///
     /// # Errors
-    /// If the range is outside the arena, the arena cannot be mapped, or the peer has disconnected.
-    pub fn read_arena(&mut self, peer: u32, offset: u64, into: &mut [u8]) -> io::Result<()> {
+    /// If the range is outside the file, the file cannot be mapped, or the peer has disconnected.
+    pub fn read_block(&mut self, peer: u32, offset: u64, into: &mut [u8]) -> io::Result<()> {
         let channel = self.channel(peer)?;
-        channel.arena()?.read(offset, into)?;
+        channel.blocks()?.read(offset, into)?;
         channel.check_open()
     }
 
-    /// Maps the block at `offset` in the arena of `peer`. The mapping may outlive the link.
+    /// Maps the block at `offset` in the block file of `peer`. The mapping may outlive the link.
     ///
     /// # Errors
-    /// Unless the peer has [exposed](Self::expose) all `len` bytes for mapping, or if the arena cannot be mapped.
+    /// Unless the peer has [exposed](Self::expose) all `len` bytes for mapping, or if the file cannot be mapped.
     pub fn map(&mut self, peer: u32, offset: u64, len: usize) -> io::Result<Mapping> {
-        self.channel(peer)?.arena()?.map(offset, len)
+        self.channel(peer)?.blocks()?.map(offset, len)
     }
 
     /// Lets `peer` read `memory` under the name `id`. Returns `false` if there is no link, or no room in its table.

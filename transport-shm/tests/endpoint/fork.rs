@@ -24,14 +24,14 @@ fn after_a_child<T>(value: T, child: impl FnOnce(T)) -> T {
 #[test]
 fn a_child_that_drops_everything_leaves_its_parents_links_and_blocks_alone() {
     let (a, mut b) = pair();
-    let (mut buffer, window) = (a.arena.allocate(4).unwrap(), a.arena.allocate(4).unwrap());
+    let (mut buffer, window) = (a.allocator.allocate(4).unwrap(), a.allocator.allocate(4).unwrap());
     buffer.bytes_mut().copy_from_slice(b"mine");
     let offsets = [&buffer, &window].map(|block| a.endpoint.expose(1, block).unwrap());
 
     let (mut a, buffer, _window) = after_a_child((a, buffer, window), drop);
 
     assert_eq!(buffer.bytes(), b"mine");
-    b.endpoint.read_arena(0, offsets[0], &mut [0; 4]).unwrap();
+    b.endpoint.read_block(0, offsets[0], &mut [0; 4]).unwrap();
     b.endpoint.map(0, offsets[1], 4).unwrap();
     a.endpoint.arm();
     assert!(b.try_send(0, &frame(1, 64)) && a.is_readable(DEADLINE));
@@ -61,9 +61,9 @@ fn a_child_can_neither_send_nor_take_its_parents_frames_and_wake_ups() {
 fn a_childs_blocks_are_not_its_parents_next_ones() {
     let (a, _b) = pair();
     let a = after_a_child(a, |a| {
-        let mut block = a.arena.allocate(4).unwrap();
+        let mut block = a.allocator.allocate(4).unwrap();
         block.bytes_mut().fill(1);
         std::mem::forget(block);
     });
-    assert_eq!(a.arena.allocate(4).unwrap().bytes(), [0; 4]);
+    assert_eq!(a.allocator.allocate(4).unwrap().bytes(), [0; 4]);
 }

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use std::{env, iter, thread};
 
 use rustix::process::{Resource, Rlimit, Uid, geteuid, getrlimit, setrlimit};
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 use telpher_shm::{Endpoint, Options};
 
 use crate::node::{DEADLINE, Node, frame, options, pair, settle};
@@ -69,7 +69,7 @@ fn any_shortage_of_descriptors_is_named_and_leaks_none() {
             assert!(a.try_send(1, &frame(5, 64)));
             settle([&mut b]);
             assert_eq!(b.frames, [frame(5, 64)]);
-            assert_eq!(a.endpoint.expose(1, &a.arena.allocate(1).unwrap()), None);
+            assert_eq!(a.endpoint.expose(1, &a.allocator.allocate(1).unwrap()), None);
             true
         });
         assert!(outcomes.is_sorted() && !outcomes[0] && outcomes[8], "{outcomes:?}");
@@ -120,7 +120,7 @@ fn too_many_descriptors_in_flight_only_delay_a_connection() {
 }
 
 #[test]
-fn rings_and_arena_keep_to_the_file_size_limit() {
+fn rings_and_block_file_keep_to_the_file_size_limit() {
     alone(|| {
         limit(Resource::Fsize, 2048);
         let (mut a, mut b) = pair();
@@ -128,11 +128,11 @@ fn rings_and_arena_keep_to_the_file_size_limit() {
         assert!(a.try_send(1, &longest));
         settle([&mut b]);
         assert_eq!(b.frames, [longest]);
-        assert_eq!(a.endpoint.expose(1, &a.arena.allocate(1 << 20).unwrap()), None);
+        assert_eq!(a.endpoint.expose(1, &a.allocator.allocate(1 << 20).unwrap()), None);
 
         limit(Resource::Fsize, 0);
         let error =
-            Endpoint::open(Options { depth: None, ..options(0) }, &Arena::new()).unwrap_err();
+            Endpoint::open(Options { depth: None, ..options(0) }, &Allocator::new()).unwrap_err();
         assert!(error.kind() == ErrorKind::FileTooLarge && error.to_string().contains("ulimit -f"));
     });
 }

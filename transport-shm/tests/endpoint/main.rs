@@ -167,13 +167,13 @@ fn noise_and_silence_keep_nobody_out() {
 #[test]
 fn a_peer_reads_and_maps_blocks() {
     let (a, mut b) = pair();
-    let blocks = [0, 5000, 70 << 20].map(|len| a.arena.allocate(len).unwrap());
+    let blocks = [0, 5000, 70 << 20].map(|len| a.allocator.allocate(len).unwrap());
     for block in &blocks {
         let (offset, len) = (a.endpoint.expose(1, block).unwrap(), block.len().min(4));
         let tail = block.len() - len;
         let (mut copied, mut stored) = (vec![0; len], vec![0; len]);
         block.mapping().write(tail, &b"here"[..len]);
-        b.endpoint.read_arena(0, offset + tail as u64, &mut copied).unwrap();
+        b.endpoint.read_block(0, offset + tail as u64, &mut copied).unwrap();
         b.endpoint.map(0, offset, block.len()).unwrap().write(tail, &b"back"[..len]);
         block.mapping().read(tail, &mut stored);
         assert_eq!((&copied[..], &stored[..]), (&b"here"[..len], &b"back"[..len]));
@@ -188,7 +188,7 @@ fn a_peer_reads_and_maps_blocks() {
 fn a_peer_maps_nothing_that_can_be_lent_as_a_slice() {
     let (a, mut b) = pair();
     let page = rustix::param::page_size();
-    let [window, buffer, unused] = [(); 3].map(|()| a.arena.allocate(page).unwrap());
+    let [window, buffer, unused] = [(); 3].map(|()| a.allocator.allocate(page).unwrap());
     let lent = buffer.bytes();
     let [at_window, at_buffer] = [&window, &buffer].map(|it| a.endpoint.expose(1, it).unwrap());
     let next = |offset| offset + page as u64;
@@ -220,12 +220,12 @@ fn a_bad_address_fails_one_read_of_the_heap() {
 #[test]
 fn memory_that_its_owner_may_have_freed_is_not_taken_for_data() {
     let (mut a, mut b) = pair();
-    let (block, data) = (a.arena.allocate(8).unwrap(), [1; 8]);
+    let (block, data) = (a.allocator.allocate(8).unwrap(), [1; 8]);
     let offset = a.endpoint.expose(1, &block).unwrap();
     a.endpoint.disconnect(1);
-    let from_arena = b.endpoint.read_arena(0, offset, &mut [0; 8]);
+    let from_block = b.endpoint.read_block(0, offset, &mut [0; 8]);
     let from_heap = b.endpoint.read_heap(0, data.as_ptr() as u64, &mut [0; 8]);
-    for result in [from_arena, from_heap] {
+    for result in [from_block, from_heap] {
         assert_eq!(result.unwrap_err().kind(), ErrorKind::ConnectionReset);
     }
 }

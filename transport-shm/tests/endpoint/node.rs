@@ -6,14 +6,14 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 use telpher_shm::{Endpoint, Event, Header, Options};
 
 pub const DEADLINE: Duration = Duration::from_secs(60);
 
 pub struct Node {
     pub endpoint: Endpoint,
-    pub arena: Arena,
+    pub allocator: Allocator,
     pub me: u32,
     pub connected: Vec<u32>,
     pub frames: Vec<(Header, Vec<u8>)>,
@@ -34,9 +34,16 @@ pub fn options(me: u32) -> Options {
 
 impl Node {
     pub fn new(options: Options) -> Self {
-        let arena = Arena::new();
-        let endpoint = Endpoint::open(options, &arena).unwrap();
-        Self { endpoint, arena, me: options.me, connected: vec![], frames: vec![], lost: vec![] }
+        let allocator = Allocator::new();
+        let endpoint = Endpoint::open(options, &allocator).unwrap();
+        Self {
+            endpoint,
+            allocator,
+            me: options.me,
+            connected: vec![],
+            frames: vec![],
+            lost: vec![],
+        }
     }
 
     pub fn connect(&mut self, other: &Self) {

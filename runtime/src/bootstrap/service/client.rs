@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use telpher_auth::Refusal;
 use telpher_auth::codec::{Malformed, Reason};
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 use tokio::net::{ToSocketAddrs, lookup_host};
 use tracing::Instrument;
 
@@ -146,7 +146,8 @@ impl TransportAttempt<'_> {
             return Err(format!("the client's transport is set to {named}"));
         }
         let address = offered.map_err(|why| format!("at the listener, {why}"))?;
-        let opened = open(kind, self.identity, Peers::Listener, self.settings, &Arena::private());
+        let opened =
+            open(kind, self.identity, Peers::Listener, self.settings, &Allocator::private());
         Ok((opened.map_err(|error| format!("at the client, {}", cause_of(error)))?, address))
     }
 

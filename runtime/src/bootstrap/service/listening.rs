@@ -5,7 +5,7 @@ use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 
 use telpher_auth::nonce;
-use telpher_memory::Arena;
+use telpher_memory::Allocator;
 use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::accept::{AcceptLoop, AcceptTask};
@@ -73,7 +73,7 @@ fn start(socket: TcpListener, address: SocketAddr, settings: &Settings) -> Resul
             None if kind == TransportKind::Rdma && is_loopback(address) => {
                 Err("it is not opened for an address on loopback".to_owned())
             }
-            _ => open(kind, identity, peers, settings, &Arena::private()).map_err(cause_of),
+            _ => open(kind, identity, peers, settings, &Allocator::private()).map_err(cause_of),
         };
         let own = opened.as_ref().map(|_| transports.len()).map_err(String::clone);
         columns.push(Column::new(kind, own, []));

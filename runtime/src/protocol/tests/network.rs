@@ -8,7 +8,7 @@ use std::io;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::task::Waker;
 
-use telpher_memory::{Arena, Direction, GrantId, Mapping, Page, Piece, RemoteMemory, Span};
+use telpher_memory::{Allocator, Direction, GrantId, Mapping, Page, Piece, RemoteMemory, Span};
 
 use super::actor::locked;
 use crate::TransportKind;
@@ -110,13 +110,13 @@ enum Contents {
 
 /// A buffer of the rank's pool, which the simulated transport can expose.
 pub fn pool_buffer(len: usize) -> Piece {
-    let piece = Piece::from(Arena::new().allocate(len).unwrap());
+    let piece = Piece::from(Allocator::new().allocate(len).unwrap());
     piece.span().add_registration(Box::new(Arc::new(())));
     piece
 }
 
 pub fn window_memory(len: usize) -> (Pages, Exposed) {
-    let block = Arena::new().allocate(Exposed::footprint(len)).unwrap();
+    let block = Allocator::new().allocate(Exposed::footprint(len)).unwrap();
     let pages = Pages { registrations: vec![Box::new(Arc::new(()))], block };
     let memory = Exposed::new(pages.block.mapping().clone(), len);
     (pages, memory)

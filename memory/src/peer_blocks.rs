@@ -1,4 +1,4 @@
-//! A peer's arena, mapped piece by piece as it is read.
+//! A peer's blocks, mapped piece by piece as they are read.
 
 #![forbid(unsafe_code)]
 
@@ -12,17 +12,17 @@ use crate::memfd::Memfd;
 const GRANULE: u64 = 64 << 20;
 const MAX_GRANULES: usize = 16;
 
-/// The file of another process's [`Arena`](crate::Arena).
+/// The file of another process's [`Allocator`](crate::Allocator).
 #[derive(Debug)]
-pub struct PeerArena {
+pub struct PeerBlocks {
     file: Memfd,
     /// Cached mappings with their offsets, the most recently used first. Offsets are never reused, so no mapping goes
     /// stale. A granule covers blocks of every kind, so it is only ever read.
     granules: Vec<(u64, Mapping)>,
 }
 
-impl PeerArena {
-    /// Wraps the file that the peer got from [`Arena::share`](crate::Arena::share).
+impl PeerBlocks {
+    /// Wraps the file that the peer got from [`Allocator::share`](crate::Allocator::share).
     pub fn new(file: Memfd) -> Self {
         Self { file, granules: Vec::new() }
     }
@@ -30,7 +30,7 @@ impl PeerArena {
     /// Maps the block at `offset` for reading and writing.
     ///
     /// # Errors
-    /// Unless the peer has [exposed](crate::Arena::expose) all `len` bytes for mapping.
+    /// Unless the peer has [exposed](crate::Allocator::expose) all `len` bytes for mapping.
     pub fn map(&self, offset: u64, len: usize) -> io::Result<Mapping> {
         mappable::check(&self.file, offset, len)?;
         Mapping::shared(&self.file, offset, len)
@@ -39,7 +39,7 @@ impl PeerArena {
     /// Fills `into` from `offset`.
     ///
     /// # Errors
-    /// If the range is outside the arena, or cannot be mapped.
+    /// If the range is outside the file, or cannot be mapped.
     pub fn read(&mut self, mut offset: u64, mut into: &mut [u8]) -> io::Result<()> {
         self.file.check_range(offset, into.len())?;
         while !into.is_empty() {
@@ -73,25 +73,25 @@ mod tests {
     #[test]
     fn reads_cross_granules_and_keep_few_mapped() {
         let borders = 1..3 * MAX_GRANULES as u64;
-        let mut arena = PeerArena::new(Memfd::create("test", borders.end * GRANULE).unwrap());
+        let mut blocks = PeerBlocks::new(Memfd::create("test", borders.end * GRANULE).unwrap());
         for border in borders.clone() {
-            rustix::io::pwrite(&arena.file, &(!border).to_be_bytes(), border * GRANULE - 3)
+            rustix::io::pwrite(&blocks.file, &(!border).to_be_bytes(), border * GRANULE - 3)
                 .unwrap();
         }
         for border in borders.clone().chain(borders.rev()) {
             let mut word = [0; 8];
-            arena.read(border * GRANULE - 3, &mut word).unwrap();
+            blocks.read(border * GRANULE - 3, &mut word).unwrap();
             assert_eq!(u64::from_be_bytes(word), !border);
-            assert!(arena.granules.len() <= MAX_GRANULES);
+            assert!(blocks.granules.len() <= MAX_GRANULES);
         }
     }
 
     #[test]
     fn reads_end_with_the_file() {
-        let mut arena = PeerArena::new(Memfd::create("test", 5000).unwrap());
-        arena.read(4990, &mut [0; 10]).unwrap();
+        let mut blocks = PeerBlocks::new(Memfd::create("test", 5000).unwrap());
+        blocks.read(4990, &mut [0; 10]).unwrap();
         for offset in [4991, GRANULE, u64::MAX - 5] {
-            let error = arena.read(offset, &mut [0; 10]).unwrap_err();
+            let error = blocks.read(offset, &mut [0; 10]).unwrap_err();
             assert_eq!(error.kind(), io::ErrorKind::InvalidInput);
         }
     }

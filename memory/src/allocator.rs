@@ -1,6 +1,6 @@
 //! Memory that other processes can map.
 //!
-//! An arena is one vast, sparse memfd, which each peer is given once. Naming a block to a peer
+//! An allocator's block file is one vast, sparse memfd, which each peer is given once. Naming a block to a peer
 //! then takes only its offset. Offsets are never reused, so a peer's mapping cannot go stale and
 //! show another block: freeing a block punches a hole, and the next one comes after it.
 
@@ -17,12 +17,12 @@ use crate::{ForkGuard, limits, mappable};
 /// Half of the longest file that Linux allows.
 const SPAN: u64 = 1 << 62;
 
-/// An allocator of [`Block`]s. Clones share one arena.
+/// Hands out [`Block`]s. Clones share one file.
 ///
 /// It holds no descriptor until it is [shared](Self::share). A block is private memory if it was allocated before that,
 /// or in a forked child, or if the file size limit leaves no room for it.
 #[derive(Clone, Debug, Default)]
-pub struct Arena(Arc<Shared>);
+pub struct Allocator(Arc<Shared>);
 
 #[derive(Debug, Default)]
 struct Shared {
@@ -33,13 +33,13 @@ struct Shared {
     listing: Mutex<()>,
 }
 
-impl Arena {
-    /// Makes an empty arena, without a system call.
+impl Allocator {
+    /// Makes an empty allocator, without a system call.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Makes an arena that no peer is ever given. Its blocks are private memory.
+    /// Makes an allocator that no peer is ever given. Its blocks are private memory.
     pub fn private() -> Self {
         Self(Arc::new(Shared { file: None.into(), ..Shared::default() }))
     }
@@ -56,7 +56,7 @@ impl Arena {
         };
         let pages = Owner::new(Mapping::shared(file, offset, len)?);
         pages.free_pages_on_drop(true);
-        let place = Place { arena: self.clone(), offset, len, is_listed: false.into() };
+        let place = Place { allocator: self.clone(), offset, len, is_listed: false.into() };
         Ok(Block { pages, place: Some(place) })
     }
 
@@ -79,11 +79,11 @@ impl Arena {
         self.share_at_most(limits::file_size()).is_some()
     }
 
-    /// The file that holds the blocks, once the arena is shared.
+    /// The file that holds the blocks, once the allocator is shared.
     ///
     /// # Safety
     ///
-    /// Whoever gets the file may use it only as a [`PeerArena`](crate::PeerArena), which maps no block that has lent a
+    /// Whoever gets the file may use it only as a [`PeerBlocks`](crate::PeerBlocks), which maps no block that has lent a
     /// slice.
     #[allow(unsafe_code)]
     pub unsafe fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -91,18 +91,18 @@ impl Arena {
     }
 
     fn share_at_most(&self, len: u64) -> Option<&Memfd> {
-        let create = || Memfd::create("telpher-arena", SPAN.min(len)).ok();
+        let create = || Memfd::create("telpher-blocks", SPAN.min(len)).ok();
         self.0.file.get_or_init(|| create().map(|file| (file, ForkGuard::new())));
         self.file()
     }
 
-    /// Where `block` starts in this arena's file, if it is there.
+    /// Where `block` starts in this allocator's file, if it is there.
     fn offset_of(&self, block: &Block) -> Option<u64> {
         let place = block.place.as_ref()?;
-        Arc::ptr_eq(&place.arena.0, &self.0).then_some(place.offset)
+        Arc::ptr_eq(&place.allocator.0, &self.0).then_some(place.offset)
     }
 
-    /// Returns where `block` starts in this arena's file, if it is there. Unless the block has lent a slice, peers may
+    /// Returns where `block` starts in this allocator's file, if it is there. Unless the block has lent a slice, peers may
     /// map it from now on.
     pub fn expose(&self, block: &Block) -> Option<u64> {
         let (offset, place) = (self.offset_of(block)?, block.place.as_ref()?);
@@ -116,10 +116,10 @@ impl Arena {
     }
 }
 
-/// Where a block is in an arena's file.
+/// Where a block is in an allocator's file.
 #[derive(Debug)]
 struct Place {
-    arena: Arena,
+    allocator: Allocator,
     offset: u64,
     len: usize,
     /// Whether it is listed as [`mappable`].
@@ -129,18 +129,18 @@ struct Place {
 impl Drop for Place {
     fn drop(&mut self) {
         if *self.is_listed.get_mut()
-            && let Some(file) = self.arena.file()
+            && let Some(file) = self.allocator.file()
         {
-            let _listing = self.arena.0.listing.lock();
+            let _listing = self.allocator.0.listing.lock();
             mappable::withdraw(file, self.offset);
         }
     }
 }
 
-/// A range of an arena that this process owns. It is freed with the last handle to its mapping.
+/// A range of an allocator's file that this process owns. It is freed with the last handle to its mapping.
 ///
 /// A block is used either through slices, as a buffer is, or through the copies of its [`Mapping`], as a window is. The
-/// first use decides, and a use of the other kind panics. To [expose](Arena::expose) an unused block makes it a window,
+/// first use decides, and a use of the other kind panics. To [expose](Allocator::expose) an unused block makes it a window,
 /// and peers can map only those. Taking the mapping's address and length is neither use. Whoever lets a device write to
 /// a block must hold no slice of it meanwhile.
 #[derive(Debug)]
@@ -189,7 +189,7 @@ impl Block {
 
     /// Lets go of the block, but leaves its contents to peers that may still be using them.
     ///
-    /// The memory is freed when the arena is gone and every peer has disconnected.
+    /// The memory is freed when the allocator is gone and every peer has disconnected.
     pub fn abandon(self) {
         self.pages.free_pages_on_drop(false);
         if let Some(place) = &self.place {
@@ -209,12 +209,12 @@ mod tests {
     #[test]
     fn blocks_are_zeroed_aligned_and_apart() {
         let page = rustix::param::page_size();
-        let (private, shared) = (Arena::new(), Arena::new());
+        let (private, shared) = (Allocator::new(), Allocator::new());
         assert!(shared.share());
-        for arena in [private, shared] {
+        for allocator in [private, shared] {
             let mut held = Vec::new();
             for len in [0, 1, page - 1, page, page + 1, 0, 1 << 20] {
-                let mut block = arena.allocate(len).unwrap();
+                let mut block = allocator.allocate(len).unwrap();
                 assert!(block.mapping().as_ptr().addr().is_multiple_of(page));
                 assert_eq!(block.bytes(), vec![0; len]);
                 block.bytes_mut().fill(0xff);
@@ -225,9 +225,9 @@ mod tests {
 
     #[test]
     fn pages_are_freed_with_the_last_handle() {
-        let arena = Arena::new();
-        let file = arena.share_at_most(SPAN).unwrap();
-        let block = arena.allocate(1 << 20).unwrap();
+        let allocator = Allocator::new();
+        let file = allocator.share_at_most(SPAN).unwrap();
+        let block = allocator.allocate(1 << 20).unwrap();
         assert_eq!(resident(file), 0);
 
         let mapping = Arc::clone(block.mapping());
@@ -240,10 +240,10 @@ mod tests {
 
     #[test]
     fn grants_take_no_memory_once_their_blocks_have_gone() {
-        let arena = Arena::new();
-        let file = arena.share_at_most(SPAN).unwrap();
-        let mut blocks: Vec<_> = (0..3000).map(|_| arena.allocate(1).unwrap()).collect();
-        let offsets: Vec<_> = blocks.iter().map(|block| arena.expose(block).unwrap()).collect();
+        let allocator = Allocator::new();
+        let file = allocator.share_at_most(SPAN).unwrap();
+        let mut blocks: Vec<_> = (0..3000).map(|_| allocator.allocate(1).unwrap()).collect();
+        let offsets: Vec<_> = blocks.iter().map(|block| allocator.expose(block).unwrap()).collect();
         let last = blocks.pop();
         drop(blocks);
         assert!(mappable::check(file, offsets[2998], 1).is_err());
@@ -255,22 +255,22 @@ mod tests {
     /// The kernel keeps a file's locks in a list, which each new one has to search.
     #[test]
     fn grants_are_no_locks() {
-        let arena = Arena::new();
-        assert!(arena.share());
-        let file = std::os::fd::AsRawFd::as_raw_fd(&arena.file().unwrap().as_fd());
-        let block = arena.allocate(1).unwrap();
-        arena.expose(&block).unwrap();
+        let allocator = Allocator::new();
+        assert!(allocator.share());
+        let file = std::os::fd::AsRawFd::as_raw_fd(&allocator.file().unwrap().as_fd());
+        let block = allocator.allocate(1).unwrap();
+        allocator.expose(&block).unwrap();
         let state = std::fs::read_to_string(format!("/proc/self/fdinfo/{file}")).unwrap();
         assert!(!state.contains("lock:"), "{state}");
     }
 
     #[test]
     fn an_abandoned_block_stays_readable_for_peers() {
-        let arena = Arena::new();
-        let file = arena.share_at_most(SPAN).unwrap();
-        let mut block = arena.allocate(3).unwrap();
+        let allocator = Allocator::new();
+        let file = allocator.share_at_most(SPAN).unwrap();
+        let mut block = allocator.allocate(3).unwrap();
         block.bytes_mut().copy_from_slice(b"abc");
-        let offset = arena.offset_of(&block).unwrap();
+        let offset = allocator.offset_of(&block).unwrap();
         block.abandon();
 
         let mut seen = [0; 3];
@@ -280,26 +280,26 @@ mod tests {
 
     #[test]
     fn blocks_that_the_file_cannot_hold_are_private() {
-        let arena = Arena::new();
-        let offset = |len| arena.offset_of(&arena.allocate(len).unwrap());
+        let allocator = Allocator::new();
+        let offset = |len| allocator.offset_of(&allocator.allocate(len).unwrap());
         assert_eq!(offset(1), None);
-        arena.share_at_most((3 << 16) + rustix::param::page_size() as u64).unwrap();
+        allocator.share_at_most((3 << 16) + rustix::param::page_size() as u64).unwrap();
         assert_eq!([2 << 16, 2 << 16, 1 << 16].map(offset), [Some(0), None, Some(2 << 16)]);
     }
 
     #[test]
-    fn a_block_has_no_offset_in_another_arena() {
-        let (ours, theirs) = (Arena::new(), Arena::new());
+    fn a_block_has_no_offset_in_another_allocator() {
+        let (ours, theirs) = (Allocator::new(), Allocator::new());
         assert!(ours.share() && theirs.share());
         assert_eq!(ours.offset_of(&theirs.allocate(1).unwrap()), None);
     }
 
     #[test]
     fn more_than_the_machine_has_is_an_error() {
-        let arena = Arena::new();
-        arena.share_at_most(SPAN).unwrap();
+        let allocator = Allocator::new();
+        allocator.share_at_most(SPAN).unwrap();
         for len in [limits::memory() as usize + 1, usize::MAX] {
-            assert_eq!(arena.allocate(len).unwrap_err().kind(), io::ErrorKind::OutOfMemory);
+            assert_eq!(allocator.allocate(len).unwrap_err().kind(), io::ErrorKind::OutOfMemory);
         }
     }
 }
