@@ -112,14 +112,33 @@ impl<'a> PartView<'a, u8> {
         offsets: &[usize],
         buffers: &mut [Owned],
     ) -> Result<()> {
-        let mut copies = FuturesUnordered::new();
+        let (is_copied_here, mut copies) =
+            (self.is_copied_here(direction), FuturesUnordered::new());
         for (&at, buffer) in offsets.iter().zip(buffers) {
+            // Pages that are under way together would only share the work budget, and each be polled many times.
+            if is_copied_here {
+                self.copy_page(direction, at, buffer).await?;
+                continue;
+            }
             if copies.len() == PAGES_AT_ONCE {
                 copies.try_next().await?;
             }
             copies.push(self.copy_page(direction, at, buffer));
         }
         copies.try_collect().await
+    }
+
+    /// Whether this CPU does an access by itself.
+    fn is_copied_here(self, direction: Direction) -> bool {
+        let WindowPart { peer, id, len, ref path, .. } = *self.part;
+        let start = RemoteMemory::Granted(id.into(), 0);
+        match path {
+            PartPath::Mapped(..) => true,
+            PartPath::Granted => {
+                self.shared.endpoint.with(|core| core.can_copy(peer, start, len, direction))
+            }
+            PartPath::Device(_) | PartPath::Requests => false,
+        }
     }
 
     async fn copy_page(self, direction: Direction, at: usize, buffer: &mut Owned) -> Result<()> {

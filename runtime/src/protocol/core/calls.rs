@@ -427,6 +427,7 @@ impl Core {
             pub fn transports(&self) -> &[Box<dyn Transport>];
             pub fn registrar(&self, peer: PeerId) -> Option<Arc<dyn Registrar>>;
             pub fn can_transfer(&mut self, peer: PeerId, start: RemoteMemory, len: usize, direction: Direction) -> bool;
+            pub fn can_copy(&mut self, peer: PeerId, start: RemoteMemory, len: usize, direction: Direction) -> bool;
             pub fn arm(&mut self, waker: &Waker);
         }
         to self.connector {

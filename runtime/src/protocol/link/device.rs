@@ -136,6 +136,17 @@ impl Links {
             && self.transport(peer).in_place().is_some_and(|it| it.can_transfer(start))
     }
 
+    /// The same for a copy by this CPU.
+    pub fn can_copy(
+        &mut self,
+        peer: PeerId,
+        start: RemoteMemory,
+        len: usize,
+        direction: Direction,
+    ) -> bool {
+        self.reaches(peer, start, len, direction) && self.transport(peer).direct().is_some()
+    }
+
     /// Has the transport move pages in place. Returns `false` if there is no room.
     pub fn transfer(
         &mut self,
