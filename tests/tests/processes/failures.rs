@@ -37,7 +37,10 @@ async fn wait_for(victim: &Peer, case: &str) -> telpher::Result<()> {
             victim.send(1, &[0u8; 1000]).await?;
         },
         "put" => region.target().put(0, &[1u8]).await,
-        "get" => region.target().get(0, &mut [0u8]).await,
+        // Over shared memory these succeed for as long as the owner is only stopped.
+        "get" => loop {
+            region.target().get(0, &mut [0u8]).await?;
+        },
         _ => region.target().lock().await.map(drop),
     }
 }
