@@ -146,7 +146,12 @@ impl Endpoint {
         take: impl FnOnce(Header, &[u8]) -> bool,
     ) -> Option<bool> {
         let channel = self.links.get_mut(peer).filter(|_| !self.fork_guard.is_forked_child())?;
-        channel.poll_one(may_wait, take)
+        let is_taken = channel.poll_one(may_wait, take);
+        if is_taken == Some(false) {
+            // The next poll must find the frame, although its sender may have yet to notify a parked channel.
+            self.links.activate(peer);
+        }
+        is_taken
     }
 
     /// Makes sure that peers notice the frames that have been sent, even if they are asleep.

@@ -270,7 +270,7 @@ impl<L: Doorbell> PollSet<L> {
         }
     }
 
-    fn activate(&mut self, peer: u32) {
+    pub fn activate(&mut self, peer: u32) {
         if let Some(Some(channel)) = self.channels.get_mut(peer as usize) {
             channel.activate(peer, &mut self.active);
         }
