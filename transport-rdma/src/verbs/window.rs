@@ -58,6 +58,24 @@ impl Windows {
         Ok(self.windows.insert(Window { raw, bound: None }))
     }
 
+    /// Replaces a window whose state is unknown with one that is not bound, but still holds the old one's memory.
+    pub fn renew(&mut self, index: usize) -> io::Result<()> {
+        let spare = self.allocate()?;
+        let new = self.windows.remove(spare).raw;
+        // SAFETY: the window is live, and is not used again if this succeeds.
+        if unsafe { sys::ibv_dealloc_mw(self.windows[index].raw.as_ptr()) } != 0 {
+            self.windows.insert(Window { raw: new, bound: None });
+            return Err(io::Error::other("a window cannot be destroyed"));
+        }
+        self.windows[index].raw = new;
+        Ok(())
+    }
+
+    /// Gives up what a renewed window held. Soft-RoCE can reach that until the pair is [reset](QueuePair::reset).
+    pub fn release(&mut self, index: usize) {
+        self.windows[index].bound = None;
+    }
+
     /// Destroys a window that is not bound.
     pub fn free(&mut self, index: usize) {
         assert!(self.windows[index].bound.is_none(), "the window is bound");
@@ -67,7 +85,7 @@ impl Windows {
 
     /// Lets the peer read `span`, which lies in `region`, and write it too if it is lent.
     ///
-    /// The window must not be bound. After an error it counts as bound, until the call is made again and succeeds.
+    /// The window must not be bound. After an error it must be [renewed](Self::renew).
     pub fn bind(&mut self, index: usize, region: &MemoryRegion, span: &Span) -> io::Result<Remote> {
         let window = &mut self.windows[index];
         let mw = window.raw.as_ptr();

@@ -65,9 +65,13 @@ impl Target {
     }
 
     fn restart(&mut self, to: &Connection<'_>) -> io::Result<()> {
-        self.windows.pair.reset()?;
         (self.psn, self.is_restarted) = (random_psn(), true);
-        Ok(self.start(to)?)
+        let mut attempt = || -> io::Result<()> {
+            self.windows.pair.reset()?;
+            Ok(self.start(to)?)
+        };
+        // A packet that soft-RoCE is just refusing can put the pair in error during the first reset, which waits for it.
+        attempt().or_else(|_| attempt())
     }
 
     /// The PSN to tell the peer, if there has been a restart since the last call.
@@ -84,19 +88,18 @@ impl Target {
         self.restart(to)
     }
 
-    /// Does a local request. It is flushed if a refusal has put the pair in error, and then works after a restart.
-    fn execute<R>(
-        &mut self,
-        to: &Connection<'_>,
-        request: impl Fn(&mut Windows) -> io::Result<R>,
-    ) -> io::Result<R> {
-        match request(&mut self.windows) {
-            Err(error) if error.kind() != io::ErrorKind::TimedOut => {
-                self.restart(to)?;
-                request(&mut self.windows)
-            }
-            result => result,
+    /// Goes on after a local request on `window` has failed, as it does if a refusal has put the pair in error.
+    ///
+    /// The device may have done the request all the same, so it must not be repeated on that window: a second
+    /// invalidation crashes soft-RoCE.
+    fn recover(&mut self, to: &Connection<'_>, window: usize, error: io::Error) -> io::Result<()> {
+        if error.kind() == io::ErrorKind::TimedOut {
+            return Err(error);
         }
+        self.windows.renew(window)?;
+        self.restart(to)?;
+        self.windows.release(window);
+        Ok(())
     }
 
     /// Returns what to tell the peer, which is nothing if windows have run out. After an error the target must be
@@ -116,7 +119,10 @@ impl Target {
         }
         for (&window, range) in windows.iter().zip(ranges) {
             let part = span.slice(range);
-            let start = self.execute(to, |windows| windows.bind(window, region, &part))?;
+            let start = self.windows.bind(window, region, &part).or_else(|error| {
+                self.recover(to, window, error)?;
+                self.windows.bind(window, region, &part)
+            })?;
             let key = Key { start, len: span.len(), is_writable: span.is_lent() };
             notices.push(match notices.is_empty() {
                 true => Notice::Granted(id, key),
@@ -133,7 +139,10 @@ impl Target {
         let mut held = None;
         for &window in &windows {
             // One span keeps all of the grant's memory.
-            held = self.execute(to, |windows| windows.invalidate(window))?.or(held);
+            match self.windows.invalidate(window) {
+                Ok(bound) => held = bound.or(held),
+                Err(error) => self.recover(to, window, error)?,
+            }
         }
         if self.has_loose_windows && !(is_idle && held.as_ref().is_none_or(|it| !it.1.is_lent())) {
             self.restart(to)?;
