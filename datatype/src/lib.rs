@@ -48,20 +48,20 @@ mod sequence;
 mod signature;
 mod view;
 
-pub use element::{Element, Plain, bytes_of, bytes_of_mut};
+pub use element::{Element, Plain, Receivable, bytes_of, bytes_of_mut};
 pub use error::Error;
 pub use isa::Isa;
 pub use layout::{Datatype, Distribution, Order, Runs};
 pub use pack::{Pack, StreamPacker};
 pub use primitive::Primitive;
-pub use reduce::{Located, Op, Operand, Reducible, Reduction, reduce, reduce_with};
+pub use reduce::{Located, Op, Operand, Reducible, Reduction, Scalar, reduce, reduce_with};
 pub use segments::{Segment, Segments};
 pub use signature::Signature;
 pub use telpher_derive::{Element, Plain};
 pub use view::{Disjoint, Reducer, View, ViewMut};
 // Only the runtime needs these. They are not part of the API.
 #[doc(hidden)]
-pub use {element::zeroed_vec, signature::fits, view::SharedBytes};
+pub use {element::blank_vec, element::zeroed_vec, signature::fits, view::SharedBytes};
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/derives.md")]
@@ -70,7 +70,7 @@ struct Derives;
 /// What the derive macros expand to, and what only the runtime needs. Not part of the API.
 #[doc(hidden)]
 pub mod derived {
-    pub use crate::element::{Field, Fields};
+    pub use crate::element::{Field, Fields, values_of};
     pub use crate::reduce::reduce_bytes_with;
     pub use crate::sequence::Sequence;
 }

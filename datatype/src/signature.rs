@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::{Element, Plain, Primitive};
+use crate::{Datatype, Element, Primitive};
 
 /// What a message's elements are, in 32 bits, so that a receiver can refuse the wrong type.
 ///
@@ -89,6 +89,7 @@ impl fmt::Debug for Signature {
 /// assert!(!fits::<i32>(Signature::of::<f64>(), 48));
 /// ```
 #[inline]
-pub fn fits<T: Plain>(sent: Signature, len: usize) -> bool {
-    len == 0 || (len.is_multiple_of(size_of::<T>()) && sent.agrees(Signature::of::<T>()))
+pub fn fits<T: Element>(sent: Signature, len: usize) -> bool {
+    let size = if T::PLAIN { size_of::<T>() } else { Datatype::of::<T>().size() };
+    len == 0 || (len.is_multiple_of(size) && sent.agrees(Signature::of::<T>()))
 }

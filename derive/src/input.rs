@@ -10,8 +10,8 @@ pub struct Struct<'a> {
     pub input: &'a DeriveInput,
     /// The fields that are not skipped.
     pub fields: Vec<Field<'a>>,
-    /// The span of the first `skip` attribute, if there is one.
-    pub skipped: Option<Span>,
+    /// The others, each with the span of its `skip` attribute.
+    pub skipped: Vec<(Field<'a>, Span)>,
     /// Whether its `repr` lays the fields out in the order declared.
     pub keeps_order: bool,
     /// The path of `telpher_datatype`.
@@ -30,7 +30,7 @@ impl<'a> Struct<'a> {
             return Err(Error::new_spanned(&input.ident, message));
         };
 
-        let (mut fields, mut skipped) = (Vec::new(), None);
+        let (mut fields, mut skipped) = (Vec::new(), Vec::new());
         for (field, member) in data.fields.iter().zip(data.fields.members()) {
             let mut skip = None;
             for attribute in named(&field.attrs, "telpher") {
@@ -42,10 +42,11 @@ impl<'a> Struct<'a> {
                     Ok(())
                 })?;
             }
-            if skip.is_none() {
-                fields.push(Field { member, ty: &field.ty });
+            let field = Field { member, ty: &field.ty };
+            match skip {
+                Some(span) => skipped.push((field, span)),
+                None => fields.push(field),
             }
-            skipped = skipped.or(skip);
         }
 
         let mut root = None;

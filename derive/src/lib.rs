@@ -14,9 +14,10 @@ use proc_macro::TokenStream;
 use proc_macro2::{Span, TokenStream as TokenStream2};
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::{Error, Ident, Result, parse_quote};
+use syn::{Error, Generics, Ident, Result, parse_quote};
 
-/// Describes a struct by its fields, in the order of their declaration, leaving out padding.
+/// Describes a struct by its fields, in the order of their declaration, leaving out padding. It implements
+/// `Receivable` too, if every skipped field has a `Default`.
 ///
 /// | Attribute | On | Effect |
 /// | --- | --- | --- |
@@ -58,7 +59,7 @@ fn described(fields: &[Field<'_>], describe: &TokenStream2) -> TokenStream2 {
     quote!(&[#(#fields),*])
 }
 
-fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream2 {
+fn element(parsed @ Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream2 {
     let name = &input.ident;
     let mut generics = input.generics.clone();
     if !generics.params.is_empty() {
@@ -69,6 +70,7 @@ fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream2 {
         }
     }
     let (parameters, arguments, bounds) = generics.split_for_impl();
+    let receivable = receivable(parsed, generics.clone());
 
     let describer = quote!(<Self as #root::Element>::DERIVE_ELEMENT);
     let members = fields.iter().map(|field| &field.member);
@@ -87,13 +89,40 @@ fn element(Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStream2 {
                 #describer.describe(#fields)
             }
         }
+
+        #receivable
+    }
+}
+
+/// A bound with `for<'_>` may be false without an error, and then the struct just does not get the trait.
+fn receivable(
+    Struct { input, fields, skipped, root, .. }: &Struct<'_>,
+    mut generics: Generics,
+) -> TokenStream2 {
+    let (mut values, bounds) = (Vec::new(), &mut generics.make_where_clause().predicates);
+    for Field { member, ty } in fields {
+        bounds.push(parse_quote!(for<'telpher> #ty: #root::Receivable));
+        values.push(quote!(#member: #root::Receivable::blank()));
+    }
+    for (Field { member, ty }, _) in skipped {
+        bounds.push(parse_quote!(for<'telpher> #ty: ::core::default::Default));
+        values.push(quote!(#member: ::core::default::Default::default()));
+    }
+    let (name, (parameters, arguments, bounds)) = (&input.ident, generics.split_for_impl());
+    quote! {
+        #[automatically_derived]
+        impl #parameters #root::Receivable for #name #arguments #bounds {
+            fn blank() -> Self {
+                Self { #(#values),* }
+            }
+        }
     }
 }
 
 fn plain(parsed: &Struct<'_>) -> Result<TokenStream2> {
     let Struct { input, fields, root, .. } = parsed;
     let name = &input.ident;
-    if let Some(span) = parsed.skipped {
+    if let Some(&(_, span)) = parsed.skipped.first() {
         let message =
             "every byte of a `Plain` type is sent: to skip a field, derive `Element` instead";
         return Err(Error::new(span, message));

@@ -110,6 +110,14 @@ pub enum Error {
     #[error("the message cannot be sent without waiting: it is too long, or the peer is behind")]
     WouldBlock,
 
+    /// [`wait`](crate::blocking::Wait::wait) was called where blocking could hang the program. Nothing was started.
+    #[error("`wait` cannot block {place}")]
+    #[non_exhaustive]
+    CannotBlock {
+        /// Where it was called, and what to do instead.
+        place: &'static str,
+    },
+
     /// The send of a claimed message was dropped before the message had been received.
     #[error("rank {rank} dropped its send of the claimed message")]
     #[non_exhaustive]
@@ -123,6 +131,14 @@ pub enum Error {
     #[non_exhaustive]
     CommunicatorDropped {
         /// The receiver.
+        rank: usize,
+    },
+
+    /// The communicator has been [revoked](crate::Communicator::revoke).
+    #[error("rank {rank} has revoked the communicator")]
+    #[non_exhaustive]
+    Revoked {
+        /// A rank that has revoked it.
         rank: usize,
     },
 

@@ -21,14 +21,17 @@
 //! | make and serve calls | [`rpc`] |
 //! | send and receive | [`Peer`], or [`Communicator`] to receive from any rank |
 //! | run many sends and receives at once | [`Requests`] |
-//! | broadcast, gather, reduce, or work in groups of ranks | [`Communicator`], [`Grid`] |
+//! | broadcast, gather, reduce, or work in groups of ranks | [`Communicator`], [`Grid`], [`Graph`] |
 //! | swap ghost cells while computing | [`HaloPlan`] |
+//! | go on after a rank has died | [`Communicator::revoke`], [`agree`](Communicator::agree), [`shrink`](Communicator::shrink) |
+//! | do without async | [`blocking`] |
 //! | send columns, faces or structs | [`datatype`] |
-//! | write, read and update other ranks' memory | [`Window`], [`Target`], [`Counters`] |
+//! | write, read and update other ranks' memory | [`Window`], [`Target`], [`Counters`], [`FrozenWindow`] |
 //! | let peers read and write this side's memory | [`Region`], [`Arena`] |
 //! | move data without copies | [`Buffer`], [`SharedBuffer`], [`Target::get_pages`] |
 //! | use `Stream`, `Sink`, `AsyncRead` and `AsyncWrite` | [`Messages`], [`MessageSink`], [`ByteStream`] |
 //! | find out why it hangs | [`Communicator::hang_report`], [`Peer::stats`] |
+//! | find out where the time goes | [`Config::trace`], [`Communicator::phase`] |
 //! | send many small accesses together | [`Batch`], [`SharedBatch`] |
 //!
 //! Every future can be dropped or forgotten soundly, and its "Cancel safety" section says what that does. A peer that
@@ -44,6 +47,7 @@
 //! - `ndarray`, `half`, `num-complex`: those crates' types, as in [`datatype`].
 
 mod api;
+pub mod blocking;
 mod bootstrap;
 mod call_tag;
 mod clock;
@@ -53,6 +57,7 @@ mod descriptors;
 mod driver;
 mod error;
 mod launch;
+mod libpmix;
 mod memory;
 #[cfg(feature = "serde")]
 mod message_pack;
@@ -68,15 +73,18 @@ mod tag_mask;
 #[cfg(feature = "test-hooks")]
 #[doc(hidden)]
 pub mod testing;
+mod trace;
 mod transport;
 mod warning;
 
+#[cfg(feature = "serde")]
+pub use api::RecvValue;
 pub use api::{
-    Any, Batch, ByteStream, Claim, Combine, Communicator, Completion, Counters, CountersTarget,
-    Fetched, Grid, Halo, HaloPlan, InPlace, Input, Listener, MemberBuffer, MessageSink, Messages,
-    Peer, Place, Region, RegionHandle, RemoteRegion, Requests, SharedBatch, Stencil, TagPattern,
-    Target, Ticket, Values, ValuesMut, Window, WindowGuard, connect, in_process, init, launch,
-    listen,
+    Agreement, Any, Batch, Blocks, ByteStream, Claim, Combine, Communicator, Completion, Counters,
+    CountersTarget, Fetched, FrozenWindow, Graph, Grid, Halo, HaloPlan, InPlace, Input, Listener,
+    MemberBuffer, MessageSink, Messages, Peer, Phase, Place, RecvVec, Region, RegionHandle,
+    RemoteRegion, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket, Values, ValuesMut,
+    Window, WindowGuard, connect, in_process, init, launch, listen,
 };
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};

@@ -4,10 +4,12 @@
 mod fields;
 mod map;
 mod plain;
+mod receivable;
 mod schema;
 
 pub use fields::{Field, Fields};
-pub use plain::{Plain, bytes_of, bytes_of_mut, zeroed_vec};
+pub use plain::{Plain, bytes_of, bytes_of_mut, values_of, zeroed_vec};
+pub use receivable::{Receivable, blank_vec};
 pub(crate) use schema::{Schema, Validity};
 
 use crate::sequence::Sequence;
@@ -78,6 +80,12 @@ macro_rules! elements {
 
             fn describe() -> Result<Datatype, Error> {
                 Ok(Primitive::$primitive.into())
+            }
+        }
+
+        impl Receivable for $type {
+            fn blank() -> Self {
+                Self::default()
             }
         }
     )*};

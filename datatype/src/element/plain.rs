@@ -5,11 +5,11 @@ use std::alloc::{Layout, alloc, alloc_zeroed};
 use std::hint::black_box;
 use std::ptr::NonNull;
 
-use super::{Element, Fields};
+use super::{Fields, Receivable};
 
 /// A type that can be sent and received as it lies in memory: numbers, arrays of them, and structs without padding.
 ///
-/// Derive it on a `#[repr(C)]` struct. That implements [`Element`] too.
+/// Derive it on a `#[repr(C)]` struct. That implements [`Element`](super::Element) and [`Receivable`] too.
 ///
 /// ```
 /// use telpher_datatype::{Plain, bytes_of};
@@ -33,7 +33,7 @@ use super::{Element, Fields};
 /// struct Padded(u8, f64);
 /// ```
 ///
-/// and so is a field that has invalid values. For both, derive [`Element`] instead.
+/// and so is a field that has invalid values. For both, derive [`Element`](super::Element) instead.
 ///
 /// ```compile_fail,E0277
 /// #[derive(Clone, Copy, telpher_datatype::Plain)]
@@ -46,7 +46,7 @@ use super::{Element, Fields};
 #[diagnostic::on_unimplemented(
     note = "a `#[repr(C)]` struct of numbers without padding can `#[derive(Plain)]`; others can `#[derive(Element)]`"
 )]
-pub unsafe trait Plain: Element + Copy {
+pub unsafe trait Plain: Receivable + Copy {
     #[doc(hidden)]
     const DERIVE_PLAIN: Fields<Self> = Fields::NEW;
 
@@ -72,8 +72,28 @@ pub fn bytes_of_mut<T: Plain>(values: &mut [T]) -> &mut [u8] {
     unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size_of_val(values)) }
 }
 
+/// The whole values in `bytes`.
+///
+/// # Panics
+/// If there are any, and they are not aligned.
+#[inline]
+pub fn values_of<T: Plain>(bytes: &[u8]) -> &[T] {
+    let count = bytes.len().checked_div(size_of::<T>()).unwrap_or(0);
+    let first = if count > 0 { bytes.as_ptr().cast::<T>() } else { std::ptr::dangling() };
+    assert!(first.is_aligned(), "the values are aligned");
+    // SAFETY: the values are aligned and within `bytes`, and any bytes make a valid `T`.
+    unsafe { std::slice::from_raw_parts(first, count) }
+}
+
 /// `len` zeroed values, or `None` if there is not that much memory. Large allocations are not touched.
 pub fn zeroed_vec<T: Plain>(len: usize) -> Option<Vec<T>> {
+    // SAFETY: any bytes make a valid `T`.
+    unsafe { allocate_zeroed(len) }
+}
+
+/// # Safety
+/// Zeros are a valid `T`.
+pub(super) unsafe fn allocate_zeroed<T>(len: usize) -> Option<Vec<T>> {
     /// glibc keeps blocks of up to this size in a cache for each thread, which its `calloc` does not use.
     const CACHED: usize = 1024;
     let layout = Layout::array::<T>(len).ok()?;

@@ -4,9 +4,11 @@
 mod arithmetic;
 pub(crate) mod kernel;
 mod op;
+mod scalar;
 
 use kernel::{Combine, Rows};
 pub use op::{Located, Op, Operand, Reducible};
+pub use scalar::Scalar;
 
 use crate::plan::Places;
 use crate::sequence::Sequence;

@@ -144,6 +144,14 @@ impl<'a> ViewMut<'a> {
         })
     }
 
+    /// The same, for as long as the buffer is borrowed.
+    #[doc(hidden)]
+    #[inline]
+    pub fn into_bytes_mut(mut self) -> Option<&'a mut [u8]> {
+        // SAFETY: the view has borrowed these bytes exclusively for `'a`, and ends here.
+        self.as_bytes_mut().map(|bytes| unsafe { &mut *std::ptr::from_mut(bytes) })
+    }
+
     /// Stores `bytes`, which are the packed bytes from `offset` on.
     ///
     /// # Panics
@@ -188,6 +196,17 @@ impl<'a> ViewMut<'a> {
     #[inline]
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut { selection: self.selection.clone(), ..*self }
+    }
+
+    /// What `layout` selects in the view, or `None` unless that is a slice of `T`s.
+    #[doc(hidden)]
+    pub fn select<T: Element>(&mut self, layout: &Datatype) -> Option<Result<ViewMut<'_>, Error>> {
+        Some(self.selection.select::<T>(layout)?.and_then(|(part, validity)| {
+            layout.plan().check_disjoint()?;
+            // SAFETY: the new selection is within the fields of those `T`s, which are this view's bytes, and the new
+            // view borrows this one.
+            Ok(unsafe { ViewMut::new::<T>(part, validity) })
+        }))
     }
 
     /// The slice that it was made from, if that was a whole slice of `T`s. Otherwise the view comes back.

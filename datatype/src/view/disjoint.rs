@@ -63,11 +63,17 @@ impl Disjoint {
             });
             (read.collect::<Result<_, _>>()?, written.collect::<Result<_, _>>()?)
         };
+        self.check().map(|()| (read, written))
+    }
+
+    /// Checks for shared bytes. The layouts must be known to fit an array.
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<(), Error> {
         let conflict = match self.conflict.get() {
             Some(known) => known,
             None => self.find_conflict().map(|found| self.conflict.get_or_init(|| found))?,
         };
-        conflict.map_or(Ok((read, written)), |offset| Err(Error::NotDisjoint { offset }))
+        conflict.map_or(Ok(()), |offset| Err(Error::NotDisjoint { offset }))
     }
 
     /// The layouts are known to fit an array, which bounds the memory.

@@ -94,6 +94,24 @@ impl Selection {
         Self { base, len, signature: plan.signature, dense, isa: None, layout: Some(layout) }
     }
 
+    /// What `layout` selects in the `T`s that make up this selection. Returns `None` unless it is consecutive `T`s.
+    fn select<T: Element>(&self, layout: &Datatype) -> Option<Result<(Self, Validity), Error>> {
+        let Schema { one, slice, .. } = Schema::of::<T>();
+        let count = self.len.checked_div(one.size()).unwrap_or(0);
+        let first = if T::PLAIN || self.len == 0 {
+            // A dense selection has no `bool` that could be written, so its bytes serve as any plain type.
+            let is_whole = self.dense && count * one.size() == self.len;
+            (is_whole && (self.len == 0 || self.signature.agrees(Signature::of::<T>())))
+                .then_some(self.base)?
+        } else {
+            // Only `slice` gives a selection this layout. A dense one starts at the first field, after any padding.
+            let plan = self.layout.as_ref().map(|it| it.plan());
+            let plan = plan.filter(|&plan| std::ptr::eq(plan, slice.plan()))?;
+            self.base.wrapping_offset(if self.dense { -plan.root.at } else { 0 })
+        };
+        Some(Self::checked(layout, first.cast::<T>(), count, 0))
+    }
+
     /// The plan, unless the bytes are dense.
     #[inline]
     fn plan(&self) -> Option<&Part> {

@@ -98,6 +98,13 @@ impl<'a> View<'a> {
             .then(|| unsafe { std::slice::from_raw_parts(self.selection.base, self.len()) })
     }
 
+    /// What `layout` selects in the view, or `None` unless that is a slice of `T`s.
+    #[doc(hidden)]
+    pub fn select<T: Element>(&self, layout: &Datatype) -> Option<Result<Self, Error>> {
+        // SAFETY: the new selection is within the fields of those `T`s, which are this view's bytes.
+        Some(self.selection.select::<T>(layout)?.map(|(part, _)| unsafe { Self::new(part) }))
+    }
+
     /// The address of the layout's origin, and the layout. Dense bytes have none, and start at that address.
     #[doc(hidden)]
     #[inline]

@@ -1,7 +1,7 @@
 //! Receiving from any peer, which a communicator and a listener have in common.
 
 use futures::TryFutureExt;
-use telpher_datatype::{Plain, ViewMut};
+use telpher_datatype::{Receivable, ViewMut};
 
 use super::{Claim, Communicator, Listener, Messages, Requests, TagPattern};
 #[cfg(doc)]
@@ -37,7 +37,7 @@ macro_rules! receives_from_any_peer {
             ///
             /// # Cancel safety
             /// Dropping the future loses no message.
-            pub fn recv_vec<T: Plain>(
+            pub fn recv_vec<T: Receivable>(
                 &self,
                 tag: impl TagPattern,
             ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
@@ -75,7 +75,7 @@ macro_rules! receives_from_any_peer {
             }
 
             /// As [`Peer::messages`], from any peer. An error that concerns one peer does not end the stream.
-            pub fn messages<T: Plain>(&self, tag: impl TagPattern) -> Messages<T> {
+            pub fn messages<T: Receivable>(&self, tag: impl TagPattern) -> Messages<T> {
                 Messages::new(self.mailbox(tag), self.clone())
             }
 

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use telpher_datatype::{Plain, ViewMut};
+use telpher_datatype::{Receivable, ViewMut};
 
 use crate::ops::{ClaimedMessage, FittedVec};
 use crate::protocol::AnyReceiveBuffer;
@@ -54,7 +54,7 @@ impl Claim {
     ///
     /// # Cancel safety
     /// Dropping the future drops the claim, and loses no message.
-    pub async fn recv_vec<T: Plain>(mut self) -> Result<(Vec<T>, Status)> {
+    pub async fn recv_vec<T: Receivable>(mut self) -> Result<(Vec<T>, Status)> {
         let mut into = FittedVec::new(self.0.shared.recv_vec_limit);
         let status = self.0.resume::<AnyReceiveBuffer<'_>>(&mut into).await?;
         Ok((into.values, status))

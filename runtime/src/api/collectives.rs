@@ -2,6 +2,7 @@
 
 use telpher_datatype::{Element, ViewMut};
 
+use super::Blocks;
 use super::values::{Input, ValuesMut, buffers};
 use crate::collectives::{Partition, allgather, alltoall, barrier, broadcast, gather_or_scatter};
 use crate::protocol::CollectiveKind::{
@@ -89,8 +90,7 @@ impl Communicator {
         gather_or_scatter(&self.comm, Gather, root, buffers, partition).into_future()
     }
 
-    /// As [`gather`](Self::gather), where rank `r` has `counts[r]` values. The counts add up to `into`. Only the
-    /// root's `counts` are used.
+    /// As [`gather`](Self::gather), where `into` has [`Blocks`] that differ. Only the root's `blocks` are used.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -115,9 +115,9 @@ impl Communicator {
         root: usize,
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
-        counts: &'a [usize],
+        blocks: impl Blocks<'a>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let (buffers, partition) = (buffers(data, into), Partition::counts::<T>(counts));
+        let (buffers, partition) = (buffers(data, into), blocks.partition::<T>());
         gather_or_scatter(&self.comm, GatherVarying, root, buffers, partition).into_future()
     }
 
@@ -151,8 +151,7 @@ impl Communicator {
         gather_or_scatter(&self.comm, Scatter, root, buffers, partition).into_future()
     }
 
-    /// As [`scatter`](Self::scatter), where rank `r` gets `counts[r]` values. The counts add up to `data`. Only the
-    /// root's `counts` are used.
+    /// As [`scatter`](Self::scatter), where `data` has [`Blocks`] that differ. Only the root's `blocks` are used.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -176,10 +175,10 @@ impl Communicator {
         &'a self,
         root: usize,
         data: impl Input<'a, T>,
-        counts: &'a [usize],
+        blocks: impl Blocks<'a>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let (buffers, partition) = (buffers(data, into), Partition::counts::<T>(counts));
+        let (buffers, partition) = (buffers(data, into), blocks.partition::<T>());
         gather_or_scatter(&self.comm, ScatterVarying, root, buffers, partition).into_future()
     }
 
@@ -209,7 +208,7 @@ impl Communicator {
         allgather(&self.comm, buffers(data, into), Partition::equal::<T>()).into_future()
     }
 
-    /// As [`allgather`](Self::allgather), where rank `r` has `counts[r]` values. The counts add up to `into`.
+    /// As [`allgather`](Self::allgather), where `into` has [`Blocks`] that differ.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -234,9 +233,9 @@ impl Communicator {
         &'a self,
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
-        counts: &'a [usize],
+        blocks: impl Blocks<'a>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let partition = Partition::counts::<T>(counts);
+        let partition = blocks.partition::<T>();
         allgather(&self.comm, buffers(data, into), partition).into_future()
     }
 
@@ -268,8 +267,7 @@ impl Communicator {
         alltoall(&self.comm, Alltoall, buffers(data, into), partitions).into_future()
     }
 
-    /// As [`alltoall`](Self::alltoall), where `data_counts[r]` values go to rank `r`, and `into_counts[r]` come
-    /// from it. The counts add up to `data` and `into`.
+    /// As [`alltoall`](Self::alltoall), with [`Blocks`] that differ: counts, ranges, or a layout for each rank.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -290,15 +288,15 @@ impl Communicator {
     ///
     /// # Cancel safety
     /// Not cancel safe, as [`barrier`](Self::barrier).
-    #[doc(alias = "alltoallv")]
+    #[doc(alias = "alltoallv", alias = "alltoallw")]
     pub fn alltoall_varying<'a, T: Element>(
         &'a self,
         data: impl Input<'a, T>,
-        data_counts: &'a [usize],
+        data_blocks: impl Blocks<'a>,
         into: impl ValuesMut<'a, T>,
-        into_counts: &'a [usize],
+        into_blocks: impl Blocks<'a>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let partitions = [data_counts, into_counts].map(Partition::counts::<T>);
+        let partitions = [data_blocks.partition::<T>(), into_blocks.partition::<T>()];
         alltoall(&self.comm, AlltoallVarying, buffers(data, into), partitions).into_future()
     }
 }

@@ -23,14 +23,15 @@ use crate::{Buffer, Result};
 /// | To | Use |
 /// | --- | --- |
 /// | send and receive | [`peer`](Self::peer), [`recv`](Self::recv), [`requests`](Self::requests) |
-/// | make other communicators | [`dup`](Self::dup), [`split`](Self::split), [`split_by_host`](Self::split_by_host), [`grid`](Self::grid) |
+/// | make other communicators | [`dup`](Self::dup), [`split`](Self::split), [`split_by_host`](Self::split_by_host), [`subset`](Self::subset), [`grid`](Self::grid), [`graph`](Self::graph) |
 /// | wait for all ranks | [`barrier`](Self::barrier) |
 /// | move data among all | [`broadcast`](Self::broadcast), [`gather`](Self::gather), [`scatter`](Self::scatter), [`allgather`](Self::allgather), [`alltoall`](Self::alltoall) |
-/// | combine data | [`allreduce`](Self::allreduce), [`reduce`](Self::reduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan), [`exclusive_scan`](Self::exclusive_scan) |
+/// | combine data | [`allreduce`](Self::allreduce), [`allreduce_one`](Self::allreduce_one), [`reduce`](Self::reduce), [`reduce_scatter`](Self::reduce_scatter), [`scan`](Self::scan), [`exclusive_scan`](Self::exclusive_scan) |
 /// | swap ghost cells in every step | [`halo_plan`](Self::halo_plan) |
 /// | expose memory | [`window`](Self::window), [`counters`](Self::counters) |
+/// | go on after a death | [`revoke`](Self::revoke), [`agree`](Self::agree), [`shrink`](Self::shrink) |
 ///
-/// All but the first row are *collectives*: every rank of the communicator calls them, and they pair up in
+/// All but the first row, and `revoke`, are *collectives*: every rank of the communicator calls them, and they pair up in
 /// the order in which their futures are first polled. Several may be under way at once.
 ///
 /// # Receiving from any rank
@@ -87,7 +88,7 @@ impl Communicator {
         let Member { peer, context: peer_context } = self.comm.member(rank)?;
         let Comm { ref shared, context, ref state } = self.comm;
         let (shared, rank) = (shared.clone(), rank as u32);
-        let channel = Channel { shared, peer, rank, context, peer_context };
+        let channel = Channel { shared, peer, rank, context, peer_context, connection: None };
         Ok(Peer { channel, kind: PeerKind::Rank(state.clone()) })
     }
 

@@ -4,7 +4,7 @@ use std::ops::Deref;
 
 use telpher_datatype::Element;
 
-use super::{Communicator, HaloPlan, Peer, impl_debug};
+use super::{Communicator, Graph, HaloPlan, Peer, impl_debug};
 #[cfg(doc)]
 use crate::Error;
 use crate::Result;
@@ -94,6 +94,50 @@ impl<const D: usize> Grid<D> {
     #[doc(alias = "shift", alias = "neighbor")]
     pub fn neighbour(&self, offset: [isize; D]) -> Option<Peer> {
         self.peer(self.cartesian.rank_beside(offset)?).ok()
+    }
+
+    /// The grid of the ranks that differ from this one only along `axes`, which become its axes in that order. It is a
+    /// collective, and gives each rank its own row, column or plane.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let grid = world.grid([0, 0, 0], [false, true, true]).await?;
+    /// let plane = grid.sub_grid([1, 2]).await?;
+    /// assert_eq!(plane.position(), grid.position()[1..]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`Communicator::barrier`], with [`Error::Arguments`] unless the axes are distinct and exist.
+    ///
+    /// # Cancel safety
+    /// Not cancel safe, as [`Communicator::barrier`].
+    pub async fn sub_grid<const N: usize>(&self, axes: [usize; N]) -> Result<Grid<N>> {
+        let (comm, cartesian) = self.cartesian.sub_grid(&self.comm, axes).await?;
+        Ok(Grid { communicator: Communicator { comm }, cartesian })
+    }
+
+    /// The [`Graph`] of the neighbours that `stencil` reaches. It needs no other rank.
+    ///
+    /// A star has the lower and then the upper neighbour of each axis in turn. A box has its offsets in C order, from
+    /// `[-1, -1]` to `[1, 1]`, without the centre. Sources and destinations have the same order, so the block that a rank
+    /// sends up arrives as the one from below.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let graph = world.grid([0, 0], [true, false]).await?.graph(telpher::Stencil::Star)?;
+    /// let mut arrived = *b"....";
+    /// graph.alltoall("udlr", &mut arrived).await?;
+    /// assert_eq!(&arrived, b"du..");
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::Arguments`] for a box on more than ten axes.
+    pub fn graph(&self, stencil: Stencil) -> Result<Graph> {
+        Ok(Graph(self.cartesian.graph(&self.comm, stencil == Stencil::Box)?.into()))
     }
 
     /// The [`HaloPlan`] for a block of `T`s with `width` layers of ghost cells all round.

@@ -1,6 +1,6 @@
 //! Halo plans: the same sends and receives on one array, step after step.
 
-use telpher_datatype::{Datatype, Element};
+use telpher_datatype::{Datatype, Element, Op, Reducible, Reduction};
 
 use super::{Communicator, impl_debug};
 #[cfg(doc)]
@@ -91,7 +91,7 @@ impl HaloPlan {
     /// [`Error::CollectiveAbandoned`] if an earlier exchange was dropped or forgotten, and that exchange's error if it
     /// failed.
     pub fn start<T: Element>(&mut self, array: &[T]) -> Result<Halo<'_>> {
-        self.0.start(array).map(Halo)
+        self.0.start(array, None).map(Halo)
     }
 
     /// [`start`](Self::start) and [`finish`](Halo::finish), with nothing in between.
@@ -103,6 +103,43 @@ impl HaloPlan {
     /// Not cancel safe, as [`finish`](Halo::finish).
     pub async fn exchange<T: Element>(&mut self, array: &mut [T]) -> Result<()> {
         self.start(array)?.finish(array).await
+    }
+
+    /// As [`start`](Self::start), in reverse. It sends the parts that an exchange receives, and [`finish`](Halo::finish)
+    /// combines what arrives into the parts that an exchange sends. So what was deposited in ghost cells is added to the
+    /// cells that they stand for. The ghost cells keep their values.
+    ///
+    /// Messages are combined in the order of the plan, so the result does not depend on timing.
+    ///
+    /// # Errors
+    /// As [`start`](Self::start), and [`Error::Datatype`] if `op` makes no sense on `T`. `finish` gives that error if one
+    /// layout has the same value twice.
+    #[doc(alias = "reverse")]
+    pub fn start_accumulate<T: Reducible>(&mut self, op: Op, array: &[T]) -> Result<Halo<'_>> {
+        self.0.start(array, Some(Reduction::of::<T>(op)?)).map(Halo)
+    }
+
+    /// [`start_accumulate`](Self::start_accumulate) and [`finish`](Halo::finish), with nothing in between.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// # let world = telpher::in_process(1)?.remove(0);
+    /// let ring = world.grid([0], [true]).await?;
+    /// let mut plan = ring.ghost_plan::<u32>([3], 1, telpher::Stencil::Star).await?;
+    ///
+    /// let mut charge = [10u32, 1, 2, 3, 20];
+    /// plan.accumulate(telpher::datatype::Op::Sum, &mut charge).await?;
+    /// assert_eq!(charge[1..4], [21, 2, 13]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`start_accumulate`](Self::start_accumulate) and [`finish`](Halo::finish).
+    ///
+    /// # Cancel safety
+    /// Not cancel safe, as [`finish`](Halo::finish).
+    pub async fn accumulate<T: Reducible>(&mut self, op: Op, array: &mut [T]) -> Result<()> {
+        self.start_accumulate(op, array)?.finish(array).await
     }
 }
 

@@ -4,15 +4,21 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::peer::{Peer, PeerKind};
-use crate::ops::{Channel, Shared};
+use crate::ops::{Channel, ConnectionGuard, Shared};
 use crate::peer::PeerId;
 use crate::protocol::ContextId;
 use crate::{Error, PeerStats, Result, Route, TransportKind};
 
 impl Peer {
-    pub(super) fn connected(shared: Arc<Shared>, peer: PeerId, rank: u32, kind: PeerKind) -> Self {
+    /// A listener's handle on a client has a `connection`. A client's handle on its listener has none.
+    pub(super) fn connected(
+        shared: Arc<Shared>,
+        (peer, rank): (PeerId, u32),
+        connection: Option<Arc<ConnectionGuard>>,
+    ) -> Self {
         let (context, peer_context) = (ContextId::WORLD, ContextId::WORLD);
-        Self { channel: Channel { shared, peer, rank, context, peer_context }, kind }
+        let kind = if connection.is_some() { PeerKind::Client } else { PeerKind::Listener };
+        Self { channel: Channel { shared, peer, rank, context, peer_context, connection }, kind }
     }
 
     /// The transport that reaches the peer, or `None` if the pair has not connected.
@@ -107,7 +113,7 @@ impl Peer {
         match self.kind {
             PeerKind::Rank(_) => Err(Error::NotAConnection),
             PeerKind::Listener => self.channel.shared.endpoint.close().await,
-            PeerKind::Client { .. } => self.channel.shared.hang_up(self.channel.peer).await,
+            PeerKind::Client => self.channel.shared.hang_up(self.channel.peer).await,
         }
     }
 

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::impl_debug;
-use super::peer::{Peer, PeerKind};
+use super::peer::Peer;
 #[cfg(doc)]
 use crate::Error;
 use crate::bootstrap::service::AcceptTask;
@@ -165,8 +165,8 @@ impl Listener {
     /// The core has already counted the handle that this makes.
     fn client(&self, peer: PeerId, number: u32) -> Peer {
         let endpoint = self.shared.endpoint.clone();
-        let _guard = Arc::new(ConnectionGuard { endpoint, peer });
-        Peer::connected(self.shared.clone(), peer, number, PeerKind::Client { _guard })
+        let guard = Arc::new(ConnectionGuard { endpoint, peer });
+        Peer::connected(self.shared.clone(), (peer, number), Some(guard))
     }
 
     #[inline]

@@ -3,13 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use futures::TryFutureExt;
-use telpher_datatype::{Pack, Plain, View, ViewMut};
+use futures::FutureExt;
+use telpher_datatype::{Pack, Receivable, View, ViewMut};
 
-use super::{Claim, Requests, TagPattern};
+use super::{Claim, RecvVec, Requests, TagPattern};
 use crate::collectives::CommState;
 use crate::memory::Owned;
-use crate::ops::{Channel, ClaimedMessage, ConnectionGuard, Mailbox, RequestSet};
+use crate::ops::{
+    Channel, ClaimedMessage, Mailbox, ProbeOp, RecvOp, RecvOwned, RecvVecState, RequestSet,
+};
 #[cfg(doc)]
 use crate::{Buffer, Communicator, Config, Error};
 use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
@@ -18,6 +20,10 @@ use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
 ///
 /// Data is a slice, array or `Vec` of plain values, or a [view](crate::datatype::Datatype::view) that picks values out
 /// of one. Sends to a peer, and receives, match in the order in which their futures were first polled.
+///
+/// Those futures borrow their data, and not the peer. So `world.peer(rank)?.send(…)` works inside `join!` and `map`. A
+/// future is no handle, though: once all handles on its communicator have been dropped, it may fail with
+/// [`Error::Closed`].
 ///
 /// | To | Use |
 /// | --- | --- |
@@ -36,15 +42,13 @@ pub struct Peer {
     pub(super) kind: PeerKind,
 }
 
-/// What the other side is, with whatever its handles must keep alive besides the endpoint.
+/// What the other side is, with whatever its handles must keep alive besides the channel.
 #[derive(Clone)]
 pub(super) enum PeerKind {
     Rank(Arc<CommState>),
     /// A client's listener. The endpoint has no other peer, so it closes with the last handle.
     Listener,
-    Client {
-        _guard: Arc<ConnectionGuard>,
-    },
+    Client,
 }
 
 impl Peer {
@@ -90,11 +94,11 @@ impl Peer {
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
     #[inline]
-    pub fn send<'a>(
-        &'a self,
+    pub fn send<'a, D: Into<View<'a>>>(
+        &self,
         tag: u64,
-        data: impl Into<View<'a>>,
-    ) -> impl Future<Output = Result<()>> + Send {
+        data: D,
+    ) -> impl Future<Output = Result<()>> + Send + use<'a, D> {
         self.channel.send(tag, data.into())
     }
 
@@ -134,11 +138,11 @@ impl Peer {
     ///
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
-    pub fn send_sync<'a>(
-        &'a self,
+    pub fn send_sync<'a, D: Into<View<'a>>>(
+        &self,
         tag: u64,
-        data: impl Into<View<'a>>,
-    ) -> impl Future<Output = Result<()>> + Send {
+        data: D,
+    ) -> impl Future<Output = Result<()>> + Send + use<'a, D> {
         let mut send = self.channel.send(tag, data.into());
         send.operation.desc.synchronous = true;
         send
@@ -164,11 +168,11 @@ impl Peer {
     ///
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
-    pub fn send_buffered<'a>(
-        &'a self,
+    pub fn send_buffered<'a, D: Into<View<'a>>>(
+        &self,
         tag: u64,
-        data: impl Into<View<'a>>,
-    ) -> impl Future<Output = Result<()>> + Send {
+        data: D,
+    ) -> impl Future<Output = Result<()>> + Send + use<'a, D> {
         self.channel.send_buffered(tag, data.into()).into_future()
     }
 
@@ -193,9 +197,13 @@ impl Peer {
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all. The buffer is freed once
     /// the receiver has let go of it.
-    pub async fn send_owned<B: OwnedBuffer>(&self, tag: u64, buffer: B) -> (Result<()>, B) {
-        let (result, buffer) = self.channel.send_owned(tag, Owned::new(buffer)).await;
-        (result, buffer.restore())
+    pub fn send_owned<B: OwnedBuffer>(
+        &self,
+        tag: u64,
+        buffer: B,
+    ) -> impl Future<Output = (Result<()>, B)> + Send + use<B> {
+        let send = self.channel.send_owned(tag, Owned::new(buffer));
+        send.map(|(result, buffer)| (result, buffer.restore()))
     }
 
     /// Sends what `packer` produces, a segment at a time, as the receiver asks for it.
@@ -219,8 +227,13 @@ impl Peer {
     ///
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
-    pub async fn send_packed(&self, tag: u64, packer: impl Pack) -> Result<()> {
-        self.channel.send_packed(tag, packer).await
+    pub fn send_packed<P: Pack>(
+        &self,
+        tag: u64,
+        packer: P,
+    ) -> impl Future<Output = Result<()>> + use<P> {
+        let channel = self.channel.clone();
+        async move { channel.send_packed(tag, packer).await }
     }
 
     /// Receives the peer's next message that carries `tag`, which is a `u64`, a [`TagMask`](crate::TagMask) or
@@ -236,15 +249,15 @@ impl Peer {
     /// # Cancel safety
     /// Dropping the future loses no message: a later receive gets it. `into` may be partly written.
     #[inline]
-    pub fn recv<'a>(
-        &'a self,
-        tag: impl TagPattern,
-        into: impl Into<ViewMut<'a>>,
-    ) -> impl Future<Output = Result<Status>> + Send {
-        self.mailbox(tag).recv(into.into())
+    pub fn recv<'a, P: TagPattern, I: Into<ViewMut<'a>>>(
+        &self,
+        tag: P,
+        into: I,
+    ) -> impl Future<Output = Result<Status>> + Send + use<'a, P, I> {
+        self.channel.future(RecvOp::new(self.mailbox(tag).pattern, into.into()))
     }
 
-    /// Receives a message of any length into a new vector.
+    /// Receives a message of any length into a new vector. `T` may be a struct with padding.
     ///
     /// ```
     /// # #[tokio::main] async fn main() -> telpher::Result<()> {
@@ -261,11 +274,9 @@ impl Peer {
     ///
     /// # Cancel safety
     /// Dropping the future loses no message.
-    pub fn recv_vec<T: Plain>(
-        &self,
-        tag: impl TagPattern,
-    ) -> impl Future<Output = Result<(Vec<T>, Status)>> + Send {
-        self.mailbox(tag).recv_vec()
+    #[inline]
+    pub fn recv_vec<T: Receivable>(&self, tag: impl TagPattern) -> RecvVec<T> {
+        RecvVec(RecvVecState::new(&self.channel, tag.tags()))
     }
 
     /// Receives into a `Vec` or a [`Buffer`], and gives it back, at the same length, with the result.
@@ -278,12 +289,13 @@ impl Peer {
     ///
     /// # Cancel safety
     /// Dropping the future loses no message. The buffer is freed once no device is writing to it.
-    pub fn recv_owned<B: OwnedBufferMut>(
+    pub fn recv_owned<B: OwnedBufferMut, P: TagPattern>(
         &self,
-        tag: impl TagPattern,
+        tag: P,
         buffer: B,
-    ) -> impl Future<Output = (Result<Status>, B)> + Send {
-        self.mailbox(tag).recv_owned(buffer)
+    ) -> impl Future<Output = (Result<Status>, B)> + Send + use<B, P> {
+        let receive = RecvOwned::new(self.mailbox(tag).pattern, Owned::new(buffer));
+        self.channel.future(receive).map(|(result, buffer)| (result, buffer.restore()))
     }
 
     /// Sends `data` to the peer and receives from it at the same time.
@@ -307,13 +319,13 @@ impl Peer {
     /// Dropping the future loses no message: a message that it had received goes back to the queue. The sent message
     /// arrives whole or not at all, so a retry may send it twice.
     #[inline]
-    pub fn sendrecv<'a>(
-        &'a self,
+    pub fn sendrecv<'a, D: Into<View<'a>>, P: TagPattern, I: Into<ViewMut<'a>>>(
+        &self,
         send_tag: u64,
-        data: impl Into<View<'a>>,
-        recv_tag: impl TagPattern,
-        into: impl Into<ViewMut<'a>>,
-    ) -> impl Future<Output = Result<Status>> + Send {
+        data: D,
+        recv_tag: P,
+        into: I,
+    ) -> impl Future<Output = Result<Status>> + Send + use<'a, D, P, I> {
         self.channel.sendrecv((send_tag, data.into()), (recv_tag.tags(), into.into()))
     }
 
@@ -337,8 +349,11 @@ impl Peer {
     ///
     /// # Cancel safety
     /// It changes nothing.
-    pub fn probe(&self, tag: impl TagPattern) -> impl Future<Output = Result<Status>> + Send {
-        self.mailbox(tag).probe(false)
+    pub fn probe<P: TagPattern>(
+        &self,
+        tag: P,
+    ) -> impl Future<Output = Result<Status>> + Send + use<P> {
+        self.channel.future(ProbeOp::new(self.mailbox(tag).pattern, false))
     }
 
     /// As [`probe`](Self::probe), but returns `None` rather than wait.
@@ -370,8 +385,12 @@ impl Peer {
     ///
     /// # Cancel safety
     /// Dropping the future, or the claim, loses no message.
-    pub fn claim(&self, tag: impl TagPattern) -> impl Future<Output = Result<Claim>> + Send {
-        ClaimedMessage::claim(self.mailbox(tag)).map_ok(Claim)
+    pub fn claim<P: TagPattern>(
+        &self,
+        tag: P,
+    ) -> impl Future<Output = Result<Claim>> + Send + use<P> {
+        let (channel, tags) = (self.channel.clone(), tag.tags());
+        async move { ClaimedMessage::claim(channel.mailbox(tags)).await.map(Claim) }
     }
 
     /// An empty set of sends and receives that run together, with this peer and the others of its

@@ -132,6 +132,38 @@ impl Communicator {
         collectives::reduction(&self.comm, ReduceScatter, 0, op, buffers(data, into))
     }
 
+    /// As [`reduce_scatter`](Self::reduce_scatter), where rank `r` gets `counts[r]` values. The counts add up to `data`,
+    /// and are the same on every rank.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// use telpher::datatype::Op;
+    ///
+    /// let ranks = telpher::in_process(2)?;
+    /// let (mut first, mut second) = ([0], [0; 2]);
+    /// tokio::try_join!(
+    ///     ranks[0].reduce_scatter_varying(Op::Sum, &[1, 2, 3], &[1, 2], &mut first),
+    ///     ranks[1].reduce_scatter_varying(Op::Sum, &[10, 20, 30], &[1, 2], &mut second),
+    /// )?;
+    /// assert_eq!((first, second), ([11], [22, 33]));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// As [`allreduce`](Self::allreduce).
+    ///
+    /// # Cancel safety
+    /// Not cancel safe, as [`barrier`](Self::barrier).
+    pub fn reduce_scatter_varying<'a, T: Plain>(
+        &'a self,
+        op: impl Combine<T>,
+        data: impl Input<'a, T>,
+        counts: &'a [usize],
+        into: impl ValuesMut<'a, T>,
+    ) -> impl Future<Output = Result<()>> + Send {
+        collectives::reduce_scatter_varying(&self.comm, op, buffers(data, into), counts)
+    }
+
     /// Gives each rank the combination of the `data` of all ranks up to its own.
     ///
     /// ```

@@ -1,9 +1,14 @@
 //! Serde values as messages.
 
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Peer, TagPattern};
+use super::{Peer, RecvVec, TagPattern, impl_debug};
+use crate::ops::decode_message;
 use crate::{Error, Result, Status, message_pack};
 
 impl Peer {
@@ -28,10 +33,11 @@ impl Peer {
         &self,
         tag: u64,
         value: &V,
-    ) -> impl Future<Output = Result<()>> + Send + use<'_, V> {
+    ) -> impl Future<Output = Result<()>> + Send + use<V> {
         let bytes =
             message_pack::encode(value).map_err(|cause| Error::Serde { message: None, cause });
-        async move { self.send_owned(tag, bytes?).await.0 }
+        let send = bytes.map(|bytes| self.send_owned(tag, bytes));
+        async move { send?.await.0 }
     }
 
     /// Receives a value that was sent with [`send_value`](Self::send_value), which has an example. It may
@@ -42,10 +48,21 @@ impl Peer {
     ///
     /// # Cancel safety
     /// Dropping the future loses no message.
-    pub fn recv_value<V: DeserializeOwned>(
-        &self,
-        tag: impl TagPattern,
-    ) -> impl Future<Output = Result<(V, Status)>> + Send {
-        self.mailbox(tag).recv_value()
+    pub fn recv_value<V: DeserializeOwned>(&self, tag: impl TagPattern) -> RecvValue<V> {
+        RecvValue(self.recv_vec(tag), PhantomData)
     }
 }
+
+/// The future of [`Peer::recv_value`].
+#[must_use = "a future does nothing unless it is polled"]
+pub struct RecvValue<V>(RecvVec<u8>, PhantomData<fn() -> V>);
+
+impl<V: DeserializeOwned> Future for RecvValue<V> {
+    type Output = Result<(V, Status)>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(cx).map(|message| decode_message(message?))
+    }
+}
+
+impl_debug!([V] RecvValue<V>, |_| RecvValue { .. });

@@ -1,6 +1,10 @@
 //! Making communicators out of another.
 
+use futures::TryFutureExt;
+
 use super::Communicator;
+#[cfg(doc)]
+use crate::Error;
 use crate::Result;
 use crate::protocol::CollectiveKind::{Dup, Split, SplitByHost};
 
@@ -47,6 +51,34 @@ impl Communicator {
     /// Not cancel safe, as [`barrier`](Self::barrier).
     pub async fn split(&self, color: usize, key: usize) -> Result<Self> {
         Ok(Self { comm: self.comm.split(Split, color, key, self.comm.state.host).await? })
+    }
+
+    /// A communicator of these `ranks`, numbered in this order. Only they call it, each with the same list.
+    ///
+    /// The other ranks may be busy or dead, and this communicator may be revoked. Calls with the same ranks pair up in
+    /// the order of their first polls, and calls with other ranks do not concern them.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() -> telpher::Result<()> {
+    /// let ranks = telpher::in_process(4)?;
+    /// let (last, first) = tokio::try_join!(ranks[1].subset([3, 1]), ranks[3].subset([3, 1]))?;
+    /// assert_eq!((first.rank(), last.rank(), last.size()), (0, 1, 2));
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRank`] or [`Error::Arguments`] unless the list has distinct ranks, this one among them.
+    /// On every listed rank: [`Error::Collective`] if the lists differ in their order, and [`Error::PeerLost`] or
+    /// [`Error::PeerClosed`] if one of them has gone.
+    ///
+    /// # Cancel safety
+    /// As [`shrink`](Self::shrink).
+    #[doc(alias = "create_group")]
+    pub fn subset(
+        &self,
+        ranks: impl IntoIterator<Item = usize>,
+    ) -> impl Future<Output = Result<Self>> + Send {
+        self.comm.subset(ranks.into_iter().collect()).map_ok(|comm| Self { comm })
     }
 
     /// A [`split`](Self::split) into the ranks of each host, in their present order. Containers that have

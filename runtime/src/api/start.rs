@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::future::BoxFuture;
 use tokio::net::ToSocketAddrs;
 
-use super::peer::{Peer, PeerKind};
+use super::peer::Peer;
 use super::{Communicator, Listener};
 #[cfg(doc)]
 use crate::Error;
@@ -17,7 +17,7 @@ use crate::{Config, Launcher, Result};
 
 /// Joins the job that a launcher started this process in. Without a launcher, it gives a world of one rank.
 ///
-/// The launcher can be `telpher run`, `srun --mpi=pmi2`, MPICH's `mpiexec`, or anything that sets
+/// The launcher can be `telpher run`, `srun` with `--mpi=pmix` or `pmi2`, `mpirun`, `mpiexec`, `prterun`, or anything that sets
 /// a rank, a size and an address of rank 0:
 ///
 /// | Rank and size | Address |
@@ -207,7 +207,7 @@ impl Config {
     pub async fn connect(&self, address: impl ToSocketAddrs) -> Result<Peer> {
         let settings = self.resolve()?;
         let shared = service::connect(address, &settings).await?;
-        Ok(Peer::connected(shared, LISTENER, 0, PeerKind::Listener))
+        Ok(Peer::connected(shared, (LISTENER, 0), None))
     }
 
     /// Launches `ranks` ranks. Without a number, or in a process that is a rank already, it joins instead.
@@ -216,9 +216,10 @@ impl Config {
             let Some(ranks) = ranks.filter(|_| !Launcher::started_this_process()) else {
                 return join::join(self.resolve()?).await.map(Communicator::world);
             };
-            self.resolve_in(&Environment::of_this_process())?;
+            let keeps_going = self.resolve_in(&Environment::of_this_process())?.keeps_going;
             _ = std::io::stdout().flush();
-            let status = Launcher::this_program()?.ranks(ranks).run().await?;
+            let status =
+                Launcher::this_program()?.ranks(ranks).keep_going(keeps_going).run().await?;
             std::process::exit(status.into())
         })
     }

@@ -5,7 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use futures::{Sink, Stream};
-use telpher_datatype::Plain;
+use telpher_datatype::Receivable;
 
 use super::{Peer, TagPattern, impl_debug};
 use crate::driver::Boxed;
@@ -33,7 +33,7 @@ impl Peer {
     /// assert_eq!(values, [1, 2, 3]);
     /// # Ok(()) }
     /// ```
-    pub fn messages<T: Plain>(&self, tag: impl TagPattern) -> Messages<T> {
+    pub fn messages<T: Receivable>(&self, tag: impl TagPattern) -> Messages<T> {
         Messages::new(self.mailbox(tag), self.clone())
     }
 
@@ -54,7 +54,7 @@ type Received<T> = Result<(Vec<T>, Status)>;
 #[must_use = "a stream does nothing unless it is polled"]
 pub struct Messages<T>(Pin<Box<dyn Stream<Item = Received<T>> + Send + Sync>>);
 
-impl<T: Plain> Messages<T> {
+impl<T: Receivable> Messages<T> {
     /// The stream keeps `owner` alive.
     pub(super) fn new(mailbox: Mailbox<'_>, owner: impl Send + Sync + 'static) -> Self {
         Self(Box::pin(mailbox.stream(owner)))

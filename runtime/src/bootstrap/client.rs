@@ -199,10 +199,12 @@ impl PausedClient {
         }
         self.reports.1 += 1;
         if self.reports.1 <= MAX_REPORTS {
-            let request =
-                codec::frame(&MeetingRequest::Departure { rank, at: at.as_nanos() as u64 });
-            _ = send(&self.socket, &request, SendFlags::NOSIGNAL);
+            self.report(&MeetingRequest::Departure { rank, at: at.as_nanos() as u64 });
         }
+    }
+
+    pub fn report(&self, request: &MeetingRequest) {
+        _ = send(&self.socket, &codec::frame(request), SendFlags::NOSIGNAL);
     }
 
     pub fn resume(self, time_limit: Duration) -> Result<MeetingClient> {

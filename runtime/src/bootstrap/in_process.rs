@@ -41,5 +41,7 @@ pub(crate) fn start(
     let job: Vec<_> = (0..).zip(transports).map(start).collect::<Result<_>>()?;
     // As between processes, each rank starts with a link to the next.
     while job.iter().fold(false, |any, world| any | world.shared.endpoint.run()) {}
+    let name = telpher_auth::nonce();
+    job.iter().try_for_each(|world| world.trace(settings, name))?;
     Ok(job)
 }

@@ -7,8 +7,10 @@ use rustix::process::{PTracer, getppid, set_ptracer};
 use telpher_auth::Key;
 
 use super::client::{JoinOptions, MeetingClient, PausedClient};
+use super::pmi::{PmiClient, PmixClient};
 use super::site::LocalMachine;
 use super::socket::{self, ServerAddress};
+use super::wire::MeetingRequest;
 use super::{Meeting, World, by_address, mesh, pmi};
 use crate::config::Settings;
 use crate::config::placement::{Discovery, Placement};
@@ -33,7 +35,7 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
             descriptors::make_room_for(descriptors::for_job(ranks));
             let options = JoinOptions { rank, ranks, key, job, server: "rank 0", time_limit };
             let client = meet(options, &discovery, &environment, &settings.network).await?;
-            if ranks > 1 {
+            if client.identity().ranks > 1 {
                 let_ranks_read_memory(&discovery, &client);
             }
             client
@@ -51,6 +53,7 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
     ClientState::Kept(client.pause()?).swap();
     if matches!(discovery, Discovery::Launcher(_)) {
         _ = world.shared.endpoint.on_departure.set(ClientState::report_departure);
+        _ = world.shared.endpoint.on_shrink.set(ClientState::report_shrink);
     }
     Ok(world)
 }
@@ -60,7 +63,7 @@ pub(crate) async fn join(settings: Settings) -> Result<World> {
 fn let_ranks_read_memory(discovery: &Discovery, client: &MeetingClient) {
     let starter = match discovery {
         Discovery::Launcher(_) => socket::peer_process(&client.socket),
-        Discovery::Pmi(_) | Discovery::Address { .. } => getppid(),
+        Discovery::Pmi(_) | Discovery::Pmix | Discovery::Address { .. } => getppid(),
     };
     // It fails on a kernel without Yama, which does not need it.
     _ = starter.map(|pid| set_ptracer(PTracer::ProcessID(pid)));
@@ -76,7 +79,16 @@ async fn meet(
     let needs_tcp = environment.has(MEETING) && options.key.is_some();
     match discovery {
         Discovery::Launcher(socket) => meet_launcher(options, socket, environment).await,
-        &Discovery::Pmi(descriptor) => pmi::meet(options, descriptor, network).await,
+        &Discovery::Pmi(descriptor) => {
+            pmi::meet(PmiClient::start(descriptor, &options).await?, options, network).await
+        }
+        Discovery::Pmix => {
+            let (pmix, rank, ranks) = PmixClient::start(options.time_limit).await?;
+            if ranks != options.ranks {
+                descriptors::make_room_for(descriptors::for_job(ranks));
+            }
+            pmi::meet(pmix, JoinOptions { rank, ranks, ..options }, network).await
+        }
         Discovery::Address { address, is_one_machine: true, .. } if !needs_tcp => {
             by_address::meet_here(options, address).await
         }
@@ -138,6 +150,12 @@ impl ClientState {
     fn report_departure(peer: PeerId) {
         if let Self::Kept(client) = &mut *CLIENT.lock().unwrap_or_else(PoisonError::into_inner) {
             client.report_departure(peer.0);
+        }
+    }
+
+    fn report_shrink(without: Vec<u32>) {
+        if let Self::Kept(client) = &*CLIENT.lock().unwrap_or_else(PoisonError::into_inner) {
+            client.report(&MeetingRequest::Shrunk { without });
         }
     }
 }

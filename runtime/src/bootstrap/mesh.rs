@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use telpher_auth::codec;
+use telpher_auth::{Key, codec};
 
 use super::beacon::Beacon;
 use super::endpoint_info::{EndpointInfo, NetworkAddresses};
@@ -46,7 +46,7 @@ pub(crate) async fn connect(
     let name = beacon.as_ref().map_or([0; 16], |beacon| beacon.name);
     let info = EndpointInfo::of_this_rank(&settings, site, shm, meeting.addresses(), name);
     selection.infos = allgather(meeting, &info).await?;
-    let named = named_transport(&selection.infos)?;
+    let mut named = named_transport(&selection.infos)?;
     let first_on_host = find_host(&mut selection.infos, me.index(), |name| {
         beacon.as_ref().is_some_and(|beacon| beacon.reaches(name))
     });
@@ -95,6 +95,12 @@ pub(crate) async fn connect(
     }
     if let (Ok(world), None, true) = (&world, &report.unused_device, spans_machines) {
         report.unused_device = world.shared.endpoint.with(|core| core.why_rdma_failed(next));
+    }
+    // No peer sends a message until it has this rank's report.
+    let job = Key::from_passphrase(&identity.key).mac(&[b"telpher trace"]);
+    if let Ok(Err(error)) = world.as_ref().map(|world| world.trace(&settings, job)) {
+        report.failure.get_or_insert(format!("on rank {}, {error}", me.0));
+        named = None;
     }
     let reports = allgather(meeting, &report).await?;
     let world = world?;

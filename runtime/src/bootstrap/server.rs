@@ -3,6 +3,7 @@
 use std::convert::Infallible;
 use std::io::{self, ErrorKind};
 use std::sync::PoisonError;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, SelectAll};
@@ -61,6 +62,8 @@ pub(crate) struct MeetingServer {
     /// For each rank, the number of exchanges whose reply it has been sent.
     replied: watch::Sender<Vec<u64>>,
     departures: std::sync::Mutex<Vec<Departure>>,
+    /// By rank: whether some survivor has left it out of a `shrink`.
+    shrunk_away: Box<[AtomicBool]>,
     to_open: mpsc::UnboundedSender<ListenSocket>,
     opened: Mutex<mpsc::UnboundedReceiver<ListenSocket>>,
 }
@@ -89,6 +92,7 @@ impl MeetingServer {
             is_a_rank: true,
             replied: watch::Sender::new(vec![ABSENT; ranks as usize]),
             departures: Default::default(),
+            shrunk_away: (0..ranks).map(|_| AtomicBool::new(false)).collect(),
             to_open,
             opened: Mutex::new(opened),
         }
@@ -103,6 +107,10 @@ impl MeetingServer {
     pub fn departures(&self, failed_at: Duration) -> Vec<Departure> {
         let all = self.departures.lock().unwrap_or_else(PoisonError::into_inner);
         all.iter().filter(|seen| seen.at + RECENT >= failed_at).copied().collect()
+    }
+
+    pub fn is_shrunk_away(&self, rank: u32) -> bool {
+        self.shrunk_away[rank as usize].load(Ordering::Relaxed)
     }
 
     fn note_departure(&self, departure: Departure) {
@@ -207,6 +215,12 @@ impl MeetingServer {
                 MeetingRequest::AwaitFailure { timeout: nanos } => {
                     let failure = timeout(Duration::from_nanos(nanos), self.table.failure());
                     failure.map(|cause| cause.map_or(Ok(wire::encode_gathered(&[])), Err)).boxed()
+                }
+                MeetingRequest::Shrunk { without } => {
+                    let flags =
+                        without.into_iter().filter_map(|it| self.shrunk_away.get(it as usize));
+                    flags.for_each(|flag| flag.store(true, Ordering::Relaxed));
+                    continue;
                 }
                 MeetingRequest::Departure { rank: gone, at } => {
                     let at = Duration::from_nanos(at);

@@ -42,6 +42,8 @@ pub(super) enum MeetingRequest {
     AwaitFailure { timeout: u64 },
     /// Tells the launcher that the client saw `rank` leave, at this time of the monotonic clock. It gets no reply.
     Departure { rank: u32, at: u64 },
+    /// Tells the launcher that the client goes on without these ranks. It gets no reply.
+    Shrunk { without: Vec<u32> },
 }
 
 /// The encoded [`MeetingReply`] to an exchange. Every client gets the same bytes, so they are encoded once.

@@ -1,6 +1,7 @@
 //! What starting a rank gives: the parts of its world communicator.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use telpher_memory::Allocator;
 
@@ -11,6 +12,7 @@ use crate::memory::Pool;
 use crate::ops::shared::Shared;
 use crate::peer::PeerId;
 use crate::protocol::{Core, Group};
+use crate::trace::TraceFile;
 use crate::transport::Transport;
 use crate::transport::directory::Directory;
 use crate::transport::in_process::InProcess;
@@ -39,6 +41,19 @@ impl World {
         let shared = Shared::start(core, Pool::new(allocator, registrars), settings, policy)?;
         shared.endpoint.start_progress_thread()?;
         Ok(Self { shared, group, hosts })
+    }
+
+    /// Starts the rank's trace, if it is to have one. `job` is the same on all ranks, and is no secret.
+    pub(super) fn trace(&self, settings: &Settings, job: [u8; 16]) -> Result<()> {
+        /// The worlds of one process add to one file, under the name of the first. Each rank counts its own.
+        static WORLDS: Mutex<(Option<String>, BTreeMap<u32, u32>)> =
+            Mutex::new((None, BTreeMap::new()));
+        let Some(path) = &settings.trace else { return Ok(()) };
+        let (first, counts) = &mut *WORLDS.lock().unwrap_or_else(PoisonError::into_inner);
+        let (job, rank) = (first.get_or_insert_with(|| super::hex(job)), self.shared.me.0);
+        let count = counts.entry(rank).or_default();
+        let file = TraceFile::open(path, job, rank, std::mem::replace(count, *count + 1))?;
+        self.shared.endpoint.start_tracing(file, self.group.size() as u32)
     }
 }
 

@@ -3,9 +3,7 @@
 
 use telpher_datatype::ViewMut;
 
-use super::{
-    Blocks, Buffers, Collective, Comm, Partition, RankOrder, Subgroup, copy, digest, elements,
-};
+use super::{Blocks, Buffers, Collective, Comm, Partition, Parts, RankOrder, Subgroup, digest};
 use crate::Result;
 use crate::driver::Outline;
 use crate::protocol::{CollectiveArgs, CollectiveKind};
@@ -19,22 +17,23 @@ pub(crate) fn allgather(
     Outline::new(move || async move {
         let (kind, len) = match partition {
             Partition::Equal(_) => (CollectiveKind::Allgather, buffers.into.len()),
-            Partition::Counts(counts, unit) => {
-                let lens = counts.iter().map(|count| count.wrapping_mul(unit));
-                (CollectiveKind::AllgatherVarying, digest(lens))
-            }
+            _ => (CollectiveKind::AllgatherVarying, digest(partition.lengths())),
         };
-        let args = CollectiveArgs { len, ..kind.into() };
-        let collective =
-            Collective::start(comm, args)?.with_elements(elements(&buffers.into.as_view()));
+        let (args, elements) =
+            (CollectiveArgs { len, ..kind.into() }, partition.elements(&buffers.into.as_view()));
+        let collective = Collective::start(comm, args)?.with_elements(elements);
         let result = async {
-            let blocks = &collective.partition("into", buffers.into.len(), partition)?;
+            let me = comm.rank();
+            let parts = &collective.split_output(&mut buffers.into, partition, comm.size())?;
             if let Some(data) = &buffers.data {
-                let own = blocks.get(comm.rank());
-                collective.check_own(&buffers, data.len(), own.len())?;
-                copy(data, 0..data.len(), &mut buffers.into, own.start).await;
+                collective.check_elements(&buffers, [Partition::WHOLE, partition])?;
+                collective.check_own(data.len(), parts.run(me).len())?;
+                parts.copy_in(data, 0..data.len(), &mut buffers.into, me).await;
             }
-            collective.allgather(&mut buffers.into, blocks).await
+            match parts {
+                Parts::Consecutive(blocks) => collective.allgather(&mut buffers.into, blocks).await,
+                _ => Box::pin(collective.allgather_staged(&mut buffers.into, parts)).await,
+            }
         };
         let result = result.await;
         collective.finish(result)
@@ -42,6 +41,19 @@ pub(crate) fn allgather(
 }
 
 impl Collective<'_> {
+    /// Each message holds several blocks, so blocks that are not consecutive are gathered elsewhere first.
+    async fn allgather_staged(&self, into: &mut ViewMut<'_>, parts: &Parts<'_>) -> Result<()> {
+        let (me, size) = (self.comm.rank(), self.comm.size());
+        let blocks = &parts.packed(size);
+        let mut staging = self.scratch(blocks.start(size))?;
+        parts.copy_out(&into.as_view(), me, &mut staging[..], blocks.start(me)).await;
+        self.allgather(&mut ViewMut::from(&mut staging[..]), blocks).await?;
+        for rank in (0..size).filter(|&rank| rank != me) {
+            parts.copy_in(&staging[..], blocks.get(rank), into, rank).await;
+        }
+        Ok(())
+    }
+
     /// Gives every rank all blocks of `values`. Each rank starts with its own block there.
     pub async fn allgather(&self, values: &mut ViewMut<'_>, blocks: &Blocks) -> Result<()> {
         let Some(hosts) = self.hosts(RankOrder::ByRank) else {

@@ -6,7 +6,7 @@
 
 use telpher_datatype::{View, ViewMut};
 
-use super::{BlockFormat, Blocks, Buffers, Collective, Comm, Duplex, Partition, copy, elements};
+use super::{BlockFormat, Buffers, Collective, Comm, Duplex, Partition, Parts};
 use crate::Result;
 use crate::driver::{Outline, pause_after_copying};
 use crate::protocol::CollectiveKind;
@@ -22,24 +22,24 @@ pub(crate) fn alltoall(
     comm: &Comm,
     kind: CollectiveKind,
     mut buffers: Buffers<'_>,
-    [data_partition, into_partition]: [Partition<'_>; 2],
+    partitions @ [data_partition, into_partition]: [Partition<'_>; 2],
 ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
     Outline::new(move || async move {
-        let data = buffers.input();
-        let (len, elements) =
-            (data.len(), elements(&if data.is_empty() { buffers.into.as_view() } else { data }));
-        let collective = Collective::start(comm, kind)?.with_elements(elements);
+        let collective = Collective::start(comm, kind)?.with_elements(buffers.elements(partitions));
         let result = async {
-            let sent = &collective.partition("data", len, data_partition)?;
-            let received = &collective.partition("into", buffers.into.len(), into_partition)?;
-            let me = comm.rank();
-            collective.check_own(&buffers, sent.get(me).len(), received.get(me).len())?;
-            let mut original = collective.scratch(if buffers.data.is_some() { 0 } else { len })?;
-            if buffers.data.is_none() {
-                copy(&buffers.into, 0..len, &mut original[..], 0).await;
+            let (me, size) = (comm.rank(), comm.size());
+            let sent = &collective.split_input(("data", &buffers.input()), data_partition, size)?;
+            let received = &collective.split_output(&mut buffers.into, into_partition, size)?;
+            collective.check_elements(&buffers, partitions)?;
+            collective.check_own(sent.run(me).len(), received.run(me).len())?;
+            match &buffers.data {
+                Some(data) => {
+                    collective.alltoall((data, sent), (&mut buffers.into, received)).await
+                }
+                None => {
+                    Box::pin(collective.alltoall_in_place(&mut buffers.into, sent, received)).await
+                }
             }
-            let data = buffers.data.take().unwrap_or_else(|| original[..].into());
-            collective.alltoall((&data, sent), (&mut buffers.into, received)).await
         };
         let result = result.await;
         collective.finish(result)
@@ -47,10 +47,24 @@ pub(crate) fn alltoall(
 }
 
 impl Collective<'_> {
+    async fn alltoall_in_place(
+        &self,
+        values: &mut ViewMut<'_>,
+        sent: &Parts<'_>,
+        received: &Parts<'_>,
+    ) -> Result<()> {
+        let (size, blocks) = (self.comm.size(), sent.packed(self.comm.size()));
+        let mut original = self.scratch(blocks.start(size))?;
+        for rank in 0..size {
+            sent.copy_out(&values.as_view(), rank, &mut original[..], blocks.start(rank)).await;
+        }
+        self.alltoall((&original[..].into(), &Parts::Consecutive(blocks)), (values, received)).await
+    }
+
     pub async fn alltoall(
         &self,
-        (data, sent): (&View<'_>, &Blocks),
-        (into, received): (&mut ViewMut<'_>, &Blocks),
+        (data, sent): (&View<'_>, &Parts<'_>),
+        (into, received): (&mut ViewMut<'_>, &Parts<'_>),
     ) -> Result<()> {
         let group = self.everyone();
         if group.size > FEW_RANKS {
@@ -59,28 +73,29 @@ impl Collective<'_> {
         // The short blocks travel while this rank copies its own.
         let mut is_sent = [false; FEW_RANKS];
         for to in (1..group.size).map(|distance| group.after(distance)) {
-            is_sent[to] = self.try_send(to, data, sent.get(to));
+            is_sent[to] = self.try_send(to, sent.view(data, to), sent.run(to));
         }
-        copy(data, sent.get(group.me), &mut *into, received.start(group.me)).await;
+        received.copy_in(sent.view(data, group.me), sent.run(group.me), into, group.me).await;
         for distance in 1..group.size {
             let (to, from) = (group.after(distance), group.before(distance));
-            let to = (!is_sent[to]).then(|| (to, sent.get(to).into()));
-            let from = Some((from, received.get(from).into()));
-            self.exchange(Duplex(data, &mut *into), to, from).await?;
+            let memory = Duplex(sent.view(data, to), received.view_mut(into, from));
+            let to = (!is_sent[to]).then(|| (to, sent.run(to).into()));
+            self.exchange(memory, to, Some((from, received.run(from).into()))).await?;
         }
         Ok(())
     }
 
     async fn alltoall_among_many(
         &self,
-        (data, sent): (&View<'_>, &Blocks),
-        (into, received): (&mut ViewMut<'_>, &Blocks),
+        (data, sent): (&View<'_>, &Parts<'_>),
+        (into, received): (&mut ViewMut<'_>, &Parts<'_>),
     ) -> Result<()> {
         let group = self.everyone();
         let (mut held, mut staying, mut leaving) = (Vec::new(), Vec::new(), Vec::new());
         for distance in 1..group.size {
-            let block = sent.get(group.after(distance));
-            FORMAT.write(&mut held, distance, (data, self.tag.elements), block.clone());
+            let to = group.after(distance);
+            let (view, block) = (sent.view(data, to), sent.run(to));
+            FORMAT.write(&mut held, distance, (&view, self.tag.elements), block.clone());
             pause_after_copying(block.len().min(FORMAT.short)).await;
         }
         for step in group.doublings() {
@@ -100,18 +115,20 @@ impl Collective<'_> {
         }
         for entry in FORMAT.read(&held) {
             let rank = group.before(entry.key);
-            self.deliver(rank, entry, into, received.get(rank)).await?;
+            self.deliver(rank, entry, &mut received.view_mut(into, rank), received.run(rank))
+                .await?;
         }
 
-        copy(data, sent.get(group.me), &mut *into, received.start(group.me)).await;
+        received.copy_in(sent.view(data, group.me), sent.run(group.me), into, group.me).await;
         for distance in 1..group.size {
-            let half = |rank, blocks: &Blocks| {
-                FORMAT.is_long(&blocks.get(rank)).then(|| (rank, blocks.get(rank).into()))
+            let half = |rank, parts: &Parts<'_>| {
+                FORMAT.is_long(&parts.run(rank)).then(|| (rank, parts.run(rank).into()))
             };
-            let (to, from) =
-                (half(group.after(distance), sent), half(group.before(distance), received));
+            let (next, last) = (group.after(distance), group.before(distance));
+            let (to, from) = (half(next, sent), half(last, received));
             if to.is_some() || from.is_some() {
-                self.exchange(Duplex(data, &mut *into), to, from).await?;
+                let memory = Duplex(sent.view(data, next), received.view_mut(into, last));
+                self.exchange(memory, to, from).await?;
             }
         }
         Ok(())

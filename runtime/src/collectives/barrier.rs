@@ -78,7 +78,7 @@ impl Collective<'_> {
 
     /// A barrier that fails unless all ranks name the same `subject`. Returns the lowest world rank that was not ready,
     /// if any.
-    pub async fn agree(&self, subject: u64, is_ready: bool) -> Result<Option<usize>> {
+    pub async fn all_ready(&self, subject: u64, is_ready: bool) -> Result<Option<usize>> {
         let mut lowest = if is_ready { u64::MAX } else { self.comm.shared.me.0.into() };
         for (to, from) in self.everyone().dissemination() {
             let (ours, mut theirs) = ([subject, lowest].map(u64::to_le_bytes), [[0; 8]; 2]);

@@ -2,14 +2,12 @@
 
 use std::ops::Range;
 
-use telpher_datatype::Element;
-
-use super::{Collective, Ranges, Subgroup};
-use crate::Result;
-use crate::status::packed_size;
+use super::{Ranges, Subgroup};
 
 /// Consecutive blocks, measured in packed bytes.
 pub(super) enum Blocks {
+    /// Each has this length.
+    Equal(usize),
     /// `count` blocks from `start` on, which share `len` bytes as evenly as whole `unit`s allow.
     Even { start: usize, len: usize, unit: usize, count: usize },
     /// The offset at which each block begins, and at which the last ends.
@@ -17,17 +15,22 @@ pub(super) enum Blocks {
 }
 
 impl Blocks {
-    /// `count` blocks of `len` bytes each.
-    pub fn equal(count: usize, len: usize) -> Self {
-        Self::shares(0..count * len, len, count)
+    pub fn listed(lengths: impl Iterator<Item = usize>) -> Self {
+        let ends = lengths.scan(0, |end, len| {
+            *end += len;
+            Some(*end)
+        });
+        Self::Listed(std::iter::once(0).chain(ends).collect())
     }
 
     pub fn shares(run: Range<usize>, unit: usize, count: usize) -> Self {
         Self::Even { start: run.start, len: run.len(), unit: unit.max(1), count }
     }
 
+    #[inline]
     pub fn start(&self, block: usize) -> usize {
         match *self {
+            Self::Equal(len) => block * len,
             Self::Even { start, len, unit, count } => {
                 let (each, over) = (len / unit / count, len / unit % count);
                 start + (each * block + over.min(block)) * unit
@@ -36,10 +39,12 @@ impl Blocks {
         }
     }
 
+    #[inline]
     pub fn get(&self, block: usize) -> Range<usize> {
         self.run(block..block + 1)
     }
 
+    #[inline]
     pub fn run(&self, blocks: Range<usize>) -> Range<usize> {
         self.start(blocks.start)..self.start(blocks.end)
     }
@@ -50,56 +55,6 @@ impl Blocks {
         let end = first + distances.len();
         let (head, tail) = (first..end.min(group.size), 0..end.saturating_sub(group.size));
         Ranges::wrapped(self.run(head), self.run(tail))
-    }
-}
-
-/// How a collective's arguments split a buffer.
-#[derive(Clone, Copy)]
-pub(crate) enum Partition<'a> {
-    /// Equal numbers of values. The field is the packed size of a value.
-    Equal(usize),
-    /// The number of values for each rank, and the packed size of a value.
-    Counts(&'a [usize], usize),
-}
-
-impl<'a> Partition<'a> {
-    pub fn counts<T: Element>(counts: &'a [usize]) -> Self {
-        Self::Counts(counts, packed_size::<T>())
-    }
-
-    pub fn equal<T: Element>() -> Self {
-        Self::Equal(packed_size::<T>())
-    }
-}
-
-impl Collective<'_> {
-    /// Splits the `len` bytes of the argument called `name`.
-    pub fn partition(&self, name: &str, len: usize, partition: Partition<'_>) -> Result<Blocks> {
-        let size = self.comm.size();
-        let (counts, unit) = match partition {
-            Partition::Counts(counts, unit) => (counts, unit),
-            Partition::Equal(unit) => {
-                self.require(len.is_multiple_of(size.saturating_mul(unit.max(1))), || {
-                    format!("the {len} bytes of `{name}` do not divide among {size} ranks, in values of {unit}")
-                })?;
-                return Ok(Blocks::equal(size, len / size));
-            }
-        };
-        self.require(counts.len() == size, || {
-            format!("there are {} counts for `{name}`, and {size} ranks", counts.len())
-        })?;
-        let total: u128 = counts.iter().map(|&count| count as u128).sum();
-        self.require(total.checked_mul(unit as u128) == Some(len as u128), || {
-            let has = match len.checked_div(unit) {
-                Some(count) if len.is_multiple_of(unit) => count.to_string(),
-                _ => format!("{len} bytes, at {unit} a value"),
-            };
-            format!("the counts add up to {total} values, and `{name}` has {has}")
-        })?;
-        let mut starts = Vec::with_capacity(size + 1);
-        starts.push(0);
-        counts.iter().for_each(|count| starts.push(starts[starts.len() - 1] + count * unit));
-        Ok(Blocks::Listed(starts))
     }
 }
 

@@ -8,6 +8,7 @@ use telpher_datatype::Signature;
 use super::Comm;
 use crate::peer::PeerId;
 use crate::protocol::{CollectiveArgs, CollectiveTag};
+use crate::trace::{Label, SpanId};
 use crate::{Error, Result};
 
 /// The sequence of a communicator's collectives.
@@ -41,6 +42,7 @@ pub(super) struct Collective<'a> {
     /// Every earlier collective had ended when this one started.
     pub is_alone: bool,
     has_succeeded: bool,
+    span: Option<SpanId>,
 }
 
 /// Why no collective can start. If `start` returned an [`Error`] instead, the new collective would be copied through
@@ -67,7 +69,15 @@ impl<'a> Collective<'a> {
             + sequence.ended_overlapping.load(Ordering::Acquire);
         let serial = sequence.started.fetch_add(1, Ordering::Relaxed) + 1;
         let (tag, is_alone) = (CollectiveTag::new(serial, args.into()), serial == ended + 1);
-        Ok(Self { comm, tag, sequence, serial, is_alone, has_succeeded: false })
+        let span =
+            comm.shared.endpoint.begin_span(|| Some(Label::collective(tag.name(), tag.root())));
+        Ok(Self { comm, tag, sequence, serial, is_alone, has_succeeded: false, span })
+    }
+
+    /// Ends the collective's span in a trace, for one that goes on while the program computes.
+    #[inline]
+    pub fn end_span(&mut self) {
+        self.span.take().inspect(|&span| self.comm.shared.endpoint.end_span(span));
     }
 
     /// Makes the ranks check that they move the same element type.
@@ -163,6 +173,7 @@ impl Drop for Collective<'_> {
         if !self.has_succeeded {
             self.abort();
         }
+        self.end_span();
         if self.is_alone {
             let ended = &self.sequence.ended_exclusive;
             ended.store(ended.load(Ordering::Relaxed) + 1, Ordering::Release);

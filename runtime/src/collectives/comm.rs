@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use super::Hosts;
 use super::collective::CollectiveSequence;
+use super::{DisjointLayouts, Hosts};
 use crate::ops::Shared;
 use crate::peer::PeerId;
 use crate::protocol::{ContextId, Group, Member};
@@ -28,14 +28,16 @@ pub(crate) struct CommState {
     pub host: u32,
     pub(super) hosts: Option<Hosts>,
     pub(super) sequence: CollectiveSequence,
+    pub(super) disjoint: DisjointLayouts,
 }
 
 impl Comm {
     /// The communicator in whose `group` this is `rank`. `hosts` has the number of each member's host.
     pub fn new(shared: Arc<Shared>, group: Arc<Group>, rank: usize, hosts: &[u32]) -> Self {
         let (context, host) = (group.member(rank).context, hosts[rank]);
-        let (hosts, sequence) = (Hosts::new(hosts, rank), CollectiveSequence::default());
-        let state = CommState { shared: shared.clone(), group, rank, host, hosts, sequence };
+        let (hosts, (sequence, disjoint)) = (Hosts::new(hosts, rank), Default::default());
+        let state =
+            CommState { shared: shared.clone(), group, rank, host, hosts, sequence, disjoint };
         Self { shared, context, state: Arc::new(state) }
     }
 
@@ -79,12 +81,6 @@ impl Drop for CommState {
         if context == ContextId::WORLD {
             return;
         }
-        self.shared.endpoint.with_unless_forked(|core| {
-            let rank = self.shared.me.index();
-            next.inspect(|&next| {
-                core.abort_collectives(context, next, &Error::CollectiveAbandoned { rank })
-            });
-            core.close_communicator(context);
-        });
+        self.shared.endpoint.with_unless_forked(|core| core.leave_communicator(context, next));
     }
 }

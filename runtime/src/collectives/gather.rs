@@ -1,8 +1,6 @@
 //! Gather and scatter. Short blocks go through a tree as [packed blocks](super::packed_blocks), long ones directly.
 
-use super::{
-    BlockFormat, Blocks, Buffers, Collective, Comm, Partition, RankOrder, Tree, copy, elements,
-};
+use super::{BlockFormat, Buffers, Collective, Comm, Partition, Parts, RankOrder, Tree};
 use crate::Result;
 use crate::driver::{Outline, pause_after_copying};
 use crate::protocol::{CollectiveArgs, CollectiveKind};
@@ -22,20 +20,25 @@ pub(crate) fn gather_or_scatter(
         let gathers = matches!(kind, CollectiveKind::Gather | CollectiveKind::GatherVarying);
         let is_root = comm.rank() == root;
         // The buffer that other ranks' bytes come from or go to.
-        let (name, used) = match gathers == is_root {
-            true => ("into", buffers.into.as_view()),
-            false => ("data", buffers.input()),
-        };
-        let (len, elements) = (used.len(), elements(&used));
+        let used = if gathers == is_root { buffers.into.as_view() } else { buffers.input() };
+        let elements = if is_root { partition } else { Partition::WHOLE }.elements(&used);
         let collective = Collective::start(comm, CollectiveArgs { root, ..kind.into() })?
             .with_elements(elements);
         let result = async {
             comm.member(root)?;
-            let blocks = is_root.then(|| collective.partition(name, len, partition)).transpose()?;
+            let (size, whole) = (comm.size(), Partition::WHOLE);
+            if is_root && buffers.data.is_some() {
+                let partitions = if gathers { [whole, partition] } else { [partition, whole] };
+                collective.check_elements(&buffers, partitions)?;
+            }
             if gathers {
-                collective.gather(root, &mut buffers, blocks.as_ref()).await
+                let parts =
+                    is_root.then(|| collective.split_output(&mut buffers.into, partition, size));
+                collective.gather(root, &mut buffers, parts.transpose()?.as_ref()).await
             } else {
-                collective.scatter(root, &mut buffers, blocks.as_ref()).await
+                let split = || collective.split_input(("data", &buffers.input()), partition, size);
+                let parts = is_root.then(split).transpose()?;
+                collective.scatter(root, &mut buffers, parts.as_ref()).await
             }
         };
         let result = result.await;
@@ -49,11 +52,11 @@ impl Collective<'_> {
         &self,
         root: usize,
         buffers: &mut Buffers<'_>,
-        blocks: Option<&Blocks>,
+        blocks: Option<&Parts<'_>>,
     ) -> Result<()> {
         if let (Some(blocks), Some(data)) = (blocks, &buffers.data) {
-            self.check_own(buffers, data.len(), blocks.get(root).len())?;
-            copy(data, 0..data.len(), &mut buffers.into, blocks.start(root)).await;
+            self.check_own(data.len(), blocks.run(root).len())?;
+            blocks.copy_in(data, 0..data.len(), &mut buffers.into, root).await;
         }
         let (group, root_index) = self.by_host(RankOrder::Any, root);
         let (tree, mut packed) = (Tree::new(group, root_index), Vec::new());
@@ -75,9 +78,10 @@ impl Collective<'_> {
         };
         for entry in FORMAT.read(&packed) {
             let rank = group.rank(entry.key);
-            self.deliver(rank, entry, &mut buffers.into, blocks.get(rank)).await?;
-            if FORMAT.is_long(&blocks.get(rank)) {
-                self.receive(rank, &mut buffers.into, blocks.get(rank)).await?;
+            let (mut into, run) = (blocks.view_mut(&mut buffers.into, rank), blocks.run(rank));
+            self.deliver(rank, entry, &mut into, run.clone()).await?;
+            if FORMAT.is_long(&run) {
+                self.receive(rank, into, run).await?;
             }
         }
         Ok(())
@@ -88,7 +92,7 @@ impl Collective<'_> {
         &self,
         root: usize,
         buffers: &mut Buffers<'_>,
-        blocks: Option<&Blocks>,
+        blocks: Option<&Parts<'_>>,
     ) -> Result<()> {
         let (group, root_index) = self.by_host(RankOrder::Any, root);
         let (tree, mut packed) = (Tree::new(group, root_index), Vec::new());
@@ -97,12 +101,13 @@ impl Collective<'_> {
             self.exchange_packed(FORMAT, None, (parent, &mut packed), count, is_below).await?;
         } else if let Some(blocks) = blocks {
             if buffers.data.is_some() {
-                self.check_own(buffers, blocks.get(root).len(), buffers.into.len())?;
+                self.check_own(blocks.run(root).len(), buffers.into.len())?;
             }
             let data = buffers.input();
             for index in (0..group.size).filter(|&index| index != group.me) {
-                let block = blocks.get(group.rank(index));
-                FORMAT.write(&mut packed, index, (&data, self.tag.elements), block.clone());
+                let rank = group.rank(index);
+                let (view, block) = (blocks.view(&data, rank), blocks.run(rank));
+                FORMAT.write(&mut packed, index, (&view, self.tag.elements), block.clone());
                 pause_after_copying(block.len().min(FORMAT.short)).await;
             }
         }
@@ -126,12 +131,12 @@ impl Collective<'_> {
             return Ok(());
         };
         for rank in (1..group.size).map(|distance| group.rank(group.after(distance))) {
-            if FORMAT.is_long(&blocks.get(rank)) {
-                self.send(rank, buffers.input(), blocks.get(rank)).await?;
+            if FORMAT.is_long(&blocks.run(rank)) {
+                self.send(rank, blocks.view(&buffers.input(), rank), blocks.run(rank)).await?;
             }
         }
         if let Some(data) = &buffers.data {
-            copy(data, blocks.get(root), &mut buffers.into, 0).await;
+            blocks.copy_out(data, root, &mut buffers.into, 0).await;
         }
         Ok(())
     }

@@ -5,9 +5,10 @@ use std::array::from_fn;
 use telpher_datatype::{Datatype, Element, Order};
 
 use super::halo::HaloState;
-use super::{Collective, Comm, digest};
-use crate::Result;
+use super::{Collective, Comm, GraphState, digest};
+use crate::driver::Boxed;
 use crate::protocol::{CollectiveArgs, CollectiveKind};
+use crate::{Error, Result};
 
 /// Enough for a box stencil on ten axes.
 const MAX_NEIGHBOURS: usize = 1 << 16;
@@ -39,6 +40,61 @@ impl<const D: usize> Cartesian<D> {
         };
         let result = result.await;
         collective.finish(result)
+    }
+
+    /// The grid of the ranks that differ from this one only along `axes`.
+    pub async fn sub_grid<const N: usize>(
+        &self,
+        comm: &Comm,
+        axes: [usize; N],
+    ) -> Result<(Comm, Cartesian<N>)> {
+        let args = CollectiveArgs { len: digest(axes), ..CollectiveKind::SubGrid.into() };
+        let collective = Collective::start(comm, args)?;
+        let result = async {
+            let is_new = |nth: usize| axes[nth] < D && !axes[..nth].contains(&axes[nth]);
+            collective.require((0..N).all(is_new), || {
+                format!("{axes:?} are not distinct axes of a grid that has {D}")
+            })?;
+            let sub = Cartesian {
+                shape: axes.map(|axis| self.shape[axis]),
+                periodic: axes.map(|axis| self.periodic[axis]),
+                position: axes.map(|axis| self.position[axis]),
+            };
+            let corner = from_fn(|axis| if axes.contains(&axis) { 0 } else { self.position[axis] });
+            let [color, key] =
+                [self.rank_at(corner), sub.rank_at(sub.position)].map(Option::unwrap_or_default);
+            let split: Boxed<'_, _> = Box::pin(collective.split(color, key, comm.state.host));
+            Ok((split.await?, sub))
+        };
+        let result = result.await;
+        collective.finish(result)
+    }
+
+    /// The neighbours across faces, axis by axis, or those of the whole box in C order.
+    pub fn graph(&self, comm: &Comm, is_box: bool) -> Result<GraphState> {
+        let offsets: Vec<[isize; D]> = if is_box {
+            let Some(cells) = 3usize.checked_pow(D as u32).filter(|&it| it <= MAX_NEIGHBOURS)
+            else {
+                return Err(Error::Arguments {
+                    collective: "graph",
+                    cause: Self::too_many_neighbours(),
+                });
+            };
+            let offset = |cell| position([3; D], cell).map(|index| index.cast_signed() - 1);
+            (0..cells).filter(|&cell| cell != cells / 2).map(offset).collect()
+        } else {
+            let offset =
+                |nth: usize| from_fn(|axis| if axis == nth / 2 { [-1, 1][nth % 2] } else { 0 });
+            (0..2 * D).map(offset).collect()
+        };
+        let ranks = Vec::from_iter(offsets.iter().map(|&offset| self.rank_beside(offset)));
+        // What a neighbour sends in one direction arrives from the opposite one.
+        let opposite = |nth| if is_box { offsets.len() - 1 - nth } else { nth ^ 1 };
+        Ok(GraphState::new(comm, ranks.clone(), (0..offsets.len()).map(opposite), ranks))
+    }
+
+    fn too_many_neighbours() -> String {
+        format!("a box stencil on {D} axes gives a rank over {MAX_NEIGHBOURS} neighbours")
     }
 
     pub fn rank_at(&self, position: [usize; D]) -> Option<usize> {
@@ -74,9 +130,7 @@ impl<const D: usize> Cartesian<D> {
             };
             let (mut sends, mut receives) = (Vec::new(), Vec::new());
             let offsets = self.offsets(is_box);
-            collective.require(offsets.is_some(), || {
-                format!("a box stencil on {D} axes gives a rank over {MAX_NEIGHBOURS} neighbours")
-            })?;
+            collective.require(offsets.is_some(), Self::too_many_neighbours)?;
             for towards in offsets.into_iter().flatten() {
                 let from = towards.map(|step| -step);
                 if let Some(rank) = self.rank_beside(towards) {

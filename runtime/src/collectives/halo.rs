@@ -5,15 +5,16 @@
 
 use std::ops::ControlFlow;
 
-use telpher_datatype::{Datatype, Element, View, ViewMut, zeroed_vec};
+use telpher_datatype::{Datatype, Element, Reduction, View, zeroed_vec};
 
-use super::{Blocks, Collective, Comm, copy, digest};
-use crate::driver::{Boxed, OpFuture, Operation, outline_operations};
+use super::{Collective, Comm, PIECE, copy};
+use crate::driver::{Boxed, OpFuture, Operation, outline_operations, pause_after_copying};
 use crate::memory::Owned;
 use crate::protocol::{
-    CollectiveKind, CollectiveTag, Core, Destination, OpId, Receipt, ReceiveKind, ReceiveMemory,
-    Recipient, Waiter, WaiterId,
+    CollectiveArgs, CollectiveKind, CollectiveTag, Core, Destination, OpId, Receipt, ReceiveKind,
+    ReceiveMemory, Recipient, Waiter, WaiterId,
 };
+use crate::trace::Label;
 use crate::{Error, Result};
 
 /// A longer message has a pool buffer, which its receiver reads without waiting for the sender's help. A shorter one is
@@ -25,10 +26,14 @@ pub(crate) struct HaloState {
     comm: Comm,
     /// Receives first, so that they are posted first.
     pub messages: Vec<HaloMessage>,
+    /// Its sends and receives have changed places.
+    is_reversed: bool,
 }
 
 /// One message of a plan. A message from this rank to itself only waits in the buffer.
 pub(crate) struct HaloMessage {
+    /// Its place in the plan as that was made.
+    position: usize,
     rank: usize,
     sent: Option<Datatype>,
     received: Option<Datatype>,
@@ -104,7 +109,10 @@ impl Collective<'_> {
         receives: Vec<(usize, Datatype)>,
     ) -> Boxed<'_, Result<Result<HaloState>>> {
         Box::pin(async move {
-            if let Some(error) = self.find_mismatch(&sends, &receives).await? {
+            let describe = |messages: &[(usize, Datatype)]| {
+                Vec::from_iter(messages.iter().map(|(rank, it)| (*rank, it.size(), it.signature())))
+            };
+            if let Some(error) = self.find_mismatch(describe(&sends), describe(&receives)).await? {
                 return Ok(Err(error));
             }
             let me = self.comm.rank();
@@ -115,46 +123,28 @@ impl Collective<'_> {
             for (rank, layout) in receives {
                 let sent = if rank == me { own.next() } else { None };
                 let (buffer, received) = (Some(self.buffer(rank, layout.size())?), Some(layout));
-                messages.push(HaloMessage { rank, sent, received, buffer, id: None });
+                messages.push(HaloMessage {
+                    position: messages.len(),
+                    rank,
+                    sent,
+                    received,
+                    buffer,
+                    id: None,
+                });
             }
             for (rank, layout) in sends {
                 let (buffer, sent) = (Some(self.buffer(rank, layout.size())?), Some(layout));
-                messages.push(HaloMessage { rank, sent, received: None, buffer, id: None });
+                messages.push(HaloMessage {
+                    position: messages.len(),
+                    rank,
+                    sent,
+                    received: None,
+                    buffer,
+                    id: None,
+                });
             }
-            Ok(Ok(HaloState { comm: self.dup().await?, messages }))
+            Ok(Ok(HaloState { comm: self.dup().await?, messages, is_reversed: false }))
         })
-    }
-
-    /// Each rank compares what every other rank plans to send to it with what it plans to receive.
-    async fn find_mismatch(
-        &self,
-        sends: &[(usize, Datatype)],
-        receives: &[(usize, Datatype)],
-    ) -> Result<Option<Error>> {
-        let size = self.comm.size();
-        let summarise = |messages: &[(usize, Datatype)]| {
-            let mut digests = vec![0; size];
-            for &(rank, ref layout) in messages {
-                self.comm.member(rank)?;
-                let elements = if layout.size() == 0 { 0 } else { layout.signature().to_bits() };
-                digests[rank] = digest([digests[rank], layout.size(), elements as usize]);
-            }
-            Ok::<_, Error>(digests)
-        };
-        let (sent, expected, mut offered) =
-            (summarise(sends)?, summarise(receives)?, vec![0usize; size]);
-        let blocks = &Blocks::equal(size, size_of::<usize>());
-        self.alltoall((&View::from(&sent), blocks), (&mut ViewMut::from(&mut offered), blocks))
-            .await?;
-
-        let sender = (0..size).find(|&rank| offered[rank] != expected[rank]);
-        let receiver = self.agree(0, sender.is_none()).await?;
-        if let Some(rank) = sender {
-            let cause = "plans to send what this rank does not plan to receive";
-            return Ok(Some(self.disagreement(rank, cause)));
-        }
-        let cause = "plans to receive what another does not plan to send";
-        Ok(receiver.map(|rank| Error::Collective { rank, cause: cause.into() }))
     }
 
     fn buffer(&self, rank: usize, len: usize) -> Result<Owned> {
@@ -179,7 +169,15 @@ impl HaloState {
         collective.finish(result)?
     }
 
-    pub fn start<T: Element>(&mut self, array: &[T]) -> Result<OpFuture<'_, HaloExchange<'_>>> {
+    /// With a `reduction`, the messages go the other way, and are combined with what is at their destinations.
+    pub fn start<T: Element>(
+        &mut self,
+        array: &[T],
+        reduction: Option<Reduction>,
+    ) -> Result<OpFuture<'_, HaloExchange<'_>>> {
+        if self.is_reversed != reduction.is_some() {
+            self.reverse();
+        }
         for message in &mut self.messages {
             let is_short = message.is_short_send();
             let HaloMessage { sent, received, buffer, .. } = message;
@@ -189,13 +187,25 @@ impl HaloState {
                 view.pack(0, buffer.bytes_mut());
             }
         }
-        self.post(&|layout| layout.view(array).expect("it has just been checked"))
+        self.post(&|layout| layout.view(array).expect("it has just been checked"), reduction)
+    }
+
+    fn reverse(&mut self) {
+        self.messages.iter_mut().for_each(|it| std::mem::swap(&mut it.sent, &mut it.received));
+        self.messages.sort_unstable_by_key(|it| (it.received.is_none(), it.position));
+        self.is_reversed ^= true;
     }
 
     /// Starts the receives, and the sends. Those that are not short have been packed.
-    fn post(&mut self, view: ViewOf<'_, '_>) -> Result<OpFuture<'_, HaloExchange<'_>>> {
-        let Self { comm, messages } = self;
-        let mut collective = Collective::start(comm, CollectiveKind::Halo)?;
+    fn post(
+        &mut self,
+        view: ViewOf<'_, '_>,
+        reduction: Option<Reduction>,
+    ) -> Result<OpFuture<'_, HaloExchange<'_>>> {
+        let Self { comm, messages, is_reversed } = self;
+        let kind = if *is_reversed { CollectiveKind::ReverseHalo } else { CollectiveKind::Halo };
+        let args = CollectiveArgs { op: reduction.map(Reduction::op), ..kind.into() };
+        let mut collective = Collective::start(comm, args)?;
         if !collective.is_alone {
             // The previous exchange was forgotten, and still has the buffers. Neighbours may be waiting in that
             // exchange.
@@ -205,6 +215,8 @@ impl HaloState {
         }
         let endpoint = &comm.shared.endpoint;
         let exchange = endpoint.with(|core| HaloExchange::post(core, collective, messages, view));
+        let mut exchange = HaloExchange { reduction, ..exchange };
+        exchange.collective.end_span();
         let waiter = exchange.waiter;
         Ok(OpFuture::resume(endpoint, exchange, waiter))
     }
@@ -219,6 +231,7 @@ pub(crate) struct HaloExchange<'a> {
     messages: &'a mut [HaloMessage],
     waiter: WaiterId,
     pub pending: usize,
+    reduction: Option<Reduction>,
 }
 
 impl<'a> HaloExchange<'a> {
@@ -236,21 +249,32 @@ impl<'a> HaloExchange<'a> {
                 pending += usize::from(message.id.is_some());
             }
         }
-        Self { collective, messages, waiter, pending }
+        Self { collective, messages, waiter, pending, reduction: None }
     }
 
     /// Waits for the messages, and copies those that were received into `array`.
     pub async fn finish<T: Element>(this: &mut OpFuture<'_, Self>, array: &mut [T]) -> Result<()> {
         (&mut *this).await.map_err(|error| this.operation.collective.fail(error))?;
-        let Self { collective, messages, .. } = &mut this.operation;
-        for HaloMessage { received, buffer, .. } in messages.iter() {
-            if let (Some(layout), Some(buffer)) = (received, buffer) {
-                let ghosts =
-                    layout.view_mut(array).map_err(|error| collective.fail(error.into()))?;
-                copy(buffer.bytes(), 0..layout.size(), ghosts, 0).await;
+        let Self { collective, messages, reduction, .. } = &mut this.operation;
+        let unpack = async {
+            for HaloMessage { received, buffer, .. } in messages.iter() {
+                let (Some(layout), Some(buffer)) = (received, buffer) else { continue };
+                let into = layout.view_mut(array)?;
+                let Some(reduction) = *reduction else {
+                    copy(buffer.bytes(), 0..layout.size(), into, 0).await;
+                    continue;
+                };
+                let mut reducer = into.reducer(reduction)?;
+                let piece = PIECE.next_multiple_of(reduction.operand().size());
+                for (nth, bytes) in buffer.bytes().chunks(piece).enumerate() {
+                    reducer.reduce(nth * piece, bytes)?;
+                    pause_after_copying(bytes.len()).await;
+                }
             }
-        }
-        collective.set_result(Ok(()))
+            Ok(())
+        };
+        let result = unpack.await;
+        collective.set_result(result)
     }
 
     fn advance(&mut self, core: &mut Core) -> Result<()> {
@@ -284,6 +308,10 @@ outline_operations!(HaloExchange<'_>);
 
 impl Operation for HaloExchange<'_> {
     type Output = Result<()>;
+
+    fn label(&self) -> Option<Label> {
+        Some(Label::collective(self.collective.tag.name(), None))
+    }
 
     /// The messages were posted when the exchange started.
     fn post(&mut self, _core: &mut Core, _waiter: WaiterId) {}

@@ -4,6 +4,7 @@
 //! algorithms work on a [`Subgroup`], so that those for several hosts are composed of those for one host. Making
 //! a communicator, a window or a halo plan is a collective too.
 
+mod agreement;
 mod allgather;
 mod alltoall;
 mod barrier;
@@ -13,12 +14,15 @@ mod buffers;
 mod collective;
 mod combine;
 mod comm;
+mod edges;
 mod exchange;
 mod gather;
+mod graph;
 pub(crate) mod grid;
 pub(crate) mod halo;
 mod memory;
 mod packed_blocks;
+mod partition;
 mod reduce;
 mod reduce_scatter;
 mod reductions;
@@ -32,7 +36,6 @@ pub(crate) mod window;
 pub(crate) use self::allgather::allgather;
 pub(crate) use self::alltoall::alltoall;
 pub(crate) use self::barrier::barrier;
-pub(crate) use self::blocks::Partition;
 use self::blocks::{Blocks, digest};
 pub(crate) use self::broadcast::broadcast;
 pub(crate) use self::buffers::Buffers;
@@ -42,9 +45,12 @@ pub(crate) use self::combine::Fold;
 use self::combine::{Combiner, FusedReduction, Side};
 pub(crate) use self::comm::{Comm, CommState};
 pub(crate) use self::gather::gather_or_scatter;
+pub(crate) use self::graph::GraphState;
 use self::memory::{Duplex, Load, PIECE, Ranges, Store, copy};
 use self::packed_blocks::BlockFormat;
+pub(crate) use self::partition::Partition;
+use self::partition::{DisjointLayouts, Parts};
 use self::reduce::PartialResult;
-pub(crate) use self::reductions::reduction;
+pub(crate) use self::reductions::{reduce_one, reduce_scatter_varying, reduction};
 use self::subgroup::{Hosts, RankOrder, Subgroup};
 use self::tree::Tree;

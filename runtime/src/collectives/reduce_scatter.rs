@@ -5,9 +5,12 @@ use crate::Result;
 
 impl Collective<'_> {
     /// Leaves this rank's block of the result at that block's position in `values`.
-    pub async fn reduce_scatter(&self, mut partial: PartialResult<'_>) -> Result<()> {
+    pub async fn reduce_scatter(
+        &self,
+        mut partial: PartialResult<'_>,
+        blocks: &Blocks,
+    ) -> Result<()> {
         let (everyone, len) = (self.everyone(), partial.values.len());
-        let blocks = &Blocks::equal(everyone.size, len / everyone.size);
         if partial.combiner.kernel.is_none() && partial.combiner.is_short(len, everyone) {
             return self.allreduce(partial).await;
         }

@@ -1,10 +1,13 @@
 //! The entry to all reductions: it checks their buffers, and hands the algorithms contiguous chunks.
 
-use telpher_datatype::{Plain, Signature, View, fits};
+use telpher_datatype::{Plain, Scalar, Signature, View, fits};
 
 use super::broadcast::CHAIN_SEGMENT;
 use super::reduce::SHORT;
-use super::{Buffers, Collective, Combiner, Comm, Fold, PartialResult, RankOrder, copy};
+use super::{
+    Blocks, Buffers, Collective, Combiner, Comm, Fold, PartialResult, Partition, RankOrder, copy,
+    digest,
+};
 use crate::Result;
 use crate::driver::Boxed;
 use crate::protocol::{CollectiveArgs, CollectiveKind};
@@ -30,7 +33,7 @@ pub(crate) async fn reduction<T: Plain>(
     let fail = |error| collective.fail(error);
     let combiner =
         Combiner { unit: size_of::<T>().max(1), kernel: op.kernel().map_err(fail)?, fold };
-    collective.check_values::<T>(args, &buffers).map_err(fail)?;
+    collective.check_values::<T>(args, &buffers, None).map_err(fail)?;
     // The commonest case is kept apart from the large futures of the others. Only this case is compiled in users'
     // crates, since an `Outline` would add a tenth to its time.
     if kind == CollectiveKind::Allreduce
@@ -43,9 +46,50 @@ pub(crate) async fn reduction<T: Plain>(
         let everyone = collective.everyone();
         collective.allreduce_by_doubling(everyone, &combiner, result).await.map_err(fail)?;
     } else {
-        collective.reduce_in_chunks(args, &combiner, &mut buffers).await.map_err(fail)?;
+        collective.reduce_in_chunks(args, &combiner, &mut buffers, None).await.map_err(fail)?;
     }
     collective.finish(Ok(()))
+}
+
+/// On a rank that gets no result, it returns the input.
+#[inline]
+pub(crate) async fn reduce_one<T: Scalar>(
+    comm: &Comm,
+    kind: CollectiveKind,
+    root: usize,
+    op: impl Fold<T::Plain>,
+    value: T,
+) -> Result<T> {
+    let mut values = match value.to_plain(op.op()) {
+        Ok(value) => [value],
+        Err(error) => return Collective::start(comm, kind)?.finish(Err(error.into())),
+    };
+    reduction(comm, kind, root, op, Buffers { data: None, into: (&mut values).into() }).await?;
+    Ok(T::from_plain(values[0]))
+}
+
+pub(crate) async fn reduce_scatter_varying<T: Plain>(
+    comm: &Comm,
+    op: impl Fold<T>,
+    mut buffers: Buffers<'_>,
+    counts: &[usize],
+) -> Result<()> {
+    let (partition, kind) = (Partition::counts::<T>(counts), CollectiveKind::ReduceScatterVarying);
+    let tagged = CollectiveArgs { kind, op: op.op(), root: 0, len: digest(partition.lengths()) };
+    let collective = Collective::start(comm, tagged)?.with_elements(Signature::of::<T>());
+    let result = async {
+        let fold = &|into: &mut [u8], other: &[u8], side| op.fold(into, other, side);
+        let combiner = Combiner { unit: size_of::<T>().max(1), kernel: op.kernel()?, fold };
+        let size = comm.size();
+        let blocks =
+            collective.split_input(("data", &buffers.input()), partition, size)?.packed(size);
+        let len = blocks.start(size);
+        let args = CollectiveArgs { kind: CollectiveKind::ReduceScatter, len, ..tagged };
+        collective.check_values::<T>(args, &buffers, Some(&blocks))?;
+        collective.reduce_in_chunks(args, &combiner, &mut buffers, Some(&blocks)).await
+    };
+    let result = result.await;
+    collective.finish(result)
 }
 
 impl Collective<'_> {
@@ -64,6 +108,7 @@ impl Collective<'_> {
         &self,
         args: CollectiveArgs,
         Buffers { data, into }: &Buffers<'_>,
+        unequal: Option<&Blocks>,
     ) -> Result<()> {
         let (size, len) = (self.comm.size(), args.len);
         let check = |name, signature, len| {
@@ -75,7 +120,8 @@ impl Collective<'_> {
             })
         };
         self.comm.member(args.root)?;
-        let parts = if args.kind == CollectiveKind::ReduceScatter { size } else { 1 };
+        let parts =
+            if args.kind == CollectiveKind::ReduceScatter && unequal.is_none() { size } else { 1 };
         self.require(parts == 1 || len.is_multiple_of(parts * size_of::<T>()), || {
             format!("{} values do not divide among {size} ranks", len / size_of::<T>().max(1))
         })?;
@@ -85,16 +131,19 @@ impl Collective<'_> {
             return Ok(());
         }
         check("into", into.signature(), into.len())?;
-        self.require(into.len().checked_mul(parts) == Some(len), || {
-            format!("the result has {} bytes, and `into` has {}", len / parts, into.len())
+        let result = unequal.map_or(len / parts, |blocks| blocks.get(self.comm.rank()).len());
+        self.require(into.len() == result, || {
+            format!("the result has {result} bytes, and `into` has {}", into.len())
         })
     }
 
+    /// A reduce-scatter has equal blocks, unless they are given as `unequal`.
     fn reduce_in_chunks<'a>(
         &'a self,
         args: CollectiveArgs,
         combiner: &'a Combiner<'_>,
         Buffers { data, into }: &'a mut Buffers<'_>,
+        unequal: Option<&'a Blocks>,
     ) -> Boxed<'a, Result<()>> {
         Box::pin(async move {
             let CollectiveArgs { kind, root, len, .. } = args;
@@ -129,8 +178,10 @@ impl Collective<'_> {
                     CollectiveKind::Allreduce => self.allreduce(partial).await?,
                     CollectiveKind::Reduce => self.reduce(root, partial).await?,
                     CollectiveKind::ReduceScatter => {
-                        result = me * (len / size)..(me + 1) * (len / size);
-                        self.reduce_scatter(partial).await?;
+                        let equal = Blocks::Equal(len / size);
+                        let blocks = unequal.unwrap_or(&equal);
+                        result = blocks.get(me);
+                        self.reduce_scatter(partial, blocks).await?;
                     }
                     _ => self.scan(kind, len, partial).await?,
                 }

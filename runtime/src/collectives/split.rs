@@ -34,14 +34,14 @@ impl Collective<'_> {
         Box::pin(self.split(0, 0, self.comm.state.host))
     }
 
-    async fn split(&self, color: usize, key: usize, host: u32) -> Result<Comm> {
+    pub(super) async fn split(&self, color: usize, key: usize, host: u32) -> Result<Comm> {
         let Comm { shared, state, .. } = self.comm;
         let (me, size) = (self.comm.rank(), self.comm.size());
         let context = shared.endpoint.with(Core::reserve_context);
         defer!(shared.endpoint.with_unless_forked(|core| core.end_reservation(context)));
         let mut entries = vec![[0; 4]; size];
         entries[me] = [color as u64, key as u64, context.0.into(), host.into()];
-        let blocks = &Blocks::equal(size, size_of_val(&entries[me]));
+        let blocks = &Blocks::Equal(size_of_val(&entries[me]));
         self.allgather(&mut ViewMut::from(&mut entries), blocks).await?;
 
         let mut ranks: Vec<_> =
@@ -51,7 +51,9 @@ impl Collective<'_> {
             context: ContextId(entries[rank][2] as u32),
             ..state.group.member(rank)
         };
-        let group = Arc::new(Group::new(ranks.iter().map(member).collect()));
+        let group = Group::new(ranks.iter().map(member).collect()).made_by(self.tag.name());
+        let is_plan = self.tag.kind() == Some(CollectiveKind::HaloPlan);
+        let group = Arc::new(if is_plan { group.part_of(state.group.id) } else { group });
         let hosts: Vec<_> = ranks.iter().map(|&rank| entries[rank][3] as u32).collect();
         let rank = group.rank_of(shared.me).filter(|&rank| group.member(rank).context == context);
         let rank = rank.ok_or_else(|| self.disagreement(me, "was left out by another"))?;

@@ -8,6 +8,7 @@ pub(crate) mod placement;
 mod tests;
 pub(crate) mod variables;
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use telpher_auth::Key;
@@ -51,6 +52,8 @@ pub struct Config {
     max_connections: Option<usize>,
     max_handshakes: Option<usize>,
     hang_report: Option<Duration>,
+    trace: Option<PathBuf>,
+    keep_going: Option<bool>,
     keyless: Option<bool>,
     key: Option<Key>,
     named_keys: Vec<(String, Option<Key>)>,
@@ -177,6 +180,24 @@ impl Config {
         Self { hang_report: Some(after), ..self }
     }
 
+    /// Writes a timeline of all ranks to this file, in the Chrome trace format that Perfetto opens. By default there is
+    /// none.
+    ///
+    /// It shows operations, waits, messages and [phases](crate::Communicator::phase), and `telpher profile` sums it up.
+    /// The ranks append to the file as they run, so a job that hangs or is killed leaves one too. Listeners and clients
+    /// ignore this setting.
+    pub fn trace(self, file: impl Into<PathBuf>) -> Self {
+        Self { trace: Some(file.into()), ..self }
+    }
+
+    /// Has [`launch`](Self::launch) leave the other ranks running when one fails, so that they can
+    /// [recover](crate::Communicator::shrink). By default a failure ends the job.
+    ///
+    /// It is [`Launcher::keep_going`](crate::Launcher::keep_going). Other launchers have options of their own.
+    pub fn keep_going(self, keep_going: bool) -> Self {
+        Self { keep_going: Some(keep_going), ..self }
+    }
+
     /// Lets a listener that has no [key](Self::key) accept connections from anyone who can reach it. By default such a
     /// listener must be on loopback, and accepts only its own user.
     pub fn keyless(self, keyless: bool) -> Self {
@@ -248,6 +269,10 @@ impl Config {
             max_connections: read.or(MAX_CONNECTIONS, self.max_connections, 1 << 14)?,
             max_handshakes: read.or(MAX_HANDSHAKES, self.max_handshakes, 256)?,
             hang_report: read.optional(HANG_REPORT, self.hang_report)?.filter(|t| !t.is_zero()),
+            trace: read
+                .optional(TRACE, self.trace.clone())?
+                .filter(|it| !it.as_os_str().is_empty()),
+            keeps_going: read.or(KEEP_GOING, self.keep_going, false)?,
             is_keyless: read.or(KEYLESS, self.keyless, false)?,
             description: read.description,
             key: self.key.or(env.key()?),
@@ -288,6 +313,8 @@ pub(crate) struct Settings {
     pub max_connections: usize,
     pub max_handshakes: usize,
     pub hang_report: Option<Duration>,
+    pub trace: Option<PathBuf>,
+    pub keeps_going: bool,
     pub is_keyless: bool,
     /// The variable of each setting above, and the value as that variable would give it.
     pub description: Vec<(String, String)>,

@@ -15,9 +15,11 @@ use crate::{Error, Result};
 /// The bootstrap server keeps a few words for each rank, so a mistyped size must be refused.
 const MAX_RANKS: u32 = 1 << 20;
 
+const PMIX_RANK: &str = "PMIX_RANK";
+
 /// Variables in which other launchers give a rank, without a size that Telpher can read.
 const RANKS_WITHOUT_SIZE: [&str; 10] = [
-    "PMIX_RANK",
+    PMIX_RANK,
     "PMI_RANK",
     "OMPI_COMM_WORLD_RANK",
     "MV2_COMM_WORLD_RANK",
@@ -39,6 +41,7 @@ const SLURMS_OWN_STEPS: u32 = 0xffff_fff0;
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Placement {
     pub rank: u32,
+    /// Under PMIx the server has the last word, and this is only a lower bound.
     pub ranks: u32,
     /// `None` in a job of one rank.
     pub discovery: Option<Discovery>,
@@ -52,6 +55,8 @@ pub(crate) enum Discovery {
     Launcher(String),
     /// Rank 0 runs the server, and publishes its address through the PMI server on this descriptor.
     Pmi(RawFd),
+    /// The same through the launcher's PMIx server.
+    Pmix,
     /// Rank 0 runs the server at this address.
     Address {
         address: HostAndPort,
@@ -118,6 +123,11 @@ impl Placement {
             return incomplete_placement(env).map(Error::startup).map_or(Ok(None), Err);
         };
         if names.size == SIZE && names.rank != RANK && !env.has(SIZE) {
+            if offers_pmix(env, names) {
+                let rank = number(env, PMIX_RANK, 0..=MAX_RANKS - 1)?;
+                let (discovery, job) = (Some(Discovery::Pmix), String::new());
+                return Ok(Some(Self { rank, ranks: rank + 1, discovery, job }));
+            }
             return Err(Error::startup(format!(
                 "{} shows that a launcher has started this process, but not how many others (set {SIZE} \
                  and {MEETING}, or use `mpirun`, `mpiexec` or `srun`; to run alone, set {SIZE}=1)",
@@ -140,6 +150,8 @@ impl Placement {
             return Ok(Some(Self { rank, ranks, discovery: None, job }));
         } else if names.rank == PMI.rank && env.has("PMI_FD") {
             Discovery::Pmi(number(env, "PMI_FD", 0..=RawFd::MAX as u32)? as RawFd)
+        } else if offers_pmix(env, names) && !env.has(MEETING) && !env.has("MASTER_ADDR") {
+            Discovery::Pmix
         } else {
             let address = HostAndPort::read(env)?;
             let address = address.ok_or_else(|| no_meeting_address(names, rank, ranks))?;
@@ -160,8 +172,8 @@ fn launchers(env: &Environment) -> Vec<Names> {
     let is_slurms = |namespace: &str| namespace.starts_with("slurm.");
     let is_rank_in_step = |name| has("SLURM_STEP_ID") && env.get(name) == env.get(SLURM.rank);
     let lone_rank = RANKS_WITHOUT_SIZE.into_iter().find(|&name| match name {
-        "PMIX_RANK" if env.get("PMIX_NAMESPACE").is_some_and(is_slurms) => false,
-        "PMIX_RANK" | "OMPI_COMM_WORLD_RANK" if gives(OPEN_MPI) => false,
+        PMIX_RANK if env.get("PMIX_NAMESPACE").is_some_and(is_slurms) => false,
+        PMIX_RANK | "OMPI_COMM_WORLD_RANK" if gives(OPEN_MPI) => false,
         "PMI_RANK" if gives(PMI) => false,
         // On a Cray, `srun` sets these too.
         "ALPS_APP_PE" | "PALS_RANKID" if is_rank_in_step(name) => false,
@@ -183,6 +195,19 @@ fn launchers(env: &Environment) -> Vec<Names> {
         (POD, gives(POD)),
     ];
     candidates.into_iter().filter_map(|(names, applies)| applies.then_some(names)).collect()
+}
+
+/// Whether the launcher that has set `names` runs a PMIx server for these very processes.
+fn offers_pmix(env: &Environment, names: Names) -> bool {
+    let step = env.get("SLURM_JOB_ID").zip(env.get("SLURM_STEP_ID"));
+    let of_step = step.map(|(job, step)| format!("slurm.pmix.{job}.{step}"));
+    let is_its_own = match names.rank {
+        "SLURM_PROCID" => env.get("PMIX_NAMESPACE") == of_step.as_deref(),
+        rank => rank == PMIX_RANK || rank == OPEN_MPI.rank,
+    };
+    let has_server =
+        ["", "2", "21", "3", "4"].iter().any(|it| env.has(&format!("PMIX_SERVER_URI{it}")));
+    is_its_own && has_server && env.has(PMIX_RANK) && env.get(PMIX_RANK) == env.get(names.rank)
 }
 
 /// The user's name for the job, or else that of the innermost launcher that has one. An outer launcher counts only if
@@ -257,7 +282,7 @@ fn no_meeting_address(names: Names, rank: u32, ranks: u32) -> Error {
         RANK => "start it with `telpher run`, or set TELPHER_MEETING to a host:port of rank 0",
         "RANK" => "set MASTER_ADDR and MASTER_PORT to a host and port of rank 0",
         "SLURM_PROCID" => {
-            "start it with `srun --mpi=pmi2`, or set TELPHER_MEETING to a host:port of rank 0"
+            "start it with `srun --mpi=pmi2` or `--mpi=pmix`, or set TELPHER_MEETING to a host:port of rank 0"
         }
         _ => "set TELPHER_MEETING to a host:port of rank 0",
     };
@@ -362,6 +387,22 @@ mod tests {
         ] {
             assignments = format!("{assignments} {inner}");
             assert_eq!(read(&assignments), expected, "{inner}");
+        }
+    }
+
+    #[test]
+    fn pmix_is_used_if_its_server_is_the_innermost_launchers_and_no_address_is_given() {
+        let server = "PMIX_RANK=1 PMIX_SERVER_URI4=x PMIX_NAMESPACE";
+        let mpirun = format!("{server}=x OMPI_COMM_WORLD_RANK=1 OMPI_COMM_WORLD_SIZE=4");
+        for (assignments, expected) in [
+            (mpirun.clone(), "1/4 Pmix"),
+            (format!("{server}=prterun-a-1@1"), "1/2 Pmix"),
+            (format!("{STEP} SLURM_PROCID=1 {server}=slurm.pmix.7.0"), "1/6 Pmix"),
+            (format!("{STEP} SLURM_PROCID=1 {server}=slurm.pmix.7.3"), "`--mpi=pmix`"),
+            (format!("{mpirun} TELPHER_MEETING=a:7"), "1/4 a:7"),
+            (format!("{mpirun} TELPHER_RANK=1 TELPHER_SIZE=2"), "set TELPHER_MEETING"),
+        ] {
+            assert!(read(&assignments).contains(expected), "{assignments}: {}", read(&assignments));
         }
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::sync::{LazyLock, Once};
 use std::time::Duration;
 
@@ -113,6 +114,21 @@ pub(crate) const KEYLESS: Variable<bool> = Variable {
     allows: |_| true,
     show: |&is_on| if is_on { "yes" } else { "no" }.into(),
 };
+
+pub(super) const TRACE: Variable<PathBuf> = Variable {
+    name: "TELPHER_TRACE",
+    expected: "it must be off, or the name of a file, such as trace.json",
+    parse: |text| match parse_switch(text) {
+        Some(is_on) => (!is_on).then(PathBuf::new),
+        // A name that is not UTF-8 has been altered, and would be another file's.
+        None => (!text.contains(char::REPLACEMENT_CHARACTER)).then(|| text.into()),
+    },
+    allows: |_| true,
+    show: |path| {
+        if path.as_os_str().is_empty() { AUTO.into() } else { path.display().to_string() }
+    },
+};
+pub(super) const KEEP_GOING: Variable<bool> = Variable { name: "TELPHER_KEEP_GOING", ..KEYLESS };
 
 /// Only the launcher reads this variable.
 pub(crate) const GRACE: Variable<Duration> = Variable {

@@ -12,8 +12,9 @@ use super::engine::Engine;
 use super::home::Home;
 use super::lock::{Guard, Lock};
 use super::task::EndpointTask;
+use super::trace::TraceWriter;
 use super::wait_policy::WaitPolicy;
-use super::{Boxed, exit, watchdog};
+use super::{Boxed, EndpointHold, exit, watchdog};
 use crate::peer::PeerId;
 use crate::protocol::{Core, Notice, OpRef};
 use crate::warning::{Throttle, warn};
@@ -39,6 +40,9 @@ pub(crate) struct Endpoint {
     losses: Mutex<Throttle>,
     /// Called with each rank that this one sees leave, before any future is woken for that.
     pub on_departure: OnceLock<fn(PeerId)>,
+    /// Called with the ranks that a `shrink` has left out.
+    pub on_shrink: OnceLock<fn(Vec<u32>)>,
+    pub(super) trace: OnceLock<TraceWriter>,
 }
 
 impl Endpoint {
@@ -64,6 +68,8 @@ impl Endpoint {
             this: this.clone(),
             losses: Mutex::default(),
             on_departure: OnceLock::new(),
+            on_shrink: OnceLock::new(),
+            trace: OnceLock::new(),
         });
         EndpointTask::start(endpoint.clone())?;
         exit::register(&endpoint);
@@ -149,6 +155,7 @@ impl Endpoint {
 
     /// Closes an endpoint that has no handles left. After a panic, peers are to take it for dead.
     pub fn close_in_background(&self) {
+        EndpointHold::drop_spare();
         if self.fork_guard.is_forked_child() || self.closed.initialized() {
             return;
         } else if self.is_unwinding() {
@@ -174,6 +181,7 @@ impl Endpoint {
         if !exit::is_exiting() {
             report.send();
         }
+        self.write_trace(true);
         if let (Err(error), 1) = (&result, Arc::strong_count(&self.closers)) {
             warn(format_args!("{error}"));
         }

@@ -54,7 +54,7 @@ impl Drop for Endpoint {
     }
 }
 
-fn open_endpoints() -> Vec<Arc<Endpoint>> {
+pub(super) fn open_endpoints() -> Vec<Arc<Endpoint>> {
     // One of these may be the last reference, so none is dropped while the registry is locked.
     let all: Option<Vec<_>> =
         registry().map(|all| all.values().filter_map(Weak::upgrade).collect());
@@ -126,15 +126,19 @@ fn close_all(
 }
 
 /// After a success, delivers what has been sent. After a failure, peers are to take this process for dead, and it only
-/// writes the frames that were being held back.
+/// writes the frames that were being held back. Either way it writes the end of each trace.
 fn on_exit(status: c_int) {
     let mut endpoints = open_endpoints();
+    let traced = Vec::from_iter(endpoints.iter().filter(|it| it.is_traced()).cloned());
     endpoints.retain(|endpoint| !endpoint.is_in_process && (status == 0 || endpoint.may_cork));
-    if !endpoints.is_empty() {
+    if !endpoints.is_empty() || !traced.is_empty() {
         IS_EXITING.store(true, Ordering::Relaxed);
-        let close = move || match status {
-            0 => drop(close_all(endpoints, &Error::Closed, None)),
-            _ => endpoints.iter().for_each(|endpoint| endpoint.lock().core.allow_cork(false)),
+        let close = move || {
+            match status {
+                0 => drop(close_all(endpoints, &Error::Closed, None)),
+                _ => endpoints.iter().for_each(|endpoint| endpoint.lock().core.allow_cork(false)),
+            }
+            traced.iter().for_each(|endpoint| endpoint.write_trace(true));
         };
         // This thread's thread-locals have been destroyed, and a subscriber may need its own.
         _ = thread::Builder::new()

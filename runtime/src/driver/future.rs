@@ -1,5 +1,6 @@
 //! The future of an operation: its critical sections, from the first poll to its output or its drop.
 
+use std::ops::{Deref, DerefMut};
 use std::pin::Pin;
 use std::task::{Context, Poll, Waker};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use super::wait::{PollOutcome, WaitPhase};
 use super::wait_policy::yield_cpu;
 use super::{COPIED_PER_UNIT, SlowPath, charge_for_copying, try_charge, yield_now};
 use crate::protocol::{Core, PeerPoll, Recipient, WaiterId};
+use crate::trace::{Label, SpanId};
 
 /// What a future does to the core. It gets three chances to finish, each slower than the last: `fast_path`, `attempt`,
 /// and `post` followed by `step`s.
@@ -27,6 +29,12 @@ pub(crate) trait Operation: Recipient {
     /// Whether its task is likely to have other work, which a spin would hold up. On a worker it then parks at once, and
     /// the endpoint's task spins for it whenever that worker is idle.
     const IS_PASSIVE: bool = false;
+
+    /// What a trace calls it. One that is only a step of another has no label.
+    #[inline]
+    fn label(&self) -> Option<Label> {
+        None
+    }
 
     /// This alone is called without the lock. It is inlined into the user's code, where much of it folds away.
     #[inline(always)]
@@ -67,11 +75,21 @@ pub(crate) trait Operation: Recipient {
     fn cancel(&mut self, core: &mut Core);
 }
 
-pub(crate) struct OpFuture<'a, O: Operation> {
-    endpoint: &'a Endpoint,
+pub(crate) type OpFuture<'a, O> = OpFutureOn<&'a Endpoint, O>;
+
+/// The future of an operation on the endpoint that `E` points to.
+pub(crate) struct OpFutureOn<E: Deref<Target = Endpoint>, O: Operation> {
+    progress: OpProgress<O>,
+    endpoint: E,
+}
+
+/// An operation, and how far it has got. Its owner must [cancel](Self::cancel) it before it drops it.
+pub(crate) struct OpProgress<O> {
     pub operation: O,
     state: OpState,
     wait: WaitPhase,
+    /// On a traced endpoint, from the first poll of a wait until its output.
+    span: Option<SpanId>,
 }
 
 #[derive(Clone, Copy)]
@@ -130,17 +148,61 @@ impl Endpoint {
     }
 }
 
+impl<E: Deref<Target = Endpoint>, O: Operation> OpFutureOn<E, O> {
+    #[inline]
+    pub fn on(endpoint: E, operation: O) -> Self {
+        Self { endpoint, progress: OpProgress::new(operation) }
+    }
+
+    /// Cancels the operation now, if it is posted.
+    #[inline(always)]
+    pub fn cancel(&mut self) {
+        self.progress.cancel(&self.endpoint);
+    }
+
+    /// Polls for the operation's next output.
+    #[inline(always)]
+    pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output>
+    where
+        O: SlowPath,
+    {
+        O::poll(&mut self.progress, &self.endpoint, cx)
+    }
+
+    /// Takes the operation as far as it goes without waiting. It needs no task, and ignores tokio's budget.
+    pub fn try_output(&mut self) -> Option<O::Output> {
+        self.progress.try_output(&self.endpoint)
+    }
+}
+
 impl<'a, O: Operation> OpFuture<'a, O> {
     #[inline]
     pub fn new(endpoint: &'a Endpoint, operation: O) -> Self {
-        Self { endpoint, operation, state: OpState::New, wait: WaitPhase::New }
+        Self::on(endpoint, operation)
     }
 
     /// Takes over an operation that is already posted for `waiter`.
     pub fn resume(endpoint: &'a Endpoint, operation: O, waiter: WaiterId) -> Self {
-        Self { endpoint, operation, state: OpState::Posted(waiter), wait: WaitPhase::New }
+        let mut future = Self::on(endpoint, operation);
+        future.attach(waiter);
+        future
+    }
+}
+
+impl<O> OpProgress<O> {
+    #[inline]
+    pub fn new(operation: O) -> Self {
+        Self { operation, state: OpState::New, wait: WaitPhase::New, span: None }
     }
 
+    /// The same progress, for another form of the operation.
+    #[inline]
+    pub fn with<P>(&self, operation: P) -> OpProgress<P> {
+        OpProgress { operation, state: self.state, wait: self.wait, span: self.span }
+    }
+}
+
+impl<O: Operation> OpProgress<O> {
     /// Makes a new future that of an operation which is posted for `waiter`.
     #[inline]
     pub fn attach(&mut self, waiter: WaiterId) {
@@ -155,35 +217,65 @@ impl<'a, O: Operation> OpFuture<'a, O> {
         }
     }
 
-    /// Cancels the operation now, if it is posted.
     #[inline(always)]
-    pub fn cancel(&mut self) {
+    pub fn cancel(&mut self, endpoint: &Endpoint) {
         if let OpState::Posted(waiter) = self.state {
-            self.cancel_posted(waiter);
+            self.cancel_posted(endpoint, waiter);
         }
     }
 
     #[inline(never)]
-    fn cancel_posted(&mut self, waiter: WaiterId) {
+    fn cancel_posted(&mut self, endpoint: &Endpoint, waiter: WaiterId) {
         self.state = OpState::Finished;
-        if !self.endpoint.fork_guard.is_forked_child() {
-            self.endpoint.cancel(waiter, self.wait, &mut |core| self.operation.cancel(core));
+        if !endpoint.fork_guard.is_forked_child() {
+            endpoint.cancel(waiter, self.wait, &mut |core| self.operation.cancel(core));
         }
+        self.end_span(endpoint);
     }
 
-    /// Polls for the operation's next output.
+    #[inline]
+    fn end_span(&mut self, endpoint: &Endpoint) {
+        self.span.take().inspect(|&span| endpoint.end_span(span));
+    }
+
     #[inline(always)]
-    pub fn poll_output(&mut self, cx: &mut Context<'_>) -> Poll<O::Output>
+    pub fn poll(&mut self, endpoint: &Endpoint, cx: &mut Context<'_>) -> Poll<O::Output>
     where
         O: SlowPath,
     {
-        O::poll(self, cx)
+        if let OpState::New = self.state
+            && !endpoint.is_traced()
+            && let Some(output) = self.try_fast_path(endpoint)
+        {
+            return Poll::Ready(output);
+        }
+        O::poll(self, endpoint, cx)
     }
 
-    /// Takes the operation as far as it goes without waiting. It needs no task, and ignores tokio's budget.
-    pub fn try_output(&mut self) -> Option<O::Output> {
-        let mut engine = self.endpoint.lock();
-        engine.begin_try(self.endpoint);
+    #[inline(always)]
+    fn try_fast_path(&mut self, endpoint: &Endpoint) -> Option<O::Output> {
+        if !coop::has_budget_remaining() {
+            return None;
+        }
+        let output = self.operation.fast_path(endpoint)?;
+        self.state = OpState::Finished;
+        Some(output)
+    }
+
+    /// Starts a span if none is open, and only then takes the fast path.
+    #[inline(never)]
+    fn start_traced(&mut self, endpoint: &Endpoint) -> Option<O::Output> {
+        if self.span.is_none() {
+            self.span = endpoint.begin_span(|| self.operation.label());
+        }
+        let output = matches!(self.state, OpState::New).then(|| self.try_fast_path(endpoint))??;
+        self.end_span(endpoint);
+        Some(output)
+    }
+
+    fn try_output(&mut self, endpoint: &Endpoint) -> Option<O::Output> {
+        let mut engine = endpoint.lock();
+        engine.begin_try(endpoint);
         let core = &mut engine.core;
         let waiter = self.post(core);
         let _waker = core.waiters().enter(waiter);
@@ -202,19 +294,26 @@ impl<'a, O: Operation> OpFuture<'a, O> {
         };
         self.end_wait(core, waiter, output.is_some());
         engine.state.resign(waiter);
-        self.endpoint.unlock(engine);
+        endpoint.unlock(engine);
+        self.end_span(endpoint);
         output
     }
 
     /// The body of every [`SlowPath`].
     #[inline(always)]
-    pub fn poll_slow(&mut self, cx: &mut Context<'_>) -> Poll<O::Output> {
+    pub fn poll_slow(&mut self, endpoint: &Endpoint, cx: &mut Context<'_>) -> Poll<O::Output> {
+        if endpoint.is_traced()
+            && let Some(output) = self.start_traced(endpoint)
+        {
+            return Poll::Ready(output);
+        }
         // A task that has used up tokio's budget still posts, since the first poll fixes the order.
         let task_budget = coop::poll_proceed(cx);
         let (mut copied, mut cpu_yields, mut is_unposted) =
             (0, 0, matches!(self.state, OpState::New));
         let poll = loop {
             match self.poll_locked(
+                endpoint,
                 cx.waker(),
                 task_budget.is_ready(),
                 (&mut copied, &mut is_unposted),
@@ -226,7 +325,7 @@ impl<'a, O: Operation> OpFuture<'a, O> {
                     cpu_yields += 1;
                     // The siblings of a future that spins have already waited for that.
                     if let Some(time) = yield_cpu() {
-                        self.endpoint.lock().policy.back_off(time);
+                        endpoint.lock().policy.back_off(time);
                     } else if cpu_yields < O::CPU_YIELDS_PER_POLL
                         && self.wait != WaitPhase::Spinning
                     {
@@ -248,6 +347,9 @@ impl<'a, O: Operation> OpFuture<'a, O> {
             task_budget.made_progress();
             charge_for_copying(copied);
         }
+        if poll.is_ready() {
+            self.end_span(endpoint);
+        }
         poll
     }
 
@@ -255,16 +357,17 @@ impl<'a, O: Operation> OpFuture<'a, O> {
     #[inline(always)]
     fn poll_locked(
         &mut self,
+        endpoint: &Endpoint,
         waker: &Waker,
         has_task_budget: bool,
         (copied, is_unposted): (&mut usize, &mut bool),
     ) -> PollOutcome<O::Output> {
         let mut parked = None;
-        let mut engine = self.endpoint.lock();
+        let mut engine = endpoint.lock();
         engine.core.reset_budget();
         let outcome = if let OpState::New = self.state
             && has_task_budget
-            && let Some(output) = engine.attempt(self.endpoint, &mut self.operation)
+            && let Some(output) = engine.attempt(endpoint, &mut self.operation)
         {
             self.state = OpState::Finished;
             PollOutcome::Done(output)
@@ -274,7 +377,7 @@ impl<'a, O: Operation> OpFuture<'a, O> {
             parked = engine.core.waiters().enter(waiter);
             let outcome = match has_task_budget {
                 true => engine.drive(
-                    self.endpoint,
+                    endpoint,
                     (&mut self.operation, waiter),
                     &mut self.wait,
                     parked.is_some(),
@@ -292,10 +395,10 @@ impl<'a, O: Operation> OpFuture<'a, O> {
         };
         *copied += engine.core.budget().spent();
         let may_need_task = matches!(outcome, PollOutcome::Park) || engine.core.may_need_task();
-        self.endpoint.unlock(engine);
+        endpoint.unlock(engine);
         drop(parked);
         if may_need_task {
-            self.endpoint.keep_running();
+            endpoint.keep_running();
         }
         outcome
     }
@@ -326,28 +429,37 @@ impl<'a, O: Operation> OpFuture<'a, O> {
     }
 }
 
-impl<O: SlowPath> Future for OpFuture<'_, O> {
+impl<E: Deref<Target = Endpoint>, O: SlowPath> Future for OpFutureOn<E, O> {
     type Output = O::Output;
 
     // A debug build has one copy for each operation, and not one for each `await`.
     #[cfg_attr(not(debug_assertions), inline(always))]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<O::Output> {
-        let this = self.get_mut();
-        if let OpState::New = this.state
-            && coop::has_budget_remaining()
-            && let Some(output) = this.operation.fast_path(this.endpoint)
-        {
-            this.state = OpState::Finished;
-            return Poll::Ready(output);
-        }
-        this.poll_output(cx)
+        let Self { progress, endpoint } = self.get_mut();
+        progress.poll(endpoint, cx)
+    }
+}
+
+impl<E: Deref<Target = Endpoint>, O: Operation> Deref for OpFutureOn<E, O> {
+    type Target = OpProgress<O>;
+
+    #[inline(always)]
+    fn deref(&self) -> &OpProgress<O> {
+        &self.progress
+    }
+}
+
+impl<E: Deref<Target = Endpoint>, O: Operation> DerefMut for OpFutureOn<E, O> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut OpProgress<O> {
+        &mut self.progress
     }
 }
 
 // Nothing points into it: the core holds only ids.
-impl<O: Operation> Unpin for OpFuture<'_, O> {}
+impl<E: Deref<Target = Endpoint>, O: Operation> Unpin for OpFutureOn<E, O> {}
 
-impl<O: Operation> Drop for OpFuture<'_, O> {
+impl<E: Deref<Target = Endpoint>, O: Operation> Drop for OpFutureOn<E, O> {
     #[inline(always)]
     fn drop(&mut self) {
         self.cancel();

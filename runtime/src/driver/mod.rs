@@ -7,11 +7,13 @@
 
 #![deny(unsafe_code)]
 
+pub(crate) mod blocking;
 mod cork;
 mod endpoint;
 mod engine;
 mod exit;
 mod future;
+mod hold;
 mod home;
 mod lock;
 #[cfg(feature = "metrics")]
@@ -22,6 +24,7 @@ mod progress_task;
 mod progress_thread;
 mod spin_history;
 mod task;
+mod trace;
 mod until;
 mod wait;
 mod wait_policy;
@@ -34,7 +37,8 @@ use std::task::{Context, Waker};
 use tokio::task::coop;
 
 pub(crate) use endpoint::Endpoint;
-pub(crate) use future::{OpFuture, Operation};
+pub(crate) use future::{OpFuture, OpFutureOn, OpProgress, Operation};
+pub(crate) use hold::EndpointHold;
 pub(crate) use lock::Lock;
 pub(crate) use outline::{Boxed, Outline, SlowPath, outline_operations};
 pub(crate) use wait_policy::WaitPolicy;

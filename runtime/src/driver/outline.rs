@@ -17,7 +17,7 @@ use std::task::{Context, Poll};
 
 use pin_project::pin_project;
 
-use super::{OpFuture, Operation};
+use super::{Endpoint, OpProgress, Operation};
 
 pub(crate) type Boxed<'a, T> = Pin<Box<dyn Future<Output = T> + Send + Sync + 'a>>;
 
@@ -83,8 +83,12 @@ impl<S, F: Future> Future for Outlined<S, F> {
 /// awaited behind one of the other boundaries.
 pub(crate) trait SlowPath: Operation + Sized {
     #[inline(never)]
-    fn poll(future: &mut OpFuture<'_, Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        future.poll_slow(cx)
+    fn poll(
+        progress: &mut OpProgress<Self>,
+        endpoint: &Endpoint,
+        cx: &mut Context<'_>,
+    ) -> Poll<Self::Output> {
+        progress.poll_slow(endpoint, cx)
     }
 }
 
@@ -94,10 +98,11 @@ macro_rules! outline_operations {
         impl $crate::driver::SlowPath for $operation {
             #[inline(never)]
             fn poll(
-                future: &mut $crate::driver::OpFuture<'_, Self>,
+                progress: &mut $crate::driver::OpProgress<Self>,
+                endpoint: &$crate::driver::Endpoint,
                 cx: &mut std::task::Context<'_>,
             ) -> std::task::Poll<Self::Output> {
-                future.poll_slow(cx)
+                progress.poll_slow(endpoint, cx)
             }
         }
     )+};

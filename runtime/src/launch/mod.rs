@@ -64,7 +64,7 @@ pub struct Launcher {
     variables: Vec<(OsString, OsString)>,
     ranks: usize,
     bind: bool,
-    keep_going: bool,
+    keep_going: Option<bool>,
 }
 
 impl Launcher {
@@ -80,7 +80,7 @@ impl Launcher {
             variables: vec![],
             ranks: 1,
             bind: false,
-            keep_going: false,
+            keep_going: None,
         }
     }
 
@@ -136,9 +136,11 @@ impl Launcher {
 
     /// Leaves the other ranks running when one fails. To them it is [lost](Error::PeerLost).
     ///
-    /// Each failure is named on standard error as it happens, and the first still gives the status.
+    /// Each failure is named on standard error as it happens, and the first still gives the status. A rank that the
+    /// others have left out of a [`shrink`](crate::Communicator::shrink) does not count, so a job that recovers succeeds.
+    /// By default it is `TELPHER_KEEP_GOING`, or else off.
     pub fn keep_going(self, keep_going: bool) -> Self {
-        Self { keep_going, ..self }
+        Self { keep_going: Some(keep_going), ..self }
     }
 
     /// How long ranks have between the signal that asks them to end and the one that kills them.
@@ -170,7 +172,7 @@ impl Launcher {
 
     fn run_job(&self) -> BoxFuture<'_, Result<u8>> {
         Box::pin(async {
-            let grace = self.check()?;
+            let (keeps_going, grace) = self.check()?;
             let signals =
                 Signals::catch().map_err(|cause| Error::system("catch signals", cause))?;
             let (server, variables) = MeetingServer::for_launcher(self.ranks as u32)?;
@@ -178,20 +180,21 @@ impl Launcher {
             let reapers = self.start_ranks(&variables, &mut output)?;
             let relays =
                 output.relay().map_err(|cause| Error::system("relay the output", cause))?;
-            Job::new(&reapers, &server, &signals).supervise(relays, self.keep_going, grace).await
+            Job::new(&reapers, &server, &signals).supervise(relays, keeps_going, grace).await
         })
     }
 
     /// Validates the settings here, so that a bad one is reported once and not by every rank.
-    /// Returns the grace period, if one is set.
-    fn check(&self) -> Result<Option<Duration>> {
+    /// Returns whether to keep going, and the grace period if one is set.
+    fn check(&self) -> Result<(bool, Option<Duration>)> {
         if !(1..=Self::MAX_RANKS).contains(&self.ranks) {
             let allowed = format!("from 1 to {}", Self::MAX_RANKS);
             return Err(Error::setting("the number of ranks", self.ranks, &allowed));
         }
         let environment = std::env::vars_os().chain(self.variables.iter().cloned()).collect();
-        Config::new().resolve_in(&environment)?;
-        variables::GRACE.choose(None, &environment)
+        let settings = Config::new().resolve_in(&environment)?;
+        let grace = variables::GRACE.choose(None, &environment)?;
+        Ok((self.keep_going.unwrap_or(settings.keeps_going), grace))
     }
 
     fn start_ranks(&self, variables: &[(&str, String)], output: &mut Output) -> Result<Reapers> {

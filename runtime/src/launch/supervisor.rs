@@ -108,7 +108,7 @@ impl<'a> Job<'a> {
 
     /// Waits until there is a reason to end the job.
     async fn run(&mut self, keeps_going: bool) -> Outcome {
-        let mut first = None;
+        let (mut first, mut later) = (None, Vec::new());
         for _ in self.reapers {
             match self.next(std::future::pending()).await {
                 JobEvent::Exit(exit) if exit.status.success() => {}
@@ -120,6 +120,8 @@ impl<'a> Job<'a> {
                         || waited < LONG_BLAME_WINDOW && self.blamed_saw_leave(|r| r == exit.rank)
                     {
                         self.failures.push(exit);
+                    } else {
+                        later.push(exit);
                     }
                 }
                 JobEvent::Exit(exit) => return self.find_root_cause(exit).await,
@@ -127,11 +129,15 @@ impl<'a> Job<'a> {
                 _ => {}
             }
         }
-        match self.next(sleep(LINGER)).await {
-            JobEvent::Stop(caught) => Outcome::Stopped(caught),
-            _ if self.failures.is_empty() => Outcome::Succeeded,
-            _ => Outcome::Failed(blame(&self.failures, &self.departures())),
+        if let JobEvent::Stop(caught) = self.next(sleep(LINGER)).await {
+            return Outcome::Stopped(caught);
         }
+        let counts = |exit: &Exit| !self.server.is_shrunk_away(exit.rank);
+        self.failures.retain(counts);
+        if self.failures.is_empty() {
+            return later.into_iter().find(counts).map_or(Outcome::Succeeded, Outcome::Failed);
+        }
+        Outcome::Failed(blame(&self.failures, &self.departures()))
     }
 
     /// Collects the failures that closely follow `first`, and picks the root cause.

@@ -71,6 +71,14 @@ impl Exposed {
         unsafe { SharedBytes::new(ptr::slice_from_raw_parts_mut(self.mapping.as_ptr(), self.len)) }
     }
 
+    /// # Safety
+    /// No thread, process or device writes the part while the slice is in use.
+    #[inline]
+    pub unsafe fn as_bytes(&self) -> &[u8] {
+        // SAFETY: the bytes are mapped while `self` is borrowed, and the caller vouches that they do not change.
+        unsafe { slice::from_raw_parts(self.mapping.as_ptr(), self.len) }
+    }
+
     /// The whole values from byte `start` on.
     ///
     /// # Safety

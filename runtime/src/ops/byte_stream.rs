@@ -97,8 +97,9 @@ impl StreamState {
     /// Makes the next write, flush or shutdown wait until `is_clear` holds.
     fn wait_until(&mut self, is_clear: impl Fn(&mut Core) -> bool + Send + Sync + 'static) {
         let (shared, peer) = (self.channel.shared.clone(), self.channel.peer);
+        let context = self.channel.peer_context;
         let check = move |core: &mut Core| {
-            is_clear(core).then(|| match core.check_open(peer) {
+            is_clear(core).then(|| match core.check_send(peer, context) {
                 Err(Error::PeerClosed { .. }) => Ok(()),
                 result => result,
             })

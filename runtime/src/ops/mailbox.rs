@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use futures::{Stream, StreamExt, stream};
-use telpher_datatype::{Plain, ViewMut};
+use telpher_datatype::{Receivable, ViewMut};
 
 use super::{FittedVec, ProbeOp, RecvOp, RecvOwned, Shared};
 use crate::driver::{OpFuture, Operation};
 use crate::memory::Owned;
-use crate::protocol::{AnyReceiveBuffer, Core, OpId, Pattern};
+use crate::protocol::{AnyReceiveBuffer, Core, Pattern};
 use crate::{Error, OwnedBufferMut, Result, Status};
 
 /// The messages that match `pattern`.
@@ -24,7 +24,7 @@ impl<'a> Mailbox<'a> {
         OpFuture::new(&self.shared.endpoint, RecvOp::new(self.pattern, into))
     }
 
-    pub async fn recv_vec<T: Plain>(self) -> Result<(Vec<T>, Status)> {
+    pub async fn recv_vec<T: Receivable>(self) -> Result<(Vec<T>, Status)> {
         let mut into = FittedVec::new(self.shared.recv_vec_limit);
         let receive = RecvOp::<AnyReceiveBuffer<'_>>::new(self.pattern, &mut into);
         let status = OpFuture::new(&self.shared.endpoint, receive).await?;
@@ -32,8 +32,7 @@ impl<'a> Mailbox<'a> {
     }
 
     pub async fn recv_owned<B: OwnedBufferMut>(self, buffer: B) -> (Result<Status>, B) {
-        let buffer = Some(Owned::new(buffer));
-        let receive = RecvOwned { pattern: self.pattern, buffer, id: OpId::UNSET };
+        let receive = RecvOwned::new(self.pattern, Owned::new(buffer));
         let (result, buffer) = OpFuture::new(&self.shared.endpoint, receive).await;
         (result, buffer.restore())
     }
@@ -56,13 +55,11 @@ impl<'a> Mailbox<'a> {
 
     #[cfg(feature = "serde")]
     pub async fn recv_value<V: serde::de::DeserializeOwned>(self) -> Result<(V, Status)> {
-        let (bytes, status) = self.recv_vec::<u8>().await?;
-        let failed = |cause| Error::Serde { message: Some(status), cause };
-        Ok((crate::message_pack::decode(&bytes).map_err(failed)?, status))
+        decode_message(self.recv_vec().await?)
     }
 
     /// One [`recv_vec`](Self::recv_vec) after another, until no more can come. The stream keeps `owner` alive.
-    pub fn stream<T: Plain, O>(
+    pub fn stream<T: Receivable, O>(
         self,
         owner: O,
     ) -> impl Stream<Item = Result<(Vec<T>, Status)>> + use<T, O> {
@@ -77,7 +74,7 @@ impl<'a> Mailbox<'a> {
                 Err(Error::PeerClosed { .. } | Error::PeerLost { .. }) => {
                     pattern.source.is_some() && mailbox.try_probe().is_err()
                 }
-                Err(Error::RuntimeShutDown) => true,
+                Err(Error::RuntimeShutDown | Error::Revoked { .. }) => true,
                 _ => false,
             };
             let has_ended = is_last && matches!(received, Err(Error::PeerClosed { .. }));
@@ -85,4 +82,12 @@ impl<'a> Mailbox<'a> {
         };
         stream::unfold(Some((self.shared.clone(), owner)), next).fuse()
     }
+}
+
+#[cfg(feature = "serde")]
+pub(crate) fn decode_message<V: serde::de::DeserializeOwned>(
+    (bytes, status): (Vec<u8>, Status),
+) -> Result<(V, Status)> {
+    let failed = |cause| Error::Serde { message: Some(status), cause };
+    Ok((crate::message_pack::decode(&bytes).map_err(failed)?, status))
 }

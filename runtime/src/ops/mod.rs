@@ -11,6 +11,7 @@ mod channel;
 mod claim;
 mod mailbox;
 mod recv;
+mod recv_vec;
 mod request_set;
 pub(crate) mod rma;
 mod send;
@@ -19,10 +20,13 @@ mod sendrecv;
 pub(crate) mod shared;
 
 pub(crate) use self::byte_stream::StreamState;
-pub(crate) use self::channel::Channel;
+pub(crate) use self::channel::{Channel, ChannelFuture, ChannelHold};
 pub(crate) use self::claim::ClaimedMessage;
 pub(crate) use self::mailbox::Mailbox;
-pub(crate) use self::recv::{FittedVec, ProbeOp, RecvOp, RecvOwned};
+#[cfg(feature = "serde")]
+pub(crate) use self::mailbox::decode_message;
+pub(crate) use self::recv::{ProbeOp, RecvOp, RecvOwned};
+pub(crate) use self::recv_vec::{FittedVec, RecvVecState};
 pub(crate) use self::request_set::{RequestSet, SpareSlots, TakenBuffer};
 pub(crate) use self::send::{SendOp, descriptor, fault_in};
 pub(crate) use self::shared::{ConnectionGuard, Shared, Spares};

@@ -5,15 +5,16 @@
 
 use std::ops::ControlFlow;
 
-use telpher_datatype::{Plain, Signature, View, ViewMut, bytes_of, bytes_of_mut, fits, zeroed_vec};
+use telpher_datatype::ViewMut;
 
 use crate::driver::{Endpoint, Operation, outline_operations, try_charge};
 use crate::memory::Owned;
 use crate::protocol::{
     AnyReceiveBuffer, Core, Destination, OpId, Pattern, Receipt, ReceiveBuffer, ReceiveKind,
-    ReceiveMemory, Recipient, WaiterId, check_fit,
+    ReceiveMemory, Recipient, WaiterId,
 };
-use crate::{Error, Result, Status};
+use crate::trace::Label;
+use crate::{Result, Status};
 
 /// What the fast path's poll of up to half a microsecond counts as against the task's budget, in bytes copied. A loop
 /// of receives then yields within 0.7 ms.
@@ -21,6 +22,10 @@ const FAST_PATH_COST: usize = 256;
 
 outline_operations!(RecvOp<ViewMut<'_>>, RecvOp<AnyReceiveBuffer<'_>>, RecvOwned, ProbeOp);
 outline_operations!(RecvOp<ViewMut<'_>, true>);
+
+fn label(name: &'static str, Pattern { source, tags, .. }: Pattern) -> Label {
+    Label::messages(name, source, tags.only())
+}
 
 /// A receive into memory that stays with the future.
 pub(crate) struct RecvOp<D, const IS_PASSIVE: bool = false> {
@@ -40,6 +45,13 @@ impl<D> RecvOp<D> {
 
     pub fn passive(self) -> RecvOp<D, true> {
         let Self { pattern, into, id, received, has_polled_peer } = self;
+        RecvOp { pattern, into, id, received, has_polled_peer }
+    }
+
+    /// The same receive, with its memory in another form.
+    #[inline]
+    pub fn with<E>(&self, into: E) -> RecvOp<E> {
+        let Self { pattern, id, received, has_polled_peer, .. } = *self;
         RecvOp { pattern, into, id, received, has_polled_peer }
     }
 }
@@ -74,6 +86,10 @@ impl<D: Destination, const IS_PASSIVE: bool> Recipient for RecvOp<D, IS_PASSIVE>
 
 impl<D: ReceiveBuffer, const IS_PASSIVE: bool> Operation for RecvOp<D, IS_PASSIVE> {
     type Output = Result<Status>;
+
+    fn label(&self) -> Option<Label> {
+        Some(label("recv", self.pattern))
+    }
 
     const IS_PASSIVE: bool = IS_PASSIVE;
 
@@ -116,59 +132,27 @@ impl<D: ReceiveBuffer, const IS_PASSIVE: bool> Operation for RecvOp<D, IS_PASSIV
     }
 }
 
-/// A destination that allocates a vector of the length of the message.
-pub(crate) struct FittedVec<T> {
-    pub values: Vec<T>,
-    limit: usize,
-}
-
-impl<T> FittedVec<T> {
-    pub fn new(limit: usize) -> Self {
-        Self { values: Vec::new(), limit }
-    }
-}
-
-impl<T: Plain> Destination for FittedVec<T> {
-    fn prepare(&mut self, message: &Status) -> Result<()> {
-        if message.len() > self.limit {
-            return Err(Error::TooLong { message: *message, limit: self.limit });
-        }
-        check_fit(message, self.limit, Signature::of::<T>, fits::<T>)?;
-        let no_memory = || Error::out_of_memory(format!("allocate for {message}"));
-        self.values = zeroed_vec(message.count::<T>()).ok_or_else(no_memory)?;
-        Ok(())
-    }
-
-    fn unpack(&mut self, offset: usize, bytes: &[u8]) {
-        bytes_of_mut(&mut self.values)[offset..][..bytes.len()].copy_from_slice(bytes);
-    }
-
-    fn as_bytes_mut(&mut self) -> Option<&mut [u8]> {
-        Some(bytes_of_mut(&mut self.values))
-    }
-
-    fn contents(&self) -> Option<View<'_>> {
-        Some(bytes_of(&self.values).into())
-    }
-}
-
-impl<T: Plain> ReceiveBuffer for FittedVec<T> {
-    fn capacity(&self) -> usize {
-        self.limit
-    }
-}
-
 /// A receive whose buffer goes to the core.
 pub(crate) struct RecvOwned {
-    pub pattern: Pattern,
-    pub buffer: Option<Owned>,
-    pub id: OpId,
+    pattern: Pattern,
+    buffer: Option<Owned>,
+    id: OpId,
+}
+
+impl RecvOwned {
+    pub fn new(pattern: Pattern, buffer: Owned) -> Self {
+        Self { pattern, buffer: Some(buffer), id: OpId::UNSET }
+    }
 }
 
 impl Recipient for RecvOwned {}
 
 impl Operation for RecvOwned {
     type Output = (Result<Status>, Owned);
+
+    fn label(&self) -> Option<Label> {
+        Some(label("recv", self.pattern))
+    }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let buffer = self.buffer.take().expect("it is posted once");
@@ -217,6 +201,10 @@ impl Recipient for ProbeOp {
 
 impl Operation for ProbeOp {
     type Output = Result<Status>;
+
+    fn label(&self) -> Option<Label> {
+        Some(label("probe", self.pattern))
+    }
 
     #[inline(never)]
     fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {

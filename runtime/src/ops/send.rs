@@ -8,13 +8,14 @@ use std::hint::black_box;
 
 use telpher_datatype::{Signature, View, zeroed_vec};
 
-use super::Channel;
+use super::{Channel, ChannelFuture, ChannelHold};
 use crate::driver::{
     Endpoint, OpFuture, Operation, Outline, outline_operations, pause_after_copying, try_charge,
 };
 use crate::memory::Owned;
 use crate::peer::PeerId;
 use crate::protocol::{Core, MatchHeader, OpId, Recipient, SendDescriptor, Source, WaiterId};
+use crate::trace::Label;
 use crate::{Error, Result};
 
 /// How many bytes a buffered send copies between checks of the task's budget.
@@ -37,8 +38,8 @@ impl Channel {
     }
 
     #[inline]
-    pub fn send<'a>(&'a self, tag: u64, data: View<'a>) -> OpFuture<'a, SendOp<View<'a>>> {
-        OpFuture::new(&self.shared.endpoint, self.send_op(tag, data))
+    pub fn send<'a>(&self, tag: u64, data: View<'a>) -> ChannelFuture<SendOp<View<'a>>> {
+        self.future(self.send_op(tag, data))
     }
 
     pub fn try_send(&self, tag: u64, data: &View<'_>) -> Result<()> {
@@ -54,7 +55,7 @@ impl Channel {
         let retry = |core: &mut Core| {
             core.connect(self.peer);
             core.work();
-            core.check_open(self.peer)
+            core.check_send(self.peer, self.peer_context)
                 .map(|()| core.try_send(&desc, data).then_some(()))
                 .transpose()
         };
@@ -62,19 +63,19 @@ impl Channel {
     }
 
     #[inline]
-    pub fn send_owned(&self, tag: u64, buffer: Owned) -> OpFuture<'_, SendOwned> {
+    pub fn send_owned(&self, tag: u64, buffer: Owned) -> ChannelFuture<SendOwned> {
         let desc = self.descriptor(tag, buffer.shape().signature, buffer.bytes().len());
-        let send = SendOwned { desc, buffer: Some(buffer), id: OpId::UNSET };
-        OpFuture::new(&self.shared.endpoint, send)
+        self.future(SendOwned { desc, buffer: Some(buffer), id: OpId::UNSET })
     }
 
     #[inline(never)]
-    pub fn send_buffered(
+    pub fn send_buffered<'a>(
         &self,
         tag: u64,
-        data: View<'_>,
-    ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
-        Outline::new(move || send_buffered(&self.shared.endpoint, self.send_op(tag, data)))
+        data: View<'a>,
+    ) -> Outline<impl Sized + use<'a>, impl Future<Output = Result<()>> + use<'a>> {
+        let (endpoint, send) = (self.hold(), self.send_op(tag, data));
+        Outline::new(move || send_buffered(endpoint, send))
     }
 
     #[inline]
@@ -103,6 +104,10 @@ impl<S> Recipient for SendOp<S> {}
 
 impl<S: Source> Operation for SendOp<S> {
     type Output = Result<()>;
+
+    fn label(&self) -> Option<Label> {
+        Some(self.desc.label("send"))
+    }
 
     #[inline(always)]
     fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<()>> {
@@ -155,6 +160,10 @@ pub(crate) fn fault_in(message: &[u8]) {
 impl Operation for SendOwned {
     type Output = (Result<()>, Owned);
 
+    fn label(&self) -> Option<Label> {
+        Some(self.desc.label("send"))
+    }
+
     fn fast_path(&mut self, _endpoint: &Endpoint) -> Option<Self::Output> {
         fault_in(self.buffer.as_ref().filter(|it| it.may_be_file())?.bytes());
         None
@@ -201,6 +210,10 @@ impl Operation for SendBuffered<'_> {
     /// `None` asks the caller to copy the data.
     type Output = Option<Result<()>>;
 
+    fn label(&self) -> Option<Label> {
+        self.send.label()
+    }
+
     fn attempt(&mut self, core: &mut Core) -> Option<Self::Output> {
         self.send.attempt(core).map(Some)
     }
@@ -238,9 +251,9 @@ impl Operation for SendBuffered<'_> {
     }
 }
 
-async fn send_buffered(endpoint: &Endpoint, send: SendOp<View<'_>>) -> Result<()> {
+async fn send_buffered(endpoint: ChannelHold, send: SendOp<View<'_>>) -> Result<()> {
     let mut future =
-        OpFuture::new(endpoint, SendBuffered { send, state: BufferingState::Uncharged });
+        OpFuture::new(&endpoint, SendBuffered { send, state: BufferingState::Uncharged });
     loop {
         if let Some(result) = poll_fn(|cx| future.poll_output(cx)).await {
             return result;

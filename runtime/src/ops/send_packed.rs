@@ -14,6 +14,7 @@ use telpher_datatype::Pack;
 use super::{Channel, SendOp};
 use crate::driver::{OpFuture, Operation, outline_operations};
 use crate::protocol::{Core, Recipient, Source, WaiterId};
+use crate::trace::Label;
 use crate::{Error, Result};
 
 const STAGING_BYTES: usize = 32 << 10;
@@ -107,6 +108,10 @@ outline_operations!(SendPacked);
 impl Operation for SendPacked {
     /// `None` says that `wanted` has changed.
     type Output = Option<Result<()>>;
+
+    fn label(&self) -> Option<Label> {
+        self.send.label()
+    }
 
     fn attempt(&mut self, core: &mut Core) -> Option<Self::Output> {
         self.send.attempt(core).map(Some)

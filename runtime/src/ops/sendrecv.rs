@@ -5,9 +5,10 @@ use std::ops::ControlFlow;
 use delegate::delegate;
 use telpher_datatype::{View, ViewMut};
 
-use super::{Channel, RecvOp, SendOp};
-use crate::driver::{Endpoint, OpFuture, Operation, outline_operations};
+use super::{Channel, ChannelFuture, RecvOp, SendOp};
+use crate::driver::{Endpoint, Operation, outline_operations};
 use crate::protocol::{Core, Destination, Pattern, Receipt, Recipient, Source, WaiterId};
+use crate::trace::Label;
 use crate::{Result, Status, TagMask};
 
 pub(crate) struct SendRecv<'a> {
@@ -22,14 +23,13 @@ pub(crate) struct SendRecv<'a> {
 impl Channel {
     #[inline]
     pub fn sendrecv<'a>(
-        &'a self,
+        &self,
         (send_tag, data): (u64, View<'a>),
         (recv_tag, into): (TagMask, ViewMut<'a>),
-    ) -> OpFuture<'a, SendRecv<'a>> {
+    ) -> ChannelFuture<SendRecv<'a>> {
         let send = self.send_op(send_tag, data);
         let receive = RecvOp::new(self.mailbox(recv_tag).pattern, into);
-        let both = SendRecv { send, receive, sent: None, received: None, receipt: None };
-        OpFuture::new(&self.shared.endpoint, both)
+        self.future(SendRecv { send, receive, sent: None, received: None, receipt: None })
     }
 }
 
@@ -57,6 +57,10 @@ impl Recipient for SendRecv<'_> {
 
 impl Operation for SendRecv<'_> {
     type Output = Result<Status>;
+
+    fn label(&self) -> Option<Label> {
+        Some(self.send.desc.label("sendrecv"))
+    }
 
     #[inline(always)]
     fn fast_path(&mut self, endpoint: &Endpoint) -> Option<Result<Status>> {

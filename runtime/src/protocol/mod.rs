@@ -1,6 +1,6 @@
 //! The protocol: matching, eager and rendezvous messages, credits, one-sided operations and frames.
 //!
-//! It is a state machine with no clock or thread. It does I/O only through the transport traits, and runs none of
+//! It is a state machine with no thread, and no clock but that of a trace. It does I/O only through the transport traits, and runs none of
 //! the user's code. Whatever must happen outside the endpoint's lock, such as a wake-up, it leaves to its caller.
 //!
 //! Each *component* owns its state, and works on the links and other shared resources in [`cx::Cx`]. Components do
@@ -11,11 +11,13 @@
 //! | [`tagged`] | sends, receives, and the messages that have arrived |
 //! | [`rma`] | one-sided operations at their origin, and windows and regions at their target |
 //! | [`context`] | communicators, and the checks and aborts of their collectives |
+//! | [`agreement`] | the calls with which the survivors of a failure agree, and form new communicators |
 //! | [`connect`] | links that are being made |
 //! | [`membership`] | which ranks of a job have gone, or which clients a listener has |
 
 #![forbid(unsafe_code)]
 
+mod agreement;
 mod budget;
 mod connect;
 mod context;
@@ -33,6 +35,7 @@ mod tagged;
 pub(crate) mod tests;
 mod wire;
 
+pub(crate) use self::agreement::{Agreed, AgreementRequest};
 #[cfg(any(test, feature = "test-hooks"))]
 pub use self::core::Audit;
 pub(crate) use self::core::{Core, PeerPoll};
@@ -52,6 +55,6 @@ pub(crate) use self::table::{OpId, OpRef};
 pub(crate) use self::tagged::receiver::{ReceiveKind, ReceiveMemory};
 pub(crate) use self::tagged::sender::SendDescriptor;
 pub(crate) use self::wire::{
-    AccessDescriptor, CollectiveArgs, CollectiveKind, CollectiveTag, ContextId, Envelope,
-    MatchHeader, Pattern, StreamEnd, WindowId,
+    AccessDescriptor, AgreementCall, CollectiveArgs, CollectiveKind, CollectiveTag, ContextId,
+    Envelope, MatchHeader, Pattern, StreamEnd, WindowId,
 };

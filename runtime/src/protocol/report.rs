@@ -2,8 +2,9 @@
 
 use std::fmt::Write;
 
+use super::group::{Group, Member};
 use super::link::{Links, Role};
-use super::wire::{CollectiveTag, ContextId, Envelope, Lane, Pattern, Wildcards};
+use super::wire::{CollectiveTag, Envelope, Lane, Pattern, Wildcards};
 use crate::call_tag::CallTag;
 use crate::peer::PeerId;
 
@@ -18,6 +19,15 @@ pub(crate) enum Pending {
     Send(Envelope, &'static str),
     Access(PeerId),
     DroppedList(PeerId),
+    /// The call, the communicator's rank 0, and the rank that has yet to answer.
+    Agreement(&'static str, Member, PeerId),
+}
+
+/// What a report needs to name peers and communicators.
+pub(crate) struct Names<'a> {
+    pub links: &'a Links,
+    /// The communicator in which a rank has this context, unless this rank has dropped it.
+    pub group_of: &'a dyn Fn(Member) -> Option<&'a Group>,
 }
 
 impl Pending {
@@ -29,7 +39,7 @@ impl Pending {
 }
 
 pub(crate) fn hang_report(
-    links: &Links,
+    names @ &Names { links, .. }: &Names<'_>,
     awaited: impl Iterator<Item = Pending>,
     unexpected: impl Iterator<Item = Pending>,
 ) -> String {
@@ -38,7 +48,7 @@ pub(crate) fn hang_report(
         Role::Listener => "this listener".to_owned(),
         Role::Client => "this client".to_owned(),
     };
-    let (awaited, unexpected) = (list(links, awaited), list(links, unexpected));
+    let (awaited, unexpected) = (list(names, awaited), list(names, unexpected));
     let mut report = format!("{me} is waiting for:{}", awaited.as_deref().unwrap_or(" nothing"));
     if let Some(unexpected) = unexpected {
         _ = write!(report, "\nIt holds, and nothing has asked for:{unexpected}");
@@ -47,7 +57,7 @@ pub(crate) fn hang_report(
 }
 
 /// Returns `None` if there are no items.
-fn list(links: &Links, items: impl Iterator<Item = Pending>) -> Option<String> {
+fn list(names: &Names<'_>, items: impl Iterator<Item = Pending>) -> Option<String> {
     let (mut lines, mut others) = (Vec::<(Pending, usize)>::new(), 0);
     for item in items {
         if let Some((_, count)) = lines.iter_mut().find(|(listed, _)| *listed == item) {
@@ -61,7 +71,7 @@ fn list(links: &Links, items: impl Iterator<Item = Pending>) -> Option<String> {
     let mut text = String::new();
     for (item, count) in lines {
         let times = if count > 1 { format!(" ({count} times)") } else { String::new() };
-        _ = write!(text, "\n  {}{times}", describe(links, item));
+        _ = write!(text, "\n  {}{times}", describe(names, item));
     }
     if others > 0 {
         _ = write!(text, "\n  and {others} more");
@@ -69,10 +79,16 @@ fn list(links: &Links, items: impl Iterator<Item = Pending>) -> Option<String> {
     Some(text).filter(|text| !text.is_empty())
 }
 
-fn describe(links: &Links, item: Pending) -> String {
-    let (what, Pattern { context, source, tags }, why) = match item {
-        Pending::Message(pattern, why) => ("a message from", pattern, why),
-        Pending::Send(envelope, why) => ("a send to", envelope.pattern(Wildcards::NONE), why),
+fn describe(&Names { links, group_of }: &Names<'_>, item: Pending) -> String {
+    let on = |member| group_of(member).map(|group| format!(" on {group}")).unwrap_or_default();
+    let (what, receiver, Pattern { context, source, tags }, why) = match item {
+        Pending::Message(pattern, why) => ("a message from", links.me(), pattern, why),
+        Pending::Send(envelope, why) => {
+            ("a send to", envelope.source, envelope.pattern(Wildcards::NONE), why)
+        }
+        Pending::Agreement(call, first, peer) => {
+            return format!("{} in `{call}`{}", links.name(&[peer]), on(first));
+        }
         Pending::Access(peer) => {
             return format!("a one-sided operation or a lock at {}", links.name(&[peer]));
         }
@@ -86,11 +102,15 @@ fn describe(links: &Links, item: Pending) -> String {
     let anyone = if links.role() == Role::Rank { "any rank" } else { "any peer" };
     let who = source.map_or(anyone.to_owned(), |peer| links.name(&[peer]));
     let tagged = format!("with {tags}");
+    let member = Member { peer: receiver, context };
     let how = match context.lane() {
         Lane::User if links.role() != Role::Rank => CallTag::describe(tags).unwrap_or(tagged),
-        Lane::User if context == ContextId::WORLD => tagged,
-        Lane::User => format!("{tagged}, on a communicator other than the world"),
-        Lane::Collectives => format!("in `{}`", CollectiveTag::of_tag(tags.bits).name()),
+        Lane::User => tagged + &on(member),
+        Lane::Collectives => {
+            let tag = CollectiveTag::of_tag(tags.bits);
+            let root = tag.root().map(|root| format!(" with root {root}")).unwrap_or_default();
+            format!("in `{}`{root}{}", tag.name(), on(member))
+        }
         Lane::Notifications => format!("{tagged}, as the notification of a put"),
     };
     format!("{what} {who} {how}{why}")

@@ -43,6 +43,7 @@ pub(crate) enum OpRef {
     Access(OpId),
     /// A list of pages that is moved in place.
     List(OpId),
+    Agreement(OpId),
 }
 
 pub(super) struct Table<T> {

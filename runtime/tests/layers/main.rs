@@ -13,7 +13,7 @@ const LAYERS: &[Layers] = &[
         only_reexports: true,
         rows: &[
             "testing",
-            "rpc",
+            "blocking rpc",
             "api",
             "launch",
             "bootstrap collectives",
@@ -21,9 +21,9 @@ const LAYERS: &[Layers] = &[
             "driver",
             "protocol",
             "transport",
-            "config memory",
+            "config memory trace",
             "call_tag error network route stats",
-            "clock descriptors message_pack peer status tag_mask warning",
+            "clock descriptors libpmix message_pack peer status tag_mask warning",
         ],
     },
     Layers {
@@ -31,7 +31,7 @@ const LAYERS: &[Layers] = &[
         only_reexports: true,
         rows: &[
             "core",
-            "connect context membership rma tagged",
+            "agreement connect context membership rma tagged",
             "cx report",
             "link",
             "group",

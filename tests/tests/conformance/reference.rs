@@ -75,7 +75,12 @@ pub async fn check(job: &[Communicator], lengths: &[usize], has_blocks: bool) {
                     case.gathers(is_varying).await;
                     case.alltoall(is_varying).await;
                 }
+                if has_blocks {
+                    case.unequal_reduce_scatter().await;
+                    case.placed_blocks().await;
+                }
             }
+            scalars(&world).await;
         })
     }))
     .await;
@@ -94,6 +99,59 @@ fn input(rank: usize, indices: Range<usize>) -> Vec<u64> {
 fn compose(first: u64, second: u64) -> u64 {
     let [(a, b), (c, d)] = [first, second].map(|map| ((map >> 32) as u32, map as u32));
     u64::from(c.wrapping_mul(a)) << 32 | u64::from(c.wrapping_mul(b).wrapping_add(d))
+}
+
+async fn scalars(world: &Communicator) {
+    let (me, size) = (world.rank(), world.size());
+    let up_to = |ranks| (0..ranks).map(|rank| value(rank, 0)).reduce(compose);
+    let own = value(me, 0);
+    assert_eq!(world.allreduce_one(compose, own).await.ok(), up_to(size));
+    let reduced = world.reduce_one(size / 2, compose, own).await.unwrap();
+    assert_eq!(reduced, up_to(size).filter(|_| me == size / 2));
+    assert_eq!(world.scan_one(compose, own).await.ok(), up_to(me + 1));
+    assert_eq!(world.exclusive_scan_one(compose, own).await.unwrap(), up_to(me));
+    let odd = size / 2 % 2 == 1;
+    let cases = [(Op::LogicalAnd, false), (Op::Max, size > 1), (Op::LogicalXor, odd)];
+    for (op, expected) in cases {
+        assert_eq!(world.allreduce_one(op, me % 2 == 1).await.unwrap(), expected, "{op}");
+    }
+}
+
+/// Where blocks of these lengths lie: last to first, with gaps between them. Their values are interleaved if the blocks
+/// are layouts.
+struct Places {
+    ranges: Vec<Range<usize>>,
+    layouts: Vec<Datatype>,
+    indices: Vec<Vec<usize>>,
+    len: usize,
+}
+
+impl Places {
+    fn new(counts: &[usize], are_layouts: bool) -> Self {
+        let (blocks, room) = (counts.len(), counts.iter().max().unwrap() + 1);
+        let (gap, stride) = if are_layouts { (1, blocks) } else { (room, 1) };
+        let start = |block| (blocks - 1 - block) * gap;
+        let layout = |block| {
+            let column = Datatype::of::<u64>().vector(counts[block], 1, stride as isize).unwrap();
+            column.hindexed_block(1, &[8 * start(block) as isize]).unwrap()
+        };
+        let indices = |block| (0..counts[block]).map(|nth| start(block) + nth * stride).collect();
+        Self {
+            ranges: (0..blocks).map(|it| start(it)..start(it) + counts[it]).collect(),
+            layouts: (0..blocks).map(layout).collect(),
+            indices: (0..blocks).map(indices).collect(),
+            len: blocks * room,
+        }
+    }
+
+    /// A buffer with the values of each block.
+    fn filled(&self, values: impl Fn(usize) -> Vec<u64>) -> Vec<u64> {
+        let mut buffer = vec![GAP; self.len];
+        for (block, indices) in self.indices.iter().enumerate() {
+            indices.iter().zip(values(block)).for_each(|(&index, value)| buffer[index] = value);
+        }
+        buffer
+    }
 }
 
 const GAP: u64 = 0x6761_7067_6170_6761;
@@ -264,5 +322,78 @@ impl Case<'_> {
             false => call!(self, (data, into, data), |d, i| world.alltoall::<u64>(d, i)),
         };
         self.expect("alltoall", &got, &expected);
+    }
+
+    async fn unequal_reduce_scatter(&self) {
+        let (world, me, size) = (self.world, self.world.rank(), self.world.size());
+        let counts: Vec<_> = (0..size).map(|rank| self.count(true, rank, 0)).collect();
+        let start: usize = counts[..me].iter().sum();
+        let (own, block) = (input(me, 0..counts.iter().sum()), start..start + counts[me]);
+        let blank = vec![0; block.len()];
+        let sum = call!(self, (own, blank, own), |d, i| world.reduce_scatter_varying::<u64>(
+            Op::Sum,
+            d,
+            &counts,
+            i
+        ));
+        let ordered = call!(self, (own, blank, own), |d, i| world
+            .reduce_scatter_varying(compose, d, &counts, i));
+        for (got, op) in [(sum, u64::wrapping_add as fn(_, _) -> _), (ordered, compose)] {
+            let at = |index| (0..size).map(|rank| value(rank, index)).reduce(op);
+            let got = if self.is_in_place { &got[block.clone()] } else { &got };
+            self.expect(
+                "reduce_scatter_varying",
+                got,
+                &Vec::from_iter(block.clone().filter_map(at)),
+            );
+        }
+    }
+
+    /// The varying collectives with ranges and with layouts. Neighbouring ranks choose differently.
+    async fn placed_blocks(&self) {
+        let Self { world, root, is_in_place, .. } = *self;
+        let (me, ranks) = (world.rank(), 0..world.size());
+        let are_layouts = self.is_strided ^ (me % 2 == 1);
+        /// Calls a collective with `$data` or in place, and with each of `$places` as ranges or as layouts.
+        macro_rules! placed {
+            ($data:ident, $($places:ident),+ => $call:expr) => {
+                match (are_layouts, is_in_place) {
+                    (true, true) => { let ($data, $($places),+) = (InPlace, $(&$places.layouts),+); $call.await }
+                    (true, false) => { let ($data, $($places),+) = (&$data, $(&$places.layouts),+); $call.await }
+                    (false, true) => { let ($data, $($places),+) = (InPlace, $(&$places.ranges),+); $call.await }
+                    (false, false) => { let ($data, $($places),+) = (&$data, $(&$places.ranges),+); $call.await }
+                }
+                .unwrap_or_else(|error| panic!("{error}, in {self:?}"))
+            };
+        }
+        let counts: Vec<_> = ranks.clone().map(|rank| self.count(true, rank, 1)).collect();
+        let (places, own) = (Places::new(&counts, are_layouts), input(me, 0..counts[me]));
+        let all = places.filled(|rank| input(rank, 0..counts[rank]));
+        let start =
+            places.filled(|rank| if rank == me && is_in_place { own.clone() } else { vec![] });
+
+        let mut into = start.clone();
+        placed!(own, places => world.allgather_varying(own, &mut into, places));
+        self.expect("allgather_varying", &into, &all);
+
+        let mut into = if me == root { start } else { own.clone() };
+        placed!(own, places => world.gather_varying(root, own, &mut into, places));
+        self.expect("gather_varying", &into, if me == root { &all } else { &own });
+
+        let keeps_all = me == root && is_in_place;
+        let mut into = if keeps_all { all.clone() } else { vec![0; own.len()] };
+        placed!(all, places => world.scatter_varying(root, all, places, &mut into));
+        self.expect("scatter_varying", &into, if keeps_all { &all } else { &own });
+
+        let block = |from, to| input(from, to << 20..(to << 20) + self.count(true, from, to));
+        let sent =
+            Places::new(&Vec::from_iter(ranks.clone().map(|to| block(me, to).len())), are_layouts);
+        let received =
+            Places::new(&Vec::from_iter(ranks.map(|it| block(it, me).len())), are_layouts);
+        let (data, expected) =
+            (sent.filled(|to| block(me, to)), received.filled(|it| block(it, me)));
+        let mut into = if is_in_place { data.clone() } else { vec![GAP; expected.len()] };
+        placed!(data, sent, received => world.alltoall_varying(data, sent, &mut into, received));
+        self.expect("alltoall_varying", &into, &expected);
     }
 }

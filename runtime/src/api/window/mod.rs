@@ -3,6 +3,7 @@
 mod atomics;
 mod batch;
 mod counters;
+mod frozen;
 mod lock;
 mod pages;
 mod region;
@@ -16,6 +17,7 @@ use telpher_datatype::{Plain, Signature};
 
 pub use self::batch::{Batch, Fetched, Ticket};
 pub use self::counters::{Counters, CountersTarget};
+pub use self::frozen::FrozenWindow;
 pub use self::lock::WindowGuard;
 pub use self::region::{Region, RegionHandle, RemoteRegion};
 pub use self::shared_batch::SharedBatch;

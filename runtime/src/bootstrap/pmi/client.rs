@@ -4,14 +4,18 @@
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
+use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+use async_trait::async_trait;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 
+use super::LauncherStore;
 use crate::bootstrap::client::JoinOptions;
 use crate::bootstrap::describe_missing;
-use crate::bootstrap::socket::Socket;
+use crate::bootstrap::socket::{self, Socket};
 use crate::clock::{timeout, timeout_at};
+use crate::descriptors::inherited_socket;
 use crate::{Error, Result};
 
 /// Launchers keep their lines to a kibibyte or two.
@@ -27,7 +31,7 @@ const PUBLISH_TIMEOUT: Duration = Duration::from_secs(2);
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One rank's conversation with its launcher.
-pub(super) struct PmiClient {
+pub(crate) struct PmiClient {
     socket: BufReader<Socket>,
     /// The start of a reply, which a time-out must not lose.
     unfinished: Vec<u8>,
@@ -58,7 +62,16 @@ impl PmiReply {
 }
 
 impl PmiClient {
-    pub async fn start(socket: Socket, options: &JoinOptions) -> Result<Self> {
+    pub(in crate::bootstrap) async fn start(
+        descriptor: RawFd,
+        options: &JoinOptions,
+    ) -> Result<Self> {
+        let socket = inherited_socket(descriptor).and_then(socket::adopt).map_err(|cause| {
+            Error::startup(format!(
+                "PMI_FD is {descriptor}, which is not the launcher's socket: {cause} (has a wrapper \
+                 closed it, as `sudo` and Python's `subprocess` do?)"
+            ))
+        })?;
         let mut client = Self {
             socket: BufReader::new(socket),
             unfinished: vec![],
@@ -83,74 +96,12 @@ impl PmiClient {
         Ok(client)
     }
 
-    /// Other ranks can get the value after the next barrier. It is ASCII, without spaces or `=`.
-    pub async fn put(&mut self, name: &str, mut value: &str) -> Result<()> {
-        for index in 0.. {
-            let part;
-            (part, value) = value.split_at(value.len().min(self.longest_value - 1));
-            let mark = if value.is_empty() { LAST } else { MORE };
-            let words = format!("{} value={mark}{part}", self.locate(name, index)?);
-            self.call("put", &words, "put_result").await?;
-            if value.is_empty() {
-                break;
-            }
-        }
-        Ok(())
-    }
-
-    pub async fn get(&mut self, name: &str) -> Result<String> {
-        let mut value = String::new();
-        for index in 0..MAX_PARTS {
-            let reply = self.call("get", &self.locate(name, index)?, "get_result").await?;
-            let part = reply.get("value").unwrap_or_default();
-            if let Some(last) = part.strip_prefix(LAST) {
-                return Ok(value + last);
-            }
-            let Some(part) = part.strip_prefix(MORE) else { break };
-            value += part;
-        }
-        Err(failure(format_args!("garbled the value of `{name}`")))
-    }
-
     fn locate(&self, name: &str, index: usize) -> Result<String> {
         let key = format!("{name}{index}");
         if key.len() > self.longest_key {
             return Err(failure(format_args!("takes no key as long as `{key}`")));
         }
         Ok(format!(" kvsname={} key={key}", self.store))
-    }
-
-    /// Waits for every rank, and names those that do not come.
-    ///
-    /// The barrier does not say who is in it, and the store shows nothing until the barrier is over. The launcher's
-    /// name service does answer meanwhile. So a rank publishes a name there after a tenth of its time-out, and looks up
-    /// the other ranks' names when the time is up.
-    pub async fn barrier(&mut self) -> Result<()> {
-        let (start, time_limit) = (Instant::now(), self.time_limit);
-        self.barriers_entered += 1;
-        self.send("barrier_in", "").await.map_err(lost)?;
-        if self.leaves_barrier_by(start + time_limit / 10).await? {
-            return Ok(());
-        }
-        let words = format!("{} port=waiting", self.service_of(self.rank));
-        let reply =
-            timeout(PUBLISH_TIMEOUT, self.ask("publish_name", &words, "publish_result")).await;
-        let has_name_service = matches!(reply, Ok(Ok(reply)) if reply.is_success());
-        if self.leaves_barrier_by(start + time_limit).await? {
-            return Ok(());
-        }
-        let missing = if has_name_service { self.find_missing().await } else { vec![] };
-        if self.barriers_left == self.barriers_entered {
-            return Ok(());
-        }
-        if !missing.is_empty() {
-            return Err(Error::startup(describe_missing(missing, time_limit)));
-        }
-        Err(Error::startup(format!(
-            "some rank did not join within {}, and the launcher does not say which \
-             (TELPHER_START_TIMEOUT sets the limit)",
-            humantime::format_duration(time_limit)
-        )))
     }
 
     async fn leaves_barrier_by(&mut self, deadline: Instant) -> Result<bool> {
@@ -181,10 +132,6 @@ impl PmiClient {
 
     fn service_of(&self, rank: u32) -> String {
         format!(" service=tlph-{}-{}-{rank}", self.store, self.barriers_entered)
-    }
-
-    pub async fn finalize(mut self) -> Result<()> {
-        self.call("finalize", "", "finalize_ack").await.map(drop)
     }
 
     /// A command that must succeed.
@@ -228,6 +175,74 @@ impl PmiClient {
 }
 
 /// `what` is such as "refused `put`".
+#[async_trait]
+impl LauncherStore for PmiClient {
+    async fn put(&mut self, name: &'static str, mut value: &str) -> Result<()> {
+        for index in 0.. {
+            let part;
+            (part, value) = value.split_at(value.len().min(self.longest_value - 1));
+            let mark = if value.is_empty() { LAST } else { MORE };
+            let words = format!("{} value={mark}{part}", self.locate(name, index)?);
+            self.call("put", &words, "put_result").await?;
+            if value.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn get(&mut self, name: &'static str) -> Result<String> {
+        let mut value = String::new();
+        for index in 0..MAX_PARTS {
+            let reply = self.call("get", &self.locate(name, index)?, "get_result").await?;
+            let part = reply.get("value").unwrap_or_default();
+            if let Some(last) = part.strip_prefix(LAST) {
+                return Ok(value + last);
+            }
+            let Some(part) = part.strip_prefix(MORE) else { break };
+            value += part;
+        }
+        Err(failure(format_args!("garbled the value of `{name}`")))
+    }
+
+    /// Waits for every rank, and names those that do not come.
+    ///
+    /// The barrier does not say who is in it, and the store shows nothing until the barrier is over. The launcher's
+    /// name service does answer meanwhile. So a rank publishes a name there after a tenth of its time-out, and looks up
+    /// the other ranks' names when the time is up.
+    async fn barrier(&mut self) -> Result<()> {
+        let (start, time_limit) = (Instant::now(), self.time_limit);
+        self.barriers_entered += 1;
+        self.send("barrier_in", "").await.map_err(lost)?;
+        if self.leaves_barrier_by(start + time_limit / 10).await? {
+            return Ok(());
+        }
+        let words = format!("{} port=waiting", self.service_of(self.rank));
+        let reply =
+            timeout(PUBLISH_TIMEOUT, self.ask("publish_name", &words, "publish_result")).await;
+        let has_name_service = matches!(reply, Ok(Ok(reply)) if reply.is_success());
+        if self.leaves_barrier_by(start + time_limit).await? {
+            return Ok(());
+        }
+        let missing = if has_name_service { self.find_missing().await } else { vec![] };
+        if self.barriers_left == self.barriers_entered {
+            return Ok(());
+        }
+        if !missing.is_empty() {
+            return Err(Error::startup(describe_missing(missing, time_limit)));
+        }
+        Err(Error::startup(format!(
+            "some rank did not join within {}, and the launcher does not say which \
+             (TELPHER_START_TIMEOUT sets the limit)",
+            humantime::format_duration(time_limit)
+        )))
+    }
+
+    async fn finalize(&mut self) -> Result<()> {
+        self.call("finalize", "", "finalize_ack").await.map(drop)
+    }
+}
+
 pub(super) fn failure(what: impl Display) -> Error {
     Error::startup(format!("the launcher's PMI server {what}"))
 }

@@ -1,6 +1,6 @@
-//! The meeting of ranks that `srun --mpi=pmi2` or MPICH's `mpiexec` has started.
+//! The meeting of ranks whose launcher offers PMI or PMIx, as Slurm, MPICH, Open MPI and PRRTE do.
 //!
-//! Rank 0 runs the server. PMI carries only the key and an address, so each rank asks the launcher the same few things
+//! Rank 0 runs the server. The launcher carries only the key and an address, so each rank asks the launcher the same few things
 //! whatever the size of the job:
 //!
 //! 1. Rank 0 opens an abstract socket, and puts a random key, from which the socket's name follows.
@@ -10,38 +10,46 @@
 //! 4. After a third, the other ranks join there.
 
 mod client;
+mod pmix;
 
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::RawFd;
 
+use async_trait::async_trait;
 use telpher_auth::{Key, nonce};
 
-use self::client::PmiClient;
+pub(super) use self::client::PmiClient;
+pub(super) use self::pmix::PmixClient;
 use super::client::{JoinOptions, MeetingClient};
 use super::rank_0;
 use super::server::MeetingServer;
 use super::socket::{self, ListenSocket, ServerAddress};
-use crate::descriptors::inherited_socket;
 use crate::network::{self, Network, Reach};
 use crate::{Error, Result};
 
 const SECRET: &str = "tlph-key";
 const ADDRESSES: &str = "tlph-at";
 
+/// The launcher's store of keys and values.
+#[async_trait]
+pub(super) trait LauncherStore: Send {
+    /// Other ranks can get the value after the next barrier. It is ASCII, without spaces or `=`.
+    async fn put(&mut self, name: &'static str, value: &str) -> Result<()>;
+
+    /// A value that rank 0 has put.
+    async fn get(&mut self, name: &'static str) -> Result<String>;
+
+    async fn barrier(&mut self) -> Result<()>;
+
+    async fn finalize(&mut self) -> Result<()>;
+}
+
 /// Joins the meeting, and is then done with the launcher.
 pub(super) async fn meet(
+    mut pmi: impl LauncherStore,
     options: JoinOptions,
-    descriptor: RawFd,
     network: &Network,
 ) -> Result<MeetingClient> {
-    let socket = inherited_socket(descriptor).and_then(socket::adopt).map_err(|cause| {
-        Error::startup(format!(
-            "PMI_FD is {descriptor}, which is not the launcher's socket: {cause} (has a wrapper \
-             closed it, as `sudo` and Python's `subprocess` do?)"
-        ))
-    })?;
-    let mut pmi = PmiClient::start(socket, &options).await?;
     let client = match options.rank {
         0 => serve(&mut pmi, options, network).await?,
         _ => join(&mut pmi, options, network).await?,
@@ -53,7 +61,7 @@ pub(super) async fn meet(
 }
 
 async fn serve(
-    pmi: &mut PmiClient,
+    pmi: &mut dyn LauncherStore,
     mut options: JoinOptions,
     network: &Network,
 ) -> Result<MeetingClient> {
@@ -93,7 +101,7 @@ fn listen(server: &MeetingServer, network: &Network) -> Result<Vec<String>> {
 }
 
 async fn join(
-    pmi: &mut PmiClient,
+    pmi: &mut dyn LauncherStore,
     mut options: JoinOptions,
     network: &Network,
 ) -> Result<MeetingClient> {

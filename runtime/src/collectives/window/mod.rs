@@ -1,6 +1,7 @@
 //! The state of a window, and its collectives: the fence, and the phase in which each part is lent as a slice.
 
 mod create;
+mod frozen;
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -8,6 +9,7 @@ use std::sync::atomic::{Ordering, fence};
 use futures::future::try_join_all;
 use telpher_datatype::Plain;
 
+pub(crate) use self::frozen::FrozenState;
 use super::{Collective, Comm};
 use crate::driver::Outline;
 use crate::ops::rma::{PartView, WindowPart};
@@ -31,6 +33,7 @@ enum Purpose {
     Fence,
     Lend,
     Return,
+    Freeze,
 }
 
 impl WindowState {
@@ -95,7 +98,7 @@ impl WindowState {
             try_join_all(targets.into_iter().map(|peer| self.comm.shared.flush(peer))).await?;
             // Orders the stores that dropped puts and batches have made to mapped parts.
             fence(Ordering::SeqCst);
-            collective.agree(self.serial << 2 | purpose as u64, is_ready).await
+            collective.all_ready(self.serial << 2 | purpose as u64, is_ready).await
         })
     }
 }

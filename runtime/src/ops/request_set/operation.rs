@@ -5,6 +5,7 @@ use std::ops::ControlFlow;
 use super::slots::{MemberData, RequestSlots, SetMember};
 use crate::driver::{Operation, outline_operations};
 use crate::protocol::{ContextId, Core, Destination, OpId, Receipt, Recipient, WaiterId};
+use crate::trace::Label;
 use crate::{Result, Status};
 
 pub(super) struct SetOp<'a> {
@@ -62,6 +63,10 @@ outline_operations!(SetOp<'_>);
 
 impl Operation for SetOp<'_> {
     type Output = ();
+
+    fn label(&self) -> Option<Label> {
+        Some(Label::messages("requests", None, None))
+    }
 
     /// Members are posted as they are added.
     fn post(&mut self, _core: &mut Core, _waiter: WaiterId) {}

@@ -16,6 +16,7 @@ use crate::driver::{
 };
 use crate::memory::{Opcode, zeroed};
 use crate::protocol::{AccessDescriptor, AnySource, BatchPause, Core, OpId, Recipient, WaiterId};
+use crate::trace::Label;
 use crate::{Error, Result};
 
 /// The state behind a [`Batch`](crate::Batch).
@@ -267,6 +268,10 @@ outline_operations!(QueueWait);
 
 impl Operation for QueueWait {
     type Output = ();
+
+    fn label(&self) -> Option<Label> {
+        Some(Label::messages("batch", None, None))
+    }
 
     fn attempt(&mut self, core: &mut Core) -> Option<()> {
         (self.is_over)(core, self.id).then_some(())

@@ -13,6 +13,7 @@ use crate::driver::{Boxed, OpFuture, Operation, outline_operations};
 use crate::memory::{Location, Opcode, Owned, Plan, Shape};
 use crate::peer::PeerId;
 use crate::protocol::{AccessDescriptor, Core, Method, OpId, PartPath, Recipient, WaiterId};
+use crate::trace::Label;
 
 /// The pages that are under way at once as ordinary accesses: enough to fill a link with pages of 4 KiB.
 const PAGES_AT_ONCE: usize = 256;
@@ -227,6 +228,11 @@ outline_operations!(TransferOp);
 impl Operation for TransferOp {
     /// Whether the transfer is complete. If not, it can be done again in another way.
     type Output = Result<bool>;
+
+    fn label(&self) -> Option<Label> {
+        let name = if self.direction == Direction::Read { "get" } else { "put" };
+        Some(Label::one_sided(name, self.peer))
+    }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         let pages = std::mem::take(&mut self.pages);

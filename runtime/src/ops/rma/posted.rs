@@ -3,10 +3,12 @@
 use super::PartView;
 use crate::Result;
 use crate::driver::{OpFuture, Operation, outline_operations};
+use crate::memory::Opcode;
 use crate::protocol::{
     AccessDescriptor, AccessPath, AccessProgress, AnyDestination, AnySource, Core, Destination,
     OpId, Recipient, WaiterId,
 };
+use crate::trace::Label;
 
 impl<'a> PartView<'a, u8> {
     /// The future of an access, which is posted by its first poll. The first `done` bytes have been done already.
@@ -59,6 +61,15 @@ impl Recipient for AccessOp<'_> {
 
 impl Operation for AccessOp<'_> {
     type Output = Result<()>;
+
+    fn label(&self) -> Option<Label> {
+        let name = match self.access.opcode {
+            Opcode::Put => "put",
+            Opcode::Get => "get",
+            _ => "atomic",
+        };
+        Some(Label::one_sided(name, self.access.peer).with_bytes(self.access.len))
+    }
 
     fn attempt(&mut self, core: &mut Core) -> Option<Result<()>> {
         self.has_ended = self.access.len == 0;

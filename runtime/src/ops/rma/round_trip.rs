@@ -6,6 +6,7 @@ use crate::driver::{Endpoint, OpFuture, Operation, outline_operations};
 use crate::ops::Shared;
 use crate::peer::PeerId;
 use crate::protocol::{Core, OpId, Recipient, WaiterId, WindowId};
+use crate::trace::Label;
 
 pub(crate) struct RoundTrip {
     peer: PeerId,
@@ -54,6 +55,11 @@ outline_operations!(RoundTrip);
 
 impl Operation for RoundTrip {
     type Output = Result<()>;
+
+    fn label(&self) -> Option<Label> {
+        let name = if let TripKind::Flush = self.kind { "flush" } else { "lock" };
+        Some(Label::one_sided(name, self.peer))
+    }
 
     fn post(&mut self, core: &mut Core, waiter: WaiterId) {
         self.id = match self.kind {

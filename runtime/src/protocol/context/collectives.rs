@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use crate::Error;
 use crate::peer::PeerId;
-use crate::protocol::wire::{AbortCause, CollectiveTag};
+use crate::protocol::wire::{AbortCause, CollectiveTag, Revocation};
 
 /// How many overlapping collectives are remembered after their end, to check messages that come late.
 const MAX_ENDED: usize = 1024;
@@ -31,6 +31,7 @@ pub(super) struct CollectiveLog {
     aborted: Option<(CollectiveTag, AbortCause)>,
     /// The first member to have died. No collective can finish since.
     pub lost: Option<PeerId>,
+    pub revocation: Option<Revocation>,
     /// The ranks of members that dropped the communicator, at an unknown time, before they had a link to this rank.
     /// Only a collective that exchanges a message with one of them is known to be unable to finish.
     pub departed: Vec<usize>,
@@ -96,7 +97,10 @@ impl CollectiveLog {
 
     /// Whether any collective may be unable to finish.
     pub fn is_aborted(&self) -> bool {
-        self.aborted.is_some() || self.lost.is_some() || !self.departed.is_empty()
+        self.aborted.is_some()
+            || self.revocation.is_some()
+            || self.lost.is_some()
+            || !self.departed.is_empty()
     }
 
     /// Why the collective with `tag` cannot finish. A death is preferred, since it makes other ranks leave.

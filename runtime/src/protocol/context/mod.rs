@@ -19,7 +19,7 @@ use self::collectives::{CollectiveLog, Party, disagreement};
 use self::deferred::DeferredAborts;
 use super::cx::Cx;
 use super::group::Group;
-use super::wire::{AbortCause, CollectiveTag, ContextId, ContextRange};
+use super::wire::{AbortCause, CollectiveTag, ContextId, ContextRange, Control, Revocation};
 use crate::peer::PeerId;
 use crate::{Error, Result};
 
@@ -75,10 +75,10 @@ impl Contexts {
 
     /// A context for a new communicator. Ids come round again only after 2^30 of them. It counts as in use until
     /// [`end_reservation`](Self::end_reservation), since other members may open theirs first.
-    pub fn reserve_context(&mut self) -> ContextId {
+    pub fn reserve_context(&mut self, is_spent: impl Fn(ContextId) -> bool) -> ContextId {
         loop {
             self.newest = self.newest.next();
-            if !self.open.contains_key(&self.newest) {
+            if !self.open.contains_key(&self.newest) && !is_spent(self.newest) {
                 self.reserved.push(Reservation { context: self.newest, dropped: Vec::new() });
                 return self.newest;
             }
@@ -99,9 +99,29 @@ impl Contexts {
         }
     }
 
-    pub fn close(&mut self, context: ContextId) {
-        self.aborted -=
-            usize::from(self.open.remove(&context).is_some_and(|it| it.log.is_aborted()));
+    /// Returns the communicator's group, if it was open.
+    pub fn close(&mut self, context: ContextId) -> Option<Arc<Group>> {
+        let ContextState { group, log } = self.open.remove(&context)?;
+        self.aborted -= usize::from(log.is_aborted());
+        Some(group)
+    }
+
+    /// Fails all collectives of a revoked communicator and of its halo plans, and tells the members that have a link.
+    pub fn revoke(&mut self, cx: &mut Cx, revocation: Revocation) {
+        let mut members = None;
+        for ContextState { group, log } in self.open.values_mut() {
+            if group.id == revocation.communicator && log.revocation.is_none() {
+                self.aborted += usize::from(!log.is_aborted());
+                (log.revocation, members) = (Some(revocation), Some(&*group));
+            }
+        }
+        let Some(group) = members else { return };
+        self.must_recheck = true;
+        for peer in cx.links.peers().filter(|&peer| group.rank_of(peer).is_some()) {
+            if peer != cx.links.me() && cx.links.has_connected(peer) {
+                cx.links.queue_control(peer, Control::Revoke(revocation));
+            }
+        }
     }
 
     /// Notes that this rank is in the collective with `tag`. `is_alone` says that all earlier ones had ended when
@@ -153,6 +173,9 @@ impl Contexts {
         is_partner: &dyn Fn(usize) -> bool,
     ) -> Result<()> {
         let Some(ContextState { log, group }) = self.open.get(&context) else { return Ok(()) };
+        if let Some(Revocation { by, .. }) = log.revocation {
+            return Err(Error::Revoked { rank: by.index() });
+        }
         let departed = log.departed.iter().copied().find(|&rank| is_partner(rank));
         let left = departed.map(|rank| AbortCause::Left(group.member(rank).peer));
         let Some(cause) = log.abort_cause(tag).or(left) else { return Ok(()) };
@@ -233,16 +256,30 @@ impl Contexts {
     /// Fails the collectives of every communicator that has `peer`, which has died. Even one that does not need
     /// `peer` may be waiting for a rank that has learnt of the death, and so will never come.
     pub fn on_peer_lost(&mut self, peer: PeerId) {
-        for state in self.open.values_mut().filter(|state| state.group.rank_of(peer).is_some()) {
-            self.aborted += usize::from(!state.log.is_aborted());
-            state.log.lost.get_or_insert(peer);
+        for context in Vec::from_iter(self.open.keys().copied()) {
+            self.note_loss(context, peer);
         }
-        self.must_recheck = true;
     }
 
-    /// Sends a peer whose link has just come up the aborts that it has missed.
+    /// The same for one communicator.
+    pub fn note_loss(&mut self, context: ContextId, peer: PeerId) {
+        if let Some(ContextState { group, log }) = self.open.get_mut(&context)
+            && group.rank_of(peer).is_some()
+        {
+            self.aborted += usize::from(!log.is_aborted());
+            log.lost.get_or_insert(peer);
+            self.must_recheck = true;
+        }
+    }
+
+    /// Sends a peer whose link has just come up the revocations and aborts that it has missed.
     pub fn on_link_up(&self, cx: &mut Cx, peer: PeerId) {
         if cx.links.closing().is_none() {
+            let states = (self.aborted > 0).then(|| self.open.values()).into_iter().flatten();
+            let shared = states.filter(|state| state.group.rank_of(peer).is_some());
+            for revocation in shared.filter_map(|state| state.log.revocation) {
+                cx.links.queue_control(peer, Control::Revoke(revocation));
+            }
             let in_use = self.open.keys().copied().chain(self.reserved.iter().map(|it| it.context));
             self.deferred.send_to(cx, peer, in_use, self.newest);
         }

@@ -31,14 +31,14 @@ fn only_a_dropped_communicator_counts_as_left_once_aborts_have_been_forgotten() 
     let [mut stayer, mut leaver] = [(); 2].map(|()| Contexts::new(ContextId::WORLD));
     let (cx, first) = (&mut Fixture::new(&Settings::default()), CollectiveTag::numbered(0));
     let all @ [dropped, unopened, being_made, kept] =
-        [(); 4].map(|()| (stayer.reserve_context(), leaver.reserve_context()).1);
+        [(); 4].map(|()| (stayer.reserve_context(|_| false), leaver.reserve_context(|_| false)).1);
     for context in [dropped, being_made, kept] {
         stayer.open(context, group([ME, PEER], context));
     }
     leaver.open(kept, group([ME, UNLINKED], kept));
     [dropped, unopened, kept].into_iter().for_each(|context| leaver.end_reservation(context));
     for _ in 0..300 {
-        let context = leaver.reserve_context();
+        let context = leaver.reserve_context(|_| false);
         leaver.open(context, group([ME, PeerId(3)], context));
         leaver.end_reservation(context);
         leaver.abort(cx, context, first, &Error::Closed);

@@ -53,6 +53,7 @@ impl Audit {
                 + receives
                 + one_sided
                 + contexts.records()
+                + core.agreements.records()
                 + connector.pending(),
             messages,
             unexpected_bytes: up().flatten().map(|link| link.unexpected().bytes).sum(),

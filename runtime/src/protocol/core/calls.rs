@@ -17,15 +17,15 @@ use crate::protocol::data::{Destination, Source};
 use crate::protocol::group::{Group, Member};
 use crate::protocol::link::{LISTENER, Link, Method, Role};
 use crate::protocol::membership::Session;
-use crate::protocol::report::{Pending, hang_report};
+use crate::protocol::report::{Names, Pending, hang_report};
 use crate::protocol::rma::origin::{AccessPath, AccessProgress, BatchPause, PartPath};
 use crate::protocol::rma::target::{PartMemory, PartPhase};
 use crate::protocol::table::{OpId, OpRef};
 use crate::protocol::tagged::receiver::{ReceiveKind, ReceiveMemory};
 use crate::protocol::tagged::sender::SendDescriptor;
 use crate::protocol::wire::{
-    AbortCause, AccessDescriptor, CollectiveTag, Command, ContextId, Control, Envelope, Pattern,
-    WindowId,
+    AbortCause, AccessDescriptor, CollectiveTag, Command, CommunicatorId, ContextId, Control,
+    Envelope, Pattern, WindowId,
 };
 use crate::transport::{Remote, Transport};
 use crate::{Error, PeerStats, Result, Route, Status, TransportKind};
@@ -52,6 +52,9 @@ impl Core {
             pub fn detach(&mut self, [&mut self.cx], id: OpId) -> Result<()>;
             pub fn may_send_detached(&self, peer: PeerId) -> bool;
             pub fn is_sending(&self, id: OpId) -> bool;
+        }
+        to self.cx {
+            pub fn check_send(&self, peer: PeerId, context: ContextId) -> Result<()>;
         }
     }
 
@@ -133,6 +136,7 @@ impl Core {
             Role::Listener => self.connections.find(&self.cx, rank).or(Some(LISTENER)),
             Role::Rank | Role::Client => self.receiver.member_of(context, rank),
         };
+        let source = source.filter(|_| !self.cx.is_revoked(context));
         if let Some(source) = source.filter(|&source| self.cx.links.takes_messages_from(source)) {
             let envelope = Envelope { context, source, tag: receipt.status.tag() };
             self.receiver.put_back(&mut self.cx, envelope, receipt, outcome);
@@ -151,24 +155,12 @@ impl Core {
     delegate! {
         to self.contexts {
             pub fn world(&self) -> Arc<Group>;
-            pub fn reserve_context(&mut self) -> ContextId;
             pub fn end_reservation(&mut self, context: ContextId);
             pub fn check_collective(
                 &self, [&self.cx], context: ContextId, tag: CollectiveTag, is_partner: impl Fn(usize) -> bool,
             ) -> Result<()>;
             pub fn leave_collective(&mut self, context: ContextId, tag: CollectiveTag);
         }
-    }
-
-    pub fn open_communicator(&mut self, context: ContextId, group: Arc<Group>) {
-        self.receiver.open_context(context, group.clone());
-        self.contexts.open(context, group);
-        self.on_context_events();
-    }
-
-    pub fn close_communicator(&mut self, context: ContextId) {
-        self.contexts.close(context);
-        self.receiver.close_context(&mut self.cx, context);
     }
 
     #[inline]
@@ -295,6 +287,7 @@ impl Core {
             /// Notes that this rank has passed the barrier of the collective that is making a window.
             #[call(set_phase)]
             pub fn finish_part(&mut self, part: WindowId, [PartPhase::Made]);
+            pub fn freeze_part(&mut self, part: WindowId);
             pub fn use_device_atomics(&mut self, [&mut self.cx], part: WindowId) -> bool;
             pub fn part_address(&self, [&self.cx], part: WindowId, peer: PeerId) -> Option<Remote>;
         }
@@ -309,7 +302,8 @@ impl Core {
     pub fn expose_region(&mut self, peer: PeerId, memory: Span) -> WindowId {
         self.connect(peer);
         let group = Group::new([Member { peer, context: ContextId::WORLD }].into());
-        let id = self.expose(PartMemory::Region(memory, peer), Arc::new(group));
+        let group = Arc::new(group.part_of(CommunicatorId::NONE));
+        let id = self.expose(PartMemory::Region(memory, peer), group);
         self.target.grant(&mut self.cx, id);
         id
     }
@@ -321,7 +315,7 @@ impl Core {
             id = self.target.next_id();
         }
         self.target.expose(&self.cx, id, memory, &group);
-        self.receiver.open_context(ContextId::notifications(id), group);
+        self.open_context(ContextId::notifications(id), group);
         id
     }
 
@@ -399,7 +393,8 @@ impl Core {
 
     fn pending(&self) -> impl Iterator<Item = (OpRef, Pending)> {
         let receives = self.receiver.pending().filter(|(_, it)| !it.is_idle_wait(&self.cx.links));
-        receives.chain(self.sender.pending(&self.cx)).chain(self.origin.pending())
+        let messages = receives.chain(self.sender.pending(&self.cx));
+        messages.chain(self.origin.pending()).chain(self.agreements.pending())
     }
 
     /// The operations that are waiting for something.
@@ -409,6 +404,8 @@ impl Core {
 
     pub fn hang_report(&self) -> String {
         let awaited = self.pending().map(|(_, item)| item);
-        hang_report(&self.cx.links, awaited, self.receiver.unexpected())
+        let group_of = |member| self.receiver.group_of(member, self.me());
+        let names = Names { links: &self.cx.links, group_of: &group_of };
+        hang_report(&names, awaited, self.receiver.unexpected())
     }
 }

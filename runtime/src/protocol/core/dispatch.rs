@@ -283,6 +283,13 @@ impl Core {
                 self.on_ring_events();
                 self.receiver.on_departures(&mut self.cx);
             }
+            Data::Agreement { .. } if cx.links.role() != Role::Rank => {
+                return Err(Violation("an agreement outside a job"));
+            }
+            Data::Agreement { is_last } => {
+                self.agreements.on_frame(cx, peer, body, is_last)?;
+                self.on_agreement_events();
+            }
         }
         Ok(())
     }
@@ -297,7 +304,7 @@ impl Core {
                 let lane = header.context.lane();
                 match self.admit(peer, header, len, Credit::RTS)? {
                     Some(arrival) => self.receiver.on_rts(&mut self.cx, arrival, send, buffer)?,
-                    None => self.receiver.on_dropped_rts(&mut self.cx, peer, lane, send),
+                    None => self.receiver.on_dropped_rts(&mut self.cx, peer, header.context, send),
                 }
                 self.cx.links.return_credit(peer, lane);
             }
@@ -316,7 +323,9 @@ impl Core {
             Control::Credit { lane, credit } => cx.links.on_credit(peer, lane, credit),
             Control::LockGranted { lock } => self.origin.on_confirmed(cx, peer, lock),
             Control::AccumulateLockReleased => self.target.on_accumulate_lock_released(cx),
-            Control::Abort { .. } | Control::Dropped(_) if cx.links.role() != Role::Rank => {
+            Control::Abort { .. } | Control::Dropped(_) | Control::Revoke(_)
+                if cx.links.role() != Role::Rank =>
+            {
                 return Err(Violation("the abort of a collective outside a job"));
             }
             Control::Abort { context, tag, cause } => {
@@ -326,6 +335,7 @@ impl Core {
                 self.contexts.on_dropped(peer, range);
                 self.on_context_events();
             }
+            Control::Revoke(revocation) => self.on_revocation(revocation),
             Control::Closing { has_stopped_sending } => {
                 self.on_peer_closing(peer, has_stopped_sending)
             }
@@ -408,7 +418,7 @@ impl Core {
                 Some(OpRef::Send(id)) => self.sender.run(&mut self.cx, id),
                 Some(OpRef::Receive(id)) => self.receiver.run(&mut self.cx, id),
                 Some(OpRef::Message(slot)) => self.receiver.run_message(&mut self.cx, slot),
-                Some(OpRef::Access(_) | OpRef::List(_)) | None => break,
+                Some(OpRef::Access(_) | OpRef::List(_) | OpRef::Agreement(_)) | None => break,
             }
         }
         // Even with no budget left, so that a FIN leaves with the poll that made it.
@@ -444,8 +454,8 @@ impl Core {
             cx.links.schedule(peer);
         }
         self.origin.resume_batches(cx, peer);
-        // Gossip goes before the control frames, since the peer reads nothing after a `Goodbye`.
-        if !self.ring.send_gossip(cx, peer) {
+        // These go before the control frames, since the peer reads nothing after a `Goodbye`.
+        if !self.ring.send_gossip(cx, peer) || !self.agreements.send_queued(cx, peer) {
             return;
         }
         match cx.links.send_queued_control(&mut cx.budget, peer) {
@@ -503,7 +513,7 @@ impl Core {
                 Some(OpRef::Message(slot)) => self.receiver.on_room(&mut self.cx, slot),
                 Some(OpRef::Access(id)) => self.origin.resume(&mut self.cx, id),
                 Some(OpRef::List(id)) => self.origin.resume_list(&mut self.cx, id),
-                None => break,
+                Some(OpRef::Agreement(_)) | None => break,
             }
         }
     }

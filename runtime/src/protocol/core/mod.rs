@@ -5,6 +5,7 @@
 //! | this one | Links coming up and ending, and the endpoint closing: the events that concern every component |
 //! | [`dispatch`] | Frames in, each to its component, and frames out, in order of urgency |
 //! | [`calls`] | What futures call |
+//! | [`recovery`] | The same, for opening, revoking and shrinking communicators |
 //! | [`service`] | The same, for the connections of a listener or a client |
 //! | [`progress`] | What the driver calls |
 
@@ -13,6 +14,7 @@ mod audit;
 mod calls;
 mod dispatch;
 mod progress;
+mod recovery;
 mod service;
 #[cfg(test)]
 mod tests;
@@ -26,6 +28,7 @@ use tracing::field::display;
 pub use self::audit::Audit;
 pub(crate) use self::dispatch::PeerPoll;
 use self::dispatch::PollOrder;
+use super::agreement::Agreements;
 use super::connect::{ConnectEvent, Connector};
 use super::context::Contexts;
 use super::cx::{Alarm, Cx, Garbage, log};
@@ -51,6 +54,7 @@ pub(crate) struct Core {
     origin: Origin,
     target: RmaTarget,
     contexts: Contexts,
+    agreements: Agreements,
     connector: Connector,
     ring: Ring,
     connections: Connections,
@@ -103,6 +107,7 @@ impl Core {
             origin: Origin::new(first_serial),
             target: RmaTarget::new(first_serial.into()),
             contexts: Contexts::new(ContextId(first_serial << 2)),
+            agreements: Agreements::default(),
             connector: Connector::new(directory),
             ring: Ring::new(if role == Role::Rank { ranks as usize } else { 0 }),
             connections: Connections::new(role == Role::Listener),
@@ -200,6 +205,7 @@ impl Core {
         self.cx.links[peer].refuse(error);
         self.origin.on_refused(&mut self.cx, peer, error);
         self.cx.waiters.notify_watchers(peer);
+        self.agree_without(peer);
     }
 
     /// Handles a peer's `Closing`.
@@ -245,6 +251,7 @@ impl Core {
         self.connector.finish(cx, peer);
         self.ring.on_link_ended(cx, peer, error, may_disconnect);
         self.linger.on_link_ended(peer);
+        self.agreements.on_link_ended(peer);
         // This schedules the link, which is then disconnected.
         cx.links.on_room(peer);
         self.sender.fail_all_to(cx, peer, error);
@@ -345,7 +352,9 @@ impl Core {
         cx.links.begin_close(reason);
         self.sender.fail_awaited(cx, None, reason);
         self.receiver.close(cx, reason);
-        for peer in cx.links.peers() {
+        self.agreements.close(cx);
+        self.on_agreement_events();
+        for peer in self.cx.links.peers() {
             if !self.send_closing(peer) && !self.cx.links.has_connected(peer) {
                 let credit = self.cx.links.initial_credit();
                 match self.connector.close(peer) {

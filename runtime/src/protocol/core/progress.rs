@@ -7,6 +7,7 @@ use crate::protocol::budget::Budget;
 use crate::protocol::cx::{Alarm, Effects, PagesFor, Waiters};
 use crate::protocol::link::Role;
 use crate::protocol::table::OpRef;
+use crate::trace::Recorder;
 
 /// Long transfers that wait for a future, on this side or the other, which may not be polled.
 impl Core {
@@ -106,6 +107,11 @@ impl Core {
         self.cx.waiters.is_any_due() || !self.cx.effects.is_empty()
     }
 
+    #[inline]
+    pub fn recorder(&mut self) -> &mut Option<Box<Recorder>> {
+        &mut self.cx.recorder
+    }
+
     pub fn take_effects(&mut self) -> Effects {
         std::mem::take(&mut self.cx.effects)
     }
@@ -125,11 +131,12 @@ impl Core {
         self.cx.links.is_any_full() || self.has_socket_link() || self.needs_polling()
     }
 
-    /// Whether a send or receive is posted, or a transport may hold frames that have yet to leave.
+    /// Whether a send, a receive or an agreement is under way, or a transport may hold frames that have yet to leave.
     #[inline]
     fn has_transfers(&self) -> bool {
         !self.sender.is_idle()
             || !self.receiver.is_idle()
+            || !self.agreements.is_idle()
             || self.cx.links.is_any_full()
             || self.cx.links.has_buffering_link()
     }

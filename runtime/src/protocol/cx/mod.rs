@@ -5,7 +5,9 @@ mod effects;
 mod paging;
 mod reassembly;
 mod recipient;
+mod revoked;
 mod scratch;
+mod trace;
 mod transfer_order;
 mod unpolled;
 mod waiters;
@@ -20,6 +22,7 @@ pub(crate) use self::effects::{Effects, Garbage, Notice};
 pub(crate) use self::paging::PagesFor;
 pub(crate) use self::reassembly::{Reassembly, WIDE_LOOKAHEAD};
 pub(crate) use self::recipient::{Receipt, Recipient};
+use self::revoked::RevokedContexts;
 pub(crate) use self::scratch::{Payload, Scratch};
 use self::transfer_order::TransferOrder;
 pub(crate) use self::transfer_order::{LONGEST_UNORDERED, Queued, Ticket};
@@ -28,8 +31,11 @@ pub(crate) use self::waiters::{Alarm, Waiter, WaiterId, Waiters};
 use super::budget::Budget;
 use super::link::{Links, Role};
 use super::table::OpRef;
+use super::wire::ContextId;
+use crate::Result;
 use crate::memory::Pinning;
 use crate::peer::PeerId;
+use crate::trace::Recorder;
 
 /// The resources that the components share. Each is a type that keeps its own state private.
 pub(crate) struct Cx {
@@ -39,6 +45,9 @@ pub(crate) struct Cx {
     pub scratch: Scratch,
     pub effects: Effects,
     pub unpolled: Unpolled,
+    pub revoked: RevokedContexts,
+    /// It reads a clock, but nothing in the protocol depends on it.
+    pub recorder: Option<Box<Recorder>>,
     order: TransferOrder,
     page_table: Option<PageTable>,
     /// Operations that can go on, and own their memory or have been adopted. Whoever next holds the lock runs them.
@@ -47,9 +56,31 @@ pub(crate) struct Cx {
 
 impl Cx {
     pub fn new(links: Links) -> Self {
-        let (budget, waiters, scratch, effects, unpolled, order, runnable) = Default::default();
-        let page_table = Self::page_table(links.role());
-        Self { links, budget, waiters, scratch, effects, unpolled, order, page_table, runnable }
+        Self {
+            page_table: Self::page_table(links.role()),
+            links,
+            budget: Budget::default(),
+            waiters: Waiters::default(),
+            scratch: Scratch::default(),
+            effects: Effects::default(),
+            unpolled: Unpolled::default(),
+            revoked: RevokedContexts::default(),
+            recorder: None,
+            order: TransferOrder::default(),
+            runnable: VecDeque::new(),
+        }
+    }
+
+    /// Fails with the reason why nothing can be sent to `peer` in its `context`, if there is one.
+    #[inline]
+    pub fn check_send(&self, peer: PeerId, context: ContextId) -> Result<()> {
+        self.revoked.error(peer, context).map_or_else(|| self.links.check_open(peer), Err)
+    }
+
+    /// Whether one of this rank's own contexts has been revoked.
+    #[inline(always)]
+    pub fn is_revoked(&self, context: ContextId) -> bool {
+        self.revoked.has(self.links.me(), context)
     }
 
     /// Lets an operation go on that does not need its future for that.

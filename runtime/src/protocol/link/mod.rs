@@ -281,6 +281,10 @@ impl Links {
         true
     }
 
+    pub fn has_any_ended(&self) -> bool {
+        self.ended > 0
+    }
+
     pub fn have_all_ended(&self) -> bool {
         self.ended == self.peers.len()
     }

@@ -299,7 +299,7 @@ impl Links {
     }
 
     /// Shows the next frame from `peer` to `take`, if it is an eager message within its credit in `lane`. It may
-    /// wait briefly, so many times. Returns `true` if no frame came.
+    /// wait briefly, so many times. Returns whether the frame was taken, or `None` if none came.
     #[inline(always)]
     pub fn poll_peer(
         &mut self,
@@ -308,7 +308,7 @@ impl Links {
         lane: Lane,
         waits: usize,
         mut take: impl FnMut(MatchHeader, &[u8]) -> bool,
-    ) -> bool {
+    ) -> Option<bool> {
         // Submit the other transports now. This one's fence is cheaper after the wait, when its stores have drained.
         if self.unsubmitted & !(1 << self[peer].transport) != 0 {
             self.submit();
@@ -330,7 +330,7 @@ impl Links {
                 self.return_credit_if_due(peer, lane);
             }
         }
-        is_taken.is_none()
+        is_taken
     }
 
     /// Asks every transport for a wake-up. The caller polls once more before it sleeps.

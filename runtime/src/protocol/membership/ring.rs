@@ -11,8 +11,10 @@
 //! Neighbours that close together may leave nobody to report on them. An unreachable rank is then presumed to have
 //! ended as the one before it on the ring did: a host that dies takes consecutive ranks with it, and a job that ends
 //! well must not report a loss.
+//!
+//! The revocations of communicators travel over the same relays, so they reach every live rank whoever dies.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
@@ -23,7 +25,9 @@ use crate::peer::PeerId;
 use crate::protocol::cx::{Alarm, Cx};
 use crate::protocol::link::Role;
 use crate::protocol::table::PeerMap;
-use crate::protocol::wire::{Checked, Data, Violation, decode};
+use crate::protocol::wire::{
+    Checked, CommunicatorId, Control, Data, Revocation, Violation, decode,
+};
 
 /// How many ticks the rank before an unreachable one waits for gossip about it. A hop takes tens of microseconds.
 const PREDECESSOR_TIMEOUT: u32 = 2;
@@ -52,6 +56,7 @@ pub(crate) struct Ring {
     unreachable: HashMap<PeerId, u32>,
     /// Those that the search for a successor has passed, with what is presumed of them.
     presumed: HashMap<PeerId, Fate>,
+    revocations: BTreeMap<CommunicatorId, Revocation>,
     events: VecDeque<RingEvent>,
 }
 
@@ -137,7 +142,26 @@ impl Ring {
             self.sent.insert(peer, 0);
             self.relays.push(peer);
             cx.links.schedule(peer);
+            for &revocation in self.revocations.values() {
+                cx.links.queue_control(peer, Control::Revoke(revocation));
+            }
         }
+    }
+
+    /// Passes a revocation on, if it is new. Returns whether it is.
+    pub fn spread(&mut self, cx: &mut Cx, revocation: Revocation) -> bool {
+        let is_new = !self.revocations.contains_key(&revocation.communicator);
+        if is_new {
+            self.revocations.insert(revocation.communicator, revocation);
+            for &relay in &self.relays {
+                cx.links.queue_control(relay, Control::Revoke(revocation));
+            }
+        }
+        is_new
+    }
+
+    pub fn revocation(&self, communicator: CommunicatorId) -> Option<Revocation> {
+        self.revocations.get(&communicator).copied()
     }
 
     /// Notes what the end of a link says of its peer. A loss says nothing if a live peer `may_disconnect`.

@@ -15,6 +15,8 @@ pub(super) mod network;
 #[cfg(test)]
 mod race;
 #[cfg(test)]
+mod recovery;
+#[cfg(test)]
 mod simulation;
 #[cfg(test)]
 mod updates;
@@ -28,12 +30,16 @@ pub(super) fn seeded() -> proptest::test_runner::Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// `TELPHER_TEST_SEEDS=FIRST..END` runs other seeds than the usual ones.
 pub(crate) fn for_each_seed(run: fn(u64)) {
-    let seeds = std::env::var("TELPHER_TEST_SEEDS").unwrap_or_else(|_| "0..1000".to_owned());
+    for_seeds(1000, run);
+}
+
+/// Runs so many seeds, or those in `TELPHER_TEST_SEEDS=FIRST..END`.
+fn for_seeds(count: u64, mut run: impl FnMut(u64)) {
+    let seeds = std::env::var("TELPHER_TEST_SEEDS").unwrap_or_else(|_| format!("0..{count}"));
     let (first, end) = seeds.split_once("..").unwrap();
     for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let result = std::panic::catch_unwind(|| run(seed));
+        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(seed)));
         assert!(result.is_ok(), "replay it with TELPHER_TEST_SEEDS={seed}..{}", seed + 1);
     }
 }

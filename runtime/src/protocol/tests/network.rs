@@ -225,6 +225,12 @@ impl State {
         (0..self.wires.len()).for_each(|other| self.cut(rank, other));
     }
 
+    /// Ends the link between two ranks, or keeps them from making one.
+    pub fn sever(&mut self, [a, b]: [usize; 2]) {
+        self.cut(a, b);
+        self.cut(b, a);
+    }
+
     /// Gives a listener's client id to a new connection. Nothing of the last one follows.
     fn renew(&mut self, id: usize) {
         (self.wires[0][id], self.wires[id][0], self.inboxes[id]) = Default::default();

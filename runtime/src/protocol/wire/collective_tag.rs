@@ -53,6 +53,13 @@ kinds! {
     Lend "lend",
     HaloPlan "halo_plan",
     Halo "halo",
+    ReverseHalo "accumulate",
+    ReduceScatterVarying "reduce_scatter_varying",
+    SubGrid "sub_grid",
+    Graph "graph",
+    NeighbourAllgather "Graph::allgather",
+    NeighbourAlltoall "Graph::alltoall",
+    Freeze "freeze",
 }
 
 /// What the ranks of a collective must agree on.
@@ -136,9 +143,12 @@ impl CollectiveTag {
     /// since bytes may then stand for any type.
     #[inline]
     pub fn agrees(self, other: Self) -> bool {
-        use CollectiveKind::{Allreduce, ExclusiveScan, Reduce, ReduceScatter, Scan};
+        use CollectiveKind::{
+            Allreduce, ExclusiveScan, Reduce, ReduceScatter, ReduceScatterVarying, Scan,
+        };
         let combines = || {
-            matches!(self.kind(), Some(Reduce | Allreduce | ReduceScatter | Scan | ExclusiveScan))
+            let all = [Reduce, Allreduce, ReduceScatter, ReduceScatterVarying, Scan, ExclusiveScan];
+            self.kind().is_some_and(|kind| all.contains(&kind))
         };
         (self.tag, self.len) == (other.tag, other.len)
             && (self.elements == other.elements || !combines())
@@ -172,8 +182,11 @@ impl CollectiveTag {
             _ if self.len == theirs.len => {
                 format!("other elements ({}, against {})", theirs.elements, self.elements)
             }
-            Some(CollectiveKind::AllgatherVarying) => "other counts".into(),
+            Some(CollectiveKind::AllgatherVarying | CollectiveKind::ReduceScatterVarying) => {
+                "other counts".into()
+            }
             Some(CollectiveKind::Grid) => "another shape".into(),
+            Some(CollectiveKind::SubGrid) => "other axes".into(),
             _ => format!("another length ({}, against {})", data(theirs), data(self)),
         })
     }
@@ -182,8 +195,18 @@ impl CollectiveTag {
         KINDS.get((self.tag >> KIND_SHIFT) as usize % 32).copied()
     }
 
-    fn kind(self) -> Option<CollectiveKind> {
+    pub fn kind(self) -> Option<CollectiveKind> {
         self.kind_and_name().map(|(kind, _)| kind)
+    }
+
+    /// The root's rank in the communicator, for a collective that has one.
+    pub fn root(self) -> Option<usize> {
+        use CollectiveKind::{Broadcast, Gather, GatherVarying, Reduce, Scatter, ScatterVarying};
+        let is_rooted = matches!(
+            self.kind()?,
+            Broadcast | Reduce | Gather | GatherVarying | Scatter | ScatterVarying
+        );
+        is_rooted.then_some(self.tag as usize & MAX_ROOT)
     }
 
     pub fn name(self) -> &'static str {

@@ -1,5 +1,7 @@
 //! What messages are matched on.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use telpher_datatype::Signature;
 
@@ -28,7 +30,9 @@ impl MatchHeader {
 /// A matching space, as its receiver numbers it. A receive never sees another context's messages.
 ///
 /// The two low bits are the [`Lane`].
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub(crate) struct ContextId(#[serde(with = "postcard::fixint::le")] pub u32);
 
 impl ContextId {
@@ -65,6 +69,41 @@ impl ContextId {
             [Lane::User, Lane::Collectives, Lane::Notifications, Lane::Notifications];
         LANES[self.0 as usize & 3]
     }
+}
+
+/// Names a communicator throughout the job: its rank 0, and the context in which that rank receives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct CommunicatorId(PeerId, ContextId);
+
+impl CommunicatorId {
+    /// For a group that belongs to no communicator.
+    pub const NONE: Self = Self(PeerId(u32::MAX), ContextId::WORLD);
+
+    pub const WORLD: Self = Self(PeerId(0), ContextId::WORLD);
+}
+
+impl From<(PeerId, ContextId)> for CommunicatorId {
+    fn from((first, context): (PeerId, ContextId)) -> Self {
+        Self(first, context)
+    }
+}
+
+impl fmt::Display for CommunicatorId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::WORLD => f.write_str("the world"),
+            Self(first, context) => {
+                write!(f, "communicator {}.{}", first.0, context.0 / ContextId::STEP)
+            }
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Revocation {
+    pub communicator: CommunicatorId,
+    /// One of the ranks that have revoked it.
+    pub by: PeerId,
 }
 
 /// Consecutive contexts of one rank. The range may wrap round.

@@ -15,6 +15,7 @@ use telpher_memory::{GrantId, RemoteMemory};
 
 use super::{
     AbortCause, ContextId, ContextRange, Credit, Lane, LayoutSlot, MatchHeader, PacketSummary,
+    Revocation,
 };
 use crate::protocol::table::OpId;
 use crate::transport::{Header, Remote};
@@ -29,8 +30,9 @@ const CONTROL: u8 = 7;
 const RTS: u8 = 8;
 const CTS: u8 = 9;
 const FIN: u8 = 10;
+const AGREEMENT: u8 = 11;
 #[cfg(any(test, fuzzing))]
-pub(crate) const HIGHEST_KIND: u8 = FIN;
+pub(crate) const HIGHEST_KIND: u8 = AGREEMENT;
 
 /// The longest body of a control frame. Every link can carry this much.
 const MAX_CONTROL: usize = 64;
@@ -56,6 +58,8 @@ pub(crate) enum Data {
     Rejection,
     /// A list of ranks that have gone, and how.
     Gossip,
+    /// Part of a message of an agreement.
+    Agreement { is_last: bool },
 }
 
 /// A small frame that needs no credit. In the usual case each fits one cache line with its header.
@@ -71,7 +75,7 @@ pub(crate) enum Control {
     Cts { send: OpId, resume: Option<usize>, end: usize },
     /// The receiver has finished with the message, and with the sender's memory.
     Fin { send: OpId },
-    /// As `Fin`, but the message was discarded because the receiver has dropped its communicator.
+    /// As `Fin`, but the message was discarded because its communicator has been dropped or revoked.
     Decline { send: OpId },
     /// The send was dropped. If it had exposed its buffer, it needs a `Fin` before it frees that.
     Cancel { send: OpId, needs_fin: bool },
@@ -98,6 +102,8 @@ pub(crate) enum Control {
     Goodbye,
     /// The receiver has failed to read the send's buffer, and needs segments.
     Unreadable { send: OpId },
+    /// A communicator has been revoked. The frame's receiver passes that on, even if it is no member.
+    Revoke(Revocation),
 }
 
 /// What an RMA request asks for.
@@ -208,6 +214,7 @@ impl Frame {
             RESPONSE => Self::Data(Data::Response { done: (first >> 32) as u32 }),
             REJECTION => Self::Data(Data::Rejection),
             GOSSIP => Self::Data(Data::Gossip),
+            AGREEMENT => Self::Data(Data::Agreement { is_last: second != 0 }),
             CONTROL => match decode(body)? {
                 Control::Rts { len, .. } if size(len as u64).is_err() => return Err(MALFORMED),
                 control => Self::Control(control),
@@ -265,6 +272,7 @@ impl Data {
             Self::Response { done } => [first_word(RESPONSE, 0, done), 0, 0],
             Self::Rejection => [REJECTION.into(), 0, 0],
             Self::Gossip => [GOSSIP.into(), 0, 0],
+            Self::Agreement { is_last } => [AGREEMENT.into(), is_last.into(), 0],
         }
     }
 }
@@ -406,6 +414,7 @@ mod tests {
             Data::Response { done: u32::MAX },
             Data::Rejection,
             Data::Gossip,
+            Data::Agreement { is_last: true },
         ];
         let requests = commands.map(|command| Data::Request { window, command });
         for frame in others.into_iter().chain(requests).map(Frame::Data) {
@@ -459,7 +468,7 @@ mod tests {
 
         #[test]
         fn whatever_decodes_means_the_same_when_encoded_again(
-            (kind, flags) in (0..FIN + 2, 0..9u8),
+            (kind, flags) in (0..HIGHEST_KIND + 2, 0..9u8),
             (field, second, third) in any::<(u32, u64, u64)>(),
             body in vec(0..16u8, 0..5),
         ) {

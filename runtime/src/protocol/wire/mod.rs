@@ -1,5 +1,6 @@
 //! What crosses a link, and its encoding.
 
+mod agreement;
 mod collective_tag;
 mod credit;
 mod envelope;
@@ -7,10 +8,14 @@ mod frame;
 mod layouts;
 mod packet;
 
+pub(crate) use self::agreement::{
+    AgreementCall, AgreementId, AgreementStep, Ballot, Joiner, Proposal,
+};
 pub(crate) use self::collective_tag::{AbortCause, CollectiveArgs, CollectiveKind, CollectiveTag};
 pub(crate) use self::credit::{Credit, INLINE_PAYLOAD};
 pub(crate) use self::envelope::{
-    ContextId, ContextRange, Envelope, Lane, MatchHeader, Pattern, StreamEnd, Wildcards,
+    CommunicatorId, ContextId, ContextRange, Envelope, Lane, MatchHeader, Pattern, Revocation,
+    StreamEnd, Wildcards,
 };
 #[cfg(any(test, fuzzing))]
 pub(crate) use self::frame::HIGHEST_KIND;

@@ -52,6 +52,10 @@ struct Part {
     device: Option<(usize, Remote)>,
     /// The atomics that this rank's device has yet to finish on it.
     device_atomics: usize,
+    /// Its holders may have slices of it.
+    is_frozen: bool,
+    /// One of those has lost its link without releasing it. That rank may be alive, and still reading.
+    must_stay: bool,
 }
 
 pub(crate) enum PartMemory {
@@ -115,9 +119,14 @@ impl RmaTarget {
             group.members().map(|it| it.peer).filter(|&peer| !cx.links.has_gone(peer)).collect();
         let phase =
             if let PartMemory::Region(..) = memory { PartPhase::Made } else { PartPhase::Unshared };
-        let locks = LockQueue::default();
-        self.parts
-            .insert(id, Part { memory, holders, phase, locks, device: None, device_atomics: 0 });
+        let (locks, device, device_atomics, is_frozen, must_stay) = Default::default();
+        let part =
+            Part { memory, holders, phase, locks, device, device_atomics, is_frozen, must_stay };
+        self.parts.insert(id, part);
+    }
+
+    pub fn freeze_part(&mut self, id: WindowId) {
+        self.parts.entry(id).and_modify(|part| part.is_frozen = true);
     }
 
     pub fn set_phase(&mut self, id: WindowId, phase: PartPhase) {
@@ -186,8 +195,10 @@ impl RmaTarget {
 
     /// Frees a window's part that no other rank knows of, or still holds.
     pub fn free(&mut self, cx: &mut Cx, id: WindowId) {
-        cx.effects
-            .free_later(self.parts.remove(&id).and_then(Part::into_pages).map(Garbage::Pages));
+        if let Some(part) = self.parts.remove(&id) {
+            let garbage = if part.must_stay { Garbage::Abandoned } else { Garbage::Pages };
+            cx.effects.free_later(part.into_pages().map(garbage));
+        }
         self.freed.push(id);
     }
 
@@ -213,6 +224,9 @@ impl RmaTarget {
 
     /// Ends all the holds of a peer that has gone.
     pub fn release_all(&mut self, cx: &mut Cx, peer: PeerId) {
+        for part in self.parts.values_mut() {
+            part.must_stay |= part.is_frozen && part.holders.contains(&peer);
+        }
         for id in self.parts.keys().copied().collect::<Vec<_>>() {
             self.release(cx, peer, id);
         }

@@ -57,7 +57,7 @@ impl Message {
 
 impl Receiver {
     /// Spends the sender's credit for a message, and checks that it is a member. Returns `None` if the message is to
-    /// be dropped, because this side is closing or has dropped the stream that the message belongs to.
+    /// be dropped, because this side is closing, or its stream has been dropped, or its communicator revoked.
     #[inline(always)]
     pub fn admit(
         &mut self,
@@ -82,6 +82,7 @@ impl Receiver {
         let arrival = Arrival { envelope: Envelope { context, source, tag }, status };
         let is_wanted = !is_hung_up
             && cx.links.closing().is_none()
+            && !cx.is_revoked(context)
             && (self.streams.get(source).is_none() || self.screen_for_streams(cx, arrival));
         Ok(is_wanted.then_some(arrival))
     }
@@ -97,6 +98,7 @@ impl Receiver {
     ) {
         if self.offer_arrival(arrival, payload, recipient) {
             cx.waiters.note_delivery(true);
+            cx.trace_received(arrival.envelope.source, arrival.envelope.context);
         } else {
             self.match_eager(cx, arrival, payload, recipient);
         }
@@ -120,6 +122,7 @@ impl Receiver {
             && into.prepare(&status).is_ok()
         {
             into.unpack(0, payload);
+            cx.trace_received(envelope.source, envelope.context);
             self.receives.discard(id);
             let receipt = Receipt { status, order: self.next_order() };
             self.note_taken(envelope, receipt.order, None);
@@ -160,11 +163,17 @@ impl Receiver {
         Ok(())
     }
 
-    /// Handles an RTS that was not admitted. Its sender needs a FIN if the message was for a dropped stream. In the
-    /// other cases, closing or an abort ends the send.
-    pub fn on_dropped_rts(&self, cx: &mut Cx, source: PeerId, lane: Lane, send: OpId) {
-        if cx.links.takes_messages_from(source) && lane == Lane::User {
-            cx.links.queue_control(source, Control::Fin { send });
+    /// Handles an RTS that was not admitted. Its sender needs an answer if the message was for a dropped stream or a
+    /// revoked communicator. In the other cases, closing or an abort ends the send.
+    pub fn on_dropped_rts(&self, cx: &mut Cx, source: PeerId, context: ContextId, send: OpId) {
+        match cx.links.takes_messages_from(source) {
+            true if cx.is_revoked(context) => {
+                cx.links.queue_control(source, Control::Decline { send })
+            }
+            true if context.lane() == Lane::User => {
+                cx.links.queue_control(source, Control::Fin { send })
+            }
+            _ => {}
         }
     }
 
@@ -231,6 +240,8 @@ impl Receiver {
     pub(super) fn keep(&mut self, cx: &mut Cx, arrival: Arrival, body: MessageBody) -> usize {
         let (Arrival { envelope, status }, order) = (arrival, self.next_order());
         cx.links.hold_message(envelope.source);
+        let is_new = !matches!(body, MessageBody::Returned(_));
+        cx.trace_kept(self.messages.vacant_key(), envelope.source, is_new);
         self.messages.insert(Message { envelope, status, order, receive: None, body })
     }
 

@@ -31,6 +31,7 @@ impl Receiver {
             && recipient.intercept(status, payload.bytes())
         {
             cx.budget.spend_frame(status.len());
+            cx.trace_taken(slot, envelope);
             self.note_taken(envelope, order, None);
             self.drop_unexpected(cx, slot);
         }
@@ -74,6 +75,9 @@ impl Receiver {
         recipient: &mut impl Recipient,
     ) -> bool {
         let Some(rank) = self.rank_in(cx, pattern.context, peer) else { return false };
+        if cx.is_revoked(pattern.context) {
+            return false;
+        }
         let intercept = |header: MatchHeader, body: &[u8]| {
             let envelope = Envelope { context: header.context, source: peer, tag: header.tag };
             let status = Status::new(rank, header.tag, body.len(), header.signature);
@@ -82,6 +86,11 @@ impl Receiver {
                 && recipient.may_intercept(header)
                 && recipient.intercept(status, body)
         };
-        cx.links.poll_peer(&mut cx.budget, peer, pattern.context.lane(), waits, intercept)
+        let is_taken =
+            cx.links.poll_peer(&mut cx.budget, peer, pattern.context.lane(), waits, intercept);
+        if is_taken == Some(true) {
+            cx.trace_received(peer, pattern.context);
+        }
+        is_taken.is_none()
     }
 }

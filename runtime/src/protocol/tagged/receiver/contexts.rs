@@ -7,9 +7,9 @@ use super::{ReceiveRecord, ReceiveState, Receiver};
 use crate::Error;
 use crate::peer::PeerId;
 use crate::protocol::cx::Cx;
-use crate::protocol::group::Group;
+use crate::protocol::group::{Group, Member};
 use crate::protocol::link::Role;
-use crate::protocol::wire::{ContextId, Lane, Pattern};
+use crate::protocol::wire::{ContextId, Control, Lane, Pattern, Revocation};
 
 /// A communicator's context, or that of the notifications to a part of a window.
 pub(super) struct MatchingContext {
@@ -31,6 +31,13 @@ impl Receiver {
     /// Declines the messages that have come in a context, and any that come later.
     pub fn close_context(&mut self, cx: &mut Cx, context: ContextId) {
         let Some(MatchingContext { group, .. }) = self.contexts.remove(&context) else { return };
+        if cx.is_revoked(context) {
+            cx.revoked.remove(members(cx.links.me(), context, &group));
+        }
+        if context.lane() == Lane::User {
+            // A peer's futures can outlive the communicator.
+            self.fail_posted(cx, &Error::Closed, |pattern| pattern.context == context);
+        }
         // A service revokes regions all the time, and few of them have notifications.
         let has_sent = |peer| {
             cx.links
@@ -44,6 +51,52 @@ impl Receiver {
                 self.decline(cx, slot);
             }
         }
+    }
+
+    /// Marks the contexts of a revoked communicator, with those of its windows and halo plans. Fails their receives, and
+    /// declines their messages.
+    pub fn revoke(&mut self, cx: &mut Cx, Revocation { communicator, by }: Revocation) {
+        let me = cx.links.me();
+        let mut hit = foldhash::HashSet::default();
+        for (&context, MatchingContext { group, .. }) in &self.contexts {
+            if group.id == communicator && !cx.is_revoked(context) {
+                cx.revoked.add(members(me, context, group), by);
+                hit.insert(context);
+            }
+        }
+        if hit.is_empty() {
+            return;
+        }
+        self.has_seen_departure = true;
+        cx.budget.request_yield();
+        let is_hit = |context: ContextId| hit.contains(&context.base());
+        for id in self.receives.select(|it| it.is_open() && is_hit(it.pattern.context)) {
+            if let Some(slot) = self.fail_receive(cx, id, &Error::Revoked { rank: by.index() }) {
+                let source = self.messages[slot].envelope.source;
+                let send = self.free_message(cx, slot);
+                send.inspect(|&send| cx.links.queue_after_reads(source, Control::Decline { send }));
+            }
+        }
+        for slot in self.scan_unexpected(|envelope| is_hit(envelope.context)) {
+            self.decline(cx, slot);
+        }
+        for peer in cx.links.peers() {
+            if let Some(streams) = self.streams.get_mut(peer) {
+                streams.dropped.retain(|&(context, _), _| !is_hit(context));
+            }
+        }
+    }
+
+    /// The group in which `member` has its context, or this rank's context for the notifications to a window.
+    pub fn group_of(&self, member: Member, me: PeerId) -> Option<&Group> {
+        let member = Member { context: member.context.base(), ..member };
+        let mut all = self.contexts.iter().map(|(&context, it)| (context, &*it.group));
+        let own = Member { peer: me, ..member };
+        let found = all.find(|(context, group)| match member == own {
+            true => *context == member.context,
+            false => context.lane() == Lane::User && group.has(member),
+        });
+        found.map(|(_, group)| group)
     }
 
     pub fn has_context(&self, context: ContextId) -> bool {
@@ -70,7 +123,16 @@ impl Receiver {
     /// Why a receive that has found no message should not wait for one, if there is a reason.
     #[inline]
     pub(super) fn why_none_can_come(&mut self, cx: &Cx, pattern: Pattern) -> Option<Error> {
+        if self.is_dropped(pattern.context) {
+            return Some(Error::Closed);
+        }
         if self.has_seen_departure { self.find_departure(cx, pattern) } else { None }
+    }
+
+    /// Whether it is the context of the user's messages on a communicator that this rank has dropped.
+    #[inline(always)]
+    pub(super) fn is_dropped(&self, context: ContextId) -> bool {
+        context != ContextId::WORLD && context.lane() == Lane::User && !self.has_context(context)
     }
 
     #[cold]
@@ -78,6 +140,8 @@ impl Receiver {
         let Pattern { context, source, .. } = pattern;
         if let Some(reason) = cx.links.closing() {
             return Some(reason.clone());
+        } else if let Some(revoked) = cx.revoked.error(cx.links.me(), context) {
+            return Some(revoked);
         }
         let Some(peer) = source else {
             return match self.contexts.get(&context)?.unreported_losses.front() {
@@ -137,6 +201,11 @@ impl Receiver {
             }
         }
         self.fail_posted(cx, error, |it| it.source.is_none() && shared.contains(&it.context));
+    }
+
+    /// The same for a context that has just been opened, whose member had died before.
+    pub fn note_loss(&mut self, context: ContextId, peer: PeerId) {
+        self.contexts.entry(context).and_modify(|it| it.unreported_losses.push_back(peer));
     }
 
     /// Notes that a receive or probe with `pattern` gives its caller `error`, and returns that.
@@ -212,4 +281,10 @@ impl Receiver {
     fn fail_posted(&mut self, cx: &mut Cx, error: &Error, is_hit: impl Fn(Pattern) -> bool) {
         self.fail(cx, error, |it| matches!(it.state, ReceiveState::Posted) && is_hit(it.pattern));
     }
+}
+
+/// The contexts that are revoked with `context`. Notifications are refused only where they arrive.
+fn members(me: PeerId, context: ContextId, group: &Group) -> impl Iterator<Item = Member> {
+    let others = (context.lane() != Lane::Notifications).then(|| group.members());
+    others.into_iter().flatten().chain([Member { peer: me, context }])
 }

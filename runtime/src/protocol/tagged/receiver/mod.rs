@@ -164,7 +164,8 @@ impl Receiver {
             memory,
             stalled_at: None,
         });
-        if kind == ReceiveKind::Receive && self.unexpected.is_empty() && !self.has_seen_departure {
+        let may_wait = !self.has_seen_departure && !self.is_dropped(pattern.context);
+        if kind == ReceiveKind::Receive && self.unexpected.is_empty() && may_wait {
             self.posted.insert(pattern.by_fields(), id.slot(), order);
         } else {
             self.match_or_post(cx, id);
@@ -308,6 +309,7 @@ impl Receiver {
         into: &mut dyn Destination,
     ) -> Option<Result<Status>> {
         let Message { status, envelope, ref body, .. } = self.messages[slot];
+        cx.trace_taken(slot, envelope);
         let result = match body {
             MessageBody::Eager(payload) => {
                 into.prepare(&status).map(|()| into.unpack(0, payload.bytes()))
@@ -473,10 +475,16 @@ impl Receiver {
     /// Fails the receives that `is_hit` accepts. One that holds a message drops it.
     fn fail(&mut self, cx: &mut Cx, error: &Error, is_hit: impl Fn(&ReceiveRecord) -> bool) {
         for id in self.receives.select(is_hit) {
-            self.dequeue_receive(cx, id).map(|slot| self.free_message(cx, slot));
-            self.receives[id].state = ReceiveState::Failed(Box::new(error.clone()));
-            cx.waiters.notify(self.receives[id].waiter);
+            self.fail_receive(cx, id, error).map(|slot| self.free_message(cx, slot));
         }
+    }
+
+    /// Returns the message that the receive held, which is in no queue.
+    fn fail_receive(&mut self, cx: &mut Cx, id: OpId, error: &Error) -> Option<usize> {
+        let slot = self.dequeue_receive(cx, id);
+        self.receives[id].state = ReceiveState::Failed(Box::new(error.clone()));
+        cx.waiters.notify(self.receives[id].waiter);
+        slot
     }
 
     /// Takes a receive out of whatever queue it is in. Returns the message that it holds.

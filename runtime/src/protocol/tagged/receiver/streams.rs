@@ -72,7 +72,7 @@ impl Receiver {
             .then(|| OpenStreams { count: count - 1, is_broken: self.has_queued_end(envelope) });
         let streams = self.streams.or_default(source);
         streams.open.extend(next.map(|next| (name, next)));
-        if !is_broken && !cx.links.has_stopped_sending(source) {
+        if !is_broken && !cx.links.has_stopped_sending(source) && !cx.is_revoked(name.0) {
             *streams.dropped.entry(name).or_default() += 1;
         }
     }

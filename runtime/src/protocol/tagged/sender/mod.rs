@@ -26,6 +26,7 @@ use crate::protocol::link::Link;
 use crate::protocol::report::Pending;
 use crate::protocol::table::{OpId, OpRef, PeerMap, Table};
 use crate::protocol::wire::{Control, Credit, Data, Envelope, Lane, MatchHeader};
+use crate::trace::Label;
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -52,6 +53,12 @@ pub(crate) struct SendDescriptor {
     pub synchronous: bool,
     /// Its source can produce the same bytes twice.
     pub replayable: bool,
+}
+
+impl SendDescriptor {
+    pub fn label(&self, name: &'static str) -> Label {
+        Label::messages(name, Some(self.peer), Some(self.header.tag)).with_bytes(self.len)
+    }
 }
 
 struct SendRecord {
@@ -83,6 +90,8 @@ struct SendRecord {
     stalled_at: Option<Index<OpRef>>,
     /// Nothing is lost if the peer closes without it.
     is_dispensable: bool,
+    /// The receiver has sent a CTS.
+    is_answered: bool,
 }
 
 enum SendState {
@@ -140,6 +149,7 @@ impl Sender {
         let (lane, cost) = (header.context.lane(), Credit::eager(len));
         let frame = Data::Eager(header).encode();
         let is_sent = link.is_open()
+            && !cx.revoked.has(peer, header.context)
             && link.queue(lane).is_empty()
             && link.queue(lane).credit().covers(cost)
             && cx.links.send_from(&mut cx.budget, peer, frame, source, 0..len);
@@ -147,6 +157,7 @@ impl Sender {
             let link = &mut cx.links[peer];
             link.count_sent(len);
             link.queue_mut(lane).spend(cost);
+            cx.trace_sent(peer, header.context);
         }
         is_sent
     }
@@ -154,9 +165,14 @@ impl Sender {
     /// The fast path of [`try_send`](Self::try_send), for contiguous bytes over shared memory. It leaves no work.
     #[inline(always)]
     pub fn try_send_now(&self, cx: &mut Cx, desc: &SendDescriptor, bytes: &[u8]) -> bool {
-        !desc.synchronous
+        let is_sent = !desc.synchronous
             && bytes.len() <= self.eager_limit
-            && cx.links.send_eager_now(desc.peer, desc.header, bytes)
+            && !cx.revoked.has(desc.peer, desc.header.context)
+            && cx.links.send_eager_now(desc.peer, desc.header, bytes);
+        if is_sent {
+            cx.trace_sent(desc.peer, desc.header.context);
+        }
+        is_sent
     }
 
     /// Whether the link has too little credit for a send.
@@ -175,13 +191,14 @@ impl Sender {
         waiter: Option<Waiter>,
     ) -> OpId {
         let (peer, lane) = (desc.peer, desc.header.context.lane());
-        let error = cx.links.check_open(peer).err();
+        let error = cx.check_send(peer, desc.header.context).err();
+        let is_open = error.is_none();
         let link = &mut cx.links[peer];
         let queue = link.queue(lane);
         let must_wait =
             self.lacks_credit(link, &desc, source) || queue.credit().messages <= queue.len();
         link.stats_mut().credit_stalls += u64::from(link.has_connected() && must_wait);
-        let is_copied = error.is_none()
+        let is_copied = is_open
             && self.is_eager(link, &desc, source)
             && link.queue_mut(lane).reserve_bytes(desc.len);
         let copy = || Payload::fill(desc.len, &mut cx.scratch, |out| source.pack(0, out));
@@ -204,8 +221,9 @@ impl Sender {
             paging: Paging::PresentUpTo(0),
             stalled_at: None,
             is_dispensable: false,
+            is_answered: false,
         });
-        if link.is_open() {
+        if is_open {
             self.sends[id].state = SendState::Queued(link.queue_mut(lane).push_back(id));
             cx.links.schedule(peer);
         } else if let Some(waiter) = waiter {
@@ -250,6 +268,7 @@ impl Sender {
                 return false;
             }
             cx.links[peer].count_sent(len);
+            cx.trace_sent(peer, header.context);
             cx.links[peer].queue_mut(lane).pop_sent();
             if let Some(copy) = self.sends[id].copy.take() {
                 copy.recycle(&mut cx.scratch);
@@ -370,8 +389,12 @@ impl Sender {
         if let Some(waiter) = send.waiter {
             cx.waiters.notify(waiter);
         } else if let Some(result) = self.discard(cx, id).filter(|_| charge > 0) {
-            let is_loss =
-                |error: &_| !(is_dispensable && matches!(error, Error::PeerClosed { .. }));
+            let is_loss = |error: &Error| match error {
+                Error::PeerClosed { .. } => !is_dispensable,
+                // Revoking is the program's own way to discard what is under way.
+                Error::Revoked { .. } => false,
+                _ => true,
+            };
             self.on_detached_done(cx, peer, result.err().filter(is_loss));
         }
     }
@@ -381,6 +404,16 @@ impl Sender {
         let is_hit =
             |send: &SendRecord| send.waiter.is_some() && peer.is_none_or(|it| it == send.desc.peer);
         self.sends.select(is_hit).into_iter().for_each(|id| self.fail(cx, id, error.clone()));
+    }
+
+    /// Fails the sends on revoked communicators.
+    pub fn fail_revoked(&mut self, cx: &mut Cx) {
+        for id in self.sends.select(|send| !send.is_done()) {
+            let SendDescriptor { peer, header, .. } = self.sends[id].desc;
+            if let Some(error) = cx.revoked.error(peer, header.context) {
+                self.fail(cx, id, error);
+            }
+        }
     }
 
     /// Fails every send to a peer that will read no more, of frames or of this side's memory.

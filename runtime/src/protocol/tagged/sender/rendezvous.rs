@@ -78,6 +78,9 @@ impl Sender {
         } else if end > send.desc.len || resume.is_some_and(|resume| resume > end) {
             return Err(Violation("a request for bytes beyond the end of a message"));
         }
+        if !std::mem::replace(&mut send.is_answered, true) {
+            cx.trace_answer(peer, send.desc.header.context);
+        }
         match resume {
             Some(resume) if resume != send.sent && !send.desc.replayable => {
                 self.fail(cx, id, Error::CannotReplay { rank: cx.links.number_of(peer) });
@@ -166,6 +169,9 @@ impl Sender {
             && matches!(send.state, SendState::AwaitingFin | SendState::Cancelling(_))
         {
             log!(cx, TRACE, peer = cx.links.number_of(peer), tag = send.desc.header.tag; "acknowledged");
+            if !send.is_answered {
+                cx.trace_answer(peer, send.desc.header.context);
+            }
             if send.exposure == Exposure::Borrowed {
                 self.sends[id].exposure = Exposure::None;
             }

@@ -1,0 +1,75 @@
+//! Starting and ending the spans of a traced rank, and the thread that writes their file.
+
+use std::sync::{Mutex, Once, PoisonError};
+use std::time::Duration;
+
+use super::{Endpoint, exit};
+use crate::trace::{Label, Recorder, SpanId, TraceFile};
+use crate::warning::warn;
+use crate::{Error, Result};
+
+/// How much of its timeline a rank can lose by being killed.
+const PERIOD: Duration = Duration::from_millis(100);
+
+/// The ranks of a large job write less often, since they share one lock.
+const PERIOD_PER_RANK: Duration = Duration::from_millis(2);
+
+/// It is empty after the last batch, or once a write has failed.
+pub(super) struct TraceWriter(Mutex<Option<TraceFile>>);
+
+impl Endpoint {
+    /// Starts to trace one of so many `ranks`, which has yet to be used.
+    pub fn start_tracing(&self, file: TraceFile, ranks: u32) -> Result<()> {
+        static THREAD: Once = Once::new();
+        self.with(|core| *core.recorder() = Some(Box::new(Recorder::new(ranks as usize))));
+        _ = self.trace.set(TraceWriter(Mutex::new(Some(file))));
+        let (period, mut started) = (PERIOD.max(PERIOD_PER_RANK * ranks), Ok(()));
+        THREAD.call_once(|| {
+            let thread = std::thread::Builder::new().name("telpher-trace".into());
+            let write = move || loop {
+                std::thread::sleep(period);
+                exit::open_endpoints().iter().for_each(|it| it.write_trace(false));
+            };
+            started = thread.spawn(write).map(drop);
+        });
+        started.map_err(|cause| Error::system("start the thread that writes the trace", cause))
+    }
+
+    #[inline(always)]
+    pub fn is_traced(&self) -> bool {
+        self.trace.get().is_some()
+    }
+
+    /// The caller must [end](Self::end_span) the span. `label` is called only if the endpoint is traced.
+    #[inline(always)]
+    pub fn begin_span(&self, label: impl FnOnce() -> Option<Label>) -> Option<SpanId> {
+        if self.is_traced() { self.begin(label()?) } else { None }
+    }
+
+    #[inline(never)]
+    fn begin(&self, label: Label) -> Option<SpanId> {
+        self.lock().core.recorder().as_mut().map(|recorder| recorder.begin(label))
+    }
+
+    #[inline(never)]
+    pub fn end_span(&self, span: SpanId) {
+        if !self.is_forked_child()
+            && let Some(recorder) = self.lock().core.recorder()
+        {
+            recorder.end(span);
+        }
+    }
+
+    /// Appends what is new to the file.
+    pub(super) fn write_trace(&self, is_last: bool) {
+        let Some(TraceWriter(file)) = self.trace.get() else { return };
+        let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
+        let batch = self.lock().core.recorder().as_mut().map(|it| it.take_batch(PERIOD, is_last));
+        let written = file.as_mut().zip(batch).map_or(Ok(()), |(file, batch)| file.append(&batch));
+        file.take_if(|_| is_last || written.is_err());
+        drop(file);
+        if let Err(error) = written {
+            warn(format_args!("{error}; the rest of this rank's timeline is lost"));
+        }
+    }
+}
