@@ -6,6 +6,7 @@ mod bench;
 mod check;
 mod info;
 mod job;
+mod profile;
 mod run;
 
 use std::io::{self, Write};
@@ -20,6 +21,7 @@ enum Command {
     Run(run::Run),
     Check(check::Check),
     Bench(bench::Bench),
+    Profile(profile::Profile),
     /// Lists the transports, their devices and limits, the vector instructions in use, and the settings.
     Info,
 }
@@ -30,6 +32,7 @@ async fn main() -> ExitCode {
         Command::Run(run) => run.run().await,
         Command::Check(check) => check.run().await,
         Command::Bench(bench) => bench.run().await,
+        Command::Profile(profile) => profile.run(),
         Command::Info => info::run(),
     };
     status.unwrap_or_else(|error| {

@@ -1,6 +1,7 @@
 //! The `telpher` command, run as a user runs it.
 
 mod bench;
+mod blocking;
 mod by_address;
 mod check;
 mod descriptors;
@@ -15,8 +16,10 @@ mod oversubscription;
 mod pmi;
 mod process;
 mod program;
+mod recovery;
 mod streams;
 mod survivors;
 mod tcp;
 mod terminal;
+mod traces;
 mod usage;

@@ -1,0 +1,30 @@
+//! The exit status of a job that goes on without some of its ranks.
+
+use rustix::process::Signal;
+use telpher::Config;
+use telpher::datatype::Op;
+
+use crate::process::Start;
+use crate::program::{KILLED, Program, WithVariables, case, raise};
+
+#[test]
+fn program_that_starts_its_own_ranks_succeeds_only_if_they_recover() {
+    let program = Program::new(async || {
+        let world = Config::new().keep_going(true).launch(4).await?;
+        assert!(world.agree(true).await?.value);
+        if world.rank() == 0 {
+            raise(Signal::KILL);
+        }
+        assert!(world.barrier().await.is_err());
+        if case() == "stop" {
+            return Ok(());
+        }
+        let rest = world.shrink().await?;
+        println!("sum {}", rest.allreduce_one(Op::Sum, world.rank()).await?);
+        anyhow::ensure!(case() != "fail" || rest.rank() != 1, "a survivor fails");
+        Ok(rest.close().await?)
+    });
+    assert_eq!(program.alone().case("recover").finish().exits(0).lines("sum"), ["sum 6"; 3]);
+    program.alone().case("stop").finish().exits(KILLED);
+    program.alone().case("fail").finish().exits(1);
+}
