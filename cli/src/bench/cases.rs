@@ -33,6 +33,11 @@ impl Case {
     pub fn is_multi_thread(&self) -> bool {
         self.name.contains("+multi-thread")
     }
+
+    /// Whether it runs on a thread that has no runtime.
+    pub fn is_blocking(&self) -> bool {
+        matches!(self.work, Work::Blocking(_))
+    }
 }
 
 /// One step of a case. A number is a length in bytes, unless it says otherwise.
@@ -40,6 +45,8 @@ impl Case {
 pub enum Work {
     /// One round trip.
     PingPong(usize),
+    /// A ping-pong through the blocking facade.
+    Blocking(usize),
     /// A ping-pong while each rank has this many receives posted, and as many unexpected messages, with other tags.
     Busy(usize),
     /// This many tasks on each rank, which share [`TASK_ROUND_TRIPS`] round trips. Each has a tag of its own.
@@ -88,6 +95,12 @@ pub enum Work {
     Barrier,
     /// A sum of doubles over all ranks.
     Allreduce(usize),
+    /// A broadcast from each rank in turn, so that the time is a latency and no root can run ahead.
+    Broadcast(usize),
+    /// The length is that of one rank's block.
+    Allgather(usize),
+    /// The length is that of one block.
+    Alltoall(usize),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -111,13 +124,15 @@ impl Work {
     pub fn operations(self) -> usize {
         use Work::*;
         match self {
-            PingPong(_) | Busy(_) | Owned(_) | PlainTcp(_) | Service(_) | Asleep(_) | Typed(_) => 2,
+            PingPong(_) | Blocking(_) | Busy(_) | Owned(_) | PlainTcp(_) | Service(_)
+            | Asleep(_) | Typed(_) => 2,
             Tasks(_) => 2 * TASK_ROUND_TRIPS,
             Stream(_) => IN_FLIGHT,
             Match(depth) | MatchAny(depth) | Unexpected(depth) | UnexpectedAny(depth) => depth,
             Scatter(count) | ScatterUnbatched(count) => count,
             Overlap(_) | Lateness(_) | Pack(_) | Put(_) | Get(_) | FetchAdd | Accumulate(_)
-            | Pages(_) | Sum(..) | Barrier | Allreduce(_) => 1,
+            | Pages(_) | Sum(..) | Barrier | Allreduce(_) | Broadcast(_) | Allgather(_)
+            | Alltoall(_) => 1,
         }
     }
 
@@ -143,6 +158,9 @@ impl Work {
             | Get(len)
             | Accumulate(len)
             | Allreduce(len)
+            | Broadcast(len)
+            | Allgather(len)
+            | Alltoall(len)
             | Sum(_, len) => Some(len).filter(|&len| len >= KIB),
             Pages(_) => Some(PAGES * PAGE),
             _ => None,
@@ -190,8 +208,15 @@ pub const TWO_RANKS: &[Case] = &[
     case("coll/barrier", 20_000, Work::Barrier),
     case("coll/allreduce-8", 20_000, Work::Allreduce(8)),
     case("coll/allreduce-1M", 50, Work::Allreduce(MIB)),
+    case("coll/broadcast-8", 20_000, Work::Broadcast(8)),
+    case("coll/broadcast-1M", 100, Work::Broadcast(MIB)),
+    case("coll/allgather-8", 20_000, Work::Allgather(8)),
+    case("coll/allgather-1M", 50, Work::Allgather(MIB)),
+    case("coll/alltoall-8", 20_000, Work::Alltoall(8)),
+    case("coll/alltoall-1M", 50, Work::Alltoall(MIB)),
     case("service/8", 5000, Work::Service(0)),
     case("service/8+idle-peers", 5000, Work::Service(500)),
+    case("latency/8+blocking", 20_000, Work::Blocking(8)),
     case("latency/8+multi-thread", 20_000, Work::PingPong(8)),
 ];
 

@@ -1,6 +1,7 @@
 //! `telpher bench`.
 
 mod cases;
+mod collectives;
 mod lateness;
 mod layouts;
 mod matching;
@@ -17,9 +18,10 @@ use std::process::ExitCode;
 
 use anyhow::{Context, ensure};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+use telpher::blocking::Wait;
 use telpher::{Communicator, Launcher, TransportKind};
 
-use self::cases::Case;
+use self::cases::{Case, Work};
 use self::report::Report;
 use self::timer::Timer;
 use self::work::Scratch;
@@ -58,10 +60,15 @@ impl Bench {
         }
         let report =
             Report::new(world.rank(), self.csv, cases.len(), &job::describe(&world).await?)?;
+        let blocking = Vec::from_iter(cases.extract_if(.., |case| case.is_blocking()));
         let (spawned, plain): (Vec<_>, _) =
             cases.into_iter().partition(|case| case.is_multi_thread());
 
         run_cases(world, plain, report.clone()).await?;
+        for case in blocking {
+            let run = || self.without_runtime(case, &report);
+            std::thread::scope(|scope| scope.spawn(run).join().expect("it does not panic"))?;
+        }
         if !spawned.is_empty() {
             tokio::task::spawn_blocking(move || self.on_default_runtime(spawned, report)).await??;
         }
@@ -96,6 +103,16 @@ impl Bench {
             all.map(|case| case.name).collect::<Vec<_>>().join(", ")
         );
         Ok(cases)
+    }
+
+    /// Joins the job again and runs `case`, as a program that is not async would.
+    fn without_runtime(&self, case: &Case, report: &Report) -> anyhow::Result<()> {
+        let Work::Blocking(len) = case.work else { unreachable!("other cases are async") };
+        let world = async { Ok(self.job.join().await) }.wait()??;
+        let mut timer = Timer::new(&world, case, report);
+        work::blocking_ping_pong(&world, len, &mut timer).context(case.name)?;
+        report.row(case, timer.median())?;
+        Ok(world.close().wait()?)
     }
 
     /// Joins the job again and runs `cases` in a spawned task, as a program under `#[tokio::main]` would. The rank is

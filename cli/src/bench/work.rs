@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bytemuck::{cast_slice, cast_slice_mut};
+use telpher::blocking::Wait;
 use telpher::datatype::{Op, reduce};
 use telpher::{Communicator, Peer};
 
 use super::cases::{IN_FLIGHT, MIB, Number, PAUSE, Work};
+use super::collectives::{allreduce, barrier};
 use super::layouts::Layout;
 use super::timer::Timer;
 
@@ -66,24 +68,24 @@ pub async fn run(
         Work::Sum(number, len) => scratch.pair(world)?.sum(number, len, timer).await,
         Work::Barrier => barrier(world, timer).await,
         Work::Allreduce(len) => allreduce(world, len, timer).await,
+        Work::Broadcast(len) => scratch.pair(world)?.broadcast(len, timer).await,
+        Work::Allgather(len) => scratch.pair(world)?.allgather(len, timer).await,
+        Work::Alltoall(len) => scratch.pair(world)?.alltoall(len, timer).await,
+        Work::Blocking(_) => unreachable!("it has no runtime"),
     }
 }
 
-async fn barrier(world: &Communicator, timer: &mut Timer<'_>) -> Result<()> {
-    while let Some(steps) = timer.next_trial().await? {
-        for _ in steps {
-            world.barrier().await?;
-        }
-    }
-    Ok(())
-}
-
-async fn allreduce(world: &Communicator, len: usize, timer: &mut Timer<'_>) -> Result<()> {
-    let count = len / size_of::<f64>();
-    let (values, mut sums) = (vec![1.0; count], vec![1.0; count]);
-    while let Some(steps) = timer.next_trial().await? {
-        for _ in steps {
-            world.allreduce::<f64>(Op::Sum, &values, &mut sums).await?;
+/// A ping-pong in a program that is not async.
+pub fn blocking_ping_pong(world: &Communicator, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+    let mut scratch = Scratch::default();
+    let pair = scratch.pair(world)?;
+    while let Some(steps) = timer.next_trial().wait()? {
+        for sends in pair.turns(steps) {
+            if sends {
+                pair.peer.send(0, &pair.from[..len]).wait()?;
+            } else {
+                pair.peer.recv(0, &mut pair.into[..len]).wait()?;
+            }
         }
     }
     Ok(())

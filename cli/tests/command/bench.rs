@@ -16,7 +16,7 @@ fn cases(args: &[&str]) -> Vec<String> {
 fn every_case_gives_one_row() {
     let all = cases(&["bench", "--csv"]);
     let counts = [
-        ("latency/", 8),
+        ("latency/", 9),
         ("stream/", 3),
         ("match/", 1),
         ("pack/", 5),
@@ -24,7 +24,7 @@ fn every_case_gives_one_row() {
         ("rma/", 6),
         ("unbatched/", 1),
         ("sum/", 4),
-        ("coll/", 3),
+        ("coll/", 9),
         ("service/", 2),
     ];
     for (group, count) in counts {
