@@ -6,19 +6,19 @@
 //!
 //! Axes are numbered z, y, x throughout, so the last varies fastest.
 
+mod wave;
+
 use std::array::from_fn;
-use std::f64::consts::TAU;
 use std::ops::Range;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::Parser;
 use indicatif::ProgressBar;
 use telpher::datatype::{Datatype, Order};
 use telpher::{Communicator, Config, Stencil, TransportChoice};
 
-/// The number of periods of the initial wave along each axis.
-const PERIODS: [f64; 3] = [3.0, 2.0, 1.0];
+use self::wave::points;
 
 /// Diffuses a sine wave on a periodic N x N x N grid, and checks it against the exact decay.
 #[derive(Parser)]
@@ -74,15 +74,8 @@ async fn main() -> Result<()> {
             let place = subarray([grid.n; 3], block.shape, block.origin)?;
             window.read(grid.cells_before(rank), place.view_mut(&mut whole)?)?;
         }
-        let decay = grid.decay_per_step().powf(args.steps as f64);
-        let exact = points([grid.n; 3]).map(|point| decay * grid.initial(point));
-        let error =
-            whole.iter().zip(exact).map(|(u, exact)| (u - exact).abs()).max_by(f64::total_cmp);
-        let error = error.unwrap_or(0.0);
-        println!("{} steps in {elapsed:.1?}, at most {error:.1e} from the exact decay", args.steps);
-        ensure!(error < 1e-12, "the result is wrong");
-        let mean_square = whole.iter().map(|u| u * u).sum::<f64>() / whole.len() as f64;
-        println!("rms {:?}", mean_square.sqrt());
+        println!("{} steps in {elapsed:.1?}", args.steps);
+        wave::check(grid.n, args.steps, &whole)?;
     }
     Ok(world.close().await?)
 }
@@ -98,11 +91,14 @@ async fn diffuse(
     let ranks = ranks.grid(grid.splits, [true; 3]).await?;
     let mut plan = ranks.ghost_plan::<f64>(block.shape, 1, Stencil::Star).await?;
     let at = |point: [usize; 3]| from_fn(|axis| block.origin[axis] + grid.n + point[axis] - 1);
-    let mut cells: Vec<_> = points(block.padded()).map(|point| grid.initial(at(point))).collect();
+    let mut cells: Vec<_> =
+        points(block.padded()).map(|point| wave::initial(grid.n, at(point))).collect();
     let mut next = cells.clone();
     for _ in 0..steps {
         let halo = plan.start(&cells)?;
+        let phase = ranks.phase("inner cells");
         relax(block, block.inner(), &cells, &mut next);
+        drop(phase);
         halo.finish(&mut cells).await?;
         block.boundary().for_each(|region| relax(block, region, &cells, &mut next));
         std::mem::swap(&mut cells, &mut next);
@@ -181,25 +177,8 @@ impl Grid {
         let blocks = (0..rank).filter_map(|rank| self.block(rank));
         blocks.map(|block| block.shape.iter().product::<usize>()).sum()
     }
-
-    fn initial(&self, point: [usize; 3]) -> f64 {
-        let phase =
-            |axis: usize| TAU * PERIODS[axis] * (point[axis] % self.n) as f64 / self.n as f64;
-        phase(2).sin() * phase(1).sin() * phase(0).sin()
-    }
-
-    /// The wave is an eigenvector of the stencil, and this is its eigenvalue.
-    fn decay_per_step(&self) -> f64 {
-        let around: f64 = PERIODS.iter().map(|k| 2.0 * (TAU * k / self.n as f64).cos()).sum();
-        1.0 + (around - 6.0) / 8.0
-    }
 }
 
 fn subarray(whole: [usize; 3], shape: [usize; 3], origin: [usize; 3]) -> Result<Datatype> {
     Ok(Datatype::of::<f64>().subarray(&whole, &shape, &origin, Order::C)?)
-}
-
-/// Every point of a box, in the order of memory.
-fn points([depth, rows, row]: [usize; 3]) -> impl Iterator<Item = [usize; 3]> {
-    (0..depth).flat_map(move |z| (0..rows).flat_map(move |y| (0..row).map(move |x| [z, y, x])))
 }
