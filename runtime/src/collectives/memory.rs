@@ -45,6 +45,7 @@ pub(super) struct Ranges {
 }
 
 impl Ranges {
+    #[inline]
     pub fn wrapped(first: Range<usize>, second: Range<usize>) -> Self {
         Self { first, second, is_limit: false }
     }
@@ -58,6 +59,7 @@ impl Ranges {
         self.first.len() + self.second.len()
     }
 
+    #[inline]
     pub fn as_one_run(&self) -> Option<Range<usize>> {
         self.second.is_empty().then(|| self.first.clone())
     }

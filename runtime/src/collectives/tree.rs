@@ -21,6 +21,7 @@ pub(super) struct Tree {
 }
 
 impl Tree {
+    #[inline]
     pub fn new(group: Subgroup<'_>, root: usize) -> Self {
         let mut tree = Self { parent: None, indices: 0..group.size, subtrees: ArrayVec::new() };
         let (mut held, mut holder) = (0..group.size, root);
