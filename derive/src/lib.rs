@@ -73,7 +73,7 @@ fn element(parsed @ Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStr
     let receivable = receivable(parsed, generics.clone());
 
     let describer = quote!(<Self as #root::Element>::DERIVE_ELEMENT);
-    let members = fields.iter().map(|field| &field.member);
+    let (members, skips) = (fields.iter().map(|field| &field.member), !parsed.skipped.is_empty());
     let fields = described(fields, &quote!(#describer.element));
 
     // The pattern proves that these are distinct fields of a struct, and so disjoint. The compiler gives their offsets,
@@ -82,6 +82,7 @@ fn element(parsed @ Struct { input, fields, root, .. }: &Struct<'_>) -> TokenStr
         #[automatically_derived]
         unsafe impl #parameters #root::Element for #name #arguments #bounds {
             const PLAIN: bool = #describer.are_plain(#fields);
+            const SKIPS: bool = #skips || #describer.any_skips(#fields);
             const SEQUENCE: #root::derived::Sequence = #describer.sequence(#fields);
 
             fn describe() -> ::core::result::Result<#root::Datatype, #root::Error> {

@@ -16,6 +16,7 @@ pub struct Field {
     offset: usize,
     size: usize,
     plain: bool,
+    skips: bool,
     sequence: Sequence,
     layout: fn() -> Datatype,
 }
@@ -23,7 +24,7 @@ pub struct Field {
 impl Field {
     pub(super) const fn of<F: Element>(offset: usize) -> Self {
         let (size, layout) = (size_of::<F>(), Datatype::of::<F>);
-        Self { offset, size, plain: F::PLAIN, sequence: F::SEQUENCE, layout }
+        Self { offset, size, plain: F::PLAIN, skips: F::SKIPS, sequence: F::SEQUENCE, layout }
     }
 }
 
@@ -50,6 +51,14 @@ impl<S> Fields<S> {
             (end, fields) = (end + field.size, rest);
         }
         end == size_of::<S>()
+    }
+
+    /// Whether one of `fields` has a skipped field within it.
+    pub const fn any_skips(self, mut fields: &[Field]) -> bool {
+        while let [Field { skips: false, .. }, rest @ ..] = fields {
+            fields = rest;
+        }
+        !fields.is_empty()
     }
 
     /// Fails to compile, with `message`, unless the fields [are plain](Self::are_plain).

@@ -61,6 +61,10 @@ pub unsafe trait Element: Sized + Send + Sync + 'static {
     #[doc(hidden)]
     const PLAIN: bool;
 
+    /// Whether it has a skipped field, at any depth. One of no size leaves it plain, but may have no value at all.
+    #[doc(hidden)]
+    const SKIPS: bool = false;
+
     #[doc(hidden)]
     const SEQUENCE: Sequence;
 
@@ -108,6 +112,7 @@ numbers!(half::f16 => F16, half::bf16 => Bf16);
 // SAFETY: an array is its elements, one extent apart.
 unsafe impl<T: Element, const N: usize> Element for [T; N] {
     const PLAIN: bool = T::PLAIN;
+    const SKIPS: bool = T::SKIPS;
     const SEQUENCE: Sequence = T::SEQUENCE.times(N);
 
     fn describe() -> Result<Datatype, Error> {
@@ -119,6 +124,7 @@ unsafe impl<T: Element, const N: usize> Element for [T; N] {
 #[cfg(feature = "num-complex")]
 unsafe impl<T: Element> Element for num_complex::Complex<T> {
     const PLAIN: bool = T::PLAIN;
+    const SKIPS: bool = T::SKIPS;
     const SEQUENCE: Sequence = <[T; 2]>::SEQUENCE;
 
     fn describe() -> Result<Datatype, Error> {

@@ -39,8 +39,8 @@ impl<T: Plain> Receivable for Located<T> {
 
 /// `len` blank values, or `None` if there is not that much memory.
 pub fn blank_vec<T: Receivable>(len: usize) -> Option<Vec<T>> {
-    if T::PLAIN && !std::mem::needs_drop::<T>() {
-        // SAFETY: any bytes make a valid value of a type that meets the demands of `Plain`.
+    if T::PLAIN && !T::SKIPS && !std::mem::needs_drop::<T>() {
+        // SAFETY: any bytes make a valid value of a type that meets the demands of `Plain`, and hides no field.
         return unsafe { allocate_zeroed(len) };
     }
     let mut values = Vec::new();
