@@ -30,10 +30,17 @@ impl<'a> Report<'a> {
         Self { ranks, elapsed, awaited }
     }
 
-    /// The waiting that each rank has caused, the most first. A rank that is late only because it has itself waited
-    /// causes none.
+    /// The waiting that each rank has caused, the most first. A wait counts against a rank only as far as the waiter
+    /// has waited longer in all. So a rank that is late because it has itself waited causes none.
     fn delays(&self) -> Vec<(u32, f64)> {
-        longest_first(self.ranks.iter().map(|(&rank, it)| (rank, self.awaited[&rank] - it.waiting)))
+        let mut delays = BTreeMap::from_iter(self.ranks.keys().map(|&rank| (rank, 0.0)));
+        for ((waiter, rank), time) in waits(self.ranks) {
+            let own = self.ranks.get(&rank).map_or(0.0, |totals| totals.waiting);
+            delays
+                .entry(rank)
+                .and_modify(|it| *it += time.min(self.ranks[&waiter].waiting - own).max(0.0));
+        }
+        longest_first(delays)
     }
 
     fn shown_ranks(&self) -> Vec<u32> {
@@ -97,10 +104,7 @@ impl<'a> Report<'a> {
         let slow = Vec::from_iter(delays.iter().filter(|(_, delay)| *delay > least));
         for (rank, delay) in slow.iter().take(MAX_NAMED) {
             let delay = Time(*delay);
-            writeln!(
-                f,
-                "rank {rank} holds the others up: they waited {delay} longer for it than it did for them"
-            )?;
+            writeln!(f, "rank {rank} holds the others up: it has caused {delay} of their waiting")?;
         }
         match slow.len() {
             0 => writeln!(f, "no rank stands out"),
@@ -186,7 +190,7 @@ mod tests {
 
     #[test]
     fn rank_that_only_passes_a_delay_on_is_not_blamed() {
-        let report = report(3, &[(1, 2, 200.0), (0, 1, 210.0)]);
+        let report = report(5, &[(1, 2, 200.0), (0, 1, 210.0), (3, 1, 205.0), (4, 1, 205.0)]);
         assert!(report.contains("rank 0 waited 210.0 ms for rank 1"), "{report}");
         let blamed = Vec::from_iter(report.lines().filter(|line| line.contains("holds")));
         assert!(matches!(blamed[..], [line] if line.starts_with("rank 2 ")), "{report}");
