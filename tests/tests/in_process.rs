@@ -120,3 +120,49 @@ async fn futures_can_be_shared_between_threads() {
     shareable(world.barrier()).await.unwrap();
     shareable(world.close()).await.unwrap();
 }
+
+#[tokio::test]
+async fn hang_report_names_the_communicator_and_the_root() {
+    let ranks = telpher::in_process(3).unwrap();
+    let (_, first, last) =
+        tokio::try_join!(ranks[0].split(0, 0), ranks[1].split(1, 0), ranks[2].split(1, 0)).unwrap();
+    let mut values = [0];
+    let _waiting = telpher_harness::fabric::posted(first.broadcast(1, &mut values)).await;
+    let _agreeing = telpher_harness::fabric::posted(last.agree(true)).await;
+    let reports = [first.hang_report(), last.hang_report()];
+    let names =
+        reports.each_ref().map(|it| it.split_once(" on ").unwrap().1.lines().next().unwrap());
+    assert!(
+        reports[0].contains("a message from rank 2 in `broadcast` with root 1 on "),
+        "{reports:?}"
+    );
+    assert!(reports[1].contains("rank 1 in `agree` on "), "{reports:?}");
+    assert!(
+        names[0].ends_with("(from `split`, of world ranks 1-2)") && names[0] == names[1],
+        "{reports:?}"
+    );
+}
+
+#[tokio::test]
+async fn recv_vec_makes_each_skipped_field_by_its_default_even_if_it_has_no_size() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use telpher::datatype::Element;
+
+    static TOKENS: AtomicUsize = AtomicUsize::new(0);
+    struct Token;
+    impl Default for Token {
+        fn default() -> Self {
+            TOKENS.fetch_add(1, Relaxed);
+            Self
+        }
+    }
+    #[derive(Element)]
+    struct Inner(#[telpher(skip)] Token);
+    #[derive(Element)]
+    struct Outer(u32, [Inner; 2]);
+
+    let me = telpher::in_process(1).unwrap()[0].clone();
+    me.peer(0).unwrap().send(0, &[1u32, 2, 3]).await.unwrap();
+    let (values, _) = me.recv_vec::<Outer>(0).await.unwrap();
+    assert_eq!((values[2].0, TOKENS.load(Relaxed)), (3, 6));
+}

@@ -50,3 +50,12 @@ fn blocking_is_refused_in_async_code_and_allowed_where_tokio_allows_it() {
     }
     assert!(!multi.block_on(async { tokio::task::block_in_place(is_refused) }));
 }
+
+#[test]
+fn runtime_that_is_entered_and_never_run_holds_up_nothing() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let _context = runtime.enter();
+    let ranks = telpher::in_process(2).unwrap();
+    ranks[0].close().wait().unwrap();
+    assert!(matches!(ranks[1].barrier().wait(), Err(Error::PeerClosed { rank: 0, .. })));
+}

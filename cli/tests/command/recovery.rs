@@ -28,3 +28,17 @@ fn program_that_starts_its_own_ranks_succeeds_only_if_they_recover() {
     program.alone().case("stop").finish().exits(KILLED);
     program.alone().case("fail").finish().exits(1);
 }
+
+#[test]
+fn rank_that_has_only_dropped_a_communicator_still_fails_the_job() {
+    let program = Program::new(async || {
+        let world = Config::new().keep_going(true).launch(3).await?;
+        if let Some(part) = Some(world.dup().await?).filter(|_| world.rank() != 2) {
+            assert_eq!(part.shrink().await?.size(), 2);
+        }
+        world.barrier().await?;
+        anyhow::ensure!(world.rank() != 2, "it cannot write its results");
+        Ok(())
+    });
+    program.alone().finish().exits(1).says("it cannot write its results");
+}

@@ -118,6 +118,8 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
         .max_connections(10)
         .max_handshakes(11)
         .hang_report(Duration::from_secs(12))
+        .trace("Runs/trace 1.json")
+        .keep_going(true)
         .keyless(true);
     let rows = resolve(config.clone(), &[]).unwrap().description;
     let values: Vec<_> = rows.iter().map(|(_, value)| value).collect();
@@ -141,6 +143,8 @@ fn every_setting_is_described_in_a_form_that_reads_back() {
             "10",
             "11",
             "12s",
+            "Runs/trace 1.json",
+            "yes",
             "yes"
         ]
     );

@@ -10,7 +10,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
 use telpher_memory::ForkGuard;
-use tokio::runtime::{EnterGuard, Handle};
+use tokio::runtime::{EnterGuard, Handle, RuntimeFlavor};
 use tokio::task::coop;
 
 use super::progress_thread::ProgressThread;
@@ -53,9 +53,10 @@ impl Blocker {
             Ok(_) if is_in_task() => {
                 return refuse("in async code: use `.await`, or `spawn_blocking`");
             }
-            Ok(_) => None,
+            // Nothing need be running a current-thread runtime.
+            Ok(here) if here.runtime_flavor() == RuntimeFlavor::MultiThread => None,
             Err(error) if error.is_thread_local_destroyed() => return refuse(ENDING),
-            Err(_) => match own_runtime()? {
+            _ => match own_runtime()? {
                 (_, owner) if owner.is_forked_child() => return refuse("in a forked child"),
                 (thread, _) => Some(thread.runtime.enter()),
             },

@@ -35,7 +35,7 @@ pub(crate) struct Endpoint {
     /// Its peers are all in this process, so it keeps to tokio's clock, which a simulation may have paused.
     pub(super) is_in_process: bool,
     /// It is a listener or a client, which may [hold frames back](super::cork).
-    pub(super) may_cork: bool,
+    pub(super) is_service: bool,
     pub(super) this: Weak<Self>,
     losses: Mutex<Throttle>,
     /// Called with each rank that this one sees leave, before any future is woken for that.
@@ -54,7 +54,7 @@ impl Endpoint {
     ) -> Result<Arc<Self>> {
         let home = Home::current()?;
         let is_in_process = core.transports().iter().all(|it| it.descriptor().is_none());
-        let (contenders, may_cork) = (core.budget().contenders(), core.is_service());
+        let (contenders, is_service) = (core.budget().contenders(), core.is_service());
         let endpoint = Arc::new_cyclic(|this| Self {
             engine: Lock::new(Engine::new(core, policy, is_in_process), contenders),
             has_polled: AtomicBool::new(false),
@@ -64,7 +64,7 @@ impl Endpoint {
             fork_guard: ForkGuard::new(),
             home,
             is_in_process,
-            may_cork,
+            is_service,
             this: this.clone(),
             losses: Mutex::default(),
             on_departure: OnceLock::new(),

@@ -130,7 +130,7 @@ fn close_all(
 fn on_exit(status: c_int) {
     let mut endpoints = open_endpoints();
     let traced = Vec::from_iter(endpoints.iter().filter(|it| it.is_traced()).cloned());
-    endpoints.retain(|endpoint| !endpoint.is_in_process && (status == 0 || endpoint.may_cork));
+    endpoints.retain(|endpoint| !endpoint.is_in_process && (status == 0 || endpoint.is_service));
     if !endpoints.is_empty() || !traced.is_empty() {
         IS_EXITING.store(true, Ordering::Relaxed);
         let close = move || {

@@ -1,7 +1,8 @@
 //! A future's own reference to its endpoint, so that the future need not borrow the handle that made it.
 //!
 //! Cloning an `Arc` takes a locked instruction, which would halve the rate of a stream of short messages. So each thread
-//! keeps the last reference that a future has dropped, for the next future to take.
+//! keeps the last reference that a future has dropped, for the next future to take. That spare may keep the
+//! memory of one closed rank. Listeners and clients come and go, and have no spare.
 
 use std::cell::Cell;
 use std::ops::Deref;
@@ -47,6 +48,8 @@ impl Deref for EndpointHold {
 impl Drop for EndpointHold {
     #[inline(always)]
     fn drop(&mut self) {
-        _ = SPARE.try_with(|spare| spare.set(self.0.take()));
+        if !self.is_service {
+            _ = SPARE.try_with(|spare| spare.set(self.0.take()));
+        }
     }
 }

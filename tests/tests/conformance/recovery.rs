@@ -205,9 +205,11 @@ async fn subset_needs_only_its_own_ranks(fabric: &Fabric) {
 async fn bad_subset_is_an_error_on_every_listed_rank(fabric: &Fabric) {
     let ranks: [_; 3] = fabric.unaudited().await;
     assert_err!(ranks[0].subset([0, 3]).await, Error::NoSuchRank { rank: 3, .. });
-    for list in [&[][..], &[1, 2], &[0, 1, 0]] {
+    for list in [&[][..], &[1, 2]] {
         assert_err!(ranks[0].subset(list.to_vec()).await, Error::Arguments { .. });
     }
+    assert_err!(ranks[0].subset([0, 1, 0]).await, Error::Arguments { .. });
+    assert_err!(ranks[1].subset([0, 1]).await, Error::Collective { rank: 0, .. });
     let (first, second) = join!(ranks[0].subset([0, 1]), ranks[1].subset([1, 0]));
     assert_err!(first, Error::Collective { rank: 1, .. });
     assert_err!(second, Error::Collective { rank: 0, .. });

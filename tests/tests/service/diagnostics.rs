@@ -55,9 +55,13 @@ async fn hang_report_shows_a_mistyped_tag(fabric: &Fabric) {
     let [_, waiting, _, unasked] = report.lines().collect::<Vec<_>>()[..] else {
         panic!("{report}")
     };
-    assert!(waiting.contains("a message from") && waiting.ends_with("with tag 17"), "{report}");
-    assert!(unasked.ends_with("with tag 71, whose sender is waiting"), "{report}");
-    assert!(a.hang_report().contains("with tag 71, which it has not received"));
+    let on = if report.starts_with("rank") { " on the world" } else { "" };
+    assert!(
+        waiting.contains("a message from") && waiting.ends_with(&format!("with tag 17{on}")),
+        "{report}"
+    );
+    assert!(unasked.ends_with(&format!("with tag 71{on}, whose sender is waiting")), "{report}");
+    assert!(a.hang_report().contains(&format!("with tag 71{on}, which it has not received")));
     try_join!(send, b.recv_vec::<u8>(71)).unwrap();
 }
 

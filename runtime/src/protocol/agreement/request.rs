@@ -97,7 +97,9 @@ impl Participants {
         };
         let cause = match (ours.name(), theirs.name()) {
             (ours, theirs) if ours == theirs => {
-                format!("gives `{ours}` its ranks in another order")
+                format!(
+                    "gives `{ours}` its ranks in another order, or with others that are invalid"
+                )
             }
             (ours, theirs) => format!("is in `{theirs}`, while this rank is in `{ours}`"),
         };

@@ -232,7 +232,16 @@ impl Contexts {
 
     /// Handles another member's `Abort`.
     #[cold]
-    pub fn on_abort(&mut self, cx: &mut Cx, abort: Abort) {
+    pub fn on_abort(&mut self, cx: &mut Cx, sender: PeerId, abort: Abort) {
+        // A `shrink` may propose several lists of members for one context. The abort may be about an earlier one.
+        let Some(ContextState { group, .. }) = self.open.get(&abort.context.base()) else { return };
+        let subject = match abort.cause {
+            AbortCause::Left(peer) | AbortCause::Closed(peer) | AbortCause::Lost(peer) => peer,
+            AbortCause::Disagreed(_) => sender,
+        };
+        if [sender, subject].iter().any(|&peer| group.rank_of(peer).is_none()) {
+            return;
+        }
         let is_new = self.note_abort(abort);
         // A rank that closes tells only its links, and those members may never enter the collective.
         if is_new && matches!(abort.cause, AbortCause::Closed(_)) && cx.links.closing().is_none() {

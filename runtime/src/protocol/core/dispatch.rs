@@ -382,7 +382,7 @@ impl Core {
     fn on_abort(&mut self, peer: PeerId, abort: Abort) {
         self.target.on_abort(&mut self.cx, peer, abort.context, abort.tag);
         self.on_target_events();
-        self.contexts.on_abort(&mut self.cx, abort);
+        self.contexts.on_abort(&mut self.cx, peer, abort);
         self.on_context_events();
         // The program may stop polling once it has its error, so a death is passed on now.
         if let AbortCause::Lost(lost) = abort.cause {

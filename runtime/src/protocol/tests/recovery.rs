@@ -11,7 +11,8 @@ use super::{for_each_seed, for_seeds};
 use crate::config::Settings;
 use crate::peer::PeerId;
 use crate::protocol::{
-    Agreed, AgreementCall, AgreementRequest, Audit, ContextId, Core, Group, Member, OpId, WaiterId,
+    Agreed, AgreementCall, AgreementRequest, Audit, CollectiveTag, ContextId, Core, Group, Member,
+    OpId, WaiterId,
 };
 use crate::transport::directory::Directory;
 use crate::{Error, Result};
@@ -212,7 +213,16 @@ impl Job {
         self.run_at_random();
         self.settle(true);
         for me in self.survivors() {
-            let Rank { core, calls, waiting, .. } = &self.ranks[me];
+            let Rank { core, calls, waiting, group, .. } = &self.ranks[me];
+            let context = group.member(group.rank_of(PeerId(me as u32)).unwrap()).context;
+            if let Err(
+                Error::CollectiveAbandoned { rank }
+                | Error::PeerClosed { rank, .. }
+                | Error::PeerLost { rank, .. },
+            ) = core.check_collective(context, CollectiveTag::numbered(1), |_| true)
+            {
+                assert!(group.rank_of(PeerId(rank as u32)).is_some(), "rank {rank} is no member");
+            }
             assert!(*calls == CALLS.len() && waiting.is_none(), "{}", core.hang_report());
             assert_eq!(Audit::of(core).records, 0, "rank {me}");
         }
