@@ -267,7 +267,7 @@ pub enum Error {
     },
 
     /// A window cannot be lent, since a rank has more than one handle on it.
-    #[error("cannot lend the window: rank {rank} still has a clone, view or batch of it")]
+    #[error("cannot lend or freeze the window: rank {rank} still has a clone, view or batch of it")]
     #[non_exhaustive]
     WindowInUse {
         /// The lowest such rank.

@@ -4,9 +4,9 @@ use telpher_datatype::{Element, ViewMut};
 
 use super::Blocks;
 use super::values::{Input, ValuesMut, buffers};
-use crate::collectives::{Partition, allgather, alltoall, barrier, broadcast, gather_or_scatter};
+use crate::collectives::{Partition, allgather, alltoall, barrier, brief, gather_or_scatter};
 use crate::protocol::CollectiveKind::{
-    Alltoall, AlltoallVarying, Gather, GatherVarying, Scatter, ScatterVarying,
+    AlltoallVarying, Gather, GatherVarying, Scatter, ScatterVarying,
 };
 use crate::{Communicator, Result};
 #[cfg(doc)]
@@ -53,12 +53,13 @@ impl Communicator {
     ///
     /// # Cancel safety
     /// Not cancel safe, as [`barrier`](Self::barrier).
+    #[inline]
     pub fn broadcast<'a>(
         &'a self,
         root: usize,
         values: impl Into<ViewMut<'a>>,
     ) -> impl Future<Output = Result<()>> + Send {
-        broadcast(&self.comm, root, values.into()).into_future()
+        brief::broadcast(&self.comm, root, values.into())
     }
 
     /// Fills `into` on the rank `root` with the `data` of every rank, in rank order. On other ranks `into` is not
@@ -200,12 +201,13 @@ impl Communicator {
     ///
     /// # Cancel safety
     /// Not cancel safe, as [`barrier`](Self::barrier).
+    #[inline]
     pub fn allgather<'a, T: Element>(
         &'a self,
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        allgather(&self.comm, buffers(data, into), Partition::equal::<T>()).into_future()
+        brief::allgather::<T>(&self.comm, buffers(data, into))
     }
 
     /// As [`allgather`](Self::allgather), where `into` has [`Blocks`] that differ.
@@ -258,13 +260,13 @@ impl Communicator {
     ///
     /// # Cancel safety
     /// Not cancel safe, as [`barrier`](Self::barrier).
+    #[inline]
     pub fn alltoall<'a, T: Element>(
         &'a self,
         data: impl Input<'a, T>,
         into: impl ValuesMut<'a, T>,
     ) -> impl Future<Output = Result<()>> + Send {
-        let partitions = [Partition::equal::<T>(); 2];
-        alltoall(&self.comm, Alltoall, buffers(data, into), partitions).into_future()
+        brief::alltoall::<T>(&self.comm, buffers(data, into))
     }
 
     /// As [`alltoall`](Self::alltoall), with [`Blocks`] that differ: counts, ranges, or a layout for each rank.

@@ -5,7 +5,6 @@ use std::ops::Range;
 
 use telpher_datatype::ViewMut;
 
-use super::exchange::BRIEF;
 use super::{
     Blocks, Buffers, Collective, Comm, Partition, Parts, Ranges, RankOrder, Subgroup, digest,
 };
@@ -27,58 +26,25 @@ pub(crate) fn allgather(
         let (args, elements) =
             (CollectiveArgs { len, ..kind.into() }, partition.elements(&buffers.into.as_view()));
         let collective = Collective::start(comm, args)?.with_elements(elements);
-        let (fail, group) = (|error| collective.fail(error), collective.everyone());
-        let parts =
-            &collective.split_output(&mut buffers.into, partition, group.size).map_err(fail)?;
-        if let Some(data) = &buffers.data {
-            collective.check_elements(&buffers, [Partition::WHOLE, partition]).map_err(fail)?;
-            collective.check_own(data.len(), parts.run(group.me).len()).map_err(fail)?;
-        }
-        let is_brief = buffers.into.len() <= BRIEF && collective.hosts(RankOrder::ByRank).is_none();
-        let (Parts::Consecutive(blocks), Some(values), true) =
-            (parts, buffers.into.as_bytes_mut(), is_brief)
-        else {
-            let result = collective.allgather_parts(&mut buffers, parts).await;
-            return collective.finish(result);
-        };
-        buffers.data.inspect(|data| data.pack(0, &mut values[blocks.get(group.me)]));
-        for distances in group.halvings().rev() {
-            let [to, from] = edges(group, blocks, distances);
-            let runs = to.1.as_one_run().zip(from.1.as_one_run());
-            if let Some(Ok([ours, theirs])) = runs.map(|runs| values.get_disjoint_mut(runs.into()))
-            {
-                if let Some(rest) = collective.start_sendrecv((to.0, ours), (from.0, theirs)) {
-                    rest.await.map_err(fail)?;
-                }
-            } else {
-                collective.exchange(&mut *values, Some(to), Some(from)).await.map_err(fail)?;
+        let result = async {
+            let me = comm.rank();
+            let parts = &collective.split_output(&mut buffers.into, partition, comm.size())?;
+            if let Some(data) = &buffers.data {
+                collective.check_elements(&buffers, [Partition::WHOLE, partition])?;
+                collective.check_own(data.len(), parts.run(me).len())?;
+                parts.copy_in(data, 0..data.len(), &mut buffers.into, me).await;
             }
-        }
-        collective.finish(Ok(()))
+            match parts {
+                Parts::Consecutive(blocks) => collective.allgather(&mut buffers.into, blocks).await,
+                _ => Box::pin(collective.allgather_staged(&mut buffers.into, parts)).await,
+            }
+        };
+        let result = result.await;
+        collective.finish(result)
     })
 }
 
-/// The rank that one step sends to and the rank that it receives from, each with its blocks.
-#[inline]
-fn edges(group: Subgroup<'_>, blocks: &Blocks, distances: Range<usize>) -> [(usize, Ranges); 2] {
-    let (to, from) = (group.before(distances.start), group.after(distances.start));
-    [
-        (group.rank(to), blocks.around(group, 0..distances.len())),
-        (group.rank(from), blocks.around(group, distances)),
-    ]
-}
-
 impl Collective<'_> {
-    async fn allgather_parts(&self, buffers: &mut Buffers<'_>, parts: &Parts<'_>) -> Result<()> {
-        if let Some(data) = &buffers.data {
-            parts.copy_in(data, 0..data.len(), &mut buffers.into, self.comm.rank()).await;
-        }
-        match parts {
-            Parts::Consecutive(blocks) => self.allgather(&mut buffers.into, blocks).await,
-            _ => Box::pin(self.allgather_staged(&mut buffers.into, parts)).await,
-        }
-    }
-
     /// Each message holds several blocks, so blocks that are not consecutive are gathered elsewhere first.
     async fn allgather_staged(&self, into: &mut ViewMut<'_>, parts: &Parts<'_>) -> Result<()> {
         let (me, size) = (self.comm.rank(), self.comm.size());
@@ -119,4 +85,18 @@ impl Collective<'_> {
         }
         Ok(())
     }
+}
+
+/// The rank that one step sends to and the rank that it receives from, each with its blocks.
+#[inline(always)]
+pub(super) fn edges(
+    group: Subgroup<'_>,
+    blocks: &Blocks,
+    distances: Range<usize>,
+) -> [(usize, Ranges); 2] {
+    let (to, from) = (group.before(distances.start), group.after(distances.start));
+    [
+        (group.rank(to), blocks.around(group, 0..distances.len())),
+        (group.rank(from), blocks.around(group, distances)),
+    ]
 }

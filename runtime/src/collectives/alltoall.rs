@@ -6,7 +6,6 @@
 
 use telpher_datatype::{View, ViewMut};
 
-use super::exchange::BRIEF;
 use super::{BlockFormat, Buffers, Collective, Comm, Duplex, Partition, Parts};
 use crate::Result;
 use crate::driver::{Outline, pause_after_copying};
@@ -16,7 +15,7 @@ use crate::protocol::CollectiveKind;
 const FORMAT: BlockFormat = BlockFormat { short: 256 };
 
 /// Up to this many ranks, sending to each at once takes less than Bruck's steps, each of which waits for the last.
-const FEW_RANKS: usize = 8;
+pub(super) const FEW_RANKS: usize = 8;
 
 #[inline(never)]
 pub(crate) fn alltoall(
@@ -27,43 +26,23 @@ pub(crate) fn alltoall(
 ) -> Outline<impl Sized, impl Future<Output = Result<()>>> {
     Outline::new(move || async move {
         let collective = Collective::start(comm, kind)?.with_elements(buffers.elements(partitions));
-        let (fail, group) = (|error| collective.fail(error), collective.everyone());
-        let (me, size) = (group.me, group.size);
-        let sent = collective.split_input(("data", &buffers.input()), data_partition, size);
-        let sent = &sent.map_err(fail)?;
-        let received =
-            &collective.split_output(&mut buffers.into, into_partition, size).map_err(fail)?;
-        collective.check_elements(&buffers, partitions).map_err(fail)?;
-        collective.check_own(sent.run(me).len(), received.run(me).len()).map_err(fail)?;
-        let Buffers { data, into } = &mut buffers;
-        let Some(data) = data else {
-            let result = Box::pin(collective.alltoall_in_place(into, sent, received)).await;
-            return collective.finish(result);
-        };
-        let has_layouts = [sent, received].iter().any(|parts| matches!(parts, Parts::Layouts(..)));
-        let is_brief = data.len() <= BRIEF && size <= FEW_RANKS && !has_layouts;
-        let (Some(ours), Some(theirs), true) = (data.as_bytes(), into.as_bytes_mut(), is_brief)
-        else {
-            let result = collective.alltoall((data, sent), (into, received)).await;
-            return collective.finish(result);
-        };
-        let mut is_sent = [false; FEW_RANKS];
-        for to in (2..size).map(|distance| group.after(distance)) {
-            is_sent[to] = collective.try_send(to, ours, sent.run(to));
-        }
-        theirs[received.run(me)].copy_from_slice(&ours[sent.run(me)]);
-        for distance in 1..size {
-            let (to, from) = (group.after(distance), group.before(distance));
-            let (ours, theirs) = (&ours[sent.run(to)], &mut theirs[received.run(from)]);
-            if is_sent[to] {
-                if let Some(rest) = collective.start_receive(from, theirs) {
-                    rest.await.map_err(fail)?;
+        let result = async {
+            let (me, size) = (comm.rank(), comm.size());
+            let sent = &collective.split_input(("data", &buffers.input()), data_partition, size)?;
+            let received = &collective.split_output(&mut buffers.into, into_partition, size)?;
+            collective.check_elements(&buffers, partitions)?;
+            collective.check_own(sent.run(me).len(), received.run(me).len())?;
+            match &buffers.data {
+                Some(data) => {
+                    collective.alltoall((data, sent), (&mut buffers.into, received)).await
                 }
-            } else if let Some(rest) = collective.start_sendrecv((to, ours), (from, theirs)) {
-                rest.await.map_err(fail)?;
+                None => {
+                    Box::pin(collective.alltoall_in_place(&mut buffers.into, sent, received)).await
+                }
             }
-        }
-        collective.finish(Ok(()))
+        };
+        let result = result.await;
+        collective.finish(result)
     })
 }
 

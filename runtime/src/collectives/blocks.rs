@@ -50,7 +50,7 @@ impl Blocks {
     }
 
     /// The blocks of the ranks at these `distances` after this rank, round the ring of `group`.
-    #[inline]
+    #[inline(always)]
     pub fn around(&self, group: Subgroup<'_>, distances: Range<usize>) -> Ranges {
         let first = group.after(distances.start);
         let end = first + distances.len();

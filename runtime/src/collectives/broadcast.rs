@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use telpher_datatype::ViewMut;
 
-use super::exchange::BRIEF;
 use super::{Blocks, Collective, Comm, RankOrder, Subgroup, Tree, elements};
 use crate::Result;
 use crate::driver::Outline;
@@ -17,7 +16,7 @@ const SHORT: usize = 64 << 10;
 pub(super) const CHAIN_SEGMENT: usize = 256 << 10;
 
 #[inline(never)]
-pub(crate) fn broadcast(
+pub(super) fn broadcast(
     comm: &Comm,
     root: usize,
     mut values: ViewMut<'_>,
@@ -25,28 +24,14 @@ pub(crate) fn broadcast(
     Outline::new(move || async move {
         let args = CollectiveArgs { root, len: values.len(), ..CollectiveKind::Broadcast.into() };
         let collective = Collective::start(comm, args)?.with_elements(elements(&values.as_view()));
-        let fail = |error| collective.fail(error);
-        comm.member(root).map_err(fail)?;
-        let Some(bytes) = values.as_bytes_mut().filter(|bytes| bytes.len() <= BRIEF) else {
-            let result = collective.broadcast(root, &mut values).await;
-            return collective.finish(result);
-        };
-        let (group, root) = collective.by_host(RankOrder::Any, root);
-        let tree = Tree::new(group, root);
-        if let Some(rest) = tree.parent.and_then(|parent| collective.start_receive(parent, bytes)) {
-            rest.await.map_err(fail)?;
-        }
-        for child in tree.subtrees().map(|subtree| group.rank(subtree.start)) {
-            if !collective.try_send_now(child, bytes) {
-                collective.send(child, &*bytes, 0..bytes.len()).await.map_err(fail)?;
-            }
-        }
-        collective.finish(Ok(()))
+        let result = collective.broadcast(root, &mut values).await;
+        collective.finish(result)
     })
 }
 
 impl Collective<'_> {
     async fn broadcast(&self, root: usize, values: &mut ViewMut<'_>) -> Result<()> {
+        self.comm.member(root)?;
         let all = 0..values.len();
         let Some(hosts) = self.hosts(RankOrder::Any).filter(|_| all.len() > SHORT) else {
             let (group, root) = self.by_host(RankOrder::Any, root);

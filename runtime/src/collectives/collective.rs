@@ -97,8 +97,13 @@ impl<'a> Collective<'a> {
     #[inline(always)]
     pub fn set_result<R>(&mut self, result: Result<R>) -> Result<R> {
         let output = result.map_err(|error| self.fail(error))?;
-        self.has_succeeded = true;
+        self.succeed();
         Ok(output)
+    }
+
+    #[inline(always)]
+    pub fn succeed(&mut self) {
+        self.has_succeeded = true;
     }
 
     #[cold]

@@ -16,10 +16,6 @@ use crate::{Result, Status, TagMask};
 /// The other rank of a message and the location of its bytes, or `None` for no message.
 type Edge = Option<(usize, Ranges)>;
 
-/// A collective whose contiguous buffer has at most this length takes its steps with no further level of futures. It sends
-/// the same messages either way, so each rank can choose for itself.
-pub(super) const BRIEF: usize = 4 << 10;
-
 impl Collective<'_> {
     /// Sends one part of `memory` while it receives another.
     #[inline]
@@ -85,23 +81,38 @@ impl Collective<'_> {
         let (pattern, len) = (self.pattern(from), into.len());
         let mut reply = SwapReply { pattern, tag: &self.tag, into, has_arrived: false };
         if try_charge(len) {
-            self.comm.shared.endpoint.poll_peer(true, &mut reply, |core| {
-                self.enter(core);
-                self.check(core, |rank| rank == from).is_ok()
-            });
+            self.comm.shared.endpoint.poll_peer(
+                true,
+                &mut reply,
+                #[inline(always)]
+                |core| {
+                    self.enter(core);
+                    self.check(core, |rank| rank == from).is_ok()
+                },
+            );
         }
         if reply.has_arrived { None } else { Some(self.receive(from, into, 0..len)) }
     }
 
-    /// The fast path of a send, over shared memory. Returns whether the message has left.
+    /// The same for a send alone.
     #[inline(always)]
-    pub fn try_send_now(&self, to: usize, bytes: &[u8]) -> bool {
-        try_charge(bytes.len())
-            && self.comm.shared.endpoint.with(|core| {
-                self.enter(core);
-                self.check(core, |rank| rank == to).is_ok()
-                    && core.try_send_now(&self.descriptor(to, bytes.len()), bytes)
-            })
+    pub fn start_send(&self, to: usize, bytes: &[u8]) -> Option<impl Future<Output = Result<()>>> {
+        let mut is_sent = false;
+        let is_done = try_charge(bytes.len())
+            && self.comm.shared.endpoint.with(
+                #[inline(always)]
+                |core| {
+                    is_sent = self.check(core, |rank| rank == to).is_ok()
+                        && core.try_send_now(&self.descriptor(to, bytes.len()), bytes);
+                    self.enter(core);
+                    is_sent && self.check(core, |rank| rank == to).is_ok()
+                },
+            );
+        if is_done {
+            return None;
+        }
+        let to = (!is_sent).then(|| (to, (0..bytes.len()).into()));
+        Some(self.exchange(Duplex(bytes, &mut [][..]), to, None))
     }
 
     /// Sends a message if that needs no waiting. Returns whether it did.

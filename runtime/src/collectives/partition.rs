@@ -196,7 +196,7 @@ impl Collective<'_> {
         let each = len.checked_div(count).unwrap_or(0);
         self.require(each * count == len && each.is_multiple_of(unit.max(1)), || {
             format!(
-                "the {len} bytes of `{name}` do not divide into {count} blocks, in values of {unit}"
+                "the {len} bytes of `{name}` do not divide into {count} blocks of whole {unit}-byte values"
             )
         })?;
         Ok(Parts::Consecutive(Blocks::Equal(each)))
@@ -215,10 +215,10 @@ impl Collective<'_> {
                 Partition::Layouts(..) => "layouts",
                 _ => "counts",
             };
-            format!("there are {listed} {what} for `{name}`, and it has {count} blocks")
+            format!("there are {listed} {what} for `{name}`, which needs {count}: one for each rank or neighbour")
         })?;
         let has = |unit: usize| match len.checked_div(unit) {
-            Some(count) if len.is_multiple_of(unit) => count.to_string(),
+            Some(count) if len.is_multiple_of(unit) => format!("{count} values"),
             _ => format!("{len} bytes, at {unit} a value"),
         };
         match partition {

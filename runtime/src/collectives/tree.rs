@@ -21,24 +21,33 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    #[inline]
     pub fn new(group: Subgroup<'_>, root: usize) -> Self {
         let mut tree = Self { parent: None, indices: 0..group.size, subtrees: ArrayVec::new() };
-        let (mut held, mut holder) = (0..group.size, root);
-        while held.len() > 1 {
-            let split = split_point(group.host_starts, &held);
-            let (low, high) = (held.start..split, split..held.end);
-            let (kept, given) = if holder < split { (low, high) } else { (high, low) };
-            if given.contains(&group.me) {
-                (tree.parent, tree.indices) = (Some(group.rank(holder)), given.clone());
-                (holder, held) = (given.start, given);
-                continue;
+        for (holder, given) in Self::splits(group, root) {
+            if given.start == group.me {
+                (tree.parent, tree.indices) = (Some(group.rank(holder)), given);
             } else if holder == group.me {
                 tree.subtrees.push(given.start as u32..given.end as u32);
             }
-            held = kept;
         }
         tree
+    }
+
+    /// The splits on the way from the root to this rank: the index that gives a half away, and that half.
+    #[inline(always)]
+    pub fn splits(group: Subgroup<'_>, root: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+        let (mut held, mut holder) = (0..group.size, root);
+        std::iter::from_fn(move || {
+            let split = (held.len() > 1).then(|| split_point(group.host_starts, &held))?;
+            let (low, high, giver) = (held.start..split, split..held.end, holder);
+            let (kept, given) = if holder < split { (low, high) } else { (high, low) };
+            (holder, held) = if given.contains(&group.me) {
+                (given.start, given.clone())
+            } else {
+                (holder, kept)
+            };
+            Some((giver, given))
+        })
     }
 
     /// The indices of each child's subtree, the farthest first. The child is at the start of its range.
@@ -47,6 +56,7 @@ impl Tree {
     }
 }
 
+#[inline(always)]
 fn split_point(host_starts: &[u32], indices: &Range<usize>) -> usize {
     let host_starts =
         &host_starts[host_starts.partition_point(|&start| start as usize <= indices.start)..];

@@ -97,9 +97,7 @@ impl Participants {
         };
         let cause = match (ours.name(), theirs.name()) {
             (ours, theirs) if ours == theirs => {
-                format!(
-                    "gives `{ours}` its ranks in another order, or with others that are invalid"
-                )
+                format!("gives `{ours}` a list of ranks that is in another order, or is invalid")
             }
             (ours, theirs) => format!("is in `{theirs}`, while this rank is in `{ours}`"),
         };
