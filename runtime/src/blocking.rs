@@ -19,8 +19,8 @@
 
 use std::pin::pin;
 
-use crate::Result;
 use crate::driver::blocking::Blocker;
+use crate::{RecvFuture, Result, SendFuture, Status};
 
 /// Blocks on a future of Telpher's, or on an `async` block that awaits several.
 pub trait Wait<T>: IntoFuture<Output = Result<T>> + Sized {
@@ -54,3 +54,21 @@ pub trait Wait<T>: IntoFuture<Output = Result<T>> + Sized {
 }
 
 impl<T, F: IntoFuture<Output = Result<T>>> Wait<T> for F {}
+
+/// These need no runtime, and entering one would add a fifth to the time of a short message.
+macro_rules! wait_without_runtime {
+    ($($future:ident -> $output:ty),*) => {$(
+        impl $future<'_> {
+            /// The same as [`Wait::wait`], and a little quicker.
+            ///
+            /// # Errors
+            /// As [`Wait::wait`].
+            #[inline(always)]
+            pub fn wait(mut self) -> Result<$output> {
+                Blocker::enter_without_runtime()?.block_on(std::pin::Pin::new(&mut self))
+            }
+        }
+    )*};
+}
+
+wait_without_runtime!(SendFuture -> (), RecvFuture -> Status);

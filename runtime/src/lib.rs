@@ -82,9 +82,9 @@ pub use api::RecvValue;
 pub use api::{
     Agreement, Any, Batch, Blocks, ByteStream, Claim, Combine, Communicator, Completion, Counters,
     CountersTarget, Fetched, FrozenWindow, Graph, Grid, Halo, HaloPlan, InPlace, Input, Listener,
-    MemberBuffer, MessageSink, Messages, Peer, Phase, Place, RecvVec, Region, RegionHandle,
-    RemoteRegion, Requests, SharedBatch, Stencil, TagPattern, Target, Ticket, Values, ValuesMut,
-    Window, WindowGuard, connect, in_process, init, launch, listen,
+    MemberBuffer, MessageSink, Messages, Peer, Phase, Place, RecvFuture, RecvVec, Region,
+    RegionHandle, RemoteRegion, Requests, SendFuture, SharedBatch, Stencil, TagPattern, Target,
+    Ticket, Values, ValuesMut, Window, WindowGuard, connect, in_process, init, launch, listen,
 };
 pub use config::{Config, TransportChoice};
 pub use error::{Error, Result};

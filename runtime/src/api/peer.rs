@@ -6,7 +6,7 @@ use std::sync::Arc;
 use futures::FutureExt;
 use telpher_datatype::{Pack, Receivable, View, ViewMut};
 
-use super::{Claim, RecvVec, Requests, TagPattern};
+use super::{Claim, RecvFuture, RecvVec, Requests, SendFuture, TagPattern};
 use crate::collectives::CommState;
 use crate::memory::Owned;
 use crate::ops::{
@@ -94,12 +94,8 @@ impl Peer {
     /// # Cancel safety
     /// If the future is dropped, the message arrives whole or not at all.
     #[inline]
-    pub fn send<'a, D: Into<View<'a>>>(
-        &self,
-        tag: u64,
-        data: D,
-    ) -> impl Future<Output = Result<()>> + Send + use<'a, D> {
-        self.channel.send(tag, data.into())
+    pub fn send<'a>(&self, tag: u64, data: impl Into<View<'a>>) -> SendFuture<'a> {
+        SendFuture(self.channel.send(tag, data.into()))
     }
 
     /// Sends `data` if that needs no waiting. It needs no runtime, so a destructor can call it.
@@ -249,12 +245,8 @@ impl Peer {
     /// # Cancel safety
     /// Dropping the future loses no message: a later receive gets it. `into` may be partly written.
     #[inline]
-    pub fn recv<'a, P: TagPattern, I: Into<ViewMut<'a>>>(
-        &self,
-        tag: P,
-        into: I,
-    ) -> impl Future<Output = Result<Status>> + Send + use<'a, P, I> {
-        self.channel.future(RecvOp::new(self.mailbox(tag).pattern, into.into()))
+    pub fn recv<'a>(&self, tag: impl TagPattern, into: impl Into<ViewMut<'a>>) -> RecvFuture<'a> {
+        RecvFuture(self.channel.future(RecvOp::new(self.mailbox(tag).pattern, into.into())))
     }
 
     /// Receives a message of any length into a new vector. `T` may be a struct with padding.

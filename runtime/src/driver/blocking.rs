@@ -65,20 +65,35 @@ impl Blocker {
         Ok(Self { _runtime: runtime })
     }
 
-    #[inline]
+    /// For a future that starts no task and no timer.
+    #[inline(always)]
+    pub fn enter_without_runtime() -> Result<Self> {
+        let is_outside = Handle::try_current().is_err_and(|error| error.is_missing_context());
+        if is_outside && !IS_BLOCKING.replace(true) {
+            Ok(Self { _runtime: None })
+        } else {
+            Self::enter()
+        }
+    }
+
+    #[inline(always)]
     pub fn block_on<T>(self, mut future: Pin<&mut impl Future<Output = Result<T>>>) -> Result<T> {
-        let result = PARKER.try_with(|(parker, waker)| {
-            loop {
-                if let Poll::Ready(result) = future.as_mut().poll(&mut Context::from_waker(waker)) {
-                    return result;
-                }
-                // The future may itself have parked this thread, and used up the token.
-                while !parker.is_woken.swap(false, Ordering::Acquire) {
-                    thread::park();
-                }
-            }
-        });
-        result.unwrap_or_else(|_| Err(Error::CannotBlock { place: ENDING }))
+        PARKER
+            .try_with(
+                #[inline(always)]
+                |(parker, waker)| loop {
+                    if let Poll::Ready(result) =
+                        future.as_mut().poll(&mut Context::from_waker(waker))
+                    {
+                        return result;
+                    }
+                    // The future may itself have parked this thread, and used up the token.
+                    while !parker.is_woken.swap(false, Ordering::Acquire) {
+                        thread::park();
+                    }
+                },
+            )
+            .unwrap_or_else(|_| Err(Error::CannotBlock { place: ENDING }))
     }
 }
 
