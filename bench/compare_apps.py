@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times the whole programs of apps/ beside their twins in C on MPI, in the same run.
 
-    compare_apps.py --ours PATH/TO/telpher [--tcp] [--rounds N] [PROGRAM[:PREFIX] ...]
+    compare_apps.py --ours PATH/TO/telpher [--tcp] [--traced] [--rounds N] [PROGRAM[:PREFIX] ...]
 
 Each program is built as a user would build it, in cargo's default release profile, and runs on two ranks in three ways:
 
@@ -12,6 +12,8 @@ Each program is built as a user would build it, in cargo's default release profi
 The peers are Open MPI with its own shared memory and on UCX or, with --tcp, Open MPI over TCP. A ratio is ours over the
 faster peer's within a round, and the median over rounds is printed. A case with a `+` that the twin lacks is compared
 with its case without it. The checksums must agree.
+
+With --traced, each way runs with TELPHER_TRACE set, and its ratio is over the same way without it.
 """
 import argparse
 import os
@@ -73,6 +75,7 @@ def main() -> None:
     parser.add_argument("programs", nargs="*", default=PROGRAMS)
     parser.add_argument("--ours", required=True, type=os.path.abspath, help="the telpher binary, for `run --bind`")
     parser.add_argument("--tcp", action="store_true")
+    parser.add_argument("--traced", action="store_true")
     parser.add_argument("--rounds", type=int, default=21)
     args = parser.parse_args()
     chosen = [choice.partition(":")[::2] for choice in args.programs]
@@ -84,15 +87,22 @@ def main() -> None:
     ratios: dict[str, list[float]] = defaultdict(list)
     for program, prefix in chosen:
         checksums: dict[str, str] = {}
-        peers = twins(program, prefix, args.tcp)
-        commands = peers | ways(program, prefix, args.ours, args.tcp)
-        rounds = [{who: run(command, checksums) for who, command in commands.items()} for _ in range(args.rounds)]
+        ours = ways(program, prefix, args.ours, args.tcp)
+        if args.traced:
+            peers = {f"untraced {way}": command for way, command in ours.items()}
+            ours = {way: ["env", f"TELPHER_TRACE={TARGET}/trace.json", *command] for way, command in ours.items()}
+            rivals = {way: [f"untraced {way}"] for way in WAYS}
+        else:
+            peers = twins(program, prefix, args.tcp)
+            rivals = {way: list(peers) for way in WAYS}
+        rounds = [{who: run(command, checksums) for who, command in (peers | ours).items()} for _ in range(args.rounds)]
         for case in rounds[0]["default"]:
-            twin = case if case in rounds[0]["openmpi"] else case.split("+")[0]
-            fastest = [min(times[peer][twin] for peer in peers) for times in rounds]
+            twin = case if case in rounds[0][next(iter(peers))] else case.split("+")[0]
+            fastest = {way: [min(times[peer][twin] for peer in rivals[way]) for times in rounds] for way in WAYS}
             for way in WAYS:
-                ratios[way].append(median(times[way][case] / peer for times, peer in zip(rounds, fastest)))
-            print(f"{case:24}{median(fastest):11.0f}" + "".join(f"{ratios[way][-1]:11.2f}" for way in WAYS), flush=True)
+                ratios[way].append(median(times[way][case] / peer for times, peer in zip(rounds, fastest[way])))
+            shown = "".join(f"{ratios[way][-1]:11.2f}" for way in WAYS)
+            print(f"{case:24}{median(fastest['default']):11.0f}{shown}", flush=True)
     if not ratios:
         sys.exit("no case has such a prefix")
     print("mean and worst: " + ", ".join(f"{way} {geometric_mean(ratios[way]):.2f} and {max(ratios[way]):.2f}" for way in WAYS))

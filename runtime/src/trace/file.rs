@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
 
 use super::Batch;
+use super::clock::read_with_instant;
 use super::json::Encoder;
 use crate::{Error, Result};
 
@@ -32,7 +33,8 @@ impl TraceFile {
             let file =
                 File::options().read(true).write(true).create(true).truncate(false).open(&path)?;
             let start = start_of_job(&file, job)?;
-            let anchor = (Instant::now(), since_1970().saturating_sub(start));
+            let (now, time) = read_with_instant(since_1970);
+            let anchor = (now, time.saturating_sub(start));
             Ok::<_, io::Error>(Self { path, anchor, encoder: Encoder::new(rank, world) })
         };
         open().map_err(|cause| cannot_write(path, cause))
@@ -40,8 +42,8 @@ impl TraceFile {
 
     pub fn append(&mut self, batch: &Batch) -> Result<()> {
         let (now, time) = self.anchor;
-        let offset = (time + batch.origin.duration_since(now))
-            .saturating_sub(now.duration_since(batch.origin));
+        let offset = (time + batch.scale.origin.duration_since(now))
+            .saturating_sub(now.duration_since(batch.scale.origin));
         let mut text = String::new();
         self.encoder
             .encode(&mut text, batch, offset.as_nanos() as u64)

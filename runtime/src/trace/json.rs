@@ -20,13 +20,17 @@ pub(super) struct Encoder {
     named: u32,
 }
 
-/// The format counts microseconds.
-struct Micros(Time);
+/// Most events are written with these two, since `write!` would take five times as long.
+fn push_number(out: &mut String, before: &str, number: u64) {
+    out.push_str(before);
+    out.push_str(itoa::Buffer::new().format(number));
+}
 
-impl Display for Micros {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{:03}", self.0 / 1000, self.0 % 1000)
-    }
+/// The format counts microseconds.
+fn push_time(out: &mut String, before: &str, time: Time) {
+    push_number(out, before, time / 1000);
+    out.push('.');
+    out.push_str(&itoa::Buffer::new().format(1000 + time % 1000)[1..]);
 }
 
 /// A user's text, as a JSON string.
@@ -50,12 +54,16 @@ impl Encoder {
 
     /// The recorder's clock started at `offset` on that of the file.
     pub fn encode(&mut self, out: &mut String, batch: &Batch, offset: Time) -> fmt::Result {
-        for event in &batch.events {
-            self.event(out, Event { at: offset + event.at, ..*event })?;
+        let on_file = |time| offset + batch.scale.apply(time);
+        for &Event { at, row, mut kind } in &batch.events {
+            if let EventKind::Span(_, duration) | EventKind::Wait(_, duration) = &mut kind {
+                *duration = on_file(at + *duration) - on_file(at);
+            }
+            self.event(out, Event { at: on_file(at), row, kind })?;
         }
         let Some(totals) = &batch.totals else { return Ok(()) };
-        self.start(out, 'i', offset + batch.now, BACKGROUND)?;
-        self.profile(out, totals, batch.now)
+        self.start(out, 'i', on_file(batch.now), BACKGROUND)?;
+        self.profile(out, totals, batch)
     }
 
     /// Writes the fields that every event has.
@@ -78,14 +86,20 @@ impl Encoder {
             describe("thread_name", format_args!(r#""name":"{name}""#))?;
             self.named |= 1 << row;
         }
-        write!(out, r#",{{"ph":"{phase}","pid":{rank},"tid":{thread},"ts":{},"#, Micros(at))
+        out.push_str(r#",{"ph":""#);
+        out.push(phase);
+        push_number(out, r#"","pid":"#, rank.into());
+        push_number(out, r#","tid":"#, thread.into());
+        push_time(out, r#","ts":"#, at);
+        out.write_char(',')
     }
 
     fn event(&mut self, out: &mut String, Event { at, row, kind }: Event) -> fmt::Result {
         match kind {
             EventKind::Span(label, duration) => {
                 self.start(out, 'X', at, row)?;
-                write!(out, r#""dur":{},"#, Micros(duration))?;
+                push_time(out, r#""dur":"#, duration);
+                out.push(',');
                 write_label(out, label)
             }
             EventKind::Begin(label) => {
@@ -97,8 +111,9 @@ impl Encoder {
             }
             EventKind::Wait(peer, duration) => {
                 self.start(out, 'X', at, row)?;
-                let (duration, peer) = (Micros(duration), peer.0);
-                writeln!(out, r#""dur":{duration},"cat":"wait","name":"wait for rank {peer}"}}"#)
+                push_time(out, r#""dur":"#, duration);
+                push_number(out, r#","cat":"wait","name":"wait for rank "#, peer.0.into());
+                out.write_str("\"}\n")
             }
             EventKind::Sent(message) => self.arrow(out, 's', at, row, message),
             EventKind::Received(message) => self.arrow(out, 'f', at, row, message),
@@ -123,11 +138,13 @@ impl Encoder {
         // An id is a number of 64 bits. The name and the category count too.
         let id = u64::from(from) << 44 | u64::from(to) << 24 | number & 0xff_ffff;
         self.start(out, phase, at, row)?;
-        writeln!(out, r#""bp":"e","cat":"world {world}","name":"message","id":"{id:#x}"}}"#)
+        push_number(out, r#""bp":"e","cat":"world "#, world.into());
+        writeln!(out, r#"","name":"message","id":"{id:#x}"}}"#)
     }
 
     /// Writes the rest of the event that `telpher profile` reads.
-    fn profile(&self, out: &mut String, totals: &Totals, elapsed: Time) -> fmt::Result {
+    fn profile(&self, out: &mut String, totals: &Totals, batch: &Batch) -> fmt::Result {
+        let Batch { now: elapsed, unfinished, .. } = batch;
         let entry = |name, Total { count, time }| {
             format!(r#"{}:{{"count":{count},"ns":{time}}}"#, Quoted(name))
         };
@@ -145,7 +162,10 @@ impl Encoder {
             r#""name":"profile","s":"t","args":{{"world":{world},"elapsed_ns":{elapsed},"#
         )?;
         write!(out, r#""busy_ns":{busy},"waiting_ns":{waiting},"operations":{{{operations}}},"#)?;
-        writeln!(out, r#""phases":{{{phases}}},"waits_ns":{{{waits}}}}}}}"#)
+        writeln!(
+            out,
+            r#""phases":{{{phases}}},"waits_ns":{{{waits}}},"unfinished":{unfinished}}}}}"#
+        )
     }
 }
 
@@ -154,12 +174,14 @@ fn write_label(out: &mut String, Label { name, kind, peer, detail, bytes }: Labe
     if kind == SpanKind::Phase {
         return writeln!(out, r#""cat":"phase","name":{}}}"#, Quoted(name));
     }
-    write!(out, r#""cat":"operation","name":"{name}","args":{{"#)?;
-    let detail_name = if kind == SpanKind::Collective { "root" } else { "tag" };
-    let args = [("peer", peer.map(|it| it.0.into())), (detail_name, detail), ("bytes", bytes)];
+    out.extend([r#""cat":"operation","name":""#, name, r#"","args":{"#]);
+    let detail_name = if kind == SpanKind::Collective { r#""root":"# } else { r#""tag":"# };
+    let args =
+        [(r#""peer":"#, peer.map(|it| it.0.into())), (detail_name, detail), (r#""bytes":"#, bytes)];
     for (nth, (name, value)) in args.iter().filter_map(|&(name, it)| Some((name, it?))).enumerate()
     {
-        write!(out, r#"{}"{name}":{value}"#, if nth > 0 { "," } else { "" })?;
+        out.extend((nth > 0).then_some(','));
+        push_number(out, name, value);
     }
-    writeln!(out, "}}}}")
+    out.write_str("}}\n")
 }

@@ -8,10 +8,11 @@
 //! takes. So operations that overlap count no time twice, and a message that was there already costs none.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use slab::Slab;
 
+use super::clock::{Clock, Scale};
 use super::event::{
     BACKGROUND, Event, EventKind, Label, Message, OPERATION_ROWS, PHASE_ROWS, Row, SpanKind, Time,
 };
@@ -46,7 +47,7 @@ struct Span {
 }
 
 pub(crate) struct Recorder {
-    origin: Instant,
+    clock: Clock,
     spans: Slab<Span>,
     /// The open spans that have a row, the latest last, and a bit for each of those rows.
     drawn: Vec<SpanId>,
@@ -74,10 +75,12 @@ pub(crate) struct Recorder {
 
 /// What is to be written now.
 pub(crate) struct Batch {
-    pub(super) origin: Instant,
+    pub(super) scale: Scale,
     pub(super) now: Time,
     pub(super) events: Vec<Event>,
     pub(super) totals: Option<Totals>,
+    /// The operations that are under way.
+    pub(super) unfinished: usize,
 }
 
 impl Recorder {
@@ -85,7 +88,7 @@ impl Recorder {
     pub fn new(ranks: usize) -> Self {
         let budget = (JOB_BUDGET / ranks).clamp(*RANK_BUDGET.start(), *RANK_BUDGET.end());
         Self {
-            origin: Instant::now(),
+            clock: Clock::new(),
             spans: Slab::new(),
             drawn: Vec::new(),
             rows: 0,
@@ -107,7 +110,7 @@ impl Recorder {
 
     #[inline]
     fn now(&self) -> Time {
-        self.origin.elapsed().as_nanos() as Time
+        self.last_event.max(self.clock.now())
     }
 
     pub fn begin(&mut self, label: Label) -> SpanId {
@@ -152,10 +155,19 @@ impl Recorder {
         }
     }
 
-    /// Notes that a message, or the header of a long one, has left.
+    /// Notes that a message may be about to leave. Within an operation, the time of the last event is close enough.
+    #[inline(never)]
+    pub fn on_sending(&mut self) {
+        if self.operations == 0 {
+            self.last_event = self.now();
+        }
+    }
+
+    /// Notes that a message, or the header of a long one, has left. It may have been received by now, and Perfetto draws
+    /// no arrow that goes back in time.
     #[inline(never)]
     pub fn on_sent(&mut self, message: Message) {
-        self.last_event = self.now();
+        self.last_event += 1;
         let (at, row) = (self.last_event, self.row_of(message.peer, message.is_collective));
         self.add(Event { at, row, kind: EventKind::Sent(message) }, 0);
     }
@@ -264,7 +276,7 @@ impl Recorder {
             self.next_totals = now + now / 10;
             self.totals_at(now)
         });
-        Batch { origin: self.origin, now, events, totals }
+        Batch { scale: self.clock.scale(), now, events, totals, unfinished: self.operations }
     }
 
     /// The totals, as if everything that is under way ended `now`.
@@ -289,7 +301,7 @@ mod tests {
             let span = recorder.begin(Label::messages("send", Some(PEER), Some(number)));
             recorder.on_sent(Message { peer: PEER, number, is_collective: false });
             if number == 500_000 {
-                recorder.origin -= Duration::from_secs(60);
+                recorder.clock.skipped += Duration::from_secs(60);
             }
             recorder.end(span);
         }
@@ -307,9 +319,9 @@ mod tests {
     fn time_after_a_message_has_come_is_no_wait_and_overlapping_receives_count_once() {
         let (mut recorder, second) = (Recorder::new(2), Duration::from_secs(1));
         let spans = [(); 40].map(|()| recorder.begin(Label::messages("recv", None, None)));
-        recorder.origin -= 10 * second;
+        recorder.clock.skipped += 10 * second;
         (0..40).for_each(|slot| recorder.on_kept(slot, slot as u64 + 1));
-        recorder.origin -= 100 * second;
+        recorder.clock.skipped += 100 * second;
         for (slot, span) in spans.into_iter().enumerate() {
             recorder.on_taken(slot, PEER, false);
             recorder.end(span);

@@ -10,6 +10,13 @@ fn is_collective(context: ContextId) -> bool {
 }
 
 impl Cx {
+    #[inline(always)]
+    pub fn trace_sending(&mut self) {
+        if let Some(recorder) = &mut self.recorder {
+            recorder.on_sending();
+        }
+    }
+
     /// The message is the last that the link has counted as sent.
     #[inline(always)]
     pub fn trace_sent(&mut self, peer: PeerId, context: ContextId) {

@@ -143,6 +143,7 @@ impl Sender {
     #[inline(always)]
     pub fn try_send(&self, cx: &mut Cx, desc: &SendDescriptor, source: &impl Source) -> bool {
         let SendDescriptor { peer, header, len, .. } = *desc;
+        cx.trace_sending();
         let Some(link) = cx.links.get(peer).filter(|link| self.is_eager(link, desc, source)) else {
             return false;
         };
@@ -165,6 +166,7 @@ impl Sender {
     /// The fast path of [`try_send`](Self::try_send), for contiguous bytes over shared memory. It leaves no work.
     #[inline(always)]
     pub fn try_send_now(&self, cx: &mut Cx, desc: &SendDescriptor, bytes: &[u8]) -> bool {
+        cx.trace_sending();
         let is_sent = !desc.synchronous
             && bytes.len() <= self.eager_limit
             && !cx.revoked.has(desc.peer, desc.header.context)
@@ -260,6 +262,7 @@ impl Sender {
             }
             let SendDescriptor { header, len, .. } = self.sends[id].desc;
             let frame = Data::Eager(header).encode();
+            cx.trace_sending();
             let is_sent = match &self.sends[id].copy {
                 Some(copy) => cx.links.send_bytes(&mut cx.budget, peer, frame, copy.bytes()),
                 None => self.send_rts(cx, id),
