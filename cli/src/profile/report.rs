@@ -20,27 +20,30 @@ pub struct Report<'a> {
     elapsed: f64,
     /// How long the others have waited for each rank, in all.
     awaited: BTreeMap<u32, f64>,
+    /// The part of that which is the rank's own doing.
+    caused: BTreeMap<u32, f64>,
 }
 
 impl<'a> Report<'a> {
     pub fn new(ranks: &'a BTreeMap<u32, Totals>) -> Self {
         let mut awaited = BTreeMap::from_iter(ranks.keys().map(|&rank| (rank, 0.0)));
-        waits(ranks).for_each(|((_, rank), time)| *awaited.entry(rank).or_default() += time);
+        let mut caused = awaited.clone();
+        for ((waiter, rank), time) in waits(ranks) {
+            let Some(own) = ranks.get(&rank) else { continue };
+            // A wait counts only as far as the waiter has waited longer in all, while both lived. So a rank that is
+            // late because it has itself waited causes none.
+            let Totals { waiting, elapsed, .. } = ranks[&waiter];
+            let excess = waiting * (own.elapsed / elapsed).min(1.0) - own.waiting;
+            *awaited.entry(rank).or_default() += time;
+            *caused.entry(rank).or_default() += time.min(excess).max(0.0);
+        }
         let elapsed = ranks.values().map(|rank| rank.elapsed).fold(0.0, f64::max);
-        Self { ranks, elapsed, awaited }
+        Self { ranks, elapsed, awaited, caused }
     }
 
-    /// The waiting that each rank has caused, the most first. A wait counts against a rank only as far as the waiter
-    /// has waited longer in all. So a rank that is late because it has itself waited causes none.
+    /// The waiting that each rank has caused, the most first.
     fn delays(&self) -> Vec<(u32, f64)> {
-        let mut delays = BTreeMap::from_iter(self.ranks.keys().map(|&rank| (rank, 0.0)));
-        for ((waiter, rank), time) in waits(self.ranks) {
-            let own = self.ranks.get(&rank).map_or(0.0, |totals| totals.waiting);
-            delays
-                .entry(rank)
-                .and_modify(|it| *it += time.min(self.ranks[&waiter].waiting - own).max(0.0));
-        }
-        longest_first(delays)
+        longest_first(self.caused.clone())
     }
 
     fn shown_ranks(&self) -> Vec<u32> {
@@ -62,6 +65,7 @@ impl<'a> Report<'a> {
             column("operations", &|_, it| it.busy),
             column("waiting", &|_, it| it.waiting),
             column("waited for", &|rank, _| self.awaited[&rank]),
+            column("caused", &|rank, _| self.caused[&rank]),
         ]
     }
 
@@ -128,6 +132,17 @@ impl Display for Report<'_> {
         writeln!(f)?;
         for ((waiter, rank), time) in longest_first(waits(self.ranks)).into_iter().take(MAX_PAIRS) {
             writeln!(f, "rank {waiter} waited {} for rank {rank}", Time(time))?;
+        }
+        let mut stuck = self.ranks.iter().filter(|(_, totals)| totals.unfinished > 0);
+        if let Some((rank, _)) = stuck.next() {
+            let more = match stuck.count() {
+                0 => String::new(),
+                count => format!(", and so were {count} more"),
+            };
+            writeln!(
+                f,
+                "rank {rank} was last seen in an operation{more}: a wait that has not ended is not counted"
+            )?;
         }
         self.verdict(f)
     }
@@ -199,6 +214,18 @@ mod tests {
     #[test]
     fn ranks_that_wait_for_each_other_equally_are_not_blamed() {
         assert!(report(2, &[(0, 1, 400.0), (1, 0, 420.0)]).ends_with("no rank stands out\n"));
+    }
+
+    #[test]
+    fn rank_that_has_waited_little_because_it_died_early_is_not_blamed() {
+        let totals = |elapsed, rank, waiting| {
+            let mut totals = Totals::default();
+            (totals.elapsed, totals.waiting, totals.waits) =
+                (elapsed, waiting, [(rank, waiting)].into());
+            totals
+        };
+        let ranks = [(0, totals(2e8, 1, 1e8)), (1, totals(1e9, 0, 5e8))].into();
+        assert!(Report::new(&ranks).to_string().ends_with("no rank stands out\n"));
     }
 
     #[test]

@@ -1,22 +1,24 @@
 //! Reads each rank's totals from a trace.
 //!
-//! A trace has one event on each line, and can have millions. Only those named `profile` are parsed. Each has the
+//! A trace can have millions of events, so they are parsed one at a time. Each instant event named `profile` has the
 //! totals of one world of one rank so far.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader};
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result, ensure};
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
-/// Far above the longest line that Telpher writes.
-const MAX_LINE: u64 = 4 << 20;
-
-/// Times are in nanoseconds.
+/// The arguments of an event. Times are in nanoseconds.
 #[derive(Default, Deserialize)]
+#[serde(default)]
 pub struct Totals {
+    /// Only the first event has it.
+    job: Option<String>,
     world: u32,
     #[serde(rename = "elapsed_ns")]
     pub elapsed: f64,
@@ -30,6 +32,8 @@ pub struct Totals {
     /// By the rank that this one has waited for.
     #[serde(rename = "waits_ns")]
     pub waits: BTreeMap<u32, f64>,
+    /// The operations that were under way.
+    pub unfinished: u64,
 }
 
 #[derive(Default, Deserialize)]
@@ -41,6 +45,7 @@ impl Totals {
     fn add(&mut self, other: Self) {
         self.elapsed += other.elapsed;
         self.busy += other.busy;
+        self.unfinished = self.unfinished.max(other.unfinished);
         self.waiting += other.waiting;
         let lists = [(&mut self.operations, other.operations), (&mut self.phases, other.phases)];
         for (sums, more) in lists {
@@ -50,71 +55,65 @@ impl Totals {
     }
 }
 
-#[derive(Deserialize)]
-struct Event<A> {
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Event {
+    ph: char,
     pid: u32,
     name: String,
-    args: A,
+    args: Totals,
 }
 
-#[derive(Deserialize)]
-struct Header {
-    job: String,
-}
+/// Passes each event to a function, until that returns `false`.
+struct EachEvent<F>(F);
 
-struct Lines {
-    file: BufReader<File>,
-    line: Vec<u8>,
-}
+impl<'de, F: FnMut(Event) -> bool> Visitor<'de> for EachEvent<F> {
+    type Value = ();
 
-impl Lines {
-    /// Also returns the name of the job, which is on the first line.
-    fn open(path: &Path) -> Result<(Self, String)> {
-        let mut lines = Self { file: BufReader::new(File::open(path)?), line: Vec::new() };
-        match lines.next()?.map(|first| serde_json::from_str::<Event<Header>>(&first)) {
-            Some(Ok(first)) if first.name == "telpher" => Ok((lines, first.args.job)),
-            Some(_) => bail!("it is not a trace as Telpher writes it, with one event on each line"),
-            None => bail!("it is empty"),
-        }
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list of events")
     }
 
-    /// The next line that is not blank, without the punctuation before its event.
-    fn next(&mut self) -> Result<Option<std::borrow::Cow<'_, str>>> {
-        self.line.clear();
-        while self.line.trim_ascii().is_empty() {
-            self.line.clear();
-            if self.file.by_ref().take(MAX_LINE).read_until(b'\n', &mut self.line)? == 0 {
-                return Ok(None);
-            }
-        }
-        let start = self.line.iter().position(|&byte| byte == b'{').unwrap_or(0);
-        Ok(Some(String::from_utf8_lossy(self.line[start..].trim_ascii_end())))
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut events: A) -> Result<(), A::Error> {
+        while events.next_element()?.is_some_and(&mut self.0) {}
+        Ok(())
+    }
+}
+
+fn visit(path: &Path, visit: impl FnMut(Event) -> bool) -> Result<()> {
+    let mut file = BufReader::new(File::open(path)?);
+    if file.fill_buf()?.starts_with("\u{feff}".as_bytes()) {
+        file.consume(3);
+    }
+    match serde_json::Deserializer::from_reader(file).deserialize_seq(EachEvent(visit)) {
+        // A rank may have been killed as it wrote, or be writing now.
+        Err(error) if error.is_eof() => Ok(()),
+        result => result.context("it is not a trace"),
     }
 }
 
 /// The job whose trace the file holds, if it is a trace.
 pub fn job(path: &Path) -> Option<String> {
+    let mut job = None;
     // Opening a pipe would block.
-    path.is_file().then(|| Lines::open(path).ok()).flatten().map(|(_, job)| job)
+    if path.is_file() {
+        _ = visit(path, |first| {
+            job = first.args.job;
+            false
+        });
+    }
+    job
 }
 
 pub fn read(path: &Path) -> Result<BTreeMap<u32, Totals>> {
-    let (mut lines, _) = Lines::open(path)?;
-    let (mut worlds, mut is_cut) = (BTreeMap::new(), false);
-    while let Some(line) = lines.next()? {
-        ensure!(!is_cut, "a `profile` event in it is cut short");
-        if line.contains(r#""name":"profile","s""#) {
-            match serde_json::from_str::<Event<Totals>>(&line) {
-                // A rank may have been killed as it wrote the last line.
-                Err(error) if error.is_eof() => is_cut = true,
-                event => {
-                    let event = event.context("a `profile` event in it is damaged")?;
-                    worlds.insert((event.pid, event.args.world), event.args);
-                }
-            }
+    let mut worlds = BTreeMap::new();
+    visit(path, |Event { ph, pid, name, args }| {
+        if ph == 'i' && name == "profile" {
+            worlds.insert((pid, args.world), args);
         }
-    }
-    ensure!(!worlds.is_empty(), "no rank has written its totals yet");
+        true
+    })?;
+    ensure!(!worlds.is_empty(), "no rank of a Telpher job has written its totals to it");
     let mut ranks = BTreeMap::<u32, Totals>::new();
     worlds.into_iter().for_each(|((rank, _), totals)| ranks.entry(rank).or_default().add(totals));
     Ok(ranks)

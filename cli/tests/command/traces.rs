@@ -1,6 +1,6 @@
 //! `--trace`, `--profile` and `telpher profile`.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
@@ -69,11 +69,11 @@ fn timeline_has_each_ranks_operations_waits_phases_and_both_ends_of_every_arrow(
         let waits = [0, 2].into_iter().flat_map(|rank| named(rank, "wait for rank 1"));
         assert!(waits.filter_map(|it| it["dur"].as_f64()).any(|micros| micros > 100_000.0));
         let [starts, ends] = ["s", "f"].map(|end| {
-            BTreeSet::from_iter(
-                events.iter().filter(|it| it["ph"] == end).map(|it| it["id"].as_str()),
-            )
+            let ends = events.iter().filter(|it| it["ph"] == end);
+            BTreeMap::from_iter(ends.map(|it| (it["id"].as_str(), it["ts"].as_f64())))
         });
-        assert!(starts.len() >= 10 && starts == ends, "{starts:?} and {ends:?}");
+        assert!(starts.len() >= 10 && starts.keys().eq(ends.keys()), "{starts:?} and {ends:?}");
+        assert!(starts.iter().all(|(id, start)| *start < ends[id]), "{starts:?} and {ends:?}");
     }
     let profile = telpher(&["profile", &file]).finish().exits(0).out;
     assert!(profile.contains("phase") && !profile.contains('\u{1b}'), "{profile}");
@@ -97,7 +97,10 @@ fn job_that_hangs_and_is_killed_leaves_a_timeline_that_shows_where() {
         std::fs::read_to_string(&file).unwrap().matches(r#""ph":"B""#).count() >= 2
     });
     kill_process(victim, Signal::KILL).unwrap();
-    job.finish().exits(KILLED).says("profile of 2 ranks");
+    job.finish()
+        .exits(KILLED)
+        .says("profile of 2 ranks")
+        .says("rank 0 was last seen in an operation");
     let events = events(&file);
     let open = events.iter().rfind(|it| it["pid"] == 0 && it["ph"] == "B").unwrap();
     assert!(open["name"] == "recv" && open["args"]["tag"] == 9, "{open}");
@@ -157,7 +160,8 @@ fn earlier_jobs_trace_is_not_shown_as_this_ones_and_reads_the_same_when_cut_or_c
     let profile = || telpher(&["profile", &file]).finish().exits(0).out;
     let (text, clean) = (std::fs::read_to_string(&file).unwrap(), profile());
     let cut = text.replace("]\n", r#",{"pid":0,"name":"profile","s":"t","args":{"wor"#);
-    for text in [cut, format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
+    let pretty = serde_json::to_string_pretty(&events(&file)).unwrap();
+    for text in [cut, pretty, format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
         std::fs::write(&file, text).unwrap();
         assert_eq!(profile(), clean);
     }
