@@ -51,7 +51,7 @@ pub(crate) struct Links {
     transports: Vec<Box<dyn Transport>>,
     /// A bit for each transport that has been given frames since its last `submit`.
     unsubmitted: u32,
-    is_service: bool,
+    may_cork: bool,
     /// A transport has refused something since the transports were last armed.
     was_refused: bool,
     /// Some link's transport holds back what it cannot write at once.

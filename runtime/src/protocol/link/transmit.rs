@@ -261,7 +261,7 @@ impl Links {
     /// likely if some future `is_coming`, or if the transport has more frames that the program may answer.
     #[inline(always)]
     pub fn submit_or_cork(&mut self, is_coming: bool) {
-        match self.is_service {
+        match self.may_cork {
             _ if self.unsubmitted == 0 => {}
             true => self.submit_uncorked(is_coming),
             false => self.submit_each(),
@@ -282,7 +282,7 @@ impl Links {
 
     pub fn allow_cork(&mut self, is_allowed: bool) {
         self.submit();
-        self.is_service = is_allowed && self.has_buffering_link && self.role != Role::Rank;
+        self.may_cork = is_allowed && self.has_buffering_link && self.role != Role::Rank;
     }
 
     #[inline]
