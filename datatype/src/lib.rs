@@ -61,7 +61,10 @@ pub use telpher_derive::{Element, Plain};
 pub use view::{Disjoint, Reducer, View, ViewMut};
 // Only the runtime needs these. They are not part of the API.
 #[doc(hidden)]
-pub use {element::blank_vec, element::zeroed_vec, signature::fits, view::SharedBytes};
+pub use {
+    element::blank_vec, element::zeroed_vec, signature::fits, signature::packed_size,
+    view::SharedBytes,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../tests/derives.md")]

@@ -90,6 +90,11 @@ impl fmt::Debug for Signature {
 /// ```
 #[inline]
 pub fn fits<T: Element>(sent: Signature, len: usize) -> bool {
-    let size = if T::PLAIN { size_of::<T>() } else { Datatype::of::<T>().size() };
-    len == 0 || (len.is_multiple_of(size) && sent.agrees(Signature::of::<T>()))
+    len == 0 || (len.is_multiple_of(packed_size::<T>()) && sent.agrees(Signature::of::<T>()))
+}
+
+/// The size of a `T` in a message: without padding and skipped fields.
+#[inline]
+pub fn packed_size<T: Element>() -> usize {
+    if T::PLAIN { size_of::<T>() } else { Datatype::of::<T>().size() }
 }

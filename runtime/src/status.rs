@@ -4,7 +4,7 @@
 
 use std::fmt;
 
-use telpher_datatype::{Datatype, Element, Signature};
+use telpher_datatype::{Element, Signature, packed_size};
 
 /// Where a message came from, its tag and its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,12 +56,6 @@ impl Status {
     pub fn signature(&self) -> Signature {
         self.signature
     }
-}
-
-/// The size of a `T` in a message: without padding and skipped fields.
-#[inline]
-pub(crate) fn packed_size<T: Element>() -> usize {
-    if T::PLAIN { size_of::<T>() } else { Datatype::of::<T>().size() }
 }
 
 impl fmt::Display for Status {

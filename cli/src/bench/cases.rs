@@ -36,7 +36,7 @@ impl Case {
 
     /// Whether it runs on a thread that has no runtime.
     pub fn is_blocking(&self) -> bool {
-        matches!(self.work, Work::Blocking(_))
+        self.name.contains("+blocking")
     }
 }
 
@@ -45,8 +45,6 @@ impl Case {
 pub enum Work {
     /// One round trip.
     PingPong(usize),
-    /// A ping-pong through the blocking facade.
-    Blocking(usize),
     /// A ping-pong while each rank has this many receives posted, and as many unexpected messages, with other tags.
     Busy(usize),
     /// This many tasks on each rank, which share [`TASK_ROUND_TRIPS`] round trips. Each has a tag of its own.
@@ -124,8 +122,7 @@ impl Work {
     pub fn operations(self) -> usize {
         use Work::*;
         match self {
-            PingPong(_) | Blocking(_) | Busy(_) | Owned(_) | PlainTcp(_) | Service(_)
-            | Asleep(_) | Typed(_) => 2,
+            PingPong(_) | Busy(_) | Owned(_) | PlainTcp(_) | Service(_) | Asleep(_) | Typed(_) => 2,
             Tasks(_) => 2 * TASK_ROUND_TRIPS,
             Stream(_) => IN_FLIGHT,
             Match(depth) | MatchAny(depth) | Unexpected(depth) | UnexpectedAny(depth) => depth,
@@ -216,7 +213,7 @@ pub const TWO_RANKS: &[Case] = &[
     case("coll/alltoall-1M", 50, Work::Alltoall(MIB)),
     case("service/8", 5000, Work::Service(0)),
     case("service/8+idle-peers", 5000, Work::Service(500)),
-    case("latency/8+blocking", 20_000, Work::Blocking(8)),
+    case("latency/8+blocking", 20_000, Work::PingPong(8)),
     case("latency/8+multi-thread", 20_000, Work::PingPong(8)),
 ];
 

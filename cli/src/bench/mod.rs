@@ -21,7 +21,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use telpher::blocking::Wait;
 use telpher::{Communicator, Launcher, TransportKind};
 
-use self::cases::{Case, Work};
+use self::cases::Case;
 use self::report::Report;
 use self::timer::Timer;
 use self::work::Scratch;
@@ -107,10 +107,9 @@ impl Bench {
 
     /// Joins the job again and runs `case`, as a program that is not async would.
     fn without_runtime(&self, case: &Case, report: &Report) -> anyhow::Result<()> {
-        let Work::Blocking(len) = case.work else { unreachable!("other cases are async") };
         let world = async { Ok(self.job.join().await) }.wait()??;
         let mut timer = Timer::new(&world, case, report);
-        work::blocking_ping_pong(&world, len, &mut timer).context(case.name)?;
+        work::run_blocking(case.work, &world, &mut timer).context(case.name)?;
         report.row(case, timer.median())?;
         Ok(world.close().wait()?)
     }

@@ -4,7 +4,7 @@ use std::hint::{black_box, spin_loop};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bytemuck::{cast_slice, cast_slice_mut};
 use telpher::blocking::Wait;
 use telpher::datatype::{Op, reduce};
@@ -71,12 +71,12 @@ pub async fn run(
         Work::Broadcast(len) => scratch.pair(world)?.broadcast(len, timer).await,
         Work::Allgather(len) => scratch.pair(world)?.allgather(len, timer).await,
         Work::Alltoall(len) => scratch.pair(world)?.alltoall(len, timer).await,
-        Work::Blocking(_) => unreachable!("it has no runtime"),
     }
 }
 
-/// A ping-pong in a program that is not async.
-pub fn blocking_ping_pong(world: &Communicator, len: usize, timer: &mut Timer<'_>) -> Result<()> {
+/// As [`run`], in a program that is not async.
+pub fn run_blocking(work: Work, world: &Communicator, timer: &mut Timer<'_>) -> Result<()> {
+    let Work::PingPong(len) = work else { bail!("only a ping-pong has a blocking form") };
     let mut scratch = Scratch::default();
     let pair = scratch.pair(world)?;
     while let Some(steps) = timer.next_trial().wait()? {

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 
 use super::totals::{Total, Totals};
 
-/// A larger job shows half as many of the ranks that the others wait for most, and of those that they wait for least.
+/// A larger job shows half as many of the ranks that have caused the most waiting, and of those that have caused the least.
 const MAX_ROWS: usize = 16;
 const MAX_COLUMNS: usize = 5;
 const MAX_NAME: usize = 24;
@@ -22,6 +22,8 @@ pub struct Report<'a> {
     awaited: BTreeMap<u32, f64>,
     /// The part of that which is the rank's own doing.
     caused: BTreeMap<u32, f64>,
+    /// The ranks that the tables show, in order.
+    rows: Vec<u32>,
 }
 
 impl<'a> Report<'a> {
@@ -38,27 +40,18 @@ impl<'a> Report<'a> {
             *caused.entry(rank).or_default() += time.min(excess).max(0.0);
         }
         let elapsed = ranks.values().map(|rank| rank.elapsed).fold(0.0, f64::max);
-        Self { ranks, elapsed, awaited, caused }
-    }
-
-    /// The waiting that each rank has caused, the most first.
-    fn delays(&self) -> Vec<(u32, f64)> {
-        longest_first(self.caused.clone())
-    }
-
-    fn shown_ranks(&self) -> Vec<u32> {
-        let mut ranks = Vec::from_iter(self.delays().into_iter().map(|(rank, _)| rank));
-        if ranks.len() > MAX_ROWS {
-            ranks.drain(MAX_ROWS / 2..ranks.len() - MAX_ROWS / 2);
+        let mut rows =
+            Vec::from_iter(longest_first(caused.clone()).into_iter().map(|(rank, _)| rank));
+        if rows.len() > MAX_ROWS {
+            rows.drain(MAX_ROWS / 2..rows.len() - MAX_ROWS / 2);
         }
-        ranks.sort_unstable();
-        ranks
+        rows.sort_unstable();
+        Self { ranks, elapsed, awaited, caused, rows }
     }
 
     fn summary(&self) -> Vec<Column> {
-        let rows = self.shown_ranks();
         let column = |title: &str, time: &dyn Fn(u32, &Totals) -> f64| {
-            Column::of_times(title, rows.iter().map(|rank| time(*rank, &self.ranks[rank])))
+            Column::of_times(title, self.rows.iter().map(|rank| time(*rank, &self.ranks[rank])))
         };
         vec![
             column("program", &|_, it| it.elapsed - it.busy),
@@ -77,10 +70,9 @@ impl<'a> Report<'a> {
         }
         let names = Vec::from_iter(longest_first(sums).into_iter().map(|(name, _)| name));
         let (first, rest) = names.split_at(names.len().min(MAX_COLUMNS));
-        let rows = self.shown_ranks();
         let column = |title: &str, names: &[&str]| {
             let of = |rank| names.iter().filter_map(move |name| list(&self.ranks[rank]).get(*name));
-            Column::of_times(title, rows.iter().map(|rank| of(rank).map(|it| it.ns).sum()))
+            Column::of_times(title, self.rows.iter().map(|rank| of(rank).map(|it| it.ns).sum()))
         };
         let others = (!rest.is_empty()).then(|| column("others", rest));
         first.iter().map(|name| column(name, &[name])).chain(others).collect()
@@ -90,7 +82,7 @@ impl<'a> Report<'a> {
         if columns.is_empty() {
             return Ok(());
         }
-        let ranks = self.shown_ranks().into_iter().map(|rank| format!("rank {rank}"));
+        let ranks = self.rows.iter().map(|rank| format!("rank {rank}"));
         writeln!(f)?;
         for (row, label) in [title.to_owned()].into_iter().chain(ranks).enumerate() {
             write!(f, "{label:12}")?;
@@ -103,7 +95,7 @@ impl<'a> Report<'a> {
     }
 
     fn verdict(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let delays = self.delays();
+        let delays = longest_first(self.caused.clone());
         let least = (delays[0].1 / 2.0).max(LEAST_DELAY * self.elapsed);
         let slow = Vec::from_iter(delays.iter().filter(|(_, delay)| *delay > least));
         for (rank, delay) in slow.iter().take(MAX_NAMED) {
@@ -123,7 +115,11 @@ impl Display for Report<'_> {
         let (count, plural) = (self.ranks.len(), if self.ranks.len() == 1 { "" } else { "s" });
         write!(f, "profile of {count} rank{plural} over {}", Time(self.elapsed))?;
         if count > MAX_ROWS {
-            write!(f, ", showing the {0} most and {0} least waited for", MAX_ROWS / 2)?;
+            write!(
+                f,
+                ", showing the {0} that caused the most waiting and the {0} that caused the least",
+                MAX_ROWS / 2
+            )?;
         }
         writeln!(f)?;
         self.table(f, "time", &self.summary())?;

@@ -8,14 +8,13 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use pin_project::pin_project;
-use telpher_datatype::{Element, Signature, ViewMut};
+use telpher_datatype::{Element, Signature, ViewMut, packed_size};
 
 use super::allgather::edges;
 use super::alltoall::FEW_RANKS;
 use super::{Blocks, Buffers, Collective, Comm, Partition, Tree};
 use crate::driver::Outline;
 use crate::protocol::{CollectiveArgs, CollectiveKind};
-use crate::status::packed_size;
 use crate::{Error, Result};
 
 /// The longest buffer that goes this way.

@@ -72,21 +72,9 @@ impl<const D: usize> Cartesian<D> {
 
     /// The neighbours across faces, axis by axis, or those of the whole box in C order.
     pub fn graph(&self, comm: &Comm, is_box: bool) -> Result<GraphState> {
-        let offsets: Vec<[isize; D]> = if is_box {
-            let Some(cells) = 3usize.checked_pow(D as u32).filter(|&it| it <= MAX_NEIGHBOURS)
-            else {
-                return Err(Error::Arguments {
-                    collective: "graph",
-                    cause: Self::too_many_neighbours(),
-                });
-            };
-            let offset = |cell| position([3; D], cell).map(|index| index.cast_signed() - 1);
-            (0..cells).filter(|&cell| cell != cells / 2).map(offset).collect()
-        } else {
-            let offset =
-                |nth: usize| from_fn(|axis| if axis == nth / 2 { [-1, 1][nth % 2] } else { 0 });
-            (0..2 * D).map(offset).collect()
-        };
+        let too_many =
+            || Error::Arguments { collective: "graph", cause: Self::too_many_neighbours() };
+        let offsets = stencil(0..D, is_box).ok_or_else(too_many)?;
         let ranks = Vec::from_iter(offsets.iter().map(|&offset| self.rank_beside(offset)));
         // What a neighbour sends in one direction arrives from the opposite one.
         let opposite = |nth| if is_box { offsets.len() - 1 - nth } else { nth ^ 1 };
@@ -129,7 +117,8 @@ impl<const D: usize> Cartesian<D> {
                 Datatype::of::<T>().subarray(&whole, &shape, &origin, Order::C)
             };
             let (mut sends, mut receives) = (Vec::new(), Vec::new());
-            let offsets = self.offsets(is_box);
+            let has_neighbours = |&axis: &usize| self.periodic[axis] || self.shape[axis] > 1;
+            let offsets = stencil::<D>((0..D).filter(has_neighbours), is_box);
             collective.require(offsets.is_some(), Self::too_many_neighbours)?;
             for towards in offsets.into_iter().flatten() {
                 let from = towards.map(|step| -step);
@@ -146,23 +135,6 @@ impl<const D: usize> Cartesian<D> {
         collective.finish(result)?
     }
 
-    /// The directions of the stencil along the axes that have neighbours, or `None` if there are too many. Every rank
-    /// has the same list.
-    fn offsets(&self, is_box: bool) -> Option<Vec<[isize; D]>> {
-        let mut offsets = vec![[0; D]];
-        for axis in (0..D).filter(|&axis| self.periodic[axis] || self.shape[axis] > 1) {
-            let bases = if is_box { offsets.len() } else { 1 };
-            if offsets.len() + 2 * bases > 1 + MAX_NEIGHBOURS {
-                return None;
-            }
-            for (base, step) in (0..bases).flat_map(|base| [(base, -1), (base, 1)]) {
-                let base = offsets[base];
-                offsets.push_mut(base)[axis] = step;
-            }
-        }
-        Some(offsets.split_off(1))
-    }
-
     pub fn rank_beside(&self, offset: [isize; D]) -> Option<usize> {
         let here = self.position;
         self.rank_at(from_fn(|axis| match self.periodic[axis] {
@@ -173,6 +145,31 @@ impl<const D: usize> Cartesian<D> {
             false => here[axis].checked_add_signed(offset[axis]).unwrap_or(usize::MAX),
         }))
     }
+}
+
+/// The offsets of a stencil along `axes`: axis by axis, or those of the whole box in C order. It gives `None` if there
+/// are too many.
+fn stencil<const D: usize>(
+    axes: impl Iterator<Item = usize>,
+    is_box: bool,
+) -> Option<Vec<[isize; D]>> {
+    let moved = |mut offset: [isize; D], axis: usize, step| {
+        offset[axis] = step;
+        offset
+    };
+    if !is_box {
+        return Some(axes.flat_map(|axis| [-1, 1].map(|step| moved([0; D], axis, step))).collect());
+    }
+    let mut cells = vec![[0; D]];
+    for axis in axes {
+        if 3 * cells.len() > MAX_NEIGHBOURS {
+            return None;
+        }
+        cells =
+            cells.iter().flat_map(|&cell| [-1, 0, 1].map(|step| moved(cell, axis, step))).collect();
+    }
+    cells.remove(cells.len() / 2);
+    Some(cells)
 }
 
 pub(crate) fn position<const D: usize>(shape: [usize; D], index: usize) -> [usize; D] {

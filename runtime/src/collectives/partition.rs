@@ -4,11 +4,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use telpher_datatype::{Datatype, Disjoint, Element, Signature, View, ViewMut};
+use telpher_datatype::{Datatype, Disjoint, Element, Signature, View, ViewMut, packed_size};
 
 use super::{Blocks, Collective, copy, elements};
 use crate::Result;
-use crate::status::packed_size;
 
 /// How a collective's arguments split a buffer. Each `usize` is the packed size of a value.
 #[derive(Clone, Copy, Debug)]
@@ -179,8 +178,12 @@ impl Collective<'_> {
         count: usize,
     ) -> Result<Parts<'a>> {
         let parts = self.split_input(("into", &into.as_view()), partition, count)?;
-        if !matches!(parts, Parts::Consecutive(_)) {
-            self.check_disjoint(into, &parts)?;
+        match parts {
+            Parts::Consecutive(_) => {}
+            Parts::Ranges(ranges, _) => self.check_disjoint_ranges(ranges)?,
+            Parts::Layouts(layouts, selector) => {
+                self.check_disjoint_layouts(into, layouts, selector)?
+            }
         }
         Ok(parts)
     }
@@ -255,24 +258,25 @@ impl Collective<'_> {
         Ok(selected.transpose().map(drop)?)
     }
 
-    fn check_disjoint(&self, into: &mut ViewMut<'_>, parts: &Parts<'_>) -> Result<()> {
-        match *parts {
-            Parts::Consecutive(_) => Ok(()),
-            Parts::Ranges(ranges, _) => {
-                let mut sorted = Vec::from_iter(ranges.iter().filter(|range| !range.is_empty()));
-                sorted.sort_unstable_by_key(|range| range.start);
-                sorted.array_windows().try_for_each(|[low, high]| {
-                    self.require(low.end <= high.start, || {
-                        format!("the blocks {low:?} and {high:?} of `into` overlap")
-                    })
-                })
-            }
-            Parts::Layouts(layouts, selector) => {
-                for layout in layouts {
-                    self.require_slice("into", (selector.write)(into, layout))?;
-                }
-                self.comm.state.disjoint.check(layouts)
-            }
+    fn check_disjoint_ranges(&self, ranges: &[Range<usize>]) -> Result<()> {
+        let mut sorted = Vec::from_iter(ranges.iter().filter(|range| !range.is_empty()));
+        sorted.sort_unstable_by_key(|range| range.start);
+        sorted.array_windows().try_for_each(|[low, high]| {
+            self.require(low.end <= high.start, || {
+                format!("the blocks {low:?} and {high:?} of `into` overlap")
+            })
+        })
+    }
+
+    fn check_disjoint_layouts(
+        &self,
+        into: &mut ViewMut<'_>,
+        layouts: &[Datatype],
+        selector: &Selector,
+    ) -> Result<()> {
+        for layout in layouts {
+            self.require_slice("into", (selector.write)(into, layout))?;
         }
+        self.comm.state.disjoint.check(layouts)
     }
 }

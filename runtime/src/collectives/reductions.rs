@@ -33,7 +33,8 @@ pub(crate) async fn reduction<T: Plain>(
     let fail = |error| collective.fail(error);
     let combiner =
         Combiner { unit: size_of::<T>().max(1), kernel: op.kernel().map_err(fail)?, fold };
-    collective.check_values::<T>(args, &buffers, None).map_err(fail)?;
+    let block = collective.result_len::<T>(args).map_err(fail)?;
+    collective.check_values::<T>(args, &buffers, block).map_err(fail)?;
     // The commonest case is kept apart from the large futures of the others. Only this case is compiled in users'
     // crates, since an `Outline` would add a tenth to its time.
     if kind == CollectiveKind::Allreduce
@@ -46,7 +47,8 @@ pub(crate) async fn reduction<T: Plain>(
         let everyone = collective.everyone();
         collective.allreduce_by_doubling(everyone, &combiner, result).await.map_err(fail)?;
     } else {
-        collective.reduce_in_chunks(args, &combiner, &mut buffers, None).await.map_err(fail)?;
+        let blocks = Blocks::Equal(block);
+        collective.reduce_in_chunks(args, &combiner, &mut buffers, blocks).await.map_err(fail)?;
     }
     collective.finish(Ok(()))
 }
@@ -85,8 +87,8 @@ pub(crate) async fn reduce_scatter_varying<T: Plain>(
             collective.split_input(("data", &buffers.input()), partition, size)?.packed(size);
         let len = blocks.start(size);
         let args = CollectiveArgs { kind: CollectiveKind::ReduceScatter, len, ..tagged };
-        collective.check_values::<T>(args, &buffers, Some(&blocks))?;
-        collective.reduce_in_chunks(args, &combiner, &mut buffers, Some(&blocks)).await
+        collective.check_values::<T>(args, &buffers, blocks.get(comm.rank()).len())?;
+        collective.reduce_in_chunks(args, &combiner, &mut buffers, blocks).await
     };
     let result = result.await;
     collective.finish(result)
@@ -103,14 +105,27 @@ impl Collective<'_> {
         }
     }
 
+    /// The length of a rank's result, where all ranks' are equal.
+    #[inline]
+    fn result_len<T: Plain>(
+        &self,
+        CollectiveArgs { kind, len, .. }: CollectiveArgs,
+    ) -> Result<usize> {
+        let parts = if kind == CollectiveKind::ReduceScatter { self.comm.size() } else { 1 };
+        self.require(parts == 1 || len.is_multiple_of(parts * size_of::<T>()), || {
+            format!("{} values do not divide among {parts} ranks", len / size_of::<T>().max(1))
+        })?;
+        Ok(len / parts)
+    }
+
+    /// `result` is the length of this rank's result.
     #[inline]
     fn check_values<T: Plain>(
         &self,
         args: CollectiveArgs,
         Buffers { data, into }: &Buffers<'_>,
-        unequal: Option<&Blocks>,
+        result: usize,
     ) -> Result<()> {
-        let (size, len) = (self.comm.size(), args.len);
         let check = |name, signature, len| {
             self.require(fits::<T>(signature, len), || {
                 let values = std::any::type_name::<T>();
@@ -120,30 +135,24 @@ impl Collective<'_> {
             })
         };
         self.comm.member(args.root)?;
-        let parts =
-            if args.kind == CollectiveKind::ReduceScatter && unequal.is_none() { size } else { 1 };
-        self.require(parts == 1 || len.is_multiple_of(parts * size_of::<T>()), || {
-            format!("{} values do not divide among {size} ranks", len / size_of::<T>().max(1))
-        })?;
-        let Some(data) = data else { return check("into", into.signature(), len) };
-        check("data", data.signature(), len)?;
+        let Some(data) = data else { return check("into", into.signature(), args.len) };
+        check("data", data.signature(), args.len)?;
         if !self.has_result(args) {
             return Ok(());
         }
         check("into", into.signature(), into.len())?;
-        let result = unequal.map_or(len / parts, |blocks| blocks.get(self.comm.rank()).len());
         self.require(into.len() == result, || {
             format!("the result has {result} bytes, and `into` has {}", into.len())
         })
     }
 
-    /// A reduce-scatter has equal blocks, unless they are given as `unequal`.
+    /// Only a reduce-scatter uses `blocks`.
     fn reduce_in_chunks<'a>(
         &'a self,
         args: CollectiveArgs,
         combiner: &'a Combiner<'_>,
         Buffers { data, into }: &'a mut Buffers<'_>,
-        unequal: Option<&'a Blocks>,
+        blocks: Blocks,
     ) -> Boxed<'a, Result<()>> {
         Box::pin(async move {
             let CollectiveArgs { kind, root, len, .. } = args;
@@ -178,10 +187,8 @@ impl Collective<'_> {
                     CollectiveKind::Allreduce => self.allreduce(partial).await?,
                     CollectiveKind::Reduce => self.reduce(root, partial).await?,
                     CollectiveKind::ReduceScatter => {
-                        let equal = Blocks::Equal(len / size);
-                        let blocks = unequal.unwrap_or(&equal);
                         result = blocks.get(me);
-                        self.reduce_scatter(partial, blocks).await?;
+                        self.reduce_scatter(partial, &blocks).await?;
                     }
                     _ => self.scan(kind, len, partial).await?,
                 }

@@ -14,15 +14,15 @@ const PERIOD: Duration = Duration::from_millis(100);
 /// The ranks of a large job write less often, since they share one lock.
 const PERIOD_PER_RANK: Duration = Duration::from_millis(2);
 
-/// It is empty after the last batch, or once a write has failed.
-pub(super) struct TraceWriter(Mutex<Option<TraceFile>>);
+/// Its lock keeps the batches in order.
+pub(super) struct TraceWriter(Mutex<TraceFile>);
 
 impl Endpoint {
     /// Starts to trace one of so many `ranks`, which has yet to be used.
     pub fn start_tracing(&self, file: TraceFile, ranks: u32) -> Result<()> {
         static THREAD: Once = Once::new();
         self.with(|core| *core.recorder() = Some(Box::new(Recorder::new(ranks as usize))));
-        _ = self.trace.set(TraceWriter(Mutex::new(Some(file))));
+        _ = self.trace.set(TraceWriter(Mutex::new(file)));
         let (period, mut started) = (PERIOD.max(PERIOD_PER_RANK * ranks), Ok(()));
         THREAD.call_once(|| {
             let thread = std::thread::Builder::new().name("telpher-trace".into());
@@ -60,13 +60,15 @@ impl Endpoint {
         }
     }
 
-    /// Appends what is new to the file.
+    /// Appends what is new to the file. Recording ends with the last batch, or when a write fails.
     pub(super) fn write_trace(&self, is_last: bool) {
         let Some(TraceWriter(file)) = self.trace.get() else { return };
         let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
         let batch = self.lock().core.recorder().as_mut().map(|it| it.take_batch(PERIOD, is_last));
-        let written = file.as_mut().zip(batch).map_or(Ok(()), |(file, batch)| file.append(&batch));
-        file.take_if(|_| is_last || written.is_err());
+        let Some(written) = batch.map(|batch| file.append(&batch)) else { return };
+        if is_last || written.is_err() {
+            *self.lock().core.recorder() = None;
+        }
         drop(file);
         if let Err(error) = written {
             warn(format_args!("{error}; the rest of this rank's timeline is lost"));

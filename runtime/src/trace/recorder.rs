@@ -250,8 +250,8 @@ impl Recorder {
         }
     }
 
-    /// What is new since the last call, which was about `period` ago.
-    pub fn take_batch(&mut self, period: Duration, is_last: bool) -> Batch {
+    /// What is new since the last call, with the start of each span that has been open for `long`.
+    pub fn take_batch(&mut self, long: Duration, is_last: bool) -> Batch {
         let now = self.now();
         let stands_still = now - self.last_event >= self.standstill
             && self.stood_still_at.replace(self.last_event) != Some(self.last_event);
@@ -259,7 +259,7 @@ impl Recorder {
             self.standstill = self.standstill.saturating_mul(2);
         }
         let takes_all = is_last || stands_still;
-        let oldest = if takes_all { 0 } else { self.bar.max(period.as_nanos() as Time) };
+        let oldest = if takes_all { 0 } else { self.bar.max(long.as_nanos() as Time) };
         for id in self.drawn.clone() {
             let span = &mut self.spans[id.0 as usize];
             if let Span { label, start: at, row: Some(row), is_begun: false } = *span
