@@ -19,6 +19,7 @@ conformance!(
     dropped_shrink_gives_the_others_a_communicator_that_fails,
     agree_beside_shrink_is_an_error_on_every_rank,
     subset_needs_only_its_own_ranks,
+    fence_outlives_a_rank_of_another_communicator,
     bad_subset_is_an_error_on_every_listed_rank,
 );
 
@@ -200,6 +201,18 @@ async fn subset_needs_only_its_own_ranks(fabric: &Fabric) {
         let sums = try_join_all(comms.iter().map(|it| it.allreduce_one(Op::Sum, 1))).await.unwrap();
         assert_eq!(sums, vec![expected.len(); expected.len()]);
     }
+}
+
+async fn fence_outlives_a_rank_of_another_communicator(fabric: &Fabric) {
+    let ranks: [_; 3] = fabric.unaudited().await;
+    let wide = try_join_all(ranks.iter().map(|world| world.window::<u8>(1))).await.unwrap();
+    let of_two = async |world: &Communicator| world.subset([0, 1]).await?.window::<u8>(1).await;
+    let narrow = try_join_all(ranks[..2].iter().map(of_two)).await.unwrap();
+    let mut batch = wide[0].batch();
+    batch.put(2, 0, &[1]).await.unwrap();
+    drop(batch);
+    ranks[2].crash();
+    try_join!(narrow[0].fence(), narrow[1].fence()).unwrap();
 }
 
 async fn bad_subset_is_an_error_on_every_listed_rank(fabric: &Fabric) {

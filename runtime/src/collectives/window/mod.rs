@@ -95,7 +95,12 @@ impl WindowState {
     ) -> Outline<impl Sized, impl Future<Output = Result<Option<usize>>>> {
         Outline::new(move || async move {
             let targets = self.comm.shared.endpoint.with(Core::unflushed_targets);
-            try_join_all(targets.into_iter().map(|peer| self.comm.shared.flush(peer))).await?;
+            // What a rank outside the communicator has lost is reported on closing, and is no failure of this collective.
+            let flush = async |peer| match self.comm.shared.flush(peer).await {
+                Err(_) if self.comm.state.group.rank_of(peer).is_none() => Ok(()),
+                result => result,
+            };
+            try_join_all(targets.into_iter().map(flush)).await?;
             // Orders the stores that dropped puts and batches have made to mapped parts.
             fence(Ordering::SeqCst);
             collective.all_ready(self.serial << 2 | purpose as u64, is_ready).await

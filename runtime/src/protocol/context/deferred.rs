@@ -66,6 +66,10 @@ impl DeferredAborts {
         }
     }
 
+    pub fn forget(&mut self, context: ContextId) {
+        self.aborts.retain(|(abort, _)| abort.context != context);
+    }
+
     /// Sends `peer` its aborts. If some have been forgotten, it also gets the contexts up to `newest` that are not
     /// `in_use`.
     pub fn send_to(

@@ -91,6 +91,8 @@ impl Contexts {
     }
 
     pub fn open(&mut self, context: ContextId, group: Arc<Group>) {
+        // A `shrink` may have opened it before, with other members.
+        self.deferred.forget(context);
         self.open.insert(context, ContextState { group, log: CollectiveLog::default() });
         if let Some(reservation) = self.reserved.iter_mut().find(|it| it.context == context) {
             for (peer, range) in std::mem::take(&mut reservation.dropped) {
@@ -198,10 +200,12 @@ impl Contexts {
         };
         let (me, peer) = (cx.links.me(), |rank| PeerId(rank as u32));
         let disagreed = |rank| AbortCause::Disagreed([(me, tag), (peer(rank), tag)]);
+        // The others ignore an abort that blames a rank which is no member.
+        let is_member = |rank| state.group.rank_of(peer(rank)).is_some();
         let cause = state.log.abort_cause(tag).unwrap_or(match *error {
-            Error::PeerLost { rank, .. } => AbortCause::Lost(peer(rank)),
-            Error::PeerClosed { rank, .. } => AbortCause::Closed(peer(rank)),
-            Error::CollectiveAbandoned { rank } => AbortCause::Left(peer(rank)),
+            Error::PeerLost { rank, .. } if is_member(rank) => AbortCause::Lost(peer(rank)),
+            Error::PeerClosed { rank, .. } if is_member(rank) => AbortCause::Closed(peer(rank)),
+            Error::CollectiveAbandoned { rank } if is_member(rank) => AbortCause::Left(peer(rank)),
             // The disagreement may be over a later collective, which was under way at the same time.
             Error::Collective { rank, .. } => state.log.disagreement().unwrap_or(disagreed(rank)),
             _ => AbortCause::Left(me),

@@ -59,3 +59,46 @@ fn only_a_dropped_communicator_counts_as_left_once_aborts_have_been_forgotten() 
     };
     assert_eq!((fail(1), fail(0)), ([true, true, false, false], [false; 4]));
 }
+
+#[test]
+fn abort_that_comes_from_a_non_member_or_blames_one_is_ignored() {
+    let (mut contexts, cx) =
+        (Contexts::new(ContextId::WORLD), &mut Fixture::new(&Settings::default()));
+    let (context, tag) = (ContextId::WORLD, CollectiveTag::numbered(1));
+    contexts.open(context, group([ME, PEER], context));
+    let fails = [(UNLINKED, PEER), (PEER, UNLINKED), (PEER, PEER)].map(|(sender, blamed)| {
+        contexts.on_abort(cx, sender, Abort { context, tag, cause: AbortCause::Left(blamed) });
+        contexts.check_collective(cx, context, tag, |_| false).is_err()
+    });
+    assert_eq!(fails, [false, false, true]);
+}
+
+#[test]
+fn rank_that_fails_over_a_non_member_blames_itself() {
+    let (mut contexts, cx) =
+        (Contexts::new(ContextId::WORLD), &mut Fixture::new(&Settings::default()));
+    let context = ContextId::WORLD;
+    contexts.open(context, group([ME, PEER], context));
+    let error = cx.links.lost_error(UNLINKED, "it was killed".into());
+    contexts.abort(cx, context, CollectiveTag::numbered(1), &error);
+    assert!(matches!(cx.controls(PEER)[..], [Control::Abort { cause: AbortCause::Left(ME), .. }]));
+}
+
+#[test]
+fn deferred_abort_of_an_earlier_proposal_hides_no_later_one() {
+    let (mut contexts, cx) =
+        (Contexts::new(ContextId::WORLD), &mut Fixture::new(&Settings::default()));
+    let (context, tag) = (contexts.reserve_context(|_| false), CollectiveTag::numbered(1));
+    let proposed = [ME, PEER, UNLINKED].map(|peer| Member { peer, context });
+    contexts.open(context, Arc::new(Group::new(proposed.into())));
+    contexts.on_abort(cx, PEER, Abort { context, tag, cause: AbortCause::Closed(PEER) });
+    contexts.close(context);
+    contexts.open(context, group([ME, UNLINKED], context));
+    contexts.abort(cx, context, tag, &Error::Closed);
+    cx.bring_up(UNLINKED);
+    contexts.on_link_up(cx, UNLINKED);
+    assert!(matches!(
+        cx.controls(UNLINKED)[..],
+        [Control::Abort { cause: AbortCause::Left(ME), .. }]
+    ));
+}
