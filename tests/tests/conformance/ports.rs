@@ -10,6 +10,7 @@ use tokio::{join, try_join};
 conformance!(
     futures_of_temporary_peers_work_in_join_and_map,
     receive_that_outlives_its_communicator_fails,
+    receive_that_outlives_its_communicator_takes_no_later_message,
     layouts_pick_fields_out_of_padded_structs;
     pairs: recv_vec_makes_padded_structs, future_outlives_the_handle_that_made_it,
 );
@@ -194,4 +195,14 @@ async fn receive_that_outlives_its_communicator_fails(fabric: &Fabric) {
         assert_err!(posted.await, Error::Closed);
         assert_err!(unposted.await, Error::Closed);
     }
+}
+
+async fn receive_that_outlives_its_communicator_takes_no_later_message(fabric: &Fabric) {
+    let job: [_; 2] = fabric.ranks().await;
+    let (ours, theirs) = try_join!(job[0].dup(), job[1].dup()).unwrap();
+    let mut into = [0u8];
+    let receive = ours.peer(1).unwrap().recv(0, &mut into);
+    drop(ours);
+    theirs.peer(0).unwrap().send(0, &[1u8]).await.unwrap();
+    assert_err!(receive.await, Error::Closed);
 }

@@ -47,6 +47,7 @@ impl Receiver {
     ) -> bool {
         recipient.unposted().is_some_and(|pattern| {
             pattern.accepts(envelope)
+                && !self.is_dropped(envelope.context)
                 && !self.has_displaced()
                 && !self.gathering.blocks(envelope.source)
                 && !self.gathering.may_hold(envelope.source)
@@ -75,7 +76,7 @@ impl Receiver {
         recipient: &mut impl Recipient,
     ) -> bool {
         let Some(rank) = self.rank_in(cx, pattern.context, peer) else { return false };
-        if cx.is_revoked(pattern.context) {
+        if cx.is_revoked(pattern.context) || self.is_dropped(pattern.context) {
             return false;
         }
         let intercept = |header: MatchHeader, body: &[u8]| {
