@@ -46,7 +46,10 @@ pub trait Wait<T>: IntoFuture<Output = Result<T>> + Sized {
     /// # Errors
     /// The future's own. [`Error::CannotBlock`](crate::Error::CannotBlock) inside an async task or another `wait`, whose
     /// thread the future may need, and in a forked child or a thread that is ending. The future is then dropped without
-    /// having been polled. Code under tokio's `unconstrained` is not seen to be async, and blocks.
+    /// having been polled.
+    ///
+    /// It knows async code by tokio's budget. So it blocks under another executor, under `unconstrained`, and in the future
+    /// of a `block_on` from the end of a `block_in_place` until that future next yields.
     #[inline]
     fn wait(self) -> Result<T> {
         Blocker::enter()?.block_on(pin!(self.into_future()))

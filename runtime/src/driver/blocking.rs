@@ -9,10 +9,10 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
-use telpher_memory::ForkGuard;
 use tokio::runtime::{EnterGuard, Handle, RuntimeFlavor};
 use tokio::task::coop;
 
+use super::exit::is_forked_child;
 use super::progress_thread::ProgressThread;
 use crate::{Error, Result};
 
@@ -49,6 +49,7 @@ impl Blocker {
     pub fn enter() -> Result<Self> {
         let refuse = |place| Err(Error::CannotBlock { place });
         let runtime = match Handle::try_current() {
+            _ if is_forked_child() => return refuse("in a forked child"),
             _ if IS_BLOCKING.get() => return refuse("inside another `wait`: use `.await` there"),
             Ok(_) if is_in_task() => {
                 return refuse("in async code: use `.await`, or `spawn_blocking`");
@@ -56,10 +57,7 @@ impl Blocker {
             // Nothing need be running a current-thread runtime.
             Ok(here) if here.runtime_flavor() == RuntimeFlavor::MultiThread => None,
             Err(error) if error.is_thread_local_destroyed() => return refuse(ENDING),
-            _ => match own_runtime()? {
-                (_, owner) if owner.is_forked_child() => return refuse("in a forked child"),
-                (thread, _) => Some(thread.runtime.enter()),
-            },
+            _ => Some(own_runtime()?.runtime.enter()),
         };
         IS_BLOCKING.set(true);
         Ok(Self { _runtime: runtime })
@@ -69,7 +67,7 @@ impl Blocker {
     #[inline(always)]
     pub fn enter_without_runtime() -> Result<Self> {
         let is_outside = Handle::try_current().is_err_and(|error| error.is_missing_context());
-        if is_outside && !IS_BLOCKING.replace(true) {
+        if is_outside && !is_forked_child() && !IS_BLOCKING.replace(true) {
             Ok(Self { _runtime: None })
         } else {
             Self::enter()
@@ -107,12 +105,12 @@ impl Drop for Blocker {
 }
 
 /// The progress thread, which from now on lasts as long as the process.
-fn own_runtime() -> Result<&'static (Arc<ProgressThread>, ForkGuard)> {
-    static RUNTIME: OnceLock<(Arc<ProgressThread>, ForkGuard)> = OnceLock::new();
-    match RUNTIME.get() {
-        Some(runtime) => Ok(runtime),
-        None => ProgressThread::get().map(|it| RUNTIME.get_or_init(|| (it, ForkGuard::new()))),
-    }
+fn own_runtime() -> Result<&'static ProgressThread> {
+    static RUNTIME: OnceLock<Arc<ProgressThread>> = OnceLock::new();
+    Ok(match RUNTIME.get() {
+        Some(runtime) => runtime,
+        None => ProgressThread::get().map(|it| RUNTIME.get_or_init(|| it))?,
+    })
 }
 
 /// Whether a runtime is polling the caller. tokio tells that only by giving a task, or the future of a `block_on`, a

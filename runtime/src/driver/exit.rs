@@ -33,6 +33,12 @@ pub(super) fn is_exiting() -> bool {
     IS_EXITING.load(Ordering::Relaxed)
 }
 
+/// Whether this process has inherited another's endpoints, or its progress thread.
+#[inline]
+pub(super) fn is_forked_child() -> bool {
+    OWNER.get_or_init(ForkGuard::new).is_forked_child()
+}
+
 fn registry() -> Option<MutexGuard<'static, Registry>> {
     let is_ours = OWNER.get_or_init(ForkGuard::new).is_owner();
     is_ours.then(|| ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner))

@@ -2,8 +2,24 @@
 
 #![allow(unsafe_code)]
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use rustix::process::{Pid, WaitOptions, waitpid};
 use telpher::Communicator;
+
+/// Runs `work` on a child's copy of `state`, waits for the child, and gives `state` back.
+pub fn in_forked_child<T>(state: T, work: impl FnOnce(T)) -> T {
+    // SAFETY: No other thread holds a lock that the child takes, but for the allocator's, which the
+    // C library keeps usable.
+    let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
+        let has_failed = catch_unwind(AssertUnwindSafe(|| work(state))).is_err();
+        // SAFETY: It has no preconditions.
+        unsafe { libc::_exit(has_failed.into()) }
+    };
+    let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
+    assert_eq!(status.exit_status(), Some(0), "{status:?}");
+    state
+}
 
 /// Has each of two ranks fork a child that drops its handles, and then checks that the rank's own handles still work.
 pub async fn outlive_a_child_that_drops_everything(world: Communicator) {
@@ -14,15 +30,7 @@ pub async fn outlive_a_child_that_drops_everything(world: Communicator) {
     buffer.fill(me as u8 + 1);
     world.barrier().await.unwrap();
 
-    // SAFETY: No other thread holds a lock that the child takes, but for the allocator's, which the
-    // C library keeps usable.
-    let Some(child) = Pid::from_raw(unsafe { libc::fork() }) else {
-        drop((window, buffer, world));
-        // SAFETY: It has no preconditions.
-        unsafe { libc::_exit(0) }
-    };
-    let (_, status) = waitpid(Some(child), WaitOptions::empty()).unwrap().unwrap();
-    assert_eq!(status.exit_status(), Some(0), "{status:?}");
+    let (window, buffer, world) = in_forked_child((window, buffer, world), drop);
 
     world.barrier().await.unwrap();
     let (peer, mut read) = (world.peer(other).unwrap(), [0_u8]);

@@ -2,7 +2,10 @@
 
 use std::process::Command;
 
-use telpher_harness::fork::outlive_a_child_that_drops_everything;
+use telpher::Error;
+use telpher::blocking::Wait;
+use telpher_harness::assert_err;
+use telpher_harness::fork::{in_forked_child, outlive_a_child_that_drops_everything};
 
 use crate::job::{run, try_join};
 
@@ -10,6 +13,22 @@ use crate::job::{run, try_join};
 fn forked_child_that_drops_everything_harms_nothing() {
     run(&[], 2, 0, async |_| {
         outlive_a_child_that_drops_everything(try_join().await.unwrap()).await
+    });
+}
+
+#[test]
+fn forked_child_is_refused_a_blocking_wait() {
+    run(&[], 2, 0, async |rank| {
+        let world = try_join().await.unwrap();
+        let fork = || {
+            in_forked_child(&world, |world| {
+                let peer = world.peer(1 - rank).unwrap();
+                assert_err!(peer.send(0, "short").wait(), Error::CannotBlock { .. });
+                assert_err!(peer.recv(1, &mut [0u8]).wait(), Error::CannotBlock { .. });
+                assert_err!(world.barrier().wait(), Error::CannotBlock { .. });
+            })
+        };
+        std::thread::scope(|scope| scope.spawn(fork).join().unwrap()).close().await.unwrap();
     });
 }
 
