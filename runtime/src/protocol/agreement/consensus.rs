@@ -223,3 +223,30 @@ impl Consensus {
         self.place.children.iter().copied().find(is_late).or(self.place.parent)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::wire::AgreementCall;
+
+    /// It takes three deaths at the right moments to turn this into two results, which random runs do not find.
+    #[test]
+    fn child_that_holds_the_proposal_of_a_dead_root_has_not_accepted_the_next() {
+        let (calls, (joiners, missing)) = ([(AgreementCall::Agree, 0); 2], Default::default());
+        let ballot = Ballot { flags: 0, calls, joiners, missing };
+        let proposal = |root| AgreementStep::Propose(Proposal { root, ballot: ballot.clone() });
+        let mut rank = Consensus::new(2, 4, ballot.clone());
+        rank.on_message(3, AgreementStep::Contribute(ballot.clone()));
+        let accepts = |rank: &mut Consensus, from, step| {
+            rank.on_message(from, step);
+            assert!(rank.advance().is_none());
+            rank.take_outbox().iter().any(|(_, step)| matches!(step, AgreementStep::Accept { .. }))
+        };
+        assert!(!accepts(&mut rank, 0, proposal(0)));
+        assert!(accepts(&mut rank, 3, AgreementStep::Accept { root: 0 }));
+        rank.on_gone(0);
+        accepts(&mut rank, 1, AgreementStep::Enter);
+        assert!(!accepts(&mut rank, 1, proposal(1)));
+        assert!(accepts(&mut rank, 3, AgreementStep::Accept { root: 1 }));
+    }
+}
