@@ -69,7 +69,8 @@ impl Communicator {
     /// # Errors
     /// [`Error::NoSuchRank`] or [`Error::Arguments`] unless the list has distinct ranks, this one among them.
     /// On every listed rank: [`Error::Collective`] if one list is invalid or in another order, and [`Error::PeerLost`] or
-    /// [`Error::PeerClosed`] if one of them has gone. Lists of different ranks are different calls, and wait.
+    /// [`Error::PeerClosed`] if one of them has gone. Lists of different ranks are different calls, and wait. An invalid
+    /// list that has this rank counts as a call with those of its ranks that exist.
     ///
     /// # Cancel safety
     /// As [`shrink`](Self::shrink).

@@ -21,7 +21,8 @@ impl Endpoint {
     /// Starts to trace one of so many `ranks`, which has yet to be used.
     pub fn start_tracing(&self, file: TraceFile, ranks: u32) -> Result<()> {
         static THREAD: Once = Once::new();
-        self.with(|core| *core.recorder() = Some(Box::new(Recorder::new(ranks as usize))));
+        let recorder = Box::new(Recorder::new(ranks as usize));
+        self.with(|core| *core.recorder() = Some(recorder));
         _ = self.trace.set(TraceWriter(Mutex::new(file)));
         let (period, mut started) = (PERIOD.max(PERIOD_PER_RANK * ranks), Ok(()));
         THREAD.call_once(|| {

@@ -8,6 +8,9 @@ use std::time::{Duration, Instant};
 
 use super::event::Time;
 
+/// Far above any error in the counter's rate.
+const MAX_RATE: f64 = 2.0;
+
 pub(super) struct Clock {
     counter: &'static quanta::Clock,
     start: u64,
@@ -50,7 +53,8 @@ impl Clock {
     pub fn scale(&self) -> Scale {
         let (instant, time) = read_with_instant(|| self.now());
         let rate = (instant - self.origin).div_duration_f64(Duration::from_nanos(time.max(1)));
-        Scale { origin: self.origin, rate }
+        // The counter may have been reset, as by a suspend.
+        Scale { origin: self.origin, rate: rate.min(MAX_RATE) }
     }
 }
 
