@@ -12,7 +12,7 @@ use std::thread::{self, Thread};
 use tokio::runtime::{EnterGuard, Handle, RuntimeFlavor};
 use tokio::task::coop;
 
-use super::exit::is_forked_child;
+use super::exit::{is_forked_child, set_owner};
 use super::progress_thread::ProgressThread;
 use crate::{Error, Result};
 
@@ -109,7 +109,10 @@ fn own_runtime() -> Result<&'static ProgressThread> {
     static RUNTIME: OnceLock<Arc<ProgressThread>> = OnceLock::new();
     Ok(match RUNTIME.get() {
         Some(runtime) => runtime,
-        None => ProgressThread::get().map(|it| RUNTIME.get_or_init(|| it))?,
+        None => {
+            set_owner();
+            ProgressThread::get().map(|it| RUNTIME.get_or_init(|| it))?
+        }
     })
 }
 

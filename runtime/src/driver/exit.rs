@@ -23,7 +23,7 @@ type Registry = BTreeMap<usize, Weak<Endpoint>>;
 
 static ENDPOINTS: Mutex<Registry> = Mutex::new(Registry::new());
 
-/// The process that owns the endpoints. A forked child must leave them alone.
+/// The process that owns the endpoints and the progress thread. A forked child must leave them alone.
 static OWNER: OnceLock<ForkGuard> = OnceLock::new();
 
 static IS_EXITING: AtomicBool = AtomicBool::new(false);
@@ -33,14 +33,18 @@ pub(super) fn is_exiting() -> bool {
     IS_EXITING.load(Ordering::Relaxed)
 }
 
-/// Whether this process has inherited another's endpoints, or its progress thread.
+/// Makes this process the owner, unless it has inherited one. Returns the owner.
+pub(super) fn set_owner() -> ForkGuard {
+    *OWNER.get_or_init(ForkGuard::new)
+}
+
 #[inline]
 pub(super) fn is_forked_child() -> bool {
-    OWNER.get_or_init(ForkGuard::new).is_forked_child()
+    OWNER.get().is_some_and(|owner| owner.is_forked_child())
 }
 
 fn registry() -> Option<MutexGuard<'static, Registry>> {
-    let is_ours = OWNER.get_or_init(ForkGuard::new).is_owner();
+    let is_ours = set_owner().is_owner();
     is_ours.then(|| ENDPOINTS.lock().unwrap_or_else(PoisonError::into_inner))
 }
 
