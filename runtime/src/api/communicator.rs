@@ -5,7 +5,7 @@ use std::sync::Arc;
 use telpher_datatype::Plain;
 
 use super::impl_debug;
-use super::peer::{Peer, PeerKind};
+use super::peer::Peer;
 #[cfg(doc)]
 use crate::Error;
 use crate::bootstrap::World;
@@ -89,7 +89,7 @@ impl Communicator {
         let Comm { ref shared, context, ref state } = self.comm;
         let (shared, rank) = (shared.clone(), rank as u32);
         let channel = Channel { shared, peer, rank, context, peer_context, connection: None };
-        Ok(Peer { channel, kind: PeerKind::Rank(state.clone()) })
+        Ok(Peer { channel, comm: Some(state.clone()) })
     }
 
     /// A [`Buffer`] of `len` zeroed values.

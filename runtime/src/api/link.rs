@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::peer::{Peer, PeerKind};
+use super::peer::Peer;
 use crate::ops::{Channel, ConnectionGuard, Shared};
 use crate::peer::PeerId;
 use crate::protocol::ContextId;
@@ -17,8 +17,10 @@ impl Peer {
         connection: Option<Arc<ConnectionGuard>>,
     ) -> Self {
         let (context, peer_context) = (ContextId::WORLD, ContextId::WORLD);
-        let kind = if connection.is_some() { PeerKind::Client } else { PeerKind::Listener };
-        Self { channel: Channel { shared, peer, rank, context, peer_context, connection }, kind }
+        Self {
+            channel: Channel { shared, peer, rank, context, peer_context, connection },
+            comm: None,
+        }
     }
 
     /// The transport that reaches the peer, or `None` if the pair has not connected.
@@ -110,10 +112,11 @@ impl Peer {
     /// # Cancel safety
     /// After the first poll, closing goes on without the future.
     pub async fn close(&self) -> Result<()> {
-        match self.kind {
-            PeerKind::Rank(_) => Err(Error::NotAConnection),
-            PeerKind::Listener => self.channel.shared.endpoint.close().await,
-            PeerKind::Client => self.channel.shared.hang_up(self.channel.peer).await,
+        match self.channel.connection {
+            _ if self.comm.is_some() => Err(Error::NotAConnection),
+            Some(_) => self.channel.shared.hang_up(self.channel.peer).await,
+            // A client's endpoint has no peer but its listener.
+            None => self.channel.shared.endpoint.close().await,
         }
     }
 

@@ -39,16 +39,8 @@ use crate::{OwnedBuffer, OwnedBufferMut, Result, Status};
 #[derive(Clone)]
 pub struct Peer {
     pub(crate) channel: Channel,
-    pub(super) kind: PeerKind,
-}
-
-/// What the other side is, with whatever its handles must keep alive besides the channel.
-#[derive(Clone)]
-pub(super) enum PeerKind {
-    Rank(Arc<CommState>),
-    /// A client's listener. The endpoint has no other peer, so it closes with the last handle.
-    Listener,
-    Client,
+    /// The communicator of a rank, which its handles keep alive. A connection has none.
+    pub(super) comm: Option<Arc<CommState>>,
 }
 
 impl Peer {
@@ -62,7 +54,7 @@ impl Peer {
 
     /// The peer's rank in the whole job, by which errors name it.
     pub fn world_rank(&self) -> usize {
-        if let PeerKind::Rank(_) = self.kind { self.channel.peer.index() } else { self.rank() }
+        if self.comm.is_some() { self.channel.peer.index() } else { self.rank() }
     }
 
     /// Sends `data` with `tag`.
@@ -388,7 +380,7 @@ impl Peer {
     /// An empty set of sends and receives that run together, with this peer and the others of its
     /// communicator or listener. See [`Requests`].
     pub fn requests(&self) -> Requests<'_> {
-        let rank = if let PeerKind::Rank(comm) = &self.kind { comm.rank } else { 0 };
+        let rank = self.comm.as_ref().map_or(0, |comm| comm.rank);
         Requests(RequestSet::new(&self.channel.shared, self.channel.context, rank))
     }
 
