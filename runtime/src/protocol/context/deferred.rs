@@ -28,26 +28,6 @@ pub(super) struct DeferredAborts {
     has_forgotten: bool,
 }
 
-impl Abort {
-    /// Sends it to the members that have a link. Returns whether all have one.
-    pub(super) fn send_to_linked(self, cx: &mut Cx, group: &Group) -> bool {
-        let mut unsent = group.size() - 1;
-        for peer in cx.links.peers() {
-            let is_linked = peer != cx.links.me() && cx.links.has_connected(peer);
-            unsent -= usize::from(is_linked && self.send_to(cx, group, peer));
-        }
-        unsent == 0
-    }
-
-    /// Returns `false` if `peer` is no member.
-    fn send_to(self, cx: &mut Cx, group: &Group, peer: PeerId) -> bool {
-        let Some(rank) = group.rank_of(peer) else { return false };
-        let (context, tag) = (group.member(rank).context, self.tag.tag);
-        cx.links.queue_control(peer, Control::Abort { context, tag, cause: self.cause });
-        true
-    }
-}
-
 impl DeferredAborts {
     /// `is_open` says which contexts this rank has not dropped.
     pub fn add(&mut self, abort: Abort, group: &Arc<Group>, is_open: impl Fn(ContextId) -> bool) {
@@ -79,7 +59,11 @@ impl DeferredAborts {
         in_use: impl Iterator<Item = ContextId>,
         newest: ContextId,
     ) {
-        self.aborts.iter().for_each(|(abort, group)| _ = abort.send_to(cx, group, peer));
+        for (abort, group) in &self.aborts {
+            if let Some(rank) = group.rank_of(peer) {
+                cx.links.queue_control(peer, abort.control_for(group.member(rank)));
+            }
+        }
         if self.has_forgotten {
             let kept = in_use.chain(self.aborts.iter().map(|(abort, _)| abort.context));
             for range in ranges_without(kept, newest) {

@@ -18,7 +18,7 @@ use foldhash::HashMap;
 use self::collectives::{CollectiveLog, Party, disagreement};
 use self::deferred::DeferredAborts;
 use super::cx::Cx;
-use super::group::Group;
+use super::group::{Group, Member};
 use super::wire::{AbortCause, CollectiveTag, ContextId, ContextRange, Control, Revocation};
 use crate::peer::PeerId;
 use crate::{Error, Result};
@@ -41,6 +41,12 @@ pub(crate) struct Abort {
     pub context: ContextId,
     pub tag: CollectiveTag,
     pub cause: AbortCause,
+}
+
+impl Abort {
+    fn control_for(self, Member { context, .. }: Member) -> Control {
+        Control::Abort { context, tag: self.tag.tag, cause: self.cause }
+    }
 }
 
 struct ContextState {
@@ -119,11 +125,7 @@ impl Contexts {
         }
         let Some(group) = members else { return };
         self.must_recheck = true;
-        for peer in cx.links.peers().filter(|&peer| group.rank_of(peer).is_some()) {
-            if peer != cx.links.me() && cx.links.has_connected(peer) {
-                cx.links.queue_control(peer, Control::Revoke(revocation));
-            }
-        }
+        send_to_linked(cx, group, |_| Control::Revoke(revocation));
     }
 
     /// Notes that this rank is in the collective with `tag`. `is_alone` says that all earlier ones had ended when
@@ -223,13 +225,13 @@ impl Contexts {
         open.sort_unstable_by_key(|(context, _)| context.0);
         for (&context, ContextState { group, log }) in open {
             let (tag, cause) = (log.next_tag(), AbortCause::Closed(cx.links.me()));
-            Abort { context, tag, cause }.send_to_linked(cx, group);
+            send_to_linked(cx, group, |member| Abort { context, tag, cause }.control_for(member));
         }
     }
 
     fn send_abort(&mut self, cx: &mut Cx, abort: Abort) {
         let Some(ContextState { group, .. }) = self.open.get(&abort.context) else { return };
-        if !abort.send_to_linked(cx, group) {
+        if !send_to_linked(cx, group, |member| abort.control_for(member)) {
             self.deferred.add(abort, group, |context| self.open.contains_key(&context));
         }
     }
@@ -325,4 +327,19 @@ impl Contexts {
     pub fn records(&self) -> usize {
         self.reserved.len()
     }
+}
+
+/// Sends each other member that has a link its `control`. Returns whether all have one.
+fn send_to_linked(cx: &mut Cx, group: &Group, control: impl Fn(Member) -> Control) -> bool {
+    let mut unsent = group.size() - 1;
+    for peer in cx.links.peers() {
+        if peer != cx.links.me()
+            && cx.links.has_connected(peer)
+            && let Some(rank) = group.rank_of(peer)
+        {
+            cx.links.queue_control(peer, control(group.member(rank)));
+            unsent -= 1;
+        }
+    }
+    unsent == 0
 }

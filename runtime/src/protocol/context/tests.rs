@@ -1,6 +1,5 @@
 use super::*;
 use crate::config::Settings;
-use crate::protocol::group::Member;
 use crate::protocol::tests::fixture::{Fixture, ME, PEER};
 use crate::protocol::wire::{CollectiveKind, Control};
 
