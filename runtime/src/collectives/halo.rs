@@ -119,29 +119,16 @@ impl Collective<'_> {
             let (own, sends): (Vec<_>, Vec<_>) =
                 sends.into_iter().partition(|(rank, _)| *rank == me);
             let mut own = own.into_iter().map(|(_, layout)| layout);
-            let mut messages = Vec::new();
-            for (rank, layout) in receives {
+            let receives = receives.into_iter().map(|(rank, layout)| {
                 let sent = if rank == me { own.next() } else { None };
-                let (buffer, received) = (Some(self.buffer(rank, layout.size())?), Some(layout));
-                messages.push(HaloMessage {
-                    position: messages.len(),
-                    rank,
-                    sent,
-                    received,
-                    buffer,
-                    id: None,
-                });
-            }
-            for (rank, layout) in sends {
-                let (buffer, sent) = (Some(self.buffer(rank, layout.size())?), Some(layout));
-                messages.push(HaloMessage {
-                    position: messages.len(),
-                    rank,
-                    sent,
-                    received: None,
-                    buffer,
-                    id: None,
-                });
+                (rank, layout.size(), sent, Some(layout))
+            });
+            let sends =
+                sends.into_iter().map(|(rank, layout)| (rank, layout.size(), Some(layout), None));
+            let mut messages = Vec::new();
+            for (position, (rank, len, sent, received)) in receives.chain(sends).enumerate() {
+                let buffer = Some(self.buffer(rank, len)?);
+                messages.push(HaloMessage { position, rank, sent, received, buffer, id: None });
             }
             Ok(Ok(HaloState { comm: self.dup().await?, messages, is_reversed: false }))
         })
@@ -214,8 +201,8 @@ impl HaloState {
             return collective.finish(Err(Error::CollectiveAbandoned { rank }));
         }
         let endpoint = &comm.shared.endpoint;
-        let exchange = endpoint.with(|core| HaloExchange::post(core, collective, messages, view));
-        let mut exchange = HaloExchange { reduction, ..exchange };
+        let mut exchange =
+            endpoint.with(|core| HaloExchange::post(core, collective, messages, view, reduction));
         exchange.collective.end_span();
         let waiter = exchange.waiter;
         Ok(OpFuture::resume(endpoint, exchange, waiter))
@@ -240,6 +227,7 @@ impl<'a> HaloExchange<'a> {
         collective: Collective<'a>,
         messages: &'a mut [HaloMessage],
         view: ViewOf<'_, '_>,
+        reduction: Option<Reduction>,
     ) -> Self {
         collective.enter(core);
         let (waiter, mut pending) = (core.waiters().add_set(), 0);
@@ -249,7 +237,7 @@ impl<'a> HaloExchange<'a> {
                 pending += usize::from(message.id.is_some());
             }
         }
-        Self { collective, messages, waiter, pending, reduction: None }
+        Self { collective, messages, waiter, pending, reduction }
     }
 
     /// Waits for the messages, and copies those that were received into `array`.
